@@ -1,0 +1,2 @@
+//! rucx
+fn main() {}

@@ -1,0 +1,71 @@
+//! The error type of every layer: a status for programs, and a sentence for people.
+
+use std::sync::Arc;
+use std::{fmt, io};
+
+use crate::Status;
+
+/// The result of a call that can fail.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A failure. One made from a bare [`Status`] allocates nothing.
+#[derive(Clone, PartialEq, Eq, thiserror::Error)]
+pub struct Error {
+    status: Status,
+    message: Option<Arc<String>>,
+}
+
+impl Error {
+    /// An error whose message says what failed, on what, why, and what the user can do.
+    #[cold]
+    pub fn new(status: Status, message: impl Into<String>) -> Self {
+        Self { status, message: Some(Arc::new(message.into())) }
+    }
+
+    /// The failure of a system call, as `cannot {action}: {cause}`, with a remedy where one is known.
+    #[cold]
+    pub fn os(action: impl fmt::Display, cause: impl Into<io::Error>) -> Self {
+        let cause = cause.into();
+        let (status, remedy) = match cause.raw_os_error().unwrap_or(0) {
+            libc::EMFILE | libc::ENFILE | libc::ETOOMANYREFS => {
+                (Status::ExceedsLimit, "; the open-file limit is reached (raise it with ulimit -n)")
+            }
+            libc::ENOMEM | libc::ENOBUFS => (Status::NoMemory, ""),
+            libc::EADDRINUSE => (Status::Busy, ""),
+            libc::EADDRNOTAVAIL | libc::EFAULT => (Status::InvalidAddr, ""),
+            libc::ECONNREFUSED | libc::ENETUNREACH | libc::EHOSTUNREACH => (Status::Unreachable, ""),
+            libc::ECONNRESET | libc::EPIPE | libc::ESRCH => (Status::ConnectionReset, ""),
+            libc::ETIMEDOUT => (Status::EndpointTimeout, ""),
+            _ => (Status::IoError, ""),
+        };
+        Self::new(status, format!("cannot {action}: {cause}{remedy}"))
+    }
+
+    /// The kind of failure.
+    #[inline]
+    pub fn status(&self) -> Status {
+        self.status
+    }
+}
+
+impl From<Status> for Error {
+    #[inline]
+    fn from(status: Status) -> Self {
+        Self { status, message: None }
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.message {
+            Some(message) => f.write_str(message),
+            None => self.status.fmt(f),
+        }
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.status)
+    }
+}
