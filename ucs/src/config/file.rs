@@ -1,0 +1,120 @@
+//! Finds, reads and splits `ucx.conf` files. What the names and values mean is not decided here.
+
+use std::env;
+use std::fs::OpenOptions;
+use std::io::{ErrorKind, Read};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use super::{Bytes, machine};
+use crate::{Error, Result, Status};
+
+/// Several times the size of a file that lists every UCX setting with its help.
+const MAX_SIZE: usize = 1 << 20;
+
+/// The files that are read without being asked for, in rising rank.
+pub(super) fn usual_places() -> impl Iterator<Item = PathBuf> {
+    let named_by =
+        |variable| env::var_os(variable).filter(|dir| !dir.is_empty()).map(PathBuf::from);
+    [Some("/etc/ucx".into()), named_by("HOME"), named_by("UCX_CONFIG_DIR"), env::current_dir().ok()]
+        .into_iter()
+        .flatten()
+        .map(|dir| dir.join("ucx.conf"))
+}
+
+/// The text of a file. The status is `NoElem` if it is missing, and `ExceedsLimit` if too large.
+pub(super) fn read(path: &Path) -> Result<String> {
+    let action = || format!("read the configuration file {}", path.display());
+    let refuse = |status, why: &str| Error::new(status, format!("cannot {}: {why}", action()));
+    // Opening a FIFO would otherwise wait for a writer.
+    let flags = libc::O_NONBLOCK | libc::O_NOCTTY;
+    let file = OpenOptions::new().read(true).custom_flags(flags).open(path).map_err(|cause| {
+        match cause.kind() {
+            ErrorKind::NotFound | ErrorKind::NotADirectory => {
+                refuse(Status::NoElem, "it does not exist")
+            }
+            // A directory that cannot be searched, such as another user's home, shows no file.
+            ErrorKind::PermissionDenied if !path.exists() => {
+                refuse(Status::NoElem, "its directory cannot be searched")
+            }
+            _ => Error::os(action(), cause),
+        }
+    })?;
+    if !file.metadata().map_err(|cause| Error::os(action(), cause))?.is_file() {
+        return Err(refuse(Status::InvalidParam, "it is not a regular file"));
+    }
+    let mut bytes = Vec::with_capacity(4096);
+    let mut limited = file.take(MAX_SIZE as u64 + 1);
+    limited.read_to_end(&mut bytes).map_err(|cause| Error::os(action(), cause))?;
+    if bytes.len() > MAX_SIZE {
+        let why = format!("it is larger than the limit of {}", Bytes(MAX_SIZE));
+        return Err(refuse(Status::ExceedsLimit, &why));
+    }
+    let text = decode(&bytes);
+    Ok(if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text })
+}
+
+/// Lossy, so that a comment in a legacy encoding does no harm. A damaged value is refused later.
+fn decode(bytes: &[u8]) -> String {
+    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
+        let units: Vec<u16> = bytes.chunks_exact(2).map(|pair| unit([pair[0], pair[1]])).collect();
+        String::from_utf16_lossy(&units)
+    };
+    match bytes {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        _ => String::from_utf8_lossy(bytes).into_owned(),
+    }
+}
+
+/// A line that says something.
+pub(super) enum Line<'a> {
+    Assignment { name: &'a str, value: &'a str },
+    Malformed,
+}
+
+/// The lines that apply to this machine, with their numbers. A condition that the machine does not
+/// meet hides the rest of its section.
+pub(super) fn lines(text: &str) -> impl Iterator<Item = (usize, Line<'_>)> {
+    let mut hidden = false;
+    (1..).zip(text.lines()).filter_map(move |(number, line)| {
+        // Files that were joined end to end have byte-order marks in the middle too.
+        let line = line.trim_start_matches('\u{feff}').trim();
+        if line.starts_with('[') {
+            hidden = false;
+        }
+        if hidden || line.is_empty() || line.starts_with(['[', '#', ';']) {
+            return None;
+        }
+        let Some((name, value)) = assignment(line) else {
+            return Some((number, Line::Malformed));
+        };
+        match machine::meets(name, value) {
+            Some(met) => {
+                hidden = !met;
+                None
+            }
+            None => Some((number, Line::Assignment { name, value })),
+        }
+    })
+}
+
+fn assignment(line: &str) -> Option<(&str, &str)> {
+    let exported = line.strip_prefix("export").filter(|rest| rest.starts_with([' ', '\t']));
+    let (name, value) = exported.unwrap_or(line).split_once(['=', ':'])?;
+    Some((name.trim(), bare(value)?))
+}
+
+/// A value without its quotes and its comment; `None` if the quotes do not enclose all of it.
+fn bare(value: &str) -> Option<&str> {
+    for quote in ['"', '\''] {
+        if let Some(quoted) = value.trim_start().strip_prefix(quote) {
+            let (inside, rest) = quoted.split_once(quote)?;
+            let rest = rest.trim_start();
+            return (rest.is_empty() || rest.starts_with(['#', ';'])).then_some(inside);
+        }
+    }
+    // Only a space starts a comment, because a path may hold either character.
+    let mut marks = value.match_indices(['#', ';']).map(|(at, _)| &value[..at]);
+    Some(marks.find(|before| before.ends_with(char::is_whitespace)).unwrap_or(value).trim())
+}

@@ -1,0 +1,296 @@
+//! The current value of every setting, and the rules by which one source outranks another.
+
+use std::borrow::Cow;
+use std::collections::BTreeSet;
+use std::env;
+use std::path::Path;
+use std::sync::{Mutex, PoisonError};
+
+use super::file::{self, Line};
+use super::foreign::{self, Verdict};
+use super::{Field, Group, NAMESPACE, Origin, Table, Value};
+use crate::{Error, Result, Status, log};
+
+crate::settings! {
+    struct Settings("Configuration") {
+        /// Warn about names in the environment and in ucx.conf that look like settings and are not.
+        warn_unused: bool = ("WARN_UNUSED_ENV_VARS", "y"),
+    }
+}
+
+/// One setting of a [`Config`], with its value.
+#[derive(Clone, Debug)]
+pub struct Entry {
+    group: &'static str,
+    field: &'static Field,
+    value: Cow<'static, str>,
+    origin: Origin,
+    /// Whether the name carried the application's prefix, which wins within one kind of origin.
+    prefixed: bool,
+}
+
+impl Entry {
+    /// The name, with `UCX_`.
+    pub fn name(&self) -> &'static str {
+        self.field.name
+    }
+
+    /// The value, as it was written.
+    pub fn value(&self) -> &str {
+        &self.value
+    }
+
+    /// The value when nothing sets it.
+    pub fn default(&self) -> &'static str {
+        self.field.default
+    }
+
+    /// What the setting does, in one or more lines.
+    pub fn help(&self) -> String {
+        let lines = self.field.help.lines().map(|line| line.strip_prefix(' ').unwrap_or(line));
+        lines.collect::<Vec<_>>().join("\n")
+    }
+
+    /// The values that the setting accepts.
+    pub fn syntax(&self) -> String {
+        (self.field.syntax)()
+    }
+
+    /// The title of the setting's group.
+    pub fn group(&self) -> &'static str {
+        self.group
+    }
+
+    /// Where the value came from.
+    pub fn origin(&self) -> &Origin {
+        &self.origin
+    }
+
+    fn validate(&mut self) -> Result<()> {
+        if self.value.contains([char::REPLACEMENT_CHARACTER, '\0']) {
+            return Err(self.refusal("not UTF-8 text"));
+        }
+        match (self.field.validate)(&self.value) {
+            // UCX takes `auto` for most sizes and times, and the default is the library's choice.
+            Err(_) if self.value.eq_ignore_ascii_case("auto") => {
+                self.value = self.field.default.into();
+                Ok(())
+            }
+            outcome => outcome.map_err(|why| self.refusal(&why)),
+        }
+    }
+
+    fn refusal(&self, why: &str) -> Error {
+        let Self { field: Field { name, .. }, value, origin, .. } = self;
+        let syntax = self.syntax();
+        let message =
+            format!("invalid value {value:?} for {name} (from {origin}): {why}; expected {syntax}");
+        Error::new(Status::InvalidParam, message)
+    }
+}
+
+fn rank(origin: &Origin) -> u8 {
+    match origin {
+        Origin::Default => 0,
+        Origin::File { .. } => 1,
+        Origin::Environment { .. } => 2,
+        Origin::Code => 3,
+    }
+}
+
+/// The values of a set of settings. A call that fails leaves it as it was.
+///
+/// Every setting accepts `auto`; where its type has no such value, that means its default.
+#[derive(Clone, Debug)]
+pub struct Config {
+    entries: Vec<Entry>,
+    prefix: Option<String>,
+    warnings: Vec<String>,
+}
+
+impl Config {
+    /// The settings of `tables` and of this crate, at their defaults.
+    pub fn defaults(tables: &[&'static Table]) -> Self {
+        let mut seen: Vec<&Table> = Vec::new();
+        let mut entries = Vec::new();
+        for &table in [log::Settings::TABLE, Settings::TABLE].iter().chain(tables) {
+            // A constant has no one address, so a repeated table is known by what it holds.
+            let names = |table: &'static Table| table.fields.iter().map(|field| field.name);
+            if seen.iter().any(|seen| seen.title == table.title && names(seen).eq(names(table))) {
+                continue;
+            }
+            seen.push(table);
+            entries.extend(table.fields.iter().map(|field| Entry {
+                group: table.title,
+                field,
+                value: field.default.into(),
+                origin: Origin::Default,
+                prefixed: false,
+            }));
+        }
+        Self { entries, prefix: None, warnings: Vec::new() }
+    }
+
+    /// The settings of `tables` and of this crate, from `ucx.conf` and the environment.
+    ///
+    /// The file is looked for in `/etc/ucx`, `$HOME`, `$UCX_CONFIG_DIR` and the current directory.
+    /// Each outranks those before it, and the environment outranks them all. With the `prefix` `MPI`,
+    /// `MPI_UCX_TLS` is preferred to `UCX_TLS`.
+    ///
+    /// Only the value that wins must be valid, so a user can override a bad line in a system file.
+    pub fn load(tables: &[&'static Table], prefix: Option<&str>) -> Result<Self> {
+        let mut config = Self::defaults(tables);
+        config.prefix = prefix.filter(|prefix| !prefix.is_empty()).map(str::to_owned);
+        for path in file::usual_places() {
+            match file::read(&path) {
+                Ok(text) => config.take_file(&path, &text),
+                Err(error) if error.status() == Status::NoElem => {}
+                Err(error) if error.status() == Status::ExceedsLimit => return Err(error),
+                Err(error) => config.warn(error.to_string()),
+            }
+        }
+        for (variable, value) in env::vars_os() {
+            let variable = variable.to_string_lossy();
+            if variable.contains(NAMESPACE) {
+                let origin = Origin::Environment { variable: variable.to_string() };
+                config.take(&variable, &value.to_string_lossy(), origin);
+            }
+        }
+        config.validated()
+    }
+
+    /// Reads one more file, which outranks earlier files but not the environment or code.
+    /// If it does not exist, the status is [`Status::NoElem`].
+    pub fn read_file(&mut self, path: impl AsRef<Path>) -> Result<()> {
+        let path = path.as_ref();
+        let mut changed = self.clone();
+        changed.take_file(path, &file::read(path)?);
+        *self = changed.validated()?;
+        Ok(())
+    }
+
+    /// Sets a value from code, which outranks every other source. `name` may be in any case, with or
+    /// without `UCX_`. A UCX setting that means nothing here is ignored; any other unknown name
+    /// gives [`Status::NoElem`].
+    pub fn set(&mut self, name: &str, value: &str) -> Result<()> {
+        let name = name.trim().to_ascii_uppercase();
+        let name = format!("{NAMESPACE}{}", name.strip_prefix(NAMESPACE).unwrap_or(&name));
+        let mut changed = self.clone();
+        if !changed.assign(&name, value, &Origin::Code, false)
+            && let Some(complaint) = self.complaint(&name, &Origin::Code)
+        {
+            return Err(Error::new(Status::NoElem, complaint));
+        }
+        *self = changed.validated()?;
+        Ok(())
+    }
+
+    /// The values of one group, whose table must be among those that this was made with.
+    pub fn get<G: Group>(&self) -> Result<G> {
+        G::read(self)
+    }
+
+    #[doc(hidden)]
+    pub fn field<T: Value>(&self, group: &str, name: &str) -> Result<T> {
+        let Some(entry) = self.entries().find(|entry| entry.name() == name && entry.group == group)
+        else {
+            let message = format!("cannot read {name}: the table {group:?} was not loaded");
+            return Err(Error::new(Status::NoElem, message));
+        };
+        T::parse(&entry.value).map_err(|why| entry.refusal(&why))
+    }
+
+    /// Every setting, group by group, in the order of declaration.
+    pub fn entries(&self) -> std::slice::Iter<'_, Entry> {
+        self.entries.iter()
+    }
+
+    /// What was passed over while loading: unknown names, malformed lines and unreadable files.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+
+    /// Logs each warning that this process has not logged yet, unless `UCX_WARN_UNUSED_ENV_VARS=n`.
+    pub fn log_warnings(&self) {
+        static LOGGED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+        if !self.get::<Settings>().is_ok_and(|settings| settings.warn_unused) {
+            return;
+        }
+        for warning in &self.warnings {
+            let new = LOGGED.lock().unwrap_or_else(PoisonError::into_inner).insert(warning.clone());
+            if new {
+                crate::warn!("{warning}");
+            }
+        }
+    }
+
+    fn take_file(&mut self, path: &Path, text: &str) {
+        for (line, content) in file::lines(text) {
+            let origin = Origin::File { path: path.into(), line };
+            let Line::Assignment { name, value } = content else {
+                self.warn(format!("{origin} is ignored: expected UCX_NAME=value"));
+                continue;
+            };
+            let name = name.to_ascii_uppercase();
+            if name.starts_with(NAMESPACE) || name.contains("_UCX_") {
+                self.take(&name, value, origin);
+            } else {
+                self.warn(format!("{origin} is ignored: {name:?} does not start with {NAMESPACE}"));
+            }
+        }
+    }
+
+    /// Takes `UCX_NAME` or `PREFIX_UCX_NAME`. Names with other prefixes are other programs'.
+    fn take(&mut self, spelling: &str, value: &str, origin: Origin) {
+        let unprefixed = self.prefix.as_deref().and_then(|prefix| {
+            let (head, rest) = spelling.split_at_checked(prefix.len())?;
+            let name = rest.strip_prefix('_').filter(|name| name.starts_with(NAMESPACE))?;
+            head.eq_ignore_ascii_case(prefix).then_some(name)
+        });
+        let name = unprefixed.unwrap_or(spelling);
+        if name.starts_with(NAMESPACE)
+            && !self.assign(name, value, &origin, unprefixed.is_some())
+            && let Some(complaint) = self.complaint(name, &origin)
+        {
+            self.warn(complaint);
+        }
+    }
+
+    /// Offers a value to every group that declares `name`, and says whether any does.
+    fn assign(&mut self, name: &str, value: &str, origin: &Origin, prefixed: bool) -> bool {
+        let mut declared = false;
+        for entry in self.entries.iter_mut().filter(|entry| entry.name() == name) {
+            declared = true;
+            if (rank(origin), prefixed) >= (rank(&entry.origin), entry.prefixed) {
+                entry.value = value.trim().to_owned().into();
+                entry.origin = origin.clone();
+                entry.prefixed = prefixed;
+            }
+        }
+        declared
+    }
+
+    fn validated(mut self) -> Result<Self> {
+        self.entries.iter_mut().try_for_each(Entry::validate)?;
+        Ok(self)
+    }
+
+    /// What to say about a name that no table declares, if anything.
+    fn complaint(&self, name: &str, origin: &Origin) -> Option<String> {
+        let advice = match foreign::judge(name, self.entries().map(Entry::name)) {
+            Verdict::Harmless => return None,
+            Verdict::Misspelt(meant) => format!("; did you mean {meant}?"),
+            Verdict::Unknown => "; ucx_info -c lists the settings".into(),
+        };
+        Some(format!("unknown setting {} (from {origin}){advice}", name.escape_debug()))
+    }
+
+    fn warn(&mut self, warning: String) {
+        /// A file that is not a configuration at all must not flood the log.
+        const MAX_WARNINGS: usize = 32;
+        // The usual places may be one directory, whose file is then read twice.
+        if self.warnings.len() < MAX_WARNINGS && !self.warnings.contains(&warning) {
+            self.warnings.push(warning);
+        }
+    }
+}

@@ -1,0 +1,257 @@
+//! Logging, through the macros [`error!`](crate::error) to [`trace!`](crate::trace).
+//!
+//! If the application has a `tracing` subscriber, events go to it and its filter decides. Otherwise
+//! they are printed here, by `UCX_LOG_LEVEL` and `UCX_LOG_FILE`. The choice is made for each event
+//! and no subscriber is ever installed, so the application may install its own at any time.
+//! Printing takes no lock of its own, so it also works in the child of a fork.
+
+use std::fmt::{self, Write};
+use std::fs::{File, OpenOptions};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::OpenOptionsExt;
+use std::sync::atomic::{AtomicPtr, AtomicU8, Ordering};
+use std::time::{SystemTime, UNIX_EPOCH};
+use std::{env, io, process, ptr};
+
+use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::sys::signal::{SigSet, SigmaskHow, Signal};
+use nix::unistd;
+#[doc(hidden)]
+pub use tracing;
+
+use crate::config::{Config, Origin};
+use crate::{Error, Result};
+
+crate::choice! {
+    /// How much is logged. Each level includes those before it.
+    #[derive(PartialOrd, Ord)]
+    #[non_exhaustive]
+    pub enum Level {
+        /// Nothing: rucx never ends the process.
+        Fatal = "fatal",
+        /// Failures.
+        Error = "error",
+        /// What works, but not as the user probably meant.
+        Warn = "warn",
+        /// The same as `Warn`.
+        Diag = "diag",
+        /// The choices made at set-up.
+        Info = "info",
+        /// The steps of set-up and tear-down.
+        Debug = "debug",
+        /// Everything. UCX's finer levels all mean this one.
+        Trace = "trace" | "req" | "data" | "async" | "func" | "poll",
+    }
+}
+
+crate::settings! {
+    /// Where the log goes, and how much of it.
+    #[non_exhaustive]
+    pub struct Settings("Logging") {
+        /// The most detailed level that is logged. The levels req, data, async, func and poll are
+        /// accepted, and mean trace.
+        pub level: Level = ("LOG_LEVEL", "warn"),
+        /// The file that the log is appended to, or stdout, or stderr (the same as empty).
+        /// In a file name, %p is the process id, %h the host, %e the program, %u the user's name,
+        /// %i the user's id, %c the first allowed CPU, %t the time, and %% a percent sign.
+        pub file: String = ("LOG_FILE", ""),
+    }
+}
+
+/// A destination, with the setting and the process that it was opened for.
+struct Sink {
+    setting: String,
+    pid: u32,
+    stream: Stream,
+}
+
+enum Stream {
+    Stderr,
+    Stdout,
+    File(File),
+}
+
+static LEVEL: AtomicU8 = AtomicU8::new(Level::Warn as u8);
+
+/// Null, or a sink that is never freed: another thread may be writing to one that was replaced.
+static SINK: AtomicPtr<Sink> = AtomicPtr::new(ptr::null_mut());
+
+fn sink() -> Option<&'static Sink> {
+    // SAFETY: the pointer is null or from a leaked box, whose contents this load acquires.
+    unsafe { SINK.load(Ordering::Acquire).as_ref() }
+}
+
+/// Applies the log settings of `config` to the whole process. Repeating a call changes nothing, and
+/// a setting that `config` leaves at its default does not undo an earlier call's choice.
+pub fn init(config: &Config) -> Result<()> {
+    let Settings { level, file } = config.get()?;
+    let chosen = |name| {
+        config.entries().any(|entry| entry.name() == name && *entry.origin() != Origin::Default)
+    };
+    let pid = process::id();
+    if chosen("UCX_LOG_FILE") && !sink().is_some_and(|sink| sink.setting == file && sink.pid == pid)
+    {
+        let sink = Sink { stream: open(&file)?, setting: file, pid };
+        // Publishes the sink's contents to `sink()`.
+        SINK.store(Box::into_raw(Box::new(sink)), Ordering::Release);
+    }
+    if chosen("UCX_LOG_LEVEL") {
+        LEVEL.store(level as u8, Ordering::Relaxed);
+    }
+    Ok(())
+}
+
+fn open(setting: &str) -> Result<Stream> {
+    let path = match setting {
+        "" | "stderr" => return Ok(Stream::Stderr),
+        "stdout" => return Ok(Stream::Stdout),
+        _ => substitute(setting.strip_prefix("file:").unwrap_or(setting)),
+    };
+    let failure = |cause| Error::os(format_args!("open the log file {path} (UCX_LOG_FILE)"), cause);
+    // Appending lets the ranks of a job share a file. A FIFO with no reader must fail, not wait.
+    let flags = libc::O_NONBLOCK | libc::O_NOCTTY;
+    let file = OpenOptions::new().create(true).append(true).custom_flags(flags).open(&path);
+    let file = file.map_err(failure)?;
+    fcntl(&file, FcntlArg::F_SETFL(OFlag::O_APPEND)).map_err(|cause| failure(cause.into()))?;
+    Ok(Stream::File(file))
+}
+
+fn substitute(template: &str) -> String {
+    let mut path = String::new();
+    let mut rest = template;
+    while let Some((before, after)) = rest.split_once('%') {
+        let replacement = after.chars().next().and_then(replacement);
+        path += before;
+        path += replacement.as_deref().unwrap_or("%");
+        rest = if replacement.is_some() { &after[1..] } else { after };
+    }
+    path + rest
+}
+
+fn replacement(letter: char) -> Option<String> {
+    let uid = unistd::getuid();
+    Some(match letter {
+        'p' => process::id().to_string(),
+        'h' => host(),
+        'e' => env::current_exe().ok()?.file_name()?.to_string_lossy().into_owned(),
+        'u' => unistd::User::from_uid(uid).ok().flatten().map_or(uid.to_string(), |user| user.name),
+        'i' => uid.to_string(),
+        'c' => format!("{:02}", crate::topology::affinity().ok()?.iter().next()?),
+        't' => SystemTime::now().duration_since(UNIX_EPOCH).ok()?.as_secs().to_string(),
+        '%' => "%".into(),
+        _ => return None,
+    })
+}
+
+/// The host's name without its domain.
+fn host() -> String {
+    let name = unistd::gethostname().unwrap_or_default();
+    name.to_string_lossy().split('.').next().unwrap_or_default().into()
+}
+
+#[doc(hidden)]
+pub fn application_subscribes() -> bool {
+    tracing::dispatcher::get_default(|current| !current.is::<tracing::subscriber::NoSubscriber>())
+}
+
+#[doc(hidden)]
+#[inline]
+pub fn prints(level: Level) -> bool {
+    level as u8 <= LEVEL.load(Ordering::Relaxed)
+}
+
+#[doc(hidden)]
+#[cold]
+pub fn print(level: Level, message: fmt::Arguments<'_>) {
+    let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+    let (seconds, micros, host, pid) = (now.as_secs(), now.subsec_micros(), host(), process::id());
+    let level = level.to_string().to_ascii_uppercase();
+    let mut line = OneLine(format!("[{seconds}.{micros:06}] [{host}:{pid}] rucx {level:<5} "));
+    // If an argument fails to format, the rest of the line is still worth having.
+    let _ = line.write_fmt(message);
+    let line = line.0 + "\n";
+    match sink().map(|sink| &sink.stream) {
+        None | Some(Stream::Stderr) => write_quietly(io::stderr().as_fd(), &line),
+        Some(Stream::Stdout) => write_quietly(io::stdout().as_fd(), &line),
+        Some(Stream::File(file)) => write_quietly(file.as_fd(), &line),
+    }
+}
+
+/// Escapes control characters, since a message may quote what a peer sent.
+struct OneLine(String);
+
+impl Write for OneLine {
+    fn write_str(&mut self, text: &str) -> fmt::Result {
+        for c in text.chars() {
+            if c.is_control() { self.0.extend(c.escape_default()) } else { self.0.push(c) }
+        }
+        Ok(())
+    }
+}
+
+/// Makes one write, so that lines do not mix. A failure loses the line and raises no SIGPIPE, which
+/// would end a C program.
+fn write_quietly(fd: BorrowedFd<'_>, line: &str) {
+    let pipe = SigSet::from(Signal::SIGPIPE);
+    let Ok(mask) = pipe.thread_swap_mask(SigmaskHow::SIG_BLOCK) else { return };
+    let outcome = loop {
+        match unistd::write(fd, line.as_bytes()) {
+            Err(Errno::EINTR) => {}
+            outcome => break outcome,
+        }
+    };
+    // Where the application blocks the signal itself, a pending one may be its own.
+    if !mask.contains(Signal::SIGPIPE) {
+        if outcome != Ok(line.len()) {
+            let at_once = nix::sys::time::TimeSpec::new(0, 0);
+            // SAFETY: the set and the time outlive the call, and the place for details may be null.
+            unsafe { libc::sigtimedwait(pipe.as_ref(), ptr::null_mut(), at_once.as_ref()) };
+        }
+        let _ = mask.thread_set_mask();
+    }
+}
+
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __log {
+    ($ours:ident, $theirs:ident, $($message:tt)+) => {
+        if $crate::log::application_subscribes() {
+            $crate::log::tracing::event!(
+                $crate::log::tracing::Level::$theirs, "{}", format_args!($($message)+)
+            );
+        } else if $crate::log::prints($crate::log::Level::$ours) {
+            $crate::log::print($crate::log::Level::$ours, format_args!($($message)+));
+        }
+    };
+}
+
+/// Logs a failure. Takes the arguments of `format!`, which are evaluated only if it is logged.
+#[macro_export]
+macro_rules! error {
+    ($($message:tt)+) => { $crate::__log!(Error, ERROR, $($message)+) };
+}
+
+/// Logs something that works, but not as the user probably meant.
+#[macro_export]
+macro_rules! warn {
+    ($($message:tt)+) => { $crate::__log!(Warn, WARN, $($message)+) };
+}
+
+/// Logs a choice made at set-up.
+#[macro_export]
+macro_rules! info {
+    ($($message:tt)+) => { $crate::__log!(Info, INFO, $($message)+) };
+}
+
+/// Logs a step of set-up or tear-down.
+#[macro_export]
+macro_rules! debug {
+    ($($message:tt)+) => { $crate::__log!(Debug, DEBUG, $($message)+) };
+}
+
+/// Logs a fine detail. Even unlogged it costs a call, so it does not belong on the fast path.
+#[macro_export]
+macro_rules! trace {
+    ($($message:tt)+) => { $crate::__log!(Trace, TRACE, $($message)+) };
+}

@@ -1,0 +1,220 @@
+//! The shape of the machine: CPUs, cores, packages, caches and NUMA nodes, and where devices sit.
+//!
+//! Each source fills in what it knows, and `Topology::completed` supplies the rest, so that every
+//! CPU is in a core, a package and a node whatever the source lacked.
+
+mod cpuset;
+#[cfg(feature = "hwloc")]
+mod hwloc;
+mod sysfs;
+
+use std::cmp::Reverse;
+use std::fmt;
+use std::path::Path;
+
+pub use cpuset::{CpuSet, affinity, pin};
+
+use crate::config::Bytes;
+
+/// The firmware's distance from a node to itself, and its usual one to another node.
+const LOCAL_DISTANCE: u32 = 10;
+const REMOTE_DISTANCE: u32 = 20;
+
+/// A data or unified cache.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub struct Cache {
+    /// 1 for the one nearest to the core.
+    pub level: u8,
+    /// The CPUs that share it.
+    pub cpus: CpuSet,
+    /// Its size in bytes, or 0 if that is not known.
+    pub size: usize,
+}
+
+/// A NUMA node.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Node {
+    /// The kernel's number for it. Numbers may have gaps.
+    pub id: usize,
+    /// Its CPUs; none if it has only memory.
+    pub cpus: CpuSet,
+    /// The distance to each of [`Topology::nodes`], in that order. A node is 10 from itself.
+    pub distances: Vec<u32>,
+}
+
+/// Where a device is attached.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Locality {
+    /// Its NUMA node, if the firmware names one.
+    pub node: Option<usize>,
+    /// The CPUs next to it; all of them if nothing is known.
+    pub cpus: CpuSet,
+}
+
+/// The online CPUs of a machine, and what they share.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Topology {
+    cpus: CpuSet,
+    cores: Vec<CpuSet>,
+    packages: Vec<CpuSet>,
+    caches: Vec<Cache>,
+    nodes: Vec<Node>,
+}
+
+impl Topology {
+    /// This machine: from hwloc if that feature is on and it works, and otherwise from sysfs.
+    pub fn discover() -> Self {
+        #[cfg(feature = "hwloc")]
+        match Self::from_hwloc() {
+            Ok(topology) => return topology,
+            Err(error) => crate::debug!("{error}; using sysfs"),
+        }
+        Self::from_sysfs("/sys")
+    }
+
+    /// The machine that the sysfs mounted at `root` describes. If nothing is there, the answer is
+    /// the calling thread's CPUs, as separate cores of one package and one node.
+    pub fn from_sysfs(root: impl AsRef<Path>) -> Self {
+        sysfs::read(root.as_ref()).completed()
+    }
+
+    fn completed(mut self) -> Self {
+        if self.cpus.is_empty() {
+            self.cpus = affinity().unwrap_or_else(|_| CpuSet::from_iter([0]));
+        }
+        let cpus = &self.cpus;
+        let outside = |sets: &[CpuSet]| -> CpuSet {
+            cpus.iter().filter(|&cpu| !sets.iter().any(|set| set.contains(cpu))).collect()
+        };
+        self.cores.extend(outside(&self.cores).iter().map(|cpu| CpuSet::from_iter([cpu])));
+        self.packages.push(outside(&self.packages));
+        for sets in [&mut self.cores, &mut self.packages] {
+            sets.retain(|set| !set.is_empty());
+            sets.sort();
+            sets.dedup();
+        }
+        self.caches.sort();
+        self.caches.dedup();
+
+        if self.nodes.is_empty() {
+            self.nodes.push(Node { id: 0, cpus: CpuSet::default(), distances: Vec::new() });
+        }
+        let homeless =
+            outside(&self.nodes.iter().map(|node| node.cpus.clone()).collect::<Vec<_>>());
+        self.nodes[0].cpus = self.nodes[0].cpus.iter().chain(homeless.iter()).collect();
+        let count = self.nodes.len();
+        for (from, node) in self.nodes.iter_mut().enumerate() {
+            if node.distances.len() != count {
+                let guess = |to| if to == from { LOCAL_DISTANCE } else { REMOTE_DISTANCE };
+                node.distances = (0..count).map(guess).collect();
+            }
+        }
+        self
+    }
+
+    /// The online CPUs. A thread may be allowed only some: see [`affinity`].
+    pub fn cpus(&self) -> &CpuSet {
+        &self.cpus
+    }
+
+    /// The hardware threads of each physical core.
+    pub fn cores(&self) -> &[CpuSet] {
+        &self.cores
+    }
+
+    /// The CPUs of each package.
+    pub fn packages(&self) -> &[CpuSet] {
+        &self.packages
+    }
+
+    /// The caches, by rising level.
+    pub fn caches(&self) -> &[Cache] {
+        &self.caches
+    }
+
+    /// The NUMA nodes, by rising number. There is at least one.
+    pub fn nodes(&self) -> &[Node] {
+        &self.nodes
+    }
+
+    /// The distance between two nodes, given by number, if both exist.
+    pub fn distance(&self, from: usize, to: usize) -> Option<u32> {
+        let index = |id| self.nodes.iter().position(|node| node.id == id);
+        Some(self.nodes[index(from)?].distances[index(to)?])
+    }
+
+    /// Two of the `allowed` CPUs for the two sides of a latency test: on different cores that share
+    /// the closest cache, or else a node, or else a package. Two threads of one core are the last
+    /// resort, and `None` means that fewer than two CPUs are allowed.
+    pub fn nearest_pair(&self, allowed: &CpuSet) -> Option<(usize, usize)> {
+        let allowed = allowed.intersection(&self.cpus);
+        let same_core = |a, b| self.cores.iter().any(|core| core.contains(a) && core.contains(b));
+        let apart = |domain: &CpuSet| {
+            let cpus = domain.intersection(&allowed);
+            let first = cpus.iter().next()?;
+            Some((first, cpus.iter().find(|&cpu| !same_core(first, cpu))?))
+        };
+        let caches = self.caches.iter().map(|cache| &cache.cpus);
+        let nodes = self.nodes.iter().map(|node| &node.cpus);
+        let mut domains = caches.chain(nodes).chain(&self.packages).chain([&self.cpus]);
+        domains.find_map(apart).or_else(|| allowed.iter().zip(allowed.iter().skip(1)).next())
+    }
+
+    /// Where the device with this sysfs path is, such as `/sys/class/infiniband/mlx5_0`.
+    pub fn locate(&self, device: impl AsRef<Path>) -> Locality {
+        let (node, cpus) = sysfs::attachment(device.as_ref());
+        let node = self.nodes.iter().find(|known| Some(known.id) == node);
+        let cpus = cpus.map(|cpus| cpus.intersection(&self.cpus));
+        let best_known = [cpus.as_ref(), node.map(|node| &node.cpus)];
+        let cpus = best_known.into_iter().flatten().find(|cpus| !cpus.is_empty());
+        Locality { node: node.map(|node| node.id), cpus: cpus.unwrap_or(&self.cpus).clone() }
+    }
+
+    /// Sorts `devices` by their mean NUMA distance from `cpus`, then by how many of `cpus` are next
+    /// to them. A device on no known node counts as remote. Equals keep their order.
+    pub fn sort_nearest_first<T>(
+        &self,
+        cpus: &CpuSet,
+        devices: &mut [T],
+        locality: impl Fn(&T) -> Locality,
+    ) {
+        devices.sort_by_cached_key(|device| {
+            let place = locality(device);
+            let weighted = |from: &Node| {
+                let distance = place.node.and_then(|to| self.distance(from.id, to));
+                from.cpus.intersection(cpus).len() as u64
+                    * u64::from(distance.unwrap_or(REMOTE_DISTANCE))
+            };
+            let total: u64 = self.nodes.iter().map(weighted).sum();
+            (total, Reverse(place.cpus.intersection(cpus).len()))
+        });
+    }
+}
+
+impl fmt::Display for Topology {
+    /// One fact a line, with no newline after the last.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "CPUs: {}\nCores: {}", self.cpus, self.cores.len())?;
+        for (index, cpus) in self.packages.iter().enumerate() {
+            write!(f, "\nPackage {index}: CPUs {cpus}")?;
+        }
+        for Node { id, cpus, distances } in &self.nodes {
+            let cpus = if cpus.is_empty() { "none".into() } else { cpus.to_string() };
+            write!(f, "\nNUMA node {id}: CPUs {cpus}; distances")?;
+            distances.iter().try_for_each(|distance| write!(f, " {distance}"))?;
+        }
+        for alike in self.caches.chunk_by(|a, b| (a.level, a.size) == (b.level, b.size)) {
+            write!(f, "\nL{} cache: {} x {}", alike[0].level, alike.len(), Bytes(alike[0].size))?;
+            if alike.iter().all(|cache| self.cores.contains(&cache.cpus)) {
+                f.write_str(", one a core")?;
+            } else {
+                f.write_str(", for CPUs")?;
+                alike.iter().try_for_each(|cache| write!(f, " [{}]", cache.cpus))?;
+            }
+        }
+        Ok(())
+    }
+}
