@@ -1,0 +1,140 @@
+//! Intrusive queues: the links live in the elements, so queueing never allocates.
+//!
+//! A list is circular and its head is one pointer. No element points at the head, so a list may be
+//! moved, and a table of lists costs one word a bucket.
+
+use std::marker::PhantomData;
+use std::ptr::NonNull;
+
+/// The part of an element that a [`List`] owns while the element is on it.
+#[derive(Debug)]
+#[repr(C)]
+pub struct Link<T> {
+    next: NonNull<T>,
+    previous: NonNull<T>,
+}
+
+impl<T> Default for Link<T> {
+    #[inline]
+    fn default() -> Self {
+        Self { next: NonNull::dangling(), previous: NonNull::dangling() }
+    }
+}
+
+/// An element with a [`Link`]. `Role` tells several links of one element apart.
+///
+/// # Safety
+/// `LINK_OFFSET` is the offset of a field of type `Link<Self>` that no other role uses.
+pub unsafe trait Linked<Role = ()>: Sized {
+    /// Where the link is, from [`std::mem::offset_of`].
+    const LINK_OFFSET: usize;
+}
+
+/// A first-in, first-out queue with removal from the middle in constant time. It does not own its
+/// elements.
+#[derive(Debug)]
+pub struct List<T: Linked<Role>, Role = ()> {
+    head: Option<NonNull<T>>,
+    role: PhantomData<Role>,
+}
+
+impl<T: Linked<Role>, Role> Default for List<T, Role> {
+    #[inline]
+    fn default() -> Self {
+        Self { head: None, role: PhantomData }
+    }
+}
+
+impl<T: Linked<Role>, Role> List<T, Role> {
+    #[inline(always)]
+    fn link(element: NonNull<T>) -> *mut Link<T> {
+        element.as_ptr().wrapping_byte_add(T::LINK_OFFSET).cast()
+    }
+
+    /// Whether the list has no element.
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.head.is_none()
+    }
+
+    /// The oldest element.
+    #[inline(always)]
+    pub fn front(&self) -> Option<NonNull<T>> {
+        self.head
+    }
+
+    /// Appends an element.
+    ///
+    /// # Safety
+    /// The element is on no list in this role. Until it is removed it stays valid and in place, and
+    /// nothing else touches its link.
+    #[inline(always)]
+    pub unsafe fn push_back(&mut self, element: NonNull<T>) {
+        // SAFETY: the new element is valid by the caller's promise, the others by earlier ones.
+        unsafe {
+            let Some(head) = self.head else {
+                Self::link(element).write(Link { next: element, previous: element });
+                self.head = Some(element);
+                return;
+            };
+            let tail = (*Self::link(head)).previous;
+            Self::link(element).write(Link { next: head, previous: tail });
+            (*Self::link(tail)).next = element;
+            (*Self::link(head)).previous = element;
+        }
+    }
+
+    /// Takes an element off the list.
+    ///
+    /// # Safety
+    /// The element is on this list.
+    #[inline(always)]
+    pub unsafe fn remove(&mut self, element: NonNull<T>) {
+        // SAFETY: the element and its neighbours are on the list, and so valid.
+        unsafe {
+            let Link { next, previous } = Self::link(element).read();
+            if next == element {
+                self.head = None;
+                return;
+            }
+            (*Self::link(previous)).next = next;
+            (*Self::link(next)).previous = previous;
+            if self.head == Some(element) {
+                self.head = Some(next);
+            }
+        }
+    }
+
+    /// Takes the oldest element off the list.
+    #[inline(always)]
+    pub fn pop_front(&mut self) -> Option<NonNull<T>> {
+        let head = self.head?;
+        // SAFETY: the head is on this list.
+        unsafe { self.remove(head) };
+        Some(head)
+    }
+
+    /// The elements, oldest first.
+    #[inline(always)]
+    pub fn iter(&self) -> impl Iterator<Item = NonNull<T>> + '_ {
+        let mut cursor = self.head;
+        std::iter::from_fn(move || {
+            let element = cursor?;
+            // SAFETY: the element is on the list, which the borrow keeps unchanged.
+            let next = unsafe { (*Self::link(element)).next };
+            cursor = Some(next).filter(|&next| Some(next) != self.head);
+            Some(element)
+        })
+    }
+
+    /// Moves the elements that `selected` picks to a new list, keeping their order.
+    pub fn extract(&mut self, mut selected: impl FnMut(NonNull<T>) -> bool) -> Self {
+        let (mut rest, mut picked) = (std::mem::take(self), Self::default());
+        while let Some(element) = rest.pop_front() {
+            let list = if selected(element) { &mut picked } else { &mut *self };
+            // SAFETY: the promise made when the element was pushed passes on to its new list.
+            unsafe { list.push_back(element) };
+        }
+        picked
+    }
+}

@@ -1,0 +1,113 @@
+//! Lists and pools against plain models.
+
+use std::collections::{HashSet, VecDeque};
+use std::ptr::NonNull;
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use ucs::list::{Link, Linked, List};
+use ucs::pool::Pool;
+
+#[derive(Default)]
+struct Element {
+    _payload: u64,
+    link: Link<Element>,
+}
+
+// SAFETY: the offset is that of the link.
+unsafe impl Linked for Element {
+    const LINK_OFFSET: usize = std::mem::offset_of!(Element, link);
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn a_list_behaves_like_a_deque(steps in prop::collection::vec((0..4u8, 0..16usize), 0..100)) {
+        let mut storage: [Element; 16] = Default::default();
+        let elements = storage.each_mut().map(NonNull::from);
+        let (mut list, mut model) = (List::<Element>::default(), VecDeque::new());
+        for (step, index) in steps {
+            let element = elements[index];
+            match (step, model.iter().position(|&queued| queued == element)) {
+                (0, _) => prop_assert_eq!(list.pop_front(), model.pop_front()),
+                (1, _) if index < 2 => {
+                    let picked: Vec<_> = list.extract(|other| other < elements[8]).iter().collect();
+                    let expected: Vec<_> = model.iter().copied().filter(|&e| e < elements[8]).collect();
+                    prop_assert_eq!(picked, expected);
+                    model.retain(|&other| other >= elements[8]);
+                }
+                (_, Some(position)) => {
+                    // SAFETY: the model says that the element is on the list.
+                    unsafe { list.remove(element) };
+                    model.remove(position);
+                }
+                (_, None) => {
+                    // SAFETY: the element is on no list, and outlives this one.
+                    unsafe { list.push_back(element) };
+                    model.push_back(element);
+                }
+            }
+            prop_assert!(list.iter().eq(model.iter().copied()));
+        }
+    }
+
+    #[test]
+    fn a_pool_never_lends_a_slot_twice_or_releases_one_in_use(
+        steps in prop::collection::vec((0..8u8, any::<usize>()), 0..300),
+    ) {
+        const SIZE: usize = 4000;
+        let (mut pool, mut lent) = (Pool::new(SIZE), Vec::<(NonNull<u8>, u8)>::new());
+        for (step, pick) in steps {
+            match step {
+                0 => pool.trim(),
+                1..=3 if !lent.is_empty() => {
+                    let (slot, mark) = lent.swap_remove(pick % lent.len());
+                    // SAFETY: the slot is lent, and was filled then.
+                    let bytes = unsafe { std::slice::from_raw_parts(slot.as_ptr(), SIZE) };
+                    prop_assert!(bytes.iter().all(|&byte| byte == mark));
+                    // SAFETY: the slot is from this pool.
+                    unsafe { pool.put(slot) };
+                }
+                _ => {
+                    let slot = pool.get().unwrap();
+                    prop_assert_eq!(slot.addr().get() % 64, 0);
+                    // SAFETY: a slot has at least `SIZE` bytes.
+                    unsafe { slot.write_bytes(pick as u8, SIZE) };
+                    lent.push((slot, pick as u8));
+                }
+            }
+            prop_assert_eq!(lent.iter().map(|lent| lent.0).collect::<HashSet<_>>().len(), lent.len());
+        }
+    }
+}
+
+fn cycle(pool: &mut Pool, count: usize) {
+    let slots: Vec<_> = (0..count).map(|_| pool.get().unwrap()).collect();
+    // SAFETY: the slots are from this pool.
+    slots.into_iter().for_each(|slot| unsafe { pool.put(slot) });
+}
+
+#[test]
+fn a_pool_keeps_its_working_set_and_releases_the_rest() {
+    let mut pool = Pool::new(128);
+    cycle(&mut pool, 10_000);
+    let peak = pool.footprint();
+    for _ in 0..3 {
+        pool.trim();
+        assert_eq!(pool.footprint(), peak);
+        cycle(&mut pool, 10_000);
+    }
+    for _ in 0..3 {
+        pool.trim();
+        cycle(&mut pool, 10);
+    }
+    assert!(pool.footprint() <= peak / 20, "{} of {peak} bytes kept", pool.footprint());
+}
+
+#[test]
+fn a_pool_of_impossible_slots_is_out_of_memory() {
+    assert!(Pool::new(usize::MAX).get().is_none());
+}
