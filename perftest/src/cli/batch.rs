@@ -1,0 +1,127 @@
+//! Reads a batch file (`-b`): on each line a name, then flags. A word that begins with `#` starts a
+//! comment.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use clap::Parser;
+
+use super::Flags;
+use super::foreign::Foreign;
+
+const MAX_FILE_BYTES: u64 = 1 << 20;
+const MAX_NAME_CHARS: usize = 128;
+
+/// One line of a batch file.
+#[derive(Debug)]
+pub struct Line {
+    pub name: String,
+    /// The file and line number, for errors.
+    pub origin: String,
+    pub flags: Flags,
+}
+
+#[derive(Parser)]
+#[command(no_binary_name = true, args_override_self = true, disable_help_flag = true)]
+struct Words {
+    #[command(flatten)]
+    flags: Flags,
+    #[command(flatten)]
+    foreign: Foreign,
+}
+
+pub fn read(path: &Path) -> Result<Vec<Line>> {
+    let shown = path.display().to_string();
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
+        .with_context(|| format!("cannot read the batch file {shown}"))?;
+    ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "the batch file {shown} is over 1 MiB; split it");
+    let text = String::from_utf8(bytes)
+        .with_context(|| format!("the batch file {shown} is not text; save it as UTF-8"))?;
+    parse(&shown, &text)
+}
+
+fn parse(file: &str, text: &str) -> Result<Vec<Line>> {
+    let mut lines = Vec::new();
+    for (line, number) in text.trim_start_matches('\u{feff}').lines().zip(1..) {
+        let mut words = line.split_whitespace().take_while(|word| !word.starts_with('#'));
+        let Some(name) = words.next() else { continue };
+        let origin = format!("{file} line {number}");
+        let flags = parse_line(name, words).with_context(|| origin.clone())?;
+        lines.push(Line { name: name.into(), origin, flags });
+    }
+    ensure!(!lines.is_empty(), "{file} has no tests; add a line such as: small -t tag_lat -s 8");
+    Ok(lines)
+}
+
+fn parse_line<'a>(name: &str, words: impl Iterator<Item = &'a str>) -> Result<Flags> {
+    ensure!(!name.starts_with('-'), "a line begins with a name, not with the flag {name}");
+    ensure!(
+        name.chars().count() <= MAX_NAME_CHARS && !name.contains(char::is_control),
+        "a name has at most {MAX_NAME_CHARS} characters, all printable"
+    );
+    let words = Words::try_parse_from(words).map_err(|error| {
+        let text = error.to_string();
+        let summary = text.lines().next().unwrap_or_default().trim_start_matches("error: ");
+        anyhow!("{summary} (a line takes the flags that describe a test; see -h)")
+    })?;
+    words.foreign.refuse()?;
+    Ok(words.flags)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn marks_comments_blank_lines_and_windows_line_ends_are_tolerated() {
+        let text = "\u{feff}a -t tag_lat -n 1 -n 2\r\n\r\n  # note\r\n\tb\t-n 5 # five\r\nc";
+        let lines = parse("f", text).unwrap();
+        let seen: Vec<_> =
+            lines.iter().map(|l| (&*l.name, &*l.origin, l.flags.iterations)).collect();
+        assert_eq!(
+            seen,
+            [("a", "f line 1", Some(2)), ("b", "f line 4", Some(5)), ("c", "f line 5", None)]
+        );
+    }
+
+    #[test]
+    fn a_bad_line_is_named_with_its_fault() {
+        for (text, fault) in [
+            ("ok\nbad -s x", "f line 2: invalid value 'x'"),
+            ("-t tag_lat", "begins with a name"),
+            ("nested -b other", "'-b'"),
+            ("gpu -a cuda", "GPU"),
+            ("bell\u{7} -s 8", "printable"),
+            ("# nothing", "no tests"),
+        ] {
+            let error = format!("{:#}", parse("f", text).unwrap_err());
+            assert!(error.contains(fault), "{error}");
+        }
+    }
+
+    #[test]
+    fn an_endless_file_is_refused() {
+        let error = read(Path::new("/dev/zero")).unwrap_err();
+        assert!(error.to_string().contains("over 1 MiB"), "{error}");
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn any_text_gives_lines_or_an_error_that_names_the_file(
+            text in "(\\PC{0,4} (-[a-zA-Z] ?[0-9:,k]{0,5} ?){0,3}\r?\n){0,4}",
+        ) {
+            match parse("FILE", &text) {
+                Ok(lines) => prop_assert!(lines.len() <= text.lines().count()),
+                Err(error) => prop_assert!(error.to_string().starts_with("FILE")),
+            }
+        }
+    }
+}

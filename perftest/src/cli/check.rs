@@ -1,0 +1,198 @@
+//! Turns flags into a [`Test`], or says why they cannot apply.
+//!
+//! The server runs this on flags that came over a socket, so every bound is enforced here.
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::Flags;
+use super::values::{Layout, MAX_PIECES};
+use crate::driver::{
+    Api, Kind, Layer, Operation, StreamReceive, Test, ThreadMode, Traffic, UcpLayout, UcpOptions,
+    UctLayout, UctOptions, WaitMode,
+};
+
+pub const DEFAULT_RANK: f64 = 50.0;
+const MAX_BUFFER: usize = 1 << 40;
+const MAX_HEADER: usize = 1 << 20;
+const MAX_WINDOW: usize = 1 << 20;
+const MAX_THREADS: usize = 1024;
+const MAX_FLOW_WINDOW: usize = 127;
+const MAX_NAME: usize = 64;
+/// A short UCT active message carries one word as its header.
+const SHORT_HEADER: usize = 8;
+
+pub fn check(flags: &Flags) -> Result<Test> {
+    let name = flags.test.as_deref().context("no test is named; add one, such as -t tag_lat")?;
+    let kind = Kind::named(name).with_context(|| format!("there is no test called {name:?}"))?;
+    refuse_flags_of_other_tests(flags, kind)?;
+    let test = Test {
+        kind,
+        pieces: flags.pieces.as_ref().map_or_else(|| vec![8], |pieces| pieces.0.clone()),
+        stride: flags.stride.unwrap_or(0),
+        iterations: flags.iterations.unwrap_or(1_000_000),
+        warmup_iterations: flags.warmup.unwrap_or(10_000),
+        window: flags.window.filter(|&window| window != 0).unwrap_or(kind.window),
+        header_size: header_size(flags, kind),
+        progress_target: !flags.one_sided,
+        threads: flags.threads.unwrap_or(1),
+        percentile_rank: flags.rank.unwrap_or(DEFAULT_RANK),
+        verify: flags.verify,
+        layer: match kind.api {
+            Api::Uct => Layer::Uct(uct_options(flags, kind)?),
+            Api::Ucp => Layer::Ucp(ucp_options(flags, kind)?),
+        },
+    };
+    ensure!(test.iterations > 0, "-n must be at least 1");
+    ensure!(test.window <= MAX_WINDOW, "-O must be at most {MAX_WINDOW}");
+    ensure!(test.header_size <= MAX_HEADER, "-H must be at most {MAX_HEADER}");
+    ensure!((1..=MAX_THREADS).contains(&test.threads), "-T must be from 1 to {MAX_THREADS}");
+    ensure!((0.0..=100.0).contains(&test.percentile_rank), "-R must be from 0 to 100");
+    check_pieces(&test)?;
+    let size = test.size();
+    if let Some(reason) = size_objection(flags, size) {
+        bail!("{name} cannot use a message of {size} bytes: {reason}; change -s");
+    }
+    Ok(test)
+}
+
+/// Why the test of these flags cannot move `size` bytes, if it cannot.
+pub fn size_objection(flags: &Flags, size: usize) -> Option<&'static str> {
+    let kind = Kind::named(flags.test.as_deref()?)?;
+    let carries_empty = kind.api == Api::Ucp
+        && (kind.operation.is_tagged() || kind.operation == Operation::ActiveMessage);
+    if kind.operation.is_atomic() && size != 4 && size != 8 {
+        Some("an atomic operand has 4 or 8")
+    } else if kind.api == Api::Uct && size < header_size(flags, kind) {
+        Some("the size includes the header, which has 8 bytes unless -H says otherwise")
+    } else if size == 0 && !carries_empty {
+        Some("only tagged messages and UCP's active messages can be empty")
+    } else {
+        None
+    }
+}
+
+fn header_size(flags: &Flags, kind: &Kind) -> usize {
+    let has_default = kind.api == Api::Uct && kind.operation == Operation::ActiveMessage;
+    flags.header_size.unwrap_or(if has_default { SHORT_HEADER } else { 0 })
+}
+
+fn refuse_flags_of_other_tests(flags: &Flags, kind: &Kind) -> Result<()> {
+    let is_am = kind.operation == Operation::ActiveMessage;
+    let ucp = (kind.api == Api::Ucp, "UCP tests");
+    let uct = (!ucp.0, "UCT tests (UCX_TLS and UCX_NET_DEVICES choose for UCP)");
+    let tagged = (kind.operation.is_tagged(), "the tag tests");
+    let stream = (kind.operation == Operation::Stream, "the stream tests");
+    let one_sided = (kind.operation.is_one_sided(), "put, get and atomic tests");
+    let rules = [
+        ('x', flags.transport.is_some(), uct),
+        ('d', flags.device.is_some(), uct),
+        ('W', flags.flow_window.is_some(), (kind.name == "am_bw", "am_bw (-O is for the others)")),
+        ('H', flags.header_size.is_some(), (is_am, "the active-message tests")),
+        ('o', flags.one_sided, one_sided),
+        ('T', flags.threads.is_some_and(|threads| threads != 1), ucp),
+        ('M', flags.thread_mode.is_some(), ucp),
+        ('C', flags.wildcard, tagged),
+        ('U', flags.unexpected, tagged),
+        ('r', flags.stream_receive.is_some(), stream),
+        ('I', flags.wakeup, ucp),
+        ('e', flags.error_handling, ucp),
+        ('E', flags.wait_mode.is_some(), ucp),
+        ('y', flags.copy_in_handler, (ucp.0 && is_am, "ucp_am_lat and ucp_am_bw")),
+        ('z', flags.preregistered, ucp),
+    ];
+    for (flag, given, (applies, tests)) in rules {
+        ensure!(!given || applies, "-{flag} does not apply to {}: it is for {tests}", kind.name);
+    }
+    Ok(())
+}
+
+fn uct_options(flags: &Flags, kind: &Kind) -> Result<UctOptions> {
+    use UctLayout::{Bcopy, Short, ShortIov, Zcopy};
+    let name = kind.name;
+    let (Some(transport), Some(device)) = (flags.transport.clone(), flags.device.clone()) else {
+        bail!("{name} is a UCT test, and needs -x TRANSPORT and -d DEVICE (see ucx_info -d)");
+    };
+    ensure!(
+        [&transport, &device]
+            .iter()
+            .all(|text| (1..=MAX_NAME).contains(&text.len()) && !text.contains(char::is_control)),
+        "-x and -d take names of 1 to {MAX_NAME} printable bytes (see ucx_info -d)"
+    );
+
+    // The first is the default.
+    let (layouts, listed): (&[UctLayout], _) = match kind.operation {
+        Operation::ActiveMessage => {
+            (&[Short, ShortIov, Bcopy, Zcopy], "short, shortiov, bcopy or zcopy")
+        }
+        Operation::Put => (&[Short, Bcopy, Zcopy], "short, bcopy or zcopy"),
+        Operation::Get => (&[Bcopy, Zcopy], "bcopy or zcopy"),
+        _ => (&[Short], "short"),
+    };
+    let layout = match flags.layout {
+        None => layouts[0],
+        Some(Layout::Uct(layout)) if layouts.contains(&layout) => layout,
+        Some(_) => bail!("{name} has no such layout: -D takes {listed}"),
+    };
+    ensure!(
+        layout != Short || flags.header_size.is_none_or(|size| size == SHORT_HEADER),
+        "a short active message has a header of {SHORT_HEADER} bytes; drop -H or change -D"
+    );
+
+    let flow_window = flags.flow_window.unwrap_or(MAX_FLOW_WINDOW);
+    ensure!((1..=MAX_FLOW_WINDOW).contains(&flow_window), "-W must be from 1 to {MAX_FLOW_WINDOW}");
+    Ok(UctOptions { transport, device, layout, flow_window })
+}
+
+fn ucp_options(flags: &Flags, kind: &Kind) -> Result<UcpOptions> {
+    use UcpLayout::{Contig, Iov};
+    let name = kind.name;
+    let (send_layout, receive_layout) = match flags.layout {
+        None => (Contig, Contig),
+        Some(Layout::Ucp { send, receive }) => (send, receive),
+        Some(Layout::Uct(_)) => bail!("{name} has no such layout: -D takes contig or iov"),
+    };
+    let stream_receive = flags.stream_receive.unwrap_or(StreamReceive::Recv);
+    let wait_mode = flags.wait_mode.unwrap_or(WaitMode::Poll);
+    let watches_memory = kind.operation == Operation::Put && kind.traffic == Traffic::PingPong;
+    if kind.operation.is_atomic() && send_layout == Iov {
+        bail!("-D iov does not apply to {name}: an atomic operand is one word");
+    } else if kind.operation.is_one_sided() && receive_layout == Iov {
+        bail!("a receiver's -D iov does not apply to {name}: remote memory is contiguous");
+    } else if stream_receive == StreamReceive::RecvData && receive_layout == Iov {
+        bail!("a receiver's -D iov does not apply to -r recv_data, which takes no buffer");
+    } else if wait_mode == WaitMode::Sleep && watches_memory {
+        bail!("-E sleep does not apply to {name}: a put does not wake its target");
+    }
+    Ok(UcpOptions {
+        send_layout,
+        receive_layout,
+        thread_mode: flags.thread_mode.unwrap_or(ThreadMode::Single),
+        wildcard: flags.wildcard,
+        unexpected: flags.unexpected,
+        stream_receive,
+        wakeup: flags.wakeup || wait_mode == WaitMode::Sleep,
+        error_handling: flags.error_handling,
+        wait_mode,
+        copy_in_handler: flags.copy_in_handler,
+        preregistered: flags.preregistered,
+    })
+}
+
+fn check_pieces(test: &Test) -> Result<()> {
+    let Test { pieces, stride, .. } = test;
+    ensure!((1..=MAX_PIECES).contains(&pieces.len()), "-s takes 1 to {MAX_PIECES} sizes");
+    let span = pieces.iter().fold(0usize, |sum, piece| sum.saturating_add(*piece.max(stride)));
+    ensure!(span <= MAX_BUFFER, "a message may span at most 1 TiB; lower -s or -i");
+    if *stride == 0 {
+        return Ok(());
+    }
+    let scattered = match &test.layer {
+        Layer::Uct(uct) => matches!(uct.layout, UctLayout::ShortIov | UctLayout::Zcopy),
+        Layer::Ucp(ucp) => [ucp.send_layout, ucp.receive_layout].contains(&UcpLayout::Iov),
+    };
+    ensure!(scattered, "-i spaces out a scatter list, and needs -D iov, shortiov or zcopy");
+    match pieces.iter().find(|piece| *piece > stride) {
+        Some(piece) => bail!("a piece of {piece} bytes would overlap the next; raise -i {stride}"),
+        None => Ok(()),
+    }
+}

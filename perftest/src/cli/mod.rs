@@ -1,0 +1,133 @@
+//! The command line: UCX's flags, read as `getopt` reads them, and a few long ones of our own.
+
+mod batch;
+mod check;
+mod flags;
+mod foreign;
+mod plan;
+#[cfg(test)]
+mod tests;
+mod values;
+
+use std::fmt::Write;
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use clap::Parser;
+
+pub use check::{DEFAULT_RANK, check};
+pub use flags::Flags;
+pub use plan::{Case, Plan};
+#[cfg(test)]
+pub use tests::{cli_of, test_of};
+
+use crate::driver::{Api, KINDS};
+
+const DEFAULT_PORT: u16 = 13337;
+const OUTPUT: &str = "Output";
+
+/// Measures the latency, bandwidth and message rate of rucx.
+///
+/// Start it with no address on one machine, and with that machine's address and a test on another.
+/// Or run both sides here: ucx_perftest --pair -t tag_lat
+#[derive(Parser, Debug)]
+#[command(name = "ucx_perftest", version, args_override_self = true, after_help = test_list())]
+#[command(disable_version_flag = true)]
+pub struct Cli {
+    /// The server's host name or address; without one, this is the server
+    #[arg(conflicts_with_all = ["pair", "loopback"])]
+    pub server: Option<String>,
+    /// Start both sides on this machine, pinned to two cores
+    #[arg(long, conflicts_with = "loopback")]
+    pub pair: bool,
+    /// Send to this process itself
+    #[arg(short = 'l')]
+    pub loopback: bool,
+    /// The server's TCP port; a server given 0 picks a free one [default: 13337]
+    #[arg(short = 'p', conflicts_with_all = ["pair", "loopback"])]
+    port: Option<u16>,
+    /// Meet over IPv6
+    #[arg(short = '6', conflicts_with_all = ["pair", "loopback"])]
+    pub ipv6: bool,
+    /// Run on these CPUs, as in 0,1. With --pair, the server takes the first half
+    #[arg(short = 'c', value_name = "CPUS", value_parser = values::cpus)]
+    cpus: Option<values::Cpus>,
+    /// Run each line of a file (NAME FLAGS...); several files run every combination
+    #[arg(short = 'b', value_name = "FILE")]
+    pub batch_files: Vec<PathBuf>,
+    /// Run at doubling sizes [default: 1:4M]
+    #[arg(long, value_name = "MIN:MAX", value_parser = values::sweep)]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "1:4M")]
+    pub sweep: Option<values::Sweep>,
+    /// Be the server of a --pair, with the side channel as standard input
+    #[arg(long, hide = true)]
+    pub serve_pair: bool,
+    /// Print the version
+    #[arg(long, action = clap::ArgAction::Version)]
+    version: (),
+
+    /// Print only each test's final figures
+    #[arg(short = 'f', help_heading = OUTPUT)]
+    pub final_only: bool,
+    /// Print CSV
+    #[arg(short = 'v', help_heading = OUTPUT)]
+    pub csv: bool,
+    /// Separate thousands in the table
+    #[arg(short = 'N', help_heading = OUTPUT)]
+    pub thousands: bool,
+    /// Add the 90th, 99th, 99.9th and 99.99th percentiles and the maximum
+    #[arg(long, help_heading = OUTPUT)]
+    pub tail: bool,
+    /// Print a JSON array with an object for each test
+    #[arg(long, conflicts_with_all = ["csv", "thousands"], help_heading = OUTPUT)]
+    pub json: bool,
+    /// Draw time and bandwidth against size
+    #[arg(long, value_name = "FILE.svg", help_heading = OUTPUT)]
+    pub plot: Option<PathBuf>,
+    /// Print no errors, warnings or progress bar
+    #[arg(short = 'q', help_heading = OUTPUT)]
+    pub quiet: bool,
+
+    #[command(flatten)]
+    pub flags: Flags,
+    #[command(flatten)]
+    foreign: foreign::Foreign,
+}
+
+impl Cli {
+    /// Refuses what this side cannot do, whatever the test.
+    ///
+    /// A server tolerates UCX's test and output flags, because scripts give both sides the same.
+    pub fn refuse_misuse(&self) -> Result<()> {
+        self.foreign.refuse()?;
+        let reports = self.server.is_some() || self.pair || self.loopback;
+        ensure!(
+            reports || !(self.json || self.plot.is_some()),
+            "a server has no results for --json or --plot; add a server's address, --pair or -l"
+        );
+        ensure!(self.server.is_none() || self.port() != 0, "a client needs the server's real port");
+        ensure!(
+            self.plot.iter().all(|path| path.extension().is_some_and(|end| end == "svg")),
+            "--plot draws only SVG; give a name that ends in .svg"
+        );
+        Ok(())
+    }
+
+    pub fn port(&self) -> u16 {
+        self.port.unwrap_or(DEFAULT_PORT)
+    }
+
+    /// The CPUs of `-c`; none if it was not given.
+    pub fn cpus(&self) -> &[usize] {
+        self.cpus.as_ref().map_or(&[], |cpus| &cpus.0)
+    }
+}
+
+fn test_list() -> String {
+    let mut text = String::from("Tests:\n");
+    for kind in KINDS {
+        let api = if kind.api == Api::Uct { "UCT" } else { "UCP" };
+        let _ = writeln!(text, "  {:<13} {api} {}", kind.name, kind.description);
+    }
+    text + "\nUCP tests take their transports and devices from UCX_TLS and UCX_NET_DEVICES."
+}

@@ -1,0 +1,220 @@
+//! Takes the threads of both sides through a test's warm-up rounds and its timed round, in step.
+//!
+//! Between rounds every thread keeps progressing the library, since the peer may need it to finish.
+
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Mutex, PoisonError};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+
+use super::{Gauge, Loop, Measurement, Meter, Role, Test};
+use crate::placement::Placement;
+use crate::side::Side;
+
+/// Warm-up ends after this long even if `-w` is not reached, as in UCX.
+const WARMUP_TIME: Duration = Duration::from_millis(100);
+
+/// One side of one test.
+pub struct Run<'a> {
+    pub test: &'a Test,
+    pub role: Role,
+    pub side: &'a Side,
+    /// Whether threads share a CPU, so that one which waits must call [`Run::relax`].
+    pub crowded: bool,
+    placement: &'a Placement,
+    gauges: Vec<Gauge>,
+    measurements: Mutex<Vec<Measurement>>,
+    arrived: AtomicUsize,
+    meetings: AtomicUsize,
+    verdict: AtomicBool,
+}
+
+impl<'a> Run<'a> {
+    pub fn new(test: &'a Test, role: Role, side: &'a Side, placement: &'a Placement) -> Self {
+        Self {
+            test,
+            role,
+            side,
+            crowded: placement.is_crowded(test.threads),
+            placement,
+            gauges: (0..test.threads).map(|_| Gauge::default()).collect(),
+            measurements: Mutex::default(),
+            arrived: AtomicUsize::new(0),
+            meetings: AtomicUsize::new(0),
+            verdict: AtomicBool::new(false),
+        }
+    }
+
+    /// Call this whenever a wait found nothing to do: it hands a shared CPU to the peer.
+    #[inline]
+    pub fn relax(&self) {
+        if self.crowded {
+            thread::yield_now();
+        }
+    }
+
+    /// Calls `body` with each thread's number, on that thread. A lone thread is the caller's.
+    ///
+    /// An error in one of several threads ends the process, as the others would spin for ever.
+    pub fn on_threads(&self, body: impl Fn(usize) -> Result<()> + Sync) -> Result<()> {
+        if self.test.threads == 1 {
+            return body(0);
+        }
+        let body = &body;
+        thread::scope(|scope| {
+            for index in 0..self.test.threads {
+                let work = move || {
+                    let outcome = self.placement.pin_thread(index).and_then(|()| body(index));
+                    if let Err(error) = outcome {
+                        self.side.abort(&error.context(format!("thread {index} failed")));
+                    }
+                };
+                let started = thread::Builder::new().spawn_scoped(scope, work);
+                if let Err(error) = started.context("cannot start a thread (lower -T)") {
+                    self.side.abort(&error);
+                }
+            }
+        });
+        Ok(())
+    }
+
+    /// Warms up and times the loop of thread number `thread`. It returns once every thread of both
+    /// sides has finished.
+    pub fn measure(&self, thread: usize, work: &mut impl Loop) -> Result<()> {
+        let deadline = Instant::now() + WARMUP_TIME;
+        let unwatched = Gauge::default();
+        let mut left = self.test.warmup_iterations;
+        // Rounds double, so that a slow test overshoots the deadline by little.
+        let mut iterations = 1u64;
+        while self.agree(thread, work, left > 0 && Instant::now() < deadline)? {
+            iterations = iterations.min(left);
+            work.round(iterations, Meter::start(&unwatched))?;
+            left -= iterations;
+            iterations = iterations.saturating_mul(2);
+        }
+
+        let measurement = work.round(self.test.iterations, Meter::start(&self.gauges[thread]))?;
+        let counted = measurement.total.iterations;
+        ensure!(
+            self.role == Role::Server || counted == self.test.iterations,
+            "the loop counted {counted} of {} iterations, which is a bug in ucx_perftest",
+            self.test.iterations
+        );
+        self.measurements.lock().unwrap_or_else(PoisonError::into_inner).push(measurement);
+        self.agree(thread, work, false).map(drop)
+    }
+
+    /// Waits for all threads of both sides, and tells each whether both first threads said yes.
+    fn agree(&self, thread: usize, work: &mut impl Loop, vote: bool) -> Result<bool> {
+        let mut idle = || {
+            work.progress();
+            self.relax();
+        };
+        let meeting = self.meetings.load(Acquire);
+        // Releases this thread's reading of the last verdict, before the next is written.
+        self.arrived.fetch_add(1, AcqRel);
+        if thread == 0 {
+            while self.arrived.load(Acquire) < self.test.threads * (meeting + 1) {
+                idle();
+            }
+            let peer = self.side.exchange_while(&[vote.into()], idle)?;
+            self.verdict.store(vote && peer == [1], Relaxed);
+            // Publishes the verdict.
+            self.meetings.store(meeting + 1, Release);
+        } else {
+            while self.meetings.load(Acquire) == meeting {
+                idle();
+            }
+        }
+        Ok(self.verdict.load(Relaxed))
+    }
+
+    /// The timed round's progress, by thread.
+    pub fn gauges(&self) -> &[Gauge] {
+        &self.gauges
+    }
+
+    /// The timed round of every thread.
+    pub fn into_measurements(self) -> Result<Vec<Measurement>> {
+        let measurements = self.measurements.into_inner().unwrap_or_else(PoisonError::into_inner);
+        ensure!(
+            measurements.len() == self.test.threads,
+            "a thread was never measured, which is a bug in ucx_perftest"
+        );
+        Ok(measurements)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cli::test_of;
+    use crate::side::tests::connected;
+
+    /// Remembers the length of each round, and loses `lost` ticks in each.
+    #[derive(Default)]
+    struct Recorder {
+        rounds: Vec<u64>,
+        lost: u64,
+    }
+
+    impl Loop for Recorder {
+        fn progress(&mut self) {
+            thread::yield_now();
+        }
+
+        fn round(&mut self, iterations: u64, mut meter: Meter<'_>) -> Result<Measurement> {
+            self.rounds.push(iterations);
+            meter.tick(iterations - self.lost);
+            Ok(meter.finish())
+        }
+    }
+
+    fn rounds_by_thread(test: &Test, role: Role, side: &Side) -> Vec<Vec<u64>> {
+        let placement = Placement::default();
+        let run = Run::new(test, role, side, &placement);
+        let rounds = Mutex::new(Vec::new());
+        run.on_threads(|thread| {
+            let mut recorder = Recorder::default();
+            run.measure(thread, &mut recorder)?;
+            rounds.lock().unwrap().push(recorder.rounds);
+            Ok(())
+        })
+        .unwrap();
+        assert_eq!(run.into_measurements().unwrap().len(), test.threads);
+        rounds.into_inner().unwrap()
+    }
+
+    #[test]
+    fn every_thread_of_both_sides_runs_the_same_rounds() {
+        let test = test_of("-t tag_bw -T 3 -w 20 -n 77").unwrap();
+        let ((client, _), (server, _)) = connected();
+        let all = thread::scope(|scope| {
+            let served = scope.spawn(|| rounds_by_thread(&test, Role::Server, &server));
+            [rounds_by_thread(&test, Role::Client, &client), served.join().unwrap()].concat()
+        });
+        assert_eq!(all, vec![all[0].clone(); 6]);
+        let (timed, warmup) = all[0].split_last().unwrap();
+        assert_eq!(*timed, 77);
+        assert!([1, 2, 4, 8, 5].starts_with(warmup), "{warmup:?}");
+    }
+
+    #[test]
+    fn without_warm_up_there_is_only_the_timed_round() {
+        let test = test_of("-t tag_lat -w 0 -n 5").unwrap();
+        assert_eq!(rounds_by_thread(&test, Role::Loopback, &Side::loopback()), [[5]]);
+    }
+
+    #[test]
+    fn a_loop_that_miscounts_yields_no_result() {
+        let test = test_of("-t tag_lat -w 0 -n 5").unwrap();
+        let (side, placement) = (Side::loopback(), Placement::default());
+        let run = Run::new(&test, Role::Loopback, &side, &placement);
+        let error = run.measure(0, &mut Recorder { lost: 1, ..Recorder::default() }).unwrap_err();
+        assert!(error.to_string().contains("4 of 5"), "{error}");
+        assert!(run.into_measurements().is_err());
+    }
+}

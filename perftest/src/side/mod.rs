@@ -1,0 +1,244 @@
+//! The socket beside the test, over which the two sides agree on what to run and swap addresses.
+//!
+//! A thread sleeps on it until the peer hangs up, so a death is noticed even while this side spins
+//! in a loop. Frames are read by the thread that wants them, which keeps wake-ups out of barriers.
+
+mod frame;
+pub mod meet;
+#[cfg(test)]
+pub mod tests;
+
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::socket::{Shutdown, shutdown};
+
+use crate::driver::Role;
+use crate::exit;
+use frame::Type;
+
+/// How long a waiting side does its idle work between two looks at the socket.
+const IDLE_SPELL: Duration = Duration::from_micros(50);
+const MAX_REASON_CHARS: usize = 1000;
+
+/// Why the peer is no longer there.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Loss {
+    #[error("the {peer} failed: {reason}")]
+    Failed { peer: &'static str, reason: String },
+    #[error("the {peer} died or was cut off before the tests were over")]
+    Gone { peer: &'static str },
+}
+
+/// The side channel. In loopback it has no socket, and answers for itself.
+pub struct Side(Option<Arc<Link>>);
+
+struct Link {
+    socket: File,
+    role: Role,
+    /// Held while reading or writing, so that frames stay whole. A reader keeps here the reason
+    /// for the end, which only one thread can read from the socket.
+    reading: Mutex<Option<Loss>>,
+    writing: Mutex<()>,
+    /// Set once a hang-up is no surprise.
+    parting: AtomicBool,
+}
+
+impl Side {
+    pub fn loopback() -> Self {
+        Self(None)
+    }
+
+    /// Takes over a connected socket. If the peer goes before the end, another thread calls `lost`.
+    pub fn new(
+        socket: OwnedFd,
+        role: Role,
+        lost: impl FnOnce(Loss) + Send + 'static,
+    ) -> Result<Self> {
+        let (reading, writing, parting) = Default::default();
+        let link = Arc::new(Link { socket: socket.into(), role, reading, writing, parting });
+        let watched = link.clone();
+        thread::Builder::new()
+            .name("watcher".into())
+            .spawn(move || watched.watch().map(lost))
+            .context("cannot start the thread that watches the peer")?;
+        Ok(Self(Some(link)))
+    }
+
+    /// Gives the peer `bytes`, up to 16 MiB, and sleeps until it has the peer's. One thread of each
+    /// side exchanges at a time.
+    pub fn exchange(&self, bytes: &[u8]) -> Result<Vec<u8>> {
+        self.swap(bytes, |_| {})
+    }
+
+    /// As [`Side::exchange`], but calls `idle` over and over instead of sleeping.
+    pub fn exchange_while(&self, bytes: &[u8], mut idle: impl FnMut()) -> Result<Vec<u8>> {
+        self.swap(bytes, |link| {
+            while !link.is_ready(PollFlags::POLLIN, PollTimeout::ZERO) {
+                let until = Instant::now() + IDLE_SPELL;
+                while Instant::now() < until {
+                    idle();
+                }
+            }
+        })
+    }
+
+    /// Calls `idle`, which should progress the library, until the peer is at its barrier too.
+    pub fn barrier(&self, idle: impl FnMut()) -> Result<()> {
+        self.exchange_while(&[], idle).map(drop)
+    }
+
+    /// The server answers second: so large exchanges cannot block each other, and the server is
+    /// under way before the client starts its clock.
+    fn swap(&self, bytes: &[u8], wait: impl FnOnce(&Link)) -> Result<Vec<u8>> {
+        let Some(link) = &self.0 else { return Ok(bytes.to_vec()) };
+        if link.role == Role::Client {
+            link.send(Type::Data, bytes)?;
+        }
+        wait(link);
+        let answer = link.expect(Type::Data)?;
+        if link.role == Role::Server {
+            link.send(Type::Data, bytes)?;
+        }
+        Ok(answer)
+    }
+
+    /// On the client: asks the server for a test.
+    pub fn request(&self, test: &[u8]) -> Result<()> {
+        self.0.as_ref().map_or(Ok(()), |link| link.send(Type::Test, test))
+    }
+
+    /// On the client: says that there are no more tests, and waits for the server to hear it.
+    pub fn finish(&self) -> Result<()> {
+        let Some(link) = &self.0 else { return Ok(()) };
+        link.parting.store(true, SeqCst);
+        link.send(Type::Done, &[])?;
+        link.expect(Type::Done).map(drop)
+    }
+
+    /// On the server: the client's next request, or `None` after its last.
+    pub fn next_request(&self) -> Result<Option<Vec<u8>>> {
+        let Some(link) = &self.0 else { return Ok(None) };
+        match link.receive()? {
+            (Type::Test, test) => Ok(Some(test)),
+            (Type::Done, _) => {
+                link.parting.store(true, SeqCst);
+                link.send(Type::Done, &[]).map(|()| None)
+            }
+            (other, _) => bail!("the client is out of step: it sent {other:?} between tests"),
+        }
+    }
+
+    /// Tells the peer why this side gives up.
+    pub fn confess(&self, error: &anyhow::Error) {
+        if let Some(link) = &self.0 {
+            link.parting.store(true, SeqCst);
+            // If the peer cannot hear this, it is gone and needs no reason.
+            let _ = link.write(Type::Failed, format!("{error:#}").as_bytes());
+        }
+    }
+
+    /// Ends the process because of `error`, after telling the peer.
+    pub fn abort(&self, error: &anyhow::Error) -> ! {
+        self.confess(error);
+        exit::fail(error)
+    }
+}
+
+impl Drop for Side {
+    fn drop(&mut self) {
+        if let Some(link) = &self.0 {
+            link.parting.store(true, SeqCst);
+            // This wakes the watcher, and fails only if a hang-up has woken it already.
+            let _ = shutdown(link.socket.as_raw_fd(), Shutdown::Both);
+        }
+    }
+}
+
+impl Link {
+    fn peer(&self) -> &'static str {
+        if self.role == Role::Client { "server" } else { "client" }
+    }
+
+    /// Sleeps until the peer hangs up, and says why unless that was expected.
+    fn watch(&self) -> Option<Loss> {
+        self.is_ready(PollFlags::from_bits_retain(nix::libc::POLLRDHUP), PollTimeout::NONE);
+        (!self.parting.load(SeqCst)).then(|| self.last_words())
+    }
+
+    /// An error counts as ready, so that the read which follows reports it.
+    fn is_ready(&self, events: PollFlags, timeout: PollTimeout) -> bool {
+        loop {
+            match poll(&mut [PollFd::new(self.socket.as_fd(), events)], timeout) {
+                Err(Errno::EINTR) => {}
+                outcome => return outcome != Ok(0),
+            }
+        }
+    }
+
+    /// Reads what is left in a socket whose peer has hung up.
+    fn last_words(&self) -> Loss {
+        loop {
+            if let Err(error) = self.receive() {
+                return error.downcast().unwrap_or(Loss::Gone { peer: self.peer() });
+            }
+        }
+    }
+
+    fn write(&self, kind: Type, payload: &[u8]) -> io::Result<()> {
+        let _writing = lock(&self.writing);
+        frame::write(&self.socket, kind, payload)
+    }
+
+    fn send(&self, kind: Type, payload: &[u8]) -> Result<()> {
+        match self.write(kind, payload) {
+            Err(error)
+                if matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::ConnectionReset) =>
+            {
+                Err(self.last_words().into())
+            }
+            outcome => outcome.with_context(|| format!("cannot write to the {}", self.peer())),
+        }
+    }
+
+    fn receive(&self) -> Result<(Type, Vec<u8>)> {
+        let peer = self.peer();
+        let mut end = lock(&self.reading);
+        let loss = match end.take() {
+            Some(loss) => loss,
+            None => match frame::read(&self.socket) {
+                Ok((Type::Failed, reason)) => Loss::Failed { peer, reason: printable(&reason) },
+                Ok(frame) => return Ok(frame),
+                Err(error) if error.kind() == ErrorKind::InvalidData => {
+                    bail!("the {peer} broke the protocol: {error}")
+                }
+                Err(_) => Loss::Gone { peer },
+            },
+        };
+        Err(end.insert(loss).clone().into())
+    }
+
+    fn expect(&self, wanted: Type) -> Result<Vec<u8>> {
+        let (kind, payload) = self.receive()?;
+        ensure!(kind == wanted, "the {} is out of step: {kind:?} came for {wanted:?}", self.peer());
+        Ok(payload)
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A peer's text, made safe for a terminal.
+fn printable(bytes: &[u8]) -> String {
+    let text: String = String::from_utf8_lossy(bytes).chars().take(MAX_REASON_CHARS).collect();
+    text.replace(char::is_control, " ")
+}

@@ -1,0 +1,48 @@
+//! The program as a user runs it: its exit codes, and what it says when something goes wrong.
+
+use std::io;
+use std::process::{Command, Output};
+
+fn perftest(words: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_ucx_perftest"));
+    command.args(words.split_whitespace());
+    command
+}
+
+fn complaint(output: &Output) -> String {
+    assert_eq!(output.status.code(), Some(1), "{output:?}");
+    String::from_utf8_lossy(&output.stderr).into()
+}
+
+#[test]
+fn the_help_lists_the_tests_of_both_layers() {
+    let output = perftest("-h").output().unwrap();
+    let help = String::from_utf8(output.stdout).unwrap();
+    assert!(output.status.success() && help.contains("add_mr") && help.contains("ucp_am_bw"));
+}
+
+#[test]
+fn a_refusal_comes_before_any_output_and_quiet_hides_it() {
+    let output = perftest("--pair -t ucp_add -s 3").output().unwrap();
+    assert!(complaint(&output).contains("4 or 8") && output.stdout.is_empty());
+    assert_eq!(complaint(&perftest("--pair -t ucp_add -s 3 -q").output().unwrap()), "");
+}
+
+#[test]
+fn the_failure_of_a_pairs_server_is_told_once_with_its_reason() {
+    let cpu = ucs::topology::affinity().unwrap().iter().next().unwrap();
+    let text =
+        complaint(&perftest(&format!("--pair -t tag_lat -c 999999,{cpu}")).output().unwrap());
+    assert!(text.contains("the server failed") && text.contains("999999"), "{text}");
+    assert_eq!(text.lines().count(), 1, "{text}");
+}
+
+#[test]
+fn a_closed_output_ends_a_pair_without_a_word() {
+    let (reader, writer) = io::pipe().unwrap();
+    drop(reader);
+    let output = perftest("--pair -t tag_lat").stdout(writer).output().unwrap();
+    let text = String::from_utf8_lossy(&output.stderr);
+    assert!(text.lines().all(|line| line.contains("warning")), "{text}");
+    assert_eq!(output.status.code(), Some(141));
+}
