@@ -1,0 +1,131 @@
+//! One run of one program, and how many iterations make a run long enough.
+
+use std::net::{Ipv4Addr, TcpListener};
+use std::path::Path;
+use std::process::Command;
+use std::time::Duration;
+use std::{env, fs};
+
+use anyhow::{Context, Result};
+
+use crate::child::{self, Child};
+use crate::rows::Row;
+
+/// Runs are short, so that the two of a pair meet the machine in the same state.
+const RUN_NANOS: f64 = 0.3e9;
+const RUN_LIMIT: Duration = Duration::from_secs(60);
+const FEWEST_ITERATIONS: u64 = 20;
+const MOST_ITERATIONS: u64 = 1 << 32;
+
+/// The CPUs of the server and the client.
+pub type Cpus = (usize, usize);
+
+/// Nanoseconds for a message, by the `ucx_perftest` at `program`.
+pub fn perftest(program: &Path, cpus: Cpus, row: &Row, iterations: u64) -> Result<f64> {
+    let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port();
+    let side = |cpu: usize| {
+        let mut command = Command::new(program);
+        // A setting left in the shell would tune one library and not the other.
+        for (name, _) in env::vars_os() {
+            if name.as_encoded_bytes().starts_with(b"UCX_") {
+                command.env_remove(name);
+            }
+        }
+        command.envs(row.environment().iter().copied());
+        let (test, size) = (row.test, row.size);
+        command.args(
+            format!("-p {port} -c {cpu} -t {test} -s {size} -n {iterations} -f -v").split(' '),
+        );
+        command
+    };
+    let mut server = Child::start(&mut side(cpus.0), RUN_LIMIT)?;
+    // Connecting to find out would use up the one connection that UCX's server accepts.
+    server.wait_until(|| {
+        is_listening(&fs::read_to_string("/proc/net/tcp").unwrap_or_default(), port)
+    })?;
+    let csv = child::output(side(cpus.1).arg("127.0.0.1"), RUN_LIMIT)?;
+    server.finish()?;
+    overall_nanos(&csv).with_context(|| format!("{} printed no result: {csv}", program.display()))
+}
+
+/// Nanoseconds for a message, by a loop of the `bare` at `program`.
+pub fn bare(program: &Path, cpus: Cpus, name: &str, size: usize, iterations: u64) -> Result<f64> {
+    let words = format!("{name} -c {},{} -s {size} -n {iterations}", cpus.1, cpus.0);
+    let text = child::output(Command::new(program).args(words.split(' ')), RUN_LIMIT)?;
+    text.trim().parse().with_context(|| format!("bare printed no result: {text}"))
+}
+
+/// Nanoseconds for a cache line to pass between the two CPUs, just now.
+pub fn distance(program: &Path, cpus: Cpus) -> Result<f64> {
+    bare(program, cpus, "distance", 8, 20_000)
+}
+
+/// The iterations that make a run last about [`RUN_NANOS`], given the time of one in a trial run.
+pub fn calibrate(mut nanos_per_iteration: impl FnMut(u64) -> Result<f64>) -> Result<u64> {
+    let mut tried = FEWEST_ITERATIONS;
+    loop {
+        let wanted = (RUN_NANOS / nanos_per_iteration(tried)?) as u64;
+        let wanted = wanted.clamp(FEWEST_ITERATIONS, MOST_ITERATIONS);
+        // A trial much shorter than the run says little, so it only sizes the next trial.
+        if wanted <= 10 * tried {
+            return Ok(wanted);
+        }
+        tried = (wanted / 4).min(1000 * tried);
+    }
+}
+
+/// Whether `sockets`, in the form of `/proc/net/tcp`, has a listener on `port`.
+fn is_listening(sockets: &str, port: u16) -> bool {
+    const LISTEN: &str = "0A";
+    let suffix = format!(":{port:04X}");
+    sockets.lines().any(|line| {
+        let fields: Vec<_> = line.split_whitespace().take(4).collect();
+        matches!(fields[..], [_, local, _, LISTEN] if local.ends_with(&suffix))
+    })
+}
+
+/// The overall time of a message in the last row of the CSV.
+fn overall_nanos(csv: &str) -> Option<f64> {
+    let row = csv.lines().rev().find_map(|line| {
+        let fields: Option<Vec<f64>> =
+            line.split(',').map(|field| field.trim().parse().ok()).collect();
+        <[f64; 8]>::try_from(fields?).ok()
+    })?;
+    // Both are rounded to whole numbers, so the larger has kept more digits.
+    let (nanos, rate) = (row[3] * 1e3, row[7]);
+    Some(if rate > nanos { 1e9 / rate } else { nanos }).filter(|nanos| nanos.is_normal())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_time_comes_from_the_column_with_more_digits() {
+        let fast = "iterations,a,b,c,d,e,f,g\n9,0.001,0.001,0.003,1,1,1,400000000\na warning\n";
+        assert_eq!(overall_nanos(fast), Some(2.5));
+        assert_eq!(overall_nanos(" 100,1,1,2622.5,1,1,381,381\n"), Some(2_622_500.0));
+    }
+
+    #[test]
+    fn output_without_a_usable_row_is_no_result() {
+        for csv in ["", "an error", "1,2,3", "0,0,0,0,0,0,0,0", "1,1,1,inf,1,1,1,nan"] {
+            assert_eq!(overall_nanos(csv), None, "{csv}");
+        }
+    }
+
+    #[test]
+    fn calibration_sees_past_a_start_up_cost() {
+        for nanos in [1.0, 100.0, 1e4, 3e6] {
+            let iterations = calibrate(|count| Ok(nanos + 1e5 / count as f64)).unwrap();
+            let share = iterations as f64 * nanos / RUN_NANOS;
+            assert!((0.9..=1.0).contains(&share), "{nanos}: {share}");
+        }
+    }
+
+    #[test]
+    fn a_listener_is_told_from_a_connection() {
+        let sockets = "0: 00000000:3419 00000000:0000 0A 0\n1: 0100007F:341A 0100007F:3419 01 0";
+        assert!(is_listening(sockets, 0x3419) && !is_listening(sockets, 0x341a));
+    }
+}

@@ -1,1 +1,0 @@
-//! rucx-benches
