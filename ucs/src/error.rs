@@ -33,7 +33,9 @@ impl Error {
             libc::ENOMEM | libc::ENOBUFS => (Status::NoMemory, ""),
             libc::EADDRINUSE => (Status::Busy, ""),
             libc::EADDRNOTAVAIL | libc::EFAULT => (Status::InvalidAddr, ""),
-            libc::ECONNREFUSED | libc::ENETUNREACH | libc::EHOSTUNREACH => (Status::Unreachable, ""),
+            libc::ECONNREFUSED | libc::ENETUNREACH | libc::EHOSTUNREACH => {
+                (Status::Unreachable, "")
+            }
             libc::ECONNRESET | libc::EPIPE | libc::ESRCH => (Status::ConnectionReset, ""),
             libc::ETIMEDOUT => (Status::EndpointTimeout, ""),
             _ => (Status::IoError, ""),

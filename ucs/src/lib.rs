@@ -1,8 +1,17 @@
 //! Services under the transports and protocols of rucx: statuses, settings, logging, pools,
 //! intrusive queues, time, events, topology, and everything that depends on the CPU.
 
+pub mod config;
+pub mod cpu;
 mod error;
+pub mod event;
+pub mod list;
+pub mod log;
+pub mod pool;
 mod status;
+pub mod sync;
+pub mod time;
+pub mod topology;
 
 pub use error::{Error, Result};
 pub use status::Status;

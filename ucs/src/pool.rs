@@ -96,7 +96,9 @@ impl Pool {
     }
 
     fn release_unused_chunks(&mut self) {
-        let (Some(layout), per_chunk) = (self.chunk_layout(), self.slots_per_chunk()) else { return };
+        let (Some(layout), per_chunk) = (self.chunk_layout(), self.slots_per_chunk()) else {
+            return;
+        };
         self.chunks.sort_unstable();
         let mut slots: Vec<_> = std::iter::from_fn(|| self.unused.pop()).collect();
         slots.sort_unstable();

@@ -1,1 +1,73 @@
-//! rucx-uct
+//! The transports of rucx, behind one contract.
+//!
+//! A [`Context`] opens the transports that the settings allow. Each [`Worker`] has an [`Address`];
+//! connecting to one gives both sides a [`Connection`], with a [`Lane`] for every transport that
+//! works between them. A lane sends, through the [`Endpoint`] trait. What arrives goes to the
+//! [`Handler`] that is passed to [`Worker::progress`].
+//!
+//! ```
+//! use uct::{Connection, Endpoint, Flow, Handler, Pace, Payload, PeerId, Token};
+//!
+//! #[derive(Default)]
+//! struct Inbox {
+//!     connection: Option<Connection>,
+//!     words: Vec<u64>,
+//! }
+//!
+//! impl Handler for Inbox {
+//!     fn connected(&mut self, connection: Connection) -> Token {
+//!         self.connection = Some(connection);
+//!         0
+//!     }
+//!
+//!     fn message(&mut self, _: Token, _id: u8, mut payload: Payload<'_>) -> Flow {
+//!         self.words.extend(payload.take_word());
+//!         Flow::Continue
+//!     }
+//!
+//!     fn disconnected(&mut self, _: PeerId, why: ucs::Result<()>) {
+//!         panic!("the connection ended: {why:?}");
+//!     }
+//! }
+//!
+//! let context = uct::Context::new(&ucs::config::Config::defaults(uct::SETTINGS))?;
+//! let mut worker = context.worker(Default::default())?;
+//! let (address, mut inbox) = (worker.address()?, Inbox::default());
+//! worker.connect(&address)?;
+//! while inbox.connection.is_none() {
+//!     worker.progress(&mut inbox);
+//! }
+//! inbox.connection.as_mut().unwrap().lanes[0].send_short(1, 42, b"", Pace::Now)?;
+//! while inbox.words.is_empty() {
+//!     worker.progress(&mut inbox);
+//! }
+//! assert_eq!(inbox.words, [42]);
+//! # Ok::<(), ucs::Error>(())
+//! ```
+
+#[cfg(not(all(target_os = "linux", target_endian = "little", target_pointer_width = "64")))]
+compile_error!("rucx needs 64-bit little-endian Linux");
+
+mod address;
+mod cma;
+mod context;
+mod contract;
+mod link;
+mod loopback;
+mod memory;
+mod selection;
+mod shm;
+mod tcp;
+mod transports;
+mod worker;
+
+pub use address::{Address, PeerId};
+pub use context::Context;
+pub use contract::{
+    Atomic, AtomicOp, Board, Capabilities, Connection, Costs, Endpoint, Flow, Greeter, Handler,
+    Pace, Payload, Posted, Reach, Resource, Rest, Rma, Slot, Ticket, Token, Width,
+};
+pub use link::{ConnectionRequest, Listener};
+pub use memory::{Access, Region, RemoteKey};
+pub use transports::{Lane, SETTINGS};
+pub use worker::{Waker, Worker, WorkerOptions};

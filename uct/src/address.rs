@@ -1,0 +1,195 @@
+//! The address of a worker: who it is, the secret that admits a peer, and where its context listens.
+//!
+//! ```text
+//! | Header | for each IP address: its length (4 or 16), then its bytes |
+//! ```
+
+use std::fmt;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use ucs::{Error, Result, Status};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::link::Place;
+use crate::transports::TransportSet;
+
+const MAGIC: [u8; 4] = *b"rucx";
+const VERSION: u8 = 1;
+
+/// The name of a peer among a worker's connections.
+///
+/// A worker's own name is even. When it connects to itself through a transport that has two ends,
+/// the far end has the next odd name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct PeerId(pub(crate) u64);
+
+impl PeerId {
+    /// The name of the worker at this end.
+    #[inline]
+    pub fn worker(self) -> Self {
+        Self(self.0 & !1)
+    }
+
+    /// The name as a number.
+    #[inline]
+    pub fn get(self) -> u64 {
+        self.0
+    }
+}
+
+impl fmt::Display for PeerId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "worker {:016x}", self.worker().0)
+    }
+}
+
+/// Each side of a handshake shows one half, so neither can pass by echoing the other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct Secret {
+    pub dialer: u64,
+    pub acceptor: u64,
+}
+
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C, packed)]
+struct Header {
+    magic: [u8; 4],
+    version: u8,
+    transports: u8,
+    len: u16,
+    worker: u64,
+    secret: Secret,
+    context: u64,
+    host: u64,
+    network: u64,
+    port: u16,
+}
+
+/// What a peer needs to connect to a worker. Whoever holds it may talk to that worker.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Address(Arc<[u8]>);
+
+impl Address {
+    /// The bytes at the start of an address from which [`len_from_prefix`](Self::len_from_prefix)
+    /// tells its length.
+    pub const PREFIX_LEN: usize = 8;
+
+    /// The most IP addresses that one address lists.
+    pub(crate) const MAX_IPS: usize = 12;
+
+    const MAX_LEN: usize = size_of::<Header>() + Self::MAX_IPS * 17;
+
+    pub(crate) fn new(id: PeerId, secret: Secret, transports: TransportSet, place: &Place) -> Self {
+        let mut ips = Vec::new();
+        for ip in place.ips.iter().take(Self::MAX_IPS) {
+            match ip {
+                IpAddr::V4(ip) => ips.extend([4].into_iter().chain(ip.octets())),
+                IpAddr::V6(ip) => ips.extend([16].into_iter().chain(ip.octets())),
+            }
+        }
+        let header = Header {
+            magic: MAGIC,
+            version: VERSION,
+            transports: transports.0,
+            len: (size_of::<Header>() + ips.len()) as u16,
+            worker: id.0,
+            secret,
+            context: place.context,
+            host: place.host,
+            network: place.network,
+            port: place.port,
+        };
+        Self([header.as_bytes(), &ips].concat().into())
+    }
+
+    /// The length of the address that starts with these bytes.
+    pub fn len_from_prefix(prefix: [u8; Self::PREFIX_LEN]) -> Result<usize> {
+        let [magic @ .., version, _, len_low, len_high] = prefix;
+        let len = usize::from(u16::from_le_bytes([len_low, len_high]));
+        if magic != MAGIC {
+            Err(invalid(
+                "it was not made by rucx (if UCX made it: the two cannot talk to each other, so \
+                 every process of a job must use rucx)",
+            ))
+        } else if version != VERSION {
+            Err(invalid(format_args!(
+                "it has version {version}, and this rucx reads version {VERSION}; use one release \
+                 throughout the job"
+            )))
+        } else if !(size_of::<Header>()..=Self::MAX_LEN).contains(&len) {
+            Err(invalid("its length is impossible"))
+        } else {
+            Ok(len)
+        }
+    }
+
+    /// Reads an address from the start of `bytes`.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        let short = || invalid("it is cut short");
+        let len = Self::len_from_prefix(*bytes.first_chunk().ok_or_else(short)?)?;
+        let address = Self(bytes.get(..len).ok_or_else(short)?.into());
+        if address.ips().is_none() || address.id() != address.id().worker() {
+            return Err(invalid("it is damaged"));
+        }
+        Ok(address)
+    }
+
+    /// The bytes to pass to a peer.
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.0
+    }
+
+    /// The worker that it names.
+    pub fn id(&self) -> PeerId {
+        PeerId(self.header().worker)
+    }
+
+    /// The address without the transports that stay on this host.
+    pub fn network_only(&self) -> Self {
+        let transports = self.transports().on_network();
+        Self::new(self.id(), self.secret(), transports, &self.place())
+    }
+
+    pub(crate) fn secret(&self) -> Secret {
+        self.header().secret
+    }
+
+    pub(crate) fn transports(&self) -> TransportSet {
+        TransportSet(self.header().transports)
+    }
+
+    pub(crate) fn place(&self) -> Place {
+        let Header { context, host, network, port, .. } = self.header();
+        Place { context, host, network, port, ips: self.ips().unwrap_or_default() }
+    }
+
+    fn header(&self) -> Header {
+        Header::read_from_prefix(&self.0)
+            .map_or_else(|_| zerocopy::FromZeros::new_zeroed(), |h| h.0)
+    }
+
+    fn ips(&self) -> Option<Vec<IpAddr>> {
+        let (mut rest, mut ips) = (self.0.get(size_of::<Header>()..)?, Vec::new());
+        while let Some((&len, after)) = rest.split_first() {
+            let ip;
+            (ip, rest) = after.split_at_checked(len.into())?;
+            let v4 = <[u8; 4]>::try_from(ip).map(IpAddr::from);
+            ips.push(v4.or_else(|_| <[u8; 16]>::try_from(ip).map(IpAddr::from)).ok()?);
+        }
+        Some(ips)
+    }
+}
+
+fn invalid(why: impl fmt::Display) -> Error {
+    Error::new(Status::InvalidAddr, format!("cannot use the worker address: {why}"))
+}
+
+impl fmt::Debug for Address {
+    /// Leaves the secret out.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Place { ips, port, .. } = self.place();
+        write!(f, "{} ({}) at {ips:?}, port {port}", self.id(), self.transports())
+    }
+}

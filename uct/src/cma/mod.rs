@@ -1,0 +1,174 @@
+//! Cross-memory attach: the kernel copies between two processes of one host, in one step.
+//!
+//! The peer's process id comes from the kernel, as seen from this process's namespace. The lane opens
+//! only after a random word was read from that process and written back, so it is never a stranger,
+//! and no policy forbids the calls.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Once};
+
+use nix::errno::Errno;
+use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
+use ucs::config::Config;
+use ucs::{Result, Status};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::contract::{self, Completion};
+use crate::link::{self, Introduction, LinkInfo, Network};
+use crate::transports::{Interfaces, Opened};
+use crate::{Access, Capabilities, Costs, Posted, Reach, RemoteKey, Resource, Rma};
+
+const CAPABILITIES: Capabilities = Capabilities {
+    transport: "cma",
+    reach: Reach::Host,
+    max_message: 0,
+    max_zero_copy: 0,
+    rma: Rma::Any,
+    atomics: Rma::None,
+    costs: Costs { latency: 700.0, overhead: 700.0, bandwidth: 12.0 },
+};
+
+/// The word by which peers recognise this process. It is static, so that a peer may probe it at any
+/// time.
+static MARK: AtomicU64 = AtomicU64::new(0);
+
+struct Domain;
+
+pub(crate) fn open(_: &Config, _: &Network) -> Result<Arc<dyn contract::Domain>> {
+    let _ = MARK.compare_exchange(0, link::random()? | 1, Ordering::Relaxed, Ordering::Relaxed);
+    static ALLOW_PEERS: Once = Once::new();
+    ALLOW_PEERS.call_once(|| {
+        // At this level Yama lets only ancestors attach, unless the process allows more. Peers are
+        // usually siblings. The kernel's own rule, that they belong to the same user, still holds.
+        if std::fs::read("/proc/sys/kernel/yama/ptrace_scope")
+            .is_ok_and(|scope| scope.starts_with(b"1"))
+        {
+            // SAFETY: the call takes no pointer. If it fails, so does the probe of each lane.
+            unsafe { libc::prctl(libc::PR_SET_PTRACER, libc::PR_SET_PTRACER_ANY, 0, 0, 0) };
+        }
+    });
+    Ok(Arc::new(Domain))
+}
+
+impl contract::Domain for Domain {
+    fn resources(&self) -> Vec<Resource> {
+        Resource::in_memory(CAPABILITIES)
+    }
+
+    fn open(&self, _: &mut Interfaces, _: bool) -> Result<Option<Arc<dyn contract::Port>>> {
+        Ok(Some(Arc::new(Domain)))
+    }
+}
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Terms {
+    mark_address: u64,
+    mark: u64,
+}
+
+impl contract::Port for Domain {
+    fn propose(&self, link: &LinkInfo, _: bool) -> Result<Option<(Introduction, Completion)>> {
+        // The id is zero for a process outside this one's namespace.
+        let pid = getsockopt(&*link.socket, PeerCredentials).map_or(0, |peer| peer.pid());
+        if !link.is_local() || pid <= 0 {
+            return Ok(None);
+        }
+        let terms =
+            Terms { mark_address: MARK.as_ptr().addr() as u64, mark: MARK.load(Ordering::Relaxed) };
+        let endpoint = Endpoint { pid, alive: link.alive.clone() };
+        let complete = move |theirs: Introduction| {
+            let (theirs, mut mark) = (theirs.read::<Terms>()?, 0u64);
+            let local = std::ptr::from_mut(mark.as_mut_bytes());
+            // SAFETY: the local word is ours, and the peer's is written only with its own value.
+            unsafe {
+                endpoint.copy(libc::process_vm_readv, local, theirs.mark_address)?;
+                if local.cast::<u64>().read() != theirs.mark {
+                    return Err(Status::Unreachable.into());
+                }
+                endpoint.copy(libc::process_vm_writev, local, theirs.mark_address)?;
+            }
+            Ok(Opened::Cma(endpoint))
+        };
+        Ok(Some((Introduction::of(&terms), Box::new(complete))))
+    }
+}
+
+type Call = unsafe extern "C" fn(
+    libc::pid_t,
+    *const libc::iovec,
+    libc::c_ulong,
+    *const libc::iovec,
+    libc::c_ulong,
+    libc::c_ulong,
+) -> isize;
+
+pub(crate) struct Endpoint {
+    pid: libc::pid_t,
+    /// False once the link is down, after which the id may come to mean another process.
+    alive: Arc<AtomicBool>,
+}
+
+impl Endpoint {
+    /// # Safety
+    /// The call may access both ranges.
+    #[inline]
+    unsafe fn copy(&self, call: Call, local: *mut [u8], remote: u64) -> Result<(), Status> {
+        let mut done = 0;
+        // One call copies less than 2 GiB, and stops early at a page that it cannot access.
+        while done < local.len() {
+            if !self.alive.load(Ordering::Relaxed) {
+                return Err(Status::ConnectionReset);
+            }
+            let range = |start: *mut u8| libc::iovec {
+                iov_base: start.wrapping_add(done).cast(),
+                iov_len: local.len() - done,
+            };
+            let (here, there) =
+                (range(local.cast()), range(std::ptr::without_provenance_mut(remote as usize)));
+            // SAFETY: the caller's promise.
+            match Errno::result(unsafe { call(self.pid, &here, 1, &there, 1, 0) }) {
+                Ok(copied @ 1..) => done += copied as usize,
+                Ok(_) | Err(Errno::EFAULT) => return Err(Status::InvalidAddr),
+                Err(Errno::ESRCH) => return Err(Status::ConnectionReset),
+                Err(Errno::ENOMEM) => return Err(Status::NoMemory),
+                Err(_) => return Err(Status::Unsupported),
+            }
+        }
+        Ok(())
+    }
+}
+
+impl contract::Endpoint for Endpoint {
+    #[inline]
+    fn capabilities(&self) -> &Capabilities {
+        &CAPABILITIES
+    }
+
+    fn is_alive(&self) -> bool {
+        self.alive.load(Ordering::Acquire)
+    }
+
+    unsafe fn put(
+        &mut self,
+        source: *const [u8],
+        target: u64,
+        key: Option<&RemoteKey>,
+    ) -> Result<Posted, Status> {
+        key.map(|key| key.check(target, source.len(), Access::Write)).transpose()?;
+        // SAFETY: the caller's promise. The source is only read.
+        unsafe { self.copy(libc::process_vm_writev, source.cast_mut(), target) }
+            .map(|()| Posted::Done)
+    }
+
+    unsafe fn get(
+        &mut self,
+        target: *mut [u8],
+        source: u64,
+        key: Option<&RemoteKey>,
+    ) -> Result<Posted, Status> {
+        key.map(|key| key.check(source, target.len(), Access::Read)).transpose()?;
+        // SAFETY: the caller's promise.
+        unsafe { self.copy(libc::process_vm_readv, target, source) }.map(|()| Posted::Done)
+    }
+}

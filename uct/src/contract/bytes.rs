@@ -1,0 +1,146 @@
+//! Views of message bytes in a transport's memory. A peer may be writing that memory, so they offer
+//! copies and never a slice.
+
+use std::marker::PhantomData;
+
+/// The bytes of a message that has arrived, consumed from the front.
+#[derive(Clone, Copy, Debug)]
+pub struct Payload<'a> {
+    start: *const u8,
+    len: usize,
+    memory: PhantomData<&'a [u8]>,
+}
+
+impl Payload<'_> {
+    /// # Safety
+    /// The range stays mapped for as long as the payload lives.
+    #[inline(always)]
+    pub(crate) unsafe fn new(start: *const u8, len: usize) -> Self {
+        Self { start, len, memory: PhantomData }
+    }
+
+    /// The number of bytes left.
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether no byte is left.
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Where the bytes are.
+    #[inline(always)]
+    pub fn as_ptr(&self) -> *const u8 {
+        self.start
+    }
+
+    /// Takes the first `len` bytes, if there are that many.
+    #[inline(always)]
+    pub fn take(&mut self, len: usize) -> Option<Self> {
+        let front = Self { len, ..*self };
+        self.len = self.len.checked_sub(len)?;
+        self.start = self.start.wrapping_add(len);
+        Some(front)
+    }
+
+    /// Takes a word. It is read exactly once, so a check of it cannot be outdated by the peer.
+    #[inline(always)]
+    pub fn take_word(&mut self) -> Option<u64> {
+        #[repr(C, packed)]
+        struct Unaligned(u64);
+        let word = self.take(size_of::<u64>())?;
+        // SAFETY: the eight bytes lie in the payload, and any bits are a word.
+        Some(unsafe { word.start.cast::<Unaligned>().read_volatile() }.0)
+    }
+
+    /// Copies as much as fits to the start of `target`, and returns that length.
+    #[inline(always)]
+    pub fn copy_to(&self, target: &mut [u8]) -> usize {
+        let len = self.len.min(target.len());
+        // SAFETY: both ranges hold `len` bytes, and `target` is borrowed exclusively.
+        unsafe { ucs::cpu::copy(self.start, target.as_mut_ptr(), len) };
+        len
+    }
+
+    /// A copy of the bytes.
+    pub fn to_vec(&self) -> Vec<u8> {
+        let mut copy = vec![0; self.len];
+        self.copy_to(&mut copy);
+        copy
+    }
+}
+
+impl<'a> From<&'a [u8]> for Payload<'a> {
+    #[inline(always)]
+    fn from(bytes: &'a [u8]) -> Self {
+        Self { start: bytes.as_ptr(), len: bytes.len(), memory: PhantomData }
+    }
+}
+
+/// The room for a message that is being sent, filled from the front. What does not fit is cut off.
+#[derive(Debug)]
+pub struct Slot<'a> {
+    start: *mut u8,
+    len: usize,
+    capacity: usize,
+    // Invariant, so that the slots of two nested sends cannot be swapped.
+    memory: PhantomData<fn(&'a ()) -> &'a ()>,
+}
+
+impl Slot<'_> {
+    /// Lets `pack` fill a range, and returns the length that it wrote.
+    ///
+    /// # Safety
+    /// The range may be written during the call.
+    #[inline(always)]
+    pub(crate) unsafe fn fill(
+        start: *mut u8,
+        capacity: usize,
+        pack: impl FnOnce(&mut Slot<'_>),
+    ) -> usize {
+        let mut slot = Slot { start, len: 0, capacity, memory: PhantomData };
+        pack(&mut slot);
+        slot.len
+    }
+
+    /// The number of bytes that still fit.
+    #[inline(always)]
+    pub fn room(&self) -> usize {
+        self.capacity - self.len
+    }
+
+    /// Appends bytes.
+    #[inline(always)]
+    pub fn push(&mut self, bytes: &[u8]) {
+        let len = bytes.len().min(self.room());
+        // SAFETY: `len` bytes fit, and no slice of the slot exists for `bytes` to be.
+        unsafe {
+            ucs::cpu::copy(bytes.as_ptr(), self.spare(), len);
+            self.advance(len);
+        }
+    }
+
+    /// Appends a word.
+    #[inline(always)]
+    pub fn push_word(&mut self, word: u64) {
+        self.push(&word.to_le_bytes());
+    }
+
+    /// Where the next byte goes.
+    #[inline(always)]
+    pub fn spare(&mut self) -> *mut u8 {
+        self.start.wrapping_add(self.len)
+    }
+
+    /// Counts bytes that were written at [`spare`](Self::spare).
+    ///
+    /// # Safety
+    /// `len` bytes were written, and `len` is at most [`room`](Self::room).
+    #[inline(always)]
+    pub unsafe fn advance(&mut self, len: usize) {
+        self.len += len;
+    }
+}

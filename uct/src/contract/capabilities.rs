@@ -1,0 +1,83 @@
+//! What a transport can do and what that costs: all that a protocol needs to know of it.
+
+/// Which peers a transport reaches.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Reach {
+    /// Only the worker itself.
+    Worker,
+    /// Workers on this host.
+    Host,
+    /// Workers anywhere.
+    Network,
+}
+
+/// Which of a peer's memory an operation can access.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Rma {
+    /// None.
+    None,
+    /// Memory that the peer's context allocated, with its key.
+    Allocated,
+    /// Any memory, with or without a key.
+    Any,
+}
+
+/// The time that operations take.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Costs {
+    /// Nanoseconds from the start of a small operation until it takes effect.
+    pub latency: f64,
+    /// Nanoseconds of CPU time for each operation.
+    pub overhead: f64,
+    /// Bytes a nanosecond, in large operations.
+    pub bandwidth: f64,
+}
+
+/// The operations of a transport, with their limits.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Capabilities {
+    /// The transport's name, for people.
+    pub transport: &'static str,
+    /// The peers that it reaches.
+    pub reach: Reach,
+    /// The longest short or copied message, in bytes. Zero if it carries no messages.
+    pub max_message: usize,
+    /// The longest payload of a zero-copy message. Zero if it has none.
+    pub max_zero_copy: usize,
+    /// The memory that put and get reach.
+    pub rma: Rma,
+    /// The memory that atomics reach.
+    pub atomics: Rma,
+    /// Its costs.
+    pub costs: Costs,
+}
+
+impl Capabilities {
+    /// The longest header of a zero-copy message, in bytes.
+    pub const MAX_ZERO_COPY_HEADER: usize = 128;
+
+    /// Whether it carries messages.
+    pub fn carries_messages(&self) -> bool {
+        self.max_message > 0
+    }
+}
+
+/// A transport on one device.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Resource {
+    /// The device's name, as `UCX_NET_DEVICES` spells it.
+    pub device: String,
+    /// What the transport can do there.
+    pub capabilities: Capabilities,
+}
+
+impl Resource {
+    pub(crate) fn in_memory(capabilities: Capabilities) -> Vec<Self> {
+        vec![Self { device: "memory".into(), capabilities }]
+    }
+}

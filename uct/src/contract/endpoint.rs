@@ -1,0 +1,259 @@
+//! The sending side of a lane.
+//!
+//! Messages of one lane arrive once and in order. An operation that cannot start returns
+//! [`Status::NoResource`] and has no effect: progress, then try again. The loss of the peer is
+//! reported to the [`Handler`](super::Handler), and not by each operation.
+
+use std::sync::atomic::AtomicU64;
+
+use ucs::Status;
+
+use super::{Atomic, Capabilities, Slot};
+use crate::RemoteKey;
+
+/// Whether a message may wait for others, to share the cost of sending them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Pace {
+    /// The first message since the last progress goes at once. Later ones may be pending until the next.
+    Burst,
+    /// It goes at once, and is pending only if the transport could not take all of it.
+    Now,
+    /// It is never pending: it is done, or refused.
+    NowOrNever,
+}
+
+/// The state of an operation that has started.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub enum Posted {
+    /// It is complete. A message will arrive even if this worker never progresses again.
+    Done,
+    /// It is complete when [`Endpoint::is_complete`] says so.
+    Pending(Ticket),
+}
+
+/// Stands for a pending operation. Of copied messages, of zero-copy messages and of flushes, the
+/// tickets each complete in order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Ticket(u64);
+
+/// How far a lane must have come for a ticket to be complete.
+#[derive(Clone, Copy)]
+pub(crate) enum Milestone {
+    /// It has passed on this much.
+    Written(u64),
+    /// It no longer needs this much for a replay.
+    Released(u64),
+    /// The peer's host has this much.
+    Delivered(u64),
+}
+
+impl From<Milestone> for Posted {
+    #[inline]
+    fn from(milestone: Milestone) -> Self {
+        Self::Pending(Ticket(match milestone {
+            Milestone::Written(amount) => amount << 2,
+            Milestone::Released(amount) => amount << 2 | 1,
+            Milestone::Delivered(amount) => amount << 2 | 2,
+        }))
+    }
+}
+
+impl From<Ticket> for Milestone {
+    #[inline]
+    fn from(Ticket(bits): Ticket) -> Self {
+        match bits & 3 {
+            0 => Self::Written(bits >> 2),
+            1 => Self::Released(bits >> 2),
+            _ => Self::Delivered(bits >> 2),
+        }
+    }
+}
+
+/// How long a worker may sleep. Of several answers, the least counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Rest {
+    /// Not at all: there is work to do.
+    No,
+    /// For a moment: something is awaited that raises no event.
+    Briefly,
+    /// Until an event.
+    Yes,
+}
+
+/// Words that both ends of a lane can read and write, for protocols to coordinate without messages.
+/// They start as zeros.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Board<'a> {
+    /// The words that are the peer's `theirs`.
+    pub ours: &'a [AtomicU64; Board::WORDS],
+    /// The words that are the peer's `ours`.
+    pub theirs: &'a [AtomicU64; Board::WORDS],
+}
+
+impl Board<'_> {
+    /// The number of words of each side.
+    pub const WORDS: usize = 128;
+}
+
+/// The operations of a lane. Those that its [`Capabilities`] lack return [`Status::Unsupported`].
+pub trait Endpoint {
+    /// What the lane can do.
+    fn capabilities(&self) -> &Capabilities;
+
+    /// Sends a message of up to `capacity` bytes, which `pack` writes in place.
+    fn send(
+        &mut self,
+        id: u8,
+        capacity: usize,
+        pace: Pace,
+        pack: impl FnOnce(&mut Slot<'_>),
+    ) -> Result<Posted, Status> {
+        let _ = (id, capacity, pace, pack);
+        Err(Status::Unsupported)
+    }
+
+    /// Sends a message of one word followed by `payload`.
+    #[inline(always)]
+    fn send_short(
+        &mut self,
+        id: u8,
+        header: u64,
+        payload: &[u8],
+        pace: Pace,
+    ) -> Result<Posted, Status> {
+        self.send(
+            id,
+            size_of::<u64>() + payload.len(),
+            pace,
+            #[inline(always)]
+            |slot| {
+                slot.push_word(header);
+                slot.push(payload);
+            },
+        )
+    }
+
+    /// Sends a message whose payload is not copied here, and lands where the peer's handler
+    /// [places](super::Handler::place) it. It is complete when the peer has acknowledged it.
+    ///
+    /// # Safety
+    /// The payload stays readable until then, until [`detach`](Self::detach), or until the
+    /// connection has ended.
+    unsafe fn send_zero_copy(
+        &mut self,
+        id: u8,
+        header: &[u8],
+        payload: *const [u8],
+    ) -> Result<Posted, Status> {
+        let _ = (id, header, payload);
+        Err(Status::Unsupported)
+    }
+
+    /// Writes to the peer's memory. With a key, the access is checked against it.
+    ///
+    /// # Safety
+    /// The source stays readable until completion. Unless the key is
+    /// [mapped](RemoteKey::is_mapped), the peer has exposed the target for writing.
+    #[inline]
+    unsafe fn put(
+        &mut self,
+        source: *const [u8],
+        target: u64,
+        key: Option<&RemoteKey>,
+    ) -> Result<Posted, Status> {
+        let _ = (source, target, key);
+        Err(Status::Unsupported)
+    }
+
+    /// Reads the peer's memory. With a key, the access is checked against it.
+    ///
+    /// # Safety
+    /// The target stays writable until completion. Unless the key is
+    /// [mapped](RemoteKey::is_mapped), the peer has exposed the source for reading.
+    #[inline]
+    unsafe fn get(
+        &mut self,
+        target: *mut [u8],
+        source: u64,
+        key: Option<&RemoteKey>,
+    ) -> Result<Posted, Status> {
+        let _ = (target, source, key);
+        Err(Status::Unsupported)
+    }
+
+    /// Applies an atomic operation to the peer's memory, and stores the word's old value in `result`.
+    ///
+    /// # Safety
+    /// `result` stays writable until completion. Unless the key is
+    /// [mapped](RemoteKey::is_mapped), the peer has exposed the target for writing.
+    #[inline]
+    unsafe fn atomic(
+        &mut self,
+        atomic: Atomic,
+        target: u64,
+        key: &RemoteKey,
+        result: *mut u64,
+    ) -> Result<Posted, Status> {
+        let _ = (atomic, target, key, result);
+        Err(Status::Unsupported)
+    }
+
+    /// Prepares a key of the peer's for use on this lane, which may take a moment. Without it, only
+    /// lanes that reach [any](super::Rma::Any) memory can use the key.
+    fn attach(&mut self, key: &mut RemoteKey) -> ucs::Result<()> {
+        let _ = key;
+        Ok(())
+    }
+
+    /// Makes later operations take effect after earlier ones.
+    #[inline]
+    fn fence(&mut self) {
+        std::sync::atomic::fence(std::sync::atomic::Ordering::AcqRel);
+    }
+
+    /// Completes when all earlier operations would take effect even if this process exited. It does
+    /// not need the peer to progress, as long as the peer's host has room for them.
+    fn flush(&mut self) -> Posted {
+        self.fence();
+        Posted::Done
+    }
+
+    /// Whether a pending operation of this lane is complete.
+    #[inline]
+    fn is_complete(&mut self, ticket: Ticket) -> bool {
+        let _ = ticket;
+        true
+    }
+
+    /// Stops using the payloads of pending zero-copy messages, by copying them.
+    fn detach(&mut self) {}
+
+    /// Before the worker sleeps: asks to be woken when a refused operation may start, or a pending
+    /// one may be complete.
+    fn arm(&mut self) -> Rest {
+        Rest::Yes
+    }
+
+    /// Gives back the memory that the lane has not needed since the call before.
+    fn trim(&mut self) {}
+
+    /// Words shared with the peer, if the lane has shared memory.
+    #[inline]
+    fn board(&self) -> Option<Board<'_>> {
+        None
+    }
+
+    /// False once the peer can no longer be running operations of its own on this lane. This may
+    /// be known before the handler is told.
+    fn is_alive(&self) -> bool {
+        true
+    }
+
+    /// How many messages were sent again after the lane was repaired.
+    fn replayed(&mut self) -> u64 {
+        0
+    }
+}

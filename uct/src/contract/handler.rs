@@ -1,0 +1,91 @@
+//! What a worker tells its user while it progresses.
+
+use std::mem::MaybeUninit;
+
+use smallvec::SmallVec;
+use ucs::Result;
+
+use super::Payload;
+use crate::{Address, ConnectionRequest, Lane, PeerId};
+
+/// The user's name for a connection, passed back with each of its messages.
+pub type Token = usize;
+
+/// Whether the handler wants more messages of this lane in this progress.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Flow {
+    /// Yes.
+    Continue,
+    /// They are better left where they are until the next.
+    Pause,
+}
+
+/// The lanes to a peer. A pair of workers has one connection, whichever of them asked for it.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Connection {
+    /// The peer.
+    pub peer: PeerId,
+    /// The peer's address.
+    pub address: Address,
+    /// A lane for each transport that works between the two.
+    pub lanes: SmallVec<[Lane; 2]>,
+    /// What this worker's [`Greeter`] granted the peer.
+    pub granted: u64,
+    /// What the peer's [`Greeter`] granted this worker.
+    pub received: u64,
+}
+
+/// Grants each new peer an amount, such as credit, as part of the handshake. The peer then has it
+/// without waiting for this worker to progress. It is called on the service thread.
+pub trait Greeter: Send + Sync {
+    /// The amount for a new peer.
+    fn grant(&self) -> u64;
+
+    /// Takes back an amount whose handshake failed.
+    fn revoke(&self, amount: u64);
+}
+
+/// Receives the events of a worker.
+pub trait Handler {
+    /// A connection is up. No message of it comes before this.
+    fn connected(&mut self, connection: Connection) -> Token;
+
+    /// A short or copied message has arrived.
+    fn message(&mut self, token: Token, id: u8, payload: Payload<'_>) -> Flow;
+
+    /// Where the `len` bytes of a zero-copy message go; `None` or a shorter range discards them. It
+    /// is asked again for each piece that arrives, so the answer may change.
+    fn place(
+        &mut self,
+        token: Token,
+        id: u8,
+        header: Payload<'_>,
+        len: usize,
+    ) -> Option<&mut [MaybeUninit<u8>]> {
+        let _ = (token, id, header, len);
+        None
+    }
+
+    /// All of a zero-copy message has arrived.
+    fn placed(&mut self, token: Token, id: u8, header: Payload<'_>, len: usize) {
+        let _ = (token, id, header, len);
+    }
+
+    /// A connection has ended, after its last message, or could not be made. `why` is `Ok` if the
+    /// peer disconnected in good order.
+    fn disconnected(&mut self, peer: PeerId, why: Result<()>);
+
+    /// A client has reached a [`Listener`](crate::Listener). Dropping the request rejects it.
+    fn requested(&mut self, request: ConnectionRequest) {
+        let _ = request;
+    }
+
+    /// A listener has answered [`Worker::call`](crate::Worker::call), with its worker's address.
+    fn answered(&mut self, call: u64, answer: Result<Address>) {
+        let _ = (call, answer);
+    }
+
+    /// About 10 ms have passed while the worker progressed.
+    fn tick(&mut self) {}
+}

@@ -1,0 +1,169 @@
+//! Messages over a socket that never blocks.
+//!
+//! It reads no byte past the end of a message, because a transport may take the socket over. Files
+//! are first peeked at: a process at its open-file limit would otherwise have them dropped.
+
+use std::collections::VecDeque;
+use std::io::{ErrorKind, IoSlice};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::sync::Arc;
+
+use nix::errno::Errno;
+use nix::sys::socket::{self, ControlMessage, MsgFlags};
+use socket2::{SockAddr, Socket};
+use ucs::{Error, Result, Status};
+
+use super::message::{self, Files, HEADER_LEN, MAX_FILES, Message};
+
+/// Why a channel cannot go on now.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Stall {
+    /// The socket will report when it can.
+    Socket,
+    /// The peer's queue of connections is full, which no event reports.
+    Backlog,
+    /// The open-file limit is reached, which no event reports.
+    Files,
+}
+
+pub(super) struct Channel {
+    pub socket: Arc<Socket>,
+    pub local: bool,
+    connect_to: Option<SockAddr>,
+    partial: Vec<u8>,
+    files: Files,
+    outbox: VecDeque<(Vec<u8>, Files)>,
+    /// Reported once all that the peer said before was read, since that may be the reason.
+    failure: Option<Error>,
+}
+
+impl Channel {
+    pub fn new(socket: Socket, local: bool, connect_to: Option<SockAddr>) -> Self {
+        let (partial, files, outbox) = Default::default();
+        Self { socket: Arc::new(socket), local, connect_to, partial, files, outbox, failure: None }
+    }
+
+    pub fn queue(&mut self, message: &Message) {
+        self.outbox.push_back(message.encode());
+    }
+
+    /// Whether all that was queued is with the kernel.
+    pub fn is_flushed(&self) -> bool {
+        self.outbox.is_empty() && self.failure.is_none()
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.failure.is_some()
+    }
+
+    /// Connects if need be, and writes what is queued. A failure is reported by `receive`.
+    pub fn flush(&mut self) -> Result<(), Stall> {
+        if let Some(address) = &self.connect_to {
+            match self.socket.connect(address) {
+                Err(cause) if cause.kind() == ErrorKind::WouldBlock => return Err(Stall::Backlog),
+                Err(cause) if cause.raw_os_error() != Some(libc::EINPROGRESS) => self.fail(cause),
+                _ => {}
+            }
+            self.connect_to = None;
+        }
+        while let Some((bytes, files)) = self.outbox.front_mut() {
+            let fds: Vec<RawFd> = files.iter().map(|file| file.as_raw_fd()).collect();
+            let rights = [ControlMessage::ScmRights(&fds)];
+            let control = if fds.is_empty() { &[][..] } else { &rights };
+            let data = [IoSlice::new(bytes)];
+            match socket::sendmsg::<()>(
+                self.socket.as_raw_fd(),
+                &data,
+                control,
+                MsgFlags::MSG_NOSIGNAL,
+                None,
+            ) {
+                Ok(sent) if sent == bytes.len() => _ = self.outbox.pop_front(),
+                Ok(sent) => (*bytes, *files) = (bytes.split_off(sent), Files::new()),
+                Err(Errno::EINTR) => {}
+                Err(Errno::EAGAIN) => return Err(Stall::Socket),
+                Err(Errno::ETOOMANYREFS) => return Err(Stall::Files),
+                Err(cause) => self.fail(cause),
+            }
+        }
+        Ok(())
+    }
+
+    fn fail(&mut self, cause: impl Into<std::io::Error>) {
+        self.outbox.clear();
+        self.failure.get_or_insert_with(|| Error::os("connect", cause));
+    }
+
+    /// The next message, or why there is none yet.
+    pub fn receive(&mut self) -> Result<Result<Message, Stall>> {
+        loop {
+            let have = self.partial.len();
+            let want = self
+                .partial
+                .first_chunk()
+                .map_or(Ok(HEADER_LEN), |&h| message::len_from_header(h))?;
+            if have == want {
+                let (bytes, files) =
+                    (std::mem::take(&mut self.partial), std::mem::take(&mut self.files));
+                return Message::decode(&bytes, files).map(Ok);
+            }
+            self.partial.resize(want, 0);
+            let read = self.read(have);
+            self.partial.truncate(have + read.unwrap_or(0));
+            let failure = match read {
+                Ok(1..) | Err(Errno::EINTR) => continue,
+                Err(Errno::EAGAIN) if self.failure.is_none() => return Ok(Err(Stall::Socket)),
+                Err(Errno::EMFILE) => return Ok(Err(Stall::Files)),
+                Ok(0) => {
+                    Error::new(Status::ConnectionReset, "the other side closed the connection")
+                }
+                Err(cause) => Error::os("connect", cause),
+            };
+            return Err(self.failure.take().unwrap_or(failure));
+        }
+    }
+
+    /// Reads into `partial` from `start` on. Files come only with a message's first byte.
+    fn read(&mut self, start: usize) -> nix::Result<usize> {
+        let mut end = self.partial.len();
+        if self.local && start == 0 {
+            (end, self.files) = peek_files(&self.socket, &mut self.partial)?;
+        }
+        if end == start {
+            return Ok(0);
+        }
+        socket::recv(self.socket.as_raw_fd(), &mut self.partial[start..end], MsgFlags::empty())
+    }
+}
+
+/// Copies the files that come with the next bytes, and counts those bytes, but leaves both queued.
+/// nix cannot be used, since it hides the descriptors of a cut-off list, which would then leak.
+fn peek_files(socket: &Socket, buffer: &mut [u8]) -> nix::Result<(usize, Files)> {
+    #[repr(C)]
+    struct Rights {
+        header: libc::cmsghdr,
+        fds: [RawFd; MAX_FILES],
+    }
+
+    let mut data = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
+    // SAFETY: zeros are valid for both C structures.
+    let (mut rights, mut header): (Rights, libc::msghdr) = unsafe { std::mem::zeroed() };
+    (header.msg_iov, header.msg_iovlen) = (&raw mut data, 1);
+    (header.msg_control, header.msg_controllen) =
+        ((&raw mut rights).cast(), size_of::<Rights>() as _);
+    let flags = libc::MSG_PEEK | libc::MSG_CMSG_CLOEXEC;
+    // SAFETY: the header describes buffers that live through the call.
+    let len = Errno::result(unsafe { libc::recvmsg(socket.as_raw_fd(), &mut header, flags) })?;
+    let is_rights =
+        (rights.header.cmsg_level, rights.header.cmsg_type) == (libc::SOL_SOCKET, libc::SCM_RIGHTS);
+    #[allow(clippy::unnecessary_cast, reason = "the field's type depends on the C library")]
+    let bytes = (rights.header.cmsg_len as usize).saturating_sub(size_of::<libc::cmsghdr>());
+    let fds = rights.fds.iter().take(if is_rights { bytes / size_of::<RawFd>() } else { 0 });
+    // SAFETY: the kernel has just made these descriptors for this call.
+    let files: Files = fds.map(|&fd| Arc::new(unsafe { OwnedFd::from_raw_fd(fd) })).collect();
+    match (header.msg_flags & libc::MSG_CTRUNC, files.len()) {
+        (0, _) => Ok((len as usize, files)),
+        (_, MAX_FILES) => Err(Errno::EPROTO),
+        _ => Err(Errno::EMFILE),
+    }
+}

@@ -1,0 +1,44 @@
+//! Asking a peer on this host for the file that holds the memory that it allocated.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use nix::poll::{PollFd, PollFlags, poll};
+use ucs::{Error, Result, Status};
+
+use super::channel::Stall;
+use super::message::Message;
+use super::{malformed, sockets};
+use crate::Address;
+
+/// The peer's service thread answers, so only a stopped peer takes this long.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+pub(crate) fn fetch_arena(peer: &Address) -> Result<Arc<OwnedFd>> {
+    let mut channel = sockets::dial_locally(peer.place().context)?;
+    channel.queue(&Message::FetchArena { to: peer.id(), proof: peer.secret().dialer });
+    let start = Instant::now();
+    while start.elapsed() < PATIENCE {
+        if channel.flush().is_err() {
+            std::thread::sleep(Duration::from_millis(1));
+            continue;
+        }
+        match channel.receive()? {
+            Ok(Message::Arena(file)) => return Ok(file),
+            Ok(Message::Refuse(why)) => return Err(Error::new(Status::InvalidAddr, why)),
+            Ok(_) => return Err(malformed()),
+            Err(Stall::Files) => {
+                return Err(Error::os("map the peer's memory", nix::errno::Errno::EMFILE));
+            }
+            // Whatever ends the wait, the loop tries again.
+            Err(_) => {
+                _ = poll(&mut [PollFd::new(channel.socket.as_fd(), PollFlags::POLLIN)], 100u8)
+            }
+        }
+    }
+    Err(Error::new(
+        Status::TimedOut,
+        format!("cannot map the memory of {}: it does not answer", peer.id()),
+    ))
+}

@@ -1,0 +1,225 @@
+//! The messages of a link, and their bytes. Nothing in them is trusted.
+//!
+//! ```text
+//! | "RUCX" | version (8 bits) | kind (8) | length of the body (16) | body |
+//! ```
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use ucs::{Error, Result, Status};
+
+use super::{Introduction, SessionId, malformed};
+use crate::transports::TransportSet;
+use crate::{Address, PeerId};
+
+pub(super) const HEADER_LEN: usize = 8;
+pub(super) const MAX_FILES: usize = 8;
+const MAX_BODY_LEN: usize = 2048;
+const MAGIC: [u8; 4] = *b"RUCX";
+/// Covers the handshake, the shared-memory layouts, TCP frames and the protocols on top of them.
+const VERSION: u8 = 1;
+
+pub(super) type Files = Vec<Arc<OwnedFd>>;
+
+/// One link of a session: each repair starts a new generation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Epoch {
+    pub session: SessionId,
+    pub generation: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Hello {
+    pub to: PeerId,
+    pub proof: u64,
+    pub from: PeerId,
+    /// The epoch whose link has broken, if this one is to replace it.
+    pub repairs: Option<Epoch>,
+}
+
+/// One side's part in the agreement on new lanes.
+#[derive(Clone, Debug)]
+pub(super) struct Terms {
+    pub address: Address,
+    pub grant: u64,
+    /// Each with its transport's number.
+    pub lanes: Vec<(u8, Introduction)>,
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Message {
+    Hello(Hello),
+    Welcome {
+        proof: u64,
+    },
+    /// Chooses this link. A repair has no terms.
+    Offer(Epoch, Option<Terms>),
+    Answer(Option<Terms>),
+    Ready(TransportSet),
+    Refuse(String),
+    /// From a client to a listener.
+    Knock {
+        call: u64,
+        client_id: u64,
+        address: Address,
+    },
+    Admit(Address),
+    FetchArena {
+        to: PeerId,
+        proof: u64,
+    },
+    Arena(Arc<OwnedFd>),
+}
+
+/// The length of the whole message that starts with this header.
+pub(super) fn len_from_header(header: [u8; HEADER_LEN]) -> Result<usize> {
+    let [magic @ .., version, _, len_low, len_high] = header;
+    let len = usize::from(u16::from_le_bytes([len_low, len_high]));
+    if magic == MAGIC && version != VERSION {
+        let why = format!(
+            "the two sides speak versions {VERSION} and {version} of rucx's wire protocol; use one \
+             release throughout the job"
+        );
+        Err(Error::new(Status::Unsupported, why))
+    } else if magic != MAGIC || len > MAX_BODY_LEN {
+        Err(malformed())
+    } else {
+        Ok(HEADER_LEN + len)
+    }
+}
+
+impl Message {
+    pub fn encode(&self) -> (Vec<u8>, Files) {
+        let mut body = Encoder::default();
+        let (kind, _) = match self {
+            Self::Hello(Hello { to, proof, from, repairs }) => {
+                let (session, generation) = repairs.map_or((0, 0), |e| (e.session, e.generation));
+                (0, body.words(&[to.0, *proof, from.0, session, generation]))
+            }
+            Self::Welcome { proof } => (1, body.words(&[*proof])),
+            Self::Offer(epoch, terms) => {
+                (2, body.words(&[epoch.session, epoch.generation]).terms(terms))
+            }
+            Self::Answer(terms) => (3, body.terms(terms)),
+            Self::Ready(lanes) => (4, body.words(&[lanes.0.into()])),
+            Self::Refuse(why) => (5, body.blob(&why.as_bytes()[..why.len().min(512)])),
+            Self::Knock { call, client_id, address } => {
+                (6, body.words(&[*call, *client_id]).blob(address.as_bytes()))
+            }
+            Self::Admit(address) => (7, body.blob(address.as_bytes())),
+            Self::FetchArena { to, proof } => (8, body.words(&[to.0, *proof])),
+            Self::Arena(file) => (9, body.files(std::slice::from_ref(file))),
+        };
+        let len = (body.bytes.len() as u16).to_le_bytes();
+        ([&MAGIC[..], &[VERSION, kind], &len, &body.bytes].concat(), body.files)
+    }
+
+    /// Decodes a whole message, whose header has passed [`len_from_header`].
+    pub fn decode(bytes: &[u8], files: Files) -> Result<Self> {
+        let (header, body) = bytes.split_first_chunk::<HEADER_LEN>().ok_or_else(malformed)?;
+        let mut body = Decoder { bytes: body, files: files.into_iter() };
+        let message = body.message(header[5]).ok_or_else(malformed)?;
+        if body.bytes.is_empty() { Ok(message) } else { Err(malformed()) }
+    }
+}
+
+#[derive(Default)]
+struct Encoder {
+    bytes: Vec<u8>,
+    files: Files,
+}
+
+impl Encoder {
+    fn words(&mut self, words: &[u64]) -> &mut Self {
+        self.bytes.extend(words.iter().flat_map(|word| word.to_le_bytes()));
+        self
+    }
+
+    fn blob(&mut self, blob: &[u8]) -> &mut Self {
+        self.words(&[blob.len() as u64]).bytes.extend(blob);
+        self
+    }
+
+    fn terms(&mut self, terms: &Option<Terms>) -> &mut Self {
+        let Some(Terms { address, grant, lanes }) = terms else { return self };
+        self.blob(address.as_bytes()).words(&[*grant]);
+        for (transport, Introduction { bytes, files }) in lanes {
+            self.words(&[(*transport).into(), files.len() as u64]).blob(bytes).files(files);
+        }
+        self
+    }
+
+    fn files(&mut self, files: &[Arc<OwnedFd>]) -> &mut Self {
+        self.files.extend_from_slice(files);
+        self
+    }
+}
+
+struct Decoder<'a> {
+    bytes: &'a [u8],
+    files: std::vec::IntoIter<Arc<OwnedFd>>,
+}
+
+impl<'a> Decoder<'a> {
+    fn message(&mut self, kind: u8) -> Option<Message> {
+        Some(match kind {
+            0 => Message::Hello(Hello {
+                to: PeerId(self.word()?),
+                proof: self.word()?,
+                from: PeerId(self.word()?),
+                repairs: Some(self.epoch()?).filter(|epoch| epoch.session != 0),
+            }),
+            1 => Message::Welcome { proof: self.word()? },
+            2 => Message::Offer(self.epoch()?, self.terms()?),
+            3 => Message::Answer(self.terms()?),
+            4 => Message::Ready(TransportSet(self.word()?.try_into().ok()?)),
+            5 => Message::Refuse(
+                String::from_utf8_lossy(self.blob()?).replace(char::is_control, " "),
+            ),
+            6 => Message::Knock {
+                call: self.word()?,
+                client_id: self.word()?,
+                address: self.address()?,
+            },
+            7 => Message::Admit(self.address()?),
+            8 => Message::FetchArena { to: PeerId(self.word()?), proof: self.word()? },
+            9 => Message::Arena(self.files.next()?),
+            _ => return None,
+        })
+    }
+
+    fn word(&mut self) -> Option<u64> {
+        let word;
+        (word, self.bytes) = self.bytes.split_first_chunk()?;
+        Some(u64::from_le_bytes(*word))
+    }
+
+    fn blob(&mut self) -> Option<&'a [u8]> {
+        let len = self.word()?.try_into().ok()?;
+        let blob;
+        (blob, self.bytes) = self.bytes.split_at_checked(len)?;
+        Some(blob)
+    }
+
+    fn epoch(&mut self) -> Option<Epoch> {
+        Some(Epoch { session: self.word()?, generation: self.word()? })
+    }
+
+    fn address(&mut self) -> Option<Address> {
+        Address::from_bytes(self.blob()?).ok()
+    }
+
+    fn terms(&mut self) -> Option<Option<Terms>> {
+        if self.bytes.is_empty() {
+            return Some(None);
+        }
+        let mut terms = Terms { address: self.address()?, grant: self.word()?, lanes: Vec::new() };
+        while !self.bytes.is_empty() {
+            let (transport, files) = (self.word()?.try_into().ok()?, self.word()?);
+            let files = (0..files).map(|_| self.files.next()).collect::<Option<_>>()?;
+            terms.lanes.push((transport, Introduction { bytes: self.blob()?.to_vec(), files }));
+        }
+        Some(Some(terms))
+    }
+}

@@ -1,0 +1,80 @@
+//! Links: the sockets over which two workers find each other and agree on their lanes.
+//!
+//! A link is a Unix socket where the two can meet, and a TCP connection otherwise. The context's
+//! [service] thread makes and answers them, so that neither worker has to progress. The rules are the
+//! state machine in [pair]. Afterwards the link stays open, because its end is how the kernel tells
+//! of the peer's death; the `tcp` transport also sends its data on it.
+
+mod channel;
+mod fetch;
+mod listener;
+mod mailbox;
+mod message;
+mod negotiate;
+mod network;
+mod pair;
+mod reactor;
+mod service;
+mod session;
+mod sockets;
+mod strangers;
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+pub(crate) use fetch::fetch_arena;
+pub use listener::{ConnectionRequest, Listener};
+pub(crate) use mailbox::{Established, Mailbox, Notice};
+pub(crate) use network::{Network, Place, Port, Settings};
+pub(crate) use service::{Command, Registration, Service};
+pub(crate) use session::{Repair, Session, SessionId};
+use socket2::Socket;
+pub(crate) use sockets::plain_address;
+use ucs::{Error, Result, Status};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+/// The name of a socket on the service thread. None is used twice.
+type LinkId = u64;
+
+/// What a transport knows of the link on which it proposes a lane.
+pub(crate) struct LinkInfo {
+    pub socket: Arc<Socket>,
+    /// Cleared when the link has ended.
+    pub alive: Arc<AtomicBool>,
+    local: bool,
+}
+
+impl LinkInfo {
+    /// Whether it is a Unix socket, which can pass files.
+    pub fn is_local(&self) -> bool {
+        self.local
+    }
+}
+
+/// What one side of a lane tells the other.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Introduction {
+    pub bytes: Vec<u8>,
+    pub files: Vec<Arc<OwnedFd>>,
+}
+
+impl Introduction {
+    pub fn of(terms: &(impl IntoBytes + Immutable)) -> Self {
+        Self { bytes: terms.as_bytes().to_vec(), files: Vec::new() }
+    }
+
+    pub fn read<T: FromBytes>(&self) -> Result<T> {
+        T::read_from_bytes(&self.bytes).map_err(|_| malformed())
+    }
+}
+
+fn malformed() -> Error {
+    Error::new(Status::IoError, "the other side does not keep to rucx's handshake")
+}
+
+/// A random number that is not zero, and that nobody can guess.
+pub(crate) fn random() -> Result<u64> {
+    let failed = |cause| Error::new(Status::IoError, format!("cannot get random numbers: {cause}"));
+    Ok(getrandom::u64().map_err(failed)?.max(2))
+}

@@ -1,0 +1,147 @@
+//! The real environment of a pair: sockets, transports, and the worker's mailbox.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ucs::{Error, Result, Status};
+
+use super::links::{Link, Links, Owner, Timer};
+use crate::Address;
+use crate::link::message::{Message, Terms};
+use crate::link::negotiate::Negotiation;
+use crate::link::pair::{Environment, Route, Target};
+use crate::link::service::PairKey;
+use crate::link::{
+    Established, LinkId, Notice, Registration, Repair, Session, SessionId, malformed, random,
+    sockets,
+};
+use crate::transports::TransportSet;
+
+/// How long a route has to itself before the next is tried beside it.
+const HEAD_START: Duration = Duration::from_millis(50);
+
+pub(in crate::link) struct Effects<'a> {
+    pub links: &'a mut Links,
+    pub key: PairKey,
+    pub worker: &'a Arc<Registration>,
+    pub address: &'a Address,
+    pub repair: &'a mut Option<Box<dyn Repair>>,
+}
+
+impl Effects<'_> {
+    /// The link, if the handshake has left it, so that a lane's bytes cannot overtake any of it.
+    fn flushed(&mut self, link: LinkId) -> Result<&mut Link> {
+        let link = Some(self.links.get(link)?).filter(|link| link.channel.is_flushed());
+        link.ok_or_else(|| {
+            Error::new(Status::ConnectionReset, "the connection broke in the handshake")
+        })
+    }
+
+    fn carry(&mut self, link: LinkId, has_backlog: bool) {
+        self.links.set_owner(link, Owner::Carrier(self.key));
+        self.links.watch_carrier(link, has_backlog);
+    }
+}
+
+impl Environment for Effects<'_> {
+    fn dial(&mut self, route: Route) -> Result<LinkId> {
+        let (owner, settings) = (Owner::Pair(self.key), &self.links.network.settings);
+        let patience = settings.handshake_timeout.0;
+        let (channel, patience) = match route {
+            Route::Open(link) => return self.links.get(link).map(|_| link),
+            // Nothing but the peer has this name, so it may take as long as it needs.
+            Route::Local(context) => (sockets::dial_locally(context)?, None),
+            Route::Tcp(address) => (sockets::dial(address, settings)?, patience),
+        };
+        let link = self.links.add(channel, owner);
+        self.links.set_deadline(link, patience);
+        Ok(link)
+    }
+
+    fn send(&mut self, link: LinkId, message: Message) {
+        self.links.send(link, &message);
+    }
+
+    fn close(&mut self, link: LinkId) {
+        self.links.close(link);
+    }
+
+    fn widen_soon(&mut self) {
+        self.links.set_timer(HEAD_START, Timer::Widen(self.key));
+    }
+
+    fn propose(&mut self, link: LinkId) -> Result<(SessionId, Terms)> {
+        let link = self.links.get(link)?;
+        let negotiation = Negotiation::start(self.worker, &link.info(), |_| true, true);
+        Ok((random()?, link.negotiation.insert(negotiation.into()).terms(self.address)))
+    }
+
+    fn answer(&mut self, link: LinkId, offer: Terms) -> Result<Terms> {
+        let link = self.links.get(link)?;
+        let offered = |number| offer.lanes.iter().any(|lane| lane.0 == number);
+        let negotiation = Negotiation::start(self.worker, &link.info(), offered, false);
+        let negotiation = link.negotiation.insert(negotiation.into());
+        let mut terms = negotiation.terms(self.address);
+        let opened = negotiation.complete(self.key.peer, offer)?;
+        terms.lanes.retain(|lane| opened.contains(lane.0));
+        Ok(terms)
+    }
+
+    fn conclude(&mut self, link: LinkId, answer: Terms) -> Result<TransportSet> {
+        self.links
+            .get(link)?
+            .negotiation
+            .as_mut()
+            .ok_or_else(malformed)?
+            .complete(self.key.peer, answer)
+    }
+
+    fn establish(
+        &mut self,
+        link: LinkId,
+        id: SessionId,
+        lanes: TransportSet,
+    ) -> Result<Option<Target>> {
+        let mut negotiation = self.flushed(link)?.negotiation.take().ok_or_else(malformed)?;
+        let lanes = negotiation.keep(lanes)?;
+        let Negotiation { grant: granted, opened, peer, .. } = *negotiation;
+        let (address, received) = peer.ok_or_else(malformed)?;
+        ucs::debug!("connected to {} by {lanes}", self.key.peer);
+        let mut lanes: Vec<_> = opened.into_iter().map(|(_, lane)| lane).collect();
+        *self.repair = lanes.iter_mut().find_map(|lane| lane.take_repair());
+        let redial = self.repair.is_some().then(|| Target {
+            secret: address.secret(),
+            routes: self.links.network.routes(self.worker.transports.on_network(), &address).into(),
+        });
+        self.carry(link, false);
+        let PairKey { worker, peer } = self.key;
+        let (mailbox, inbox) = (self.worker.mailbox.clone(), self.links.inbox.clone());
+        let session = Session { id, peer, address, worker, mailbox, inbox };
+        self.worker.mailbox.post(Notice::Up(Box::new(Established {
+            session,
+            lanes,
+            granted,
+            received,
+        })));
+        Ok(redial)
+    }
+
+    fn resume(&mut self, link: LinkId, session: SessionId) -> Result<()> {
+        let socket = self.flushed(link)?.channel.socket.clone();
+        let repair = self.repair.as_mut().ok_or_else(malformed)?;
+        repair.resume(socket.clone())?;
+        let has_backlog = repair.push();
+        self.carry(link, has_backlog);
+        ucs::info!("the connection to {} broke, and goes on over a new one", self.key.peer);
+        self.worker.mailbox.post(Notice::Relinked(session, socket));
+        Ok(())
+    }
+
+    fn lose(&mut self, session: Option<SessionId>, error: Error) {
+        *self.repair = None;
+        self.worker.mailbox.post(match session {
+            Some(session) => Notice::Down(self.key.peer, session, error),
+            None => Notice::Unreachable(self.key.peer, error),
+        });
+    }
+}

@@ -1,0 +1,234 @@
+//! The service thread's sockets and timers.
+
+use std::collections::{BTreeSet, HashMap};
+use std::net::Shutdown;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use ucs::event::{EventSet, Interest};
+use ucs::{Error, Result, Status};
+
+use crate::PeerId;
+use crate::link::channel::{Channel, Stall};
+use crate::link::message::Message;
+use crate::link::negotiate::Negotiation;
+use crate::link::service::{Inbox, PairKey};
+use crate::link::{LinkId, LinkInfo, Network};
+
+/// How soon to try again when no event will say that it is worth it.
+const RETRY_INTERVAL: Duration = Duration::from_millis(20);
+
+/// Whose business a link is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::link) enum Owner {
+    /// It was accepted, by the listener with this id, and has proved nothing.
+    Stranger(LinkId),
+    /// A client that waits for this worker's answer.
+    Knocking(PeerId),
+    /// A client that may now say hello.
+    Admitted(PairKey),
+    /// This worker's call to a listener.
+    Calling(PeerId, u64),
+    /// In a handshake.
+    Pair(PairKey),
+    /// It carries a session. Its bytes are no longer the service thread's.
+    Carrier(PairKey),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(in crate::link) enum Timer {
+    Widen(PairKey),
+    Accept(LinkId),
+    Retry(LinkId),
+    Deadline(LinkId),
+}
+
+pub(in crate::link) struct Link {
+    pub channel: Channel,
+    pub owner: Owner,
+    pub negotiation: Option<Box<Negotiation>>,
+    alive: Arc<AtomicBool>,
+    deadline: Option<Instant>,
+    retry_is_set: bool,
+}
+
+impl Link {
+    pub fn info(&self) -> LinkInfo {
+        LinkInfo {
+            socket: self.channel.socket.clone(),
+            alive: self.alive.clone(),
+            local: self.channel.local,
+        }
+    }
+}
+
+pub(in crate::link) struct Links {
+    pub events: EventSet,
+    pub inbox: Arc<Inbox>,
+    pub network: Arc<Network>,
+    /// Links whose failure was seen in the middle of something else, and is still to be reported.
+    pub failed: Vec<LinkId>,
+    links: HashMap<LinkId, Link>,
+    timers: BTreeSet<(Instant, Timer)>,
+    has_warned_of_files: bool,
+}
+
+impl Links {
+    pub fn new(inbox: Arc<Inbox>, network: Arc<Network>) -> Result<Self> {
+        let (failed, links, timers, has_warned_of_files) = Default::default();
+        Ok(Self {
+            events: EventSet::new()?,
+            inbox,
+            network,
+            failed,
+            links,
+            timers,
+            has_warned_of_files,
+        })
+    }
+
+    pub fn add(&mut self, channel: Channel, owner: Owner) -> LinkId {
+        let (id, alive) = (self.inbox.new_id(), Arc::new(AtomicBool::new(true)));
+        self.links.insert(
+            id,
+            Link { channel, owner, negotiation: None, alive, deadline: None, retry_is_set: false },
+        );
+        id
+    }
+
+    pub fn get(&mut self, id: LinkId) -> Result<&mut Link> {
+        self.links
+            .get_mut(&id)
+            .ok_or_else(|| Error::new(Status::ConnectionReset, "the connection was closed"))
+    }
+
+    pub fn owner(&self, id: LinkId) -> Option<Owner> {
+        self.links.get(&id).map(|link| link.owner)
+    }
+
+    pub fn set_owner(&mut self, id: LinkId, owner: Owner) {
+        self.links.entry(id).and_modify(|link| link.owner = owner);
+    }
+
+    /// Limits the time until the link's next message.
+    pub fn set_deadline(&mut self, id: LinkId, after: Option<Duration>) {
+        let Some(link) = self.links.get_mut(&id) else { return };
+        let deadline = after.and_then(|after| Instant::now().checked_add(after));
+        if let Some(old) = std::mem::replace(&mut link.deadline, deadline) {
+            self.timers.remove(&(old, Timer::Deadline(id)));
+        }
+        self.timers.extend(deadline.map(|deadline| (deadline, Timer::Deadline(id))));
+    }
+
+    pub fn close(&mut self, id: LinkId) {
+        self.set_deadline(id, None);
+        let Some(link) = self.links.remove(&id) else { return };
+        link.alive.store(false, Ordering::Release);
+        self.events.forget(&*link.channel.socket);
+        // A lane may hold the socket for a while yet, but the peer is to know now.
+        let _ = link.channel.socket.shutdown(Shutdown::Write);
+    }
+
+    pub fn close_all_of(&mut self, worker: PeerId) {
+        let is_its = |link: &Link| match link.owner {
+            Owner::Stranger(_) => false,
+            Owner::Knocking(id) | Owner::Calling(id, _) => id == worker,
+            Owner::Admitted(key) | Owner::Pair(key) | Owner::Carrier(key) => key.worker == worker,
+        };
+        let ids: Vec<_> =
+            self.links.iter().filter(|(_, link)| is_its(link)).map(|(&id, _)| id).collect();
+        ids.into_iter().for_each(|id| self.close(id));
+    }
+
+    pub fn send(&mut self, id: LinkId, message: &Message) {
+        let Some(link) = self.links.get_mut(&id) else { return };
+        link.channel.queue(message);
+        let flushed = link.channel.flush();
+        if link.channel.has_failed() {
+            self.failed.push(id);
+        }
+        self.wait(id, flushed.err(), None);
+    }
+
+    /// The link's next message. If there is none, the link waits for whatever it needs.
+    pub fn receive(&mut self, id: LinkId) -> Result<Option<Message>> {
+        let link = self.links.get_mut(&id).filter(|link| !matches!(link.owner, Owner::Carrier(_)));
+        let Some(Link { channel, .. }) = link else { return Ok(None) };
+        let writing = channel.flush().err();
+        let received =
+            if writing == Some(Stall::Backlog) { Err(Stall::Socket) } else { channel.receive()? };
+        match received {
+            Ok(_) => self.set_deadline(id, None),
+            Err(reading) => self.wait(id, writing, Some(reading)),
+        }
+        Ok(received.ok())
+    }
+
+    /// Waits for the socket, or for a moment if its events would not tell when to go on.
+    pub fn wait(&mut self, id: LinkId, writing: Option<Stall>, reading: Option<Stall>) {
+        if [writing, reading].contains(&Some(Stall::Files)) {
+            self.warn_of_files();
+        }
+        let Some(link) = self.links.get_mut(&id) else { return };
+        let interest = if writing.is_some() { Interest::ReadWrite } else { Interest::Read };
+        let has_events = [writing, reading].iter().flatten().all(|&stall| stall == Stall::Socket);
+        if has_events && self.events.watch(&*link.channel.socket, interest, id).is_ok() {
+            return;
+        }
+        self.events.forget(&*link.channel.socket);
+        if !std::mem::replace(&mut link.retry_is_set, true) {
+            self.retry_soon(Timer::Retry(id));
+        }
+    }
+
+    pub fn warn_of_files(&mut self) {
+        if !std::mem::replace(&mut self.has_warned_of_files, true) {
+            ucs::warn!(
+                "new connections are waiting: the open-file limit is reached (raise it with ulimit -n)"
+            );
+        }
+    }
+
+    /// Watches a session's link for its end, and for room if its lane has a backlog.
+    pub fn watch_carrier(&mut self, id: LinkId, has_backlog: bool) {
+        let Some(Link { channel, .. }) = self.links.get(&id) else { return };
+        let interest = match (channel.local, has_backlog) {
+            (true, _) => Interest::HangUp,
+            // The end of a TCP stream is for the lane to judge, which knows of a goodbye before it.
+            (false, false) => Interest::Failure,
+            (false, true) => Interest::Write,
+        };
+        if let Err(error) = self.events.watch(&*channel.socket, interest, id) {
+            ucs::warn!("{error}; the death of a peer may go unnoticed");
+        }
+    }
+
+    pub fn why_ended(&self, id: LinkId) -> Error {
+        match self.links.get(&id).and_then(|link| link.channel.socket.take_error().ok()?) {
+            Some(cause) => Error::os("use the connection", cause),
+            None => Error::new(Status::ConnectionReset, "the connection ended"),
+        }
+    }
+
+    pub fn set_timer(&mut self, after: Duration, timer: Timer) {
+        self.timers.insert((Instant::now() + after, timer));
+    }
+
+    pub fn retry_soon(&mut self, timer: Timer) {
+        self.set_timer(RETRY_INTERVAL, timer);
+    }
+
+    pub fn time_to_next_timer(&self) -> Option<Duration> {
+        self.timers.first().map(|(due, _)| due.saturating_duration_since(Instant::now()))
+    }
+
+    pub fn take_due_timer(&mut self, now: Instant) -> Option<Timer> {
+        self.timers.first().filter(|(due, _)| *due <= now)?;
+        let (_, timer) = self.timers.pop_first()?;
+        if let Timer::Retry(id) = timer {
+            self.links.entry(id).and_modify(|link| link.retry_is_set = false);
+        }
+        Some(timer)
+    }
+}

@@ -1,0 +1,189 @@
+//! The service thread's loop: it turns commands, socket events and timers into inputs of the
+//! [pairs](super::pair), and carries out their effects.
+
+mod effects;
+mod links;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ucs::event::{Event, Interest};
+use ucs::{Error, Result, Status};
+
+use self::effects::Effects;
+pub(super) use self::links::{Links, Owner, Timer};
+use super::pair::{Pair, Route, Target};
+use super::service::{Inbox, PairKey};
+use super::strangers::Acceptors;
+use super::{Command, LinkId, Network, Notice, Registration, Repair, network};
+use crate::{Address, PeerId};
+
+/// No link has this id.
+const INBOX_TOKEN: u64 = 0;
+
+struct PairState {
+    pair: Pair,
+    repair: Option<Box<dyn Repair>>,
+}
+
+pub(super) struct Reactor {
+    pub links: Links,
+    pub acceptors: Acceptors,
+    pub workers: HashMap<PeerId, (Arc<Registration>, Address)>,
+    pairs: HashMap<PairKey, PairState>,
+}
+
+impl Reactor {
+    pub fn new(inbox: Arc<Inbox>, network: Arc<Network>) -> Result<Self> {
+        let links = Links::new(inbox, network)?;
+        links.events.watch(&links.inbox.signal, Interest::Read, INBOX_TOKEN)?;
+        let (acceptors, workers, pairs) = Default::default();
+        Ok(Self { links, acceptors, workers, pairs })
+    }
+
+    pub fn run(mut self) {
+        loop {
+            let events =
+                self.links.events.wait(self.links.time_to_next_timer()).inspect_err(|error| {
+                    ucs::error!("{error}");
+                    std::thread::sleep(Duration::from_secs(1));
+                });
+            // Commands come first: a worker registers before anyone can know its address.
+            for command in self.links.inbox.take() {
+                if matches!(command, Command::Stop) {
+                    return;
+                }
+                self.obey(command);
+            }
+            events.into_iter().flatten().for_each(|event| self.attend(event));
+            let now = Instant::now();
+            while let Some(timer) = self.links.take_due_timer(now) {
+                self.expire(timer);
+            }
+            while let Some(link) = self.links.failed.pop() {
+                self.read(link);
+            }
+        }
+    }
+
+    /// Gives an input to a pair, which exists only while it has something to remember.
+    pub fn drive(&mut self, key: PairKey, input: impl FnOnce(&mut Pair, &mut Effects<'_>)) {
+        let Some((worker, address)) = self.workers.get(&key.worker) else { return };
+        let new = || PairState { pair: Pair::new(key.worker, key.peer), repair: None };
+        let PairState { pair, repair } = self.pairs.entry(key).or_insert_with(new);
+        input(pair, &mut Effects { links: &mut self.links, key, worker, address, repair });
+        if pair.is_idle() {
+            self.pairs.remove(&key);
+        }
+    }
+
+    /// Connects a worker to a peer. `open` is a link to the peer that is there already.
+    pub fn connect(&mut self, worker: PeerId, peer: &Address, open: Option<LinkId>) {
+        let Some((registration, _)) = self.workers.get(&worker) else { return };
+        let mut routes = self.links.network.routes(registration.transports, peer);
+        if let Some(link) = open {
+            let after_local =
+                routes.iter().take_while(|route| matches!(route, Route::Local(_))).count();
+            routes.insert(after_local, Route::Open(link));
+        }
+        let key = PairKey { worker, peer: peer.id() };
+        if routes.is_empty() && !self.pairs.contains_key(&key) {
+            let error = network::no_route(registration.transports, peer);
+            return registration.mailbox.post(Notice::Unreachable(peer.id(), error));
+        }
+        let target = Target { secret: peer.secret(), routes: routes.into() };
+        self.drive(key, |pair, effects| pair.connect(target, effects));
+    }
+
+    fn obey(&mut self, command: Command) {
+        match command {
+            Command::Register(worker, address) => {
+                _ = self.workers.insert(worker.id, (worker, address))
+            }
+            Command::Deregister(worker) => {
+                self.workers.remove(&worker);
+                self.pairs.retain(|key, _| key.worker != worker);
+                self.links.close_all_of(worker);
+            }
+            Command::Connect { worker, peer } => self.connect(worker, &peer, None),
+            Command::Release(key, session) => {
+                self.drive(key, |pair, effects| pair.release(session, effects))
+            }
+            Command::Push(key) => self.push(key),
+            Command::Listen(id, socket, worker) => self.listen(id, socket, worker),
+            Command::Close(id) => self.stop_listening(id),
+            Command::Call { worker, listener, call, client_id } => {
+                self.call(worker, listener, call, client_id)
+            }
+            Command::Admit(link, client) => self.admit(link, client),
+            Command::Reject(link) => self.turn_away(link, "the server rejected the connection"),
+            Command::Stop => {}
+        }
+    }
+
+    /// Writes a lane's backlog, and watches its socket for room for as long as there is one.
+    fn push(&mut self, key: PairKey) {
+        let Some(PairState { pair, repair: Some(repair) }) = self.pairs.get_mut(&key) else {
+            return;
+        };
+        if let Some(link) = pair.link() {
+            self.links.watch_carrier(link, repair.push());
+        }
+    }
+
+    fn attend(&mut self, event: Event) {
+        let link = event.token;
+        match self.links.owner(link) {
+            None => self.accept(link),
+            Some(Owner::Carrier(key)) if event.ended => {
+                let error = self.links.why_ended(link);
+                self.drive(key, |pair, effects| pair.lost(link, error, effects));
+            }
+            Some(Owner::Carrier(key)) => self.push(key),
+            Some(_) => self.read(link),
+        }
+    }
+
+    fn expire(&mut self, timer: Timer) {
+        match timer {
+            Timer::Widen(key) => self.drive(key, |pair, effects| pair.widen(effects)),
+            Timer::Accept(id) => self.resume_accepting(id),
+            Timer::Retry(link) => self.read(link),
+            Timer::Deadline(link) => {
+                self.lose(
+                    link,
+                    Error::new(Status::TimedOut, "the other side did not answer in time"),
+                );
+            }
+        }
+    }
+
+    /// Moves a link's handshake on as far as it can go.
+    fn read(&mut self, link: LinkId) {
+        loop {
+            let message = match self.links.receive(link) {
+                Ok(Some(message)) => message,
+                Ok(None) => return,
+                Err(error) => return self.lose(link, error),
+            };
+            match self.links.owner(link) {
+                Some(Owner::Pair(key)) => {
+                    self.drive(key, |pair, effects| pair.message(link, message, effects))
+                }
+                Some(owner) => self.hear_stranger(link, owner, message),
+                None => return,
+            }
+        }
+    }
+
+    pub fn lose(&mut self, link: LinkId, error: Error) {
+        match self.links.owner(link) {
+            Some(Owner::Pair(key) | Owner::Admitted(key)) => {
+                self.drive(key, |pair, effects| pair.lost(link, error, effects));
+            }
+            Some(Owner::Carrier(_)) | None => {}
+            Some(owner) => self.lose_stranger(link, owner, error),
+        }
+    }
+}

@@ -1,0 +1,220 @@
+//! The service thread as workers see it: how it is started and stopped, and what it can be asked.
+//!
+//! There is one for each context, started when the first address is needed. It has every signal
+//! blocked, runs no code of the user's, and sleeps unless a link needs it.
+
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::thread::JoinHandle;
+
+use nix::sys::signal::{SigSet, SigmaskHow};
+use socket2::Socket;
+use ucs::event::Signal;
+use ucs::sync::lock;
+use ucs::{Error, Result, Status};
+
+use super::reactor::Reactor;
+use super::{LinkId, Listener, Mailbox, Network, Place, Session, SessionId, random, sockets};
+use crate::address::Secret;
+use crate::contract::Port;
+use crate::memory::Arena;
+use crate::transports::TransportSet;
+use crate::{Address, Greeter, PeerId, Reach};
+
+/// A worker as the service thread knows it.
+pub(crate) struct Registration {
+    pub id: PeerId,
+    pub secret: Secret,
+    pub transports: TransportSet,
+    /// It has a transport for messages to other workers, so a connection without one is of no use.
+    pub carries_messages: bool,
+    /// Each with its transport's number.
+    pub ports: Vec<(u8, Arc<dyn Port>)>,
+    pub greeter: Option<Arc<dyn Greeter>>,
+    pub mailbox: Arc<Mailbox>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct PairKey {
+    pub worker: PeerId,
+    pub peer: PeerId,
+}
+
+pub(crate) enum Command {
+    Register(Arc<Registration>, Address),
+    Deregister(PeerId),
+    Connect {
+        worker: PeerId,
+        peer: Address,
+    },
+    Release(PairKey, SessionId),
+    Push(PairKey),
+    /// Accept on a socket: for the named worker's clients, or for peers that have an address.
+    Listen(LinkId, Arc<Socket>, Option<PeerId>),
+    Close(LinkId),
+    Call {
+        worker: PeerId,
+        listener: SocketAddr,
+        call: u64,
+        client_id: u64,
+    },
+    Admit(LinkId, PeerId),
+    Reject(LinkId),
+    Stop,
+}
+
+/// What workers share with the running thread.
+pub(crate) struct Inbox {
+    commands: Mutex<Vec<Command>>,
+    pub(super) signal: Signal,
+    pub(super) arena: Arc<Arena>,
+    last_id: AtomicU64,
+}
+
+impl Inbox {
+    pub(super) fn send(&self, command: Command) {
+        lock(&self.commands).push(command);
+        self.signal.raise();
+    }
+
+    pub(super) fn take(&self) -> Vec<Command> {
+        self.signal.clear();
+        std::mem::take(&mut lock(&self.commands))
+    }
+
+    pub(super) fn new_id(&self) -> LinkId {
+        self.last_id.fetch_add(1, Ordering::Relaxed) + 1
+    }
+}
+
+struct Running {
+    inbox: Arc<Inbox>,
+    place: Place,
+    thread: JoinHandle<()>,
+    pid: u32,
+}
+
+pub(crate) struct Service {
+    network: Arc<Network>,
+    transports: TransportSet,
+    arena: Arc<Arena>,
+    running: OnceLock<Running>,
+    starting: Mutex<()>,
+}
+
+impl Service {
+    pub fn new(network: Network, transports: TransportSet, arena: Arc<Arena>) -> Self {
+        let (running, starting) = Default::default();
+        Self { network: Arc::new(network), transports, arena, running, starting }
+    }
+
+    pub fn network(&self) -> &Network {
+        &self.network
+    }
+
+    /// Makes a worker reachable, and returns its address.
+    pub fn register(&self, worker: &Arc<Registration>) -> Result<Address> {
+        let running = self.running()?;
+        let address = Address::new(worker.id, worker.secret, worker.transports, &running.place);
+        running.inbox.send(Command::Register(worker.clone(), address.clone()));
+        Ok(address)
+    }
+
+    /// Only a registered worker has anything to ask, so the thread is running.
+    pub fn command(&self, command: Command) {
+        if let Some(running) = self.running.get() {
+            running.inbox.send(command);
+        }
+    }
+
+    pub fn listen(&self, worker: PeerId, at: SocketAddr) -> Result<Listener> {
+        let inbox = self.running()?.inbox.clone();
+        let socket = sockets::listen(at, &self.network.settings);
+        let socket =
+            Arc::new(socket.map_err(|cause| Error::os(format_args!("listen at {at}"), cause))?);
+        let address =
+            socket.local_addr().ok().and_then(|address| address.as_socket()).unwrap_or(at);
+        let id = inbox.new_id();
+        inbox.send(Command::Listen(id, socket.clone(), Some(worker)));
+        Ok(Listener { id, socket, address, inbox })
+    }
+
+    /// A session of a worker with itself, which has no link.
+    pub fn local_session(&self, worker: &Registration, address: Address) -> Option<Session> {
+        let (inbox, mailbox) = (self.running.get()?.inbox.clone(), worker.mailbox.clone());
+        Some(Session { id: 0, peer: worker.id, address, worker: worker.id, mailbox, inbox })
+    }
+
+    fn running(&self) -> Result<&Running> {
+        let _only_starter = lock(&self.starting);
+        match self.running.get() {
+            Some(running) => Ok(running),
+            None => self.start().map(|running| self.running.get_or_init(|| running)),
+        }
+    }
+
+    fn start(&self) -> Result<Running> {
+        let (commands, last_id) = Default::default();
+        let inbox = Arc::new(Inbox {
+            commands,
+            signal: Signal::new()?,
+            arena: self.arena.clone(),
+            last_id,
+        });
+        let place = self.listen_for_peers(&inbox)?;
+        let reactor = Reactor::new(inbox.clone(), self.network.clone())?;
+        // A new thread inherits the mask, so no signal can reach it even for a moment.
+        let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK);
+        let mask = mask.map_err(|cause| Error::os("block signals", cause))?;
+        let thread =
+            std::thread::Builder::new().name("rucx-service".into()).spawn(|| reactor.run());
+        mask.thread_set_mask().map_err(|cause| Error::os("unblock signals", cause))?;
+        let thread = thread.map_err(|cause| Error::os("start the service thread", cause))?;
+        Ok(Running { inbox, place, thread, pid: std::process::id() })
+    }
+
+    /// Opens the sockets that the transports need. One of the two is enough to go on with.
+    fn listen_for_peers(&self, inbox: &Inbox) -> Result<Place> {
+        let (mut context, mut port, mut failure) = (0, 0, None);
+        let listen = |socket| inbox.send(Command::Listen(inbox.new_id(), Arc::new(socket), None));
+        if self.transports.reaches(Reach::Host) {
+            let name = random()?;
+            match sockets::listen_locally(name).map(listen) {
+                Ok(()) => context = name,
+                Err(error) => failure = Some(error),
+            }
+        }
+        if self.transports.reaches(Reach::Network) {
+            match sockets::listen_in_range(&self.network.settings) {
+                Ok(socket) => {
+                    port = sockets::plain_address(socket.local_addr()).map_or(0, |at| at.port());
+                    listen(socket);
+                }
+                Err(error) => failure = Some(error),
+            }
+        }
+        match failure {
+            // A lack of descriptors passes, so it must not cost a transport for good.
+            Some(error) if (context, port) == (0, 0) || error.status() == Status::ExceedsLimit => {
+                return Err(error);
+            }
+            Some(error) => ucs::warn!("{error}; some peers may not reach this process"),
+            None => {}
+        }
+        Ok(self.network.place(context, port))
+    }
+}
+
+impl Drop for Service {
+    fn drop(&mut self) {
+        let Some(Running { inbox, thread, pid, .. }) = self.running.take() else { return };
+        if pid == std::process::id() {
+            inbox.send(Command::Stop);
+            let _ = thread.join();
+        } else {
+            // A forked child has no such thread, and the signal is its parent's.
+            std::mem::forget(thread);
+        }
+    }
+}

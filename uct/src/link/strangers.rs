@@ -1,0 +1,225 @@
+//! Links that belong to no pair yet: accepting them, checking what they claim, and calls to listeners.
+//!
+//! A stranger is told nothing and may cost little: it has one short message, a deadline, and a place
+//! among a bounded number of others.
+
+use std::collections::{HashMap, VecDeque};
+use std::io::ErrorKind;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use socket2::Socket;
+use ucs::event::Interest;
+use ucs::{Error, Status};
+
+use super::channel::Channel;
+use super::message::{Hello, Message};
+use super::reactor::{Owner, Reactor, Timer};
+use super::service::PairKey;
+use super::{ConnectionRequest, LinkId, Notice, Registration, malformed, plain_address, sockets};
+use crate::{Address, PeerId};
+
+/// A peer speaks as soon as it has connected.
+const PATIENCE: Duration = Duration::from_secs(30);
+/// Past this many silent strangers, the oldest is dropped.
+const MAX_STRANGERS: usize = 512;
+/// Clients that wait for the application's answer. More are rejected.
+const MAX_KNOCKING: usize = 4096;
+/// So that those accepted are heard before later ones push them out.
+const ACCEPTS_PER_EVENT: usize = 8;
+
+#[derive(Default)]
+pub(super) struct Acceptors {
+    /// Each with the worker whose clients it accepts, if it is a listener.
+    sockets: HashMap<LinkId, (Arc<Socket>, Option<PeerId>)>,
+    strangers: VecDeque<LinkId>,
+    knocking: Vec<LinkId>,
+}
+
+impl Reactor {
+    pub(super) fn listen(&mut self, id: LinkId, socket: Arc<Socket>, worker: Option<PeerId>) {
+        self.acceptors.sockets.insert(id, (socket, worker));
+        self.resume_accepting(id);
+    }
+
+    pub(super) fn stop_listening(&mut self, id: LinkId) {
+        if let Some((socket, _)) = self.acceptors.sockets.remove(&id) {
+            self.links.events.forget(&*socket);
+        }
+    }
+
+    pub(super) fn resume_accepting(&mut self, id: LinkId) {
+        let Some((socket, _)) = self.acceptors.sockets.get(&id) else { return };
+        if self.links.events.watch(&**socket, Interest::Read, id).is_err() {
+            self.links.retry_soon(Timer::Accept(id));
+        }
+    }
+
+    pub(super) fn accept(&mut self, id: LinkId) {
+        let Some((listener, _)) = self.acceptors.sockets.get(&id).cloned() else { return };
+        for _ in 0..ACCEPTS_PER_EVENT {
+            match listener.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK) {
+                Ok((socket, from)) => {
+                    self.add_stranger(Channel::new(socket, from.is_unix(), None), id)
+                }
+                Err(cause) if cause.kind() == ErrorKind::WouldBlock => return,
+                Err(cause) => {
+                    if matches!(cause.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) {
+                        self.links.warn_of_files();
+                    }
+                    // The connection stays queued, so the socket would be reported without end.
+                    self.links.events.forget(&*listener);
+                    return self.links.retry_soon(Timer::Accept(id));
+                }
+            }
+        }
+    }
+
+    fn add_stranger(&mut self, channel: Channel, listener: LinkId) {
+        let link = self.links.add(channel, Owner::Stranger(listener));
+        self.links.set_deadline(link, Some(PATIENCE));
+        self.links.wait(link, None, None);
+        let strangers = &mut self.acceptors.strangers;
+        strangers.retain(|&link| matches!(self.links.owner(link), Some(Owner::Stranger(_))));
+        strangers.push_back(link);
+        if strangers.len() > MAX_STRANGERS {
+            strangers.pop_front().into_iter().for_each(|oldest| self.links.close(oldest));
+        }
+    }
+
+    pub(super) fn hear_stranger(&mut self, link: LinkId, owner: Owner, message: Message) {
+        match (owner, message) {
+            (Owner::Stranger(_), Message::Hello(hello)) => self.hello(link, hello),
+            (Owner::Admitted(PairKey { worker, peer }), Message::Hello(hello))
+                if (hello.to, hello.from) == (worker, peer) =>
+            {
+                self.hello(link, hello);
+            }
+            (Owner::Stranger(listener), Message::Knock { call, client_id, address }) => {
+                self.knock(link, listener, (call, client_id), address);
+            }
+            (Owner::Stranger(_), Message::FetchArena { to, proof }) => {
+                match self.authenticate(to, proof).and(self.links.inbox.arena.file()) {
+                    Some(file) => {
+                        self.links.send(link, &Message::Arena(file));
+                        self.links.set_deadline(link, Some(PATIENCE));
+                    }
+                    None => self
+                        .turn_away(link, "cannot use the remote key: the peer has no such region"),
+                }
+            }
+            (Owner::Calling(worker, call), Message::Admit(server)) => {
+                self.admitted(link, worker, call, server)
+            }
+            (Owner::Calling(..), Message::Refuse(why)) => {
+                self.lose(link, Error::new(Status::Rejected, why))
+            }
+            _ => self.lose(link, malformed()),
+        }
+    }
+
+    pub(super) fn lose_stranger(&mut self, link: LinkId, owner: Owner, error: Error) {
+        match owner {
+            Owner::Calling(worker, call) => self.notify(worker, Notice::Answered(call, Err(error))),
+            _ if error.status() == Status::Unsupported => {
+                ucs::warn!("a connection was dropped: {error}");
+                self.links.send(link, &Message::Refuse(error.to_string()));
+            }
+            _ => ucs::debug!("a connection was dropped: {error}"),
+        }
+        self.links.close(link);
+    }
+
+    pub(super) fn turn_away(&mut self, link: LinkId, why: &str) {
+        self.links.send(link, &Message::Refuse(why.into()));
+        self.lose(link, Error::new(Status::Rejected, why));
+    }
+
+    fn notify(&self, worker: PeerId, notice: Notice) {
+        if let Some((worker, _)) = self.workers.get(&worker) {
+            worker.mailbox.post(notice);
+        }
+    }
+
+    fn authenticate(&self, worker: PeerId, proof: u64) -> Option<&Registration> {
+        self.workers.get(&worker).map(|(worker, _)| &**worker).filter(|w| w.secret.dialer == proof)
+    }
+
+    fn hello(&mut self, link: LinkId, hello: Hello) {
+        let Some(proof) = self.authenticate(hello.to, hello.proof).map(|w| w.secret.acceptor)
+        else {
+            return self.turn_away(link, "that worker is not here");
+        };
+        let key = PairKey { worker: hello.to, peer: hello.from };
+        self.links.set_owner(link, Owner::Pair(key));
+        self.drive(key, |pair, effects| pair.hello(link, hello, proof, effects));
+    }
+
+    fn knock(
+        &mut self,
+        link: LinkId,
+        listener: LinkId,
+        (call, client_id): (u64, u64),
+        address: Address,
+    ) {
+        let Some(&(_, Some(worker))) = self.acceptors.sockets.get(&listener) else {
+            return self.turn_away(link, "nothing listens for clients here");
+        };
+        let knocking = &mut self.acceptors.knocking;
+        if knocking.len() >= MAX_KNOCKING {
+            knocking.retain(|&link| matches!(self.links.owner(link), Some(Owner::Knocking(_))));
+        }
+        if knocking.len() >= MAX_KNOCKING {
+            return self.turn_away(link, "too many clients are waiting for the server");
+        }
+        knocking.push(link);
+        let Ok(socket) = self.links.get(link).map(|link| link.channel.socket.clone()) else {
+            return;
+        };
+        let (Some(from), Some(to)) =
+            (plain_address(socket.peer_addr()), plain_address(socket.local_addr()))
+        else {
+            return self.links.close(link);
+        };
+        self.links.set_owner(link, Owner::Knocking(worker));
+        let (link, inbox) = (Some(link), self.links.inbox.clone());
+        let request =
+            ConnectionRequest { listener, from, to, call, client_id, address, link, inbox };
+        self.notify(worker, Notice::Requested(request));
+    }
+
+    pub(super) fn admit(&mut self, link: LinkId, client: PeerId) {
+        let Some(Owner::Knocking(worker)) = self.links.owner(link) else { return };
+        let Some((_, address)) = self.workers.get(&worker) else { return };
+        self.links.send(link, &Message::Admit(address.clone()));
+        if client == worker {
+            return self.links.close(link);
+        }
+        let key = PairKey { worker, peer: client };
+        self.links.set_owner(link, Owner::Admitted(key));
+        self.drive(key, |pair, _| pair.expect(link));
+    }
+
+    pub(super) fn call(&mut self, worker: PeerId, listener: SocketAddr, call: u64, client_id: u64) {
+        let Some((_, address)) = self.workers.get(&worker) else { return };
+        match sockets::dial(listener, &self.links.network.settings) {
+            Ok(channel) => {
+                let link = self.links.add(channel, Owner::Calling(worker, call));
+                self.links
+                    .send(link, &Message::Knock { call, client_id, address: address.clone() });
+            }
+            Err(error) => self.notify(worker, Notice::Answered(call, Err(error))),
+        }
+    }
+
+    /// The link stays as a route to the server, since behind address translation it is the only one.
+    fn admitted(&mut self, link: LinkId, worker: PeerId, call: u64, server: Address) {
+        self.notify(worker, Notice::Answered(call, Ok(server.clone())));
+        if server.id() == worker {
+            return self.links.close(link);
+        }
+        self.links.set_owner(link, Owner::Pair(PairKey { worker, peer: server.id() }));
+        self.connect(worker, &server, Some(link));
+    }
+}

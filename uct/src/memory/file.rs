@@ -1,0 +1,91 @@
+//! Shared memory in sealed memory files. Such a file has no name, takes no room in `/dev/shm`,
+//! vanishes with its last user, and cannot be cut short under a mapping.
+
+use std::ffi::CStr;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+
+use memmap2::{MmapOptions, MmapRaw, UncheckedAdvice};
+use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, SealFlag, fcntl};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::resource::{Resource, getrlimit};
+use ucs::{Error, Result, Status};
+
+/// A multiple of the page size of every supported system.
+pub(crate) const PAGE_ALIGN: usize = 64 << 10;
+
+fn page_size() -> usize {
+    // SAFETY: the call takes no pointer.
+    usize::try_from(unsafe { libc::sysconf(libc::_SC_PAGESIZE) }).unwrap_or(PAGE_ALIGN)
+}
+
+/// A zeroed file that can grow but never shrink. Its pages take memory only once they are touched.
+pub(crate) fn create_file(name: &CStr, len: usize) -> Result<OwnedFd> {
+    let failed = |cause| Error::os("create shared memory", cause);
+    let file =
+        memfd_create(name, MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING).map_err(failed)?;
+    grow_file(file.as_fd(), len as u64)?;
+    let seals = SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_SEAL;
+    fcntl(&file, FcntlArg::F_ADD_SEALS(seals)).map_err(failed)?;
+    Ok(file)
+}
+
+pub(super) fn grow_file(file: BorrowedFd<'_>, len: u64) -> Result<()> {
+    // Past this limit the kernel would not only refuse, but also send SIGXFSZ.
+    if getrlimit(Resource::RLIMIT_FSIZE).is_ok_and(|(limit, _)| len > limit) {
+        let why =
+            "cannot create shared memory: the file-size limit is too low (raise it with ulimit -f)";
+        return Err(Error::new(Status::ExceedsLimit, why));
+    }
+    i64::try_from(len)
+        .map_or(Err(Errno::ENOMEM), |len| nix::unistd::ftruncate(file, len))
+        .map_err(|cause| Error::os(format_args!("create {len} bytes of shared memory"), cause))
+}
+
+/// A readable and writable mapping. It is reached through raw pointers alone.
+#[derive(Debug)]
+pub(crate) struct Mapping(MmapRaw);
+
+impl Mapping {
+    /// Maps a range of a file, after checking that no access to it can raise SIGBUS.
+    pub fn of_file(file: BorrowedFd<'_>, offset: u64, len: usize) -> Result<Self> {
+        let seals = fcntl(file, FcntlArg::F_GET_SEALS).map(SealFlag::from_bits_truncate);
+        let size = nix::sys::stat::fstat(file).map_or(0, |status| status.st_size as u64);
+        if !seals.is_ok_and(|seals| seals.contains(SealFlag::F_SEAL_SHRINK))
+            || offset.checked_add(len as u64).is_none_or(|end| end > size)
+        {
+            let why = "cannot map shared memory: the peer's file is not sealed, or too short";
+            return Err(Error::new(Status::ShmemSegment, why));
+        }
+        let mapping = MmapOptions::new().offset(offset).len(len).map_raw(file.as_raw_fd());
+        mapping.map(Self).map_err(|cause| Error::os(format_args!("map {len} shared bytes"), cause))
+    }
+
+    /// Maps zeroed memory of this process alone.
+    pub fn private(len: usize) -> Result<Self> {
+        let mapping = MmapOptions::new().len(len).map_anon().map(|mapping| Self(mapping.into()));
+        mapping.map_err(|cause| Error::os(format_args!("allocate {len} bytes"), cause))
+    }
+
+    #[inline(always)]
+    pub fn start(&self) -> *mut u8 {
+        self.0.as_mut_ptr()
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    /// Frees the whole pages in a range of a shared mapping, which then read as zeros everywhere.
+    pub fn discard(&self, range: std::ops::Range<usize>) {
+        let page = page_size();
+        let (start, end) =
+            (range.start.next_multiple_of(page), range.end.min(self.len()) / page * page);
+        if start < end {
+            // SAFETY: no reference to the memory exists. A failure only leaves the pages in use.
+            let _ = unsafe {
+                self.0.unchecked_advise_range(UncheckedAdvice::Remove, start, end - start)
+            };
+        }
+    }
+}

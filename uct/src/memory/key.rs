@@ -1,0 +1,195 @@
+//! A peer's region as its key describes it, and access to it through a mapping.
+//!
+//! The bytes of a key are not trusted. A mapped key is compared with the label that the owner wrote,
+//! and every access stays inside the mapping.
+
+use std::os::fd::BorrowedFd;
+use std::sync::atomic::Ordering;
+
+use ucs::{Error, Result, Status};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::region::Label;
+use super::{Access, Mapping, PAGE_ALIGN};
+use crate::{Atomic, Posted};
+
+const MAGIC: [u8; 4] = *b"rkey";
+const VERSION: u8 = 1;
+const NOT_ALLOCATED: u64 = u64::MAX;
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct Packed {
+    magic: [u8; 4],
+    version: u8,
+    access: u8,
+    packed_len: u16,
+    id: u64,
+    address: u64,
+    len: u64,
+    arena_offset: u64,
+}
+
+impl Packed {
+    pub fn new(id: u64, memory: *mut [u8], access: Access, arena_offset: Option<u64>) -> Self {
+        Self {
+            magic: MAGIC,
+            version: VERSION,
+            access: access as u8,
+            packed_len: size_of::<Self>() as u16,
+            id,
+            address: memory.addr() as u64,
+            len: memory.len() as u64,
+            arena_offset: arena_offset.unwrap_or(NOT_ALLOCATED),
+        }
+    }
+}
+
+/// The right to access a region of a peer.
+#[derive(Debug)]
+pub struct RemoteKey {
+    id: u64,
+    address: u64,
+    len: u64,
+    access: Access,
+    arena_offset: u64,
+    mapping: Option<Mapping>,
+}
+
+impl RemoteKey {
+    /// The length of a packed key, in bytes.
+    pub const PACKED_LEN: usize = size_of::<Packed>();
+
+    /// Reads a key from the start of `bytes`.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        let invalid =
+            |why| Error::new(Status::InvalidParam, format!("cannot use the remote key: {why}"));
+        let (packed, _) =
+            Packed::read_from_prefix(bytes).map_err(|_| invalid("it is cut short"))?;
+        let Packed { id, address, len, arena_offset, .. } = packed;
+        if packed.magic != MAGIC {
+            return Err(invalid("it was not made by rucx"));
+        }
+        if packed.version != VERSION {
+            return Err(invalid("another release of rucx made it"));
+        }
+        match Access::from_bits(packed.access.into()) {
+            Some(access) if id != 0 && address.checked_add(len).is_some() => {
+                Ok(Self { id, address, len, access, arena_offset, mapping: None })
+            }
+            _ => Err(invalid("it is damaged")),
+        }
+    }
+
+    /// The [id](super::Region::id) of the region.
+    #[inline]
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
+    /// The region's addresses in its owner's process.
+    #[inline]
+    pub fn range(&self) -> std::ops::Range<u64> {
+        self.address..self.address + self.len
+    }
+
+    /// What the owner allows.
+    #[inline]
+    pub fn access(&self) -> Access {
+        self.access
+    }
+
+    /// Whether the region is mapped into this process.
+    #[inline(always)]
+    pub fn is_mapped(&self) -> bool {
+        self.mapping.is_some()
+    }
+
+    /// Checks an access against the key's bounds and rights, and returns its offset in the region.
+    #[inline(always)]
+    pub fn check(&self, address: u64, len: usize, needed: Access) -> Result<usize, Status> {
+        let offset = address.wrapping_sub(self.address);
+        if offset > self.len || len as u64 > self.len - offset {
+            Err(Status::OutOfRange)
+        } else if !self.access.allows(needed) {
+            Err(Status::Rejected)
+        } else {
+            Ok(offset as usize)
+        }
+    }
+
+    /// Where a range of a mapped and live region is in this process, for as long as the key lives.
+    #[inline(always)]
+    pub fn locate(&self, address: u64, len: usize, needed: Access) -> Result<*mut u8, Status> {
+        let mapping = self.mapping.as_ref().ok_or(Status::Unsupported)?;
+        let offset = self.check(address, len, needed)?;
+        if Label::of(mapping).id.load(Ordering::Acquire) != self.id {
+            return Err(Status::InvalidAddr);
+        }
+        Ok(mapping.start().wrapping_add(PAGE_ALIGN + offset))
+    }
+
+    pub(crate) fn can_be_mapped(&self) -> bool {
+        self.arena_offset != NOT_ALLOCATED && self.mapping.is_none()
+    }
+
+    /// Maps the region from its owner's arena.
+    pub(crate) fn map(&mut self, arena: BorrowedFd<'_>) -> Result<()> {
+        let unknown = || {
+            Error::new(
+                Status::InvalidAddr,
+                "cannot use the remote key: the peer has no such region",
+            )
+        };
+        let len = (self.len as usize).checked_add(PAGE_ALIGN).ok_or_else(unknown)?;
+        if !self.arena_offset.is_multiple_of(PAGE_ALIGN as u64) {
+            return Err(unknown());
+        }
+        let mapping = Mapping::of_file(arena, self.arena_offset, len)?;
+        let Label { id, address, len, access } = Label::of(&mapping);
+        let label = [id, address, len, access].map(|word| word.load(Ordering::Acquire));
+        if label != [self.id, self.address, self.len, self.access as u64] {
+            return Err(unknown());
+        }
+        self.mapping = Some(mapping);
+        Ok(())
+    }
+
+    /// # Safety
+    /// The source is readable.
+    #[inline(always)]
+    pub(crate) unsafe fn put(&self, source: *const [u8], target: u64) -> Result<Posted, Status> {
+        let target = self.locate(target, source.len(), Access::Write)?;
+        // SAFETY: the target lies in this key's own mapping, so its addresses are not the source's.
+        unsafe { ucs::cpu::copy(source.cast(), target, source.len()) };
+        Ok(Posted::Done)
+    }
+
+    /// # Safety
+    /// The target is writable.
+    #[inline(always)]
+    pub(crate) unsafe fn get(&self, target: *mut [u8], source: u64) -> Result<Posted, Status> {
+        let source = self.locate(source, target.len(), Access::Read)?;
+        // SAFETY: the source lies in this key's own mapping, so its addresses are not the target's.
+        unsafe { ucs::cpu::copy(source, target.cast(), target.len()) };
+        Ok(Posted::Done)
+    }
+
+    /// # Safety
+    /// `result` is writable.
+    #[inline(always)]
+    pub(crate) unsafe fn atomic(
+        &self,
+        atomic: Atomic,
+        target: u64,
+        result: *mut u64,
+    ) -> Result<Posted, Status> {
+        let word = self.locate(target, atomic.width as usize, Access::ReadWrite)?;
+        if !word.addr().is_multiple_of(atomic.width as usize) {
+            return Err(Status::InvalidParam);
+        }
+        // SAFETY: the word is aligned and lies in the mapping.
+        unsafe { result.write(atomic.execute(word)) };
+        Ok(Posted::Done)
+    }
+}

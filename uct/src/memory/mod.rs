@@ -1,0 +1,11 @@
+//! Memory that peers can access: regions, their keys, and the files that back shared memory.
+
+mod arena;
+mod file;
+mod key;
+mod region;
+
+pub(crate) use arena::Arena;
+pub(crate) use file::{Mapping, PAGE_ALIGN, create_file};
+pub use key::RemoteKey;
+pub use region::{Access, Region};

@@ -1,0 +1,139 @@
+//! A range of this process's memory that peers may access.
+//!
+//! An allocated region has a label in the arena before it. Peers that map the region check the label
+//! at each access, and freeing the region wipes it:
+//!
+//! ```text
+//! | Label, padded to PAGE_ALIGN | the region's bytes |
+//! ```
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use ucs::{Result, Status};
+use zerocopy::IntoBytes;
+
+use super::key::Packed;
+use super::{Arena, Mapping, PAGE_ALIGN};
+use crate::link;
+
+/// What peers may do with a region.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Access {
+    /// Nothing.
+    None = 0,
+    /// Get.
+    Read = 1,
+    /// Put.
+    Write = 2,
+    /// Get, put and atomics.
+    ReadWrite = 3,
+}
+
+impl Access {
+    /// Whether this allows all that `needed` asks for.
+    #[inline(always)]
+    pub fn allows(self, needed: Self) -> bool {
+        self as u8 & needed as u8 == needed as u8
+    }
+
+    pub(super) fn from_bits(bits: u64) -> Option<Self> {
+        [Self::None, Self::Read, Self::Write, Self::ReadWrite].get(bits as usize).copied()
+    }
+}
+
+#[repr(C)]
+pub(super) struct Label {
+    /// The region's id while it lives, and zero afterwards.
+    pub id: AtomicU64,
+    pub address: AtomicU64,
+    pub len: AtomicU64,
+    pub access: AtomicU64,
+}
+
+impl Label {
+    /// The label at the start of a mapping of the arena.
+    #[inline(always)]
+    pub fn of(mapping: &Mapping) -> &Self {
+        // SAFETY: a mapping is at least a page, aligned, and any bits are a label.
+        unsafe { &*mapping.start().cast() }
+    }
+}
+
+/// Memory that peers may access with its key, until it is dropped.
+#[derive(Debug)]
+pub struct Region {
+    id: u64,
+    memory: *mut [u8],
+    access: Access,
+    /// The mapping and its offset in the arena.
+    allocation: Option<(Mapping, u64)>,
+}
+
+// SAFETY: a region only describes its memory, which it hands out as a raw pointer.
+unsafe impl Send for Region {}
+// SAFETY: as above.
+unsafe impl Sync for Region {}
+
+impl Region {
+    pub(crate) fn allocate(arena: &Arena, len: usize, access: Access) -> Result<Self> {
+        let (mapping, offset) =
+            arena.extend(len.checked_add(PAGE_ALIGN).ok_or(Status::NoMemory)?)?;
+        let start = mapping.start().wrapping_add(PAGE_ALIGN);
+        let mut region = Self::register(std::ptr::slice_from_raw_parts_mut(start, len), access)?;
+        let label = Label::of(&mapping);
+        label.address.store(start.addr() as u64, Ordering::Relaxed);
+        label.len.store(len as u64, Ordering::Relaxed);
+        label.access.store(access as u64, Ordering::Relaxed);
+        label.id.store(region.id, Ordering::Release);
+        region.allocation = Some((mapping, offset));
+        Ok(region)
+    }
+
+    pub(crate) fn register(memory: *mut [u8], access: Access) -> Result<Self> {
+        memory
+            .cast::<u8>()
+            .expose_provenance()
+            .checked_add(memory.len())
+            .ok_or(Status::InvalidAddr)?;
+        Ok(Self { id: link::random()? | 1, memory, access, allocation: None })
+    }
+
+    /// A random number, which no other region has and which only holders of the key know.
+    #[inline]
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
+    /// The memory. Peers may be writing it, so it must not become a slice.
+    #[inline]
+    pub fn memory(&self) -> *mut [u8] {
+        self.memory
+    }
+
+    /// What peers may do with it.
+    #[inline]
+    pub fn access(&self) -> Access {
+        self.access
+    }
+
+    /// Whether the context allocated it.
+    pub fn is_allocated(&self) -> bool {
+        self.allocation.is_some()
+    }
+
+    /// The key, as bytes for [`RemoteKey::from_bytes`](super::RemoteKey::from_bytes).
+    pub fn key(&self) -> Vec<u8> {
+        let offset = self.allocation.as_ref().map(|&(_, offset)| offset);
+        Packed::new(self.id, self.memory, self.access, offset).as_bytes().to_vec()
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        if let Some((mapping, _)) = &self.allocation {
+            Label::of(mapping).id.store(0, Ordering::SeqCst);
+            mapping.discard(0..mapping.len());
+        }
+    }
+}

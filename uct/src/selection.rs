@@ -1,0 +1,104 @@
+//! Which transports and devices the user allows.
+
+use ucs::config::AllowList;
+
+use crate::transports::{TRANSPORTS, Transport};
+
+/// Transports of UCX that a job's settings may name although nothing here answers to them.
+const ABSENT: &[&str] = &[
+    "ib",
+    "rc",
+    "rc_v",
+    "rc_x",
+    "rc_verbs",
+    "rc_mlx5",
+    "dc",
+    "dc_x",
+    "dc_mlx5",
+    "ud",
+    "ud_v",
+    "ud_x",
+    "ud_verbs",
+    "ud_mlx5",
+    "gga",
+    "gga_mlx5",
+    "srd",
+    "rdmacm",
+    "sockcm",
+    "knem",
+    "xpmem",
+    "ugni",
+    "ugni_smsg",
+    "ugni_udt",
+    "ugni_rdma",
+    "cuda",
+    "cuda_copy",
+    "cuda_ipc",
+    "gdr_copy",
+    "rocm",
+    "rocm_copy",
+    "rocm_ipc",
+    "rocm_gdr",
+    "ze",
+    "ze_copy",
+    "ze_ipc",
+    "gaudi",
+    "gaudi_gdr",
+    "rc_gda",
+];
+
+ucs::settings! {
+    /// The choice of transports and devices.
+    pub struct Settings("Transports and devices") {
+        /// The transports to use: all, a list, or ^ and a list of those to leave out. They are self,
+        /// shm, cma and tcp. sm and shm select both shm and cma; posix, sysv and mm select shm
+        /// alone, and so does \shm. Names of UCX's other transports are accepted and select nothing.
+        pub(crate) transports: AllowList = ("TLS", "all", check_transports),
+        /// The network devices to use: all, a list such as eth0,eth1, or ^ and a list of those to
+        /// leave out. A name may end in *, which stands for any ending.
+        pub(crate) devices: AllowList = ("NET_DEVICES", "all"),
+    }
+}
+
+impl Settings {
+    pub(crate) fn allows_transport(&self, transport: &Transport) -> bool {
+        self.transports.allows(|item| names(item, transport))
+    }
+
+    pub(crate) fn allows_device(&self, device: &str) -> bool {
+        self.devices.allows(|item| match item.strip_suffix('*') {
+            Some(prefix) => device.starts_with(prefix),
+            None => device == item,
+        })
+    }
+}
+
+/// Splits an item of `UCX_TLS` into its name and whether aliases apply. As in UCX, a backslash turns
+/// aliases off, and `:aux` marks a transport that serves only to set up connections.
+fn parse(item: &str) -> (String, bool) {
+    let item = item.to_ascii_lowercase();
+    match item.strip_prefix('\\') {
+        Some(exact) => (exact.to_owned(), false),
+        None => (item, true),
+    }
+}
+
+fn names(item: &str, transport: &Transport) -> bool {
+    let (name, aliases) = parse(item);
+    name == transport.name || (aliases && transport.aliases.contains(&&*name))
+}
+
+fn check_transports(list: &AllowList) -> Result<(), String> {
+    let known = |item: &str| {
+        let item = item.strip_suffix(":aux").unwrap_or(item);
+        ABSENT.contains(&&*parse(item).0)
+            || TRANSPORTS.iter().any(|transport| names(item, transport))
+    };
+    match list.names().iter().find(|item| !known(item)) {
+        None => Ok(()),
+        Some(item) => {
+            let names: Vec<_> = TRANSPORTS.iter().map(|transport| transport.name).collect();
+            Err(format!("there is no transport {item:?} (there are {})", names.join(", ")))
+        }
+    }
+}

@@ -1,0 +1,38 @@
+//! A flag with which one side of a ring asks the other to ring its doorbell: a reader when it stops
+//! polling, a writer when it wants to sleep until there is room.
+//!
+//! The asker raises the flag and then looks at the ring; the other side changes the ring and then
+//! looks at the flag. With a full fence on both sides, at least one of them sees the other. The
+//! second fence is on the data path, so it is paid only towards a worker that may sleep. A worker
+//! that never sleeps looks at the ring again later instead.
+
+use ucs::sync::atomic::{AtomicU32, Ordering, fence};
+
+#[repr(transparent)]
+pub(super) struct Attention(AtomicU32);
+
+impl Attention {
+    #[cfg(all(test, loom))]
+    pub fn new() -> Self {
+        Self(AtomicU32::new(0))
+    }
+
+    /// Asks for the doorbell. Look at the ring afterwards.
+    pub fn request(&self) {
+        self.0.store(1, Ordering::Relaxed);
+        fence(Ordering::SeqCst);
+    }
+
+    pub fn withdraw(&self) {
+        self.0.store(0, Ordering::Relaxed);
+    }
+
+    /// After a change to the ring: whether the doorbell must be rung.
+    #[inline(always)]
+    pub fn is_requested(&self, asker_may_sleep: bool) -> bool {
+        if asker_may_sleep {
+            fence(Ordering::SeqCst);
+        }
+        self.0.load(Ordering::Relaxed) != 0
+    }
+}

@@ -1,0 +1,65 @@
+//! A worker's doorbell: a two-level bit set that all its quiet peers share, so that it need not poll
+//! their rings, and on which it can go to sleep.
+//!
+//! A ringer sets its bit, then its group's bit in the summary. The owner clears them the other way
+//! round, so a set bit is always either in the summary or about to be.
+
+use ucs::sync::atomic::{AtomicU64, Ordering};
+
+const GROUPS: usize = if cfg!(loom) { 2 } else { 63 };
+/// In the summary: the owner sleeps, and must be woken.
+const ASLEEP: u64 = 1 << 63;
+
+/// Peers past this number share bits.
+pub(super) const BITS: usize = GROUPS * 64;
+
+#[repr(C)]
+pub(super) struct Doorbell {
+    summary: AtomicU64,
+    groups: [AtomicU64; GROUPS],
+}
+
+impl Doorbell {
+    #[cfg(all(test, loom))]
+    pub fn new() -> Self {
+        Self { summary: AtomicU64::new(0), groups: std::array::from_fn(|_| AtomicU64::new(0)) }
+    }
+
+    /// Rings for a peer. Returns true if the ringer must wake the owner.
+    #[must_use]
+    pub fn ring(&self, peer: usize) -> bool {
+        let (group, bit) = (peer % BITS / 64, 1 << (peer % 64));
+        // Publishes the ringer's records. If the bit was set, an earlier ring is still unanswered.
+        self.groups[group].fetch_or(bit, Ordering::AcqRel) & bit == 0
+            && self.summary.fetch_or(1 << group, Ordering::AcqRel) & ASLEEP != 0
+    }
+
+    #[inline(always)]
+    pub fn was_rung(&self) -> bool {
+        self.summary.load(Ordering::Relaxed) & !ASLEEP != 0
+    }
+
+    /// Clears the bell, and calls `answer` with each bit that was set.
+    pub fn answer(&self, mut answer: impl FnMut(usize)) {
+        for group in
+            set_bits(self.summary.swap(0, Ordering::AcqRel)).filter(|&group| group < GROUPS)
+        {
+            // Acquires the ringers' records.
+            let bits = self.groups[group].swap(0, Ordering::AcqRel);
+            set_bits(bits).for_each(|bit| answer(group * 64 + bit));
+        }
+    }
+
+    /// Asks ringers to wake the owner. Returns false if one has rung already.
+    pub fn fall_asleep(&self) -> bool {
+        self.summary.fetch_or(ASLEEP, Ordering::AcqRel) & !ASLEEP == 0
+    }
+}
+
+fn set_bits(mut word: u64) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let bit = (word != 0).then(|| word.trailing_zeros() as usize)?;
+        word &= word - 1;
+        Some(bit)
+    })
+}

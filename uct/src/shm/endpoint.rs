@@ -1,0 +1,152 @@
+//! The sending half of a shared-memory lane.
+
+use std::os::fd::AsFd;
+use std::rc::Rc;
+
+use ucs::{Result, Status};
+
+use super::bell::Bell;
+use super::ring::Writer;
+use super::segment::Ring;
+use super::{CAPABILITIES, MAX_MESSAGE};
+use crate::{
+    Address, Atomic, Board, Capabilities, Pace, Posted, RemoteKey, Rest, Slot, contract, link,
+};
+
+pub(crate) struct Endpoint {
+    writer: Writer<Ring>,
+    peer_may_sleep: bool,
+    /// The last send was refused for lack of room.
+    blocked: bool,
+    bell: Rc<Bell>,
+    inbound: Ring,
+    peer: Address,
+}
+
+impl Endpoint {
+    pub(super) fn new(
+        [outbound, inbound]: [Ring; 2],
+        bell: Rc<Bell>,
+        peer_may_sleep: bool,
+        peer: Address,
+    ) -> Self {
+        Self { writer: Writer::new(outbound), peer_may_sleep, blocked: false, bell, inbound, peer }
+    }
+
+    #[inline(always)]
+    pub fn send_inline(&mut self, id: u8, len: usize, pack: impl FnOnce(&mut Slot<'_>)) -> bool {
+        let Some(offset) = self.writer.vacancy(len) else { return false };
+        // SAFETY: there is room for `len` bytes at the offset.
+        unsafe { self.write(id, offset, len, pack) };
+        true
+    }
+
+    /// # Safety
+    /// `capacity` bytes are reserved at `offset`.
+    #[inline(always)]
+    unsafe fn write(
+        &mut self,
+        id: u8,
+        offset: usize,
+        capacity: usize,
+        pack: impl FnOnce(&mut Slot<'_>),
+    ) {
+        // SAFETY: the caller's promise; a slot is filled with at most its capacity.
+        unsafe {
+            let len = Slot::fill(self.writer.memory.at(offset), capacity, pack);
+            self.writer.commit(id, len);
+        }
+        if self.writer.memory.signals().reader_is_quiet.is_requested(self.peer_may_sleep) {
+            self.bell.ring();
+        }
+    }
+}
+
+impl contract::Endpoint for Endpoint {
+    #[inline]
+    fn capabilities(&self) -> &Capabilities {
+        &CAPABILITIES
+    }
+
+    #[inline(always)]
+    fn send(
+        &mut self,
+        id: u8,
+        capacity: usize,
+        _: Pace,
+        pack: impl FnOnce(&mut Slot<'_>),
+    ) -> Result<Posted, Status> {
+        if capacity > MAX_MESSAGE {
+            return Err(Status::InvalidParam);
+        }
+        let offset = self.writer.reserve(capacity);
+        self.blocked = offset.is_none();
+        // SAFETY: `capacity` bytes were just reserved.
+        unsafe { self.write(id, offset.ok_or(Status::NoResource)?, capacity, pack) };
+        Ok(Posted::Done)
+    }
+
+    #[inline(always)]
+    unsafe fn put(
+        &mut self,
+        source: *const [u8],
+        target: u64,
+        key: Option<&RemoteKey>,
+    ) -> Result<Posted, Status> {
+        // SAFETY: the caller's promise.
+        unsafe { key.ok_or(Status::Unsupported)?.put(source, target) }
+    }
+
+    #[inline(always)]
+    unsafe fn get(
+        &mut self,
+        target: *mut [u8],
+        source: u64,
+        key: Option<&RemoteKey>,
+    ) -> Result<Posted, Status> {
+        // SAFETY: the caller's promise.
+        unsafe { key.ok_or(Status::Unsupported)?.get(target, source) }
+    }
+
+    #[inline(always)]
+    unsafe fn atomic(
+        &mut self,
+        atomic: Atomic,
+        target: u64,
+        key: &RemoteKey,
+        result: *mut u64,
+    ) -> Result<Posted, Status> {
+        // SAFETY: the caller's promise.
+        unsafe { key.atomic(atomic, target, result) }
+    }
+
+    fn attach(&mut self, key: &mut RemoteKey) -> Result<()> {
+        if key.can_be_mapped() {
+            key.map(link::fetch_arena(&self.peer)?.as_fd())?;
+        }
+        Ok(())
+    }
+
+    fn arm(&mut self) -> Rest {
+        if !self.blocked {
+            return Rest::Yes;
+        }
+        self.writer.memory.signals().writer_wants_room.request();
+        if self.writer.reader_has_moved() {
+            self.blocked = false;
+            return Rest::No;
+        }
+        Rest::Yes
+    }
+
+    fn trim(&mut self) {
+        for unused in self.writer.shrink().into_iter().flatten() {
+            self.writer.memory.discard(unused);
+        }
+    }
+
+    #[inline]
+    fn board(&self) -> Option<Board<'_>> {
+        Some(Board { ours: self.writer.memory.board(), theirs: self.inbound.board() })
+    }
+}

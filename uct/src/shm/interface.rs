@@ -1,0 +1,288 @@
+//! The receiving side of shared memory: which rings are polled, and which wait for the doorbell.
+//!
+//! A peer that rings is polled from then on, if there is room among the busy ones. One that stays
+//! silent for a tick is asked to ring again, and is polled for one more tick, since its writer does
+//! not fence and may have missed the request. Each tick also looks at one quiet ring in turn, so even
+//! a request that is missed for longer than that loses nothing.
+
+use std::collections::HashMap;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::rc::Rc;
+use std::time::Duration;
+
+use ucs::event::{EventSet, Interest};
+use ucs::sync::atomic::Ordering;
+use ucs::{Error, Result, Status};
+
+use super::bell::{Bell, Number, Page};
+use super::doorbell::BITS;
+use super::ring::{Corrupt, Memory, Reader, Record};
+use super::segment::Ring;
+use super::{Endpoint, Opened};
+use crate::link::{Session, SessionId};
+use crate::{Flow, Handler, Payload, Rest, Token, contract};
+
+/// What one progress takes from one ring. Each record counts with its length and a cache line.
+const BYTES_PER_POLL: usize = 16 << 10;
+
+/// The receiving half of a lane.
+struct Inbound {
+    reader: Reader<Ring>,
+    token: Token,
+    peer_may_sleep: bool,
+    /// The peer was asked to ring.
+    cooling: bool,
+    corrupt: bool,
+    sequence_at_tick: u32,
+    number: Number,
+    bell: Rc<Bell>,
+    outbound: Ring,
+    session: Session,
+}
+
+impl Inbound {
+    #[inline(always)]
+    fn poll<H: Handler>(&mut self, handler: &mut H) -> usize {
+        if !self.reader.has_record() {
+            return 0;
+        }
+        let (mut events, mut bytes) = (0, 0);
+        while bytes < BYTES_PER_POLL {
+            match self.reader.next() {
+                Ok(Some(Record { id, offset, len })) => {
+                    (events, bytes) = (events + 1, bytes + len + ucs::cpu::CACHE_LINE);
+                    // SAFETY: a record lies in the ring, which stays mapped during the call.
+                    let payload = unsafe { Payload::new(self.reader.memory.at(offset), len) };
+                    if handler.message(self.token, id, payload) == Flow::Pause {
+                        break;
+                    }
+                }
+                Ok(None) if events == 0 && self.reader.has_record() => {
+                    bytes += ucs::cpu::CACHE_LINE
+                }
+                Ok(None) => break,
+                Err(Corrupt) => return self.give_up(),
+            }
+        }
+        if self.reader.should_publish() {
+            self.publish();
+        }
+        events
+    }
+
+    #[inline(always)]
+    fn publish(&mut self) {
+        self.reader.publish();
+        let wants_room = &self.reader.memory.signals().writer_wants_room;
+        if self.peer_may_sleep && wants_room.is_requested(true) {
+            wants_room.withdraw();
+            self.bell.ring();
+        }
+    }
+
+    #[cold]
+    fn give_up(&mut self) -> usize {
+        if !std::mem::replace(&mut self.corrupt, true) {
+            let why = format!("{} has damaged the memory that it shares", self.session.peer);
+            self.session.end(Error::new(Status::IoError, why));
+        }
+        0
+    }
+
+    fn ask_to_ring(&mut self) {
+        self.cooling = true;
+        self.publish();
+        self.reader.memory.signals().reader_is_quiet.request();
+    }
+
+    fn stop_ringing(&mut self) {
+        self.cooling = false;
+        self.reader.memory.signals().reader_is_quiet.withdraw();
+    }
+}
+
+pub(crate) struct Interface {
+    busy: Vec<Inbound>,
+    page: Page,
+    /// By number. A busy peer's place is empty.
+    quiet: Vec<Option<Inbound>>,
+    numbers: HashMap<SessionId, usize>,
+    max_busy: usize,
+    next_to_check: usize,
+    /// The links, on which peers wake a worker that may sleep.
+    links: Option<EventSet>,
+}
+
+impl Interface {
+    pub(super) fn new(page: Page, max_busy: usize, wakeup: bool) -> Result<Self> {
+        Ok(Self {
+            busy: Vec::new(),
+            page,
+            quiet: Vec::new(),
+            numbers: HashMap::new(),
+            max_busy,
+            next_to_check: 0,
+            links: wakeup.then(EventSet::new).transpose()?,
+        })
+    }
+
+    pub fn adopt(&mut self, opened: Opened, session: &Session) -> Result<Endpoint> {
+        let Opened { outbound, inbound, number, bell, peer_may_sleep } = opened;
+        let (index, bell) = (number.value, Rc::new(bell));
+        if let Some(links) = &self.links {
+            links.watch(&*bell.link, Interest::Read, index as u64)?;
+        }
+        let rings = [outbound.clone(), inbound.clone()];
+        let endpoint = Endpoint::new(rings, bell.clone(), peer_may_sleep, session.address.clone());
+        if self.quiet.len() <= index {
+            self.quiet.resize_with(index + 1, || None);
+        }
+        self.numbers.insert(session.id, index);
+        self.quiet[index] = Some(Inbound {
+            reader: Reader::new(inbound),
+            token: 0,
+            peer_may_sleep,
+            cooling: true,
+            corrupt: false,
+            sequence_at_tick: 0,
+            number,
+            bell,
+            outbound,
+            session: session.clone(),
+        });
+        // The peer may have rung before its number meant anything here.
+        self.remind(index);
+        Ok(endpoint)
+    }
+
+    pub fn name(&mut self, session: SessionId, token: Token) {
+        if let Some(inbound) = self.find(session) {
+            inbound.token = token;
+        }
+    }
+
+    /// Rings this worker's own doorbell for a peer.
+    fn remind(&self, number: usize) {
+        // A sleeper on another thread is woken by whatever made this thread find work.
+        let _ = self.page.doorbell().ring(number);
+    }
+
+    fn find(&mut self, session: SessionId) -> Option<&mut Inbound> {
+        let number = *self.numbers.get(&session)?;
+        self.by_number(number)
+    }
+
+    fn by_number(&mut self, number: usize) -> Option<&mut Inbound> {
+        let quiet = self.quiet.get_mut(number)?.as_mut();
+        quiet.or_else(|| self.busy.iter_mut().find(|busy| busy.number.value == number))
+    }
+
+    fn retire(&mut self, selected: impl FnMut(&mut Inbound) -> bool) {
+        for inbound in self.busy.extract_if(.., selected) {
+            let number = inbound.number.value;
+            self.quiet[number] = Some(inbound);
+        }
+    }
+
+    #[inline(never)]
+    fn answer_doorbell<H: Handler>(&mut self, handler: &mut H) -> usize {
+        let Self { busy, page, quiet, max_busy, .. } = self;
+        let mut events = 0;
+        page.doorbell().answer(|bit| {
+            for place in quiet.iter_mut().skip(bit).step_by(BITS) {
+                let Some(inbound) = place else { continue };
+                let found = inbound.poll(handler);
+                events += found;
+                if found > 0 && busy.len() < *max_busy {
+                    inbound.stop_ringing();
+                    busy.extend(place.take());
+                    continue;
+                }
+                inbound.publish();
+                if inbound.reader.has_record() && !inbound.corrupt {
+                    let _ = page.doorbell().ring(bit);
+                }
+            }
+        });
+        events
+    }
+}
+
+impl contract::Interface for Interface {
+    #[inline(always)]
+    fn progress<H: Handler>(&mut self, handler: &mut H) -> usize {
+        let mut events = 0;
+        for inbound in &mut self.busy {
+            events += inbound.poll(handler);
+        }
+        if self.page.doorbell().was_rung() {
+            events += self.answer_doorbell(handler);
+        }
+        events
+    }
+
+    fn tick(&mut self) {
+        self.retire(|inbound| {
+            let sequence = inbound.reader.sequence();
+            let silent = std::mem::replace(&mut inbound.sequence_at_tick, sequence) == sequence;
+            match (silent && !inbound.reader.has_record(), inbound.cooling) {
+                (true, true) => return true,
+                (true, false) => inbound.ask_to_ring(),
+                (false, true) => inbound.stop_ringing(),
+                (false, false) => {}
+            }
+            false
+        });
+        self.next_to_check = (self.next_to_check + 1) % self.quiet.len().max(1);
+        if let Some(Some(inbound)) = self.quiet.get(self.next_to_check)
+            && inbound.reader.has_record()
+        {
+            self.remind(self.next_to_check);
+        }
+    }
+
+    fn arm(&mut self) -> Rest {
+        let woken = self.links.as_ref().and_then(|links| links.wait(Some(Duration::ZERO)).ok());
+        for event in woken.into_iter().flatten() {
+            if let Some(inbound) = self.by_number(event.token as usize) {
+                // The bytes mean nothing. An end of file is reported by the service thread.
+                let _ = inbound.bell.link.recv(&mut [MaybeUninit::uninit(); 256]);
+            }
+        }
+        self.retire(|inbound| {
+            inbound.ask_to_ring();
+            !inbound.reader.has_record()
+        });
+        if self.busy.is_empty() && self.page.doorbell().fall_asleep() {
+            Rest::Yes
+        } else {
+            Rest::No
+        }
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        self.links.as_ref().map(AsFd::as_fd)
+    }
+
+    fn drain<H: Handler>(&mut self, session: SessionId, handler: &mut H) -> bool {
+        let Some(inbound) = self.find(session) else { return false };
+        // A peer that has left can have left one ringful. One that still writes is not waited for.
+        for _ in 0..inbound.reader.memory.capacity() / ucs::cpu::CACHE_LINE {
+            if inbound.corrupt || !inbound.reader.has_record() {
+                break;
+            }
+            inbound.poll(handler);
+        }
+        !inbound.corrupt && inbound.reader.memory.signals().goodbye.load(Ordering::Acquire) != 0
+    }
+
+    fn close(&mut self, session: SessionId) {
+        let Some(number) = self.numbers.remove(&session) else { return };
+        self.retire(|inbound| inbound.number.value == number);
+        if let Some(inbound) = self.quiet[number].take() {
+            inbound.outbound.signals().goodbye.store(1, Ordering::Release);
+            self.links.iter().for_each(|links| links.forget(&*inbound.bell.link));
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! Shared memory between workers of one host.
+//!
+//! Each pair has a [segment] with a single-writer [ring] for each direction. A worker polls the rings
+//! of a few busy peers; all others ring its [doorbell]. Memory that the peer's context allocated is
+//! mapped, so put, get and atomics on it are loads and stores.
+
+mod attention;
+mod bell;
+mod doorbell;
+mod endpoint;
+mod interface;
+#[cfg(all(test, loom))]
+mod model;
+pub(crate) mod ring;
+pub(crate) mod segment;
+
+use std::os::fd::AsFd;
+use std::sync::Arc;
+
+pub(crate) use endpoint::Endpoint;
+pub(crate) use interface::Interface;
+use ucs::config::{Bytes, Config};
+use ucs::{Error, Result, Status};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use self::bell::{Bell, Door, Number, Page};
+use self::segment::Ring;
+use crate::contract::{self, Completion};
+use crate::link::{Introduction, LinkInfo, Network};
+use crate::transports::{self, Interfaces};
+use crate::{Capabilities, Costs, Reach, Resource, Rma};
+
+/// Longer messages gain nothing, and keep the reader from starting on them.
+const MAX_MESSAGE: usize = (16 << 10) - ring::HEADER;
+
+ucs::settings! {
+    /// Settings of the shared-memory transport.
+    pub struct Settings("Shared memory") {
+        /// The most memory for messages on their way to one peer, rounded up to a power of two. A
+        /// pair starts with one page, and goes back to it when it falls quiet.
+        pub(crate) ring_size: Bytes =
+            ("SHM_RING_SIZE", "256k", |size| size.within(segment::MIN_RING, segment::MAX_RING)),
+        /// How many busy peers a worker polls directly. The others ring a doorbell, which adds a
+        /// cache miss to each of their messages.
+        pub(crate) polled_peers: usize = ("SHM_POLLED_PEERS", "16"),
+    }
+}
+
+const CAPABILITIES: Capabilities = Capabilities {
+    transport: "shm",
+    reach: Reach::Host,
+    max_message: MAX_MESSAGE,
+    max_zero_copy: 0,
+    rma: Rma::Allocated,
+    atomics: Rma::Allocated,
+    costs: Costs { latency: 100.0, overhead: 10.0, bandwidth: 12.0 },
+};
+
+const _: () = assert!(MAX_MESSAGE <= ring::max_payload(segment::MIN_RING));
+
+struct Domain(Settings);
+
+pub(crate) fn open(config: &Config, _: &Network) -> Result<Arc<dyn contract::Domain>> {
+    let domain = Domain(config.get()?);
+    // Where memory files are forbidden, the transport is left out and does not fail each worker.
+    Door::new()?;
+    Ok(Arc::new(domain))
+}
+
+impl contract::Domain for Domain {
+    fn resources(&self) -> Vec<Resource> {
+        Resource::in_memory(CAPABILITIES)
+    }
+
+    fn open(
+        &self,
+        interfaces: &mut Interfaces,
+        wakeup: bool,
+    ) -> Result<Option<Arc<dyn contract::Port>>> {
+        let (door, page) = Door::new()?;
+        interfaces.shm = Some(Interface::new(page, self.0.polled_peers, wakeup)?);
+        Ok(Some(Arc::new(Port { door, capacity: self.0.ring_size.0.next_power_of_two(), wakeup })))
+    }
+}
+
+/// What each side tells the other. Its doorbell's file comes with it, and then the segment's from
+/// the side that speaks first.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Terms {
+    capacity: u64,
+    bell_number: u32,
+    may_sleep: u32,
+}
+
+struct Port {
+    door: Arc<Door>,
+    capacity: usize,
+    wakeup: bool,
+}
+
+/// Both halves of a new lane.
+pub(crate) struct Opened {
+    outbound: Ring,
+    inbound: Ring,
+    number: Number,
+    bell: Bell,
+    peer_may_sleep: bool,
+}
+
+impl contract::Port for Port {
+    fn propose(&self, link: &LinkInfo, first: bool) -> Result<Option<(Introduction, Completion)>> {
+        if !link.is_local() {
+            return Ok(None);
+        }
+        let number = self.door.take_number();
+        let terms = Terms {
+            capacity: self.capacity as u64,
+            bell_number: number.value as u32,
+            may_sleep: self.wakeup.into(),
+        };
+        let mut ours = Introduction::of(&terms);
+        ours.files.push(self.door.file.clone());
+        let mut rings = None;
+        if first {
+            let (file, created) = segment::create(self.capacity)?;
+            created.iter().for_each(|ring| ring.signals().reader_is_quiet.request());
+            ours.files.push(Arc::new(file));
+            rings = Some(created);
+        }
+        let link = link.socket.clone();
+        let complete = move |theirs: Introduction| {
+            let terms: Terms = theirs.read()?;
+            let (doorbell, [outbound, inbound]) = match (&theirs.files[..], rings) {
+                ([doorbell], Some(rings)) => (doorbell, rings),
+                ([doorbell, file], None) => {
+                    let [inbound, outbound] = segment::map(file.as_fd(), terms.capacity as usize)?;
+                    (doorbell, [outbound, inbound])
+                }
+                _ => return Err(Error::new(Status::ShmemSegment, "the peer sent the wrong files")),
+            };
+            let page = Page::map(doorbell.as_fd())?;
+            let bell = Bell { page, number: terms.bell_number as usize, link };
+            let peer_may_sleep = terms.may_sleep != 0;
+            Ok(transports::Opened::Shm(Opened { outbound, inbound, number, bell, peer_may_sleep }))
+        };
+        Ok(Some((ours, Box::new(complete))))
+    }
+}

@@ -1,0 +1,306 @@
+//! A ring of variable-length records with one writer and one reader.
+//!
+//! ```text
+//! record: | header: sequence (32 bits), length (24), id (8) | payload | padding to a cache line |
+//! ```
+//!
+//! The reader polls the header where the next record will be, and takes it when it has the next
+//! sequence number. Before the writer publishes a record, it makes sure that the place of the one
+//! after it does not hold that number already, so old payload never passes for a header. The line at
+//! the writer's cursor is always free.
+//!
+//! A *jump* record tells the reader where to go on. With it the writer wraps around early while the
+//! reader keeps up, so a quiet pair touches one page, and widens that window when the pair is busy.
+//! Neither side trusts what it reads from the other: a bad peer cannot move a cursor out of the ring.
+
+use std::ops::Range;
+
+use ucs::cpu::CACHE_LINE as LINE;
+use ucs::sync::atomic::{AtomicU64, Ordering};
+
+pub(crate) const HEADER: usize = size_of::<u64>();
+
+/// The length of a jump record. The word after its header is the target.
+const JUMP: usize = (1 << 24) - 1;
+const SMALLEST_WINDOW: usize = 4096;
+/// The laps between two calls of [`Writer::shrink`] after which a pair counts as busy.
+const BUSY_LAPS: u32 = 3;
+/// The bytes that a reader consumes before it tells the writer.
+const PUBLISH_BATCH: usize = 1024;
+
+/// The memory of a ring. It starts as zeros.
+pub(crate) trait Memory {
+    /// The size in bytes: a multiple of a cache line.
+    fn capacity(&self) -> usize;
+
+    /// # Safety
+    /// `offset` is a multiple of 8, and less than the capacity.
+    unsafe fn word(&self, offset: usize) -> &AtomicU64;
+
+    /// Where the reader publishes its cursor.
+    fn position(&self) -> &AtomicU64;
+}
+
+/// The longest payload that always fits an empty ring, wherever its cursors are.
+pub(crate) const fn max_payload(capacity: usize) -> usize {
+    capacity / 4 - HEADER
+}
+
+#[inline(always)]
+const fn record_size(len: usize) -> usize {
+    (HEADER + len + LINE - 1) & !(LINE - 1)
+}
+
+pub(crate) struct Writer<M> {
+    pub memory: M,
+    cursor: usize,
+    /// The ring is free from the cursor to here.
+    limit: usize,
+    sequence: u32,
+    laps: u32,
+    /// Where the writer wraps around if the reader keeps up.
+    window: usize,
+    /// The end of the records before the last wrap-around.
+    high: usize,
+    /// After a jump outwards to here, everything below is in use until the reader has followed.
+    floor: usize,
+    /// The reader's cursor, as last read.
+    seen: u64,
+    /// The end of the memory that was touched since it was last given back.
+    touched: usize,
+    sequence_at_shrink: u32,
+}
+
+impl<M: Memory> Writer<M> {
+    pub fn new(memory: M) -> Self {
+        let window = SMALLEST_WINDOW.min(memory.capacity());
+        Self {
+            memory,
+            cursor: 0,
+            limit: window,
+            sequence: 1,
+            laps: 0,
+            window,
+            high: 0,
+            floor: 0,
+            seen: 0,
+            touched: window,
+            sequence_at_shrink: 0,
+        }
+    }
+
+    /// The offset for a payload of `len` bytes, if there is room as far as the writer knows.
+    #[inline(always)]
+    pub fn vacancy(&self, len: usize) -> Option<usize> {
+        // The padded record and one free line fit exactly if the unpadded one and that line do.
+        (len < JUMP && self.cursor + HEADER + len + LINE <= self.limit)
+            .then_some(self.cursor + HEADER)
+    }
+
+    /// The offset for a payload of `len` bytes, or `None` until the reader has made room.
+    #[inline(always)]
+    pub fn reserve(&mut self, len: usize) -> Option<usize> {
+        self.vacancy(len).or_else(|| self.make_room(len))
+    }
+
+    /// Publishes the record.
+    ///
+    /// # Safety
+    /// At least `len` bytes were reserved since the last commit.
+    #[inline(always)]
+    pub unsafe fn commit(&mut self, id: u8, len: usize) {
+        // SAFETY: the reservation covers the record and the line after it.
+        unsafe { self.publish(id, len, self.cursor + record_size(len)) }
+    }
+
+    /// # Safety
+    /// The line at `next` is free and in the ring.
+    #[inline(always)]
+    unsafe fn publish(&mut self, id: u8, len: usize, next: usize) {
+        let (sequence, following) = (self.sequence, self.sequence.wrapping_add(1));
+        // SAFETY: the cursor and `next` are lines of the ring.
+        let (header, next_header) =
+            unsafe { (self.memory.word(self.cursor), self.memory.word(next)) };
+        if next_header.load(Ordering::Relaxed) as u32 == following {
+            next_header.store(sequence.into(), Ordering::Relaxed);
+        }
+        // Publishes the payload, and the harmless state of the next header.
+        header.store(
+            u64::from(sequence) | (len as u64) << 32 | u64::from(id) << 56,
+            Ordering::Release,
+        );
+        (self.cursor, self.sequence) = (next, following);
+    }
+
+    /// # Safety
+    /// The line at `target` is free and in the ring.
+    unsafe fn jump(&mut self, target: usize) {
+        // SAFETY: the line at the cursor is free, and the caller vouches for the target.
+        unsafe {
+            self.memory.word(self.cursor + HEADER).store(target as u64, Ordering::Relaxed);
+            self.publish(0, JUMP, target);
+        }
+    }
+
+    /// The start of what the reader may still need, or zero if that is everything below the cursor.
+    fn reader(&mut self) -> usize {
+        // Acquires the reader's last use of the memory before its position.
+        self.seen = self.memory.position().load(Ordering::Acquire);
+        let reader = (self.seen as usize).min(self.memory.capacity()) & !(LINE - 1);
+        if reader < self.floor {
+            return 0;
+        }
+        self.floor = 0;
+        reader
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn make_room(&mut self, len: usize) -> Option<usize> {
+        let capacity = self.memory.capacity();
+        if len > max_payload(capacity) {
+            return None;
+        }
+        let (need, reader) = (record_size(len) + LINE, self.reader());
+        let mut end = capacity;
+        if reader > self.cursor {
+            if self.cursor + need <= reader {
+                end = reader;
+            } else if self.high > self.cursor && self.high + need <= capacity {
+                self.floor = self.high;
+                // SAFETY: nothing is in use from `high` on, and the record fits there.
+                unsafe { self.jump(self.high) };
+            } else {
+                return None;
+            }
+        } else if self.cursor + need > self.window {
+            let at_end = self.cursor + need > capacity;
+            if need <= reader && (at_end || reader >= self.cursor / 2) {
+                (self.high, end) = (self.cursor + LINE, reader);
+                self.touched = self.touched.max(self.high);
+                // SAFETY: the reader has left the start of the ring.
+                unsafe { self.jump(0) };
+                self.laps = self.laps.saturating_add(1);
+                if self.laps > BUSY_LAPS {
+                    self.window = (2 * self.window).min(capacity);
+                }
+            } else if at_end {
+                return None;
+            }
+        }
+        self.window = self.window.max((self.cursor + need).next_power_of_two()).min(capacity);
+        self.limit = end.min(self.window);
+        self.touched = self.touched.max(self.limit);
+        Some(self.cursor + HEADER)
+    }
+
+    /// Whether the reader has moved since a reservation last failed.
+    pub fn reader_has_moved(&self) -> bool {
+        self.memory.position().load(Ordering::Relaxed) != self.seen
+    }
+
+    /// If nothing was written since the call before and the reader has caught up, goes back to the
+    /// smallest window, and returns the ranges whose memory can be given back.
+    pub fn shrink(&mut self) -> Option<[Range<usize>; 2]> {
+        self.laps = 0;
+        let idle = std::mem::replace(&mut self.sequence_at_shrink, self.sequence) == self.sequence;
+        if !idle
+            || self.touched <= SMALLEST_WINDOW
+            || self.reader() != self.cursor
+            || self.floor != 0
+        {
+            return None;
+        }
+        let unused = [0..self.cursor, self.cursor + LINE..self.memory.capacity()];
+        (self.window, self.limit, self.touched) = (SMALLEST_WINDOW, self.cursor, 0);
+        Some(unused)
+    }
+}
+
+/// A record that was read.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Record {
+    pub id: u8,
+    /// The payload's offset. With `len`, it lies in the ring.
+    pub offset: usize,
+    pub len: usize,
+}
+
+/// The writer broke the ring's rules.
+#[derive(Debug)]
+pub(crate) struct Corrupt;
+
+pub(crate) struct Reader<M> {
+    pub memory: M,
+    cursor: usize,
+    sequence: u32,
+    published: usize,
+}
+
+impl<M: Memory> Reader<M> {
+    pub fn new(memory: M) -> Self {
+        Self { memory, cursor: 0, sequence: 1, published: 0 }
+    }
+
+    #[inline(always)]
+    fn header(&self) -> Option<u64> {
+        // SAFETY: the cursor is a line of the ring. The load acquires the record.
+        let header = unsafe { self.memory.word(self.cursor) }.load(Ordering::Acquire);
+        (header as u32 == self.sequence).then_some(header)
+    }
+
+    #[inline(always)]
+    pub fn has_record(&self) -> bool {
+        self.header().is_some()
+    }
+
+    /// The number of records so far, wrapping around.
+    pub fn sequence(&self) -> u32 {
+        self.sequence
+    }
+
+    /// Takes the next record. Its payload is valid until the next [`publish`](Self::publish).
+    #[inline(always)]
+    pub fn next(&mut self) -> Result<Option<Record>, Corrupt> {
+        let Some(header) = self.header() else { return Ok(None) };
+        let len = (header >> 32) as usize & JUMP;
+        let next = self.cursor + record_size(len);
+        if next >= self.memory.capacity() {
+            return self.follow_jump(len);
+        }
+        let record = Record { id: (header >> 56) as u8, offset: self.cursor + HEADER, len };
+        (self.cursor, self.sequence) = (next, self.sequence.wrapping_add(1));
+        Ok(Some(record))
+    }
+
+    /// A jump reads as no record; the caller sees the one after it at its next try.
+    #[cold]
+    fn follow_jump(&mut self, len: usize) -> Result<Option<Record>, Corrupt> {
+        // SAFETY: the word lies in the cursor's line.
+        let target =
+            unsafe { self.memory.word(self.cursor + HEADER) }.load(Ordering::Relaxed) as usize;
+        if len != JUMP || target >= self.memory.capacity() || !target.is_multiple_of(LINE) {
+            return Err(Corrupt);
+        }
+        (self.cursor, self.sequence) = (target, self.sequence.wrapping_add(1));
+        self.published = usize::MAX / 2;
+        Ok(None)
+    }
+
+    /// Whether enough was consumed to be worth publishing.
+    #[inline(always)]
+    pub fn should_publish(&self) -> bool {
+        self.cursor.wrapping_sub(self.published) >= PUBLISH_BATCH.min(self.memory.capacity() / 4)
+    }
+
+    /// Gives the consumed records back to the writer.
+    #[inline(always)]
+    pub fn publish(&mut self) {
+        self.published = self.cursor;
+        // Releases the reads of the payloads.
+        self.memory.position().store(self.cursor as u64, Ordering::Release);
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,130 @@
+//! The memory that a pair shares: one sparse file with a ring for each direction.
+//!
+//! ```text
+//! | Header, padded to PAGE_ALIGN | ring written by side 0 | ring written by side 1 |
+//! ```
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+
+use ucs::sync::atomic::{AtomicU32, AtomicU64};
+use ucs::{Error, Result, Status};
+
+use super::attention::Attention;
+use super::ring::Memory;
+use crate::Board;
+use crate::memory::{Mapping, PAGE_ALIGN, create_file};
+
+pub(super) const MIN_RING: usize = 64 << 10;
+pub(super) const MAX_RING: usize = 8 << 20;
+
+/// Two cache lines, since CPUs fetch lines in pairs.
+#[repr(C, align(128))]
+pub(crate) struct Apart<T>(pub T);
+
+/// What the writer of a ring reads at every record, and what rarely changes.
+#[repr(C)]
+pub(super) struct Signals {
+    pub reader_is_quiet: Attention,
+    pub writer_wants_room: Attention,
+    /// The writer has disconnected in good order.
+    pub goodbye: AtomicU32,
+}
+
+#[repr(C)]
+struct Side {
+    signals: Apart<Signals>,
+    reader_position: Apart<AtomicU64>,
+    board: Apart<[std::sync::atomic::AtomicU64; Board::WORDS]>,
+}
+
+#[cfg(not(loom))]
+const _: () = assert!(size_of::<[Side; 2]>() <= 4096);
+
+/// One direction of a segment.
+#[derive(Clone)]
+pub(crate) struct Ring {
+    start: *mut u8,
+    capacity: usize,
+    side: *const Side,
+    mapping: Arc<Mapping>,
+}
+
+// SAFETY: the pointers lead into the mapping, which the ring keeps alive.
+unsafe impl Send for Ring {}
+
+/// Creates the file of a segment whose rings hold `capacity` bytes each.
+pub(super) fn create(capacity: usize) -> Result<(OwnedFd, [Ring; 2])> {
+    let file = create_file(c"rucx-rings", PAGE_ALIGN + 2 * capacity)?;
+    let rings = map(file.as_fd(), capacity)?;
+    Ok((file, rings))
+}
+
+pub(super) fn map(file: BorrowedFd<'_>, capacity: usize) -> Result<[Ring; 2]> {
+    if !(MIN_RING..=MAX_RING).contains(&capacity) || !capacity.is_power_of_two() {
+        return Err(Error::new(Status::ShmemSegment, "the peer's ring has an impossible size"));
+    }
+    let mapping = Arc::new(Mapping::of_file(file, 0, PAGE_ALIGN + 2 * capacity)?);
+    Ok([0, 1].map(|side| Ring::new(mapping.clone(), side, capacity)))
+}
+
+impl Ring {
+    fn new(mapping: Arc<Mapping>, side: usize, capacity: usize) -> Self {
+        Self {
+            start: mapping.start().wrapping_add(PAGE_ALIGN + side * capacity),
+            capacity,
+            side: mapping.start().cast::<Side>().wrapping_add(side),
+            mapping,
+        }
+    }
+
+    /// A ring in this process's own memory.
+    pub fn private(capacity: usize) -> Result<Self> {
+        Ok(Self::new(Arc::new(Mapping::private(PAGE_ALIGN + capacity)?), 0, capacity))
+    }
+
+    #[inline(always)]
+    fn side(&self) -> &Side {
+        // SAFETY: it lies in the mapping, and consists of atomics, for which any bits are valid.
+        unsafe { &*self.side }
+    }
+
+    #[inline(always)]
+    pub(super) fn signals(&self) -> &Signals {
+        &self.side().signals.0
+    }
+
+    /// The board words of the ring's writer.
+    #[inline]
+    pub fn board(&self) -> &[std::sync::atomic::AtomicU64; Board::WORDS] {
+        &self.side().board.0
+    }
+
+    #[inline(always)]
+    pub fn at(&self, offset: usize) -> *mut u8 {
+        self.start.wrapping_add(offset)
+    }
+
+    pub(super) fn discard(&self, range: std::ops::Range<usize>) {
+        let base = self.start.addr() - self.mapping.start().addr();
+        self.mapping.discard(base + range.start..base + range.end);
+    }
+}
+
+impl Memory for Ring {
+    #[inline(always)]
+    fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    #[inline(always)]
+    unsafe fn word(&self, offset: usize) -> &AtomicU64 {
+        // SAFETY: by the caller's promise the word is aligned and in the mapping.
+        unsafe { &*self.start.add(offset).cast() }
+    }
+
+    #[inline(always)]
+    fn position(&self) -> &AtomicU64 {
+        &self.side().reader_position.0
+    }
+}

@@ -1,0 +1,94 @@
+//! The frames of a TCP lane.
+//!
+//! ```text
+//! | length of the rest (32 bits) | kind (8) | message id (8) | length of a header in it (16) | rest |
+//! ```
+//!
+//! Messages carry no number. Both sides count them, and each new socket starts by saying at which
+//! count it takes up.
+
+use crate::Capabilities;
+
+pub(super) const HEADER: usize = 8;
+pub(super) const MAX_MESSAGE: usize = (64 << 10) + 64;
+pub(super) const MAX_ZERO_COPY: usize = 4 << 20;
+
+/// What the two ends tell each other. These frames are not counted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Control {
+    /// This many messages have arrived.
+    Ack = 2,
+    /// Please acknowledge now.
+    AckRequest,
+    /// The next message is the one after this many.
+    Restart,
+    Goodbye,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Frame {
+    Message {
+        id: u8,
+        len: usize,
+    },
+    /// A header, and then a payload that goes straight to its place.
+    Direct {
+        id: u8,
+        header_len: usize,
+        len: usize,
+    },
+    /// A word follows.
+    Control(Control),
+}
+
+impl Frame {
+    #[inline(always)]
+    pub fn encode(self) -> [u8; HEADER] {
+        let (len, kind, id, header_len) = match self {
+            Self::Message { id, len } => (len, 0, id, 0),
+            Self::Direct { id, header_len, len } => (header_len + len, 1, id, header_len),
+            Self::Control(control) => (size_of::<u64>(), control as u64, 0, 0),
+        };
+        (len as u64 | kind << 32 | u64::from(id) << 40 | (header_len as u64) << 48).to_le_bytes()
+    }
+
+    /// `None` unless the frame keeps to the limits.
+    #[inline(always)]
+    pub fn decode(bytes: [u8; HEADER]) -> Option<Self> {
+        let word = u64::from_le_bytes(bytes);
+        let (len, id, header_len) =
+            (word as u32 as usize, (word >> 40) as u8, (word >> 48) as usize);
+        let control = match (word >> 32) as u8 {
+            0 => return (len <= MAX_MESSAGE).then_some(Self::Message { id, len }),
+            1 if header_len <= Capabilities::MAX_ZERO_COPY_HEADER => {
+                let len = len.checked_sub(header_len).filter(|&len| len <= MAX_ZERO_COPY)?;
+                return Some(Self::Direct { id, header_len, len });
+            }
+            2 => Control::Ack,
+            3 => Control::AckRequest,
+            4 => Control::Restart,
+            5 => Control::Goodbye,
+            _ => return None,
+        };
+        (len == size_of::<u64>()).then_some(Self::Control(control))
+    }
+
+    /// The bytes after the frame's own header that must have arrived before it can be acted on.
+    #[inline(always)]
+    pub fn lead(self) -> usize {
+        match self {
+            Self::Message { len, .. } => len,
+            Self::Direct { header_len, .. } => header_len,
+            Self::Control(_) => size_of::<u64>(),
+        }
+    }
+}
+
+impl Control {
+    pub fn encode(self, value: u64) -> [u8; 2 * HEADER] {
+        let mut bytes = [0; 2 * HEADER];
+        bytes[..HEADER].copy_from_slice(&Frame::Control(self).encode());
+        bytes[HEADER..].copy_from_slice(&value.to_le_bytes());
+        bytes
+    }
+}

@@ -1,0 +1,347 @@
+//! The receiving side of TCP: which sockets are read directly, and which are left to the event set.
+//!
+//! Reading a socket finds a message sooner than asking the event set and then reading. So the few
+//! lanes that were heard from last are *hot*, and read at every progress. The event set is asked
+//! about the others, at most every few microseconds while they are quiet.
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::mem::MaybeUninit;
+use std::net::Shutdown;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use socket2::Socket;
+use ucs::event::{EventSet, Interest};
+use ucs::time::{self, Ticks};
+use ucs::{Error, Result, Status};
+
+use super::endpoint::{ActiveLanes, Shared};
+use super::frame::Control;
+use super::receiver::{Malformed, Read, Receiver};
+use super::{Endpoint, Opened};
+use crate::link::{Session, SessionId};
+use crate::{Handler, Rest, Token, contract};
+
+const MAX_HOT: usize = 2;
+const QUIET_POLL_NANOS: u64 = 3_000;
+/// How long a worker that is dropped waits for what it sent to reach its peers' hosts.
+const LINGER: Duration = Duration::from_secs(2);
+
+/// The receiving half of a lane.
+struct Inbound {
+    /// `None` from the end of one socket until the next.
+    socket: Option<Arc<Socket>>,
+    receiver: Receiver,
+    shared: Rc<Shared>,
+    heard_since_tick: bool,
+    /// What the event set reports of the socket.
+    interest: Option<Interest>,
+}
+
+impl Inbound {
+    fn watch(&mut self, events: &EventSet, interest: Option<Interest>) -> Result<()> {
+        let Some(socket) = self.socket.as_ref().filter(|_| self.interest != interest) else {
+            return Ok(());
+        };
+        match interest {
+            Some(interest) => events.watch(&**socket, interest, self.shared.session.id)?,
+            None => events.forget(&**socket),
+        }
+        self.interest = interest;
+        Ok(())
+    }
+
+    /// Like `watch`, but a failure ends the session, whose messages would otherwise go unnoticed.
+    fn must_watch(&mut self, events: &EventSet, interest: Option<Interest>) {
+        if let Err(error) = self.watch(events, interest) {
+            self.shared.session.end(error);
+        }
+    }
+
+    fn drop_socket(&mut self, events: &EventSet) -> Option<Arc<Socket>> {
+        self.must_watch(events, None);
+        self.socket.take()
+    }
+
+    /// Reads and delivers once, and returns whether there was anything.
+    #[inline]
+    fn poll<H: Handler>(&mut self, common: &mut Common, handler: &mut H) -> bool {
+        let Some(socket) = &self.socket else { return false };
+        let receiver = &mut self.receiver;
+        let read = if receiver.paused {
+            Read::Bytes
+        } else {
+            receiver.read(socket.as_raw_fd(), &mut common.spare, handler)
+        };
+        let outcome = if read == Read::Bytes { receiver.deliver(handler) } else { Ok(()) };
+        receiver.return_buffer(&mut common.spare);
+        if read == Read::Nothing {
+            return false;
+        }
+        self.heard_since_tick = true;
+        match outcome.and_then(|()| self.exchange_acks(&common.active)) {
+            Ok(()) if read == Read::Bytes && !self.receiver.goodbye => {}
+            outcome => self.finish(&common.events, outcome.is_err()),
+        }
+        true
+    }
+
+    #[inline]
+    fn exchange_acks(&mut self, active: &ActiveLanes) -> Result<(), Malformed> {
+        if let Some(count) = self.receiver.take_ack() {
+            self.shared.with(|sender| sender.control(Control::Ack, count));
+            self.shared.activate(active);
+        }
+        match self.receiver.peer_has.take() {
+            Some(count) if !self.shared.with(|s| s.is_closed() || s.log.acknowledge(count)) => {
+                Err(Malformed)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    #[cold]
+    fn finish(&mut self, events: &EventSet, malformed: bool) {
+        self.receiver.paused = false;
+        let (socket, session) = (self.drop_socket(events), &self.shared.session);
+        if malformed {
+            self.receiver.goodbye = false;
+            session.end(Error::new(
+                Status::IoError,
+                format!("{} sent a malformed frame", session.peer),
+            ));
+        } else if self.receiver.goodbye {
+            session.end(Status::ConnectionReset.into());
+        } else if let Some(socket) = socket {
+            // The service thread sees this, and finds out whether the peer still lives.
+            let _ = socket.shutdown(Shutdown::Both);
+        }
+    }
+}
+
+struct Common {
+    events: EventSet,
+    active: ActiveLanes,
+    spare: Vec<u8>,
+}
+
+pub(crate) struct Interface {
+    /// Those past `MAX_HOT` are here only until their buffers hold no whole frame.
+    hot: Vec<Inbound>,
+    quiet: HashMap<SessionId, Inbound>,
+    common: Common,
+    last_quiet_poll: Ticks,
+    quiet_poll_interval: u64,
+    wakeup: bool,
+    window: usize,
+}
+
+impl Interface {
+    pub(super) fn new(wakeup: bool, window: usize) -> Result<Self> {
+        Ok(Self {
+            hot: Vec::new(),
+            quiet: HashMap::new(),
+            common: Common { events: EventSet::new()?, active: Rc::default(), spare: Vec::new() },
+            last_quiet_poll: Ticks::default(),
+            quiet_poll_interval: time::roughly(QUIET_POLL_NANOS),
+            wakeup,
+            window,
+        })
+    }
+
+    pub fn adopt(&mut self, opened: Opened, session: &Session) -> Result<Endpoint> {
+        let sender = RefCell::new(opened.sender);
+        let shared = Rc::new(Shared { sender, active: Cell::new(false), session: session.clone() });
+        let mut inbound = Inbound {
+            socket: Some(opened.socket),
+            receiver: Receiver::default(),
+            shared: shared.clone(),
+            heard_since_tick: false,
+            interest: None,
+        };
+        inbound.watch(&self.common.events, Some(Interest::Read))?;
+        self.quiet.insert(session.id, inbound);
+        self.last_quiet_poll = Ticks::default();
+        Ok(Endpoint {
+            shared,
+            active_lanes: self.common.active.clone(),
+            capabilities: opened.capabilities,
+            window: self.window,
+            refused_at: None,
+            flushing: 0,
+            end_at_trim: 0,
+        })
+    }
+
+    pub fn name(&mut self, session: SessionId, token: Token) {
+        self.quiet.entry(session).and_modify(|inbound| inbound.receiver.token = token);
+    }
+
+    pub fn relink(&mut self, session: SessionId, socket: Arc<Socket>) {
+        let Some(mut inbound) = self.take(session) else { return };
+        inbound.drop_socket(&self.common.events);
+        inbound.socket = Some(socket);
+        inbound.receiver.restart();
+        inbound.must_watch(&self.common.events, Some(Interest::Read));
+        inbound.shared.activate(&self.common.active);
+        self.quiet.insert(session, inbound);
+    }
+
+    /// Waits, for a bounded time, until the peers' hosts have all that was sent.
+    pub fn linger(&mut self) {
+        let start = Instant::now();
+        let mut lanes: Vec<_> = self.hot.iter().chain(self.quiet.values()).collect();
+        loop {
+            lanes.retain(|lane| {
+                lane.shared.with(|sender| {
+                    sender.write();
+                    let has_ended =
+                        sender.socket.as_ref().is_none_or(|socket| socket.peer_addr().is_err());
+                    !has_ended && !sender.is_delivered()
+                })
+            });
+            if lanes.is_empty() || start.elapsed() > LINGER {
+                break;
+            }
+            std::thread::sleep(Duration::from_micros(200));
+        }
+        for lane in lanes {
+            let peer = lane.shared.session.peer;
+            ucs::warn!(
+                "messages to {peer} may be lost: close or flush its endpoint before the worker is dropped"
+            );
+        }
+    }
+
+    fn take(&mut self, session: SessionId) -> Option<Inbound> {
+        let hot = self.hot.iter().position(|inbound| inbound.shared.session.id == session);
+        hot.map(|index| self.hot.remove(index)).or_else(|| self.quiet.remove(&session))
+    }
+
+    fn cool(&mut self, from: usize, selected: impl Fn(&mut Inbound) -> bool) {
+        for mut inbound in
+            self.hot.extract_if(from.., |lane| !lane.receiver.paused && selected(lane))
+        {
+            inbound.must_watch(&self.common.events, Some(Interest::Read));
+            self.quiet.insert(inbound.shared.session.id, inbound);
+        }
+    }
+
+    /// Writes for the lanes that have sent, which ends their bursts. Returns how many moved on.
+    #[inline]
+    fn write_backlogs(&mut self) -> usize {
+        let mut events = 0;
+        self.common.active.borrow_mut().retain(|shared| {
+            let has_backlog = shared.with(|sender| {
+                let before = sender.log.cursor;
+                let has_backlog = !sender.write();
+                events += usize::from(sender.log.cursor != before);
+                has_backlog
+            });
+            shared.active.set(has_backlog);
+            has_backlog
+        });
+        events
+    }
+
+    #[inline(never)]
+    fn serve<H: Handler>(&mut self, handler: &mut H) -> usize {
+        let mut events = self.write_backlogs();
+        for inbound in &mut self.hot {
+            events += usize::from(inbound.poll(&mut self.common, handler));
+        }
+        if self.hot.len() > MAX_HOT {
+            self.cool(MAX_HOT, |_| true);
+        }
+        if !self.quiet.is_empty() {
+            let now = Ticks::now();
+            if now - self.last_quiet_poll >= self.quiet_poll_interval || now < self.last_quiet_poll
+            {
+                let found = self.poll_quiet(handler);
+                self.last_quiet_poll = if found > 0 { Ticks::default() } else { now };
+                events += found;
+            }
+        }
+        if events > 0 {
+            self.write_backlogs();
+        }
+        events
+    }
+
+    fn poll_quiet<H: Handler>(&mut self, handler: &mut H) -> usize {
+        let mut events = 0;
+        for event in self.common.events.wait(Some(Duration::ZERO)).into_iter().flatten() {
+            let Some(inbound) = self.quiet.get_mut(&event.token) else { continue };
+            let found = inbound.poll(&mut self.common, handler);
+            events += usize::from(found);
+            let has_room = self.hot.len() < MAX_HOT;
+            // Out of the event set, a socket spares the kernel a callback for each packet.
+            let interest = (self.wakeup || !found || !has_room).then_some(Interest::Read);
+            inbound.must_watch(&self.common.events, interest);
+            if found && (has_room || inbound.receiver.paused) {
+                self.hot.extend(self.quiet.remove(&event.token));
+            }
+        }
+        events
+    }
+}
+
+impl contract::Interface for Interface {
+    #[inline(always)]
+    fn progress<H: Handler>(&mut self, handler: &mut H) -> usize {
+        if self.hot.is_empty() && self.quiet.is_empty() { 0 } else { self.serve(handler) }
+    }
+
+    fn tick(&mut self) {
+        self.cool(0, |inbound| !std::mem::take(&mut inbound.heard_since_tick));
+    }
+
+    fn arm(&mut self) -> Rest {
+        if self.hot.iter().any(|inbound| inbound.receiver.paused) || self.write_backlogs() > 0 {
+            return Rest::No;
+        }
+        self.last_quiet_poll = Ticks::default();
+        let events = &self.common.events;
+        let interest = |lane: &Inbound| {
+            Some(if lane.shared.active.get() { Interest::ReadWrite } else { Interest::Read })
+        };
+        self.hot.iter_mut().for_each(|inbound| inbound.must_watch(events, interest(inbound)));
+        for shared in self.common.active.borrow().iter() {
+            self.quiet
+                .entry(shared.session.id)
+                .and_modify(|inbound| inbound.must_watch(events, interest(inbound)));
+        }
+        Rest::Yes
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.common.events.as_fd())
+    }
+
+    fn drain<H: Handler>(&mut self, session: SessionId, handler: &mut H) -> bool {
+        let Some(mut inbound) = self.take(session) else { return false };
+        // After this, reads end with what has arrived, even if the peer goes on sending.
+        inbound.socket.iter().for_each(|socket| _ = socket.shutdown(Shutdown::Both));
+        while inbound.poll(&mut self.common, handler) {}
+        let goodbye = inbound.receiver.goodbye;
+        self.quiet.insert(session, inbound);
+        goodbye
+    }
+
+    fn close(&mut self, session: SessionId) {
+        let Some(mut inbound) = self.take(session) else { return };
+        inbound.shared.with(|sender| {
+            sender.control(Control::Goodbye, 0);
+            sender.write();
+            sender.close();
+        });
+        self.common.active.borrow_mut().retain(|shared| !Rc::ptr_eq(shared, &inbound.shared));
+        if let Some(socket) = inbound.drop_socket(&self.common.events) {
+            // Closing a socket with unread bytes resets it, which could overtake the goodbye.
+            let _ = socket.recv(&mut [MaybeUninit::uninit(); 4096]);
+        }
+    }
+}

@@ -1,0 +1,222 @@
+//! What a lane has sent and the peer has not acknowledged, kept so that it can be sent again.
+//!
+//! The log is also the send buffer: a message is packed into it and written from there, so keeping
+//! it costs no copy. It is a queue of segments, each of whole frames, which are released whole.
+//!
+//! ```text
+//! released | written, not acknowledged | backlog |
+//!          ^ start                     ^ cursor  ^ end        (positions count bytes)
+//! ```
+
+use std::collections::VecDeque;
+
+const FIRST_SEGMENT: usize = 2 << 10;
+const LARGEST_SEGMENT: usize = 128 << 10;
+
+struct Segment {
+    bytes: Vec<u8>,
+    /// The user's memory that ends the last frame.
+    borrowed: Option<*const [u8]>,
+    /// Nothing more may be appended.
+    sealed: bool,
+    /// The messages in this and all earlier segments.
+    messages: u64,
+}
+
+impl Segment {
+    fn parts(&self) -> impl Iterator<Item = *const [u8]> {
+        [Some(std::ptr::from_ref(&*self.bytes)), self.borrowed].into_iter().flatten()
+    }
+
+    fn len(&self) -> u64 {
+        (self.bytes.len() + self.borrowed.map_or(0, |borrowed| borrowed.len())) as u64
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Log {
+    segments: VecDeque<Segment>,
+    spare: Vec<Vec<u8>>,
+    /// The segment that the cursor is in or at the end of, with the position of its start.
+    current: (usize, u64),
+    next_capacity: usize,
+    /// The copied bytes in all segments.
+    retained: usize,
+    pub start: u64,
+    pub cursor: u64,
+    pub end: u64,
+    /// The furthest that the cursor has been.
+    pub written: u64,
+    pub messages: u64,
+    pub acknowledged: u64,
+    /// The messages before `start`.
+    released_messages: u64,
+}
+
+// SAFETY: the borrowed memory is only read, and its owner keeps it until the log lets go of it.
+unsafe impl Send for Log {}
+
+impl Log {
+    #[inline(always)]
+    pub fn backlog(&self) -> usize {
+        (self.end - self.cursor) as usize
+    }
+
+    #[inline(always)]
+    pub fn retained(&self) -> usize {
+        self.retained
+    }
+
+    /// Appends a frame of up to `capacity` bytes, which `write` fills and measures.
+    ///
+    /// # Safety
+    /// `write` initialises as many bytes as it returns, which are at most `capacity`.
+    #[inline(always)]
+    pub unsafe fn append(
+        &mut self,
+        capacity: usize,
+        is_message: bool,
+        write: impl FnOnce(*mut u8) -> usize,
+    ) {
+        let fits =
+            |last: &Segment| !last.sealed && last.bytes.capacity() - last.bytes.len() >= capacity;
+        if !self.segments.back().is_some_and(fits) {
+            self.open_segment(capacity);
+        }
+        let Some(last) = self.segments.back_mut() else { return };
+        let len = write(last.bytes.spare_capacity_mut().as_mut_ptr().cast());
+        // SAFETY: the caller's promise.
+        unsafe { last.bytes.set_len(last.bytes.len() + len) };
+        self.messages += u64::from(is_message);
+        last.messages = self.messages;
+        self.retained += len;
+        self.end += len as u64;
+    }
+
+    pub fn append_bytes(&mut self, parts: &[&[u8]], is_message: bool) {
+        let len = parts.iter().map(|part| part.len()).sum();
+        let copy = |mut target: *mut u8| {
+            for part in parts {
+                // SAFETY: the target has room for all the parts.
+                unsafe {
+                    target.copy_from_nonoverlapping(part.as_ptr(), part.len());
+                    target = target.add(part.len());
+                }
+            }
+            len
+        };
+        // SAFETY: `copy` writes exactly `len` bytes.
+        unsafe { self.append(len, is_message, copy) };
+    }
+
+    /// Ends the last frame with memory that is not copied.
+    ///
+    /// # Safety
+    /// The memory stays readable until `start` has passed it, or until `detach`.
+    pub unsafe fn borrow(&mut self, payload: *const [u8]) {
+        let Some(last) = self.segments.back_mut() else { return };
+        (last.borrowed, last.sealed) = (Some(payload), true);
+        self.end += payload.len() as u64;
+    }
+
+    #[cold]
+    fn open_segment(&mut self, capacity: usize) {
+        // Segments grow when they fill up, and not when a borrowed payload has sealed them.
+        if self.segments.back().is_some_and(|last| !last.sealed) {
+            self.next_capacity = (2 * self.next_capacity).clamp(FIRST_SEGMENT, LARGEST_SEGMENT);
+        }
+        let mut bytes = self.spare.pop().unwrap_or_default();
+        bytes
+            .reserve_exact(capacity.max(self.next_capacity).max(FIRST_SEGMENT).next_power_of_two());
+        self.segments.push_back(Segment {
+            bytes,
+            borrowed: None,
+            sealed: false,
+            messages: self.messages,
+        });
+    }
+
+    /// The backlog, in order.
+    #[inline]
+    pub fn unwritten(&self) -> impl Iterator<Item = *const [u8]> {
+        let mut skip = (self.cursor - self.current.1) as usize;
+        self.segments.range(self.current.0..).flat_map(Segment::parts).filter_map(move |part| {
+            let skipped = skip.min(part.len());
+            skip -= skipped;
+            let rest = std::ptr::slice_from_raw_parts(
+                part.cast::<u8>().wrapping_add(skipped),
+                part.len() - skipped,
+            );
+            (!rest.is_empty()).then_some(rest)
+        })
+    }
+
+    /// Counts bytes of the backlog as written.
+    #[inline]
+    pub fn advance(&mut self, len: usize) {
+        self.cursor += len as u64;
+        self.written = self.written.max(self.cursor);
+        while self.current.0 + 1 < self.segments.len() {
+            let end = self.current.1 + self.segments[self.current.0].len();
+            if end > self.cursor {
+                break;
+            }
+            self.current = (self.current.0 + 1, end);
+        }
+        self.release();
+    }
+
+    /// Returns false if the peer claims more than was sent.
+    pub fn acknowledge(&mut self, messages: u64) -> bool {
+        if messages > self.messages {
+            return false;
+        }
+        self.acknowledged = self.acknowledged.max(messages);
+        self.release();
+        true
+    }
+
+    /// A segment must be behind the cursor too, since a replay may be in the middle of it.
+    #[inline]
+    fn release(&mut self) {
+        while let Some(first) = self.segments.front()
+            && first.messages <= self.acknowledged
+            && self.start + first.len() <= self.cursor
+        {
+            self.start += first.len();
+            self.retained -= first.bytes.len();
+            self.released_messages = first.messages;
+            self.current = self
+                .current
+                .0
+                .checked_sub(1)
+                .map_or((0, self.start), |index| (index, self.current.1));
+            let Some(Segment { mut bytes, .. }) = self.segments.pop_front() else { break };
+            bytes.clear();
+            self.spare.push(bytes);
+        }
+    }
+
+    /// Makes all that is kept the backlog again, and returns the number of messages before it.
+    pub fn rewind(&mut self) -> u64 {
+        (self.cursor, self.current) = (self.start, (0, self.start));
+        self.released_messages
+    }
+
+    /// Replaces the user's memory by copies.
+    pub fn detach(&mut self) {
+        for segment in &mut self.segments {
+            let Some(borrowed) = segment.borrowed.take() else { continue };
+            // SAFETY: the memory is readable until now, by the promise given to `borrow`.
+            segment.bytes.extend_from_slice(unsafe { &*borrowed });
+            self.retained += borrowed.len();
+        }
+    }
+
+    /// Frees the memory that holds nothing.
+    pub fn shrink(&mut self) {
+        (self.spare, self.next_capacity) = (Vec::new(), 0);
+        self.segments.shrink_to_fit();
+        self.segments.iter_mut().for_each(|segment| segment.bytes.shrink_to_fit());
+    }
+}

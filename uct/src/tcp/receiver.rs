@@ -1,0 +1,209 @@
+//! Turning a lane's bytes back into messages: counting them, skipping those that a replay repeats,
+//! and reading large payloads straight into their places.
+
+use std::mem::MaybeUninit;
+use std::os::fd::RawFd;
+
+use nix::errno::Errno;
+use smallvec::SmallVec;
+
+use super::frame::{Control, Frame, HEADER, MAX_MESSAGE};
+use crate::{Capabilities, Flow, Handler, Payload, Token};
+
+const BUFFER: usize = 256 << 10;
+/// What is read when nothing says that more small frames are coming. Whatever of a large payload
+/// lands in the buffer has to be copied once more.
+const CAUTIOUS_READ: usize = 16 << 10;
+/// What is read after a large payload: enough for the frames that announce the next one.
+const READ_AFTER_DIRECT: usize = 1 << 10;
+/// The bytes after which an acknowledgement is due.
+const ACK_BATCH: usize = 128 << 10;
+
+const _: () = assert!(2 * (HEADER + MAX_MESSAGE) <= BUFFER);
+
+/// The peer broke the framing.
+pub(super) struct Malformed;
+
+/// The result of one read.
+#[derive(PartialEq, Eq)]
+pub(super) enum Read {
+    Bytes,
+    Nothing,
+    End,
+}
+
+/// A zero-copy message that is arriving.
+struct Direct {
+    id: u8,
+    header: SmallVec<[u8; Capabilities::MAX_ZERO_COPY_HEADER]>,
+    len: usize,
+    arrived: usize,
+}
+
+#[derive(Default)]
+pub(super) struct Receiver {
+    pub token: Token,
+    /// Borrowed from the interface while it holds anything.
+    buffer: Vec<u8>,
+    /// What of the buffer has been dealt with.
+    consumed: usize,
+    direct: Option<Direct>,
+    /// The last read took all that it asked for.
+    streaming: bool,
+    /// The handler paused, so the buffer may hold whole frames.
+    pub paused: bool,
+    pub messages: u64,
+    /// The messages still to come that were delivered from an earlier socket.
+    repeats: u64,
+    unacknowledged_bytes: usize,
+    /// The peer's last acknowledgement, until it is passed on.
+    pub peer_has: Option<u64>,
+    pub goodbye: bool,
+}
+
+impl Receiver {
+    /// Forgets the bytes of the old socket. The peer sends again whatever they were part of.
+    pub fn restart(&mut self) {
+        self.buffer.clear();
+        (self.consumed, self.direct, self.paused) = (0, None, false);
+        // The last acknowledgement may have been lost, and the peer may be waiting for it.
+        self.request_ack();
+    }
+
+    fn request_ack(&mut self) {
+        self.unacknowledged_bytes = ACK_BATCH;
+    }
+
+    /// The count to acknowledge, if that is due.
+    #[inline]
+    pub fn take_ack(&mut self) -> Option<u64> {
+        (self.unacknowledged_bytes >= ACK_BATCH).then(|| {
+            self.unacknowledged_bytes = 0;
+            self.messages
+        })
+    }
+
+    /// Where the rest of the zero-copy payload goes, unless it is to be dropped.
+    fn place<'a, H: Handler>(&self, handler: &'a mut H) -> Option<&'a mut [MaybeUninit<u8>]> {
+        let Direct { id, header, len, arrived } =
+            self.direct.as_ref().filter(|_| self.repeats == 0)?;
+        handler.place(self.token, *id, header.as_slice().into(), *len)?.get_mut(*arrived..*len)
+    }
+
+    /// Reads once. The buffer holds no whole frame.
+    #[inline]
+    pub fn read<H: Handler>(&mut self, fd: RawFd, spare: &mut Vec<u8>, handler: &mut H) -> Read {
+        if self.buffer.capacity() == 0 {
+            self.buffer = std::mem::take(spare);
+            self.buffer.reserve_exact(BUFFER);
+        } else if self.consumed > BUFFER - HEADER - MAX_MESSAGE {
+            self.buffer.drain(..std::mem::take(&mut self.consumed));
+        }
+        let place = self.place(handler);
+        let limit = match (&place, self.streaming || self.direct.is_some()) {
+            (Some(_), _) => READ_AFTER_DIRECT,
+            (None, true) => BUFFER,
+            (None, false) => CAUTIOUS_READ,
+        };
+        let part = |memory: &mut [MaybeUninit<u8>], limit: usize| libc::iovec {
+            iov_base: memory.as_mut_ptr().cast(),
+            iov_len: memory.len().min(limit),
+        };
+        let parts = [
+            part(place.unwrap_or_default(), usize::MAX),
+            part(self.buffer.spare_capacity_mut(), limit),
+        ];
+        let [direct_len, buffer_len] = parts.map(|part| part.iov_len);
+        // SAFETY: both parts are borrowed exclusively, and nothing has used them since.
+        match unsafe { super::syscalls::receive(fd, &parts[usize::from(direct_len == 0)..]) } {
+            Ok(0) => Read::End,
+            Ok(len) => {
+                let (placed, buffered) = (len.min(direct_len), len.saturating_sub(direct_len));
+                self.direct.iter_mut().for_each(|direct| direct.arrived += placed);
+                self.streaming = direct_len == 0 && buffered == buffer_len;
+                // SAFETY: the kernel has written that many bytes of the spare capacity.
+                unsafe { self.buffer.set_len(self.buffer.len() + buffered) };
+                Read::Bytes
+            }
+            Err(Errno::EAGAIN | Errno::EINTR) => Read::Nothing,
+            Err(_) => Read::End,
+        }
+    }
+
+    /// Gives the buffer back if it holds nothing, so that an idle lane has none.
+    #[inline]
+    pub fn return_buffer(&mut self, spare: &mut Vec<u8>) {
+        if self.consumed == self.buffer.len() && self.buffer.capacity() > 0 {
+            self.buffer.clear();
+            (*spare, self.consumed) = (std::mem::take(&mut self.buffer), 0);
+        }
+    }
+
+    /// Delivers the whole frames that were read.
+    #[inline]
+    pub fn deliver<H: Handler>(&mut self, handler: &mut H) -> Result<(), Malformed> {
+        self.paused = false;
+        while !self.paused && (self.direct.is_none() || self.continue_direct(handler)) {
+            let Some((header, rest)) = self.buffer[self.consumed..].split_first_chunk() else {
+                break;
+            };
+            let frame = Frame::decode(*header).ok_or(Malformed)?;
+            let Some(lead) = rest.get(..frame.lead()) else { break };
+            self.consumed += HEADER + lead.len();
+            match frame {
+                Frame::Message { .. } if self.repeats > 0 => self.repeats -= 1,
+                Frame::Message { id, len } => {
+                    self.messages += 1;
+                    self.unacknowledged_bytes += HEADER + len;
+                    self.paused = handler.message(self.token, id, lead.into()) == Flow::Pause
+                        && self.consumed < self.buffer.len();
+                }
+                Frame::Direct { id, len, .. } => {
+                    self.direct = Some(Direct { id, header: lead.into(), len, arrived: 0 });
+                }
+                Frame::Control(control) => {
+                    let value = Payload::from(lead).take_word().ok_or(Malformed)?;
+                    self.obey(control, value)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn obey(&mut self, control: Control, value: u64) -> Result<(), Malformed> {
+        match control {
+            Control::Ack => self.peer_has = self.peer_has.max(Some(value)),
+            Control::AckRequest => self.request_ack(),
+            Control::Restart => self.repeats = self.messages.checked_sub(value).ok_or(Malformed)?,
+            Control::Goodbye => self.goodbye = true,
+        }
+        Ok(())
+    }
+
+    /// Moves what the buffer holds of the zero-copy payload to its place. Returns whether that was
+    /// the end of it.
+    fn continue_direct<H: Handler>(&mut self, handler: &mut H) -> bool {
+        let Some(Direct { len, arrived, .. }) = self.direct else { return true };
+        let bytes = &self.buffer[self.consumed..];
+        let bytes = &bytes[..bytes.len().min(len - arrived)];
+        if !bytes.is_empty()
+            && let Some(place) = self.place(handler)
+        {
+            place[..bytes.len()].write_copy_of_slice(bytes);
+        }
+        let arrived = arrived + bytes.len();
+        self.consumed += bytes.len();
+        self.direct.iter_mut().for_each(|direct| direct.arrived = arrived);
+        let Some(Direct { id, header, .. }) = self.direct.take_if(|_| arrived == len) else {
+            return false;
+        };
+        self.request_ack();
+        if self.repeats > 0 {
+            self.repeats -= 1;
+        } else {
+            self.messages += 1;
+            handler.placed(self.token, id, header.as_slice().into(), len);
+        }
+        true
+    }
+}

@@ -1,0 +1,129 @@
+//! A lane's log with the socket that it is written to.
+//!
+//! The worker owns it, behind a biased lock. The service thread visits to move it to a new socket and
+//! to write a backlog, so that what was reported sent arrives while the application computes.
+
+use std::mem::MaybeUninit;
+use std::net::Shutdown;
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+
+use nix::errno::Errno;
+use socket2::Socket;
+use ucs::sync::Visitor;
+use ucs::{Error, Result, Status};
+
+use super::frame::Control;
+use super::log::Log;
+use crate::link::Repair;
+
+const MAX_PARTS: usize = 32;
+
+pub(super) struct Sender {
+    pub log: Log,
+    /// `None` from a failure until the repair.
+    pub socket: Option<Arc<Socket>>,
+    /// The end of the log at the last try to write.
+    pub tried: u64,
+    pub replayed: u64,
+    closed: bool,
+}
+
+impl Sender {
+    pub fn new(socket: Arc<Socket>) -> Self {
+        Self { log: Log::default(), socket: Some(socket), tried: 0, replayed: 0, closed: false }
+    }
+
+    pub fn control(&mut self, control: Control, value: u64) {
+        if !self.closed {
+            self.log.append_bytes(&[&control.encode(value)], false);
+        }
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.closed
+    }
+
+    /// Writes as much of the backlog as the socket takes, and returns whether that was all.
+    pub fn write(&mut self) -> bool {
+        self.tried = self.log.end;
+        while self.log.backlog() > 0 {
+            let Some(socket) = &self.socket else { return false };
+            let mut parts = [const { MaybeUninit::<libc::iovec>::uninit() }; MAX_PARTS];
+            let (mut count, mut len) = (0, 0);
+            for (place, part) in parts.iter_mut().zip(self.log.unwritten()) {
+                place.write(libc::iovec { iov_base: part.cast_mut().cast(), iov_len: part.len() });
+                (count, len) = (count + 1, len + part.len());
+            }
+            // SAFETY: `count` parts are initialised, and each is memory that the log holds.
+            match unsafe {
+                super::syscalls::send(socket.as_raw_fd(), parts[..count].assume_init_ref())
+            } {
+                Ok(sent) => {
+                    self.log.advance(sent);
+                    if sent < len {
+                        return false;
+                    }
+                }
+                Err(Errno::EINTR) => {}
+                Err(Errno::EAGAIN) => return false,
+                Err(cause) => self.fail(cause),
+            }
+        }
+        true
+    }
+
+    #[cold]
+    fn fail(&mut self, cause: Errno) {
+        ucs::debug!("cannot write to a peer: {cause}");
+        let Some(socket) = self.socket.take() else { return };
+        // This makes sure that the service thread hears of it.
+        let _ = socket.shutdown(Shutdown::Both);
+        if cause == Errno::EFAULT {
+            // Sending it again would fail again. Without its log, the lane cannot be repaired.
+            ucs::error!("cannot send: the buffer is not readable memory");
+            self.close();
+        }
+    }
+
+    /// Whether the peer's host has everything that was sent.
+    pub fn is_delivered(&self) -> bool {
+        let on_its_way = |socket: &Arc<Socket>| {
+            let mut bytes: libc::c_int = 0;
+            // SAFETY: the request writes one int.
+            unsafe {
+                libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) != 0 || bytes != 0
+            }
+        };
+        !self.closed
+            && (self.log.acknowledged == self.log.messages
+                || self.log.backlog() == 0
+                    && self.socket.as_ref().is_some_and(|socket| !on_its_way(socket)))
+    }
+
+    /// Lets go of the socket and of all the user's memory.
+    pub fn close(&mut self) {
+        (self.log, self.socket, self.tried, self.closed) = (Log::default(), None, 0, true);
+    }
+}
+
+impl Repair for Visitor<Sender> {
+    fn resume(&mut self, socket: Arc<Socket>) -> Result<()> {
+        let closed = || Error::new(Status::ConnectionReset, "the connection is closed");
+        let mut sender = self.lock().filter(|sender| !sender.closed).ok_or_else(closed)?;
+        let before = sender.log.rewind();
+        sender.socket = None;
+        // A new socket always has room for this.
+        let restart = Control::Restart.encode(before);
+        if socket.send_with_flags(&restart, libc::MSG_NOSIGNAL).ok() != Some(restart.len()) {
+            return Err(closed());
+        }
+        sender.replayed += sender.log.messages - before;
+        sender.socket = Some(socket);
+        Ok(())
+    }
+
+    fn push(&mut self) -> bool {
+        self.lock().is_some_and(|mut sender| !sender.write() && sender.socket.is_some())
+    }
+}

@@ -1,0 +1,59 @@
+//! The system calls of the data path. They are made directly, because the C library's wrappers are
+//! cancellation points, which costs two locked instructions each in a process with threads.
+
+use std::os::fd::RawFd;
+
+use nix::errno::Errno;
+
+fn header(parts: &[libc::iovec]) -> libc::msghdr {
+    // SAFETY: zeros are a valid header.
+    let mut header: libc::msghdr = unsafe { std::mem::zeroed() };
+    (header.msg_iov, header.msg_iovlen) = (parts.as_ptr().cast_mut(), parts.len() as _);
+    header
+}
+
+/// # Safety
+/// The parts may be read.
+#[inline]
+pub(super) unsafe fn send(fd: RawFd, parts: &[libc::iovec]) -> nix::Result<usize> {
+    let flags = libc::MSG_NOSIGNAL | libc::MSG_DONTWAIT;
+    // SAFETY: the caller's promise.
+    let sent = unsafe {
+        match parts {
+            [part] => libc::syscall(
+                libc::SYS_sendto,
+                fd,
+                part.iov_base,
+                part.iov_len,
+                flags,
+                0usize,
+                0usize,
+            ),
+            _ => libc::syscall(libc::SYS_sendmsg, fd, &header(parts), flags),
+        }
+    };
+    Errno::result(sent).map(|sent| sent as usize)
+}
+
+/// # Safety
+/// The parts may be written.
+#[inline]
+pub(super) unsafe fn receive(fd: RawFd, parts: &[libc::iovec]) -> nix::Result<usize> {
+    let flags = libc::MSG_DONTWAIT;
+    // SAFETY: the caller's promise.
+    let received = unsafe {
+        match parts {
+            [part] => libc::syscall(
+                libc::SYS_recvfrom,
+                fd,
+                part.iov_base,
+                part.iov_len,
+                flags,
+                0usize,
+                0usize,
+            ),
+            _ => libc::syscall(libc::SYS_recvmsg, fd, &mut header(parts), flags),
+        }
+    };
+    Errno::result(received).map(|received| received as usize)
+}

@@ -1,0 +1,340 @@
+//! The list of transports. A new one is added here and in a folder of its own.
+//!
+//! Lanes and interfaces are dispatched by `match` and by field, so the data path has no indirect call.
+
+use std::fmt;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+
+use ucs::config::{Config, Group, Table};
+use ucs::{Result, Status};
+
+use crate::contract::{Domain, Interface};
+use crate::link::{self, Repair, SessionId};
+use crate::{
+    Atomic, Board, Capabilities, Endpoint, Handler, Pace, Posted, Reach, RemoteKey, Rest, Slot,
+    Ticket, Token, cma, loopback, selection, shm, tcp,
+};
+
+/// The settings of all transports, for [`Config::load`].
+pub const SETTINGS: &[&Table] = &[
+    selection::Settings::TABLE,
+    link::Settings::TABLE,
+    shm::Settings::TABLE,
+    tcp::Settings::TABLE,
+];
+
+pub(crate) struct Transport {
+    pub name: &'static str,
+    /// Other names in `UCX_TLS` that select it.
+    pub aliases: &'static [&'static str],
+    pub reach: Reach,
+    pub open: fn(&Config, &link::Network) -> Result<Arc<dyn Domain>>,
+}
+
+/// A transport's place in this table is its number in addresses and handshakes.
+pub(crate) const TRANSPORTS: &[Transport] = &[
+    Transport { name: "self", aliases: &[], reach: Reach::Worker, open: loopback::open },
+    Transport {
+        name: "shm",
+        aliases: &["sm", "mm", "posix", "sysv"],
+        reach: Reach::Host,
+        open: shm::open,
+    },
+    Transport { name: "cma", aliases: &["sm", "shm"], reach: Reach::Host, open: cma::open },
+    Transport { name: "tcp", aliases: &[], reach: Reach::Network, open: tcp::open },
+];
+
+/// Some of [`TRANSPORTS`], as a bit for each.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct TransportSet(pub u8);
+
+impl TransportSet {
+    pub fn contains(self, number: u8) -> bool {
+        self.0.checked_shr(number.into()).is_some_and(|bits| bits & 1 != 0)
+    }
+
+    pub fn common(self, other: Self) -> Self {
+        Self(self.0 & other.0)
+    }
+
+    pub fn reaches(self, reach: Reach) -> bool {
+        self.members().any(|(_, transport)| transport.reach == reach)
+    }
+
+    pub fn on_network(self) -> Self {
+        self.members()
+            .filter(|(_, t)| t.reach == Reach::Network)
+            .map(|(number, _)| number)
+            .collect()
+    }
+
+    fn members(self) -> impl Iterator<Item = (u8, &'static Transport)> {
+        (0..).zip(TRANSPORTS).filter(move |&(number, _)| self.contains(number))
+    }
+}
+
+impl FromIterator<u8> for TransportSet {
+    fn from_iter<I: IntoIterator<Item = u8>>(numbers: I) -> Self {
+        Self(numbers.into_iter().fold(0, |bits, number| bits | 1 << number))
+    }
+}
+
+impl fmt::Display for TransportSet {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let names: Vec<_> = self.members().map(|(_, transport)| transport.name).collect();
+        f.write_str(&if names.is_empty() { "none".into() } else { names.join(",") })
+    }
+}
+
+/// A lane that the service thread has agreed on, on its way to the worker.
+pub(crate) enum Opened {
+    Shm(shm::Opened),
+    Cma(cma::Endpoint),
+    Tcp(tcp::Opened),
+}
+
+impl Opened {
+    pub fn carries_messages(&self) -> bool {
+        !matches!(self, Self::Cma(_))
+    }
+
+    /// The means to move the lane to a new link, if it depends on its link and can be moved.
+    pub fn take_repair(&mut self) -> Option<Box<dyn Repair>> {
+        match self {
+            Self::Tcp(opened) => opened.take_repair(),
+            Self::Shm(_) | Self::Cma(_) => None,
+        }
+    }
+}
+
+/// The interfaces of one worker.
+#[derive(Default)]
+pub(crate) struct Interfaces {
+    pub loopback: Option<loopback::Interface>,
+    pub shm: Option<shm::Interface>,
+    pub tcp: Option<tcp::Interface>,
+}
+
+/// Runs a block for each interface that is open.
+macro_rules! each {
+    ($interfaces:expr, $name:ident => $body:expr) => {
+        if let Some($name) = &mut $interfaces.shm {
+            $body;
+        }
+        if let Some($name) = &mut $interfaces.tcp {
+            $body;
+        }
+        if let Some($name) = &mut $interfaces.loopback {
+            $body;
+        }
+    };
+}
+
+impl Interfaces {
+    /// Gives the receiving half of a lane to its interface, and returns the sending half.
+    pub fn adopt(&mut self, opened: Opened, session: &link::Session) -> Result<Lane> {
+        Ok(Lane(match (opened, &mut self.shm, &mut self.tcp) {
+            (Opened::Shm(opened), Some(shm), _) => Kind::Shm(shm.adopt(opened, session)?),
+            (Opened::Tcp(opened), _, Some(tcp)) => Kind::Tcp(tcp.adopt(opened, session)?),
+            (Opened::Cma(endpoint), ..) => Kind::Cma(endpoint),
+            _ => return Err(Status::Unreachable.into()),
+        }))
+    }
+
+    /// The lane from the worker to itself, if that transport is open.
+    pub fn adopt_loopback(&mut self, session: &link::Session) -> Option<Result<Lane>> {
+        let endpoint = self.loopback.as_mut()?.connect(session);
+        Some(endpoint.map(|endpoint| Lane(Kind::Loopback(endpoint))))
+    }
+
+    /// Says under which token the session's messages are delivered.
+    pub fn name(&mut self, session: SessionId, token: Token) {
+        each!(self, interface => interface.name(session, token));
+    }
+
+    /// Moves the session's lanes to the link that replaces their broken one.
+    pub fn relink(&mut self, session: SessionId, socket: Arc<socket2::Socket>) {
+        if let Some(tcp) = &mut self.tcp {
+            tcp.relink(session, socket);
+        }
+    }
+
+    pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        let shm = self.shm.as_ref().and_then(Interface::descriptor);
+        shm.into_iter().chain(self.tcp.as_ref().and_then(Interface::descriptor))
+    }
+}
+
+impl Interface for Interfaces {
+    #[inline(always)]
+    fn progress<H: Handler>(&mut self, handler: &mut H) -> usize {
+        let mut events = 0;
+        each!(self, interface => events += interface.progress(handler));
+        events
+    }
+
+    fn tick(&mut self) {
+        each!(self, interface => interface.tick());
+    }
+
+    fn arm(&mut self) -> Rest {
+        let mut rest = Rest::Yes;
+        each!(self, interface => rest = rest.min(interface.arm()));
+        rest
+    }
+
+    fn drain<H: Handler>(&mut self, session: SessionId, handler: &mut H) -> bool {
+        let mut goodbye = false;
+        each!(self, interface => goodbye |= interface.drain(session, handler));
+        goodbye
+    }
+
+    fn close(&mut self, session: SessionId) {
+        each!(self, interface => interface.close(session));
+    }
+}
+
+enum Kind {
+    Shm(shm::Endpoint),
+    Tcp(tcp::Endpoint),
+    Cma(cma::Endpoint),
+    Loopback(loopback::Endpoint),
+}
+
+/// One transport's path to one peer.
+pub struct Lane(Kind);
+
+macro_rules! dispatch {
+    ($kind:expr, $name:ident => $call:expr) => {
+        match $kind {
+            Kind::Shm($name) => $call,
+            Kind::Tcp($name) => $call,
+            Kind::Cma($name) => $call,
+            Kind::Loopback($name) => $call,
+        }
+    };
+}
+
+impl Lane {
+    /// Sends like [`Endpoint::send`] if that takes only a few stores, and otherwise does nothing and
+    /// returns false. A caller that tries this first keeps its own fast path free of calls.
+    #[inline(always)]
+    pub fn send_inline(&mut self, id: u8, len: usize, pack: impl FnOnce(&mut Slot<'_>)) -> bool {
+        match &mut self.0 {
+            Kind::Shm(endpoint) => endpoint.send_inline(id, len, pack),
+            _ => false,
+        }
+    }
+}
+
+impl Endpoint for Lane {
+    #[inline]
+    fn capabilities(&self) -> &Capabilities {
+        dispatch!(&self.0, lane => lane.capabilities())
+    }
+
+    #[inline(always)]
+    fn send(
+        &mut self,
+        id: u8,
+        capacity: usize,
+        pace: Pace,
+        pack: impl FnOnce(&mut Slot<'_>),
+    ) -> Result<Posted, Status> {
+        dispatch!(&mut self.0, lane => lane.send(id, capacity, pace, pack))
+    }
+
+    unsafe fn send_zero_copy(
+        &mut self,
+        id: u8,
+        header: &[u8],
+        payload: *const [u8],
+    ) -> Result<Posted, Status> {
+        // SAFETY: the caller's promise.
+        unsafe { dispatch!(&mut self.0, lane => lane.send_zero_copy(id, header, payload)) }
+    }
+
+    #[inline]
+    unsafe fn put(
+        &mut self,
+        source: *const [u8],
+        target: u64,
+        key: Option<&RemoteKey>,
+    ) -> Result<Posted, Status> {
+        // SAFETY: the caller's promise.
+        unsafe { dispatch!(&mut self.0, lane => lane.put(source, target, key)) }
+    }
+
+    #[inline]
+    unsafe fn get(
+        &mut self,
+        target: *mut [u8],
+        source: u64,
+        key: Option<&RemoteKey>,
+    ) -> Result<Posted, Status> {
+        // SAFETY: the caller's promise.
+        unsafe { dispatch!(&mut self.0, lane => lane.get(target, source, key)) }
+    }
+
+    #[inline]
+    unsafe fn atomic(
+        &mut self,
+        atomic: Atomic,
+        target: u64,
+        key: &RemoteKey,
+        result: *mut u64,
+    ) -> Result<Posted, Status> {
+        // SAFETY: the caller's promise.
+        unsafe { dispatch!(&mut self.0, lane => lane.atomic(atomic, target, key, result)) }
+    }
+
+    fn attach(&mut self, key: &mut RemoteKey) -> Result<()> {
+        dispatch!(&mut self.0, lane => lane.attach(key))
+    }
+
+    #[inline]
+    fn fence(&mut self) {
+        dispatch!(&mut self.0, lane => lane.fence())
+    }
+
+    fn flush(&mut self) -> Posted {
+        dispatch!(&mut self.0, lane => lane.flush())
+    }
+
+    #[inline]
+    fn is_complete(&mut self, ticket: Ticket) -> bool {
+        dispatch!(&mut self.0, lane => lane.is_complete(ticket))
+    }
+
+    fn detach(&mut self) {
+        dispatch!(&mut self.0, lane => lane.detach())
+    }
+
+    fn arm(&mut self) -> Rest {
+        dispatch!(&mut self.0, lane => lane.arm())
+    }
+
+    fn trim(&mut self) {
+        dispatch!(&mut self.0, lane => lane.trim())
+    }
+
+    #[inline]
+    fn board(&self) -> Option<Board<'_>> {
+        dispatch!(&self.0, lane => lane.board())
+    }
+
+    fn is_alive(&self) -> bool {
+        dispatch!(&self.0, lane => lane.is_alive())
+    }
+
+    fn replayed(&mut self) -> u64 {
+        dispatch!(&mut self.0, lane => lane.replayed())
+    }
+}
+
+impl fmt::Debug for Lane {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Lane({})", self.capabilities().transport)
+    }
+}

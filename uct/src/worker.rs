@@ -1,0 +1,332 @@
+//! The worker: one thread's interfaces, its connections, and the loop that serves them.
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
+use smallvec::SmallVec;
+use ucs::event::{EventSet, Interest};
+use ucs::time::{self, Ticks};
+use ucs::{Error, Result, Status};
+
+use crate::address::Secret;
+use crate::contract::Interface;
+use crate::link::{
+    self, Command, Established, Listener, Mailbox, Notice, Registration, Session, SessionId,
+};
+use crate::transports::{Interfaces, TransportSet};
+use crate::{Address, Connection, Context, Greeter, Handler, Lane, PeerId, Rest};
+
+const PROGRESS_CALLS_PER_CLOCK_READING: u32 = 256;
+const TICK_NANOS: u64 = 10_000_000;
+const BRIEF_REST: Duration = Duration::from_millis(1);
+
+/// How to make a worker.
+#[derive(Clone, Default)]
+#[non_exhaustive]
+pub struct WorkerOptions {
+    /// The worker may sleep. Its shared-memory peers then pay a fence for each message.
+    pub wakeup: bool,
+    /// What to grant each new peer.
+    pub greeter: Option<Arc<dyn Greeter>>,
+}
+
+/// What a worker that may sleep sleeps on.
+struct Bed {
+    events: EventSet,
+    timer: TimerFd,
+    timer_is_set: bool,
+}
+
+/// Wakes a sleeping worker from any thread.
+#[derive(Clone)]
+pub struct Waker(Arc<Mailbox>);
+
+impl Waker {
+    /// Makes the worker's descriptor readable, or its next [`Worker::arm`] fail.
+    pub fn wake(&self) {
+        self.0.wake();
+    }
+}
+
+/// An interface for each open transport, and the connections over them.
+pub struct Worker {
+    interfaces: Interfaces,
+    mailbox: Arc<Mailbox>,
+    calls_until_clock_reading: u32,
+    last_tick: Ticks,
+    sessions: HashMap<PeerId, Session>,
+    registration: Arc<Registration>,
+    address: Option<Address>,
+    bed: Option<Bed>,
+    context: Context,
+}
+
+impl Worker {
+    pub(crate) fn new(context: Context, options: WorkerOptions) -> Result<Self> {
+        let (mut interfaces, mut ports) = (Interfaces::default(), Vec::new());
+        let mut transports = Vec::new();
+        for (number, domain) in &context.0.domains {
+            ports.extend(domain.open(&mut interfaces, options.wakeup)?.map(|port| (*number, port)));
+            transports.push(*number);
+        }
+        let mailbox = Arc::new(Mailbox::new(options.wakeup)?);
+        let bed = mailbox.descriptor().map(|mail| Bed::new(mail, &interfaces)).transpose()?;
+        let registration = Arc::new(Registration {
+            id: PeerId(link::random()?).worker(),
+            secret: Secret { dialer: link::random()?, acceptor: link::random()? },
+            transports: TransportSet::from_iter(transports),
+            carries_messages: interfaces.shm.is_some() || interfaces.tcp.is_some(),
+            ports,
+            greeter: options.greeter,
+            mailbox: mailbox.clone(),
+        });
+        Ok(Self {
+            interfaces,
+            mailbox,
+            calls_until_clock_reading: PROGRESS_CALLS_PER_CLOCK_READING,
+            last_tick: Ticks::now(),
+            sessions: HashMap::new(),
+            registration,
+            address: None,
+            bed,
+            context,
+        })
+    }
+
+    /// The worker's name, as its peers know it.
+    pub fn id(&self) -> PeerId {
+        self.registration.id
+    }
+
+    /// The worker's address. From the first call on, peers can connect, whether or not the worker
+    /// progresses.
+    pub fn address(&mut self) -> Result<Address> {
+        if let Some(address) = &self.address {
+            return Ok(address.clone());
+        }
+        let address = self.context.0.service.register(&self.registration)?;
+        Ok(self.address.insert(address).clone())
+    }
+
+    /// Starts to connect, unless the two are connected. It never waits: the outcome goes to the
+    /// handler.
+    pub fn connect(&mut self, peer: &Address) -> Result<()> {
+        self.address()?;
+        if self.sessions.contains_key(&peer.id()) {
+            return Ok(());
+        }
+        if peer.id() == self.id() && self.interfaces.loopback.is_some() {
+            self.mailbox.post(Notice::Loopback);
+        } else {
+            self.command(Command::Connect { worker: self.id(), peer: peer.clone() });
+        }
+        Ok(())
+    }
+
+    /// Checks, without any traffic, that a transport is open on both sides that may reach the peer.
+    pub fn can_reach(&self, peer: &Address) -> Result<()> {
+        if peer.id() == self.id() && self.interfaces.loopback.is_some() {
+            return Ok(());
+        }
+        self.context.0.service.network().check_reach(self.registration.transports, peer)
+    }
+
+    /// Ends a connection in good order. Messages that were not flushed may be lost, and the handler
+    /// hears no more of it.
+    pub fn disconnect(&mut self, peer: PeerId) {
+        if let Some(session) = self.sessions.remove(&peer) {
+            self.interfaces.close(session.id);
+            session.release();
+        }
+    }
+
+    /// Accepts clients at a socket address, until the listener is dropped.
+    pub fn listen(&mut self, at: SocketAddr) -> Result<Listener> {
+        self.address()?;
+        self.context.0.service.listen(self.id(), at)
+    }
+
+    /// Asks the listener at a socket address for a connection. The answer goes to the handler, with
+    /// the number that this returns; the listener sees that number and `client_id`.
+    pub fn call(&mut self, listener: SocketAddr, client_id: u64) -> Result<u64> {
+        self.address()?;
+        let call = link::random()?;
+        self.command(Command::Call { worker: self.id(), listener, call, client_id });
+        Ok(call)
+    }
+
+    /// Delivers what has happened to `handler`, moves pending operations on, and returns the number
+    /// of events. It never waits.
+    #[inline(always)]
+    pub fn progress<H: Handler>(&mut self, handler: &mut H) -> usize {
+        let mut events = self.interfaces.progress(handler);
+        self.calls_until_clock_reading -= 1;
+        if self.calls_until_clock_reading == 0 || self.mailbox.has_mail() {
+            events += self.do_rare_work(handler);
+        }
+        events
+    }
+
+    /// The descriptor that becomes readable at the first event after [`arm`](Self::arm). Only a
+    /// worker made with [`WorkerOptions::wakeup`] has one.
+    pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        self.bed.as_ref().map(|bed| bed.events.as_fd())
+    }
+
+    /// A handle with which other threads end this worker's sleep.
+    pub fn waker(&self) -> Waker {
+        Waker(self.mailbox.clone())
+    }
+
+    /// Prepares to sleep on the descriptor, for at most `limit`. `lanes` is the least that
+    /// [`Endpoint::arm`](crate::Endpoint::arm) gave for the lanes with refused or pending operations.
+    /// Fails with [`Status::Busy`] if there is work to do: then progress, and try again.
+    pub fn arm(&mut self, lanes: Rest, limit: Option<Duration>) -> Result<()> {
+        let Some(bed) = &mut self.bed else {
+            let why = "cannot sleep: the worker was made without wake-up";
+            return Err(Error::new(Status::Unsupported, why));
+        };
+        if lanes == Rest::No || self.mailbox.take_wakeup() || self.mailbox.has_mail() {
+            return Err(Status::Busy.into());
+        }
+        match lanes.min(self.interfaces.arm()) {
+            Rest::No => Err(Status::Busy.into()),
+            Rest::Briefly => bed.set_timer(Some(limit.map_or(BRIEF_REST, |l| l.min(BRIEF_REST)))),
+            Rest::Yes => bed.set_timer(limit),
+        }
+    }
+
+    fn command(&self, command: Command) {
+        self.context.0.service.command(command);
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn do_rare_work<H: Handler>(&mut self, handler: &mut H) -> usize {
+        self.calls_until_clock_reading = PROGRESS_CALLS_PER_CLOCK_READING;
+        let now = Ticks::now();
+        if now - self.last_tick >= time::roughly(TICK_NANOS) || now < self.last_tick {
+            self.last_tick = now;
+            self.interfaces.tick();
+            handler.tick();
+        }
+        let mut events = 0;
+        while let Some(notice) = self.mailbox.take() {
+            events += 1;
+            match notice {
+                Notice::Loopback => self.connect_to_self(handler),
+                Notice::Up(established) => self.adopt(*established, handler),
+                Notice::Relinked(session, socket) => self.interfaces.relink(session, socket),
+                Notice::Down(peer, session, error) => self.end(peer, session, error, handler),
+                Notice::Unreachable(peer, _) if self.sessions.contains_key(&peer) => {}
+                Notice::Unreachable(peer, error) => handler.disconnected(peer, Err(error)),
+                Notice::Requested(request) => handler.requested(request),
+                Notice::Answered(call, answer) => handler.answered(call, answer),
+            }
+        }
+        events
+    }
+
+    fn connect_to_self<H: Handler>(&mut self, handler: &mut H) {
+        let Some(address) = self.address.clone() else { return };
+        if self.sessions.contains_key(&self.id()) {
+            return;
+        }
+        let Some(session) = self.context.0.service.local_session(&self.registration, address)
+        else {
+            return;
+        };
+        let lanes = self.interfaces.adopt_loopback(&session).into_iter().collect();
+        let credit = self.registration.greeter.as_ref().map_or(0, |greeter| greeter.grant());
+        self.announce(session, lanes, (credit, credit), handler);
+    }
+
+    fn adopt<H: Handler>(&mut self, established: Established, handler: &mut H) {
+        let Established { session, lanes, granted, received } = established;
+        let lanes = lanes.into_iter().map(|lane| self.interfaces.adopt(lane, &session)).collect();
+        self.announce(session, lanes, (granted.keep(), received), handler);
+    }
+
+    fn announce<H: Handler>(
+        &mut self,
+        session: Session,
+        lanes: Result<SmallVec<[Lane; 2]>>,
+        (granted, received): (u64, u64),
+        handler: &mut H,
+    ) {
+        let (peer, id, address) = (session.peer, session.id, session.address.clone());
+        self.sessions.insert(peer, session);
+        match lanes {
+            Ok(lanes) => {
+                let token =
+                    handler.connected(Connection { peer, address, lanes, granted, received });
+                self.interfaces.name(id, token);
+            }
+            Err(error) => {
+                self.registration.greeter.iter().for_each(|greeter| greeter.revoke(granted));
+                self.disconnect(peer);
+                handler.disconnected(peer, Err(error));
+            }
+        }
+    }
+
+    fn end<H: Handler>(&mut self, peer: PeerId, id: SessionId, error: Error, handler: &mut H) {
+        if self.sessions.get(&peer).is_some_and(|session| session.id == id) {
+            let goodbye = self.interfaces.drain(id, handler);
+            self.disconnect(peer);
+            handler.disconnected(peer, if goodbye { Ok(()) } else { Err(error) });
+        }
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        if let Some(tcp) = &mut self.interfaces.tcp {
+            tcp.linger();
+        }
+        for session in self.sessions.values() {
+            self.interfaces.close(session.id);
+        }
+        if self.address.is_some() {
+            self.command(Command::Deregister(self.id()));
+        }
+        self.mailbox.close();
+    }
+}
+
+impl std::fmt::Debug for Worker {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.id().fmt(f)
+    }
+}
+
+impl Bed {
+    fn new(mail: BorrowedFd<'_>, interfaces: &Interfaces) -> Result<Self> {
+        let flags = TimerFlags::TFD_CLOEXEC | TimerFlags::TFD_NONBLOCK;
+        let timer = TimerFd::new(ClockId::CLOCK_MONOTONIC, flags)
+            .map_err(|cause| Error::os("create a timer", cause))?;
+        let events = EventSet::new()?;
+        for fd in interfaces.descriptors().chain([mail, timer.as_fd()]) {
+            events.watch(fd, Interest::Read, 0)?;
+        }
+        Ok(Self { events, timer, timer_is_set: false })
+    }
+
+    /// Setting the timer also clears an expiry that was not read.
+    fn set_timer(&mut self, after: Option<Duration>) -> Result<()> {
+        const LONGEST: Duration = Duration::from_secs(1 << 30);
+        let was_set = std::mem::replace(&mut self.timer_is_set, after.is_some());
+        match after.map(|after| after.clamp(Duration::from_nanos(1), LONGEST)) {
+            Some(after) => {
+                self.timer.set(Expiration::OneShot(after.into()), TimerSetTimeFlags::empty())
+            }
+            None if was_set => self.timer.unset(),
+            None => Ok(()),
+        }
+        .map_err(|cause| Error::os("set a timer", cause))
+    }
+}
