@@ -139,6 +139,12 @@ impl Endpoint {
     }
 }
 
+/// Nobody vouches for the memory of a mapped key, whose addresses may have another use by now. Only
+/// the mapping is safe to go through.
+fn mapped(key: Option<&RemoteKey>) -> Option<&RemoteKey> {
+    key.filter(|key| key.is_mapped())
+}
+
 impl contract::Endpoint for Endpoint {
     #[inline]
     fn capabilities(&self) -> &Capabilities {
@@ -155,6 +161,10 @@ impl contract::Endpoint for Endpoint {
         target: u64,
         key: Option<&RemoteKey>,
     ) -> Result<Posted, Status> {
+        if let Some(key) = mapped(key) {
+            // SAFETY: the caller's promise.
+            return unsafe { key.put(source, target) };
+        }
         key.map(|key| key.check(target, source.len(), Access::Write)).transpose()?;
         // SAFETY: the caller's promise. The source is only read.
         unsafe { self.copy(libc::process_vm_writev, source.cast_mut(), target) }
@@ -167,6 +177,10 @@ impl contract::Endpoint for Endpoint {
         source: u64,
         key: Option<&RemoteKey>,
     ) -> Result<Posted, Status> {
+        if let Some(key) = mapped(key) {
+            // SAFETY: the caller's promise.
+            return unsafe { key.get(target, source) };
+        }
         key.map(|key| key.check(source, target.len(), Access::Read)).transpose()?;
         // SAFETY: the caller's promise.
         unsafe { self.copy(libc::process_vm_readv, target, source) }.map(|()| Posted::Done)
