@@ -171,6 +171,8 @@ impl Receiver {
     }
 
     fn obey(&mut self, control: Control, value: u64) -> Result<(), Malformed> {
+        // The peer keeps these frames too, for as long as a message before them is unacknowledged.
+        self.unacknowledged_bytes += HEADER + size_of_val(&value);
         match control {
             Control::Ack => self.peer_has = self.peer_has.max(Some(value)),
             Control::AckRequest => self.request_ack(),
