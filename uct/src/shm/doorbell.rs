@@ -20,7 +20,7 @@ pub(super) struct Doorbell {
 }
 
 impl Doorbell {
-    #[cfg(all(test, loom))]
+    #[cfg(test)]
     pub fn new() -> Self {
         Self { summary: AtomicU64::new(0), groups: std::array::from_fn(|_| AtomicU64::new(0)) }
     }
@@ -32,6 +32,14 @@ impl Doorbell {
         // Publishes the ringer's records. If the bit was set, an earlier ring is still unanswered.
         self.groups[group].fetch_or(bit, Ordering::AcqRel) & bit == 0
             && self.summary.fetch_or(1 << group, Ordering::AcqRel) & ASLEEP != 0
+    }
+
+    /// Rings on the owner's own behalf. It does not trust a set bit to be in the summary, since the
+    /// peer that set it may have been killed before it got that far.
+    pub fn remind(&self, peer: usize) {
+        let group = peer % BITS / 64;
+        self.groups[group].fetch_or(1 << (peer % 64), Ordering::AcqRel);
+        self.summary.fetch_or(1 << group, Ordering::AcqRel);
     }
 
     #[inline(always)]
@@ -62,4 +70,20 @@ fn set_bits(mut word: u64) -> impl Iterator<Item = usize> {
         word &= word - 1;
         Some(bit)
     })
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reminder_is_heard_after_a_ringer_died_halfway() {
+        let doorbell = Doorbell::new();
+        doorbell.groups[1].store(1 << 6, Ordering::Relaxed);
+        doorbell.remind(70);
+        assert!(doorbell.was_rung() && !doorbell.fall_asleep());
+        let mut heard = Vec::new();
+        doorbell.answer(|peer| heard.push(peer));
+        assert_eq!(heard, [70]);
+    }
 }

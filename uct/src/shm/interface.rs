@@ -165,7 +165,7 @@ impl Interface {
     /// Rings this worker's own doorbell for a peer.
     fn remind(&self, number: usize) {
         // A sleeper on another thread is woken by whatever made this thread find work.
-        let _ = self.page.doorbell().ring(number);
+        self.page.doorbell().remind(number);
     }
 
     fn find(&mut self, session: SessionId) -> Option<&mut Inbound> {
