@@ -73,7 +73,7 @@ pub trait Handler {
     }
 
     /// A connection has ended, after its last message, or could not be made. `why` is `Ok` if the
-    /// peer disconnected in good order.
+    /// peer disconnected in good order, which only a lane that carries messages can tell.
     fn disconnected(&mut self, peer: PeerId, why: Result<()>);
 
     /// A client has reached a [`Listener`](crate::Listener). Dropping the request rejects it.

@@ -52,6 +52,8 @@ pub(super) enum Message {
     Hello(Hello),
     Welcome {
         proof: u64,
+        /// The session that keeps the decider from making an offer.
+        holds: Option<SessionId>,
     },
     /// Chooses this link. A repair has no terms.
     Offer(Epoch, Option<Terms>),
@@ -70,6 +72,8 @@ pub(super) enum Message {
         proof: u64,
     },
     Arena(Arc<OwnedFd>),
+    /// The dialer has ended the session that the decider holds.
+    Forgotten(SessionId),
 }
 
 /// The length of the whole message that starts with this header.
@@ -97,7 +101,7 @@ impl Message {
                 let (session, generation) = repairs.map_or((0, 0), |e| (e.session, e.generation));
                 (0, body.words(&[to.0, *proof, from.0, session, generation]))
             }
-            Self::Welcome { proof } => (1, body.words(&[*proof])),
+            Self::Welcome { proof, holds } => (1, body.words(&[*proof, holds.unwrap_or(0)])),
             Self::Offer(epoch, terms) => {
                 (2, body.words(&[epoch.session, epoch.generation]).terms(terms))
             }
@@ -110,6 +114,7 @@ impl Message {
             Self::Admit(address) => (7, body.blob(address.as_bytes())),
             Self::FetchArena { to, proof } => (8, body.words(&[to.0, *proof])),
             Self::Arena(file) => (9, body.files(std::slice::from_ref(file))),
+            Self::Forgotten(session) => (10, body.words(&[*session])),
         };
         let len = (body.bytes.len() as u16).to_le_bytes();
         ([&MAGIC[..], &[VERSION, kind], &len, &body.bytes].concat(), body.files)
@@ -170,7 +175,10 @@ impl<'a> Decoder<'a> {
                 from: PeerId(self.word()?),
                 repairs: Some(self.epoch()?).filter(|epoch| epoch.session != 0),
             }),
-            1 => Message::Welcome { proof: self.word()? },
+            1 => Message::Welcome {
+                proof: self.word()?,
+                holds: Some(self.word()?).filter(|&session| session != 0),
+            },
             2 => Message::Offer(self.epoch()?, self.terms()?),
             3 => Message::Answer(self.terms()?),
             4 => Message::Ready(TransportSet(self.word()?.try_into().ok()?)),
@@ -185,6 +193,7 @@ impl<'a> Decoder<'a> {
             7 => Message::Admit(self.address()?),
             8 => Message::FetchArena { to: PeerId(self.word()?), proof: self.word()? },
             9 => Message::Arena(self.files.next()?),
+            10 => Message::Forgotten(self.word()?),
             _ => return None,
         })
     }

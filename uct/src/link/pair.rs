@@ -12,6 +12,10 @@
 //! Either side may dial, several routes at once. The side with the lower name is the decider, and
 //! offers on one verified link at a time, so both end up with the same one. Whoever dialed a link
 //! that is not needed closes it.
+//!
+//! A decider that has a session cannot tell a late dial from the dial of a peer that has ended that
+//! session, since the end of a TCP link waits behind data that only the worker reads. So its welcome
+//! names the session, and a dialer that no longer has it says `Forgotten`.
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -187,8 +191,10 @@ impl Pair {
                 return self.settle(env);
             }
         }
-        env.send(link, Message::Welcome { proof });
         let repairs = hello.repairs.is_some();
+        let holds = self.session.as_ref().filter(|_| self.decides() && !repairs);
+        let holds = holds.map(|session| session.epoch.session);
+        env.send(link, Message::Welcome { proof, holds });
         self.candidates.push(Candidate { link, stage: Stage::Verified, route: None, repairs });
         self.settle(env);
     }
@@ -212,7 +218,7 @@ impl Pair {
 
     /// The worker is done with a session.
     pub fn release(&mut self, session: SessionId, env: &mut impl Environment) {
-        if self.session.as_ref().is_some_and(|ours| ours.epoch.session == session) {
+        if self.has_session(session) {
             self.end_session(None, env);
             self.settle(env);
         }
@@ -226,8 +232,19 @@ impl Pair {
                 self.drop_candidate(link, Error::new(Status::Unreachable, why), env);
                 return Ok(());
             }
-            (Stage::Dialed { proof }, Message::Welcome { proof: shown }) if shown == proof => {
+            (Stage::Dialed { proof }, Message::Welcome { proof: shown, holds })
+                if shown == proof =>
+            {
+                if let Some(session) = holds.filter(|&session| !self.knows(session)) {
+                    env.send(link, Message::Forgotten(session));
+                }
                 Stage::Verified
+            }
+            (Stage::Verified | Stage::Offered(_), Message::Forgotten(session)) => {
+                if self.has_session(session) {
+                    self.end_session(Some(self.superseded()), env);
+                }
+                stage
             }
             (Stage::Verified, Message::Offer(epoch, Some(offer)))
                 if !self.decides() && !repairs =>
@@ -284,6 +301,17 @@ impl Pair {
         self.stop_dialing(env);
         self.close_candidates(|candidate| candidate.route.is_some(), env);
         Ok(())
+    }
+
+    /// Whether this side has the session, or is about to.
+    fn knows(&self, session: SessionId) -> bool {
+        let answered =
+            |c: &Candidate| matches!(c.stage, Stage::Answered(e) if e.session == session);
+        self.has_session(session) || self.candidates.iter().any(answered)
+    }
+
+    fn has_session(&self, session: SessionId) -> bool {
+        self.session.as_ref().is_some_and(|ours| ours.epoch.session == session)
     }
 
     fn decides(&self) -> bool {

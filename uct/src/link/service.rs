@@ -143,7 +143,15 @@ impl Service {
     /// A session of a worker with itself, which has no link.
     pub fn local_session(&self, worker: &Registration, address: Address) -> Option<Session> {
         let (inbox, mailbox) = (self.running.get()?.inbox.clone(), worker.mailbox.clone());
-        Some(Session { id: 0, peer: worker.id, address, worker: worker.id, mailbox, inbox })
+        Some(Session {
+            id: 0,
+            agreed: 0,
+            peer: worker.id,
+            address,
+            worker: worker.id,
+            mailbox,
+            inbox,
+        })
     }
 
     fn running(&self) -> Result<&Running> {

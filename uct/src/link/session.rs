@@ -10,13 +10,17 @@ use super::{Command, Mailbox, Notice};
 use crate::memory::Arena;
 use crate::{Address, PeerId};
 
-/// A random number, which both sides know.
+/// A name of a session.
 pub(crate) type SessionId = u64;
 
 /// The worker's handle on a session.
 #[derive(Clone)]
 pub(crate) struct Session {
+    /// Its name in this worker, where no other has it.
     pub id: SessionId,
+    /// The random name that both sides know. It is no key here: a peer chooses it, and both ends of
+    /// a worker's connection to itself have the same.
+    pub(super) agreed: SessionId,
     pub peer: PeerId,
     pub address: Address,
     pub(super) worker: PeerId,
@@ -32,7 +36,7 @@ impl Session {
 
     /// Has the service thread close the link.
     pub fn release(&self) {
-        self.inbox.send(Command::Release(self.key(), self.id));
+        self.inbox.send(Command::Release(self.key(), self.agreed));
     }
 
     /// Has the service thread write what the lane could not, since the worker may not come back.

@@ -25,6 +25,8 @@ pub(in crate::link) struct Effects<'a> {
     pub key: PairKey,
     pub worker: &'a Arc<Registration>,
     pub address: &'a Address,
+    /// The worker's name for the pair's session.
+    pub handle: &'a mut SessionId,
     pub repair: &'a mut Option<Box<dyn Repair>>,
 }
 
@@ -99,7 +101,7 @@ impl Environment for Effects<'_> {
     fn establish(
         &mut self,
         link: LinkId,
-        id: SessionId,
+        agreed: SessionId,
         lanes: TransportSet,
     ) -> Result<Option<Target>> {
         let mut negotiation = self.flushed(link)?.negotiation.take().ok_or_else(malformed)?;
@@ -116,7 +118,8 @@ impl Environment for Effects<'_> {
         self.carry(link, false);
         let PairKey { worker, peer } = self.key;
         let (mailbox, inbox) = (self.worker.mailbox.clone(), self.links.inbox.clone());
-        let session = Session { id, peer, address, worker, mailbox, inbox };
+        *self.handle = link;
+        let session = Session { id: link, agreed, peer, address, worker, mailbox, inbox };
         self.worker.mailbox.post(Notice::Up(Box::new(Established {
             session,
             lanes,
@@ -126,21 +129,21 @@ impl Environment for Effects<'_> {
         Ok(redial)
     }
 
-    fn resume(&mut self, link: LinkId, session: SessionId) -> Result<()> {
+    fn resume(&mut self, link: LinkId, _: SessionId) -> Result<()> {
         let socket = self.flushed(link)?.channel.socket.clone();
         let repair = self.repair.as_mut().ok_or_else(malformed)?;
         repair.resume(socket.clone())?;
         let has_backlog = repair.push();
         self.carry(link, has_backlog);
         ucs::info!("the connection to {} broke, and goes on over a new one", self.key.peer);
-        self.worker.mailbox.post(Notice::Relinked(session, socket));
+        self.worker.mailbox.post(Notice::Relinked(*self.handle, socket));
         Ok(())
     }
 
     fn lose(&mut self, session: Option<SessionId>, error: Error) {
         *self.repair = None;
         self.worker.mailbox.post(match session {
-            Some(session) => Notice::Down(self.key.peer, session, error),
+            Some(_) => Notice::Down(self.key.peer, *self.handle, error),
             None => Notice::Unreachable(self.key.peer, error),
         });
     }

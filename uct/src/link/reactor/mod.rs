@@ -16,7 +16,7 @@ pub(super) use self::links::{Links, Owner, Timer};
 use super::pair::{Pair, Route, Target};
 use super::service::{Inbox, PairKey};
 use super::strangers::Acceptors;
-use super::{Command, LinkId, Network, Notice, Registration, Repair, network};
+use super::{Command, LinkId, Network, Notice, Registration, Repair, SessionId, network};
 use crate::{Address, PeerId};
 
 /// No link has this id.
@@ -24,6 +24,7 @@ const INBOX_TOKEN: u64 = 0;
 
 struct PairState {
     pair: Pair,
+    handle: SessionId,
     repair: Option<Box<dyn Repair>>,
 }
 
@@ -70,9 +71,9 @@ impl Reactor {
     /// Gives an input to a pair, which exists only while it has something to remember.
     pub fn drive(&mut self, key: PairKey, input: impl FnOnce(&mut Pair, &mut Effects<'_>)) {
         let Some((worker, address)) = self.workers.get(&key.worker) else { return };
-        let new = || PairState { pair: Pair::new(key.worker, key.peer), repair: None };
-        let PairState { pair, repair } = self.pairs.entry(key).or_insert_with(new);
-        input(pair, &mut Effects { links: &mut self.links, key, worker, address, repair });
+        let new = || PairState { pair: Pair::new(key.worker, key.peer), handle: 0, repair: None };
+        let PairState { pair, handle, repair } = self.pairs.entry(key).or_insert_with(new);
+        input(pair, &mut Effects { links: &mut self.links, key, worker, address, handle, repair });
         if pair.is_idle() {
             self.pairs.remove(&key);
         }
@@ -124,12 +125,14 @@ impl Reactor {
 
     /// Writes a lane's backlog, and watches its socket for room for as long as there is one.
     fn push(&mut self, key: PairKey) {
-        let Some(PairState { pair, repair: Some(repair) }) = self.pairs.get_mut(&key) else {
+        let Some(PairState { pair, repair: Some(repair), .. }) = self.pairs.get_mut(&key) else {
             return;
         };
         if let Some(link) = pair.link() {
             self.links.watch_carrier(link, repair.push());
         }
+        // This may have completed operations that the worker waits for.
+        self.workers.get(&key.worker).into_iter().for_each(|(worker, _)| worker.mailbox.wake());
     }
 
     fn attend(&mut self, event: Event) {
