@@ -1,0 +1,136 @@
+//! The transport contract, checked on every transport through the public API, between two processes.
+//!
+//! A test asks the lane what it can do, and where it lacks something, checks that it says so. A
+//! transport that the machine cannot run is passed over, unless the variable `CI` is set.
+#![cfg(not(loom))]
+
+mod connections;
+mod flow;
+mod listeners;
+mod memory;
+mod messages;
+mod repair;
+mod rig;
+mod strangers;
+mod wakeup;
+
+/// Makes a test of each function of each topic. One that is not listed is reported as dead code.
+macro_rules! tests {
+    ($transport:ident $($topic:ident: [$($test:ident,)*])*) => {
+        $(mod $topic {
+            $(#[test]
+            fn $test() {
+                let transport = crate::rig::Transport::$transport;
+                crate::rig::run(transport, module_path!(), stringify!($test), crate::$topic::$test);
+            })*
+        })*
+    };
+}
+
+macro_rules! contract {
+    ($transport:ident) => {
+        tests! { $transport
+            messages: [
+                short_messages_of_every_boundary_length_arrive,
+                copied_messages_of_every_boundary_length_arrive_at_each_pace,
+                a_message_is_as_long_as_what_was_packed_and_fits,
+                inline_sends_keep_their_place_among_the_others,
+                zero_copy_messages_of_every_boundary_length_arrive,
+                a_payload_without_a_place_is_skipped,
+                a_detached_payload_may_be_overwritten,
+                mixed_traffic_flows_both_ways_at_once,
+                a_lane_that_fell_quiet_and_was_trimmed_goes_on,
+            ]
+            flow: [
+                a_pause_leaves_the_other_messages_for_later,
+                a_full_lane_refuses_without_effect_and_recovers,
+                the_first_message_of_a_burst_goes_at_once,
+                done_messages_arrive_although_the_sender_never_progresses_again,
+                a_send_that_completed_behind_the_workers_back_keeps_it_awake,
+                a_flush_does_not_need_the_peer_to_progress,
+                flushed_messages_outlive_their_sender,
+            ]
+            memory: [
+                put_and_get_move_exactly_their_bytes,
+                registered_memory_is_reached_only_by_lanes_that_say_so,
+                an_access_out_of_bounds_fails_and_touches_nothing,
+                a_key_allows_only_what_its_owner_granted,
+                the_key_of_a_freed_region_reaches_nothing,
+                each_atomic_gives_the_old_value_and_changes_only_its_word,
+                atomics_are_atomic_with_those_of_the_owner,
+                a_put_after_a_fence_is_never_seen_before_an_earlier_one,
+                the_board_starts_as_zeros_and_shows_each_side_the_others_words,
+            ]
+            wakeup: [
+                a_worker_made_without_wakeup_cannot_sleep,
+                a_message_wakes_its_receiver,
+                a_new_connection_wakes_both_sides,
+                the_waker_ends_or_prevents_a_sleep,
+                a_sleep_ends_at_its_limit,
+                the_death_of_a_peer_wakes_once,
+                no_wakeup_is_lost_in_many_round_trips,
+                room_wakes_a_sender_that_was_refused,
+            ]
+            connections: [
+                a_connection_has_the_chosen_lane_and_names_its_peer,
+                a_peer_need_not_progress_to_be_connected_to,
+                simultaneous_connects_give_one_connection_and_one_grant,
+                each_side_learns_what_the_others_greeter_granted,
+                a_worker_connects_to_itself,
+                a_disconnect_comes_after_the_last_message_and_allows_a_new_connection,
+                a_peer_need_not_progress_to_be_connected_to_again,
+                a_killed_peer_is_reported_and_others_are_still_served,
+                a_worker_that_was_dropped_cannot_be_reached,
+                ended_connections_leave_no_descriptor_or_mapping,
+                a_dropped_context_leaves_no_descriptor_or_mapping,
+            ]
+            listeners: [
+                an_accepted_client_is_connected,
+                a_rejected_client_is_told_and_may_call_again,
+                a_port_can_be_bound_again_at_once_but_not_twice,
+                a_call_to_a_port_without_a_listener_is_refused,
+            ]
+        }
+    };
+}
+
+macro_rules! tcp {
+    ($transport:ident) => {
+        contract!($transport);
+        tests! { $transport
+            repair: [
+                traffic_both_ways_survives_many_breaks,
+                done_messages_are_replayed_while_the_sender_does_not_progress,
+                sleepers_finish_a_zero_copy_message_across_a_break,
+                a_peer_that_breaks_the_framing_is_dropped,
+                acknowledgements_do_not_use_up_the_room_for_messages,
+            ]
+            strangers: [
+                garbage_is_dropped_without_a_word,
+                another_wire_version_is_told_why_it_is_dropped,
+                a_wrong_secret_makes_no_connection,
+                silent_strangers_are_bounded_and_hold_nobody_up,
+            ]
+        }
+    };
+}
+
+mod loopback {
+    contract!(Loopback);
+}
+
+mod shm {
+    contract!(Shm);
+}
+
+mod cma {
+    contract!(Cma);
+}
+
+mod tcp4 {
+    tcp!(Tcp4);
+}
+
+mod tcp6 {
+    tcp!(Tcp6);
+}

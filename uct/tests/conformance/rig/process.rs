@@ -1,0 +1,69 @@
+//! The processes of a test. The binary starts itself as the *near* side, which runs the test with
+//! descriptors of its own, and that starts the *far* side, which does as it is told.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+
+use super::wire::{Line, run_call};
+use super::{Node, Rig, Transport};
+
+const ROLE: &str = "RUCX_TEST_ROLE";
+const TIME_LIMIT_SECONDS: u32 = 60;
+/// Shows that the near side found the test and ran it to its end.
+const FINISHED: &str = "the near side has finished";
+
+/// Runs the test that has this module path and name, in whichever role this process has.
+pub fn run(transport: Transport, module: &str, name: &str, test: fn(&mut Rig)) {
+    let name = format!("{}::{name}", module.split_once("::").unwrap().1);
+    match std::env::var(ROLE).as_deref() {
+        Ok("far") => serve(Node::new(transport)),
+        Ok(_) => {
+            test(&mut Rig::new(transport, name));
+            println!("{FINISHED}");
+        }
+        Err(_) => match transport.obstacle() {
+            Some(why) if std::env::var_os("CI").is_some() => panic!("{why}"),
+            Some(why) => eprintln!("{name} does not apply: {why}"),
+            None => supervise(&name),
+        },
+    }
+}
+
+fn supervise(name: &str) {
+    let output = command(name, "near").output().unwrap();
+    let [out, errors] = [&output.stdout, &output.stderr].map(|text| String::from_utf8_lossy(text));
+    assert!(output.status.success() && out.contains(FINISHED), "{}\n{errors}", output.status);
+}
+
+pub fn start_far(name: &str) -> (Child, Line) {
+    let (ours, theirs) = UnixStream::pair().unwrap();
+    let child = command(name, "far").stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).spawn();
+    (child.unwrap(), Line(ours))
+}
+
+fn serve(mut node: Node) {
+    let mut line = Line(std::io::stdin().as_fd().try_clone_to_owned().unwrap().into());
+    loop {
+        if !node.frozen {
+            node.until(|_| line.is_ready());
+        }
+        let Some(call) = line.receive() else { return };
+        line.send(run_call(&mut node, &call));
+    }
+}
+
+fn command(name: &str, role: &str) -> Command {
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    command.args(["--exact", name, "--nocapture", "--test-threads=1"]).env(ROLE, role);
+    // SAFETY: the hook makes only system calls, which take no pointer.
+    unsafe {
+        command.pre_exec(|| {
+            libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
+            libc::alarm(TIME_LIMIT_SECONDS);
+            Ok(())
+        })
+    };
+    command
+}

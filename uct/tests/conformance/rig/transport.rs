@@ -1,0 +1,60 @@
+//! The transports under test: the settings that select each, and what a machine needs for it.
+
+use std::io::IoSliceMut;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener};
+
+use nix::sys::uio::{RemoteIoVec, process_vm_readv};
+use ucs::config::Config;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Transport {
+    Loopback,
+    Shm,
+    Cma,
+    Tcp4,
+    Tcp6,
+}
+
+impl Transport {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Loopback => "self",
+            Self::Shm => "shm",
+            Self::Cma => "cma",
+            Self::Tcp4 | Self::Tcp6 => "tcp",
+        }
+    }
+
+    pub fn ip(self) -> IpAddr {
+        if self == Self::Tcp6 { Ipv6Addr::LOCALHOST.into() } else { Ipv4Addr::LOCALHOST.into() }
+    }
+
+    pub fn config(self) -> Config {
+        let mut config = Config::defaults(uct::SETTINGS);
+        // The backslash keeps `shm` from selecting `cma` too.
+        config.set("UCX_TLS", &format!("\\{}", self.name())).unwrap();
+        config.set("UCX_TCP_AF_PRIO", if self == Self::Tcp6 { "inet6" } else { "inet" }).unwrap();
+        config.set("UCX_NET_DEVICES", "lo").unwrap();
+        config
+    }
+
+    /// Why this machine cannot run it. The library is not asked, so that its faults cannot hide.
+    pub fn obstacle(self) -> Option<&'static str> {
+        match self {
+            Self::Tcp6 if TcpListener::bind((self.ip(), 0)).is_err() => {
+                Some("this machine has no IPv6 loopback address")
+            }
+            Self::Cma if cma_is_denied() => Some("this machine denies cross-memory attach"),
+            _ => None,
+        }
+    }
+}
+
+fn cma_is_denied() -> bool {
+    let (source, mut target) = ([1u8], [0u8]);
+    let remote = [RemoteIoVec { base: source.as_ptr().expose_provenance(), len: 1 }];
+    let yama = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
+    yama.starts_with(['2', '3'])
+        || process_vm_readv(nix::unistd::getpid(), &mut [IoSliceMut::new(&mut target)], &remote)
+            .is_err()
+}
