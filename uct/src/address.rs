@@ -193,3 +193,37 @@ impl fmt::Debug for Address {
         write!(f, "{} ({}) at {ips:?}, port {port}", self.id(), self.transports())
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::testing::{address, damaged, seeded};
+
+    proptest! {
+        #![proptest_config(seeded(2000))]
+
+        #[test]
+        fn an_address_is_read_back_from_its_whole_bytes_alone(address in address(), after: Vec<u8>) {
+            let bytes = address.as_bytes();
+            assert_eq!(Address::len_from_prefix(*bytes.first_chunk().unwrap()), Ok(bytes.len()));
+            assert_eq!(Address::from_bytes(&[bytes, &after].concat()).as_ref(), Ok(&address));
+            assert!(Address::from_bytes(&bytes[..after.len() % bytes.len()]).is_err());
+        }
+
+        #[test]
+        fn a_damaged_address_is_refused_or_usable(
+            bytes in damaged(address().prop_map(|address| address.as_bytes().to_vec())),
+        ) {
+            match Address::from_bytes(&bytes) {
+                Err(error) => assert_eq!(error.status(), Status::InvalidAddr),
+                Ok(address) => {
+                    assert!(bytes.starts_with(address.as_bytes()));
+                    assert!(format!("{address:?}").starts_with("worker "));
+                    assert!(Address::from_bytes(address.network_only().as_bytes()).is_ok());
+                }
+            }
+        }
+    }
+}

@@ -58,6 +58,8 @@ mod memory;
 mod selection;
 mod shm;
 mod tcp;
+#[cfg(all(test, not(loom)))]
+mod testing;
 mod transports;
 mod worker;
 

@@ -1,6 +1,8 @@
 //! Synchronisation, and the one place where loom's atomics replace the real ones.
 
 mod biased;
+#[cfg(test)]
+mod tests;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

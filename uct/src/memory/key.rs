@@ -193,3 +193,50 @@ impl RemoteKey {
         Ok(Posted::Done)
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use std::os::fd::AsFd;
+
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::Region;
+    use crate::memory::Arena;
+    use crate::testing::{damaged, seeded};
+
+    fn near_an_edge() -> impl Strategy<Value = u64> {
+        prop_oneof![0..40u64, u64::MAX - 40..=u64::MAX]
+    }
+
+    proptest! {
+        #![proptest_config(seeded(2000))]
+
+        #[test]
+        fn a_key_admits_exactly_the_ranges_inside_it(
+            [start, len, at, wanted] in prop::array::uniform4(near_an_edge()),
+        ) {
+            let memory = std::ptr::without_provenance_mut(start as usize);
+            let memory = std::ptr::slice_from_raw_parts_mut(memory, len as usize);
+            let key = RemoteKey::from_bytes(Packed::new(1, memory, Access::Read, None).as_bytes());
+            assert_eq!(key.is_ok(), start.checked_add(len).is_some());
+            let Ok(key) = key else { return Ok(()) };
+            let inside = at >= start && at.checked_add(wanted).is_some_and(|end| end <= start + len);
+            assert_eq!(key.check(at, wanted as usize, Access::Read).is_ok(), inside);
+        }
+    }
+
+    #[test]
+    fn a_damaged_key_maps_nothing_but_the_region_as_it_is() {
+        let arena = Arena::default();
+        let [_, region, _] = &[0; 3].map(|_| Region::allocate(&arena, 100, Access::Read).unwrap());
+        let describe = |key: &RemoteKey| (key.id, key.range(), key.access, key.arena_offset);
+        let genuine = describe(&RemoteKey::from_bytes(&region.key()).unwrap());
+        proptest!(seeded(2000), |(bytes in damaged(Just(region.key())))| {
+            if let Ok(mut key) = RemoteKey::from_bytes(&bytes) {
+                let is_mapped = key.map(arena.file().unwrap().as_fd()).is_ok();
+                assert_eq!(is_mapped, describe(&key) == genuine);
+            }
+        });
+    }
+}

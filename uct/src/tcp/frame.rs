@@ -92,3 +92,48 @@ impl Control {
         bytes
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::testing::seeded;
+
+    fn around(edge: usize) -> impl Strategy<Value = usize> {
+        prop_oneof![0..12usize, 0..edge, edge - 2..edge + 3]
+    }
+
+    proptest! {
+        #![proptest_config(seeded(5000))]
+
+        #[test]
+        fn a_frame_is_read_back_exactly_if_it_keeps_to_the_limits(
+            id: u8,
+            short in around(MAX_MESSAGE),
+            header_len in around(Capabilities::MAX_ZERO_COPY_HEADER),
+            len in around(MAX_ZERO_COPY),
+        ) {
+            let fits = header_len <= Capabilities::MAX_ZERO_COPY_HEADER && len <= MAX_ZERO_COPY;
+            for (frame, fits) in [
+                (Frame::Message { id, len: short }, short <= MAX_MESSAGE),
+                (Frame::Direct { id, header_len, len }, fits),
+            ] {
+                assert_eq!(Frame::decode(frame.encode()), fits.then_some(frame));
+            }
+        }
+
+        #[test]
+        fn no_header_makes_the_receiver_wait_for_more_than_a_message(
+            len in prop_oneof![0..20u32, any::<u32>()],
+            kind in 0..8u64,
+            rest in prop_oneof![0..1u64 << 16, 0..1u64 << 24],
+        ) {
+            let frame = Frame::decode((u64::from(len) | kind << 32 | rest << 40).to_le_bytes());
+            assert!(frame.is_none_or(|frame| frame.lead() <= MAX_MESSAGE.min(len as usize)));
+            if let Some(Frame::Control(control)) = frame {
+                assert_eq!((control as u64, len), (kind, 8));
+            }
+        }
+    }
+}

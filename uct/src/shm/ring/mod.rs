@@ -302,5 +302,5 @@ impl<M: Memory> Reader<M> {
     }
 }
 
-#[cfg(test)]
+#[cfg(all(test, not(loom)))]
 mod tests;

@@ -220,3 +220,6 @@ impl Log {
         self.segments.iter_mut().for_each(|segment| segment.bytes.shrink_to_fit());
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests;

@@ -232,3 +232,6 @@ impl<'a> Decoder<'a> {
         Some(Some(terms))
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests;

@@ -1,0 +1,68 @@
+//! Every message is read back as it was written, and damaged bytes are never trusted.
+
+use std::os::fd::AsFd;
+
+use proptest::prelude::*;
+
+use super::*;
+use crate::testing::{address, damaged, seeded};
+
+fn file() -> Arc<OwnedFd> {
+    Arc::new(std::io::stderr().as_fd().try_clone_to_owned().unwrap())
+}
+
+fn terms() -> impl Strategy<Value = Option<Terms>> {
+    let lane = (any::<u8>(), any::<Vec<u8>>(), 0..3usize).prop_map(|(number, bytes, files)| {
+        (number, Introduction { bytes, files: (0..files).map(|_| file()).collect() })
+    });
+    let terms = (address(), any::<u64>(), prop::collection::vec(lane, 0..3));
+    prop::option::of(terms.prop_map(|(address, grant, lanes)| Terms { address, grant, lanes }))
+}
+
+fn message() -> impl Strategy<Value = Message> {
+    let parts = (any::<[u64; 4]>(), 1..u64::MAX, any::<bool>(), terms(), address(), 0..11usize);
+    parts.prop_map(|([to, proof, from, generation], session, flag, terms, address, kind)| {
+        let (to, from, epoch) = (PeerId(to), PeerId(from), Epoch { session, generation });
+        let all = [
+            Message::Hello(Hello { to, proof, from, repairs: flag.then_some(epoch) }),
+            Message::Welcome { proof, holds: flag.then_some(session) },
+            Message::Offer(epoch, terms.clone()),
+            Message::Answer(terms),
+            Message::Ready(TransportSet(proof as u8)),
+            Message::Refuse(format!("{proof} ≠ {session}")),
+            Message::Knock { call: proof, client_id: generation, address: address.clone() },
+            Message::Admit(address),
+            Message::FetchArena { to, proof },
+            Message::Arena(file()),
+            Message::Forgotten(session),
+        ];
+        all[kind].clone()
+    })
+}
+
+proptest! {
+    #![proptest_config(seeded(2000))]
+
+    #[test]
+    fn a_message_is_read_back_only_with_all_its_files(message in message()) {
+        let (bytes, mut files) = message.encode();
+        assert_eq!(len_from_header(*bytes.first_chunk().unwrap()), Ok(bytes.len()));
+        let decoded = Message::decode(&bytes, files.clone()).unwrap();
+        assert_eq!(format!("{decoded:?}"), format!("{message:?}"));
+        assert_eq!(decoded.encode().0, bytes);
+        assert!(files.pop().is_none() || Message::decode(&bytes, files).is_err());
+    }
+
+    #[test]
+    fn a_damaged_message_is_refused_or_bounded(
+        bytes in damaged(message().prop_map(|message| message.encode().0)),
+    ) {
+        let len = bytes.first_chunk().and_then(|&header| len_from_header(header).ok());
+        assert!(len.is_none_or(|len| len <= HEADER_LEN + MAX_BODY_LEN));
+        match Message::decode(&bytes, vec![file(); MAX_FILES]) {
+            Ok(Message::Refuse(why)) => assert!(!why.contains(char::is_control)),
+            Ok(message) => assert!(message.encode().0.len() <= bytes.len()),
+            Err(error) => assert_eq!(error, malformed()),
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! What a pair needs of the world: routes to its peer, and the effects that it can ask for.
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::net::SocketAddr;
+
+use ucs::{Error, Result};
+
+use crate::address::Secret;
+use crate::link::message::{Message, Terms};
+use crate::link::{LinkId, SessionId};
+use crate::transports::TransportSet;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::link) enum Route {
+    /// The Unix socket of a context.
+    Local(u64),
+    Tcp(SocketAddr),
+    /// The connection that this side made to the peer's listener.
+    Open(LinkId),
+}
+
+impl fmt::Display for Route {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Local(_) => f.write_str("this host"),
+            Self::Tcp(address) => address.fmt(f),
+            Self::Open(_) => f.write_str("its listener"),
+        }
+    }
+}
+
+/// What it takes to dial a peer.
+#[derive(Clone, Debug)]
+pub(in crate::link) struct Target {
+    pub secret: Secret,
+    pub routes: VecDeque<Route>,
+}
+
+pub(in crate::link) trait Environment {
+    fn dial(&mut self, route: Route) -> Result<LinkId>;
+    fn send(&mut self, link: LinkId, message: Message);
+    fn close(&mut self, link: LinkId);
+    /// Calls [`Pair::widen`](super::Pair::widen) after a moment.
+    fn widen_soon(&mut self);
+    /// Starts lanes as the decider, and names their session.
+    fn propose(&mut self, link: LinkId) -> Result<(SessionId, Terms)>;
+    /// Opens lanes as the other side.
+    fn answer(&mut self, link: LinkId, offer: Terms) -> Result<Terms>;
+    /// Finishes the decider's lanes, and returns those that opened.
+    fn conclude(&mut self, link: LinkId, answer: Terms) -> Result<TransportSet>;
+    /// Gives the lanes to the worker. Returns how to dial again, if they can be repaired.
+    fn establish(
+        &mut self,
+        link: LinkId,
+        session: SessionId,
+        lanes: TransportSet,
+    ) -> Result<Option<Target>>;
+    /// Moves the session's lanes to a new link.
+    fn resume(&mut self, link: LinkId, session: SessionId) -> Result<()>;
+    /// Tells the worker that its session has ended, or that none could be made.
+    fn lose(&mut self, session: Option<SessionId>, error: Error);
+}

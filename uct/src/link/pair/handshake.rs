@@ -1,0 +1,127 @@
+//! The handshake on one link: which message may come at which stage, and what it leads to.
+
+use ucs::{Error, Result, Status};
+
+use super::{Candidate, Environment, Pair, Session, Stage};
+use crate::link::message::{Epoch, Message};
+use crate::link::{LinkId, SessionId, malformed};
+use crate::transports::TransportSet;
+
+impl Pair {
+    pub(super) fn step(
+        &mut self,
+        link: LinkId,
+        message: Message,
+        env: &mut impl Environment,
+    ) -> Result<()> {
+        let index = self.candidates.iter().position(|c| c.link == link).ok_or_else(malformed)?;
+        let (stage, repairs) = (self.candidates[index].stage, self.candidates[index].repairs);
+        let stage = match (stage, message) {
+            (_, Message::Refuse(why)) => {
+                self.drop_candidate(link, Error::new(Status::Unreachable, why), env);
+                return Ok(());
+            }
+            (Stage::Dialed { proof }, Message::Welcome { proof: shown, holds })
+                if shown == proof =>
+            {
+                if let Some(session) = holds.filter(|&session| !self.knows(session)) {
+                    env.send(link, Message::Forgotten(session));
+                }
+                Stage::Verified
+            }
+            (Stage::Verified | Stage::Offered(_), Message::Forgotten(session)) => {
+                if self.has_session(session) {
+                    self.end_session(Some(self.superseded()), env);
+                }
+                stage
+            }
+            (Stage::Verified, Message::Offer(epoch, Some(offer)))
+                if !self.decides() && !repairs =>
+            {
+                self.end_session(Some(self.superseded()), env);
+                let answer = env.answer(link, offer)?;
+                env.send(link, Message::Answer(Some(answer)));
+                Stage::Answered(epoch)
+            }
+            (Stage::Verified, Message::Offer(epoch, None)) if !self.decides() && repairs => {
+                self.break_link(Error::new(Status::ConnectionReset, "the connection broke"), env);
+                let session =
+                    self.session.as_mut().filter(|ours| ours.epoch.session == epoch.session);
+                session.ok_or_else(malformed)?.epoch = epoch;
+                env.send(link, Message::Answer(None));
+                Stage::Answered(epoch)
+            }
+            (Stage::Offered(epoch), Message::Answer(answer)) if answer.is_none() == repairs => {
+                let lanes = answer
+                    .map(|answer| env.conclude(link, answer))
+                    .transpose()?
+                    .unwrap_or_default();
+                env.send(link, Message::Ready(lanes));
+                return self.commit(link, epoch, (!repairs).then_some(lanes), env);
+            }
+            (Stage::Answered(epoch), Message::Ready(lanes)) => {
+                return self.commit(link, epoch, (!repairs).then_some(lanes), env);
+            }
+            _ => return Err(malformed()),
+        };
+        self.candidates.iter_mut().filter(|c| c.link == link).for_each(|c| c.stage = stage);
+        Ok(())
+    }
+
+    /// Makes a candidate the session's link, with new lanes or with those that the session has.
+    fn commit(
+        &mut self,
+        link: LinkId,
+        epoch: Epoch,
+        lanes: Option<TransportSet>,
+        env: &mut impl Environment,
+    ) -> Result<()> {
+        if let Some(lanes) = lanes {
+            self.end_session(Some(self.superseded()), env);
+            let redial = env.establish(link, epoch.session, lanes)?;
+            self.session = Some(Session { epoch, link: Some(link), redial });
+        } else {
+            let session = self.session.as_mut().filter(|session| session.link.is_none());
+            let session = session.ok_or_else(malformed)?;
+            env.resume(link, epoch.session)?;
+            session.link = Some(link);
+        }
+        self.candidates.retain(|candidate| candidate.link != link);
+        self.stop_dialing(env);
+        self.close_candidates(|candidate| candidate.route.is_some(), env);
+        Ok(())
+    }
+
+    /// Whether this side has the session, or is about to.
+    fn knows(&self, session: SessionId) -> bool {
+        let answered =
+            |c: &Candidate| matches!(c.stage, Stage::Answered(e) if e.session == session);
+        self.has_session(session) || self.candidates.iter().any(answered)
+    }
+
+    pub(super) fn offer(&mut self, link: LinkId, env: &mut impl Environment) {
+        let repairs =
+            self.candidates.iter().any(|candidate| candidate.link == link && candidate.repairs);
+        let offer = match &mut self.session {
+            Some(Session { epoch, .. }) if repairs => {
+                epoch.generation = epoch.generation.saturating_add(1);
+                Ok((*epoch, None))
+            }
+            _ => {
+                self.end_session(Some(self.superseded()), env);
+                env.propose(link)
+                    .map(|(session, terms)| (Epoch { session, generation: 0 }, Some(terms)))
+            }
+        };
+        match offer {
+            Ok((epoch, terms)) => {
+                env.send(link, Message::Offer(epoch, terms));
+                self.candidates
+                    .iter_mut()
+                    .filter(|c| c.link == link)
+                    .for_each(|c| c.stage = Stage::Offered(epoch));
+            }
+            Err(error) => self.refuse(link, error, env),
+        }
+    }
+}

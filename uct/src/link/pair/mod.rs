@@ -1,0 +1,244 @@
+//! How two workers come to have exactly one link, and replace it when it breaks. There is no I/O
+//! here: every effect goes through an [`Environment`].
+//!
+//! ```text
+//! dialer   Hello   ->  acceptor     proves that it holds the address
+//!          <- Welcome               proves that it is that worker
+//! decider  Offer   ->  other        chooses this link, and proposes lanes
+//!          <- Answer                the lanes that opened there
+//!          Ready   ->               the lanes that opened on both sides
+//! ```
+//!
+//! Either side may dial, several routes at once. The side with the lower name is the decider, and
+//! offers on one verified link at a time, so both end up with the same one. Whoever dialed a link
+//! that is not needed closes it.
+//!
+//! A decider that has a session cannot tell a late dial from the dial of a peer that has ended that
+//! session, since the end of a TCP link waits behind data that only the worker reads. So its welcome
+//! names the session, and a dialer that no longer has it says `Forgotten`.
+
+mod dialing;
+mod environment;
+mod handshake;
+#[cfg(all(test, not(loom)))]
+mod tests;
+
+use ucs::{Error, Status};
+
+use self::dialing::{Dialing, close_open_routes};
+pub(super) use self::environment::{Environment, Route, Target};
+use super::message::{Epoch, Hello, Message};
+use super::{LinkId, SessionId};
+use crate::PeerId;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Stage {
+    /// A client that was admitted may say hello on it.
+    Expected,
+    Dialed {
+        proof: u64,
+    },
+    Verified,
+    Offered(Epoch),
+    Answered(Epoch),
+}
+
+#[derive(Debug)]
+struct Candidate {
+    link: LinkId,
+    stage: Stage,
+    /// The route, if this side dialed.
+    route: Option<Route>,
+    repairs: bool,
+}
+
+#[derive(Debug)]
+struct Session {
+    epoch: Epoch,
+    /// `None` while it is being repaired.
+    link: Option<LinkId>,
+    redial: Option<Target>,
+}
+
+#[derive(Debug)]
+pub(super) struct Pair {
+    /// This side's name, as the peer knows it.
+    name: PeerId,
+    peer: PeerId,
+    candidates: Vec<Candidate>,
+    dialing: Option<Dialing>,
+    session: Option<Session>,
+}
+
+impl Pair {
+    pub fn new(worker: PeerId, peer: PeerId) -> Self {
+        let name = if peer == worker { PeerId(worker.0 | 1) } else { worker };
+        Self { name, peer, candidates: Vec::new(), dialing: None, session: None }
+    }
+
+    /// Whether there is nothing to remember.
+    pub fn is_idle(&self) -> bool {
+        self.candidates.is_empty() && self.dialing.is_none() && self.session.is_none()
+    }
+
+    /// The link that carries the session.
+    pub fn link(&self) -> Option<LinkId> {
+        self.session.as_ref()?.link
+    }
+
+    /// The worker wants a connection.
+    pub fn connect(&mut self, target: Target, env: &mut impl Environment) {
+        if self.session.is_some() || self.dialing.is_some() {
+            close_open_routes(&target, env);
+        } else {
+            self.dialing = Some(Dialing::new(target, None));
+        }
+        self.settle(env);
+    }
+
+    /// The worker has admitted the peer as a client on this link.
+    pub fn expect(&mut self, link: LinkId) {
+        self.candidates.push(Candidate {
+            link,
+            stage: Stage::Expected,
+            route: None,
+            repairs: false,
+        });
+    }
+
+    /// The routes that were dialed are slow, so one more may be tried beside them.
+    pub fn widen(&mut self, env: &mut impl Environment) {
+        self.dialing.iter_mut().for_each(|dialing| dialing.may_widen = true);
+        self.settle(env);
+    }
+
+    /// The peer has dialed, and shown the secret's first half. `proof` is the second.
+    pub fn hello(&mut self, link: LinkId, hello: Hello, proof: u64, env: &mut impl Environment) {
+        self.candidates.retain(|candidate| candidate.link != link);
+        let ours = self.session.as_ref().map(|session| session.epoch);
+        match (hello.repairs, ours) {
+            (None, _) => {}
+            (Some(theirs), Some(ours)) if theirs.session == ours.session => {
+                if theirs.generation >= ours.generation {
+                    self.break_link(
+                        Error::new(Status::ConnectionReset, "the connection broke"),
+                        env,
+                    );
+                }
+            }
+            (Some(_), _) => {
+                env.send(link, Message::Refuse("it has closed the connection".into()));
+                env.close(link);
+                return self.settle(env);
+            }
+        }
+        let repairs = hello.repairs.is_some();
+        let holds = self.session.as_ref().filter(|_| self.decides() && !repairs);
+        let holds = holds.map(|session| session.epoch.session);
+        env.send(link, Message::Welcome { proof, holds });
+        self.candidates.push(Candidate { link, stage: Stage::Verified, route: None, repairs });
+        self.settle(env);
+    }
+
+    pub fn message(&mut self, link: LinkId, message: Message, env: &mut impl Environment) {
+        if let Err(error) = self.step(link, message, env) {
+            self.refuse(link, error, env);
+        }
+        self.settle(env);
+    }
+
+    /// A link has failed, or was closed by the peer.
+    pub fn lost(&mut self, link: LinkId, error: Error, env: &mut impl Environment) {
+        if self.link() == Some(link) {
+            self.break_link(error, env);
+        } else {
+            self.drop_candidate(link, error, env);
+        }
+        self.settle(env);
+    }
+
+    /// The worker is done with a session.
+    pub fn release(&mut self, session: SessionId, env: &mut impl Environment) {
+        if self.has_session(session) {
+            self.end_session(None, env);
+            self.settle(env);
+        }
+    }
+
+    fn has_session(&self, session: SessionId) -> bool {
+        self.session.as_ref().is_some_and(|ours| ours.epoch.session == session)
+    }
+
+    fn decides(&self) -> bool {
+        self.name < self.peer
+    }
+
+    fn superseded(&self) -> Error {
+        Error::new(Status::ConnectionReset, format!("{} has given up its connection", self.peer))
+    }
+
+    fn break_link(&mut self, error: Error, env: &mut impl Environment) {
+        let Some(session) = &mut self.session else { return };
+        let Some(link) = session.link.take() else { return };
+        env.close(link);
+        match session.redial.clone() {
+            Some(target) => {
+                self.dialing = Some(Dialing::new(target, Some(error)));
+            }
+            None => {
+                let why = format!("{} is gone: it has exited or was killed", self.peer);
+                self.end_session(Some(Error::new(Status::ConnectionReset, why)), env);
+            }
+        }
+    }
+
+    /// Ends the session if there is one, and tells the worker unless that was its own wish.
+    fn end_session(&mut self, error: Option<Error>, env: &mut impl Environment) {
+        let Some(session) = self.session.take() else { return };
+        session.link.into_iter().for_each(|link| env.close(link));
+        self.stop_dialing(env);
+        self.close_candidates(|candidate| candidate.repairs, env);
+        error.into_iter().for_each(|error| env.lose(Some(session.epoch.session), error));
+    }
+
+    fn close_candidates(
+        &mut self,
+        selected: impl Fn(&Candidate) -> bool,
+        env: &mut impl Environment,
+    ) {
+        self.candidates
+            .extract_if(.., |candidate| selected(candidate))
+            .for_each(|c| env.close(c.link));
+    }
+
+    fn refuse(&mut self, link: LinkId, error: Error, env: &mut impl Environment) {
+        env.send(link, Message::Refuse(error.to_string()));
+        self.drop_candidate(link, error, env);
+    }
+
+    fn drop_candidate(&mut self, link: LinkId, error: Error, env: &mut impl Environment) {
+        env.close(link);
+        let dropped = self.candidates.extract_if(.., |candidate| candidate.link == link).last();
+        if let (Some(candidate), Some(dialing)) = (dropped, &mut self.dialing) {
+            dialing.failures.push((candidate.route, error));
+        }
+    }
+
+    /// Does whatever the state calls for, until it has to wait.
+    fn settle(&mut self, env: &mut impl Environment) {
+        while self.link().is_none() {
+            let has =
+                |wanted: fn(Stage) -> bool| self.candidates.iter().position(|c| wanted(c.stage));
+            if has(|stage| matches!(stage, Stage::Offered(_) | Stage::Answered(_))).is_some() {
+                return;
+            }
+            match has(|stage| stage == Stage::Verified) {
+                Some(index) if self.decides() => self.offer(self.candidates[index].link, env),
+                Some(_) => return,
+                None if has(|stage| stage == Stage::Expected).is_some() => return,
+                None if self.dial_next(env) => {}
+                None => return,
+            }
+        }
+    }
+}
