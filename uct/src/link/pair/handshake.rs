@@ -44,10 +44,7 @@ impl Pair {
                 Stage::Answered(epoch)
             }
             (Stage::Verified, Message::Offer(epoch, None)) if !self.decides() && repairs => {
-                self.break_link(Error::new(Status::ConnectionReset, "the connection broke"), env);
-                let session =
-                    self.session.as_mut().filter(|ours| ours.epoch.session == epoch.session);
-                session.ok_or_else(malformed)?.epoch = epoch;
+                self.take_up(epoch, env)?;
                 env.send(link, Message::Answer(None));
                 Stage::Answered(epoch)
             }
@@ -65,6 +62,18 @@ impl Pair {
             _ => return Err(malformed()),
         };
         self.candidates.iter_mut().filter(|c| c.link == link).for_each(|c| c.stage = stage);
+        Ok(())
+    }
+
+    /// Moves on to the generation of a repair's offer. The decider has given up all earlier ones,
+    /// whose messages may yet arrive on other links.
+    fn take_up(&mut self, epoch: Epoch, env: &mut impl Environment) -> Result<()> {
+        let precedes = |ours: &&mut Session| {
+            ours.epoch.session == epoch.session && ours.epoch.generation < epoch.generation
+        };
+        self.session.as_mut().filter(precedes).ok_or_else(malformed)?.epoch = epoch;
+        self.break_link(Error::new(Status::ConnectionReset, "the connection broke"), env);
+        self.close_candidates(|c| c.repairs && matches!(c.stage, Stage::Answered(_)), env);
         Ok(())
     }
 

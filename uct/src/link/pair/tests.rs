@@ -255,3 +255,18 @@ proptest! {
         assert_eq!((simulation.world.workers[0].session, simulation.losses()), (Some(1), 0));
     }
 }
+
+#[test]
+fn a_late_message_of_one_repair_does_not_undo_the_next() {
+    let deliver = |moves: &[(usize, usize)]| -> Vec<_> {
+        moves.iter().map(|&(side, choice)| (side, Step::Deliver(choice))).collect()
+    };
+    let mut simulation = Simulation::new(true);
+    simulation.run(&[(0, Step::Connect)]);
+    // The second break comes while the `Ready` of the first repair is on its way.
+    let first = deliver(&[(1, 0), (0, 6), (0, 0), (1, 0), (1, 2), (0, 0)]);
+    let second = deliver(&[(0, 0), (1, 2), (0, 0), (1, 2), (0, 0), (1, 3), (1, 2)]);
+    let sever = vec![(0, Step::Break(0))];
+    simulation.run(&[sever.clone(), first, sever, second].concat());
+    assert_eq!((simulation.world.workers[0].session, simulation.losses()), (Some(1), 0));
+}
