@@ -1,1 +1,49 @@
-//! rucx-tests
+//! The rig of the suites that run rucx between real processes.
+//!
+//! A test is a *job*: the test binary starts itself once for each rank, and all ranks run the same
+//! function. They share a side channel that does not depend on rucx.
+
+mod data;
+mod job;
+mod rank;
+
+pub use data::{Random, check, pattern};
+pub use job::{Job, Setup};
+pub use rank::Rank;
+
+/// Declares tests that run as jobs, once for each setup.
+///
+/// ```text
+/// jobs! {
+///     fn a_message_arrives(rank, ranks = 2) { ... }
+///     fn so_does_a_rendezvous(rank, ranks = 2, RNDV_THRESH = "0") on [shm, tcp] { ... }
+/// }
+/// ```
+///
+/// The setups are those of [`Setup`]. Without a list they are `shm`, `shm_without_cma`, `tcp` and `tcp6`.
+#[macro_export]
+macro_rules! jobs {
+    ($($(#[$doc:meta])* fn $name:ident $arguments:tt $(on [$($setup:ident),+])? { $($body:tt)* })*) => {
+        $($crate::jobs!(@one $(#[$doc])* $name $arguments [$($($setup)+)?] { $($body)* });)*
+    };
+    (@one $(#[$doc:meta])* $name:ident $arguments:tt [] $body:block) => {
+        $crate::jobs!(@one $(#[$doc])* $name $arguments [shm shm_without_cma tcp tcp6] $body);
+    };
+    (@one $(#[$doc:meta])* $name:ident ($rank:ident, ranks = $size:expr $(, $key:ident = $value:expr)*) [$($setup:ident)+] $body:block) => {
+        $(#[$doc])*
+        mod $name {
+            #[allow(unused_imports, reason = "a body may use nothing of its file")]
+            use super::*;
+
+            fn job(name: &str, setup: $crate::Setup) {
+                let settings = [$((stringify!($key), $value.to_string())),*];
+                $crate::Job::new(module_path!(), name, setup, $size).run(&settings, |$rank: &$crate::Rank| $body);
+            }
+
+            $(#[test]
+            fn $setup() {
+                job(stringify!($setup), $crate::Setup::$setup());
+            })+
+        }
+    };
+}

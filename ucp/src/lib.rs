@@ -1,1 +1,57 @@
-//! rucx-ucp
+//! Messages and remote memory access between processes, over the fastest transport at hand.
+//!
+//! A [`Context`] opens the transports. A [`Worker`] progresses communication, and has an [`Address`]
+//! from which its peers make an [`Endpoint`] to it. Each operation starts as a [`Call`], which runs in
+//! one of three forms:
+//!
+//! | Form | Buffer | Returns |
+//! |---|---|---|
+//! | [`wait`](Call::wait) | borrowed or owned | when the operation is complete |
+//! | [`start_in`](Call::start_in) a [`Scope`] | borrowed | at once; the scope waits for it |
+//! | [`start`](Call::start), or `.await` | owned, and handed back | at once, with an [`Operation`] |
+//!
+//! ```
+//! let worker = ucp::Context::new()?.worker()?;
+//! let endpoint = worker.endpoint(&worker.address()?)?;
+//!
+//! let receive = worker.recv(7, ucp::EXACT, vec![0; 64]).start();
+//! endpoint.send(7, "hello").wait()?;
+//! let (received, buffer) = receive.wait();
+//! assert_eq!(&buffer[..received?.len], b"hello");
+//! # Ok::<(), ucp::Error>(())
+//! ```
+//!
+//! Nothing here depends on a destructor running: forgetting an operation only leaks.
+
+mod am;
+mod context;
+mod endpoint;
+mod engine;
+mod operation;
+mod protocol;
+pub mod raw;
+mod request;
+mod rma;
+mod settings;
+mod stream;
+mod tag;
+mod wireup;
+mod worker;
+
+pub use am::{ActiveMessage, AmOptions, MAX_HEADER};
+pub use context::{Config, Context};
+pub use endpoint::{Description, Endpoint};
+pub use operation::{
+    Call, Contiguous, ContiguousMut, Deadline, Generic, Operation, Outcome, Pack, Scope, Scoped,
+    Sink, Source, Timed, Unpack, Vectored,
+};
+pub use protocol::{Delivery, Protocol, ProtocolRange};
+pub use rma::{Memory, RemoteKey, Window, Word};
+pub use stream::StreamData;
+pub use tag::{ANY, EXACT, MAX_TRY_SEND, Message, Received};
+pub use ucs::{Error, Result, Status};
+pub use uct::{Access, Address, AtomicOp};
+pub use worker::{
+    ConnectionRequest, Fits, Listener, Mode, Multi, Serialized, Signal, Single, Worker,
+    WorkerOptions,
+};

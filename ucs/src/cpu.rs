@@ -56,6 +56,18 @@ pub fn prefetch_for_write(address: *const u8) {
     let _ = address;
 }
 
+/// Like [`copy`], for memory that others may be changing. The compiler can assume nothing of either range.
+///
+/// # Safety
+/// As for [`copy`].
+#[inline(always)]
+pub unsafe fn copy_shared(source: *const u8, target: *mut u8, len: usize) {
+    let (source, target) = std::hint::black_box((source, target));
+    // SAFETY: the caller's promise.
+    unsafe { copy(source, target, len) };
+    std::hint::black_box(target);
+}
+
 /// Copies `len` bytes, without a call when they are few.
 ///
 /// # Safety

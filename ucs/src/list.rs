@@ -84,6 +84,17 @@ impl<T: Linked<Role>, Role> List<T, Role> {
         }
     }
 
+    /// Puts an element before all others.
+    ///
+    /// # Safety
+    /// As for [`push_back`](Self::push_back).
+    #[inline(always)]
+    pub unsafe fn push_front(&mut self, element: NonNull<T>) {
+        // SAFETY: the caller's promise.
+        unsafe { self.push_back(element) };
+        self.head = Some(element);
+    }
+
     /// Takes an element off the list.
     ///
     /// # Safety

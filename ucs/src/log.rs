@@ -161,6 +161,11 @@ pub fn prints(level: Level) -> bool {
     level as u8 <= LEVEL.load(Ordering::Relaxed)
 }
 
+/// Writes what the user has asked to see to the log, a line at a time, whatever its level.
+pub fn report(text: impl fmt::Display) {
+    text.to_string().lines().for_each(|line| print(Level::Info, format_args!("{line}")));
+}
+
 #[doc(hidden)]
 #[cold]
 pub fn print(level: Level, message: fmt::Arguments<'_>) {

@@ -148,7 +148,7 @@ impl Address {
 
     /// The address without the transports that stay on this host.
     pub fn network_only(&self) -> Self {
-        let transports = self.transports().on_network();
+        let transports = self.transports().with_reach(crate::Reach::Network);
         Self::new(self.id(), self.secret(), transports, &self.place())
     }
 

@@ -69,7 +69,7 @@ pub use contract::{
     Atomic, AtomicOp, Board, Capabilities, Connection, Costs, Endpoint, Flow, Greeter, Handler,
     Pace, Payload, Posted, Reach, Resource, Rest, Rma, Slot, Ticket, Token, Width,
 };
-pub use link::{ConnectionRequest, Listener};
+pub use link::{Admission, ConnectionRequest, Listener};
 pub use memory::{Access, Region, RemoteKey};
 pub use transports::{Lane, SETTINGS};
 pub use worker::{Waker, Worker, WorkerOptions};

@@ -62,11 +62,8 @@ impl TransportSet {
         self.members().any(|(_, transport)| transport.reach == reach)
     }
 
-    pub fn on_network(self) -> Self {
-        self.members()
-            .filter(|(_, t)| t.reach == Reach::Network)
-            .map(|(number, _)| number)
-            .collect()
+    pub fn with_reach(self, reach: Reach) -> Self {
+        self.members().filter(|(_, t)| t.reach == reach).map(|(number, _)| number).collect()
     }
 
     fn members(self) -> impl Iterator<Item = (u8, &'static Transport)> {

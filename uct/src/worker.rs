@@ -18,7 +18,7 @@ use crate::link::{
     self, Command, Established, Listener, Mailbox, Notice, Registration, Session, SessionId,
 };
 use crate::transports::{Interfaces, TransportSet};
-use crate::{Address, Connection, Context, Greeter, Handler, Lane, PeerId, Rest};
+use crate::{Address, Connection, Context, Greeter, Handler, Lane, PeerId, Reach, Rest};
 
 const PROGRESS_CALLS_PER_CLOCK_READING: u32 = 256;
 const TICK_NANOS: u64 = 10_000_000;
@@ -128,11 +128,18 @@ impl Worker {
     }
 
     /// Checks, without any traffic, that a transport is open on both sides that may reach the peer.
-    pub fn can_reach(&self, peer: &Address) -> Result<()> {
+    /// Returns the reach of the nearest.
+    pub fn can_reach(&self, peer: &Address) -> Result<Reach> {
         if peer.id() == self.id() && self.interfaces.loopback.is_some() {
-            return Ok(());
+            return Ok(Reach::Worker);
         }
         self.context.0.service.network().check_reach(self.registration.transports, peer)
+    }
+
+    /// Every transport, with why a connected peer has no lane on it; `None` if it has one.
+    pub fn passed_over(&self, peer: PeerId) -> Vec<(&'static str, Option<String>)> {
+        let explain = |session: &Session| session.explain(self.registration.transports);
+        self.sessions.get(&peer).map(explain).unwrap_or_default()
     }
 
     /// Ends a connection in good order. Messages that were not flushed may be lost, and the handler

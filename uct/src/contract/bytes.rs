@@ -12,10 +12,12 @@ pub struct Payload<'a> {
 }
 
 impl Payload<'_> {
+    /// A view of `len` bytes at `start`.
+    ///
     /// # Safety
     /// The range stays mapped for as long as the payload lives.
     #[inline(always)]
-    pub(crate) unsafe fn new(start: *const u8, len: usize) -> Self {
+    pub unsafe fn new(start: *const u8, len: usize) -> Self {
         Self { start, len, memory: PhantomData }
     }
 
@@ -96,11 +98,7 @@ impl Slot<'_> {
     /// # Safety
     /// The range may be written during the call.
     #[inline(always)]
-    pub(crate) unsafe fn fill(
-        start: *mut u8,
-        capacity: usize,
-        pack: impl FnOnce(&mut Slot<'_>),
-    ) -> usize {
+    pub unsafe fn fill(start: *mut u8, capacity: usize, pack: impl FnOnce(&mut Slot<'_>)) -> usize {
         let mut slot = Slot { start, len: 0, capacity, memory: PhantomData };
         pack(&mut slot);
         slot.len

@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 use ucs::Result;
 
 use super::Payload;
-use crate::{Address, ConnectionRequest, Lane, PeerId};
+use crate::{Address, Admission, ConnectionRequest, Lane, PeerId};
 
 /// The user's name for a connection, passed back with each of its messages.
 pub type Token = usize;
@@ -81,8 +81,8 @@ pub trait Handler {
         let _ = request;
     }
 
-    /// A listener has answered [`Worker::call`](crate::Worker::call), with its worker's address.
-    fn answered(&mut self, call: u64, answer: Result<Address>) {
+    /// A listener has answered [`Worker::call`](crate::Worker::call), or the call has failed.
+    fn answered(&mut self, call: u64, answer: Result<Admission>) {
         let _ = (call, answer);
     }
 

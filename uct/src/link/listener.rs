@@ -43,6 +43,18 @@ impl std::fmt::Debug for Listener {
     }
 }
 
+/// What a client learns when the server has accepted it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Admission {
+    /// The address of the server's worker.
+    pub address: Address,
+    /// The socket address that the client called from.
+    pub from: SocketAddr,
+    /// The listener's socket address.
+    pub to: SocketAddr,
+}
+
 /// A client that waits for an answer. It has been told nothing yet. Dropping the request rejects it.
 #[non_exhaustive]
 pub struct ConnectionRequest {

@@ -13,7 +13,7 @@ use ucs::{Error, Result};
 use super::negotiate::Grant;
 use super::{ConnectionRequest, Session, SessionId};
 use crate::transports::Opened;
-use crate::{Address, PeerId};
+use crate::{Admission, PeerId};
 
 pub(crate) struct Established {
     pub session: Session,
@@ -31,7 +31,7 @@ pub(crate) enum Notice {
     Down(PeerId, SessionId, Error),
     Unreachable(PeerId, Error),
     Requested(ConnectionRequest),
-    Answered(u64, Result<Address>),
+    Answered(u64, Result<Admission>),
 }
 
 pub(crate) struct Mailbox {

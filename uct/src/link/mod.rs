@@ -24,7 +24,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 pub(crate) use fetch::fetch_arena;
-pub use listener::{ConnectionRequest, Listener};
+pub use listener::{Admission, ConnectionRequest, Listener};
 pub(crate) use mailbox::{Established, Mailbox, Notice};
 pub(crate) use network::{Network, Place, Port, Settings};
 pub(crate) use service::{Command, Registration, Service};

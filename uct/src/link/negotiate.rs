@@ -37,8 +37,8 @@ pub(super) struct Negotiation {
     /// The peer's address and grant.
     pub peer: Option<(Address, u64)>,
     needs_messages: bool,
-    /// Why transports were left out.
-    failures: Vec<Error>,
+    /// Why transports were left out, each with its number.
+    pub failures: Vec<(u8, Error)>,
 }
 
 impl Negotiation {
@@ -63,7 +63,7 @@ impl Negotiation {
                 Ok(lane) => {
                     this.proposed.extend(lane.map(|(ours, complete)| (*number, ours, complete)))
                 }
-                Err(error) => this.failures.push(error),
+                Err(error) => this.failures.push((*number, error)),
             }
         }
         this
@@ -93,7 +93,7 @@ impl Negotiation {
                         "{} is not used with {peer}: {error}",
                         TRANSPORTS[usize::from(number)].name
                     );
-                    self.failures.push(error);
+                    self.failures.push((number, error));
                 }
             }
         }
@@ -107,7 +107,7 @@ impl Negotiation {
         if self.opened.iter().any(|(_, lane)| lane.carries_messages() || !self.needs_messages) {
             return Ok(self.opened.iter().map(|&(number, _)| number).collect());
         }
-        Err(self.failures.first().cloned().unwrap_or_else(|| {
+        Err(self.failures.first().map(|(_, error)| error.clone()).unwrap_or_else(|| {
             let why = "the two workers have no transport in common there; check UCX_TLS and UCX_NET_DEVICES";
             Error::new(Status::Unreachable, why)
         }))

@@ -216,8 +216,12 @@ impl Network {
         routes
     }
 
-    pub fn check_reach(&self, ours: TransportSet, peer: &Address) -> Result<()> {
-        if self.routes(ours, peer).is_empty() { Err(no_route(ours, peer)) } else { Ok(()) }
+    pub fn check_reach(&self, ours: TransportSet, peer: &Address) -> Result<Reach> {
+        match self.routes(ours, peer).first() {
+            Some(Route::Local(_)) => Ok(Reach::Host),
+            Some(_) => Ok(Reach::Network),
+            None => Err(no_route(ours, peer)),
+        }
     }
 }
 

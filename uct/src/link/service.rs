@@ -148,6 +148,8 @@ impl Service {
             agreed: 0,
             peer: worker.id,
             address,
+            lanes: worker.transports.with_reach(Reach::Worker),
+            failures: Arc::default(),
             worker: worker.id,
             mailbox,
             inbox,

@@ -8,7 +8,8 @@ use ucs::Error;
 use super::service::{Inbox, PairKey};
 use super::{Command, Mailbox, Notice};
 use crate::memory::Arena;
-use crate::{Address, PeerId};
+use crate::transports::{TRANSPORTS, TransportSet};
+use crate::{Address, PeerId, Reach};
 
 /// A name of a session.
 pub(crate) type SessionId = u64;
@@ -23,6 +24,9 @@ pub(crate) struct Session {
     pub(super) agreed: SessionId,
     pub peer: PeerId,
     pub address: Address,
+    /// The transports that have a lane, and those that failed to open one here.
+    pub(super) lanes: TransportSet,
+    pub(super) failures: Arc<[(u8, Error)]>,
     pub(super) worker: PeerId,
     pub(super) mailbox: Arc<Mailbox>,
     pub(super) inbox: Arc<Inbox>,
@@ -42,6 +46,32 @@ impl Session {
     /// Has the service thread write what the lane could not, since the worker may not come back.
     pub fn hand_over_backlog(&self) {
         self.inbox.send(Command::Push(self.key()));
+    }
+
+    /// Every transport, with why the session has no lane on it. `ours` are those of the worker.
+    pub fn explain(&self, ours: TransportSet) -> Vec<(&'static str, Option<String>)> {
+        let explain = |number, reach| {
+            let failure = self.failures.iter().find(|failure| failure.0 == number);
+            Some(
+                match reach {
+                    _ if self.lanes.contains(number) => return None,
+                    _ if !ours.contains(number) => "the settings leave it out, or it did not open",
+                    Reach::Worker => "it reaches only the worker itself",
+                    _ if !self.address.transports().contains(number) => {
+                        "the peer does not offer it"
+                    }
+                    _ if failure.is_some() => return failure.map(|(_, error)| error.to_string()),
+                    _ if self.lanes.reaches(Reach::Worker) => "the peer is the worker itself",
+                    Reach::Network if self.lanes.reaches(Reach::Host) => "the peer is on this host",
+                    Reach::Host if !self.lanes.reaches(Reach::Host) => {
+                        "the peer is on another host, or in another network namespace"
+                    }
+                    _ => "it could not be opened between the two processes",
+                }
+                .into(),
+            )
+        };
+        (0..).zip(TRANSPORTS).map(|(number, t)| (t.name, explain(number, t.reach))).collect()
     }
 
     pub fn arena(&self) -> Arc<Arena> {

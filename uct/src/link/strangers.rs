@@ -18,7 +18,7 @@ use super::message::{Hello, Message};
 use super::reactor::{Owner, Reactor, Timer};
 use super::service::PairKey;
 use super::{ConnectionRequest, LinkId, Notice, Registration, malformed, plain_address, sockets};
-use crate::{Address, PeerId};
+use crate::{Address, Admission, PeerId};
 
 /// A peer speaks as soon as it has connected.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -136,6 +136,12 @@ impl Reactor {
         self.lose(link, Error::new(Status::Rejected, why));
     }
 
+    /// The local and the remote address of a TCP link.
+    fn socket_addresses(&mut self, link: LinkId) -> Option<(SocketAddr, SocketAddr)> {
+        let socket = &self.links.get(link).ok()?.channel.socket;
+        Some((plain_address(socket.local_addr())?, plain_address(socket.peer_addr())?))
+    }
+
     fn notify(&self, worker: PeerId, notice: Notice) {
         if let Some((worker, _)) = self.workers.get(&worker) {
             worker.mailbox.post(notice);
@@ -174,12 +180,7 @@ impl Reactor {
             return self.turn_away(link, "too many clients are waiting for the server");
         }
         knocking.push(link);
-        let Ok(socket) = self.links.get(link).map(|link| link.channel.socket.clone()) else {
-            return;
-        };
-        let (Some(from), Some(to)) =
-            (plain_address(socket.peer_addr()), plain_address(socket.local_addr()))
-        else {
+        let Some((to, from)) = self.socket_addresses(link) else {
             return self.links.close(link);
         };
         self.links.set_owner(link, Owner::Knocking(worker));
@@ -215,7 +216,13 @@ impl Reactor {
 
     /// The link stays as a route to the server, since behind address translation it is the only one.
     fn admitted(&mut self, link: LinkId, worker: PeerId, call: u64, server: Address) {
-        self.notify(worker, Notice::Answered(call, Ok(server.clone())));
+        let Some((from, to)) = self.socket_addresses(link) else {
+            return self.lose(link, Error::new(Status::ConnectionReset, "the server is gone"));
+        };
+        self.notify(
+            worker,
+            Notice::Answered(call, Ok(Admission { address: server.clone(), from, to })),
+        );
         if server.id() == worker {
             return self.links.close(link);
         }

@@ -99,6 +99,11 @@ impl RemoteKey {
         self.access
     }
 
+    /// Whether the owner's context allocated the region, so that a peer on its host can map it.
+    pub fn is_allocated(&self) -> bool {
+        self.arena_offset != NOT_ALLOCATED
+    }
+
     /// Whether the region is mapped into this process.
     #[inline(always)]
     pub fn is_mapped(&self) -> bool {
@@ -130,7 +135,7 @@ impl RemoteKey {
     }
 
     pub(crate) fn can_be_mapped(&self) -> bool {
-        self.arena_offset != NOT_ALLOCATED && self.mapping.is_none()
+        self.is_allocated() && self.mapping.is_none()
     }
 
     /// Maps the region from its owner's arena.

@@ -122,6 +122,13 @@ impl Region {
         self.allocation.is_some()
     }
 
+    /// Makes later accesses through mapped keys fail, as dropping the region does, and keeps the memory.
+    pub fn revoke(&self) {
+        if let Some((mapping, _)) = &self.allocation {
+            Label::of(mapping).id.store(0, Ordering::SeqCst);
+        }
+    }
+
     /// The key, as bytes for [`RemoteKey::from_bytes`](super::RemoteKey::from_bytes).
     pub fn key(&self) -> Vec<u8> {
         let offset = self.allocation.as_ref().map(|&(_, offset)| offset);
@@ -131,8 +138,8 @@ impl Region {
 
 impl Drop for Region {
     fn drop(&mut self) {
+        self.revoke();
         if let Some((mapping, _)) = &self.allocation {
-            Label::of(mapping).id.store(0, Ordering::SeqCst);
             mapping.discard(0..mapping.len());
         }
     }

@@ -16,7 +16,7 @@ use crate::{
 pub(crate) struct Endpoint {
     writer: Writer<Ring>,
     peer_may_sleep: bool,
-    /// The last send was refused for lack of room.
+    /// A send was refused for lack of room, and the reader has not been seen to move since.
     blocked: bool,
     bell: Rc<Bell>,
     inbound: Ring,
@@ -80,7 +80,7 @@ impl contract::Endpoint for Endpoint {
             return Err(Status::InvalidParam);
         }
         let offset = self.writer.reserve(capacity);
-        self.blocked = offset.is_none();
+        self.blocked |= offset.is_none();
         // SAFETY: `capacity` bytes were just reserved.
         unsafe { self.write(id, offset.ok_or(Status::NoResource)?, capacity, pack) };
         Ok(Posted::Done)

@@ -103,7 +103,8 @@ impl Sender {
 
     /// Lets go of the socket and of all the user's memory.
     pub fn close(&mut self) {
-        (self.log, self.socket, self.tried, self.closed) = (Log::default(), None, 0, true);
+        self.log.discard();
+        (self.socket, self.tried, self.closed) = (None, self.log.end, true);
     }
 }
 

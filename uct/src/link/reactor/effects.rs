@@ -105,21 +105,35 @@ impl Environment for Effects<'_> {
         lanes: TransportSet,
     ) -> Result<Option<Target>> {
         let mut negotiation = self.flushed(link)?.negotiation.take().ok_or_else(malformed)?;
-        let lanes = negotiation.keep(lanes)?;
-        let Negotiation { grant: granted, opened, peer, .. } = *negotiation;
+        let opened_on = negotiation.keep(lanes)?;
+        let Negotiation { grant: granted, opened, peer, failures, .. } = *negotiation;
         let (address, received) = peer.ok_or_else(malformed)?;
-        ucs::debug!("connected to {} by {lanes}", self.key.peer);
+        ucs::debug!("connected to {} by {opened_on}", self.key.peer);
         let mut lanes: Vec<_> = opened.into_iter().map(|(_, lane)| lane).collect();
         *self.repair = lanes.iter_mut().find_map(|lane| lane.take_repair());
         let redial = self.repair.is_some().then(|| Target {
             secret: address.secret(),
-            routes: self.links.network.routes(self.worker.transports.on_network(), &address).into(),
+            routes: self
+                .links
+                .network
+                .routes(self.worker.transports.with_reach(crate::Reach::Network), &address)
+                .into(),
         });
         self.carry(link, false);
         let PairKey { worker, peer } = self.key;
         let (mailbox, inbox) = (self.worker.mailbox.clone(), self.links.inbox.clone());
         *self.handle = link;
-        let session = Session { id: link, agreed, peer, address, worker, mailbox, inbox };
+        let session = Session {
+            id: link,
+            agreed,
+            peer,
+            address,
+            lanes: opened_on,
+            failures: failures.into(),
+            worker,
+            mailbox,
+            inbox,
+        };
         self.worker.mailbox.post(Notice::Up(Box::new(Established {
             session,
             lanes,

@@ -213,6 +213,21 @@ impl Log {
         }
     }
 
+    /// Drops all that is kept. The counts stay, so what was complete still is, and nothing else becomes so.
+    pub fn discard(&mut self) {
+        let Self { start, written, messages, acknowledged, .. } = *self;
+        *self = Self {
+            start,
+            cursor: start,
+            end: start,
+            current: (0, start),
+            written,
+            messages,
+            acknowledged,
+            ..Self::default()
+        };
+    }
+
     /// Frees the memory that holds nothing.
     pub fn shrink(&mut self) {
         (self.spare, self.next_capacity) = (Vec::new(), 0);

@@ -120,7 +120,8 @@ impl Handler for Inbox {
         self.requests.push(request);
     }
 
-    fn answered(&mut self, call: u64, answer: ucs::Result<Address>) {
+    fn answered(&mut self, call: u64, answer: ucs::Result<uct::Admission>) {
+        let answer = answer.map(|admission| admission.address);
         self.answers.push((call, answer));
     }
 }

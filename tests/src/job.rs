@@ -1,0 +1,183 @@
+//! Starting a job's ranks, relaying their side channel, and judging how they ended.
+
+use std::io::{Read, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Child, Command, ExitStatus, Stdio};
+
+use crate::Rank;
+
+const RANK: &str = "RUCX_TEST_RANK";
+/// Words, such as `valgrind --error-exitcode=1`, to put before each rank's command.
+const WRAPPER: &str = "RUCX_TEST_WRAPPER";
+const TIME_LIMIT_SECONDS: u32 = 120;
+
+/// The kinds of frame from a rank.
+pub(crate) const GATHER: u8 = 0;
+pub(crate) const FINISHED: u8 = 1;
+
+/// The transports of a job, as settings.
+#[derive(Clone, Copy, Debug)]
+pub struct Setup {
+    /// The transport that must carry the messages between two ranks.
+    pub transport: &'static str,
+    pub(crate) settings: &'static [(&'static str, &'static str)],
+}
+
+impl Setup {
+    /// Every transport, of which ranks on one host choose shared memory and cma.
+    pub fn shm() -> Self {
+        Self { transport: "shm", settings: &[] }
+    }
+
+    /// Shared memory alone, also from a worker to itself.
+    pub fn shm_without_cma() -> Self {
+        Self { transport: "shm", settings: &[("TLS", "posix")] }
+    }
+
+    /// TCP over IPv4 alone, also from a worker to itself.
+    pub fn tcp() -> Self {
+        Self { transport: "tcp", settings: &[("TLS", "tcp"), ("TCP_AF_PRIO", "inet")] }
+    }
+
+    /// TCP over IPv6.
+    pub fn tcp6() -> Self {
+        Self { transport: "tcp", settings: &[("TLS", "self,tcp"), ("TCP_AF_PRIO", "inet6")] }
+    }
+
+    fn lacks_ipv6(&self) -> bool {
+        self.settings.contains(&("TCP_AF_PRIO", "inet6"))
+            && std::net::TcpListener::bind("[::1]:0").is_err()
+    }
+}
+
+/// One test under one setup. [`jobs!`](crate::jobs) makes them.
+#[derive(Debug)]
+pub struct Job {
+    test: String,
+    setup: Setup,
+    size: usize,
+}
+
+impl Job {
+    /// The job of the test `name` in the module with this path.
+    pub fn new(module: &str, name: &str, setup: Setup, size: usize) -> Self {
+        let test = module.split("::").skip(1).chain([name]).collect::<Vec<_>>().join("::");
+        Self { test, setup, size }
+    }
+
+    /// Runs `body` if this process is a rank, and otherwise starts the ranks and waits for them.
+    pub fn run(self, settings: &[(&str, String)], body: impl FnOnce(&Rank)) {
+        if let Ok(index) = std::env::var(RANK) {
+            let rank = Rank::new(index.parse().unwrap(), self.size, self.setup, settings);
+            body(&rank);
+            rank.say(FINISHED, &[]);
+        } else if self.setup.lacks_ipv6() {
+            assert!(std::env::var_os("CI").is_none(), "this machine has no IPv6 loopback");
+            eprintln!("{} does not apply: this machine has no IPv6 loopback", self.test);
+        } else {
+            self.supervise();
+        }
+    }
+
+    fn start(&self, index: usize) -> (Child, UnixStream) {
+        let (ours, theirs) = UnixStream::pair().unwrap();
+        let wrapper = std::env::var(WRAPPER).unwrap_or_default();
+        let mut words = wrapper.split_whitespace().map(Into::into).chain(std::env::current_exe());
+        let mut command = Command::new(words.next().unwrap());
+        command.args(words).args([
+            "--exact",
+            &self.test,
+            "--nocapture",
+            "--test-threads=1",
+            "--include-ignored",
+        ]);
+        command.env(RANK, index.to_string()).stdin(OwnedFd::from(theirs));
+        // SAFETY: the hook makes only system calls, which take no pointer.
+        unsafe {
+            command.pre_exec(|| {
+                libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
+                libc::alarm(TIME_LIMIT_SECONDS);
+                Ok(())
+            })
+        };
+        (command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap(), ours)
+    }
+
+    fn supervise(&self) {
+        let (mut children, lines): (Vec<_>, Vec<_>) =
+            (0..self.size).map(|index| self.start(index)).unzip();
+        let (finished, errors) = std::thread::scope(|scope| {
+            let read_errors = |child: &mut Child| {
+                let mut pipe = child.stderr.take().unwrap();
+                scope.spawn(move || {
+                    let mut bytes = Vec::new();
+                    pipe.read_to_end(&mut bytes).unwrap();
+                    String::from_utf8_lossy(&bytes).into_owned()
+                })
+            };
+            let readers: Vec<_> = children.iter_mut().map(read_errors).collect();
+            let finished = relay(lines);
+            if finished.contains(&false) {
+                children.iter_mut().for_each(|child| child.kill().unwrap());
+            }
+            (finished, readers.into_iter().map(|reader| reader.join().unwrap()).collect::<Vec<_>>())
+        });
+        let statuses: Vec<_> = children.iter_mut().map(|child| child.wait().unwrap()).collect();
+        let report =
+            |index: usize| format!("rank {index}, {}:\n{}", statuses[index], errors[index]);
+        let is_meant =
+            |status: &ExitStatus| status.success() || status.signal() == Some(libc::SIGKILL);
+        let passed = !finished.contains(&false) && statuses.iter().all(is_meant);
+        assert!(passed, "{}", (0..self.size).map(report).collect::<Vec<_>>().join("\n"));
+    }
+}
+
+/// Serves gathers until every rank has finished, or one has ended without finishing. Returns which finished.
+fn relay(lines: Vec<UnixStream>) -> Vec<bool> {
+    let (sender, frames) = std::sync::mpsc::channel();
+    for (index, line) in lines.iter().enumerate() {
+        let (mut line, sender) = (line.try_clone().unwrap(), sender.clone());
+        std::thread::spawn(move || {
+            loop {
+                let frame = read_frame(&mut line);
+                let is_last = frame.as_ref().is_none_or(|frame| frame.0 == FINISHED);
+                if sender.send((index, frame)).is_err() || is_last {
+                    break;
+                }
+            }
+        });
+    }
+    let (mut finished, mut parts) = (vec![false; lines.len()], vec![None; lines.len()]);
+    while finished.contains(&false) {
+        match frames.recv().unwrap() {
+            (_, None) => break,
+            (index, Some((FINISHED, _))) => finished[index] = true,
+            (index, Some((_, bytes))) => parts[index] = Some(bytes),
+        }
+        if parts.iter().zip(&finished).all(|(part, &finished)| part.is_some() || finished) {
+            let all: Vec<u8> = parts
+                .iter_mut()
+                .flat_map(|part| frame(GATHER, &part.take().unwrap_or_default()))
+                .collect();
+            for (mut line, _) in lines.iter().zip(&finished).filter(|(_, finished)| !**finished) {
+                // If this fails the rank has died, which its reader reports.
+                let _ = line.write_all(&all);
+            }
+        }
+    }
+    finished
+}
+
+pub(crate) fn frame(kind: u8, bytes: &[u8]) -> Vec<u8> {
+    [&[kind][..], &(bytes.len() as u32).to_le_bytes(), bytes].concat()
+}
+
+pub(crate) fn read_frame(mut line: impl Read) -> Option<(u8, Vec<u8>)> {
+    let mut header = [0; 5];
+    line.read_exact(&mut header).ok()?;
+    let [kind, len @ ..] = header;
+    let mut bytes = vec![0; u32::from_le_bytes(len) as usize];
+    line.read_exact(&mut bytes).ok().map(|()| (kind, bytes))
+}

@@ -1,0 +1,121 @@
+//! One process of a job: its settings, its side channel, and the usual way to connect it.
+
+use std::io::Write;
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::net::UnixStream;
+
+use ucp::{Address, Config, Context, Endpoint, Mode, Worker};
+
+use crate::Setup;
+use crate::job::{FINISHED, GATHER, frame, read_frame};
+
+/// One process of a job.
+#[derive(Debug)]
+pub struct Rank {
+    /// Which one, from zero.
+    pub index: usize,
+    /// How many there are.
+    pub size: usize,
+    /// The job's transports.
+    pub setup: Setup,
+    /// The job's settings. Files and the environment have no part in them.
+    pub config: Config,
+    line: UnixStream,
+}
+
+impl Rank {
+    pub(crate) fn new(
+        index: usize,
+        size: usize,
+        setup: Setup,
+        settings: &[(&str, String)],
+    ) -> Self {
+        let mut config = Config::default();
+        let own = settings.iter().map(|(name, value)| (*name, &**value));
+        for (name, value) in
+            [("NET_DEVICES", "lo")].into_iter().chain(setup.settings.iter().copied()).chain(own)
+        {
+            config.set(name, value).unwrap();
+        }
+        let line = std::io::stdin().as_fd().try_clone_to_owned().unwrap().into();
+        Self { index, size, setup, config, line }
+    }
+
+    pub(crate) fn say(&self, kind: u8, bytes: &[u8]) {
+        (&self.line).write_all(&frame(kind, bytes)).unwrap();
+    }
+
+    /// Gives every rank the bytes of every rank; those of one that has finished are empty. It calls
+    /// `idle` while it waits.
+    pub fn gather_while(&self, bytes: &[u8], mut idle: impl FnMut()) -> Vec<Vec<u8>> {
+        self.say(GATHER, bytes);
+        let mut line = libc::pollfd { fd: self.line.as_raw_fd(), events: libc::POLLIN, revents: 0 };
+        // SAFETY: the call gets one valid entry.
+        while unsafe { libc::poll(&mut line, 1, 0) } <= 0 {
+            idle();
+            std::thread::yield_now();
+        }
+        self.read_gathered()
+    }
+
+    /// The same, doing nothing meanwhile.
+    pub fn gather(&self, bytes: &[u8]) -> Vec<Vec<u8>> {
+        self.say(GATHER, bytes);
+        self.read_gathered()
+    }
+
+    fn read_gathered(&self) -> Vec<Vec<u8>> {
+        (0..self.size).map(|_| read_frame(&self.line).expect("the job has ended").1).collect()
+    }
+
+    /// Waits for all ranks that have not finished, without progress, as in a launcher's barrier.
+    pub fn barrier(&self) {
+        self.gather(&[]);
+    }
+
+    /// Waits for all ranks that have not finished, and progresses a worker meanwhile.
+    pub fn progress_barrier<M: Mode>(&self, worker: &Worker<M>) {
+        self.gather_while(&[], || _ = worker.progress());
+    }
+
+    /// A context with the job's settings.
+    pub fn context(&self) -> Context {
+        Context::with_config(&self.config).unwrap()
+    }
+
+    /// The addresses of this worker and of those that the other ranks pass.
+    pub fn addresses<M: Mode>(&self, worker: &Worker<M>) -> Vec<Address> {
+        let all = self.gather(worker.address().unwrap().as_bytes());
+        all.iter().map(|bytes| Address::from_bytes(bytes).unwrap()).collect()
+    }
+
+    /// An endpoint to every rank, this one included.
+    pub fn endpoints<M: Mode>(&self, worker: &Worker<M>) -> Vec<Endpoint<M>> {
+        self.addresses(worker).iter().map(|address| worker.endpoint(address).unwrap()).collect()
+    }
+
+    /// For a job of two: a worker, and an endpoint to the other that is connected by the setup's transport.
+    pub fn pair(&self) -> (Worker, Endpoint) {
+        let worker = self.context().worker().unwrap();
+        let endpoint = self.endpoints(&worker).swap_remove(1 - self.index);
+        assert_eq!(endpoint.describe().unwrap().transports[0], self.setup.transport);
+        self.barrier();
+        (worker, endpoint)
+    }
+
+    /// Ends this rank as a success, without dropping anything.
+    pub fn exit(&self) -> ! {
+        self.say(FINISHED, &[]);
+        // SAFETY: the process ends here.
+        unsafe { libc::_exit(0) }
+    }
+
+    /// Ends this rank as a success, by SIGKILL.
+    pub fn die(&self) -> ! {
+        self.say(FINISHED, &[]);
+        loop {
+            // SAFETY: the call takes no pointer.
+            unsafe { libc::raise(libc::SIGKILL) };
+        }
+    }
+}

@@ -1,0 +1,3 @@
+//! Tagged messages between real processes.
+
+mod sizes;

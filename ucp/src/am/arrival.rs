@@ -1,0 +1,65 @@
+//! Active messages in the engine. Each is copied out of the transport and queued for its handler.
+
+use ucs::{Error, Status};
+use uct::Payload;
+
+use super::MAX_HEADER;
+use crate::engine::{EndpointKey, Engine, Peer, State, Stored};
+use crate::protocol::{Delivery, Envelope, Fault, Heard};
+use crate::request::{Active, What};
+
+impl Engine {
+    pub fn post_am(
+        &mut self,
+        request: Active,
+        endpoint: EndpointKey,
+        (id, reply, delivery): (u16, bool, Delivery),
+        header: &[u8],
+    ) {
+        let state = &mut self.core.state;
+        if header.len() > MAX_HEADER {
+            let why = format!(
+                "cannot send a header of {} bytes: the limit is {MAX_HEADER}",
+                header.len()
+            );
+            return state.fail(request, &Error::new(Status::InvalidParam, why));
+        }
+        let copy = if header.is_empty() { None } else { state.store.get(0, header.into()) };
+        if copy.is_none() && !header.is_empty() {
+            return state.finish(request, Status::NoMemory);
+        }
+        self.submit(request, endpoint, What::Am { id, reply, header: copy }, delivery);
+    }
+}
+
+impl Peer {
+    /// Makes the record of an active message that has begun.
+    pub fn hear_am_start(
+        &mut self,
+        envelope: &Envelope,
+        id: u16,
+        header: Payload<'_>,
+        reply: Option<u64>,
+        state: &mut State,
+    ) -> Heard<Stored> {
+        if header.len() > MAX_HEADER {
+            return Err(Fault::Malformed);
+        }
+        let mut message = self.record(envelope, header, state)?;
+        message.tag = id.into();
+        if let (Some(channel), Some(address)) = (reply, &self.address) {
+            message.reply = state.endpoints.pair(address, channel, true).unwrap_or_default();
+            // The message holds the endpoint for as long as it exists.
+            state.endpoints.retain(message.reply);
+        }
+        Ok(message)
+    }
+}
+
+impl State {
+    #[inline]
+    pub fn deliver_am(&mut self, message: Stored) {
+        self.upcalls.messages.push_back(message);
+        self.upcalls.any = true;
+    }
+}

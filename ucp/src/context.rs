@@ -1,0 +1,95 @@
+//! The context: the transports and settings that a program's workers share.
+
+use std::sync::Arc;
+
+use ucs::Result;
+use ucs::config::{Entry, Group, Table};
+
+use crate::rma::Regions;
+use crate::settings::Settings;
+
+/// Settings, under UCX's names. `ucx_info -c -f` lists them.
+#[derive(Clone, Debug)]
+pub struct Config(ucs::config::Config);
+
+fn tables() -> Vec<&'static Table> {
+    [uct::SETTINGS, &[Settings::TABLE]].concat()
+}
+
+impl Config {
+    /// The defaults, overridden by the `ucx.conf` files and then by the environment.
+    pub fn from_env() -> Result<Self> {
+        ucs::config::Config::load(&tables(), None).map(Self)
+    }
+
+    /// Like [`from_env`](Self::from_env), but a variable such as `MPI_UCX_TLS`, for the prefix
+    /// `MPI`, overrides `UCX_TLS`.
+    pub fn from_env_with_prefix(prefix: &str) -> Result<Self> {
+        ucs::config::Config::load(&tables(), Some(prefix)).map(Self)
+    }
+
+    /// Reads one more file. The environment still overrides it.
+    pub fn read_file(&mut self, path: impl AsRef<std::path::Path>) -> Result<()> {
+        self.0.read_file(path)
+    }
+
+    /// Overrides a setting, named with or without `UCX_`.
+    pub fn set(&mut self, name: &str, value: &str) -> Result<&mut Self> {
+        self.0.set(name, value).map(|()| self)
+    }
+
+    /// Every setting, with its value and where that came from.
+    pub fn entries(&self) -> impl Iterator<Item = &Entry> {
+        self.0.entries()
+    }
+}
+
+impl Default for Config {
+    /// The defaults alone, whatever files and the environment say.
+    fn default() -> Self {
+        Self(ucs::config::Config::defaults(&tables()))
+    }
+}
+
+impl AsRef<ucs::config::Config> for Config {
+    fn as_ref(&self) -> &ucs::config::Config {
+        &self.0
+    }
+}
+
+pub(crate) struct Shared {
+    pub transport: uct::Context,
+    pub settings: Settings,
+    pub regions: Regions,
+}
+
+/// The open transports, and the memory that peers may access. Clones share them, and any thread may
+/// use them.
+#[derive(Clone)]
+pub struct Context(pub(crate) Arc<Shared>);
+
+impl Context {
+    /// A context with the settings of [`Config::from_env`].
+    pub fn new() -> Result<Self> {
+        Self::with_config(&Config::from_env()?)
+    }
+
+    /// A context with these settings.
+    pub fn with_config(config: &Config) -> Result<Self> {
+        ucs::log::init(&config.0)?;
+        config.0.log_warnings();
+        let (settings, transport) = (config.0.get()?, uct::Context::new(&config.0)?);
+        Ok(Self(Arc::new(Shared { transport, settings, regions: Regions::default() })))
+    }
+
+    /// Each open transport, on each of its devices.
+    pub fn resources(&self) -> Vec<uct::Resource> {
+        self.0.transport.resources()
+    }
+}
+
+impl std::fmt::Debug for Context {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.0.transport.fmt(f)
+    }
+}

@@ -1,0 +1,125 @@
+//! Withdrawing requests: one that has not been matched, or all those of an endpoint or a peer.
+
+use std::ptr::NonNull;
+
+use slotmap::Key;
+use ucs::Status;
+use uct::Endpoint;
+
+use super::{Core, EndpointKey, Peer, State};
+use crate::protocol::Note;
+use crate::request::{Active, FlushKind, Remote, Request, Stage, TagKind, Task, What};
+
+impl Core {
+    /// Withdraws a request if it has had no effect yet. For an offer, the peer decides, so it may
+    /// still complete normally.
+    ///
+    /// # Safety
+    /// The request is valid, and was posted on this engine.
+    pub unsafe fn cancel(&mut self, request: NonNull<Request>) {
+        let Self { peers, state, .. } = self;
+        // SAFETY: the caller's promise, and the body is not used once the request has been moved.
+        let Some(body) = (unsafe { Active::peek(request) }) else { return };
+        let (tag, is_untouched) = (body.tag, body.data.done() == 0);
+        match &mut body.task {
+            Task::Posted { .. } => {
+                // SAFETY: that task says that it is in the matcher.
+                let request = unsafe { state.matcher.withdraw(request) };
+                state.finish(request, Status::Canceled);
+            }
+            &mut Task::Streaming { endpoint, .. } if is_untouched => {
+                let Some(stream) = state.endpoints.stream(endpoint) else { return };
+                // SAFETY: that task says that it is among the stream's receives.
+                let request = unsafe { stream.receives.remove(request) };
+                state.finish(request, Status::Canceled);
+            }
+            Task::Remote(Remote {
+                what: What::Tag(TagKind::Notice { .. }) | What::Flush(FlushKind::Close),
+                ..
+            }) => {}
+            Task::Remote(remote) => {
+                let Some(peer) =
+                    state.endpoints.get(remote.endpoint).and_then(|e| peers.get_mut(e.peer))
+                else {
+                    return;
+                };
+                match (remote.stage, &remote.what) {
+                    (Stage::Queued, _) => {
+                        // SAFETY: that stage says that it is in the queue of its endpoint's peer.
+                        let mut request = unsafe { peer.sends.remove(request) };
+                        request.outcome = Status::Canceled;
+                        peer.conclude(request, state);
+                        peer.refresh();
+                    }
+                    (Stage::Offered, What::Tag(_)) => {
+                        remote.stage = Stage::Waiting;
+                        peer.note(Note::Cancel { id: remote.id.data().as_ffi(), tag }, state);
+                    }
+                    _ => {}
+                }
+            }
+            Task::Committed | Task::Streaming { .. } => {}
+        }
+    }
+}
+
+impl Peer {
+    /// Takes the selected requests out of every queue, so that nobody touches their buffers any more,
+    /// and tells the peer what it would otherwise wait for.
+    pub fn extract(
+        &mut self,
+        selected: impl Fn(&Active) -> bool,
+        state: &mut State,
+    ) -> Vec<Active> {
+        let mut taken = self.stop_pulls(&selected, state);
+        taken.extend(self.closers.extract_if(.., |close| selected(close)));
+        taken.extend(
+            self.awaiting
+                .values_mut()
+                .filter_map(|place| place.take_if(|request| selected(request))),
+        );
+        taken.extend(self.transfers.extract(&selected));
+        taken.extend(self.sends.extract(&selected));
+        for queue in self.tickets.queues() {
+            let picked: std::collections::VecDeque<_>;
+            (picked, *queue) =
+                std::mem::take(queue).into_iter().partition(|(_, request)| selected(request));
+            taken.extend(picked.into_iter().map(|(_, request)| request));
+        }
+        if !taken.is_empty() {
+            self.revoke_offers();
+            self.link.iter_mut().for_each(|link| link.messages.detach());
+        }
+        for request in &mut taken {
+            let (tag, remote) = (request.tag, request.remote());
+            match (remote.stage, &remote.what) {
+                (Stage::Started, What::Stream) => {}
+                (Stage::Started, _) => self.note(Note::Abort, state),
+                (Stage::Offered, What::Tag(_)) => {
+                    self.note(Note::Cancel { id: remote.id.data().as_ffi(), tag }, state)
+                }
+                (Stage::Sending { receiver, .. }, _) => {
+                    self.note(Note::done(receiver, Status::Canceled), state)
+                }
+                _ => {}
+            }
+        }
+        taken
+    }
+
+    /// Ends all the requests of an endpoint at once. Other endpoints to the peer are not affected.
+    pub fn abort_endpoint(
+        &mut self,
+        endpoint: EndpointKey,
+        status: Status,
+        cause: u32,
+        state: &mut State,
+    ) {
+        self.redeem_tickets(state);
+        for mut request in self.extract(|request| request.belongs_to(endpoint), state) {
+            (request.outcome, request.cause) = (status, cause);
+            self.conclude(request, state);
+        }
+        self.refresh();
+    }
+}

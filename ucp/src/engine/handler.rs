@@ -1,0 +1,100 @@
+//! Where the transports call the engine. A connection's token is its peer's key.
+
+use std::mem::MaybeUninit;
+
+use slotmap::KeyData;
+use ucs::{Error, Result, Status};
+use uct::{Admission, Connection, ConnectionRequest, Flow, Payload, PeerId, Token};
+
+use super::{Core, Event, Peer, PeerKey, State};
+use crate::protocol::{Fault, Kind};
+
+#[inline(always)]
+fn key(token: Token) -> PeerKey {
+    KeyData::from_ffi(token as u64).into()
+}
+
+/// The request and the offset that a zero-copy message is for.
+fn data_header(kind: u8, mut header: Payload<'_>) -> Option<(u64, usize)> {
+    (kind == Kind::DATA).then_some((header.take_word()?, header.take_word()? as usize))
+}
+
+impl Peer {
+    /// Has the connection ended, once the transports are no longer borrowed.
+    #[cold]
+    fn condemn(&mut self, fault: Fault, state: &mut State) {
+        let peer = self.id.map(|id| id.to_string()).unwrap_or_default();
+        self.doom.get_or_insert_with(|| match fault {
+            Fault::Malformed => {
+                Error::new(Status::IoError, format!("{peer} does not keep to the protocol"))
+            }
+            Fault::NoMemory => Error::new(
+                Status::NoMemory,
+                format!("cannot hold a message from {peer}: out of memory"),
+            ),
+        });
+        // Without credit, whatever else it has sent is refused too.
+        state.budget.reclaim(&std::mem::take(&mut self.allowance));
+        self.single_limit = 0;
+        state.attend(self);
+    }
+}
+
+impl uct::Handler for Core {
+    fn connected(&mut self, connection: Connection) -> Token {
+        slotmap::Key::data(&self.adopt(connection)).as_ffi() as Token
+    }
+
+    #[inline(always)]
+    fn message(&mut self, token: Token, kind: u8, payload: Payload<'_>) -> Flow {
+        let Some(peer) = self.peers.get_mut(key(token)) else { return Flow::Continue };
+        let heard = match kind {
+            Kind::TAG => peer.hear_tagged(payload, &mut self.state),
+            _ if peer.doom.is_some() => Ok(Flow::Continue),
+            _ => peer.hear(kind, payload, &mut self.state),
+        };
+        heard.unwrap_or_else(|fault| {
+            peer.condemn(fault, &mut self.state);
+            Flow::Pause
+        })
+    }
+
+    fn place(
+        &mut self,
+        token: Token,
+        kind: u8,
+        header: Payload<'_>,
+        len: usize,
+    ) -> Option<&mut [MaybeUninit<u8>]> {
+        let (id, offset) = data_header(kind, header)?;
+        self.peers.get_mut(key(token))?.place_data(id, offset, len)
+    }
+
+    fn placed(&mut self, token: Token, kind: u8, header: Payload<'_>, len: usize) {
+        let Some(peer) = self.peers.get_mut(key(token)) else { return };
+        let header = data_header(kind, header).ok_or(Fault::Malformed);
+        if let Err(fault) =
+            header.and_then(|(id, offset)| peer.hear_data(id, offset, len, None, &mut self.state))
+        {
+            peer.condemn(fault, &mut self.state);
+        }
+    }
+
+    fn disconnected(&mut self, peer: PeerId, why: Result<()>) {
+        if let Some(&key) = self.by_id.get(&peer) {
+            self.lose_connection(key, why);
+        }
+    }
+
+    fn requested(&mut self, request: ConnectionRequest) {
+        self.state.announce(Event::Requested(request));
+    }
+
+    fn answered(&mut self, call: u64, answer: Result<Admission>) {
+        self.hear_answer(call, answer);
+    }
+
+    fn tick(&mut self) {
+        self.trim();
+    }
+}

@@ -1,0 +1,77 @@
+//! Requests that the engine makes for itself, and what it does when they complete.
+
+use std::mem::MaybeUninit;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use super::{Core, EndpointKey, GroupKey, Stored};
+use crate::request::{Active, Data, Handle, Request, Task};
+use crate::rma::Exposed;
+
+/// A flush of the worker, with the number of peers that it still waits for.
+pub(crate) struct FlushGroup {
+    pub request: Active,
+    pub waiting: usize,
+}
+
+pub(crate) enum Purpose {
+    /// Nobody waits for it.
+    Background,
+    /// It reads or writes a region for a peer, and keeps the memory alive meanwhile.
+    Access(#[expect(dead_code, reason = "it is only held")] Arc<Exposed>),
+    /// It fills the next piece of an endpoint's stream.
+    StreamPiece(EndpointKey, Stored),
+    FlushPart(GroupKey),
+}
+
+#[repr(C)]
+struct Internal {
+    request: MaybeUninit<Request>,
+    purpose: Purpose,
+}
+
+/// A request of the engine's own.
+///
+/// # Safety
+/// `purpose` keeps the memory of `data` valid.
+pub(crate) unsafe fn request(purpose: Purpose, data: Data, task: Task) -> Active {
+    let internal =
+        NonNull::from(Box::leak(Box::new(Internal { request: MaybeUninit::uninit(), purpose })));
+    // SAFETY: the request is the first field, and the box lives until `finish_internal`.
+    let request = unsafe { Active::new(internal.cast(), data, 0, task) };
+    request.mark_internal();
+    request
+}
+
+/// A request of the engine's own that has no data.
+pub(crate) fn empty_request(purpose: Purpose, task: Task) -> Active {
+    // SAFETY: there is no memory to keep valid.
+    unsafe { request(purpose, Data::EMPTY, task) }
+}
+
+impl Core {
+    pub fn finish_internal(&mut self, request: Active) {
+        let (outcome, cause) = (request.outcome, request.cause);
+        // SAFETY: only `request` makes requests that end up here.
+        let Internal { purpose, .. } =
+            *unsafe { Box::from_raw(request.into_raw().cast::<Internal>().as_ptr()) };
+        match purpose {
+            Purpose::Background | Purpose::Access(_) => {}
+            Purpose::StreamPiece(endpoint, piece) => {
+                self.finish_stream_piece(endpoint, piece, outcome)
+            }
+            Purpose::FlushPart(key) => {
+                let Some(group) = self.state.flush_groups.get_mut(key) else { return };
+                if outcome.is_error() {
+                    (group.request.outcome, group.request.cause) = (outcome, cause);
+                }
+                group.waiting -= 1;
+                if group.waiting == 0
+                    && let Some(group) = self.state.flush_groups.remove(key)
+                {
+                    self.state.complete(group.request);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,190 @@
+//! The protocol engine of one worker.
+//!
+//! It runs no code of the user's, apart from pack and unpack functions. Completions with callbacks,
+//! active messages and errors queue up as [`Upcalls`](state::Upcalls), which
+//! [`raw::Worker`](crate::raw::Worker) runs once the engine is no longer borrowed. So callbacks may
+//! re-enter freely, and the engine is ordinary code over `&mut`.
+
+mod cancel;
+mod flush;
+mod handler;
+pub(crate) mod internal;
+mod peer;
+mod post;
+mod state;
+mod stored;
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+pub(crate) use peer::{Link, Peer};
+pub use post::Action;
+use slotmap::SlotMap;
+pub(crate) use state::{Event, State};
+pub(crate) use stored::{ByTag, DATA_OFFSET, Meta, Sender, Store, Stored};
+use ucs::{Result, Status};
+use uct::{PeerId, Rest};
+
+use crate::Context;
+
+slotmap::new_key_type! {
+    pub(crate) struct PeerKey;
+    pub(crate) struct GroupKey;
+    /// A request's name on the wire.
+    pub(crate) struct RequestId;
+    /// Names an endpoint of a [`raw::Worker`](crate::raw::Worker). A stale key names nothing.
+    pub struct EndpointKey;
+}
+
+/// Memory is given back when it has been unused for between one and two of these.
+const TRIM_INTERVAL: Duration = Duration::from_secs(1);
+const PEERS_TRIMMED_PER_TICK: usize = 16;
+
+pub(crate) type Peers = SlotMap<PeerKey, Box<Peer>>;
+
+/// The engine without its transports, which call it back while they are borrowed.
+pub(crate) struct Core {
+    pub peers: Peers,
+    pub state: State,
+    pub by_id: HashMap<PeerId, PeerKey>,
+    last_trim: Instant,
+    to_trim: Vec<PeerKey>,
+    /// Counts the rounds of trimming, for the layer above to follow.
+    pub trims: u32,
+}
+
+pub(crate) struct Engine {
+    pub transport: uct::Worker,
+    pub core: Core,
+    /// The worker's descriptor is armed, so someone may be asleep on it.
+    pub is_armed: bool,
+}
+
+impl Engine {
+    pub fn new(context: &Context, wakeup: bool) -> Result<Self> {
+        let state = State::new(context.clone());
+        let mut options = uct::WorkerOptions::default();
+        (options.wakeup, options.greeter) = (wakeup, Some(state.budget.greeter()));
+        let transport = context.0.transport.worker(options)?;
+        let (peers, by_id, to_trim, trims) = Default::default();
+        Ok(Self {
+            transport,
+            core: Core { peers, state, by_id, last_trim: Instant::now(), to_trim, trims },
+            is_armed: false,
+        })
+    }
+
+    /// Polls the transports, moves pending work on, and returns the number of events.
+    #[inline(always)]
+    pub fn progress(&mut self) -> usize {
+        self.core.state.is_progressing = true;
+        let mut events = self.transport.progress(&mut self.core);
+        self.core.state.is_progressing = false;
+        if self.core.state.has_work {
+            events += self.serve();
+        }
+        if events > 0 {
+            self.disturb();
+        }
+        events
+    }
+
+    /// Something has changed that a sleeper on another thread or task has to see.
+    #[inline(always)]
+    pub fn disturb(&mut self) {
+        if self.is_armed {
+            self.wake_sleepers();
+        }
+    }
+
+    #[cold]
+    fn wake_sleepers(&mut self) {
+        self.is_armed = false;
+        self.transport.waker().wake();
+    }
+
+    #[inline(never)]
+    pub fn serve(&mut self) -> usize {
+        self.core.state.has_work = false;
+        if !self.core.state.unreported.is_empty() {
+            self.report_tables();
+        }
+        let (mut events, mut index) = (0, 0);
+        while let Some(&key) = self.core.state.attended.get(index) {
+            if self.core.peers.get(key).is_some_and(|peer| peer.needs_wireup()) {
+                events += self.wire_up(key);
+            }
+            let Core { peers, state, .. } = &mut self.core;
+            let has_work = peers.get_mut(key).is_some_and(|peer| {
+                events += peer.serve(state);
+                peer.is_attended = peer.has_work() || peer.needs_wireup();
+                peer.is_attended
+            });
+            if has_work {
+                index += 1;
+            } else {
+                state.attended.swap_remove(index);
+            }
+        }
+        events += self.core.tidy();
+        let Core { peers, state, .. } = &mut self.core;
+        state.feed_starved(peers);
+        state.has_work = !state.attended.is_empty();
+        events
+    }
+
+    /// Makes the descriptor readable at the next event, or after `limit`.
+    pub fn arm(&mut self, limit: Option<Duration>) -> Result<()> {
+        if self.core.state.upcalls.any || self.core.state.has_work && self.serve() > 0 {
+            return Err(Status::Busy.into());
+        }
+        let Core { peers, state, .. } = &mut self.core;
+        let rest = state.attended.iter().filter_map(|&key| Some(peers.get_mut(key)?.arm())).min();
+        self.transport.arm(rest.unwrap_or(Rest::Yes), limit)?;
+        // Arming may have written what a ticket was waiting for.
+        if self.core.state.has_work && self.serve() > 0 {
+            return Err(Status::Busy.into());
+        }
+        self.is_armed = true;
+        Ok(())
+    }
+}
+
+impl Core {
+    /// Does what could not be done while one peer was borrowed. Returns the number of events.
+    pub fn tidy(&mut self) -> usize {
+        for events in 0.. {
+            if let Some(request) = self.state.internal.pop_front() {
+                self.finish_internal(request);
+            } else if let Some(key) = self.state.stirred_streams.pop() {
+                self.feed_stream(key);
+            } else if let Some(message) = self.state.unwanted.pop_front() {
+                self.drop_held(message);
+            } else if let Some(endpoint) = self.state.released.pop() {
+                self.release_endpoint(endpoint);
+            } else {
+                return events;
+            }
+        }
+        0
+    }
+
+    /// Gives memory back, a few peers at a time.
+    fn trim(&mut self) {
+        if self.to_trim.is_empty() && self.last_trim.elapsed() >= TRIM_INTERVAL {
+            (self.last_trim, self.trims) = (Instant::now(), self.trims.wrapping_add(1));
+            self.state.store.trim();
+            self.state.matcher.trim();
+            self.state.regions.trim();
+            self.state.endpoints.trim();
+            self.state.unflushed.retain(|&key| self.peers.contains_key(key));
+            self.to_trim.reserve(self.peers.len());
+            self.to_trim.extend(self.peers.keys());
+            // The layer above trims its own pools when it next runs upcalls.
+            self.state.upcalls.any = true;
+        }
+        for key in self.to_trim.drain(self.to_trim.len().saturating_sub(PEERS_TRIMMED_PER_TICK)..) {
+            self.peers.get_mut(key).into_iter().for_each(|peer| peer.trim(&mut self.state));
+        }
+    }
+}

@@ -1,0 +1,365 @@
+//! Starting operations: first without a request, if that can be done, and otherwise with one.
+
+use std::ptr::NonNull;
+
+use ucs::{Error, Status};
+use uct::{Atomic, Endpoint, Pace, Posted, Slot};
+
+use super::{Core, EndpointKey, Engine, Peer};
+use crate::am::MAX_HEADER;
+use crate::protocol::{Delivery, Funds, Kind, charge};
+use crate::raw::Message;
+use crate::request::{Active, Data, FlushKind, Remote, Request, TagKind, Task, What};
+use crate::rma::RemoteKey;
+
+/// What an operation does with its [`Data`].
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Action<'a> {
+    /// Sends it with a tag.
+    Send {
+        /// Where to.
+        endpoint: EndpointKey,
+        /// The tag.
+        tag: u64,
+        /// It is complete only once a receive has matched it.
+        synchronous: bool,
+    },
+    /// Receives the first message whose tag equals `tag` in the bits of `mask`.
+    Receive {
+        /// The tag to match.
+        tag: u64,
+        /// The bits that count.
+        mask: u64,
+    },
+    /// Receives a message that a probe took, or the data of an active message.
+    ReceiveMessage(Message),
+    /// Sends it as an active message.
+    AmSend {
+        /// Where to.
+        endpoint: EndpointKey,
+        /// The handler's id.
+        id: u16,
+        /// The header. It is copied.
+        header: &'a [u8],
+        /// The handler is given an endpoint to reply on.
+        reply: bool,
+        /// Whether the data waits for the handler to ask for it.
+        delivery: Delivery,
+    },
+    /// Appends it to an endpoint's stream.
+    StreamSend(EndpointKey),
+    /// Fills it from an endpoint's stream.
+    StreamReceive {
+        /// Whose stream.
+        endpoint: EndpointKey,
+        /// It is complete when it is full, or has a multiple of this many bytes.
+        multiple: usize,
+    },
+    /// Writes it to a peer's memory.
+    Put {
+        /// The peer.
+        endpoint: EndpointKey,
+        /// Where, in the peer's address space.
+        address: u64,
+        /// The key of the region.
+        key: &'a RemoteKey,
+        /// The tag of an empty message that the peer gets once the data has landed.
+        notify: Option<u64>,
+    },
+    /// Fills it from a peer's memory.
+    Get {
+        /// The peer.
+        endpoint: EndpointKey,
+        /// From where, in the peer's address space.
+        address: u64,
+        /// The key of the region.
+        key: &'a RemoteKey,
+    },
+    /// Applies an atomic operation to a peer's memory.
+    Atomic {
+        /// The peer.
+        endpoint: EndpointKey,
+        /// The word, in the peer's address space.
+        address: u64,
+        /// The key of the region.
+        key: &'a RemoteKey,
+        /// The operation.
+        atomic: Atomic,
+        /// The word's old value is wanted: in the data, if there is room, and as the request's value.
+        fetch: bool,
+    },
+    /// Waits until what was posted on an endpoint has left for good, and its accesses are done.
+    Flush(EndpointKey),
+    /// The same for all endpoints.
+    FlushAll,
+    /// Closes an endpoint, after all that was posted on it is complete and flushed.
+    Close(EndpointKey),
+}
+
+impl Action<'_> {
+    /// Whether it waits for something that a peer has not sent yet.
+    #[inline(always)]
+    pub(crate) fn is_receive(&self) -> bool {
+        matches!(self, Self::Receive { .. } | Self::StreamReceive { .. })
+    }
+}
+
+impl Peer {
+    /// Sends a whole message of `len` bytes after `lead` bytes of header, if only a few stores do it.
+    #[inline(always)]
+    fn send_single(
+        &mut self,
+        kind: u8,
+        lead: usize,
+        len: usize,
+        pack: impl FnOnce(&mut Slot<'_>),
+    ) -> bool {
+        let cost = if kind == Kind::PUT { 0 } else { charge(len) };
+        if len >= self.single_limit || cost > self.credit.left {
+            return false;
+        }
+        let is_sent = self
+            .link
+            .as_mut()
+            .is_some_and(|link| link.messages.send_inline(kind, lead + len, pack));
+        if is_sent {
+            self.credit.left -= cost;
+        }
+        is_sent
+    }
+}
+
+impl Core {
+    /// The peer of an endpoint that is open and has been used.
+    #[inline(always)]
+    pub fn open_peer(&mut self, endpoint: EndpointKey) -> Option<&mut Peer> {
+        Some(self.peers.get_mut(self.state.endpoints.get(endpoint)?.open_peer)?)
+    }
+
+    /// Does the whole operation if that is quick and needs no request. Returns the value that an
+    /// atomic fetched, or zero.
+    ///
+    /// # Safety
+    /// The memory of `data` allows what the action does with it.
+    #[inline(always)]
+    pub unsafe fn post_inline(&mut self, action: &Action<'_>, data: &Data) -> Option<u64> {
+        const WORD: usize = size_of::<u64>();
+        let memory = data.as_contiguous()?;
+        let len = memory.len();
+        let payload = |slot: &mut Slot<'_>| {
+            // SAFETY: the caller vouches for the memory, and each slot below is made to hold it.
+            unsafe {
+                ucs::cpu::copy(memory.cast(), slot.spare(), len);
+                slot.advance(len);
+            }
+        };
+        let is_done = match *action {
+            Action::Send { endpoint, tag, synchronous: false } => {
+                self.open_peer(endpoint)?.send_single(
+                    Kind::TAG,
+                    WORD,
+                    len,
+                    #[inline(always)]
+                    |slot| {
+                        slot.push_word(tag);
+                        payload(slot);
+                    },
+                )
+            }
+            Action::AmSend {
+                endpoint,
+                id,
+                header,
+                reply: false,
+                delivery: Delivery::Auto | Delivery::Eager,
+            } if header.len() <= MAX_HEADER => {
+                let total = len.checked_add(header.len())?;
+                self.open_peer(endpoint)?.send_single(
+                    Kind::AM,
+                    WORD,
+                    total,
+                    #[inline(always)]
+                    |slot| {
+                        slot.push_word(u64::from(id) | (header.len() as u64) << 16);
+                        slot.push(header);
+                        payload(slot);
+                    },
+                )
+            }
+            Action::StreamSend(endpoint) if len > 0 => {
+                let channel = self.state.endpoints.channel(endpoint);
+                self.open_peer(endpoint)?.send_single(
+                    Kind::STREAM,
+                    WORD,
+                    len,
+                    #[inline(always)]
+                    |slot| {
+                        slot.push_word(channel);
+                        payload(slot);
+                    },
+                )
+            }
+            Action::Put { endpoint, address, key, notify: None } if !key.inner.is_mapped() => {
+                key.inner.check(address, len, uct::Access::Write).ok()?;
+                let peer = self
+                    .open_peer(endpoint)
+                    .filter(|peer| peer.is_unflushed && peer.id == key.owner)?;
+                let is_sent = peer.send_single(
+                    Kind::PUT,
+                    2 * WORD,
+                    len,
+                    #[inline(always)]
+                    |slot| {
+                        slot.push_word(key.inner.id());
+                        slot.push_word(address);
+                        payload(slot);
+                    },
+                );
+                peer.accesses.unconfirmed |= is_sent;
+                peer.accesses.unfenced |= is_sent;
+                is_sent
+            }
+            // SAFETY: the caller vouches for the local memory, and the key is mapped.
+            Action::Put { endpoint, address, key, notify: None } => unsafe {
+                self.open_peer(endpoint)?.direct_lane(key)?.put(memory, address, Some(&key.inner))
+                    == Ok(Posted::Done)
+            },
+            // SAFETY: the caller vouches for the local memory, and the key is mapped.
+            Action::Get { endpoint, address, key } => unsafe {
+                self.open_peer(endpoint)?.direct_lane(key)?.get(memory, address, Some(&key.inner))
+                    == Ok(Posted::Done)
+            },
+            Action::Atomic { endpoint, address, key, atomic, .. } => {
+                let (lane, mut old) = (self.open_peer(endpoint)?.direct_lane(key)?, 0u64);
+                // SAFETY: the key is mapped, the result is a local, and the caller vouches for the memory.
+                unsafe {
+                    (lane.atomic(atomic, address, &key.inner, &mut old) == Ok(Posted::Done))
+                        .then_some(())?;
+                    ucs::cpu::copy(
+                        old.to_le_bytes().as_ptr(),
+                        memory.cast(),
+                        len.min(atomic.width as usize),
+                    );
+                }
+                return Some(old);
+            }
+            _ => false,
+        };
+        is_done.then_some(0)
+    }
+}
+
+impl Engine {
+    /// Starts an operation in `memory`. It may be complete when this returns.
+    ///
+    /// # Safety
+    /// As for [`raw::Worker::post`](crate::raw::Worker::post).
+    #[inline(always)]
+    pub unsafe fn post(&mut self, action: Action<'_>, data: Data, memory: NonNull<Request>) {
+        // SAFETY: the caller's promise.
+        let request = unsafe { Active::new(memory, data, 0, Task::Committed) };
+        match action {
+            Action::Receive { tag, mask } => {
+                if let Some((request, message)) = self.core.state.matcher.post(request, tag, mask) {
+                    self.post_other(Action::ReceiveMessage(Message(message)), request);
+                }
+            }
+            action => self.post_other(action, request),
+        }
+    }
+
+    #[inline(never)]
+    fn post_other(&mut self, action: Action<'_>, request: Active) {
+        match action {
+            Action::Send { endpoint, tag, synchronous } => {
+                let kind = if synchronous { TagKind::Synchronous } else { TagKind::Plain };
+                self.post_tagged(request, endpoint, tag, kind);
+            }
+            Action::Receive { .. } => self.core.state.finish(request, Status::InvalidParam),
+            Action::ReceiveMessage(message) => self.core.receive_held(request, message.0),
+            Action::AmSend { endpoint, id, header, reply, delivery } => {
+                self.post_am(request, endpoint, (id, reply, delivery), header)
+            }
+            Action::StreamSend(endpoint) => {
+                self.submit(request, endpoint, What::Stream, Delivery::Eager)
+            }
+            Action::StreamReceive { endpoint, multiple } => {
+                self.core.receive_stream(request, endpoint, multiple)
+            }
+            Action::Put { endpoint, address, key, notify } => {
+                self.post_put(request, endpoint, address, key, notify)
+            }
+            Action::Get { endpoint, address, key } => {
+                self.post_get(request, endpoint, address, key)
+            }
+            Action::Atomic { endpoint, address, key, atomic, fetch } => {
+                self.post_atomic(request, endpoint, (address, key), atomic, fetch)
+            }
+            Action::Flush(endpoint) => self.core.post_flush(request, endpoint, FlushKind::Flush),
+            Action::FlushAll => self.core.post_flush_all(request),
+            Action::Close(endpoint) => self.core.post_flush(request, endpoint, FlushKind::Close),
+        }
+        self.disturb();
+    }
+
+    pub fn post_tagged(
+        &mut self,
+        mut request: Active,
+        endpoint: EndpointKey,
+        tag: u64,
+        kind: TagKind,
+    ) {
+        request.tag = tag;
+        let delivery =
+            if let TagKind::Notice { .. } = kind { Delivery::Eager } else { Delivery::Auto };
+        self.submit(request, endpoint, What::Tag(kind), delivery);
+    }
+
+    /// Queues a request for an endpoint's peer, and connects if this is its first use.
+    pub fn submit(
+        &mut self,
+        mut request: Active,
+        endpoint: EndpointKey,
+        what: What,
+        delivery: Delivery,
+    ) {
+        match self.bind(endpoint) {
+            Ok(key) => {
+                request.task = Task::Remote(Remote::new(endpoint, what, delivery));
+                self.core.peers[key].enqueue(request, &mut self.core.state);
+            }
+            Err(error) => {
+                if let What::Am { header: Some(header), .. } = what {
+                    self.core.state.store.put(header);
+                }
+                self.core.state.fail(request, &error);
+            }
+        }
+    }
+
+    /// Sends a tagged message now, or fails with [`Status::NoResource`] and sends nothing.
+    #[inline(never)]
+    pub fn try_send(&mut self, endpoint: EndpointKey, tag: u64, bytes: &[u8]) -> Result<(), Error> {
+        if bytes.len() > crate::tag::MAX_TRY_SEND {
+            let why = format!(
+                "cannot send {} bytes with try_send: the limit is {}",
+                bytes.len(),
+                crate::tag::MAX_TRY_SEND
+            );
+            return Err(Error::new(Status::ExceedsLimit, why));
+        }
+        let key = self.bind(endpoint)?;
+        self.disturb();
+        let (peer, state, cost) =
+            (&mut self.core.peers[key], &mut self.core.state, charge(bytes.len()));
+        if !peer.is_clear() || peer.funds(cost, state) != Funds::Enough {
+            return Err(Status::NoResource.into());
+        }
+        let lane = &mut peer.link.as_mut().ok_or(Status::NoResource)?.messages;
+        let _done = lane.send_short(Kind::TAG, tag, bytes, Pace::NowOrNever)?;
+        peer.credit.left -= cost;
+        peer.mark_unflushed(state);
+        Ok(())
+    }
+}

@@ -1,0 +1,175 @@
+//! What a worker's protocols share, apart from the peers. It is a separate struct so that a protocol
+//! can borrow it together with one peer.
+
+use std::collections::VecDeque;
+use std::rc::Rc;
+
+use slotmap::{Key, SlotMap};
+use ucs::Error;
+
+use super::internal::FlushGroup;
+use super::{EndpointKey, GroupKey, Peer, PeerKey, Store, Stored};
+use crate::Context;
+use crate::endpoint::Endpoints;
+use crate::protocol::{Budget, Table, charge};
+use crate::request::{Active, Hook, Queue, Task};
+use crate::rma::RegionCache;
+use crate::tag::Matcher;
+
+/// How many failures are remembered, so that a request's error can name its cause.
+const CAUSES_KEPT: usize = 64;
+
+/// Something to tell the user that is neither a completion nor an active message.
+pub(crate) enum Event {
+    Failed(EndpointKey, Error),
+    Requested(uct::ConnectionRequest),
+}
+
+/// What waits until the engine is no longer borrowed, since it runs the user's code.
+#[derive(Default)]
+pub(crate) struct Upcalls {
+    /// One of the queues may hold something.
+    pub any: bool,
+    pub completions: Queue<Active>,
+    pub messages: Queue<Stored>,
+    pub events: VecDeque<Event>,
+}
+
+pub(crate) struct State {
+    pub matcher: Matcher,
+    /// The next progress has more to do than poll the transports.
+    pub has_work: bool,
+    pub is_progressing: bool,
+    pub upcalls: Upcalls,
+    pub endpoints: Endpoints,
+    pub budget: Budget,
+    pub store: Store,
+    /// The peers that have work.
+    pub attended: Vec<PeerKey>,
+    /// The peers that a flush of the worker must include.
+    pub unflushed: Vec<PeerKey>,
+    /// The engine's own requests that are complete.
+    pub internal: Queue<Active>,
+    /// Held messages that nobody will receive, whose senders are still to be told.
+    pub unwanted: Queue<Stored>,
+    /// The streams whose receives may be able to go on.
+    pub stirred_streams: Vec<EndpointKey>,
+    pub flush_groups: SlotMap<GroupKey, FlushGroup>,
+    pub regions: RegionCache,
+    pub tables: Vec<Rc<Table>>,
+    /// The first peer of each table that is still to be logged.
+    pub unreported: Vec<PeerKey>,
+    /// Endpoints whose last handle was a message that is gone.
+    pub released: Vec<EndpointKey>,
+    pub connections: usize,
+    causes: VecDeque<(u32, Error)>,
+    pub context: Context,
+}
+
+impl State {
+    pub fn new(context: Context) -> Self {
+        Self {
+            matcher: Matcher::default(),
+            has_work: false,
+            is_progressing: false,
+            upcalls: Upcalls::default(),
+            endpoints: Endpoints::default(),
+            budget: Budget::new(context.0.settings.unexpected_budget.0),
+            store: Store::default(),
+            attended: Vec::new(),
+            unflushed: Vec::new(),
+            internal: Queue::default(),
+            unwanted: Queue::default(),
+            stirred_streams: Vec::new(),
+            flush_groups: SlotMap::default(),
+            regions: RegionCache::default(),
+            tables: Vec::new(),
+            unreported: Vec::new(),
+            released: Vec::new(),
+            connections: 0,
+            causes: VecDeque::new(),
+            context,
+        }
+    }
+
+    /// Makes progress look at a peer until it has no work.
+    #[inline]
+    pub fn attend(&mut self, peer: &mut Peer) {
+        if !std::mem::replace(&mut peer.is_attended, true) {
+            self.attended.push(peer.key);
+        }
+        self.has_work = true;
+    }
+
+    /// Ends a request with its outcome.
+    #[inline(always)]
+    pub fn complete(&mut self, mut request: Active) {
+        match request.hook() {
+            Hook::None => _ = request.publish(),
+            Hook::Callback(_) => {
+                request.task = Task::Committed;
+                self.upcalls.completions.push_back(request);
+                self.upcalls.any = true;
+            }
+            Hook::Internal => {
+                self.internal.push_back(request);
+                self.has_work = true;
+            }
+        }
+    }
+
+    /// Ends a request with a status.
+    pub fn finish(&mut self, mut request: Active, status: ucs::Status) {
+        request.outcome = status;
+        self.complete(request);
+    }
+
+    /// Ends a request with an error, whose message its owner can ask for.
+    #[cold]
+    pub fn fail(&mut self, mut request: Active, error: &Error) {
+        request.cause = self.record(error);
+        self.finish(request, error.status());
+    }
+
+    pub fn announce(&mut self, event: Event) {
+        self.upcalls.events.push_back(event);
+        self.upcalls.any = true;
+    }
+
+    /// Takes a message off the budget, since it is the application's now or about to be freed.
+    #[inline]
+    pub fn uncharge(&mut self, message: &mut Stored) {
+        if std::mem::take(&mut message.is_charged) {
+            self.budget.held -= charge(message.size());
+            self.has_work |= self.budget.has_starved();
+        }
+    }
+
+    #[inline]
+    pub fn discard(&mut self, mut message: Stored) {
+        self.uncharge(&mut message);
+        if !message.reply.is_null() && !self.endpoints.release_quietly(message.reply) {
+            self.released.push(message.reply);
+            self.has_work = true;
+        }
+        self.store.put(message);
+    }
+
+    /// Remembers a failure, and returns the number by which requests refer to it.
+    pub fn record(&mut self, error: &Error) -> u32 {
+        match self.causes.back() {
+            Some((number, last)) if last == error => return *number,
+            last => self
+                .causes
+                .push_back((last.map_or(1, |last| last.0.wrapping_add(1).max(1)), error.clone())),
+        }
+        if self.causes.len() > CAUSES_KEPT {
+            self.causes.pop_front();
+        }
+        self.causes.back().map_or(0, |last| last.0)
+    }
+
+    pub fn cause(&self, number: u32) -> Option<&Error> {
+        self.causes.iter().find(|cause| cause.0 == number).map(|cause| &cause.1)
+    }
+}

@@ -1,0 +1,139 @@
+//! What can be sent from and received into.
+
+use std::mem::MaybeUninit;
+use std::sync::Arc;
+
+use crate::raw::Data;
+
+/// Bytes in one piece.
+///
+/// # Safety
+/// The bytes stay valid, unchanged and in place for as long as the value exists and is not otherwise
+/// used, even if it is moved or forgotten.
+pub unsafe trait Contiguous {
+    /// The bytes.
+    fn memory(&self) -> *const [u8];
+}
+
+/// Writable bytes in one piece.
+///
+/// # Safety
+/// The bytes stay valid and in place, and no reference to them is used, for as long as the value
+/// exists and is not otherwise used, even if it is moved or forgotten.
+pub unsafe trait ContiguousMut {
+    /// The bytes.
+    fn memory_mut(&mut self) -> *mut [u8];
+}
+
+/// What an operation can send from: anything [`Contiguous`], such as `&[u8]`, `Vec<u8>` or `&str`; a
+/// [`Vectored`](crate::Vectored) list of those; or a [`Generic`](crate::Generic) datatype.
+///
+/// # Safety
+/// What the data describes may be read under the terms of [`Contiguous`].
+pub unsafe trait Source {
+    /// Describes the bytes.
+    fn source(&mut self) -> Data;
+}
+
+/// What an operation can receive into: anything [`ContiguousMut`], such as `&mut [u8]` or a `Vec<u8>`
+/// up to its length; a [`Vectored`](crate::Vectored) list of those; or a [`Generic`](crate::Generic)
+/// datatype.
+///
+/// # Safety
+/// What the data describes may be written under the terms of [`ContiguousMut`].
+pub unsafe trait Sink {
+    /// Describes the room.
+    fn sink(&mut self) -> Data;
+}
+
+// SAFETY: the terms are the same.
+unsafe impl<B: Contiguous> Source for B {
+    #[inline(always)]
+    fn source(&mut self) -> Data {
+        let memory = self.memory();
+        Data::contiguous(memory.cast_mut().cast(), memory.len())
+    }
+}
+
+// SAFETY: the terms are the same.
+unsafe impl<B: ContiguousMut> Sink for B {
+    #[inline(always)]
+    fn sink(&mut self) -> Data {
+        let memory = self.memory_mut();
+        Data::contiguous(memory.cast(), memory.len())
+    }
+}
+
+macro_rules! contiguous {
+    ($($(#[$n:ident])? $type:ty),*) => {$(
+        // SAFETY: the bytes are behind a pointer, and only this value can change or free them.
+        unsafe impl$(<const $n: usize>)? Contiguous for $type {
+            #[inline(always)]
+            fn memory(&self) -> *const [u8] {
+                std::ptr::slice_from_raw_parts(self.as_ptr(), self.len())
+            }
+        }
+    )*};
+}
+
+macro_rules! contiguous_mut {
+    ($($(#[$n:ident])? $type:ty),*) => {$(
+        contiguous!($(#[$n])? $type);
+
+        // SAFETY: the bytes are behind a pointer, and only this value can reach them.
+        unsafe impl$(<const $n: usize>)? ContiguousMut for $type {
+            #[inline(always)]
+            fn memory_mut(&mut self) -> *mut [u8] {
+                let len = self.len();
+                std::ptr::slice_from_raw_parts_mut(self.as_mut_ptr(), len)
+            }
+        }
+    )*};
+}
+
+contiguous!(
+    &[u8],
+    #[N]
+    &[u8; N],
+    &Vec<u8>,
+    &str,
+    &String,
+    String,
+    Arc<[u8]>
+);
+contiguous_mut!(
+    &mut [u8],
+    #[N]
+    &mut [u8; N],
+    &mut Vec<u8>,
+    Vec<u8>,
+    Box<[u8]>
+);
+
+/// A buffer whose memory the engine may be using. Moving a `Box` or a reference would claim that
+/// nothing else points there; moving this does not.
+pub(super) struct Lent<B>(MaybeUninit<B>);
+
+impl<B> Lent<B> {
+    #[inline(always)]
+    pub fn new(buffer: B, describe: impl FnOnce(&mut B) -> Data) -> (Self, Data) {
+        let mut lent = Self(MaybeUninit::new(buffer));
+        // SAFETY: it was just initialised.
+        let data = describe(unsafe { lent.0.assume_init_mut() });
+        (lent, data)
+    }
+
+    #[inline(always)]
+    pub fn into_inner(self) -> B {
+        // SAFETY: it is initialised, and is not dropped again.
+        unsafe { std::mem::ManuallyDrop::new(self).0.assume_init_read() }
+    }
+}
+
+impl<B> Drop for Lent<B> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        // SAFETY: it is initialised.
+        unsafe { self.0.assume_init_drop() }
+    }
+}

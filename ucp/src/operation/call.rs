@@ -1,0 +1,195 @@
+//! An operation that is described and has not started, and its blocking form.
+
+use std::marker::PhantomData;
+use std::mem::MaybeUninit;
+use std::ptr::NonNull;
+
+use ucs::{Result, Status};
+
+use super::buffer::Lent;
+use super::{Held, Sink, Source, slot};
+use crate::raw::{Action, Data, Request};
+use crate::{Fits, Mode, Single, Worker};
+
+mod sealed {
+    pub trait FromParts {
+        fn from_parts(value: u64, len: usize) -> Self;
+    }
+}
+
+/// What an operation gives when it succeeds.
+pub trait Outcome: sealed::FromParts {}
+
+macro_rules! outcomes {
+    ($($type:ty = |$value:pat_param, $len:pat_param| $outcome:expr;)*) => {$(
+        impl Outcome for $type {}
+
+        impl sealed::FromParts for $type {
+            #[inline(always)]
+            fn from_parts($value: u64, $len: usize) -> Self {
+                $outcome
+            }
+        }
+    )*};
+}
+
+outcomes! {
+    () = |_, _| {};
+    usize = |_, len| len;
+    u32 = |value, _| value as u32;
+    u64 = |value, _| value;
+    crate::Received = |tag, len| Self { tag, len };
+}
+
+pub(super) enum Plan<'a, M: Mode> {
+    Action(&'a Worker<M>, Action<'a>),
+    Receive(Held<M>),
+}
+
+impl<M: Mode> Plan<'_, M> {
+    /// Calls `run` with the worker, and with an action that is fit for it.
+    #[inline(always)]
+    pub fn run<R>(self, run: impl FnOnce(&Worker<M>, Action<'_>) -> R) -> R {
+        match self {
+            Self::Action(worker, action) => run(worker, action),
+            Self::Receive(message) => {
+                let (worker, message) = message.into_parts();
+                run(&worker, Action::ReceiveMessage(message))
+            }
+        }
+    }
+}
+
+/// An operation that gives a `T` and uses a buffer `B`. Nothing happens until it is run by
+/// [`wait`](Self::wait), [`start`](Self::start), [`start_in`](Self::start_in) or `.await`.
+#[must_use = "nothing happens until the call is waited for, started or awaited"]
+pub struct Call<'a, T, B, M: Mode = Single> {
+    pub(super) plan: Plan<'a, M>,
+    pub(super) data: Data,
+    pub(super) buffer: Lent<B>,
+    outcome: PhantomData<fn() -> T>,
+}
+
+impl<'a, T: Outcome, M: Mode> Call<'a, T, (), M> {
+    /// A call whose action uses no data.
+    #[inline(always)]
+    pub(crate) fn bare(worker: &'a Worker<M>, action: Action<'a>) -> Self {
+        Self::new(Plan::Action(worker, action), (), |()| Data::EMPTY)
+    }
+}
+
+impl<'a, T: Outcome, B, M: Mode> Call<'a, T, B, M> {
+    #[inline(always)]
+    fn new(plan: Plan<'a, M>, buffer: B, describe: impl FnOnce(&mut B) -> Data) -> Self {
+        let (buffer, data) = Lent::new(buffer, describe);
+        Self { plan, data, buffer, outcome: PhantomData }
+    }
+
+    /// A call whose action only reads its data.
+    #[inline(always)]
+    pub(crate) fn reading(worker: &'a Worker<M>, action: Action<'a>, buffer: B) -> Self
+    where
+        B: Source,
+    {
+        Self::new(Plan::Action(worker, action), buffer, B::source)
+    }
+
+    /// A call whose action writes its data.
+    #[inline(always)]
+    pub(crate) fn writing(worker: &'a Worker<M>, action: Action<'a>, buffer: B) -> Self
+    where
+        B: Sink,
+    {
+        Self::new(Plan::Action(worker, action), buffer, B::sink)
+    }
+
+    #[inline(always)]
+    pub(crate) fn receiving(message: Held<M>, buffer: B) -> Self
+    where
+        B: Sink,
+    {
+        Self::new(Plan::Receive(message), buffer, B::sink)
+    }
+
+    /// Runs the operation, and progresses the worker until it is complete.
+    ///
+    /// If a handler panics meanwhile, the operation is withdrawn or finished before the panic leaves
+    /// this call.
+    #[inline(always)]
+    pub fn wait(self) -> Result<T>
+    where
+        B: Fits<M>,
+    {
+        let Self { plan, data, buffer: _in_use, .. } = self;
+        plan.run(
+            #[inline(always)]
+            |worker, action| {
+                // SAFETY: the buffer is kept until this returns, which is after completion.
+                unsafe {
+                    let done = worker.lock().raw.post_inline(&action, &data);
+                    done.map_or_else(
+                        #[inline(always)]
+                        || block(worker, action, data),
+                        |value| Ok(T::from_parts(value, 0)),
+                    )
+                }
+            },
+        )
+    }
+}
+
+/// Runs an operation with its request on the stack.
+///
+/// # Safety
+/// The memory of `data` allows the action until this returns or unwinds.
+#[inline(always)]
+unsafe fn block<T: Outcome, M: Mode>(
+    worker: &Worker<M>,
+    action: Action<'_>,
+    data: Data,
+) -> Result<T> {
+    struct OnUnwind<'a, M: Mode>(&'a Worker<M>, NonNull<Request>);
+
+    impl<M: Mode> Drop for OnUnwind<'_, M> {
+        fn drop(&mut self) {
+            // SAFETY: the request was posted on this worker, and is still on the stack.
+            unsafe { abandon(self.0, self.1) }
+        }
+    }
+
+    let mut memory = MaybeUninit::<Request>::uninit();
+    let pointer = NonNull::from(&mut memory).cast::<Request>();
+    // SAFETY: the request is complete before its memory goes, also when unwinding.
+    let (status, request) =
+        unsafe { (worker.lock().raw.post(action, data, pointer, None), pointer.as_ref()) };
+    if status == Status::InProgress {
+        let guard = OnUnwind(worker, pointer);
+        worker.progress_until(None, || request.status() != Status::InProgress);
+        std::mem::forget(guard);
+    }
+    slot::result(worker, request)
+}
+
+/// Withdraws an operation or waits for it, running none of the user's handlers.
+///
+/// # Safety
+/// The request was posted on this worker without a callback, and is valid.
+#[cold]
+pub(super) unsafe fn abandon<M: Mode>(worker: &Worker<M>, request: NonNull<Request>) {
+    // SAFETY: the caller's promise.
+    let (_, request) = unsafe { (worker.lock().raw.cancel(request), request.as_ref()) };
+    while request.status() == Status::InProgress {
+        if worker.lock().raw.progress_without_callbacks() == 0 {
+            std::thread::yield_now();
+        }
+    }
+}
+
+impl<T, B, M: Mode> std::fmt::Debug for Call<'_, T, B, M> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match &self.plan {
+            Plan::Action(_, action) => f.debug_tuple("Call").field(action).finish(),
+            Plan::Receive(message) => f.debug_tuple("Call").field(&**message).finish(),
+        }
+    }
+}

@@ -1,0 +1,49 @@
+//! A raw message with the worker that it came from, which makes it safe.
+
+use std::mem::ManuallyDrop;
+
+use crate::worker::Threaded;
+use crate::{Mode, Worker, raw};
+
+pub(crate) struct Held<M: Mode> {
+    message: ManuallyDrop<raw::Message>,
+    pub worker: Worker<M>,
+}
+
+// SAFETY: the message's memory is this value's alone, and goes back to the worker under its lock.
+unsafe impl<M: Mode + Threaded> Send for Held<M> {}
+// SAFETY: a shared reference only reads that memory.
+unsafe impl<M: Mode + Threaded> Sync for Held<M> {}
+
+impl<M: Mode> Held<M> {
+    /// # Safety
+    /// The message came from this worker.
+    #[inline(always)]
+    pub unsafe fn new(worker: Worker<M>, message: raw::Message) -> Self {
+        Self { message: ManuallyDrop::new(message), worker }
+    }
+
+    #[inline(always)]
+    pub fn into_parts(self) -> (Worker<M>, raw::Message) {
+        let mut this = ManuallyDrop::new(self);
+        // SAFETY: each field is moved out once, and the whole is not dropped.
+        unsafe { (std::ptr::read(&this.worker), ManuallyDrop::take(&mut this.message)) }
+    }
+}
+
+impl<M: Mode> std::ops::Deref for Held<M> {
+    type Target = raw::Message;
+
+    #[inline(always)]
+    fn deref(&self) -> &raw::Message {
+        &self.message
+    }
+}
+
+impl<M: Mode> Drop for Held<M> {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: the message is taken once, and goes to the worker that it came from.
+        unsafe { self.worker.lock().raw.drop_message(ManuallyDrop::take(&mut self.message)) }
+    }
+}

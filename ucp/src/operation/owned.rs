@@ -1,0 +1,188 @@
+//! An operation that owns its buffer, and is a future.
+
+use std::marker::PhantomData;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use ucs::{Result, Status};
+
+use super::buffer::Lent;
+use super::slot::{self, Started, Waiter};
+use super::{Call, Outcome};
+use crate::worker::Threaded;
+use crate::{Fits, Mode, Received, Single, Worker};
+
+/// An operation in progress. It gives its result and its buffer back, on success and on failure.
+///
+/// As a future it needs a driver: [`Worker::block_on`], [`Worker::spin`], tokio's `Worker::drive`, or
+/// any other caller of [`Worker::progress`].
+///
+/// Dropping it never blocks. A receive that nothing has matched is withdrawn. Anything else goes on,
+/// and the worker drops the buffer at completion; a message that was matched is lost with it.
+#[must_use = "dropping an operation withdraws it if it is a receive, and ignores its result"]
+pub struct Operation<T, B: 'static, M: Mode = Single> {
+    /// `None` once the result has been taken.
+    pub(super) state: Option<(Started, Lent<B>)>,
+    pub(super) worker: Worker<M>,
+    is_receive: bool,
+    outcome: PhantomData<fn() -> T>,
+}
+
+// SAFETY: the slot is used under the worker's lock, apart from its atomic status.
+unsafe impl<T, B: Send, M: Mode + Threaded> Send for Operation<T, B, M> {}
+
+impl<T, B, M: Mode> Unpin for Operation<T, B, M> {}
+
+impl<T: Outcome, B: Fits<M> + 'static, M: Mode> Call<'_, T, B, M> {
+    /// Starts the operation, which owns its buffer from here on.
+    #[inline(always)]
+    pub fn start(self) -> Operation<T, B, M> {
+        let Self { plan, data, buffer, .. } = self;
+        plan.run(
+            #[inline(always)]
+            |worker, action| {
+                let is_receive = action.is_receive();
+                // SAFETY: the buffer borrows nothing, and is kept until completion or leaked.
+                let started = unsafe { Started::new(&worker.lock(), action, data) };
+                Operation {
+                    state: Some((started, buffer)),
+                    worker: worker.clone(),
+                    is_receive,
+                    outcome: PhantomData,
+                }
+            },
+        )
+    }
+}
+
+impl<T: Outcome, B: Fits<M> + 'static, M: Mode> IntoFuture for Call<'_, T, B, M> {
+    type Output = (Result<T>, B);
+    type IntoFuture = Operation<T, B, M>;
+
+    #[inline(always)]
+    fn into_future(self) -> Operation<T, B, M> {
+        self.start()
+    }
+}
+
+impl<T: Outcome, B, M: Mode> Operation<T, B, M> {
+    /// Whether it is complete. This does not progress the worker.
+    #[inline(always)]
+    pub fn is_complete(&self) -> bool {
+        // SAFETY: it has not been finished while it is in `state`.
+        self.state.as_ref().is_none_or(|(started, _)| unsafe { started.is_complete() })
+    }
+
+    /// Progresses the worker until it is complete.
+    ///
+    /// # Panics
+    /// If it has already given its result as a future.
+    #[inline(always)]
+    pub fn wait(mut self) -> (Result<T>, B) {
+        self.worker.progress_until(None, || self.is_complete());
+        self.take()
+    }
+
+    /// Asks for the operation to be withdrawn. That succeeds for a receive that nothing has matched,
+    /// for anything that has not left yet, and for a tagged send that no receive has matched; it then
+    /// completes with [`Status::Canceled`]. Otherwise it completes as it would have.
+    pub fn cancel(&self) {
+        if let Some((started, _)) = &self.state {
+            // SAFETY: it was started on this worker, and has not been finished.
+            unsafe { started.cancel(&self.worker) };
+        }
+    }
+
+    /// The result of an operation that is complete.
+    #[inline(always)]
+    pub(super) fn take(&mut self) -> (Result<T>, B) {
+        debug_assert!(self.is_complete());
+        let (started, buffer) = self.state.take().expect("an operation gives its result only once");
+        // SAFETY: it is complete, and has left `state`.
+        (unsafe { started.finish(&self.worker) }, buffer.into_inner())
+    }
+
+    /// Has the task woken at completion. Returns whether that has come already.
+    pub(super) fn poll_complete(&mut self, context: &Context<'_>) -> bool {
+        let Some((Started::Posted(slot), _)) = self.state else { return true };
+        if self.is_complete() {
+            return true;
+        }
+        let (waker, _lock) = (context.waker().clone(), self.worker.lock());
+        if self.is_complete() {
+            return true;
+        }
+        // SAFETY: the request is in progress, and the lock is held.
+        unsafe {
+            slot.cast::<crate::raw::Request>().as_ref().set_callback(Some(slot::notify));
+            (*slot.as_ptr()).waiter.set(Some(Waiter::Task(waker)));
+        }
+        false
+    }
+}
+
+impl<B, M: Mode> Operation<Received, B, M> {
+    /// Once it is complete: the tag and the whole length of the message, also if that was truncated.
+    pub fn matched(&self) -> Option<Received> {
+        // SAFETY: it has not been finished while it is in `state`.
+        Received::of(unsafe { self.state.as_ref()?.0.request() }?)
+    }
+}
+
+impl Received {
+    pub(super) fn of(request: &crate::raw::Request) -> Option<Self> {
+        let is_matched = matches!(request.status(), Status::Ok | Status::MessageTruncated);
+        is_matched.then(|| Self { tag: request.value(), len: request.received_len() })
+    }
+}
+
+impl<T: Outcome, B, M: Mode> Future for Operation<T, B, M> {
+    type Output = (Result<T>, B);
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        if self.poll_complete(context) { Poll::Ready(self.take()) } else { Poll::Pending }
+    }
+}
+
+impl<T, B, M: Mode> Drop for Operation<T, B, M> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if let Some((Started::Posted(_), _)) = self.state {
+            self.leave();
+        }
+    }
+}
+
+impl<T, B, M: Mode> Operation<T, B, M> {
+    #[cold]
+    fn leave(&mut self) {
+        let Some((started @ Started::Posted(slot), buffer)) = self.state.take() else { return };
+        let worker = self.worker.lock();
+        // SAFETY: it was started on this worker, whose lock is held. The slot is freed once, after
+        // completion, and the buffer is dropped after that.
+        unsafe {
+            if self.is_receive {
+                started.cancel(&self.worker);
+            }
+            if started.is_complete() {
+                return worker.slots.free(slot);
+            }
+            let slots = worker.slots.clone();
+            let free = move || {
+                slots.free(slot);
+                drop(buffer);
+            };
+            slot.cast::<crate::raw::Request>().as_ref().set_callback(Some(slot::notify));
+            (*slot.as_ptr()).waiter.set(Some(Waiter::Orphan(Box::new(free))));
+        }
+    }
+}
+
+impl<T: Outcome, B, M: Mode> std::fmt::Debug for Operation<T, B, M> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Operation")
+            .field("is_complete", &self.is_complete())
+            .finish_non_exhaustive()
+    }
+}

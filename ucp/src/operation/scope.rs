@@ -1,0 +1,227 @@
+//! Many operations at once on borrowed buffers. The scope keeps a list of them, so it does not matter
+//! what becomes of their handles.
+
+use std::cell::{Cell, RefCell};
+use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
+use std::ptr::NonNull;
+
+use ucs::list::List;
+use ucs::{Error, Result, Status};
+
+use super::buffer::Lent;
+use super::slot::{Slot, Started, Waiter};
+use super::{Call, Outcome, call};
+use crate::{Fits, Mode, Received, Single, Worker};
+
+/// The operations of one call of [`Worker::scope`]. They may borrow whatever outlives that call.
+pub struct Scope<'scope, 'env: 'scope, M: Mode = Single> {
+    pending: Pending<'env, M>,
+    scope: PhantomData<Cell<&'scope ()>>,
+    env: PhantomData<Cell<&'env ()>>,
+}
+
+struct Pending<'w, M: Mode> {
+    worker: &'w Worker<M>,
+    slots: RefCell<List<Slot>>,
+    /// The first failure of an operation whose handle did not take its result.
+    unseen: RefCell<Option<Error>>,
+}
+
+impl<M: Mode> Worker<M> {
+    /// Runs `body`, which can [start](Call::start_in) operations on borrowed buffers, and then waits
+    /// for those that it has not waited for.
+    ///
+    /// If one of those fails, so does the scope. If `body` fails or panics, they are
+    /// [cancelled](crate::Operation::cancel) first.
+    ///
+    /// ```
+    /// # let worker = ucp::Context::new()?.worker()?;
+    /// # let endpoint = worker.endpoint(&worker.address()?)?;
+    /// let (outgoing, mut incoming) = ([1, 2, 3, 4], [0; 4]);
+    /// worker.scope(|scope| {
+    ///     for (from, to) in outgoing.chunks(2).zip(incoming.chunks_mut(2)) {
+    ///         worker.recv(0, ucp::EXACT, to).start_in(scope);
+    ///         endpoint.send(0, from).start_in(scope);
+    ///     }
+    ///     Ok(())
+    /// })?;
+    /// assert_eq!(incoming, outgoing);
+    /// # Ok::<(), ucp::Error>(())
+    /// ```
+    #[inline]
+    pub fn scope<'env, R>(
+        &'env self,
+        body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env, M>) -> Result<R>,
+    ) -> Result<R> {
+        let pending =
+            Pending { worker: self, slots: RefCell::default(), unseen: RefCell::default() };
+        let scope = Scope { pending, scope: PhantomData, env: PhantomData };
+        let output = body(&scope)?;
+        while let Some(slot) = scope.pending.oldest() {
+            // SAFETY: a slot on the list has not been finished.
+            self.progress_until(None, || unsafe { Started::Posted(slot).is_complete() });
+            // SAFETY: it is complete, and its handle has ended with the body.
+            unsafe { scope.pending.reap(Started::Posted(slot)) };
+        }
+        scope.pending.unseen.take().map_or(Ok(output), Err)
+    }
+}
+
+impl<M: Mode> Pending<'_, M> {
+    fn oldest(&self) -> Option<NonNull<Slot>> {
+        self.slots.borrow().front()
+    }
+
+    /// # Safety
+    /// It is complete, was started in this scope, and is not used again.
+    #[inline(always)]
+    unsafe fn finish<T: Outcome>(&self, started: Started) -> Result<T> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if let Started::Posted(slot) = started {
+                self.slots.borrow_mut().remove(slot);
+            }
+            started.finish(self.worker)
+        }
+    }
+
+    /// Finishes an operation that has no handle, and drops the buffer that it was left with.
+    ///
+    /// # Safety
+    /// As for `finish`.
+    #[inline]
+    unsafe fn reap(&self, started: Started) {
+        // SAFETY: the caller's promise.
+        match unsafe { self.finish::<()>(started) } {
+            Err(error) if error.status() != Status::Canceled => {
+                _ = self.unseen.borrow_mut().get_or_insert(error)
+            }
+            _ => {}
+        }
+    }
+}
+
+impl<M: Mode> Drop for Pending<'_, M> {
+    /// All are complete before any buffer is dropped, since dropping one may panic.
+    fn drop(&mut self) {
+        let mut slots = self.slots.take();
+        // SAFETY: the slots on the list were posted on this worker, and have not been finished.
+        unsafe {
+            slots.iter().for_each(|slot| Started::Posted(slot).cancel(self.worker));
+            slots.iter().for_each(|slot| call::abandon(self.worker, slot.cast()));
+            while let Some(slot) = slots.pop_front() {
+                self.worker.lock().slots.free(slot);
+            }
+        }
+    }
+}
+
+/// An operation of a [`Scope`]. If the handle is dropped, the operation goes on, and the scope waits
+/// for it.
+pub struct Scoped<'scope, T, B: 'scope, M: Mode = Single> {
+    started: Started,
+    buffer: ManuallyDrop<Lent<B>>,
+    pending: &'scope Pending<'scope, M>,
+    outcome: PhantomData<fn() -> T>,
+}
+
+impl<T: Outcome, B: Fits<M>, M: Mode> Call<'_, T, B, M> {
+    /// Starts the operation in a scope of its worker's.
+    #[inline(always)]
+    pub fn start_in<'scope>(self, scope: &'scope Scope<'scope, '_, M>) -> Scoped<'scope, T, B, M>
+    where
+        B: 'scope,
+    {
+        let (Self { plan, data, buffer, .. }, pending) = (self, &scope.pending);
+        // SAFETY: the buffer outlives the scope, or is kept until completion; and the scope does not
+        // end before that.
+        let started = plan.run(
+            #[inline(always)]
+            |worker, action| unsafe {
+                if worker != pending.worker {
+                    return Started::refuse(&worker.lock(), action, Status::InvalidParam);
+                }
+                let started = Started::new(&worker.lock(), action, data);
+                if let Started::Posted(slot) = started {
+                    pending.slots.borrow_mut().push_back(slot);
+                }
+                started
+            },
+        );
+        Scoped { started, buffer: ManuallyDrop::new(buffer), pending, outcome: PhantomData }
+    }
+}
+
+impl<T: Outcome, B, M: Mode> Scoped<'_, T, B, M> {
+    /// Whether it is complete. This does not progress the worker.
+    #[inline(always)]
+    pub fn is_complete(&self) -> bool {
+        // SAFETY: it is not finished while its handle exists.
+        unsafe { self.started.is_complete() }
+    }
+
+    /// Progresses the worker until it is complete, and gives the buffer back.
+    #[inline(always)]
+    pub fn wait(self) -> (Result<T>, B) {
+        self.pending.worker.progress_until(None, || self.is_complete());
+        let mut this = ManuallyDrop::new(self);
+        // SAFETY: it is complete, and the handle is not used or dropped afterwards.
+        unsafe {
+            (this.pending.finish(this.started), ManuallyDrop::take(&mut this.buffer).into_inner())
+        }
+    }
+
+    /// Progresses the worker until it is complete or the deadline has passed, and says whether it is
+    /// complete. To end it at the deadline, [cancel](Self::cancel) it.
+    pub fn wait_until(&self, deadline: std::time::Instant) -> bool {
+        self.pending.worker.progress_until(Some(deadline), || self.is_complete())
+    }
+
+    /// As [`Operation::cancel`](crate::Operation::cancel).
+    pub fn cancel(&self) {
+        // SAFETY: it was started on this worker, and is not finished.
+        unsafe { self.started.cancel(self.pending.worker) }
+    }
+}
+
+impl<B, M: Mode> Scoped<'_, Received, B, M> {
+    /// As [`Operation::matched`](crate::Operation::matched).
+    pub fn matched(&self) -> Option<Received> {
+        // SAFETY: it is not finished while its handle exists.
+        Received::of(unsafe { self.started.request() }?)
+    }
+}
+
+impl<'scope, T, B: 'scope, M: Mode> Drop for Scoped<'scope, T, B, M> {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: the buffer is taken once. If the operation goes on, the slot keeps the buffer until
+        // the scope frees it, after completion and before anything that it borrows ends.
+        unsafe {
+            let buffer = ManuallyDrop::take(&mut self.buffer);
+            match self.started {
+                started if started.is_complete() => self.pending.reap(started),
+                Started::Posted(slot) if std::mem::needs_drop::<B>() => {
+                    let keep: Box<dyn FnOnce() + 'scope> = Box::new(move || drop(buffer));
+                    let keep =
+                        std::mem::transmute::<Box<dyn FnOnce() + 'scope>, Box<dyn FnOnce()>>(keep);
+                    (*slot.as_ptr()).waiter.set(Some(Waiter::Orphan(keep)));
+                }
+                _ => {}
+            }
+        }
+    }
+}
+
+impl<M: Mode> std::fmt::Debug for Scope<'_, '_, M> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Scope").finish_non_exhaustive()
+    }
+}
+
+impl<T: Outcome, B, M: Mode> std::fmt::Debug for Scoped<'_, T, B, M> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Scoped").field("is_complete", &self.is_complete()).finish_non_exhaustive()
+    }
+}

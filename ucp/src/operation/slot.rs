@@ -1,0 +1,172 @@
+//! The memory of operations that outlive the call that started them.
+
+use std::cell::{Cell, UnsafeCell};
+use std::mem::MaybeUninit;
+use std::ptr::NonNull;
+use std::task::Waker;
+
+use ucs::list::{Link, Linked};
+use ucs::pool::Pool;
+use ucs::{Result, Status};
+
+use super::Outcome;
+use crate::raw::{Action, Data, Request};
+use crate::worker::Locked;
+use crate::{Mode, Worker};
+
+/// Who is interested in a request's completion, besides its handle.
+pub(super) enum Waiter {
+    Task(Waker),
+    /// The handle is gone. This frees the buffer.
+    Orphan(Box<dyn FnOnce()>),
+}
+
+/// Apart from the request's status, it is used only under the worker's lock.
+#[repr(C)]
+pub(super) struct Slot {
+    request: MaybeUninit<Request>,
+    pub waiter: Cell<Option<Waiter>>,
+    in_scope: UnsafeCell<Link<Slot>>,
+}
+
+// SAFETY: the offset is that of the link.
+unsafe impl Linked for Slot {
+    const LINK_OFFSET: usize = std::mem::offset_of!(Slot, in_scope);
+}
+
+pub(crate) struct Slots(UnsafeCell<Pool>);
+
+impl Default for Slots {
+    fn default() -> Self {
+        Self(UnsafeCell::new(Pool::new(size_of::<Slot>())))
+    }
+}
+
+impl Slots {
+    #[inline(always)]
+    fn with<T>(&self, action: impl FnOnce(&mut Pool) -> T) -> T {
+        // SAFETY: the type is not `Sync`, and no action below reaches the pool a second time.
+        action(unsafe { &mut *self.0.get() })
+    }
+
+    pub fn trim(&self) {
+        self.with(Pool::trim);
+    }
+
+    /// # Safety
+    /// The slot is from this pool, its request is complete, and it is not used again.
+    #[inline(always)]
+    pub(super) unsafe fn free(&self, slot: NonNull<Slot>) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let waiter = (&raw const (*slot.as_ptr()).waiter).read();
+            self.with(|pool| pool.put(slot.cast()));
+            drop(waiter);
+        }
+    }
+}
+
+/// An operation that has started. Its handle must [`finish`](Self::finish) it or pass its slot on.
+#[derive(Clone, Copy)]
+pub(super) enum Started {
+    /// It was done at once, with this value.
+    Done(u64),
+    Refused(Status),
+    Posted(NonNull<Slot>),
+}
+
+impl Started {
+    /// # Safety
+    /// As for [`raw::Worker::post`](crate::raw::Worker::post), apart from the request.
+    #[inline(always)]
+    pub unsafe fn new(worker: &Locked, action: Action<'_>, data: Data) -> Self {
+        // SAFETY: the caller's promise, and the slot is valid until it is freed.
+        unsafe {
+            if let Some(value) = worker.raw.post_inline(&action, &data) {
+                return Self::Done(value);
+            }
+            let Some(slot) = worker.slots.with(Pool::get).map(NonNull::cast::<Slot>) else {
+                return Self::refuse(worker, action, Status::NoMemory);
+            };
+            (&raw mut (*slot.as_ptr()).waiter).write(Cell::new(None));
+            worker.raw.post(action, data, slot.cast(), None);
+            Self::Posted(slot)
+        }
+    }
+
+    /// # Safety
+    /// A message in the action came from this worker.
+    #[cold]
+    pub unsafe fn refuse(worker: &Locked, action: Action<'_>, status: Status) -> Self {
+        if let Action::ReceiveMessage(message) = action {
+            // SAFETY: the caller's promise.
+            unsafe { worker.raw.drop_message(message) };
+        }
+        Self::Refused(status)
+    }
+
+    /// # Safety
+    /// It has not been finished.
+    #[inline(always)]
+    pub unsafe fn request<'a>(self) -> Option<&'a Request> {
+        // SAFETY: the slot is valid until then, and posting has initialised its first field.
+        if let Self::Posted(slot) = self { Some(unsafe { slot.cast().as_ref() }) } else { None }
+    }
+
+    /// # Safety
+    /// It has not been finished.
+    #[inline(always)]
+    pub unsafe fn is_complete(self) -> bool {
+        // SAFETY: the caller's promise.
+        unsafe { self.request() }.is_none_or(|request| request.status() != Status::InProgress)
+    }
+
+    /// # Safety
+    /// It was started on this worker, and has not been finished.
+    pub unsafe fn cancel<M: Mode>(self, worker: &Worker<M>) {
+        if let Self::Posted(slot) = self {
+            // SAFETY: the caller's promise. Inside a pack function it is refused, and the operation goes on.
+            let _ = unsafe { worker.lock().raw.cancel(slot.cast()) };
+        }
+    }
+
+    /// Reads the result, and frees the slot.
+    ///
+    /// # Safety
+    /// It was started on this worker, is complete, and is not used again.
+    #[inline(always)]
+    pub unsafe fn finish<T: Outcome, M: Mode>(self, worker: &Worker<M>) -> Result<T> {
+        match self {
+            Self::Done(value) => Ok(T::from_parts(value, 0)),
+            Self::Refused(status) => Err(status.into()),
+            // SAFETY: the caller's promise.
+            Self::Posted(slot) => unsafe {
+                let result = result(worker, slot.cast().as_ref());
+                worker.lock().slots.free(slot);
+                result
+            },
+        }
+    }
+}
+
+/// The result of a request that is complete.
+#[inline(always)]
+pub(super) fn result<T: Outcome, M: Mode>(worker: &Worker<M>, request: &Request) -> Result<T> {
+    match request.status() {
+        Status::Ok => Ok(T::from_parts(request.value(), request.received_len())),
+        _ => Err(worker.lock().raw.error(request)),
+    }
+}
+
+/// The callback of a request in a slot.
+///
+/// # Safety
+/// The request is a slot's.
+pub(super) unsafe fn notify(request: NonNull<Request>) {
+    // SAFETY: a slot is freed only under the worker's lock, which is held during callbacks.
+    match unsafe { (*request.cast::<Slot>().as_ptr()).waiter.take() } {
+        Some(Waiter::Task(waker)) => waker.wake(),
+        Some(Waiter::Orphan(free)) => free(),
+        None => {}
+    }
+}

@@ -1,0 +1,266 @@
+//! Flow control. An eager message spends credit that its receiver has granted, so what a worker holds
+//! for unexpected messages, plus all the credit that is out, never exceeds its budget.
+//!
+//! The receiver grants more when half is spent, whether or not the messages were received. A sender
+//! that runs out says how much it needs, and waits. If the budget cannot cover that, the answer is a
+//! denial, and its messages are rendezvous until credit comes again.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use super::{Delivery, Fault, Heard, Note};
+use crate::engine::{Peer, PeerKey, Peers, State};
+
+/// What a held message costs beside its bytes.
+const OVERHEAD: usize = 192;
+/// The credit that a new peer starts with, and that an idle one keeps.
+const FIRST_WINDOW: usize = 256 << 10;
+const LARGEST_WINDOW: usize = 4 << 20;
+
+/// The credit that a message of this length spends.
+#[inline(always)]
+pub(crate) fn charge(len: usize) -> usize {
+    len.saturating_add(OVERHEAD)
+}
+
+/// The part of the budget that is neither held nor granted. The service thread grants from it too.
+struct Free(AtomicUsize);
+
+impl Free {
+    /// Takes what `amount` asks for, given what is free. If that is too much, it takes nothing.
+    fn take(&self, amount: impl Fn(usize) -> usize) -> Option<usize> {
+        self.0
+            .fetch_update(Relaxed, Relaxed, |free| free.checked_sub(amount(free)))
+            .ok()
+            .map(amount)
+    }
+}
+
+impl uct::Greeter for Free {
+    fn grant(&self) -> u64 {
+        self.take(|free| FIRST_WINDOW.min(free / 512)).unwrap_or(0) as u64
+    }
+
+    fn revoke(&self, amount: u64) {
+        self.0.fetch_add(amount as usize, Relaxed);
+    }
+}
+
+/// A worker's budget. Only grants touch the shared counter; a message changes plain ones.
+pub(crate) struct Budget {
+    free: Arc<Free>,
+    total: usize,
+    /// The charges of the messages that the worker holds.
+    pub held: usize,
+    /// Credit that peers have spent or lost, as far as it is counted, and that is not yet free
+    /// again. What of it is not held can be freed.
+    spent: usize,
+    /// The peers that were denied.
+    starved: Vec<PeerKey>,
+}
+
+impl Budget {
+    pub fn new(total: usize) -> Self {
+        let total = total.min(isize::MAX as usize);
+        Self {
+            free: Arc::new(Free(AtomicUsize::new(total))),
+            total,
+            held: 0,
+            spent: 0,
+            starved: Vec::new(),
+        }
+    }
+
+    pub fn greeter(&self) -> Arc<dyn uct::Greeter> {
+        self.free.clone()
+    }
+
+    #[inline]
+    pub fn has_starved(&self) -> bool {
+        !self.starved.is_empty()
+    }
+
+    /// Takes back the credit of a connection that has ended.
+    pub fn reclaim(&mut self, allowance: &Allowance) {
+        self.spent += allowance.counted;
+        self.settle();
+    }
+
+    fn settle(&mut self) {
+        let unused = self.spent.saturating_sub(self.held);
+        if unused > 0 {
+            self.spent -= unused;
+            self.free.0.fetch_add(unused, Relaxed);
+        }
+    }
+
+    /// Grants `needed`, and as much more as fills the peer's window and is its share.
+    fn grant(&mut self, allowance: &mut Allowance, needed: usize, peers: usize) -> Option<usize> {
+        self.spent += std::mem::replace(&mut allowance.counted, allowance.left) - allowance.left;
+        self.settle();
+        allowance.window = (2 * allowance.window)
+            .clamp(FIRST_WINDOW, LARGEST_WINDOW)
+            .min(self.total / (2 * peers.max(1)));
+        let wanted = allowance.window.saturating_sub(allowance.left);
+        let granted = self
+            .free
+            .take(|free| needed.saturating_add(wanted.min(free.saturating_sub(needed) / 8)));
+        allowance.left += granted.unwrap_or(0);
+        allowance.counted = allowance.left;
+        // With nothing granted, the next word comes from the peer, when it needs more.
+        allowance.low =
+            if granted.is_some_and(|granted| granted > OVERHEAD) { allowance.left / 2 } else { 0 };
+        granted
+    }
+}
+
+/// The credit that a peer has from this worker.
+#[derive(Default)]
+pub(crate) struct Allowance {
+    left: usize,
+    /// Below this, more is granted.
+    low: usize,
+    /// What was left when the budget last counted it.
+    counted: usize,
+    window: usize,
+    is_starved: bool,
+}
+
+impl Allowance {
+    pub fn new(granted: usize) -> Self {
+        Self {
+            left: granted,
+            low: granted / 2,
+            counted: granted,
+            window: granted,
+            is_starved: false,
+        }
+    }
+}
+
+/// The credit that this worker has from a peer.
+#[derive(Default)]
+pub(crate) struct Credit {
+    pub left: usize,
+    is_asking: bool,
+    is_denied: bool,
+    left_at_trim: usize,
+}
+
+impl Credit {
+    pub fn new(received: usize) -> Self {
+        Self { left: received, ..Self::default() }
+    }
+}
+
+/// Whether an eager message can go.
+#[derive(PartialEq, Eq)]
+pub(crate) enum Funds {
+    Enough,
+    Asked,
+    Denied,
+}
+
+impl Peer {
+    /// Checks the credit for a send, and asks for more if that is worth it.
+    #[inline]
+    pub fn funds(&mut self, charge: usize, state: &mut State) -> Funds {
+        if charge <= self.credit.left {
+            return Funds::Enough;
+        }
+        if self.credit.is_denied {
+            return Funds::Denied;
+        }
+        if !std::mem::replace(&mut self.credit.is_asking, true) {
+            self.note(Note::Need(charge), state);
+        }
+        Funds::Asked
+    }
+
+    /// Counts an eager message that has arrived.
+    #[inline(always)]
+    pub fn spend(&mut self, charge: usize, state: &mut State) -> Heard {
+        self.allowance.left = self.allowance.left.checked_sub(charge).ok_or(Fault::Malformed)?;
+        if self.allowance.left < self.allowance.low {
+            // The message may be about to be held, so the budget must not be settled yet.
+            self.allowance.low = 0;
+            self.wants_top_up = true;
+            state.attend(self);
+        }
+        Ok(())
+    }
+
+    /// Grants credit that the peer has not asked for. Returns whether there was any.
+    pub fn top_up(&mut self, least: usize, state: &mut State) -> bool {
+        let granted = state
+            .budget
+            .grant(&mut self.allowance, least, state.connections)
+            .filter(|&amount| amount > 0);
+        granted.inspect(|&amount| self.note(Note::Grant(amount), state)).is_some()
+    }
+
+    pub fn hear_need(&mut self, charge: usize, state: &mut State) {
+        let missing = charge.saturating_sub(self.allowance.left);
+        match state.budget.grant(&mut self.allowance, missing, state.connections) {
+            Some(amount) => self.note(Note::Grant(amount), state),
+            None => {
+                self.note(Note::Deny, state);
+                if !std::mem::replace(&mut self.allowance.is_starved, true) {
+                    state.budget.starved.push(self.key);
+                }
+            }
+        }
+    }
+
+    pub fn hear_grant(&mut self, amount: usize) {
+        self.credit.left = self.credit.left.saturating_add(amount);
+        (self.credit.is_asking, self.credit.is_denied) = (false, false);
+    }
+
+    pub fn hear_denial(&mut self) {
+        (self.credit.is_asking, self.credit.is_denied) = (false, true);
+        // A grant may follow at once, and still not be enough for the message that asked.
+        if let Some(mut asker) = self.sends.pop_front() {
+            asker.remote().delivery = Delivery::Rendezvous;
+            self.sends.push_front(asker);
+        }
+    }
+
+    pub fn hear_return(&mut self, amount: usize, state: &mut State) -> Heard {
+        let allowance = &mut self.allowance;
+        let left = allowance.left.checked_sub(amount).ok_or(Fault::Malformed)?;
+        state.budget.spent += allowance.counted - left;
+        state.budget.settle();
+        *allowance = Allowance { is_starved: allowance.is_starved, ..Allowance::new(left) };
+        Ok(())
+    }
+
+    /// Gives back what a busy spell has left, once it is over.
+    pub fn return_idle_credit(&mut self, state: &mut State) {
+        let was_idle =
+            std::mem::replace(&mut self.credit.left_at_trim, self.credit.left) == self.credit.left;
+        if was_idle && self.credit.left > FIRST_WINDOW && self.sends.is_empty() {
+            let amount = std::mem::replace(&mut self.credit.left, FIRST_WINDOW) - FIRST_WINDOW;
+            self.note(Note::Return(amount), state);
+        }
+    }
+}
+
+impl State {
+    /// Grants credit to the peers that were denied, for as long as there is a useful amount.
+    pub fn feed_starved(&mut self, peers: &mut Peers) {
+        let least = (self.budget.total / 64).clamp(OVERHEAD, FIRST_WINDOW / 16);
+        while let Some(&key) = self.budget.starved.last() {
+            let is_worth_it = self.budget.spent.saturating_sub(self.budget.held)
+                + self.budget.free.0.load(Relaxed)
+                >= 2 * least;
+            if let Some(peer) = peers.get_mut(key) {
+                if !is_worth_it || !peer.top_up(least, self) {
+                    return;
+                }
+                peer.allowance.is_starved = false;
+            }
+            self.budget.starved.pop();
+        }
+    }
+}

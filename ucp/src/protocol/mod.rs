@@ -1,0 +1,46 @@
+//! The protocols that all kinds of message share.
+//!
+//! A message travels *eagerly*, in one piece or in fragments, if the receiver has granted [credit]
+//! for it. Otherwise, and when it is large, it becomes a [rendezvous]: the sender offers it, and
+//! once it is matched the receiver [pulls](pull) it from the sender's memory or asks for it.
+//! The [table] says which is cheapest.
+
+mod arrival;
+mod credit;
+mod pull;
+mod rendezvous;
+mod send;
+mod split;
+mod table;
+mod wire;
+
+pub(crate) use arrival::Assembly;
+pub(crate) use credit::{Allowance, Budget, Credit, Funds, charge};
+pub(crate) use pull::Pulls;
+pub(crate) use rendezvous::Offer;
+pub(crate) use send::Step;
+pub(crate) use table::Table;
+pub use table::{Protocol, ProtocolRange};
+pub(crate) use wire::{Class, Envelope, Kind, Note};
+
+/// Whether a message waits for its receiver.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Delivery {
+    /// As the protocol table says.
+    #[default]
+    Auto,
+    /// It is sent at once, unless the receiver has no room for it.
+    Eager,
+    /// Its data moves only when the receiver asks for it.
+    Rendezvous,
+}
+
+/// Why a peer's message cannot be dealt with, which ends the connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Fault {
+    Malformed,
+    NoMemory,
+}
+
+pub(crate) type Heard<T = ()> = Result<T, Fault>;

@@ -1,0 +1,279 @@
+//! Moving a rendezvous straight from the sender's memory, with the sender's help if it is progressing.
+//!
+//! A sender that gives a buffer up before its receiver is done, as in a forced close, first raises
+//! its count of revocations on the board. The receiver checks that count before and after it reads.
+//! Whenever a pull cannot be trusted or fails, the receiver asks for the data instead, and the sender
+//! sends it or says that it is gone.
+
+use std::collections::VecDeque;
+use std::sync::atomic::{Ordering, fence};
+
+use ucs::Status;
+use uct::{Board, Endpoint, Posted};
+
+use super::split::{self, Claim, Pieces};
+use super::{Note, Offer};
+use crate::engine::{Link, Peer, State};
+use crate::request::{Active, Stage};
+
+/// The pulls that are under way at once, each with a word of the board.
+const WORDS: usize = 64;
+const REVOCATIONS: usize = Board::WORDS - 1;
+
+struct Pull {
+    request: Active,
+    offer: Offer,
+    wants_help: bool,
+    /// Its word of the board, if the sender was asked to help.
+    word: Option<usize>,
+    /// The next piece, if it was not.
+    next: u64,
+    is_abandoned: bool,
+}
+
+/// A peer's pull of one of this worker's sends.
+#[derive(Clone, Copy)]
+struct Help {
+    id: u64,
+    target: u64,
+    len: usize,
+    word: usize,
+    generation: u64,
+}
+
+#[derive(Default)]
+pub(crate) struct Pulls {
+    running: VecDeque<Pull>,
+    waiting: VecDeque<Pull>,
+    helps: VecDeque<Help>,
+    /// A bit for each word of the board that is in use.
+    words: u64,
+    serial: u64,
+    /// How often this worker has revoked its offers to the peer.
+    pub revocations: u64,
+}
+
+impl Pulls {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.running.is_empty() && self.helps.is_empty()
+    }
+
+    pub fn shrink(&mut self) {
+        self.waiting.shrink_to(self.waiting.len() * 2);
+    }
+}
+
+enum Progress {
+    Copied,
+    Waiting,
+    Finished,
+    Failed,
+}
+
+impl Pull {
+    fn step(&mut self, link: &mut Link) -> Progress {
+        let pieces = Pieces::new(self.offer.len, self.word.is_some());
+        let Some(board) = link.messages.board() else { return Progress::Failed };
+        let word = self.word.map(|word| &board.ours[word]);
+        let claim = match word {
+            _ if self.is_abandoned => Claim::Finished,
+            Some(word) => split::claim_front(word),
+            None if self.next < pieces.count() => Claim::Piece(self.next),
+            None => Claim::Finished,
+        };
+        // Orders the reads of the sender's memory before this look at its count.
+        fence(Ordering::Acquire);
+        self.is_abandoned |=
+            board.theirs[REVOCATIONS].load(Ordering::Acquire) != self.offer.revocations;
+        match claim {
+            _ if self.is_abandoned && word.is_some_and(split::close) => Progress::Waiting,
+            _ if self.is_abandoned => Progress::Failed,
+            Claim::Wait => Progress::Waiting,
+            Claim::Finished => Progress::Finished,
+            Claim::Piece(index) => {
+                let (bytes, start) = (pieces.bytes(index), self.start());
+                let target = std::ptr::slice_from_raw_parts_mut(
+                    start.wrapping_add(bytes.start),
+                    bytes.len(),
+                );
+                let source = self.offer.address.wrapping_add(bytes.start as u64);
+                // SAFETY: the piece lies in the receive's buffer, and the peer has offered the source.
+                self.is_abandoned =
+                    unsafe { link.bulk().get(target, source, None) } != Ok(Posted::Done);
+                self.next += 1;
+                Progress::Copied
+            }
+        }
+    }
+
+    fn start(&self) -> *mut u8 {
+        self.request.data.as_contiguous().map_or(std::ptr::null_mut(), |memory| memory.cast())
+    }
+}
+
+impl Peer {
+    /// Queues a pull of `offer.len` bytes into a contiguous receive that has room for them.
+    pub fn start_pull(
+        &mut self,
+        request: Active,
+        offer: Offer,
+        wants_help: bool,
+        state: &mut State,
+    ) {
+        self.pulls.waiting.push_back(Pull {
+            request,
+            offer,
+            wants_help,
+            word: None,
+            next: 0,
+            is_abandoned: false,
+        });
+        self.admit_pulls(state);
+        state.attend(self);
+    }
+
+    fn admit_pulls(&mut self, state: &mut State) {
+        while self.pulls.running.len() < WORDS
+            && let Some(mut pull) = self.pulls.waiting.pop_front()
+        {
+            if let Some(board) = self
+                .link
+                .as_ref()
+                .and_then(|link| link.messages.board())
+                .filter(|_| pull.wants_help)
+            {
+                let (word, Offer { id, len, .. }) =
+                    (self.pulls.words.trailing_ones() as usize, pull.offer);
+                (self.pulls.words, self.pulls.serial) =
+                    (self.pulls.words | 1 << word, self.pulls.serial + 1);
+                let generation =
+                    split::open(&board.ours[word], self.pulls.serial, Pieces::new(len, true));
+                pull.word = Some(word);
+                let target = pull.start().expose_provenance() as u64;
+                self.note(
+                    Note::Help { id, target, len, claim: generation << 8 | word as u64 },
+                    state,
+                );
+            }
+            self.pulls.running.push_back(pull);
+        }
+    }
+
+    /// Copies one piece, and finishes the pulls that are whole. Returns the number of events.
+    pub fn pull(&mut self, state: &mut State) -> usize {
+        let (mut index, mut events) = (0, 0);
+        while let (Some(pull), Some(link)) = (self.pulls.running.get_mut(index), &mut self.link) {
+            let progress = match pull.step(link) {
+                Progress::Waiting => {
+                    index += 1;
+                    continue;
+                }
+                // A second step finds whether that was the last piece, or copies another.
+                Progress::Copied if events == 0 => {
+                    events = 1;
+                    continue;
+                }
+                Progress::Copied => break,
+                progress => progress,
+            };
+            let Some(Pull { mut request, offer, word, .. }) = self.pulls.running.remove(index)
+            else {
+                break;
+            };
+            self.pulls.words &= !word.map_or(0, |word| 1 << word);
+            if let Progress::Finished = progress {
+                request.data.skip(offer.len);
+                self.note(Note::done(offer.id, Status::Ok), state);
+                self.conclude(request, state);
+            } else {
+                self.ask_for_data(request, offer.id, offer.len, true, state);
+            }
+            self.admit_pulls(state);
+            return 1;
+        }
+        events.max(self.help())
+    }
+
+    pub fn hear_help(&mut self, id: u64, target: u64, len: usize, claim: u64, state: &mut State) {
+        let help = Help { id, target, len, word: (claim & 0xff) as usize, generation: claim >> 8 };
+        // The peer has that many pulls at most, so the oldest of more is over.
+        if self.pulls.helps.len() >= WORDS {
+            self.pulls.helps.pop_front();
+        }
+        self.pulls.helps.push_back(help);
+        state.attend(self);
+    }
+
+    /// Writes one piece of a send that the peer is pulling. Returns the number of events.
+    fn help(&mut self) -> usize {
+        while let Some(&help) = self.pulls.helps.front() {
+            if self.write_piece(help).is_some() {
+                return 1;
+            }
+            self.pulls.helps.pop_front();
+        }
+        0
+    }
+
+    fn write_piece(&mut self, Help { id, target, len, word, generation }: Help) -> Option<()> {
+        let request = self.awaiting_mut(id)?;
+        let is_offer = matches!(request.remote().stage, Stage::Offered | Stage::Waiting);
+        let start = request
+            .data
+            .as_contiguous()
+            .filter(|memory| is_offer && len <= memory.len())?
+            .cast::<u8>();
+        let link = self.link.as_mut().filter(|link| word < WORDS && link.bulk.is_some())?;
+        let bytes = Pieces::new(len, true)
+            .bytes(split::claim_back(&link.messages.board()?.theirs[word], generation)?);
+        let source = std::ptr::slice_from_raw_parts(start.wrapping_add(bytes.start), bytes.len());
+        // SAFETY: the piece lies in the send's buffer, and the peer has exposed the target.
+        let written =
+            unsafe { link.bulk().put(source, target.wrapping_add(bytes.start as u64), None) }
+                == Ok(Posted::Done);
+        split::release_back(&link.messages.board()?.theirs[word], written);
+        written.then_some(())
+    }
+
+    /// Tells the peer that the addresses of all offers so far may no longer hold.
+    pub fn revoke_offers(&mut self) {
+        self.pulls.revocations += 1;
+        if let Some(board) = self.link.as_ref().and_then(|link| link.messages.board()) {
+            // It is visible before the owners of the buffers can change them.
+            board.ours[REVOCATIONS].store(self.pulls.revocations, Ordering::SeqCst);
+            fence(Ordering::SeqCst);
+        }
+    }
+
+    /// Ends the selected pulls, and returns their receives. It waits for a helper that is in the
+    /// middle of a write, unless that is dead.
+    pub fn stop_pulls(
+        &mut self,
+        selected: impl Fn(&Active) -> bool,
+        state: &mut State,
+    ) -> Vec<Active> {
+        let mut stopped = Vec::new();
+        for queue in [&mut self.pulls.running, &mut self.pulls.waiting] {
+            let picked: VecDeque<_>;
+            (picked, *queue) =
+                std::mem::take(queue).into_iter().partition(|pull| selected(&pull.request));
+            stopped.extend(picked);
+        }
+        for pull in &stopped {
+            if let (Some(word), Some(Link { messages, bulk: Some(bulk), .. })) =
+                (pull.word, &self.link)
+            {
+                while messages.board().is_some_and(|board| split::close(&board.ours[word]))
+                    && bulk.is_alive()
+                {
+                    std::thread::sleep(std::time::Duration::from_micros(50));
+                }
+                self.pulls.words &= !(1 << word);
+            }
+            self.note(Note::done(pull.offer.id, Status::Canceled), state);
+        }
+        self.admit_pulls(state);
+        stopped.into_iter().map(|pull| pull.request).collect()
+    }
+}

@@ -1,0 +1,236 @@
+//! Rendezvous: the sender offers a message, and its data moves once the receiver has a place for it.
+//!
+//! ```text
+//! sender                          receiver
+//!   offer  ->                       matches it, now or later, and then either
+//!                      <- Send      asks for the data,
+//!   data, data, ... ->
+//!                      <- Done      or pulls it (see `pull`)
+//! ```
+
+use std::mem::MaybeUninit;
+
+use ucs::Status;
+use uct::{Endpoint, Payload, Posted};
+
+use super::{Class, Envelope, Fault, Heard, Kind, Note, Protocol, Step};
+use crate::engine::{Peer, State};
+use crate::request::{Active, Stage, What};
+
+/// The most in one zero-copy message. Other messages to the peer wait for as long as one takes.
+const ZERO_COPY_PIECE: usize = 1 << 20;
+
+/// A message whose data is still with its sender.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Offer {
+    /// The sender's request.
+    pub id: u64,
+    pub len: usize,
+    /// Where the data may be read, or zero.
+    pub address: u64,
+    /// The address holds only for as long as the sender's count of revocations is this.
+    pub revocations: u64,
+}
+
+impl Peer {
+    /// Names a send, and describes its remaining data.
+    pub fn describe(&mut self, request: &mut Active, state: &mut State) -> Offer {
+        let is_readable = self.link.as_ref().is_some_and(|link| link.table.bulk.is_some());
+        let memory = request
+            .data
+            .as_contiguous()
+            .filter(|_| is_readable && !matches!(request.remote().what, What::Stream));
+        Offer {
+            id: self.name(request, state),
+            len: request.data.remaining(),
+            address: memory.map_or(0, |memory| memory.cast::<u8>().expose_provenance() as u64),
+            revocations: self.pulls.revocations,
+        }
+    }
+
+    pub fn offer(&mut self, request: &mut Active, class: Class, state: &mut State) -> Step {
+        let Offer { id, len, address, revocations } = self.describe(request, state);
+        let envelope = Envelope { class, len, id, source: Some((address, revocations)) };
+        if self.put_envelope(request, envelope, 0, state).is_none() {
+            return Step::Blocked;
+        }
+        request.remote().stage = Stage::Offered;
+        Step::Awaits
+    }
+
+    /// Starts to move an offer's data into a receive, as much as that has room for.
+    pub fn accept(&mut self, mut request: Active, offer: Offer, state: &mut State) {
+        let len = offer.len.min(request.data.remaining());
+        request.remote().stage = Stage::Waiting;
+        let can_pull = offer.address != 0 && request.data.as_contiguous().is_some();
+        match self.link.as_ref().map(|link| link.table.transfer(len)) {
+            _ if len == 0 => {
+                self.note(Note::done(offer.id, Status::Ok), state);
+                self.conclude(request, state);
+            }
+            Some(protocol @ (Protocol::Get | Protocol::Split)) if can_pull => {
+                self.start_pull(
+                    request,
+                    Offer { len, ..offer },
+                    protocol == Protocol::Split,
+                    state,
+                );
+            }
+            _ => self.ask_for_data(request, offer.id, len, true, state),
+        }
+    }
+
+    /// Asks for the next `len` bytes of an offer. After the `last` of them, the send is complete.
+    pub fn ask_for_data(
+        &mut self,
+        mut request: Active,
+        id: u64,
+        len: usize,
+        last: bool,
+        state: &mut State,
+    ) {
+        let (receiver, in_place) =
+            (self.name(&mut request, state), request.data.as_contiguous().is_some());
+        request.remote().stage = Stage::Receiving { arrived: 0, expected: len };
+        self.await_answer(request);
+        self.note(Note::Send { id, receiver, len, in_place, last }, state);
+    }
+
+    pub fn hear_send(
+        &mut self,
+        id: u64,
+        receiver: u64,
+        len: usize,
+        (in_place, last): (bool, bool),
+        state: &mut State,
+    ) -> Heard {
+        let Some(mut request) = self.take_awaiting(id) else {
+            self.note(Note::done(receiver, Status::Canceled), state);
+            return Ok(());
+        };
+        let remote = request.remote();
+        let is_offer = matches!(remote.stage, Stage::Offered | Stage::Waiting)
+            && matches!(
+                remote.what,
+                What::Tag(_) | What::Am { .. } | What::Stream | What::Put { .. } | What::Reply
+            );
+        if !is_offer || len == 0 || len > request.data.remaining() {
+            self.await_answer(request);
+            return Err(Fault::Malformed);
+        }
+        self.start_transfer(request, receiver, len, (in_place, last), state);
+        Ok(())
+    }
+
+    /// Queues the next `len` bytes of a request as data for the peer's request `receiver`.
+    pub fn start_transfer(
+        &mut self,
+        mut request: Active,
+        receiver: u64,
+        len: usize,
+        (in_place, last): (bool, bool),
+        state: &mut State,
+    ) {
+        let is_cheaper =
+            self.link.as_ref().is_some_and(|link| link.table.transfer(len) == Protocol::ZeroCopy);
+        let (start, zero_copy) =
+            (request.data.done(), is_cheaper && in_place && request.data.as_contiguous().is_some());
+        request.remote().stage =
+            Stage::Sending { receiver, start, end: start + len, zero_copy, last };
+        self.transfers.push_back(request);
+        self.mark_unflushed(state);
+        state.attend(self);
+    }
+
+    /// Sends the next message of a transfer.
+    pub fn send_data(&mut self, request: &mut Active, state: &mut State) -> Step {
+        let Stage::Sending { receiver, start, end, zero_copy, last } = request.remote().stage
+        else {
+            return Step::Blocked;
+        };
+        let (left, header) =
+            (end - request.data.done(), [receiver, (request.data.done() - start) as u64]);
+        let posted = if zero_copy {
+            self.put_in_place(request, header, left)
+        } else {
+            let len = left.min(self.fragment());
+            self.put_message(Kind::DATA, size_of_val(&header) + len, |slot| {
+                header.into_iter().for_each(|word| slot.push_word(word));
+                request.load(slot, len);
+            })
+        };
+        let Some(posted) = posted else { return Step::Blocked };
+        if request.outcome.is_error() {
+            self.note(Note::done(receiver, Status::Canceled), state);
+        } else if request.data.done() < end {
+            return Step::Partial;
+        } else if !last {
+            request.remote().stage = Stage::Waiting;
+            return Step::Awaits;
+        }
+        Step::Sent(posted)
+    }
+
+    fn put_in_place(
+        &mut self,
+        request: &mut Active,
+        header: [u64; 2],
+        left: usize,
+    ) -> Option<Posted> {
+        let link = self.link.as_mut()?;
+        let len = left.min(ZERO_COPY_PIECE).min(link.table.messages.max_zero_copy);
+        let payload =
+            std::ptr::slice_from_raw_parts(request.data.as_contiguous()?.cast::<u8>(), len);
+        let header = header.map(u64::to_le_bytes);
+        // SAFETY: the request completes only with the ticket of its last piece, after the lane was
+        // detached from it, or after the connection has ended.
+        let posted =
+            unsafe { link.messages.send_zero_copy(Kind::DATA, header.as_flattened(), payload) }
+                .ok()?;
+        request.data.skip(len);
+        Some(posted)
+    }
+
+    /// Where data for a request goes, if the request awaits exactly that.
+    pub fn place_data(
+        &mut self,
+        id: u64,
+        offset: usize,
+        len: usize,
+    ) -> Option<&mut [MaybeUninit<u8>]> {
+        let request = self.awaiting_mut(id)?;
+        let Stage::Receiving { arrived, expected } = request.remote().stage else { return None };
+        let memory = request.data.as_contiguous().filter(|memory| len <= memory.len())?;
+        // SAFETY: whoever posted the receive keeps its memory writable, and leaves it alone.
+        (offset == arrived && (1..=expected - arrived).contains(&len))
+            .then(|| unsafe { std::slice::from_raw_parts_mut(memory.cast(), len) })
+    }
+
+    /// Counts `len` bytes of data: those in `bytes`, or else those that were placed.
+    pub fn hear_data(
+        &mut self,
+        id: u64,
+        offset: usize,
+        len: usize,
+        bytes: Option<Payload<'_>>,
+        state: &mut State,
+    ) -> Heard {
+        let Some(request) = self.awaiting_mut(id) else { return Ok(()) };
+        let Stage::Receiving { arrived, expected } = request.remote().stage else {
+            return Err(Fault::Malformed);
+        };
+        if offset != arrived || len > expected - arrived {
+            return Err(Fault::Malformed);
+        }
+        match bytes {
+            Some(bytes) => request.store(bytes),
+            None if request.data.as_contiguous().is_some() => request.data.skip(len),
+            None => return Err(Fault::Malformed),
+        }
+        request.remote().stage = Stage::Receiving { arrived: arrived + len, expected };
+        if arrived + len == expected {
+            self.take_awaiting(id).into_iter().for_each(|request| self.conclude(request, state));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,155 @@
+//! Getting the request at the head of a peer's queue on its way: eagerly, or as an offer.
+
+use uct::{Endpoint, Pace, Posted, Slot};
+
+use super::credit::Funds;
+use super::{Class, Delivery, Envelope, Kind, Note, charge};
+use crate::engine::{Peer, State};
+use crate::request::{Active, Stage, TagKind, What};
+
+/// How far a request has come.
+pub(crate) enum Step {
+    /// It cannot go on now.
+    Blocked,
+    /// Some of it has left, and more can.
+    Partial,
+    /// All of it has left.
+    Sent(Posted),
+    /// It is up to the peer now.
+    Awaits,
+}
+
+impl Peer {
+    /// Sends one message on the lane, or gives `None` if that has no room.
+    #[inline(always)]
+    pub fn put_message(
+        &mut self,
+        kind: u8,
+        capacity: usize,
+        pack: impl FnOnce(&mut Slot<'_>),
+    ) -> Option<Posted> {
+        self.link.as_mut()?.messages.send(kind, capacity, Pace::Burst, pack).ok()
+    }
+
+    /// Sends the next message of a tagged or active message, or of a put.
+    pub fn send_message(&mut self, request: &mut Active, state: &mut State) -> Step {
+        let posted = match request.remote().stage {
+            Stage::Queued => match self.start_message(request, state) {
+                Step::Sent(posted) => Some(posted),
+                other => return other,
+            },
+            _ => {
+                let len = request.data.remaining().min(self.fragment());
+                self.put_message(Kind::MORE, len, |slot| request.load(slot, len))
+            }
+        };
+        let Some(posted) = posted else { return Step::Blocked };
+        request.remote().stage = Stage::Started;
+        if request.outcome.is_error() {
+            self.note(Note::Abort, state);
+        } else if request.data.remaining() > 0 {
+            return Step::Partial;
+        } else if let What::Put { notify: true, .. } = request.remote().what {
+            let remote = request.remote();
+            (remote.what, remote.delivery) =
+                (What::Tag(TagKind::Notice { guarded: true }), Delivery::Eager);
+            remote.stage = Stage::Queued;
+            return Step::Partial;
+        }
+        Step::Sent(posted)
+    }
+
+    fn start_message(&mut self, request: &mut Active, state: &mut State) -> Step {
+        let Some(table) = self.link.as_ref().map(|link| &*link.table) else { return Step::Blocked };
+        let (len, contiguous, tag) =
+            (request.data.remaining(), request.data.as_contiguous().is_some(), request.tag);
+        let remote = request.remote();
+        let (class, header_len) = match remote.what {
+            What::Am { id, reply, ref header } => {
+                let header_len = header.as_ref().map_or(0, |header| header.header().len());
+                let reply = reply.then(|| state.endpoints.channel(remote.endpoint));
+                (Class::Am { id, header_len: header_len as u16, reply }, header_len)
+            }
+            What::Put { region, address, .. } => (Class::Put { region, address }, 0),
+            What::Tag(kind) => {
+                (Class::Tag { tag, guarded: kind == TagKind::Notice { guarded: true } }, 0)
+            }
+            _ => return Step::Blocked,
+        };
+        let room = (table.fragment - header_len) / 16 * 16;
+        let is_single = contiguous && len <= room;
+        let is_synchronous = matches!(remote.what, What::Tag(TagKind::Synchronous));
+        let wants_eager = match remote.delivery {
+            // The answer to a synchronous send must not come while it is still in the queue.
+            _ if is_synchronous && !is_single => false,
+            _ if matches!(remote.what, What::Put { notify: true, .. }) => true,
+            Delivery::Auto => table.is_eager(len, contiguous),
+            Delivery::Eager => true,
+            Delivery::Rendezvous => false,
+        };
+        // A put is never held, so it needs no credit.
+        let cost = if matches!(class, Class::Put { .. }) {
+            0
+        } else {
+            charge(len.saturating_add(header_len))
+        };
+        match if wants_eager { self.funds(cost, state) } else { Funds::Denied } {
+            Funds::Enough => {}
+            Funds::Asked => return Step::Blocked,
+            Funds::Denied => return self.offer(request, class, state),
+        }
+        let posted =
+            if is_single && !is_synchronous && class == (Class::Tag { tag, guarded: false }) {
+                self.put_message(Kind::TAG, size_of::<u64>() + len, |slot| {
+                    slot.push_word(tag);
+                    request.load(slot, len);
+                })
+            } else {
+                let id = if is_synchronous { self.name(request, state) } else { 0 };
+                self.put_envelope(
+                    request,
+                    Envelope { class, len, id, source: None },
+                    len.min(room),
+                    state,
+                )
+            };
+        let Some(posted) = posted else { return Step::Blocked };
+        self.credit.left -= cost;
+        self.accesses.unconfirmed |= matches!(class, Class::Put { .. });
+        if is_synchronous {
+            request.remote().stage = Stage::Offered;
+            return Step::Awaits;
+        }
+        Step::Sent(posted)
+    }
+
+    /// Sends an envelope, the header of an active message, and up to `len` bytes of payload. If the
+    /// lane has no room, the request gives up the name that it got for this.
+    pub fn put_envelope(
+        &mut self,
+        request: &mut Active,
+        envelope: Envelope,
+        len: usize,
+        state: &mut State,
+    ) -> Option<Posted> {
+        let header = match &mut request.remote().what {
+            What::Am { header, .. } => header.take(),
+            _ => None,
+        };
+        let header_bytes = header.as_ref().map_or(&[][..], |header| header.header());
+        let posted =
+            self.put_message(Kind::START, Envelope::MAX_LEN + header_bytes.len() + len, |slot| {
+                envelope.write(slot);
+                slot.push(header_bytes);
+                request.load(slot, len);
+            });
+        match (&mut request.remote().what, header) {
+            (What::Am { header: place, .. }, header) if posted.is_none() => *place = header,
+            (_, header) => header.into_iter().for_each(|header| state.store.put(header)),
+        }
+        if posted.is_none() {
+            self.unname(request, state);
+        }
+        posted
+    }
+}

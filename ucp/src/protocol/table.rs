@@ -1,0 +1,280 @@
+//! Protocol selection. Each protocol prices itself from its lanes' costs, as a fixed time and a time
+//! for each byte. The cheapest for each range of sizes goes in a table, which all peers with lanes of
+//! the same kind share.
+
+use std::fmt;
+use std::ops::RangeInclusive;
+
+use ucs::config::{Auto, Bytes};
+use uct::{Capabilities, Reach};
+
+use super::Envelope;
+use crate::settings::{Scheme, Settings};
+
+/// Bytes a nanosecond of a copy within one process.
+const COPY_BANDWIDTH: f64 = 25.0;
+/// The share of eager messages that are assumed to arrive before their receive, and be copied again.
+const UNEXPECTED_SHARE: f64 = 0.25;
+/// How much faster two cores copy than one.
+const SPLIT_SPEEDUP: f64 = 1.8;
+
+/// A way to move a message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Protocol {
+    /// At once, in one message of the lane.
+    Eager,
+    /// At once, in several.
+    Fragmented,
+    /// When it is matched, copied through the lane's messages.
+    Pipeline,
+    /// When it is matched, from the sender's buffer to the receiver's through the lane.
+    ZeroCopy,
+    /// When it is matched, read by the receiver.
+    Get,
+    /// When it is matched, read by the receiver from one end and written by the sender from the other.
+    Split,
+}
+
+impl Protocol {
+    /// Whether the data waits for a matching receive.
+    pub fn is_rendezvous(self) -> bool {
+        !matches!(self, Self::Eager | Self::Fragmented)
+    }
+}
+
+impl fmt::Display for Protocol {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Eager => "eager",
+            Self::Fragmented => "eager, fragmented",
+            Self::Pipeline => "rendezvous, pipeline",
+            Self::ZeroCopy => "rendezvous, zero-copy",
+            Self::Get => "rendezvous, get",
+            Self::Split => "rendezvous, split copy",
+        })
+    }
+}
+
+/// A row of a protocol table.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct ProtocolRange {
+    /// The sizes, in bytes.
+    pub sizes: RangeInclusive<usize>,
+    /// The protocol for them.
+    pub protocol: Protocol,
+    /// The transport that moves their data.
+    pub transport: &'static str,
+    /// The estimated nanoseconds for a message, apart from those for its bytes.
+    pub fixed_nanos: f64,
+    /// The estimated nanoseconds for each byte.
+    pub nanos_per_byte: f64,
+}
+
+impl ProtocolRange {
+    fn price(&self, len: usize) -> f64 {
+        self.fixed_nanos + self.nanos_per_byte * len as f64
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Table {
+    pub messages: Capabilities,
+    pub bulk: Option<Capabilities>,
+    /// For contiguous buffers, and for all others.
+    pub rows: [Vec<ProtocolRange>; 2],
+    /// How data moves once it is matched, at whatever size it became a rendezvous.
+    matched: Vec<ProtocolRange>,
+    /// The most payload in one message of the lane, after any header but an active message's.
+    pub fragment: usize,
+    /// The least size that is a rendezvous, as in `rows`.
+    rendezvous_from: [usize; 2],
+}
+
+impl Table {
+    pub fn new(messages: Capabilities, bulk: Option<Capabilities>, settings: &Settings) -> Self {
+        let fragment = (messages.max_message - Envelope::MAX_LEN) / 16 * 16;
+        let all = candidates(&messages, bulk.as_ref(), fragment);
+        let thresholds = &settings.rendezvous_threshold;
+        let threshold =
+            if messages.reach == Reach::Network { thresholds.inter } else { thresholds.intra };
+        let rendezvous = |contiguous| rendezvous_choices(&all, contiguous, settings);
+        let rows = [true, false].map(|contiguous| {
+            let mut eager: Vec<_> =
+                all.iter().filter(|row| !row.protocol.is_rendezvous()).cloned().collect();
+            let mut rendezvous = rendezvous(contiguous);
+            if let Auto::Value(Bytes(threshold)) = threshold {
+                split_at(threshold, &mut eager, &mut rendezvous);
+            }
+            cheapest(&[eager, rendezvous].concat())
+        });
+        let rendezvous_from = rows.each_ref().map(|rows| {
+            rows.iter()
+                .find(|row| row.protocol.is_rendezvous())
+                .map_or(usize::MAX, |row| *row.sizes.start())
+        });
+        Self {
+            messages,
+            bulk,
+            rows,
+            matched: cheapest(&rendezvous(true)),
+            fragment,
+            rendezvous_from,
+        }
+    }
+
+    #[inline]
+    pub fn is_eager(&self, len: usize, contiguous: bool) -> bool {
+        len < self.rendezvous_from[usize::from(!contiguous)]
+    }
+
+    /// The sizes below this go eagerly in one message.
+    pub fn single_limit(&self) -> usize {
+        self.rendezvous_from[0].min(self.fragment + 1)
+    }
+
+    /// How matched data moves between contiguous buffers.
+    #[inline]
+    pub fn transfer(&self, len: usize) -> Protocol {
+        self.matched
+            .iter()
+            .find(|row| row.sizes.contains(&len))
+            .map_or(Protocol::Pipeline, |row| row.protocol)
+    }
+}
+
+/// Every protocol that these lanes allow, with its price.
+fn candidates(
+    messages: &Capabilities,
+    bulk: Option<&Capabilities>,
+    fragment: usize,
+) -> Vec<ProtocolRange> {
+    let row = |protocol, sizes, lane: &Capabilities, fixed_nanos, nanos_per_byte| ProtocolRange {
+        sizes,
+        protocol,
+        transport: lane.transport,
+        fixed_nanos,
+        nanos_per_byte,
+    };
+    let (costs, any) = (messages.costs, || 0..=usize::MAX);
+    let (message, wire) = (costs.latency + costs.overhead, 1.0 / costs.bandwidth);
+    // A lane that can send in place copies into and out of its own buffers when it does not. In any
+    // other, those two copies are the transfer itself, and overlap only between fragments.
+    let (copies, unoverlapped) =
+        if messages.max_zero_copy > 0 { (2.0 / COPY_BANDWIDTH, 0.0) } else { (0.0, wire) };
+    let (first_fragment, stream) =
+        (unoverlapped * fragment as f64, wire + copies + costs.overhead / fragment as f64);
+    let unexpected = UNEXPECTED_SHARE / COPY_BANDWIDTH;
+    let mut all = vec![
+        row(
+            Protocol::Eager,
+            0..=fragment,
+            messages,
+            message,
+            wire + copies + unoverlapped + unexpected,
+        ),
+        row(
+            Protocol::Fragmented,
+            fragment + 1..=usize::MAX,
+            messages,
+            message + first_fragment,
+            stream + unexpected,
+        ),
+        row(Protocol::Pipeline, any(), messages, 3.0 * message + first_fragment, stream),
+    ];
+    if messages.max_zero_copy > 0 {
+        all.push(row(Protocol::ZeroCopy, any(), messages, 3.0 * message + costs.overhead, wire));
+    }
+    if let Some(bulk) = bulk {
+        let (fixed, per_byte) =
+            (2.0 * message + bulk.costs.latency + bulk.costs.overhead, 1.0 / bulk.costs.bandwidth);
+        all.push(row(Protocol::Get, any(), bulk, fixed, per_byte));
+        // The two sides share memory to divide the work in, and are two threads.
+        if messages.reach == Reach::Host {
+            all.push(row(
+                Protocol::Split,
+                any(),
+                bulk,
+                fixed + 3.0 * message,
+                per_byte / SPLIT_SPEEDUP,
+            ));
+        }
+    }
+    all
+}
+
+/// The rendezvous protocols that the buffers and the settings leave.
+fn rendezvous_choices(
+    all: &[ProtocolRange],
+    contiguous: bool,
+    settings: &Settings,
+) -> Vec<ProtocolRange> {
+    let only = |protocol| -> Vec<_> {
+        let is_possible = contiguous || protocol == Protocol::Pipeline;
+        all.iter().filter(|row| is_possible && row.protocol == protocol).cloned().collect()
+    };
+    let (mut pipeline, mut zero_copy) = (only(Protocol::Pipeline), only(Protocol::ZeroCopy));
+    if let (Auto::Value(Bytes(threshold)), false) =
+        (settings.zero_copy_threshold, zero_copy.is_empty())
+    {
+        split_at(threshold, &mut pipeline, &mut zero_copy);
+    }
+    let (get, split) = (only(Protocol::Get), only(Protocol::Split));
+    match settings.scheme {
+        Scheme::Split if !split.is_empty() => split,
+        Scheme::Get | Scheme::Split if !get.is_empty() => get,
+        Scheme::Auto => [pipeline, zero_copy, get, split].concat(),
+        _ => [pipeline, zero_copy].concat(),
+    }
+}
+
+/// Keeps one group of protocols below a threshold, and the other from it on.
+fn split_at(threshold: usize, below: &mut Vec<ProtocolRange>, above: &mut Vec<ProtocolRange>) {
+    match threshold {
+        0 => below.clear(),
+        usize::MAX => above.clear(),
+        _ => {
+            below.iter_mut().for_each(|row| {
+                row.sizes = *row.sizes.start()..=(threshold - 1).min(*row.sizes.end())
+            });
+            above
+                .iter_mut()
+                .for_each(|row| row.sizes = threshold.max(*row.sizes.start())..=*row.sizes.end());
+        }
+    }
+}
+
+/// The cheapest candidate at each size. It can change only where a range ends or two prices cross.
+fn cheapest(candidates: &[ProtocolRange]) -> Vec<ProtocolRange> {
+    let mut starts = vec![0];
+    for a in candidates {
+        starts.extend([*a.sizes.start(), a.sizes.end().saturating_add(1)]);
+        let crossing = |b: &ProtocolRange| {
+            (b.fixed_nanos - a.fixed_nanos) / (a.nanos_per_byte - b.nanos_per_byte)
+        };
+        starts
+            .extend(candidates.iter().map(crossing).map(|size| (size as usize).saturating_add(1)));
+    }
+    starts.sort_unstable();
+    let mut rows: Vec<ProtocolRange> = Vec::new();
+    for start in starts.into_iter().filter(|&start| start < usize::MAX) {
+        let possible = candidates.iter().filter(|row| row.sizes.contains(&start));
+        let Some(best) = possible.min_by(|a, b| a.price(start).total_cmp(&b.price(start))) else {
+            continue;
+        };
+        match rows.last_mut() {
+            // A message that waits for its receive at one size does so at every larger one.
+            Some(last)
+                if last.protocol == best.protocol
+                    || last.protocol.is_rendezvous() && !best.protocol.is_rendezvous() =>
+            {
+                continue;
+            }
+            Some(last) => last.sizes = *last.sizes.start()..=start - 1,
+            None => {}
+        }
+        rows.push(ProtocolRange { sizes: start..=usize::MAX, ..best.clone() });
+    }
+    rows
+}

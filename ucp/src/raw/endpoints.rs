@@ -1,0 +1,140 @@
+//! The raw worker's endpoints and listeners.
+
+use std::net::SocketAddr;
+use std::rc::Rc;
+
+use ucs::{Error, Result};
+use uct::{Address, ConnectionRequest, Listener};
+
+use super::{EndpointKey, Worker};
+use crate::engine::Event;
+use crate::{Description, RemoteKey};
+
+impl Worker {
+    /// An endpoint to a worker, with one handle. It connects at its first use.
+    pub fn endpoint(&self, address: &Address) -> Result<EndpointKey> {
+        self.engine()?.create_endpoint(address)
+    }
+
+    /// An endpoint to whoever listens at a socket address, with one handle.
+    pub fn connect(&self, listener: SocketAddr, client_id: u64) -> Result<EndpointKey> {
+        self.engine()?.call(listener, client_id)
+    }
+
+    /// Accepts a client of one of this worker's listeners. The endpoint has one handle.
+    pub fn accept(&self, request: ConnectionRequest) -> Result<EndpointKey> {
+        Ok(self.engine()?.accept(request))
+    }
+
+    /// Calls `handler` with each client that reaches a socket address.
+    pub fn listen(
+        &self,
+        at: SocketAddr,
+        handler: impl Fn(ConnectionRequest) + 'static,
+    ) -> Result<Listener> {
+        let listener = self.engine()?.transport.listen(at)?;
+        self.handlers.borrow_mut().listeners.insert(listener.id(), Rc::new(handler));
+        Ok(listener)
+    }
+
+    /// Drops a listener's handler. Its clients are rejected from here on.
+    pub fn stop_listening(&self, listener: &Listener) {
+        let handler = self.handlers.borrow_mut().listeners.remove(&listener.id());
+        drop(handler);
+    }
+
+    /// Counts one more handle of an endpoint.
+    pub fn retain_endpoint(&self, endpoint: EndpointKey) {
+        self.eventually(move |engine| engine.core.state.endpoints.retain(endpoint));
+    }
+
+    /// Counts one handle less. With its last, an endpoint that this side made or accepted is closed
+    /// in the background.
+    pub fn release_endpoint(&self, endpoint: EndpointKey) {
+        self.eventually(move |engine| engine.core.release_endpoint(endpoint));
+        if self.engine().is_ok_and(|engine| {
+            engine.core.state.endpoints.get(endpoint).is_none_or(|record| record.handles == 0)
+        }) {
+            self.set_error_handler(endpoint, None);
+        }
+    }
+
+    /// Closes an endpoint at once. Its requests complete as cancelled.
+    pub fn abort_endpoint(&self, endpoint: EndpointKey) {
+        self.eventually(move |engine| engine.core.abort_endpoint(endpoint));
+    }
+
+    /// Sets or removes what is called, once, when an endpoint fails.
+    pub fn set_error_handler(
+        &self,
+        endpoint: EndpointKey,
+        handler: Option<Box<dyn FnOnce(Error)>>,
+    ) {
+        let failure =
+            self.engine().ok().and_then(|engine| engine.core.state.endpoints.failure(endpoint));
+        if let (Some(error), Some(_)) = (failure, &handler) {
+            self.eventually(move |engine| {
+                engine.core.state.announce(Event::Failed(endpoint, error))
+            });
+        }
+        let mut handlers = self.handlers.borrow_mut();
+        let old = match handler {
+            Some(handler) => handlers.failures.insert(endpoint, handler),
+            None => handlers.failures.remove(&endpoint),
+        };
+        // Dropping a handler runs the user's code.
+        drop(handlers);
+        drop(old);
+    }
+
+    /// `Ok` while an endpoint is open, and otherwise why it is not.
+    pub fn endpoint_status(&self, endpoint: EndpointKey) -> Result<()> {
+        self.engine()?.core.state.endpoints.check_open(endpoint).map(|_| ())
+    }
+
+    /// The local and the remote socket address of an endpoint that was connected or accepted by one.
+    pub fn socket_addresses(&self, endpoint: EndpointKey) -> Option<(SocketAddr, SocketAddr)> {
+        self.engine().ok()?.core.state.endpoints.get(endpoint)?.sockets.as_deref().copied()
+    }
+
+    /// Starts to connect an endpoint, and describes it once it is connected.
+    pub fn describe(&self, endpoint: EndpointKey) -> Result<Option<Description>> {
+        let mut engine = self.engine()?;
+        let key = engine.bind(endpoint)?;
+        engine.disturb();
+        Ok(engine.describe(key))
+    }
+
+    /// Sends a tagged message of at most [`MAX_TRY_SEND`](crate::MAX_TRY_SEND) bytes now, or fails
+    /// with [`Status::NoResource`](crate::Status::NoResource) and sends nothing.
+    pub fn try_send(&self, endpoint: EndpointKey, tag: u64, bytes: &[u8]) -> Result<()> {
+        self.engine()?.try_send(endpoint, tag, bytes)
+    }
+
+    /// Reads a key that an endpoint's peer has packed, from the start of `bytes`.
+    pub fn unpack_key(&self, endpoint: EndpointKey, bytes: &[u8]) -> Result<RemoteKey> {
+        self.engine()?.unpack_key(endpoint, bytes)
+    }
+
+    #[cold]
+    pub(super) fn announce(&self, event: Event) {
+        match event {
+            Event::Failed(endpoint, error) => {
+                let is_failed = self
+                    .engine()
+                    .is_ok_and(|engine| engine.core.state.endpoints.failure(endpoint).is_some());
+                let handler = self.handlers.borrow_mut().failures.remove(&endpoint);
+                handler
+                    .filter(|_| is_failed)
+                    .into_iter()
+                    .for_each(|handler| handler(error.clone()));
+            }
+            Event::Requested(request) => {
+                let handler = self.handlers.borrow().listeners.get(&request.listener).cloned();
+                if let Some(handler) = handler {
+                    handler(request);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,17 @@
+//! The layer beneath the safe API, for bindings to other languages.
+//!
+//! Here the caller supplies the memory of each [`Request`], vouches for buffers, and keeps one thread
+//! at a time in a [`Worker`]. Callbacks run only inside [`Worker::progress`], and may use the worker.
+//! A [`Packer`] or [`Unpacker`] runs inside the engine: what it asks of the worker fails with
+//! [`Status::Busy`](crate::Status::Busy), or is put off if it is a release.
+
+mod endpoints;
+mod messages;
+mod worker;
+
+pub use messages::Message;
+pub use uct::{Atomic, ConnectionRequest, Listener, Payload, Waker, Width};
+pub use worker::Worker;
+
+pub use crate::engine::{Action, EndpointKey};
+pub use crate::request::{Callback, Data, Packer, Request, Unpacker};

@@ -1,0 +1,324 @@
+//! The raw worker: posting, progress, the callbacks that progress runs, and sleeping.
+
+use std::cell::{Cell, RefCell, RefMut};
+use std::collections::HashMap;
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::ptr::NonNull;
+use std::rc::Rc;
+use std::time::Duration;
+
+use ucs::{Error, Result, Status};
+use uct::{Address, ConnectionRequest, Waker};
+
+use super::{Action, Callback, Data, EndpointKey, Message, Request};
+use crate::Context;
+use crate::engine::{Engine, Event};
+use crate::request::{Active, Hook, Task};
+
+type AmHandler = Rc<dyn Fn(Message)>;
+type Deferred = Box<dyn FnOnce(&mut Engine)>;
+
+#[derive(Default)]
+pub(super) struct Handlers {
+    /// By id.
+    pub messages: Vec<Option<AmHandler>>,
+    pub failures: HashMap<EndpointKey, Box<dyn FnOnce(Error)>>,
+    pub listeners: HashMap<u64, Rc<dyn Fn(ConnectionRequest)>>,
+    trim: Option<Rc<dyn Fn()>>,
+}
+
+/// A worker for one thread at a time.
+pub struct Worker {
+    engine: RefCell<Engine>,
+    pub(super) handlers: RefCell<Handlers>,
+    /// What was asked for while the engine was borrowed.
+    deferred: RefCell<Vec<Deferred>>,
+    has_deferred: Cell<bool>,
+    trims: Cell<u32>,
+    descriptor: Option<RawFd>,
+    waker: Waker,
+}
+
+/// What progress must do next, once the engine is released.
+enum Upcall {
+    Completion(Active),
+    Message(Message),
+    Event(Event),
+}
+
+#[cold]
+fn busy() -> Error {
+    Error::new(Status::Busy, "cannot use a worker from inside its own pack or unpack function")
+}
+
+impl Worker {
+    /// A worker of `context`. With `wakeup` it can sleep.
+    pub fn new(context: &Context, wakeup: bool) -> Result<Self> {
+        let engine = Engine::new(context, wakeup)?;
+        let (descriptor, waker) =
+            (engine.transport.descriptor().map(|fd| fd.as_raw_fd()), engine.transport.waker());
+        let (handlers, deferred, has_deferred, trims) = Default::default();
+        Ok(Self {
+            engine: RefCell::new(engine),
+            handlers,
+            deferred,
+            has_deferred,
+            trims,
+            descriptor,
+            waker,
+        })
+    }
+
+    #[inline(always)]
+    pub(super) fn engine(&self) -> Result<RefMut<'_, Engine>> {
+        self.engine.try_borrow_mut().map_err(|_| busy())
+    }
+
+    /// Does something that cannot be refused: now, or at the next progress.
+    #[inline]
+    pub(super) fn eventually(&self, action: impl FnOnce(&mut Engine) + 'static) {
+        match self.engine.try_borrow_mut() {
+            Ok(mut engine) => {
+                action(&mut engine);
+                engine.disturb();
+            }
+            Err(_) => {
+                self.deferred.borrow_mut().push(Box::new(action));
+                self.has_deferred.set(true);
+            }
+        }
+    }
+
+    /// Whether this call comes from inside a pack or unpack function, where progress does nothing.
+    pub fn is_busy(&self) -> bool {
+        self.engine.try_borrow_mut().is_err()
+    }
+
+    /// The worker's address.
+    pub fn address(&self) -> Result<Address> {
+        self.engine()?.transport.address()
+    }
+
+    /// Does the whole operation if that is quick and needs no request, and returns the value that an
+    /// atomic fetched, or zero. Otherwise it does nothing, and the operation must be posted.
+    ///
+    /// # Safety
+    /// The memory of `data` allows what the action does with it.
+    #[inline(always)]
+    pub unsafe fn post_inline(&self, action: &Action<'_>, data: &Data) -> Option<u64> {
+        // SAFETY: the caller's promise.
+        unsafe { self.engine.try_borrow_mut().ok()?.core.post_inline(action, data) }
+    }
+
+    /// Starts an operation, and returns its status. Unless that is [`Status::InProgress`], the
+    /// request is complete already, and `callback` is never called.
+    ///
+    /// # Safety
+    /// `request` is aligned and writable; it need not be initialised. Until the request is complete,
+    /// it and the memory of `data` stay valid and in place, and that memory allows what the action
+    /// does with it and is left alone. A message in the action came from this worker.
+    #[inline(always)]
+    pub unsafe fn post(
+        &self,
+        action: Action<'_>,
+        data: Data,
+        request: NonNull<Request>,
+        callback: Option<Callback>,
+    ) -> Status {
+        // SAFETY: the caller's promise. Posting initialises the request, and nothing can free it
+        // before this returns.
+        unsafe {
+            match self.engine.try_borrow_mut() {
+                Ok(mut engine) => engine.post(action, data, request),
+                Err(_) => self.refuse(action, request, Status::Busy),
+            }
+            let status = request.as_ref().status();
+            if status == Status::InProgress && callback.is_some() {
+                request.as_ref().set_callback(callback);
+            }
+            status
+        }
+    }
+
+    /// Completes a request with an error, in place of posting it.
+    ///
+    /// # Safety
+    /// `request` is aligned and writable, and a message in the action came from this worker.
+    #[cold]
+    pub unsafe fn refuse(&self, action: Action<'_>, request: NonNull<Request>, status: Status) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if let Action::ReceiveMessage(message) = action {
+                self.drop_message(message);
+            }
+            let mut request = Active::new(request, Data::EMPTY, 0, Task::Committed);
+            request.outcome = if status.is_error() { status } else { Status::InvalidParam };
+            request.publish();
+        }
+    }
+
+    /// Withdraws an operation that has had no effect yet, which then completes as cancelled. For a
+    /// tagged send that its peer knows of, that takes the peer's progress. Otherwise it does nothing.
+    ///
+    /// # Safety
+    /// The request was posted on this worker, and is still valid.
+    pub unsafe fn cancel(&self, request: NonNull<Request>) -> Result<()> {
+        let mut engine = self.engine()?;
+        // SAFETY: the caller's promise.
+        unsafe { engine.core.cancel(request) };
+        engine.disturb();
+        Ok(())
+    }
+
+    /// The error of a request that has failed, with its cause in words where that is known.
+    #[cold]
+    pub fn error(&self, request: &Request) -> Error {
+        let recorded =
+            self.engine().ok().and_then(|engine| engine.core.state.cause(request.cause()).cloned());
+        match request.status() {
+            Status::MessageTruncated => {
+                let (len, tag) = (request.received_len(), request.value());
+                Error::new(
+                    Status::MessageTruncated,
+                    format!("a message of {len} bytes with tag {tag:#x} is longer than its buffer"),
+                )
+            }
+            status => {
+                recorded.filter(|error| error.status() == status).unwrap_or_else(|| status.into())
+            }
+        }
+    }
+
+    /// Orders the puts, gets and atomics posted so far before those posted later, for each peer.
+    pub fn fence(&self) -> Result<()> {
+        let mut engine = self.engine()?;
+        engine.core.fence();
+        if engine.core.state.has_work {
+            engine.disturb();
+        }
+        Ok(())
+    }
+
+    /// Moves communication on, runs callbacks, and returns the number of events. It never waits.
+    #[inline(always)]
+    pub fn progress(&self) -> usize {
+        let Ok(mut engine) = self.engine.try_borrow_mut() else { return 0 };
+        let (events, has_upcalls) = (engine.progress(), engine.core.state.upcalls.any);
+        drop(engine);
+        if has_upcalls | self.has_deferred.get() { events + self.run_upcalls() } else { events }
+    }
+
+    /// Like [`progress`](Self::progress), but callbacks stay queued.
+    #[inline(never)]
+    pub fn progress_without_callbacks(&self) -> usize {
+        self.engine.try_borrow_mut().map_or(0, |mut engine| engine.progress())
+    }
+
+    /// Calls `trim` about once a second during progress, so that the caller can shrink its own pools.
+    pub fn on_trim(&self, trim: impl Fn() + 'static) {
+        let old = self.handlers.borrow_mut().trim.replace(Rc::new(trim));
+        drop(old);
+    }
+
+    #[inline(always)]
+    fn next_upcall(&self) -> Option<Upcall> {
+        let state = &mut self.engine.try_borrow_mut().ok()?.core.state;
+        if let Some(request) = state.upcalls.completions.pop_front() {
+            return Some(Upcall::Completion(request));
+        }
+        if let Some(mut message) = state.upcalls.messages.pop_front() {
+            state.uncharge(&mut message);
+            return Some(Upcall::Message(Message(message)));
+        }
+        let event = state.upcalls.events.pop_front();
+        state.upcalls.any = event.is_some();
+        event.map(Upcall::Event)
+    }
+
+    #[inline(never)]
+    fn run_upcalls(&self) -> usize {
+        let mut events = 0;
+        if self.has_deferred.take() {
+            self.deferred.take().into_iter().for_each(|action| self.eventually(action));
+            events += 1;
+        }
+        while let Some(upcall) = self.next_upcall() {
+            events += 1;
+            match upcall {
+                Upcall::Completion(request) => {
+                    let (hook, request) = (request.hook(), request.publish());
+                    if let Hook::Callback(callback) = hook {
+                        // SAFETY: it is called as its poster asked: once, at completion.
+                        unsafe { callback(request) };
+                    }
+                }
+                Upcall::Message(message) => self.deliver(message),
+                Upcall::Event(event) => self.announce(event),
+            }
+        }
+        if let Ok(trims) = self.engine().map(|engine| engine.core.trims)
+            && self.trims.replace(trims) != trims
+        {
+            let trim = self.handlers.borrow().trim.clone();
+            trim.into_iter().for_each(|trim| trim());
+        }
+        events
+    }
+
+    /// The descriptor that becomes readable at the first event after [`arm`](Self::arm).
+    pub fn descriptor(&self) -> Result<BorrowedFd<'_>> {
+        let missing =
+            || Error::new(Status::Unsupported, "cannot sleep: the worker was made without wake-up");
+        // SAFETY: the engine owns the descriptor for as long as the worker lives.
+        self.descriptor.map(|fd| unsafe { BorrowedFd::borrow_raw(fd) }).ok_or_else(missing)
+    }
+
+    /// Prepares to sleep on the descriptor, for at most `limit`. Returns false if there is work to do
+    /// first. Whatever is done with the worker afterwards that a sleeper must see also wakes it.
+    pub fn arm(&self, limit: Option<Duration>) -> Result<bool> {
+        match self.engine()?.arm(limit) {
+            Ok(()) => Ok(!self.has_deferred.get()),
+            Err(error) if error.status() == Status::Busy => Ok(false),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Whether it was armed, and nothing that a sleeper must see has been done since.
+    pub fn is_armed(&self) -> bool {
+        self.engine().is_ok_and(|engine| engine.is_armed)
+    }
+
+    /// Says that nobody sleeps any more, which spares a wake-up.
+    pub fn disarm(&self) {
+        self.engine().into_iter().for_each(|mut engine| engine.is_armed = false);
+    }
+
+    /// Wakes whoever sleeps on the armed descriptor.
+    pub fn wake_sleepers(&self) {
+        self.engine().into_iter().for_each(|mut engine| engine.disturb());
+    }
+
+    /// A handle with which any thread ends the worker's sleep.
+    pub fn waker(&self) -> &Waker {
+        &self.waker
+    }
+}
+
+impl Drop for Worker {
+    /// Every request that is in progress completes as cancelled, and its callback runs.
+    fn drop(&mut self) {
+        let engine = self.engine.get_mut();
+        self.deferred.take().into_iter().for_each(|action| action(engine));
+        engine.shut_down();
+        self.run_upcalls();
+    }
+}
+
+impl std::fmt::Debug for Worker {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self.engine() {
+            Ok(engine) => write!(f, "{}", engine.transport.id()),
+            Err(_) => f.write_str("a busy worker"),
+        }
+    }
+}

@@ -1,0 +1,215 @@
+//! Datatypes: a cursor over the bytes of a buffer, whatever their layout.
+
+use std::ptr::NonNull;
+
+use ucs::Status;
+use uct::{Payload, Slot};
+
+/// Produces the bytes of a message on demand, in order.
+///
+/// # Safety
+/// `pack` writes the bytes that it reports, and no more than `room`. It does not unwind.
+pub unsafe trait Packer {
+    /// Writes the bytes from `offset` on to `target`, and returns how many: at least one.
+    ///
+    /// # Safety
+    /// `room` bytes may be written at `target`. They may be shared with a peer.
+    unsafe fn pack(&mut self, offset: usize, target: *mut u8, room: usize)
+    -> Result<usize, Status>;
+}
+
+/// Consumes the bytes of a message, in order.
+///
+/// # Safety
+/// `unpack` does not unwind.
+pub unsafe trait Unpacker {
+    /// Takes the bytes from `offset` on.
+    fn unpack(&mut self, offset: usize, bytes: Payload<'_>) -> Result<(), Status>;
+}
+
+#[derive(Clone, Copy)]
+enum Shape {
+    Contiguous(*mut u8),
+    /// The entry that the cursor is in, and how far.
+    Vectored(*const libc::iovec, usize),
+    Packed(NonNull<dyn Packer>),
+    Unpacked(NonNull<dyn Unpacker>),
+}
+
+/// Where an operation's bytes come from or go. It only describes memory; posting it is what is unsafe.
+#[derive(Clone, Copy)]
+pub struct Data {
+    shape: Shape,
+    len: usize,
+    done: usize,
+}
+
+impl Data {
+    /// No bytes.
+    pub const EMPTY: Self = Self::contiguous(NonNull::dangling().as_ptr(), 0);
+
+    /// `len` bytes at `start`, which may be null if there are none.
+    #[inline(always)]
+    pub const fn contiguous(start: *mut u8, len: usize) -> Self {
+        Self { shape: Shape::Contiguous(start), len, done: 0 }
+    }
+
+    /// The bytes of a scatter list, one entry after the other.
+    ///
+    /// # Safety
+    /// `entries` may be read now. It counts as part of the memory that the result describes.
+    pub unsafe fn vectored(entries: *const [libc::iovec]) -> Self {
+        if entries.is_empty() {
+            return Self::EMPTY;
+        }
+        // SAFETY: the caller's promise.
+        match unsafe { &*entries } {
+            [only] => Self::contiguous(only.iov_base.cast(), only.iov_len),
+            all => {
+                let len = all.iter().fold(0usize, |len, entry| len.saturating_add(entry.iov_len));
+                Self { shape: Shape::Vectored(entries.cast(), 0), len, done: 0 }
+            }
+        }
+    }
+
+    /// The `len` bytes that a packer produces.
+    pub fn packed(packer: NonNull<dyn Packer>, len: usize) -> Self {
+        Self { shape: Shape::Packed(packer), len, done: 0 }
+    }
+
+    /// Up to `len` bytes for an unpacker.
+    pub fn unpacked(unpacker: NonNull<dyn Unpacker>, len: usize) -> Self {
+        Self { shape: Shape::Unpacked(unpacker), len, done: 0 }
+    }
+
+    /// The bytes behind the cursor.
+    #[inline(always)]
+    pub(crate) fn done(&self) -> usize {
+        self.done
+    }
+
+    /// The bytes ahead of the cursor.
+    #[inline(always)]
+    pub fn remaining(&self) -> usize {
+        self.len - self.done
+    }
+
+    /// The memory ahead of the cursor, if it is in one piece.
+    #[inline(always)]
+    pub(crate) fn as_contiguous(&self) -> Option<*mut [u8]> {
+        let Shape::Contiguous(start) = self.shape else { return None };
+        Some(std::ptr::slice_from_raw_parts_mut(start.wrapping_add(self.done), self.remaining()))
+    }
+
+    /// Moves the cursor over contiguous bytes that were transferred in place.
+    #[inline]
+    pub(crate) fn skip(&mut self, len: usize) {
+        debug_assert!(self.as_contiguous().is_some());
+        self.done += len.min(self.remaining());
+    }
+
+    /// Calls `visit` with each piece of the next `len` bytes of a scatter list, and its offset in them.
+    ///
+    /// # Safety
+    /// The list is valid, and has that many bytes left.
+    unsafe fn walk(&mut self, len: usize, mut visit: impl FnMut(*mut u8, usize, usize)) {
+        let Shape::Vectored(entry, within) = &mut self.shape else { return };
+        let mut offset = 0;
+        while offset < len {
+            // SAFETY: bytes are left, so the list has not ended.
+            let libc::iovec { iov_base, iov_len } = unsafe { entry.read() };
+            let piece = (iov_len - *within).min(len - offset);
+            visit(iov_base.cast::<u8>().wrapping_add(*within), offset, piece);
+            (offset, *within) = (offset + piece, *within + piece);
+            if *within == iov_len {
+                (*entry, *within) = (entry.wrapping_add(1), 0);
+            }
+        }
+    }
+
+    /// Packs up to `limit` of the next bytes into a slot.
+    ///
+    /// # Safety
+    /// The memory that it describes may be read.
+    #[inline(always)]
+    pub(crate) unsafe fn pack(&mut self, slot: &mut Slot<'_>, limit: usize) -> Result<(), Status> {
+        let (mut len, target) = (self.remaining().min(limit).min(slot.room()), slot.spare());
+        // SAFETY: `len` bytes are left in the source, and fit the slot.
+        unsafe {
+            match self.shape {
+                Shape::Contiguous(start) => {
+                    ucs::cpu::copy(start.wrapping_add(self.done), target, len)
+                }
+                _ => len = self.pack_pieces(target, len)?,
+            }
+            slot.advance(len);
+        }
+        self.done += len;
+        Ok(())
+    }
+
+    #[inline(never)]
+    unsafe fn pack_pieces(&mut self, target: *mut u8, len: usize) -> Result<usize, Status> {
+        match self.shape {
+            _ if len == 0 => {}
+            Shape::Packed(mut packer) => {
+                // SAFETY: the promises of `pack`.
+                match unsafe { packer.as_mut().pack(self.done, target, len) }? {
+                    packed if (1..=len).contains(&packed) => return Ok(packed),
+                    _ => return Err(Status::InvalidParam),
+                }
+            }
+            // SAFETY: the promises of `pack`.
+            Shape::Vectored(..) => unsafe {
+                self.walk(len, |piece, offset, len| ucs::cpu::copy(piece, target.add(offset), len));
+            },
+            _ => return Err(Status::InvalidParam),
+        }
+        Ok(len)
+    }
+
+    /// Stores as much of `bytes` as there is room for. After a failure there is no more room.
+    ///
+    /// # Safety
+    /// The memory that it describes may be written.
+    #[inline(always)]
+    pub(crate) unsafe fn unpack(&mut self, bytes: Payload<'_>) -> Result<(), Status> {
+        let len = bytes.len().min(self.remaining());
+        // SAFETY: `len` bytes are in the payload, and fit the target.
+        unsafe {
+            match self.shape {
+                Shape::Contiguous(start) => {
+                    ucs::cpu::copy(bytes.as_ptr(), start.wrapping_add(self.done), len)
+                }
+                _ => self.unpack_pieces(bytes, len).inspect_err(|_| self.len = self.done)?,
+            }
+        }
+        self.done += len;
+        Ok(())
+    }
+
+    #[inline(never)]
+    unsafe fn unpack_pieces(&mut self, mut bytes: Payload<'_>, len: usize) -> Result<(), Status> {
+        match (self.shape, bytes.take(len)) {
+            _ if len == 0 => {}
+            (Shape::Unpacked(mut unpacker), Some(bytes)) => {
+                // SAFETY: the promise of `unpack`.
+                unsafe { unpacker.as_mut() }.unpack(self.done, bytes)?
+            }
+            // SAFETY: the promise of `unpack`.
+            (Shape::Vectored(..), Some(bytes)) => unsafe {
+                self.walk(len, |piece, offset, len| {
+                    ucs::cpu::copy(bytes.as_ptr().add(offset), piece, len)
+                });
+            },
+            _ => return Err(Status::InvalidParam),
+        }
+        Ok(())
+    }
+}
+
+impl std::fmt::Debug for Data {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Data({} of {} bytes)", self.done, self.len)
+    }
+}

@@ -1,0 +1,202 @@
+//! Requests: the state of an operation that could not finish at once.
+//!
+//! The caller supplies a request's memory, which may be uninitialised. From the post until the
+//! completion the engine holds it as an [`Active`], a unique handle that moves from queue to queue.
+
+mod data;
+mod queue;
+mod task;
+
+use std::cell::{Cell, UnsafeCell};
+use std::ops::{Deref, DerefMut};
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicI8, Ordering};
+
+pub use data::{Data, Packer, Unpacker};
+pub(crate) use queue::{Handle, Queue};
+pub(crate) use task::{FlushKind, Remote, Stage, TagKind, Task, What};
+use ucs::Status;
+use ucs::list::{Link, Linked};
+
+/// Called when a request is complete, with its status already set. It may use the worker, and may
+/// free the request.
+pub type Callback = unsafe fn(NonNull<Request>);
+
+/// What happens at completion, besides the status being set.
+#[derive(Clone, Copy)]
+pub(crate) enum Hook {
+    None,
+    Callback(Callback),
+    /// The engine made the request for itself.
+    Internal,
+}
+
+/// An operation in progress. It must stay in place until it is complete.
+#[repr(C)]
+pub struct Request {
+    link: UnsafeCell<Link<Request>>,
+    status: AtomicI8,
+    hook: Cell<Hook>,
+    body: UnsafeCell<Body>,
+}
+
+// SAFETY: the offset is that of the link.
+unsafe impl Linked for Request {
+    const LINK_OFFSET: usize = std::mem::offset_of!(Request, link);
+}
+
+// A receive touches only the first two cache lines.
+const _: () = assert!(size_of::<Request>() <= 256 && align_of::<Request>() == 8);
+
+/// The part of a request that only the engine touches until completion.
+#[repr(C)]
+pub(crate) struct Body {
+    pub data: Data,
+    /// The tag to send or match; afterwards the tag received, or the value that an atomic fetched.
+    pub tag: u64,
+    /// The length of what was received.
+    pub len: usize,
+    /// The status that it will end with, unless something worse happens.
+    pub outcome: Status,
+    /// Which recorded failure ended it, if not zero.
+    pub cause: u32,
+    pub task: Task,
+}
+
+impl Request {
+    /// The status: [`Status::InProgress`] until completion. Any thread may ask, without the worker.
+    #[inline(always)]
+    pub fn status(&self) -> Status {
+        // SAFETY: only the code of a status is ever stored. The load acquires the results.
+        unsafe { std::mem::transmute::<i8, Status>(self.status.load(Ordering::Acquire)) }
+    }
+
+    #[inline(always)]
+    fn finished(&self) -> Option<&Body> {
+        // SAFETY: the engine has let go of a request whose status is final.
+        (self.status() != Status::InProgress).then(|| unsafe { &*self.body.get() })
+    }
+
+    /// Once it is complete: the tag of the message received, or the value that an atomic fetched.
+    #[inline(always)]
+    pub fn value(&self) -> u64 {
+        self.finished().map_or(0, |body| body.tag)
+    }
+
+    /// Once it is complete: the length of the message received, even if that was truncated, or the
+    /// bytes taken from a stream.
+    #[inline(always)]
+    pub fn received_len(&self) -> usize {
+        self.finished().map_or(0, |body| body.len)
+    }
+
+    pub(crate) fn cause(&self) -> u32 {
+        self.finished().map_or(0, |body| body.cause)
+    }
+
+    /// Sets or removes what is called at completion.
+    ///
+    /// # Safety
+    /// The request is in progress, and no other thread is using its worker.
+    #[inline(always)]
+    pub unsafe fn set_callback(&self, callback: Option<Callback>) {
+        self.hook.set(callback.map_or(Hook::None, Hook::Callback));
+    }
+}
+
+/// The engine's hold on a request that is not complete.
+#[must_use = "a request that is dropped never completes"]
+pub(crate) struct Active(NonNull<Request>);
+
+impl Active {
+    /// # Safety
+    /// The memory is aligned and stays valid and in place until completion, as does that of `data`.
+    #[inline(always)]
+    pub unsafe fn new(memory: NonNull<Request>, data: Data, tag: u64, task: Task) -> Self {
+        let request = memory.as_ptr();
+        let body = Body { data, tag, len: 0, outcome: Status::Ok, cause: 0, task };
+        // SAFETY: the caller's promise. The link is written when the request is queued.
+        unsafe {
+            (&raw mut (*request).status).write(AtomicI8::new(Status::InProgress.code()));
+            (&raw mut (*request).hook).write(Cell::new(Hook::None));
+            (&raw mut (*request).body).write(UnsafeCell::new(body));
+        }
+        Self(memory)
+    }
+
+    #[inline(always)]
+    fn request(&self) -> &Request {
+        // SAFETY: the request is valid for as long as it is active.
+        unsafe { self.0.as_ref() }
+    }
+
+    #[inline(always)]
+    pub fn hook(&self) -> Hook {
+        self.request().hook.get()
+    }
+
+    pub fn mark_internal(&self) {
+        self.request().hook.set(Hook::Internal);
+    }
+
+    /// Records a failure to end with, unless there is one already.
+    #[inline]
+    pub fn note_failure(&mut self, status: Status) {
+        if self.outcome == Status::Ok {
+            self.outcome = status;
+        }
+    }
+
+    /// Gives the request back to its owner, who may free it from this moment on.
+    #[inline(always)]
+    pub fn publish(self) -> NonNull<Request> {
+        let (request, outcome) = (self.0, self.outcome);
+        // SAFETY: the request is valid up to this store, which publishes the results.
+        unsafe { (*request.as_ptr()).status.store(outcome.code(), Ordering::Release) };
+        request
+    }
+
+    /// What a request that is in progress is doing.
+    ///
+    /// # Safety
+    /// The request is valid, and the result is dropped before the engine touches the request.
+    pub unsafe fn peek<'a>(request: NonNull<Request>) -> Option<&'a mut Body> {
+        // SAFETY: the caller's promise.
+        let request = unsafe { request.as_ref() };
+        // SAFETY: the caller's promise.
+        (request.status() == Status::InProgress).then(|| unsafe { &mut *request.body.get() })
+    }
+}
+
+impl Deref for Active {
+    type Target = Body;
+
+    #[inline(always)]
+    fn deref(&self) -> &Body {
+        // SAFETY: this is the only handle, and the owner leaves the body alone until completion.
+        unsafe { &*self.request().body.get() }
+    }
+}
+
+impl DerefMut for Active {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut Body {
+        // SAFETY: as for `deref`.
+        unsafe { &mut *self.request().body.get() }
+    }
+}
+
+// SAFETY: an active request is unique, and stays valid and in place while the handle exists.
+unsafe impl Handle for Active {
+    type Element = Request;
+
+    #[inline(always)]
+    fn into_raw(self) -> NonNull<Request> {
+        self.0
+    }
+
+    #[inline(always)]
+    unsafe fn from_raw(request: NonNull<Request>) -> Self {
+        Self(request)
+    }
+}

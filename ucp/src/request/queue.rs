@@ -1,0 +1,97 @@
+//! A safe edge for intrusive lists: a queue that owns the unique handles of its elements.
+
+use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
+use std::ptr::NonNull;
+
+use ucs::list::{Linked, List};
+
+/// A handle that can be turned into a pointer and back.
+///
+/// # Safety
+/// There is one handle for each element, and the element stays valid and in place while it exists,
+/// also as a pointer.
+pub(crate) unsafe trait Handle: Sized {
+    type Element: Linked;
+
+    fn into_raw(self) -> NonNull<Self::Element>;
+
+    /// # Safety
+    /// The pointer came from `into_raw`, and only one handle made from it is in use.
+    unsafe fn from_raw(element: NonNull<Self::Element>) -> Self;
+}
+
+/// Dropping a queue forgets its elements.
+pub(crate) struct Queue<H: Handle>(List<H::Element>, PhantomData<H>);
+
+impl<H: Handle> Default for Queue<H> {
+    fn default() -> Self {
+        Self(List::default(), PhantomData)
+    }
+}
+
+impl<H: Handle> Queue<H> {
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    #[inline(always)]
+    pub fn push_back(&mut self, handle: H) {
+        // SAFETY: the handle is unique, so its element is on no list.
+        unsafe { self.0.push_back(handle.into_raw()) }
+    }
+
+    #[inline(always)]
+    pub fn push_front(&mut self, handle: H) {
+        // SAFETY: the handle is unique, so its element is on no list.
+        unsafe { self.0.push_front(handle.into_raw()) }
+    }
+
+    #[inline(always)]
+    pub fn pop_front(&mut self) -> Option<H> {
+        // SAFETY: the queue owned the element.
+        self.0.pop_front().map(|element| unsafe { H::from_raw(element) })
+    }
+
+    /// The first element for which `inspect` gives something, with that.
+    #[inline(always)]
+    pub fn search<T>(
+        &self,
+        mut inspect: impl FnMut(&H) -> Option<T>,
+    ) -> Option<(NonNull<H::Element>, T)> {
+        for element in self.0.iter() {
+            // SAFETY: the queue owns the element, and lends it only by shared reference.
+            if let Some(found) = inspect(&ManuallyDrop::new(unsafe { H::from_raw(element) })) {
+                return Some((element, found));
+            }
+        }
+        None
+    }
+
+    /// # Safety
+    /// The element is in this queue.
+    #[inline(always)]
+    pub unsafe fn remove(&mut self, element: NonNull<H::Element>) -> H {
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.0.remove(element);
+            H::from_raw(element)
+        }
+    }
+
+    /// Moves the elements that `selected` picks to a new queue.
+    pub fn extract(&mut self, mut selected: impl FnMut(&H) -> bool) -> Self {
+        // SAFETY: the queue owns the element, and lends it only by shared reference.
+        let selected = |element| selected(&ManuallyDrop::new(unsafe { H::from_raw(element) }));
+        Self(self.0.extract(selected), PhantomData)
+    }
+}
+
+impl<H: Handle> Iterator for Queue<H> {
+    type Item = H;
+
+    fn next(&mut self) -> Option<H> {
+        self.pop_front()
+    }
+}

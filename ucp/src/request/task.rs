@@ -1,0 +1,173 @@
+//! What a request is doing, which also says where the engine keeps it.
+
+use ucs::Status;
+use uct::{Atomic, Payload, Slot};
+
+use super::Body;
+use crate::engine::{EndpointKey, RequestId, Stored};
+use crate::protocol::Delivery;
+
+pub(crate) enum Task {
+    /// Past the point where it could be withdrawn.
+    Committed,
+    /// A receive in the matcher.
+    Posted { mask: u64, sequence: u64 },
+    /// A receive in its endpoint's stream, complete at the next multiple of this many bytes.
+    Streaming { endpoint: EndpointKey, multiple: usize },
+    /// In one of a peer's queues, or in its table of requests that await an answer.
+    Remote(Remote),
+}
+
+pub(crate) struct Remote {
+    /// Null for a receive, and for what a peer asked for.
+    pub endpoint: EndpointKey,
+    /// Its name on the wire, once it has one.
+    pub id: RequestId,
+    pub what: What,
+    pub stage: Stage,
+    pub delivery: Delivery,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum TagKind {
+    Plain,
+    Synchronous,
+    /// It announces a put. If it is guarded, the target drops it when that put failed.
+    Notice {
+        guarded: bool,
+    },
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum FlushKind {
+    Fence,
+    Flush,
+    Close,
+}
+
+pub(crate) enum What {
+    Tag(TagKind),
+    /// The header is a copy, kept until it is sent.
+    Am {
+        id: u16,
+        reply: bool,
+        header: Option<Stored>,
+    },
+    Stream,
+    /// The notice's tag is the request's.
+    Put {
+        region: u64,
+        address: u64,
+        notify: bool,
+    },
+    Get {
+        region: u64,
+        address: u64,
+    },
+    Atomic {
+        region: u64,
+        address: u64,
+        atomic: Atomic,
+        fetch: bool,
+    },
+    Flush(FlushKind),
+    /// The receiving end of a rendezvous.
+    Receive,
+    /// The data that a peer's get asked for.
+    Reply,
+}
+
+impl What {
+    /// Whether a fence or flush must wait for its answer.
+    pub fn is_access(&self) -> bool {
+        matches!(self, Self::Put { .. } | Self::Get { .. } | Self::Atomic { .. } | Self::Flush(_))
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Stage {
+    /// In the queue of sends, and nothing of it has left.
+    Queued,
+    /// At the head of that queue, and some of it has left.
+    Started,
+    /// The peer knows of it, and has not matched it as far as is known here.
+    Offered,
+    /// It awaits an answer, a ticket or its turn, and cannot be withdrawn.
+    Waiting,
+    /// It sends the data that the peer's request `receiver` asked for, between these offsets.
+    Sending { receiver: u64, start: usize, end: usize, zero_copy: bool, last: bool },
+    /// It awaits data messages, and has this many of their bytes.
+    Receiving { arrived: usize, expected: usize },
+}
+
+impl Remote {
+    pub fn new(endpoint: EndpointKey, what: What, delivery: Delivery) -> Self {
+        Self { endpoint, id: RequestId::default(), what, stage: Stage::Queued, delivery }
+    }
+}
+
+impl Body {
+    /// The state of a request that a peer holds.
+    #[inline]
+    pub fn remote(&mut self) -> &mut Remote {
+        if !matches!(self.task, Task::Remote(_)) {
+            self.task =
+                Task::Remote(Remote::new(EndpointKey::default(), What::Receive, Delivery::Auto));
+        }
+        match &mut self.task {
+            Task::Remote(remote) => remote,
+            _ => unreachable!("it was just made remote"),
+        }
+    }
+
+    /// Whether it carries something of the application's, and is no flush.
+    pub fn is_message(&self) -> bool {
+        !matches!(&self.task, Task::Remote(Remote { what: What::Flush(_), .. }))
+    }
+
+    pub fn belongs_to(&self, endpoint: EndpointKey) -> bool {
+        matches!(&self.task, Task::Remote(remote) if remote.endpoint == endpoint)
+    }
+}
+
+impl super::Active {
+    /// Notes the message that a receive has matched.
+    #[inline(always)]
+    pub fn matched(&mut self, tag: u64, len: usize) {
+        (self.tag, self.len) = (tag, len);
+        if len > self.data.remaining() {
+            self.outcome = Status::MessageTruncated;
+        }
+    }
+
+    /// Stores the next bytes of a receive. Those that do not fit are dropped.
+    #[inline(always)]
+    pub fn store(&mut self, bytes: Payload<'_>) {
+        // SAFETY: whoever posted the receive keeps its memory writable while it is active.
+        if let Err(status) = unsafe { self.data.unpack(bytes) } {
+            self.note_failure(status);
+        }
+    }
+
+    /// Packs all the remaining bytes of a send into memory.
+    ///
+    /// # Safety
+    /// That many bytes may be written at `target`.
+    pub unsafe fn load_into(&mut self, mut target: *mut u8) {
+        while self.data.remaining() > 0 && !self.outcome.is_error() {
+            let room = self.data.remaining();
+            // SAFETY: the caller's promise.
+            target = target
+                .wrapping_add(unsafe { Slot::fill(target, room, |slot| self.load(slot, room)) });
+        }
+    }
+
+    /// Packs up to `limit` of the next bytes of a send.
+    #[inline(always)]
+    pub fn load(&mut self, slot: &mut Slot<'_>, limit: usize) {
+        // SAFETY: whoever posted the send keeps its memory readable while it is active.
+        if let Err(status) = unsafe { self.data.pack(slot, limit) } {
+            self.note_failure(status);
+        }
+    }
+}

@@ -1,0 +1,243 @@
+//! Memory that is exposed to peers. They may write it at any moment, so it offers copies and atomics,
+//! and never a slice.
+
+use std::any::Any;
+use std::ops::{Bound, RangeBounds};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
+
+use memmap2::{Advice, MmapMut};
+use ucs::sync::lock;
+use ucs::{Error, Result, Status};
+use uct::Access;
+
+use super::Exposed;
+use crate::{Context, Contiguous, ContiguousMut};
+
+/// A region that peers can access with its [key](Self::key), through any worker of its context.
+/// Once it is dropped, new accesses fail; those under way keep the memory until they end.
+pub struct Memory {
+    exposed: Arc<Exposed>,
+    context: Context,
+}
+
+impl Context {
+    /// Allocates a zeroed region. Peers on this host map it, so their accesses are plain loads and
+    /// stores, and need no progress here.
+    pub fn allocate(&self, len: usize, access: Access) -> Result<Memory> {
+        if !self.0.settings.allocates_privately() {
+            return Ok(self.expose(self.0.transport.allocate(len, access)?, None));
+        }
+        let mut mapping = MmapMut::map_anon(len)
+            .map_err(|cause| Error::os(format_args!("allocate {len} bytes"), cause))?;
+        // Where the system has no huge pages, ordinary ones serve.
+        let _ = mapping.advise(Advice::HugePage);
+        // SAFETY: the region owns the mapping, which stays in place.
+        let region = unsafe { self.0.transport.register(&raw mut *mapping, access) }?;
+        Ok(self.expose(region, Some(Box::new(mapping))))
+    }
+
+    /// Makes a region of a buffer. Peers access it through messages, which a worker here carries out
+    /// as it progresses.
+    pub fn register(&self, mut buffer: Vec<u8>, access: Access) -> Result<Memory> {
+        // SAFETY: the region owns the buffer, whose bytes stay in place.
+        let region = unsafe { self.0.transport.register(buffer.memory_mut(), access) }?;
+        Ok(self.expose(region, Some(Box::new(buffer))))
+    }
+
+    /// Makes a region of any memory.
+    ///
+    /// # Safety
+    /// The memory allows `access`, and whatever is done with the result, and no reference to it is in
+    /// use. That holds until the result and its windows are dropped and the accesses under way have ended.
+    pub unsafe fn register_raw(&self, memory: *mut [u8], access: Access) -> Result<Memory> {
+        // SAFETY: the caller's promise.
+        Ok(self.expose(unsafe { self.0.transport.register(memory, access) }?, None))
+    }
+
+    fn expose(&self, region: uct::Region, owner: Option<Box<dyn Any + Send>>) -> Memory {
+        Memory { exposed: self.0.regions.expose(region, owner), context: self.clone() }
+    }
+}
+
+impl Memory {
+    /// The bytes that a peer passes to [`Endpoint::unpack_key`](crate::Endpoint::unpack_key).
+    pub fn key(&self) -> Vec<u8> {
+        self.exposed.region.key()
+    }
+
+    /// The address of its first byte, as peers name it.
+    #[inline]
+    pub fn address(&self) -> u64 {
+        self.as_ptr().addr() as u64
+    }
+
+    /// Its size, in bytes.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.exposed.region.memory().len()
+    }
+
+    /// What peers may do with it.
+    pub fn access(&self) -> Access {
+        self.exposed.region.access()
+    }
+
+    /// Whether peers on this host can map it.
+    pub fn is_shared(&self) -> bool {
+        self.exposed.region.is_allocated()
+    }
+
+    /// Its first byte.
+    #[inline]
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.exposed.region.memory().cast()
+    }
+
+    #[inline]
+    fn at(&self, offset: usize, len: usize) -> Result<*mut u8> {
+        if offset > self.size() || len > self.size() - offset {
+            let why = format!(
+                "cannot access {len} bytes at offset {offset} of a region of {}",
+                self.size()
+            );
+            return Err(Error::new(Status::OutOfRange, why));
+        }
+        Ok(self.as_ptr().wrapping_add(offset))
+    }
+
+    /// Copies out the bytes from `offset` on. If a peer is writing them, any mix of old and new may be seen.
+    #[inline]
+    pub fn read(&self, offset: usize, target: &mut [u8]) -> Result<()> {
+        let source = self.at(offset, target.len())?;
+        // Each call reads anew, and after whatever told the caller that the bytes are there.
+        fence(Ordering::Acquire);
+        // SAFETY: the range lies in the region, of which no slice exists.
+        unsafe { ucs::cpu::copy_shared(source, target.as_mut_ptr(), target.len()) };
+        Ok(())
+    }
+
+    /// Copies in bytes from `offset` on.
+    #[inline]
+    pub fn write(&self, offset: usize, source: &[u8]) -> Result<()> {
+        // SAFETY: the range lies in the region, of which no slice exists.
+        unsafe {
+            ucs::cpu::copy_shared(source.as_ptr(), self.at(offset, source.len())?, source.len())
+        };
+        fence(Ordering::Release);
+        Ok(())
+    }
+
+    /// The aligned 32-bit word at `offset`. Operations on it are atomic with those of peers.
+    pub fn atomic_u32(&self, offset: usize) -> Result<&AtomicU32> {
+        // SAFETY: the word is aligned, and lies in the region.
+        self.word(offset).map(|word| unsafe { AtomicU32::from_ptr(word) })
+    }
+
+    /// The aligned 64-bit word at `offset`. Operations on it are atomic with those of peers.
+    pub fn atomic_u64(&self, offset: usize) -> Result<&AtomicU64> {
+        // SAFETY: the word is aligned, and lies in the region.
+        self.word(offset).map(|word| unsafe { AtomicU64::from_ptr(word) })
+    }
+
+    fn word<W>(&self, offset: usize) -> Result<*mut W> {
+        let word = Some(self.at(offset, size_of::<W>())?)
+            .filter(|word| word.addr().is_multiple_of(size_of::<W>()));
+        word.map(<*mut u8>::cast).ok_or_else(|| {
+            Error::new(Status::InvalidParam, format!("the word at offset {offset} is not aligned"))
+        })
+    }
+
+    /// A range of the region, as a buffer for any operation.
+    pub fn window(&self, range: impl RangeBounds<usize>) -> Result<Window> {
+        let offset = |bound: Bound<&usize>, unbounded, past: fn(&Bound<&usize>) -> bool| match bound
+        {
+            Bound::Included(&at) | Bound::Excluded(&at) => at.saturating_add(past(&bound).into()),
+            Bound::Unbounded => unbounded,
+        };
+        let start = offset(range.start_bound(), 0, |bound| matches!(bound, Bound::Excluded(_)));
+        let end =
+            offset(range.end_bound(), self.size(), |bound| matches!(bound, Bound::Included(_)));
+        let len = end.wrapping_sub(start);
+        Ok(Window {
+            memory: std::ptr::slice_from_raw_parts_mut(self.at(start, len)?, len),
+            _region: self.exposed.clone(),
+        })
+    }
+
+    /// Ends the region, and gives back the buffer that was [registered](Context::register), or else
+    /// a copy of the bytes. It is a copy too while a window or a peer's access still uses them.
+    pub fn into_vec(self) -> Vec<u8> {
+        let exposed = self.exposed.clone();
+        drop(self);
+        let copy = |exposed: &Exposed| {
+            let memory = exposed.region.memory();
+            let mut copy = vec![0; memory.len()];
+            // SAFETY: the region keeps its memory, and the copy is as long.
+            unsafe { ucs::cpu::copy_shared(memory.cast(), copy.as_mut_ptr(), copy.len()) };
+            copy
+        };
+        match Arc::try_unwrap(exposed) {
+            Ok(exposed) => {
+                let buffer = lock(&exposed.owner).take_if(|owner| owner.is::<Vec<u8>>());
+                buffer
+                    .and_then(|buffer| buffer.downcast().ok())
+                    .map_or_else(|| copy(&exposed), |buffer| *buffer)
+            }
+            Err(exposed) => copy(&exposed),
+        }
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        self.context.0.regions.revoke(&self.exposed);
+    }
+}
+
+impl std::fmt::Debug for Memory {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Memory({} bytes at {:#x})", self.size(), self.address())
+    }
+}
+
+/// A range of a [`Memory`] to send from or receive into. It keeps the bytes alive. As with a peer's
+/// accesses, what is written to them meanwhile may or may not be seen.
+#[derive(Clone)]
+pub struct Window {
+    memory: *mut [u8],
+    _region: Arc<Exposed>,
+}
+
+// SAFETY: it only points into the region, which any thread may use.
+unsafe impl Send for Window {}
+// SAFETY: as above.
+unsafe impl Sync for Window {}
+
+macro_rules! window {
+    ($($type:ty),*) => {$(
+        // SAFETY: the window keeps the bytes, and the engine reaches buffers by raw pointers alone.
+        unsafe impl Contiguous for $type {
+            #[inline(always)]
+            fn memory(&self) -> *const [u8] {
+                self.memory
+            }
+        }
+
+        // SAFETY: the window keeps the bytes, and no reference to a region's bytes exists.
+        unsafe impl ContiguousMut for $type {
+            #[inline(always)]
+            fn memory_mut(&mut self) -> *mut [u8] {
+                self.memory
+            }
+        }
+    )*};
+}
+
+window!(Window, &Window);
+
+impl std::fmt::Debug for Window {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Window({} bytes at {:p})", self.memory.len(), self.memory.cast::<u8>())
+    }
+}

@@ -1,0 +1,59 @@
+//! The settings of the protocol layer.
+
+use ucs::config::{Auto, Bytes, Threshold};
+
+ucs::choice! {
+    /// How the data of a rendezvous moves.
+    pub enum Scheme {
+        /// Whatever is cheapest for the size.
+        Auto = "auto" | "rkey_ptr" | "get_ppln" | "put_ppln",
+        /// The receiver reads it.
+        Get = "get_zcopy",
+        /// The receiver reads from one end while the sender writes from the other.
+        Split = "split" | "put_zcopy",
+        /// The sender sends it as messages.
+        Messages = "am",
+    }
+}
+
+ucs::settings! {
+    /// Settings of the protocols.
+    pub struct Settings("Protocols") {
+        /// The size from which a message waits for its receive (rendezvous) and is not sent at once
+        /// (eager). With auto the cost model decides. intra: and inter: set it apart for peers on
+        /// this host and on others.
+        pub(crate) rendezvous_threshold: Threshold = ("RNDV_THRESH", "auto"),
+        /// How the data of a rendezvous moves: get_zcopy (the receiver reads it), split (both sides
+        /// copy a part) or am (as messages). Where the choice is not possible, am serves.
+        pub(crate) scheme: Scheme = ("RNDV_SCHEME", "auto"),
+        /// The size from which the data of a rendezvous goes to the network without a copy.
+        pub(crate) zero_copy_threshold: Auto<Bytes> = ("ZCOPY_THRESH", "auto"),
+        /// The most memory that a worker holds for messages that nothing has received yet. Past it,
+        /// senders keep their data until it is asked for.
+        pub(crate) unexpected_budget: Bytes = ("UNEXPECTED_BUDGET", "256m"),
+        /// Where the memory that the library allocates comes from. If the list starts with heap,
+        /// mmap, thp or huge, it is private to the process. Otherwise peers on this host can map it.
+        pub(crate) allocation: Vec<String> = ("ALLOC_PRIO", "md:shm,heap"),
+        /// Whether to log the protocol table of each kind of connection when it is first used.
+        pub(crate) print_protocols: Report = ("PROTO_INFO", "n"),
+    }
+}
+
+ucs::choice! {
+    /// Whether to print something.
+    pub enum Report {
+        /// No.
+        No = "n" | "no" | "off" | "0" | "false" | "auto",
+        /// Yes.
+        Yes = "y" | "yes" | "on" | "1" | "true" | "used",
+    }
+}
+
+impl Settings {
+    pub(crate) fn allocates_privately(&self) -> bool {
+        let is_private = |method: &String| {
+            ["heap", "mmap", "thp", "huge"].iter().any(|m| method.eq_ignore_ascii_case(m))
+        };
+        self.allocation.first().is_some_and(is_private)
+    }
+}

@@ -1,0 +1,129 @@
+//! Tagged messages that arrive, and receives that take a message that the worker holds.
+
+use ucs::{Error, Status};
+use uct::{Flow, Payload};
+
+use crate::engine::{Core, Peer, Sender, State, Stored};
+use crate::protocol::{Assembly, Envelope, Fault, Heard, Note, charge};
+use crate::request::{Active, Task};
+
+const NO_HEADER: &[u8] = &[];
+
+impl Peer {
+    /// A whole message has arrived.
+    #[inline(always)]
+    pub fn hear_tagged(&mut self, mut bytes: Payload<'_>, state: &mut State) -> Heard<Flow> {
+        let tag = bytes.take_word().ok_or(Fault::Malformed)?;
+        self.spend(charge(bytes.len()), state)?;
+        let Some(mut request) = state.matcher.claim(tag) else {
+            return self.keep_unexpected(tag, bytes, state);
+        };
+        request.matched(tag, bytes.len());
+        request.store(bytes);
+        state.complete(request);
+        Ok(state.matcher.flow_after_match())
+    }
+
+    #[inline(never)]
+    fn keep_unexpected(&mut self, tag: u64, bytes: Payload<'_>, state: &mut State) -> Heard<Flow> {
+        let mut message = self.hold_paid(bytes.len(), NO_HEADER.into(), state)?;
+        message.tag = tag;
+        message.append(bytes);
+        state.matcher.keep(message);
+        Ok(Flow::Continue)
+    }
+
+    /// Any other message has begun. Returns where its payload goes, if that follows.
+    pub fn hear_tag_start(
+        &mut self,
+        envelope: &Envelope,
+        tag: u64,
+        guarded: bool,
+        state: &mut State,
+    ) -> Heard<Option<Assembly>> {
+        let offer = envelope.offer();
+        if offer.is_none() {
+            self.spend(charge(envelope.len), state)?;
+        }
+        if let Some(status) = self.accesses.last_put_refused.filter(|_| guarded) {
+            offer.into_iter().for_each(|offer| self.note(Note::done(offer.id, status), state));
+            return Ok(None);
+        }
+        let Some(mut request) = state.matcher.claim(tag) else {
+            let mut message = match offer {
+                Some(_) => self.record(envelope, NO_HEADER.into(), state)?,
+                None => self.hold_paid(envelope.len, NO_HEADER.into(), state)?,
+            };
+            message.tag = tag;
+            if offer.is_none() && envelope.id != 0 {
+                message.sender = Sender::Match(envelope.id);
+            }
+            return Ok(Some(Assembly::Tagged(message)));
+        };
+        request.task = Task::Committed;
+        request.matched(tag, envelope.len);
+        if let Some(offer) = offer {
+            state.matcher.note_match();
+            self.accept(request, offer, state);
+            return Ok(None);
+        }
+        if envelope.id != 0 {
+            self.note(Note::done(envelope.id, Status::Ok), state);
+        }
+        Ok(Some(Assembly::Receive(request, envelope.len)))
+    }
+
+    /// A message that had no receive when it began is whole. One may have been posted since.
+    pub fn match_held(&mut self, message: Stored, state: &mut State) {
+        match state.matcher.claim(message.tag) {
+            Some(request) => receive(request, message, Some(self), state),
+            None => state.matcher.keep(message),
+        }
+    }
+
+    pub fn hear_cancel(&mut self, id: u64, tag: u64, state: &mut State) {
+        if let Some(message) = state.matcher.take_sent_by(self.key, id, tag) {
+            state.discard(message);
+            self.note(Note::done(id, Status::Canceled), state);
+        }
+    }
+}
+
+impl Core {
+    /// Receives a message that the worker holds, or whose offer it holds.
+    #[inline]
+    pub fn receive_held(&mut self, request: Active, message: Stored) {
+        let peer = self.peers.get_mut(message.peer).map(|peer| &mut **peer);
+        receive(request, message, peer, &mut self.state);
+    }
+
+    /// Drops a message that the application will not receive. For its sender, that is delivery.
+    #[inline]
+    pub fn drop_held(&mut self, message: Stored) {
+        if let (Some(id), Some(peer)) = (message.sender.id(), self.peers.get_mut(message.peer)) {
+            peer.note(Note::done(id, Status::Ok), &mut self.state);
+        }
+        self.state.discard(message);
+    }
+}
+
+#[inline]
+fn receive(mut request: Active, message: Stored, peer: Option<&mut Peer>, state: &mut State) {
+    request.task = Task::Committed;
+    request.matched(message.tag, message.len());
+    match (message.sender, peer) {
+        (Sender::Offer(offer), Some(peer)) => peer.accept(request, offer, state),
+        (Sender::Offer(_), None) => {
+            let why = "the message's sender is gone, and its data with it";
+            state.fail(request, &Error::new(Status::ConnectionReset, why));
+        }
+        (sender, peer) => {
+            if let (Sender::Match(id), Some(peer)) = (sender, peer) {
+                peer.note(Note::done(id, Status::Ok), state);
+            }
+            request.store(message.bytes().into());
+            state.complete(request);
+        }
+    }
+    state.discard(message);
+}

@@ -1,0 +1,304 @@
+//! Tag matching, in MPI's order: a message goes to the oldest receive that matches it, and a receive
+//! takes the oldest message that matches it.
+//!
+//! Receives are hashed by their mask and the bits of their tag that count, so a message needs one
+//! look-up for each distinct mask that is posted. Unexpected messages are hashed by their tag, and are
+//! also on one list in order of arrival, which receives with wildcards search.
+
+use std::ptr::NonNull;
+
+use smallvec::SmallVec;
+use ucs::list::List;
+use uct::Flow;
+
+use crate::engine::{ByTag, Meta, PeerKey, Sender, Stored};
+use crate::request::{Active, Handle, Queue, Request, Task};
+
+const EXACT: u64 = u64::MAX;
+const FEWEST_BUCKETS: usize = 64;
+
+/// A hash table whose buckets are lists. It has a power of two of them.
+struct Buckets<L> {
+    lists: Box<[L]>,
+    shift: u32,
+    len: usize,
+    /// The most elements since the last trim.
+    peak: usize,
+}
+
+impl<L: Default> Buckets<L> {
+    fn new(count: usize) -> Self {
+        let lists = std::iter::repeat_with(L::default).take(count).collect();
+        Self { lists, shift: u64::BITS - count.ilog2(), len: 0, peak: 0 }
+    }
+
+    #[inline(always)]
+    fn of(&mut self, key: u64) -> &mut L {
+        // The high bits of this product depend on every bit of the key.
+        let index = key.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> self.shift;
+        // SAFETY: the shift leaves as many bits as number the lists.
+        unsafe { self.lists.get_unchecked_mut(index as usize) }
+    }
+
+    /// Counts an element in. Returns the number of buckets to change to, if there are too few.
+    #[inline(always)]
+    fn count_in(&mut self) -> Option<usize> {
+        self.len += 1;
+        if self.len <= self.peak {
+            return None;
+        }
+        self.peak = self.len;
+        (self.len > self.lists.len()).then(|| 4 * self.lists.len())
+    }
+
+    /// The number of buckets to change to, if there have long been far too many.
+    fn excess(&mut self) -> Option<usize> {
+        let wanted = (2 * std::mem::replace(&mut self.peak, self.len))
+            .next_power_of_two()
+            .max(FEWEST_BUCKETS);
+        (wanted <= self.lists.len() / 8).then_some(wanted)
+    }
+
+    /// Swaps in `count` empty buckets, and returns the old ones.
+    fn replace(&mut self, count: usize) -> Box<[L]> {
+        std::mem::replace(self, Self { len: self.len, peak: self.peak, ..Self::new(count) }).lists
+    }
+}
+
+#[inline(always)]
+fn key(tag: u64, mask: u64) -> u64 {
+    tag | !mask
+}
+
+#[inline(always)]
+fn posted_as(request: &Active) -> (u64, u64) {
+    match request.task {
+        Task::Posted { mask, sequence } => (mask, sequence),
+        _ => (0, 0),
+    }
+}
+
+pub(crate) struct Matcher {
+    posted: Buckets<Queue<Active>>,
+    /// Each mask but the exact one that is posted, with the number of receives that have it.
+    wildcards: SmallVec<[(u64, usize); 4]>,
+    sequence: u64,
+    /// The last receive that was posted has just been matched.
+    is_satisfied: bool,
+    /// It owns the messages.
+    unexpected: Queue<Stored>,
+    by_tag: Buckets<List<Meta, ByTag>>,
+}
+
+impl Default for Matcher {
+    fn default() -> Self {
+        let (wildcards, sequence, is_satisfied, unexpected) = Default::default();
+        let (posted, by_tag) = (Buckets::new(FEWEST_BUCKETS), Buckets::new(FEWEST_BUCKETS));
+        Self { posted, wildcards, sequence, is_satisfied, unexpected, by_tag }
+    }
+}
+
+impl Matcher {
+    /// Posts a receive, or gives it back with the unexpected message that it matches.
+    #[inline(always)]
+    pub fn post(&mut self, mut request: Active, tag: u64, mask: u64) -> Option<(Active, Stored)> {
+        if !self.unexpected.is_empty()
+            && let Some(message) = self.take(tag, mask)
+        {
+            return Some((request, message));
+        }
+        self.sequence += 1;
+        (request.tag, request.task) =
+            (key(tag, mask), Task::Posted { mask, sequence: self.sequence });
+        self.posted.of(key(tag, mask)).push_back(request);
+        if mask != EXACT {
+            self.count_wildcard(mask);
+        }
+        if let Some(count) = self.posted.count_in() {
+            self.rehash_posted(count);
+        }
+        None
+    }
+
+    fn count_wildcard(&mut self, mask: u64) {
+        match self.wildcards.iter_mut().find(|wildcard| wildcard.0 == mask) {
+            Some((_, count)) => *count += 1,
+            None => self.wildcards.push((mask, 1)),
+        }
+    }
+
+    /// The oldest receive with this mask that matches, and its sequence number.
+    #[inline(always)]
+    fn oldest(
+        posted: &mut Buckets<Queue<Active>>,
+        tag: u64,
+        mask: u64,
+    ) -> Option<(NonNull<Request>, u64)> {
+        posted.of(key(tag, mask)).search(|request| {
+            let (own_mask, sequence) = posted_as(request);
+            (request.tag == key(tag, mask) && own_mask == mask).then_some(sequence)
+        })
+    }
+
+    /// Takes the receive that a message with this tag goes to.
+    #[inline(always)]
+    pub fn claim(&mut self, tag: u64) -> Option<Active> {
+        if !self.wildcards.is_empty() {
+            return self.claim_among_wildcards(tag);
+        }
+        let (request, _) = Self::oldest(&mut self.posted, tag, EXACT)?;
+        self.posted.len -= 1;
+        // SAFETY: it was just found in this bucket.
+        Some(unsafe { self.posted.of(tag).remove(request) })
+    }
+
+    #[inline(never)]
+    fn claim_among_wildcards(&mut self, tag: u64) -> Option<Active> {
+        let masks = self.wildcards.iter().map(|wildcard| wildcard.0).chain([EXACT]);
+        let (request, _) = masks
+            .filter_map(|mask| Self::oldest(&mut self.posted, tag, mask))
+            .min_by_key(|found| found.1)?;
+        // SAFETY: it was just found among the posted receives.
+        Some(unsafe { self.withdraw(request) })
+    }
+
+    /// # Safety
+    /// The request is a posted receive of this matcher.
+    pub unsafe fn withdraw(&mut self, request: NonNull<Request>) -> Active {
+        // SAFETY: the caller's promise. A posted receive has its key for a tag.
+        let request = unsafe {
+            let key = Active::peek(request).map_or(0, |body| body.tag);
+            self.posted.of(key).remove(request)
+        };
+        self.posted.len -= 1;
+        let (mask, _) = posted_as(&request);
+        if let Some(index) = self.wildcards.iter().position(|wildcard| wildcard.0 == mask) {
+            self.wildcards[index].1 -= 1;
+            if self.wildcards[index].1 == 0 {
+                self.wildcards.swap_remove(index);
+            }
+        }
+        request
+    }
+
+    /// After a match: whether to read on. Once no receive is posted, the messages behind are better
+    /// left in the transport, where they cost no copy, until the application has posted more.
+    #[inline(always)]
+    pub fn flow_after_match(&self) -> Flow {
+        if self.posted.len == 0 { Flow::Pause } else { Flow::Continue }
+    }
+
+    /// Notes a match for the next call of [`flow`](Self::flow).
+    pub fn note_match(&mut self) {
+        self.is_satisfied = self.posted.len == 0;
+    }
+
+    #[inline]
+    pub fn flow(&mut self) -> Flow {
+        if std::mem::take(&mut self.is_satisfied) { Flow::Pause } else { Flow::Continue }
+    }
+
+    /// Keeps a message that no receive matches.
+    #[inline]
+    pub fn keep(&mut self, message: Stored) {
+        let (tag, message) = (message.tag, message.into_raw());
+        // SAFETY: the queue owns the message from here on, and gives it up only with this link.
+        unsafe {
+            self.by_tag.of(tag).push_back(message);
+            self.unexpected.push_back(Stored::from_raw(message));
+        }
+        if let Some(count) = self.by_tag.count_in() {
+            self.rehash_unexpected(count);
+        }
+    }
+
+    #[inline]
+    fn find(&mut self, tag: u64, mask: u64, also: impl Fn(&Meta) -> bool) -> Option<NonNull<Meta>> {
+        let matches = |message: &Meta| (message.tag ^ tag) & mask == 0 && also(message);
+        if mask == EXACT {
+            // SAFETY: the matcher owns every message in its buckets.
+            self.by_tag.of(tag).iter().find(|message| matches(unsafe { message.as_ref() }))
+        } else {
+            self.unexpected.search(|message| matches(message).then_some(())).map(|found| found.0)
+        }
+    }
+
+    /// The tag and the length of the oldest unexpected message that matches.
+    pub fn peek(&mut self, tag: u64, mask: u64) -> Option<(u64, usize)> {
+        // SAFETY: the matcher owns the message.
+        self.find(tag, mask, |_| true)
+            .map(|message| unsafe { message.as_ref() })
+            .map(|message| (message.tag, message.len()))
+    }
+
+    /// Takes the oldest unexpected message that matches.
+    #[inline(never)]
+    pub fn take(&mut self, tag: u64, mask: u64) -> Option<Stored> {
+        self.take_where(tag, mask, |_| true)
+    }
+
+    /// Takes the unexpected message that a peer's request has sent.
+    pub fn take_sent_by(&mut self, peer: PeerKey, id: u64, tag: u64) -> Option<Stored> {
+        self.take_where(tag, EXACT, |message| {
+            message.peer == peer && message.sender.id() == Some(id)
+        })
+    }
+
+    #[inline]
+    fn take_where(&mut self, tag: u64, mask: u64, also: impl Fn(&Meta) -> bool) -> Option<Stored> {
+        let message = self.find(tag, mask, also)?;
+        self.by_tag.len -= 1;
+        // SAFETY: an unexpected message is in the queue, and in the bucket of its tag.
+        unsafe {
+            self.by_tag.of(message.as_ref().tag).remove(message);
+            Some(self.unexpected.remove(message))
+        }
+    }
+
+    pub fn take_posted(&mut self) -> impl Iterator<Item = Active> + use<> {
+        self.wildcards.clear();
+        std::mem::replace(&mut self.posted, Buckets::new(FEWEST_BUCKETS))
+            .lists
+            .into_iter()
+            .flatten()
+    }
+
+    pub fn take_unexpected(&mut self) -> Queue<Stored> {
+        self.by_tag = Buckets::new(FEWEST_BUCKETS);
+        std::mem::take(&mut self.unexpected)
+    }
+
+    #[cold]
+    fn rehash_posted(&mut self, count: usize) {
+        for request in self.posted.replace(count).into_iter().flatten() {
+            self.posted.of(request.tag).push_back(request);
+        }
+    }
+
+    #[cold]
+    fn rehash_unexpected(&mut self, count: usize) {
+        for mut list in self.by_tag.replace(count) {
+            while let Some(message) = list.pop_front() {
+                // SAFETY: the matcher owns the message, which has just left its old bucket.
+                unsafe { self.by_tag.of(message.as_ref().tag).push_back(message) };
+            }
+        }
+    }
+
+    pub fn trim(&mut self) {
+        self.posted.excess().into_iter().for_each(|count| self.rehash_posted(count));
+        self.by_tag.excess().into_iter().for_each(|count| self.rehash_unexpected(count));
+    }
+}
+
+impl Sender {
+    /// The request that awaits an answer, if any.
+    #[inline]
+    pub fn id(self) -> Option<u64> {
+        match self {
+            Self::Nothing => None,
+            Self::Match(id) => Some(id),
+            Self::Offer(offer) => Some(offer.id),
+        }
+    }
+}

@@ -1,0 +1,244 @@
+//! Getting a peer its lanes: dialing at first use, and choosing among the lanes that opened.
+
+use std::rc::Rc;
+
+use ucs::{Error, Result, Status};
+use uct::{Address, Admission, Connection, Endpoint, Lane, PeerId, Rma};
+
+use super::release::{Reaction, ReleaseNote};
+use crate::endpoint::Description;
+use crate::engine::{Core, EndpointKey, Engine, Link, Peer, PeerKey, State};
+use crate::protocol::{Allowance, Credit, Note, Table};
+use crate::settings::Report;
+
+/// The size at which lanes are compared for messages.
+const TYPICAL_MESSAGE: f64 = 1024.0;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Dial {
+    /// It is connected, or nothing has asked for that.
+    #[default]
+    No,
+    Wanted,
+    Started,
+    /// Both sides have agreed to end the connection.
+    HangUp,
+}
+
+impl Peer {
+    /// Whether the engine must do something for it with the transports.
+    #[inline]
+    pub fn needs_wireup(&self) -> bool {
+        matches!(self.dial, Dial::Wanted | Dial::HangUp) || self.doom.is_some()
+    }
+
+    fn is_unused(&self, state: &State) -> bool {
+        self.is_idle() && self.id.is_some_and(|id| state.endpoints.of_peer(id).next().is_none())
+    }
+
+    pub fn propose_release(&mut self, state: &mut State) {
+        let is_loop =
+            self.link.as_ref().is_none_or(|link| link.table.messages.reach == uct::Reach::Worker);
+        if self.release.is_due() && !is_loop && self.is_unused(state) {
+            let note = self.release.propose();
+            self.note(Note::Release(note), state);
+        }
+    }
+
+    pub fn hear_release(&mut self, note: ReleaseNote, state: &mut State) {
+        match self.release.hear(note, self.is_unused(state)) {
+            Reaction::Nothing => {}
+            Reaction::Send(note) => self.note(Note::Release(note), state),
+            Reaction::Disconnect => self.dial = Dial::HangUp,
+        }
+        self.refresh();
+        state.attend(self);
+    }
+}
+
+impl Engine {
+    /// The peer of an open endpoint. At the endpoint's first use, this starts to connect.
+    #[inline]
+    pub fn bind(&mut self, endpoint: EndpointKey) -> Result<PeerKey> {
+        match self.core.open_peer(endpoint) {
+            Some(peer) => Ok(peer.key),
+            None => self.bind_slowly(endpoint),
+        }
+    }
+
+    #[cold]
+    fn bind_slowly(&mut self, endpoint: EndpointKey) -> Result<PeerKey> {
+        let key = self.core.attach_endpoint(endpoint)?;
+        if self.core.peers[key].dial == Dial::Wanted {
+            self.wire_up(key);
+        }
+        self.core.state.endpoints.check_open(endpoint).map(|_| key)
+    }
+
+    /// Does what a peer needs of the transports. Returns the number of events.
+    #[cold]
+    pub fn wire_up(&mut self, key: PeerKey) -> usize {
+        let (peer, state) = (&mut self.core.peers[key], &mut self.core.state);
+        let why = match (peer.doom.clone(), peer.dial, &peer.address) {
+            (Some(error), ..) => Err(error),
+            (None, Dial::HangUp, _) => Ok(()),
+            (None, _, address) => {
+                match address.as_ref().map_or(Ok(()), |address| self.transport.connect(address)) {
+                    Ok(()) => {
+                        peer.dial = Dial::Started;
+                        return 0;
+                    }
+                    Err(error) => Err(error),
+                }
+            }
+        };
+        // Only while the link stands does the kernel say whether a helper can still be writing.
+        for request in peer.stop_pulls(|_| true, state) {
+            peer.closers.push(request);
+        }
+        peer.id.into_iter().for_each(|id| self.transport.disconnect(id));
+        self.core.lose_connection(key, why);
+        1
+    }
+}
+
+impl Core {
+    /// A peer that has no name yet.
+    pub fn new_peer(&mut self) -> PeerKey {
+        self.peers.insert_with_key(|key| Box::new(Peer { key, ..Peer::default() }))
+    }
+
+    fn peer_named(&mut self, id: PeerId, address: &Address) -> PeerKey {
+        if let Some(&key) = self.by_id.get(&id) {
+            return key;
+        }
+        let key = self.new_peer();
+        (self.peers[key].id, self.peers[key].address) = (Some(id), Some(address.clone()));
+        self.by_id.insert(id, key);
+        key
+    }
+
+    /// Ties an endpoint to the peer of its address, and marks that as wanting a connection.
+    pub fn attach_endpoint(&mut self, key: EndpointKey) -> Result<PeerKey> {
+        let address =
+            self.state.endpoints.check_open(key)?.address.clone().ok_or(Status::NotConnected)?;
+        let peer = self.peer_named(address.id(), &address);
+        self.state.endpoints.attach(key, peer);
+        self.peers[peer].want_connection(&mut self.state);
+        Ok(peer)
+    }
+
+    /// Takes a new connection into use.
+    pub fn adopt(&mut self, connection: Connection) -> PeerKey {
+        let Connection { peer: id, address, lanes, granted, received, .. } = connection;
+        let key = self.peer_named(id, &address);
+        let (peer, state) = (&mut self.peers[key], &mut self.state);
+        (peer.credit, peer.allowance) =
+            (Credit::new(received as usize), Allowance::new(granted as usize));
+        let tables = state.tables.len();
+        (peer.link, peer.dial) = (state.choose_lanes(lanes.into_vec()), Dial::No);
+        if state.tables.len() > tables && state.context.0.settings.print_protocols == Report::Yes {
+            state.unreported.push(key);
+        }
+        match peer.link {
+            Some(_) => state.connections += 1,
+            None => {
+                let why = format!(
+                    "cannot reach {id}: no transport in common carries messages; check UCX_TLS"
+                );
+                peer.doom = Some(Error::new(Status::Unreachable, why));
+            }
+        }
+        peer.refresh();
+        state.attend(peer);
+        key
+    }
+
+    /// A listener has answered an endpoint's call. What the endpoint has queued moves to its real peer.
+    pub fn hear_answer(&mut self, call: u64, answer: Result<Admission>) {
+        let Some((endpoint, waiting)) = self.state.endpoints.take_call(call) else { return };
+        let Admission { address, from, to, .. } = match answer {
+            Ok(admission) => admission,
+            Err(error) => return self.lose_connection(waiting, Err(error)),
+        };
+        let key = self.peer_named(address.id(), &address);
+        self.state.endpoints.set_sockets(endpoint, from, to);
+        self.state.endpoints.resolve(endpoint, address, key);
+        let Some(waiting) = self.peers.remove(waiting) else { return };
+        let (peer, state) = (&mut self.peers[key], &mut self.state);
+        peer.want_connection(state);
+        peer.accesses.fences += waiting.accesses.fences;
+        peer.accesses.unfenced |= waiting.accesses.unfenced;
+        waiting.sends.for_each(|request| peer.enqueue(request, state));
+        waiting.notes.into_iter().for_each(|note| peer.note(note, state));
+    }
+}
+
+impl Peer {
+    pub fn want_connection(&mut self, state: &mut State) {
+        self.release.used();
+        if self.link.is_none() && self.dial == Dial::No {
+            self.dial = Dial::Wanted;
+            state.attend(self);
+        }
+    }
+}
+
+impl State {
+    /// The fastest lane for messages, and the fastest that reaches any memory.
+    fn choose_lanes(&mut self, mut lanes: Vec<Lane>) -> Option<Link> {
+        let mut take_best = |price: fn(&uct::Capabilities) -> Option<f64>| {
+            let prices = lanes
+                .iter()
+                .enumerate()
+                .filter_map(|(index, lane)| Some((index, price(lane.capabilities())?)));
+            prices.min_by(|a, b| a.1.total_cmp(&b.1)).map(|(index, _)| lanes.swap_remove(index))
+        };
+        let messages = take_best(|lane| {
+            let costs = lane.costs;
+            lane.carries_messages()
+                .then(|| costs.latency + costs.overhead + TYPICAL_MESSAGE / costs.bandwidth)
+        })?;
+        // A pull needs the board to learn of revocations.
+        let can_pull = messages.board().is_some();
+        let bulk = take_best(|lane| (lane.rma == Rma::Any).then(|| 1.0 / lane.costs.bandwidth))
+            .filter(|_| can_pull);
+        let own = Some(*messages.capabilities()).filter(|lane| can_pull && lane.rma == Rma::Any);
+        let table = self.table_for(
+            *messages.capabilities(),
+            bulk.as_ref().map(|lane| *lane.capabilities()).or(own),
+        );
+        Some(Link { messages, bulk: bulk.map(Box::new), table })
+    }
+
+    fn table_for(
+        &mut self,
+        messages: uct::Capabilities,
+        bulk: Option<uct::Capabilities>,
+    ) -> Rc<Table> {
+        if let Some(table) =
+            self.tables.iter().find(|table| (table.messages, table.bulk) == (messages, bulk))
+        {
+            return table.clone();
+        }
+        let table = Rc::new(Table::new(messages, bulk, &self.context.0.settings));
+        self.tables.push(table.clone());
+        table
+    }
+}
+
+impl Engine {
+    /// What a peer uses, once it is connected.
+    pub fn describe(&self, key: PeerKey) -> Option<Description> {
+        let peer = self.core.peers.get(key)?;
+        Some(Description::new(&peer.link.as_ref()?.table, self.transport.passed_over(peer.id?)))
+    }
+
+    /// Logs the tables that are new, if the settings ask for that.
+    #[cold]
+    pub fn report_tables(&mut self) {
+        for key in std::mem::take(&mut self.core.state.unreported) {
+            self.describe(key).into_iter().for_each(ucs::log::report);
+        }
+    }
+}

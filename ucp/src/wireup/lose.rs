@@ -1,0 +1,109 @@
+//! When a connection has ended: every request that depends on it completes once, and every endpoint
+//! that used it is told once.
+
+use std::time::{Duration, Instant};
+
+use ucs::{Error, Result, Status};
+
+use super::Dial;
+use crate::engine::{Core, Engine, Peer, PeerKey, State};
+use crate::request::{FlushKind, What};
+
+/// How long a worker that is dropped tries to send the answers that its peers wait for.
+const LINGER: Duration = Duration::from_secs(1);
+
+impl Core {
+    /// `why` is `Ok` if the peer left in good order. The transports no longer know the connection.
+    pub fn lose_connection(&mut self, key: PeerKey, why: Result<()>) {
+        let (Some(peer), state) = (self.peers.get_mut(key), &mut self.state) else { return };
+        state.budget.reclaim(&std::mem::take(&mut peer.allowance));
+        state.connections -= usize::from(peer.link.is_some());
+        peer.redeem_tickets(state);
+        let was_agreed = peer.release.holds_sends() && peer.doom.is_none();
+        let has_users =
+            peer.id.is_some_and(|id| state.endpoints.of_peer(id).any(|(_, e)| e.peer == key));
+        if was_agreed && (has_users || !peer.sends.is_empty()) {
+            return peer.start_over(state);
+        }
+        let (id, is_orderly) = (peer.id, why.is_ok());
+        let error = why.err().unwrap_or_else(|| {
+            let peer = id.map(|id| id.to_string()).unwrap_or_default();
+            Error::new(Status::ConnectionReset, format!("{peer} has left"))
+        });
+        peer.fail_all(&error, is_orderly, state);
+        // The far end of a loop has no endpoints of its own.
+        if !was_agreed && id.is_none_or(|id| id == id.worker()) {
+            state.fail_endpoints(key, id, &error, is_orderly);
+        }
+        id.into_iter().for_each(|id| _ = self.by_id.remove(&id));
+        self.peers.remove(key);
+    }
+}
+
+impl Peer {
+    /// Keeps only the sends that were held, and has a new connection made for them.
+    fn start_over(&mut self, state: &mut State) {
+        let Self { key, id, is_attended, is_unflushed, .. } = *self;
+        let (address, sends) = (self.address.take(), std::mem::take(&mut self.sends));
+        let accesses = std::mem::take(&mut self.accesses);
+        *self = Self {
+            key,
+            id,
+            address,
+            sends,
+            accesses,
+            is_attended,
+            is_unflushed,
+            dial: Dial::Wanted,
+            ..Self::default()
+        };
+        state.attend(self);
+    }
+
+    fn fail_all(&mut self, error: &Error, is_orderly: bool, state: &mut State) {
+        let cause = state.record(error);
+        self.abandon_assembly(error.status(), cause, state);
+        let requests = self.extract(|_| true, state);
+        // A peer that left in good order had all that it wanted, unless something was still under way.
+        let lost_nothing = is_orderly && !requests.iter().any(|request| request.is_message());
+        for mut request in requests {
+            if !lost_nothing {
+                (request.outcome, request.cause) = (error.status(), cause);
+            }
+            if let What::Flush(FlushKind::Close) = request.remote().what {
+                state.close_endpoint(request.remote().endpoint);
+            }
+            self.conclude(request, state);
+        }
+    }
+}
+
+impl Engine {
+    /// Ends every connection and completes every request, before the worker is dropped.
+    pub fn shut_down(&mut self) {
+        let start = Instant::now();
+        while self.core.peers.values().any(|peer| peer.link.is_some() && !peer.notes.is_empty())
+            && start.elapsed() < LINGER
+        {
+            if self.progress() == 0 {
+                std::thread::yield_now();
+            }
+        }
+        let error = Error::new(Status::Canceled, "the worker was dropped");
+        let Core { peers, state, .. } = &mut self.core;
+        for peer in peers.values_mut() {
+            if peer.sends.search(|send| send.is_message().then_some(())).is_some() {
+                ucs::warn!(
+                    "the worker is dropped with messages that it has not sent; close their endpoints first"
+                );
+            }
+            peer.fail_all(&error, false, state);
+        }
+        state.close_all_endpoints();
+        state.matcher.take_posted().for_each(|request| state.fail(request, &error));
+        state.matcher.take_unexpected().for_each(|message| state.discard(message));
+        std::mem::take(&mut state.upcalls.messages).for_each(|message| state.discard(message));
+        state.upcalls.events.clear();
+        self.core.tidy();
+    }
+}

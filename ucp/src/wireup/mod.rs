@@ -1,0 +1,9 @@
+//! The life of a connection: made at an endpoint's first use, shared by all the endpoints to that
+//! worker, and ended when it fails or [neither side needs it](release).
+
+mod connect;
+mod lose;
+mod release;
+
+pub(crate) use connect::Dial;
+pub(crate) use release::{Release, ReleaseNote};

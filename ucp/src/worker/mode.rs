@@ -1,0 +1,102 @@
+//! Which threads may use a worker. The mode is a type, so a single-threaded worker has no lock at all.
+
+use std::cell::Cell;
+use std::marker::PhantomData;
+use std::ops::Deref;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
+
+pub(crate) mod sealed {
+    use super::Deref;
+
+    pub trait Sharing: Sized + 'static {
+        type Shared<T>: Clone + Deref<Target = T>;
+        type Weak<T>;
+        type Lock: Default;
+        type Guard<'a>;
+        /// Decides whether handles are `Sync`.
+        type Marker: Copy + Default + Unpin;
+
+        fn share<T>(value: T) -> Self::Shared<T>;
+        fn downgrade<T>(shared: &Self::Shared<T>) -> Self::Weak<T>;
+        fn upgrade<T>(weak: &Self::Weak<T>) -> Option<Self::Shared<T>>;
+        fn lock(lock: &Self::Lock) -> Self::Guard<'_>;
+    }
+
+    /// A mode whose workers lock.
+    pub trait Threaded: Sharing {}
+}
+
+/// The thread mode of a [`Worker`](crate::Worker).
+pub trait Mode: sealed::Sharing {}
+
+/// The worker and all that belongs to it stay on one thread.
+#[derive(Debug)]
+pub enum Single {}
+
+/// The worker and what belongs to it may move between threads, which take turns. The type system
+/// cannot see those turns, so each call takes a lock that is never contended.
+#[derive(Debug)]
+pub enum Serialized {}
+
+/// Any number of threads may use the worker at once. Each call takes its lock, and callbacks run
+/// under it.
+#[derive(Debug)]
+pub enum Multi {}
+
+/// A value that a worker of mode `M` may keep or use: any for [`Single`], and otherwise one that is
+/// [`Send`], because any of its threads may be the one that progresses.
+///
+/// # Safety
+/// It is implemented here for all the types for which that holds.
+pub unsafe trait Fits<M: Mode> {}
+
+// SAFETY: the value stays on the worker's only thread.
+unsafe impl<T: ?Sized> Fits<Single> for T {}
+// SAFETY: the value is used by one thread at a time.
+unsafe impl<T: Send + ?Sized> Fits<Serialized> for T {}
+// SAFETY: the value is used by one thread at a time.
+unsafe impl<T: Send + ?Sized> Fits<Multi> for T {}
+
+macro_rules! mode {
+    ($mode:ty, $shared:ident, $($weak:ident)::+, $lock:ty, $guard:ty, $take:expr, $marker:ty) => {
+        impl Mode for $mode {}
+
+        impl sealed::Sharing for $mode {
+            type Shared<T> = $shared<T>;
+            type Weak<T> = $($weak)::+<T>;
+            type Lock = $lock;
+            type Guard<'a> = $guard;
+            type Marker = PhantomData<$marker>;
+
+            fn share<T>(value: T) -> $shared<T> {
+                $shared::new(value)
+            }
+
+            fn downgrade<T>(shared: &$shared<T>) -> Self::Weak<T> {
+                $shared::downgrade(shared)
+            }
+
+            #[inline(always)]
+            fn upgrade<T>(weak: &Self::Weak<T>) -> Option<$shared<T>> {
+                weak.upgrade()
+            }
+
+            #[inline(always)]
+            fn lock(lock: &$lock) -> Self::Guard<'_> {
+                $take(lock)
+            }
+        }
+    };
+}
+
+type Lock = ReentrantMutex<()>;
+
+mode!(Single, Rc, std::rc::Weak, (), (), |_| (), ());
+mode!(Serialized, Arc, std::sync::Weak, Lock, ReentrantMutexGuard<'a, ()>, Lock::lock, Cell<()>);
+mode!(Multi, Arc, std::sync::Weak, Lock, ReentrantMutexGuard<'a, ()>, Lock::lock, ());
+
+impl sealed::Threaded for Serialized {}
+impl sealed::Threaded for Multi {}
