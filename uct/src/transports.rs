@@ -151,9 +151,14 @@ impl Interfaces {
     }
 
     /// Moves the session's lanes to the link that replaces their broken one.
-    pub fn relink(&mut self, session: SessionId, socket: Arc<socket2::Socket>) {
+    pub fn relink<H: Handler>(
+        &mut self,
+        session: SessionId,
+        socket: Arc<socket2::Socket>,
+        handler: &mut H,
+    ) {
         if let Some(tcp) = &mut self.tcp {
-            tcp.relink(session, socket);
+            tcp.relink(session, socket, handler);
         }
     }
 

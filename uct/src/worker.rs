@@ -227,7 +227,9 @@ impl Worker {
             match notice {
                 Notice::Loopback => self.connect_to_self(handler),
                 Notice::Up(established) => self.adopt(*established, handler),
-                Notice::Relinked(session, socket) => self.interfaces.relink(session, socket),
+                Notice::Relinked(session, socket) => {
+                    self.interfaces.relink(session, socket, handler)
+                }
                 Notice::Down(peer, session, error) => self.end(peer, session, error, handler),
                 Notice::Unreachable(peer, _) if self.sessions.contains_key(&peer) => {}
                 Notice::Unreachable(peer, error) => handler.disconnected(peer, Err(error)),

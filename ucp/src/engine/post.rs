@@ -115,18 +115,35 @@ impl Peer {
         len: usize,
         pack: impl FnOnce(&mut Slot<'_>),
     ) -> bool {
-        let cost = if kind == Kind::PUT { 0 } else { charge(len) };
-        if len >= self.single_limit || cost > self.credit.left {
+        // The narrow limit tells the compiler that no sum below overflows.
+        if len >= self.single_limit as u32 as usize {
             return false;
         }
-        let is_sent = self
-            .link
-            .as_mut()
-            .is_some_and(|link| link.messages.send_inline(kind, lead + len, pack));
-        if is_sent {
-            self.credit.left -= cost;
+        let cost = if kind == Kind::PUT { 0 } else { charge(len) };
+        let (Some(left), Some(link)) = (self.credit.left.checked_sub(cost), &mut self.link) else {
+            return false;
+        };
+        if !link.messages.send_inline(kind, lead + len, pack) {
+            return false;
         }
-        is_sent
+        self.credit.left = left;
+        true
+    }
+}
+
+/// What appends `memory` to a slot.
+///
+/// # Safety
+/// The memory is readable, and fits every slot that the result is given.
+#[inline(always)]
+unsafe fn appending(memory: *const [u8]) -> impl Fn(&mut Slot<'_>) {
+    #[inline(always)]
+    move |slot| {
+        // SAFETY: the caller's promise.
+        unsafe {
+            ucs::cpu::copy(memory.cast(), slot.spare(), memory.len());
+            slot.advance(memory.len());
+        }
     }
 }
 
@@ -147,13 +164,8 @@ impl Core {
         const WORD: usize = size_of::<u64>();
         let memory = data.as_contiguous()?;
         let len = memory.len();
-        let payload = |slot: &mut Slot<'_>| {
-            // SAFETY: the caller vouches for the memory, and each slot below is made to hold it.
-            unsafe {
-                ucs::cpu::copy(memory.cast(), slot.spare(), len);
-                slot.advance(len);
-            }
-        };
+        // SAFETY: the caller vouches for the memory, and each slot below is made to hold it.
+        let payload = unsafe { appending(memory) };
         let is_done = match *action {
             Action::Send { endpoint, tag, synchronous: false } => {
                 self.open_peer(endpoint)?.send_single(

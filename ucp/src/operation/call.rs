@@ -164,7 +164,7 @@ unsafe fn block<T: Outcome, M: Mode>(
         unsafe { (worker.lock().raw.post(action, data, pointer, None), pointer.as_ref()) };
     if status == Status::InProgress {
         let guard = OnUnwind(worker, pointer);
-        worker.progress_until(None, || request.status() != Status::InProgress);
+        slot::wait_for(worker, request);
         std::mem::forget(guard);
     }
     slot::result(worker, request)

@@ -79,7 +79,10 @@ impl<T: Outcome, B, M: Mode> Operation<T, B, M> {
     /// If it has already given its result as a future.
     #[inline(always)]
     pub fn wait(mut self) -> (Result<T>, B) {
-        self.worker.progress_until(None, || self.is_complete());
+        if let Some((started, _)) = self.state {
+            // SAFETY: it has not been finished while it is in `state`.
+            unsafe { started.wait(&self.worker) };
+        }
         self.take()
     }
 

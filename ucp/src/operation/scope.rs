@@ -60,7 +60,7 @@ impl<M: Mode> Worker<M> {
         let output = body(&scope)?;
         while let Some(slot) = scope.pending.oldest() {
             // SAFETY: a slot on the list has not been finished.
-            self.progress_until(None, || unsafe { Started::Posted(slot).is_complete() });
+            unsafe { Started::Posted(slot).wait(self) };
             // SAFETY: it is complete, and its handle has ended with the body.
             unsafe { scope.pending.reap(Started::Posted(slot)) };
         }
@@ -164,7 +164,8 @@ impl<T: Outcome, B, M: Mode> Scoped<'_, T, B, M> {
     /// Progresses the worker until it is complete, and gives the buffer back.
     #[inline(always)]
     pub fn wait(self) -> (Result<T>, B) {
-        self.pending.worker.progress_until(None, || self.is_complete());
+        // SAFETY: it is not finished while its handle exists.
+        unsafe { self.started.wait(self.pending.worker) };
         let mut this = ManuallyDrop::new(self);
         // SAFETY: it is complete, and the handle is not used or dropped afterwards.
         unsafe {

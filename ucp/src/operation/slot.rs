@@ -59,9 +59,20 @@ impl Slots {
     pub(super) unsafe fn free(&self, slot: NonNull<Slot>) {
         // SAFETY: the caller's promise.
         unsafe {
-            let waiter = (&raw const (*slot.as_ptr()).waiter).read();
+            let waiter = (*slot.as_ptr()).waiter.get_mut();
+            if waiter.is_some() {
+                return self.free_with(slot, waiter.take());
+            }
             self.with(|pool| pool.put(slot.cast()));
-            drop(waiter);
+        }
+    }
+
+    /// Dropping the waiter runs the user's code, so it comes last.
+    #[cold]
+    unsafe fn free_with(&self, slot: NonNull<Slot>, _waiter: Option<Waiter>) {
+        // SAFETY: as for `free`.
+        unsafe {
+            self.with(|pool| pool.put(slot.cast()));
         }
     }
 }
@@ -121,6 +132,20 @@ impl Started {
         unsafe { self.request() }.is_none_or(|request| request.status() != Status::InProgress)
     }
 
+    /// Progresses the worker until it is complete.
+    ///
+    /// # Safety
+    /// It has not been finished.
+    #[inline(always)]
+    pub unsafe fn wait<M: Mode>(self, worker: &Worker<M>) {
+        // SAFETY: the caller's promise.
+        if let Some(request) = unsafe { self.request() }
+            && request.status() == Status::InProgress
+        {
+            wait_for(worker, request);
+        }
+    }
+
     /// # Safety
     /// It was started on this worker, and has not been finished.
     pub unsafe fn cancel<M: Mode>(self, worker: &Worker<M>) {
@@ -149,12 +174,18 @@ impl Started {
     }
 }
 
+/// The one copy of the waiting loop, which has all of progress inlined.
+#[inline(never)]
+pub(super) fn wait_for<M: Mode>(worker: &Worker<M>, request: &Request) {
+    worker.progress_until(None, || request.status() != Status::InProgress);
+}
+
 /// The result of a request that is complete.
 #[inline(always)]
 pub(super) fn result<T: Outcome, M: Mode>(worker: &Worker<M>, request: &Request) -> Result<T> {
-    match request.status() {
-        Status::Ok => Ok(T::from_parts(request.value(), request.received_len())),
-        _ => Err(worker.lock().raw.error(request)),
+    match request.success() {
+        Some((value, len)) => Ok(T::from_parts(value, len)),
+        None => Err(worker.lock().raw.error(request)),
     }
 }
 

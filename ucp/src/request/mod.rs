@@ -45,7 +45,6 @@ unsafe impl Linked for Request {
     const LINK_OFFSET: usize = std::mem::offset_of!(Request, link);
 }
 
-// A receive touches only the first two cache lines.
 const _: () = assert!(size_of::<Request>() <= 256 && align_of::<Request>() == 8);
 
 /// The part of a request that only the engine touches until completion.
@@ -88,6 +87,14 @@ impl Request {
     #[inline(always)]
     pub fn received_len(&self) -> usize {
         self.finished().map_or(0, |body| body.len)
+    }
+
+    /// The value and the length, if it has succeeded.
+    #[inline(always)]
+    pub(crate) fn success(&self) -> Option<(u64, usize)> {
+        // SAFETY: the engine has let go of a request whose status is final.
+        let body = (self.status() == Status::Ok).then(|| unsafe { &*self.body.get() })?;
+        Some((body.tag, body.len))
     }
 
     pub(crate) fn cause(&self) -> u32 {

@@ -54,6 +54,13 @@ impl<H: Handle> Queue<H> {
         self.0.pop_front().map(|element| unsafe { H::from_raw(element) })
     }
 
+    #[inline(always)]
+    pub fn pop_front_if(&mut self, selected: impl FnOnce(&H) -> bool) -> Option<H> {
+        // SAFETY: the queue owns the element, and lends it only by shared reference.
+        let front = ManuallyDrop::new(unsafe { H::from_raw(self.0.front()?) });
+        if selected(&front) { self.pop_front() } else { None }
+    }
+
     /// The first element for which `inspect` gives something, with that.
     #[inline(always)]
     pub fn search<T>(

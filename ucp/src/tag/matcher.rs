@@ -7,7 +7,6 @@
 
 use std::ptr::NonNull;
 
-use smallvec::SmallVec;
 use ucs::list::List;
 use uct::Flow;
 
@@ -81,7 +80,7 @@ fn posted_as(request: &Active) -> (u64, u64) {
 pub(crate) struct Matcher {
     posted: Buckets<Queue<Active>>,
     /// Each mask but the exact one that is posted, with the number of receives that have it.
-    wildcards: SmallVec<[(u64, usize); 4]>,
+    wildcards: Vec<(u64, usize)>,
     sequence: u64,
     /// The last receive that was posted has just been matched.
     is_satisfied: bool,
@@ -143,17 +142,17 @@ impl Matcher {
     /// Takes the receive that a message with this tag goes to.
     #[inline(always)]
     pub fn claim(&mut self, tag: u64) -> Option<Active> {
-        if !self.wildcards.is_empty() {
-            return self.claim_among_wildcards(tag);
+        if self.wildcards.is_empty()
+            && let Some(request) = self.posted.of(tag).pop_front_if(|request| request.tag == tag)
+        {
+            self.posted.len -= 1;
+            return Some(request);
         }
-        let (request, _) = Self::oldest(&mut self.posted, tag, EXACT)?;
-        self.posted.len -= 1;
-        // SAFETY: it was just found in this bucket.
-        Some(unsafe { self.posted.of(tag).remove(request) })
+        self.claim_by_search(tag)
     }
 
     #[inline(never)]
-    fn claim_among_wildcards(&mut self, tag: u64) -> Option<Active> {
+    fn claim_by_search(&mut self, tag: u64) -> Option<Active> {
         let masks = self.wildcards.iter().map(|wildcard| wildcard.0).chain([EXACT]);
         let (request, _) = masks
             .filter_map(|mask| Self::oldest(&mut self.posted, tag, mask))

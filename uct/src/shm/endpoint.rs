@@ -56,6 +56,9 @@ impl Endpoint {
             let len = Slot::fill(self.writer.memory.at(offset), capacity, pack);
             self.writer.commit(id, len);
         }
+        if let Some(offset) = self.writer.upcoming() {
+            ucs::cpu::prefetch_for_write(self.writer.memory.at(offset));
+        }
         if self.writer.memory.signals().reader_is_quiet.is_requested(self.peer_may_sleep) {
             self.bell.ring();
         }

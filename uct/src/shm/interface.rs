@@ -44,9 +44,11 @@ struct Inbound {
 impl Inbound {
     #[inline(always)]
     fn poll<H: Handler>(&mut self, handler: &mut H) -> usize {
-        if !self.reader.has_record() {
-            return 0;
-        }
+        if self.reader.has_record() { self.consume(handler) } else { 0 }
+    }
+
+    #[inline(never)]
+    fn consume<H: Handler>(&mut self, handler: &mut H) -> usize {
         let (mut events, mut bytes) = (0, 0);
         while bytes < BYTES_PER_POLL {
             match self.reader.next() {

@@ -180,7 +180,9 @@ impl Interface {
         self.quiet.entry(session).and_modify(|inbound| inbound.receiver.token = token);
     }
 
-    pub fn relink(&mut self, session: SessionId, socket: Arc<Socket>) {
+    pub fn relink<H: Handler>(&mut self, session: SessionId, socket: Arc<Socket>, handler: &mut H) {
+        // What a flush has delivered to the old socket is not sent again if the peer exits now.
+        contract::Interface::drain(self, session, handler);
         let Some(mut inbound) = self.take(session) else { return };
         inbound.drop_socket(&self.common.events);
         inbound.socket = Some(socket);

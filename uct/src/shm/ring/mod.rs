@@ -25,6 +25,8 @@ const JUMP: usize = (1 << 24) - 1;
 const SMALLEST_WINDOW: usize = 4096;
 /// The laps between two calls of [`Writer::shrink`] after which a pair counts as busy.
 const BUSY_LAPS: u32 = 3;
+/// How far ahead a writer takes lines back from the reader's cache.
+const PREFETCH_DISTANCE: usize = 1024;
 /// The bytes that a reader consumes before it tells the writer.
 const PUBLISH_BATCH: usize = 1024;
 
@@ -93,8 +95,14 @@ impl<M: Memory> Writer<M> {
     #[inline(always)]
     pub fn vacancy(&self, len: usize) -> Option<usize> {
         // The padded record and one free line fit exactly if the unpadded one and that line do.
-        (len < JUMP && self.cursor + HEADER + len + LINE <= self.limit)
+        (len.saturating_add(HEADER + LINE) <= self.limit - self.cursor)
             .then_some(self.cursor + HEADER)
+    }
+
+    /// The offset of a line that will soon be written, and that the reader has left.
+    #[inline(always)]
+    pub fn upcoming(&self) -> Option<usize> {
+        Some(self.cursor + PREFETCH_DISTANCE).filter(|&offset| offset < self.limit)
     }
 
     /// The offset for a payload of `len` bytes, or `None` until the reader has made room.
