@@ -105,7 +105,7 @@ fn sleeping_asks_for_wake_ups() {
 #[test]
 fn a_stride_spaces_the_pieces_out() {
     let test = test_of("-t tag_bw -D iov -s 8,16,4 -i 32").unwrap();
-    assert_eq!(test.scatter().collect::<Vec<_>>(), [0..8, 32..48, 64..68]);
+    assert_eq!(test.pieces_at(0, true).collect::<Vec<_>>(), [0..8, 32..48, 64..68]);
     assert_eq!((test.size(), test.extent()), (28, 68));
 }
 

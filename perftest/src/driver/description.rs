@@ -41,18 +41,29 @@ impl Test {
         self.pieces.iter().sum()
     }
 
-    /// Where each piece of a scattered message lies in its buffer.
-    pub fn scatter(&self) -> impl Iterator<Item = Range<usize>> {
-        self.pieces.iter().scan(0, |next, &length| {
+    /// Where the pieces of a message lie, in a buffer that begins at `start`.
+    pub fn pieces_at(&self, start: usize, scattered: bool) -> impl Iterator<Item = Range<usize>> {
+        let stride = if scattered { self.stride } else { 0 };
+        self.pieces.iter().scan(start, move |next, &length| {
             let start = *next;
-            *next += length.max(self.stride);
+            *next += length.max(stride);
             Some(start..start + length)
         })
     }
 
     /// The length of a buffer that holds one message in any layout.
     pub fn extent(&self) -> usize {
-        self.scatter().last().map_or(0, |piece| piece.end)
+        self.pieces_at(0, true).last().map_or(0, |piece| piece.end)
+    }
+
+    /// The buffers that a side needs for each direction.
+    pub fn buffer_count(&self) -> usize {
+        if self.verify { self.window } else { 1 }
+    }
+
+    /// The distance between those buffers: whole cache lines, with a byte to spare after each.
+    pub fn buffer_pitch(&self) -> usize {
+        (self.extent() + 1).next_multiple_of(64)
     }
 }
 

@@ -5,10 +5,11 @@
 //! reports. Reading the counter costs as much as sending a small message, so a one-way loop ticks
 //! once for a batch of messages.
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use hdrhistogram::Histogram;
-use ucs::time::{Ticks, to_nanos};
+use ucs::time::{Ticks, roughly, to_nanos};
 
 /// Times are kept in sixteenths of a tick, because a message of a batch may take less than one.
 const FRACTION_BITS: u32 = 4;
@@ -16,6 +17,9 @@ const FRACTION_BITS: u32 = 4;
 const LONGEST: u64 = 1 << 50;
 /// Ticks that a gauge remembers; few, so that they take little of the loop's cache.
 const RECENT: usize = 256;
+/// A batch should last this long, so that its tick costs under a hundredth of it.
+const BATCH_NANOS: u64 = 4000;
+const MAX_BATCH: u64 = 1024;
 
 fn sample_nanos(sample: u64) -> f64 {
     to_nanos(sample) / f64::from(1 << FRACTION_BITS)
@@ -97,6 +101,31 @@ impl<'a> Meter<'a> {
         self.gauge.recent[self.slot].store(sample, Relaxed);
         self.gauge.ticks.store(now - self.start, Relaxed);
         self.gauge.iterations.store(self.iterations, Relaxed);
+    }
+
+    /// Calls `step` with each of `numbers`, and ticks after each batch of them. Batches grow and
+    /// shrink with the steps' speed, so slow steps are timed one by one.
+    #[inline(always)]
+    pub fn in_batches<E>(
+        &mut self,
+        numbers: Range<u64>,
+        mut step: impl FnMut(u64) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let (mut next, mut batch, aim) = (numbers.start, 1, roughly(BATCH_NANOS));
+        while next < numbers.end {
+            let (end, began) = (numbers.end.min(next.saturating_add(batch)), self.last);
+            for number in next..end {
+                step(number)?;
+            }
+            self.tick(end - next);
+            next = end;
+            match self.last - began {
+                took if took < aim / 2 => batch = MAX_BATCH.min(batch * 2),
+                took if took > aim * 2 => batch = batch.div_ceil(2),
+                _ => {}
+            }
+        }
+        Ok(())
     }
 
     /// Stops the clock. The sender of a one-way test calls this once it knows that the receiver has

@@ -10,6 +10,8 @@ mod description;
 mod meter;
 mod pattern;
 mod rounds;
+mod traffic;
+mod ucp;
 
 use anyhow::{Result, bail};
 
@@ -45,5 +47,8 @@ pub trait Loop {
 
 /// Runs this side of a test.
 pub fn run(run: &Run<'_>) -> Result<()> {
-    bail!("no driver for {} is linked into this program", run.test.kind.name)
+    match &run.test.layer {
+        Layer::Ucp(options) => ucp::run(run, options),
+        Layer::Uct(_) => bail!("no driver for {} is linked into this program", run.test.kind.name),
+    }
 }

@@ -4,15 +4,30 @@
 //! stale, misplaced or from another message shows. Any part can be written or checked alone, which
 //! scatter lists and streams need.
 
+use std::ops::Range;
+
 use anyhow::{Result, bail};
 
 const WORD: usize = size_of::<u64>();
+/// How much of a [`Bytes`] is copied at a time.
+const CHUNK: usize = 1024;
+
+/// Memory that a peer may write, and that is therefore reached only by copying.
+pub trait Bytes {
+    fn load(&self, offset: usize, target: &mut [u8]) -> Result<()>;
+    fn store(&self, offset: usize, source: &[u8]) -> Result<()>;
+}
 
 /// The contents of the message with this number.
 #[derive(Clone, Copy, Debug)]
 pub struct Pattern(pub u64);
 
 impl Pattern {
+    /// A pattern that differs from this one in every byte.
+    pub fn spoiled(self) -> Self {
+        Self(self.0 ^ 0xff)
+    }
+
     /// Writes the bytes that begin at `offset` in the message.
     pub fn fill(self, offset: usize, part: &mut [u8]) {
         let (head, rest) = part.split_at_mut(head_length(offset, part.len()));
@@ -46,6 +61,22 @@ impl Pattern {
         Ok(())
     }
 
+    /// Writes the whole message to these pieces of `memory`.
+    pub fn fill_pieces(self, memory: &impl Bytes, pieces: &[Range<usize>]) -> Result<()> {
+        for_each_chunk(pieces, |offset, place, chunk| {
+            self.fill(offset, chunk);
+            memory.store(place, chunk)
+        })
+    }
+
+    /// Checks the whole message in these pieces of `memory`.
+    pub fn check_pieces(self, memory: &impl Bytes, pieces: &[Range<usize>]) -> Result<()> {
+        for_each_chunk(pieces, |offset, place, chunk| {
+            memory.load(place, chunk)?;
+            self.check(offset, chunk)
+        })
+    }
+
     fn word(self, index: usize) -> [u8; WORD] {
         const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
         let seed = (self.0 >> 8).wrapping_mul(ODD).wrapping_add(index as u64 + 1);
@@ -54,6 +85,22 @@ impl Pattern {
         // from their neighbours.
         (mixed ^ mixed >> 32 ^ u64::from_le_bytes([self.0 as u8; WORD])).to_le_bytes()
     }
+}
+
+/// Calls `visit` with each chunk's offset in the message, its place in memory, and room for it.
+fn for_each_chunk(
+    pieces: &[Range<usize>],
+    mut visit: impl FnMut(usize, usize, &mut [u8]) -> Result<()>,
+) -> Result<()> {
+    let (mut room, mut offset) = ([0; CHUNK], 0);
+    for piece in pieces {
+        for place in piece.clone().step_by(CHUNK) {
+            let length = CHUNK.min(piece.end - place);
+            visit(offset, place, &mut room[..length])?;
+            offset += length;
+        }
+    }
+    Ok(())
 }
 
 /// How many of `length` bytes at `offset` come before a word boundary.

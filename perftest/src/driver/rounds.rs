@@ -27,6 +27,7 @@ pub struct Run<'a> {
     placement: &'a Placement,
     gauges: Vec<Gauge>,
     measurements: Mutex<Vec<Measurement>>,
+    turn: AtomicUsize,
     arrived: AtomicUsize,
     meetings: AtomicUsize,
     verdict: AtomicBool,
@@ -42,6 +43,7 @@ impl<'a> Run<'a> {
             placement,
             gauges: (0..test.threads).map(|_| Gauge::default()).collect(),
             measurements: Mutex::default(),
+            turn: AtomicUsize::new(0),
             arrived: AtomicUsize::new(0),
             meetings: AtomicUsize::new(0),
             verdict: AtomicBool::new(false),
@@ -79,6 +81,27 @@ impl<'a> Run<'a> {
             }
         });
         Ok(())
+    }
+
+    /// Swaps `bytes` with the peer's thread of the same number, and calls `progress` meanwhile.
+    /// Every thread of both sides calls this equally often.
+    pub fn exchange(
+        &self,
+        thread: usize,
+        bytes: &[u8],
+        mut progress: impl FnMut(),
+    ) -> Result<Vec<u8>> {
+        let mut idle = || {
+            progress();
+            thread::yield_now();
+        };
+        while self.turn.load(Acquire) != thread {
+            idle();
+        }
+        let answer = self.side.exchange_while(bytes, idle);
+        // Hands the side channel on.
+        self.turn.store((thread + 1) % self.test.threads, Release);
+        answer
     }
 
     /// Warms up and times the loop of thread number `thread`. It returns once every thread of both

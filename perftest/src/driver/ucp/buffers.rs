@@ -1,0 +1,126 @@
+//! The memory that messages are sent from and received into.
+//!
+//! As in UCX, the library allocates it, and all operations in flight share one buffer. With
+//! `--verify` each has its own, so that it can be told from its neighbours.
+
+use std::ops::Range;
+
+use anyhow::{Context as _, Result};
+use nix::libc::iovec;
+use ucp::raw::Data;
+use ucp::{Access, Context, Memory, Sink, Source, Window};
+
+use crate::driver::pattern::{Bytes, Pattern};
+use crate::driver::{Test, UcpLayout};
+
+/// Room for one message.
+pub struct Buffer {
+    window: Window,
+    /// Where the message's pieces lie in the region.
+    pieces: Vec<Range<usize>>,
+    /// The same as addresses, if the layout is a scatter list.
+    scatter: Option<Box<[iovec]>>,
+}
+
+// SAFETY: the scatter list is never changed, and points into the window, which any thread may use.
+unsafe impl Send for Buffer {}
+// SAFETY: as above.
+unsafe impl Sync for Buffer {}
+
+impl Buffer {
+    #[inline(always)]
+    pub fn window(&self) -> &Window {
+        &self.window
+    }
+}
+
+// SAFETY: the window keeps the bytes, to which no reference ever exists, and the borrow keeps the list.
+unsafe impl Source for &Buffer {
+    #[inline]
+    fn source(&mut self) -> Data {
+        match &self.scatter {
+            // SAFETY: the entries are valid, and stay in place while the buffer is borrowed.
+            Some(entries) => unsafe { Data::vectored(&raw const **entries) },
+            None => self.window().source(),
+        }
+    }
+}
+
+// SAFETY: as for `Source`; a window may be written too.
+unsafe impl Sink for &Buffer {
+    #[inline]
+    fn sink(&mut self) -> Data {
+        self.source()
+    }
+}
+
+/// The buffers of one direction, in one region.
+pub struct Buffers {
+    pub memory: Memory,
+    buffers: Vec<Buffer>,
+    spare_byte: Buffer,
+}
+
+impl Buffers {
+    pub fn allocate(context: &Context, test: &Test, layout: UcpLayout) -> Result<Self> {
+        let (count, pitch) = (test.buffer_count(), test.buffer_pitch());
+        let memory = context
+            .allocate(count * pitch, Access::ReadWrite)
+            .context("cannot allocate the buffers (lower -s, or -O with --verify)")?;
+        // Untouched pages would all be the kernel's one page of zeros, which is always in the cache.
+        let page = [0xa5; 4096];
+        for start in (0..memory.size()).step_by(page.len()) {
+            memory.write(start, &page[..page.len().min(memory.size() - start)])?;
+        }
+        let is_scattered = layout == UcpLayout::Iov;
+        let buffer = |start: usize| {
+            let pieces: Vec<_> = test.pieces_at(start, is_scattered).collect();
+            let entry = |piece: &Range<usize>| iovec {
+                iov_base: memory.as_ptr().wrapping_add(piece.start).cast(),
+                iov_len: piece.len(),
+            };
+            let scatter = is_scattered.then(|| pieces.iter().map(entry).collect());
+            Ok(Buffer { window: memory.window(start..start + test.size())?, pieces, scatter })
+        };
+        let buffers = (0..count).map(|index| buffer(index * pitch)).collect::<Result<_>>()?;
+        let window = memory.window(memory.size() - 1..)?;
+        let spare_byte = Buffer { window, pieces: Vec::new(), scatter: None };
+        Ok(Self { memory, buffers, spare_byte })
+    }
+
+    /// The region's last byte, which belongs to no message.
+    pub fn spare_byte(&self) -> &Buffer {
+        &self.spare_byte
+    }
+
+    /// The buffer of every message, unless the test verifies.
+    #[inline(always)]
+    pub fn first(&self) -> &Buffer {
+        &self.buffers[0]
+    }
+
+    /// The buffer of the message with this number.
+    pub fn of(&self, number: u64) -> &Buffer {
+        &self.buffers[(number % self.buffers.len() as u64) as usize]
+    }
+
+    /// Writes `pattern` to the buffer of this message.
+    pub fn fill(&self, number: u64, pattern: Pattern) -> Result<()> {
+        pattern.fill_pieces(&self.memory, &self.of(number).pieces)
+    }
+
+    /// Checks that the buffer of this message holds `pattern`.
+    pub fn check(&self, number: u64, pattern: Pattern) -> Result<()> {
+        pattern.check_pieces(&self.memory, &self.of(number).pieces)
+    }
+}
+
+impl Bytes for Memory {
+    fn load(&self, offset: usize, target: &mut [u8]) -> Result<()> {
+        Ok(self.read(offset, target)?)
+    }
+
+    fn store(&self, offset: usize, source: &[u8]) -> Result<()> {
+        Ok(self.write(offset, source)?)
+    }
+}

@@ -1,0 +1,51 @@
+//! The UCP tests.
+//!
+//! Each loop is written once and compiled for each [`Style`], so that a test with no special flag
+//! has nothing in its loop but the operation.
+
+mod buffers;
+mod flight;
+mod station;
+mod style;
+mod tag;
+
+use anyhow::{Result, bail};
+use ucp::{Context, Fits, Multi, Serialized, Single};
+
+use super::{Operation, Run, ThreadMode, UcpLayout, UcpOptions, WaitMode};
+use station::Station;
+use style::{General, Plain, Style};
+
+/// Runs this side of a UCP test.
+pub fn run(run: &Run<'_>, options: &UcpOptions) -> Result<()> {
+    let context = Context::new()?;
+    let is_plain = [options.send_layout, options.receive_layout] == [UcpLayout::Contig; 2]
+        && options.wait_mode == WaitMode::Poll
+        && !(options.wakeup || options.unexpected || options.error_handling)
+        && !(run.test.verify || run.crowded);
+    let body = match options.thread_mode {
+        ThreadMode::Single if is_plain => run_thread::<Plain>,
+        ThreadMode::Single => run_thread::<General<Single>>,
+        ThreadMode::Serialized => run_thread::<General<Serialized>>,
+        ThreadMode::Multi => run_thread::<General<Multi>>,
+    };
+    run.on_threads(|thread| body(run, options, &context, thread))
+}
+
+fn run_thread<S: Style>(
+    run: &Run<'_>,
+    options: &UcpOptions,
+    context: &Context,
+    thread: usize,
+) -> Result<()>
+where
+    (): Fits<S::Mode>,
+{
+    let station = Station::<S>::open(run, options, context, thread)?;
+    match run.test.kind.operation {
+        Operation::Tag => tag::measure::<S, false>(&station),
+        Operation::TagSync => tag::measure::<S, true>(&station),
+        _ => bail!("no driver for {} is linked into this program", run.test.kind.name),
+    }?;
+    station.close()
+}

@@ -1,0 +1,201 @@
+//! One thread's worker, endpoint and buffers, and the way in which it waits.
+
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+
+use anyhow::{Context as _, Result, bail, ensure};
+use ucp::{
+    Address, Call, Context, EXACT, Endpoint, Error, Fits, Outcome, Scope, Scoped, Worker,
+    WorkerOptions,
+};
+
+use super::buffers::Buffers;
+use super::style::Style;
+use crate::driver::pattern::Pattern;
+use crate::driver::traffic::Numbering;
+use crate::driver::{Loop, Measurement, Meter, Role, Run, UcpOptions, WaitMode};
+
+/// The tag of the message that ends a one-way round.
+const ACKNOWLEDGEMENT: u64 = 1;
+
+/// What one thread communicates with.
+pub struct Station<'a, S: Style> {
+    pub run: &'a Run<'a>,
+    pub options: &'a UcpOptions,
+    pub worker: Worker<S::Mode>,
+    pub endpoint: Endpoint<S::Mode>,
+    pub outgoing: Buffers,
+    pub incoming: Buffers,
+    thread: usize,
+    failure: Arc<OnceLock<Error>>,
+}
+
+impl<'a, S: Style> Station<'a, S> {
+    /// Connects to the peer's thread of the same number.
+    pub fn open(
+        run: &'a Run<'a>,
+        options: &'a UcpOptions,
+        context: &Context,
+        thread: usize,
+    ) -> Result<Self> {
+        let worker = Worker::new(context, WorkerOptions::default().wakeup(options.wakeup))?;
+        let outgoing = Buffers::allocate(context, run.test, options.send_layout)?;
+        let incoming = Buffers::allocate(context, run.test, options.receive_layout)?;
+        let peer = run.exchange(thread, worker.address()?.as_bytes(), || {})?;
+        let endpoint = worker.endpoint(&Address::from_bytes(&peer)?)?;
+        let failure = Arc::<OnceLock<Error>>::default();
+        if options.error_handling {
+            S::watch(&endpoint, failure.clone());
+        }
+        // Connecting is no part of the test, even without a warm-up.
+        endpoint.describe().context("cannot connect the two sides")?;
+        Ok(Self { run, options, worker, endpoint, outgoing, incoming, thread, failure })
+    }
+
+    /// Swaps `bytes` with the peer's station.
+    pub fn exchange(&self, bytes: &[u8]) -> Result<Vec<u8>> {
+        self.run.exchange(self.thread, bytes, || _ = self.worker.progress())
+    }
+
+    /// Warms up and times `round`, which gets the numbers of its messages.
+    pub fn measure(
+        &self,
+        round: impl FnMut(Range<u64>, Meter<'_>) -> Result<Measurement>,
+    ) -> Result<()> {
+        self.exchange(&[])?;
+        let mut rounds = Rounds { station: self, numbering: Numbering::default(), round };
+        self.run.measure(self.thread, &mut rounds)
+    }
+
+    /// Runs `body` in a scope of the worker's.
+    #[inline(always)]
+    pub fn scope<'env, R>(
+        &'env self,
+        body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env, S::Mode>) -> Result<R>,
+    ) -> Result<R> {
+        self.worker
+            .scope(
+                #[inline(always)]
+                |scope| match body(scope) {
+                    Ok(output) => Ok(output),
+                    // Leaving the scope would wait for operations that the peer may never finish.
+                    Err(error) => self.run.side.abort(&error),
+                },
+            )
+            .map_err(Into::into)
+    }
+
+    pub fn close(self) -> Result<()>
+    where
+        (): Fits<S::Mode>,
+    {
+        self.endpoint.close().wait().context("cannot close the endpoint")?;
+        self.exchange(&[]).map(drop)
+    }
+
+    #[inline(always)]
+    pub fn verifies(&self) -> bool {
+        !S::IS_PLAIN && self.run.test.verify
+    }
+
+    /// One turn of a wait.
+    #[inline(always)]
+    pub fn idle(&self) -> Result<()> {
+        if self.worker.progress() == 0 && !S::IS_PLAIN { self.rest() } else { Ok(()) }
+    }
+
+    fn rest(&self) -> Result<()> {
+        if let Some(error) = self.failure.get() {
+            bail!("the endpoint has failed: {error}");
+        }
+        match self.options.wait_mode {
+            WaitMode::Poll => self.run.relax(),
+            WaitMode::Sleep => self.worker.wait(None)?,
+        }
+        Ok(())
+    }
+
+    /// Waits for an operation as `-E` says, which the library's own wait would not.
+    #[inline(always)]
+    pub fn finish<T: Outcome, B>(&self, operation: Scoped<'_, T, B, S::Mode>) -> Result<T> {
+        while !S::IS_PLAIN && !operation.is_complete() {
+            self.idle()?;
+        }
+        Ok(operation.wait().0?)
+    }
+
+    /// Runs an operation to its end.
+    #[inline(always)]
+    pub fn complete<T: Outcome, B: Fits<S::Mode>>(
+        &self,
+        call: Call<'_, T, B, S::Mode>,
+    ) -> Result<T> {
+        if S::IS_PLAIN {
+            return Ok(call.wait()?);
+        }
+        self.scope(|scope| self.finish(call.start_in(scope)))
+    }
+
+    /// The buffer to send this message from, filled if the test verifies.
+    #[inline(always)]
+    pub fn source(&self, number: u64) -> Result<S::Lent<'_>> {
+        if self.verifies() {
+            self.outgoing.fill(number, Pattern(number))?;
+            return Ok(S::lend(self.outgoing.of(number)));
+        }
+        Ok(S::lend(self.outgoing.first()))
+    }
+
+    /// The buffer to receive this message into. If the test verifies, every byte of it is wrong.
+    #[inline(always)]
+    pub fn sink(&self, number: u64) -> Result<S::Lent<'_>> {
+        if self.verifies() {
+            self.incoming.fill(number, Pattern(number).spoiled())?;
+            return Ok(S::lend(self.incoming.of(number)));
+        }
+        Ok(S::lend(self.incoming.first()))
+    }
+
+    /// If the test verifies, checks a message of which `length` bytes were received.
+    #[inline(always)]
+    pub fn check(&self, number: u64, length: usize) -> Result<()> {
+        if self.verifies() {
+            let size = self.run.test.size();
+            ensure!(length == size, "message {number} arrived with {length} of its {size} bytes");
+            self.incoming.check(number, Pattern(number))?;
+        }
+        Ok(())
+    }
+
+    /// The server says with one byte that it has all of a round, and the client waits for that.
+    pub fn acknowledge(&self) -> Result<()> {
+        let byte = S::lend(self.outgoing.spare_byte());
+        if self.run.role == Role::Server {
+            self.complete(self.endpoint.send(ACKNOWLEDGEMENT, byte))
+        } else {
+            self.complete(self.worker.recv(ACKNOWLEDGEMENT, EXACT, byte)).map(drop)
+        }
+    }
+}
+
+struct Rounds<'a, S: Style, F> {
+    station: &'a Station<'a, S>,
+    numbering: Numbering,
+    round: F,
+}
+
+impl<S: Style, F> Loop for Rounds<'_, S, F>
+where
+    F: FnMut(Range<u64>, Meter<'_>) -> Result<Measurement>,
+{
+    fn progress(&mut self) {
+        if self.station.run.test.progress_target {
+            self.station.worker.progress();
+        }
+    }
+
+    #[inline(never)]
+    fn round(&mut self, iterations: u64, meter: Meter<'_>) -> Result<Measurement> {
+        (self.round)(self.numbering.take(self.station.run, iterations), meter)
+    }
+}
