@@ -172,10 +172,12 @@ impl Peer {
     pub fn serve(&mut self, state: &mut State) -> usize {
         let mut events = 0;
         if std::mem::take(&mut self.wants_top_up) {
-            self.top_up(0, state);
+            self.top_up(state);
         }
+        // The last note ends the burst, since this may be the worker's last progress.
+        let pace = |left| if left > 1 { Pace::Burst } else { Pace::Now };
         while let Some(&note) = self.notes.front()
-            && self.put_note(note, Pace::Burst).is_some()
+            && self.put_note(note, pace(self.notes.len())).is_some()
         {
             self.notes.pop_front();
             events += 1;

@@ -94,10 +94,15 @@ impl Budget {
         }
     }
 
-    /// Grants `needed`, and as much more as fills the peer's window and is its share.
-    fn grant(&mut self, allowance: &mut Allowance, needed: usize, peers: usize) -> Option<usize> {
+    /// Counts what a peer has spent since the last time.
+    fn count(&mut self, allowance: &mut Allowance) {
         self.spent += std::mem::replace(&mut allowance.counted, allowance.left) - allowance.left;
         self.settle();
+    }
+
+    /// Grants `needed`, and as much more as fills the peer's window and is its share.
+    fn grant(&mut self, allowance: &mut Allowance, needed: usize, peers: usize) -> Option<usize> {
+        self.count(allowance);
         allowance.window = (2 * allowance.window)
             .clamp(FIRST_WINDOW, LARGEST_WINDOW)
             .min(self.total / (2 * peers.max(1)));
@@ -190,13 +195,17 @@ impl Peer {
         Ok(())
     }
 
-    /// Grants credit that the peer has not asked for. Returns whether there was any.
-    pub fn top_up(&mut self, least: usize, state: &mut State) -> bool {
-        let granted = state
-            .budget
-            .grant(&mut self.allowance, least, state.connections)
-            .filter(|&amount| amount > 0);
-        granted.inspect(|&amount| self.note(Note::Grant(amount), state)).is_some()
+    /// Grants credit that the peer has not asked for.
+    pub fn top_up(&mut self, state: &mut State) {
+        if self.allowance.is_starved {
+            // It will not ask again, so all that it spends is counted, towards feeding it.
+            state.budget.count(&mut self.allowance);
+            self.allowance.low = self.allowance.left;
+        } else if let Some(amount @ 1..) =
+            state.budget.grant(&mut self.allowance, 0, state.connections)
+        {
+            self.note(Note::Grant(amount), state);
+        }
     }
 
     pub fn hear_need(&mut self, charge: usize, state: &mut State) {
@@ -205,6 +214,8 @@ impl Peer {
             Some(amount) => self.note(Note::Grant(amount), state),
             None => {
                 self.note(Note::Deny, state);
+                self.allowance.low = self.allowance.left;
+                state.has_work = true;
                 if !std::mem::replace(&mut self.allowance.is_starved, true) {
                     state.budget.starved.push(self.key);
                 }
@@ -231,6 +242,7 @@ impl Peer {
         let left = allowance.left.checked_sub(amount).ok_or(Fault::Malformed)?;
         state.budget.spent += allowance.counted - left;
         state.budget.settle();
+        state.has_work |= state.budget.has_starved();
         *allowance = Allowance { is_starved: allowance.is_starved, ..Allowance::new(left) };
         Ok(())
     }
@@ -255,10 +267,12 @@ impl State {
                 + self.budget.free.0.load(Relaxed)
                 >= 2 * least;
             if let Some(peer) = peers.get_mut(key) {
-                if !is_worth_it || !peer.top_up(least, self) {
-                    return;
-                }
+                // A peer whose messages never fit must not gather the budget, a denial at a time.
+                let missing = least.saturating_sub(peer.allowance.left);
+                let grant = || self.budget.grant(&mut peer.allowance, missing, self.connections);
+                let Some(amount) = is_worth_it.then(grant).flatten() else { return };
                 peer.allowance.is_starved = false;
+                peer.note(Note::Grant(amount), self);
             }
             self.budget.starved.pop();
         }

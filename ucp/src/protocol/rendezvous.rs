@@ -118,6 +118,8 @@ impl Peer {
             self.await_answer(request);
             return Err(Fault::Malformed);
         }
+        // A put ends here once its data has left, so a flush must ask whether that has landed.
+        self.accesses.unconfirmed |= matches!(request.remote().what, What::Put { .. });
         self.start_transfer(request, receiver, len, (in_place, last), state);
         Ok(())
     }

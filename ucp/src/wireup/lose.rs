@@ -5,7 +5,6 @@ use std::time::{Duration, Instant};
 
 use ucs::{Error, Result, Status};
 
-use super::Dial;
 use crate::engine::{Core, Engine, Peer, PeerKey, State};
 use crate::request::{FlushKind, What};
 
@@ -17,19 +16,20 @@ impl Core {
     pub fn lose_connection(&mut self, key: PeerKey, why: Result<()>) {
         let (Some(peer), state) = (self.peers.get_mut(key), &mut self.state) else { return };
         state.budget.reclaim(&std::mem::take(&mut peer.allowance));
+        state.has_work |= state.budget.has_starved();
         state.connections -= usize::from(peer.link.is_some());
         peer.redeem_tickets(state);
         let was_agreed = peer.release.holds_sends() && peer.doom.is_none();
         let has_users =
             peer.id.is_some_and(|id| state.endpoints.of_peer(id).any(|(_, e)| e.peer == key));
-        if was_agreed && (has_users || !peer.sends.is_empty()) {
-            return peer.start_over(state);
-        }
         let (id, is_orderly) = (peer.id, why.is_ok());
         let error = why.err().unwrap_or_else(|| {
             let peer = id.map(|id| id.to_string()).unwrap_or_default();
             Error::new(Status::ConnectionReset, format!("{peer} has left"))
         });
+        if was_agreed && (has_users || !peer.sends.is_empty()) {
+            return self.start_over(key, &error, is_orderly);
+        }
         peer.fail_all(&error, is_orderly, state);
         // The far end of a loop has no endpoints of its own.
         if !was_agreed && id.is_none_or(|id| id == id.worker()) {
@@ -38,28 +38,29 @@ impl Core {
         id.into_iter().for_each(|id| _ = self.by_id.remove(&id));
         self.peers.remove(key);
     }
+
+    /// Has a new connection made for the sends that were held. The peer gets a new key, so that what
+    /// still refers to the old connection, such as an offer that a probe took, cannot act on the new.
+    fn start_over(&mut self, old_key: PeerKey, error: &Error, is_orderly: bool) {
+        let Some(mut old) = self.peers.remove(old_key) else { return };
+        let key = self.new_peer();
+        let (peer, state) = (&mut self.peers[key], &mut self.state);
+        peer.sends = std::mem::take(&mut old.sends);
+        // The other side may have sent more after it proposed the end, and then died.
+        old.fail_all(error, is_orderly, state);
+        (peer.id, peer.address, peer.accesses) = (old.id, old.address, old.accesses);
+        if let Some(id) = peer.id {
+            self.by_id.insert(id, key);
+            let users = state.endpoints.of_peer(id).filter(|(_, record)| record.peer == old_key);
+            let users: Vec<_> = users.map(|(endpoint, _)| endpoint).collect();
+            users.into_iter().for_each(|endpoint| state.endpoints.attach(endpoint, key));
+        }
+        peer.mark_unflushed(state);
+        peer.want_connection(state);
+    }
 }
 
 impl Peer {
-    /// Keeps only the sends that were held, and has a new connection made for them.
-    fn start_over(&mut self, state: &mut State) {
-        let Self { key, id, is_attended, is_unflushed, .. } = *self;
-        let (address, sends) = (self.address.take(), std::mem::take(&mut self.sends));
-        let accesses = std::mem::take(&mut self.accesses);
-        *self = Self {
-            key,
-            id,
-            address,
-            sends,
-            accesses,
-            is_attended,
-            is_unflushed,
-            dial: Dial::Wanted,
-            ..Self::default()
-        };
-        state.attend(self);
-    }
-
     fn fail_all(&mut self, error: &Error, is_orderly: bool, state: &mut State) {
         let cause = state.record(error);
         self.abandon_assembly(error.status(), cause, state);

@@ -24,7 +24,7 @@ pub(crate) enum Reaction {
 
 #[derive(Debug, Default)]
 pub(crate) struct Release {
-    /// An endpoint was closed, and no proposal has been made since.
+    /// An endpoint was closed or a release was refused, and no proposal has been made since.
     is_due: bool,
     serial: u64,
     /// The last proposal stands.
@@ -60,6 +60,8 @@ impl Release {
     }
 
     pub fn hear(&mut self, note: ReleaseNote, is_unused: bool) -> Reaction {
+        // The peer will not ask again, so whoever stands in the way proposes once it no longer does.
+        self.is_due |= !is_unused && note != ReleaseNote::Keep;
         match note {
             ReleaseNote::Propose(serial) if is_unused => {
                 self.agreements = self.agreements.saturating_add(1);

@@ -292,3 +292,6 @@ impl Note {
         })
     }
 }
+
+#[cfg(test)]
+mod tests;
