@@ -4,12 +4,16 @@
 //! function. They share a side channel that does not depend on rucx.
 
 mod data;
+mod heap;
 mod job;
 mod rank;
+mod steps;
 
 pub use data::{Random, check, pattern};
+pub use heap::Heap;
 pub use job::{Job, Setup};
 pub use rank::Rank;
+pub use steps::{descriptors, expect, until};
 
 /// Declares tests that run as jobs, once for each setup.
 ///

@@ -96,7 +96,14 @@ impl Rank {
 
     /// For a job of two: a worker, and an endpoint to the other that is connected by the setup's transport.
     pub fn pair(&self) -> (Worker, Endpoint) {
-        let worker = self.context().worker().unwrap();
+        self.pair_with(&[])
+    }
+
+    /// The same, with more settings.
+    pub fn pair_with(&self, settings: &[(&str, &str)]) -> (Worker, Endpoint) {
+        let mut config = self.config.clone();
+        settings.iter().for_each(|(name, value)| _ = config.set(name, value).unwrap());
+        let worker = Context::with_config(&config).unwrap().worker().unwrap();
         let endpoint = self.endpoints(&worker).swap_remove(1 - self.index);
         assert_eq!(endpoint.describe().unwrap().transports[0], self.setup.transport);
         self.barrier();
