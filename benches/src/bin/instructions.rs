@@ -14,7 +14,7 @@ const BATCH: usize = 32;
 const STEPS: [&str; 6] =
     ["try_send", "blocking_send", "post_receive", "deliver", "finish_receive", "idle_progress"];
 
-type Receive<'s> = Scoped<'s, ucp::Received, &'s mut [u8]>;
+type Receive<'s, 'e> = Scoped<'s, ucp::Received, &'e mut [u8]>;
 
 #[inline(never)]
 fn step_try_send(endpoint: &Endpoint, bytes: &[u8]) -> bool {
@@ -27,11 +27,11 @@ fn step_blocking_send(endpoint: &Endpoint, bytes: &[u8]) -> bool {
 }
 
 #[inline(never)]
-fn step_post_receive<'s>(
+fn step_post_receive<'s, 'e>(
     worker: &Worker,
-    scope: &'s Scope<'s, '_>,
-    buffer: &'s mut [u8],
-) -> Receive<'s> {
+    scope: &'s Scope<'s, 'e>,
+    buffer: &'e mut [u8],
+) -> Receive<'s, 'e> {
     worker.recv(1, EXACT, buffer).start_in(scope)
 }
 
@@ -42,7 +42,7 @@ fn step_deliver(worker: &Worker) -> usize {
 }
 
 #[inline(never)]
-fn step_finish_receive(receive: Receive<'_>) -> bool {
+fn step_finish_receive(receive: Receive<'_, '_>) -> bool {
     receive.wait().0.is_ok()
 }
 

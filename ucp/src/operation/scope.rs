@@ -127,11 +127,15 @@ pub struct Scoped<'scope, T, B: 'scope, M: Mode = Single> {
 }
 
 impl<T: Outcome, B: Fits<M>, M: Mode> Call<'_, T, B, M> {
-    /// Starts the operation in a scope of its worker's.
+    /// Starts the operation in a scope of its worker's. The buffer outlives the scope, so it cannot
+    /// hold the scope or one of its handles.
     #[inline(always)]
-    pub fn start_in<'scope>(self, scope: &'scope Scope<'scope, '_, M>) -> Scoped<'scope, T, B, M>
+    pub fn start_in<'scope, 'env>(
+        self,
+        scope: &'scope Scope<'scope, 'env, M>,
+    ) -> Scoped<'scope, T, B, M>
     where
-        B: 'scope,
+        B: 'env,
     {
         let (Self { plan, data, buffer, .. }, pending) = (self, &scope.pending);
         // SAFETY: the buffer outlives the scope, or is kept until completion; and the scope does not
