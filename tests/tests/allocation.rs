@@ -1,0 +1,85 @@
+//! What the library allocates: nothing for a message, little for an endpoint, and not for ever.
+
+use std::time::Duration;
+
+use rucx_tests::{Heap, Rank, check, descriptors, expect, jobs, pattern, until};
+use ucp::{EXACT, Worker};
+
+#[global_allocator]
+static HEAP: Heap = Heap;
+
+/// Repeats `round` until neither rank allocates in many in a row. Pools and buffers take a while to
+/// reach their size, but an allocation for each message would show in every attempt.
+fn reaches_a_steady_state(rank: &Rank, worker: &Worker, rounds: usize, mut round: impl FnMut()) {
+    let attempt = |_| {
+        let before = Heap::allocations();
+        (0..rounds).for_each(|_| round());
+        let has_allocated = Heap::allocations() > before;
+        rank.gather_while(&[has_allocated.into()], || _ = worker.progress()) == [[0], [0]]
+    };
+    assert!((0..10).any(attempt), "it keeps allocating");
+}
+
+jobs! {
+    fn messages_allocate_nothing_in_steady_state(rank, ranks = 2) on [shm, shm_without_cma, tcp] {
+        rank.each_protocol(|worker, endpoint, _, len| {
+            let (outgoing, mut incoming) = (pattern(1, len), vec![0; len]);
+            let mut owned = Some(outgoing.clone());
+            reaches_a_steady_state(rank, worker, (4_000_000 / len).clamp(8, 200), || {
+                worker.scope(|scope| {
+                    worker.recv(1, EXACT, &mut incoming).start_in(scope);
+                    endpoint.send(1, &outgoing).wait()
+                }).unwrap();
+                // This one is unexpected, and synchronous the second time.
+                for call in [ucp::Endpoint::send, ucp::Endpoint::send_sync] {
+                    let send = call(endpoint, 2, owned.take().unwrap()).start();
+                    until(worker, || worker.probe(2, EXACT).is_some());
+                    worker.recv(2, EXACT, &mut incoming).wait().unwrap();
+                    let (sent, buffer) = send.wait();
+                    owned = sent.map(|()| Some(buffer)).unwrap();
+                }
+            });
+            check(1, &incoming);
+        });
+    }
+
+    fn an_endpoint_that_never_sent_costs_next_to_nothing(rank, ranks = 2) on [shm, tcp] {
+        const PEERS: usize = 200;
+        let context = rank.context();
+        let workers: Vec<_> = (0..PEERS).map(|_| context.worker().unwrap()).collect();
+        let own: Vec<_> = workers.iter().map(|worker| worker.address().unwrap()).collect();
+        let theirs: Vec<_> =
+            own.iter().map(|address| rank.gather(address.as_bytes()).remove(1 - rank.index)).collect();
+        let mut endpoints = Vec::with_capacity(PEERS);
+        let (open, before) = (descriptors().len(), Heap::bytes());
+        for bytes in &theirs {
+            endpoints.push(workers[0].endpoint(&ucp::Address::from_bytes(bytes).unwrap()).unwrap());
+            workers[0].progress();
+        }
+        let each = (Heap::bytes() - before) / PEERS;
+        assert!(each <= 512, "{each} bytes for each");
+        rank.progress_barrier(&workers[0]);
+        assert_eq!(descriptors().len(), open);
+        rank.barrier();
+    }
+
+    fn memory_is_given_back_after_a_burst(rank, ranks = 2) on [shm, tcp] {
+        const BURST: u64 = 20_000;
+        let (worker, endpoint) = rank.pair();
+        let before = Heap::bytes();
+        let post = |tag| worker.recv(BURST + tag, EXACT, Vec::new()).start();
+        let posted: Vec<_> = (0..BURST).map(post).collect();
+        let send = |tag| endpoint.send(tag, pattern(tag, 1000)).start();
+        let sends: Vec<_> = (0..BURST).map(send).collect();
+        sends.into_iter().for_each(|send| send.wait().0.unwrap());
+        until(&worker, || worker.probe(BURST - 1, EXACT).is_some());
+        assert!(Heap::bytes() > before + (20 << 20));
+        drop(posted);
+        (0..BURST).for_each(|tag| expect(&worker, tag, 1000));
+        until(&worker, || {
+            std::thread::sleep(Duration::from_micros(200));
+            Heap::bytes() < before + (512 << 10)
+        });
+        rank.progress_barrier(&worker);
+    }
+}

@@ -1,0 +1,8 @@
+//! The life of connections between real processes: wire-up, close, and what goes wrong.
+
+mod close;
+mod failures;
+mod garbage;
+mod release;
+mod repair;
+mod wireup;
