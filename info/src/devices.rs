@@ -1,0 +1,73 @@
+//! `-d`: each transport on each of its devices, with its limits and the costs that protocols assume.
+
+use serde_json::{Value, json};
+use ucp::{Config, Context, Error, Result, Status};
+use ucs::config::Bytes;
+use uct::{Reach, Resource, Rma};
+
+use crate::report::Report;
+
+/// Shows what the machine has, not what the settings select: it is where a user looks for the names.
+pub fn show(config: &Config, only: Option<&str>, report: &mut Report) -> Result<()> {
+    let mut config = config.clone();
+    config.set("TLS", "all")?.set("NET_DEVICES", "all")?;
+    let mut resources = Context::with_config(&config)?.resources();
+    if let Some(name) = only {
+        let known = transports(&resources).join(", ");
+        resources.retain(|resource| resource.capabilities.transport.eq_ignore_ascii_case(name));
+        if resources.is_empty() {
+            let why = format!("there is no transport {name:?} here (there are {known})");
+            return Err(Error::new(Status::NoDevice, why));
+        }
+    }
+    let devices = resources.iter().map(|resource| describe(resource, report)).collect();
+    report.member("devices", devices);
+    Ok(())
+}
+
+/// The names of the resources' transports, each once.
+pub fn transports(resources: &[Resource]) -> Vec<&'static str> {
+    let mut names: Vec<_> = resources.iter().map(|found| found.capabilities.transport).collect();
+    names.dedup();
+    names
+}
+
+fn describe(Resource { device, capabilities, .. }: &Resource, report: &mut Report) -> Value {
+    let kind = match capabilities.reach {
+        Reach::Worker => "loopback",
+        Reach::Host => "intra-node",
+        _ => "network",
+    };
+    let limit = |len| if len == 0 { "none".into() } else { format!("<= {}", Bytes(len)) };
+    let memory = |rma| match rma {
+        Rma::None => "none",
+        Rma::Allocated => "allocated memory",
+        _ => "any memory",
+    };
+    let (costs, bytes_per_second) = (capabilities.costs, capabilities.costs.bandwidth * 1e9);
+
+    report.comment("");
+    report.fact("Transport", capabilities.transport);
+    report.fact("Device", device);
+    report.fact("Type", kind);
+    report.comment("");
+    report.fact("bandwidth", format_args!("{:.2} MB/sec", bytes_per_second / f64::from(1 << 20)));
+    report.fact("latency", format_args!("{:.0} nsec", costs.latency));
+    report.fact("overhead", format_args!("{:.0} nsec", costs.overhead));
+    report.fact("am_bcopy", limit(capabilities.max_message));
+    report.fact("am_zcopy", limit(capabilities.max_zero_copy));
+    report.fact("put, get", memory(capabilities.rma));
+    report.fact("atomics", memory(capabilities.atomics));
+    json!({
+        "transport": capabilities.transport,
+        "device": device,
+        "type": kind,
+        "bytes_per_second": bytes_per_second,
+        "latency_ns": costs.latency,
+        "overhead_ns": costs.overhead,
+        "max_message": capabilities.max_message,
+        "max_zero_copy": capabilities.max_zero_copy,
+        "put_get": memory(capabilities.rma),
+        "atomics": memory(capabilities.atomics),
+    })
+}
