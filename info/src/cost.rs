@@ -28,7 +28,7 @@ impl Cost {
 
     /// Ends an object's text with its cost, and adds both to the JSON as `name`.
     pub fn conclude(&self, name: &str, mut object: Value, report: &mut Report) {
-        let megabytes = |bytes| format!("{:.2}MB", bytes as f64 / f64::from(1 << 20));
+        let megabytes = |bytes| format!("{:.3}MB", bytes as f64 / f64::from(1 << 20));
         report.comment(format_args!(
             "\nmemory: {}, file descriptors: {}\ncreate time: {:.3} ms",
             self.bytes.map_or("unknown".into(), megabytes),
@@ -45,9 +45,9 @@ impl Cost {
 /// Pages of the program's own file are left out: they come in once, whatever runs first.
 fn resident_bytes() -> Option<usize> {
     let kibibytes = |name| -> Option<usize> {
-        proc_field("/proc/self/status", name)?.strip_suffix(" kB")?.parse().ok()
+        proc_field("/proc/self/smaps_rollup", name)?.strip_suffix(" kB")?.parse().ok()
     };
-    Some((kibibytes("RssAnon")? + kibibytes("RssShmem")?) << 10)
+    Some((kibibytes("Anonymous")? + kibibytes("Pss_Shmem")?) << 10)
 }
 
 fn open_descriptors() -> Option<usize> {
