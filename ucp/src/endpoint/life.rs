@@ -5,18 +5,27 @@ use std::net::SocketAddr;
 use ucs::{Error, Result, Status};
 use uct::{Address, ConnectionRequest, PeerId};
 
-use super::table::{CALLED, Condition, Record};
+use super::table::{CALLED, Condition};
 use crate::engine::internal::{self, Purpose};
 use crate::engine::{Core, EndpointKey, Engine, Event, Peer, PeerKey, State};
 use crate::protocol::Note;
 use crate::request::{FlushKind, Task};
+
+fn closed_by_peer() -> Error {
+    Error::new(Status::ConnectionReset, "the peer has closed its endpoint")
+}
 
 impl Engine {
     pub fn create_endpoint(&mut self, address: &Address) -> Result<EndpointKey> {
         if !self.core.by_id.contains_key(&address.id()) {
             self.transport.can_reach(address)?;
         }
-        Ok(self.core.state.endpoints.create(address))
+        let state = &mut self.core.state;
+        let key = state.endpoints.create(address);
+        if state.endpoints.get(key).is_some_and(|record| record.is_widowed) {
+            state.end_stream(key, &closed_by_peer());
+        }
+        Ok(key)
     }
 
     pub fn call(&mut self, listener: SocketAddr, client_id: u64) -> Result<EndpointKey> {
@@ -36,13 +45,13 @@ impl Engine {
 }
 
 impl Core {
-    /// Counts a handle out. An endpoint that the application made closes with its last one.
+    /// Counts a handle out. With the last one the endpoint closes, unless the peer still needs it.
     pub fn release_endpoint(&mut self, key: EndpointKey) {
         let Some(record) = self.state.endpoints.get_mut(key) else { return };
         record.handles = record.handles.saturating_sub(1);
         match record.condition {
             _ if record.handles > 0 => {}
-            Condition::Open if record.is_owned => {
+            Condition::Open if record.ends_with_its_handles() => {
                 self.post_flush(
                     internal::empty_request(Purpose::Background, Task::Committed),
                     key,
@@ -50,6 +59,7 @@ impl Core {
                 );
             }
             Condition::Open | Condition::Closing => {}
+            Condition::Failed(..) if !record.is_owned && record.has_data() => {}
             Condition::Failed(..) | Condition::Closed => self.state.close_endpoint(key),
         }
     }
@@ -67,6 +77,19 @@ impl Core {
                 peer.abort_endpoint(key, Status::Canceled, 0, state);
                 peer.announce_close(key, state);
             }
+            None => self.close_unused_endpoint(key),
+        }
+    }
+
+    /// Closes an endpoint that has nothing under way. Its counterpart may be reading the stream, so it
+    /// is told if there is a connection.
+    pub fn close_unused_endpoint(&mut self, key: EndpointKey) {
+        let Self { peers, state, by_id, .. } = self;
+        let record = state.endpoints.get(key).filter(|r| !matches!(r.condition, Condition::Closed));
+        let peer = record.and_then(|record| by_id.get(&record.address.as_ref()?.id()));
+        match peer.and_then(|&peer| peers.get_mut(peer)).filter(|peer| !peer.release.holds_sends())
+        {
+            Some(peer) => peer.announce_close(key, state),
             None => state.close_endpoint(key),
         }
     }
@@ -85,22 +108,20 @@ impl Peer {
     /// The peer has closed an endpoint. That ends its counterpart's stream, and ends the counterpart
     /// itself if the two were made as one connection.
     pub fn hear_closed(&mut self, channel: u64, state: &mut State) {
-        let Some(key) = self.id.and_then(|id| state.endpoints.paired(id, channel)) else { return };
-        let error = Error::new(Status::ConnectionReset, "the peer has closed its endpoint");
+        let Some(id) = self.id else { return };
+        state.endpoints.note_close(id, channel);
+        let Some(key) = state.endpoints.paired(id, channel) else { return };
+        let error = closed_by_peer();
         if channel & CALLED != 0 {
             self.release.endpoint_closed();
             state.fail_endpoint(key, &error, true);
         } else {
             state.end_stream(key, &error);
-            let is_abandoned = |r: &Record| {
-                r.handles == 0 && !r.is_owned && r.stream.as_ref().is_none_or(|s| s.is_drained())
-            };
-            if state.endpoints.get(key).is_some_and(is_abandoned)
-                && !state.endpoints.has_requests(key)
-                && self.sends.is_empty()
-            {
-                state.close_endpoint(key);
-            }
+            state.endpoints.get_mut(key).into_iter().for_each(|record| record.is_widowed = true);
+            // If this turns out to be its only handle, releasing it closes the endpoint.
+            state.endpoints.retain(key);
+            state.released.push(key);
+            state.has_work = true;
         }
     }
 }
@@ -154,9 +175,8 @@ impl State {
 
     fn fail_endpoint(&mut self, key: EndpointKey, error: &Error, is_orderly: bool) {
         let Some(record) = self.endpoints.get_mut(key) else { return };
-        let has_data = record.stream.as_ref().is_some_and(|stream| !stream.is_drained());
         match record.condition {
-            Condition::Open if record.handles > 0 || has_data => {
+            Condition::Open if record.handles > 0 || record.has_data() => {
                 (record.condition, record.open_peer) =
                     (Condition::Failed(error.clone(), is_orderly), PeerKey::default());
                 self.end_stream(key, error);

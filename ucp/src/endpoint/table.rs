@@ -8,6 +8,7 @@
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::net::SocketAddr;
+use std::ops::RangeInclusive;
 
 use slotmap::SlotMap;
 use ucs::{Error, Result, Status};
@@ -18,6 +19,9 @@ use crate::stream::Stream;
 
 /// Marks the channels of connections made by socket address, which are random and not counted.
 pub(crate) const CALLED: u64 = 1 << 63;
+
+/// How many runs of channels are remembered that peers closed before they had an endpoint here.
+const EARLY_CLOSES_KEPT: usize = 256;
 
 #[derive(Clone, Debug, Default)]
 pub(crate) enum Condition {
@@ -43,11 +47,25 @@ pub(crate) struct Record {
     pub handles: u32,
     /// The application asked for it, so its last handle closes it.
     pub is_owned: bool,
+    /// Its counterpart is closed.
+    pub is_widowed: bool,
     /// Its requests that have a name on the wire.
     requests: usize,
     pub stream: Option<Box<Stream>>,
     /// The local and the remote socket address, if it was connected or accepted by one.
     pub sockets: Option<Box<(SocketAddr, SocketAddr)>>,
+}
+
+impl Record {
+    /// Whether it closes once it has no handle. One that the worker made by itself stays for as long
+    /// as its counterpart does, or its stream holds data.
+    pub fn ends_with_its_handles(&self) -> bool {
+        self.is_owned || self.is_widowed && !self.has_data()
+    }
+
+    pub fn has_data(&self) -> bool {
+        self.stream.as_ref().is_some_and(|stream| !stream.is_drained())
+    }
 }
 
 #[derive(Default)]
@@ -56,10 +74,13 @@ pub(crate) struct Endpoints {
     pub(super) by_channel: BTreeMap<(PeerId, u64), EndpointKey>,
     /// How many endpoints were made from each worker's address.
     made: HashMap<PeerId, u64>,
+    early_closes: VecDeque<(PeerId, RangeInclusive<u64>)>,
     /// The endpoints that wait for a listener, by their channels.
     pub(super) calls: HashMap<u64, EndpointKey>,
     /// The endpoints whose streams have come to hold data.
     pub readable: VecDeque<EndpointKey>,
+    /// Why puts or atomics will never be confirmed, until a flush of the worker reports it.
+    pub lost_accesses: Option<Error>,
 }
 
 impl Endpoints {
@@ -93,10 +114,11 @@ impl Endpoints {
 
     /// The peer that a flush or close must go through: null if there is nothing to wait for.
     pub fn flush_target(&mut self, key: EndpointKey, closes: bool) -> Result<PeerKey> {
-        if let Some(Record { condition: Condition::Failed(_, true), .. }) = self.get(key) {
-            return Ok(PeerKey::default());
-        }
-        let peer = self.check_open(key)?.peer;
+        let peer = match self.get(key) {
+            // If only its counterpart has left, what was posted is still under way.
+            Some(Record { condition: Condition::Failed(_, true), peer, .. }) => *peer,
+            _ => self.check_open(key)?.peer,
+        };
         if closes {
             (self.records[key].condition, self.records[key].open_peer) =
                 (Condition::Closing, PeerKey::default());
@@ -128,7 +150,8 @@ impl Endpoints {
     /// Counts a handle out if that changes nothing else, and returns whether it did.
     pub fn release_quietly(&mut self, key: EndpointKey) -> bool {
         let is_kept = |record: &&mut Record| {
-            record.handles > 1 || !record.is_owned && matches!(record.condition, Condition::Open)
+            record.handles > 1
+                || !record.ends_with_its_handles() && matches!(record.condition, Condition::Open)
         };
         self.get_mut(key).filter(is_kept).map(|record| record.handles -= 1).is_some()
     }
@@ -159,17 +182,31 @@ impl Endpoints {
         }
     }
 
+    fn is_closing(&self, key: EndpointKey) -> bool {
+        self.get(key).is_some_and(|record| matches!(record.condition, Condition::Closing))
+    }
+
+    /// The endpoint on a channel. One that is closing gives way to a new one.
     fn on_channel(&mut self, address: &Address, channel: u64) -> EndpointKey {
-        let new = || Record { channel, address: Some(address.clone()), ..Record::default() };
-        *self
-            .by_channel
-            .entry((address.id(), channel))
-            .or_insert_with(|| self.records.insert(new()))
+        let name = (address.id(), channel);
+        if let Some(&key) = self.by_channel.get(&name).filter(|&&key| !self.is_closing(key)) {
+            return key;
+        }
+        let record = Record { channel, address: Some(address.clone()), ..Record::default() };
+        let key = self.records.insert(record);
+        self.by_channel.insert(name, key);
+        key
     }
 
     fn hand_out(&mut self, key: EndpointKey) -> EndpointKey {
         let record = &mut self.records[key];
         (record.is_owned, record.handles) = (true, record.handles + 1);
+        // What came before the application had the endpoint could not be reported.
+        if let Some(stream) = record.stream.as_mut().filter(|stream| !stream.is_drained())
+            && !std::mem::replace(&mut stream.is_listed, true)
+        {
+            self.readable.push_back(key);
+        }
         key
     }
 
@@ -178,7 +215,29 @@ impl Endpoints {
         let made = self.made.entry(address.id()).or_default();
         let channel = std::mem::replace(made, *made + 1);
         let key = self.on_channel(address, channel);
+        let covers =
+            |(id, run): &(_, RangeInclusive<_>)| *id == address.id() && run.contains(&channel);
+        self.records[key].is_widowed |= self.early_closes.iter().any(covers);
         self.hand_out(key)
+    }
+
+    /// Remembers that a peer has closed a channel, if the application may yet make an endpoint on it.
+    pub fn note_close(&mut self, peer: PeerId, channel: u64) {
+        let peer = peer.worker();
+        if self.was_made(peer, channel) {
+            return;
+        }
+        match self.early_closes.iter_mut().rfind(|(id, _)| *id == peer) {
+            Some((_, run)) if *run.end() + 1 == channel => *run = *run.start()..=channel,
+            _ => self.early_closes.push_back((peer, channel..=channel)),
+        }
+        if self.early_closes.len() > EARLY_CLOSES_KEPT {
+            self.early_closes.pop_front();
+        }
+    }
+
+    fn was_made(&self, peer: PeerId, channel: u64) -> bool {
+        channel & CALLED != 0 || self.made.get(&peer).is_some_and(|&made| channel < made)
     }
 
     /// The server's endpoint for a client. The two differ in the last bit of their channels, so that
@@ -231,12 +290,15 @@ impl Endpoints {
         theirs: u64,
         even_if_closed: bool,
     ) -> Option<EndpointKey> {
-        let was_made =
-            theirs & CALLED != 0 || self.made.get(&address.id()).is_some_and(|&made| theirs < made);
         let existing = self.paired(address.id(), theirs);
-        existing.or_else(|| {
-            (even_if_closed || !was_made).then(|| self.on_channel(address, counterpart(theirs)))
-        })
+        let existing = existing.filter(|&key| !(even_if_closed && self.is_closing(key)));
+        if existing.is_some() || !even_if_closed && self.was_made(address.id(), theirs) {
+            return existing;
+        }
+        let key = self.on_channel(address, counterpart(theirs));
+        // A connection made by a call has ended with its first close, and no second one will come.
+        self.records[key].is_widowed |= theirs & CALLED != 0;
+        Some(key)
     }
 
     /// Forgets the readable endpoints that were closed before anyone asked.
@@ -248,6 +310,7 @@ impl Endpoints {
     pub fn forget(&mut self, peer: PeerId) {
         if self.of_peer(peer).next().is_none() {
             self.made.remove(&peer);
+            self.early_closes.retain(|(id, _)| *id != peer);
         }
     }
 }

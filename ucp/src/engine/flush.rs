@@ -10,7 +10,7 @@ use uct::{Endpoint, Pace, Posted};
 use super::internal::{self, FlushGroup, Purpose};
 use super::{Core, EndpointKey, Peer, State};
 use crate::protocol::{Delivery, Note, Step};
-use crate::request::{Active, FlushKind, Remote, Stage, Task, What};
+use crate::request::{Active, FlushKind, Hook, Remote, Stage, Task, What};
 
 fn task(endpoint: EndpointKey, kind: FlushKind) -> Task {
     Task::Remote(Remote::new(endpoint, What::Flush(kind), Delivery::Auto))
@@ -61,11 +61,16 @@ impl Peer {
         posted
     }
 
-    /// A fence lets direct accesses go again. A flush reports an access that the peer refused.
+    /// A fence lets direct accesses go again. A flush reports an access that the peer refused, unless
+    /// nobody would see that.
     pub fn finish_flush(&mut self, request: &mut Active, kind: FlushKind) {
+        let is_background = kind == FlushKind::Close && matches!(request.hook(), Hook::Internal);
         if kind == FlushKind::Fence {
             self.accesses.fences -= 1;
-        } else if let Some(status) = self.accesses.failure.take() {
+        } else if request.outcome.is_error() {
+            // It may have asked the peer, whose answer is now ignored.
+            self.accesses.unconfirmed |= request.remote().stage != Stage::Queued;
+        } else if !is_background && let Some(status) = self.accesses.failure.take() {
             request.note_failure(status);
         }
     }
@@ -85,13 +90,15 @@ impl Peer {
 impl Core {
     pub fn post_flush(&mut self, mut request: Active, key: EndpointKey, kind: FlushKind) {
         let Self { peers, state, .. } = self;
+        std::sync::atomic::fence(std::sync::atomic::Ordering::AcqRel);
         let peer = match state.endpoints.flush_target(key, kind == FlushKind::Close) {
             Ok(peer) => peers.get_mut(peer),
             Err(error) => {
-                state.fail(request, &error);
-                return if kind == FlushKind::Close {
-                    state.close_endpoint(key)
-                };
+                // One that is closing already is left to that close.
+                if kind == FlushKind::Close && state.endpoints.failure(key).is_some() {
+                    state.close_endpoint(key);
+                }
+                return state.fail(request, &error);
             }
         };
         match peer {
@@ -101,15 +108,18 @@ impl Core {
             }
             None => {
                 if kind == FlushKind::Close {
-                    state.close_endpoint(key);
+                    self.close_unused_endpoint(key);
                 }
-                state.complete(request);
+                self.state.complete(request);
             }
         }
     }
 
-    pub fn post_flush_all(&mut self, request: Active) {
+    pub fn post_flush_all(&mut self, mut request: Active) {
         let Self { peers, state, .. } = self;
+        if let Some(error) = state.endpoints.lost_accesses.take() {
+            (request.outcome, request.cause) = (error.status(), state.record(&error));
+        }
         std::sync::atomic::fence(std::sync::atomic::Ordering::AcqRel);
         state.unflushed.retain(|&key| {
             peers.get_mut(key).is_some_and(|peer| {

@@ -87,6 +87,16 @@ impl Worker {
         drop(old);
     }
 
+    /// Drops the handlers of endpoints whose last handle was a message.
+    pub(super) fn forget_error_handlers(&self) {
+        let Ok(engine) = self.engine() else { return };
+        let is_gone = |key: &_, _: &mut _| engine.core.state.endpoints.get(*key).is_none();
+        let handlers: Vec<_> = self.handlers.borrow_mut().failures.extract_if(is_gone).collect();
+        // Dropping a handler runs the user's code.
+        drop(engine);
+        drop(handlers);
+    }
+
     /// `Ok` while an endpoint is open, and otherwise why it is not.
     pub fn endpoint_status(&self, endpoint: EndpointKey) -> Result<()> {
         self.engine()?.core.state.endpoints.check_open(endpoint).map(|_| ())

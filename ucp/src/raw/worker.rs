@@ -259,10 +259,16 @@ impl Worker {
         if let Ok(trims) = self.engine().map(|engine| engine.core.trims)
             && self.trims.replace(trims) != trims
         {
+            self.forget_error_handlers();
             let trim = self.handlers.borrow().trim.clone();
             trim.into_iter().for_each(|trim| trim());
         }
         events
+    }
+
+    /// Whether it was made with wake-up.
+    pub fn can_sleep(&self) -> bool {
+        self.descriptor.is_some()
     }
 
     /// The descriptor that becomes readable at the first event after [`arm`](Self::arm).

@@ -233,6 +233,7 @@ impl Core {
             self.state.endpoints.get(key).is_some_and(|record| record.stream.is_some());
         match (has_stream, self.state.endpoints.check_open(key).err()) {
             (false, Some(error)) => self.state.fail(request, &error),
+            _ if request.data.remaining() == 0 => self.state.complete(request),
             _ => {
                 request.task = Task::Streaming { endpoint: key, multiple };
                 let Some(stream) = self.state.endpoints.stream(key) else {
@@ -240,7 +241,20 @@ impl Core {
                 };
                 stream.receives.push_back(request);
                 self.feed_stream(key);
+                self.watch_stream(key);
             }
+        }
+    }
+
+    /// Connects an endpoint whose stream is waited on. Only a connection tells of its peer's end.
+    fn watch_stream(&mut self, key: EndpointKey) {
+        let is_unwatched = self.state.endpoints.get(key).is_some_and(|record| {
+            let is_awaited = record.stream.as_ref().is_some_and(|s| !s.receives.is_empty());
+            is_awaited && slotmap::Key::is_null(&record.peer)
+        });
+        if is_unwatched {
+            // It fails only for an endpoint that is closing, which ends the receives anyway.
+            let _ = self.attach_endpoint(key);
         }
     }
 

@@ -154,7 +154,8 @@ impl<M: Mode> Worker<M> {
         if worker.has_timers.get() { events + worker.fire_timers() } else { events }
     }
 
-    /// [Flushes](Endpoint::flush) every endpoint.
+    /// [Flushes](Endpoint::flush) every endpoint. It also fails, once, after a peer has died with
+    /// puts or atomics that no flush had confirmed.
     pub fn flush(&self) -> Call<'_, (), (), M> {
         Call::bare(self, Action::FlushAll)
     }

@@ -157,7 +157,7 @@ impl<M: Mode> Worker<M> {
         }
         let (worker, now) = (self.lock(), Ticks::now());
         assert!(!worker.raw.is_busy(), "a pack or unpack function must not wait on its own worker");
-        let can_sleep = worker.raw.descriptor().is_ok();
+        let can_sleep = worker.raw.can_sleep();
         drop(worker);
         match *busy_at {
             Some(then) if events == 0 && now - then < time::roughly(SPIN_NANOS) => {}
