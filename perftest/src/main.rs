@@ -90,7 +90,7 @@ fn serve(cli: &Cli) -> Result<()> {
     // A server's output is only a log, so it carries on if nobody reads it.
     let log = |text: &str| drop(io::stdout().write_all(text.as_bytes()));
     let placement = Placement::pin(cli.cpus())?;
-    let listener = meet::listen(cli.port(), cli.ipv6)?;
+    let listener = meet::listen(cli.listening_address())?;
     if cli.port() == 0 {
         log(&format!("Listening on port {}\n", listener.local_addr()?.port()));
     }

@@ -3,6 +3,7 @@
 //! The server runs this on flags that came over a socket, so every bound is enforced here.
 
 use anyhow::{Context, Result, bail, ensure};
+use ucp::MAX_HEADER;
 
 use super::Flags;
 use super::values::{Layout, MAX_PIECES};
@@ -13,7 +14,6 @@ use crate::driver::{
 
 pub const DEFAULT_RANK: f64 = 50.0;
 const MAX_BUFFER: usize = 1 << 40;
-const MAX_HEADER: usize = 1 << 20;
 const MAX_WINDOW: usize = 1 << 20;
 const MAX_THREADS: usize = 1024;
 const MAX_FLOW_WINDOW: usize = 127;
@@ -174,7 +174,6 @@ fn ucp_options(flags: &Flags, kind: &Kind) -> Result<UcpOptions> {
         error_handling: flags.error_handling,
         wait_mode,
         copy_in_handler: flags.copy_in_handler,
-        preregistered: flags.preregistered,
     })
 }
 
@@ -183,6 +182,10 @@ fn check_pieces(test: &Test) -> Result<()> {
     ensure!((1..=MAX_PIECES).contains(&pieces.len()), "-s takes 1 to {MAX_PIECES} sizes");
     let span = pieces.iter().fold(0usize, |sum, piece| sum.saturating_add(*piece.max(stride)));
     ensure!(span <= MAX_BUFFER, "a message may span at most 1 TiB; lower -s or -i");
+    ensure!(
+        span.saturating_mul(test.buffer_count()) <= MAX_BUFFER,
+        "with --verify, a window of messages may span at most 1 TiB; lower -s or -O"
+    );
     if *stride == 0 {
         return Ok(());
     }

@@ -87,7 +87,7 @@ pub struct Flags {
     /// Copy each active message to the receive buffer in its handler
     #[arg(short = 'y', help_heading = UCP)]
     pub copy_in_handler: bool,
-    /// Pass registered memory handles with each operation
+    /// Pass registered memory with each operation, which every UCP test does anyway
     #[arg(short = 'z', help_heading = UCP)]
     pub preregistered: bool,
 }

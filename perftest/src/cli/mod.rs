@@ -10,6 +10,7 @@ mod tests;
 mod values;
 
 use std::fmt::Write;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
@@ -49,6 +50,9 @@ pub struct Cli {
     /// Meet over IPv6
     #[arg(short = '6', conflicts_with_all = ["pair", "loopback"])]
     pub ipv6: bool,
+    /// On a server: wait for the client only at this address [default: all]
+    #[arg(long, value_name = "ADDRESS", conflicts_with_all = ["server", "pair", "loopback"])]
+    bind: Option<IpAddr>,
     /// Run on these CPUs, as in 0,1. With --pair, the server takes the first half
     #[arg(short = 'c', value_name = "CPUS", value_parser = values::cpus)]
     cpus: Option<values::Cpus>,
@@ -115,6 +119,13 @@ impl Cli {
 
     pub fn port(&self) -> u16 {
         self.port.unwrap_or(DEFAULT_PORT)
+    }
+
+    /// Where a server waits for its client.
+    pub fn listening_address(&self) -> SocketAddr {
+        let any =
+            if self.ipv6 { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
+        SocketAddr::new(self.bind.unwrap_or(any), self.port())
     }
 
     /// The CPUs of `-c`; none if it was not given.

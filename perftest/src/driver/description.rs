@@ -100,8 +100,6 @@ pub struct UcpOptions {
     pub wait_mode: WaitMode,
     /// Copy an eager active message's data to the receive buffer in the handler (`-y`).
     pub copy_in_handler: bool,
-    /// Pass the buffers' memory handles with each operation (`-z`).
-    pub preregistered: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]

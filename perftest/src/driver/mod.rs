@@ -2,8 +2,10 @@
 //!
 //! [`run`] is called once on each side for each test. A driver opens the library, swaps addresses
 //! and keys over [`Run::side`], and hands a [`Loop`] for each thread to [`Run::measure`], which
-//! warms it up and times it. Before it closes anything that the peer may still use, it meets the
-//! peer at [`Side::barrier`]. It never prints, and never has to notice that the peer has died.
+//! warms it up and times it, and returns once both sides have finished. A driver never prints, and
+//! never has to notice that the peer has died.
+//!
+//! `traffic` has the order of sends and receives, and `ucp` and `uct` have the calls that make them.
 
 mod catalog;
 mod description;
@@ -12,8 +14,9 @@ mod pattern;
 mod rounds;
 mod traffic;
 mod ucp;
+mod uct;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 
 pub use catalog::{Api, KINDS, Kind, Operation, Traffic};
 pub use description::{
@@ -49,6 +52,6 @@ pub trait Loop {
 pub fn run(run: &Run<'_>) -> Result<()> {
     match &run.test.layer {
         Layer::Ucp(options) => ucp::run(run, options),
-        Layer::Uct(_) => bail!("no driver for {} is linked into this program", run.test.kind.name),
+        Layer::Uct(options) => uct::run(run, options),
     }
 }

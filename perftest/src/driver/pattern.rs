@@ -6,11 +6,14 @@
 
 use std::ops::Range;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 
 const WORD: usize = size_of::<u64>();
 /// How much of a [`Bytes`] is copied at a time.
 const CHUNK: usize = 1024;
+
+/// What buffers hold at first. It is not the first sequence number of any test.
+pub const FILLER: u8 = 0xa5;
 
 /// Memory that a peer may write, and that is therefore reached only by copying.
 pub trait Bytes {
@@ -87,6 +90,13 @@ impl Pattern {
     }
 }
 
+/// Checks a word of `width` bytes that `count` atomic operations have each raised by one.
+pub fn check_word(count: u64, found: u64, width: usize) -> Result<()> {
+    let expected = count & u64::MAX >> (8 * (WORD - width));
+    ensure!(found == expected, "after {count} atomic operations the word is corrupt: {found:#x}");
+    Ok(())
+}
+
 /// Calls `visit` with each chunk's offset in the message, its place in memory, and room for it.
 fn for_each_chunk(
     pieces: &[Range<usize>],
@@ -140,6 +150,13 @@ mod tests {
             let error = Pattern(number).check(0, &bytes).unwrap_err().to_string();
             prop_assert!(error.contains(&format!("byte {at} ")), "{}", error);
         }
+    }
+
+    #[test]
+    fn a_word_must_hold_the_count_cut_to_its_width() {
+        let count = 1 << 32 | 7;
+        assert!(check_word(count, 7, 4).is_ok() && check_word(count, count, 8).is_ok());
+        assert!(check_word(count, 7, 8).is_err() && check_word(count, 8, 4).is_err());
     }
 
     #[test]

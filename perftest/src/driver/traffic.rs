@@ -21,7 +21,37 @@ pub trait Channel {
     fn drain(&mut self) -> Result<()>;
 
     /// Ends a one-way round: the server says that it has everything, and the client waits for that.
-    fn acknowledge(&mut self) -> Result<()>;
+    /// A channel whose [`drain`](Self::drain) shows as much needs none.
+    fn acknowledge(&mut self) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// A way to access the peer's memory, for one round.
+pub trait Initiator {
+    /// Starts an access, first waiting for room in the window.
+    fn issue(&mut self, number: u64) -> Result<()>;
+
+    /// Waits until every access has taken effect.
+    fn flush(&mut self) -> Result<()>;
+}
+
+/// An initiator as a channel whose other end has nothing to do.
+pub struct OneSided<I>(pub I);
+
+impl<I: Initiator> Channel for OneSided<I> {
+    #[inline(always)]
+    fn send(&mut self, number: u64) -> Result<()> {
+        self.0.issue(number)
+    }
+
+    fn receive(&mut self, _: u64, _: u64) -> Result<()> {
+        Ok(())
+    }
+
+    fn drain(&mut self) -> Result<()> {
+        self.0.flush()
+    }
 }
 
 /// The number of a loop's next message.
@@ -68,6 +98,10 @@ pub fn round(
             #[inline(always)]
             |number| channel.send(number),
         )?,
+        // The target serves the client while it waits for the next round.
+        (Traffic::OneWay, Role::Server) if run.test.kind.operation.is_one_sided() => {
+            return Ok(meter.finish());
+        }
         (Traffic::OneWay, Role::Server) => {
             for number in numbers {
                 channel.receive(number, end)?;

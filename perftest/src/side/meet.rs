@@ -1,7 +1,7 @@
 //! How a client finds its server over TCP, and how each makes sure of the other.
 
 use std::io::{self, ErrorKind, Read, Write};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -17,9 +17,7 @@ const PATIENCE: Duration = Duration::from_secs(5);
 const SERVER_START: Duration = Duration::from_secs(2);
 const MAX_GREETING: usize = 64;
 
-pub fn listen(port: u16, ipv6: bool) -> Result<TcpListener> {
-    let any = if ipv6 { IpAddr::V6(Ipv6Addr::UNSPECIFIED) } else { Ipv4Addr::UNSPECIFIED.into() };
-    let address = SocketAddr::new(any, port);
+pub fn listen(address: SocketAddr) -> Result<TcpListener> {
     TcpListener::bind(address)
         .with_context(|| format!("cannot listen on {address} (-p chooses another port)"))
 }

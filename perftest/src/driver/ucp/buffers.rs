@@ -10,7 +10,7 @@ use nix::libc::iovec;
 use ucp::raw::Data;
 use ucp::{Access, Context, Memory, Sink, Source, Window};
 
-use crate::driver::pattern::{Bytes, Pattern};
+use crate::driver::pattern::{Bytes, FILLER, Pattern};
 use crate::driver::{Test, UcpLayout};
 
 /// Room for one message.
@@ -31,6 +31,16 @@ impl Buffer {
     #[inline(always)]
     pub fn window(&self) -> &Window {
         &self.window
+    }
+
+    /// Where its first byte lies in the region.
+    pub fn offset(&self) -> usize {
+        self.pieces[0].start
+    }
+
+    /// Where its last byte lies in the region.
+    pub fn last_offset(&self) -> usize {
+        self.pieces.iter().rfind(|piece| !piece.is_empty()).map_or(0, |piece| piece.end - 1)
     }
 }
 
@@ -68,7 +78,7 @@ impl Buffers {
             .allocate(count * pitch, Access::ReadWrite)
             .context("cannot allocate the buffers (lower -s, or -O with --verify)")?;
         // Untouched pages would all be the kernel's one page of zeros, which is always in the cache.
-        let page = [0xa5; 4096];
+        let page = [FILLER; 4096];
         for start in (0..memory.size()).step_by(page.len()) {
             memory.write(start, &page[..page.len().min(memory.size() - start)])?;
         }
@@ -83,8 +93,9 @@ impl Buffers {
             Ok(Buffer { window: memory.window(start..start + test.size())?, pieces, scatter })
         };
         let buffers = (0..count).map(|index| buffer(index * pitch)).collect::<Result<_>>()?;
-        let window = memory.window(memory.size() - 1..)?;
-        let spare_byte = Buffer { window, pieces: Vec::new(), scatter: None };
+        let last = memory.size() - 1..memory.size();
+        let spare_byte =
+            Buffer { window: memory.window(last.clone())?, pieces: vec![last], scatter: None };
         Ok(Self { memory, buffers, spare_byte })
     }
 
@@ -102,6 +113,16 @@ impl Buffers {
     /// The buffer of the message with this number.
     pub fn of(&self, number: u64) -> &Buffer {
         &self.buffers[(number % self.buffers.len() as u64) as usize]
+    }
+
+    /// Copies as much of a message as fits to the first buffer.
+    pub fn store(&self, mut bytes: &[u8]) -> Result<()> {
+        for piece in &self.first().pieces {
+            let (part, rest) = bytes.split_at(bytes.len().min(piece.len()));
+            self.memory.write(piece.start, part)?;
+            bytes = rest;
+        }
+        Ok(())
     }
 
     /// Writes `pattern` to the buffer of this message.

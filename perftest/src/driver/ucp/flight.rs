@@ -10,15 +10,15 @@ use super::style::Style;
 
 /// Operations that give a `T` and use a buffer `B`.
 pub struct Flight<'scope, 'env, S: Style, T, B> {
-    station: &'scope Station<'scope, S>,
+    station: &'env Station<'env, S>,
     scope: &'scope Scope<'scope, 'env, S::Mode>,
     operations: VecDeque<Scoped<'scope, T, B, S::Mode>>,
     window: usize,
 }
 
-impl<'scope, 'env, S: Style, T: Outcome, B: Fits<S::Mode>> Flight<'scope, 'env, S, T, B> {
+impl<'scope, 'env, S: Style, T: Outcome, B: Fits<S::Mode> + 'env> Flight<'scope, 'env, S, T, B> {
     pub fn new(
-        station: &'scope Station<'scope, S>,
+        station: &'env Station<'env, S>,
         scope: &'scope Scope<'scope, 'env, S::Mode>,
     ) -> Self {
         let window = station.run.test.window;

@@ -3,13 +3,17 @@
 //! Each loop is written once and compiled for each [`Style`], so that a test with no special flag
 //! has nothing in its loop but the operation.
 
+mod am;
+mod atomic;
 mod buffers;
 mod flight;
+mod rma;
 mod station;
+mod stream;
 mod style;
 mod tag;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use ucp::{Context, Fits, Multi, Serialized, Single};
 
 use super::{Operation, Run, ThreadMode, UcpLayout, UcpOptions, WaitMode};
@@ -45,7 +49,12 @@ where
     match run.test.kind.operation {
         Operation::Tag => tag::measure::<S, false>(&station),
         Operation::TagSync => tag::measure::<S, true>(&station),
-        _ => bail!("no driver for {} is linked into this program", run.test.kind.name),
+        Operation::ActiveMessage => am::measure(&station),
+        Operation::Stream => stream::measure(&station),
+        Operation::Put => rma::measure_put(&station),
+        Operation::Get => rma::measure_get(&station),
+        _ if run.test.size() == size_of::<u32>() => atomic::measure::<S, u32>(&station),
+        _ => atomic::measure::<S, u64>(&station),
     }?;
     station.close()
 }

@@ -5,15 +5,15 @@ use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context as _, Result, bail, ensure};
 use ucp::{
-    Address, Call, Context, EXACT, Endpoint, Error, Fits, Outcome, Scope, Scoped, Worker,
-    WorkerOptions,
+    Address, Call, Context, EXACT, Endpoint, Error, Fits, Memory, Outcome, RemoteKey, Scope,
+    Scoped, Worker, WorkerOptions,
 };
 
 use super::buffers::Buffers;
 use super::style::Style;
 use crate::driver::pattern::Pattern;
 use crate::driver::traffic::Numbering;
-use crate::driver::{Loop, Measurement, Meter, Role, Run, UcpOptions, WaitMode};
+use crate::driver::{Loop, Measurement, Meter, Operation, Role, Run, UcpOptions, WaitMode};
 
 /// The tag of the message that ends a one-way round.
 const ACKNOWLEDGEMENT: u64 = 1;
@@ -25,7 +25,7 @@ pub struct Station<'a, S: Style> {
     pub worker: Worker<S::Mode>,
     pub endpoint: Endpoint<S::Mode>,
     pub outgoing: Buffers,
-    pub incoming: Buffers,
+    pub incoming: Arc<Buffers>,
     thread: usize,
     failure: Arc<OnceLock<Error>>,
 }
@@ -39,8 +39,13 @@ impl<'a, S: Style> Station<'a, S> {
         thread: usize,
     ) -> Result<Self> {
         let worker = Worker::new(context, WorkerOptions::default().wakeup(options.wakeup))?;
-        let outgoing = Buffers::allocate(context, run.test, options.send_layout)?;
-        let incoming = Buffers::allocate(context, run.test, options.receive_layout)?;
+        let mut layouts = [options.send_layout, options.receive_layout];
+        if run.test.kind.operation == Operation::Get {
+            // The first layout is the initiator's, and a get's data comes in.
+            layouts.reverse();
+        }
+        let outgoing = Buffers::allocate(context, run.test, layouts[0])?;
+        let incoming = Arc::new(Buffers::allocate(context, run.test, layouts[1])?);
         let peer = run.exchange(thread, worker.address()?.as_bytes(), || {})?;
         let endpoint = worker.endpoint(&Address::from_bytes(&peer)?)?;
         let failure = Arc::<OnceLock<Error>>::default();
@@ -53,8 +58,18 @@ impl<'a, S: Style> Station<'a, S> {
     }
 
     /// Swaps `bytes` with the peer's station.
-    pub fn exchange(&self, bytes: &[u8]) -> Result<Vec<u8>> {
+    fn exchange(&self, bytes: &[u8]) -> Result<Vec<u8>> {
         self.run.exchange(self.thread, bytes, || _ = self.worker.progress())
+    }
+
+    /// Gives the peer the key to `memory`, and returns the peer's.
+    pub fn swap_keys(&self, memory: &Memory) -> Result<RemoteKey> {
+        let key = self.endpoint.unpack_key(&self.exchange(&memory.key())?)?;
+        if !self.run.test.progress_target && self.run.role != Role::Loopback {
+            key.as_ptr(key.address())
+                .context("-o cannot apply, since the target must progress to serve an access")?;
+        }
+        Ok(key)
     }
 
     /// Warms up and times `round`, which gets the numbers of its messages.

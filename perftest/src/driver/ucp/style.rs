@@ -4,8 +4,9 @@
 use std::marker::PhantomData;
 use std::sync::{Arc, OnceLock};
 
-use ucp::{Endpoint, Error, Fits, Mode, Multi, Serialized, Single, Sink, Source, Window};
+use ucp::{Endpoint, Error, Fits, Mode, Multi, Serialized, Single, Sink, Source, Window, Worker};
 
+use super::am::{HANDLER, Inbox};
 use super::buffers::Buffer;
 
 /// One compiled form of the loops.
@@ -21,6 +22,9 @@ pub trait Style: 'static {
 
     /// Has the endpoint's failure left in `failure`.
     fn watch(endpoint: &Endpoint<Self::Mode>, failure: Arc<OnceLock<Error>>);
+
+    /// Has the worker's active messages handled by `inbox`.
+    fn deliver_to(worker: &Worker<Self::Mode>, inbox: Arc<Inbox<Self::Mode>>);
 }
 
 /// The form for a test with no special flag.
@@ -45,6 +49,10 @@ macro_rules! style {
 
             fn watch(endpoint: &Endpoint<$mode>, failure: Arc<OnceLock<Error>>) {
                 endpoint.on_error(move |error| _ = failure.set(error));
+            }
+
+            fn deliver_to(worker: &Worker<$mode>, inbox: Arc<Inbox<$mode>>) {
+                worker.set_am_handler(HANDLER, move |message| inbox.handle(message));
             }
         }
     };

@@ -26,9 +26,9 @@ pub fn measure<S: Style, const SYNCHRONOUS: bool>(station: &Station<'_, S>) -> R
 }
 
 struct Tags<'scope, 'env, S: Style, const SYNCHRONOUS: bool> {
-    station: &'scope Station<'scope, S>,
-    sends: Flight<'scope, 'env, S, (), S::Lent<'scope>>,
-    receives: Flight<'scope, 'env, S, Received, S::Lent<'scope>>,
+    station: &'env Station<'env, S>,
+    sends: Flight<'scope, 'env, S, (), S::Lent<'env>>,
+    receives: Flight<'scope, 'env, S, Received, S::Lent<'env>>,
     mask: u64,
     receives_singly: bool,
 }

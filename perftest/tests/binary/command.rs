@@ -1,13 +1,9 @@
 //! The program as a user runs it: its exit codes, and what it says when something goes wrong.
 
 use std::io;
-use std::process::{Command, Output};
+use std::process::Output;
 
-fn perftest(words: &str) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_ucx_perftest"));
-    command.args(words.split_whitespace());
-    command
-}
+use crate::rig::perftest;
 
 fn complaint(output: &Output) -> String {
     assert_eq!(output.status.code(), Some(1), "{output:?}");

@@ -1,0 +1,71 @@
+//! Opens the transport and device of a UCT test, or says why they cannot run it.
+
+use anyhow::{Context as _, Result, bail, ensure};
+use ucs::config::Config;
+use uct::{Capabilities, Context, Reach, Resource, Rma};
+
+use crate::driver::{Operation, Role, Run, Test, UctLayout, UctOptions};
+
+/// A context that has only that transport, whatever `UCX_TLS` says.
+pub fn open(run: &Run<'_>, options: &UctOptions) -> Result<Context> {
+    let mut config = Config::load(uct::SETTINGS, None)?;
+    ucs::log::init(&config)?;
+    let Resource { device, capabilities, .. } = find(config.clone(), options)?;
+    let transport = capabilities.transport;
+    ensure!(
+        capabilities.reach != Reach::Worker || run.role == Role::Loopback,
+        "{transport} reaches no other process; use -l"
+    );
+    check(run.test, options.layout, &capabilities)
+        .with_context(|| format!("{transport} cannot run {}", run.test.kind.name))?;
+    // The backslash keeps a name from selecting other transports as an alias.
+    config.set("TLS", &format!("\\{transport}"))?;
+    if capabilities.reach == Reach::Network {
+        config.set("NET_DEVICES", &device)?;
+    }
+    Ok(Context::new(&config)?)
+}
+
+fn find(mut config: Config, options: &UctOptions) -> Result<Resource> {
+    let transport = match options.transport.as_str() {
+        "posix" | "sysv" => "shm",
+        name => name,
+    };
+    config.set("TLS", "all")?;
+    config.set("NET_DEVICES", "all")?;
+    let resources = Context::new(&config)?.resources();
+    let is_named = |resource: &&Resource| {
+        resource.capabilities.transport == transport && resource.device == options.device
+    };
+    resources.iter().find(is_named).cloned().with_context(|| {
+        let flags = |it: &Resource| format!("-x {} -d {}", it.capabilities.transport, it.device);
+        let known = resources.iter().map(flags).collect::<Vec<_>>().join(", ");
+        format!("there is no transport {transport} on device {}; use {known}", options.device)
+    })
+}
+
+fn check(test: &Test, layout: UctLayout, capabilities: &Capabilities) -> Result<()> {
+    let Capabilities { max_message, max_zero_copy, rma, atomics, .. } = *capabilities;
+    let (size, header, max_header) =
+        (test.size(), test.header_size, Capabilities::MAX_ZERO_COPY_HEADER);
+    match test.kind.operation {
+        Operation::ActiveMessage if max_message == 0 => bail!("it carries no messages"),
+        Operation::ActiveMessage if layout == UctLayout::Zcopy => {
+            ensure!(max_zero_copy > 0, "it has no zero-copy messages; change -D");
+            ensure!(header <= max_header, "its longest header has {max_header} bytes; lower -H");
+            ensure!(
+                size - header <= max_zero_copy,
+                "its longest zero-copy payload has {max_zero_copy} bytes; lower -s"
+            );
+            ensure!(test.extent() == size, "a zero-copy payload is contiguous; drop -i");
+        }
+        Operation::ActiveMessage => {
+            ensure!(size <= max_message, "its longest message has {max_message} bytes; lower -s");
+        }
+        Operation::Put | Operation::Get => {
+            ensure!(rma != Rma::None, "it has no put or get, which the UCP tests emulate");
+        }
+        _ => ensure!(atomics != Rma::None, "it has no atomics, which the UCP tests emulate"),
+    }
+    Ok(())
+}
