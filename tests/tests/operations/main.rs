@@ -1,0 +1,19 @@
+//! Remote memory access, active messages, streams, listeners, sleeping, threads and futures, between
+//! real processes.
+
+mod active_messages;
+mod atomics;
+mod buffer;
+mod closing;
+mod datatypes;
+mod deadlines;
+mod futures;
+mod listeners;
+mod memory;
+mod ordering;
+mod put_get;
+mod refusals;
+mod sleeping;
+mod streams;
+mod support;
+mod threads;

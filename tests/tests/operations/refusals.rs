@@ -1,0 +1,146 @@
+//! An access that is not allowed fails at its initiator, and leaves its target untouched.
+
+use rucx_tests::jobs;
+use ucp::{ANY, Access, AtomicOp, EXACT, RemoteKey, Status};
+
+use crate::support::{KINDS, Kind, LARGE, Side, contents, linger, status};
+
+/// Where a packed key has its rights and its length.
+const ACCESS_AT: usize = 5;
+const LEN_AT: usize = 24;
+
+/// How a put, a put with a notice, a get and both forms of atomic end, each with its flush.
+fn outcomes(side: &Side, key: &RemoteKey, address: u64, len: usize) -> [Status; 5] {
+    let (endpoint, word) = (&side.endpoint, (address + len as u64 - 1) / 8 * 8);
+    let flushed = |result: ucp::Result<()>| status(result.and(endpoint.flush().wait()));
+    [
+        flushed(endpoint.put(vec![1; len], address, key).wait()),
+        flushed(endpoint.put_notify(vec![1; len], address, key, 1).wait()),
+        flushed(endpoint.get(vec![1; len], address, key).wait()),
+        flushed(endpoint.atomic(AtomicOp::Add, 1u64, word, key).wait()),
+        flushed(endpoint.atomic_fetch(AtomicOp::Add, 1u64, word, key).wait().map(drop)),
+    ]
+}
+
+fn assert_untouched(side: &Side, memory: &ucp::Memory) {
+    side.endpoint.flush().wait().unwrap();
+    side.meet();
+    linger(&side.worker);
+    assert!(contents(memory) == vec![0; memory.size()]);
+    assert_eq!(side.worker.probe(0, ANY), None);
+    side.meet();
+}
+
+jobs! {
+    fn an_access_out_of_bounds_fails(rank, ranks = 2) on [shm, tcp] {
+        let side = Side::new(rank);
+        for kind in KINDS {
+            let (memory, key) = side.regions(kind, 64, Access::ReadWrite);
+            let start = key.address();
+            for (address, len) in [(start, 65), (start + 64, 1), (start - 8, 8), (u64::MAX - 8, 8)]
+            {
+                assert_eq!(outcomes(&side, &key, address, len), [Status::OutOfRange; 5]);
+            }
+            assert_untouched(&side, &memory);
+        }
+    }
+
+    fn an_access_without_the_right_fails(rank, ranks = 2) on [shm, tcp] {
+        use Status::{Ok, Rejected};
+        let side = Side::new(rank);
+        for kind in KINDS {
+            for (access, get) in [(Access::None, Rejected), (Access::Read, Ok)] {
+                let (memory, key) = side.regions(kind, 64, access);
+                let expected = [Rejected, Rejected, get, Rejected, Rejected];
+                assert_eq!(outcomes(&side, &key, key.address(), 8), expected);
+                assert_untouched(&side, &memory);
+            }
+            let (_memory, key) = side.regions(kind, 64, Access::Write);
+            assert_eq!(
+                outcomes(&side, &key, key.address(), 8),
+                [Ok, Ok, Rejected, Rejected, Rejected]
+            );
+            side.worker.recv(1, EXACT, &mut []).wait().unwrap();
+            side.meet();
+        }
+    }
+
+    fn an_access_to_a_freed_region_fails(rank, ranks = 2) on [shm, shm_without_cma, tcp] {
+        let side = Side::new(rank);
+        for kind in KINDS {
+            let (memory, key) = side.regions(kind, LARGE, Access::ReadWrite);
+            side.endpoint.get(&mut [0], key.address(), &key).wait().unwrap();
+            side.meet();
+            drop(memory);
+            let successor = kind.region(&side.context, LARGE, Access::ReadWrite);
+            side.meet();
+            for len in [8, 30_000, LARGE] {
+                assert_eq!(outcomes(&side, &key, key.address(), len), [Status::InvalidAddr; 5]);
+            }
+            assert_untouched(&side, &successor);
+        }
+    }
+
+    fn a_key_that_claims_more_than_its_region_gains_nothing(rank, ranks = 2)
+        on [shm, shm_without_cma, tcp]
+    {
+        let side = Side::new(rank);
+        for kind in KINDS {
+            let memory = kind.region(&side.context, 64, Access::ReadWrite);
+            let readable = kind.region(&side.context, 64, Access::Read);
+            let (mut wider, mut mightier) = (side.swap(&memory.key()), side.swap(&readable.key()));
+            wider[LEN_AT..][..8].copy_from_slice(&(LARGE as u64).to_le_bytes());
+            mightier[ACCESS_AT] = Access::ReadWrite as u8;
+            let [wider, mightier] = [wider, mightier].map(|key| side.endpoint.unpack_key(&key));
+            if kind == Kind::Allocated && rank.setup.transport == "shm" && mightier.is_err() {
+                assert_eq!(status(mightier), Status::InvalidAddr);
+            } else {
+                let key = mightier.unwrap();
+                let mut expected = [Status::Rejected; 5];
+                expected[2] = Status::Ok;
+                assert_eq!(outcomes(&side, &key, key.address(), 8), expected);
+            }
+            match wider {
+                Err(error) => {
+                    assert_eq!((kind, error.status()), (Kind::Allocated, Status::InvalidAddr))
+                }
+                Ok(key) => {
+                    for len in [72, 30_000, LARGE] {
+                        assert_eq!(
+                            outcomes(&side, &key, key.address(), len),
+                            [Status::OutOfRange; 5]
+                        );
+                    }
+                }
+            }
+            assert_untouched(&side, &memory);
+            assert_untouched(&side, &readable);
+        }
+    }
+
+    fn a_key_is_good_only_for_its_own_peer(rank, ranks = 2) on [shm, tcp] {
+        let side = Side::new(rank);
+        let to_self = side.worker.endpoint(&side.worker.address().unwrap()).unwrap();
+        for kind in KINDS {
+            let (memory, key) = side.regions(kind, 8, Access::ReadWrite);
+            assert_eq!(status(to_self.put(&[1], key.address(), &key).wait()), Status::InvalidParam);
+            assert_untouched(&side, &memory);
+        }
+    }
+
+    fn a_refusal_is_kept_for_a_flush_that_can_report_it(rank, ranks = 2) on [shm, tcp] {
+        let side @ Side { endpoint, worker, .. } = &Side::new(rank);
+        let other = rank.endpoints(worker).swap_remove(1 - rank.index);
+        other.describe().unwrap();
+        let (memory, key) = side.regions(Kind::Registered, 8, Access::ReadWrite);
+        drop(memory);
+        side.meet();
+        endpoint.put(&[1], key.address(), &key).wait().unwrap();
+        worker.fence().unwrap();
+        // Its close runs in the background, where nobody sees the result.
+        drop(other);
+        assert_eq!(status(endpoint.flush().wait()), Status::InvalidAddr);
+        endpoint.flush().wait().unwrap();
+        side.meet();
+    }
+}
