@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use rucx_tests::{Rank, expect, jobs, pattern, until};
+use rucx_tests::{Heap, Rank, expect, jobs, pattern, until};
 use ucp::{ANY, EXACT, Endpoint, Generic, Pack, Status};
 
 const LEN: usize = 8 << 20;
@@ -44,6 +44,7 @@ fn survive(rank: &Rank, when: Receive, victim: impl FnOnce(&Endpoint)) {
         let errors = errors.clone();
         endpoint.on_error(move |error| errors.borrow_mut().push((index, error)));
     }
+    let before = Heap::bytes();
     let sends = (rank.index == 0)
         .then(|| [8, LEN].map(|len| endpoints[1].send_sync(9, vec![0; len]).start()));
     let post = || worker.recv(1, EXACT, vec![0; LEN]).start();
@@ -64,6 +65,7 @@ fn survive(rank: &Rank, when: Receive, victim: impl FnOnce(&Endpoint)) {
             assert_eq!(receive.wait().0.unwrap_err().status(), Status::ConnectionReset);
         }
         assert_eq!(worker.probe(0, ANY), None);
+        assert!(Heap::bytes() < before + LEN / 2, "the message's memory was not freed");
         assert_eq!(endpoints[1].send(1, "late").wait(), Err(error.clone()));
         assert_eq!(endpoints[1].close().wait(), Err(error));
     }

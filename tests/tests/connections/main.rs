@@ -6,3 +6,6 @@ mod garbage;
 mod release;
 mod repair;
 mod wireup;
+
+#[global_allocator]
+static HEAP: rucx_tests::Heap = rucx_tests::Heap;

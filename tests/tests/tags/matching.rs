@@ -104,7 +104,7 @@ jobs! {
         rank.progress_barrier(&worker);
     }
 
-    /// A search from the oldest would take billions of steps, and end at the job's time limit.
+    /// A search from the oldest would take billions of steps.
     fn very_many_posted_and_unexpected_tags_are_matched_newest_first(rank, ranks = 2) on [shm, tcp] {
         let (worker, endpoint) = rank.pair();
         if rank.index == 0 {
