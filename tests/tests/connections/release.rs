@@ -29,6 +29,23 @@ jobs! {
         }
     }
 
+    fn a_release_that_was_refused_happens_once_nothing_stands_in_its_way(rank, ranks = 2) on [shm] {
+        let worker = rank.context().worker().unwrap();
+        let address = rank.addresses(&worker).remove(1 - rank.index);
+        let (open, endpoint) = (descriptors().len(), worker.endpoint(&address).unwrap());
+        rank.barrier();
+        match rank.index {
+            0 => endpoint.send(1, "").wait().and_then(|()| endpoint.close().wait()).unwrap(),
+            _ => expect(&worker, 1, 0),
+        }
+        listen_a_while(&worker);
+        assert!(descriptors().len() > open);
+        rank.barrier();
+        drop(endpoint);
+        until(&worker, || descriptors().len() == open);
+        rank.progress_barrier(&worker);
+    }
+
     fn a_new_endpoint_right_behind_a_close_loses_nothing(rank, ranks = 2) {
         let worker = rank.context().worker().unwrap();
         let address = rank.addresses(&worker).remove(1 - rank.index);

@@ -78,6 +78,21 @@ jobs! {
         }
     }
 
+    fn credit_that_is_spent_after_a_denial_comes_back(rank, ranks = 2, UNEXPECTED_BUDGET = 4096) on [shm, tcp] {
+        const MOST: usize = 3700;
+        let (worker, endpoint) = rank.pair();
+        // This gets nearly all of the budget as credit, which is then too little for the next.
+        assert_eq!(endpoint.try_send(0, &[0; MOST]).unwrap_err().status(), Status::NoResource);
+        let denied = endpoint.send(0, pattern(0, 5000)).start();
+        expect(&worker, 0, 5000);
+        denied.wait().0.unwrap();
+        for tag in 1..4 {
+            send_eagerly(&worker, &endpoint, tag, MOST);
+            expect(&worker, tag, MOST);
+        }
+        rank.progress_barrier(&worker);
+    }
+
     fn a_sender_whose_messages_never_fit_leaves_the_budget_to_others(rank, ranks = 3, UNEXPECTED_BUDGET = "64k", RNDV_THRESH = "inf") on [shm, tcp] {
         let worker = rank.context().worker().unwrap();
         let endpoints = rank.endpoints(&worker);
