@@ -24,7 +24,7 @@ fn flood(rank: &Rank, worker: &Worker, endpoint: &Endpoint, budget: usize) {
         let mut buffer = vec![0; 70_000];
         let before = Heap::bytes();
         until(worker, || worker.probe(FLOOD - 1, EXACT).is_some());
-        let held = Heap::bytes() - before;
+        let held = Heap::bytes().saturating_sub(before);
         // The pools round a message up by a quarter at most.
         assert!(held <= budget + budget / 4 + FLOOD as usize * HEADER + FIXED, "{held} bytes");
         for tag in 0..FLOOD {

@@ -30,6 +30,9 @@ impl Core {
         if was_agreed && (has_users || !peer.sends.is_empty()) {
             return self.start_over(key, &error, is_orderly);
         }
+        if peer.accesses.unconfirmed && !is_orderly {
+            state.endpoints.lost_accesses = Some(error.clone());
+        }
         peer.fail_all(&error, is_orderly, state);
         // The far end of a loop has no endpoints of its own.
         if !was_agreed && id.is_none_or(|id| id == id.worker()) {
