@@ -15,6 +15,8 @@ use crate::settings::{Scheme, Settings};
 const COPY_BANDWIDTH: f64 = 25.0;
 /// The share of eager messages that are assumed to arrive before their receive, and be copied again.
 const UNEXPECTED_SHARE: f64 = 0.25;
+/// Programs count on a send of this size not to wait for its receive.
+const ALWAYS_EAGER: usize = 8 << 10;
 /// How much faster two cores copy than one.
 const SPLIT_SPEEDUP: f64 = 1.8;
 
@@ -104,8 +106,9 @@ impl Table {
             let mut eager: Vec<_> =
                 all.iter().filter(|row| !row.protocol.is_rendezvous()).cloned().collect();
             let mut rendezvous = rendezvous(contiguous);
-            if let Auto::Value(Bytes(threshold)) = threshold {
-                split_at(threshold, &mut eager, &mut rendezvous);
+            match threshold {
+                Auto::Value(Bytes(threshold)) => split_at(threshold, &mut eager, &mut rendezvous),
+                Auto::Auto => split_at(ALWAYS_EAGER + 1, &mut Vec::new(), &mut rendezvous),
             }
             cheapest(&[eager, rendezvous].concat())
         });

@@ -53,7 +53,8 @@ impl<M: Mode> Endpoint<M> {
 
     /// Sends a copy of at most [`MAX_TRY_SEND`] bytes now. If that cannot be done, as before the
     /// endpoint is connected, it fails with [`Status::NoResource`](crate::Status::NoResource) and sends
-    /// nothing: progress, then try again.
+    /// nothing: progress, then try again. It is also refused for as long as the receiver's
+    /// `UCX_UNEXPECTED_BUDGET` has no room for the message.
     #[inline(always)]
     pub fn try_send(&self, tag: u64, bytes: &[u8]) -> Result<()> {
         let (worker, action) =
