@@ -51,3 +51,23 @@ macro_rules! jobs {
         }
     };
 }
+
+/// The manual's examples, and the programs that must not compile.
+#[cfg(doctest)]
+mod pages {
+    macro_rules! pages {
+        ($($name:ident = $path:literal),*) => {$(#[doc = include_str!($path)] mod $name {})*};
+    }
+    pages!(
+        readme = "../../README.md",
+        tags = "../../docs/tags.md",
+        active_messages = "../../docs/active-messages.md",
+        streams = "../../docs/streams.md",
+        rma = "../../docs/rma.md",
+        datatypes = "../../docs/datatypes.md",
+        connections = "../../docs/connections.md",
+        waiting = "../../docs/async.md",
+        settings = "../../docs/settings.md",
+        rejected = "../tests/safety/rejected.md"
+    );
+}

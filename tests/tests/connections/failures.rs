@@ -92,11 +92,15 @@ jobs! {
         survive(rank, Receive::Never, |_| {});
     }
 
-    fn a_peer_is_killed_between_the_fragments_of_an_expected_message(rank, ranks = 3, RNDV_THRESH = "inf") {
+    fn a_peer_is_killed_between_the_fragments_of_an_expected_message(
+        rank, ranks = 3, RNDV_THRESH = "inf"
+    ) {
         die_halfway(rank, Receive::Before);
     }
 
-    fn a_peer_is_killed_between_the_fragments_of_an_unexpected_message(rank, ranks = 3, RNDV_THRESH = "inf") {
+    fn a_peer_is_killed_between_the_fragments_of_an_unexpected_message(
+        rank, ranks = 3, RNDV_THRESH = "inf"
+    ) {
         die_halfway(rank, Receive::Never);
     }
 
@@ -111,9 +115,12 @@ jobs! {
         });
     }
 
-    fn a_stopped_peer_is_not_declared_dead(rank, ranks = 2, RNDV_THRESH = "inf", TCP_KEEPIDLE = "1s", TCP_KEEPINTVL = "1s", TCP_KEEPCNT = 1) on [shm, tcp] {
+    fn a_stopped_peer_is_not_declared_dead(
+        rank, ranks = 2, RNDV_THRESH = "inf", TCP_KEEPIDLE = "1s", TCP_KEEPINTVL = "1s", TCP_KEEPCNT = 1
+    ) on [shm, tcp] {
         let (worker, endpoint) = rank.pair();
-        let pid = i32::from_le_bytes(rank.gather(&std::process::id().to_le_bytes())[1][..].try_into().unwrap());
+        let pids = rank.gather(&std::process::id().to_le_bytes());
+        let pid = i32::from_le_bytes(pids[1][..].try_into().unwrap());
         if rank.index == 1 {
             (0..400).for_each(|tag| expect(&worker, tag, 30_000));
         } else {

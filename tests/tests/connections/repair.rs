@@ -18,7 +18,9 @@ fn sever(how: Shutdown) -> usize {
 }
 
 jobs! {
-    fn traffic_of_every_protocol_survives_many_breaks(rank, ranks = 2, RNDV_THRESH = "128k", ZCOPY_THRESH = "256k") on [tcp, tcp6] {
+    fn traffic_of_every_protocol_survives_many_breaks(
+        rank, ranks = 2, RNDV_THRESH = "128k", ZCOPY_THRESH = "256k"
+    ) on [tcp, tcp6] {
         let (worker, endpoint) = rank.pair();
         let len = |tag: u64| [0, 8, 5000, 100_000, 200_000, 1_200_000][Random(tag).below(6)];
         let (mut random, mut breaks) = (Random(rank.index as u64), 0);

@@ -45,7 +45,9 @@ fn send_eagerly(worker: &Worker, endpoint: &Endpoint, tag: u64, len: usize) {
 }
 
 jobs! {
-    fn a_flood_stays_in_the_budget_and_in_order_and_eager_sends_resume(rank, ranks = 2, UNEXPECTED_BUDGET = BUDGET, RNDV_THRESH = "inf") {
+    fn a_flood_stays_in_the_budget_and_in_order_and_eager_sends_resume(
+        rank, ranks = 2, UNEXPECTED_BUDGET = BUDGET, RNDV_THRESH = "inf"
+    ) {
         let (worker, endpoint) = rank.pair();
         for _ in 0..2 {
             flood(rank, &worker, &endpoint, BUDGET);
@@ -78,7 +80,9 @@ jobs! {
         }
     }
 
-    fn credit_that_is_spent_after_a_denial_comes_back(rank, ranks = 2, UNEXPECTED_BUDGET = 4096) on [shm, tcp] {
+    fn credit_that_is_spent_after_a_denial_comes_back(
+        rank, ranks = 2, UNEXPECTED_BUDGET = 4096
+    ) on [shm, tcp] {
         const MOST: usize = 3700;
         let (worker, endpoint) = rank.pair();
         // This gets nearly all of the budget as credit, which is then too little for the next.
@@ -93,7 +97,9 @@ jobs! {
         rank.progress_barrier(&worker);
     }
 
-    fn a_sender_whose_messages_never_fit_leaves_the_budget_to_others(rank, ranks = 3, UNEXPECTED_BUDGET = "64k", RNDV_THRESH = "inf") on [shm, tcp] {
+    fn a_sender_whose_messages_never_fit_leaves_the_budget_to_others(
+        rank, ranks = 3, UNEXPECTED_BUDGET = "64k", RNDV_THRESH = "inf"
+    ) on [shm, tcp] {
         let worker = rank.context().worker().unwrap();
         let endpoints = rank.endpoints(&worker);
         for tag in 0..100 {

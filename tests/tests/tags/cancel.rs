@@ -68,7 +68,9 @@ jobs! {
         });
     }
 
-    fn cancelling_a_send_that_waits_for_credit_frees_those_behind(rank, ranks = 2, RNDV_THRESH = "inf") {
+    fn cancelling_a_send_that_waits_for_credit_frees_those_behind(
+        rank, ranks = 2, RNDV_THRESH = "inf"
+    ) {
         let (worker, endpoint) = rank.pair();
         let [first, second] =
             [(1, 900_000), (2, 8)].map(|(tag, len)| endpoint.send(tag, pattern(tag, len)).start());

@@ -76,7 +76,9 @@ jobs! {
         });
     }
 
-    fn each_of_three_senders_is_matched_in_order_across_protocols(rank, ranks = 4, RNDV_THRESH = "128k") {
+    fn each_of_three_senders_is_matched_in_order_across_protocols(
+        rank, ranks = 4, RNDV_THRESH = "128k"
+    ) {
         const EACH: usize = 60;
         let worker = rank.context().worker().unwrap();
         let endpoints = rank.endpoints(&worker);
@@ -105,7 +107,9 @@ jobs! {
     }
 
     /// A search from the oldest would take billions of steps.
-    fn very_many_posted_and_unexpected_tags_are_matched_newest_first(rank, ranks = 2) on [shm, tcp] {
+    fn very_many_posted_and_unexpected_tags_are_matched_newest_first(
+        rank, ranks = 2
+    ) on [shm, tcp] {
         let (worker, endpoint) = rank.pair();
         if rank.index == 0 {
             rank.barrier();

@@ -73,7 +73,9 @@ jobs! {
         with_itself(rank);
     }
 
-    fn every_byte_arrives_by_rendezvous(rank, ranks = 2, RNDV_THRESH = "0") on [shm, shm_without_cma, tcp] {
+    fn every_byte_arrives_by_rendezvous(
+        rank, ranks = 2, RNDV_THRESH = "0"
+    ) on [shm, shm_without_cma, tcp] {
         assert!(between_two(rank).iter().all(|protocol| protocol.is_rendezvous()));
     }
 
@@ -81,19 +83,27 @@ jobs! {
         assert_eq!(between_two(rank), [Protocol::Eager, Protocol::Fragmented]);
     }
 
-    fn every_byte_arrives_by_get(rank, ranks = 2, RNDV_THRESH = "0", RNDV_SCHEME = "get_zcopy") on [shm, tcp] {
+    fn every_byte_arrives_by_get(
+        rank, ranks = 2, RNDV_THRESH = "0", RNDV_SCHEME = "get_zcopy"
+    ) on [shm, tcp] {
         assert!(!between_two(rank).contains(&Protocol::Split));
     }
 
-    fn every_byte_arrives_by_split_copy(rank, ranks = 2, RNDV_THRESH = "0", RNDV_SCHEME = "split") on [shm, shm_without_cma] {
+    fn every_byte_arrives_by_split_copy(
+        rank, ranks = 2, RNDV_THRESH = "0", RNDV_SCHEME = "split"
+    ) on [shm, shm_without_cma] {
         assert!(!between_two(rank).contains(&Protocol::Get));
     }
 
-    fn every_byte_arrives_by_pipeline(rank, ranks = 2, RNDV_THRESH = "0", RNDV_SCHEME = "am", ZCOPY_THRESH = "inf") on [shm, tcp] {
+    fn every_byte_arrives_by_pipeline(
+        rank, ranks = 2, RNDV_THRESH = "0", RNDV_SCHEME = "am", ZCOPY_THRESH = "inf"
+    ) on [shm, tcp] {
         assert_eq!(between_two(rank), [Protocol::Pipeline]);
     }
 
-    fn every_byte_arrives_without_a_copy(rank, ranks = 2, RNDV_THRESH = "0", ZCOPY_THRESH = "0") on [tcp] {
+    fn every_byte_arrives_without_a_copy(
+        rank, ranks = 2, RNDV_THRESH = "0", ZCOPY_THRESH = "0"
+    ) on [tcp] {
         assert_eq!(between_two(rank), [Protocol::ZeroCopy]);
     }
 }
