@@ -130,4 +130,19 @@ jobs! {
         side.meet();
         assert_eq!(contents(&memory), [u8::from(!side.is_first)]);
     }
+
+    fn a_flush_of_the_worker_fails_once_for_a_put_that_died_with_its_target(rank, ranks = 2)
+        on [shm, tcp]
+    {
+        let side @ Side { endpoint, worker, .. } = &Side::new(rank);
+        let (_memory, key) = side.regions(Kind::Registered, 1, Access::Write);
+        endpoint.put(&[1], key.address(), &key).wait().unwrap();
+        rank.barrier();
+        if side.is_first {
+            rank.die();
+        }
+        let error = until(worker, || endpoint.status().err());
+        assert_eq!(worker.flush().wait(), Err(error));
+        worker.flush().wait().unwrap();
+    }
 }
