@@ -11,6 +11,11 @@ use super::{Measurement, Meter, Role, Run, Traffic};
 
 /// A way to move numbered messages, for one round.
 pub trait Channel {
+    /// Whether it does nothing but the operation, so that a call's overhead would show.
+    const IS_BARE: bool;
+    const CARRIES_PING_PONG: bool = true;
+    const CARRIES_ONE_WAY: bool = true;
+
     /// Starts a message, first waiting for room in the window.
     fn send(&mut self, number: u64) -> Result<()>;
 
@@ -29,6 +34,9 @@ pub trait Channel {
 
 /// A way to access the peer's memory, for one round.
 pub trait Initiator {
+    /// As [`Channel::IS_BARE`].
+    const IS_BARE: bool;
+
     /// Starts an access, first waiting for room in the window.
     fn issue(&mut self, number: u64) -> Result<()>;
 
@@ -40,6 +48,9 @@ pub trait Initiator {
 pub struct OneSided<I>(pub I);
 
 impl<I: Initiator> Channel for OneSided<I> {
+    const IS_BARE: bool = I::IS_BARE;
+    const CARRIES_PING_PONG: bool = false;
+
     #[inline(always)]
     fn send(&mut self, number: u64) -> Result<()> {
         self.0.issue(number)
@@ -71,56 +82,120 @@ impl Numbering {
 }
 
 /// Runs this side of one round.
+///
+/// Each inlined call of the library is much code to compile. So only a bare channel between two
+/// processes is inlined into its loop, and the others share loops that call through a pointer.
 #[inline(always)]
-pub fn round(
+pub fn round<C: Channel>(
     run: &Run<'_>,
-    mut channel: impl Channel,
+    mut channel: C,
     numbers: Range<u64>,
     mut meter: Meter<'_>,
 ) -> Result<Measurement> {
-    let (end, traffic) = (numbers.end, run.test.kind.traffic);
-    match (traffic, run.role) {
-        (Traffic::PingPong, Role::Client) => {
-            for number in numbers {
-                channel.send(number)?;
-                meter.tick(1);
-                channel.receive(number, end)?;
-            }
-        }
-        (Traffic::PingPong, Role::Server) => {
-            for number in numbers {
-                channel.receive(number, end)?;
-                channel.send(number)?;
-            }
-        }
-        (Traffic::OneWay, Role::Client) => meter.in_batches(
-            numbers,
-            #[inline(always)]
-            |number| channel.send(number),
-        )?,
+    let (kind, role) = (run.test.kind, run.role);
+    let is_one_way = kind.traffic == Traffic::OneWay;
+    if is_one_way && role == Role::Server && kind.operation.is_one_sided() {
         // The target serves the client while it waits for the next round.
-        (Traffic::OneWay, Role::Server) if run.test.kind.operation.is_one_sided() => {
-            return Ok(meter.finish());
-        }
-        (Traffic::OneWay, Role::Server) => {
-            for number in numbers {
-                channel.receive(number, end)?;
-            }
-        }
-        (_, Role::Loopback) => {
-            let each = run.test.kind.messages_per_iteration();
-            meter.in_batches(numbers.start / each..end / each, |iteration| {
-                for number in iteration * each..(iteration + 1) * each {
-                    channel.send(number)?;
-                    channel.receive(number, end)?;
-                }
-                anyhow::Ok(())
-            })?;
-        }
+        return Ok(meter.finish());
+    }
+    if role == Role::Loopback {
+        loopback(&mut channel, kind.messages_per_iteration(), numbers, &mut meter)?;
+    } else if const { C::IS_BARE && C::CARRIES_ONE_WAY } && is_one_way {
+        one_way(&mut channel, role, numbers, &mut meter)?;
+    } else if const { C::IS_BARE && C::CARRIES_PING_PONG } && !is_one_way {
+        ping_pong(&mut channel, role, numbers, &mut meter)?;
+    } else if is_one_way {
+        one_way::<dyn Steps>(&mut channel, role, numbers, &mut meter)?;
+    } else {
+        ping_pong::<dyn Steps>(&mut channel, role, numbers, &mut meter)?;
     }
     channel.drain()?;
-    if traffic == Traffic::OneWay && run.role != Role::Loopback {
+    if is_one_way && role != Role::Loopback {
         channel.acknowledge()?;
     }
     Ok(meter.finish())
+}
+
+/// What a loop needs of a channel, in a form that can be called through a pointer.
+trait Steps {
+    fn send(&mut self, number: u64) -> Result<()>;
+    fn receive(&mut self, number: u64, end: u64) -> Result<()>;
+}
+
+impl<C: Channel> Steps for C {
+    #[inline(always)]
+    fn send(&mut self, number: u64) -> Result<()> {
+        Channel::send(self, number)
+    }
+
+    #[inline(always)]
+    fn receive(&mut self, number: u64, end: u64) -> Result<()> {
+        Channel::receive(self, number, end)
+    }
+}
+
+#[inline(never)]
+fn ping_pong<C: Steps + ?Sized>(
+    channel: &mut C,
+    role: Role,
+    numbers: Range<u64>,
+    meter: &mut Meter<'_>,
+) -> Result<()> {
+    // The server's loop is the client's, begun halfway.
+    let (is_client, mut number) = (role == Role::Client, numbers.start);
+    let mut has_turn = is_client;
+    while number < numbers.end {
+        if has_turn {
+            channel.send(number)?;
+            if is_client {
+                meter.tick(1);
+            } else {
+                number += 1;
+            }
+        }
+        if number < numbers.end {
+            channel.receive(number, numbers.end)?;
+            number += u64::from(is_client);
+        }
+        has_turn = true;
+    }
+    Ok(())
+}
+
+#[inline(never)]
+fn one_way<C: Steps + ?Sized>(
+    channel: &mut C,
+    role: Role,
+    numbers: Range<u64>,
+    meter: &mut Meter<'_>,
+) -> Result<()> {
+    if role == Role::Client {
+        return meter.in_batches(
+            numbers,
+            #[inline(always)]
+            |number| channel.send(number),
+        );
+    }
+    let end = numbers.end;
+    for number in numbers {
+        channel.receive(number, end)?;
+    }
+    Ok(())
+}
+
+/// Sends and receives `each` messages in an iteration.
+#[inline(never)]
+fn loopback(
+    channel: &mut dyn Steps,
+    each: u64,
+    numbers: Range<u64>,
+    meter: &mut Meter<'_>,
+) -> Result<()> {
+    meter.in_batches(numbers.start / each..numbers.end / each, |iteration| {
+        for number in iteration * each..(iteration + 1) * each {
+            channel.send(number)?;
+            channel.receive(number, numbers.end)?;
+        }
+        Ok(())
+    })
 }

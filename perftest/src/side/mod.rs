@@ -27,6 +27,9 @@ use frame::Type;
 
 /// How long a waiting side does its idle work between two looks at the socket.
 const IDLE_SPELL: Duration = Duration::from_micros(50);
+const HANG_UP: PollFlags = PollFlags::from_bits_retain(nix::libc::POLLRDHUP);
+/// How long after its other sockets a dying peer may close this one.
+const HANG_UP_LAG_MILLIS: u16 = 500;
 const MAX_REASON_CHARS: usize = 1000;
 
 /// Why the peer is no longer there.
@@ -148,6 +151,13 @@ impl Side {
 
     /// Ends the process because of `error`, after telling the peer.
     pub fn abort(&self, error: &anyhow::Error) -> ! {
+        // The library may see the peer's end first, but only this channel can tell the cause.
+        if let Some(link) = &self.0
+            && error.is::<ucs::Error>()
+            && link.is_ready(HANG_UP, HANG_UP_LAG_MILLIS.into())
+        {
+            exit::fail(&link.last_words().into());
+        }
         self.confess(error);
         exit::fail(error)
     }
@@ -170,7 +180,7 @@ impl Link {
 
     /// Sleeps until the peer hangs up, and says why unless that was expected.
     fn watch(&self) -> Option<Loss> {
-        self.is_ready(PollFlags::from_bits_retain(nix::libc::POLLRDHUP), PollTimeout::NONE);
+        self.is_ready(HANG_UP, PollTimeout::NONE);
         (!self.parting.load(SeqCst)).then(|| self.last_words())
     }
 

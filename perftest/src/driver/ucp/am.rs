@@ -108,6 +108,8 @@ impl<S: Style> Messages<'_, '_, S> {
 }
 
 impl<S: Style> Channel for Messages<'_, '_, S> {
+    const IS_BARE: bool = S::IS_PLAIN;
+
     #[inline(always)]
     fn send(&mut self, number: u64) -> Result<()> {
         self.sends.make_room()?;

@@ -79,6 +79,8 @@ impl<S: Style, W: Operand> Initiator for Atomics<'_, '_, S, W>
 where
     (): Fits<S::Mode>,
 {
+    const IS_BARE: bool = S::IS_PLAIN;
+
     #[inline(always)]
     fn issue(&mut self, number: u64) -> Result<()> {
         let (endpoint, address, key) = (&self.station.endpoint, self.address, self.key);

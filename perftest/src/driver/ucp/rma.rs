@@ -100,6 +100,8 @@ impl<S: Style> Initiator for Puts<'_, '_, S>
 where
     (): Fits<S::Mode>,
 {
+    const IS_BARE: bool = S::IS_PLAIN;
+
     #[inline(always)]
     fn issue(&mut self, number: u64) -> Result<()> {
         if self.0.station.verifies() {
@@ -144,6 +146,8 @@ impl<S: Style> Initiator for Gets<'_, '_, S>
 where
     (): Fits<S::Mode>,
 {
+    const IS_BARE: bool = S::IS_PLAIN;
+
     #[inline(always)]
     fn issue(&mut self, number: u64) -> Result<()> {
         let (station, was_full) = (self.0.station, self.0.flight.make_room()?.is_some());
@@ -190,6 +194,9 @@ impl<S: Style> Channel for Echo<'_, '_, S>
 where
     (): Fits<S::Mode>,
 {
+    const IS_BARE: bool = S::IS_PLAIN;
+    const CARRIES_ONE_WAY: bool = false;
+
     #[inline(always)]
     fn send(&mut self, number: u64) -> Result<()> {
         let Accesses { station, key, base, .. } = self.accesses;

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
-use anyhow::{Context as _, Result, bail, ensure};
+use anyhow::{Context as _, Result, ensure};
 use ucp::{
     Address, Call, Context, EXACT, Endpoint, Error, Fits, Memory, Outcome, RemoteKey, Scope,
     Scoped, Worker, WorkerOptions,
@@ -121,7 +121,7 @@ impl<'a, S: Style> Station<'a, S> {
 
     fn rest(&self) -> Result<()> {
         if let Some(error) = self.failure.get() {
-            bail!("the endpoint has failed: {error}");
+            return Err(Error::new(error.status(), format!("the endpoint failed: {error}")).into());
         }
         match self.options.wait_mode {
             WaitMode::Poll => self.run.relax(),

@@ -47,6 +47,8 @@ impl<S: Style> Stream<'_, '_, S> {
 }
 
 impl<S: Style> Channel for Stream<'_, '_, S> {
+    const IS_BARE: bool = S::IS_PLAIN;
+
     #[inline(always)]
     fn send(&mut self, number: u64) -> Result<()> {
         self.sends.make_room()?;

@@ -34,6 +34,8 @@ struct Tags<'scope, 'env, S: Style, const SYNCHRONOUS: bool> {
 }
 
 impl<S: Style, const SYNCHRONOUS: bool> Channel for Tags<'_, '_, S, SYNCHRONOUS> {
+    const IS_BARE: bool = S::IS_PLAIN;
+
     #[inline(always)]
     fn send(&mut self, number: u64) -> Result<()> {
         self.sends.make_room()?;

@@ -146,6 +146,8 @@ impl<const VERIFY: bool> Messages<'_, '_, VERIFY> {
 }
 
 impl<const VERIFY: bool> Channel for Messages<'_, '_, VERIFY> {
+    const IS_BARE: bool = !VERIFY;
+
     #[inline(always)]
     fn send(&mut self, number: u64) -> Result<()> {
         let (node, size, pace) = (&mut *self.node, self.size, self.pace);

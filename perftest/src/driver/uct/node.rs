@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use anyhow::{Context as _, Result, bail};
+use anyhow::{Context as _, Result};
 use ucs::Status;
 use uct::{Address, Context, Endpoint, Lane, Posted, Ticket, Worker, WorkerOptions};
 
@@ -81,7 +81,10 @@ impl<'a> Node<'a> {
             match attempt(&mut self.lane, &self.local) {
                 Ok(posted) => return Ok(posted),
                 Err(Status::NoResource) => self.idle()?,
-                Err(status) => bail!("the transport refused an operation: {status}"),
+                Err(status) => {
+                    return Err(ucs::Error::from(status))
+                        .context("the transport refused an operation");
+                }
             }
         }
     }

@@ -107,10 +107,12 @@ impl<const VERIFY: bool> Accesses<'_, '_, VERIFY> {
         let (atomic, result) =
             (Atomic::new(op, self.width, operand, number), self.node.local.at(0..WORD));
         let (address, key) = (self.base, self.key);
-        // SAFETY: as in `copy`. The buffer is aligned, and at least a cache line long.
         self.node.start(
             #[inline(always)]
-            |lane, _| unsafe { lane.atomic(atomic, address, key, result.cast()) },
+            |lane, _| {
+                // SAFETY: as in `copy`. The buffer is aligned, and at least a cache line long.
+                unsafe { lane.atomic(atomic, address, key, result.cast()) }
+            },
         )?;
         if VERIFY {
             let mut old = [0; WORD];
@@ -123,6 +125,8 @@ impl<const VERIFY: bool> Accesses<'_, '_, VERIFY> {
 }
 
 impl<const VERIFY: bool> Initiator for Accesses<'_, '_, VERIFY> {
+    const IS_BARE: bool = !VERIFY;
+
     #[inline(always)]
     fn issue(&mut self, number: u64) -> Result<()> {
         match self.operation {
@@ -149,6 +153,9 @@ impl<const VERIFY: bool> Initiator for Accesses<'_, '_, VERIFY> {
 
 /// `put_lat` and `add_lat`, in which each side watches the low byte of the other's sequence number.
 impl<const VERIFY: bool> Channel for Accesses<'_, '_, VERIFY> {
+    const IS_BARE: bool = !VERIFY;
+    const CARRIES_ONE_WAY: bool = false;
+
     #[inline(always)]
     fn send(&mut self, number: u64) -> Result<()> {
         if self.operation == Operation::Add {
