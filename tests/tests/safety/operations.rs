@@ -60,7 +60,8 @@ struct Side<'a> {
 macro_rules! end {
     ($side:ident, $round:ident, $endpoint:ident, $ending:ident, $buffer:expr) => {{
         let (worker, Round { kind, tag, turns, .. }) = (&$side.worker, $round);
-        // The key goes before the operation does, as it may.
+        // The header and the key are freed while the operation goes on, as they may be.
+        let header: Vec<u8> = vec![SENT; 100];
         let key: RemoteKey = $endpoint.unpack_key(&$side.peer_key).unwrap();
         let at = key.address();
         macro_rules! with {
@@ -76,7 +77,7 @@ macro_rules! end {
                 progress_until(worker, || worker.probe(tag, EXACT).is_some());
                 with!(worker.take_message(tag, EXACT).unwrap().recv($buffer))
             }
-            Kind::AmSend => with!($endpoint.am_send(AM, &vec![SENT; 100], $buffer)),
+            Kind::AmSend => with!($endpoint.am_send(AM, &header, $buffer)),
             Kind::AmReceive => with!($side.next_message().recv($buffer)),
             Kind::StreamSend => with!($endpoint.stream_send($buffer)),
             Kind::StreamReceive => with!($endpoint.stream_recv_all($buffer)),
