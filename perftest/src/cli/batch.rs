@@ -46,6 +46,7 @@ pub fn read(path: &Path) -> Result<Vec<Line>> {
 
 fn parse(file: &str, text: &str) -> Result<Vec<Line>> {
     let mut lines = Vec::new();
+    let text = text.replace("\r\n", "\n").replace('\r', "\n");
     for (line, number) in text.trim_start_matches('\u{feff}').lines().zip(1..) {
         let mut words = line.split_whitespace().take_while(|word| !word.starts_with('#'));
         let Some(name) = words.next() else { continue };
@@ -79,8 +80,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn marks_comments_blank_lines_and_windows_line_ends_are_tolerated() {
-        let text = "\u{feff}a -t tag_lat -n 1 -n 2\r\n\r\n  # note\r\n\tb\t-n 5 # five\r\nc";
+    fn marks_comments_blank_lines_and_any_line_ends_are_tolerated() {
+        let text = "\u{feff}a -t tag_lat -n 1 -n 2\r\n\r\n  # note\r\n\tb\t-n 5 # five\rc";
         let lines = parse("f", text).unwrap();
         let seen: Vec<_> =
             lines.iter().map(|l| (&*l.name, &*l.origin, l.flags.iterations)).collect();

@@ -5,7 +5,7 @@
 
 use std::mem::MaybeUninit;
 
-use anyhow::{Error, Result, anyhow, ensure};
+use anyhow::{Error, Result, ensure};
 use uct::{Connection, Endpoint, Flow, Handler, Lane, Pace, Payload, PeerId, Token};
 
 use super::node::Node;
@@ -102,8 +102,8 @@ impl Handler for Inbox {
     }
 
     fn disconnected(&mut self, _: PeerId, why: ucs::Result<()>) {
-        let error = why.map_or_else(Error::from, |()| anyhow!("the peer has left too early"));
-        self.failure.get_or_insert(error);
+        let left = || ucs::Error::new(ucs::Status::ConnectionReset, "the peer has left too early");
+        self.failure.get_or_insert(why.err().unwrap_or_else(left).into());
     }
 }
 

@@ -59,7 +59,9 @@ impl<'a> Node<'a> {
             self.worker.progress(&mut self.inbox);
             run.relax();
         })?;
-        run.measure(0, &mut Rounds { node: self, numbering: Numbering::default(), round })
+        let mut rounds = Rounds { node: self, numbering: Numbering::default(), round };
+        // The peer must hear of an error before it sees the worker go.
+        run.measure(0, &mut rounds).or_else(|error| run.side.abort(&error))
     }
 
     /// One turn of a wait.
