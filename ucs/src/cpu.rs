@@ -26,6 +26,7 @@ pub(crate) fn cycle_counter() -> u64 {
 }
 
 /// Ticks of the cycle counter a second, as far as that is known without measuring.
+#[inline]
 pub(crate) fn nominal_counter_rate() -> u64 {
     #[cfg(target_arch = "x86_64")]
     return 2_500_000_000;

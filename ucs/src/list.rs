@@ -24,7 +24,7 @@ impl<T> Default for Link<T> {
 /// An element with a [`Link`]. `Role` tells several links of one element apart.
 ///
 /// # Safety
-/// `LINK_OFFSET` is the offset of a field of type `Link<Self>` that no other role uses.
+/// `LINK_OFFSET` is the offset of a `Link<Self>`, which may be uninitialised, that no other role uses.
 pub unsafe trait Linked<Role = ()>: Sized {
     /// Where the link is, from [`std::mem::offset_of`].
     const LINK_OFFSET: usize;

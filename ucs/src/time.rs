@@ -36,8 +36,9 @@ pub fn to_nanos(ticks: u64) -> f64 {
 }
 
 /// The ticks in about this many nanoseconds, within a factor of two, with no wait for a measurement.
+#[inline]
 pub fn roughly(nanos: u64) -> u64 {
-    (u128::from(nanos) * u128::from(cpu::nominal_counter_rate()) / 1_000_000_000) as u64
+    nanos.saturating_mul(cpu::nominal_counter_rate() / 1_000_000) / 1000
 }
 
 fn calibrate() -> f64 {

@@ -295,6 +295,11 @@ impl Endpoint for Lane {
         dispatch!(&mut self.0, lane => lane.attach(key))
     }
 
+    #[inline(always)]
+    fn anticipate_reply(&self) {
+        dispatch!(&self.0, lane => lane.anticipate_reply())
+    }
+
     #[inline]
     fn fence(&mut self) {
         dispatch!(&mut self.0, lane => lane.fence())

@@ -2,6 +2,9 @@
 //!
 //! Two workers of one process exchange 8-byte messages over shared memory. Each step is a function
 //! of its own, and one run of callgrind for each counts only what happens inside it.
+//!
+//! A second run does the same among 100,000 other posted receives and as many unexpected messages.
+//! The program fails if that makes a step much dearer, as it would if matching searched them.
 
 use std::hint::black_box;
 use std::process::Command;
@@ -11,8 +14,19 @@ use ucp::{Config, Context, EXACT, Endpoint, Scope, Scoped, Worker};
 
 const BATCHES: usize = 2000;
 const BATCH: usize = 32;
-const STEPS: [&str; 6] =
-    ["try_send", "blocking_send", "post_receive", "deliver", "finish_receive", "idle_progress"];
+const CROWD: u64 = 100_000;
+const GREATEST_SLOWDOWN: f64 = 2.0;
+const STEPS: [&str; 9] = [
+    "try_send",
+    "blocking_send",
+    "post_receive",
+    "deliver",
+    "finish_receive",
+    "receive_unexpected",
+    "handle_active_message",
+    "receive_stream",
+    "idle_progress",
+];
 
 type Receive<'s, 'e> = Scoped<'s, ucp::Received, &'e mut [u8]>;
 
@@ -47,18 +61,48 @@ fn step_finish_receive(receive: Receive<'_, '_>) -> bool {
 }
 
 #[inline(never)]
+fn step_receive_unexpected(worker: &Worker, buffer: &mut [u8]) -> bool {
+    worker.recv(1, EXACT, buffer).wait().is_ok()
+}
+
+/// One call runs the handler for a batch.
+#[inline(never)]
+fn step_handle_active_message(worker: &Worker) -> usize {
+    worker.progress() + 2
+}
+
+#[inline(never)]
+fn step_receive_stream(endpoint: &Endpoint, buffer: &mut [u8]) -> bool {
+    endpoint.stream_recv_all(buffer).wait().is_ok()
+}
+
+#[inline(never)]
 fn step_idle_progress(worker: &Worker) -> usize {
     // This keeps the compiler from merging the function with `step_deliver`.
     worker.progress() + 1
 }
 
-fn exchange(blocking: bool) -> Result<()> {
+fn exchange(step: &str, crowd: u64) -> Result<()> {
     let context = Context::with_config(Config::default().set("NET_DEVICES", "lo")?)?;
     let (sender, receiver) = (context.worker()?, context.worker()?);
     let endpoint = sender.endpoint(&receiver.address()?)?;
     endpoint.describe()?;
-    receiver.endpoint(&sender.address()?)?.describe()?;
-    let mut buffers = [[0; 8]; BATCH];
+    let reverse = receiver.endpoint(&sender.address()?)?;
+    reverse.describe()?;
+    receiver.set_am_handler(0, |message| _ = black_box(message.data_len()));
+    let send_all = |tags: &mut dyn Iterator<Item = u64>| {
+        for tag in tags {
+            while endpoint.try_send(tag, &[7; 8]).is_err() {
+                receiver.progress();
+                sender.progress();
+            }
+        }
+        while receiver.progress() + sender.progress() > 0 {}
+    };
+    let _posted: Vec<_> =
+        (0..crowd).map(|n| receiver.recv(2 + 2 * n, EXACT, Vec::new()).start()).collect();
+    send_all(&mut (0..crowd).map(|n| 3 + 2 * n));
+    let (mut buffers, blocking) = ([[0; 8]; BATCH], step == "blocking_send");
     for _ in 0..BATCHES {
         receiver.scope(|scope| {
             let receives = buffers
@@ -79,17 +123,28 @@ fn exchange(blocking: bool) -> Result<()> {
             sender.progress();
             Ok(())
         })?;
+        send_all(&mut std::iter::repeat_n(1, BATCH));
+        ensure!(
+            buffers.iter_mut().all(|buffer| step_receive_unexpected(&receiver, black_box(buffer)))
+        );
+        sender.progress();
+        (0..BATCH).try_for_each(|_| endpoint.am_send(0, &[], &[7; 8]).wait())?;
+        while step_handle_active_message(&receiver) > 2 {}
+        sender.progress();
+        (0..BATCH).try_for_each(|_| endpoint.stream_send(&[7; 8]).wait())?;
+        ensure!(buffers.iter_mut().all(|buffer| step_receive_stream(&reverse, black_box(buffer))));
+        sender.progress();
     }
     Ok(())
 }
 
-fn count(step: &str) -> Result<f64> {
+fn count(step: &str, crowd: u64) -> Result<f64> {
     let output = tempfile::NamedTempFile::new()?;
     let status = Command::new("valgrind")
         .args(["--quiet", "--tool=callgrind", &format!("--toggle-collect=*step_{step}*")])
         .arg(format!("--callgrind-out-file={}", output.path().display()))
         .arg(std::env::current_exe()?)
-        .arg(step)
+        .args([step, &crowd.to_string()])
         .status()
         .context("cannot run valgrind; install it")?;
     ensure!(status.success(), "the run for {step} has failed");
@@ -102,12 +157,15 @@ fn count(step: &str) -> Result<f64> {
 }
 
 fn main() -> Result<()> {
-    if let Some(step) = std::env::args().nth(1) {
-        return exchange(step == "blocking_send");
+    if let [_, step, crowd] = &std::env::args().collect::<Vec<_>>()[..] {
+        return exchange(step, crowd.parse()?);
     }
-    println!("| Step | Instructions a message |\n|---|--:|");
+    println!("| Step | Instructions | Among {CROWD} others |\n|---|--:|--:|");
     for step in STEPS {
-        println!("| {} | {:.0} |", step.replace('_', " "), count(step)?);
+        let (alone, crowded) = (count(step, 0)?, count(step, CROWD)?);
+        println!("| {} | {alone:.0} | {crowded:.0} |", step.replace('_', " "));
+        ensure!(alone > 0.0, "callgrind has not found {step}");
+        ensure!(crowded <= GREATEST_SLOWDOWN * alone, "the cost of {step} grows with the queues");
     }
     Ok(())
 }

@@ -22,6 +22,16 @@ pub trait Channel {
     /// Waits for a message. The round's last one is `end - 1`.
     fn receive(&mut self, number: u64, end: u64) -> Result<()>;
 
+    /// Waits for all the messages of a one-way round.
+    #[inline(always)]
+    fn receive_all(&mut self, numbers: Range<u64>) -> Result<()> {
+        let end = numbers.end;
+        for number in numbers {
+            self.receive(number, end)?;
+        }
+        Ok(())
+    }
+
     /// Waits until nothing that this side has started is in flight.
     fn drain(&mut self) -> Result<()>;
 
@@ -120,9 +130,15 @@ pub fn round<C: Channel>(
 trait Steps {
     fn send(&mut self, number: u64) -> Result<()>;
     fn receive(&mut self, number: u64, end: u64) -> Result<()>;
+    fn receive_all(&mut self, numbers: Range<u64>) -> Result<()>;
 }
 
 impl<C: Channel> Steps for C {
+    #[inline(never)]
+    fn receive_all(&mut self, numbers: Range<u64>) -> Result<()> {
+        Channel::receive_all(self, numbers)
+    }
+
     #[inline(always)]
     fn send(&mut self, number: u64) -> Result<()> {
         Channel::send(self, number)
@@ -176,11 +192,7 @@ fn one_way<C: Steps + ?Sized>(
             |number| channel.send(number),
         );
     }
-    let end = numbers.end;
-    for number in numbers {
-        channel.receive(number, end)?;
-    }
-    Ok(())
+    channel.receive_all(numbers)
 }
 
 /// Sends and receives `each` messages in an iteration.

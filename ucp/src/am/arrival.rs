@@ -1,7 +1,7 @@
 //! Active messages in the engine. Each is copied out of the transport and queued for its handler.
 
 use ucs::{Error, Status};
-use uct::Payload;
+use uct::{Endpoint, Flow, Payload};
 
 use super::MAX_HEADER;
 use crate::engine::{EndpointKey, Engine, Peer, State, Stored};
@@ -33,6 +33,20 @@ impl Engine {
 }
 
 impl Peer {
+    #[inline(always)]
+    pub fn hear_whole_am(&mut self, mut bytes: Payload<'_>, state: &mut State) -> Heard<Flow> {
+        let first = bytes.take_word().ok_or(Fault::Malformed)?;
+        let header = bytes.take((first >> 16) as usize).ok_or(Fault::Malformed)?;
+        let mut message = self.hold(bytes.len(), header, state)?;
+        message.tag = (first as u16).into();
+        message.append(bytes);
+        state.deliver_am(message);
+        if let Some(link) = &self.link {
+            link.messages.anticipate_reply();
+        }
+        Ok(Flow::Continue)
+    }
+
     /// Makes the record of an active message that has begun.
     pub fn hear_am_start(
         &mut self,

@@ -7,7 +7,7 @@ use ucs::{Error, Result, Status};
 use uct::{Admission, Connection, ConnectionRequest, Flow, Payload, PeerId, Token};
 
 use super::{Core, Event, Peer, PeerKey, State};
-use crate::protocol::{Fault, Kind};
+use crate::protocol::{Fault, Heard, Kind};
 
 #[inline(always)]
 fn key(token: Token) -> PeerKey {
@@ -22,7 +22,7 @@ fn data_header(kind: u8, mut header: Payload<'_>) -> Option<(u64, usize)> {
 impl Peer {
     /// Has the connection ended, once the transports are no longer borrowed.
     #[cold]
-    fn condemn(&mut self, fault: Fault, state: &mut State) {
+    pub fn condemn(&mut self, fault: Fault, state: &mut State) -> Flow {
         let peer = self.id.map(|id| id.to_string()).unwrap_or_default();
         self.doom.get_or_insert_with(|| match fault {
             Fault::Malformed => {
@@ -37,6 +37,20 @@ impl Peer {
         state.budget.reclaim(&std::mem::take(&mut self.allowance));
         self.single_limit = 0;
         state.attend(self);
+        Flow::Pause
+    }
+
+    /// Runs `hear`. Each use of this is a function of its own, so none pays for another's stack frame.
+    #[inline(never)]
+    fn guard(
+        &mut self,
+        state: &mut State,
+        hear: impl FnOnce(&mut Self, &mut State) -> Heard<Flow>,
+    ) -> Flow {
+        if self.doom.is_some() {
+            return Flow::Continue;
+        }
+        hear(self, state).unwrap_or_else(|fault| self.condemn(fault, state))
     }
 }
 
@@ -47,16 +61,32 @@ impl uct::Handler for Core {
 
     #[inline(always)]
     fn message(&mut self, token: Token, kind: u8, payload: Payload<'_>) -> Flow {
-        let Some(peer) = self.peers.get_mut(key(token)) else { return Flow::Continue };
-        let heard = match kind {
-            Kind::TAG => peer.hear_tagged(payload, &mut self.state),
-            _ if peer.doom.is_some() => Ok(Flow::Continue),
-            _ => peer.hear(kind, payload, &mut self.state),
-        };
-        heard.unwrap_or_else(|fault| {
-            peer.condemn(fault, &mut self.state);
-            Flow::Pause
-        })
+        self.recipient(token)(kind, payload)
+    }
+
+    #[inline(always)]
+    fn recipient(&mut self, token: Token) -> impl FnMut(u8, Payload<'_>) -> Flow {
+        let (mut peer, state) =
+            (self.peers.get_mut(key(token)).map(|peer| &mut **peer), &mut self.state);
+        #[inline(always)]
+        move |kind, payload| {
+            let Some(peer) = &mut peer else { return Flow::Continue };
+            match kind {
+                Kind::TAG => peer.hear_tagged(payload, state),
+                Kind::AM => {
+                    peer.guard(state, move |peer, state| peer.hear_whole_am(payload, state))
+                }
+                Kind::STREAM => {
+                    peer.guard(state, move |peer, state| peer.hear_stream(payload, state))
+                }
+                _ => peer.guard(state, move |peer, state| peer.hear(kind, payload, state)),
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn defers(kind: u8) -> bool {
+        kind == Kind::AM
     }
 
     fn place(

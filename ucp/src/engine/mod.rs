@@ -49,8 +49,6 @@ pub(crate) struct Core {
     pub by_id: HashMap<PeerId, PeerKey>,
     last_trim: Instant,
     to_trim: Vec<PeerKey>,
-    /// Counts the rounds of trimming, for the layer above to follow.
-    pub trims: u32,
 }
 
 pub(crate) struct Engine {
@@ -66,10 +64,10 @@ impl Engine {
         let mut options = uct::WorkerOptions::default();
         (options.wakeup, options.greeter) = (wakeup, Some(state.budget.greeter()));
         let transport = context.0.transport.worker(options)?;
-        let (peers, by_id, to_trim, trims) = Default::default();
+        let (peers, by_id, to_trim) = Default::default();
         Ok(Self {
             transport,
-            core: Core { peers, state, by_id, last_trim: Instant::now(), to_trim, trims },
+            core: Core { peers, state, by_id, last_trim: Instant::now(), to_trim },
             is_armed: false,
         })
     }
@@ -172,7 +170,7 @@ impl Core {
     /// Gives memory back, a few peers at a time.
     fn trim(&mut self) {
         if self.to_trim.is_empty() && self.last_trim.elapsed() >= TRIM_INTERVAL {
-            (self.last_trim, self.trims) = (Instant::now(), self.trims.wrapping_add(1));
+            self.last_trim = Instant::now();
             self.state.store.trim();
             self.state.matcher.trim();
             self.state.regions.trim();
@@ -180,8 +178,7 @@ impl Core {
             self.state.unflushed.retain(|&key| self.peers.contains_key(key));
             self.to_trim.reserve(self.peers.len());
             self.to_trim.extend(self.peers.keys());
-            // The layer above trims its own pools when it next runs upcalls.
-            self.state.upcalls.any = true;
+            self.state.announce(Event::Trim);
         }
         for key in self.to_trim.drain(self.to_trim.len().saturating_sub(PEERS_TRIMMED_PER_TICK)..) {
             self.peers.get_mut(key).into_iter().for_each(|peer| peer.trim(&mut self.state));

@@ -270,15 +270,26 @@ impl Engine {
     #[inline(always)]
     pub unsafe fn post(&mut self, action: Action<'_>, data: Data, memory: NonNull<Request>) {
         // SAFETY: the caller's promise.
-        let request = unsafe { Active::new(memory, data, 0, Task::Committed) };
-        match action {
+        let request = |tag, task| unsafe { Active::new(memory, data, tag, task) };
+        let action = match action {
             Action::Receive { tag, mask } => {
-                if let Some((request, message)) = self.core.state.matcher.post(request, tag, mask) {
-                    self.post_other(Action::ReceiveMessage(Message(message)), request);
+                match self.core.state.matcher.take_for_receive(tag, mask) {
+                    Some(message) => Action::ReceiveMessage(Message(message)),
+                    None => return self.core.state.matcher.post(tag, mask, request),
                 }
             }
-            action => self.post_other(action, request),
-        }
+            Action::StreamReceive { endpoint, multiple } if data.remaining() > 0 => {
+                match self.core.waiting_receives(endpoint) {
+                    Some(receives) => {
+                        return receives
+                            .push_back(request(0, Task::Streaming { endpoint, multiple }));
+                    }
+                    None => action,
+                }
+            }
+            action => action,
+        };
+        self.post_other(action, request(0, Task::Committed));
     }
 
     #[inline(never)]

@@ -23,6 +23,8 @@ const CAUSES_KEPT: usize = 64;
 pub(crate) enum Event {
     Failed(EndpointKey, Error),
     Requested(uct::ConnectionRequest),
+    /// It is time for the layer above to shrink its own pools.
+    Trim,
 }
 
 /// What waits until the engine is no longer borrowed, since it runs the user's code.
@@ -72,7 +74,7 @@ impl State {
             matcher: Matcher::default(),
             has_work: false,
             is_progressing: false,
-            upcalls: Upcalls::default(),
+            upcalls: Upcalls { events: VecDeque::with_capacity(4), ..Upcalls::default() },
             endpoints: Endpoints::default(),
             budget: Budget::new(context.0.settings.unexpected_budget.0),
             store: Store::default(),
@@ -137,7 +139,7 @@ impl State {
     }
 
     /// Takes a message off the budget, since it is the application's now or about to be freed.
-    #[inline]
+    #[inline(always)]
     pub fn uncharge(&mut self, message: &mut Stored) {
         if std::mem::take(&mut message.is_charged) {
             self.budget.held -= charge(message.size());
@@ -145,7 +147,7 @@ impl State {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn discard(&mut self, mut message: Stored) {
         self.uncharge(&mut message);
         if !message.reply.is_null() && !self.endpoints.release_quietly(message.reply) {

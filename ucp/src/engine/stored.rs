@@ -4,6 +4,7 @@
 //! | Meta, padded to DATA_OFFSET | payload | header of an active message |
 //! ```
 
+use std::mem::MaybeUninit;
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 
@@ -34,8 +35,8 @@ pub(crate) struct ByTag;
 
 #[repr(C)]
 pub(crate) struct Meta {
-    link: Link<Meta>,
-    by_tag: Link<Meta>,
+    link: MaybeUninit<Link<Meta>>,
+    by_tag: MaybeUninit<Link<Meta>>,
     /// The tag, or the id of an active message.
     pub tag: u64,
     pub peer: PeerKey,
@@ -44,6 +45,7 @@ pub(crate) struct Meta {
     pub sender: Sender,
     /// It counts against the worker's budget.
     pub is_charged: bool,
+    class: u8,
     header_len: u32,
     /// The payload that is here is `start..end`.
     start: usize,
@@ -112,7 +114,7 @@ impl Stored {
     }
 
     /// Appends as much as is missing.
-    #[inline]
+    #[inline(always)]
     pub fn append(&mut self, bytes: Payload<'_>) {
         let len = bytes.len().min(self.missing());
         // SAFETY: `len` bytes are in the payload, and fit.
@@ -179,8 +181,9 @@ unsafe impl Handle for Stored {
 #[derive(Default)]
 pub(crate) struct Store(Vec<Pool>);
 
-/// The index of the pool for this many bytes, which are at least `DATA_OFFSET`.
-#[inline]
+/// The index of the pool for this many bytes, which are at least `DATA_OFFSET`. It is below 256, and
+/// past that of every pool for a size above `LARGEST_POOLED`.
+#[inline(always)]
 fn class_of(size: usize) -> usize {
     let lines = (size - 1) / 64;
     let shift = (lines | 4).ilog2() as usize - 2;
@@ -198,22 +201,19 @@ fn layout(size: usize) -> Option<std::alloc::Layout> {
 
 impl Store {
     /// An empty message with room for `capacity` bytes, or `None` when memory has run out.
-    #[inline]
+    #[inline(always)]
     pub fn get(&mut self, capacity: usize, header: Payload<'_>) -> Option<Stored> {
         let (size, header_len) =
             (capacity.checked_add(DATA_OFFSET + header.len())?, header.len().try_into().ok()?);
-        let memory = if size > LARGEST_POOLED {
-            // SAFETY: the size is not zero.
-            NonNull::new(unsafe { std::alloc::alloc(layout(size)?) })?
-        } else {
-            while self.0.len() <= class_of(size) {
-                self.0.push(Pool::new(size_of_class(self.0.len())));
-            }
-            self.0[class_of(size)].get()?
+        let class = class_of(size);
+        let memory = match self.0.get_mut(class) {
+            Some(pool) => pool.get()?,
+            None => self.allocate(size)?,
         };
-        let stored = Stored(memory.cast());
-        let (link, by_tag, tag, peer, reply, is_charged, start, end) = Default::default();
-        let sender = Sender::Nothing;
+        let (stored, class) = (Stored(memory.cast()), class as u8);
+        let (tag, peer, reply, is_charged, start, end) = Default::default();
+        let (link, by_tag, sender) =
+            (MaybeUninit::uninit(), MaybeUninit::uninit(), Sender::Nothing);
         // SAFETY: the memory is aligned, and has room for all three parts.
         unsafe {
             stored.0.write(Meta {
@@ -224,25 +224,38 @@ impl Store {
                 reply,
                 sender,
                 is_charged,
+                class,
                 header_len,
                 start,
                 end,
                 capacity,
             });
-            ucs::cpu::copy(header.as_ptr(), stored.data().add(capacity), header.len());
+            if !header.is_empty() {
+                stored.data().add(capacity).copy_from_nonoverlapping(header.as_ptr(), header.len());
+            }
         }
         Some(stored)
     }
 
+    /// Memory of a size that has no pool, or none yet.
+    #[cold]
+    fn allocate(&mut self, size: usize) -> Option<NonNull<u8>> {
+        if size > LARGEST_POOLED {
+            // SAFETY: the size is not zero.
+            return NonNull::new(unsafe { std::alloc::alloc(layout(size)?) });
+        }
+        self.0.extend((self.0.len()..=class_of(size)).map(|class| Pool::new(size_of_class(class))));
+        self.0.last_mut()?.get()
+    }
+
     /// Takes back a message. Each engine has one store, and its messages never leave it.
-    #[inline]
+    #[inline(always)]
     pub fn put(&mut self, stored: Stored) {
-        let size = DATA_OFFSET + stored.size();
         // SAFETY: `get` took the memory from this pool, or allocated it with this layout.
         unsafe {
-            if size <= LARGEST_POOLED {
-                self.0[class_of(size)].put(stored.0.cast());
-            } else if let Some(layout) = layout(size) {
+            if let Some(pool) = self.0.get_mut(usize::from(stored.class)) {
+                pool.put(stored.0.cast());
+            } else if let Some(layout) = layout(DATA_OFFSET + stored.size()) {
                 std::alloc::dealloc(stored.0.as_ptr().cast(), layout);
             }
         }

@@ -43,7 +43,10 @@ impl<T: Outcome, B: Fits<M> + 'static, M: Mode> Call<'_, T, B, M> {
             |worker, action| {
                 let is_receive = action.is_receive();
                 // SAFETY: the buffer borrows nothing, and is kept until completion or leaked.
-                let started = unsafe { Started::new(&worker.lock(), action, data) };
+                let started = unsafe {
+                    let worker = worker.lock();
+                    Started::new(&worker, action, data, || worker.slots.take())
+                };
                 Operation {
                     state: Some((started, buffer)),
                     worker: worker.clone(),
@@ -102,7 +105,10 @@ impl<T: Outcome, B, M: Mode> Operation<T, B, M> {
         debug_assert!(self.is_complete());
         let (started, buffer) = self.state.take().expect("an operation gives its result only once");
         // SAFETY: it is complete, and has left `state`.
-        (unsafe { started.finish(&self.worker) }, buffer.into_inner())
+        (
+            unsafe { started.finish(&self.worker, |slot| self.worker.lock().slots.free(slot)) },
+            buffer.into_inner(),
+        )
     }
 
     /// Has the task woken at completion. Returns whether that has come already.

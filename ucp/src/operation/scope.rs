@@ -1,12 +1,11 @@
-//! Many operations at once on borrowed buffers. The scope keeps a list of them, so it does not matter
-//! what becomes of their handles.
+//! Many operations at once on borrowed buffers. The scope keeps every slot that it has used until it
+//! ends, and then looks at each, so it does not matter what becomes of their handles.
 
 use std::cell::{Cell, RefCell};
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 
-use ucs::list::List;
 use ucs::{Error, Result, Status};
 
 use super::buffer::Lent;
@@ -23,7 +22,9 @@ pub struct Scope<'scope, 'env: 'scope, M: Mode = Single> {
 
 struct Pending<'w, M: Mode> {
     worker: &'w Worker<M>,
-    slots: RefCell<List<Slot>>,
+    /// The heads of the list of all its slots, and of those that are free.
+    newest: Cell<Option<NonNull<Slot>>>,
+    free: Cell<Option<NonNull<Slot>>>,
     /// The first failure of an operation whose handle did not take its result.
     unseen: RefCell<Option<Error>>,
 }
@@ -54,23 +55,54 @@ impl<M: Mode> Worker<M> {
         &'env self,
         body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env, M>) -> Result<R>,
     ) -> Result<R> {
-        let pending =
-            Pending { worker: self, slots: RefCell::default(), unseen: RefCell::default() };
+        let pending = Pending {
+            worker: self,
+            newest: Cell::new(None),
+            free: Cell::new(None),
+            unseen: RefCell::default(),
+        };
         let scope = Scope { pending, scope: PhantomData, env: PhantomData };
         let output = body(&scope)?;
-        while let Some(slot) = scope.pending.oldest() {
-            // SAFETY: a slot on the list has not been finished.
-            unsafe { Started::Posted(slot).wait(self) };
-            // SAFETY: it is complete, and its handle has ended with the body.
-            unsafe { scope.pending.reap(Started::Posted(slot)) };
+        for slot in scope.pending.in_use() {
+            // SAFETY: it has not been finished, and its handle has ended with the body.
+            unsafe {
+                Started::Posted(slot).wait(self);
+                scope.pending.reap(Started::Posted(slot));
+            }
         }
         scope.pending.unseen.take().map_or(Ok(output), Err)
     }
 }
 
 impl<M: Mode> Pending<'_, M> {
-    fn oldest(&self) -> Option<NonNull<Slot>> {
-        self.slots.borrow().front()
+    fn slots(&self) -> impl Iterator<Item = NonNull<Slot>> + use<M> {
+        // SAFETY: the scope's slots are valid until it ends, and each is read before it is yielded.
+        std::iter::successors(self.newest.get(), |slot| unsafe { (*slot.as_ptr()).older })
+    }
+
+    fn in_use(&self) -> impl Iterator<Item = NonNull<Slot>> + use<M> {
+        // SAFETY: the scope's slots are valid until it ends.
+        self.slots().filter(|slot| unsafe { !(*slot.as_ptr()).is_free })
+    }
+
+    #[inline(always)]
+    fn take_slot(&self) -> Option<NonNull<Slot>> {
+        // SAFETY: the slot is the scope's, or becomes so here.
+        unsafe {
+            let slot = match self.free.get() {
+                Some(slot) => {
+                    self.free.set((*slot.as_ptr()).next_free);
+                    slot
+                }
+                None => {
+                    let slot = self.worker.lock().slots.take()?;
+                    (*slot.as_ptr()).older = self.newest.replace(Some(slot));
+                    slot
+                }
+            };
+            (*slot.as_ptr()).is_free = false;
+            Some(slot)
+        }
     }
 
     /// # Safety
@@ -79,14 +111,19 @@ impl<M: Mode> Pending<'_, M> {
     unsafe fn finish<T: Outcome>(&self, started: Started) -> Result<T> {
         // SAFETY: the caller's promise.
         unsafe {
-            if let Started::Posted(slot) = started {
-                self.slots.borrow_mut().remove(slot);
-            }
-            started.finish(self.worker)
+            started.finish(
+                self.worker,
+                #[inline(always)]
+                |slot| {
+                    (*slot.as_ptr()).is_free = true;
+                    (*slot.as_ptr()).next_free = self.free.replace(Some(slot));
+                },
+            )
         }
     }
 
-    /// Finishes an operation that has no handle, and drops the buffer that it was left with.
+    /// Finishes an operation that has no handle. A buffer that it was left with is dropped when the
+    /// scope ends, since no slot is taken after one that has a buffer is finished.
     ///
     /// # Safety
     /// As for `finish`.
@@ -105,14 +142,13 @@ impl<M: Mode> Pending<'_, M> {
 impl<M: Mode> Drop for Pending<'_, M> {
     /// All are complete before any buffer is dropped, since dropping one may panic.
     fn drop(&mut self) {
-        let mut slots = self.slots.take();
-        // SAFETY: the slots on the list were posted on this worker, and have not been finished.
+        // SAFETY: those in use were posted on this worker, and have not been finished. Each slot is
+        // freed once, when all are complete.
         unsafe {
-            slots.iter().for_each(|slot| Started::Posted(slot).cancel(self.worker));
-            slots.iter().for_each(|slot| call::abandon(self.worker, slot.cast()));
-            while let Some(slot) = slots.pop_front() {
-                self.worker.lock().slots.free(slot);
-            }
+            self.in_use().for_each(|slot| Started::Posted(slot).cancel(self.worker));
+            self.in_use().for_each(|slot| call::abandon(self.worker, slot.cast()));
+            let worker = self.worker.lock();
+            self.slots().for_each(|slot| worker.slots.free(slot));
         }
     }
 }
@@ -146,11 +182,13 @@ impl<T: Outcome, B: Fits<M>, M: Mode> Call<'_, T, B, M> {
                 if worker != pending.worker {
                     return Started::refuse(&worker.lock(), action, Status::InvalidParam);
                 }
-                let started = Started::new(&worker.lock(), action, data);
-                if let Started::Posted(slot) = started {
-                    pending.slots.borrow_mut().push_back(slot);
-                }
-                started
+                Started::new(
+                    &worker.lock(),
+                    action,
+                    data,
+                    #[inline(always)]
+                    || pending.take_slot(),
+                )
             },
         );
         Scoped { started, buffer: ManuallyDrop::new(buffer), pending, outcome: PhantomData }

@@ -5,7 +5,6 @@ use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 use std::task::Waker;
 
-use ucs::list::{Link, Linked};
 use ucs::pool::Pool;
 use ucs::{Result, Status};
 
@@ -21,17 +20,16 @@ pub(super) enum Waiter {
     Orphan(Box<dyn FnOnce()>),
 }
 
-/// Apart from the request's status, it is used only under the worker's lock.
+/// The request, apart from its status, and an owned operation's waiter are used only under the
+/// worker's lock. The rest belongs to the scope that has the slot.
 #[repr(C)]
 pub(super) struct Slot {
     request: MaybeUninit<Request>,
     pub waiter: Cell<Option<Waiter>>,
-    in_scope: UnsafeCell<Link<Slot>>,
-}
-
-// SAFETY: the offset is that of the link.
-unsafe impl Linked for Slot {
-    const LINK_OFFSET: usize = std::mem::offset_of!(Slot, in_scope);
+    /// In a scope: the slot that the scope took before this one, and the next that it has free.
+    pub older: Option<NonNull<Slot>>,
+    pub next_free: Option<NonNull<Slot>>,
+    pub is_free: bool,
 }
 
 pub(crate) struct Slots(UnsafeCell<Pool>);
@@ -47,6 +45,15 @@ impl Slots {
     fn with<T>(&self, action: impl FnOnce(&mut Pool) -> T) -> T {
         // SAFETY: the type is not `Sync`, and no action below reaches the pool a second time.
         action(unsafe { &mut *self.0.get() })
+    }
+
+    /// A slot that has no waiter.
+    #[inline(always)]
+    pub(super) fn take(&self) -> Option<NonNull<Slot>> {
+        let slot = self.with(Pool::get)?.cast::<Slot>();
+        // SAFETY: the pool's slots are large and aligned enough.
+        unsafe { (&raw mut (*slot.as_ptr()).waiter).write(Cell::new(None)) };
+        Some(slot)
     }
 
     pub fn trim(&self) {
@@ -82,24 +89,30 @@ impl Slots {
 pub(super) enum Started {
     /// It was done at once, with this value.
     Done(u64),
-    Refused(Status),
+    /// With the code of a status. A whole word keeps the value in two registers when it moves.
+    Refused(i64),
     Posted(NonNull<Slot>),
 }
 
 impl Started {
     /// # Safety
-    /// As for [`raw::Worker::post`](crate::raw::Worker::post), apart from the request.
+    /// As for [`raw::Worker::post`](crate::raw::Worker::post), apart from the request. The slot
+    /// is unused, and has no waiter.
     #[inline(always)]
-    pub unsafe fn new(worker: &Locked, action: Action<'_>, data: Data) -> Self {
+    pub unsafe fn new(
+        worker: &Locked,
+        action: Action<'_>,
+        data: Data,
+        slot: impl FnOnce() -> Option<NonNull<Slot>>,
+    ) -> Self {
         // SAFETY: the caller's promise, and the slot is valid until it is freed.
         unsafe {
             if let Some(value) = worker.raw.post_inline(&action, &data) {
                 return Self::Done(value);
             }
-            let Some(slot) = worker.slots.with(Pool::get).map(NonNull::cast::<Slot>) else {
+            let Some(slot) = slot() else {
                 return Self::refuse(worker, action, Status::NoMemory);
             };
-            (&raw mut (*slot.as_ptr()).waiter).write(Cell::new(None));
             worker.raw.post(action, data, slot.cast(), None);
             Self::Posted(slot)
         }
@@ -113,7 +126,7 @@ impl Started {
             // SAFETY: the caller's promise.
             unsafe { worker.raw.drop_message(message) };
         }
-        Self::Refused(status)
+        Self::Refused(status.code().into())
     }
 
     /// # Safety
@@ -155,19 +168,25 @@ impl Started {
         }
     }
 
-    /// Reads the result, and frees the slot.
+    /// Reads the result, and then gives the slot to `free`.
     ///
     /// # Safety
     /// It was started on this worker, is complete, and is not used again.
     #[inline(always)]
-    pub unsafe fn finish<T: Outcome, M: Mode>(self, worker: &Worker<M>) -> Result<T> {
+    pub unsafe fn finish<T: Outcome, M: Mode>(
+        self,
+        worker: &Worker<M>,
+        free: impl FnOnce(NonNull<Slot>),
+    ) -> Result<T> {
         match self {
             Self::Done(value) => Ok(T::from_parts(value, 0)),
-            Self::Refused(status) => Err(status.into()),
+            Self::Refused(code) => {
+                Err(Status::from_code(code as i8).unwrap_or(Status::IoError).into())
+            }
             // SAFETY: the caller's promise.
             Self::Posted(slot) => unsafe {
                 let result = result(worker, slot.cast().as_ref());
-                worker.lock().slots.free(slot);
+                free(slot);
                 result
             },
         }

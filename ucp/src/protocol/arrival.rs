@@ -22,23 +22,11 @@ pub(crate) enum Assembly {
 }
 
 impl Peer {
-    /// Deals with any message but a whole tagged one.
-    #[inline(never)]
+    /// Deals with the messages that have no path of their own.
+    #[inline]
     pub fn hear(&mut self, kind: u8, mut bytes: Payload<'_>, state: &mut State) -> Heard<Flow> {
         let mut word = || bytes.take_word().ok_or(Fault::Malformed);
         match kind {
-            Kind::AM => {
-                let first = word()?;
-                let header = bytes.take((first >> 16) as usize).ok_or(Fault::Malformed)?;
-                let mut message = self.hold(bytes.len(), header, state)?;
-                message.tag = (first as u16).into();
-                message.append(bytes);
-                state.deliver_am(message);
-            }
-            Kind::STREAM => {
-                let channel = word()?;
-                return self.hear_stream(channel, bytes, state);
-            }
             Kind::PUT => {
                 let (region, address) = (word()?, word()?);
                 self.hear_whole_put(region, address, bytes, state);
@@ -59,14 +47,14 @@ impl Peer {
     }
 
     /// Spends the peer's credit on room for an eager message.
-    #[inline]
+    #[inline(always)]
     pub fn hold(&mut self, len: usize, header: Payload<'_>, state: &mut State) -> Heard<Stored> {
         self.spend(charge(len + header.len()), state)?;
         self.hold_paid(len, header, state)
     }
 
     /// Makes room for an eager message whose credit is spent.
-    #[inline]
+    #[inline(always)]
     pub fn hold_paid(&self, len: usize, header: Payload<'_>, state: &mut State) -> Heard<Stored> {
         let mut message = state.store.get(len, header).ok_or(Fault::NoMemory)?;
         (message.peer, message.is_charged) = (self.key, true);

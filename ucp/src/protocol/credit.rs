@@ -132,6 +132,17 @@ pub(crate) struct Allowance {
 }
 
 impl Allowance {
+    /// Whether a message of the lane can be counted without a grant becoming due.
+    #[inline(always)]
+    pub fn can_spare(&self, len: usize) -> bool {
+        self.left >= self.low + len + OVERHEAD
+    }
+
+    #[inline(always)]
+    pub fn spend_spare(&mut self, len: usize) {
+        self.left -= len + OVERHEAD;
+    }
+
     pub fn new(granted: usize) -> Self {
         Self {
             left: granted,

@@ -227,7 +227,8 @@ fn rendezvous_choices(
     match settings.scheme {
         Scheme::Split if !split.is_empty() => split,
         Scheme::Get | Scheme::Split if !get.is_empty() => get,
-        Scheme::Auto => [pipeline, zero_copy, get, split].concat(),
+        // A receiver that pulls can finish while its sender computes, which no price shows.
+        Scheme::Auto if !get.is_empty() => [get, split].concat(),
         _ => [pipeline, zero_copy].concat(),
     }
 }

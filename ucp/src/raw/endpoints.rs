@@ -126,25 +126,20 @@ impl Worker {
         self.engine()?.unpack_key(endpoint, bytes)
     }
 
-    #[cold]
-    pub(super) fn announce(&self, event: Event) {
-        match event {
-            Event::Failed(endpoint, error) => {
-                let is_failed = self
-                    .engine()
-                    .is_ok_and(|engine| engine.core.state.endpoints.failure(endpoint).is_some());
-                let handler = self.handlers.borrow_mut().failures.remove(&endpoint);
-                handler
-                    .filter(|_| is_failed)
-                    .into_iter()
-                    .for_each(|handler| handler(error.clone()));
-            }
-            Event::Requested(request) => {
-                let handler = self.handlers.borrow().listeners.get(&request.listener).cloned();
-                if let Some(handler) = handler {
-                    handler(request);
-                }
-            }
+    pub(super) fn report_failure(&self, endpoint: EndpointKey, error: Error) {
+        let is_failed = self
+            .engine()
+            .is_ok_and(|engine| engine.core.state.endpoints.failure(endpoint).is_some());
+        let handler = self.handlers.borrow_mut().failures.remove(&endpoint);
+        if let Some(handler) = handler.filter(|_| is_failed) {
+            handler(error);
+        }
+    }
+
+    pub(super) fn report_request(&self, request: ConnectionRequest) {
+        let handler = self.handlers.borrow().listeners.get(&request.listener).cloned();
+        if let Some(handler) = handler {
+            handler(request);
         }
     }
 }

@@ -34,7 +34,6 @@ pub struct Worker {
     /// What was asked for while the engine was borrowed.
     deferred: RefCell<Vec<Deferred>>,
     has_deferred: Cell<bool>,
-    trims: Cell<u32>,
     descriptor: Option<RawFd>,
     waker: Waker,
 }
@@ -43,7 +42,7 @@ pub struct Worker {
 enum Upcall {
     Completion(Active),
     Message(Message),
-    Event(Event),
+    Event,
 }
 
 #[cold]
@@ -57,13 +56,12 @@ impl Worker {
         let engine = Engine::new(context, wakeup)?;
         let (descriptor, waker) =
             (engine.transport.descriptor().map(|fd| fd.as_raw_fd()), engine.transport.waker());
-        let (handlers, deferred, has_deferred, trims) = Default::default();
+        let (handlers, deferred, has_deferred) = Default::default();
         Ok(Self {
             engine: RefCell::new(engine),
             handlers,
             deferred,
             has_deferred,
-            trims,
             descriptor,
             waker,
         })
@@ -230,40 +228,55 @@ impl Worker {
             state.uncharge(&mut message);
             return Some(Upcall::Message(Message(message)));
         }
-        let event = state.upcalls.events.pop_front();
-        state.upcalls.any = event.is_some();
-        event.map(Upcall::Event)
+        state.upcalls.any = !state.upcalls.events.is_empty();
+        state.upcalls.any.then_some(Upcall::Event)
     }
 
     #[inline(never)]
     fn run_upcalls(&self) -> usize {
-        let mut events = 0;
-        if self.has_deferred.take() {
-            self.deferred.take().into_iter().for_each(|action| self.eventually(action));
-            events += 1;
-        }
+        let mut events = if self.has_deferred.get() { self.run_deferred() } else { 0 };
         while let Some(upcall) = self.next_upcall() {
-            events += 1;
-            match upcall {
+            events += match upcall {
                 Upcall::Completion(request) => {
                     let (hook, request) = (request.hook(), request.publish());
                     if let Hook::Callback(callback) = hook {
                         // SAFETY: it is called as its poster asked: once, at completion.
                         unsafe { callback(request) };
                     }
+                    1
                 }
-                Upcall::Message(message) => self.deliver(message),
-                Upcall::Event(event) => self.announce(event),
-            }
-        }
-        if let Ok(trims) = self.engine().map(|engine| engine.core.trims)
-            && self.trims.replace(trims) != trims
-        {
-            self.forget_error_handlers();
-            let trim = self.handlers.borrow().trim.clone();
-            trim.into_iter().for_each(|trim| trim());
+                Upcall::Message(message) => {
+                    self.deliver(message);
+                    1
+                }
+                Upcall::Event => self.run_event(),
+            };
         }
         events
+    }
+
+    #[cold]
+    fn run_deferred(&self) -> usize {
+        self.has_deferred.set(false);
+        self.deferred.take().into_iter().map(|action| self.eventually(action)).count()
+    }
+
+    /// Returns the number of events that count for the caller of progress.
+    #[cold]
+    fn run_event(&self) -> usize {
+        let event =
+            self.engine().ok().and_then(|mut engine| engine.core.state.upcalls.events.pop_front());
+        match event {
+            Some(Event::Failed(endpoint, error)) => self.report_failure(endpoint, error),
+            Some(Event::Requested(request)) => self.report_request(request),
+            Some(Event::Trim) | None => {
+                self.forget_error_handlers();
+                let trim = self.handlers.borrow().trim.clone();
+                trim.into_iter().for_each(|trim| trim());
+                return 0;
+            }
+        }
+        1
     }
 
     /// Whether it was made with wake-up.

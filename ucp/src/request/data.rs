@@ -101,6 +101,24 @@ impl Data {
         Some(std::ptr::slice_from_raw_parts_mut(start.wrapping_add(self.done), self.remaining()))
     }
 
+    /// Whether an unused buffer takes `len` bytes in one piece.
+    #[inline(always)]
+    pub(crate) fn has_room_in_place(&self, len: usize) -> bool {
+        matches!(self.shape, Shape::Contiguous(_)) && len <= self.len
+    }
+
+    /// Stores all that a buffer gets, if it [has room](Self::has_room_in_place).
+    ///
+    /// # Safety
+    /// The memory that it describes may be written.
+    #[inline(always)]
+    pub(crate) unsafe fn unpack_whole(&self, bytes: Payload<'_>) {
+        if let (Shape::Contiguous(start), true) = (self.shape, bytes.len() <= self.len) {
+            // SAFETY: the bytes fit.
+            unsafe { ucs::cpu::copy(bytes.as_ptr(), start, bytes.len()) };
+        }
+    }
+
     /// Moves the cursor over contiguous bytes that were transferred in place.
     #[inline]
     pub(crate) fn skip(&mut self, len: usize) {

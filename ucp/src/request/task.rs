@@ -140,6 +140,14 @@ impl super::Active {
         }
     }
 
+    /// Stores a whole message in a receive that has room for it in place, and needs no tag set.
+    #[inline(always)]
+    pub fn store_whole(&mut self, bytes: Payload<'_>) {
+        // SAFETY: whoever posted the receive keeps its memory writable while it is active.
+        unsafe { self.data.unpack_whole(bytes) };
+        self.len = bytes.len();
+    }
+
     /// Stores the next bytes of a receive. Those that do not fit are dropped.
     #[inline(always)]
     pub fn store(&mut self, bytes: Payload<'_>) {

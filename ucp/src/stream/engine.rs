@@ -43,6 +43,15 @@ fn is_satisfied(request: &Active) -> bool {
     request.data.remaining() == 0 || done > 0 && (multiple <= 1 || done.is_multiple_of(multiple))
 }
 
+/// Whether a receive that has nothing yet takes `len` bytes in place, and then has what it waits for.
+#[inline(always)]
+fn is_satisfied_by(request: &Active, len: usize) -> bool {
+    let takes_any = matches!(request.task, Task::Streaming { multiple: 1, .. });
+    request.data.done() == 0
+        && request.data.has_room_in_place(len)
+        && (len == request.data.remaining() || takes_any && len > 0)
+}
+
 /// Moves bytes into a receive, and returns how many it took.
 #[inline]
 fn fill(request: &mut Active, bytes: Payload<'_>) -> usize {
@@ -101,14 +110,34 @@ impl Peer {
         Some(key)
     }
 
-    #[inline]
-    pub fn hear_stream(
+    /// The usual case is here: the bytes are all that the first receive waits for.
+    #[inline(always)]
+    pub fn hear_stream(&mut self, mut bytes: Payload<'_>, state: &mut State) -> Heard<Flow> {
+        let channel = bytes.take_word().ok_or(Fault::Malformed)?;
+        self.spend(charge(bytes.len()), state)?;
+        if let Some((last, key)) = self.last_stream
+            && last == channel
+            && let Some(record) = state.endpoints.get_mut(key)
+            && let Some(stream) = &mut record.stream
+            && stream.is_drained()
+            && let Some(mut request) =
+                stream.receives.pop_front_if(|request| is_satisfied_by(request, bytes.len()))
+        {
+            let flow = if stream.receives.is_empty() { Flow::Pause } else { Flow::Continue };
+            request.store_whole(bytes);
+            state.complete(request);
+            return Ok(flow);
+        }
+        self.hear_any_stream(channel, bytes, state)
+    }
+
+    #[inline(never)]
+    fn hear_any_stream(
         &mut self,
         channel: u64,
         mut bytes: Payload<'_>,
         state: &mut State,
     ) -> Heard<Flow> {
-        self.spend(charge(bytes.len()), state)?;
         let Some(key) = self.stream_of(channel, state) else { return Ok(Flow::Continue) };
         let mut flow = Flow::Continue;
         while !bytes.is_empty()
@@ -228,6 +257,15 @@ impl State {
 }
 
 impl Core {
+    /// Where a new receive goes if it only has to wait: on a connected stream that has nothing for it.
+    #[inline(always)]
+    pub fn waiting_receives(&mut self, key: EndpointKey) -> Option<&mut Queue<Active>> {
+        let record = self.state.endpoints.get_mut(key)?;
+        let stream = record.stream.as_mut()?;
+        let is_open = !slotmap::Key::is_null(&record.open_peer) && stream.end.is_none();
+        (is_open && stream.is_drained()).then_some(&mut stream.receives)
+    }
+
     pub fn receive_stream(&mut self, mut request: Active, key: EndpointKey, multiple: usize) {
         let has_stream =
             self.state.endpoints.get(key).is_some_and(|record| record.stream.is_some());

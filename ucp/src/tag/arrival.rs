@@ -10,27 +10,39 @@ use crate::request::{Active, Task};
 const NO_HEADER: &[u8] = &[];
 
 impl Peer {
-    /// A whole message has arrived.
+    /// A whole message has arrived. The usual case is here, and all others are one call away.
     #[inline(always)]
-    pub fn hear_tagged(&mut self, mut bytes: Payload<'_>, state: &mut State) -> Heard<Flow> {
-        let tag = bytes.take_word().ok_or(Fault::Malformed)?;
-        self.spend(charge(bytes.len()), state)?;
-        let Some(mut request) = state.matcher.claim(tag) else {
-            return self.keep_unexpected(tag, bytes, state);
-        };
-        request.matched(tag, bytes.len());
-        request.store(bytes);
-        state.complete(request);
-        Ok(state.matcher.flow_after_match())
+    pub fn hear_tagged(&mut self, mut bytes: Payload<'_>, state: &mut State) -> Flow {
+        let Some(tag) = bytes.take_word() else { return self.condemn(Fault::Malformed, state) };
+        if self.allowance.can_spare(bytes.len())
+            && let Some(mut request) = state
+                .matcher
+                .claim_first(tag, |request| request.data.has_room_in_place(bytes.len()))
+        {
+            self.allowance.spend_spare(bytes.len());
+            request.store_whole(bytes);
+            state.complete(request);
+            return state.matcher.flow_after_match();
+        }
+        self.hear_any_tagged(tag, bytes, state)
     }
 
     #[inline(never)]
-    fn keep_unexpected(&mut self, tag: u64, bytes: Payload<'_>, state: &mut State) -> Heard<Flow> {
-        let mut message = self.hold_paid(bytes.len(), NO_HEADER.into(), state)?;
-        message.tag = tag;
-        message.append(bytes);
-        state.matcher.keep(message);
-        Ok(Flow::Continue)
+    fn hear_any_tagged(&mut self, tag: u64, bytes: Payload<'_>, state: &mut State) -> Flow {
+        let heard = self.spend(charge(bytes.len()), state).and_then(|()| {
+            if let Some(mut request) = state.matcher.claim(tag) {
+                request.matched(tag, bytes.len());
+                request.store(bytes);
+                state.complete(request);
+                return Ok(state.matcher.flow_after_match());
+            }
+            let mut message = self.hold_paid(bytes.len(), NO_HEADER.into(), state)?;
+            message.tag = tag;
+            message.append(bytes);
+            state.matcher.keep(message);
+            Ok(Flow::Continue)
+        });
+        heard.unwrap_or_else(|fault| self.condemn(fault, state))
     }
 
     /// Any other message has begun. Returns where its payload goes, if that follows.

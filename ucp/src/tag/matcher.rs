@@ -98,17 +98,17 @@ impl Default for Matcher {
 }
 
 impl Matcher {
-    /// Posts a receive, or gives it back with the unexpected message that it matches.
+    /// The unexpected message that a new receive gets, if there is one.
     #[inline(always)]
-    pub fn post(&mut self, mut request: Active, tag: u64, mask: u64) -> Option<(Active, Stored)> {
-        if !self.unexpected.is_empty()
-            && let Some(message) = self.take(tag, mask)
-        {
-            return Some((request, message));
-        }
+    pub fn take_for_receive(&mut self, tag: u64, mask: u64) -> Option<Stored> {
+        if self.unexpected.is_empty() { None } else { self.take(tag, mask) }
+    }
+
+    /// Posts the receive that `make` makes from a tag and a task. No unexpected message matches it.
+    #[inline(always)]
+    pub fn post(&mut self, tag: u64, mask: u64, make: impl FnOnce(u64, Task) -> Active) {
         self.sequence += 1;
-        (request.tag, request.task) =
-            (key(tag, mask), Task::Posted { mask, sequence: self.sequence });
+        let request = make(key(tag, mask), Task::Posted { mask, sequence: self.sequence });
         self.posted.of(key(tag, mask)).push_back(request);
         if mask != EXACT {
             self.count_wildcard(mask);
@@ -116,7 +116,6 @@ impl Matcher {
         if let Some(count) = self.posted.count_in() {
             self.rehash_posted(count);
         }
-        None
     }
 
     fn count_wildcard(&mut self, mask: u64) {
@@ -139,20 +138,25 @@ impl Matcher {
         })
     }
 
-    /// Takes the receive that a message with this tag goes to.
+    /// Like [`claim`](Self::claim), if that takes no search and the receive `is_simple`.
     #[inline(always)]
-    pub fn claim(&mut self, tag: u64) -> Option<Active> {
-        if self.wildcards.is_empty()
-            && let Some(request) = self.posted.of(tag).pop_front_if(|request| request.tag == tag)
-        {
-            self.posted.len -= 1;
-            return Some(request);
+    pub fn claim_first(
+        &mut self,
+        tag: u64,
+        is_simple: impl FnOnce(&Active) -> bool,
+    ) -> Option<Active> {
+        if !self.wildcards.is_empty() {
+            return None;
         }
-        self.claim_by_search(tag)
+        let request =
+            self.posted.of(tag).pop_front_if(|request| request.tag == tag && is_simple(request))?;
+        self.posted.len -= 1;
+        Some(request)
     }
 
-    #[inline(never)]
-    fn claim_by_search(&mut self, tag: u64) -> Option<Active> {
+    /// Takes the receive that a message with this tag goes to.
+    #[inline]
+    pub fn claim(&mut self, tag: u64) -> Option<Active> {
         let masks = self.wildcards.iter().map(|wildcard| wildcard.0).chain([EXACT]);
         let (request, _) = masks
             .filter_map(|mask| Self::oldest(&mut self.posted, tag, mask))

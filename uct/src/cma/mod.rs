@@ -25,7 +25,7 @@ const CAPABILITIES: Capabilities = Capabilities {
     max_zero_copy: 0,
     rma: Rma::Any,
     atomics: Rma::None,
-    costs: Costs { latency: 700.0, overhead: 700.0, bandwidth: 12.0 },
+    costs: Costs { latency: 1200.0, overhead: 1200.0, bandwidth: 12.0 },
 };
 
 /// The word by which peers recognise this process. It is static, so that a peer may probe it at any

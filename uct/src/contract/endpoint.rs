@@ -208,6 +208,10 @@ pub trait Endpoint {
         Ok(())
     }
 
+    /// A hint that a reply to the peer's last message may follow in a few dozen nanoseconds.
+    #[inline]
+    fn anticipate_reply(&self) {}
+
     /// Makes later operations take effect after earlier ones.
     #[inline]
     fn fence(&mut self) {

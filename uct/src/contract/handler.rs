@@ -54,6 +54,21 @@ pub trait Handler {
     /// A short or copied message has arrived.
     fn message(&mut self, token: Token, id: u8, payload: Payload<'_>) -> Flow;
 
+    /// Whether messages with this id take long to be acted on, as when they are only queued here. The
+    /// lane then leaves it to the user to [anticipate a reply](super::Endpoint::anticipate_reply).
+    #[inline(always)]
+    fn defers(id: u8) -> bool {
+        let _ = id;
+        false
+    }
+
+    /// What is given several messages of one connection in a row, in place of
+    /// [`message`](Self::message). A handler can look its connection up once for all of them.
+    #[inline(always)]
+    fn recipient(&mut self, token: Token) -> impl FnMut(u8, Payload<'_>) -> Flow {
+        move |id, payload| self.message(token, id, payload)
+    }
+
     /// Where the `len` bytes of a zero-copy message go; `None` or a shorter range discards them. It
     /// is asked again for each piece that arrives, so the answer may change.
     fn place(

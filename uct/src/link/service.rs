@@ -50,6 +50,7 @@ pub(crate) enum Command {
     },
     Release(PairKey, SessionId),
     Push(PairKey),
+    Borrow(PairKey),
     /// Accept on a socket: for the named worker's clients, or for peers that have an address.
     Listen(LinkId, Arc<Socket>, Option<PeerId>),
     Close(LinkId),

@@ -43,9 +43,16 @@ impl Session {
         self.inbox.send(Command::Release(self.key(), self.agreed));
     }
 
-    /// Has the service thread write what the lane could not, since the worker may not come back.
-    pub fn hand_over_backlog(&self) {
+    /// Has the service thread watch the link, and write what the lane could not, since the worker may
+    /// not come back.
+    pub fn hand_over(&self) {
         self.inbox.send(Command::Push(self.key()));
+    }
+
+    /// Has the service thread stop watching the link for a moment, since the worker is reading it. A
+    /// socket that nobody waits on spares the kernel a callback for each packet.
+    pub fn borrow_link(&self) {
+        self.inbox.send(Command::Borrow(self.key()));
     }
 
     /// Every transport, with why the session has no lane on it. `ours` are those of the worker.

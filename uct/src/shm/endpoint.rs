@@ -56,6 +56,7 @@ impl Endpoint {
             let len = Slot::fill(self.writer.memory.at(offset), capacity, pack);
             self.writer.commit(id, len);
         }
+        self.bell.reply_address.set(self.writer.memory.at(self.writer.cursor()).addr());
         if let Some(offset) = self.writer.upcoming() {
             ucs::cpu::prefetch_for_write(self.writer.memory.at(offset));
         }
@@ -128,6 +129,11 @@ impl contract::Endpoint for Endpoint {
             key.map(link::fetch_arena(&self.peer)?.as_fd())?;
         }
         Ok(())
+    }
+
+    #[inline(always)]
+    fn anticipate_reply(&self) {
+        self.bell.anticipate_reply();
     }
 
     fn arm(&mut self) -> Rest {

@@ -13,23 +13,40 @@ use std::time::Duration;
 
 use ucs::event::{EventSet, Interest};
 use ucs::sync::atomic::Ordering;
+use ucs::time::{self, Ticks};
 use ucs::{Error, Result, Status};
 
 use super::bell::{Bell, Number, Page};
 use super::doorbell::BITS;
-use super::ring::{Corrupt, Memory, Reader, Record};
+use super::ring::{Corrupt, End, Memory, Reader, Record};
 use super::segment::Ring;
 use super::{Endpoint, Opened};
 use crate::link::{Session, SessionId};
 use crate::{Flow, Handler, Payload, Rest, Token, contract};
 
-/// What one progress takes from one ring. Each record counts with its length and a cache line.
+/// What one progress takes from one ring.
 const BYTES_PER_POLL: usize = 16 << 10;
+/// How long a reader leaves a ring alone after it has caught up with a stream.
+const REST_NANOS: u64 = 200;
+
+/// What the traffic with a peer has been like since its last record.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Rhythm {
+    /// This side has sent nothing.
+    Stream,
+    /// This side has sent, and then waited.
+    Conversation,
+    Mixed,
+}
 
 /// The receiving half of a lane.
 struct Inbound {
     reader: Reader<Ring>,
     token: Token,
+    /// When the reader last caught up with a stream, until it has rested.
+    caught_up_at: Option<Ticks>,
+    /// The last poll found nothing.
+    was_waiting: bool,
     peer_may_sleep: bool,
     /// The peer was asked to ring.
     cooling: bool,
@@ -44,28 +61,52 @@ struct Inbound {
 impl Inbound {
     #[inline(always)]
     fn poll<H: Handler>(&mut self, handler: &mut H) -> usize {
-        if self.reader.has_record() { self.consume(handler) } else { 0 }
+        let is_resting = self.caught_up_at.is_some() && self.is_resting();
+        let Some(id) = (if is_resting { None } else { self.reader.next_id() }) else {
+            self.was_waiting = true;
+            return 0;
+        };
+        let has_sent = self.bell.reply_address.get() != 0;
+        if !H::defers(id) {
+            self.bell.anticipate_reply();
+        }
+        let rhythm = match (has_sent, std::mem::take(&mut self.was_waiting)) {
+            (false, _) => Rhythm::Stream,
+            (true, true) => Rhythm::Conversation,
+            (true, false) => Rhythm::Mixed,
+        };
+        self.consume(handler, rhythm)
     }
 
     #[inline(never)]
-    fn consume<H: Handler>(&mut self, handler: &mut H) -> usize {
-        let (mut events, mut bytes) = (0, 0);
-        while bytes < BYTES_PER_POLL {
-            match self.reader.next() {
-                Ok(Some(Record { id, offset, len })) => {
-                    (events, bytes) = (events + 1, bytes + len + ucs::cpu::CACHE_LINE);
-                    // SAFETY: a record lies in the ring, which stays mapped during the call.
-                    let payload = unsafe { Payload::new(self.reader.memory.at(offset), len) };
-                    if handler.message(self.token, id, payload) == Flow::Pause {
-                        break;
-                    }
-                }
-                Ok(None) if events == 0 && self.reader.has_record() => {
-                    bytes += ucs::cpu::CACHE_LINE
-                }
-                Ok(None) => break,
-                Err(Corrupt) => return self.give_up(),
+    fn is_resting(&mut self) -> bool {
+        self.caught_up_at.take_if(|then| Ticks::now() - *then >= time::roughly(REST_NANOS));
+        self.caught_up_at.is_some()
+    }
+
+    #[inline(never)]
+    fn consume<H: Handler>(&mut self, handler: &mut H, rhythm: Rhythm) -> usize {
+        let (start, before) = (self.reader.memory.at(0), self.reader.sequence());
+        let mut recipient = handler.recipient(self.token);
+        // Looking for a second record is a cache miss, which would come before the reply.
+        let budget = if rhythm == Rhythm::Conversation { 0 } else { BYTES_PER_POLL };
+        let end = self.reader.read(
+            budget,
+            #[inline(always)]
+            |Record { id, offset, len }| {
+                // SAFETY: a record lies in the ring, which stays mapped during the call.
+                recipient(id, unsafe { Payload::new(start.add(offset), len) }) == Flow::Continue
+            },
+        );
+        let events = self.reader.sequence().wrapping_sub(before) as usize;
+        match end {
+            // A reader on the heels of a streaming writer takes each line away while it is being
+            // written, which slows both.
+            Ok(End::Empty) if rhythm == Rhythm::Stream && events > 1 => {
+                self.caught_up_at = Some(Ticks::now())
             }
+            Ok(_) => {}
+            Err(Corrupt) => return self.give_up(),
         }
         if self.reader.should_publish() {
             self.publish();
@@ -144,6 +185,8 @@ impl Interface {
         self.quiet[index] = Some(Inbound {
             reader: Reader::new(inbound),
             token: 0,
+            caught_up_at: None,
+            was_waiting: false,
             peer_may_sleep,
             cooling: true,
             corrupt: false,
@@ -194,7 +237,7 @@ impl Interface {
         page.doorbell().answer(|bit| {
             for place in quiet.iter_mut().skip(bit).step_by(BITS) {
                 let Some(inbound) = place else { continue };
-                let found = inbound.poll(handler);
+                let found = inbound.consume(handler, Rhythm::Mixed);
                 events += found;
                 if found > 0 && busy.len() < *max_busy {
                     inbound.stop_ringing();
@@ -274,7 +317,7 @@ impl contract::Interface for Interface {
             if inbound.corrupt || !inbound.reader.has_record() {
                 break;
             }
-            inbound.poll(handler);
+            inbound.consume(handler, Rhythm::Mixed);
         }
         !inbound.corrupt && inbound.reader.memory.signals().goodbye.load(Ordering::Acquire) != 0
     }

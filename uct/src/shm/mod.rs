@@ -53,7 +53,7 @@ const CAPABILITIES: Capabilities = Capabilities {
     max_zero_copy: 0,
     rma: Rma::Allocated,
     atomics: Rma::Allocated,
-    costs: Costs { latency: 100.0, overhead: 10.0, bandwidth: 12.0 },
+    costs: Costs { latency: 100.0, overhead: 10.0, bandwidth: 20.0 },
 };
 
 const _: () = assert!(MAX_MESSAGE <= ring::max_payload(segment::MIN_RING));
@@ -140,7 +140,8 @@ impl contract::Port for Port {
                 _ => return Err(Error::new(Status::ShmemSegment, "the peer sent the wrong files")),
             };
             let page = Page::map(doorbell.as_fd())?;
-            let bell = Bell { page, number: terms.bell_number as usize, link };
+            let bell =
+                Bell { page, number: terms.bell_number as usize, link, reply_address: 0.into() };
             let peer_may_sleep = terms.may_sleep != 0;
             Ok(transports::Opened::Shm(Opened { outbound, inbound, number, bell, peer_may_sleep }))
         };

@@ -110,7 +110,7 @@ impl contract::Endpoint for Endpoint {
         match self.post(pace, append)? {
             (_, true) => Ok(Posted::Done),
             (_, false) if pace == Pace::NowOrNever => {
-                self.shared.session.hand_over_backlog();
+                self.shared.session.hand_over();
                 Ok(Posted::Done)
             }
             (end, false) => Ok(Milestone::Written(end).into()),

@@ -26,6 +26,7 @@ use crate::link::{Session, SessionId};
 use crate::{Handler, Rest, Token, contract};
 
 const MAX_HOT: usize = 2;
+const TICKS_PER_LOAN: u32 = 10;
 const QUIET_POLL_NANOS: u64 = 3_000;
 /// How long a worker that is dropped waits for what it sent to reach its peers' hosts.
 const LINGER: Duration = Duration::from_secs(2);
@@ -37,6 +38,7 @@ struct Inbound {
     receiver: Receiver,
     shared: Rc<Shared>,
     heard_since_tick: bool,
+    hot_ticks: u32,
     /// What the event set reports of the socket.
     interest: Option<Interest>,
 }
@@ -118,6 +120,7 @@ impl Inbound {
         } else if let Some(socket) = socket {
             // The service thread sees this, and finds out whether the peer still lives.
             let _ = socket.shutdown(Shutdown::Both);
+            session.hand_over();
         }
     }
 }
@@ -160,6 +163,7 @@ impl Interface {
             receiver: Receiver::default(),
             shared: shared.clone(),
             heard_since_tick: false,
+            hot_ticks: 0,
             interest: None,
         };
         inbound.watch(&self.common.events, Some(Interest::Read))?;
@@ -299,6 +303,12 @@ impl contract::Interface for Interface {
 
     fn tick(&mut self) {
         self.cool(0, |inbound| !std::mem::take(&mut inbound.heard_since_tick));
+        for inbound in self.hot.iter_mut().filter(|_| !self.wakeup) {
+            if inbound.hot_ticks.is_multiple_of(TICKS_PER_LOAN) {
+                inbound.shared.session.borrow_link();
+            }
+            inbound.hot_ticks = inbound.hot_ticks.wrapping_add(1);
+        }
     }
 
     fn arm(&mut self) -> Rest {

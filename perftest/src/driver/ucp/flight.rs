@@ -25,6 +25,10 @@ impl<'scope, 'env, S: Style, T: Outcome, B: Fits<S::Mode> + 'env> Flight<'scope,
         Self { station, scope, operations: VecDeque::with_capacity(window), window }
     }
 
+    pub fn scope(&self) -> &'scope Scope<'scope, 'env, S::Mode> {
+        self.scope
+    }
+
     #[inline(always)]
     pub fn len(&self) -> usize {
         self.operations.len()

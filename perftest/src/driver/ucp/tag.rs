@@ -1,5 +1,7 @@
 //! `tag_lat`, `tag_bw`, `tag_sync_lat` and `tag_sync_bw`.
 
+use std::ops::Range;
+
 use anyhow::Result;
 use ucp::{ANY, EXACT, Received};
 
@@ -33,7 +35,10 @@ struct Tags<'scope, 'env, S: Style, const SYNCHRONOUS: bool> {
     receives_singly: bool,
 }
 
-impl<S: Style, const SYNCHRONOUS: bool> Channel for Tags<'_, '_, S, SYNCHRONOUS> {
+impl<'env, S: Style, const SYNCHRONOUS: bool> Channel for Tags<'_, 'env, S, SYNCHRONOUS>
+where
+    S::Lent<'env>: 'env,
+{
     const IS_BARE: bool = S::IS_PLAIN;
 
     #[inline(always)]
@@ -67,6 +72,32 @@ impl<S: Style, const SYNCHRONOUS: bool> Channel for Tags<'_, '_, S, SYNCHRONOUS>
         }
         let received = self.receives.finish_oldest()?;
         station.check(number, received.map_or(0, |received| received.len))
+    }
+
+    /// The same window as `receive` keeps, with each new receive put in the place of the oldest.
+    #[inline(always)]
+    fn receive_all(&mut self, mut numbers: Range<u64>) -> Result<()> {
+        let (station, scope, mask, end) =
+            (self.station, self.receives.scope(), self.mask, numbers.end);
+        if self.receives_singly || !S::IS_PLAIN {
+            return numbers.try_for_each(|number| self.receive(number, end));
+        }
+        let buffer = |number| -> Result<S::Lent<'env>> { station.sink(number) };
+        let first = numbers.by_ref().take(station.run.test.window);
+        let post =
+            |number| Ok(Some(station.worker.recv(TAG, mask, buffer(number)?).start_in(scope)));
+        let mut window = first.map(post).collect::<Result<Vec<_>>>()?;
+        while !numbers.is_empty() {
+            for (place, number) in window.iter_mut().zip(numbers.by_ref()) {
+                if let Some(oldest) = place.take() {
+                    station.finish(oldest)?;
+                }
+                let next = station.worker.recv(TAG, mask, buffer(number)?).start_in(scope);
+                // The place is empty, so nothing needs dropping.
+                std::mem::forget(place.replace(next));
+            }
+        }
+        window.into_iter().flatten().try_for_each(|receive| station.finish(receive).map(drop))
     }
 
     fn drain(&mut self) -> Result<()> {

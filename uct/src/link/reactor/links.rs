@@ -19,6 +19,9 @@ use crate::link::{LinkId, LinkInfo, Network};
 /// How soon to try again when no event will say that it is worth it.
 const RETRY_INTERVAL: Duration = Duration::from_millis(20);
 
+/// How long a worker that reads a link itself may go without saying so again.
+const LOAN: Duration = Duration::from_millis(250);
+
 /// Whose business a link is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::link) enum Owner {
@@ -39,6 +42,7 @@ pub(in crate::link) enum Owner {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(in crate::link) enum Timer {
     Widen(PairKey),
+    Reclaim(PairKey),
     Accept(LinkId),
     Retry(LinkId),
     Deadline(LinkId),
@@ -51,6 +55,8 @@ pub(in crate::link) struct Link {
     alive: Arc<AtomicBool>,
     deadline: Option<Instant>,
     retry_is_set: bool,
+    has_backlog: bool,
+    lent_until: Option<Instant>,
 }
 
 impl Link {
@@ -92,7 +98,16 @@ impl Links {
         let (id, alive) = (self.inbox.new_id(), Arc::new(AtomicBool::new(true)));
         self.links.insert(
             id,
-            Link { channel, owner, negotiation: None, alive, deadline: None, retry_is_set: false },
+            Link {
+                channel,
+                owner,
+                negotiation: None,
+                alive,
+                deadline: None,
+                retry_is_set: false,
+                has_backlog: false,
+                lent_until: None,
+            },
         );
         id
     }
@@ -192,7 +207,9 @@ impl Links {
 
     /// Watches a session's link for its end, and for room if its lane has a backlog.
     pub fn watch_carrier(&mut self, id: LinkId, has_backlog: bool) {
-        let Some(Link { channel, .. }) = self.links.get(&id) else { return };
+        let Some(link) = self.links.get_mut(&id) else { return };
+        link.has_backlog = has_backlog;
+        let channel = &link.channel;
         let interest = match (channel.local, has_backlog) {
             (true, _) => Interest::HangUp,
             // The end of a TCP stream is for the lane to judge, which knows of a goodbye before it.
@@ -202,6 +219,17 @@ impl Links {
         if let Err(error) = self.events.watch(&*channel.socket, interest, id) {
             ucs::warn!("{error}; the death of a peer may go unnoticed");
         }
+    }
+
+    /// Leaves a session's link to its worker for a while, after which it is watched again.
+    pub fn lend_carrier(&mut self, id: LinkId, key: PairKey) {
+        let Some(link) = self.links.get_mut(&id).filter(|link| !link.has_backlog) else { return };
+        self.events.forget(&*link.channel.socket);
+        let until = Instant::now() + LOAN;
+        if let Some(old) = link.lent_until.replace(until) {
+            self.timers.remove(&(old, Timer::Reclaim(key)));
+        }
+        self.timers.insert((until, Timer::Reclaim(key)));
     }
 
     pub fn why_ended(&self, id: LinkId) -> Error {

@@ -112,6 +112,10 @@ impl Reactor {
                 self.drive(key, |pair, effects| pair.release(session, effects))
             }
             Command::Push(key) => self.push(key),
+            Command::Borrow(key) => {
+                let link = self.pairs.get(&key).and_then(|state| state.pair.link());
+                link.into_iter().for_each(|link| self.links.lend_carrier(link, key));
+            }
             Command::Listen(id, socket, worker) => self.listen(id, socket, worker),
             Command::Close(id) => self.stop_listening(id),
             Command::Call { worker, listener, call, client_id } => {
@@ -151,6 +155,7 @@ impl Reactor {
     fn expire(&mut self, timer: Timer) {
         match timer {
             Timer::Widen(key) => self.drive(key, |pair, effects| pair.widen(effects)),
+            Timer::Reclaim(key) => self.push(key),
             Timer::Accept(id) => self.resume_accepting(id),
             Timer::Retry(link) => self.read(link),
             Timer::Deadline(link) => {

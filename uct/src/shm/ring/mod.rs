@@ -99,6 +99,12 @@ impl<M: Memory> Writer<M> {
             .then_some(self.cursor + HEADER)
     }
 
+    /// The offset of the next record.
+    #[inline(always)]
+    pub fn cursor(&self) -> usize {
+        self.cursor
+    }
+
     /// The offset of a line that will soon be written, and that the reader has left.
     #[inline(always)]
     pub fn upcoming(&self) -> Option<usize> {
@@ -234,6 +240,13 @@ pub(crate) struct Record {
     pub len: usize,
 }
 
+/// Why a reader has stopped.
+pub(crate) enum End {
+    Empty,
+    /// There may be more.
+    Paused,
+}
+
 /// The writer broke the ring's rules.
 #[derive(Debug)]
 pub(crate) struct Corrupt;
@@ -262,28 +275,57 @@ impl<M: Memory> Reader<M> {
         self.header().is_some()
     }
 
+    /// The id of the next record, if there is one.
+    #[inline(always)]
+    pub fn next_id(&self) -> Option<u8> {
+        self.header().map(|header| (header >> 56) as u8)
+    }
+
     /// The number of records so far, wrapping around.
     pub fn sequence(&self) -> u32 {
         self.sequence
     }
 
-    /// Takes the next record. Its payload is valid until the next [`publish`](Self::publish).
+    /// Gives `take` the next records, until it returns false or they fill about `budget` bytes. Their
+    /// payloads are valid until the next [`publish`](Self::publish).
     #[inline(always)]
-    pub fn next(&mut self) -> Result<Option<Record>, Corrupt> {
-        let Some(header) = self.header() else { return Ok(None) };
-        let len = (header >> 32) as usize & JUMP;
-        let next = self.cursor + record_size(len);
-        if next >= self.memory.capacity() {
-            return self.follow_jump(len);
+    pub fn read(
+        &mut self,
+        budget: usize,
+        mut take: impl FnMut(Record) -> bool,
+    ) -> Result<End, Corrupt> {
+        if self.header().is_some_and(|header| (header >> 32) as usize & JUMP == JUMP) {
+            self.follow_jump(JUMP)?;
         }
-        let record = Record { id: (header >> 56) as u8, offset: self.cursor + HEADER, len };
-        (self.cursor, self.sequence) = (next, self.sequence.wrapping_add(1));
-        Ok(Some(record))
+        let (mut cursor, mut sequence) = (self.cursor, self.sequence);
+        let (capacity, stop) = (self.memory.capacity(), cursor + budget);
+        loop {
+            // SAFETY: the cursor is a line of the ring. The load acquires the record.
+            let header = unsafe { self.memory.word(cursor) }.load(Ordering::Acquire);
+            if header as u32 != sequence {
+                return Ok(End::Empty);
+            }
+            let len = (header >> 32) as usize & JUMP;
+            let record = Record { id: (header >> 56) as u8, offset: cursor + HEADER, len };
+            (cursor, sequence) = (cursor + record_size(len), sequence.wrapping_add(1));
+            if cursor >= capacity {
+                return self.follow_jump(len).map(|()| End::Paused);
+            }
+            (self.cursor, self.sequence) = (cursor, sequence);
+            if !take(record) || cursor >= stop {
+                return Ok(End::Paused);
+            }
+        }
     }
 
-    /// A jump reads as no record; the caller sees the one after it at its next try.
+    /// Takes the next record, if there is one. A jump alone reads as none.
+    pub fn next(&mut self) -> Result<Option<Record>, Corrupt> {
+        let mut next = None;
+        self.read(0, |record| next.replace(record).is_some()).map(|_| next)
+    }
+
     #[cold]
-    fn follow_jump(&mut self, len: usize) -> Result<Option<Record>, Corrupt> {
+    fn follow_jump(&mut self, len: usize) -> Result<(), Corrupt> {
         // SAFETY: the word lies in the cursor's line.
         let target =
             unsafe { self.memory.word(self.cursor + HEADER) }.load(Ordering::Relaxed) as usize;
@@ -292,7 +334,7 @@ impl<M: Memory> Reader<M> {
         }
         (self.cursor, self.sequence) = (target, self.sequence.wrapping_add(1));
         self.published = usize::MAX / 2;
-        Ok(None)
+        Ok(())
     }
 
     /// Whether enough was consumed to be worth publishing.
