@@ -57,50 +57,59 @@ pub fn prefetch_for_write(address: *const u8) {
     let _ = address;
 }
 
-/// Like [`copy`], for memory that others may be changing. The compiler can assume nothing of either range.
-///
-/// # Safety
-/// As for [`copy`].
-#[inline(always)]
-pub unsafe fn copy_shared(source: *const u8, target: *mut u8, len: usize) {
-    let (source, target) = std::hint::black_box((source, target));
-    // SAFETY: the caller's promise.
-    unsafe { copy(source, target, len) };
-    std::hint::black_box(target);
-}
-
 /// Copies `len` bytes, without a call when they are few.
 ///
+/// Either range may be one that other threads, processes or devices are using, and the two may
+/// overlap; the target then gets some mix of the bytes. That is why the copy is machine code that the
+/// compiler cannot see into, and so can assume nothing about.
+///
 /// # Safety
-/// As for [`std::ptr::copy_nonoverlapping`], except that the pointers may be null if `len` is zero.
+/// The source is readable and the target writable, unless `len` is zero, and no reference to the
+/// target is in use.
 #[inline(always)]
 pub unsafe fn copy(source: *const u8, target: *mut u8, len: usize) {
-    /// Covers `N..=2 * N` bytes with two moves that may overlap.
-    #[inline(always)]
-    unsafe fn both_ends<const N: usize>(source: *const u8, target: *mut u8, len: usize) {
-        // SAFETY: `N <= len`, so both moves stay inside the ranges.
-        unsafe {
-            target.copy_from_nonoverlapping(source, N);
-            target.add(len - N).copy_from_nonoverlapping(source.add(len - N), N);
-        }
+    type Move =
+        unsafe extern "C" fn(*mut libc::c_void, *const libc::c_void, usize) -> *mut libc::c_void;
+    static MEMMOVE: Move = libc::memmove;
+
+    /// Covers from `$width` bytes to twice that with two moves that may overlap.
+    #[cfg(target_arch = "x86_64")]
+    macro_rules! both_ends {
+        ($move:literal, $class:ident, $size:literal, $width:literal, $offset:expr, $len:expr) => {
+            asm!(
+                concat!($move, " {first", $size, "}, [{source}]"),
+                concat!($move, " {last", $size, "}, [{source} + {len} - ", $width, "]"),
+                concat!($move, " [{target}], {first", $size, "}"),
+                concat!($move, " [{target} + {len} - ", $width, "], {last", $size, "}"),
+                source = in(reg) source.add($offset),
+                target = in(reg) target.add($offset),
+                len = in(reg) $len,
+                first = out($class) _,
+                last = out($class) _,
+                options(nostack, preserves_flags),
+            )
+        };
     }
 
     // SAFETY: each arm touches only the first `len` bytes.
     unsafe {
+        #[cfg(target_arch = "x86_64")]
         if len.wrapping_sub(8) <= 8 {
-            both_ends::<8>(source, target, len);
-        } else if len > 64 {
-            target.copy_from_nonoverlapping(source, len);
-        } else if len > 32 {
-            both_ends::<32>(source, target, len);
-        } else if len > 16 {
-            both_ends::<16>(source, target, len);
-        } else if len >= 4 {
-            both_ends::<4>(source, target, len);
-        } else if len >= 2 {
-            both_ends::<2>(source, target, len);
-        } else if len == 1 {
-            target.copy_from_nonoverlapping(source, 1);
+            both_ends!("mov", reg, ":r", 8, 0, len);
+            return;
+        } else if (4..=64).contains(&len) {
+            if len > 32 {
+                both_ends!("movups", xmm_reg, "", 16, 0, 32usize);
+                both_ends!("movups", xmm_reg, "", 16, len - 32, 32usize);
+            } else if len > 16 {
+                both_ends!("movups", xmm_reg, "", 16, 0, len);
+            } else {
+                both_ends!("mov", reg, ":e", 4, 0, len);
+            }
+            return;
+        }
+        if len > 0 {
+            std::ptr::read_volatile(&raw const MEMMOVE)(target.cast(), source.cast(), len);
         }
     }
 }

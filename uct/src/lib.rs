@@ -67,7 +67,7 @@ pub use address::{Address, PeerId};
 pub use context::Context;
 pub use contract::{
     Atomic, AtomicOp, Board, Capabilities, Connection, Costs, Endpoint, Flow, Greeter, Handler,
-    Pace, Payload, Posted, Reach, Resource, Rest, Rma, Slot, Ticket, Token, Width,
+    Pace, Payload, Posted, Reach, Resource, Rest, Rma, Slot, Target, Ticket, Token, Width,
 };
 pub use link::{Admission, ConnectionRequest, Listener};
 pub use memory::{Access, Region, RemoteKey};

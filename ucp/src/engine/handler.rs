@@ -1,10 +1,8 @@
 //! Where the transports call the engine. A connection's token is its peer's key.
 
-use std::mem::MaybeUninit;
-
 use slotmap::KeyData;
 use ucs::{Error, Result, Status};
-use uct::{Admission, Connection, ConnectionRequest, Flow, Payload, PeerId, Token};
+use uct::{Admission, Connection, ConnectionRequest, Flow, Payload, PeerId, Target, Token};
 
 use super::{Core, Event, Peer, PeerKey, State};
 use crate::protocol::{Fault, Heard, Kind};
@@ -95,7 +93,7 @@ impl uct::Handler for Core {
         kind: u8,
         header: Payload<'_>,
         len: usize,
-    ) -> Option<&mut [MaybeUninit<u8>]> {
+    ) -> Option<Target<'_>> {
         let (id, offset) = data_header(kind, header)?;
         self.peers.get_mut(key(token))?.place_data(id, offset, len)
     }

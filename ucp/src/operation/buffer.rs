@@ -8,8 +8,8 @@ use crate::raw::Data;
 /// Bytes in one piece.
 ///
 /// # Safety
-/// The bytes stay valid, unchanged and in place for as long as the value exists and is not otherwise
-/// used, even if it is moved or forgotten.
+/// The bytes stay valid and in place, and no mutable reference to them is used, for as long as the
+/// value exists and is not otherwise used, even if it is moved or forgotten.
 pub unsafe trait Contiguous {
     /// The bytes.
     fn memory(&self) -> *const [u8];

@@ -149,7 +149,7 @@ unsafe impl<T: Pack> Packer for Adapter<T> {
             let bytes =
                 piece.get(..len).filter(|bytes| !bytes.is_empty()).ok_or(Status::InvalidParam)?;
             // SAFETY: the bytes fit in what is left of the room.
-            unsafe { target.add(done).copy_from_nonoverlapping(bytes.as_ptr(), len) };
+            unsafe { ucs::cpu::copy(bytes.as_ptr(), target.add(done), len) };
             done += len;
         }
         Ok(done)

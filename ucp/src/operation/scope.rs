@@ -25,7 +25,7 @@ struct Pending<'w, M: Mode> {
     /// The heads of the list of all its slots, and of those that are free.
     newest: Cell<Option<NonNull<Slot>>>,
     free: Cell<Option<NonNull<Slot>>>,
-    /// The first failure of an operation whose handle did not take its result.
+    /// A failure of an operation whose handle did not take its result.
     unseen: RefCell<Option<Error>>,
 }
 

@@ -8,10 +8,8 @@
 //!                      <- Done      or pulls it (see `pull`)
 //! ```
 
-use std::mem::MaybeUninit;
-
 use ucs::Status;
-use uct::{Endpoint, Payload, Posted};
+use uct::{Endpoint, Payload, Posted, Target};
 
 use super::{Class, Envelope, Fault, Heard, Kind, Note, Protocol, Step};
 use crate::engine::{Peer, State};
@@ -194,18 +192,13 @@ impl Peer {
     }
 
     /// Where data for a request goes, if the request awaits exactly that.
-    pub fn place_data(
-        &mut self,
-        id: u64,
-        offset: usize,
-        len: usize,
-    ) -> Option<&mut [MaybeUninit<u8>]> {
+    pub fn place_data(&mut self, id: u64, offset: usize, len: usize) -> Option<Target<'_>> {
         let request = self.awaiting_mut(id)?;
         let Stage::Receiving { arrived, expected } = request.remote().stage else { return None };
         let memory = request.data.as_contiguous().filter(|memory| len <= memory.len())?;
-        // SAFETY: whoever posted the receive keeps its memory writable, and leaves it alone.
+        // SAFETY: whoever posted the receive keeps its memory writable while it is active.
         (offset == arrived && (1..=expected - arrived).contains(&len))
-            .then(|| unsafe { std::slice::from_raw_parts_mut(memory.cast(), len) })
+            .then(|| unsafe { Target::new(std::ptr::slice_from_raw_parts_mut(memory.cast(), len)) })
     }
 
     /// Counts `len` bytes of data: those in `bytes`, or else those that were placed.

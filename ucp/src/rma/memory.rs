@@ -113,7 +113,7 @@ impl Memory {
         // Each call reads anew, and after whatever told the caller that the bytes are there.
         fence(Ordering::Acquire);
         // SAFETY: the range lies in the region, of which no slice exists.
-        unsafe { ucs::cpu::copy_shared(source, target.as_mut_ptr(), target.len()) };
+        unsafe { ucs::cpu::copy(source, target.as_mut_ptr(), target.len()) };
         Ok(())
     }
 
@@ -121,9 +121,7 @@ impl Memory {
     #[inline]
     pub fn write(&self, offset: usize, source: &[u8]) -> Result<()> {
         // SAFETY: the range lies in the region, of which no slice exists.
-        unsafe {
-            ucs::cpu::copy_shared(source.as_ptr(), self.at(offset, source.len())?, source.len())
-        };
+        unsafe { ucs::cpu::copy(source.as_ptr(), self.at(offset, source.len())?, source.len()) };
         fence(Ordering::Release);
         Ok(())
     }
@@ -174,7 +172,7 @@ impl Memory {
             let memory = exposed.region.memory();
             let mut copy = vec![0; memory.len()];
             // SAFETY: the region keeps its memory, and the copy is as long.
-            unsafe { ucs::cpu::copy_shared(memory.cast(), copy.as_mut_ptr(), copy.len()) };
+            unsafe { ucs::cpu::copy(memory.cast(), copy.as_mut_ptr(), copy.len()) };
             copy
         };
         match Arc::try_unwrap(exposed) {
@@ -202,7 +200,8 @@ impl std::fmt::Debug for Memory {
 }
 
 /// A range of a [`Memory`] to send from or receive into. It keeps the bytes alive. As with a peer's
-/// accesses, what is written to them meanwhile may or may not be seen.
+/// accesses, what is written to them meanwhile may or may not be seen. A transfer between ranges
+/// that overlap leaves some mix of their bytes.
 #[derive(Clone)]
 pub struct Window {
     memory: *mut [u8],

@@ -2,6 +2,7 @@
 //! copies and never a slice.
 
 use std::marker::PhantomData;
+use std::mem::MaybeUninit;
 
 /// The bytes of a message that has arrived, consumed from the front.
 #[derive(Clone, Copy, Debug)]
@@ -124,7 +125,14 @@ impl Slot<'_> {
     /// Appends a word.
     #[inline(always)]
     pub fn push_word(&mut self, word: u64) {
-        self.push(&word.to_le_bytes());
+        if self.room() < size_of::<u64>() {
+            return self.push(&word.to_le_bytes());
+        }
+        // SAFETY: the word fits.
+        unsafe {
+            self.spare().cast::<u64>().write_unaligned(word);
+            self.advance(size_of::<u64>());
+        }
     }
 
     /// Where the next byte goes.
@@ -140,5 +148,34 @@ impl Slot<'_> {
     #[inline(always)]
     pub unsafe fn advance(&mut self, len: usize) {
         self.len += len;
+    }
+}
+
+/// Where the payload of a zero-copy message goes.
+#[derive(Debug)]
+pub struct Target<'a> {
+    pub(crate) memory: *mut [u8],
+    borrow: PhantomData<&'a mut [u8]>,
+}
+
+impl Target<'_> {
+    /// A target in memory that others may be using too.
+    ///
+    /// # Safety
+    /// The range may be written for as long as the target lives.
+    pub unsafe fn new(memory: *mut [u8]) -> Self {
+        Self { memory, borrow: PhantomData }
+    }
+}
+
+impl<'a> From<&'a mut [u8]> for Target<'a> {
+    fn from(memory: &'a mut [u8]) -> Self {
+        Self { memory, borrow: PhantomData }
+    }
+}
+
+impl<'a> From<&'a mut [MaybeUninit<u8>]> for Target<'a> {
+    fn from(memory: &'a mut [MaybeUninit<u8>]) -> Self {
+        Self { memory: std::ptr::from_mut(memory) as *mut [u8], borrow: PhantomData }
     }
 }

@@ -1,11 +1,9 @@
 //! What a worker tells its user while it progresses.
 
-use std::mem::MaybeUninit;
-
 use smallvec::SmallVec;
 use ucs::Result;
 
-use super::Payload;
+use super::{Payload, Target};
 use crate::{Address, Admission, ConnectionRequest, Lane, PeerId};
 
 /// The user's name for a connection, passed back with each of its messages.
@@ -77,7 +75,7 @@ pub trait Handler {
         id: u8,
         header: Payload<'_>,
         len: usize,
-    ) -> Option<&mut [MaybeUninit<u8>]> {
+    ) -> Option<Target<'_>> {
         let _ = (token, id, header, len);
         None
     }

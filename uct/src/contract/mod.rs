@@ -19,7 +19,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 pub use atomic::{Atomic, AtomicOp, Width};
-pub use bytes::{Payload, Slot};
+pub use bytes::{Payload, Slot, Target};
 pub use capabilities::{Capabilities, Costs, Reach, Resource, Rma};
 pub(crate) use endpoint::Milestone;
 pub use endpoint::{Board, Endpoint, Pace, Posted, Rest, Ticket};

@@ -172,7 +172,7 @@ impl contract::Endpoint for Endpoint {
     ) -> Result<Posted, Status> {
         let target = locate(target, source.len(), key, Access::Write)?;
         // SAFETY: the caller vouches for both ranges. They may overlap.
-        unsafe { target.copy_from(source.cast(), source.len()) };
+        unsafe { ucs::cpu::copy(source.cast(), target, source.len()) };
         Ok(Posted::Done)
     }
 
@@ -184,7 +184,7 @@ impl contract::Endpoint for Endpoint {
     ) -> Result<Posted, Status> {
         let source = locate(source, target.len(), key, Access::Read)?;
         // SAFETY: the caller vouches for both ranges. They may overlap.
-        unsafe { source.copy_to(target.cast(), target.len()) };
+        unsafe { ucs::cpu::copy(source, target.cast(), target.len()) };
         Ok(Posted::Done)
     }
 

@@ -61,8 +61,11 @@ struct Inbound {
 impl Inbound {
     #[inline(always)]
     fn poll<H: Handler>(&mut self, handler: &mut H) -> usize {
-        let is_resting = self.caught_up_at.is_some() && self.is_resting();
-        let Some(id) = (if is_resting { None } else { self.reader.next_id() }) else {
+        if self.caught_up_at.is_some() && self.is_resting() {
+            // A caller may take zero to mean that nothing has arrived.
+            return 1;
+        }
+        let Some(id) = self.reader.next_id() else {
             self.was_waiting = true;
             return 0;
         };
@@ -80,7 +83,8 @@ impl Inbound {
 
     #[inline(never)]
     fn is_resting(&mut self) -> bool {
-        self.caught_up_at.take_if(|then| Ticks::now() - *then >= time::roughly(REST_NANOS));
+        let now = Ticks::now();
+        self.caught_up_at.take_if(|then| now - *then >= time::roughly(REST_NANOS) || now < *then);
         self.caught_up_at.is_some()
     }
 

@@ -303,7 +303,7 @@ impl contract::Interface for Interface {
 
     fn tick(&mut self) {
         self.cool(0, |inbound| !std::mem::take(&mut inbound.heard_since_tick));
-        for inbound in self.hot.iter_mut().filter(|_| !self.wakeup) {
+        for inbound in self.hot.iter_mut().filter(|lane| !self.wakeup && lane.socket.is_some()) {
             if inbound.hot_ticks.is_multiple_of(TICKS_PER_LOAN) {
                 inbound.shared.session.borrow_link();
             }

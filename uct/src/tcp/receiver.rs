@@ -1,7 +1,6 @@
 //! Turning a lane's bytes back into messages: counting them, skipping those that a replay repeats,
 //! and reading large payloads straight into their places.
 
-use std::mem::MaybeUninit;
 use std::os::fd::RawFd;
 
 use nix::errno::Errno;
@@ -83,11 +82,14 @@ impl Receiver {
         })
     }
 
-    /// Where the rest of the zero-copy payload goes, unless it is to be dropped.
-    fn place<'a, H: Handler>(&self, handler: &'a mut H) -> Option<&'a mut [MaybeUninit<u8>]> {
+    /// Where the rest of the zero-copy payload goes, unless it is to be dropped. It may be
+    /// written until the handler is next used.
+    fn place<H: Handler>(&self, handler: &mut H) -> Option<*mut [u8]> {
         let Direct { id, header, len, arrived } =
             self.direct.as_ref().filter(|_| self.repeats == 0)?;
-        handler.place(self.token, *id, header.as_slice().into(), *len)?.get_mut(*arrived..*len)
+        let memory = handler.place(self.token, *id, header.as_slice().into(), *len)?.memory;
+        let rest = memory.cast::<u8>().wrapping_add(*arrived);
+        (memory.len() >= *len).then(|| std::ptr::slice_from_raw_parts_mut(rest, len - arrived))
     }
 
     /// Reads once. The buffer holds no whole frame.
@@ -105,16 +107,19 @@ impl Receiver {
             (None, true) => BUFFER,
             (None, false) => CAUTIOUS_READ,
         };
-        let part = |memory: &mut [MaybeUninit<u8>], limit: usize| libc::iovec {
-            iov_base: memory.as_mut_ptr().cast(),
+        let part = |memory: *mut [u8], limit: usize| libc::iovec {
+            iov_base: memory.cast(),
             iov_len: memory.len().min(limit),
         };
         let parts = [
-            part(place.unwrap_or_default(), usize::MAX),
-            part(self.buffer.spare_capacity_mut(), limit),
+            part(
+                place.unwrap_or(std::ptr::slice_from_raw_parts_mut(std::ptr::null_mut(), 0)),
+                usize::MAX,
+            ),
+            part(std::ptr::from_mut(self.buffer.spare_capacity_mut()) as *mut [u8], limit),
         ];
         let [direct_len, buffer_len] = parts.map(|part| part.iov_len);
-        // SAFETY: both parts are borrowed exclusively, and nothing has used them since.
+        // SAFETY: both parts may be written, and nothing has used them since.
         match unsafe { super::syscalls::receive(fd, &parts[usize::from(direct_len == 0)..]) } {
             Ok(0) => Read::End,
             Ok(len) => {
@@ -191,7 +196,8 @@ impl Receiver {
         if !bytes.is_empty()
             && let Some(place) = self.place(handler)
         {
-            place[..bytes.len()].write_copy_of_slice(bytes);
+            // SAFETY: the place has room for the rest of the payload, which these bytes are part of.
+            unsafe { ucs::cpu::copy(bytes.as_ptr(), place.cast(), bytes.len()) };
         }
         let arrived = arrived + bytes.len();
         self.consumed += bytes.len();

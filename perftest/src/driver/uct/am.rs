@@ -87,14 +87,8 @@ impl Handler for Inbox {
         Flow::Continue
     }
 
-    fn place(
-        &mut self,
-        _: Token,
-        _: u8,
-        _: Payload<'_>,
-        length: usize,
-    ) -> Option<&mut [MaybeUninit<u8>]> {
-        self.landing.get_mut(..length)
+    fn place(&mut self, _: Token, _: u8, _: Payload<'_>, length: usize) -> Option<uct::Target<'_>> {
+        self.landing.get_mut(..length).map(Into::into)
     }
 
     fn placed(&mut self, _: Token, _: u8, header: Payload<'_>, length: usize) {

@@ -71,7 +71,7 @@ impl Bytes for Space {
         // Each call reads anew, and after whatever told the caller that the bytes are there.
         fence(Ordering::Acquire);
         // SAFETY: the range lies in the region, and the target is not in it.
-        unsafe { ucs::cpu::copy_shared(source, target.as_mut_ptr(), target.len()) };
+        unsafe { ucs::cpu::copy(source, target.as_mut_ptr(), target.len()) };
         Ok(())
     }
 
@@ -79,7 +79,7 @@ impl Bytes for Space {
     fn store(&self, offset: usize, source: &[u8]) -> Result<()> {
         let target = self.checked(offset, source.len())?;
         // SAFETY: the range lies in the region, of which no slice outlives a send.
-        unsafe { ucs::cpu::copy_shared(source.as_ptr(), target, source.len()) };
+        unsafe { ucs::cpu::copy(source.as_ptr(), target, source.len()) };
         Ok(())
     }
 }

@@ -113,7 +113,11 @@ impl Reactor {
             }
             Command::Push(key) => self.push(key),
             Command::Borrow(key) => {
-                let link = self.pairs.get(&key).and_then(|state| state.pair.link());
+                let link = self
+                    .pairs
+                    .get(&key)
+                    .filter(|state| state.repair.is_some())
+                    .and_then(|state| state.pair.link());
                 link.into_iter().for_each(|link| self.links.lend_carrier(link, key));
             }
             Command::Listen(id, socket, worker) => self.listen(id, socket, worker),

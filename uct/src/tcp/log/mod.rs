@@ -207,8 +207,12 @@ impl Log {
     pub fn detach(&mut self) {
         for segment in &mut self.segments {
             let Some(borrowed) = segment.borrowed.take() else { continue };
+            let start = segment.bytes.len();
+            segment.bytes.resize(start + borrowed.len(), 0);
             // SAFETY: the memory is readable until now, by the promise given to `borrow`.
-            segment.bytes.extend_from_slice(unsafe { &*borrowed });
+            unsafe {
+                ucs::cpu::copy(borrowed.cast(), segment.bytes[start..].as_mut_ptr(), borrowed.len())
+            };
             self.retained += borrowed.len();
         }
     }

@@ -1,7 +1,6 @@
 //! The handler of every test. It checks each byte as it arrives, which it can because a message's
 //! content follows from its number, and it keeps all other events.
 
-use std::mem::MaybeUninit;
 use std::sync::LazyLock;
 
 use uct::{Address, Connection, ConnectionRequest, Flow, Handler, Payload, PeerId, Token};
@@ -96,12 +95,10 @@ impl Handler for Inbox {
         _: u8,
         arrived: Payload<'_>,
         len: usize,
-    ) -> Option<&mut [MaybeUninit<u8>]> {
+    ) -> Option<uct::Target<'_>> {
         assert_eq!(arrived.to_vec(), header(self.received.count));
         self.landing.resize(len, 0);
-        let place = std::ptr::from_mut(&mut self.landing[..]) as *mut [MaybeUninit<u8>];
-        // SAFETY: the layouts are the same, and a transport writes only initialised bytes.
-        (!self.discards).then(|| unsafe { &mut *place })
+        (!self.discards).then(|| self.landing.as_mut_slice().into())
     }
 
     fn placed(&mut self, token: Token, id: u8, arrived: Payload<'_>, len: usize) {
