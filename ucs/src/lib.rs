@@ -1,5 +1,6 @@
 //! Services under the transports and protocols of rucx: statuses, settings, logging, pools,
-//! intrusive queues, time, events, topology, and everything that depends on the CPU.
+//! intrusive queues, time, events, topology, the registration cache, and everything that depends on
+//! the CPU.
 
 pub mod config;
 pub mod cpu;
@@ -8,6 +9,7 @@ pub mod event;
 pub mod list;
 pub mod log;
 pub mod pool;
+pub mod rcache;
 mod status;
 pub mod sync;
 pub mod time;

@@ -1,0 +1,180 @@
+//! The thread that copies userfaultfd's events to the journal, and the wait for it to catch up.
+//!
+//! A call that unmaps watched memory blocks until this thread has read its event, and may hold any
+//! lock meanwhile, the allocator's above all. So the thread never allocates, frees or logs, which is
+//! why it is not a context's service thread. It lasts as long as the process: memory stays watched
+//! while any copy of the descriptor is open, and without a reader its unmapping would never return.
+//!
+//! An address can be mapped again before its event is in the journal:
+//!
+//! ```text
+//!  munmap:  | frees the address | queues the event, waits | wakes | returns
+//!  monitor:                                      | reads | writes the journal |
+//!           |<---------- the kernel is not quiet ---------------->|
+//!                                              |<-------- is_reading -------->|
+//! ```
+//!
+//! The two spans overlap, so [`Monitor::catch_up`] waits for the end of one and then of the other.
+
+use std::ops::Range;
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::Mutex;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::time::Duration;
+use std::{ptr, thread};
+
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::signal::{SigSet, SigmaskHow};
+
+use super::userfaultfd::Userfaultfd;
+use super::{journal, maps, page_size};
+use crate::sync::lock;
+use crate::{Error, Result, Status};
+
+/// How often a lookup gives way to an unmap in progress before it does without the cache.
+const YIELDS: usize = 64;
+/// How many mappings may come to be watched between two counts of them all.
+const WATCHES_PER_COUNT: usize = 1024;
+
+pub(super) struct Monitor {
+    events: Userfaultfd,
+    /// Held from before events are read until they are in the journal.
+    reading: Mutex<()>,
+    /// The same, for those who need not wait.
+    is_reading: AtomicBool,
+    /// Whether the kernel showed the first event as a change under way.
+    is_proven: AtomicBool,
+    has_ended: AtomicBool,
+    watches: AtomicUsize,
+    is_crowded: AtomicBool,
+}
+
+impl Monitor {
+    /// Starts the thread, and tries all of it on one page.
+    pub fn start() -> Result<&'static Self> {
+        let events = Userfaultfd::open()?;
+        let page = TrialPage::map()?;
+        events.watch(&page.0).map_err(|cause| Error::os("watch memory with userfaultfd", cause))?;
+        let monitor = &*Box::leak(Box::new(Self {
+            events,
+            reading: Mutex::new(()),
+            is_reading: false.into(),
+            is_proven: false.into(),
+            has_ended: false.into(),
+            watches: 0.into(),
+            is_crowded: false.into(),
+        }));
+        monitor.spawn().inspect_err(|_| monitor.close())?;
+        // The thread allocates as it starts. The unmap waits for that, with no lock held, and
+        // nothing else is watched before it returns.
+        drop(page);
+        if !(monitor.is_proven.load(SeqCst) && monitor.catch_up()) {
+            let why = "cannot rely on userfaultfd: the kernel does not show unmaps in progress";
+            return Err(Error::new(Status::Unsupported, why));
+        }
+        Ok(monitor)
+    }
+
+    fn spawn(&'static self) -> Result<()> {
+        // A new thread inherits the mask, so no handler can ever run on it.
+        let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK);
+        let mask = mask.map_err(|cause| Error::os("block signals", cause))?;
+        let thread = thread::Builder::new().name("rucx-unmaps".into()).spawn(|| self.run());
+        // Setting a mask that the kernel gave cannot fail.
+        let _ = mask.thread_set_mask();
+        thread.map(drop).map_err(|cause| Error::os("start the thread that hears of unmaps", cause))
+    }
+
+    fn run(&self) {
+        let mut is_first = true;
+        loop {
+            let mut descriptor = [PollFd::new(self.events.as_fd(), PollFlags::POLLIN)];
+            if poll(&mut descriptor, PollTimeout::NONE).is_err() {
+                // With a descriptor limit of zero it fails at once, every time.
+                thread::sleep(Duration::from_millis(1));
+            } else if std::mem::take(&mut is_first) {
+                self.is_proven.store(!self.events.is_quiet(), SeqCst);
+            }
+            let _reading = lock(&self.reading);
+            self.is_reading.store(true, SeqCst);
+            let outcome = self.events.read(journal::write);
+            let has_failed = !matches!(outcome, Ok(()) | Err(Errno::EAGAIN | Errno::EINTR));
+            if has_failed {
+                // The application has closed the descriptor, and nothing is watched any more.
+                self.has_ended.store(true, SeqCst);
+                journal::write(journal::EVERYTHING);
+            }
+            self.is_reading.store(false, SeqCst);
+            if has_failed {
+                return;
+            }
+        }
+    }
+
+    /// Closes the descriptor where no thread reads it, as in the child of a fork.
+    pub fn close(&self) {
+        if !self.has_ended.swap(true, SeqCst) {
+            // SAFETY: the monitor is never dropped, and does not use the descriptor once it has ended.
+            unsafe { libc::close(self.events.as_fd().as_raw_fd()) };
+        }
+    }
+
+    pub fn is_running(&self) -> bool {
+        !self.has_ended.load(SeqCst)
+    }
+
+    /// Asks for the events of whole mappings, and says whether they will come.
+    ///
+    /// Watching a part would split the mapping, after which the application could not `mremap` it.
+    /// Even so a watched mapping no longer joins its neighbours, so this stops well short of the
+    /// kernel's limit on their number.
+    pub fn watch(&self, mappings: &Range<usize>) -> bool {
+        if self.watches.fetch_add(1, Relaxed).is_multiple_of(WATCHES_PER_COUNT) {
+            self.is_crowded.store(maps::are_many(), Relaxed);
+        }
+        self.is_running() && !self.is_crowded.load(Relaxed) && self.events.watch(mappings).is_ok()
+    }
+
+    /// Waits until the journal has every unmap that began before this call, and says whether it has.
+    #[inline]
+    pub fn catch_up(&self) -> bool {
+        let is_quiet = self.is_running() && (self.events.is_quiet() || self.await_quiet());
+        if self.is_reading.load(SeqCst) {
+            drop(lock(&self.reading));
+        }
+        is_quiet
+    }
+
+    /// Other threads may unmap without a pause, so this wait is bounded.
+    #[cold]
+    fn await_quiet(&self) -> bool {
+        (0..YIELDS).any(|_| {
+            thread::yield_now();
+            self.events.is_quiet()
+        })
+    }
+}
+
+/// A page that is unmapped when it is dropped.
+struct TrialPage(Range<usize>);
+
+impl TrialPage {
+    fn map() -> Result<Self> {
+        let (len, flags) = (page_size(), libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+        // SAFETY: the kernel picks a free address.
+        let page = unsafe { libc::mmap(ptr::null_mut(), len, libc::PROT_READ, flags, -1, 0) };
+        if page == libc::MAP_FAILED {
+            return Err(Error::os("map a page", Errno::last()));
+        }
+        Ok(Self(page.addr()..page.addr() + len))
+    }
+}
+
+impl Drop for TrialPage {
+    fn drop(&mut self) {
+        // SAFETY: the page is this value's, and nothing refers to it.
+        unsafe { libc::munmap(ptr::without_provenance_mut(self.0.start), self.0.len()) };
+    }
+}

@@ -1,0 +1,13 @@
+//! The registration cache, with a pretended adapter and the real kernel.
+//!
+//! Unmaps are heard by a whole process, so each test has its own, which runs as an ordinary user.
+#![cfg(not(loom))]
+
+mod kernel;
+mod limits;
+mod lookup;
+mod process;
+mod rig;
+#[path = "../sandbox/mod.rs"]
+mod sandbox;
+mod sources;
