@@ -9,6 +9,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use ucs::rcache::Owned;
 use ucs::{Result, Status};
 use zerocopy::IntoBytes;
 
@@ -68,6 +69,8 @@ pub struct Region {
     access: Access,
     /// The mapping and its offset in the arena.
     allocation: Option<(Mapping, u64)>,
+    /// Lets an allocation stay registered with adapters.
+    owned: Option<Owned>,
 }
 
 // SAFETY: a region only describes its memory, which it hands out as a raw pointer.
@@ -86,6 +89,8 @@ impl Region {
         label.len.store(len as u64, Ordering::Relaxed);
         label.access.store(access as u64, Ordering::Relaxed);
         label.id.store(region.id, Ordering::Release);
+        let first = mapping.start().addr();
+        region.owned = Some(Owned::new(first..first + mapping.len()));
         region.allocation = Some((mapping, offset));
         Ok(region)
     }
@@ -96,7 +101,7 @@ impl Region {
             .expose_provenance()
             .checked_add(memory.len())
             .ok_or(Status::InvalidAddr)?;
-        Ok(Self { id: link::random()? | 1, memory, access, allocation: None })
+        Ok(Self { id: link::random()? | 1, memory, access, allocation: None, owned: None })
     }
 
     /// A random number, which no other region has and which only holders of the key know.
@@ -139,6 +144,7 @@ impl Region {
 impl Drop for Region {
     fn drop(&mut self) {
         self.revoke();
+        self.owned = None;
         if let Some((mapping, _)) = &self.allocation {
             mapping.discard(0..mapping.len());
         }
