@@ -152,6 +152,9 @@ impl<R: Registrar> Cache<R> {
 
     #[cold]
     fn miss(&self, asked: Range<usize>, access: Access) -> Result<Lease<Registration<R>>> {
+        // An earlier unmap of this address, heard of late, would end the new registration.
+        self.monitor.map(Monitor::catch_up);
+        self.store.collect();
         let (wide, since) = {
             let (index, pages) = (self.store.read(), pages(&asked));
             let most = pages.len().saturating_mul(WIDENING).min(self.limits.bytes);
