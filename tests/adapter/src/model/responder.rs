@@ -1,0 +1,411 @@
+//! The receiving side: finds the QP that a packet reaches, checks the request, and carries it out.
+
+use std::net::Ipv6Addr;
+
+use zerocopy::IntoBytes;
+
+use crate::abi::*;
+use crate::completion::Entry;
+use crate::counters::Counter;
+use crate::device::{Link, Path, mtu_bytes};
+use crate::fabric::Fabric;
+use crate::memory::{DmaError, Keyed};
+use crate::qp::{Qp, Transport};
+use crate::receive::Receive;
+use crate::requester::Setback::{self, NotReady, Silence};
+use crate::say;
+use crate::wqe::{Operation, Request};
+
+/// The room at the start of a datagram's buffer, for its routing header.
+const GRH: usize = 40;
+const PSN: u32 = 0xff_ffff;
+
+/// What a responder owes.
+#[derive(Clone, Copy)]
+pub enum Response {
+    /// This QP reads the bytes when it sends them.
+    Read(u32),
+    /// What the word held.
+    Atomic(u64),
+}
+
+/// A request on its way in.
+struct Arrival<'a> {
+    from: u32,
+    to: u32,
+    path: Path,
+    request: &'a Request,
+    payload: &'a [u8],
+}
+
+impl Fabric {
+    /// Carries a request from the QP `from`, which is still owed `owed` responses, to its responder.
+    pub fn deliver(
+        &mut self,
+        from: u32,
+        request: &Request,
+        payload: &[u8],
+        owed: usize,
+    ) -> Result<Option<Response>, Setback> {
+        let sender = &self.qps[&from];
+        let connected = (Path::from(&sender.attributes.dest), sender.attributes.dest_qp_num);
+        let (path, to) =
+            request.destination.map_or(connected, |destination| (destination.path, destination.qp));
+        self.reach(from, to, &path, request).map_err(Silence)?;
+        let target = self.qp(to);
+        if target.transport == Transport::Rc
+            && target.state() == IBV_QPS_RTR
+            && !target.heard_in_rtr
+        {
+            target.heard_in_rtr = true;
+            self.notify_qp(to, IBV_EVENT_COMM_EST);
+        }
+        self.admit(from, to, request, owed)?;
+
+        let arrival = Arrival { from, to, path, request, payload };
+        let response = match request.operation {
+            Operation::Nop => None,
+            Operation::Send => self.send(&arrival).map(|()| None)?,
+            Operation::Write => self.write(&arrival).map(|()| None)?,
+            Operation::Read => self
+                .access(to, request.remote, IBV_ACCESS_REMOTE_READ)
+                .map(|_| Some(Response::Read(to)))?,
+            Operation::FetchAdd(addend) => {
+                Some(self.atomic(&arrival, |old| old.wrapping_add(addend))?)
+            }
+            Operation::CompareSwap { compare, swap } => {
+                Some(self.atomic(&arrival, |old| if old == compare { swap } else { old })?)
+            }
+        };
+        let Qp { transport, attributes, .. } = self.qps[&from];
+        if transport == Transport::Rc {
+            let packets =
+                request.remote.length.div_ceil(mtu_bytes(attributes.path_mtu)).max(1) as u32;
+            let psn = (attributes.sq_psn + packets) & PSN;
+            self.qp(from).attributes.sq_psn = psn;
+            self.qp(to).attributes.rq_psn = psn;
+        }
+        Ok(response)
+    }
+
+    /// Checks all that makes a packet, or its acknowledgement, vanish.
+    fn reach(
+        &self,
+        from: u32,
+        to: u32,
+        path: &Path,
+        request: &Request,
+    ) -> Result<(), &'static str> {
+        let sender = &self.qps[&from];
+        let ours = &sender.attributes;
+        let source = self.devices[sender.owner.device];
+        if self.contexts[&sender.owner.context].port_down {
+            return Err("the local port is down");
+        }
+        let port = source.route(path, &self.devices)?;
+        let target = self.qps.get(&to).filter(|target| target.owner.device == port.index);
+        let target = target.ok_or("the destination port has no such QP")?;
+        let theirs = &target.attributes;
+        let wanted =
+            if sender.transport == Transport::Dci { Transport::Dct } else { sender.transport };
+        let qkey = request.destination.map_or(0, |destination| (destination.key >> 32) as u32);
+        let rc = wanted == Transport::Rc;
+        let way_back = || {
+            port.route(&Path::from(&theirs.dest), &self.devices)
+                .is_ok_and(|back| back.index == source.index)
+        };
+        let packet = request.remote.length.min(mtu_bytes(ours.path_mtu));
+        let drops = [
+            (self.contexts[&target.owner.context].port_down, "the remote port is down"),
+            (target.transport != wanted, "the remote QP is of another transport"),
+            (!target.can_receive(), "the remote QP is not ready to receive"),
+            (theirs.pkey_index != ours.pkey_index, "the two QPs are in different partitions"),
+            (packet > mtu_bytes(port.active_mtu()), "the path's MTU is above the port's"),
+            // With its high bit set, the WQE's key stands for the QP's own.
+            (
+                wanted == Transport::Ud
+                    && theirs.qkey != if qkey >> 31 == 0 { qkey } else { ours.qkey },
+                "the Q_Key is wrong",
+            ),
+            (
+                rc && (theirs.dest_qp_num != from || !way_back()),
+                "the remote QP is connected to another",
+            ),
+            (rc && theirs.rq_psn != ours.sq_psn, "the remote QP expects another PSN"),
+        ];
+        drops.into_iter().find(|(dropped, _)| *dropped).map_or(Ok(()), |(_, why)| Err(why))
+    }
+
+    /// Checks the request against the responder's attributes.
+    fn admit(&mut self, from: u32, to: u32, request: &Request, owed: usize) -> Result<(), Setback> {
+        let (ours, target) = (&self.qps[&from].attributes, &self.qps[&to]);
+        let (theirs, dc) = (&target.attributes, target.transport == Transport::Dct);
+        if dc
+            && request
+                .destination
+                .is_some_and(|destination| destination.key != target.driver.access_key)
+        {
+            return Err(self.refuse(
+                to,
+                MLX5_CQE_SYNDROME_REMOTE_ACCESS_ERR,
+                "the DC key is wrong".into(),
+            ));
+        }
+        let right = match request.operation {
+            Operation::Nop | Operation::Send => 0,
+            Operation::Write => IBV_ACCESS_REMOTE_WRITE,
+            Operation::Read => IBV_ACCESS_REMOTE_READ,
+            Operation::CompareSwap { .. } | Operation::FetchAdd(_) => IBV_ACCESS_REMOTE_ATOMIC,
+        };
+        let why = if theirs.qp_access_flags & right != right {
+            "the remote QP's access flags forbid it"
+        } else if !dc && request.operation.fetches() && owed >= theirs.max_dest_rd_atomic.into() {
+            "it is past the remote QP's max_dest_rd_atomic"
+        } else if right == IBV_ACCESS_REMOTE_ATOMIC && !request.remote.address.is_multiple_of(8) {
+            "the atomic's word is not aligned"
+        } else if ours.path_mtu != theirs.path_mtu
+            && request.remote.length > mtu_bytes(ours.path_mtu.min(theirs.path_mtu))
+        {
+            "the two QPs differ in their path MTU"
+        } else {
+            return Ok(());
+        };
+        Err(self.refuse(to, MLX5_CQE_SYNDROME_REMOTE_INVAL_REQ_ERR, why.into()))
+    }
+
+    /// Answers with a NAK. That ends an RC connection, but a DC target goes on serving others.
+    fn refuse(&mut self, to: u32, syndrome: u8, why: String) -> Setback {
+        let access = syndrome == MLX5_CQE_SYNDROME_REMOTE_ACCESS_ERR;
+        if self.qps[&to].transport == Transport::Rc {
+            self.break_qp(
+                to,
+                Some(if access { IBV_EVENT_QP_ACCESS_ERR } else { IBV_EVENT_QP_REQ_ERR }),
+            );
+        }
+        Setback::Failed { syndrome, vendor: if access { 0x88 } else { 0x8a }, why }
+    }
+
+    fn remote_dma(&mut self, to: u32, moved: Result<(), DmaError>) -> Result<(), Setback> {
+        moved.map_err(|error| match error {
+            DmaError::Gone => Silence("the remote process has ended"),
+            DmaError::Unmapped => self.refuse(
+                to,
+                MLX5_CQE_SYNDROME_REMOTE_OP_ERR,
+                "the remote region is unmapped".into(),
+            ),
+        })
+    }
+
+    /// Where a remote range is. An empty one needs no key.
+    fn access(&mut self, to: u32, range: Keyed, right: u32) -> Result<u64, Setback> {
+        let found = if range.length == 0 {
+            Ok(0)
+        } else {
+            self.translate(self.qps[&to].created.pd_handle, range, right)
+        };
+        found.map_err(|why| self.refuse(to, MLX5_CQE_SYNDROME_REMOTE_ACCESS_ERR, why))
+    }
+
+    /// Fills `bytes` with a response.
+    pub fn respond(
+        &mut self,
+        response: Response,
+        range: Keyed,
+        bytes: &mut [u8],
+    ) -> Result<(), Setback> {
+        let read = match response {
+            Response::Atomic(old) => {
+                bytes.copy_from_slice(old.as_bytes());
+                Ok(())
+            }
+            Response::Read(to) if !self.qps.contains_key(&to) => {
+                Err(Silence("the remote QP is gone"))
+            }
+            Response::Read(to) => {
+                self.access(to, range, IBV_ACCESS_REMOTE_READ).and_then(|address| {
+                    self.remote_dma(to, self.qps[&to].owner.memory.read(address, bytes))
+                })
+            }
+        };
+        // Later requests may have gone, so this one cannot start over; nor could it succeed.
+        read.map_err(|setback| match setback {
+            Silence(why) => Setback::failed(MLX5_CQE_SYNDROME_TRANSPORT_RETRY_EXC_ERR, why),
+            other => other,
+        })
+    }
+
+    /// The word is in the host's byte order. As on hardware, this is not atomic with the CPU's accesses.
+    fn atomic(
+        &mut self,
+        arrival: &Arrival,
+        update: impl Fn(u64) -> u64,
+    ) -> Result<Response, Setback> {
+        let address = self.access(arrival.to, arrival.request.remote, IBV_ACCESS_REMOTE_ATOMIC)?;
+        let (memory, mut old) = (self.qps[&arrival.to].owner.memory, 0u64);
+        let done = memory
+            .read(address, old.as_mut_bytes())
+            .and_then(|()| memory.write(address, update(old).as_bytes()));
+        self.remote_dma(arrival.to, done).map(|()| Response::Atomic(old))
+    }
+
+    fn write(&mut self, arrival: &Arrival) -> Result<(), Setback> {
+        let address = self.access(arrival.to, arrival.request.remote, IBV_ACCESS_REMOTE_WRITE)?;
+        let receive = arrival.request.immediate.map(|_| self.receive(arrival)).transpose()?;
+        self.remote_dma(
+            arrival.to,
+            self.qps[&arrival.to].owner.memory.write(address, arrival.payload),
+        )?;
+        if let Some(receive) = receive {
+            self.complete_receive(
+                arrival.to,
+                &receive,
+                self.entry(arrival, MLX5_CQE_RESP_WR_IMM, 0),
+            );
+        }
+        Ok(())
+    }
+
+    fn receive(&mut self, arrival: &Arrival) -> Result<Receive, Setback> {
+        let Qp { owner, transport, attributes, .. } = self.qps[&arrival.to];
+        let Some(receive) = self.take_receive(arrival.to) else {
+            let gone =
+                owner.memory.record(self.qps[&arrival.to].driver.db_addr) == Err(DmaError::Gone);
+            return Err(if gone {
+                Silence("the remote process has ended")
+            } else {
+                NotReady(attributes.min_rnr_timer)
+            });
+        };
+        match self.strike_receive(owner, transport, arrival.request) {
+            Some(fault) => Err(self.fail_receive(
+                arrival.to,
+                &receive,
+                (fault.code, fault.vendor),
+                "injected".into(),
+            )),
+            None => Ok(receive),
+        }
+    }
+
+    fn send(&mut self, arrival: &Arrival) -> Result<(), Setback> {
+        let Arrival { to, payload, request, .. } = *arrival;
+        let receive = self.receive(arrival)?;
+        let Qp { owner, transport, inline_receive, .. } = self.qps[&to];
+        let datagram =
+            (transport == Transport::Ud).then(|| [&self.routing_header(arrival), payload].concat());
+        let mut rest = datagram.as_deref().unwrap_or(payload);
+        let room: u64 = receive.scatter.iter().map(|range| range.length).sum();
+        if rest.len() as u64 > room {
+            let why = format!("{} bytes do not fit a receive of {room}", rest.len());
+            return Err(self.fail_receive(
+                to,
+                &receive,
+                (MLX5_CQE_SYNDROME_LOCAL_LENGTH_ERR, 0),
+                why,
+            ));
+        }
+        let opcode =
+            if request.immediate.is_some() { MLX5_CQE_RESP_SEND_IMM } else { MLX5_CQE_RESP_SEND };
+        let mut entry = self.entry(arrival, opcode, rest.len() - payload.len());
+        if rest.len() as u64 <= inline_receive {
+            entry.inline = std::mem::take(&mut rest).to_vec();
+        }
+        for &range in &receive.scatter {
+            let (part, more) = rest.split_at(rest.len().min(range.length as usize));
+            if part.is_empty() {
+                break;
+            }
+            let found = self.translate(
+                receive.pd,
+                Keyed { length: part.len() as u64, ..range },
+                IBV_ACCESS_LOCAL_WRITE,
+            );
+            let why = match found.map(|address| owner.memory.write(address, part)) {
+                Ok(Ok(())) => {
+                    rest = more;
+                    continue;
+                }
+                Ok(Err(DmaError::Gone)) => return Err(Silence("the remote process has ended")),
+                Ok(Err(DmaError::Unmapped)) => "the receive's registered buffer is unmapped".into(),
+                Err(why) => why,
+            };
+            return Err(self.fail_receive(
+                to,
+                &receive,
+                (MLX5_CQE_SYNDROME_LOCAL_PROT_ERR, 0),
+                why,
+            ));
+        }
+        self.complete_receive(to, &receive, entry);
+        Ok(())
+    }
+
+    /// Completes a receive with an error. Returns what its sender hears.
+    fn fail_receive(
+        &mut self,
+        to: u32,
+        receive: &Receive,
+        (syndrome, vendor): (u8, u8),
+        why: String,
+    ) -> Setback {
+        let Qp { owner, transport, .. } = self.qps[&to];
+        say(format_args!(
+            "{owner}: QP {to:#x}: receive {}: syndrome {syndrome:#x}: {why}",
+            receive.index
+        ));
+        self.count(owner, Counter::Errors);
+        self.complete_receive(to, receive, Entry::error(MLX5_CQE_RESP_ERR, syndrome, vendor));
+        if transport != Transport::Dct {
+            self.break_qp(to, None);
+        }
+        match (transport, syndrome) {
+            (Transport::Ud, _) => Silence("a datagram gets no answer"),
+            (_, MLX5_CQE_SYNDROME_LOCAL_LENGTH_ERR) => {
+                Setback::failed(MLX5_CQE_SYNDROME_REMOTE_INVAL_REQ_ERR, why)
+            }
+            _ => Setback::failed(MLX5_CQE_SYNDROME_REMOTE_OP_ERR, why),
+        }
+    }
+
+    fn entry(&self, arrival: &Arrival, opcode: u8, header: usize) -> Entry {
+        let Arrival { from, path, request, .. } = *arrival;
+        let mut entry =
+            Entry::new(opcode, request.remote.length + header as u64, request.solicited);
+        entry.cqe.imm_inval_pkey = request.immediate.unwrap_or(0).into();
+        entry.cqe.slid = self.devices[self.qps[&from].owner.device].lid().into();
+        entry.cqe.flags_rqpn =
+            (u32::from(path.global.is_some()) << 28 | u32::from(path.level & 0xf) << 24 | from)
+                .into();
+        entry
+    }
+
+    /// What a datagram's receiver finds before the data: an IPv6 header, or an IPv4 one in the last 20 bytes.
+    fn routing_header(&self, arrival: &Arrival) -> [u8; GRH] {
+        let device = self.devices[self.qps[&arrival.from].owner.device];
+        let mut header = [0; GRH];
+        let Some(route) = arrival.path.global else { return header };
+        let gid = device.gid(route.source_index.into());
+        let (source, udp) =
+            gid.map_or((Ipv6Addr::UNSPECIFIED, false), |gid| (gid.address, gid.roce_v2));
+        match source
+            .to_ipv4_mapped()
+            .zip(route.destination.to_ipv4_mapped())
+            .filter(|_| udp && device.link == Link::Roce)
+        {
+            Some((source, destination)) => {
+                let ip = &mut header[GRH / 2..];
+                (ip[0], ip[8], ip[9]) = (0x45, 64, 17);
+                ip[12..].copy_from_slice([source.octets(), destination.octets()].as_flattened());
+                let sum: u32 =
+                    ip.chunks(2).map(|pair| u32::from(u16::from_be_bytes(extend(pair)))).sum();
+                ip[10..12].copy_from_slice(&(!((sum % 0xffff) as u16)).to_be_bytes());
+            }
+            None => {
+                (header[0], header[6], header[7]) = (0x60, if udp { 17 } else { 0x1b }, 64);
+                header[8..]
+                    .copy_from_slice([source.octets(), route.destination.octets()].as_flattened());
+            }
+        }
+        header
+    }
+}
