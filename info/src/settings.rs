@@ -33,7 +33,7 @@ fn write(entry: &Entry, options: &Options, report: &mut Report) {
     }
     let is_default = *entry.origin() == Origin::Default;
     let mark = if options.comment_defaults && is_default { "# " } else { "" };
-    let assignment = format!("{mark}{}={}", entry.name(), quoted(entry.value()));
+    let assignment = format!("{mark}{}", entry.assignment());
     if options.origin {
         report.line(format_args!("{assignment:<40} # {}", entry.origin()));
     } else {
@@ -41,15 +41,6 @@ fn write(entry: &Entry, options: &Options, report: &mut Report) {
     }
     if options.full {
         report.line("");
-    }
-}
-
-/// Quotes a value of which a file's reader would take a part for a comment or a quote.
-fn quoted(value: &str) -> String {
-    match (value.contains('"'), value.contains(['#', ';', '\''])) {
-        (true, _) => format!("'{value}'"),
-        (false, true) => format!("\"{value}\""),
-        (false, false) => value.into(),
     }
 }
 

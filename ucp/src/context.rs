@@ -78,7 +78,8 @@ impl Context {
     pub fn with_config(config: &Config) -> Result<Self> {
         ucs::log::init(&config.0)?;
         config.0.log_warnings();
-        let (settings, transport) = (config.0.get()?, uct::Context::new(&config.0)?);
+        let (settings, transport) = (config.0.get::<Settings>()?, uct::Context::new(&config.0)?);
+        crate::statistics::report_at_exit(&settings.statistics)?;
         Ok(Self(Arc::new(Shared { transport, settings, regions: Regions::default() })))
     }
 

@@ -33,6 +33,7 @@ pub mod raw;
 mod request;
 mod rma;
 mod settings;
+mod statistics;
 mod stream;
 mod tag;
 mod wireup;

@@ -36,6 +36,9 @@ ucs::settings! {
         pub(crate) allocation: Vec<String> = ("ALLOC_PRIO", "md:shm,heap"),
         /// Whether to log the protocol table of each kind of connection when it is first used.
         pub(crate) print_protocols: Report = ("PROTO_INFO", "n"),
+        /// Where to print, at exit, the messages and bytes that each protocol moved on each transport:
+        /// stderr, stdout, or a file as in UCX_LOG_FILE. Empty prints nothing.
+        pub(crate) statistics: String = ("STATS_DEST", ""),
     }
 }
 

@@ -63,9 +63,14 @@ crate::settings! {
 struct Sink {
     setting: String,
     pid: u32,
-    stream: Stream,
+    destination: Destination,
 }
 
+/// Where text for people goes: a standard stream, or a file that is appended to.
+#[derive(Debug)]
+pub struct Destination(Stream);
+
+#[derive(Debug)]
 enum Stream {
     Stderr,
     Stdout,
@@ -92,7 +97,8 @@ pub fn init(config: &Config) -> Result<()> {
     let pid = process::id();
     if chosen("UCX_LOG_FILE") && !sink().is_some_and(|sink| sink.setting == file && sink.pid == pid)
     {
-        let sink = Sink { stream: open(&file)?, setting: file, pid };
+        let sink =
+            Sink { destination: Destination::open(&file, "UCX_LOG_FILE")?, setting: file, pid };
         // Publishes the sink's contents to `sink()`.
         SINK.store(Box::into_raw(Box::new(sink)), Ordering::Release);
     }
@@ -102,19 +108,31 @@ pub fn init(config: &Config) -> Result<()> {
     Ok(())
 }
 
-fn open(setting: &str) -> Result<Stream> {
-    let path = match setting {
-        "" | "stderr" => return Ok(Stream::Stderr),
-        "stdout" => return Ok(Stream::Stdout),
-        _ => substitute(setting.strip_prefix("file:").unwrap_or(setting)),
-    };
-    let failure = |cause| Error::os(format_args!("open the log file {path} (UCX_LOG_FILE)"), cause);
-    // Appending lets the ranks of a job share a file. A FIFO with no reader must fail, not wait.
-    let flags = libc::O_NONBLOCK | libc::O_NOCTTY;
-    let file = OpenOptions::new().create(true).append(true).custom_flags(flags).open(&path);
-    let file = file.map_err(failure)?;
-    fcntl(&file, FcntlArg::F_SETFL(OFlag::O_APPEND)).map_err(|cause| failure(cause.into()))?;
-    Ok(Stream::File(file))
+impl Destination {
+    /// Opens what `value` names, as for `UCX_LOG_FILE`. An error names `setting`.
+    pub fn open(value: &str, setting: &str) -> Result<Self> {
+        let path = match &*value.to_ascii_lowercase() {
+            "" | "stderr" => return Ok(Self(Stream::Stderr)),
+            "stdout" => return Ok(Self(Stream::Stdout)),
+            _ => substitute(value.strip_prefix("file:").unwrap_or(value)),
+        };
+        let failure = |cause| Error::os(format_args!("open the file {path} ({setting})"), cause);
+        // Appending lets the ranks of a job share a file. A FIFO with no reader must fail, not wait.
+        let flags = libc::O_NONBLOCK | libc::O_NOCTTY;
+        let file = OpenOptions::new().create(true).append(true).custom_flags(flags).open(&path);
+        let file = file.map_err(failure)?;
+        fcntl(&file, FcntlArg::F_SETFL(OFlag::O_APPEND)).map_err(|cause| failure(cause.into()))?;
+        Ok(Self(Stream::File(file)))
+    }
+
+    /// Writes whole lines, which do not mix with those of other processes. A failure loses them.
+    pub fn write(&self, lines: &str) {
+        match &self.0 {
+            Stream::Stderr => write_quietly(io::stderr().as_fd(), lines),
+            Stream::Stdout => write_quietly(io::stdout().as_fd(), lines),
+            Stream::File(file) => write_quietly(file.as_fd(), lines),
+        }
+    }
 }
 
 fn substitute(template: &str) -> String {
@@ -145,7 +163,7 @@ fn replacement(letter: char) -> Option<String> {
 }
 
 /// The host's name without its domain.
-fn host() -> String {
+pub fn host() -> String {
     let name = unistd::gethostname().unwrap_or_default();
     name.to_string_lossy().split('.').next().unwrap_or_default().into()
 }
@@ -175,12 +193,7 @@ pub fn print(level: Level, message: fmt::Arguments<'_>) {
     let mut line = OneLine(format!("[{seconds}.{micros:06}] [{host}:{pid}] rucx {level:<5} "));
     // If an argument fails to format, the rest of the line is still worth having.
     let _ = line.write_fmt(message);
-    let line = line.0 + "\n";
-    match sink().map(|sink| &sink.stream) {
-        None | Some(Stream::Stderr) => write_quietly(io::stderr().as_fd(), &line),
-        Some(Stream::Stdout) => write_quietly(io::stdout().as_fd(), &line),
-        Some(Stream::File(file)) => write_quietly(file.as_fd(), &line),
-    }
+    sink().map_or(&Destination(Stream::Stderr), |sink| &sink.destination).write(&(line.0 + "\n"));
 }
 
 /// Escapes control characters, since a message may quote what a peer sent.

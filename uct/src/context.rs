@@ -72,6 +72,21 @@ impl Context {
         Region::allocate(&self.0.arena, len, access)
     }
 
+    /// Allocates zeroed memory in place of whatever is mapped at `memory`, which starts on a page.
+    /// If it is `shared`, peers on this host can map it.
+    ///
+    /// # Safety
+    /// Nothing uses those addresses, up to the end of their last page.
+    pub unsafe fn allocate_at(
+        &self,
+        memory: *mut [u8],
+        access: Access,
+        shared: bool,
+    ) -> Result<Region> {
+        // SAFETY: the caller's promise.
+        unsafe { Region::allocate_at(shared.then_some(&self.0.arena), memory, access) }
+    }
+
     /// Makes a region of the caller's memory.
     ///
     /// # Safety

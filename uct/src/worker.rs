@@ -18,7 +18,9 @@ use crate::link::{
     self, Command, Established, Listener, Mailbox, Notice, Registration, Session, SessionId,
 };
 use crate::transports::{Interfaces, TransportSet};
-use crate::{Address, Connection, Context, Greeter, Handler, Lane, PeerId, Reach, Rest};
+use crate::{
+    Address, Connection, ConnectionRequest, Context, Greeter, Handler, Lane, PeerId, Reach, Rest,
+};
 
 const PROGRESS_CALLS_PER_CLOCK_READING: u32 = 256;
 const TICK_NANOS: u64 = 10_000_000;
@@ -158,12 +160,23 @@ impl Worker {
     }
 
     /// Asks the listener at a socket address for a connection. The answer goes to the handler, with
-    /// the number that this returns; the listener sees that number and `client_id`.
-    pub fn call(&mut self, listener: SocketAddr, client_id: u64) -> Result<u64> {
+    /// the number that this returns; the listener sees that number and `client_id`. The call comes
+    /// `from` a local address, or from one that the system picks.
+    pub fn call(
+        &mut self,
+        listener: SocketAddr,
+        from: Option<SocketAddr>,
+        client_id: u64,
+    ) -> Result<u64> {
         self.address()?;
         let call = link::random()?;
-        self.command(Command::Call { worker: self.id(), listener, call, client_id });
+        self.command(Command::Call { worker: self.id(), listener, from, call, client_id });
         Ok(call)
+    }
+
+    /// Gives a client of any worker's listener this worker's address. The client then connects.
+    pub fn accept(&mut self, request: ConnectionRequest) -> Result<()> {
+        self.address().map(|address| request.admit(address))
     }
 
     /// Delivers what has happened to `handler`, moves pending operations on, and returns the number

@@ -28,19 +28,27 @@ impl Engine {
         Ok(key)
     }
 
-    pub fn call(&mut self, listener: SocketAddr, client_id: u64) -> Result<EndpointKey> {
-        let (call, waiting) = (self.transport.call(listener, client_id)?, self.core.new_peer());
+    pub fn call(
+        &mut self,
+        listener: SocketAddr,
+        from: Option<SocketAddr>,
+        client_id: u64,
+    ) -> Result<EndpointKey> {
+        let (call, waiting) =
+            (self.transport.call(listener, from, client_id)?, self.core.new_peer());
         Ok(self.core.state.endpoints.call(call, waiting))
     }
 
-    pub fn accept(&mut self, request: ConnectionRequest) -> EndpointKey {
-        let key = self.core.state.endpoints.accept(&request.address, request.call);
-        self.core.state.endpoints.set_sockets(key, request.to, request.from);
-        request.accept();
+    pub fn accept(&mut self, request: ConnectionRequest) -> Result<EndpointKey> {
+        let (client, call, to, from) =
+            (request.address.clone(), request.call, request.to, request.from);
+        self.transport.accept(request)?;
+        let key = self.core.state.endpoints.accept(&client, call);
+        self.core.state.endpoints.set_sockets(key, to, from);
         // If the client cannot be reached, the endpoint fails like any other.
         let _ = self.bind(key);
         self.disturb();
-        key
+        Ok(key)
     }
 }
 

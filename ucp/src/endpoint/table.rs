@@ -164,6 +164,15 @@ impl Endpoints {
         }
     }
 
+    /// Of an endpoint that has failed: whether its peer left in good order.
+    pub fn left_in_order(&self, key: EndpointKey) -> Option<bool> {
+        if let Condition::Failed(_, is_orderly) = self.get(key)?.condition {
+            Some(is_orderly)
+        } else {
+            None
+        }
+    }
+
     pub fn set_sockets(&mut self, key: EndpointKey, local: SocketAddr, remote: SocketAddr) {
         self.get_mut(key)
             .into_iter()

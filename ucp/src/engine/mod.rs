@@ -157,7 +157,7 @@ impl Core {
             } else if let Some(key) = self.state.stirred_streams.pop() {
                 self.feed_stream(key);
             } else if let Some(message) = self.state.unwanted.pop_front() {
-                self.drop_held(message);
+                self.drop_held(message, Status::Ok);
             } else if let Some(endpoint) = self.state.released.pop() {
                 self.release_endpoint(endpoint);
             } else {

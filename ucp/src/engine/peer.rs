@@ -6,15 +6,17 @@
 
 use std::collections::VecDeque;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use slotmap::{Key, KeyData, SlotMap};
 use ucs::Error;
 use uct::{Address, Endpoint, Lane, Pace, Posted, Rest, Ticket};
 
 use super::{PeerKey, RequestId, State};
-use crate::protocol::{Allowance, Assembly, Credit, Kind, Note, Pulls, Step, Table};
+use crate::protocol::{Allowance, Assembly, Credit, Kind, Note, Protocol, Pulls, Step, Table};
 use crate::request::{Active, Queue, Stage, Task, What};
 use crate::rma::Accesses;
+use crate::statistics::Counters;
 use crate::wireup::{Dial, Release};
 
 /// The messages that one call sends for one queue, so that a long transfer does not hold up the rest.
@@ -26,6 +28,8 @@ pub(crate) struct Link {
     /// A second lane that reaches any memory, if the first does not.
     pub bulk: Option<Box<Lane>>,
     pub table: Rc<Table>,
+    /// The table's, one load nearer.
+    pub counters: Arc<Counters>,
 }
 
 impl Link {
@@ -91,6 +95,12 @@ impl Peer {
     #[inline]
     pub fn fragment(&self) -> usize {
         self.link.as_ref().map_or(0, |link| link.table.fragment)
+    }
+
+    /// Counts a message whose data this worker moves.
+    #[inline(always)]
+    pub fn count(&self, protocol: Protocol, len: usize) {
+        self.link.iter().for_each(|link| link.counters.count(protocol, len));
     }
 
     /// Whether a new send may go to the lane without overtaking anything.

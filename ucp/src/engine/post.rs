@@ -3,11 +3,11 @@
 use std::ptr::NonNull;
 
 use ucs::{Error, Status};
-use uct::{Atomic, Endpoint, Pace, Posted, Slot};
+use uct::{Atomic, Endpoint, Lane, Pace, Slot};
 
 use super::{Core, EndpointKey, Engine, Peer};
 use crate::am::MAX_HEADER;
-use crate::protocol::{Delivery, Funds, Kind, charge};
+use crate::protocol::{Delivery, Funds, Kind, Protocol, charge};
 use crate::raw::Message;
 use crate::request::{Active, Data, FlushKind, Remote, Request, TagKind, Task, What};
 use crate::rma::RemoteKey;
@@ -95,6 +95,8 @@ pub enum Action<'a> {
     FlushAll,
     /// Closes an endpoint, after all that was posted on it is complete and flushed.
     Close(EndpointKey),
+    /// Succeeds at once, for a caller that must hand out a request where it needs none.
+    Nothing,
 }
 
 impl Action<'_> {
@@ -126,6 +128,7 @@ impl Peer {
         if !link.messages.send_inline(kind, lead + len, pack) {
             return false;
         }
+        link.counters.count(Protocol::Eager, len);
         self.credit.left = left;
         true
     }
@@ -234,20 +237,21 @@ impl Core {
             }
             // SAFETY: the caller vouches for the local memory, and the key is mapped.
             Action::Put { endpoint, address, key, notify: None } => unsafe {
-                self.open_peer(endpoint)?.direct_lane(key)?.put(memory, address, Some(&key.inner))
-                    == Ok(Posted::Done)
+                let put = |lane: &mut Lane| lane.put(memory, address, Some(&key.inner));
+                self.open_peer(endpoint)?.access_directly(key, len, put)
             },
             // SAFETY: the caller vouches for the local memory, and the key is mapped.
             Action::Get { endpoint, address, key } => unsafe {
-                self.open_peer(endpoint)?.direct_lane(key)?.get(memory, address, Some(&key.inner))
-                    == Ok(Posted::Done)
+                let get = |lane: &mut Lane| lane.get(memory, address, Some(&key.inner));
+                self.open_peer(endpoint)?.access_directly(key, len, get)
             },
             Action::Atomic { endpoint, address, key, atomic, .. } => {
-                let (lane, mut old) = (self.open_peer(endpoint)?.direct_lane(key)?, 0u64);
+                let (peer, mut old) = (self.open_peer(endpoint)?, 0u64);
                 // SAFETY: the key is mapped, the result is a local, and the caller vouches for the memory.
                 unsafe {
-                    (lane.atomic(atomic, address, &key.inner, &mut old) == Ok(Posted::Done))
-                        .then_some(())?;
+                    let apply =
+                        |lane: &mut Lane| lane.atomic(atomic, address, &key.inner, &mut old);
+                    peer.access_directly(key, atomic.width as usize, apply).then_some(())?;
                     ucs::cpu::copy(
                         old.to_le_bytes().as_ptr(),
                         memory.cast(),
@@ -320,6 +324,7 @@ impl Engine {
                 self.post_atomic(request, endpoint, (address, key), atomic, fetch)
             }
             Action::Flush(endpoint) => self.core.post_flush(request, endpoint, FlushKind::Flush),
+            Action::Nothing => self.core.state.complete(request),
             Action::FlushAll => self.core.post_flush_all(request),
             Action::Close(endpoint) => self.core.post_flush(request, endpoint, FlushKind::Close),
         }
@@ -382,6 +387,7 @@ impl Engine {
         let lane = &mut peer.link.as_mut().ok_or(Status::NoResource)?.messages;
         let _done = lane.send_short(Kind::TAG, tag, bytes, Pace::NowOrNever)?;
         peer.credit.left -= cost;
+        peer.count(Protocol::Eager, bytes.len());
         peer.mark_unflushed(state);
         Ok(())
     }

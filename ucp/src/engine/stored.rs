@@ -45,6 +45,8 @@ pub(crate) struct Meta {
     pub sender: Sender,
     /// It counts against the worker's budget.
     pub is_charged: bool,
+    /// If it is an offer of an active message, it is one only for lack of credit.
+    pub wants_eager: bool,
     class: u8,
     header_len: u32,
     /// The payload that is here is `start..end`.
@@ -211,7 +213,7 @@ impl Store {
             None => self.allocate(size)?,
         };
         let (stored, class) = (Stored(memory.cast()), class as u8);
-        let (tag, peer, reply, is_charged, start, end) = Default::default();
+        let (tag, peer, reply, is_charged, wants_eager, start, end) = Default::default();
         let (link, by_tag, sender) =
             (MaybeUninit::uninit(), MaybeUninit::uninit(), Sender::Nothing);
         // SAFETY: the memory is aligned, and has room for all three parts.
@@ -224,6 +226,7 @@ impl Store {
                 reply,
                 sender,
                 is_charged,
+                wants_eager,
                 class,
                 header_len,
                 start,

@@ -86,9 +86,11 @@ impl Peer {
         }
         self.assembly = match envelope.class {
             Class::Tag { tag, guarded } => self.hear_tag_start(&envelope, tag, guarded, state)?,
-            Class::Am { id, header_len, reply } => {
+            Class::Am { id, header_len, reply, eager } => {
                 let header = bytes.take(header_len.into()).ok_or(Fault::Malformed)?;
-                Some(Assembly::Am(self.hear_am_start(&envelope, id, header, reply, state)?))
+                let mut message = self.hear_am_start(&envelope, id, header, reply, state)?;
+                message.wants_eager = eager;
+                Some(Assembly::Am(message))
             }
             Class::Stream { channel } => return self.hear_stream_offer(&envelope, channel, state),
             Class::Put { region, address } => {

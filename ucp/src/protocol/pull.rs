@@ -12,7 +12,7 @@ use ucs::Status;
 use uct::{Board, Endpoint, Posted};
 
 use super::split::{self, Claim, Pieces};
-use super::{Note, Offer};
+use super::{Note, Offer, Protocol};
 use crate::engine::{Link, Peer, State};
 use crate::request::{Active, Stage};
 
@@ -184,6 +184,7 @@ impl Peer {
             self.pulls.words &= !word.map_or(0, |word| 1 << word);
             if let Progress::Finished = progress {
                 request.data.skip(offer.len);
+                self.count(if word.is_some() { Protocol::Split } else { Protocol::Get }, offer.len);
                 self.note(Note::done(offer.id, Status::Ok), state);
                 self.conclude(request, state);
             } else {

@@ -138,6 +138,7 @@ impl Peer {
         request.remote().stage =
             Stage::Sending { receiver, start, end: start + len, zero_copy, last };
         self.transfers.push_back(request);
+        self.count(if zero_copy { Protocol::ZeroCopy } else { Protocol::Pipeline }, len);
         self.mark_unflushed(state);
         state.attend(self);
     }

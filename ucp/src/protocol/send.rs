@@ -3,7 +3,7 @@
 use uct::{Endpoint, Pace, Posted, Slot};
 
 use super::credit::Funds;
-use super::{Class, Delivery, Envelope, Kind, Note, charge};
+use super::{Class, Delivery, Envelope, Kind, Note, Protocol, charge};
 use crate::engine::{Peer, State};
 use crate::request::{Active, Stage, TagKind, What};
 
@@ -64,11 +64,11 @@ impl Peer {
         let (len, contiguous, tag) =
             (request.data.remaining(), request.data.as_contiguous().is_some(), request.tag);
         let remote = request.remote();
-        let (class, header_len) = match remote.what {
+        let (mut class, header_len) = match remote.what {
             What::Am { id, reply, ref header } => {
                 let header_len = header.as_ref().map_or(0, |header| header.header().len());
                 let reply = reply.then(|| state.endpoints.channel(remote.endpoint));
-                (Class::Am { id, header_len: header_len as u16, reply }, header_len)
+                (Class::Am { id, header_len: header_len as u16, reply, eager: false }, header_len)
             }
             What::Put { region, address, .. } => (Class::Put { region, address }, 0),
             What::Tag(kind) => {
@@ -87,6 +87,9 @@ impl Peer {
             Delivery::Eager => true,
             Delivery::Rendezvous => false,
         };
+        if let Class::Am { eager, .. } = &mut class {
+            *eager = wants_eager;
+        }
         // A put is never held, so it needs no credit.
         let cost = if matches!(class, Class::Put { .. }) {
             0
@@ -115,6 +118,8 @@ impl Peer {
             };
         let Some(posted) = posted else { return Step::Blocked };
         self.credit.left -= cost;
+        let protocol = if len <= room { Protocol::Eager } else { Protocol::Fragmented };
+        self.count(protocol, len + header_len);
         self.accesses.unconfirmed |= matches!(class, Class::Put { .. });
         if is_synchronous {
             request.remote().stage = Stage::Offered;

@@ -4,12 +4,14 @@
 
 use std::fmt;
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 
 use ucs::config::{Auto, Bytes};
 use uct::{Capabilities, Reach};
 
 use super::Envelope;
 use crate::settings::{Scheme, Settings};
+use crate::statistics::Counters;
 
 /// Bytes a nanosecond of a copy within one process.
 const COPY_BANDWIDTH: f64 = 25.0;
@@ -92,6 +94,7 @@ pub(crate) struct Table {
     pub fragment: usize,
     /// The least size that is a rendezvous, as in `rows`.
     rendezvous_from: [usize; 2],
+    pub counters: Arc<Counters>,
 }
 
 impl Table {
@@ -124,6 +127,7 @@ impl Table {
             matched: cheapest(&rendezvous(true)),
             fragment,
             rendezvous_from,
+            counters: Counters::new(messages.transport, bulk.unwrap_or(messages).transport),
         }
     }
 

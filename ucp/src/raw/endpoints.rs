@@ -16,14 +16,20 @@ impl Worker {
         self.engine()?.create_endpoint(address)
     }
 
-    /// An endpoint to whoever listens at a socket address, with one handle.
-    pub fn connect(&self, listener: SocketAddr, client_id: u64) -> Result<EndpointKey> {
-        self.engine()?.call(listener, client_id)
+    /// An endpoint to whoever listens at a socket address, with one handle. The listener is called
+    /// `from` a local address, or from one that the system picks.
+    pub fn connect(
+        &self,
+        listener: SocketAddr,
+        from: Option<SocketAddr>,
+        client_id: u64,
+    ) -> Result<EndpointKey> {
+        self.engine()?.call(listener, from, client_id)
     }
 
-    /// Accepts a client of one of this worker's listeners. The endpoint has one handle.
+    /// Accepts a client of any worker's listener. The endpoint has one handle.
     pub fn accept(&self, request: ConnectionRequest) -> Result<EndpointKey> {
-        Ok(self.engine()?.accept(request))
+        self.engine()?.accept(request)
     }
 
     /// Calls `handler` with each client that reaches a socket address.
@@ -87,6 +93,12 @@ impl Worker {
         drop(old);
     }
 
+    /// Sets what is called for each endpoint that has no error handler, when its peer has died or
+    /// cannot be reached.
+    pub fn on_unhandled_failure(&self, handler: fn(&Error)) {
+        self.handlers.borrow_mut().unhandled_failure = Some(handler);
+    }
+
     /// Drops the handlers of endpoints whose last handle was a message.
     pub(super) fn forget_error_handlers(&self) {
         let Ok(engine) = self.engine() else { return };
@@ -127,12 +139,17 @@ impl Worker {
     }
 
     pub(super) fn report_failure(&self, endpoint: EndpointKey, error: Error) {
-        let is_failed = self
+        let is_orderly = self
             .engine()
-            .is_ok_and(|engine| engine.core.state.endpoints.failure(endpoint).is_some());
-        let handler = self.handlers.borrow_mut().failures.remove(&endpoint);
-        if let Some(handler) = handler.filter(|_| is_failed) {
-            handler(error);
+            .ok()
+            .and_then(|engine| engine.core.state.endpoints.left_in_order(endpoint));
+        let mut handlers = self.handlers.borrow_mut();
+        let (handler, fallback) = (handlers.failures.remove(&endpoint), handlers.unhandled_failure);
+        drop(handlers);
+        match (is_orderly, handler, fallback) {
+            (Some(_), Some(handler), _) => handler(error),
+            (Some(false), None, Some(fallback)) => fallback(&error),
+            _ => {}
         }
     }
 

@@ -4,9 +4,9 @@ use std::ptr::NonNull;
 use std::rc::Rc;
 
 use slotmap::Key;
-use ucs::Result;
+use ucs::{Result, Status};
 
-use super::{EndpointKey, Worker};
+use super::{Data, EndpointKey, Worker};
 use crate::engine::{DATA_OFFSET, Sender, Stored};
 use crate::request::Handle;
 
@@ -31,6 +31,18 @@ impl Message {
     #[inline]
     pub fn payload(&self) -> Option<&[u8]> {
         (!matches!(self.0.sender, Sender::Offer(_))).then(|| self.0.bytes())
+    }
+
+    /// Whether an active message's payload is with the sender only because this worker had no room.
+    #[inline]
+    pub fn is_postponed(&self) -> bool {
+        self.0.wants_eager && self.payload().is_none()
+    }
+
+    /// A number that the messages of one connection share.
+    #[inline]
+    pub fn source(&self) -> u64 {
+        self.0.peer.data().as_ffi()
     }
 
     /// The header of an active message.
@@ -102,13 +114,40 @@ impl Worker {
         self.engine().ok()?.core.next_readable()
     }
 
+    /// Makes an active message that takes the place of `offer`, header and reply endpoint included,
+    /// once the offer has been received into the [`Data`] that comes with it.
+    ///
+    /// # Safety
+    /// The offer came from this worker. The new message is not used after this worker is dropped, nor
+    /// its payload before that receive has succeeded.
+    pub unsafe fn make_room_for(&self, offer: &mut Message) -> Option<(Message, Data)> {
+        let len = offer.payload_len();
+        let mut whole = self.engine().ok()?.core.state.store.get(len, offer.header().into())?;
+        (whole.tag, whole.peer, whole.reply) =
+            (offer.0.tag, offer.0.peer, std::mem::take(&mut offer.0.reply));
+        // SAFETY: the caller's promise.
+        unsafe { whole.assume_filled() };
+        let data = Data::contiguous(whole.data(), len);
+        Some((Message(whole), data))
+    }
+
     /// Frees a message. If its sender waits, it is told that the message was delivered.
     ///
     /// # Safety
     /// The message came from this worker.
     #[inline]
     pub unsafe fn drop_message(&self, message: Message) {
-        self.eventually(move |engine| engine.core.drop_held(message.0));
+        // SAFETY: the caller's promise.
+        unsafe { self.refuse_message(message, Status::Ok) }
+    }
+
+    /// Frees a message. If its sender waits, its send ends with `status`.
+    ///
+    /// # Safety
+    /// The message came from this worker.
+    #[inline]
+    pub unsafe fn refuse_message(&self, message: Message, status: Status) {
+        self.eventually(move |engine| engine.core.drop_held(message.0, status));
     }
 
     /// Sets or removes the handler of the active messages with this id.

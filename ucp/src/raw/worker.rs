@@ -24,6 +24,7 @@ pub(super) struct Handlers {
     pub messages: Vec<Option<AmHandler>>,
     pub failures: HashMap<EndpointKey, Box<dyn FnOnce(Error)>>,
     pub listeners: HashMap<u64, Rc<dyn Fn(ConnectionRequest)>>,
+    pub unhandled_failure: Option<fn(&Error)>,
     trim: Option<Rc<dyn Fn()>>,
 }
 
@@ -34,6 +35,7 @@ pub struct Worker {
     /// What was asked for while the engine was borrowed.
     deferred: RefCell<Vec<Deferred>>,
     has_deferred: Cell<bool>,
+    is_shut_down: Cell<bool>,
     descriptor: Option<RawFd>,
     waker: Waker,
 }
@@ -50,18 +52,28 @@ fn busy() -> Error {
     Error::new(Status::Busy, "cannot use a worker from inside its own pack or unpack function")
 }
 
+#[inline(always)]
+fn run_callback(request: Active) {
+    let (hook, request) = (request.hook(), request.publish());
+    if let Hook::Callback(callback) = hook {
+        // SAFETY: it is called as its poster asked: once, at completion.
+        unsafe { callback(request) };
+    }
+}
+
 impl Worker {
     /// A worker of `context`. With `wakeup` it can sleep.
     pub fn new(context: &Context, wakeup: bool) -> Result<Self> {
         let engine = Engine::new(context, wakeup)?;
         let (descriptor, waker) =
             (engine.transport.descriptor().map(|fd| fd.as_raw_fd()), engine.transport.waker());
-        let (handlers, deferred, has_deferred) = Default::default();
+        let (handlers, deferred, has_deferred, is_shut_down) = Default::default();
         Ok(Self {
             engine: RefCell::new(engine),
             handlers,
             deferred,
             has_deferred,
+            is_shut_down,
             descriptor,
             waker,
         })
@@ -138,6 +150,17 @@ impl Worker {
         }
     }
 
+    /// Puts a request that is complete back in progress, so that the next progress completes it with
+    /// the same results, and calls `callback`.
+    ///
+    /// # Safety
+    /// The request was posted on this worker, and stays valid and in place until then.
+    pub unsafe fn complete_later(&self, request: NonNull<Request>, callback: Callback) {
+        // SAFETY: the caller's promise.
+        let request = unsafe { Active::revive(request, callback) };
+        self.eventually(move |engine| engine.core.state.complete(request));
+    }
+
     /// Completes a request with an error, in place of posting it.
     ///
     /// # Safety
@@ -212,6 +235,24 @@ impl Worker {
         self.engine.try_borrow_mut().map_or(0, |mut engine| engine.progress())
     }
 
+    /// Runs the callbacks of the requests that have ended, such as by being cancelled, and nothing else.
+    pub fn run_completions(&self) {
+        let next = || self.engine.try_borrow_mut().ok()?.core.state.upcalls.completions.pop_front();
+        std::iter::from_fn(next).for_each(run_callback);
+    }
+
+    /// Ends every connection. Each request that is in progress completes as cancelled, and its
+    /// callback runs. Dropping the worker does this too. What is posted later never completes.
+    pub fn shut_down(&self) {
+        self.run_deferred();
+        if let Ok(mut engine) = self.engine()
+            && !self.is_shut_down.replace(true)
+        {
+            engine.shut_down();
+        }
+        self.run_upcalls();
+    }
+
     /// Calls `trim` about once a second during progress, so that the caller can shrink its own pools.
     pub fn on_trim(&self, trim: impl Fn() + 'static) {
         let old = self.handlers.borrow_mut().trim.replace(Rc::new(trim));
@@ -238,11 +279,7 @@ impl Worker {
         while let Some(upcall) = self.next_upcall() {
             events += match upcall {
                 Upcall::Completion(request) => {
-                    let (hook, request) = (request.hook(), request.publish());
-                    if let Hook::Callback(callback) = hook {
-                        // SAFETY: it is called as its poster asked: once, at completion.
-                        unsafe { callback(request) };
-                    }
+                    run_callback(request);
                     1
                 }
                 Upcall::Message(message) => {
@@ -324,12 +361,8 @@ impl Worker {
 }
 
 impl Drop for Worker {
-    /// Every request that is in progress completes as cancelled, and its callback runs.
     fn drop(&mut self) {
-        let engine = self.engine.get_mut();
-        self.deferred.take().into_iter().for_each(|action| action(engine));
-        engine.shut_down();
-        self.run_upcalls();
+        self.shut_down();
     }
 }
 

@@ -131,6 +131,17 @@ impl Active {
         Self(memory)
     }
 
+    /// Takes a request that is complete back, with its results.
+    ///
+    /// # Safety
+    /// As for [`new`](Self::new).
+    pub unsafe fn revive(request: NonNull<Request>, callback: Callback) -> Self {
+        let active = Self(request);
+        active.request().status.store(Status::InProgress.code(), Ordering::Relaxed);
+        active.request().hook.set(Hook::Callback(callback));
+        active
+    }
+
     #[inline(always)]
     fn request(&self) -> &Request {
         // SAFETY: the request is valid for as long as it is active.

@@ -4,11 +4,11 @@
 use std::time::{Duration, Instant};
 
 use ucs::{Error, Result, Status};
-use uct::{Access, Atomic, Endpoint, Lane, Pace, Reach};
+use uct::{Access, Atomic, Endpoint, Lane, Pace, Posted, Reach};
 
 use super::RemoteKey;
 use crate::engine::{EndpointKey, Engine, Peer, State};
-use crate::protocol::{Delivery, Fault, Heard, Note, Offer, Step};
+use crate::protocol::{Delivery, Fault, Heard, Note, Offer, Protocol, Step};
 use crate::request::{Active, Stage, TagKind, What};
 
 /// How long unpacking a key waits for the connection that lets it map the region.
@@ -47,6 +47,19 @@ impl Peer {
         Some(&mut self.link.as_mut().filter(|_| is_allowed)?.messages)
     }
 
+    /// Runs an access of `len` bytes on the direct lane, and returns whether that has done it.
+    #[inline(always)]
+    pub fn access_directly(
+        &mut self,
+        key: &RemoteKey,
+        len: usize,
+        access: impl FnOnce(&mut Lane) -> Result<Posted, Status>,
+    ) -> bool {
+        let is_done = self.direct_lane(key).is_some_and(|lane| access(lane) == Ok(Posted::Done));
+        self.link.iter().filter(|_| is_done).for_each(|link| link.counters.count_direct(len));
+        is_done
+    }
+
     pub fn send_access(&mut self, request: &mut Active, state: &mut State) -> Step {
         let (len, in_place) = (request.data.remaining(), request.data.as_contiguous().is_some());
         let note = match request.remote().what {
@@ -65,6 +78,9 @@ impl Peer {
             self.unname(request, state);
             return Step::Blocked;
         };
+        if let Note::Atomic { atomic, .. } = note {
+            self.count(Protocol::Eager, atomic.width as usize);
+        }
         request.remote().stage = match note {
             Note::Atomic { id: 0, .. } => {
                 self.accesses.unconfirmed = true;
@@ -165,6 +181,7 @@ impl Engine {
         };
         let memory = checked.map_err(|status| super::explain(status, &key.inner, address, len))?;
         peer.accesses.unfenced |= !is_direct;
+        peer.link.iter().filter(|_| is_direct).for_each(|link| link.counters.count_direct(len));
         Ok(is_direct.then_some(memory))
     }
 

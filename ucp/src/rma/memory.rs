@@ -37,6 +37,17 @@ impl Context {
         Ok(self.expose(region, Some(Box::new(mapping))))
     }
 
+    /// Like [`allocate`](Self::allocate), in place of whatever is mapped at `memory`, which starts on
+    /// a page.
+    ///
+    /// # Safety
+    /// Nothing uses those addresses, up to the end of their last page.
+    pub unsafe fn allocate_at(&self, memory: *mut [u8], access: Access) -> Result<Memory> {
+        let shared = !self.0.settings.allocates_privately();
+        // SAFETY: the caller's promise.
+        Ok(self.expose(unsafe { self.0.transport.allocate_at(memory, access, shared) }?, None))
+    }
+
     /// Makes a region of a buffer. Peers access it through messages, which a worker here carries out
     /// as it progresses.
     pub fn register(&self, mut buffer: Vec<u8>, access: Access) -> Result<Memory> {

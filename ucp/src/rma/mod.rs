@@ -40,6 +40,11 @@ impl RemoteKey {
         (self.inner.range().end - self.address()) as usize
     }
 
+    /// A number that the keys of one region share, and no other key has.
+    pub fn region_id(&self) -> u64 {
+        self.inner.id()
+    }
+
     /// What the peer allows.
     pub fn access(&self) -> Access {
         self.inner.access()

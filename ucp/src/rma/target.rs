@@ -99,7 +99,7 @@ impl Peer {
             && len <= table.fragment
             && self.put_message(Kind::DATA, 2 * size_of::<u64>() + len, pack).is_some()
         {
-            return;
+            return self.count(Protocol::Eager, len);
         }
         let task = Task::Remote(Remote::new(EndpointKey::default(), What::Reply, Delivery::Auto));
         // SAFETY: the data lies in the region, which the purpose keeps.

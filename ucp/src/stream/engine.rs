@@ -8,7 +8,9 @@ use uct::{Flow, Payload};
 
 use crate::engine::internal::{self, Purpose};
 use crate::engine::{Core, EndpointKey, Peer, Peers, Sender, State, Stored};
-use crate::protocol::{Class, Delivery, Envelope, Fault, Funds, Heard, Kind, Note, Step, charge};
+use crate::protocol::{
+    Class, Delivery, Envelope, Fault, Funds, Heard, Kind, Note, Protocol, Step, charge,
+};
 use crate::request::{Active, Data, Queue, Stage, Task};
 
 /// The most of an offer that is fetched at once.
@@ -87,6 +89,7 @@ impl Peer {
             return Step::Blocked;
         };
         self.credit.left -= charge(request.data.done() - before);
+        self.count(Protocol::Eager, request.data.done() - before);
         request.remote().stage = Stage::Started;
         if request.data.remaining() > 0 && !request.outcome.is_error() {
             Step::Partial

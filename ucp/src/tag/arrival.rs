@@ -109,11 +109,11 @@ impl Core {
         receive(request, message, peer, &mut self.state);
     }
 
-    /// Drops a message that the application will not receive. For its sender, that is delivery.
+    /// Drops a message that the application will not receive. A sender that waits is told `status`.
     #[inline]
-    pub fn drop_held(&mut self, message: Stored) {
+    pub fn drop_held(&mut self, message: Stored, status: Status) {
         if let (Some(id), Some(peer)) = (message.sender.id(), self.peers.get_mut(message.peer)) {
-            peer.note(Note::done(id, Status::Ok), &mut self.state);
+            peer.note(Note::done(id, status), &mut self.state);
         }
         self.state.discard(message);
     }

@@ -208,7 +208,7 @@ impl State {
             *messages.capabilities(),
             bulk.as_ref().map(|lane| *lane.capabilities()).or(own),
         );
-        Some(Link { messages, bulk: bulk.map(Box::new), table })
+        Some(Link { messages, bulk: bulk.map(Box::new), counters: table.counters.clone(), table })
     }
 
     fn table_for(

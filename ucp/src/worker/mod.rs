@@ -143,7 +143,10 @@ impl<M: Mode> Worker<M> {
 
     /// Like [`connect`](Self::connect), with a number that the server sees before it accepts.
     pub fn connect_as(&self, listener: SocketAddr, client_id: u64) -> Result<Endpoint<M>> {
-        self.lock().raw.connect(listener, client_id).map(|key| Endpoint::new(self.clone(), key))
+        self.lock()
+            .raw
+            .connect(listener, None, client_id)
+            .map(|key| Endpoint::new(self.clone(), key))
     }
 
     /// Moves communication on, runs handlers, and returns the number of events. It never waits.

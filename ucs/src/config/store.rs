@@ -40,6 +40,16 @@ impl Entry {
         &self.value
     }
 
+    /// The setting as a line of `ucx.conf`, quoted if a reader would take a part of it for a comment.
+    pub fn assignment(&self) -> String {
+        let (name, value) = (self.name(), self.value());
+        match (value.contains('"'), value.contains(['#', ';', '\''])) {
+            (true, _) => format!("{name}='{value}'"),
+            (false, true) => format!("{name}=\"{value}\""),
+            (false, false) => format!("{name}={value}"),
+        }
+    }
+
     /// The value when nothing sets it.
     pub fn default(&self) -> &'static str {
         self.field.default

@@ -75,10 +75,9 @@ pub struct ConnectionRequest {
 }
 
 impl ConnectionRequest {
-    /// Gives the client this worker's address. The client then connects.
-    pub fn accept(mut self) {
+    pub(crate) fn admit(mut self, server: Address) {
         if let Some(link) = self.link.take() {
-            self.inbox.send(Command::Admit(link, self.address.id()));
+            self.inbox.send(Command::Admit { link, client: self.address.id(), server });
         }
     }
 }

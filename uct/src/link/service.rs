@@ -57,10 +57,15 @@ pub(crate) enum Command {
     Call {
         worker: PeerId,
         listener: SocketAddr,
+        from: Option<SocketAddr>,
         call: u64,
         client_id: u64,
     },
-    Admit(LinkId, PeerId),
+    Admit {
+        link: LinkId,
+        client: PeerId,
+        server: Address,
+    },
     Reject(LinkId),
     Stop,
 }

@@ -190,11 +190,12 @@ impl Reactor {
         self.notify(worker, Notice::Requested(request));
     }
 
-    pub(super) fn admit(&mut self, link: LinkId, client: PeerId) {
-        let Some(Owner::Knocking(worker)) = self.links.owner(link) else { return };
-        let Some((_, address)) = self.workers.get(&worker) else { return };
-        self.links.send(link, &Message::Admit(address.clone()));
-        if client == worker {
+    pub(super) fn admit(&mut self, link: LinkId, client: PeerId, server: Address) {
+        let Some(Owner::Knocking(_)) = self.links.owner(link) else { return };
+        let worker = server.id();
+        self.links.send(link, &Message::Admit(server));
+        // A worker of another context is reached by its address alone.
+        if client == worker || !self.workers.contains_key(&worker) {
             return self.links.close(link);
         }
         let key = PairKey { worker, peer: client };
@@ -202,9 +203,21 @@ impl Reactor {
         self.drive(key, |pair, _| pair.expect(link));
     }
 
-    pub(super) fn call(&mut self, worker: PeerId, listener: SocketAddr, call: u64, client_id: u64) {
+    pub(super) fn call(
+        &mut self,
+        worker: PeerId,
+        (listener, from): (SocketAddr, Option<SocketAddr>),
+        call: u64,
+        client_id: u64,
+    ) {
         let Some((_, address)) = self.workers.get(&worker) else { return };
-        match sockets::dial(listener, &self.links.network.settings) {
+        let bind = |channel: Channel| match from
+            .map(|from| (from, channel.socket.bind(&from.into())))
+        {
+            Some((from, Err(cause))) => Err(Error::os(format_args!("connect from {from}"), cause)),
+            _ => Ok(channel),
+        };
+        match sockets::dial(listener, &self.links.network.settings).and_then(bind) {
             Ok(channel) => {
                 let link = self.links.add(channel, Owner::Calling(worker, call));
                 self.links

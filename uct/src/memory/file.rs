@@ -89,3 +89,46 @@ impl Mapping {
         }
     }
 }
+
+/// A readable and writable mapping at an address that the application chose.
+#[derive(Debug)]
+pub(crate) struct Placed(*mut [u8]);
+
+impl Placed {
+    /// Maps a range of a file, or zeroed private memory, in place of whatever is at `memory`.
+    ///
+    /// # Safety
+    /// Nothing uses those addresses, up to the end of their last page.
+    pub unsafe fn new(memory: *mut [u8], file: Option<(BorrowedFd<'_>, u64)>) -> Result<Self> {
+        let (start, len) = (memory.cast::<libc::c_void>(), memory.len());
+        if start.is_null() || len == 0 || !start.addr().is_multiple_of(page_size()) {
+            let why = format!(
+                "cannot allocate {len} bytes at {start:p}: it takes a length, and the start of a page"
+            );
+            return Err(Error::new(Status::InvalidParam, why));
+        }
+        let (flags, fd, offset) = file
+            .map_or((libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1, 0), |(file, offset)| {
+                (libc::MAP_SHARED, file.as_raw_fd(), offset as libc::off_t)
+            });
+        let rights = libc::PROT_READ | libc::PROT_WRITE;
+        // SAFETY: the caller's promise.
+        match unsafe { libc::mmap(start, len, rights, flags | libc::MAP_FIXED, fd, offset) } {
+            libc::MAP_FAILED => {
+                Err(Error::os(format_args!("allocate {len} bytes at {start:p}"), Errno::last()))
+            }
+            start => Ok(Self(std::ptr::slice_from_raw_parts_mut(start.cast(), len))),
+        }
+    }
+
+    pub fn memory(&self) -> *mut [u8] {
+        self.0
+    }
+}
+
+impl Drop for Placed {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is this value's own.
+        unsafe { libc::munmap(self.0.cast(), self.0.len()) };
+    }
+}

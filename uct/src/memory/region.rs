@@ -7,12 +7,14 @@
 //! | Label, padded to PAGE_ALIGN | the region's bytes |
 //! ```
 
+use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use ucs::rcache::Owned;
 use ucs::{Result, Status};
 use zerocopy::IntoBytes;
 
+use super::file::Placed;
 use super::key::Packed;
 use super::{Arena, Mapping, PAGE_ALIGN};
 use crate::link;
@@ -71,6 +73,8 @@ pub struct Region {
     allocation: Option<(Mapping, u64)>,
     /// Lets an allocation stay registered with adapters.
     owned: Option<Owned>,
+    /// The memory, if the application chose its address.
+    placed: Option<Placed>,
 }
 
 // SAFETY: a region only describes its memory, which it hands out as a raw pointer.
@@ -95,13 +99,46 @@ impl Region {
         Ok(region)
     }
 
+    /// Allocates at the caller's addresses: from the arena, or else privately.
+    ///
+    /// # Safety
+    /// As for [`Placed::new`].
+    pub(crate) unsafe fn allocate_at(
+        arena: Option<&Arena>,
+        memory: *mut [u8],
+        access: Access,
+    ) -> Result<Self> {
+        let mut region = match arena {
+            Some(arena) => Self::allocate(arena, memory.len(), access)?,
+            None => Self::register(memory, access)?,
+        };
+        let file = arena.and_then(Arena::file);
+        let source = file.as_ref().zip(region.allocation.as_ref());
+        let source = source.map(|(file, (_, offset))| (file.as_fd(), offset + PAGE_ALIGN as u64));
+        // SAFETY: the caller's promise.
+        let placed = unsafe { Placed::new(memory, source) }?;
+        // Nobody has the key yet, so the label may still change.
+        if let Some((mapping, _)) = &region.allocation {
+            Label::of(mapping).address.store(memory.addr() as u64, Ordering::Release);
+        }
+        (region.memory, region.placed) = (placed.memory(), Some(placed));
+        Ok(region)
+    }
+
     pub(crate) fn register(memory: *mut [u8], access: Access) -> Result<Self> {
         memory
             .cast::<u8>()
             .expose_provenance()
             .checked_add(memory.len())
             .ok_or(Status::InvalidAddr)?;
-        Ok(Self { id: link::random()? | 1, memory, access, allocation: None, owned: None })
+        Ok(Self {
+            id: link::random()? | 1,
+            memory,
+            access,
+            allocation: None,
+            owned: None,
+            placed: None,
+        })
     }
 
     /// A random number, which no other region has and which only holders of the key know.

@@ -15,7 +15,7 @@ fn listen(node: &mut Node) -> Listener {
 }
 
 fn call(node: &mut Node, port: u64) -> u64 {
-    node.worker.call((node.transport.ip(), port as u16).into(), CLIENT_ID).unwrap()
+    node.worker.call((node.transport.ip(), port as u16).into(), None, CLIENT_ID).unwrap()
 }
 
 fn answer(node: &mut Node, call: u64) -> ucs::Result<Address> {
@@ -38,7 +38,7 @@ fn request(rig: &mut Rig, listener: &Listener) -> ConnectionRequest {
 fn accept(rig: &mut Rig, listener: &Listener) {
     let request = request(rig, listener);
     let (call, address) = (request.call, rig.near.worker.address().unwrap());
-    request.accept();
+    rig.near.worker.accept(request).unwrap();
     rig.far((call, address), |far, (call, server)| {
         assert_eq!(answer(far, call).unwrap(), server);
         far.worker.connect(&server).unwrap();

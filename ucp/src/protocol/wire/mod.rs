@@ -38,11 +38,12 @@ pub(crate) enum Class {
         tag: u64,
         guarded: bool,
     },
-    /// With the channel to reply on, if any.
+    /// With the channel to reply on, if any. One that is `eager` is offered only for lack of credit.
     Am {
         id: u16,
         header_len: u16,
         reply: Option<u64>,
+        eager: bool,
     },
     Stream {
         channel: u64,
@@ -65,6 +66,7 @@ pub(crate) struct Envelope {
 
 const HAS_OPTION: u64 = 1 << 8;
 const IS_RENDEZVOUS: u64 = 1 << 9;
+const WANTS_EAGER: u64 = 1 << 10;
 
 impl Envelope {
     pub const MAX_LEN: usize = 7 * size_of::<u64>();
@@ -74,10 +76,10 @@ impl Envelope {
         let option = |present: bool| if present { HAS_OPTION } else { 0 };
         let (first, selector, address) = match self.class {
             Class::Tag { tag, guarded } => (option(guarded), tag, None),
-            Class::Am { id, header_len, reply } => {
+            Class::Am { id, header_len, reply, eager } => {
                 let first =
                     1 | option(reply.is_some()) | u64::from(id) << 16 | u64::from(header_len) << 32;
-                (first, reply.unwrap_or(0), None)
+                (first | if eager { WANTS_EAGER } else { 0 }, reply.unwrap_or(0), None)
             }
             Class::Stream { channel } => (2, channel, None),
             Class::Put { region, address } => (3, region, Some(address)),
@@ -104,6 +106,7 @@ impl Envelope {
                 id: (first >> 16) as u16,
                 header_len: (first >> 32) as u16,
                 reply: option.then_some(selector),
+                eager: first & WANTS_EAGER != 0,
             },
             2 => Class::Stream { channel: selector },
             3 => Class::Put { region: selector, address: word()? },

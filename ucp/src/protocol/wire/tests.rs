@@ -45,10 +45,8 @@ fn notes([a, b, c, d, e]: [u64; 5], in_place: bool, last: bool) -> Vec<Note> {
 fn class() -> impl Strategy<Value = Class> {
     prop_oneof![
         any::<(u64, bool)>().prop_map(|(tag, guarded)| Class::Tag { tag, guarded }),
-        any::<(u16, u16, Option<u64>)>().prop_map(|(id, header_len, reply)| Class::Am {
-            id,
-            header_len,
-            reply
+        any::<(u16, u16, Option<u64>, bool)>().prop_map(|(id, header_len, reply, eager)| {
+            Class::Am { id, header_len, reply, eager }
         }),
         any::<u64>().prop_map(|channel| Class::Stream { channel }),
         any::<(u64, u64)>().prop_map(|(region, address)| Class::Put { region, address }),

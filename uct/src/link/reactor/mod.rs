@@ -122,10 +122,10 @@ impl Reactor {
             }
             Command::Listen(id, socket, worker) => self.listen(id, socket, worker),
             Command::Close(id) => self.stop_listening(id),
-            Command::Call { worker, listener, call, client_id } => {
-                self.call(worker, listener, call, client_id)
+            Command::Call { worker, listener, from, call, client_id } => {
+                self.call(worker, (listener, from), call, client_id)
             }
-            Command::Admit(link, client) => self.admit(link, client),
+            Command::Admit { link, client, server } => self.admit(link, client, server),
             Command::Reject(link) => self.turn_away(link, "the server rejected the connection"),
             Command::Stop => {}
         }

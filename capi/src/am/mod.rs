@@ -1,0 +1,189 @@
+//! Active messages: sending, setting handlers, and taking the data that a handler was shown.
+
+mod fetch;
+mod inbox;
+
+use std::ffi::{c_uint, c_void};
+
+use inbox::Handler;
+pub(crate) use inbox::Inbox;
+use ucp::Delivery;
+use ucp::raw::Action;
+use ucs::{Result, Status};
+
+use crate::abi::ucp_am_handler_param_field::*;
+use crate::abi::ucp_send_am_flags::*;
+use crate::abi::*;
+use crate::datatype::Buffer;
+use crate::ffi::{self, live, pointer_of, present, status_of};
+use crate::request::{Notify, Options, Timing, post_on};
+
+fn handler_id(id: c_uint) -> Result<u16> {
+    id.try_into().map_err(|_| {
+        ffi::invalid(format!("the id of an active message is at most 65535, and not {id}"))
+    })
+}
+
+/// Sets the handler of the active messages with an id. Progress calls it with each one, in the order in
+/// which a peer sent them. Messages that have no handler are dropped with a warning.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_worker_set_am_recv_handler(
+    worker: ucp_worker_h,
+    param: *const ucp_am_handler_param_t,
+) -> Status {
+    // SAFETY: the C contract.
+    status_of(|| unsafe {
+        let worker = live(worker, "worker")?;
+        present(param, "handler's parameter block")?;
+        let (Some(id), Some(callback)) = (
+            given!(param.id if UCP_AM_HANDLER_PARAM_FIELD_ID),
+            given!(param.cb if UCP_AM_HANDLER_PARAM_FIELD_CB),
+        ) else {
+            return Err(ffi::invalid("a handler needs an id and a function"));
+        };
+        let arg = given!(param.arg if UCP_AM_HANDLER_PARAM_FIELD_ARG).unwrap_or_default();
+        worker.set_handler(handler_id(id)?, callback.map(|callback| Handler::New(callback, arg)));
+        Ok(())
+    })
+}
+
+/// The older form of `ucp_worker_set_am_recv_handler`. Its handler always gets the data, and no header.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_worker_set_am_handler(
+    worker: ucp_worker_h,
+    id: u16,
+    cb: ucp_am_callback_t,
+    arg: *mut c_void,
+    flags: u32,
+) -> Status {
+    let _ = flags;
+    status_of(|| {
+        // SAFETY: the C contract.
+        let worker = unsafe { live(worker, "worker") }?;
+        worker.set_handler(id, cb.map(|cb| Handler::Old(cb, arg)));
+        Ok(())
+    })
+}
+
+#[inline(never)]
+unsafe fn send(
+    ep: ucp_ep_h,
+    id: u16,
+    header: &[u8],
+    buffer: Buffer,
+    options: &Options,
+) -> *mut c_void {
+    let action = |endpoint| {
+        let delivery = match (
+            has!(options.flags, UCP_AM_SEND_FLAG_EAGER),
+            has!(options.flags, UCP_AM_SEND_FLAG_RNDV),
+        ) {
+            (false, false) => Delivery::Auto,
+            (true, false) => Delivery::Eager,
+            (false, true) => Delivery::Rendezvous,
+            (true, true) => {
+                return Err(ffi::invalid(
+                    "an active message cannot be both eager and a rendezvous",
+                ));
+            }
+        };
+        Ok(Action::AmSend {
+            endpoint,
+            id,
+            header,
+            reply: has!(options.flags, UCP_AM_SEND_FLAG_REPLY),
+            delivery,
+        })
+    };
+    // SAFETY: the C contract.
+    unsafe { post_on(ep, options, buffer, action) }
+}
+
+/// Sends a header and a buffer to the peer's handler for `id`. The header is copied, and may have
+/// `ucp_worker_attr_t.max_am_header` bytes. The flags are those of `ucp_send_am_flags`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_am_send_nbx(
+    ep: ucp_ep_h,
+    id: c_uint,
+    header: *const c_void,
+    header_length: usize,
+    buffer: *const c_void,
+    count: usize,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the C contract.
+    pointer_of(|| unsafe {
+        let header = match header_length {
+            0 => &[],
+            1..=ucp::MAX_HEADER => present(header, "header")
+                .map(|()| std::slice::from_raw_parts(header.cast(), header_length))?,
+            _ => {
+                return Err(ffi::invalid(format!(
+                    "cannot send a header of {header_length} bytes: the limit is {}",
+                    ucp::MAX_HEADER
+                )));
+            }
+        };
+        Ok(send(
+            ep,
+            handler_id(id)?,
+            header,
+            Buffer(buffer, count),
+            &Options::read(param, Notify::of_send),
+        ))
+    })
+}
+
+/// The older form of `ucp_am_send_nbx`, which is always eager.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_am_send_nb(
+    ep: ucp_ep_h,
+    id: u16,
+    buffer: *const c_void,
+    count: usize,
+    datatype: ucp_datatype_t,
+    cb: ucp_send_callback_t,
+    flags: c_uint,
+) -> ucs_status_ptr_t {
+    let flags = flags & UCP_AM_SEND_REPLY | UCP_AM_SEND_FLAG_EAGER as u32;
+    // SAFETY: the C contract.
+    unsafe {
+        send(ep, id, &[], Buffer(buffer, count), &Options { flags, ..Options::old(datatype, cb) })
+    }
+}
+
+/// Receives the data that a handler was given or told of into a buffer, and frees `data_desc` even if
+/// that fails. For a rendezvous it never returns NULL, and the callback runs in a later progress.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_am_recv_data_nbx(
+    worker: ucp_worker_h,
+    data_desc: *mut c_void,
+    buffer: *mut c_void,
+    count: usize,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the C contract.
+    pointer_of(|| unsafe {
+        let worker = live(worker, "worker")?;
+        let _lock = worker.lock();
+        let message = worker.inbox.take(data_desc)?;
+        let (mut options, length) = Options::read_for_receive(param, Notify::of_length);
+        if message.payload().is_none() {
+            options.timing = Timing::Later;
+        }
+        Ok(worker.post(&options, Action::ReceiveMessage(message), Buffer(buffer, count), |done| {
+            ffi::store(length, done.received_len())
+        }))
+    })
+}
+
+/// Frees data that a handler has kept. A sender that was waiting for it to be received completes.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_am_data_release(worker: ucp_worker_h, data: *mut c_void) {
+    // SAFETY: the C contract.
+    status_of(|| unsafe {
+        let worker = live(worker, "worker")?;
+        let _lock = worker.lock();
+        worker.inbox.take(data).map(|message| worker.raw.drop_message(message))
+    });
+}

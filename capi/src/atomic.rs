@@ -1,0 +1,339 @@
+//! Atomics, in three generations of calls.
+
+use std::ffi::c_void;
+use std::mem::MaybeUninit;
+
+use ucp::AtomicOp::{self, Add, And, CompareSwap, Or, Swap, Xor};
+use ucp::RemoteKey;
+use ucp::raw::{Action, Atomic, Width};
+use ucs::{Result, Status};
+
+use crate::abi::ucp_op_attr::UCP_OP_ATTR_FIELD_REPLY_BUFFER;
+use crate::abi::*;
+use crate::datatype::{BYTES, Buffer, element_size};
+use crate::ffi::{self, as_pointer, as_status, live, pointer_of, present};
+use crate::request::{Notify, Options, Timing, detach, post_on, wait};
+
+/// A word of a peer's.
+#[derive(Clone, Copy)]
+struct Target(ucp_ep_h, u64, ucp_rkey_h);
+
+fn width(size: usize) -> Result<Width> {
+    match size {
+        4 => Ok(Width::U32),
+        8 => Ok(Width::U64),
+        _ => Err(ffi::invalid("an atomic works on one word of 4 or 8 bytes")),
+    }
+}
+
+fn choose(operations: &[AtomicOp], number: u32) -> Result<AtomicOp> {
+    operations
+        .get(number as usize)
+        .copied()
+        .ok_or_else(|| ffi::invalid(format!("there is no atomic operation {number}")))
+}
+
+/// # Safety
+/// The word is readable.
+#[inline(always)]
+unsafe fn load(word: *const c_void, width: Width) -> u64 {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if width == Width::U32 {
+            word.cast::<u32>().read_unaligned().into()
+        } else {
+            word.cast::<u64>().read_unaligned()
+        }
+    }
+}
+
+/// Open MPI 4 learns that its accesses are done from adding zero to the aligned word around their
+/// target, which may reach outside a small region. For that, this gives the part that is inside.
+#[inline(always)]
+fn overhanging_read(
+    atomic: &Atomic,
+    address: u64,
+    key: &RemoteKey,
+) -> Option<std::ops::Range<u64>> {
+    let (start, end) = (key.address(), key.address() + key.size() as u64);
+    let word_end = address.checked_add(8).filter(|_| address.is_multiple_of(8))?;
+    let is_read = (atomic.op, atomic.width, atomic.operand) == (Add, Width::U64, 0);
+    let overhangs = (address < start || word_end > end) && address < end && word_end > start;
+    (is_read && overhangs).then(|| address.max(start)..word_end.min(end))
+}
+
+/// Starts an atomic, which fetches unless `result` is null. A compare-and-swap compares with `value`,
+/// and stores what is in `result`.
+///
+/// # Safety
+/// The C contract.
+#[inline(never)]
+unsafe fn apply(
+    Target(ep, address, rkey): Target,
+    (op, width, value): (AtomicOp, Width, u64),
+    result: *mut c_void,
+    options: Options,
+) -> *mut c_void {
+    let (options, fetch) = (Options { datatype: BYTES, ..options }, !result.is_null());
+    // SAFETY: the caller's promise.
+    pointer_of(|| unsafe {
+        let key = &live(rkey, "key")?.0;
+        let atomic = match op {
+            Swap | CompareSwap if !fetch => {
+                return Err(ffi::invalid("a swap needs a place for the old value"));
+            }
+            CompareSwap => Atomic::new(op, width, load(result, width), value),
+            _ => Atomic::new(op, width, value, 0),
+        };
+        if fetch && let Some(inside) = overhanging_read(&atomic, address, key) {
+            result.write_bytes(0, 8);
+            let part = Buffer(
+                result.byte_add((inside.start - address) as usize),
+                (inside.end - inside.start) as usize,
+            );
+            return Ok(crate::rma::get(ep, part, inside.start, rkey, &options));
+        }
+        let buffer = Buffer(result, if fetch { width as usize } else { 0 });
+        Ok(post_on(ep, &options, buffer, |endpoint| {
+            Ok(Action::Atomic { endpoint, address, key, atomic, fetch })
+        }))
+    })
+}
+
+/// Lets an atomic that fetches nothing go on by itself. It needs no buffer, so it counts as complete.
+///
+/// # Safety
+/// The C contract.
+unsafe fn forget(started: *mut c_void) -> Status {
+    // SAFETY: the caller's promise.
+    match unsafe { detach(started) } {
+        Status::InProgress => Status::Ok,
+        status => status,
+    }
+}
+
+/// Applies an atomic operation to an aligned word of the peer's. `buffer` has the operand, `count` is 1,
+/// and the datatype is `ucp_dt_make_contig` of 4 or 8. With a `reply_buffer` it fetches the old value.
+/// Without that, a callback or a request, it returns NULL or an error, and is done after a flush.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_atomic_op_nbx(
+    ep: ucp_ep_h,
+    opcode: MaybeUninit<ucp_atomic_op_t>,
+    buffer: *const c_void,
+    count: usize,
+    remote_addr: u64,
+    rkey: ucp_rkey_h,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the C contract.
+    pointer_of(|| unsafe {
+        let options = Options::read(param, Notify::of_send);
+        options.check().and(present(buffer, "operand"))?;
+        let op = choose(&[Add, Swap, CompareSwap, And, Or, Xor], ffi::number(opcode))?;
+        let width = width(element_size(options.datatype).filter(|_| count == 1).unwrap_or(0))?;
+        let result = has!((*param).op_attr_mask, UCP_OP_ATTR_FIELD_REPLY_BUFFER)
+            .then(|| (*param).reply_buffer);
+        result.map_or(Ok(()), |result| present(result, "reply buffer"))?;
+        let is_watched = result.is_some()
+            || !options.request.is_null()
+            || options.timing != Timing::AtOnce
+            || !matches!(options.notify, Notify::Nobody);
+        let started = apply(
+            Target(ep, remote_addr, rkey),
+            (op, width, load(buffer, width)),
+            result.unwrap_or_default(),
+            options,
+        );
+        Ok(if is_watched { started } else { as_pointer(forget(started)) })
+    })
+}
+
+/// An older atomic that fetches nothing, on a word of `op_size` bytes. It is done after a flush.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_atomic_post(
+    ep: ucp_ep_h,
+    opcode: MaybeUninit<ucp_atomic_post_op_t>,
+    value: u64,
+    op_size: usize,
+    remote_addr: u64,
+    rkey: ucp_rkey_h,
+) -> Status {
+    // SAFETY: the C contract.
+    as_status(pointer_of(|| unsafe {
+        let operation =
+            (choose(&[Add, And, Or, Xor], ffi::number(opcode))?, width(op_size)?, value);
+        Ok(as_pointer(forget(apply(
+            Target(ep, remote_addr, rkey),
+            operation,
+            std::ptr::null_mut(),
+            Options::PLAIN,
+        ))))
+    }))
+}
+
+/// An older atomic that fetches the old value of a word of `op_size` bytes into `result`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_atomic_fetch_nb(
+    ep: ucp_ep_h,
+    opcode: MaybeUninit<ucp_atomic_fetch_op_t>,
+    value: u64,
+    result: *mut c_void,
+    op_size: usize,
+    remote_addr: u64,
+    rkey: ucp_rkey_h,
+    cb: ucp_send_callback_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the C contract.
+    pointer_of(|| unsafe {
+        present(result, "place for the result")?;
+        let operation = (
+            choose(&[Add, Swap, CompareSwap, And, Or, Xor], ffi::number(opcode))?,
+            width(op_size)?,
+            value,
+        );
+        Ok(apply(Target(ep, remote_addr, rkey), operation, result, Options::old(BYTES, cb)))
+    })
+}
+
+/// Applies one of the oldest atomics, and waits for it. `result` starts as `stored`.
+///
+/// # Safety
+/// The C contract.
+unsafe fn fetch_now<W: Into<u64>>(
+    target: Target,
+    op: AtomicOp,
+    value: W,
+    stored: W,
+    result: *mut W,
+) -> Status {
+    // SAFETY: the caller's promise.
+    unsafe {
+        wait(pointer_of(|| {
+            ffi::place(result)?.write(stored);
+            Ok(apply(
+                target,
+                (op, width(size_of::<W>())?, value.into()),
+                result.cast(),
+                Options::PLAIN,
+            ))
+        }))
+    }
+}
+
+/// Adds to a 32-bit word, and progresses until that is on its way.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_atomic_add32(
+    ep: ucp_ep_h,
+    add: u32,
+    remote_addr: u64,
+    rkey: ucp_rkey_h,
+) -> Status {
+    // SAFETY: the C contract.
+    unsafe {
+        wait(apply(
+            Target(ep, remote_addr, rkey),
+            (Add, Width::U32, add.into()),
+            std::ptr::null_mut(),
+            Options::PLAIN,
+        ))
+    }
+}
+
+/// Adds to a 64-bit word, and progresses until that is on its way.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_atomic_add64(
+    ep: ucp_ep_h,
+    add: u64,
+    remote_addr: u64,
+    rkey: ucp_rkey_h,
+) -> Status {
+    // SAFETY: the C contract.
+    unsafe {
+        wait(apply(
+            Target(ep, remote_addr, rkey),
+            (Add, Width::U64, add),
+            std::ptr::null_mut(),
+            Options::PLAIN,
+        ))
+    }
+}
+
+/// Adds to a 32-bit word, and progresses until `result` has its old value.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_atomic_fadd32(
+    ep: ucp_ep_h,
+    add: u32,
+    remote_addr: u64,
+    rkey: ucp_rkey_h,
+    result: *mut u32,
+) -> Status {
+    // SAFETY: the C contract.
+    unsafe { fetch_now(Target(ep, remote_addr, rkey), Add, add, 0, result) }
+}
+
+/// Stores a 32-bit word, and progresses until `result` has its old value.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_atomic_swap32(
+    ep: ucp_ep_h,
+    swap: u32,
+    remote_addr: u64,
+    rkey: ucp_rkey_h,
+    result: *mut u32,
+) -> Status {
+    // SAFETY: the C contract.
+    unsafe { fetch_now(Target(ep, remote_addr, rkey), Swap, swap, 0, result) }
+}
+
+/// Stores a 32-bit word if it equals `compare`, and progresses until `result` has its old value.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_atomic_cswap32(
+    ep: ucp_ep_h,
+    compare: u32,
+    swap: u32,
+    remote_addr: u64,
+    rkey: ucp_rkey_h,
+    result: *mut u32,
+) -> Status {
+    // SAFETY: the C contract.
+    unsafe { fetch_now(Target(ep, remote_addr, rkey), CompareSwap, compare, swap, result) }
+}
+
+/// Adds to a 64-bit word, and progresses until `result` has its old value.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_atomic_fadd64(
+    ep: ucp_ep_h,
+    add: u64,
+    remote_addr: u64,
+    rkey: ucp_rkey_h,
+    result: *mut u64,
+) -> Status {
+    // SAFETY: the C contract.
+    unsafe { fetch_now(Target(ep, remote_addr, rkey), Add, add, 0, result) }
+}
+
+/// Stores a 64-bit word, and progresses until `result` has its old value.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_atomic_swap64(
+    ep: ucp_ep_h,
+    swap: u64,
+    remote_addr: u64,
+    rkey: ucp_rkey_h,
+    result: *mut u64,
+) -> Status {
+    // SAFETY: the C contract.
+    unsafe { fetch_now(Target(ep, remote_addr, rkey), Swap, swap, 0, result) }
+}
+
+/// Stores a 64-bit word if it equals `compare`, and progresses until `result` has its old value.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_atomic_cswap64(
+    ep: ucp_ep_h,
+    compare: u64,
+    swap: u64,
+    remote_addr: u64,
+    rkey: ucp_rkey_h,
+    result: *mut u64,
+) -> Status {
+    // SAFETY: the C contract.
+    unsafe { fetch_now(Target(ep, remote_addr, rkey), CompareSwap, compare, swap, result) }
+}

@@ -1,0 +1,209 @@
+//! The library's version, and contexts.
+
+use std::ffi::{CStr, CString, c_char, c_uint};
+use std::mem::MaybeUninit;
+use std::sync::Arc;
+
+use ucs::{Error, Status};
+
+use crate::abi::ucp_context_attr_field::*;
+use crate::abi::ucp_feature::*;
+use crate::abi::ucp_params_field::*;
+use crate::abi::ucs_memory_type::UCS_MEMORY_TYPE_HOST;
+use crate::abi::ucs_thread_mode::*;
+use crate::abi::*;
+use crate::ffi::{self, Name, live, place, present, status_of};
+use crate::request::{Area, REQUEST_SIZE};
+
+/// It starts with UCX's numbers, which programs compare.
+const VERSION: &str = concat!("1.22.0 (rucx ", env!("CARGO_PKG_VERSION"), ")\0");
+
+/// A context.
+pub struct ucp_context {
+    pub(crate) inner: ucp::Context,
+    pub(crate) area: Area,
+    pub(crate) has_wakeup: bool,
+    is_shared: bool,
+    name: Name,
+    /// Each open transport, with its devices.
+    transports: Vec<(CString, CString)>,
+}
+
+impl ucp_context {
+    /// A count of the context's own, which keeps it past `ucp_cleanup`.
+    ///
+    /// # Safety
+    /// The handle is null or live.
+    pub(crate) unsafe fn share(handle: ucp_context_h) -> ucs::Result<Arc<Self>> {
+        present(handle, "context")?;
+        // SAFETY: a live handle came from `Arc::into_raw`.
+        unsafe {
+            Arc::increment_strong_count(handle);
+            Ok(Arc::from_raw(handle))
+        }
+    }
+
+    /// The names of a transport and of its devices, for C to keep.
+    pub(crate) fn names(&self, transport: &str) -> Option<(&CStr, &CStr)> {
+        let found =
+            self.transports.iter().find(|(name, _)| name.as_bytes() == transport.as_bytes());
+        found.map(|(name, devices)| (&**name, &**devices))
+    }
+
+    /// Open MPI reads these lines to learn the transports, so their shape is UCX's.
+    pub(crate) fn describe(&self) -> String {
+        let mut text = format!("\nUCP context of UCX API {}\n\n", VERSION.trim_end_matches('\0'));
+        for (index, resource) in self.inner.resources().iter().enumerate() {
+            let (transport, device) = (resource.capabilities.transport, &resource.device);
+            text += &format!(
+                "     resource {index:<2} :  md {index:<2} dev {index:<2} flags -- {transport}/{device}\n"
+            );
+        }
+        text + "\n"
+    }
+}
+
+fn transports_of(context: &ucp::Context) -> Vec<(CString, CString)> {
+    let resources = context.resources();
+    let by_transport =
+        resources.chunk_by(|a, b| a.capabilities.transport == b.capabilities.transport);
+    by_transport
+        .filter_map(|group| {
+            let devices: Vec<_> = group.iter().map(|resource| &*resource.device).collect();
+            Some((
+                CString::new(group[0].capabilities.transport).ok()?,
+                CString::new(devices.join(",")).ok()?,
+            ))
+        })
+        .collect()
+}
+
+/// The version of UCX whose API is offered.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_get_version(
+    major_version: *mut c_uint,
+    minor_version: *mut c_uint,
+    release_number: *mut c_uint,
+) {
+    // SAFETY: the C contract.
+    unsafe {
+        ffi::store(major_version, UCP_API_MAJOR);
+        ffi::store(minor_version, UCP_API_MINOR);
+        ffi::store(release_number, 0);
+    }
+}
+
+/// That version, followed by rucx's own, as in `1.22.0 (rucx 0.1.0)`.
+#[unsafe(no_mangle)]
+pub extern "C" fn ucp_get_version_string() -> *const c_char {
+    VERSION.as_ptr().cast()
+}
+
+/// Says what the library offers.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_lib_query(attr: *mut ucp_lib_attr_t) -> Status {
+    use ucp_lib_attr_field::*;
+    // SAFETY: the C contract.
+    status_of(|| unsafe {
+        present(attr, "query")?;
+        answer!(attr.max_thread_level if UCP_LIB_ATTR_FIELD_MAX_THREAD_LEVEL => MaybeUninit::new(UCS_THREAD_MODE_MULTI));
+        Ok(())
+    })
+}
+
+/// Makes a context, with `config`, or if that is NULL, with the settings of `ucp_config_read`.
+/// Call it through `ucp_init`, which passes the header's version.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_init_version(
+    api_major_version: c_uint,
+    api_minor_version: c_uint,
+    params: *const ucp_params_t,
+    config: *const ucp_config_t,
+    context_p: *mut ucp_context_h,
+) -> Status {
+    // SAFETY: the C contract.
+    status_of(|| unsafe {
+        present(params, "context's parameter block")?;
+        let result = place(context_p)?;
+        let built_for = format!(
+            "the program was built for UCX {api_major_version}.{api_minor_version}, and rucx offers the API of {UCP_API_MAJOR}.{UCP_API_MINOR}"
+        );
+        if api_major_version != UCP_API_MAJOR {
+            return Err(Error::new(Status::Unsupported, built_for));
+        }
+        let features = given!(params.features if UCP_PARAM_FIELD_FEATURES).unwrap_or(0);
+        if features == 0 {
+            return Err(ffi::invalid("cannot make a context: its parameters name no feature"));
+        }
+        if has!(features, UCP_FEATURE_DEVICE) {
+            return Err(Error::new(
+                Status::Unsupported,
+                "cannot make a context: calls from a GPU are unsupported",
+            ));
+        }
+        let area = Area::new(
+            given!(params.request_size if UCP_PARAM_FIELD_REQUEST_SIZE).unwrap_or(0),
+            given!(params.request_init if UCP_PARAM_FIELD_REQUEST_INIT).flatten(),
+            given!(params.request_cleanup if UCP_PARAM_FIELD_REQUEST_CLEANUP).flatten(),
+        )?;
+        let inner = config
+            .as_ref()
+            .map_or_else(ucp::Context::new, |config| ucp::Context::with_config(&config.0))?;
+        if api_minor_version > UCP_API_MINOR {
+            ucs::warn!("{built_for}; later options are ignored");
+        }
+        let context = ucp_context {
+            transports: transports_of(&inner),
+            inner,
+            area,
+            has_wakeup: has!(features, UCP_FEATURE_WAKEUP),
+            is_shared: given!(params.mt_workers_shared if UCP_PARAM_FIELD_MT_WORKERS_SHARED)
+                .unwrap_or(0)
+                != 0,
+            name: Name::new(given!(params.name if UCP_PARAM_FIELD_NAME)),
+        };
+        result.write(Arc::into_raw(Arc::new(context)).cast_mut());
+        Ok(())
+    })
+}
+
+/// Frees a context, once its workers and regions are gone too.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_cleanup(context_p: ucp_context_h) {
+    if !context_p.is_null() {
+        // SAFETY: the C contract; it came from `Arc::into_raw`.
+        drop(unsafe { Arc::from_raw(context_p) });
+    }
+}
+
+/// Says what a context is.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_context_query(
+    context_p: ucp_context_h,
+    attr: *mut ucp_context_attr_t,
+) -> Status {
+    // SAFETY: the C contract.
+    status_of(|| unsafe {
+        let context = live(context_p, "context")?;
+        present(attr, "query")?;
+        let mode = if context.is_shared { UCS_THREAD_MODE_MULTI } else { UCS_THREAD_MODE_SINGLE };
+        answer!(attr.request_size if UCP_ATTR_FIELD_REQUEST_SIZE => REQUEST_SIZE);
+        answer!(attr.thread_mode if UCP_ATTR_FIELD_THREAD_MODE => MaybeUninit::new(mode));
+        answer!(attr.memory_types if UCP_ATTR_FIELD_MEMORY_TYPES => 1 << UCS_MEMORY_TYPE_HOST as u32);
+        answer!(attr.name if UCP_ATTR_FIELD_NAME => context.name.or_address(context));
+        answer!(attr.device_counter_size if UCP_ATTR_FIELD_DEVICE_COUNTER_SIZE => 0);
+        Ok(())
+    })
+}
+
+/// Prints a line for each open transport on each of its devices.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_context_print_info(context: ucp_context_h, stream: *mut libc::FILE) {
+    // SAFETY: the C contract.
+    unsafe {
+        context
+            .as_ref()
+            .into_iter()
+            .for_each(|context| ffi::print_comment(stream, context.describe()))
+    }
+}

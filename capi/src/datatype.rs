@@ -1,0 +1,240 @@
+//! Datatypes, and buffers as the engine takes them.
+
+use std::ffi::c_void;
+
+use ucp::raw::{self, Data, Packer, Unpacker};
+use ucs::{Error, Result, Status};
+
+use crate::abi::ucp_datatype_attr_field::*;
+use crate::abi::ucp_dt_type::*;
+use crate::abi::*;
+use crate::ffi::{self, Code, live, place, present, status_of};
+use crate::request::Payload;
+
+const SHIFT: u32 = UCP_DATATYPE_SHIFT as u32;
+const CONTIGUOUS: u64 = UCP_DATATYPE_CONTIG as u64;
+const IOV: u64 = UCP_DATATYPE_IOV as u64;
+const GENERIC: u64 = UCP_DATATYPE_GENERIC as u64;
+pub(crate) const BYTES: ucp_datatype_t = contiguous(1);
+
+pub(crate) const fn contiguous(element: usize) -> ucp_datatype_t {
+    (element as u64) << SHIFT
+}
+
+/// The size of an element, if the datatype is contiguous.
+#[inline(always)]
+pub(crate) fn element_size(datatype: ucp_datatype_t) -> Option<usize> {
+    (datatype & UCP_DATATYPE_CLASS_MASK == CONTIGUOUS).then_some((datatype >> SHIFT) as usize)
+}
+
+/// A buffer as C passes it.
+#[derive(Clone, Copy)]
+pub(crate) struct Buffer(pub *const c_void, pub usize);
+
+impl Buffer {
+    pub const NONE: Self = Self(std::ptr::null(), 0);
+
+    /// The bytes, if the datatype is contiguous and they can exist.
+    #[inline(always)]
+    pub fn contiguous(self, datatype: ucp_datatype_t) -> Option<Data> {
+        let Self(start, count) = self;
+        let len =
+            if datatype == BYTES { count } else { count.checked_mul(element_size(datatype)?)? };
+        let can_exist = len <= isize::MAX as usize && (!start.is_null() || len == 0);
+        can_exist.then(|| Data::contiguous(start.cast_mut().cast(), len))
+    }
+
+    /// # Safety
+    /// The C contract.
+    #[inline(always)]
+    pub unsafe fn describe(self, datatype: ucp_datatype_t) -> Result<Payload> {
+        // SAFETY: the caller's promise.
+        self.contiguous(datatype).map_or_else(
+            || unsafe { self.describe_pieces(datatype) },
+            |data| Ok(Payload::Plain(data)),
+        )
+    }
+
+    #[inline(never)]
+    unsafe fn describe_pieces(self, datatype: ucp_datatype_t) -> Result<Payload> {
+        let Self(start, count) = self;
+        let impossible = || ffi::invalid("the buffer is NULL, or longer than any can be");
+        match datatype & UCP_DATATYPE_CLASS_MASK {
+            CONTIGUOUS => Err(impossible()),
+            IOV if count == 0 => Ok(Payload::Plain(Data::EMPTY)),
+            IOV if start.is_null() || count > isize::MAX as usize / size_of::<libc::iovec>() => {
+                Err(impossible())
+            }
+            // SAFETY: the C contract, and an entry is laid out as the system's.
+            IOV => unsafe {
+                let entries = std::slice::from_raw_parts(start.cast::<libc::iovec>(), count);
+                let (data, has_hole) = (
+                    Data::vectored(entries),
+                    entries.iter().any(|e| e.iov_base.is_null() && e.iov_len > 0),
+                );
+                if has_hole || data.remaining() > isize::MAX as usize {
+                    Err(impossible())
+                } else {
+                    Ok(Payload::Plain(data))
+                }
+            },
+            GENERIC => {
+                // SAFETY: the C contract.
+                Ok(Payload::Generic(*unsafe { live(Generic::of(datatype), "datatype") }?, self))
+            }
+            _ => Err(Error::new(
+                Status::Unsupported,
+                format!("the datatype {datatype:#x} is unsupported in this operation"),
+            )),
+        }
+    }
+}
+
+/// A datatype whose bytes the application packs and unpacks.
+#[derive(Clone, Copy)]
+pub(crate) struct Generic {
+    functions: ucp_generic_dt_ops,
+    context: *mut c_void,
+}
+
+impl Generic {
+    fn of(datatype: ucp_datatype_t) -> *mut Self {
+        std::ptr::with_exposed_provenance_mut((datatype & !UCP_DATATYPE_CLASS_MASK) as usize)
+    }
+
+    /// Starts to pack a buffer or to unpack into it, and gives its packed size.
+    ///
+    /// # Safety
+    /// The C contract.
+    pub unsafe fn start(
+        &self,
+        Buffer(start, count): Buffer,
+        packs: bool,
+    ) -> Result<(Cursor, usize)> {
+        let ucp_generic_dt_ops { start_pack, start_unpack, packed_size, pack, unpack, finish } =
+            self.functions;
+        // SAFETY: the caller's promise.
+        unsafe {
+            let (state, packed_size) =
+                match (packs, start_pack.zip(pack), start_unpack.zip(unpack), packed_size) {
+                    (true, Some((begin, _)), _, Some(size)) => {
+                        (begin(self.context, start, count), size)
+                    }
+                    (false, _, Some((begin, _)), Some(size)) => {
+                        (begin(self.context, start.cast_mut(), count), size)
+                    }
+                    _ => {
+                        return Err(ffi::invalid(
+                            "the generic datatype lacks a function that this operation needs",
+                        ));
+                    }
+                };
+            Ok((
+                Cursor { state, pack, unpack, finish },
+                packed_size(state).min(isize::MAX as usize),
+            ))
+        }
+    }
+}
+
+/// The application's state for one buffer, which is finished when this is dropped. It has its own
+/// copy of the functions, since the datatype may be destroyed first.
+pub(crate) struct Cursor {
+    state: *mut c_void,
+    pack: Option<unsafe extern "C" fn(*mut c_void, usize, *mut c_void, usize) -> usize>,
+    unpack: Option<unsafe extern "C" fn(*mut c_void, usize, *const c_void, usize) -> Code>,
+    finish: Option<unsafe extern "C" fn(*mut c_void)>,
+}
+
+// SAFETY: the application's function keeps to its limit, and C does not unwind.
+unsafe impl Packer for Cursor {
+    unsafe fn pack(
+        &mut self,
+        offset: usize,
+        target: *mut u8,
+        room: usize,
+    ) -> Result<usize, Status> {
+        // SAFETY: the state is live, and the target has that room.
+        Ok(unsafe {
+            self.pack.ok_or(Status::InvalidParam)?(self.state, offset, target.cast(), room)
+        })
+    }
+}
+
+// SAFETY: C does not unwind.
+unsafe impl Unpacker for Cursor {
+    fn unpack(&mut self, offset: usize, bytes: raw::Payload<'_>) -> Result<(), Status> {
+        let unpack = self.unpack.ok_or(Status::InvalidParam)?;
+        // SAFETY: the state is live, and the bytes last for the call.
+        let status =
+            unsafe { unpack(self.state, offset, bytes.as_ptr().cast(), bytes.len()) }.status();
+        if status.is_error() { Err(status) } else { Ok(()) }
+    }
+}
+
+impl Drop for Cursor {
+    fn drop(&mut self) {
+        // SAFETY: the state is live until now.
+        self.finish.into_iter().for_each(|finish| unsafe { finish(self.state) });
+    }
+}
+
+/// Makes a datatype that the application packs and unpacks. `ops` is copied.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_dt_create_generic(
+    ops: *const ucp_generic_dt_ops_t,
+    context: *mut c_void,
+    datatype_p: *mut ucp_datatype_t,
+) -> Status {
+    const { assert!(align_of::<Generic>() as u64 > UCP_DATATYPE_CLASS_MASK) };
+    status_of(|| {
+        // SAFETY: the C contract.
+        let (&functions, result) =
+            unsafe { (live(ops, "table of functions")?, place(datatype_p)?) };
+        result.write(
+            Box::into_raw(Box::new(Generic { functions, context })).expose_provenance() as u64
+                | GENERIC,
+        );
+        Ok(())
+    })
+}
+
+/// Frees a generic datatype, which operations under way no longer need. Any other is left alone.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_dt_destroy(datatype: ucp_datatype_t) {
+    if datatype & UCP_DATATYPE_CLASS_MASK == GENERIC && datatype != GENERIC {
+        // SAFETY: the C contract; it came from a box.
+        drop(unsafe { Box::from_raw(Generic::of(datatype)) });
+    }
+}
+
+/// Says how long a buffer is when it is packed.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_dt_query(
+    datatype: ucp_datatype_t,
+    attr: *mut ucp_datatype_attr_t,
+) -> Status {
+    // SAFETY: the C contract.
+    status_of(|| unsafe {
+        present(attr, "query")?;
+        let count = given!(attr.count if UCP_DATATYPE_ATTR_FIELD_COUNT).unwrap_or(1);
+        let size = || match (
+            element_size(datatype),
+            given!(attr.buffer if UCP_DATATYPE_ATTR_FIELD_BUFFER),
+        ) {
+            (Some(size), _) => size
+                .checked_mul(count)
+                .ok_or_else(|| ffi::invalid("the buffer is longer than any can be")),
+            (None, None) => Err(ffi::invalid("the size of this datatype depends on a buffer")),
+            (None, Some(start)) => match Buffer(start, count).describe(datatype)? {
+                Payload::Generic(generic, buffer) => {
+                    generic.start(buffer, true).map(|(_, size)| size)
+                }
+                Payload::Plain(data) => Ok(data.remaining()),
+                Payload::Closing(_) => Ok(0),
+            },
+        };
+        answer!(attr.packed_size if UCP_DATATYPE_ATTR_FIELD_PACKED_SIZE => size()?);
+        Ok(())
+    })
+}

@@ -1,0 +1,198 @@
+//! Endpoints, and the table that gives each of the engine's one address for C.
+
+pub mod close;
+pub mod query;
+
+use std::cell::{Cell, RefCell};
+use std::ffi::c_void;
+use std::ptr::NonNull;
+
+use slotmap::SecondaryMap;
+use ucp::raw::EndpointKey;
+use ucs::{Result, Status};
+
+use crate::abi::ucp_ep_params_field::*;
+use crate::abi::ucp_ep_params_flags_field::*;
+use crate::abi::*;
+use crate::ffi::{self, Name, live, place, pointer_of, present, status_of};
+use crate::worker::{read_address, ucp_worker};
+
+/// An endpoint.
+pub struct ucp_ep {
+    worker: NonNull<ucp_worker>,
+    pub(crate) key: EndpointKey,
+    pub(crate) user_data: Cell<*mut c_void>,
+    name: Cell<Name>,
+}
+
+impl ucp_ep {
+    /// The result outlives the endpoint, which a callback may close.
+    #[inline(always)]
+    pub(crate) fn worker<'a>(&self) -> &'a ucp_worker {
+        // SAFETY: an endpoint is used only inside calls on its worker, which is live for those.
+        unsafe { self.worker.as_ref() }
+    }
+}
+
+/// The endpoints that C has been given and has not closed. Each holds one of the engine's handles.
+#[derive(Default)]
+pub(crate) struct Endpoints(RefCell<SecondaryMap<EndpointKey, ucp_ep_h>>);
+
+impl Endpoints {
+    pub fn get(&self, key: EndpointKey) -> Option<ucp_ep_h> {
+        self.0.borrow().get(key).copied()
+    }
+}
+
+impl Drop for Endpoints {
+    fn drop(&mut self) {
+        // SAFETY: each came from a box, and ends with its worker.
+        self.0
+            .take()
+            .into_iter()
+            .for_each(|(_, endpoint)| drop(unsafe { Box::from_raw(endpoint) }));
+    }
+}
+
+impl ucp_worker {
+    /// The address of an endpoint, for a handle that the caller gives up.
+    pub(crate) fn adopt_endpoint(&self, key: EndpointKey) -> ucp_ep_h {
+        if let Some(known) = self.endpoints.get(key) {
+            self.raw.release_endpoint(key);
+            return known;
+        }
+        let (user_data, name) = Default::default();
+        let endpoint =
+            Box::into_raw(Box::new(ucp_ep { worker: self.into(), key, user_data, name }));
+        self.endpoints.0.borrow_mut().insert(key, endpoint);
+        endpoint
+    }
+
+    /// The address of an endpoint that a message has named.
+    #[inline]
+    pub(crate) fn named_endpoint(&self, key: EndpointKey) -> ucp_ep_h {
+        self.endpoints.get(key).unwrap_or_else(|| {
+            self.raw.retain_endpoint(key);
+            self.adopt_endpoint(key)
+        })
+    }
+}
+
+/// # Safety
+/// The C contract, and `params` is not null.
+unsafe fn connect(worker: &ucp_worker, params: *const ucp_ep_params_t) -> Result<EndpointKey> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let client = given!(params.conn_request if UCP_EP_PARAM_FIELD_CONN_REQUEST);
+        let client = client.map(|client| crate::listener::take_request(client)).transpose()?;
+        check_error_mode(params)?;
+        let flags = given!(params.flags if UCP_EP_PARAM_FIELD_FLAGS).unwrap_or(0);
+        let listener = given!(params.sockaddr if UCP_EP_PARAM_FIELD_SOCK_ADDR)
+            .filter(|_| has!(flags, UCP_EP_PARAMS_FLAGS_CLIENT_SERVER));
+        match (client, listener, given!(params.address if UCP_EP_PARAM_FIELD_REMOTE_ADDRESS)) {
+            (Some(client), ..) => worker.raw.accept(client),
+            (_, Some(listener), _) => {
+                let from = given!(params.local_sockaddr if UCP_EP_PARAM_FIELD_LOCAL_SOCK_ADDR);
+                let from = from.map(|from| ffi::socket_address(from)).transpose()?;
+                let id = if has!(flags, UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID) {
+                    worker.client_id
+                } else {
+                    0
+                };
+                worker.raw.connect(ffi::socket_address(listener)?, from, id)
+            }
+            (.., Some(address)) => worker.raw.endpoint(&read_address(address)?),
+            _ => Err(ffi::invalid(
+                "an endpoint needs an address, a conn_request, or a sockaddr with UCP_EP_PARAMS_FLAGS_CLIENT_SERVER",
+            )),
+        }
+    }
+}
+
+/// # Safety
+/// The C contract, and `params` is not null.
+unsafe fn check_error_mode(params: *const ucp_ep_params_t) -> Result<()> {
+    // SAFETY: the caller's promise.
+    match unsafe {
+        given!(params.err_mode if UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE)
+            .map(|mode| ffi::number(mode))
+    } {
+        Some(mode) if mode > ucp_err_handling_mode::UCP_ERR_HANDLING_MODE_FAILOVER as u32 => {
+            Err(ffi::invalid(format!("there is no error-handling mode {mode}")))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Takes the parameters that may change later.
+///
+/// # Safety
+/// The C contract, neither pointer is null, and the worker is locked.
+unsafe fn configure(handle: ucp_ep_h, params: *const ucp_ep_params_t) {
+    // SAFETY: the caller's promise. Closing the endpoint removes the handler that refers to it.
+    unsafe {
+        let endpoint = &*handle;
+        if let Some(ucp_err_handler { cb, arg }) =
+            given!(params.err_handler if UCP_EP_PARAM_FIELD_ERR_HANDLER)
+        {
+            let handler = cb.map(|cb| {
+                Box::new(move |error: ucs::Error| {
+                    ucs::info!("an endpoint has failed: {error}");
+                    cb((*handle).user_data.get(), handle, error.status());
+                }) as Box<dyn FnOnce(_)>
+            });
+            endpoint.user_data.set(arg);
+            endpoint.worker().raw.set_error_handler(endpoint.key, handler);
+        }
+        given!(params.user_data if UCP_EP_PARAM_FIELD_USER_DATA)
+            .into_iter()
+            .for_each(|data| endpoint.user_data.set(data));
+        if let name @ Some(_) = given!(params.name if UCP_EP_PARAM_FIELD_NAME) {
+            endpoint.name.set(Name::new(name));
+        }
+    }
+}
+
+/// Makes an endpoint, which can be used at once. It never waits for the peer. An address that UCX made
+/// is refused with `UCS_ERR_INVALID_ADDR`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_ep_create(
+    worker: ucp_worker_h,
+    params: *const ucp_ep_params_t,
+    ep_p: *mut ucp_ep_h,
+) -> Status {
+    // SAFETY: the C contract.
+    status_of(|| unsafe {
+        let (worker, result) = (live(worker, "worker")?, place(ep_p)?);
+        present(params, "endpoint's parameter block")?;
+        let _lock = worker.lock();
+        configure(*result.write(worker.adopt_endpoint(connect(worker, params)?)), params);
+        Ok(())
+    })
+}
+
+/// Changes an endpoint's error handler, `user_data` or name. It is complete at once.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_ep_modify_nb(
+    ep: ucp_ep_h,
+    params: *const ucp_ep_params_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the C contract.
+    pointer_of(|| unsafe {
+        let _lock = live(ep, "endpoint")?.worker().lock();
+        present(params, "endpoint's parameter block")?;
+        let fixed = [
+            UCP_EP_PARAM_FIELD_REMOTE_ADDRESS,
+            UCP_EP_PARAM_FIELD_SOCK_ADDR,
+            UCP_EP_PARAM_FIELD_CONN_REQUEST,
+            UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE,
+        ];
+        if fixed.into_iter().any(|field| has!((*params).field_mask, field)) {
+            return Err(ffi::invalid(
+                "an endpoint's peer and error-handling mode cannot be changed",
+            ));
+        }
+        configure(ep, params);
+        Ok(std::ptr::null_mut())
+    })
+}

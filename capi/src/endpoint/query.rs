@@ -1,0 +1,114 @@
+//! What an endpoint is, and what it uses.
+
+use std::mem::offset_of;
+use std::time::{Duration, Instant};
+
+use ucp::Description;
+use ucs::{Error, Result, Status};
+
+use super::ucp_ep;
+use crate::abi::ucp_ep_attr_field::*;
+use crate::abi::*;
+use crate::ffi::{self, live, present, status_of};
+
+/// How long a query waits for the connection. A listener's answer may take for ever.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// Connects, without running callbacks, and describes the connection.
+fn describe(endpoint: &ucp_ep) -> Result<Description> {
+    let (worker, start) = (endpoint.worker(), Instant::now());
+    let _lock = worker.lock();
+    while start.elapsed() < PATIENCE {
+        if let Some(description) = worker.raw.describe(endpoint.key)? {
+            return Ok(description);
+        }
+        if worker.raw.progress_without_callbacks() == 0 {
+            std::thread::sleep(Duration::from_micros(20));
+        }
+    }
+    Err(Error::new(Status::NotConnected, "the endpoint is not connected yet"))
+}
+
+/// # Safety
+/// The C contract.
+unsafe fn list_transports(endpoint: &ucp_ep, list: &mut ucp_transports) -> Result<()> {
+    present(list.entries, "array of transports")?;
+    let (transports, context) = (describe(endpoint)?.transports, &endpoint.worker().context);
+    let names = transports.into_iter().filter_map(|transport| context.names(transport));
+    let room = std::mem::take(&mut list.num_entries);
+    for (transport, devices) in names.take(room as usize) {
+        let entry = list.entries.wrapping_byte_add(list.num_entries as usize * list.entry_size);
+        for (offset, name) in [
+            (offset_of!(ucp_transport_entry, transport_name), transport),
+            (offset_of!(ucp_transport_entry, device_name), devices),
+        ] {
+            if offset + size_of_val(&name.as_ptr()) <= list.entry_size {
+                // SAFETY: the caller's entry is long enough to have this field.
+                unsafe {
+                    entry
+                        .byte_add(offset)
+                        .cast::<*const std::ffi::c_char>()
+                        .write_unaligned(name.as_ptr())
+                };
+            }
+        }
+        list.num_entries += 1;
+    }
+    Ok(())
+}
+
+/// Says what an endpoint is. A socket address that it does not have gives `UCS_ERR_NOT_CONNECTED`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_ep_query(ep: ucp_ep_h, attr: *mut ucp_ep_attr_t) -> Status {
+    // SAFETY: the C contract.
+    status_of(|| unsafe {
+        let endpoint = live(ep, "endpoint")?;
+        present(attr, "query")?;
+        let _lock = endpoint.worker().lock();
+        let sockets =
+            endpoint.worker().raw.socket_addresses(endpoint.key).ok_or(Status::NotConnected);
+        answer!(attr.name if UCP_EP_ATTR_FIELD_NAME => endpoint.name.get().or_address(ep));
+        answer!(attr.user_data if UCP_EP_ATTR_FIELD_USER_DATA => endpoint.user_data.get());
+        answer!(attr.local_sockaddr if UCP_EP_ATTR_FIELD_LOCAL_SOCKADDR => ffi::socket_storage(sockets?.0));
+        answer!(attr.remote_sockaddr if UCP_EP_ATTR_FIELD_REMOTE_SOCKADDR => ffi::socket_storage(sockets?.1));
+        if has!((*attr).field_mask, UCP_EP_ATTR_FIELD_TRANSPORTS) {
+            list_transports(endpoint, &mut (*attr).transports)?;
+        }
+        Ok(())
+    })
+}
+
+/// Connects an endpoint, and prints its transports and its protocol for each size.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_ep_print_info(ep: ucp_ep_h, stream: *mut libc::FILE) {
+    // SAFETY: the C contract.
+    unsafe {
+        let Some(endpoint) = ep.as_ref() else { return };
+        let text =
+            describe(endpoint).map_or_else(|error| error.to_string(), |found| found.to_string());
+        ffi::print_comment(stream, format_args!("\nUCP endpoint\n\n{text}\n\n"));
+    }
+}
+
+/// Connects an endpoint, and says how long the cost model expects a message to take.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_ep_evaluate_perf(
+    ep: ucp_ep_h,
+    param: *const ucp_ep_evaluate_perf_param_t,
+    attr: *mut ucp_ep_evaluate_perf_attr_t,
+) -> Status {
+    use ucp_ep_perf_attr_field::*;
+    use ucp_ep_perf_param_field::*;
+    // SAFETY: the C contract.
+    status_of(|| unsafe {
+        let endpoint = live(ep, "endpoint")?;
+        present(param, "parameter block").and(present(attr, "query"))?;
+        let size = given!(param.message_size if UCP_EP_PERF_PARAM_FIELD_MESSAGE_SIZE);
+        let size = size.ok_or_else(|| ffi::invalid("an estimate needs a message size"))?;
+        let rows = describe(endpoint)?.contiguous;
+        let row = rows.iter().find(|row| row.sizes.contains(&size)).ok_or(Status::NoElem)?;
+        let nanos = row.fixed_nanos + row.nanos_per_byte * size as f64;
+        answer!(attr.estimated_time if UCP_EP_PERF_ATTR_FIELD_ESTIMATED_TIME => nanos / 1e9);
+        Ok(())
+    })
+}

@@ -1,0 +1,100 @@
+//! Fences and flushes.
+
+use std::ffi::{c_uint, c_void};
+
+use ucp::raw::Action;
+use ucs::Status;
+
+use crate::abi::*;
+use crate::datatype::{BYTES, Buffer};
+use crate::ffi::{live, pointer_of, status_of};
+use crate::request::{Notify, Options, post_on, wait};
+
+#[inline(never)]
+unsafe fn flush_endpoint(ep: ucp_ep_h, options: Options) -> *mut c_void {
+    // SAFETY: the C contract.
+    unsafe {
+        post_on(ep, &Options { datatype: BYTES, ..options }, Buffer::NONE, |key| {
+            Ok(Action::Flush(key))
+        })
+    }
+}
+
+#[inline(never)]
+unsafe fn flush_worker(worker: ucp_worker_h, options: Options) -> *mut c_void {
+    let options = Options { datatype: BYTES, ..options };
+    // SAFETY: the C contract.
+    pointer_of(|| unsafe {
+        Ok(live(worker, "worker")?.post(&options, Action::FlushAll, Buffer::NONE, |_| {}))
+    })
+}
+
+/// Completes when the endpoint's puts, gets and atomics so far are done at the peer, and its messages
+/// would arrive even if this process exited. It fails if the peer has refused one of those accesses.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_ep_flush_nbx(
+    ep: ucp_ep_h,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the C contract.
+    unsafe { flush_endpoint(ep, Options::read(param, Notify::of_send)) }
+}
+
+/// The older form of `ucp_ep_flush_nbx`. There are no `flags`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_ep_flush_nb(
+    ep: ucp_ep_h,
+    flags: c_uint,
+    cb: ucp_send_callback_t,
+) -> ucs_status_ptr_t {
+    let _ = flags;
+    // SAFETY: the C contract.
+    unsafe { flush_endpoint(ep, Options::old(BYTES, cb)) }
+}
+
+/// Flushes an endpoint, and progresses until that is complete.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_ep_flush(ep: ucp_ep_h) -> Status {
+    // SAFETY: the C contract.
+    unsafe { wait(flush_endpoint(ep, Options::PLAIN)) }
+}
+
+/// Flushes every endpoint of a worker.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_worker_flush_nbx(
+    worker: ucp_worker_h,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the C contract.
+    unsafe { flush_worker(worker, Options::read(param, Notify::of_send)) }
+}
+
+/// The older form of `ucp_worker_flush_nbx`. There are no `flags`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_worker_flush_nb(
+    worker: ucp_worker_h,
+    flags: c_uint,
+    cb: ucp_send_callback_t,
+) -> ucs_status_ptr_t {
+    let _ = flags;
+    // SAFETY: the C contract.
+    unsafe { flush_worker(worker, Options::old(BYTES, cb)) }
+}
+
+/// Flushes a worker, and progresses until that is complete.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_worker_flush(worker: ucp_worker_h) -> Status {
+    // SAFETY: the C contract.
+    unsafe { wait(flush_worker(worker, Options::PLAIN)) }
+}
+
+/// Makes the puts, gets and atomics so far take effect at each peer before those that come later.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_worker_fence(worker: ucp_worker_h) -> Status {
+    status_of(|| {
+        // SAFETY: the C contract.
+        let worker = unsafe { live(worker, "worker") }?;
+        let _lock = worker.lock();
+        worker.raw.fence()
+    })
+}

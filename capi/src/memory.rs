@@ -1,0 +1,207 @@
+//! Regions of memory that peers may access.
+
+use std::ffi::{c_char, c_void};
+use std::mem::MaybeUninit;
+
+use ucp::{Access, Memory};
+use ucs::config::Bytes;
+use ucs::{Error, Result, Status};
+
+use crate::abi::ucp_mem_map_flags::*;
+use crate::abi::ucp_mem_map_params_field::*;
+use crate::abi::ucp_mem_map_prot::*;
+use crate::abi::ucs_memory_type::*;
+use crate::abi::*;
+use crate::ffi::{self, live, place, present, status_of};
+use crate::services::MEMORY_TYPES;
+
+/// A region.
+pub struct ucp_mem(pub(crate) Memory);
+
+#[inline(always)]
+pub(crate) fn is_host(kind: u32) -> bool {
+    kind == UCS_MEMORY_TYPE_HOST as u32 || kind == UCS_MEMORY_TYPE_LAST as u32
+}
+
+#[cold]
+pub(crate) fn not_host(kind: u32) -> Error {
+    match MEMORY_TYPES.get(kind as usize) {
+        Some(name) => Error::new(
+            Status::Unsupported,
+            format!(
+                "{} memory is unsupported: rucx moves host memory only",
+                name.to_string_lossy()
+            ),
+        ),
+        None => ffi::invalid(format!("there is no memory type {kind}")),
+    }
+}
+
+pub(crate) fn no_export() -> Error {
+    Error::new(Status::Unsupported, "exporting a memory handle is unsupported by every transport")
+}
+
+fn access(rights: u32) -> Access {
+    match (has!(rights, UCP_MEM_MAP_PROT_REMOTE_READ), has!(rights, UCP_MEM_MAP_PROT_REMOTE_WRITE))
+    {
+        (true, true) => Access::ReadWrite,
+        (true, false) => Access::Read,
+        (false, true) => Access::Write,
+        (false, false) => Access::None,
+    }
+}
+
+/// # Safety
+/// The C contract, and `params` is not null.
+unsafe fn map(context: &ucp::Context, params: *const ucp_mem_map_params_t) -> Result<Memory> {
+    // SAFETY: the caller's promise, by which the memory is the application's to expose or replace.
+    unsafe {
+        if has!((*params).field_mask, UCP_MEM_MAP_PARAM_FIELD_EXPORTED_MEMH_BUFFER) {
+            return Err(no_export());
+        }
+        let kind = given!(params.memory_type if UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE)
+            .map(|kind| ffi::number(kind));
+        kind.filter(|&kind| !is_host(kind)).map_or(Ok(()), |kind| Err(not_host(kind)))?;
+        let len = given!(params.length if UCP_MEM_MAP_PARAM_FIELD_LENGTH)
+            .ok_or_else(|| ffi::invalid("a region needs a length"))?;
+        let start = given!(params.address if UCP_MEM_MAP_PARAM_FIELD_ADDRESS).unwrap_or_default();
+        let flags = given!(params.flags if UCP_MEM_MAP_PARAM_FIELD_FLAGS).unwrap_or(0);
+        let access =
+            given!(params.prot if UCP_MEM_MAP_PARAM_FIELD_PROT).map_or(Access::ReadWrite, access);
+        let memory = std::ptr::slice_from_raw_parts_mut(start.cast(), len);
+        match (has!(flags, UCP_MEM_MAP_ALLOCATE), has!(flags, UCP_MEM_MAP_FIXED)) {
+            _ if len == 0 => context.register_raw(memory, access),
+            (true, true) => context.allocate_at(memory, access),
+            (true, false) => context.allocate(len, access),
+            (false, true) => Err(ffi::invalid("UCP_MEM_MAP_FIXED needs UCP_MEM_MAP_ALLOCATE")),
+            (false, false) => present(start, "address of a region that is not allocated")
+                .and_then(|()| context.register_raw(memory, access)),
+        }
+    }
+}
+
+/// Makes a region of the application's memory, or allocates one. Peers access it with its key, through
+/// any worker of the context.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_mem_map(
+    context: ucp_context_h,
+    params: *const ucp_mem_map_params_t,
+    memh_p: *mut ucp_mem_h,
+) -> Status {
+    // SAFETY: the C contract.
+    status_of(|| unsafe {
+        let (context, result) = (live(context, "context")?, place(memh_p)?);
+        present(params, "region's parameter block")?;
+        result.write(Box::into_raw(Box::new(ucp_mem(map(&context.inner, params)?))));
+        Ok(())
+    })
+}
+
+/// Ends a region, and frees it if it was allocated. Accesses that begin later fail.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_mem_unmap(context: ucp_context_h, memh: ucp_mem_h) -> Status {
+    status_of(|| {
+        present(context, "context").and(present(memh, "region"))?;
+        // SAFETY: the C contract; it came from a box.
+        drop(unsafe { Box::from_raw(memh) });
+        Ok(())
+    })
+}
+
+/// Says where a region is.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_mem_query(memh: ucp_mem_h, attr: *mut ucp_mem_attr_t) -> Status {
+    use ucp_mem_attr_field::*;
+    // SAFETY: the C contract.
+    status_of(|| unsafe {
+        let memory = &live(memh, "region")?.0;
+        present(attr, "query")?;
+        answer!(attr.address if UCP_MEM_ATTR_FIELD_ADDRESS => memory.as_ptr().cast());
+        answer!(attr.length if UCP_MEM_ATTR_FIELD_LENGTH => memory.size());
+        answer!(attr.mem_type if UCP_MEM_ATTR_FIELD_MEM_TYPE => MaybeUninit::new(UCS_MEMORY_TYPE_HOST));
+        Ok(())
+    })
+}
+
+/// Asks the kernel to bring the pages of a range in.
+fn prefetch(start: *mut c_void, len: usize) {
+    // SAFETY: the advice changes no byte, and may be ignored.
+    unsafe {
+        let into_page = start.addr() % libc::sysconf(libc::_SC_PAGESIZE).max(1) as usize;
+        libc::madvise(start.wrapping_byte_sub(into_page), len + into_page, libc::MADV_WILLNEED);
+    }
+}
+
+/// Says how a part of a region will be used.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_mem_advise(
+    context: ucp_context_h,
+    memh: ucp_mem_h,
+    params: *mut ucp_mem_advise_params_t,
+) -> Status {
+    use ucp_mem_advise_params_field::*;
+    // SAFETY: the C contract.
+    status_of(|| unsafe {
+        present(context, "context").and(present(params, "advice"))?;
+        let memory = &live(memh, "region")?.0;
+        let (Some(start), Some(len), Some(advice)) = (
+            given!(params.address if UCP_MEM_ADVISE_PARAM_FIELD_ADDRESS),
+            given!(params.length if UCP_MEM_ADVISE_PARAM_FIELD_LENGTH),
+            given!(params.advice if UCP_MEM_ADVISE_PARAM_FIELD_ADVICE)
+                .map(|advice| ffi::number(advice)),
+        ) else {
+            return Err(ffi::invalid("advice needs an address, a length and the advice itself"));
+        };
+        let end = start
+            .addr()
+            .checked_sub(memory.as_ptr().addr())
+            .and_then(|offset| offset.checked_add(len));
+        match advice {
+            _ if end.is_none_or(|end| end > memory.size()) => {
+                return Err(ffi::invalid("the advice reaches outside its region"));
+            }
+            _ if advice == ucp_mem_advice::UCP_MADV_WILLNEED as u32 => prefetch(start, len),
+            _ if advice == ucp_mem_advice::UCP_MADV_NORMAL as u32 => {}
+            _ => return Err(ffi::invalid(format!("there is no advice {advice}"))),
+        }
+        Ok(())
+    })
+}
+
+fn try_allocating(context: &ucp::Context, request: &str) -> Result<String> {
+    let (size, kind) = request.split_once(',').unwrap_or((request, "host"));
+    let number = MEMORY_TYPES
+        .iter()
+        .position(|name| name.to_bytes().eq_ignore_ascii_case(kind.trim().as_bytes()));
+    match number.ok_or_else(|| ffi::invalid(format!("there is no memory type {kind:?}")))? as u32 {
+        number if !is_host(number) => return Err(not_host(number)),
+        _ => {}
+    }
+    let memory = context.allocate(size.parse::<Bytes>()?.0, Access::ReadWrite)?;
+    let method = if memory.is_shared() { "shared with peers on this host" } else { "private" };
+    Ok(format!(
+        "allocated {} bytes of host memory at {:#x}, {method}\nrkey size: {} bytes",
+        memory.size(),
+        memory.address(),
+        memory.key().len()
+    ))
+}
+
+/// Allocates a region as `mem_spec` says (`SIZE` or `SIZE,TYPE`, such as `1m,host`), prints how that
+/// went, and frees it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_mem_print_info(
+    mem_spec: *const c_char,
+    context: ucp_context_h,
+    stream: *mut libc::FILE,
+) {
+    // SAFETY: the C contract.
+    unsafe {
+        let (Some(request), Some(context)) = (ffi::text(mem_spec), context.as_ref()) else {
+            return;
+        };
+        let text =
+            try_allocating(&context.inner, &request).unwrap_or_else(|error| error.to_string());
+        ffi::print_comment(stream, format_args!("\nUCP memory allocation\n\n{text}\n\n"));
+    }
+}

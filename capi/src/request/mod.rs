@@ -1,0 +1,348 @@
+//! Requests as C sees them, and what it can ask of them.
+//!
+//! ```text
+//! | Header: the engine's request, then ours | the application's area |
+//!                                           ^ the handle
+//! ```
+//!
+//! The engine publishes a request's status before it calls back. So while a callback of ours is still
+//! to run, the request counts as in progress: its owner may free it the moment that it does not.
+
+mod options;
+mod pool;
+mod post;
+
+use std::cell::{Cell, UnsafeCell};
+use std::ffi::{c_int, c_void};
+use std::mem::MaybeUninit;
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+pub(crate) use options::{Notify, Options, Timing};
+pub(crate) use pool::{Area, Pool};
+pub(crate) use post::{Payload, post_on, post_quickly};
+use ucp::raw::{Action, Request};
+use ucs::{Result, Status};
+
+use crate::abi::*;
+use crate::datatype::{Buffer, Cursor};
+use crate::ffi::{self, as_status, present, status_of};
+use crate::worker::ucp_worker;
+
+/// The bytes before a handle.
+pub(crate) const REQUEST_SIZE: usize = size_of::<Header>().next_multiple_of(64);
+
+/// What must last until a request is complete, and no longer.
+enum Held {
+    Nothing,
+    Cursor(Cursor),
+    Endpoint(ucp_ep_h),
+}
+
+#[repr(C)]
+struct Header {
+    request: Request,
+    worker: NonNull<ucp_worker>,
+    notify: Cell<Notify>,
+    user_data: *mut c_void,
+    held: UnsafeCell<Held>,
+    /// [`complete`] is still to run.
+    is_hooked: AtomicBool,
+    /// The application has let go of it, so completion frees it.
+    is_released: Cell<bool>,
+    /// The application supplied the memory.
+    is_external: bool,
+    is_receive: bool,
+}
+
+const _: () = assert!(align_of::<Header>() == 8);
+
+impl Header {
+    #[inline(always)]
+    fn before(handle: NonNull<c_void>) -> NonNull<Self> {
+        // SAFETY: a handle has a header's room before it.
+        unsafe { handle.byte_sub(REQUEST_SIZE).cast() }
+    }
+
+    #[inline(always)]
+    fn handle(header: NonNull<Self>) -> *mut c_void {
+        header.as_ptr().wrapping_byte_add(REQUEST_SIZE).cast()
+    }
+
+    /// The header of a request that was posted. NULL and a status are no requests.
+    #[inline(always)]
+    fn of(handle: *mut c_void) -> Result<NonNull<Self>> {
+        const LOWEST_STATUS: isize = -100;
+        let is_pointer =
+            !(LOWEST_STATUS..=Status::InProgress.code().into()).contains(&(handle.addr() as isize));
+        let handle = NonNull::new(handle).filter(|_| is_pointer);
+        handle.map(Self::before).ok_or_else(|| ffi::invalid("the request is NULL, or a status"))
+    }
+
+    #[inline(always)]
+    fn status(&self) -> Status {
+        // Acquires what finishing a datatype wrote.
+        if self.is_hooked.load(Ordering::Acquire) {
+            Status::InProgress
+        } else {
+            self.request.status()
+        }
+    }
+
+    /// # Safety
+    /// The request is complete in the engine.
+    #[inline(always)]
+    unsafe fn let_go(&self) {
+        // SAFETY: the engine no longer uses what was held, and an endpoint came from a box.
+        unsafe {
+            if !matches!(*self.held.get(), Held::Nothing) {
+                match self.held.get().replace(Held::Nothing) {
+                    Held::Endpoint(endpoint) => drop(Box::from_raw(endpoint)),
+                    Held::Cursor(cursor) => drop(cursor),
+                    Held::Nothing => {}
+                }
+            }
+        }
+    }
+}
+
+pub(crate) fn tag_info(request: &Request) -> ucp_tag_recv_info {
+    ucp_tag_recv_info { sender_tag: request.value(), length: request.received_len() }
+}
+
+/// The engine's callback for each request that needs one.
+///
+/// # Safety
+/// The request is that of a header, and has just completed. Its worker is locked.
+unsafe fn complete(request: NonNull<Request>) {
+    let place = request.cast::<Header>();
+    // SAFETY: the caller's promise. The header is not touched once its owner may have freed it.
+    unsafe {
+        let header = place.as_ref();
+        let (worker, notify, user_data) =
+            (header.worker.as_ref(), header.notify.get(), header.user_data);
+        let (status, info) = (header.request.status(), tag_info(&header.request));
+        let is_ours = header.is_released.get() && !header.is_external;
+        if is_ours && status.is_error() && matches!(notify, Notify::Nobody) {
+            worker.requests.report_unwatched(worker.raw.error(&header.request));
+        }
+        header.let_go();
+        header.is_hooked.store(false, Ordering::Release);
+        if !worker.is_ending.get() {
+            notify.call(Header::handle(place), status, info, user_data);
+        }
+        if is_ours {
+            worker.requests.put(place);
+        }
+    }
+}
+
+/// # Safety
+/// The C contract.
+#[inline(always)]
+unsafe fn release(handle: *mut c_void, keeps_callback: bool) {
+    let Ok(place) = Header::of(handle) else { return };
+    // SAFETY: the caller's promise, and the lock keeps the request from completing meanwhile.
+    unsafe {
+        let header = place.as_ref();
+        let worker = header.worker.as_ref();
+        let _lock = worker.lock();
+        if header.status() != Status::InProgress {
+            if !header.is_external || worker.requests.owns(place) {
+                worker.requests.put(place);
+            }
+            return;
+        }
+        if !keeps_callback {
+            header.notify.set(Notify::Nobody);
+        }
+        header.is_released.set(true);
+        header.is_hooked.store(true, Ordering::Relaxed);
+        header.request.set_callback(Some(complete));
+    }
+}
+
+/// Lets an operation go on by itself. Takes what starting it returned, and gives that as a status.
+///
+/// # Safety
+/// The C contract.
+#[inline(always)]
+pub(crate) unsafe fn detach(started: ucs_status_ptr_t) -> Status {
+    let status = as_status(started);
+    if status == Status::InProgress {
+        // SAFETY: the caller's promise.
+        unsafe { ucp_request_free(started) };
+    }
+    status
+}
+
+/// Progresses until an operation is complete, and frees its request. Takes what starting it returned.
+///
+/// # Safety
+/// The C contract.
+pub(crate) unsafe fn wait(started: ucs_status_ptr_t) -> Status {
+    /// The idle progress calls after which another thread, perhaps the peer, is offered the CPU.
+    const SPINS: u32 = 1024;
+    if as_status(started) != Status::InProgress {
+        return as_status(started);
+    }
+    // SAFETY: the caller's promise, and the request is valid until it is freed here.
+    unsafe {
+        let Ok(header) = Header::of(started).map(|header| header.as_ref()) else {
+            return Status::InvalidParam;
+        };
+        let mut idle = 0u32;
+        while header.status() == Status::InProgress {
+            let events = crate::worker::ucp_worker_progress(header.worker.as_ptr());
+            idle = if events > 0 { 0 } else { idle.saturating_add(1) };
+            if idle > SPINS {
+                std::thread::yield_now();
+            }
+        }
+        let status = header.status();
+        ucp_request_free(started);
+        status
+    }
+}
+
+/// # Safety
+/// The C contract.
+#[inline(always)]
+unsafe fn test(handle: *mut c_void, complete: impl FnOnce(&Header)) -> Status {
+    // SAFETY: the caller's promise.
+    match Header::of(handle).map(|header| unsafe { header.as_ref() }) {
+        Ok(header) if header.status() == Status::InProgress => Status::InProgress,
+        Ok(header) => {
+            complete(header);
+            header.request.status()
+        }
+        Err(error) => ffi::report(error),
+    }
+}
+
+/// The status of a request: `UCS_INPROGRESS` until it is complete. Any thread may ask.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_request_check_status(request: *mut c_void) -> Status {
+    // SAFETY: the C contract.
+    unsafe { test(request, |_| {}) }
+}
+
+/// Whether a request is complete.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_request_is_completed(request: *mut c_void) -> c_int {
+    // SAFETY: the C contract.
+    (unsafe { test(request, |_| {}) } != Status::InProgress).into()
+}
+
+/// Like `ucp_request_check_status`, and of a tagged receive that is complete, fills `info`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_tag_recv_request_test(
+    request: *mut c_void,
+    info: *mut ucp_tag_recv_info_t,
+) -> Status {
+    // SAFETY: the C contract.
+    unsafe {
+        test(request, |header| {
+            if header.is_receive {
+                ffi::store(info, tag_info(&header.request))
+            }
+        })
+    }
+}
+
+/// The older name of `ucp_tag_recv_request_test`, for any request.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_request_test(
+    request: *mut c_void,
+    info: *mut ucp_tag_recv_info_t,
+) -> Status {
+    // SAFETY: the C contract.
+    unsafe { ucp_tag_recv_request_test(request, info) }
+}
+
+/// Like `ucp_request_check_status`, and of a stream receive that is complete, gives the length.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_stream_recv_request_test(
+    request: *mut c_void,
+    length_p: *mut usize,
+) -> Status {
+    // SAFETY: the C contract.
+    unsafe { test(request, |header| ffi::store(length_p, header.request.received_len())) }
+}
+
+/// Says what a request is.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_request_query(
+    request: *mut c_void,
+    attr: *mut ucp_request_attr_t,
+) -> Status {
+    use ucp_req_attr_fields::*;
+    // SAFETY: the C contract.
+    status_of(|| unsafe {
+        let header = Header::of(request)?.as_ref();
+        present(attr, "query")?;
+        let worker = header.worker.as_ref();
+        let _lock = worker.lock();
+        if let Some(target) = given!(attr.debug_string if UCP_REQUEST_ATTR_FIELD_INFO_STRING) {
+            let size = given!(attr.debug_string_size if UCP_REQUEST_ATTR_FIELD_INFO_STRING_SIZE);
+            let size = size
+                .filter(|_| !target.is_null())
+                .ok_or_else(|| ffi::invalid("the text of a request needs a place and its size"))?;
+            let kind = if header.is_receive { "receive" } else { "send, access or flush" };
+            ffi::copy_text(
+                format!("{kind}: {}", worker.raw.error(&header.request)).as_bytes(),
+                target,
+                size,
+            );
+        }
+        answer!(attr.status if UCP_REQUEST_ATTR_FIELD_STATUS => MaybeUninit::new(header.status()));
+        answer!(attr.mem_type if UCP_REQUEST_ATTR_FIELD_MEM_TYPE => MaybeUninit::new(ucs_memory_type::UCS_MEMORY_TYPE_HOST));
+        Ok(())
+    })
+}
+
+/// Withdraws a receive that has got nothing yet. It completes with `UCS_ERR_CANCELED`, and its callback
+/// runs, inside the call. For any other request this does nothing. The request must still be freed.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_request_cancel(worker: ucp_worker_h, request: *mut c_void) {
+    let _ = worker;
+    let Ok(place) = Header::of(request) else { return };
+    // SAFETY: the C contract.
+    unsafe {
+        let header = place.as_ref();
+        if header.status() == Status::InProgress && header.is_receive {
+            let worker = header.worker.as_ref();
+            let _lock = worker.lock();
+            match worker.raw.cancel(place.cast()) {
+                Ok(()) => worker.raw.run_completions(),
+                Err(error) => _ = ffi::report(error),
+            }
+        }
+    }
+}
+
+/// Gives a request back. If it is not complete, the operation goes on, and its callback will not run.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_request_free(request: *mut c_void) {
+    // SAFETY: the C contract.
+    unsafe { release(request, false) }
+}
+
+/// Like `ucp_request_free`, but the callback will still run.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_request_release(request: *mut c_void) {
+    // SAFETY: the C contract.
+    unsafe { release(request, true) }
+}
+
+/// A complete request to use as `ucp_request_param_t.request`, or NULL. Give it back with
+/// `ucp_request_free` when it is complete.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_request_alloc(worker: ucp_worker_h) -> *mut c_void {
+    // SAFETY: the C contract.
+    let Some(worker) = (unsafe { worker.as_ref() }) else { return std::ptr::null_mut() };
+    let options = Options { timing: Timing::InCall, ..Options::PLAIN };
+    // SAFETY: there is no buffer.
+    let request = unsafe { worker.post(&options, Action::Nothing, Buffer::NONE, |_| {}) };
+    if as_status(request) == Status::InProgress { request } else { std::ptr::null_mut() }
+}

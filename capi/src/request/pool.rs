@@ -1,0 +1,113 @@
+//! A worker's requests. Each keeps the application's area as it was left, from `request_init` until
+//! `request_cleanup`. Applications point into those areas, so the pool never shrinks.
+
+use std::alloc::{self, Layout};
+use std::cell::{Cell, RefCell};
+use std::collections::HashSet;
+use std::ptr::NonNull;
+
+use ucs::{Error, Result, Status};
+
+use super::{Header, REQUEST_SIZE};
+use crate::abi::{ucp_request_cleanup_callback_t, ucp_request_init_callback_t};
+use crate::ffi;
+
+/// The application's part of each request.
+#[derive(Clone, Copy)]
+pub(crate) struct Area {
+    whole: Layout,
+    init: ucp_request_init_callback_t,
+    cleanup: ucp_request_cleanup_callback_t,
+}
+
+impl Area {
+    pub fn new(
+        size: usize,
+        init: ucp_request_init_callback_t,
+        cleanup: ucp_request_cleanup_callback_t,
+    ) -> Result<Self> {
+        let whole = Layout::from_size_align(size.saturating_add(REQUEST_SIZE), 64);
+        Ok(Self {
+            whole: whole
+                .map_err(|_| ffi::invalid(format!("a request cannot have {size} bytes")))?,
+            init,
+            cleanup,
+        })
+    }
+}
+
+/// The first word of a free request, which is the engine's and means nothing after completion.
+type Next = Option<NonNull<Header>>;
+
+pub(crate) struct Pool {
+    free: Cell<Next>,
+    all: RefCell<HashSet<NonNull<Header>>>,
+    area: Area,
+    has_reported: Cell<bool>,
+}
+
+impl Pool {
+    pub fn new(area: Area) -> Self {
+        Self {
+            free: Cell::new(None),
+            all: RefCell::default(),
+            area,
+            has_reported: Cell::new(false),
+        }
+    }
+
+    /// Room for a header, or `None` when memory has run out.
+    #[inline(always)]
+    pub(super) fn get(&self) -> Next {
+        let Some(header) = self.free.get() else { return self.grow() };
+        // SAFETY: `put` wrote the word, and the request has been free since.
+        self.free.set(unsafe { header.cast::<Next>().read() });
+        Some(header)
+    }
+
+    #[cold]
+    fn grow(&self) -> Next {
+        self.all.borrow_mut().try_reserve(1).ok()?;
+        // SAFETY: the size is not zero.
+        let header = NonNull::new(unsafe { alloc::alloc_zeroed(self.area.whole) })?.cast();
+        self.all.borrow_mut().insert(header);
+        // SAFETY: the area has the size that the application asked for.
+        self.area.init.into_iter().for_each(|init| unsafe { init(Header::handle(header)) });
+        Some(header)
+    }
+
+    /// # Safety
+    /// The request is from this pool, is complete, and is not free already.
+    #[inline(always)]
+    pub(super) unsafe fn put(&self, header: NonNull<Header>) {
+        // SAFETY: the caller's promise.
+        unsafe { header.cast::<Next>().write(self.free.replace(Some(header))) };
+    }
+
+    #[cold]
+    pub(super) fn owns(&self, header: NonNull<Header>) -> bool {
+        self.all.borrow().contains(&header)
+    }
+
+    /// Logs the first failure that the application has no request or callback to learn of.
+    #[cold]
+    pub(super) fn report_unwatched(&self, error: Error) {
+        if error.status() != Status::Canceled && !self.has_reported.replace(true) {
+            ucs::warn!(
+                "an operation failed after its request was freed: {error} (later ones are not logged)"
+            );
+        }
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        for header in self.all.take() {
+            // SAFETY: the engine has let go of every request, and each was allocated with this layout.
+            unsafe {
+                self.area.cleanup.into_iter().for_each(|cleanup| cleanup(Header::handle(header)));
+                alloc::dealloc(header.as_ptr().cast(), self.area.whole);
+            }
+        }
+    }
+}

@@ -1,0 +1,320 @@
+//! Starting operations: without a request if that can be done, and otherwise with one.
+
+use std::cell::{Cell, UnsafeCell};
+use std::ffi::c_void;
+use std::mem::MaybeUninit;
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use ucp::raw::{Action, Data, EndpointKey, Request};
+use ucs::{Error, Result, Status};
+
+use super::{Header, Held, Notify, Options, Timing, complete};
+use crate::abi::ucp_op_attr::*;
+use crate::abi::{ucp_ep_h, ucp_request_param_t};
+use crate::datatype::{BYTES, Buffer, Generic};
+use crate::ffi::{self, as_pointer, live, pointer_of};
+use crate::worker::ucp_worker;
+
+/// What an operation works on.
+pub(crate) enum Payload {
+    Plain(Data),
+    Generic(Generic, Buffer),
+    /// An endpoint to free at completion. Until then, callbacks may still name it.
+    Closing(ucp_ep_h),
+}
+
+#[inline(always)]
+fn is_receive(action: &Action<'_>) -> bool {
+    matches!(
+        action,
+        Action::Receive { .. } | Action::ReceiveMessage(_) | Action::StreamReceive { .. }
+    )
+}
+
+/// Does a whole operation if it is of the usual kind and only a few stores do it. A caller that tries
+/// this first, and calls out for all else, needs no stack frame.
+///
+/// # Safety
+/// The C contract.
+#[inline(always)]
+pub(crate) unsafe fn post_quickly<'a>(
+    ep: ucp_ep_h,
+    buffer: Buffer,
+    param: *const ucp_request_param_t,
+    action: impl FnOnce(EndpointKey) -> Action<'a>,
+) -> bool {
+    const UNUSUAL: u32 = UCP_OP_ATTR_FLAG_NO_IMM_CMPL as u32
+        | UCP_OP_ATTR_FIELD_MEMORY_TYPE as u32
+        | UCP_OP_ATTR_FIELD_FLAGS as u32
+        | UCP_OP_ATTR_FIELD_REMOTE_DATATYPE as u32;
+    // SAFETY: the caller's promise.
+    unsafe {
+        let Some(endpoint) = ep.as_ref().filter(|_| !param.is_null()) else { return false };
+        let (worker, mask) = (endpoint.worker(), (*param).op_attr_mask);
+        let datatype =
+            if has!(mask, UCP_OP_ATTR_FIELD_DATATYPE) { (*param).datatype } else { BYTES };
+        match buffer.contiguous(datatype) {
+            Some(data) if mask & UNUSUAL == 0 && !worker.needs_lock() => {
+                worker.raw.post_inline(&action(endpoint.key), &data).is_some()
+            }
+            _ => false,
+        }
+    }
+}
+
+/// Starts an operation of an endpoint.
+///
+/// # Safety
+/// The C contract.
+#[inline(always)]
+pub(crate) unsafe fn post_on<'a>(
+    ep: ucp_ep_h,
+    options: &Options,
+    buffer: Buffer,
+    action: impl FnOnce(EndpointKey) -> Result<Action<'a>>,
+) -> *mut c_void {
+    // SAFETY: the caller's promise.
+    pointer_of(|| unsafe {
+        let endpoint = live(ep, "endpoint")?;
+        Ok(endpoint.worker().post(options, action(endpoint.key)?, buffer, |_| {}))
+    })
+}
+
+impl ucp_worker {
+    /// Starts an operation, and returns what C expects of that. If it needed a request and is complete
+    /// at once, `done` is shown the results.
+    ///
+    /// # Safety
+    /// The C contract, and a message in the action came from this worker.
+    #[inline(always)]
+    pub(crate) unsafe fn post(
+        &self,
+        options: &Options,
+        action: Action<'_>,
+        buffer: Buffer,
+        done: impl FnOnce(&Request),
+    ) -> *mut c_void {
+        let _lock = self.lock();
+        // SAFETY: the caller's promise.
+        unsafe {
+            let payload = match options.check().and_then(|()| buffer.describe(options.datatype)) {
+                Ok(payload) => payload,
+                Err(error) => return self.refuse(options, action, error),
+            };
+            if let (Payload::Plain(data), Timing::AtOnce | Timing::OnlyAtOnce) =
+                (&payload, options.timing)
+                && self.raw.post_inline(&action, data).is_some()
+            {
+                return std::ptr::null_mut();
+            }
+            if options.timing == Timing::OnlyAtOnce && !is_receive(&action) {
+                return as_pointer(self.post_now_or_never(&action, buffer, options));
+            }
+            self.start(options, action, payload, done)
+        }
+    }
+
+    /// Of the operations that were not done inline, only a tagged send can be tried and leave no trace.
+    #[cold]
+    unsafe fn post_now_or_never(
+        &self,
+        action: &Action<'_>,
+        buffer: Buffer,
+        options: &Options,
+    ) -> Status {
+        let len = buffer.contiguous(options.datatype).map(|data| data.remaining());
+        let outcome = match (action, len) {
+            (
+                &Action::Send { endpoint, tag, synchronous: false },
+                Some(len @ ..=ucp::MAX_TRY_SEND),
+            ) => {
+                let bytes = if len == 0 {
+                    &[]
+                } else {
+                    // SAFETY: the buffer is contiguous, and null only if it is empty.
+                    unsafe { std::slice::from_raw_parts(buffer.0.cast(), len) }
+                };
+                self.raw.try_send(endpoint, tag, bytes)
+            }
+            // Connecting lets a later try succeed.
+            (
+                &(Action::AmSend { endpoint, .. }
+                | Action::StreamSend(endpoint)
+                | Action::Put { endpoint, .. }),
+                _,
+            ) => self.raw.describe(endpoint).and(Err(Status::NoResource.into())),
+            _ => Err(Status::NoResource.into()),
+        };
+        ffi::status_of(|| outcome)
+    }
+
+    /// Starts an operation in a request.
+    ///
+    /// # Safety
+    /// As for [`post`](Self::post), and the worker is locked.
+    #[inline(always)]
+    pub(crate) unsafe fn start(
+        &self,
+        options: &Options,
+        action: Action<'_>,
+        payload: Payload,
+        done: impl FnOnce(&Request),
+    ) -> *mut c_void {
+        // SAFETY: the caller's promise. The header, and so the cursor in it, stays in place until
+        // completion, and is whole once the engine has initialised its request.
+        unsafe {
+            let Some(place) =
+                NonNull::new(options.request).map(Header::before).or_else(|| self.requests.get())
+            else {
+                return self.refuse(options, action, Status::NoMemory.into());
+            };
+            self.prepare(place, options, is_receive(&action));
+            let needs_hook =
+                !matches!((&payload, options.notify), (Payload::Plain(_), Notify::Nobody));
+            let data = match payload {
+                Payload::Plain(data) => data,
+                payload => match hold(
+                    place,
+                    payload,
+                    !is_receive(&action) && !matches!(action, Action::Get { .. }),
+                ) {
+                    Ok(data) => data,
+                    Err(error) => {
+                        self.give_back(place);
+                        return self.refuse(options, action, error);
+                    }
+                },
+            };
+            let status = self.raw.post(action, data, place.cast(), needs_hook.then_some(complete));
+            if status != Status::InProgress {
+                done(&place.as_ref().request);
+                return self.finish_early(place, options.timing);
+            }
+            place.as_ref().is_hooked.store(needs_hook, Ordering::Relaxed);
+            if options.timing == Timing::OnlyAtOnce {
+                return self.withdraw(place);
+            }
+            Header::handle(place)
+        }
+    }
+
+    /// Writes all of a header but the engine's request.
+    #[inline(always)]
+    unsafe fn prepare(&self, place: NonNull<Header>, options: &Options, is_receive: bool) {
+        let header = place.as_ptr();
+        // SAFETY: the place has room for a header, and nothing else uses it.
+        unsafe {
+            (&raw mut (*header).worker).write(self.into());
+            (&raw mut (*header).notify).write(Cell::new(options.notify));
+            (&raw mut (*header).user_data).write(options.user_data);
+            (&raw mut (*header).held).write(UnsafeCell::new(Held::Nothing));
+            (&raw mut (*header).is_hooked).write(AtomicBool::new(false));
+            (&raw mut (*header).is_released).write(Cell::new(false));
+            (&raw mut (*header).is_external).write(!options.request.is_null());
+            (&raw mut (*header).is_receive).write(is_receive);
+        }
+    }
+
+    /// Frees a prepared request that the application was never given.
+    #[inline(always)]
+    unsafe fn give_back(&self, place: NonNull<Header>) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if !(*place.as_ptr()).is_external {
+                self.requests.put(place);
+            }
+        }
+    }
+
+    /// Deals with a request that was complete when it had been posted.
+    #[inline(never)]
+    unsafe fn finish_early(&self, place: NonNull<Header>, timing: Timing) -> *mut c_void {
+        // SAFETY: the request is complete, and is not touched once its callback may have freed it.
+        unsafe {
+            let header = place.as_ref();
+            let (status, has_callback) =
+                (header.request.status(), !matches!(header.notify.get(), Notify::Nobody));
+            let has_failed_to_start = status.is_error() && status != Status::MessageTruncated;
+            if has_failed_to_start {
+                ffi::report(self.raw.error(&header.request));
+            }
+            match timing {
+                Timing::Later if has_callback && (header.is_receive || !has_failed_to_start) => {
+                    header.is_hooked.store(true, Ordering::Relaxed);
+                    self.raw.complete_later(place.cast(), complete);
+                }
+                Timing::Later | Timing::InCall if header.is_receive || !has_failed_to_start => {
+                    complete(place.cast())
+                }
+                _ => {
+                    header.let_go();
+                    self.give_back(place);
+                    return as_pointer(status);
+                }
+            }
+        }
+        Header::handle(place)
+    }
+
+    /// Takes back a receive that had to be complete at once, unless it has got something.
+    #[cold]
+    unsafe fn withdraw(&self, place: NonNull<Header>) -> *mut c_void {
+        // SAFETY: the request is in progress, and the application has not seen it.
+        unsafe {
+            let header = place.as_ref();
+            header.request.set_callback(None);
+            if self.raw.cancel(place.cast()).is_ok() && header.request.status() == Status::Canceled
+            {
+                header.is_hooked.store(false, Ordering::Relaxed);
+                header.let_go();
+                self.give_back(place);
+                return as_pointer(Status::NoResource);
+            }
+            header
+                .request
+                .set_callback(header.is_hooked.load(Ordering::Relaxed).then_some(complete));
+        }
+        Header::handle(place)
+    }
+
+    /// Fails an operation that cannot be posted. A request that the application supplied records
+    /// that, since some callers look only there.
+    #[cold]
+    unsafe fn refuse(&self, options: &Options, action: Action<'_>, error: Error) -> *mut c_void {
+        let (status, mut scratch) = (ffi::report(error), MaybeUninit::<Header>::uninit());
+        let place = NonNull::new(options.request)
+            .map_or(NonNull::from(&mut scratch).cast(), Header::before);
+        // SAFETY: either place has room for a header, and the request is complete at once.
+        unsafe {
+            self.prepare(place, options, is_receive(&action));
+            self.raw.refuse(action, place.cast(), status);
+        }
+        as_pointer(status)
+    }
+}
+
+/// Puts what an operation needs until its completion in its header, and gives its data.
+///
+/// # Safety
+/// The C contract, and the header is prepared.
+#[inline(never)]
+unsafe fn hold(place: NonNull<Header>, payload: Payload, packs: bool) -> Result<Data> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let held = &mut *UnsafeCell::raw_get(&raw const (*place.as_ptr()).held);
+        let len;
+        (*held, len) = match payload {
+            Payload::Plain(data) => return Ok(data),
+            Payload::Closing(endpoint) => (Held::Endpoint(endpoint), 0),
+            Payload::Generic(generic, buffer) => {
+                generic.start(buffer, packs).map(|(cursor, len)| (Held::Cursor(cursor), len))?
+            }
+        };
+        Ok(match held {
+            Held::Cursor(cursor) if packs => Data::packed(NonNull::from(cursor), len),
+            Held::Cursor(cursor) => Data::unpacked(NonNull::from(cursor), len),
+            _ => Data::EMPTY,
+        })
+    }
+}

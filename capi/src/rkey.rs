@@ -1,0 +1,150 @@
+//! Remote keys.
+
+use std::ffi::{c_int, c_void};
+
+use ucp::RemoteKey;
+use ucs::Status;
+
+use crate::abi::*;
+use crate::ffi::{self, live, place, present, status_of};
+
+/// The right to access a peer's region.
+pub struct ucp_rkey(pub(crate) RemoteKey);
+
+/// Packs the key of a region, as bytes to pass to peers and then to `ucp_memh_buffer_release`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_memh_pack(
+    memh: ucp_mem_h,
+    params: *const ucp_memh_pack_params_t,
+    buffer_p: *mut *mut c_void,
+    buffer_size_p: *mut usize,
+) -> Status {
+    use ucp_memh_pack_params_field::*;
+    // SAFETY: the C contract.
+    status_of(|| unsafe {
+        let (key, buffer, size) =
+            (live(memh, "region")?.0.key(), place(buffer_p)?, place(buffer_size_p)?);
+        present(params, "parameter block")?;
+        let flags = given!(params.flags if UCP_MEMH_PACK_PARAM_FIELD_FLAGS).unwrap_or(0);
+        if has!(flags, ucp_memh_pack_flags::UCP_MEMH_PACK_FLAG_EXPORT) {
+            return Err(crate::memory::no_export());
+        }
+        buffer.write(ffi::malloced(&key, 0)?);
+        size.write(key.len());
+        Ok(())
+    })
+}
+
+/// Frees a packed key.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_memh_buffer_release(
+    buffer: *mut c_void,
+    params: *const ucp_memh_buffer_release_params_t,
+) {
+    let _ = params;
+    // SAFETY: the C contract; it came from `malloc`.
+    unsafe { libc::free(buffer) }
+}
+
+/// The older form of `ucp_memh_pack`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_rkey_pack(
+    context: ucp_context_h,
+    memh: ucp_mem_h,
+    rkey_buffer_p: *mut *mut c_void,
+    size_p: *mut usize,
+) -> Status {
+    match present(context, "context") {
+        // SAFETY: the C contract.
+        Ok(()) => unsafe {
+            ucp_memh_pack(
+                memh,
+                &ucp_memh_pack_params { field_mask: 0, flags: 0 },
+                rkey_buffer_p,
+                size_p,
+            )
+        },
+        Err(error) => ffi::report(error),
+    }
+}
+
+/// The older form of `ucp_memh_buffer_release`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_rkey_buffer_release(rkey_buffer: *mut c_void) {
+    // SAFETY: the C contract.
+    unsafe { ucp_memh_buffer_release(rkey_buffer, std::ptr::null()) }
+}
+
+/// Reads a key that the endpoint's peer has packed. The bytes may be freed after the call. If the peer
+/// is on this host and allocated the region, this connects and maps it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_ep_rkey_unpack(
+    ep: ucp_ep_h,
+    rkey_buffer: *const c_void,
+    rkey_p: *mut ucp_rkey_h,
+) -> Status {
+    // SAFETY: the C contract, by which the bytes are a whole key.
+    status_of(|| unsafe {
+        let (endpoint, result) = (live(ep, "endpoint")?, place(rkey_p)?);
+        present(rkey_buffer, "packed key")?;
+        let bytes = std::slice::from_raw_parts(rkey_buffer.cast(), RemoteKey::PACKED_LEN);
+        let _lock = endpoint.worker().lock();
+        result.write(Box::into_raw(Box::new(ucp_rkey(
+            endpoint.worker().raw.unpack_key(endpoint.key, bytes)?,
+        ))));
+        Ok(())
+    })
+}
+
+/// Gives a pointer to the peer's memory at `raddr`, which lasts as long as the key. There is one if the
+/// peer is on this host and allocated the region; otherwise the status is `UCS_ERR_UNREACHABLE`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_rkey_ptr(
+    rkey: ucp_rkey_h,
+    raddr: u64,
+    addr_p: *mut *mut c_void,
+) -> Status {
+    // SAFETY: the C contract.
+    let (key, result) = match unsafe { live(rkey, "key").and_then(|key| Ok((key, place(addr_p)?))) }
+    {
+        Ok(both) => both,
+        Err(error) => return ffi::report(error),
+    };
+    // Callers ask in order to find out, so a failure is not logged.
+    match key.0.as_ptr(raddr).map(|pointer| result.write(pointer.as_ptr().cast())) {
+        Ok(_) => Status::Ok,
+        Err(error) if error.status() == Status::OutOfRange => Status::InvalidAddr,
+        Err(error) => error.status(),
+    }
+}
+
+/// Orders two keys, for sorting: `result` is negative, zero or positive. Those of one region are equal.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_rkey_compare(
+    worker: ucp_worker_h,
+    rkey1: ucp_rkey_h,
+    rkey2: ucp_rkey_h,
+    params: *const ucp_rkey_compare_params_t,
+    result: *mut c_int,
+) -> Status {
+    // SAFETY: the C contract.
+    status_of(|| unsafe {
+        present(worker, "worker")?;
+        if live(params, "parameter block")?.field_mask != 0 {
+            return Err(ffi::invalid("comparing keys has no options"));
+        }
+        place(result)?.write(
+            live(rkey1, "key")?.0.region_id().cmp(&live(rkey2, "key")?.0.region_id()) as c_int,
+        );
+        Ok(())
+    })
+}
+
+/// Frees a key. Operations that were posted with it are not affected.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_rkey_destroy(rkey: ucp_rkey_h) {
+    if !rkey.is_null() {
+        // SAFETY: the C contract; it came from a box.
+        drop(unsafe { Box::from_raw(rkey) });
+    }
+}

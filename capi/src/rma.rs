@@ -1,0 +1,300 @@
+//! Put and get.
+
+use std::ffi::c_void;
+
+use ucp::raw::Action;
+use ucs::{Result, Status};
+
+use crate::abi::ucp_dt_local_sgl_field::*;
+use crate::abi::ucp_dt_remote_sgl_field::*;
+use crate::abi::ucp_op_attr::*;
+use crate::abi::*;
+use crate::datatype::{BYTES, Buffer};
+use crate::ffi::{self, as_pointer, live, pointer_of, present};
+use crate::request::{Notify, Options, Timing, detach, post_on, post_quickly, wait};
+
+const PIECES: ucp_datatype_t = ucp_dt_type::UCP_DATATYPE_SGL as u64;
+
+#[inline(never)]
+unsafe fn put(
+    ep: ucp_ep_h,
+    buffer: Buffer,
+    address: u64,
+    rkey: ucp_rkey_h,
+    options: &Options,
+) -> *mut c_void {
+    // SAFETY: the C contract.
+    unsafe {
+        post_on(ep, options, buffer, |endpoint| {
+            Ok(Action::Put { endpoint, address, key: &live(rkey, "key")?.0, notify: None })
+        })
+    }
+}
+
+#[inline(never)]
+pub(crate) unsafe fn get(
+    ep: ucp_ep_h,
+    buffer: Buffer,
+    address: u64,
+    rkey: ucp_rkey_h,
+    options: &Options,
+) -> *mut c_void {
+    // SAFETY: the C contract.
+    unsafe {
+        post_on(ep, options, buffer, |endpoint| {
+            Ok(Action::Get { endpoint, address, key: &live(rkey, "key")?.0 })
+        })
+    }
+}
+
+/// The blocks of a put of many pieces, each with its target and key.
+///
+/// # Safety
+/// The C contract, and `param` is not null.
+unsafe fn blocks(
+    local: *const ucp_dt_local_sgl_t,
+    count: usize,
+    param: *const ucp_request_param_t,
+) -> Result<Vec<(Buffer, u64, ucp_rkey_h)>> {
+    let incomplete = || {
+        ffi::invalid(
+            "a put of many pieces needs whole lists of equal counts and lengths on both sides",
+        )
+    };
+    // SAFETY: the caller's promise, by which each array has `count` entries.
+    unsafe {
+        let fields = [
+            UCP_OP_ATTR_FIELD_REMOTE_DATATYPE,
+            UCP_OP_ATTR_FIELD_REMOTE,
+            UCP_OP_ATTR_FIELD_REMOTE_COUNT,
+        ];
+        if !fields.into_iter().all(|field| has!((*param).op_attr_mask, field))
+            || ((*param).remote_datatype, (*param).remote_count) != (PIECES, count)
+        {
+            return Err(incomplete());
+        }
+        let remote = (*param).remote.cast::<ucp_dt_remote_sgl_t>();
+        present(local, "list of sources").and(present(remote, "list of targets"))?;
+        let entry = |array: Option<*const usize>, index| {
+            array.filter(|array| !array.is_null()).map(|array| array.add(index).read())
+        };
+        let mut blocks = Vec::new();
+        for index in 0..count {
+            let (Some(start), Some(len), Some(target), Some(whole), Some(key)) = (
+                entry(
+                    given!(local.buffers if UCP_DT_LOCAL_SGL_FIELD_BUFFERS).map(<*const _>::cast),
+                    index,
+                ),
+                entry(given!(local.lengths if UCP_DT_LOCAL_SGL_FIELD_LENGTHS), index),
+                entry(
+                    given!(remote.remote_addrs if UCP_DT_REMOTE_SGL_FIELD_REMOTE_ADDRS)
+                        .map(<*const _>::cast),
+                    index,
+                ),
+                entry(given!(remote.lengths if UCP_DT_REMOTE_SGL_FIELD_LENGTHS), index),
+                entry(
+                    given!(remote.rkeys if UCP_DT_REMOTE_SGL_FIELD_RKEYS).map(<*const _>::cast),
+                    index,
+                ),
+            ) else {
+                return Err(incomplete());
+            };
+            let repeats =
+                entry(given!(local.counts if UCP_DT_LOCAL_SGL_FIELD_COUNTS), index).unwrap_or(1);
+            let stride =
+                entry(given!(local.strides if UCP_DT_LOCAL_SGL_FIELD_STRIDES), index).unwrap_or(0);
+            if len.checked_mul(repeats) != Some(whole) {
+                return Err(incomplete());
+            }
+            let (start, key) = (
+                std::ptr::with_exposed_provenance::<c_void>(start),
+                std::ptr::with_exposed_provenance_mut(key),
+            );
+            let repeats = if len == 0 { 0 } else { repeats };
+            blocks.try_reserve(repeats).map_err(|_| Status::NoMemory)?;
+            blocks.extend((0..repeats).map(|block| {
+                (
+                    Buffer(start.wrapping_byte_add(block.wrapping_mul(stride)), len),
+                    target.wrapping_add(block * len) as u64,
+                    key,
+                )
+            }));
+        }
+        Ok(blocks)
+    }
+}
+
+/// Puts each block by itself. If any is left under way, a flush stands for them all.
+///
+/// # Safety
+/// The C contract, and `param` is not null.
+#[cold]
+unsafe fn put_pieces(
+    ep: ucp_ep_h,
+    Buffer(local, count): Buffer,
+    param: *const ucp_request_param_t,
+    options: Options,
+) -> Result<*mut c_void> {
+    options.check()?;
+    if options.timing == Timing::OnlyAtOnce {
+        return Err(Status::NoResource.into());
+    }
+    // SAFETY: the caller's promise.
+    unsafe {
+        let mut is_under_way = false;
+        for (buffer, address, key) in blocks(local.cast(), count, param)? {
+            match detach(put(ep, buffer, address, key, &Options::PLAIN)) {
+                Status::Ok => {}
+                Status::InProgress => is_under_way = true,
+                failure => {
+                    // After a failure the caller may free the buffers at once.
+                    if is_under_way {
+                        crate::flush::ucp_ep_flush(ep);
+                    }
+                    return Ok(as_pointer(failure));
+                }
+            }
+        }
+        let action = |key| Ok(if is_under_way { Action::Flush(key) } else { Action::Nothing });
+        Ok(post_on(ep, &Options { datatype: BYTES, ..options }, Buffer::NONE, action))
+    }
+}
+
+/// Writes a buffer to the peer's memory. It is complete when the buffer can be used again; after a
+/// flush, the data has landed. An access outside the key's bounds or rights fails, and changes nothing.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_put_nbx(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
+    remote_addr: u64,
+    rkey: ucp_rkey_h,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    let (buffer, address) = (Buffer(buffer, count), remote_addr);
+    // SAFETY: the C contract.
+    unsafe {
+        if let Some(key) = rkey.as_ref()
+            && post_quickly(ep, buffer, param, |endpoint| Action::Put {
+                endpoint,
+                address,
+                key: &key.0,
+                notify: None,
+            })
+        {
+            return std::ptr::null_mut();
+        }
+        match Options::read(param, Notify::of_send) {
+            options if options.datatype == PIECES => {
+                pointer_of(|| put_pieces(ep, buffer, param, options))
+            }
+            options => put(ep, buffer, address, rkey, &options),
+        }
+    }
+}
+
+/// The older form of `ucp_put_nbx`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_put_nb(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    length: usize,
+    remote_addr: u64,
+    rkey: ucp_rkey_h,
+    cb: ucp_send_callback_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the C contract.
+    unsafe { put(ep, Buffer(buffer, length), remote_addr, rkey, &Options::old(BYTES, cb)) }
+}
+
+/// A put without a request. After `UCS_INPROGRESS`, the buffer is in use until a flush is complete.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_put_nbi(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    length: usize,
+    remote_addr: u64,
+    rkey: ucp_rkey_h,
+) -> Status {
+    // SAFETY: the C contract.
+    unsafe { detach(put(ep, Buffer(buffer, length), remote_addr, rkey, &Options::PLAIN)) }
+}
+
+/// A put that progresses until the buffer can be used again.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_put(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    length: usize,
+    remote_addr: u64,
+    rkey: ucp_rkey_h,
+) -> Status {
+    // SAFETY: the C contract.
+    unsafe { wait(put(ep, Buffer(buffer, length), remote_addr, rkey, &Options::PLAIN)) }
+}
+
+/// Fills a buffer from the peer's memory.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_get_nbx(
+    ep: ucp_ep_h,
+    buffer: *mut c_void,
+    count: usize,
+    remote_addr: u64,
+    rkey: ucp_rkey_h,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    let (buffer, address) = (Buffer(buffer, count), remote_addr);
+    // SAFETY: the C contract.
+    unsafe {
+        if let Some(key) = rkey.as_ref()
+            && post_quickly(ep, buffer, param, |endpoint| Action::Get {
+                endpoint,
+                address,
+                key: &key.0,
+            })
+        {
+            return std::ptr::null_mut();
+        }
+        get(ep, buffer, address, rkey, &Options::read(param, Notify::of_send))
+    }
+}
+
+/// The older form of `ucp_get_nbx`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_get_nb(
+    ep: ucp_ep_h,
+    buffer: *mut c_void,
+    length: usize,
+    remote_addr: u64,
+    rkey: ucp_rkey_h,
+    cb: ucp_send_callback_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the C contract.
+    unsafe { get(ep, Buffer(buffer, length), remote_addr, rkey, &Options::old(BYTES, cb)) }
+}
+
+/// A get without a request. After `UCS_INPROGRESS`, the buffer is filled when a flush is complete.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_get_nbi(
+    ep: ucp_ep_h,
+    buffer: *mut c_void,
+    length: usize,
+    remote_addr: u64,
+    rkey: ucp_rkey_h,
+) -> Status {
+    // SAFETY: the C contract.
+    unsafe { detach(get(ep, Buffer(buffer, length), remote_addr, rkey, &Options::PLAIN)) }
+}
+
+/// A get that progresses until the buffer is filled.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_get(
+    ep: ucp_ep_h,
+    buffer: *mut c_void,
+    length: usize,
+    remote_addr: u64,
+    rkey: ucp_rkey_h,
+) -> Status {
+    // SAFETY: the C contract.
+    unsafe { wait(get(ep, Buffer(buffer, length), remote_addr, rkey, &Options::PLAIN)) }
+}

@@ -1,0 +1,158 @@
+//! Streams.
+
+use std::ffi::{c_uint, c_void};
+use std::ptr::NonNull;
+
+use ucp::raw::{Action, Message};
+
+use crate::abi::ucp_stream_recv_flags::UCP_STREAM_RECV_FLAG_WAITALL;
+use crate::abi::*;
+use crate::datatype::{Buffer, element_size};
+use crate::ffi::{self, live, place, pointer_of, present};
+use crate::request::{Notify, Options, post_on};
+
+#[inline(never)]
+unsafe fn send(ep: ucp_ep_h, buffer: Buffer, options: &Options) -> *mut c_void {
+    // SAFETY: the C contract.
+    unsafe { post_on(ep, options, buffer, |endpoint| Ok(Action::StreamSend(endpoint))) }
+}
+
+/// Appends a buffer to the endpoint's stream. It is complete when the buffer can be used again.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_stream_send_nbx(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the C contract.
+    unsafe { send(ep, Buffer(buffer, count), &Options::read(param, Notify::of_send)) }
+}
+
+/// The older form of `ucp_stream_send_nbx`. There are no `flags`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_stream_send_nb(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
+    datatype: ucp_datatype_t,
+    cb: ucp_send_callback_t,
+    flags: c_uint,
+) -> ucs_status_ptr_t {
+    let _ = flags;
+    // SAFETY: the C contract.
+    unsafe { send(ep, Buffer(buffer, count), &Options::old(datatype, cb)) }
+}
+
+#[inline(never)]
+unsafe fn receive(
+    ep: ucp_ep_h,
+    buffer: Buffer,
+    length: *mut usize,
+    options: &Options,
+) -> *mut c_void {
+    let waits_for_all = has!(options.flags, UCP_STREAM_RECV_FLAG_WAITALL);
+    let multiple =
+        if waits_for_all { usize::MAX } else { element_size(options.datatype).unwrap_or(1) };
+    // SAFETY: the C contract.
+    pointer_of(|| unsafe {
+        let endpoint = live(ep, "endpoint")?;
+        let action = Action::StreamReceive { endpoint: endpoint.key, multiple };
+        Ok(endpoint
+            .worker()
+            .post(options, action, buffer, |done| ffi::store(length, done.received_len())))
+    })
+}
+
+/// Receives the next bytes of the endpoint's stream: whole elements, at least one, or with
+/// `UCP_STREAM_RECV_FLAG_WAITALL` all `count`. If it returns NULL, `length` has the number of bytes.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_stream_recv_nbx(
+    ep: ucp_ep_h,
+    buffer: *mut c_void,
+    count: usize,
+    length: *mut usize,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the C contract.
+    unsafe { receive(ep, Buffer(buffer, count), length, &Options::read(param, Notify::of_length)) }
+}
+
+/// The older form of `ucp_stream_recv_nbx`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_stream_recv_nb(
+    ep: ucp_ep_h,
+    buffer: *mut c_void,
+    count: usize,
+    datatype: ucp_datatype_t,
+    cb: ucp_stream_recv_callback_t,
+    length: *mut usize,
+    flags: c_uint,
+) -> ucs_status_ptr_t {
+    let options = Options {
+        datatype,
+        flags,
+        notify: cb.map_or(Notify::Nobody, Notify::OldLength),
+        ..Options::PLAIN
+    };
+    // SAFETY: the C contract.
+    unsafe { receive(ep, Buffer(buffer, count), length, &options) }
+}
+
+/// Takes the next bytes of the stream without a copy. Returns them, for `ucp_stream_data_release` to
+/// free, or NULL if there are none, or an error.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_stream_recv_data_nb(
+    ep: ucp_ep_h,
+    length: *mut usize,
+) -> ucs_status_ptr_t {
+    // SAFETY: the C contract, by which the bytes are not used after their worker.
+    pointer_of(|| unsafe {
+        let (endpoint, length) = (live(ep, "endpoint")?, place(length)?);
+        let _lock = endpoint.worker().lock();
+        let piece = endpoint.worker().raw.take_stream_data(endpoint.key)?;
+        length.write(piece.as_ref().map_or(0, Message::payload_len));
+        Ok(piece.map_or(std::ptr::null_mut(), |piece| piece.into_raw().as_ptr().cast()))
+    })
+}
+
+/// Frees what `ucp_stream_recv_data_nb` gave.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_stream_data_release(ep: ucp_ep_h, data: *mut c_void) {
+    // SAFETY: the C contract; the data came from `into_raw`.
+    unsafe {
+        let (Some(endpoint), Some(data)) = (ep.as_ref(), NonNull::new(data)) else { return };
+        let _lock = endpoint.worker().lock();
+        endpoint.worker().raw.drop_message(Message::from_raw(data.cast()));
+    }
+}
+
+/// Lists up to `max_eps` endpoints whose streams have come to hold data since they were last listed.
+/// Returns their number, or a status. There are no `flags`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_stream_worker_poll(
+    worker: ucp_worker_h,
+    poll_eps: *mut ucp_stream_poll_ep_t,
+    max_eps: usize,
+    flags: c_uint,
+) -> libc::ssize_t {
+    let _ = flags;
+    // SAFETY: the C contract, by which the array has that many entries.
+    let poll = || unsafe {
+        let worker = live(worker, "worker")?;
+        present(poll_eps, "array of endpoints")?;
+        let (_lock, mut count) = (worker.lock(), 0);
+        let readable = std::iter::from_fn(|| worker.raw.next_readable());
+        for ep in readable.filter_map(|key| worker.endpoints.get(key)).take(max_eps) {
+            poll_eps.offset(count).write(ucp_stream_poll_ep {
+                ep,
+                user_data: (*ep).user_data.get(),
+                flags: 0,
+                reserved: [0; 16],
+            });
+            count += 1;
+        }
+        Ok(count)
+    };
+    poll().unwrap_or_else(|error| ffi::report(error).code().into())
+}

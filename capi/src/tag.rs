@@ -1,0 +1,295 @@
+//! Tagged messages.
+
+use std::ffi::{c_int, c_void};
+use std::ptr::NonNull;
+
+use ucp::raw::{Action, Message};
+use ucs::Status;
+
+use crate::abi::*;
+use crate::datatype::Buffer;
+use crate::ffi::{self, as_status, live, pointer_of};
+use crate::request::{Notify, Options, Timing, post_on, post_quickly, tag_info};
+
+/// A message that a probe has found.
+pub struct ucp_recv_desc;
+
+/// What a probe gives for a message that it leaves in place. Such a handle cannot be received.
+const SEEN: ucp_tag_message_h = NonNull::dangling().as_ptr();
+
+#[inline(never)]
+unsafe fn send(
+    ep: ucp_ep_h,
+    buffer: Buffer,
+    tag: u64,
+    synchronous: bool,
+    options: &Options,
+) -> *mut c_void {
+    // SAFETY: the C contract.
+    unsafe {
+        post_on(ep, options, buffer, |endpoint| Ok(Action::Send { endpoint, tag, synchronous }))
+    }
+}
+
+#[inline(never)]
+unsafe extern "C" fn send_slowly(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
+    tag: u64,
+    param: *const ucp_request_param_t,
+) -> *mut c_void {
+    // SAFETY: the C contract.
+    unsafe { send(ep, Buffer(buffer, count), tag, false, &Options::read(param, Notify::of_send)) }
+}
+
+/// Sends a tagged message. It is complete when the buffer can be used again. The messages from one
+/// worker to another are matched in the order of their sending.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_tag_send_nbx(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
+    tag: ucp_tag_t,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the C contract.
+    unsafe {
+        let action = |endpoint| Action::Send { endpoint, tag, synchronous: false };
+        if post_quickly(ep, Buffer(buffer, count), param, action) {
+            std::ptr::null_mut()
+        } else {
+            send_slowly(ep, buffer, count, tag, param)
+        }
+    }
+}
+
+/// Like `ucp_tag_send_nbx`, but it is complete only once a receive has matched it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_tag_send_sync_nbx(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
+    tag: ucp_tag_t,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the C contract.
+    unsafe { send(ep, Buffer(buffer, count), tag, true, &Options::read(param, Notify::of_send)) }
+}
+
+/// The older form of `ucp_tag_send_nbx`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_tag_send_nb(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
+    datatype: ucp_datatype_t,
+    tag: ucp_tag_t,
+    cb: ucp_send_callback_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the C contract.
+    unsafe { send(ep, Buffer(buffer, count), tag, false, &Options::old(datatype, cb)) }
+}
+
+/// The older form of `ucp_tag_send_sync_nbx`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_tag_send_sync_nb(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
+    datatype: ucp_datatype_t,
+    tag: ucp_tag_t,
+    cb: ucp_send_callback_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the C contract.
+    unsafe { send(ep, Buffer(buffer, count), tag, true, &Options::old(datatype, cb)) }
+}
+
+/// An older send, in a request that the application supplies. After `UCS_INPROGRESS`, poll that.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_tag_send_nbr(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
+    datatype: ucp_datatype_t,
+    tag: ucp_tag_t,
+    req: *mut c_void,
+) -> Status {
+    // SAFETY: the C contract.
+    as_status(unsafe {
+        send(ep, Buffer(buffer, count), tag, false, &Options::supplied(datatype, req))
+    })
+}
+
+#[inline(always)]
+unsafe fn receive(
+    worker: ucp_worker_h,
+    buffer: Buffer,
+    action: Action<'_>,
+    (options, result): (Options, *mut ucp_tag_recv_info),
+) -> *mut c_void {
+    // SAFETY: the C contract.
+    pointer_of(
+        #[inline(always)]
+        || unsafe {
+            Ok(live(worker, "worker")?
+                .post(&options, action, buffer, |done| ffi::store(result, tag_info(done))))
+        },
+    )
+}
+
+fn old_receive(
+    datatype: ucp_datatype_t,
+    callback: ucp_tag_recv_callback_t,
+) -> (Options, *mut ucp_tag_recv_info) {
+    let notify = callback.map_or(Notify::Nobody, Notify::OldTag);
+    (Options { datatype, notify, timing: Timing::InCall, ..Options::PLAIN }, std::ptr::null_mut())
+}
+
+/// Receives the first message whose tag equals `tag` in the bits of `tag_mask`. One that is longer than
+/// the buffer fills it, and gives `UCS_ERR_MESSAGE_TRUNCATED`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_tag_recv_nbx(
+    worker: ucp_worker_h,
+    buffer: *mut c_void,
+    count: usize,
+    tag: ucp_tag_t,
+    tag_mask: ucp_tag_t,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    let action = Action::Receive { tag, mask: tag_mask };
+    // SAFETY: the C contract.
+    unsafe {
+        receive(
+            worker,
+            Buffer(buffer, count),
+            action,
+            Options::read_for_receive(param, Notify::of_tag),
+        )
+    }
+}
+
+/// The older form of `ucp_tag_recv_nbx`. It always returns a request or an error, and its callback may
+/// run inside the call.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_tag_recv_nb(
+    worker: ucp_worker_h,
+    buffer: *mut c_void,
+    count: usize,
+    datatype: ucp_datatype_t,
+    tag: ucp_tag_t,
+    tag_mask: ucp_tag_t,
+    cb: ucp_tag_recv_callback_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the C contract.
+    unsafe {
+        receive(
+            worker,
+            Buffer(buffer, count),
+            Action::Receive { tag, mask: tag_mask },
+            old_receive(datatype, cb),
+        )
+    }
+}
+
+/// An older receive, in a request that the application supplies. After `UCS_OK`, poll that.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_tag_recv_nbr(
+    worker: ucp_worker_h,
+    buffer: *mut c_void,
+    count: usize,
+    datatype: ucp_datatype_t,
+    tag: ucp_tag_t,
+    tag_mask: ucp_tag_t,
+    req: *mut c_void,
+) -> Status {
+    let options = (
+        Options { timing: Timing::InCall, ..Options::supplied(datatype, req) },
+        std::ptr::null_mut(),
+    );
+    // SAFETY: the C contract.
+    match as_status(unsafe {
+        receive(worker, Buffer(buffer, count), Action::Receive { tag, mask: tag_mask }, options)
+    }) {
+        Status::InProgress => Status::Ok,
+        status => status,
+    }
+}
+
+/// Looks for a message that has arrived and that no receive has matched, and returns NULL if there is
+/// none. With `remove`, it takes the message, which must then go to `ucp_tag_msg_recv_nbx`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_tag_probe_nb(
+    worker: ucp_worker_h,
+    tag: ucp_tag_t,
+    tag_mask: ucp_tag_t,
+    remove: c_int,
+    info: *mut ucp_tag_recv_info_t,
+) -> ucp_tag_message_h {
+    // SAFETY: the C contract, by which a message is not used after its worker.
+    unsafe {
+        let Some(worker) = worker.as_ref() else { return std::ptr::null_mut() };
+        let _lock = worker.lock();
+        let found = match remove {
+            0 => worker.raw.probe(tag, tag_mask).map(|found| (found, SEEN)),
+            _ => worker.raw.take_message(tag, tag_mask).map(|message| {
+                ((message.tag(), message.payload_len()), message.into_raw().as_ptr().cast())
+            }),
+        };
+        let Some(((sender_tag, length), handle)) = found else { return std::ptr::null_mut() };
+        ffi::store(info, ucp_tag_recv_info { sender_tag, length });
+        handle
+    }
+}
+
+#[inline(never)]
+unsafe fn receive_probed(
+    worker: ucp_worker_h,
+    buffer: Buffer,
+    message: ucp_tag_message_h,
+    options: (Options, *mut ucp_tag_recv_info),
+) -> *mut c_void {
+    let Some(message) = NonNull::new(message).filter(|message| message.as_ptr() != SEEN) else {
+        return pointer_of(|| {
+            Err(ffi::invalid("the message is NULL, or its probe did not remove it"))
+        });
+    };
+    // SAFETY: the C contract; the handle came from `into_raw`.
+    unsafe {
+        receive(worker, buffer, Action::ReceiveMessage(Message::from_raw(message.cast())), options)
+    }
+}
+
+/// Receives a message that a probe has taken.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_tag_msg_recv_nbx(
+    worker: ucp_worker_h,
+    buffer: *mut c_void,
+    count: usize,
+    message: ucp_tag_message_h,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the C contract.
+    unsafe {
+        receive_probed(
+            worker,
+            Buffer(buffer, count),
+            message,
+            Options::read_for_receive(param, Notify::of_tag),
+        )
+    }
+}
+
+/// The older form of `ucp_tag_msg_recv_nbx`, which returns as `ucp_tag_recv_nb` does.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_tag_msg_recv_nb(
+    worker: ucp_worker_h,
+    buffer: *mut c_void,
+    count: usize,
+    datatype: ucp_datatype_t,
+    message: ucp_tag_message_h,
+    cb: ucp_tag_recv_callback_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the C contract.
+    unsafe { receive_probed(worker, Buffer(buffer, count), message, old_receive(datatype, cb)) }
+}
