@@ -28,7 +28,7 @@ pub struct Flags {
     /// Most operations in flight; 0 is the test's own window
     #[arg(short = 'O', value_name = "COUNT")]
     pub window: Option<usize>,
-    /// UCT: short, shortiov, bcopy or zcopy. UCP: contig or iov, as SEND[,RECEIVE]
+    /// UCT: short, shortiov, bcopy or zcopy. UCP: contig or iov, as SEND or SEND,RECEIVE
     #[arg(short = 'D', value_name = "LAYOUT", value_parser = values::layout)]
     pub layout: Option<Layout>,
     /// Distance between the starts of scattered pieces [default: back to back]

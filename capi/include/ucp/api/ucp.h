@@ -1352,19 +1352,19 @@ typedef void (*ucp_am_recv_data_nbx_callback_t)(void *request,
                                                 void *user_data);
 
 /**
- * The callback of an operation, by its kind.
+ * The callback of an operation, by its kind. It never runs before the call has returned.
  */
 union ucp_request_callback {
     /**
-     * For a send, access, flush or close. It never runs before the call has returned.
+     * For a send, access, flush or close.
      */
     ucp_send_nbx_callback_t send;
     /**
-     * For a tagged receive. With `UCP_OP_ATTR_FLAG_NO_IMM_CMPL` it may run inside the call.
+     * For a tagged receive.
      */
     ucp_tag_recv_nbx_callback_t recv;
     /**
-     * The same for a stream receive.
+     * For a stream receive.
      */
     ucp_stream_recv_nbx_callback_t recv_stream;
     /**
