@@ -1,4 +1,7 @@
 //! The raw worker: posting, progress, the callbacks that progress runs, and sleeping.
+//!
+//! Posting and progress are inlined into each caller only in a release build. They are large, and a
+//! test has hundreds of callers.
 
 use std::cell::{Cell, RefCell, RefMut};
 use std::collections::HashMap;
@@ -114,7 +117,7 @@ impl Worker {
     ///
     /// # Safety
     /// The memory of `data` allows what the action does with it.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub unsafe fn post_inline(&self, action: &Action<'_>, data: &Data) -> Option<u64> {
         // SAFETY: the caller's promise.
         unsafe { self.engine.try_borrow_mut().ok()?.core.post_inline(action, data) }
@@ -127,7 +130,7 @@ impl Worker {
     /// `request` is aligned and writable; it need not be initialised. Until the request is complete,
     /// it and the memory of `data` stay valid and in place, and that memory allows what the action
     /// does with it and is left alone. A message in the action came from this worker.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub unsafe fn post(
         &self,
         action: Action<'_>,
@@ -221,7 +224,7 @@ impl Worker {
     }
 
     /// Moves communication on, runs callbacks, and returns the number of events. It never waits.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn progress(&self) -> usize {
         let Ok(mut engine) = self.engine.try_borrow_mut() else { return 0 };
         let (events, has_upcalls) = (engine.progress(), engine.core.state.upcalls.any);
