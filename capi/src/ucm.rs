@@ -1,19 +1,26 @@
 //! The functions of `libucm` by which Open MPI reports the memory that the application unmaps.
-//!
-//! No transport keeps a registration, so there is nothing that an unmap could make stale.
+//! They are one of the registration cache's sources.
 
 use std::ffi::{c_int, c_void};
 
-use ucs::Status;
+use ucs::{Status, rcache};
+
+const EVENT_VM_UNMAPPED: c_int = 1 << 17;
 
 #[unsafe(no_mangle)]
-extern "C" fn ucm_set_external_event(_events: c_int) {}
+extern "C" fn ucm_set_external_event(events: c_int) {
+    if events & EVENT_VM_UNMAPPED != 0 {
+        rcache::expect_reports(true);
+    }
+}
 
 /// It is called inside memory hooks, on any thread, so it must not allocate or take a lock.
 #[unsafe(no_mangle)]
-extern "C" fn ucm_vm_munmap(_start: *mut c_void, _len: usize) {}
+extern "C" fn ucm_vm_munmap(start: *mut c_void, len: usize) {
+    rcache::report_unmap(start.addr(), len);
+}
 
-/// Whether unmaps are handled safely, which they always are.
+/// Whether unmaps are handled safely, which they always are: without a source nothing is cached.
 #[unsafe(no_mangle)]
 extern "C" fn ucm_test_events(_events: c_int) -> Status {
     Status::Ok
