@@ -8,7 +8,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use super::{Delivery, Fault, Heard, Note};
+use super::{Fault, Heard, Note};
 use crate::engine::{Peer, PeerKey, Peers, State};
 
 /// What a held message costs beside its bytes.
@@ -243,7 +243,7 @@ impl Peer {
         (self.credit.is_asking, self.credit.is_denied) = (false, true);
         // A grant may follow at once, and still not be enough for the message that asked.
         if let Some(mut asker) = self.sends.pop_front() {
-            asker.remote().delivery = Delivery::Rendezvous;
+            asker.remote().is_denied = true;
             self.sends.push_front(asker);
         }
     }

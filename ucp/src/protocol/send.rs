@@ -53,7 +53,7 @@ impl Peer {
             let remote = request.remote();
             (remote.what, remote.delivery) =
                 (What::Tag(TagKind::Notice { guarded: true }), Delivery::Eager);
-            remote.stage = Stage::Queued;
+            (remote.stage, remote.is_denied) = (Stage::Queued, false);
             return Step::Partial;
         }
         Step::Sent(posted)
@@ -96,7 +96,8 @@ impl Peer {
         } else {
             charge(len.saturating_add(header_len))
         };
-        match if wants_eager { self.funds(cost, state) } else { Funds::Denied } {
+        let may_be_eager = wants_eager && !(remote.is_denied && cost > 0);
+        match if may_be_eager { self.funds(cost, state) } else { Funds::Denied } {
             Funds::Enough => {}
             Funds::Asked => return Step::Blocked,
             Funds::Denied => return self.offer(request, class, state),

@@ -26,6 +26,8 @@ pub(crate) struct Remote {
     pub what: What,
     pub stage: Stage,
     pub delivery: Delivery,
+    /// It has asked for credit in vain, so it will be offered whatever its delivery.
+    pub is_denied: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -102,7 +104,14 @@ pub(crate) enum Stage {
 
 impl Remote {
     pub fn new(endpoint: EndpointKey, what: What, delivery: Delivery) -> Self {
-        Self { endpoint, id: RequestId::default(), what, stage: Stage::Queued, delivery }
+        Self {
+            endpoint,
+            id: RequestId::default(),
+            what,
+            stage: Stage::Queued,
+            delivery,
+            is_denied: false,
+        }
     }
 }
 

@@ -8,9 +8,7 @@ use uct::{Flow, Payload};
 
 use crate::engine::internal::{self, Purpose};
 use crate::engine::{Core, EndpointKey, Peer, Peers, Sender, State, Stored};
-use crate::protocol::{
-    Class, Delivery, Envelope, Fault, Funds, Heard, Kind, Note, Protocol, Step, charge,
-};
+use crate::protocol::{Class, Envelope, Fault, Funds, Heard, Kind, Note, Protocol, Step, charge};
 use crate::request::{Active, Data, Queue, Stage, Task};
 
 /// The most of an offer that is fetched at once.
@@ -72,7 +70,7 @@ impl Peer {
         if len == 0 {
             return Step::Sent(uct::Posted::Done);
         }
-        match if request.remote().delivery == Delivery::Rendezvous {
+        match if request.remote().is_denied {
             Funds::Denied
         } else {
             self.funds(charge(len), state)
