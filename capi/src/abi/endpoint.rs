@@ -74,7 +74,7 @@ pub enum ucp_ep_params_field {
 pub enum ucp_ep_params_flags_field {
     /// Connect to the listener at `sockaddr`.
     UCP_EP_PARAMS_FLAGS_CLIENT_SERVER = 1 << 0,
-    /// Accepted. An endpoint to its own worker still reads its own stream.
+    /// Pair an endpoint to its own worker with the next one that is made so, and not with itself.
     UCP_EP_PARAMS_FLAGS_NO_LOOPBACK = 1 << 1,
     /// Tell the listener the worker's `client_id`.
     UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID = 1 << 2,

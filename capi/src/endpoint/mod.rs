@@ -101,6 +101,9 @@ unsafe fn connect(worker: &ucp_worker, params: *const ucp_ep_params_t) -> Result
                 };
                 worker.raw.connect(ffi::socket_address(listener)?, from, id)
             }
+            (.., Some(address)) if has!(flags, UCP_EP_PARAMS_FLAGS_NO_LOOPBACK) => {
+                worker.raw.endpoint_without_loopback(&read_address(address)?)
+            }
             (.., Some(address)) => worker.raw.endpoint(&read_address(address)?),
             _ => Err(ffi::invalid(
                 "an endpoint needs an address, a conn_request, or a sockaddr with UCP_EP_PARAMS_FLAGS_CLIENT_SERVER",

@@ -16,12 +16,12 @@ fn closed_by_peer() -> Error {
 }
 
 impl Engine {
-    pub fn create_endpoint(&mut self, address: &Address) -> Result<EndpointKey> {
+    pub fn create_endpoint(&mut self, address: &Address, loopback: bool) -> Result<EndpointKey> {
         if !self.core.by_id.contains_key(&address.id()) {
             self.transport.can_reach(address)?;
         }
         let state = &mut self.core.state;
-        let key = state.endpoints.create(address);
+        let key = state.endpoints.create(address, !loopback && address.id() == self.transport.id());
         if state.endpoints.get(key).is_some_and(|record| record.is_widowed) {
             state.end_stream(key, &closed_by_peer());
         }

@@ -19,6 +19,8 @@ use crate::stream::Stream;
 
 /// Marks the channels of connections made by socket address, which are random and not counted.
 pub(crate) const CALLED: u64 = 1 << 63;
+/// Marks the channels of a worker's endpoints to itself that are paired with each other, two by two.
+const CROSSED: u64 = 1 << 62;
 
 /// How many runs of channels are remembered that peers closed before they had an endpoint here.
 const EARLY_CLOSES_KEPT: usize = 256;
@@ -74,6 +76,8 @@ pub(crate) struct Endpoints {
     pub(super) by_channel: BTreeMap<(PeerId, u64), EndpointKey>,
     /// How many endpoints were made from each worker's address.
     made: HashMap<PeerId, u64>,
+    /// How many crossed ones were made besides.
+    crossed: u64,
     early_closes: VecDeque<(PeerId, RangeInclusive<u64>)>,
     /// The endpoints that wait for a listener, by their channels.
     pub(super) calls: HashMap<u64, EndpointKey>,
@@ -219,13 +223,16 @@ impl Endpoints {
         key
     }
 
-    /// The application's next endpoint to a worker.
-    pub fn create(&mut self, address: &Address) -> EndpointKey {
-        let made = self.made.entry(address.id()).or_default();
-        let channel = std::mem::replace(made, *made + 1);
-        let key = self.on_channel(address, channel);
+    /// The application's next endpoint to a worker. Only one to this worker may be crossed.
+    pub fn create(&mut self, address: &Address, is_crossed: bool) -> EndpointKey {
+        let (made, mark) = match is_crossed {
+            true => (&mut self.crossed, CROSSED),
+            false => (self.made.entry(address.id()).or_default(), 0),
+        };
+        let channel = std::mem::replace(made, *made + 1) | mark;
+        let (key, theirs) = (self.on_channel(address, channel), counterpart(channel));
         let covers =
-            |(id, run): &(_, RangeInclusive<_>)| *id == address.id() && run.contains(&channel);
+            |(id, run): &(_, RangeInclusive<_>)| *id == address.id() && run.contains(&theirs);
         self.records[key].is_widowed |= self.early_closes.iter().any(covers);
         self.hand_out(key)
     }
@@ -245,8 +252,11 @@ impl Endpoints {
         }
     }
 
-    fn was_made(&self, peer: PeerId, channel: u64) -> bool {
-        channel & CALLED != 0 || self.made.get(&peer).is_some_and(|&made| channel < made)
+    /// Whether the application has made the counterpart of a peer's channel.
+    fn was_made(&self, peer: PeerId, theirs: u64) -> bool {
+        theirs & CALLED != 0
+            || (CROSSED..CROSSED + self.crossed).contains(&counterpart(theirs))
+            || self.made.get(&peer).is_some_and(|&made| theirs < made)
     }
 
     /// The server's endpoint for a client. The two differ in the last bit of their channels, so that
@@ -325,5 +335,5 @@ impl Endpoints {
 }
 
 fn counterpart(channel: u64) -> u64 {
-    if channel & CALLED != 0 { channel ^ 1 } else { channel }
+    if channel & (CALLED | CROSSED) != 0 { channel ^ 1 } else { channel }
 }

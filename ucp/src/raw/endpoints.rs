@@ -13,7 +13,13 @@ use crate::{Description, RemoteKey};
 impl Worker {
     /// An endpoint to a worker, with one handle. It connects at its first use.
     pub fn endpoint(&self, address: &Address) -> Result<EndpointKey> {
-        self.engine()?.create_endpoint(address)
+        self.engine()?.create_endpoint(address, true)
+    }
+
+    /// The same, but one to this worker is not paired with itself: the first and the second that are
+    /// made in this way are a pair, then the third and the fourth, and so on.
+    pub fn endpoint_without_loopback(&self, address: &Address) -> Result<EndpointKey> {
+        self.engine()?.create_endpoint(address, false)
     }
 
     /// An endpoint to whoever listens at a socket address, with one handle. The listener is called

@@ -612,7 +612,7 @@ enum ucp_ep_params_flags_field {
      */
     UCP_EP_PARAMS_FLAGS_CLIENT_SERVER = (1 << 0),
     /**
-     * Accepted. An endpoint to its own worker still reads its own stream.
+     * Pair an endpoint to its own worker with the next one that is made so, and not with itself.
      */
     UCP_EP_PARAMS_FLAGS_NO_LOOPBACK = (1 << 1),
     /**
@@ -3366,6 +3366,10 @@ ucs_status_t ucp_worker_address_query(ucp_address_t *address, ucp_worker_address
  */
 unsigned int ucp_worker_progress(ucp_worker_h worker);
 
+/* Handles of UCX's API for GPUs, which rucx does not have. */
+typedef struct ucp_device_local_mem_list *ucp_device_local_mem_list_h;
+typedef struct ucp_device_remote_mem_list *ucp_device_remote_mem_list_h;
+
 /** Makes a context, as `ucp_init_version` does for this header's version. */
 static inline ucs_status_t ucp_init(const ucp_params_t *params, const ucp_config_t *config,
                                     ucp_context_h *context_p)
@@ -3434,6 +3438,8 @@ static inline void rucx_cpu_change(size_t cpu, ucs_cpu_set_t *set, int is_member
 #define UCS_BIT(index) (1ul << (index))
 #define UCS_MASK(bits) ((bits) < 64 ? UCS_BIT((bits) % 64) - 1 : ~0ul)
 #define UCS_PTR_BYTE_OFFSET(pointer, offset) ((void *)((char *)(pointer) + (offset)))
+#define UCS_PTR_TYPE_OFFSET(pointer, type) UCS_PTR_BYTE_OFFSET(pointer, sizeof(type))
+#define UCS_PTR_BYTE_DIFF(start, end) ((const char *)(end) - (const char *)(start))
 #define UCS_V_UNUSED __attribute__((unused))
 #define UCS_F_MAYBE_UNUSED __attribute__((unused))
 #define ucs_static_array_size(array) (sizeof(array) / sizeof *(array))
