@@ -13,6 +13,7 @@ use crate::abi::ucs_memory_type::UCS_MEMORY_TYPE_HOST;
 use crate::abi::ucs_thread_mode::*;
 use crate::abi::*;
 use crate::ffi::{self, Name, live, place, present, status_of};
+use crate::memory::MemoryTypes;
 use crate::request::{Area, REQUEST_SIZE};
 
 /// It starts with UCX's numbers, which programs compare.
@@ -23,6 +24,7 @@ pub struct ucp_context {
     pub(crate) inner: ucp::Context,
     pub(crate) area: Area,
     pub(crate) has_wakeup: bool,
+    pub(crate) memory_types: MemoryTypes,
     is_shared: bool,
     name: Name,
     /// Each open transport, with its devices.
@@ -157,6 +159,7 @@ pub unsafe extern "C" fn ucp_init_version(
             inner,
             area,
             has_wakeup: has!(features, UCP_FEATURE_WAKEUP),
+            memory_types: MemoryTypes::of_version(api_minor_version),
             is_shared: given!(params.mt_workers_shared if UCP_PARAM_FIELD_MT_WORKERS_SHARED)
                 .unwrap_or(0)
                 != 0,

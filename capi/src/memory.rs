@@ -12,19 +12,41 @@ use crate::abi::ucp_mem_map_params_field::*;
 use crate::abi::ucp_mem_map_prot::*;
 use crate::abi::ucs_memory_type::*;
 use crate::abi::*;
+use crate::context::ucp_context;
 use crate::ffi::{self, live, place, present, status_of};
 use crate::services::MEMORY_TYPES;
 
 /// A region.
 pub struct ucp_mem(pub(crate) Memory);
 
-#[inline(always)]
-pub(crate) fn is_host(kind: u32) -> bool {
-    kind == UCS_MEMORY_TYPE_HOST as u32 || kind == UCS_MEMORY_TYPE_LAST as u32
+/// How a program numbers the types of memory.
+#[derive(Clone, Copy)]
+pub(crate) struct MemoryTypes {
+    unknown: u32,
+}
+
+impl MemoryTypes {
+    /// "Unknown" is the last type, so its number has moved whenever UCX added one.
+    pub fn of_version(minor: u32) -> Self {
+        let unknown = match minor {
+            ..=15 => UCS_MEMORY_TYPE_RDMA,
+            16 => UCS_MEMORY_TYPE_ZE_HOST,
+            17..=20 => UCS_MEMORY_TYPE_GAUDI,
+            21.. => UCS_MEMORY_TYPE_LAST,
+        };
+        Self { unknown: unknown as u32 }
+    }
+
+    /// Refuses any type but host memory, which an unknown one is taken to be.
+    #[inline(always)]
+    pub fn check(self, kind: u32) -> Result<()> {
+        let is_host = kind == UCS_MEMORY_TYPE_HOST as u32 || kind == self.unknown;
+        if is_host { Ok(()) } else { Err(not_host(kind)) }
+    }
 }
 
 #[cold]
-pub(crate) fn not_host(kind: u32) -> Error {
+fn not_host(kind: u32) -> Error {
     match MEMORY_TYPES.get(kind as usize) {
         Some(name) => Error::new(
             Status::Unsupported,
@@ -53,7 +75,8 @@ fn access(rights: u32) -> Access {
 
 /// # Safety
 /// The C contract, and `params` is not null.
-unsafe fn map(context: &ucp::Context, params: *const ucp_mem_map_params_t) -> Result<Memory> {
+unsafe fn map(context: &ucp_context, params: *const ucp_mem_map_params_t) -> Result<Memory> {
+    let ucp_context { inner: context, memory_types, .. } = context;
     // SAFETY: the caller's promise, by which the memory is the application's to expose or replace.
     unsafe {
         if has!((*params).field_mask, UCP_MEM_MAP_PARAM_FIELD_EXPORTED_MEMH_BUFFER) {
@@ -61,7 +84,7 @@ unsafe fn map(context: &ucp::Context, params: *const ucp_mem_map_params_t) -> Re
         }
         let kind = given!(params.memory_type if UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE)
             .map(|kind| ffi::number(kind));
-        kind.filter(|&kind| !is_host(kind)).map_or(Ok(()), |kind| Err(not_host(kind)))?;
+        kind.map_or(Ok(()), |kind| memory_types.check(kind))?;
         let len = given!(params.length if UCP_MEM_MAP_PARAM_FIELD_LENGTH)
             .ok_or_else(|| ffi::invalid("a region needs a length"))?;
         let start = given!(params.address if UCP_MEM_MAP_PARAM_FIELD_ADDRESS).unwrap_or_default();
@@ -92,7 +115,7 @@ pub unsafe extern "C" fn ucp_mem_map(
     status_of(|| unsafe {
         let (context, result) = (live(context, "context")?, place(memh_p)?);
         present(params, "region's parameter block")?;
-        result.write(Box::into_raw(Box::new(ucp_mem(map(&context.inner, params)?))));
+        result.write(Box::into_raw(Box::new(ucp_mem(map(context, params)?))));
         Ok(())
     })
 }
@@ -173,10 +196,8 @@ fn try_allocating(context: &ucp::Context, request: &str) -> Result<String> {
     let number = MEMORY_TYPES
         .iter()
         .position(|name| name.to_bytes().eq_ignore_ascii_case(kind.trim().as_bytes()));
-    match number.ok_or_else(|| ffi::invalid(format!("there is no memory type {kind:?}")))? as u32 {
-        number if !is_host(number) => return Err(not_host(number)),
-        _ => {}
-    }
+    let number = number.ok_or_else(|| ffi::invalid(format!("there is no memory type {kind:?}")))?;
+    MemoryTypes::of_version(UCP_API_MINOR).check(number as u32)?;
     let memory = context.allocate(size.parse::<Bytes>()?.0, Access::ReadWrite)?;
     let method = if memory.is_shared() { "shared with peers on this host" } else { "private" };
     Ok(format!(

@@ -141,9 +141,10 @@ unsafe fn put_pieces(
     }
     // SAFETY: the caller's promise.
     unsafe {
-        let mut is_under_way = false;
+        let (mut is_under_way, each) =
+            (false, Options { memory_type: options.memory_type, ..Options::PLAIN });
         for (buffer, address, key) in blocks(local.cast(), count, param)? {
-            match detach(put(ep, buffer, address, key, &Options::PLAIN)) {
+            match detach(put(ep, buffer, address, key, &each)) {
                 Status::Ok => {}
                 Status::InProgress => is_under_way = true,
                 failure => {

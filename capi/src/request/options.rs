@@ -83,7 +83,6 @@ pub(crate) enum Timing {
 pub(crate) enum Flaw {
     Missing,
     NullRequest,
-    MemoryType(u32),
 }
 
 pub(crate) struct Options {
@@ -94,6 +93,8 @@ pub(crate) struct Options {
     pub notify: Notify,
     pub user_data: *mut c_void,
     pub timing: Timing,
+    /// What it means depends on the context.
+    pub memory_type: u32,
     pub flaw: Option<Flaw>,
 }
 
@@ -106,6 +107,7 @@ impl Options {
         notify: Notify::Nobody,
         user_data: std::ptr::null_mut(),
         timing: Timing::AtOnce,
+        memory_type: ucs_memory_type::UCS_MEMORY_TYPE_HOST as u32,
         flaw: None,
     };
 
@@ -155,10 +157,7 @@ impl Options {
                 options.flaw = options.request.is_null().then_some(Flaw::NullRequest);
             }
             if has!(mask, UCP_OP_ATTR_FIELD_MEMORY_TYPE) {
-                let kind = ffi::number((*param).memory_type);
-                options.flaw = options
-                    .flaw
-                    .or((!crate::memory::is_host(kind)).then_some(Flaw::MemoryType(kind)));
+                options.memory_type = ffi::number((*param).memory_type);
             }
             if has!(mask, UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
                 options.timing = Timing::OnlyAtOnce;
@@ -202,7 +201,6 @@ impl From<Flaw> for Error {
         match flaw {
             Flaw::Missing => ffi::invalid("the operation's parameter block is NULL"),
             Flaw::NullRequest => ffi::invalid("the request in the operation's parameters is NULL"),
-            Flaw::MemoryType(kind) => crate::memory::not_host(kind),
         }
     }
 }

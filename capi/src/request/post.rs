@@ -98,7 +98,9 @@ impl ucp_worker {
         let _lock = self.lock();
         // SAFETY: the caller's promise.
         unsafe {
-            let payload = match options.check().and_then(|()| buffer.describe(options.datatype)) {
+            let checked =
+                options.check().and_then(|()| self.context.memory_types.check(options.memory_type));
+            let payload = match checked.and_then(|()| buffer.describe(options.datatype)) {
                 Ok(payload) => payload,
                 Err(error) => return self.refuse(options, action, error),
             };
