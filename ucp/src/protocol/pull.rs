@@ -183,6 +183,10 @@ impl Peer {
             };
             self.pulls.words &= !word.map_or(0, |word| 1 << word);
             if let Progress::Finished = progress {
+                if let Some(room) = request.data.as_contiguous() {
+                    let filled = std::ptr::slice_from_raw_parts(room.cast(), offer.len);
+                    ucs::cpu::note_foreign_write(filled);
+                }
                 request.data.skip(offer.len);
                 self.count(if word.is_some() { Protocol::Split } else { Protocol::Get }, offer.len);
                 self.note(Note::done(offer.id, Status::Ok), state);
