@@ -38,7 +38,7 @@ absent! {
     uct_ep_get_address uct_iface_get_address uct_iface_get_device_address uct_iface_open
     uct_iface_query uct_iface_set_am_handler uct_md_config_read uct_md_iface_config_read
     uct_md_mem_dereg uct_md_mem_reg uct_md_mkey_pack uct_md_open uct_md_query
-    uct_md_query_tl_resources uct_rkey_unpack uct_worker_create
+    uct_md_query_tl_resources uct_rkey_release uct_rkey_unpack uct_worker_create
 }
 
 // These return a pointer, a number or a truth value, and zero is the failure of each.
@@ -63,7 +63,7 @@ absent! {
     ucs_config_release_string ucs_config_release_table ucs_mpool_cleanup ucs_mpool_hugetlb_free
     ucs_mpool_params_reset ucs_mpool_put ucs_profile_cleanup ucs_recursive_spinlock_destroy
     ucs_spinlock_destroy uct_config_release uct_ep_destroy uct_iface_close uct_md_close
-    uct_release_tl_resource_list uct_rkey_release uct_worker_destroy
+    uct_release_tl_resource_list uct_worker_destroy
 }
 
 /// Says that there are no UCT components, after which a consumer calls nothing else of that API.
