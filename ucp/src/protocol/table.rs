@@ -261,8 +261,9 @@ fn cheapest(candidates: &[ProtocolRange]) -> Vec<ProtocolRange> {
         let crossing = |b: &ProtocolRange| {
             (b.fixed_nanos - a.fixed_nanos) / (a.nanos_per_byte - b.nanos_per_byte)
         };
-        starts
-            .extend(candidates.iter().map(crossing).map(|size| (size as usize).saturating_add(1)));
+        // Rounding can put a crossing just below a size at which the prices are still equal.
+        let past = |size: f64| [1, 2].map(|step| (size as usize).saturating_add(step));
+        starts.extend(candidates.iter().map(crossing).flat_map(past));
     }
     starts.sort_unstable();
     let mut rows: Vec<ProtocolRange> = Vec::new();
@@ -285,4 +286,29 @@ fn cheapest(candidates: &[ProtocolRange]) -> Vec<ProtocolRange> {
         rows.push(ProtocolRange { sizes: start..=usize::MAX, ..best.clone() });
     }
     rows
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_lower_price_for_each_byte_wins_wherever_the_prices_cross() {
+        let row = |protocol, fixed_nanos, nanos_per_byte| ProtocolRange {
+            sizes: 0..=usize::MAX,
+            protocol,
+            transport: "any",
+            fixed_nanos,
+            nanos_per_byte,
+        };
+        for (nanos, bandwidth) in (1..200).flat_map(|nanos| (1..30).map(move |rate| (nanos, rate)))
+        {
+            let (message, stream) = (f64::from(nanos), 1.0 / f64::from(bandwidth));
+            let rows = cheapest(&[
+                row(Protocol::Fragmented, message, stream + 0.01),
+                row(Protocol::Pipeline, 3.0 * message, stream),
+            ]);
+            assert_eq!(rows.last().map(|row| row.protocol), Some(Protocol::Pipeline), "{rows:?}");
+        }
+    }
 }
