@@ -17,8 +17,7 @@ forwarding := ucp/api/ucp_compat.h ucp/api/ucp_def.h ucp/api/ucp_version.h ucs/c
 .PHONY: all install
 
 all:
-	$(CARGO) build --locked --profile $(PROFILE) --target-dir "$(CARGO_TARGET_DIR)" \
-		-p rucx-capi -p rucx-perftest -p rucx-info
+	$(CARGO) build --locked --profile $(PROFILE) --target-dir "$(CARGO_TARGET_DIR)"
 
 # Every symbol is in libucp. The other three are empty, and load it from beside themselves.
 install: all
