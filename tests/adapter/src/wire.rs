@@ -20,6 +20,8 @@ pub const MAX_PACKET: usize = 16 << 10;
 pub enum Kind {
     /// Opens the device `value`. Gets a [`Reply`].
     Open,
+    /// Closes it, so that no DMA follows the [`Reply`].
+    Close,
     /// The body is what was written to the device file. Gets a [`Reply`].
     Command,
     /// The descriptor that came with the last reply has the number `value`.

@@ -216,6 +216,7 @@ impl Fabric {
                     "{}: QP {number:#x}: the WQE at {} was never rung",
                     qp.owner, qp.send.fetched
                 ));
+                self.count(self.qps[&number].owner, Counter::Unrung);
             }
         }
         self.timers.set(Duration::from_secs(1), Timer::Watch);

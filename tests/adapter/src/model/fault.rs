@@ -202,3 +202,29 @@ impl FromStr for Fault {
         Ok(fault)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_mistyped_fault_is_refused_with_its_cause() {
+        for (text, cause) in [
+            ("", "starts with"),
+            ("port-down=1", "starts with"),
+            ("fail=create_cq", "create-cq"),
+            ("syndrome=0x113", "in range"),
+            ("syndrome=2,op=put", "write"),
+            ("syndrome=2,errno=5", "errno"),
+            ("crash=open,errno=5", "errno"),
+            ("fail=open,op=send", "op"),
+            ("fail=open,env=RANK", "env"),
+            ("fail=open,after=-1", "in range"),
+            ("port-down,times=2", "times"),
+            ("receive-syndrome=4,delivered", "delivered"),
+        ] {
+            let error = text.parse::<Fault>().err().unwrap_or_default();
+            assert!(error.contains(cause), "'{text}' gave '{error}'");
+        }
+    }
+}

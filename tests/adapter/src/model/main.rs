@@ -6,6 +6,7 @@
 
 #[path = "../abi/mod.rs"]
 mod abi;
+mod arrival;
 mod command;
 mod completion;
 mod counters;

@@ -59,6 +59,8 @@ pub struct SendQueue {
     pub flying: VecDeque<Flight>,
     pub waiting: VecDeque<Work>,
     pub paused_until: Option<Instant>,
+    /// While a WQE is being carried out, a flush waits: its CQEs must follow that WQE's.
+    pub busy: bool,
     /// A doorbell record that was ahead of the rings at the last look, and for how many looks.
     pub unrung: (u16, u32),
 }
@@ -104,6 +106,9 @@ impl Fabric {
     /// Every WQE gets a CQE, signalled or not.
     pub fn flush_sends(&mut self, number: u32) {
         let send = &mut self.qp(number).send;
+        if send.busy {
+            return;
+        }
         let (flying, waiting) =
             (std::mem::take(&mut send.flying), std::mem::take(&mut send.waiting));
         for work in flying.into_iter().map(|flight| flight.work).chain(waiting) {

@@ -122,11 +122,13 @@ impl Fabric {
             if let Some(delay) = qp.jitter.delay(if owed { 3 } else { 16 }) {
                 return self.pause(number, delay);
             }
+            qp.send.busy = true;
             if !owed || (qp.may_pass() && qp.jitter.one_in(2)) {
                 self.issue(number);
             } else {
                 self.land(number);
             }
+            self.qp(number).send.busy = false;
         }
     }
 
@@ -156,7 +158,9 @@ impl Fabric {
             Err(setback) => {
                 // The responses that are owed were on their way before this.
                 while !self.qps[&number].send.flying.is_empty() {
-                    self.land(number);
+                    if !self.land(number) {
+                        return self.qp(number).send.waiting.push_front(work);
+                    }
                 }
                 self.recover(number, work, setback);
             }
@@ -235,7 +239,7 @@ impl Fabric {
         }
     }
 
-    /// Where each piece of a request that is not inline lies in its process.
+    /// Where a piece of a request lies in its process, unless it is inline.
     fn locate(&self, number: u32, piece: &Piece, access: u32) -> Result<u64, Setback> {
         let Piece::Memory(range) = piece else { return Ok(0) };
         let found = self.translate(self.qps[&number].created.pd_handle, *range, access);
@@ -282,11 +286,11 @@ impl Fabric {
         self.counters.add(owner.device, Bytes, request.remote.length);
     }
 
-    /// Takes the oldest response that is owed.
-    fn land(&mut self, number: u32) {
+    /// Takes the oldest response that is owed. Returns whether that went well.
+    fn land(&mut self, number: u32) -> bool {
         let Some(Flight { work, request, response }) = self.qp(number).send.flying.pop_front()
         else {
-            return;
+            return true;
         };
         let mut payload = std::mem::take(&mut self.payload);
         let length = request.remote.length as usize;
@@ -296,10 +300,10 @@ impl Fabric {
             .map_or(Ok(()), |response| self.respond(response, request.remote, bytes))
             .and_then(|()| self.scatter(number, &work, &request, bytes));
         self.payload = payload;
-        match landed {
-            Ok(()) => self.retire(number),
-            Err(setback) => self.recover(number, work, setback),
-        }
+        landed
+            .map(|()| self.retire(number))
+            .map_err(|setback| self.recover(number, work, setback))
+            .is_ok()
     }
 
     /// Places a response, and completes its WQE.
@@ -349,11 +353,8 @@ impl Fabric {
     fn recover(&mut self, number: u32, mut work: Work, setback: Setback) {
         let Qp { owner, attributes, .. } = self.qps[&number];
         let (syndrome, vendor, why) = match setback {
-            Setback::Failed { syndrome, vendor, why } if attributes.qp_state != IBV_QPS_ERR => {
-                (syndrome, vendor, why)
-            }
-            Setback::Failed { .. } => return self.qp(number).send.waiting.push_front(work),
-            Setback::Gone => return self.qp(number).send = Default::default(),
+            Setback::Failed { syndrome, vendor, why } => (syndrome, vendor, why),
+            Setback::Gone => return self.break_qp(number, None),
             // The last timeout, too, has to pass before it is known as one.
             Setback::Silence(why)
                 if work.timeouts > attributes.retry_cnt && attributes.timeout != 0 =>

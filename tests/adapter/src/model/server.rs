@@ -155,6 +155,10 @@ impl Server {
                     reply(connection, &[error.unwrap_or_default().as_bytes()], None);
                 }
                 _ if !fabric.contexts.contains_key(&context) => {}
+                Kind::Close => {
+                    fabric.close(context);
+                    answer(connection, Ok(Answer::default()));
+                }
                 Kind::Command => answer(connection, fabric.command(context, body)),
                 Kind::Installed => fabric.installed(context, header.value as i32),
                 Kind::Ring => fabric.ring(context, header, body),

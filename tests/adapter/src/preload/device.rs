@@ -3,25 +3,33 @@
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ffi::c_void;
+use std::fs::File;
 use std::io::{IoSlice, IoSliceMut};
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
 
 use nix::errno::Errno;
+use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::socket::{
     self, AddressFamily, ControlMessageOwned, MsgFlags, SockFlag, SockType, UnixAddr,
 };
-use nix::sys::stat::{fstat, stat};
+use nix::sys::stat::fstat;
+use nix::unistd::Pid;
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::abi::*;
-use crate::hooks::STAND_IN;
+
 use crate::wire::{self, Header, Kind, Reply};
 
 pub struct Device {
     socket: OwnedFd,
+    /// A child of this process cannot close the device, or ring its doorbells.
+    pub opener: Pid,
+    /// That of the file which the descriptor now stands for.
+    pub inode: AtomicU64,
     /// Held from a request to its reply.
     calling: Mutex<()>,
     /// The address of each queue's doorbell record, by the queue's number.
@@ -30,7 +38,7 @@ pub struct Device {
 
 /// What the process has open and mapped.
 pub struct Table {
-    devices: BTreeMap<RawFd, Arc<Device>>,
+    pub devices: BTreeMap<RawFd, Arc<Device>>,
     #[cfg(target_arch = "x86_64")]
     pub pages: crate::trap::Pages,
 }
@@ -73,6 +81,15 @@ fn again<T>(mut call: impl FnMut() -> Result<T, Errno>) -> Result<T, Errno> {
     }
 }
 
+fn inode(fd: RawFd) -> Result<u64, Errno> {
+    // SAFETY: the descriptor is only looked at.
+    Ok(fstat(unsafe { BorrowedFd::borrow_raw(fd) })?.st_ino)
+}
+
+fn trapped() -> bool {
+    cfg!(target_arch = "x86_64") && std::env::var_os(wire::POLLED).is_none_or(|set| set.is_empty())
+}
+
 impl Device {
     /// Makes `fd`, a descriptor of the stand-in, that of device `number`.
     pub fn open(number: u32, fd: RawFd) -> Result<(), Errno> {
@@ -82,7 +99,13 @@ impl Device {
         let socket =
             socket::socket(AddressFamily::Unix, SockType::SeqPacket, SockFlag::SOCK_CLOEXEC, None)?;
         again(|| socket::connect(socket.as_raw_fd(), &address))?;
-        let device = Self { socket, calling: Mutex::default(), records: Mutex::default() };
+        let device = Self {
+            socket,
+            opener: Pid::this(),
+            inode: inode(fd)?.into(),
+            calling: Mutex::default(),
+            records: Mutex::default(),
+        };
         // SAFETY: the reply to an open has no response.
         unsafe { device.call(Header { kind: Kind::Open, value: number, page: 0 }, &[]) }?;
         let stale = table().devices.insert(fd, Arc::new(device));
@@ -94,48 +117,52 @@ impl Device {
 
     pub fn of(fd: RawFd) -> Option<Arc<Self>> {
         LISTED.get(fd as usize).filter(|listed| listed.load(Relaxed))?;
+        let device = table().devices.get(&fd).cloned()?;
         // `close_range` and `dup2` close a descriptor unseen.
-        // SAFETY: the descriptor is only looked at.
-        let file = fstat(unsafe { BorrowedFd::borrow_raw(fd) }).ok()?;
-        (file.st_rdev == stat(STAND_IN).ok()?.st_rdev).then(|| table().devices.get(&fd).cloned())?
+        (inode(fd) == Ok(device.inode.load(Relaxed))).then_some(device)
     }
 
     pub fn close(fd: RawFd) {
         // Outlives the table's lock, as it closes a descriptor itself.
-        let Some(_device) = Self::of(fd) else { return };
+        let Some(device) = Self::of(fd) else { return };
         LISTED[fd as usize].store(false, Relaxed);
+        if device.opener == Pid::this() {
+            // SAFETY: the reply to a close has no response.
+            _ = unsafe { device.call(Header { kind: Kind::Close, value: 0, page: 0 }, &[]) };
+        }
         let mut table = table();
         table.devices.remove(&fd);
         #[cfg(target_arch = "x86_64")]
-        table.pages.retain(|_, page| !Arc::ptr_eq(&page.device, &_device));
+        table.pages.retain(|_, page| !Arc::ptr_eq(&page.device, &device));
     }
 
-    /// Maps a doorbell page. As with the real one, a child of the process does not inherit it.
-    pub fn map(self: Arc<Self>, length: usize, _offset: u64) -> Result<*mut c_void, Errno> {
-        let trapped = cfg!(target_arch = "x86_64")
-            && std::env::var_os(wire::POLLED).is_none_or(|set| set.is_empty());
-        let protection = if trapped { libc::PROT_NONE } else { libc::PROT_READ | libc::PROT_WRITE };
-        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
-        // SAFETY: a new mapping, wherever there is room.
-        let page = Errno::result(unsafe {
-            libc::mmap(std::ptr::null_mut(), length, protection, flags, -1, 0)
-        })?;
-        // SAFETY: the mapping that was just made.
-        unsafe { libc::madvise(page, length, libc::MADV_DONTFORK) };
-        #[cfg(target_arch = "x86_64")]
-        if trapped {
-            crate::trap::watch(page as usize, self, _offset);
-        }
-        Ok(page)
+    /// Turns `fd` into the file that the doorbell pages are mapped from. If that is empty, each access faults.
+    fn become_mappable(&self, fd: RawFd) -> Result<(), Errno> {
+        let file = File::from(memfd_create(c"doorbells", MFdFlags::MFD_CLOEXEC)?);
+        let sized =
+            file.set_len(if trapped() { 0 } else { 1 << 40 }).and_then(|()| file.metadata());
+        let inode = sized.map_err(|_| Errno::EIO)?.ino();
+        // SAFETY: `fd` is the device's, and stays open.
+        Errno::result(unsafe { libc::dup3(file.as_raw_fd(), fd, libc::O_CLOEXEC) })?;
+        self.inode.store(inode, Relaxed);
+        Ok(())
     }
 
     /// Carries out what was written to the device file.
     ///
     /// # Safety
     /// The response buffer that `command` names is writable.
-    pub unsafe fn command(&self, command: &[u8]) -> Result<(), Errno> {
-        if extend::<ib_uverbs_cmd_hdr>(command).command == IB_USER_VERBS_CMD_REG_MR {
-            fault_in(extend(&command[size_of::<ib_uverbs_cmd_hdr>()..]))?;
+    pub unsafe fn command(&self, fd: RawFd, command: &[u8]) -> Result<(), Errno> {
+        match extend::<ib_uverbs_cmd_hdr>(command).command {
+            IB_USER_VERBS_CMD_GET_CONTEXT => self.become_mappable(fd)?,
+            IB_USER_VERBS_CMD_REG_MR => {
+                fault_in(extend(&command[size_of::<ib_uverbs_cmd_hdr>()..]))?
+            }
+            _ => {}
+        }
+        #[cfg(target_arch = "x86_64")]
+        if trapped() {
+            crate::trap::install();
         }
         // SAFETY: the caller's promise.
         unsafe { self.call(Header { kind: Kind::Command, value: 0, page: 0 }, command) }

@@ -1,11 +1,12 @@
 //! The C library's file calls, replaced so that `/dev/infiniband/uverbsN` exists.
 //!
-//! Such a file is really `/dev/zero`, whose device number the fabric's sysfs gives. So it is a character
-//! device with no help from here, and it refuses `ioctl`, which makes libibverbs use `write`.
+//! Such a file opens as `/dev/zero`, whose device number the fabric's sysfs gives, so it is a character
+//! device when libibverbs looks. It refuses `ioctl`, which makes libibverbs use `write`. `mmap` is not
+//! replaced: the memory hooks of UCX and Open MPI would overwrite the replacement.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 
-use libc::{mode_t, off_t, size_t, ssize_t};
+use libc::{mode_t, size_t, ssize_t};
 use nix::errno::Errno;
 
 use crate::device::Device;
@@ -26,7 +27,7 @@ macro_rules! next {
 #[cfg(target_arch = "x86_64")]
 pub(crate) use next;
 
-pub const STAND_IN: &CStr = c"/dev/zero";
+const STAND_IN: &CStr = c"/dev/zero";
 
 /// The number of the device that `path` names, and the path to use in its place.
 ///
@@ -83,25 +84,6 @@ path_hooks!(
     __xstat64([version: c_int] path, status: *mut c_void)
 );
 
-macro_rules! mmap_hooks {
-    ($($name:ident),*) => {$(
-        #[unsafe(no_mangle)]
-        unsafe extern "C" fn $name(
-            address: *mut c_void, length: size_t, protection: c_int, flags: c_int, fd: c_int, offset: off_t,
-        ) -> *mut c_void {
-            if let Some(device) = Device::of(fd).filter(|_| flags & libc::MAP_ANONYMOUS == 0) {
-                return or_errno(device.map(length, offset as u64), libc::MAP_FAILED);
-            }
-            // SAFETY: the caller's arguments, to the function that it meant.
-            unsafe {
-                let next = next!($name(*mut c_void, size_t, c_int, c_int, c_int, off_t) -> *mut c_void);
-                next(address, length, protection, flags, fd, offset)
-            }
-        }
-    )*};
-}
-mmap_hooks!(mmap, mmap64);
-
 #[unsafe(no_mangle)]
 unsafe extern "C" fn write(fd: c_int, bytes: *const c_void, length: size_t) -> ssize_t {
     // SAFETY: the caller's arguments, to the function that it meant. A command's bytes are readable, and
@@ -111,7 +93,7 @@ unsafe extern "C" fn write(fd: c_int, bytes: *const c_void, length: size_t) -> s
             return next!(write(c_int, *const c_void, size_t) -> ssize_t)(fd, bytes, length);
         };
         let command = std::slice::from_raw_parts(bytes.cast(), length);
-        or_errno(device.command(command).map(|()| length as ssize_t), -1)
+        or_errno(device.command(fd, command).map(|()| length as ssize_t), -1)
     }
 }
 

@@ -38,10 +38,14 @@ impl Fabric {
 
     pub(super) fn get_context(&mut self, command: &Command) -> Outcome {
         let request = command.driver::<ib_uverbs_get_context, mlx5_ib_alloc_ucontext_req_v2>();
-        if request.flags & MLX5_IB_ALLOC_UCTX_DEVX != 0 || request.max_cqe_version == 0 {
+        if request.flags & MLX5_IB_ALLOC_UCTX_DEVX != 0 {
             return Err(EOPNOTSUPP);
         }
         self.strike_call(command.owner, Call::Open, None)?;
+        // After a failure, libmlx5 tries again as it would with a kernel from before this CQE format.
+        if request.max_cqe_version == 0 {
+            return Err(EOPNOTSUPP);
+        }
         let (events, descriptor) = EventFile::new()?;
         let context = self.context(command.owner.context);
         context.events = Some(events);

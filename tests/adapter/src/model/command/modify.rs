@@ -90,7 +90,7 @@ impl Fabric {
         let request: ib_uverbs_modify_qp = command.shared();
         let number = request.qp_handle;
         let Qp { transport, attributes, .. } = *self.own_qp(command, number)?;
-        let (from, mask) = (attributes.qp_state, request.attr_mask & !IBV_QP_STATE);
+        let (from, mask) = (attributes.qp_state, request.attr_mask);
         let to = if request.attr_mask & IBV_QP_STATE != 0 { request.qp_state } else { from };
         let refuse = |why: &str| {
             command.refuse(
@@ -101,7 +101,9 @@ impl Fabric {
 
         let (required, optional) =
             transition(transport, from, to).ok_or_else(|| refuse("the transition is illegal"))?;
-        let (missing, extra) = (required & !mask, mask & !(required | optional));
+        let required = required
+            | if matches!(transport, Transport::Dci | Transport::Dct) { IBV_QP_STATE } else { 0 };
+        let (missing, extra) = (required & !mask, mask & !(required | optional | IBV_QP_STATE));
         if missing | extra != 0 {
             return Err(refuse(&format!(
                 "the attributes {missing:#x} are missing, and {extra:#x} are not allowed"

@@ -16,7 +16,8 @@ use crate::schedule::Jitter;
 const DC: u32 = MLX5_QP_FLAG_TYPE_DCI | MLX5_QP_FLAG_TYPE_DCT;
 const FLAGS: u32 =
     DC | MLX5_QP_FLAG_SCATTER_CQE | MLX5_QP_FLAG_ALLOW_SCATTER_CQE | MLX5_QP_FLAG_BFREG_INDEX;
-/// A page has four send registers, of which the driver hands out the first two.
+/// A page has four send registers, of which the driver hands out the first two. The index of a shared
+/// register counts all four; that of one which libmlx5 chose counts only the two.
 const REGISTERS: u32 = 4;
 
 /// What a QP's two queues pin.
@@ -85,7 +86,10 @@ impl Fabric {
             transport,
             created,
             driver,
-            page: DoorbellPage { dynamic, index: bfreg_index / REGISTERS },
+            page: DoorbellPage {
+                dynamic,
+                index: bfreg_index / if dynamic { 2 } else { REGISTERS },
+            },
             inline_receive,
             inline_response,
             jitter: Jitter::new(self.seed, number),

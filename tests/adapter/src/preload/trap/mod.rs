@@ -1,6 +1,7 @@
 //! Sees each store to a doorbell page, as the adapter on the bus does.
 //!
-//! The pages have no rights. The handler of the fault decodes the store, passes it on, and resumes after it.
+//! The pages lie past the end of their file. The handler of the fault decodes the store, passes it on,
+//! and resumes after it.
 //! Polling the pages would lose a ring under the next one, and could not tell the order or width of stores.
 
 mod register;
@@ -8,7 +9,10 @@ mod signals;
 mod store;
 
 use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
+
+use nix::unistd::Pid;
 
 use crate::abi::MLX5_CQ_DOORBELL;
 use crate::device::{Device, lock, table};
@@ -19,7 +23,7 @@ const PAGE: usize = 4096;
 /// Where a page's send registers start.
 const REGISTERS: usize = 0x800;
 
-/// The doorbell pages, by address.
+/// The doorbell pages that have been stored to, by address.
 pub type Pages = BTreeMap<usize, Arc<Page>>;
 
 pub struct Page {
@@ -29,19 +33,47 @@ pub struct Page {
     registers: [Mutex<Register>; (PAGE - REGISTERS) / register::SIZE],
 }
 
-/// Traps the stores to the page at `address`.
-pub fn watch(address: usize, device: Arc<Device>, offset: u64) {
-    let mut table = table();
+/// Makes sure that stores to doorbell pages are trapped.
+pub fn install() {
+    let _one_at_a_time = table();
     store::prepare();
     signals::install();
-    table.pages.insert(address, Arc::new(Page { device, offset, registers: Default::default() }));
+}
+
+/// The inode of the file that is mapped at `address`, and the offset in it.
+fn mapped_at(address: usize) -> Option<(u64, u64)> {
+    let hex = |text: &str| u64::from_str_radix(text, 16).ok();
+    let maps = std::fs::read("/proc/self/maps").ok()?;
+    String::from_utf8_lossy(&maps).lines().filter(|line| line.contains("/memfd:")).find_map(
+        |line| {
+            let [range, _, offset, _, inode, ..] = Vec::from_iter(line.split(' '))[..] else {
+                return None;
+            };
+            let (start, end) = range.split_once('-')?;
+            let within = (address as u64).checked_sub(hex(start)?)?;
+            ((address as u64) < hex(end)?).then_some((inode.parse().ok()?, hex(offset)? + within))
+        },
+    )
+}
+
+fn page_at(address: usize) -> Option<Arc<Page>> {
+    let known = table().pages.get(&address).cloned();
+    let page = known.or_else(|| {
+        let (inode, offset) = mapped_at(address)?;
+        let mut table = table();
+        let device =
+            table.devices.values().find(|device| device.inode.load(Relaxed) == inode)?.clone();
+        let page = Arc::new(Page { device, offset, registers: Default::default() });
+        Some(table.pages.entry(address).or_insert(page).clone())
+    });
+    page.filter(|page| page.device.opener == Pid::this())
 }
 
 /// Carries out the access to `address` that faulted, if it is to a doorbell page.
 ///
 /// The fault comes from the caller's own store, so it never interrupts a holder of the locks here.
 fn emulate(address: usize, context: &mut libc::ucontext_t) -> bool {
-    let Some(page) = table().pages.get(&(address & !(PAGE - 1))).cloned() else { return false };
+    let Some(page) = page_at(address & !(PAGE - 1)) else { return false };
     let mut bytes = [0; store::WIDEST];
     // SAFETY: the kernel made the context, for a fault on data.
     let stored = unsafe { store::step(context, &mut bytes) };

@@ -1,17 +1,14 @@
-//! Shares `SIGSEGV` with the program. It sets and reads its own action as ever, and gets every fault that
+//! Shares `SIGBUS` with the program. It sets and reads its own action as ever, and gets every fault that
 //! is not a doorbell. It cannot block the signal, since the kernel kills a thread that faults while it does.
 
 use std::ffi::{c_int, c_void};
 use std::ptr::{null, null_mut};
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize, Ordering::SeqCst};
 
-use libc::{SIG_DFL, SIG_IGN, SIGSEGV, sighandler_t, siginfo_t, sigset_t};
+use libc::{SIG_DFL, SIG_IGN, SIGBUS, sighandler_t, siginfo_t, sigset_t};
 use nix::errno::Errno;
 
 use crate::hooks::next;
-
-/// The `si_code` of a fault on a page that is mapped without the right.
-const SEGV_ACCERR: c_int = 2;
 
 /// Whether the kernel has our handler. The program's is then in the two below.
 static INSTALLED: AtomicBool = AtomicBool::new(false);
@@ -38,17 +35,14 @@ unsafe fn real_sigaction(
     }
 }
 
-/// Takes the signal; or takes it back from a library that went round the hooks below, as UCX does when
-/// it is loaded. One thread calls this at a time.
+/// Takes the signal, or takes it back from a library that went round the hooks below.
 pub fn install() {
-    // On the alternate stack, so that the program's handler still hears of a stack overflow.
-    let mut ours =
-        action(on_fault as *const () as sighandler_t, libc::SA_SIGINFO | libc::SA_ONSTACK);
+    let mut ours = action(on_fault as *const () as sighandler_t, libc::SA_SIGINFO);
     let mut theirs = action(SIG_DFL, 0);
-    // SAFETY: both actions are valid. The full mask keeps other handlers off our locks and that small stack.
+    // SAFETY: both actions are valid. The full mask keeps other handlers off our locks.
     unsafe {
         libc::sigfillset(&mut ours.sa_mask);
-        real_sigaction(SIGSEGV, &ours, &mut theirs);
+        real_sigaction(SIGBUS, &ours, &mut theirs);
     }
     if theirs.sa_sigaction != ours.sa_sigaction {
         HANDLER.store(theirs.sa_sigaction, SeqCst);
@@ -61,7 +55,8 @@ unsafe extern "C" fn on_fault(signal: c_int, info: *mut siginfo_t, context: *mut
     let errno = Errno::last_raw();
     // SAFETY: the kernel's arguments to a handler.
     let emulated = unsafe {
-        (*info).si_code == SEGV_ACCERR && super::emulate((*info).si_addr() as usize, &mut *context)
+        (*info).si_code == libc::BUS_ADRERR
+            && super::emulate((*info).si_addr() as usize, &mut *context)
     };
     Errno::set_raw(errno);
     if emulated {
@@ -93,7 +88,7 @@ unsafe extern "C" fn sigaction(
 ) -> c_int {
     // SAFETY: the caller's arguments, each null or valid.
     unsafe {
-        if signal != SIGSEGV || !INSTALLED.load(SeqCst) {
+        if signal != SIGBUS || !INSTALLED.load(SeqCst) {
             return real_sigaction(signal, new, old);
         }
         let previous = action(HANDLER.load(SeqCst), FLAGS.load(SeqCst));
@@ -110,7 +105,7 @@ unsafe extern "C" fn sigaction(
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn signal(signal: c_int, handler: sighandler_t) -> sighandler_t {
-    if signal == SIGSEGV && INSTALLED.load(SeqCst) {
+    if signal == SIGBUS && INSTALLED.load(SeqCst) {
         FLAGS.store(libc::SA_RESTART, SeqCst);
         return HANDLER.swap(handler, SeqCst);
     }
@@ -126,7 +121,7 @@ macro_rules! mask_hooks {
             unsafe {
                 let mut set = new.as_ref().copied();
                 if let Some(set) = set.as_mut().filter(|_| how != libc::SIG_UNBLOCK) {
-                    libc::sigdelset(set, SIGSEGV);
+                    libc::sigdelset(set, SIGBUS);
                 }
                 let new = set.as_ref().map_or(null(), std::ptr::from_ref);
                 next!($name(c_int, *const sigset_t, *mut sigset_t) -> c_int)(how, new, old)

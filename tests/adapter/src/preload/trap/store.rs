@@ -17,7 +17,7 @@ const XMM: Part = Part(1, 160);
 static WIDE: LazyLock<[Part; 3]> =
     LazyLock::new(|| [2, 6, 7].map(|bit| Part(bit, __cpuid_count(0xd, bit).ebx as usize)));
 
-/// Builds the tables now, since the handler runs on a small stack and should not allocate.
+/// Builds the tables now, so that the handler need not.
 pub fn prepare() {
     LazyLock::force(&WIDE);
     _ = Decoder::new(64, &[0x90], DecoderOptions::NONE).decode();
@@ -47,7 +47,9 @@ pub unsafe fn step(
         width(&instruction).ok_or("an access that is not a plain store of 8 bytes or more")?;
     let source = instruction.op1_register();
     let number = |first: Register| (source as usize).checked_sub(first as usize);
-    if let Some(&saved) = number(Register::RAX).and_then(|number| GENERAL.get(number)) {
+    if instruction.op1_kind() == OpKind::Immediate32to64 {
+        bytes[..8].copy_from_slice(&instruction.immediate32to64().to_le_bytes());
+    } else if let Some(&saved) = number(Register::RAX).and_then(|number| GENERAL.get(number)) {
         let value = context.uc_mcontext.gregs[saved as usize];
         let swapped = instruction.mnemonic() == Movbe;
         bytes[..8].copy_from_slice(&if swapped {
@@ -79,6 +81,7 @@ fn width(instruction: &Instruction) -> Option<usize> {
     }
     let source = instruction.op1_register();
     match instruction.mnemonic() {
+        Mov if instruction.op1_kind() == OpKind::Immediate32to64 => Some(8),
         Mov | Movnti | Movbe => (Register::RAX..=Register::R15).contains(&source).then_some(8),
         Movq | Vmovq | Movsd | Vmovsd | Movlps | Vmovlps | Movlpd | Vmovlpd => Some(8),
         Movaps | Movapd | Movups | Movupd | Movdqa | Movdqu | Movntps | Movntpd | Movntdq => {
