@@ -48,7 +48,8 @@ unsafe fn load(word: *const c_void, width: Width) -> u64 {
 }
 
 /// Open MPI 4 learns that its accesses are done from adding zero to the aligned word around their
-/// target, which may reach outside a small region. For that, this gives the part that is inside.
+/// target, which may reach outside a small region, or start at its end if they had no bytes. For
+/// that, this gives the part that is inside.
 #[inline(always)]
 fn overhanging_read(
     atomic: &Atomic,
@@ -58,7 +59,7 @@ fn overhanging_read(
     let (start, end) = (key.address(), key.address() + key.size() as u64);
     let word_end = address.checked_add(8).filter(|_| address.is_multiple_of(8))?;
     let is_read = (atomic.op, atomic.width, atomic.operand) == (Add, Width::U64, 0);
-    let overhangs = (address < start || word_end > end) && address < end && word_end > start;
+    let overhangs = (address < start || word_end > end) && address <= end && word_end > start;
     (is_read && overhangs).then(|| address.max(start)..word_end.min(end))
 }
 

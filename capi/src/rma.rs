@@ -15,6 +15,12 @@ use crate::request::{Notify, Options, Timing, detach, post_on, post_quickly, wai
 
 const PIECES: ucp_datatype_t = ucp_dt_type::UCP_DATATYPE_SGL as u64;
 
+/// An access of no bytes has no target, so neither its address nor its key matters.
+#[inline(always)]
+fn is_empty(buffer: Buffer, options: &Options) -> bool {
+    buffer.contiguous(options.datatype).is_some_and(|data| data.remaining() == 0)
+}
+
 #[inline(never)]
 unsafe fn put(
     ep: ucp_ep_h,
@@ -26,6 +32,9 @@ unsafe fn put(
     // SAFETY: the C contract.
     unsafe {
         post_on(ep, options, buffer, |endpoint| {
+            if is_empty(buffer, options) {
+                return Ok(Action::Nothing);
+            }
             Ok(Action::Put { endpoint, address, key: &live(rkey, "key")?.0, notify: None })
         })
     }
@@ -42,6 +51,9 @@ pub(crate) unsafe fn get(
     // SAFETY: the C contract.
     unsafe {
         post_on(ep, options, buffer, |endpoint| {
+            if is_empty(buffer, options) {
+                return Ok(Action::Nothing);
+            }
             Ok(Action::Get { endpoint, address, key: &live(rkey, "key")?.0 })
         })
     }

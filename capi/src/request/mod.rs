@@ -148,7 +148,12 @@ unsafe fn release(handle: *mut c_void, keeps_callback: bool) {
         let worker = header.worker.as_ref();
         let _lock = worker.lock();
         if header.status() != Status::InProgress {
-            if !header.is_external || worker.requests.owns(place) {
+            // Giving a request back twice, as a callback may, must not put it in the pool twice.
+            let is_ours = match header.is_external {
+                true => worker.requests.owns(place),
+                false => !header.is_released.replace(true),
+            };
+            if is_ours {
                 worker.requests.put(place);
             }
             return;

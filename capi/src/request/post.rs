@@ -139,6 +139,7 @@ impl ucp_worker {
                 };
                 self.raw.try_send(endpoint, tag, bytes)
             }
+            (Action::Nothing, _) => Ok(()),
             // Connecting lets a later try succeed.
             (
                 &(Action::AmSend { endpoint, .. }

@@ -152,6 +152,21 @@ TEST(callbacks_free_their_own_requests)
     }
 }
 
+TEST(a_request_that_is_given_back_twice_is_reused_once, .solo = true, .only_rucx = true)
+{
+    void *receive = ucp_tag_recv_nb(worker, zeroed(8), 8, BYTES, 1, EXACT, release_received);
+    ucp_request_release(receive);
+    send_tag(1, "message", 8);
+    UNTIL(old.calls);
+    check_the_pool();
+
+    receive = ucp_tag_recv_nbx(worker, zeroed(8), 8, 1, EXACT, &plain);
+    send_tag(1, "message", 8);
+    DONE(receive);
+    ucp_request_free(receive);
+    check_the_pool();
+}
+
 TEST(immediate_completion_returns_null_and_calls_nothing)
 {
     struct outcome outcome = {0};

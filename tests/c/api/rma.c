@@ -70,6 +70,20 @@ TEST(puts_and_gets_reach_the_workers_own_memory, .solo = true)
     put_and_get(false);
 }
 
+/* MPI allows any displacement when the count is zero. */
+TEST(an_access_of_no_bytes_succeeds_anywhere)
+{
+    for (int allocate = 0; allocate < 2; allocate++) {
+        struct window window = open_window(64, allocate);
+        uint64_t addresses[] = {0, window.remote + 64, window.remote + LARGE};
+        for (size_t i = 0; i < COUNT(addresses) * FORMS; i++) {
+            put(i % FORMS, NULL, 0, addresses[i / FORMS], window.key);
+            get(i % FORMS, NULL, 0, addresses[i / FORMS], window.key);
+        }
+        close_window(window);
+    }
+}
+
 TEST(a_fence_puts_the_data_before_the_flag)
 {
     for (int allocate = 0; allocate < 2; allocate++) {
@@ -247,6 +261,20 @@ TEST(a_fetch_and_add_of_zero_may_reach_outside_a_small_window)
                                  window.key, old_sent));
         barrier();
         for (size_t i = 0; i < 16; i++) EQUAL(around[i], i == offset ? 'x' : pattern(0)[i]);
+        close_window(window);
+    }
+}
+
+/* It does so for a count of zero too, whose target may be the end of the window, or an empty one. */
+TEST(a_fetch_and_add_of_zero_may_lie_at_the_end_of_a_window, .only_rucx = true, .logs = true)
+{
+    for (size_t length = 0; length <= 8; length += 8) {
+        struct window window = share(map(zeroed(24), length, 0));
+        uint64_t result = 1, end = window.remote + length;
+        OK(ucp_atomic_fadd64(ep, 0, end, window.key, &result));
+        EQUAL(result, 0);
+        CHECK(ucp_atomic_fadd64(ep, 1, end, window.key, &result) < 0);
+        CHECK(ucp_atomic_fadd64(ep, 0, end + 8, window.key, &result) < 0);
         close_window(window);
     }
 }
