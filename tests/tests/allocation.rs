@@ -1,6 +1,6 @@
 //! What the library allocates: nothing for a message, little for an endpoint, and not for ever.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rucx_tests::{Heap, Rank, check, descriptors, expect, jobs, pattern, until};
 use ucp::{EXACT, Worker};
@@ -40,6 +40,22 @@ jobs! {
                 }
             });
             check(1, &incoming);
+        });
+    }
+
+    /// Some work is done by the clock, and a quick run of messages would end before it is due.
+    fn nor_does_what_a_busy_worker_does_now_and_then(rank, ranks = 2) on [shm, tcp] {
+        let (worker, endpoint) = rank.pair();
+        reaches_a_steady_state(rank, &worker, 1, || {
+            let (start, mut theirs) = (Instant::now(), [0]);
+            loop {
+                let ours = [u8::from(start.elapsed() > Duration::from_millis(250))];
+                endpoint.send(1, &ours).wait().unwrap();
+                worker.recv(1, EXACT, &mut theirs).wait().unwrap();
+                if ours != [0] || theirs != [0] {
+                    break;
+                }
+            }
         });
     }
 

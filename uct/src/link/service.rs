@@ -84,9 +84,10 @@ impl Inbox {
         self.signal.raise();
     }
 
-    pub(super) fn take(&self) -> Vec<Command> {
+    /// Exchanges the commands for an empty list, whose room spares the next sender an allocation.
+    pub(super) fn take(&self, empty: &mut Vec<Command>) {
         self.signal.clear();
-        std::mem::take(&mut lock(&self.commands))
+        std::mem::swap(&mut *lock(&self.commands), empty);
     }
 
     pub(super) fn new_id(&self) -> LinkId {

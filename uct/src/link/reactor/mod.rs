@@ -44,6 +44,7 @@ impl Reactor {
     }
 
     pub fn run(mut self) {
+        let mut commands = Vec::new();
         loop {
             let events =
                 self.links.events.wait(self.links.time_to_next_timer()).inspect_err(|error| {
@@ -51,7 +52,8 @@ impl Reactor {
                     std::thread::sleep(Duration::from_secs(1));
                 });
             // Commands come first: a worker registers before anyone can know its address.
-            for command in self.links.inbox.take() {
+            self.links.inbox.take(&mut commands);
+            for command in commands.drain(..) {
                 if matches!(command, Command::Stop) {
                     return;
                 }
