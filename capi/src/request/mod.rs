@@ -310,10 +310,13 @@ pub unsafe extern "C" fn ucp_request_query(
 /// runs, inside the call. For any other request this does nothing. The request must still be freed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_request_cancel(worker: ucp_worker_h, request: *mut c_void) {
-    let _ = worker;
     let Ok(place) = Header::of(request) else { return };
-    // SAFETY: the C contract.
+    // SAFETY: the C contract, but for one breach: for some sends that it made itself, MPICH 5 passes a
+    // pointer into its own memory. So the bytes count as a header only if they name the worker.
     unsafe {
+        if (&raw const (*place.as_ptr()).worker).cast::<ucp_worker_h>().read_unaligned() != worker {
+            return;
+        }
         let header = place.as_ref();
         if header.status() == Status::InProgress && header.is_receive {
             let worker = header.worker.as_ref();

@@ -350,6 +350,19 @@ TEST(a_receive_that_is_complete_is_not_cancelled_before_its_callback)
     }
 }
 
+/* For some sends that it made itself, MPICH 5 passes a pointer into its own memory. */
+TEST(a_cancel_of_other_memory_does_nothing, .solo = true, .only_rucx = true)
+{
+    enum { ROOM = 4096 };
+    char *memory = zeroed(ROOM), *copy = zeroed(ROOM);
+    for (int byte = 0; byte < 256; byte++) {
+        memset(memory, byte, ROOM);
+        memset(copy, byte, ROOM);
+        ucp_request_cancel(worker, memory + ROOM - byte % 8);
+        SAME(memory, copy, ROOM);
+    }
+}
+
 TEST(a_request_describes_itself)
 {
     ucp_worker_attr_t limit = {UCP_WORKER_ATTR_FIELD_MAX_INFO_STRING};
