@@ -99,7 +99,9 @@ fn a_scopes_buffer_panics_when_it_is_dropped(endpoint: &Endpoint, len: usize) {
     assert!(panics(|| drop(worker.scope(|scope| {
         endpoint.send_sync(3, hooked(len, |_| {}, || panic_on_purpose())).start_in(scope);
         worker.recv(4, EXACT, &mut never_filled).start_in(scope);
-        Ok(())
+        progress_until(worker, || receive.is_complete());
+        // The scope must withdraw the receive, though dropping the other buffer panics.
+        Err::<(), _>(Status::NoElem.into())
     }))));
     drop(never_filled);
     assert_filled(&receive.wait().1, SENT);

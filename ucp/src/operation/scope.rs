@@ -34,7 +34,7 @@ impl<M: Mode> Worker<M> {
     /// for those that it has not waited for.
     ///
     /// If one of those fails, so does the scope. If `body` fails or panics, they are
-    /// [cancelled](crate::Operation::cancel) first.
+    /// [cancelled](crate::Operation::cancel) first. Their buffers are dropped when all have ended.
     ///
     /// ```
     /// # let worker = ucp::Context::new()?.worker()?;
