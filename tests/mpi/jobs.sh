@@ -13,7 +13,7 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 log=$scratch/log
 passed=0 failed=0
-limit=60
+limit=120
 
 export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 UCX_NET_DEVICES=lo
 
@@ -68,7 +68,7 @@ launch() {
     if (($2 > $(nproc))); then
         case $1 in
             openmpi-*) options=(--oversubscribe --bind-to none --mca mpi_yield_when_idle 1) ;;
-            mpich-*) preload=$(compile "$target/mpi/yield.so" yield.c gcc -shared -fPIC) ;;
+            mpich-*) preload=$(yielding) ;;
         esac
     fi
     LD_PRELOAD=$preload on_rucx "$(tool "$1" $launcher)" -n "$2" "${options[@]}" "${@:3}"

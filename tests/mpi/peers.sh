@@ -66,6 +66,9 @@ compile() {
     echo "$1"
 }
 
+# Prints the path of the preload that makes idle ranks give up their cores.
+yielding() { compile "$target/mpi/yield.so" yield.c gcc -shared -fPIC; }
+
 # program MPI NAME: prints the path of src/NAME.c as built for that MPI.
 program() {
     local wrapper=mpicc flags=()
