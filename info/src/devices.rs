@@ -32,7 +32,7 @@ pub fn transports(resources: &[Resource]) -> Vec<&'static str> {
     names
 }
 
-fn describe(Resource { device, capabilities, .. }: &Resource, report: &mut Report) -> Value {
+fn describe(Resource { device, capabilities, facts, .. }: &Resource, report: &mut Report) -> Value {
     let kind = match capabilities.reach {
         Reach::Worker => "loopback",
         Reach::Host => "intra-node",
@@ -42,6 +42,7 @@ fn describe(Resource { device, capabilities, .. }: &Resource, report: &mut Repor
     let memory = |rma| match rma {
         Rma::None => "none",
         Rma::Allocated => "allocated memory",
+        Rma::Registered => "registered memory",
         _ => "any memory",
     };
     let (costs, bytes_per_second) = (capabilities.costs, capabilities.costs.bandwidth * 1e9);
@@ -50,6 +51,7 @@ fn describe(Resource { device, capabilities, .. }: &Resource, report: &mut Repor
     report.fact("Transport", capabilities.transport);
     report.fact("Device", device);
     report.fact("Type", kind);
+    facts.iter().for_each(|(name, value)| report.fact(name, value));
     report.comment("");
     report.fact("bandwidth", format_args!("{:.2} MB/sec", bytes_per_second / f64::from(1 << 20)));
     report.fact("latency", format_args!("{:.0} nsec", costs.latency));
@@ -62,6 +64,7 @@ fn describe(Resource { device, capabilities, .. }: &Resource, report: &mut Repor
         "transport": capabilities.transport,
         "device": device,
         "type": kind,
+        "facts": facts.iter().map(|(name, value)| (name.to_string(), json!(value))).collect::<serde_json::Map<_, _>>(),
         "bytes_per_second": bytes_per_second,
         "latency_ns": costs.latency,
         "overhead_ns": costs.overhead,

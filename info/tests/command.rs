@@ -85,13 +85,14 @@ fn json_has_a_member_for_each_flag() {
 #[test]
 fn an_endpoint_accounts_for_every_transport_and_every_size_in_each_placement() {
     for (placement, transport) in [("self", "self"), ("intra", "shm"), ("inter", "tcp")] {
-        let endpoint = &document(&format!("-u t -e -P {placement}"), &[])["endpoint"];
+        let endpoint =
+            &document(&format!("-u t -e -P {placement}"), &[("UCX_TLS", "^rc")])["endpoint"];
         assert_eq!(endpoint["transports"][0], transport);
 
         let mut all = column(&endpoint["passed_over"], "transport");
         all.extend(endpoint["transports"].as_array().unwrap().iter().filter_map(Value::as_str));
         all.sort_unstable();
-        assert_eq!(all, ["cma", "self", "shm", "tcp"], "{placement}");
+        assert_eq!(all, ["cma", "rc_verbs", "self", "shm", "tcp"], "{placement}");
         assert!(!column(&endpoint["passed_over"], "reason").contains(&""));
 
         let mut next = Some(0);
@@ -138,7 +139,7 @@ fn each_value_says_where_it_came_from() {
         .unwrap();
     let settings =
         [("UCX_CONFIG_DIR", folder.path().to_str().unwrap()), ("UCX_RNDV_SCHEME", "split")];
-    let out = text("-c --origin -F rndv", &settings);
+    let out = text("-c --origin -F ucx_rndv", &settings);
     let [threshold, scheme] = out.lines().collect::<Vec<_>>()[..] else { panic!("{out}") };
     assert_has(threshold, &["UCX_RNDV_THRESH=8k ", "ucx.conf:2"]);
     assert_has(scheme, &["UCX_RNDV_SCHEME=split ", "environment variable"]);
@@ -159,7 +160,7 @@ fn a_failure_says_why_and_prints_no_half_of_a_document() {
     for (arguments, setting, why) in [
         ("-c", ("UCX_RNDV_THRESH", "lots"), "\"lots\" for UCX_RNDV_THRESH"),
         ("-u t -w", ("UCX_TLS", "pigeon"), "no transport \"pigeon\""),
-        ("-u t -w", ("UCX_TLS", "rc"), "cannot open any transport"),
+        ("-u t -w", ("UCX_TLS", "cuda"), "cannot open any transport"),
         ("-u t -w -D net", ("UCX_TLS", "self"), "-D leaves none"),
         ("-u t -e -P inter", ("UCX_TLS", "shm"), "transport"),
         ("-d -t pigeon", ("UCX_TLS", "all"), "there are self, shm"),

@@ -46,6 +46,20 @@ impl Setup {
         Self { transport: "tcp", settings: &[("TLS", "self,tcp"), ("TCP_AF_PRIO", "inet6")] }
     }
 
+    /// RDMA alone, also from a worker to itself, on the ports that `RUCX_TEST_RDMA` names or else on all.
+    pub fn rc_verbs() -> Self {
+        Self { transport: "rc_verbs", settings: &[("TLS", "rc_v")] }
+    }
+
+    /// The value of `UCX_NET_DEVICES`.
+    pub(crate) fn devices(&self) -> String {
+        match std::env::var("RUCX_TEST_RDMA") {
+            _ if self.transport != "rc_verbs" => "lo".into(),
+            Ok(ports) if ports != "all" => format!("lo,{ports}"),
+            _ => "all".into(),
+        }
+    }
+
     fn lacks_ipv6(&self) -> bool {
         self.settings.contains(&("TCP_AF_PRIO", "inet6"))
             && std::net::TcpListener::bind("[::1]:0").is_err()

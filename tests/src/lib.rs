@@ -25,6 +25,8 @@ pub use steps::{descriptors, expect, until};
 /// ```
 ///
 /// The setups are those of [`Setup`]. Without a list they are `shm`, `shm_without_cma`, `tcp` and `tcp6`.
+/// What runs on both `shm` and `tcp` also runs on `rc_verbs`, whose tests are ignored unless they are
+/// asked for, and then fail without a device.
 #[macro_export]
 macro_rules! jobs {
     ($($(#[$doc:meta])* fn $name:ident $arguments:tt $(on [$($setup:ident),+])? { $($body:tt)* })*) => {
@@ -33,6 +35,23 @@ macro_rules! jobs {
     (@one $(#[$doc:meta])* $name:ident $arguments:tt [] $body:block) => {
         $crate::jobs!(@one $(#[$doc])* $name $arguments [shm shm_without_cma tcp tcp6] $body);
     };
+    (@test $(#[$mark:meta])? $setup:ident) => {
+        #[test]
+        $(#[$mark])?
+        fn $setup() {
+            job(stringify!($setup), $crate::Setup::$setup());
+        }
+    };
+    (@tests rc_verbs) => {
+        $crate::jobs!(@test #[ignore = "it needs an RDMA device"] rc_verbs);
+    };
+    (@tests $($setup:ident)+) => {
+        $($crate::jobs!(@test $setup);)+
+        $crate::jobs!(@rdma $($setup)+);
+    };
+    (@rdma shm tcp $($other:ident)*) => { $crate::jobs!(@tests rc_verbs); };
+    (@rdma shm shm_without_cma tcp $($other:ident)*) => { $crate::jobs!(@tests rc_verbs); };
+    (@rdma $($other:ident)*) => {};
     (@one $(#[$doc:meta])* $name:ident ($rank:ident, ranks = $size:expr $(, $key:ident = $value:expr)*) [$($setup:ident)+] $body:block) => {
         $(#[$doc])*
         mod $name {
@@ -44,10 +63,7 @@ macro_rules! jobs {
                 $crate::Job::new(module_path!(), name, setup, $size).run(&settings, |$rank: &$crate::Rank| $body);
             }
 
-            $(#[test]
-            fn $setup() {
-                job(stringify!($setup), $crate::Setup::$setup());
-            })+
+            $crate::jobs!(@tests $($setup)+);
         }
     };
 }

@@ -31,9 +31,12 @@ impl Rank {
         settings: &[(&str, String)],
     ) -> Self {
         let mut config = Config::default();
+        let devices = setup.devices();
         let own = settings.iter().map(|(name, value)| (*name, &**value));
-        for (name, value) in
-            [("NET_DEVICES", "lo")].into_iter().chain(setup.settings.iter().copied()).chain(own)
+        for (name, value) in [("NET_DEVICES", &*devices)]
+            .into_iter()
+            .chain(setup.settings.iter().copied())
+            .chain(own)
         {
             config.set(name, value).unwrap();
         }

@@ -1,21 +1,43 @@
 //! The context: the transports that really opened, and what its workers share.
 
+use std::cell::OnceCell;
 use std::sync::Arc;
 
 use ucs::config::Config;
 use ucs::{Error, Result, Status};
 
 use crate::contract::Domain;
-use crate::link::{Network, Service};
+use crate::link::{Network, Service, Watched};
 use crate::memory::Arena;
 use crate::transports::{TRANSPORTS, TransportSet};
-use crate::{Access, Region, Resource, Worker, WorkerOptions, selection};
+use crate::verbs::Adapters;
+use crate::{Access, Region, Resource, Rma, Worker, WorkerOptions, selection};
+
+/// What a machine's transports run on.
+pub(crate) struct Devices {
+    pub network: Network,
+    selection: selection::Settings,
+    adapters: OnceCell<Result<Arc<Adapters>>>,
+}
+
+impl Devices {
+    /// The RDMA devices, which are opened for the first transport that asks.
+    pub fn adapters(&self, config: &Config) -> Result<Arc<Adapters>> {
+        let open =
+            || Adapters::open(config, &|port| self.selection.allows_device(port)).map(Arc::new);
+        self.adapters.get_or_init(open).clone()
+    }
+}
 
 pub(crate) struct Shared {
     /// Each with its transport's number.
     pub domains: Vec<(u8, Arc<dyn Domain>)>,
     pub arena: Arc<Arena>,
     pub service: Service,
+    /// `None` if there are none.
+    adapters: Option<Arc<Adapters>>,
+    /// A transport is open by which peers map allocated regions.
+    shares_memory: bool,
 }
 
 /// The open transports, with their memory domains. Clones share them.
@@ -28,17 +50,41 @@ impl Context {
     pub fn new(config: &Config) -> Result<Self> {
         let selection: selection::Settings = config.get()?;
         let network = Network::discover(config.get()?, |device| selection.allows_device(device));
-        let mut domains = Vec::new();
+        let devices = Devices { network, selection, adapters: OnceCell::new() };
+        let (mut domains, mut deviceless, mut shares_memory) = (Vec::new(), Vec::new(), false);
         for (number, transport) in (0..).zip(TRANSPORTS) {
-            if !selection.allows_transport(transport) {
+            if !devices.selection.allows_transport(transport) {
                 continue;
             }
-            match (transport.open)(config, &network) {
-                Ok(domain) if domain.resources().is_empty() => {
-                    ucs::warn!("{} is not used: {}", transport.name, network.why_no_device());
+            match (transport.open)(config, &devices).map(|domain| (domain.resources(), domain)) {
+                Ok((resources, _)) if resources.is_empty() => deviceless.push(transport),
+                Ok((resources, domain)) => {
+                    shares_memory |= resources[0].capabilities.rma == Rma::Allocated;
+                    domains.push((number, domain));
                 }
-                Ok(domain) => domains.push((number, domain)),
+                Err(error) if transport.needs_adapter => {
+                    crate::verbs::warn_once(
+                        &error,
+                        format_args!("{} is not used: {error}", transport.name),
+                    );
+                }
                 Err(error) => ucs::warn!("{} is not used: {error}", transport.name),
+            }
+        }
+        let Devices { network, adapters, selection } = devices;
+        let adapters =
+            adapters.into_inner().and_then(Result::ok).filter(|found| !found.devices.is_empty());
+        for transport in deviceless {
+            if transport.needs_adapter {
+                // One list of transports often serves machines with adapters and without.
+                if selection.names_transports() && crate::verbs::kernel_lists_devices() {
+                    ucs::warn!(
+                        "{} is not used: no RDMA port is both active and allowed by UCX_NET_DEVICES (ucx_info -d lists those that are active)",
+                        transport.name
+                    );
+                }
+            } else if adapters.is_none() {
+                ucs::warn!("{} is not used: {}", transport.name, network.why_no_device());
             }
         }
         if domains.is_empty() {
@@ -53,8 +99,10 @@ impl Context {
         }
         let arena = Arc::new(Arena::default());
         let transports = domains.iter().map(|&(number, _)| number).collect();
-        let service = Service::new(network, transports, arena.clone());
-        Ok(Self(Arc::new(Shared { domains, arena, service })))
+        let watched = adapters.iter().flat_map(|adapters| adapters.devices.clone());
+        let watched = watched.map(|device| device as Arc<dyn Watched>).collect();
+        let service = Service::new(network, transports, arena.clone(), watched);
+        Ok(Self(Arc::new(Shared { domains, arena, service, adapters, shares_memory })))
     }
 
     /// Each open transport, on each of its devices.
@@ -69,7 +117,7 @@ impl Context {
 
     /// Allocates zeroed memory that peers on this host can map.
     pub fn allocate(&self, len: usize, access: Access) -> Result<Region> {
-        Region::allocate(&self.0.arena, len, access)
+        Region::allocate(&self.0.arena, len, access).map(|region| self.publish(region))
     }
 
     /// Allocates zeroed memory in place of whatever is mapped at `memory`, which starts on a page.
@@ -85,6 +133,7 @@ impl Context {
     ) -> Result<Region> {
         // SAFETY: the caller's promise.
         unsafe { Region::allocate_at(shared.then_some(&self.0.arena), memory, access) }
+            .map(|region| self.publish(region))
     }
 
     /// Makes a region of the caller's memory.
@@ -92,7 +141,15 @@ impl Context {
     /// # Safety
     /// The memory allows `access` until the region is dropped and no peer uses its key any more.
     pub unsafe fn register(&self, memory: *mut [u8], access: Access) -> Result<Region> {
-        Region::register(memory, access)
+        Region::register(memory, access).map(|region| self.publish(region))
+    }
+
+    fn publish(&self, region: Region) -> Region {
+        let is_mappable = self.0.shares_memory && region.is_allocated();
+        match &self.0.adapters {
+            Some(adapters) => region.with_adapters(adapters, is_mappable),
+            None => region,
+        }
     }
 }
 

@@ -55,12 +55,14 @@ mod contract;
 mod link;
 mod loopback;
 mod memory;
+mod rc;
 mod selection;
 mod shm;
 mod tcp;
 #[cfg(all(test, not(loom)))]
 mod testing;
 mod transports;
+mod verbs;
 mod worker;
 
 pub use address::{Address, PeerId};
@@ -72,4 +74,5 @@ pub use contract::{
 pub use link::{Admission, ConnectionRequest, Listener};
 pub use memory::{Access, Region, RemoteKey};
 pub use transports::{Lane, SETTINGS};
+pub use verbs::{AdapterKeys, Exposure};
 pub use worker::{Waker, Worker, WorkerOptions};

@@ -6,11 +6,7 @@ use crate::transports::{TRANSPORTS, Transport};
 
 /// Transports of UCX that a job's settings may name although nothing here answers to them.
 const ABSENT: &[&str] = &[
-    "ib",
-    "rc",
-    "rc_v",
     "rc_x",
-    "rc_verbs",
     "rc_mlx5",
     "dc",
     "dc_x",
@@ -51,11 +47,12 @@ ucs::settings! {
     /// The choice of transports and devices.
     pub struct Settings("Transports and devices") {
         /// The transports to use: all, a list, or ^ and a list of those to leave out. They are self,
-        /// shm, cma and tcp. sm and shm select both shm and cma; posix, sysv and mm select shm
-        /// alone, and so does \shm. Names of UCX's other transports are accepted and select nothing.
+        /// shm, cma, tcp and rc_verbs. sm and shm select both shm and cma; posix, sysv and mm select
+        /// shm alone, and so does \shm; ib, rc and rc_v select rc_verbs. Names of UCX's other transports are accepted and select nothing.
         pub(crate) transports: AllowList = ("TLS", "all", check_transports),
-        /// The network devices to use: all, a list such as eth0,eth1, or ^ and a list of those to
-        /// leave out. A name may end in *, which stands for any ending.
+        /// The network devices to use: all, a list such as eth0,mlx5_0:1, or ^ and a list of those to
+        /// leave out. A name may end in *, which stands for any ending. An adapter without a port
+        /// stands for all its ports.
         pub(crate) devices: AllowList = ("NET_DEVICES", "all"),
     }
 }
@@ -65,10 +62,15 @@ impl Settings {
         self.transports.allows(|item| names(item, transport))
     }
 
+    /// Whether the user has listed the transports to use.
+    pub(crate) fn names_transports(&self) -> bool {
+        matches!(self.transports, AllowList::Only(_))
+    }
+
     pub(crate) fn allows_device(&self, device: &str) -> bool {
         self.devices.allows(|item| match item.strip_suffix('*') {
             Some(prefix) => device.starts_with(prefix),
-            None => device == item,
+            None => device == item || device.split_once(':').is_some_and(|(name, _)| name == item),
         })
     }
 }

@@ -9,11 +9,13 @@ use std::sync::Arc;
 use ucs::config::{Config, Group, Table};
 use ucs::{Result, Status};
 
+use crate::context::Devices;
 use crate::contract::{Domain, Interface};
 use crate::link::{self, Repair, SessionId};
+use crate::verbs::{self, Portable};
 use crate::{
-    Atomic, Board, Capabilities, Endpoint, Handler, Pace, Posted, Reach, RemoteKey, Rest, Slot,
-    Ticket, Token, cma, loopback, selection, shm, tcp,
+    Atomic, Board, Capabilities, Endpoint, Exposure, Handler, Pace, Posted, Reach, RemoteKey, Rest,
+    Slot, Ticket, Token, cma, loopback, rc, selection, shm, tcp,
 };
 
 /// The settings of all transports, for [`Config::load`].
@@ -22,6 +24,8 @@ pub const SETTINGS: &[&Table] = &[
     link::Settings::TABLE,
     shm::Settings::TABLE,
     tcp::Settings::TABLE,
+    verbs::Settings::TABLE,
+    ucs::rcache::Settings::TABLE,
 ];
 
 pub(crate) struct Transport {
@@ -29,20 +33,48 @@ pub(crate) struct Transport {
     /// Other names in `UCX_TLS` that select it.
     pub aliases: &'static [&'static str],
     pub reach: Reach,
-    pub open: fn(&Config, &link::Network) -> Result<Arc<dyn Domain>>,
+    /// It runs on RDMA devices, which most machines lack.
+    pub needs_adapter: bool,
+    pub open: fn(&Config, &Devices) -> Result<Arc<dyn Domain>>,
 }
 
 /// A transport's place in this table is its number in addresses and handshakes.
 pub(crate) const TRANSPORTS: &[Transport] = &[
-    Transport { name: "self", aliases: &[], reach: Reach::Worker, open: loopback::open },
+    Transport {
+        name: "self",
+        aliases: &[],
+        reach: Reach::Worker,
+        needs_adapter: false,
+        open: loopback::open,
+    },
     Transport {
         name: "shm",
         aliases: &["sm", "mm", "posix", "sysv"],
         reach: Reach::Host,
+        needs_adapter: false,
         open: shm::open,
     },
-    Transport { name: "cma", aliases: &["sm", "shm"], reach: Reach::Host, open: cma::open },
-    Transport { name: "tcp", aliases: &[], reach: Reach::Network, open: tcp::open },
+    Transport {
+        name: "cma",
+        aliases: &["sm", "shm"],
+        reach: Reach::Host,
+        needs_adapter: false,
+        open: cma::open,
+    },
+    Transport {
+        name: "tcp",
+        aliases: &[],
+        reach: Reach::Network,
+        needs_adapter: false,
+        open: tcp::open,
+    },
+    Transport {
+        name: "rc_verbs",
+        aliases: &["ib", "rc", "rc_v"],
+        reach: Reach::Network,
+        needs_adapter: true,
+        open: rc::open::<Portable>,
+    },
 ];
 
 /// Some of [`TRANSPORTS`], as a bit for each.
@@ -89,6 +121,17 @@ pub(crate) enum Opened {
     Shm(shm::Opened),
     Cma(cma::Endpoint),
     Tcp(tcp::Opened),
+    RcVerbs(Box<rc::Opened<Portable>>),
+}
+
+impl rc::Listed for Portable {
+    fn interface(interfaces: &mut Interfaces) -> &mut Option<Box<rc::Interface<Self>>> {
+        &mut interfaces.rc_verbs
+    }
+
+    fn opened(opened: Box<rc::Opened<Self>>) -> Opened {
+        Opened::RcVerbs(opened)
+    }
 }
 
 impl Opened {
@@ -100,7 +143,7 @@ impl Opened {
     pub fn take_repair(&mut self) -> Option<Box<dyn Repair>> {
         match self {
             Self::Tcp(opened) => opened.take_repair(),
-            Self::Shm(_) | Self::Cma(_) => None,
+            Self::Shm(_) | Self::Cma(_) | Self::RcVerbs(_) => None,
         }
     }
 }
@@ -111,6 +154,9 @@ pub(crate) struct Interfaces {
     pub loopback: Option<loopback::Interface>,
     pub shm: Option<shm::Interface>,
     pub tcp: Option<tcp::Interface>,
+    pub rc_verbs: Option<Box<rc::Interface<Portable>>>,
+    /// One of those that cross the network is in use. Until then, they cost a progress one test.
+    uses_network: bool,
 }
 
 /// Runs a block for each interface that is open.
@@ -122,6 +168,9 @@ macro_rules! each {
         if let Some($name) = &mut $interfaces.tcp {
             $body;
         }
+        if let Some($name) = &mut $interfaces.rc_verbs {
+            $body;
+        }
         if let Some($name) = &mut $interfaces.loopback {
             $body;
         }
@@ -131,12 +180,37 @@ macro_rules! each {
 impl Interfaces {
     /// Gives the receiving half of a lane to its interface, and returns the sending half.
     pub fn adopt(&mut self, opened: Opened, session: &link::Session) -> Result<Lane> {
-        Ok(Lane(match (opened, &mut self.shm, &mut self.tcp) {
-            (Opened::Shm(opened), Some(shm), _) => Kind::Shm(shm.adopt(opened, session)?),
-            (Opened::Tcp(opened), _, Some(tcp)) => Kind::Tcp(tcp.adopt(opened, session)?),
-            (Opened::Cma(endpoint), ..) => Kind::Cma(endpoint),
+        let lane = match (opened, &mut *self) {
+            (Opened::Shm(opened), Self { shm: Some(shm), .. }) => {
+                Kind::Shm(shm.adopt(opened, session)?)
+            }
+            (Opened::Tcp(opened), Self { tcp: Some(tcp), .. }) => {
+                Kind::Tcp(tcp.adopt(opened, session)?)
+            }
+            (Opened::RcVerbs(opened), Self { rc_verbs: Some(rc), .. }) => {
+                Kind::RcVerbs(rc.adopt(*opened, session)?)
+            }
+            (Opened::Cma(endpoint), _) => Kind::Cma(endpoint),
             _ => return Err(Status::Unreachable.into()),
-        }))
+        };
+        self.review();
+        Ok(Lane(lane))
+    }
+
+    fn review(&mut self) {
+        self.uses_network = self.tcp.as_ref().is_some_and(|tcp| tcp.is_in_use())
+            || self.rc_verbs.as_ref().is_some_and(|rc| rc.is_in_use());
+    }
+
+    /// Whether one of them carries messages to other workers.
+    pub fn carry_messages(&self) -> bool {
+        self.shm.is_some() || self.tcp.is_some() || self.rc_verbs.is_some()
+    }
+
+    /// Before the worker goes: gives what it has sent a bounded time to reach the peers' hosts.
+    pub fn linger(&mut self) {
+        self.rc_verbs.iter_mut().for_each(|rc| rc.linger());
+        self.tcp.iter_mut().for_each(tcp::Interface::linger);
     }
 
     /// The lane from the worker to itself, if that transport is open.
@@ -164,7 +238,8 @@ impl Interfaces {
 
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         let shm = self.shm.as_ref().and_then(Interface::descriptor);
-        shm.into_iter().chain(self.tcp.as_ref().and_then(Interface::descriptor))
+        let rc_verbs = self.rc_verbs.as_deref().and_then(Interface::descriptor);
+        shm.into_iter().chain(self.tcp.as_ref().and_then(Interface::descriptor)).chain(rc_verbs)
     }
 }
 
@@ -172,12 +247,26 @@ impl Interface for Interfaces {
     #[inline(always)]
     fn progress<H: Handler>(&mut self, handler: &mut H) -> usize {
         let mut events = 0;
-        each!(self, interface => events += interface.progress(handler));
+        if let Some(shm) = &mut self.shm {
+            events += shm.progress(handler);
+        }
+        if self.uses_network {
+            if let Some(tcp) = &mut self.tcp {
+                events += tcp.progress(handler);
+            }
+            if let Some(rc) = &mut self.rc_verbs {
+                events += rc.progress(handler);
+            }
+        }
+        if let Some(loopback) = &mut self.loopback {
+            events += loopback.progress(handler);
+        }
         events
     }
 
     fn tick(&mut self) {
         each!(self, interface => interface.tick());
+        self.review();
     }
 
     fn arm(&mut self) -> Rest {
@@ -202,6 +291,7 @@ enum Kind {
     Tcp(tcp::Endpoint),
     Cma(cma::Endpoint),
     Loopback(loopback::Endpoint),
+    RcVerbs(rc::Endpoint<Portable>),
 }
 
 /// One transport's path to one peer.
@@ -214,6 +304,7 @@ macro_rules! dispatch {
             Kind::Tcp($name) => $call,
             Kind::Cma($name) => $call,
             Kind::Loopback($name) => $call,
+            Kind::RcVerbs($name) => $call,
         }
     };
 }
@@ -295,6 +386,19 @@ impl Endpoint for Lane {
         dispatch!(&mut self.0, lane => lane.attach(key))
     }
 
+    unsafe fn expose(&mut self, memory: *const [u8]) -> Result<Exposure, Status> {
+        // SAFETY: the caller's promise.
+        unsafe { dispatch!(&mut self.0, lane => lane.expose(memory)) }
+    }
+
+    fn revoke(&mut self, count: u64) {
+        dispatch!(&mut self.0, lane => lane.revoke(count))
+    }
+
+    fn revocations(&self) -> Option<u64> {
+        dispatch!(&self.0, lane => lane.revocations())
+    }
+
     #[inline(always)]
     fn anticipate_reply(&self) {
         dispatch!(&self.0, lane => lane.anticipate_reply())
@@ -312,6 +416,10 @@ impl Endpoint for Lane {
     #[inline]
     fn is_complete(&mut self, ticket: Ticket) -> bool {
         dispatch!(&mut self.0, lane => lane.is_complete(ticket))
+    }
+
+    fn outcome(&mut self, ticket: Ticket) -> Result<(), Status> {
+        dispatch!(&mut self.0, lane => lane.outcome(ticket))
     }
 
     fn detach(&mut self) {

@@ -81,7 +81,7 @@ impl Worker {
             id: PeerId(link::random()?).worker(),
             secret: Secret { dialer: link::random()?, acceptor: link::random()? },
             transports: TransportSet::from_iter(transports),
-            carries_messages: interfaces.shm.is_some() || interfaces.tcp.is_some(),
+            carries_messages: interfaces.carry_messages(),
             ports,
             greeter: options.greeter,
             mailbox: mailbox.clone(),
@@ -307,9 +307,7 @@ impl Worker {
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        if let Some(tcp) = &mut self.interfaces.tcp {
-            tcp.linger();
-        }
+        self.interfaces.linger();
         for session in self.sessions.values() {
             self.interfaces.close(session.id);
         }

@@ -49,7 +49,7 @@ jobs! {
         }
     }
 
-    fn contending_ranks_and_the_owner_draw_each_ticket_once(rank, ranks = 4) on [shm, tcp] {
+    fn contending_ranks_and_the_owner_draw_each_ticket_once(rank, ranks = 4, ATOMIC_MODE = "cpu") on [shm, tcp] {
         const DRAWS: u64 = 300;
         let context = rank.context();
         let worker = context.worker().unwrap();

@@ -81,7 +81,7 @@ jobs! {
             side.meet();
             if side.is_first {
                 // All that follows queues behind a fence, which waits for a peer that stands still.
-                drop(endpoint.get(vec![0], key.address(), &key).start());
+                drop(endpoint.atomic_fetch(AtomicOp::Add, 0u32, key.address(), &key).start());
                 worker.fence().unwrap();
                 clock.withdrawn(endpoint.send(0, "x").start());
                 clock.withdrawn(endpoint.send_sync(0, "x").start());
@@ -125,9 +125,12 @@ jobs! {
             let read = clock.unknown(endpoint.stream_recv_all(vec![0; 2]).start());
             let send = clock.unknown(endpoint.send(0, vec![0; 4096]).start());
             let am = clock.unknown(endpoint.am_send_with(0, &[], "x", rendezvous).start());
-            let put =
-                clock.unknown(endpoint.put(pattern(1, 4088), key.address() + 8, &key).start());
-            let get = clock.unknown(endpoint.get(vec![1; 4], key.address(), &key).start());
+            // An adapter does these two without the peer.
+            let needs_peer = side.rank.setup.transport != "rc_verbs";
+            let put = endpoint.put(pattern(1, 4088), key.address() + 8, &key).start();
+            let put = if needs_peer { clock.unknown(put) } else { put };
+            let get = endpoint.get(vec![1; 4], key.address(), &key).start();
+            let get = if needs_peer { clock.unknown(get) } else { get };
             let swap =
                 clock.unknown(endpoint.compare_swap(0u32, 1, key.address() + 4, &key).start());
             let flush = clock.unknown(worker.flush().start());

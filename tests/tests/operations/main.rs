@@ -2,6 +2,7 @@
 //! real processes.
 
 mod active_messages;
+mod adapters;
 mod atomics;
 mod buffer;
 mod closing;

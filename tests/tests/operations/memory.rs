@@ -81,7 +81,7 @@ jobs! {
         for kind in KINDS {
             let (memory, key) = side.regions(kind, 100, Access::ReadWrite);
             let pointer = key.as_ptr(key.address() + 99);
-            if kind == Kind::Registered || rank.setup.transport == "tcp" {
+            if kind == Kind::Registered || rank.setup.transport != "shm" {
                 assert_eq!(status(pointer), Status::Unreachable);
                 continue;
             }

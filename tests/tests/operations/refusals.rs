@@ -22,6 +22,23 @@ fn outcomes(side: &Side, key: &RemoteKey, address: u64, len: usize) -> [Status; 
     ]
 }
 
+/// The same, for accesses that only the owner's side can refuse. A refusal by an adapter stops the
+/// way in both directions and leaves the other side's atomics unknown, so there the two take turns.
+fn refusals(side: &Side, key: &RemoteKey, len: usize, expected: [Status; 5]) {
+    if side.rank.setup.transport != "rc_verbs" {
+        return assert_eq!(outcomes(side, key, key.address(), len), expected);
+    }
+    for turn in 0..2 {
+        if side.rank.index == turn {
+            let found = outcomes(side, key, key.address(), len);
+            // An adapter does not tell why it has refused a put that was reported done.
+            assert!([expected[0], Status::InvalidAddr].contains(&found[0]), "{found:?}");
+            assert_eq!(found[1..], expected[1..]);
+        }
+        side.meet();
+    }
+}
+
 fn assert_untouched(side: &Side, memory: &ucp::Memory) {
     side.endpoint.flush().wait().unwrap();
     side.meet();
@@ -75,7 +92,7 @@ jobs! {
             let successor = kind.region(&side.context, LARGE, Access::ReadWrite);
             side.meet();
             for len in [8, 30_000, LARGE] {
-                assert_eq!(outcomes(&side, &key, key.address(), len), [Status::InvalidAddr; 5]);
+                refusals(&side, &key, len, [Status::InvalidAddr; 5]);
             }
             assert_untouched(&side, &successor);
         }
@@ -98,7 +115,7 @@ jobs! {
                 let key = mightier.unwrap();
                 let mut expected = [Status::Rejected; 5];
                 expected[2] = Status::Ok;
-                assert_eq!(outcomes(&side, &key, key.address(), 8), expected);
+                refusals(&side, &key, 8, expected);
             }
             match wider {
                 Err(error) => {
@@ -106,10 +123,7 @@ jobs! {
                 }
                 Ok(key) => {
                     for len in [72, 30_000, LARGE] {
-                        assert_eq!(
-                            outcomes(&side, &key, key.address(), len),
-                            [Status::OutOfRange; 5]
-                        );
+                        refusals(&side, &key, len, [Status::OutOfRange; 5]);
                     }
                 }
             }

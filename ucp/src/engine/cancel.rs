@@ -72,6 +72,7 @@ impl Peer {
         state: &mut State,
     ) -> Vec<Active> {
         let mut taken = self.stop_pulls(&selected, state);
+        taken.extend(self.stop_offloads(&selected, state));
         taken.extend(self.closers.extract_if(.., |close| selected(close)));
         taken.extend(
             self.awaiting
@@ -87,7 +88,11 @@ impl Peer {
             taken.extend(picked.into_iter().map(|(_, request)| request));
         }
         if !taken.is_empty() {
-            self.revoke_offers();
+            if self.offloads.is_some() {
+                self.revoke_exposures(&taken)
+            } else {
+                self.revoke_offers()
+            }
             self.link.iter_mut().for_each(|link| link.messages.detach());
         }
         for request in &mut taken {
@@ -116,6 +121,7 @@ impl Peer {
         state: &mut State,
     ) {
         self.redeem_tickets(state);
+        self.serve_offloads(state);
         for mut request in self.extract(|request| request.belongs_to(endpoint), state) {
             (request.outcome, request.cause) = (status, cause);
             self.conclude(request, state);

@@ -1,8 +1,9 @@
 //! Fence, flush and close. Each is a request that takes its turn in the peer's queue of sends.
 //!
-//! At the head of the queue it waits for the accesses that are in flight. If puts or atomics were sent
-//! that no answer confirms, it asks the peer. Then it flushes the lane. Only accesses need the peer
-//! to progress: for messages it is enough that the peer's host has them.
+//! At the head of the queue it waits for the accesses that are in flight, and for an adapter's puts
+//! to land. If puts or atomics were sent
+//! that no answer confirms, it asks the peer. Then it flushes the lane. Only those accesses need
+//! the peer to progress: for messages it is enough that the peer's host has them.
 
 use ucs::Status;
 use uct::{Endpoint, Pace, Posted};
@@ -18,7 +19,7 @@ fn task(endpoint: EndpointKey, kind: FlushKind) -> Task {
 
 impl Peer {
     pub fn send_flush(&mut self, request: &mut Active, kind: FlushKind, state: &mut State) -> Step {
-        if self.accesses.in_flight > 0 {
+        if self.accesses.in_flight > 0 || !self.flush_offloads() {
             return Step::Blocked;
         }
         request.remote().stage = Stage::Waiting;
@@ -31,7 +32,8 @@ impl Peer {
                 self.unname(request, state);
                 return Step::Blocked;
             }
-            self.accesses.unconfirmed = false;
+            (self.accesses.unconfirmed, self.accesses.is_fence_out) =
+                (false, kind == FlushKind::Fence);
             return Step::Awaits;
         }
         Step::Sent(self.flush_lane(request, kind, state))
@@ -66,7 +68,7 @@ impl Peer {
     pub fn finish_flush(&mut self, request: &mut Active, kind: FlushKind) {
         let is_background = kind == FlushKind::Close && matches!(request.hook(), Hook::Internal);
         if kind == FlushKind::Fence {
-            self.accesses.fences -= 1;
+            (self.accesses.fences, self.accesses.is_fence_out) = (self.accesses.fences - 1, false);
         } else if request.outcome.is_error() {
             // It may have asked the peer, whose answer is now ignored.
             self.accesses.unconfirmed |= request.remote().stage != Stage::Queued;
@@ -81,6 +83,7 @@ impl Peer {
         let has_accesses =
             accesses.in_flight > 0 || accesses.unconfirmed || accesses.failure.is_some();
         !has_accesses
+            && self.offloads.as_ref().is_none_or(|offloads| offloads.is_flushed())
             && self.sends.is_empty()
             && self.notes.is_empty()
             && self.link.as_mut().is_none_or(|link| link.messages.flush() == Posted::Done)
@@ -143,7 +146,7 @@ impl Core {
 
     /// Orders the accesses that were posted so far before those that are posted later.
     ///
-    /// Direct accesses are done when they are posted. Those that travel as messages get a fence
+    /// Direct accesses are done when they are posted. Those that travel get a fence
     /// behind them, and until that is complete, later ones follow them through the queue.
     pub fn fence(&mut self) {
         let Self { peers, state, .. } = self;

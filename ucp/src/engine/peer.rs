@@ -13,7 +13,9 @@ use ucs::Error;
 use uct::{Address, Endpoint, Lane, Pace, Posted, Rest, Ticket};
 
 use super::{PeerKey, RequestId, State};
-use crate::protocol::{Allowance, Assembly, Credit, Kind, Note, Protocol, Pulls, Step, Table};
+use crate::protocol::{
+    Allowance, Assembly, Credit, Kind, Note, Offloads, Protocol, Pulls, Step, Table,
+};
 use crate::request::{Active, Queue, Stage, Task, What};
 use crate::rma::Accesses;
 use crate::statistics::Counters;
@@ -80,6 +82,7 @@ pub(crate) struct Peer {
     pub closers: Vec<Active>,
     pub assembly: Option<Assembly>,
     pub pulls: Pulls,
+    pub offloads: Option<Box<Offloads>>,
     pub accesses: Accesses,
     pub release: Release,
     /// The stream that was heard from last.
@@ -127,7 +130,11 @@ impl Peer {
     pub fn has_work(&self) -> bool {
         let has_queued =
             !self.notes.is_empty() || !self.transfers.is_empty() || !self.sends.is_empty();
-        self.link.is_some() && (has_queued || !self.tickets.is_empty() || !self.pulls.is_empty())
+        self.link.is_some()
+            && (has_queued
+                || !self.tickets.is_empty()
+                || !self.pulls.is_empty()
+                || self.offloads.as_ref().is_some_and(|offloads| !offloads.is_idle()))
     }
 
     /// Whether nothing is under way in either direction.
@@ -192,6 +199,9 @@ impl Peer {
             self.notes.pop_front();
             events += 1;
         }
+        if self.offloads.is_some() {
+            events += self.serve_offloads(state);
+        }
         events += self.run(|peer| &mut peer.transfers, Self::send_data, state);
         if self.may_send() {
             events += self.run_sends(state);
@@ -206,14 +216,21 @@ impl Peer {
     }
 
     fn run_sends(&mut self, state: &mut State) -> usize {
-        let step = |peer: &mut Self, request: &mut Active, state: &mut State| match request
-            .remote()
-            .what
-        {
-            What::Stream => peer.send_stream(request, state),
-            What::Get { .. } | What::Atomic { .. } => peer.send_access(request, state),
-            What::Flush(kind) => peer.send_flush(request, kind, state),
-            _ => peer.send_message(request, state),
+        let step = |peer: &mut Self, request: &mut Active, state: &mut State| {
+            let what = &request.remote().what;
+            if let What::Put { keys, .. } | What::Get { keys, .. } | What::Atomic { keys, .. } =
+                what
+                && !keys.is_empty()
+                && let Some(step) = peer.offload(request, state)
+            {
+                return step;
+            }
+            match request.remote().what {
+                What::Stream => peer.send_stream(request, state),
+                What::Get { .. } | What::Atomic { .. } => peer.send_access(request, state),
+                What::Flush(kind) => peer.send_flush(request, kind, state),
+                _ => peer.send_message(request, state),
+            }
         };
         self.run(|peer| &mut peer.sends, step, state)
     }
@@ -238,6 +255,7 @@ impl Peer {
                 Step::Partial => queue(self).push_front(request),
                 Step::Sent(posted) => self.settle(request, posted, state),
                 Step::Awaits => self.await_answer(request),
+                Step::Offloaded(ticket) => self.await_adapter(ticket, request),
             }
             events += 1;
         }
@@ -318,6 +336,7 @@ impl Peer {
     /// Completes a request that this peer held, and frees what it had here.
     pub fn conclude(&mut self, mut request: Active, state: &mut State) {
         self.unname(&mut request, state);
+        self.offloads.iter_mut().for_each(|offloads| offloads.release(&request));
         if let Task::Remote(remote) = &mut request.task {
             match &mut remote.what {
                 What::Am { header, .. } => {

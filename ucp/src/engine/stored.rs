@@ -26,7 +26,7 @@ pub(crate) enum Sender {
     Nothing,
     /// To hear that its request with this id was matched.
     Match(u64),
-    /// To be asked for the payload, which is not here.
+    /// To be asked for the payload, which is not here. In its place are the keys to it, if any.
     Offer(Offer),
 }
 

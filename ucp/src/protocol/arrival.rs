@@ -62,7 +62,8 @@ impl Peer {
         Ok(message)
     }
 
-    /// Makes the record of a message: with room for its payload, or with its offer.
+    /// Makes the record of a message: with room for its payload, or with its offer and room
+    /// for the keys that follow that.
     pub fn record(
         &mut self,
         envelope: &Envelope,
@@ -70,7 +71,7 @@ impl Peer {
         state: &mut State,
     ) -> Heard<Stored> {
         let Some(offer) = envelope.offer() else { return self.hold(envelope.len, header, state) };
-        let mut message = state.store.get(0, header).ok_or(Fault::NoMemory)?;
+        let mut message = state.store.get(self.keys_len(&offer), header).ok_or(Fault::NoMemory)?;
         (message.peer, message.sender) = (self.key, Sender::Offer(offer));
         Ok(message)
     }
@@ -85,7 +86,9 @@ impl Peer {
             return Err(Fault::Malformed);
         }
         self.assembly = match envelope.class {
-            Class::Tag { tag, guarded } => self.hear_tag_start(&envelope, tag, guarded, state)?,
+            Class::Tag { tag, guarded } => {
+                self.hear_tag_start(&envelope, (tag, guarded), bytes, state)?
+            }
             Class::Am { id, header_len, reply, eager } => {
                 let header = bytes.take(header_len.into()).ok_or(Fault::Malformed)?;
                 let mut message = self.hear_am_start(&envelope, id, header, reply, state)?;

@@ -2,11 +2,13 @@
 //!
 //! A message travels *eagerly*, in one piece or in fragments, if the receiver has granted [credit]
 //! for it. Otherwise, and when it is large, it becomes a [rendezvous]: the sender offers it, and
-//! once it is matched the receiver [pulls](pull) it from the sender's memory or asks for it.
+//! once it is matched the receiver [pulls](pull) it from the sender's memory, has its
+//! [adapter](offload) read it, or asks for it.
 //! The [table] says which is cheapest.
 
 mod arrival;
 mod credit;
+mod offload;
 mod pull;
 mod rendezvous;
 mod send;
@@ -16,6 +18,7 @@ mod wire;
 
 pub(crate) use arrival::Assembly;
 pub(crate) use credit::{Allowance, Budget, Credit, Funds, charge};
+pub(crate) use offload::Offloads;
 pub(crate) use pull::Pulls;
 pub(crate) use rendezvous::Offer;
 pub(crate) use send::Step;

@@ -5,11 +5,11 @@
 //!   offer  ->                       matches it, now or later, and then either
 //!                      <- Send      asks for the data,
 //!   data, data, ... ->
-//!                      <- Done      or pulls it (see `pull`)
+//!                      <- Done      or pulls it (see `pull` and `offload`)
 //! ```
 
 use ucs::Status;
-use uct::{Endpoint, Payload, Posted, Target};
+use uct::{AdapterKeys, Endpoint, Payload, Posted, Target};
 
 use super::{Class, Envelope, Fault, Heard, Kind, Note, Protocol, Step};
 use crate::engine::{Peer, State};
@@ -48,8 +48,15 @@ impl Peer {
 
     pub fn offer(&mut self, request: &mut Active, class: Class, state: &mut State) -> Step {
         let Offer { id, len, address, revocations } = self.describe(request, state);
+        let keys = self.offloads.is_some().then(|| self.expose(request).map(AdapterKeys::to_bytes));
+        let (address, keys) = match &keys {
+            None => (address, &[][..]),
+            // An address is of no use to an adapter without keys.
+            Some(None) => (0, &[][..]),
+            Some(Some(keys)) => (address, &keys[..]),
+        };
         let envelope = Envelope { class, len, id, source: Some((address, revocations)) };
-        if self.put_envelope(request, envelope, 0, state).is_none() {
+        if self.put_envelope(request, envelope, (keys, 0), state).is_none() {
             return Step::Blocked;
         }
         request.remote().stage = Stage::Offered;
@@ -60,7 +67,8 @@ impl Peer {
     pub fn accept(&mut self, mut request: Active, offer: Offer, state: &mut State) {
         let len = offer.len.min(request.data.remaining());
         request.remote().stage = Stage::Waiting;
-        let can_pull = offer.address != 0 && request.data.as_contiguous().is_some();
+        let can_pull =
+            offer.address != 0 && self.offloads.is_none() && request.data.as_contiguous().is_some();
         match self.link.as_ref().map(|link| link.table.transfer(len)) {
             _ if len == 0 => {
                 self.note(Note::done(offer.id, Status::Ok), state);

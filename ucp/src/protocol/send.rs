@@ -1,6 +1,6 @@
 //! Getting the request at the head of a peer's queue on its way: eagerly, or as an offer.
 
-use uct::{Endpoint, Pace, Posted, Slot};
+use uct::{Endpoint, Pace, Posted, Slot, Ticket};
 
 use super::credit::Funds;
 use super::{Class, Delivery, Envelope, Kind, Note, Protocol, charge};
@@ -17,6 +17,8 @@ pub(crate) enum Step {
     Sent(Posted),
     /// It is up to the peer now.
     Awaits,
+    /// It is up to the adapter now.
+    Offloaded(Ticket),
 }
 
 impl Peer {
@@ -113,7 +115,7 @@ impl Peer {
                 self.put_envelope(
                     request,
                     Envelope { class, len, id, source: None },
-                    len.min(room),
+                    (&[], len.min(room)),
                     state,
                 )
             };
@@ -129,13 +131,13 @@ impl Peer {
         Step::Sent(posted)
     }
 
-    /// Sends an envelope, the header of an active message, and up to `len` bytes of payload. If the
+    /// Sends an envelope, the header of an active message, and `keys` or up to `len` bytes of payload. If the
     /// lane has no room, the request gives up the name that it got for this.
     pub fn put_envelope(
         &mut self,
         request: &mut Active,
         envelope: Envelope,
-        len: usize,
+        (keys, len): (&[u8], usize),
         state: &mut State,
     ) -> Option<Posted> {
         let header = match &mut request.remote().what {
@@ -143,12 +145,16 @@ impl Peer {
             _ => None,
         };
         let header_bytes = header.as_ref().map_or(&[][..], |header| header.header());
-        let posted =
-            self.put_message(Kind::START, Envelope::MAX_LEN + header_bytes.len() + len, |slot| {
+        let posted = self.put_message(
+            Kind::START,
+            Envelope::MAX_LEN + header_bytes.len() + keys.len() + len,
+            |slot| {
                 envelope.write(slot);
                 slot.push(header_bytes);
+                slot.push(keys);
                 request.load(slot, len);
-            });
+            },
+        );
         match (&mut request.remote().what, header) {
             (What::Am { header: place, .. }, header) if posted.is_none() => *place = header,
             (_, header) => header.into_iter().for_each(|header| state.store.put(header)),

@@ -194,8 +194,12 @@ fn candidates(
         all.push(row(Protocol::ZeroCopy, any(), messages, 3.0 * message + costs.overhead, wire));
     }
     if let Some(bulk) = bulk {
-        let (fixed, per_byte) =
-            (2.0 * message + bulk.costs.latency + bulk.costs.overhead, 1.0 / bulk.costs.bandwidth);
+        // The sender registers its buffer, and then the receiver does.
+        let (registering, pinning) = bulk
+            .registration
+            .map_or((0.0, 0.0), |costs| (2.0 * costs.overhead, 2.0 / costs.bandwidth));
+        let fixed = 2.0 * message + bulk.costs.latency + bulk.costs.overhead + registering;
+        let per_byte = 1.0 / (bulk.costs.bandwidth * bulk.rails as f64) + pinning;
         all.push(row(Protocol::Get, any(), bulk, fixed, per_byte));
         // The two sides share memory to divide the work in, and are two threads.
         if messages.reach == Reach::Host {

@@ -153,6 +153,18 @@ impl Active {
         self.request().hook.get()
     }
 
+    /// What tells it from every other request that is active.
+    #[inline(always)]
+    pub fn address(&self) -> usize {
+        self.0.addr().get()
+    }
+
+    /// Where a lane may put the value that an atomic fetches, while the request is active.
+    pub fn value_address(&self) -> *mut u64 {
+        // SAFETY: the body is valid. The pointer is not made from a reference, so it outlasts those.
+        unsafe { &raw mut (*UnsafeCell::raw_get(&raw const (*self.0.as_ptr()).body)).tag }
+    }
+
     pub fn mark_internal(&self) {
         self.request().hook.set(Hook::Internal);
     }

@@ -1,7 +1,7 @@
 //! What a request is doing, which also says where the engine keeps it.
 
 use ucs::Status;
-use uct::{Atomic, Payload, Slot};
+use uct::{AdapterKeys, Atomic, Payload, Slot};
 
 use super::Body;
 use crate::engine::{EndpointKey, RequestId, Stored};
@@ -61,16 +61,19 @@ pub(crate) enum What {
         region: u64,
         address: u64,
         notify: bool,
+        keys: AdapterKeys,
     },
     Get {
         region: u64,
         address: u64,
+        keys: AdapterKeys,
     },
     Atomic {
         region: u64,
         address: u64,
         atomic: Atomic,
         fetch: bool,
+        keys: AdapterKeys,
     },
     Flush(FlushKind),
     /// The receiving end of a rendezvous.
@@ -80,6 +83,13 @@ pub(crate) enum What {
 }
 
 impl What {
+    /// Leaves an access to messages alone.
+    pub fn forget_keys(&mut self) {
+        if let Self::Put { keys, .. } | Self::Get { keys, .. } | Self::Atomic { keys, .. } = self {
+            *keys = AdapterKeys::default();
+        }
+    }
+
     /// Whether a fence or flush must wait for its answer.
     pub fn is_access(&self) -> bool {
         matches!(self, Self::Put { .. } | Self::Get { .. } | Self::Atomic { .. } | Self::Flush(_))
@@ -132,6 +142,10 @@ impl Body {
     /// Whether it carries something of the application's, and is no flush.
     pub fn is_message(&self) -> bool {
         !matches!(&self.task, Task::Remote(Remote { what: What::Flush(_), .. }))
+    }
+
+    pub fn has_started(&self) -> bool {
+        matches!(&self.task, Task::Remote(Remote { stage: Stage::Started, .. }))
     }
 
     pub fn belongs_to(&self, endpoint: EndpointKey) -> bool {

@@ -1,10 +1,10 @@
-//! Starting puts, gets and atomics: directly where the region is mapped, and otherwise as messages
-//! that the [target](super::target) carries out.
+//! Starting puts, gets and atomics: directly where the region is mapped, and otherwise through the
+//! peer's queue, from which they go to the adapter or as messages to the [target](super::target).
 
 use std::time::{Duration, Instant};
 
 use ucs::{Error, Result, Status};
-use uct::{Access, Atomic, Endpoint, Lane, Pace, Posted, Reach};
+use uct::{Access, AdapterKeys, Atomic, Endpoint, Lane, Pace, Posted, Reach};
 
 use super::RemoteKey;
 use crate::engine::{EndpointKey, Engine, Peer, State};
@@ -14,7 +14,7 @@ use crate::request::{Active, Stage, TagKind, What};
 /// How long unpacking a key waits for the connection that lets it map the region.
 const CONNECT_PATIENCE: Duration = Duration::from_secs(5);
 
-/// The accesses that travel as messages between this worker and a peer.
+/// The accesses that travel between this worker and a peer.
 #[derive(Default)]
 pub(crate) struct Accesses {
     /// Those of ours that await an answer.
@@ -25,6 +25,8 @@ pub(crate) struct Accesses {
     pub unfenced: bool,
     /// Our fences that are not complete.
     pub fences: usize,
+    /// One of them awaits the peer, which an adapter would overtake.
+    pub is_fence_out: bool,
     /// Why the peer refused one of ours, until a flush reports it.
     pub failure: Option<Status>,
     /// Why we refused one of the peer's that gets no answer, until its flush asks.
@@ -63,10 +65,10 @@ impl Peer {
     pub fn send_access(&mut self, request: &mut Active, state: &mut State) -> Step {
         let (len, in_place) = (request.data.remaining(), request.data.as_contiguous().is_some());
         let note = match request.remote().what {
-            What::Get { region, address } => {
+            What::Get { region, address, .. } => {
                 Note::Get { id: self.name(request, state), region, address, len, in_place }
             }
-            What::Atomic { region, address, atomic, fetch } => Note::Atomic {
+            What::Atomic { region, address, atomic, fetch, .. } => Note::Atomic {
                 id: if fetch { self.name(request, state) } else { 0 },
                 region,
                 address,
@@ -161,7 +163,7 @@ impl Engine {
     fn check_access(
         &mut self,
         endpoint: EndpointKey,
-        key: &RemoteKey,
+        (key, may_map): (&RemoteKey, bool),
         (address, len): (u64, usize),
         needed: Access,
     ) -> Result<Option<*mut u8>> {
@@ -173,7 +175,7 @@ impl Engine {
                 "the remote key was unpacked for another peer",
             ));
         }
-        let is_direct = peer.direct_lane(key).is_some();
+        let is_direct = may_map && peer.direct_lane(key).is_some();
         let checked = if key.inner.is_mapped() {
             key.inner.locate(address, len, needed)
         } else {
@@ -194,7 +196,7 @@ impl Engine {
         notify: Option<u64>,
     ) {
         let len = request.data.remaining();
-        match self.check_access(endpoint, key, (address, len), Access::Write) {
+        match self.check_access(endpoint, (key, true), (address, len), Access::Write) {
             Err(error) => self.core.state.fail(request, &error),
             Ok(Some(target)) => {
                 // SAFETY: the range lies in the key's mapping.
@@ -208,10 +210,16 @@ impl Engine {
             }
             Ok(None) => {
                 request.tag = notify.unwrap_or(0);
+                // A notice is guarded by its target, which must see the put for that.
+                let keys = if notify.is_some() {
+                    AdapterKeys::default()
+                } else {
+                    *key.inner.adapter_keys()
+                };
                 self.submit(
                     request,
                     endpoint,
-                    What::Put { region: key.inner.id(), address, notify: notify.is_some() },
+                    What::Put { region: key.inner.id(), address, notify: notify.is_some(), keys },
                     Delivery::Auto,
                 );
             }
@@ -226,12 +234,12 @@ impl Engine {
         key: &RemoteKey,
     ) {
         let len = request.data.remaining();
-        match self.check_access(endpoint, key, (address, len), Access::Read) {
+        match self.check_access(endpoint, (key, true), (address, len), Access::Read) {
             Err(error) => self.core.state.fail(request, &error),
             Ok(None) if len > 0 => self.submit(
                 request,
                 endpoint,
-                What::Get { region: key.inner.id(), address },
+                What::Get { region: key.inner.id(), address, keys: *key.inner.adapter_keys() },
                 Delivery::Auto,
             ),
             Ok(source) => {
@@ -259,8 +267,15 @@ impl Engine {
             );
             return self.core.state.fail(request, &Error::new(Status::InvalidParam, why));
         }
-        let what = What::Atomic { region: key.inner.id(), address, atomic, fetch };
-        match self.check_access(endpoint, key, (address, width), Access::ReadWrite) {
+        let what = What::Atomic {
+            region: key.inner.id(),
+            address,
+            atomic,
+            fetch,
+            keys: *key.inner.adapter_keys(),
+        };
+        let may_map = key.inner.allows_cpu_atomics(atomic.width);
+        match self.check_access(endpoint, (key, may_map), (address, width), Access::ReadWrite) {
             Err(error) => self.core.state.fail(request, &error),
             Ok(None) => self.submit(request, endpoint, what, Delivery::Auto),
             Ok(Some(word)) => {

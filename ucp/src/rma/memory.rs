@@ -48,8 +48,8 @@ impl Context {
         Ok(self.expose(unsafe { self.0.transport.allocate_at(memory, access, shared) }?, None))
     }
 
-    /// Makes a region of a buffer. Peers access it through messages, which a worker here carries out
-    /// as it progresses.
+    /// Makes a region of a buffer. Peers access it through an RDMA adapter, or else through messages,
+    /// which a worker here carries out as it progresses.
     pub fn register(&self, mut buffer: Vec<u8>, access: Access) -> Result<Memory> {
         // SAFETY: the region owns the buffer, whose bytes stay in place.
         let region = unsafe { self.0.transport.register(buffer.memory_mut(), access) }?;
@@ -99,6 +99,12 @@ impl Memory {
         self.exposed.region.is_allocated()
     }
 
+    /// Whether CPUs execute its 64-bit atomics. If not, an RDMA adapter does (see `UCX_ATOMIC_MODE`),
+    /// and this process joins in through an endpoint to itself.
+    pub fn has_cpu_atomics(&self) -> bool {
+        self.exposed.region.allows_cpu_atomics(uct::Width::U64)
+    }
+
     /// Its first byte.
     #[inline]
     pub fn as_ptr(&self) -> *mut u8 {
@@ -143,7 +149,8 @@ impl Memory {
         self.word(offset).map(|word| unsafe { AtomicU32::from_ptr(word) })
     }
 
-    /// The aligned 64-bit word at `offset`. Operations on it are atomic with those of peers.
+    /// The aligned 64-bit word at `offset`. Changes through it are atomic with those of peers only
+    /// if the region [has CPU atomics](Self::has_cpu_atomics).
     pub fn atomic_u64(&self, offset: usize) -> Result<&AtomicU64> {
         // SAFETY: the word is aligned, and lies in the region.
         self.word(offset).map(|word| unsafe { AtomicU64::from_ptr(word) })

@@ -95,7 +95,8 @@ impl Word for u64 {
 /// for a put or an atomic that fetches nothing, it may be the next flush that does. A failed access
 /// leaves the peer's memory untouched.
 ///
-/// Unless the key has a [direct pointer](RemoteKey::as_ptr), the peer's worker must progress.
+/// Unless the key has a [direct pointer](RemoteKey::as_ptr), or an RDMA adapter does the access, the
+/// peer's worker must progress.
 impl<M: Mode> Endpoint<M> {
     /// Reads a key that the peer got from [`Memory::key`]. If the peer is on this host and allocated
     /// the region, this connects and maps it.

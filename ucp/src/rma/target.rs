@@ -1,5 +1,5 @@
 //! Carrying out a peer's puts, gets and atomics. Each is checked against a live region first, whatever
-//! the peer's key says. Atomics are the CPU's, as are those of peers that map the region.
+//! the peer's key says. Atomics go to the region's executor: this CPU, or an adapter.
 
 use ucs::Status;
 use uct::{Access, Atomic, Payload};
@@ -84,7 +84,8 @@ impl Peer {
             }
         };
         let Some(table) = self.link.as_ref().map(|link| &link.table) else { return };
-        let is_pulled = !table.is_eager(len, true)
+        let is_pulled = self.offloads.is_none()
+            && !table.is_eager(len, true)
             && matches!(table.transfer(len), Protocol::Get | Protocol::Split);
         let pack = |slot: &mut uct::Slot<'_>| {
             slot.push_word(id);
@@ -125,14 +126,15 @@ impl Peer {
         state: &mut State,
     ) {
         let width = atomic.width as usize;
-        let outcome =
-            state.locate(region, (address, width), Access::ReadWrite).and_then(|(_alive, word)| {
+        let outcome = state.locate(region, (address, width), Access::ReadWrite).and_then(
+            |(exposed, word)| {
+                if !word.addr().is_multiple_of(width) {
+                    return Err(Status::InvalidParam);
+                }
                 // SAFETY: the word is aligned, and lies in a live region that allows writing.
-                word.addr()
-                    .is_multiple_of(width)
-                    .then(|| unsafe { atomic.execute(word) })
-                    .ok_or(Status::InvalidParam)
-            });
+                unsafe { exposed.region.execute(atomic, word) }.map_err(|error| error.status())
+            },
+        );
         match (id, outcome) {
             (0, Ok(_)) => {}
             (0, Err(status)) => _ = self.accesses.refused.get_or_insert(status),

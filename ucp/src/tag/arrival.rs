@@ -49,8 +49,8 @@ impl Peer {
     pub fn hear_tag_start(
         &mut self,
         envelope: &Envelope,
-        tag: u64,
-        guarded: bool,
+        (tag, guarded): (u64, bool),
+        rest: Payload<'_>,
         state: &mut State,
     ) -> Heard<Option<Assembly>> {
         let offer = envelope.offer();
@@ -76,7 +76,7 @@ impl Peer {
         request.matched(tag, envelope.len);
         if let Some(offer) = offer {
             state.matcher.note_match();
-            self.accept(request, offer, state);
+            self.accept_with_keys(request, offer, rest, state);
             return Ok(None);
         }
         if envelope.id != 0 {
@@ -124,7 +124,9 @@ fn receive(mut request: Active, message: Stored, peer: Option<&mut Peer>, state:
     request.task = Task::Committed;
     request.matched(message.tag, message.len());
     match (message.sender, peer) {
-        (Sender::Offer(offer), Some(peer)) => peer.accept(request, offer, state),
+        (Sender::Offer(offer), Some(peer)) => {
+            peer.accept_with_keys(request, offer, message.bytes().into(), state)
+        }
         (Sender::Offer(_), None) => {
             let why = "the message's sender is gone, and its data with it";
             state.fail(request, &Error::new(Status::ConnectionReset, why));

@@ -137,6 +137,9 @@ impl Core {
             (Credit::new(received as usize), Allowance::new(granted as usize));
         let tables = state.tables.len();
         (peer.link, peer.dial) = (state.choose_lanes(lanes.into_vec()), Dial::No);
+        let has_adapter =
+            peer.link.as_ref().is_some_and(|link| link.table.messages.rma == Rma::Registered);
+        peer.offloads = has_adapter.then(Box::default);
         if state.tables.len() > tables && state.context.0.settings.print_protocols == Report::Yes {
             state.unreported.push(key);
         }
@@ -203,7 +206,8 @@ impl State {
         let can_pull = messages.board().is_some();
         let bulk = take_best(|lane| (lane.rma == Rma::Any).then(|| 1.0 / lane.costs.bandwidth))
             .filter(|_| can_pull);
-        let own = Some(*messages.capabilities()).filter(|lane| can_pull && lane.rma == Rma::Any);
+        let own = Some(*messages.capabilities())
+            .filter(|lane| can_pull && lane.rma == Rma::Any || lane.rma == Rma::Registered);
         let table = self.table_for(
             *messages.capabilities(),
             bulk.as_ref().map(|lane| *lane.capabilities()).or(own),

@@ -19,6 +19,7 @@ impl Core {
         state.has_work |= state.budget.has_starved();
         state.connections -= usize::from(peer.link.is_some());
         peer.redeem_tickets(state);
+        peer.serve_offloads(state);
         let was_agreed = peer.release.holds_sends() && peer.doom.is_none();
         let has_users =
             peer.id.is_some_and(|id| state.endpoints.of_peer(id).any(|(_, e)| e.peer == key));
@@ -30,7 +31,9 @@ impl Core {
         if was_agreed && (has_users || !peer.sends.is_empty()) {
             return self.start_over(key, &error, is_orderly);
         }
-        if peer.accesses.unconfirmed && !is_orderly {
+        let has_unflushed_puts =
+            peer.offloads.as_ref().is_some_and(|offloads| !offloads.is_flushed());
+        if (peer.accesses.unconfirmed || has_unflushed_puts) && !is_orderly {
             state.endpoints.lost_accesses = Some(error.clone());
         }
         peer.fail_all(&error, is_orderly, state);

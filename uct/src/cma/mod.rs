@@ -13,8 +13,9 @@ use ucs::config::Config;
 use ucs::{Result, Status};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use crate::context::Devices;
 use crate::contract::{self, Completion};
-use crate::link::{self, Introduction, LinkInfo, Network};
+use crate::link::{self, Introduction, LinkInfo};
 use crate::transports::{Interfaces, Opened};
 use crate::{Access, Capabilities, Costs, Posted, Reach, RemoteKey, Resource, Rma};
 
@@ -25,6 +26,8 @@ const CAPABILITIES: Capabilities = Capabilities {
     max_zero_copy: 0,
     rma: Rma::Any,
     atomics: Rma::None,
+    rails: 1,
+    registration: None,
     costs: Costs { latency: 1200.0, overhead: 1200.0, bandwidth: 12.0 },
 };
 
@@ -34,7 +37,7 @@ static MARK: AtomicU64 = AtomicU64::new(0);
 
 struct Domain;
 
-pub(crate) fn open(_: &Config, _: &Network) -> Result<Arc<dyn contract::Domain>> {
+pub(crate) fn open(_: &Config, _: &Devices) -> Result<Arc<dyn contract::Domain>> {
     let _ = MARK.compare_exchange(0, link::random()? | 1, Ordering::Relaxed, Ordering::Relaxed);
     static ALLOW_PEERS: Once = Once::new();
     ALLOW_PEERS.call_once(|| {
@@ -68,7 +71,11 @@ struct Terms {
 }
 
 impl contract::Port for Domain {
-    fn propose(&self, link: &LinkInfo, _: bool) -> Result<Option<(Introduction, Completion)>> {
+    fn propose(
+        &self,
+        link: &LinkInfo,
+        _: Option<&Introduction>,
+    ) -> Result<Option<(Introduction, Completion)>> {
         // The id is zero for a process outside this one's namespace.
         let pid = getsockopt(&*link.socket, PeerCredentials).map_or(0, |peer| peer.pid());
         if !link.is_local() || pid <= 0 {

@@ -20,6 +20,9 @@ pub enum Rma {
     None,
     /// Memory that the peer's context allocated, with its key.
     Allocated,
+    /// Memory that the peer has registered with its adapter, with its key: a region, or what it
+    /// has [exposed](super::Endpoint::expose).
+    Registered,
     /// Any memory, with or without a key.
     Any,
 }
@@ -54,6 +57,10 @@ pub struct Capabilities {
     pub atomics: Rma,
     /// Its costs.
     pub costs: Costs,
+    /// How many ports, each of that bandwidth, a large put or get is spread over.
+    pub rails: usize,
+    /// What it costs to make a buffer of the user's ready for an adapter, if the transport must.
+    pub registration: Option<Costs>,
 }
 
 impl Capabilities {
@@ -74,10 +81,12 @@ pub struct Resource {
     pub device: String,
     /// What the transport can do there.
     pub capabilities: Capabilities,
+    /// What else is known of the device, for people: each a name and a value.
+    pub facts: Vec<(&'static str, String)>,
 }
 
 impl Resource {
     pub(crate) fn in_memory(capabilities: Capabilities) -> Vec<Self> {
-        vec![Self { device: "memory".into(), capabilities }]
+        vec![Self { device: "memory".into(), capabilities, facts: Vec::new() }]
     }
 }

@@ -9,7 +9,7 @@ use std::sync::atomic::AtomicU64;
 use ucs::Status;
 
 use super::{Atomic, Capabilities, Slot};
-use crate::RemoteKey;
+use crate::{Exposure, RemoteKey};
 
 /// Whether a message may wait for others, to share the cost of sending them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,8 +33,8 @@ pub enum Posted {
     Pending(Ticket),
 }
 
-/// Stands for a pending operation. Of copied messages, of zero-copy messages and of flushes, the
-/// tickets each complete in order.
+/// Stands for a pending operation. Of copied messages, of zero-copy messages, of accesses and of
+/// flushes, the tickets each complete in order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Ticket(u64);
 
@@ -47,6 +47,8 @@ pub(crate) enum Milestone {
     Released(u64),
     /// The peer's host has this much.
     Delivered(u64),
+    /// It has finished this many puts, gets and atomics.
+    Accessed(u64),
 }
 
 impl From<Milestone> for Posted {
@@ -56,6 +58,7 @@ impl From<Milestone> for Posted {
             Milestone::Written(amount) => amount << 2,
             Milestone::Released(amount) => amount << 2 | 1,
             Milestone::Delivered(amount) => amount << 2 | 2,
+            Milestone::Accessed(amount) => amount << 2 | 3,
         }))
     }
 }
@@ -66,7 +69,8 @@ impl From<Ticket> for Milestone {
         match bits & 3 {
             0 => Self::Written(bits >> 2),
             1 => Self::Released(bits >> 2),
-            _ => Self::Delivered(bits >> 2),
+            2 => Self::Delivered(bits >> 2),
+            _ => Self::Accessed(bits >> 2),
         }
     }
 }
@@ -99,6 +103,10 @@ impl Board<'_> {
 }
 
 /// The operations of a lane. Those that its [`Capabilities`] lack return [`Status::Unsupported`].
+///
+/// So does an access to [registered](super::Rma::Registered) memory that the adapters cannot do, or
+/// not just now: the key is not for them, the buffer cannot be registered, the atomic is not theirs
+/// to execute, or the way has failed. Messages may still get there.
 pub trait Endpoint {
     /// What the lane can do.
     fn capabilities(&self) -> &Capabilities;
@@ -208,6 +216,27 @@ pub trait Endpoint {
         Ok(())
     }
 
+    /// Lets the peer get from memory, on a lane that reaches what is [registered](super::Rma::Registered).
+    ///
+    /// # Safety
+    /// The memory stays readable for as long as the result lives. Its keys may outlive it, and may
+    /// admit the peer to the neighbouring bytes.
+    unsafe fn expose(&mut self, memory: *const [u8]) -> Result<Exposure, Status> {
+        let _ = memory;
+        Err(Status::Unsupported)
+    }
+
+    /// On such a lane, sets the peer's [`revocations`](Self::revocations) to `count`. When this
+    /// returns, a get of the peer's that has not completed is sure to fail, or to find that count.
+    fn revoke(&mut self, count: u64) {
+        let _ = count;
+    }
+
+    /// The count that the peer has [set](Self::revoke) last, if the lane has one.
+    fn revocations(&self) -> Option<u64> {
+        None
+    }
+
     /// A hint that a reply to the peer's last message may follow in a few dozen nanoseconds.
     #[inline]
     fn anticipate_reply(&self) {}
@@ -232,7 +261,17 @@ pub trait Endpoint {
         true
     }
 
-    /// Stops using the payloads of pending zero-copy messages, by copying them.
+    /// How a complete access has ended, or for a flush, the puts before it that were reported done.
+    /// It is told once. [`Status::InvalidAddr`] is a key that the peer's adapter refused, and
+    /// [`Status::Canceled`] an access that was not, or not wholly, carried out. After any other
+    /// failure that is not known.
+    fn outcome(&mut self, ticket: Ticket) -> Result<(), Status> {
+        let _ = ticket;
+        Ok(())
+    }
+
+    /// Stops using the user's memory: copies the payloads of pending zero-copy messages, and waits
+    /// for the adapter to finish what it has begun.
     fn detach(&mut self) {}
 
     /// Before the worker sleeps: asks to be woken when a refused operation may start, or a pending

@@ -44,8 +44,12 @@ pub(crate) type Completion = Box<dyn FnOnce(Introduction) -> Result<Opened> + Se
 /// The part of an interface that the service thread uses.
 pub(crate) trait Port: Send + Sync {
     /// Starts a lane to the peer at the other end of a link, or gives `None` if this transport
-    /// cannot serve that link. The `first` side speaks first.
-    fn propose(&self, link: &LinkInfo, first: bool) -> Result<Option<(Introduction, Completion)>>;
+    /// cannot serve that link. The side that speaks second is given the `offer` of the first.
+    fn propose(
+        &self,
+        link: &LinkInfo,
+        offer: Option<&Introduction>,
+    ) -> Result<Option<(Introduction, Completion)>>;
 }
 
 /// The receiving side of a transport in one worker.

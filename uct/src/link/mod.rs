@@ -27,7 +27,7 @@ pub(crate) use fetch::fetch_arena;
 pub use listener::{Admission, ConnectionRequest, Listener};
 pub(crate) use mailbox::{Established, Mailbox, Notice};
 pub(crate) use network::{Network, Place, Port, Settings};
-pub(crate) use service::{Command, Registration, Service};
+pub(crate) use service::{Command, Registration, Service, Watched};
 pub(crate) use session::{Repair, Session, SessionId};
 use socket2::Socket;
 pub(crate) use sockets::plain_address;
@@ -38,10 +38,12 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 type LinkId = u64;
 
 /// What a transport knows of the link on which it proposes a lane.
+#[derive(Clone)]
 pub(crate) struct LinkInfo {
     pub socket: Arc<Socket>,
     /// Cleared when the link has ended.
     pub alive: Arc<AtomicBool>,
+    pub network: Arc<Network>,
     local: bool,
 }
 

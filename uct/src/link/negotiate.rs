@@ -42,13 +42,9 @@ pub(super) struct Negotiation {
 }
 
 impl Negotiation {
-    /// Starts a lane on each of the worker's transports that is among `wanted` and suits the link.
-    pub fn start(
-        worker: &Registration,
-        link: &LinkInfo,
-        wanted: impl Fn(u8) -> bool,
-        first: bool,
-    ) -> Self {
+    /// Starts a lane on each of the worker's transports that suits the link, and that is in the
+    /// peer's offer if this side answers one.
+    pub fn start(worker: &Registration, link: &LinkInfo, offer: Option<&Terms>) -> Self {
         let greeter = worker.greeter.clone();
         let mut this = Self {
             grant: Grant { amount: greeter.as_ref().map_or(0, |greeter| greeter.grant()), greeter },
@@ -58,8 +54,12 @@ impl Negotiation {
             needs_messages: worker.carries_messages,
             failures: Vec::new(),
         };
-        for (number, port) in worker.ports.iter().filter(|(number, _)| wanted(*number)) {
-            match port.propose(link, first) {
+        for (number, port) in &worker.ports {
+            let offered = offer.and_then(|offer| offer.lanes.iter().find(|lane| lane.0 == *number));
+            if offer.is_some() && offered.is_none() {
+                continue;
+            }
+            match port.propose(link, offered.map(|lane| &lane.1)) {
                 Ok(lane) => {
                     this.proposed.extend(lane.map(|(ours, complete)| (*number, ours, complete)))
                 }
@@ -101,8 +101,18 @@ impl Negotiation {
         self.keep(TransportSet(u8::MAX))
     }
 
+    /// Keeps the lanes that both sides have. Of those that cross the network it keeps only an
+    /// adapter's, if there is one: an idle socket would cost each progress a system call.
+    pub fn settle(&mut self, agreed: TransportSet) -> Result<TransportSet> {
+        let opened = self.keep(agreed)?;
+        let needs_adapter = |number: u8| TRANSPORTS[usize::from(number)].needs_adapter;
+        let adapter =
+            self.opened.iter().map(|&(number, _)| number).find(|&number| needs_adapter(number));
+        self.keep(adapter.map_or(opened, |number| [number].into_iter().collect()))
+    }
+
     /// Drops the lanes that are not in `agreed`, and checks that the rest are of use.
-    pub fn keep(&mut self, agreed: TransportSet) -> Result<TransportSet> {
+    fn keep(&mut self, agreed: TransportSet) -> Result<TransportSet> {
         self.opened.retain(|&(number, _)| agreed.contains(number));
         if self.opened.iter().any(|(_, lane)| lane.carries_messages() || !self.needs_messages) {
             return Ok(self.opened.iter().map(|&(number, _)| number).collect());

@@ -149,6 +149,11 @@ impl Network {
         Self { settings, ports, host, namespace }
     }
 
+    /// Whether an address is on the subnet of one of this host's.
+    pub fn shares_subnet(&self, ours: IpAddr, theirs: IpAddr) -> bool {
+        self.ports.iter().any(|port| port.ip == ours && port.shares_subnet(theirs))
+    }
+
     pub fn why_no_device(&self) -> String {
         let mut names: Vec<_> = self.ports.iter().map(|port| &*port.device).collect();
         names.sort_unstable();

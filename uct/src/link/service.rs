@@ -4,6 +4,7 @@
 //! blocked, runs no code of the user's, and sleeps unless a link needs it.
 
 use std::net::SocketAddr;
+use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::JoinHandle;
@@ -33,6 +34,14 @@ pub(crate) struct Registration {
     pub ports: Vec<(u8, Arc<dyn Port>)>,
     pub greeter: Option<Arc<dyn Greeter>>,
     pub mailbox: Arc<Mailbox>,
+}
+
+/// A device whose events the service thread reads.
+pub(crate) trait Watched: Send + Sync {
+    fn descriptor(&self) -> BorrowedFd<'_>;
+
+    /// Deals with what has made the descriptor readable. Returns whether to go on watching.
+    fn attend(&self) -> bool;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -106,14 +115,20 @@ pub(crate) struct Service {
     network: Arc<Network>,
     transports: TransportSet,
     arena: Arc<Arena>,
+    watched: Vec<Arc<dyn Watched>>,
     running: OnceLock<Running>,
     starting: Mutex<()>,
 }
 
 impl Service {
-    pub fn new(network: Network, transports: TransportSet, arena: Arc<Arena>) -> Self {
+    pub fn new(
+        network: Network,
+        transports: TransportSet,
+        arena: Arc<Arena>,
+        watched: Vec<Arc<dyn Watched>>,
+    ) -> Self {
         let (running, starting) = Default::default();
-        Self { network: Arc::new(network), transports, arena, running, starting }
+        Self { network: Arc::new(network), transports, arena, watched, running, starting }
     }
 
     pub fn network(&self) -> &Network {
@@ -180,7 +195,7 @@ impl Service {
             last_id,
         });
         let place = self.listen_for_peers(&inbox)?;
-        let reactor = Reactor::new(inbox.clone(), self.network.clone())?;
+        let reactor = Reactor::new(inbox.clone(), self.network.clone(), &self.watched)?;
         // A new thread inherits the mask, so no signal can reach it even for a moment.
         let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK);
         let mask = mask.map_err(|cause| Error::os("block signals", cause))?;

@@ -70,6 +70,12 @@ impl Session {
                     _ if failure.is_some() => return failure.map(|(_, error)| error.to_string()),
                     _ if self.lanes.reaches(Reach::Worker) => "the peer is the worker itself",
                     Reach::Network if self.lanes.reaches(Reach::Host) => "the peer is on this host",
+                    Reach::Network
+                        if !TRANSPORTS[usize::from(number)].needs_adapter
+                            && self.lanes.reaches(Reach::Network) =>
+                    {
+                        "RDMA is faster"
+                    }
                     Reach::Host if !self.lanes.reaches(Reach::Host) => {
                         "the peer is on another host, or in another network namespace"
                     }

@@ -7,7 +7,8 @@ use std::sync::Arc;
 use ucs::config::Config;
 use ucs::{Result, Status};
 
-use crate::link::{Network, Session, SessionId};
+use crate::context::Devices;
+use crate::link::{Session, SessionId};
 use crate::memory::Arena;
 use crate::shm::ring::{self, Reader, Writer};
 use crate::shm::segment::Ring;
@@ -27,12 +28,14 @@ const CAPABILITIES: Capabilities = Capabilities {
     max_zero_copy: 0,
     rma: Rma::Any,
     atomics: Rma::Any,
+    rails: 1,
+    registration: None,
     costs: Costs { latency: 10.0, overhead: 10.0, bandwidth: 30.0 },
 };
 
 struct Domain;
 
-pub(crate) fn open(_: &Config, _: &Network) -> Result<Arc<dyn contract::Domain>> {
+pub(crate) fn open(_: &Config, _: &Devices) -> Result<Arc<dyn contract::Domain>> {
     Ok(Arc::new(Domain))
 }
 
@@ -198,6 +201,9 @@ impl contract::Endpoint for Endpoint {
         let word = locate(target, atomic.width as usize, Some(key), Access::ReadWrite)?;
         if !word.addr().is_multiple_of(atomic.width as usize) {
             return Err(Status::InvalidParam);
+        }
+        if !key.allows_cpu_atomics(atomic.width) {
+            return Err(Status::Unsupported);
         }
         // SAFETY: the word is aligned, and the caller vouches for it and for the result.
         unsafe { result.write(atomic.execute(word)) };

@@ -11,10 +11,10 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::region::Label;
 use super::{Access, Mapping, PAGE_ALIGN};
-use crate::{Atomic, Posted};
+use crate::{AdapterKeys, Atomic, Posted, Width};
 
 const MAGIC: [u8; 4] = *b"rkey";
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
 const NOT_ALLOCATED: u64 = u64::MAX;
 
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -28,6 +28,7 @@ pub(super) struct Packed {
     address: u64,
     len: u64,
     arena_offset: u64,
+    pub adapters: AdapterKeys,
 }
 
 impl Packed {
@@ -41,6 +42,7 @@ impl Packed {
             address: memory.addr() as u64,
             len: memory.len() as u64,
             arena_offset: arena_offset.unwrap_or(NOT_ALLOCATED),
+            adapters: AdapterKeys::default(),
         }
     }
 }
@@ -52,8 +54,11 @@ pub struct RemoteKey {
     address: u64,
     len: u64,
     access: Access,
+    /// What this CPU may do atomically with a 64-bit word: nothing if an adapter executes that.
+    wide_access: Access,
     arena_offset: u64,
     mapping: Option<Mapping>,
+    adapters: AdapterKeys,
 }
 
 impl RemoteKey {
@@ -66,7 +71,7 @@ impl RemoteKey {
             |why| Error::new(Status::InvalidParam, format!("cannot use the remote key: {why}"));
         let (packed, _) =
             Packed::read_from_prefix(bytes).map_err(|_| invalid("it is cut short"))?;
-        let Packed { id, address, len, arena_offset, .. } = packed;
+        let Packed { id, address, len, arena_offset, adapters, .. } = packed;
         if packed.magic != MAGIC {
             return Err(invalid("it was not made by rucx"));
         }
@@ -75,10 +80,53 @@ impl RemoteKey {
         }
         match Access::from_bits(packed.access.into()) {
             Some(access) if id != 0 && address.checked_add(len).is_some() => {
-                Ok(Self { id, address, len, access, arena_offset, mapping: None })
+                let wide_access = if adapters.excludes_cpu() { Access::None } else { access };
+                Ok(Self {
+                    id,
+                    address,
+                    len,
+                    access,
+                    wide_access,
+                    arena_offset,
+                    mapping: None,
+                    adapters,
+                })
             }
             _ => Err(invalid("it is damaged")),
         }
+    }
+
+    /// A key for all that the adapters' keys allow in a range, such as one that the peer has
+    /// [exposed](crate::Endpoint::expose).
+    pub fn of_adapters(adapters: AdapterKeys, address: u64, len: usize) -> Self {
+        let (len, access) = ((len as u64).min(u64::MAX - address), Access::ReadWrite);
+        Self {
+            id: 0,
+            address,
+            len,
+            access,
+            wide_access: Access::None,
+            arena_offset: NOT_ALLOCATED,
+            mapping: None,
+            adapters,
+        }
+    }
+
+    /// What admits this process's adapters to the region.
+    #[inline]
+    pub fn adapter_keys(&self) -> &AdapterKeys {
+        &self.adapters
+    }
+
+    /// Whether a CPU's atomics of this width are atomic with those of the region's other users.
+    #[inline(always)]
+    pub fn allows_cpu_atomics(&self, width: Width) -> bool {
+        self.atomic_access(width) == Access::ReadWrite
+    }
+
+    #[inline(always)]
+    fn atomic_access(&self, width: Width) -> Access {
+        if width == Width::U64 { self.wide_access } else { self.access }
     }
 
     /// The [id](super::Region::id) of the region.
@@ -189,7 +237,14 @@ impl RemoteKey {
         target: u64,
         result: *mut u64,
     ) -> Result<Posted, Status> {
-        let word = self.locate(target, atomic.width as usize, Access::ReadWrite)?;
+        if !self.allows_cpu_atomics(atomic.width) {
+            return Err(if self.access == Access::ReadWrite {
+                Status::Unsupported
+            } else {
+                Status::Rejected
+            });
+        }
+        let word = self.locate(target, atomic.width as usize, Access::None)?;
         if !word.addr().is_multiple_of(atomic.width as usize) {
             return Err(Status::InvalidParam);
         }

@@ -8,6 +8,7 @@
 //! ```
 
 use std::os::fd::AsFd;
+use std::sync::RwLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use ucs::rcache::Owned;
@@ -17,7 +18,8 @@ use zerocopy::IntoBytes;
 use super::file::Placed;
 use super::key::Packed;
 use super::{Arena, Mapping, PAGE_ALIGN};
-use crate::link;
+use crate::verbs::{Adapters, Registered};
+use crate::{AdapterKeys, Atomic, Width, link};
 
 /// What peers may do with a region.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,6 +77,9 @@ pub struct Region {
     owned: Option<Owned>,
     /// The memory, if the application chose its address.
     placed: Option<Placed>,
+    keys: AdapterKeys,
+    /// `None` once it is revoked.
+    registered: RwLock<Option<Registered>>,
 }
 
 // SAFETY: a region only describes its memory, which it hands out as a raw pointer.
@@ -131,14 +136,49 @@ impl Region {
             .expose_provenance()
             .checked_add(memory.len())
             .ok_or(Status::InvalidAddr)?;
+        let (allocation, owned, placed, keys, registered) = Default::default();
         Ok(Self {
             id: link::random()? | 1,
             memory,
             access,
-            allocation: None,
-            owned: None,
-            placed: None,
+            allocation,
+            owned,
+            placed,
+            keys,
+            registered,
         })
+    }
+
+    /// Lets peers reach it through the adapters. `is_mappable` is whether any could map it instead.
+    pub(crate) fn with_adapters(mut self, adapters: &Adapters, is_mappable: bool) -> Self {
+        let registered = adapters.register(self.memory, self.access, is_mappable);
+        self.keys =
+            registered.as_ref().map(|registered| registered.exposure.keys).unwrap_or_default();
+        self.registered = registered.into();
+        self
+    }
+
+    /// Whether a CPU's atomics of this width are atomic with those of peers. If not, an adapter
+    /// executes those.
+    #[inline]
+    pub fn allows_cpu_atomics(&self, width: Width) -> bool {
+        width != Width::U64 || !self.keys.excludes_cpu()
+    }
+
+    /// Has the region's executor apply an atomic to a word of it, and returns the old value.
+    ///
+    /// # Safety
+    /// The word is aligned and lies in the region, which allows writing.
+    #[inline]
+    pub unsafe fn execute(&self, atomic: Atomic, word: *mut u8) -> Result<u64> {
+        if self.allows_cpu_atomics(atomic.width) {
+            // SAFETY: the caller's promise.
+            return Ok(unsafe { atomic.execute(word) });
+        }
+        let registered = self.registered.read().unwrap_or_else(|poisoned| poisoned.into_inner());
+        let executor = registered.as_ref().and_then(|registered| registered.executor.as_ref());
+        // SAFETY: the caller's promise.
+        unsafe { executor.ok_or(Status::InvalidAddr)?.execute(atomic, word, &self.keys) }
     }
 
     /// A random number, which no other region has and which only holders of the key know.
@@ -164,8 +204,10 @@ impl Region {
         self.allocation.is_some()
     }
 
-    /// Makes later accesses through mapped keys fail, as dropping the region does, and keeps the memory.
+    /// Makes later accesses through mapped keys and adapters fail, as dropping the region does, and
+    /// keeps the memory.
     pub fn revoke(&self) {
+        *self.registered.write().unwrap_or_else(|poisoned| poisoned.into_inner()) = None;
         if let Some((mapping, _)) = &self.allocation {
             Label::of(mapping).id.store(0, Ordering::SeqCst);
         }
@@ -174,7 +216,9 @@ impl Region {
     /// The key, as bytes for [`RemoteKey::from_bytes`](super::RemoteKey::from_bytes).
     pub fn key(&self) -> Vec<u8> {
         let offset = self.allocation.as_ref().map(|&(_, offset)| offset);
-        Packed::new(self.id, self.memory, self.access, offset).as_bytes().to_vec()
+        let mut packed = Packed::new(self.id, self.memory, self.access, offset);
+        packed.adapters = self.keys;
+        packed.as_bytes().to_vec()
     }
 }
 

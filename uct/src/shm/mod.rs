@@ -25,8 +25,9 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use self::bell::{Bell, Door, Number, Page};
 use self::segment::Ring;
+use crate::context::Devices;
 use crate::contract::{self, Completion};
-use crate::link::{Introduction, LinkInfo, Network};
+use crate::link::{Introduction, LinkInfo};
 use crate::transports::{self, Interfaces};
 use crate::{Capabilities, Costs, Reach, Resource, Rma};
 
@@ -53,6 +54,8 @@ const CAPABILITIES: Capabilities = Capabilities {
     max_zero_copy: 0,
     rma: Rma::Allocated,
     atomics: Rma::Allocated,
+    rails: 1,
+    registration: None,
     costs: Costs { latency: 100.0, overhead: 10.0, bandwidth: 20.0 },
 };
 
@@ -60,7 +63,7 @@ const _: () = assert!(MAX_MESSAGE <= ring::max_payload(segment::MIN_RING));
 
 struct Domain(Settings);
 
-pub(crate) fn open(config: &Config, _: &Network) -> Result<Arc<dyn contract::Domain>> {
+pub(crate) fn open(config: &Config, _: &Devices) -> Result<Arc<dyn contract::Domain>> {
     let domain = Domain(config.get()?);
     // Where memory files are forbidden, the transport is left out and does not fail each worker.
     Door::new()?;
@@ -109,7 +112,11 @@ pub(crate) struct Opened {
 }
 
 impl contract::Port for Port {
-    fn propose(&self, link: &LinkInfo, first: bool) -> Result<Option<(Introduction, Completion)>> {
+    fn propose(
+        &self,
+        link: &LinkInfo,
+        offer: Option<&Introduction>,
+    ) -> Result<Option<(Introduction, Completion)>> {
         if !link.is_local() {
             return Ok(None);
         }
@@ -122,7 +129,7 @@ impl contract::Port for Port {
         let mut ours = Introduction::of(&terms);
         ours.files.push(self.door.file.clone());
         let mut rings = None;
-        if first {
+        if offer.is_none() {
             let (file, created) = segment::create(self.capacity)?;
             created.iter().for_each(|ring| ring.signals().reader_is_quiet.request());
             ours.files.push(Arc::new(file));

@@ -164,6 +164,7 @@ impl contract::Endpoint for Endpoint {
                 }
                 delivered
             }
+            Milestone::Accessed(_) => true,
         })
     }
 

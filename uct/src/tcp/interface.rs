@@ -180,6 +180,12 @@ impl Interface {
         })
     }
 
+    /// Whether progress has anything to look at.
+    #[inline(always)]
+    pub fn is_in_use(&self) -> bool {
+        !self.hot.is_empty() || !self.quiet.is_empty()
+    }
+
     pub fn name(&mut self, session: SessionId, token: Token) {
         self.quiet.entry(session).and_modify(|inbound| inbound.receiver.token = token);
     }
@@ -298,7 +304,7 @@ impl Interface {
 impl contract::Interface for Interface {
     #[inline(always)]
     fn progress<H: Handler>(&mut self, handler: &mut H) -> usize {
-        if self.hot.is_empty() && self.quiet.is_empty() { 0 } else { self.serve(handler) }
+        if self.is_in_use() { self.serve(handler) } else { 0 }
     }
 
     fn tick(&mut self) {

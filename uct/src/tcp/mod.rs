@@ -23,6 +23,7 @@ use ucs::config::{Bytes, Config};
 use ucs::sync::{Owner, Visitor};
 
 use self::sender::Sender;
+use crate::context::Devices;
 use crate::contract::{self, Completion};
 use crate::link::{Introduction, LinkInfo, Network, Repair, plain_address};
 use crate::transports::{self, Interfaces};
@@ -50,8 +51,8 @@ struct Domain {
     network: Arc<Network>,
 }
 
-pub(crate) fn open(config: &Config, network: &Network) -> Result<Arc<dyn contract::Domain>> {
-    Ok(Arc::new(Domain { settings: config.get()?, network: Arc::new(network.clone()) }))
+pub(crate) fn open(config: &Config, devices: &Devices) -> Result<Arc<dyn contract::Domain>> {
+    Ok(Arc::new(Domain { settings: config.get()?, network: Arc::new(devices.network.clone()) }))
 }
 
 fn capabilities(ip: IpAddr, megabits: Option<u32>) -> Capabilities {
@@ -64,6 +65,8 @@ fn capabilities(ip: IpAddr, megabits: Option<u32>) -> Capabilities {
         max_zero_copy: frame::MAX_ZERO_COPY,
         rma: Rma::None,
         atomics: Rma::None,
+        rails: 1,
+        registration: None,
         costs: if ip.is_loopback() {
             LOOPBACK_COSTS
         } else {
@@ -80,6 +83,7 @@ impl contract::Domain for Domain {
         let resource = |port: &&crate::link::Port| Resource {
             device: port.device.clone(),
             capabilities: capabilities(port.ip, port.speed()),
+            facts: Vec::new(),
         };
         ports.iter().map(resource).collect()
     }
@@ -109,7 +113,11 @@ impl Opened {
 }
 
 impl contract::Port for Domain {
-    fn propose(&self, link: &LinkInfo, _: bool) -> Result<Option<(Introduction, Completion)>> {
+    fn propose(
+        &self,
+        link: &LinkInfo,
+        _: Option<&Introduction>,
+    ) -> Result<Option<(Introduction, Completion)>> {
         let socket = link.socket.clone();
         let Some(ip) = plain_address(socket.local_addr()).map(|address| address.ip()) else {
             return Ok(None);

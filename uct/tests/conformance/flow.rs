@@ -28,7 +28,7 @@ pub fn a_full_lane_refuses_without_effect_and_recovers(rig: &mut Rig) {
         rig.thaw_far();
         _ = rig.near.send(max, pace);
         rig.near.complete(last);
-        rig.check_delivery();
+        rig.exchange();
     }
 }
 

@@ -1,9 +1,12 @@
 //! The transport contract, checked on every transport through the public API, between two processes.
 //!
 //! A test asks the lane what it can do, and where it lacks something, checks that it says so. A
-//! transport that the machine cannot run is passed over, unless the variable `CI` is set.
+//! transport that the machine cannot run is passed over, unless the variable `CI` is set. The
+//! tests of RDMA are ignored unless they are asked for, and then fail without a device. They use
+//! those that `RUCX_TEST_RDMA` names as `UCX_NET_DEVICES` would, or else all.
 #![cfg(not(loom))]
 
+mod adapters;
 mod connections;
 mod flow;
 mod listeners;
@@ -16,9 +19,10 @@ mod wakeup;
 
 /// Makes a test of each function of each topic. One that is not listed is reported as dead code.
 macro_rules! tests {
-    ($transport:ident $($topic:ident: [$($test:ident,)*])*) => {
+    (#[$mark:meta] $transport:ident $($topic:ident: [$($test:ident,)*])*) => {
         $(mod $topic {
             $(#[test]
+            #[$mark]
             fn $test() {
                 let transport = crate::rig::Transport::$transport;
                 crate::rig::run(transport, module_path!(), stringify!($test), crate::$topic::$test);
@@ -29,7 +33,13 @@ macro_rules! tests {
 
 macro_rules! contract {
     ($transport:ident) => {
-        tests! { $transport
+        contract!(
+            #[cfg(test)]
+            $transport
+        );
+    };
+    (#[$mark:meta] $transport:ident) => {
+        tests! { #[$mark] $transport
             messages: [
                 short_messages_of_every_boundary_length_arrive,
                 copied_messages_of_every_boundary_length_arrive_at_each_pace,
@@ -97,7 +107,7 @@ macro_rules! contract {
 macro_rules! tcp {
     ($transport:ident) => {
         contract!($transport);
-        tests! { $transport
+        tests! { #[cfg(test)] $transport
             repair: [
                 traffic_both_ways_survives_many_breaks,
                 done_messages_are_replayed_while_the_sender_does_not_progress,
@@ -110,6 +120,26 @@ macro_rules! tcp {
                 another_wire_version_is_told_why_it_is_dropped,
                 a_wrong_secret_makes_no_connection,
                 silent_strangers_are_bounded_and_hold_nobody_up,
+            ]
+        }
+    };
+}
+
+macro_rules! rdma {
+    ($transport:ident) => {
+        contract!(
+            #[ignore = "it needs an RDMA device"]
+            $transport
+        );
+        tests! { #[ignore = "it needs an RDMA device"] $transport
+            adapters: [
+                a_refused_key_costs_no_message_and_no_other_put,
+                exposed_memory_can_be_read_until_it_is_revoked,
+                a_constant_can_be_sent_and_put,
+                detaching_waits_for_the_adapter,
+                many_peers_share_the_receive_buffers,
+                a_lane_stands_in_for_tcp_which_serves_when_it_cannot_open,
+                messages_go_on_past_the_wrap_of_their_counters,
             ]
         }
     };
@@ -133,4 +163,20 @@ mod tcp4 {
 
 mod tcp6 {
     tcp!(Tcp6);
+}
+
+mod rc_verbs {
+    rdma!(RcVerbs);
+}
+
+mod rc_verbs_bare {
+    rdma!(RcVerbsBare);
+}
+
+mod two_rails {
+    tests! { #[ignore = "it needs two RDMA ports"] RcVerbs
+        adapters: [
+            a_long_transfer_is_whole_on_two_rails,
+        ]
+    }
 }

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 use ucs::Status;
-use uct::{Access, Atomic, AtomicOp, Board, Endpoint, Lane, Posted, RemoteKey, Rma, Width};
+use uct::{Access, Atomic, AtomicOp, Board, Endpoint, Posted, RemoteKey, Rma, Width};
 
 use crate::rig::{Node, Rig, Transport, pattern};
 
@@ -23,36 +23,51 @@ fn allocate_far(rig: &mut Rig, len: usize, access: Access) -> Vec<u8> {
     })
 }
 
-fn far_region(rig: &mut Rig, len: usize, access: Access) -> RemoteKey {
+pub fn far_region(rig: &mut Rig, len: usize, access: Access) -> RemoteKey {
     let key = allocate_far(rig, len, access);
     attach(&mut rig.near, &key)
 }
 
 /// The newest region, as its owner sees it.
-fn far_bytes(rig: &mut Rig) -> Vec<u8> {
+pub fn far_bytes(rig: &mut Rig) -> Vec<u8> {
     // SAFETY: nothing accesses the region during the call.
     rig.far((), |far, ()| unsafe { &*far.regions.last().unwrap().memory() }.to_vec())
 }
 
-// Every transport here completes these at once, so the buffers need not outlive the calls.
-
-fn put(lane: &mut Lane, bytes: &[u8], at: u64, key: Option<&RemoteKey>) -> Result<(), Status> {
-    // SAFETY: the tests name only memory that is exposed, or that the key must refuse.
-    unsafe { lane.put(bytes, at, key) }.map(|posted| assert_eq!(posted, Posted::Done))
+/// A put that is reported done may yet fail, which the flush after it tells.
+pub fn put(node: &mut Node, bytes: &[u8], at: u64, key: Option<&RemoteKey>) -> Result<(), Status> {
+    post_put(node, bytes, at, key)?;
+    node.access(|lane| {
+        Ok(if lane.capabilities().rma == Rma::Registered { lane.flush() } else { Posted::Done })
+    })
 }
 
-fn get(lane: &mut Lane, len: usize, at: u64, key: Option<&RemoteKey>) -> Result<Vec<u8>, Status> {
+pub fn post_put(
+    node: &mut Node,
+    bytes: &[u8],
+    at: u64,
+    key: Option<&RemoteKey>,
+) -> Result<(), Status> {
+    // SAFETY: the tests name only memory that is exposed, or that the key must refuse. The buffer
+    // outlives the wait.
+    node.access(|lane| unsafe { lane.put(bytes, at, key) })
+}
+
+pub fn get(
+    node: &mut Node,
+    len: usize,
+    at: u64,
+    key: Option<&RemoteKey>,
+) -> Result<Vec<u8>, Status> {
     let mut bytes = vec![0xee; len];
-    // SAFETY: as in `put`.
-    assert_eq!(unsafe { lane.get(&mut bytes[..], at, key) }?, Posted::Done);
-    Ok(bytes)
+    // SAFETY: as in `post_put`.
+    node.access(|lane| unsafe { lane.get(&mut bytes[..], at, key) }).map(|()| bytes)
 }
 
-fn apply(lane: &mut Lane, atomic: Atomic, at: u64, key: &RemoteKey) -> Result<u64, Status> {
+fn apply(node: &mut Node, atomic: Atomic, at: u64, key: &RemoteKey) -> Result<u64, Status> {
     let mut old = 0;
-    // SAFETY: as in `put`.
-    assert_eq!(unsafe { lane.atomic(atomic, at, key, &mut old) }?, Posted::Done);
-    Ok(old)
+    // SAFETY: as in `post_put`.
+    node.access(|lane| unsafe { lane.atomic(atomic, at, key, &mut old) }).map(|()| old)
 }
 
 fn add_one() -> Atomic {
@@ -64,9 +79,9 @@ fn connect_for_rma(rig: &mut Rig) -> Option<RemoteKey> {
     let has_rma = rig.connect().rma != Rma::None;
     let key = far_region(rig, LEN, Access::ReadWrite);
     if !has_rma {
-        let (lane, at) = (rig.near.lane(), key.range().start);
-        assert_eq!(put(lane, b"x", at, Some(&key)), Err(Status::Unsupported));
-        assert_eq!(get(lane, 1, at, Some(&key)), Err(Status::Unsupported));
+        let (near, at) = (&mut rig.near, key.range().start);
+        assert_eq!(put(near, b"x", at, Some(&key)), Err(Status::Unsupported));
+        assert_eq!(get(near, 1, at, Some(&key)), Err(Status::Unsupported));
     }
     has_rma.then_some(key)
 }
@@ -75,7 +90,7 @@ fn connect_for_atomics(rig: &mut Rig) -> Option<RemoteKey> {
     let has_atomics = rig.connect().atomics != Rma::None;
     let key = far_region(rig, 16, Access::ReadWrite);
     if !has_atomics {
-        let outcome = apply(rig.near.lane(), add_one(), key.range().start, &key);
+        let outcome = apply(&mut rig.near, add_one(), key.range().start, &key);
         assert_eq!(outcome, Err(Status::Unsupported));
     }
     has_atomics.then_some(key)
@@ -84,13 +99,13 @@ fn connect_for_atomics(rig: &mut Rig) -> Option<RemoteKey> {
 pub fn put_and_get_move_exactly_their_bytes(rig: &mut Rig) {
     let Some(key) = connect_for_rma(rig) else { return };
     rig.freeze_far();
-    let (lane, start, mut model) = (rig.near.lane(), key.range().start, vec![0; LEN]);
+    let (near, start, mut model) = (&mut rig.near, key.range().start, vec![0; LEN]);
     for len in [LEN, 65_537, 4096, 4095].into_iter().chain(0..130) {
         for offset in [0, len * 131 % (LEN - len + 1), LEN - len] {
             let (bytes, at) = (pattern((len + offset) as u64, len), start + offset as u64);
-            put(lane, bytes, at, Some(&key)).unwrap();
+            put(near, bytes, at, Some(&key)).unwrap();
             model[offset..][..len].copy_from_slice(bytes);
-            assert!(get(lane, len, at, Some(&key)).unwrap() == bytes);
+            assert!(get(near, len, at, Some(&key)).unwrap() == bytes);
         }
     }
     rig.near.flush();
@@ -106,47 +121,48 @@ pub fn registered_memory_is_reached_only_by_lanes_that_say_so(rig: &mut Rig) {
         far.regions[0].key()
     });
     let key = attach(&mut rig.near, &key);
-    let (lane, at) = (rig.near.lane(), key.range().start);
-    let expected = if rma == Rma::Any { Ok(()) } else { Err(Status::Unsupported) };
-    for (key, bytes) in [(Some(&key), b"keyed"), (None, b"plain")] {
-        assert_eq!(put(lane, bytes, at, key), expected);
-        assert_eq!(get(lane, 6, at, key), expected.map(|()| [&bytes[..], &[7]].concat()));
+    let (near, at) = (&mut rig.near, key.range().start);
+    for (key, bytes, least) in [(Some(&key), b"keyed", Rma::Registered), (None, b"plain", Rma::Any)]
+    {
+        let expected = if rma >= least { Ok(()) } else { Err(Status::Unsupported) };
+        assert_eq!(put(near, bytes, at, key), expected);
+        assert_eq!(get(near, 6, at, key), expected.map(|()| [&bytes[..], &[7]].concat()));
     }
     assert_eq!(far_bytes(rig).starts_with(b"plain"), rma == Rma::Any);
 }
 
 pub fn an_access_out_of_bounds_fails_and_touches_nothing(rig: &mut Rig) {
     let Some(key) = connect_for_rma(rig) else { return };
-    let (lane, std::ops::Range { start, end }) = (rig.near.lane(), key.range());
+    let (near, std::ops::Range { start, end }) = (&mut rig.near, key.range());
     for (at, len) in [(start - 1, 2), (end - 1, 2), (end, 1), (start, LEN + 1), (u64::MAX, 2)] {
-        assert_eq!(put(lane, pattern(0, len), at, Some(&key)), Err(Status::OutOfRange));
-        assert_eq!(get(lane, len, at, Some(&key)), Err(Status::OutOfRange));
+        assert_eq!(put(near, pattern(0, len), at, Some(&key)), Err(Status::OutOfRange));
+        assert_eq!(get(near, len, at, Some(&key)), Err(Status::OutOfRange));
     }
     assert!(far_bytes(rig) == vec![0; LEN]);
     let empty = far_region(rig, 0, Access::ReadWrite);
-    let (lane, at) = (rig.near.lane(), empty.range().start);
-    assert_eq!(put(lane, b"", at, Some(&empty)), Ok(()));
-    assert_eq!(put(lane, b"x", at, Some(&empty)), Err(Status::OutOfRange));
+    let (near, at) = (&mut rig.near, empty.range().start);
+    assert_eq!(put(near, b"", at, Some(&empty)), Ok(()));
+    assert_eq!(put(near, b"x", at, Some(&empty)), Err(Status::OutOfRange));
 }
 
 pub fn a_key_allows_only_what_its_owner_granted(rig: &mut Rig) {
     let Some(_) = connect_for_rma(rig) else { return };
     for access in RIGHTS {
         let key = far_region(rig, 8, access);
-        let (lane, at) = (rig.near.lane(), key.range().start);
+        let (near, at) = (&mut rig.near, key.range().start);
         let refusal = |needed| (!access.allows(needed)).then_some(Status::Rejected);
-        if lane.capabilities().atomics != Rma::None {
-            assert_eq!(apply(lane, add_one(), at, &key).err(), refusal(Access::ReadWrite));
+        if near.lane().capabilities().atomics != Rma::None {
+            assert_eq!(apply(near, add_one(), at, &key).err(), refusal(Access::ReadWrite));
         }
-        assert_eq!(put(lane, b"x", at, Some(&key)).err(), refusal(Access::Write));
-        assert_eq!(get(lane, 1, at, Some(&key)).err(), refusal(Access::Read));
+        assert_eq!(put(near, b"x", at, Some(&key)).err(), refusal(Access::Write));
+        assert_eq!(get(near, 1, at, Some(&key)).err(), refusal(Access::Read));
         assert_eq!(far_bytes(rig)[0] != 0, access.allows(Access::Write));
     }
 }
 
 pub fn the_key_of_a_freed_region_reaches_nothing(rig: &mut Rig) {
     let Some(mut key) = connect_for_rma(rig) else { return };
-    if !key.is_mapped() {
+    if rig.near.lane().capabilities().rma == Rma::Any && !key.is_mapped() {
         // A lane that maps nothing itself may be given a key that another lane has mapped.
         let address = rig.far((), |far, ()| {
             let mut config = far.transport.config();
@@ -166,11 +182,17 @@ pub fn the_key_of_a_freed_region_reaches_nothing(rig: &mut Rig) {
     let packed = rig.far((), |far, ()| far.regions.pop().unwrap().key());
     // The next region is likely to get the same addresses.
     allocate_far(rig, LEN, Access::ReadWrite);
-    let (lane, at) = (rig.near.lane(), key.range().start);
-    assert_eq!(put(lane, b"x", at, Some(&key)), Err(Status::InvalidAddr));
-    assert_eq!(get(lane, 1, at, Some(&key)), Err(Status::InvalidAddr));
+    let (near, at) = (&mut rig.near, key.range().start);
+    assert_eq!(put(near, b"x", at, Some(&key)), Err(Status::InvalidAddr));
+    // A lane whose way was stopped by the refusal needs a moment to have it again.
+    let mut outcome = Err(Status::Unsupported);
+    near.until(|near| {
+        outcome = get(near, 1, at, Some(&key));
+        outcome != Err(Status::Unsupported)
+    });
+    assert_eq!(outcome, Err(Status::InvalidAddr));
     let mut late = RemoteKey::from_bytes(&packed).unwrap();
-    assert!(lane.attach(&mut late).is_err() || !late.is_mapped());
+    assert!(near.lane().attach(&mut late).is_err() || !late.is_mapped());
     assert!(far_bytes(rig) == vec![0; LEN]);
 }
 
@@ -183,7 +205,14 @@ pub fn each_atomic_gives_the_old_value_and_changes_only_its_word(rig: &mut Rig) 
             let operand = random.word() & mask;
             let comparand = if random.below(2) == 0 { word } else { word ^ 1 };
             let atomic = Atomic::new(op, width, operand, comparand);
-            assert_eq!(apply(rig.near.lane(), atomic, start + offset, &key), Ok(word));
+            let outcome = apply(&mut rig.near, atomic, start + offset, &key);
+            let is_common =
+                width == Width::U64 && matches!(op, AtomicOp::Add | AtomicOp::CompareSwap);
+            if rig.near.lane().capabilities().atomics == Rma::Registered && !is_common {
+                assert_eq!(outcome, Err(Status::Unsupported));
+                continue;
+            }
+            assert_eq!(outcome, Ok(word));
             word = match op {
                 AtomicOp::Add => word.wrapping_add(operand) & mask,
                 AtomicOp::CompareSwap if comparand != word => word,
@@ -196,20 +225,21 @@ pub fn each_atomic_gives_the_old_value_and_changes_only_its_word(rig: &mut Rig) 
         }
         assert_eq!(far_bytes(rig)[offset as usize..][..8], word.to_le_bytes());
     }
-    assert_eq!(apply(rig.near.lane(), add_one(), start + 4, &key), Err(Status::InvalidParam));
-    assert_eq!(apply(rig.near.lane(), add_one(), start + 16, &key), Err(Status::OutOfRange));
+    assert_eq!(apply(&mut rig.near, add_one(), start + 4, &key), Err(Status::InvalidParam));
+    assert_eq!(apply(&mut rig.near, add_one(), start + 16, &key), Err(Status::OutOfRange));
 }
 
 pub fn atomics_are_atomic_with_those_of_the_owner(rig: &mut Rig) {
-    const ROUNDS: u64 = 200_000;
     let Some(key) = connect_for_atomics(rig) else { return };
-    let owner = rig.start((), |far, ()| {
+    let rounds: u64 = if key.is_mapped() { 200_000 } else { 2000 };
+    let owner = rig.start(rounds, |far, rounds| {
+        let region = &far.regions[0];
         // SAFETY: the region is aligned, and holds a word.
-        (0..ROUNDS).for_each(|_| _ = unsafe { add_one().execute(far.regions[0].memory().cast()) });
+        (0..rounds).for_each(|_| _ = unsafe { region.execute(add_one(), region.memory().cast()) });
     });
-    (0..ROUNDS).for_each(|_| _ = apply(rig.near.lane(), add_one(), key.range().start, &key));
+    (0..rounds).for_each(|_| _ = apply(&mut rig.near, add_one(), key.range().start, &key));
     rig.finish(owner);
-    assert_eq!(far_bytes(rig)[..8], (2 * ROUNDS).to_le_bytes());
+    assert_eq!(far_bytes(rig)[..8], (2 * rounds).to_le_bytes());
 }
 
 pub fn a_put_after_a_fence_is_never_seen_before_an_earlier_one(rig: &mut Rig) {
@@ -228,11 +258,11 @@ pub fn a_put_after_a_fence_is_never_seen_before_an_earlier_one(rig: &mut Rig) {
         });
     };
     let watcher = (rig.near.transport != Transport::Loopback).then(|| rig.start((), watch));
-    let (lane, start) = (rig.near.lane(), key.range().start);
+    let (near, start) = (&mut rig.near, key.range().start);
     for round in 1..=ROUNDS as u8 {
-        put(lane, &[round; DATA], start + 1, Some(&key)).unwrap();
-        lane.fence();
-        put(lane, &[round], start, Some(&key)).unwrap();
+        post_put(near, &[round; DATA], start + 1, Some(&key)).unwrap();
+        near.lane().fence();
+        post_put(near, &[round], start, Some(&key)).unwrap();
     }
     let watcher = watcher.unwrap_or_else(|| rig.start((), watch));
     rig.finish(watcher);
@@ -240,7 +270,7 @@ pub fn a_put_after_a_fence_is_never_seen_before_an_earlier_one(rig: &mut Rig) {
 
 pub fn the_board_starts_as_zeros_and_shows_each_side_the_others_words(rig: &mut Rig) {
     // The lanes whose atomics are the CPU's are those with shared memory.
-    let has_board = rig.connect().atomics != Rma::None;
+    let has_board = ![Rma::None, Rma::Registered].contains(&rig.connect().atomics);
     assert_eq!(rig.near.lane().board().is_some(), has_board);
     let Some(board) = rig.near.lane().board() else { return };
     assert!(board.ours.iter().chain(board.theirs).all(|word| word.load(Acquire) == 0));

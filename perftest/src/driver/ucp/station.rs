@@ -18,6 +18,15 @@ use crate::driver::{Loop, Measurement, Meter, Operation, Role, Run, UcpOptions, 
 /// The tag of the message that ends a one-way round.
 const ACKNOWLEDGEMENT: u64 = 1;
 
+/// A connection can fail while both sides live, and a receive would then wait for ever. The delay
+/// lets an operation or the peer tell a better cause first.
+fn give_up_soon(error: Error) {
+    std::thread::spawn(move || {
+        std::thread::sleep(std::time::Duration::from_secs(2));
+        crate::exit::fail(&anyhow::anyhow!("the endpoint failed: {error}"))
+    });
+}
+
 /// What one thread communicates with.
 pub struct Station<'a, S: Style> {
     pub run: &'a Run<'a>,
@@ -50,7 +59,10 @@ impl<'a, S: Style> Station<'a, S> {
         let endpoint = worker.endpoint(&Address::from_bytes(&peer)?)?;
         let failure = Arc::<OnceLock<Error>>::default();
         if options.error_handling {
-            S::watch(&endpoint, failure.clone());
+            let failure = failure.clone();
+            S::watch(&endpoint, move |error| _ = failure.set(error));
+        } else {
+            S::watch(&endpoint, give_up_soon);
         }
         // Connecting is no part of the test, even without a warm-up.
         endpoint.describe().context("cannot connect the two sides")?;

@@ -2,7 +2,7 @@
 //! more than the bare operation.
 
 use std::marker::PhantomData;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use ucp::{Endpoint, Error, Fits, Mode, Multi, Serialized, Single, Sink, Source, Window, Worker};
 
@@ -20,8 +20,8 @@ pub trait Style: 'static {
 
     fn lend(buffer: &Buffer) -> Self::Lent<'_>;
 
-    /// Has the endpoint's failure left in `failure`.
-    fn watch(endpoint: &Endpoint<Self::Mode>, failure: Arc<OnceLock<Error>>);
+    /// Has the endpoint's failure given to `handler`.
+    fn watch(endpoint: &Endpoint<Self::Mode>, handler: impl FnOnce(Error) + Send + 'static);
 
     /// Has the worker's active messages handled by `inbox`.
     fn deliver_to(worker: &Worker<Self::Mode>, inbox: Arc<Inbox<Self::Mode>>);
@@ -47,8 +47,8 @@ macro_rules! style {
                 $lend(buffer)
             }
 
-            fn watch(endpoint: &Endpoint<$mode>, failure: Arc<OnceLock<Error>>) {
-                endpoint.on_error(move |error| _ = failure.set(error));
+            fn watch(endpoint: &Endpoint<$mode>, handler: impl FnOnce(Error) + Send + 'static) {
+                endpoint.on_error(handler);
             }
 
             fn deliver_to(worker: &Worker<$mode>, inbox: Arc<Inbox<$mode>>) {

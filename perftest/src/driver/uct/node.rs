@@ -109,6 +109,10 @@ impl<'a> Node<'a> {
     fn wait_for_all_but(&mut self, count: usize) -> Result<()> {
         while self.pending.len() > count {
             if self.lane.is_complete(self.pending[0]) {
+                self.lane
+                    .outcome(self.pending[0])
+                    .map_err(ucs::Error::from)
+                    .context("an access failed")?;
                 self.pending.pop_front();
             } else {
                 self.idle()?;

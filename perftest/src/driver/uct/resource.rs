@@ -65,6 +65,10 @@ fn check(test: &Test, layout: UctLayout, capabilities: &Capabilities) -> Result<
         Operation::Put | Operation::Get => {
             ensure!(rma != Rma::None, "it has no put or get, which the UCP tests emulate");
         }
+        operation if atomics == Rma::Registered => ensure!(
+            size == size_of::<u64>() && operation != Operation::Swap,
+            "its atomics are add and compare-and-swap on 8 bytes; the UCP tests emulate the others"
+        ),
         _ => ensure!(atomics != Rma::None, "it has no atomics, which the UCP tests emulate"),
     }
     Ok(())

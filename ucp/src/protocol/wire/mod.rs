@@ -20,7 +20,8 @@ impl Kind {
     pub const STREAM: u8 = 2;
     /// A whole put: the region and the address, then the bytes.
     pub const PUT: u8 = 3;
-    /// Any message: an [`Envelope`], an active message's header, then the first of an eager payload.
+    /// Any message: an [`Envelope`], an active message's header, then the first of an eager payload
+    /// or the keys by which an adapter reads an offer.
     pub const START: u8 = 4;
     /// The next bytes of the message that was started last.
     pub const MORE: u8 = 5;

@@ -41,6 +41,7 @@ impl Effects<'_> {
 
     fn carry(&mut self, link: LinkId, has_backlog: bool) {
         self.links.set_owner(link, Owner::Carrier(self.key));
+        self.links.get(link).into_iter().for_each(|link| link.has_lane = self.repair.is_some());
         self.links.watch_carrier(link, has_backlog);
     }
 }
@@ -73,15 +74,14 @@ impl Environment for Effects<'_> {
     }
 
     fn propose(&mut self, link: LinkId) -> Result<(SessionId, Terms)> {
-        let link = self.links.get(link)?;
-        let negotiation = Negotiation::start(self.worker, &link.info(), |_| true, true);
+        let (network, link) = (self.links.network.clone(), self.links.get(link)?);
+        let negotiation = Negotiation::start(self.worker, &link.info(network), None);
         Ok((random()?, link.negotiation.insert(negotiation.into()).terms(self.address)))
     }
 
     fn answer(&mut self, link: LinkId, offer: Terms) -> Result<Terms> {
-        let link = self.links.get(link)?;
-        let offered = |number| offer.lanes.iter().any(|lane| lane.0 == number);
-        let negotiation = Negotiation::start(self.worker, &link.info(), offered, false);
+        let (network, link) = (self.links.network.clone(), self.links.get(link)?);
+        let negotiation = Negotiation::start(self.worker, &link.info(network), Some(&offer));
         let negotiation = link.negotiation.insert(negotiation.into());
         let mut terms = negotiation.terms(self.address);
         let opened = negotiation.complete(self.key.peer, offer)?;
@@ -105,7 +105,7 @@ impl Environment for Effects<'_> {
         lanes: TransportSet,
     ) -> Result<Option<Target>> {
         let mut negotiation = self.flushed(link)?.negotiation.take().ok_or_else(malformed)?;
-        let opened_on = negotiation.keep(lanes)?;
+        let opened_on = negotiation.settle(lanes)?;
         let Negotiation { grant: granted, opened, peer, failures, .. } = *negotiation;
         let (address, received) = peer.ok_or_else(malformed)?;
         ucs::debug!("connected to {} by {opened_on}", self.key.peer);

@@ -52,6 +52,8 @@ pub(in crate::link) struct Link {
     pub channel: Channel,
     pub owner: Owner,
     pub negotiation: Option<Box<Negotiation>>,
+    /// A lane sends its data on it.
+    pub has_lane: bool,
     alive: Arc<AtomicBool>,
     deadline: Option<Instant>,
     retry_is_set: bool,
@@ -60,10 +62,11 @@ pub(in crate::link) struct Link {
 }
 
 impl Link {
-    pub fn info(&self) -> LinkInfo {
+    pub fn info(&self, network: Arc<Network>) -> LinkInfo {
         LinkInfo {
             socket: self.channel.socket.clone(),
             alive: self.alive.clone(),
+            network,
             local: self.channel.local,
         }
     }
@@ -102,6 +105,7 @@ impl Links {
                 channel,
                 owner,
                 negotiation: None,
+                has_lane: true,
                 alive,
                 deadline: None,
                 retry_is_set: false,
@@ -210,11 +214,11 @@ impl Links {
         let Some(link) = self.links.get_mut(&id) else { return };
         link.has_backlog = has_backlog;
         let channel = &link.channel;
-        let interest = match (channel.local, has_backlog) {
-            (true, _) => Interest::HangUp,
+        let interest = match (link.has_lane, has_backlog) {
+            (false, _) => Interest::HangUp,
             // The end of a TCP stream is for the lane to judge, which knows of a goodbye before it.
-            (false, false) => Interest::Failure,
-            (false, true) => Interest::Write,
+            (true, false) => Interest::Failure,
+            (true, true) => Interest::Write,
         };
         if let Err(error) = self.events.watch(&*channel.socket, interest, id) {
             ucs::warn!("{error}; the death of a peer may go unnoticed");

@@ -16,7 +16,7 @@ pub(super) use self::links::{Links, Owner, Timer};
 use super::pair::{Pair, Route, Target};
 use super::service::{Inbox, PairKey};
 use super::strangers::Acceptors;
-use super::{Command, LinkId, Network, Notice, Registration, Repair, SessionId, network};
+use super::{Command, LinkId, Network, Notice, Registration, Repair, SessionId, Watched, network};
 use crate::{Address, PeerId};
 
 /// No link has this id.
@@ -33,14 +33,24 @@ pub(super) struct Reactor {
     pub acceptors: Acceptors,
     pub workers: HashMap<PeerId, (Arc<Registration>, Address)>,
     pairs: HashMap<PairKey, PairState>,
+    watched: HashMap<LinkId, Arc<dyn Watched>>,
 }
 
 impl Reactor {
-    pub fn new(inbox: Arc<Inbox>, network: Arc<Network>) -> Result<Self> {
+    pub fn new(
+        inbox: Arc<Inbox>,
+        network: Arc<Network>,
+        devices: &[Arc<dyn Watched>],
+    ) -> Result<Self> {
         let links = Links::new(inbox, network)?;
         links.events.watch(&links.inbox.signal, Interest::Read, INBOX_TOKEN)?;
+        let watched: HashMap<_, _> =
+            devices.iter().map(|device| (links.inbox.new_id(), device.clone())).collect();
+        for (&token, device) in &watched {
+            links.events.watch(device.descriptor(), Interest::Read, token)?;
+        }
         let (acceptors, workers, pairs) = Default::default();
-        Ok(Self { links, acceptors, workers, pairs })
+        Ok(Self { links, acceptors, workers, pairs, watched })
     }
 
     pub fn run(mut self) {
@@ -148,7 +158,11 @@ impl Reactor {
     fn attend(&mut self, event: Event) {
         let link = event.token;
         match self.links.owner(link) {
-            None => self.accept(link),
+            None => match self.watched.get(&link) {
+                Some(device) if !device.attend() => self.links.events.forget(device.descriptor()),
+                Some(_) => {}
+                None => self.accept(link),
+            },
             Some(Owner::Carrier(key)) if event.ended => {
                 let error = self.links.why_ended(link);
                 self.drive(key, |pair, effects| pair.lost(link, error, effects));

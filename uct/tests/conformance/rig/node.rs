@@ -178,6 +178,23 @@ impl Node {
         self.until(|node| node.is_complete(posted));
     }
 
+    /// Starts an access, and waits for its outcome.
+    #[track_caller]
+    pub fn access(
+        &mut self,
+        mut post: impl FnMut(&mut Lane) -> Result<Posted, Status>,
+    ) -> Result<(), Status> {
+        let mut posted = Err(Status::NoResource);
+        self.until(|node| {
+            posted = post(node.lane());
+            posted != Err(Status::NoResource)
+        });
+        let Posted::Pending(ticket) = posted? else { return Ok(()) };
+        assert_eq!(self.lane().capabilities().rma, uct::Rma::Registered);
+        self.complete(posted?);
+        self.lane().outcome(ticket)
+    }
+
     #[track_caller]
     pub fn flush(&mut self) {
         let posted = self.lane().flush();

@@ -56,7 +56,9 @@ fn serve(mut node: Node) {
 
 fn command(name: &str, role: &str) -> Command {
     let mut command = Command::new(std::env::current_exe().unwrap());
-    command.args(["--exact", name, "--nocapture", "--test-threads=1"]).env(ROLE, role);
+    command
+        .args(["--exact", name, "--nocapture", "--test-threads=1", "--include-ignored"])
+        .env(ROLE, role);
     // SAFETY: the hook makes only system calls, which take no pointer.
     unsafe {
         command.pre_exec(|| {

@@ -13,6 +13,9 @@ pub enum Transport {
     Cma,
     Tcp4,
     Tcp6,
+    RcVerbs,
+    /// As on a device that has neither inline data nor a shared receive queue.
+    RcVerbsBare,
 }
 
 impl Transport {
@@ -22,6 +25,7 @@ impl Transport {
             Self::Shm => "shm",
             Self::Cma => "cma",
             Self::Tcp4 | Self::Tcp6 => "tcp",
+            Self::RcVerbs | Self::RcVerbsBare => "rc_verbs",
         }
     }
 
@@ -35,6 +39,16 @@ impl Transport {
         config.set("UCX_TLS", &format!("\\{}", self.name())).unwrap();
         config.set("UCX_TCP_AF_PRIO", if self == Self::Tcp6 { "inet6" } else { "inet" }).unwrap();
         config.set("UCX_NET_DEVICES", "lo").unwrap();
+        if self.name() == "rc_verbs" {
+            let ports = std::env::var("RUCX_TEST_RDMA").unwrap_or("all".into());
+            let devices = if ports == "all" { ports } else { format!("lo,{ports}") };
+            config.set("UCX_NET_DEVICES", &devices).unwrap();
+            config.set("UCX_MAX_RNDV_RAILS", "1").unwrap();
+        }
+        if self == Self::RcVerbsBare {
+            config.set("UCX_RC_SRQ_ENABLE", "n").unwrap();
+            config.set("UCX_RC_TX_MIN_INLINE", "0").unwrap();
+        }
         config
     }
 

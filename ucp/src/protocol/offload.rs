@@ -1,0 +1,296 @@
+//! Work that an adapter does without the peer: reading a rendezvous, and put, get and atomics.
+//!
+//! Whatever it cannot do, or fails to, goes through messages instead. Only an atomic that may have
+//! taken effect is not tried again.
+//!
+//! A sender that gives up an exposed buffer early first raises its count of revocations at the
+//! receiver, which checks that count after it has read.
+
+use std::collections::{HashMap, VecDeque};
+
+use ucs::Status;
+use uct::{AdapterKeys, Endpoint, Exposure, Lane, Payload, Posted, RemoteKey, Ticket};
+
+use super::{Note, Offer, Protocol, Step};
+use crate::engine::{Peer, State};
+use crate::request::{Active, Stage, What};
+
+/// It exists for a peer whose lane reaches registered memory.
+#[derive(Default)]
+pub(crate) struct Offloads {
+    /// In the order in which they complete. A receive has the offer that it reads.
+    running: VecDeque<(Ticket, Active, Option<Offer>)>,
+    /// Receives for which the lane had no room.
+    waiting: VecDeque<(Active, Offer, AdapterKeys)>,
+    /// By the address of the send. It is kept while the offer waits for room, so it is made once.
+    exposures: HashMap<usize, Exposure>,
+    /// Puts have completed that may not have landed.
+    has_put: bool,
+    flush: Option<Ticket>,
+}
+
+impl Offloads {
+    pub fn is_idle(&self) -> bool {
+        self.running.is_empty() && self.waiting.is_empty()
+    }
+
+    pub fn is_flushed(&self) -> bool {
+        !self.has_put && self.flush.is_none()
+    }
+
+    /// Lets go of a send's registration, before its buffer goes back to its owner.
+    #[inline(never)]
+    pub fn release(&mut self, request: &Active) {
+        if !self.exposures.is_empty() {
+            self.exposures.remove(&request.address());
+        }
+    }
+}
+
+impl Peer {
+    fn offloading(&mut self) -> Option<(&mut Offloads, &mut Lane)> {
+        Some((self.offloads.as_deref_mut()?, &mut self.link.as_mut()?.messages))
+    }
+
+    /// The keys with which the receiver may read a send's buffer, if that is how it is to move.
+    pub fn expose(&mut self, request: &mut Active) -> Option<AdapterKeys> {
+        let memory = request.data.as_contiguous()?;
+        let is_read = self.link.as_ref()?.table.transfer(memory.len()) == Protocol::Get
+            && matches!(request.remote().what, What::Tag(_) | What::Am { .. });
+        let (offloads, lane) = self.offloading().filter(|_| is_read)?;
+        let exposure = match offloads.exposures.remove(&request.address()) {
+            Some(exposure) => exposure,
+            // SAFETY: the buffer is readable until the send is concluded, which drops the exposure.
+            None => unsafe { lane.expose(memory) }.ok()?,
+        };
+        Some(offloads.exposures.entry(request.address()).or_insert(exposure).keys())
+    }
+
+    /// The length of the keys that follow an offer.
+    pub fn keys_len(&self, offer: &Offer) -> usize {
+        if self.offloads.is_some() && offer.address != 0 { AdapterKeys::LEN } else { 0 }
+    }
+
+    /// Like [`accept`](Self::accept), for an offer that `keys` may have followed.
+    pub fn accept_with_keys(
+        &mut self,
+        mut request: Active,
+        offer: Offer,
+        keys: Payload<'_>,
+        state: &mut State,
+    ) {
+        let (len, mut bytes) = (offer.len.min(request.data.remaining()), [0; AdapterKeys::LEN]);
+        let is_read = self.keys_len(&offer) > 0
+            && keys.copy_to(&mut bytes) == AdapterKeys::LEN
+            && len > 0
+            && request.data.as_contiguous().is_some()
+            && self.link.as_ref().is_some_and(|link| link.table.transfer(len) == Protocol::Get);
+        let Some(offloads) = self.offloads.as_mut().filter(|_| is_read) else {
+            return self.accept(request, offer, state);
+        };
+        request.remote().stage = Stage::Waiting;
+        offloads.waiting.push_back((
+            request,
+            Offer { len, ..offer },
+            AdapterKeys::from_bytes(bytes),
+        ));
+        self.start_reads(state);
+        state.attend(self);
+    }
+
+    fn start_reads(&mut self, state: &mut State) -> usize {
+        let mut events = 0;
+        while let Some((offloads, lane)) = self.offloading()
+            && let Some((request, offer, keys)) = offloads.waiting.pop_front()
+        {
+            let start =
+                request.data.as_contiguous().map_or(std::ptr::null_mut(), <*mut [u8]>::cast);
+            let (target, key) = (
+                std::ptr::slice_from_raw_parts_mut(start, offer.len),
+                RemoteKey::of_adapters(keys, offer.address, offer.len),
+            );
+            // SAFETY: the receive has room for the offer, and is held until the lane is done with it.
+            match unsafe { lane.get(target, offer.address, Some(&key)) } {
+                Ok(Posted::Pending(ticket)) => {
+                    offloads.running.push_back((ticket, request, Some(offer)))
+                }
+                Err(Status::NoResource) => {
+                    offloads.waiting.push_front((request, offer, keys));
+                    break;
+                }
+                outcome => self.finish_read(request, offer, outcome.is_ok(), state),
+            }
+            events += 1;
+        }
+        events
+    }
+
+    fn finish_read(
+        &mut self,
+        mut request: Active,
+        offer: Offer,
+        is_whole: bool,
+        state: &mut State,
+    ) {
+        let revocations = self.link.as_ref().and_then(|link| link.messages.revocations());
+        if is_whole && revocations == Some(offer.revocations) {
+            request.data.skip(offer.len);
+            self.count(Protocol::Get, offer.len);
+            self.note(Note::done(offer.id, Status::Ok), state);
+            self.conclude(request, state);
+        } else {
+            self.ask_for_data(request, offer.id, offer.len, true, state);
+        }
+    }
+
+    /// Gives the adapter the request at the head of the queue, if that is an access that it can do.
+    #[inline(never)]
+    pub fn offload(&mut self, request: &mut Active, state: &mut State) -> Option<Step> {
+        let (memory, result, is_fenced) =
+            (request.data.as_contiguous(), request.value_address(), self.accesses.is_fence_out);
+        let ((offloads, lane), remote) = (self.offloading()?, request.remote());
+        let (What::Put { address, keys, .. }
+        | What::Get { address, keys, .. }
+        | What::Atomic { address, keys, .. }) = remote.what
+        else {
+            return None;
+        };
+        if is_fenced {
+            return Some(Step::Blocked);
+        }
+        let key = |len| RemoteKey::of_adapters(keys, address, len);
+        // SAFETY: the key was checked when the request was posted. The request and its buffer are
+        // held until the lane is done with them.
+        let (posted, len) = unsafe {
+            match (&remote.what, memory) {
+                (&What::Atomic { atomic, .. }, _) => {
+                    let len = atomic.width as usize;
+                    (lane.atomic(atomic, address, &key(len), result), len)
+                }
+                (What::Put { .. }, Some(memory)) => {
+                    (lane.put(memory, address, Some(&key(memory.len()))), memory.len())
+                }
+                (_, Some(memory)) => {
+                    (lane.get(memory, address, Some(&key(memory.len()))), memory.len())
+                }
+                (_, None) => (Err(Status::Unsupported), 0),
+            }
+        };
+        let posted = match posted {
+            Ok(posted) => posted,
+            Err(Status::NoResource) => return Some(Step::Blocked),
+            Err(_) => {
+                request.remote().what.forget_keys();
+                return None;
+            }
+        };
+        offloads.has_put |= matches!(request.remote().what, What::Put { .. });
+        self.link.iter().for_each(|link| link.counters.count_direct(len));
+        let Posted::Pending(ticket) = posted else { return Some(Step::Sent(posted)) };
+        self.name(request, state);
+        request.remote().stage = Stage::Waiting;
+        Some(Step::Offloaded(ticket))
+    }
+
+    pub fn await_adapter(&mut self, ticket: Ticket, request: Active) {
+        self.offloads.get_or_insert_default().running.push_back((ticket, request, None));
+    }
+
+    /// Moves the adapter's work on, and returns the number of events.
+    #[inline(never)]
+    pub fn serve_offloads(&mut self, state: &mut State) -> usize {
+        let mut events = 0;
+        while let Some((offloads, lane)) = self.offloading()
+            && let Some((ticket, mut request, offer)) =
+                offloads.running.pop_front_if(|(ticket, ..)| lane.is_complete(*ticket))
+        {
+            let (outcome, is_atomic) =
+                (lane.outcome(ticket), matches!(request.remote().what, What::Atomic { .. }));
+            match (offer, outcome) {
+                (Some(offer), _) => self.finish_read(request, offer, outcome.is_ok(), state),
+                (None, Err(status))
+                    if !is_atomic || matches!(status, Status::Canceled | Status::InvalidAddr) =>
+                {
+                    self.retry(request, state)
+                }
+                (None, _) => {
+                    request.finish_atomic(request.tag, outcome.err().unwrap_or(Status::Ok));
+                    self.conclude(request, state);
+                }
+            }
+            events += 1;
+        }
+        events + self.start_reads(state)
+    }
+
+    /// Has an access go through messages. It goes ahead of any flush or fence that waits for it.
+    #[cold]
+    fn retry(&mut self, mut request: Active, state: &mut State) {
+        self.unname(&mut request, state);
+        request.remote().what.forget_keys();
+        request.remote().stage = Stage::Queued;
+        // The fragments of one message must follow each other.
+        let started = self.sends.pop_front_if(|head| head.has_started());
+        self.sends.push_front(request);
+        started.into_iter().for_each(|head| self.sends.push_front(head));
+        self.single_limit = 0;
+        state.attend(self);
+    }
+
+    /// Whether all the puts that the adapter has taken have landed or failed. If not, it is asked.
+    pub fn flush_offloads(&mut self) -> bool {
+        while let Some((offloads, lane)) = self.offloading() {
+            if let Some(ticket) = offloads.flush.take_if(|ticket| lane.is_complete(*ticket)) {
+                let failure = lane.outcome(ticket).err();
+                self.accesses.failure = self.accesses.failure.or(failure);
+            } else if offloads.flush.is_some() || !std::mem::take(&mut offloads.has_put) {
+                return offloads.flush.is_none();
+            } else if let Posted::Pending(ticket) = lane.flush() {
+                offloads.flush = Some(ticket);
+            }
+        }
+        true
+    }
+
+    /// Takes the selected requests from the adapter, once that is done with their buffers.
+    pub fn stop_offloads(
+        &mut self,
+        selected: impl Fn(&Active) -> bool,
+        state: &mut State,
+    ) -> Vec<Active> {
+        let Some((offloads, lane)) = self.offloading() else { return Vec::new() };
+        let (running, waiting): (VecDeque<_>, VecDeque<_>);
+        (running, offloads.running) = std::mem::take(&mut offloads.running)
+            .into_iter()
+            .partition(|(_, request, _)| selected(request));
+        (waiting, offloads.waiting) = std::mem::take(&mut offloads.waiting)
+            .into_iter()
+            .partition(|(request, ..)| selected(request));
+        if !running.is_empty() {
+            lane.detach();
+        }
+        running.iter().for_each(|&(ticket, ..)| _ = lane.outcome(ticket));
+        let running = running.into_iter().map(|(_, request, offer)| (request, offer));
+        let stop = |(request, offer): (Active, Option<Offer>)| {
+            offer
+                .into_iter()
+                .for_each(|offer| self.note(Note::done(offer.id, Status::Canceled), state));
+            request
+        };
+        running
+            .chain(waiting.into_iter().map(|(request, offer, _)| (request, Some(offer))))
+            .map(stop)
+            .collect()
+    }
+
+    /// Keeps the receiver from trusting what it reads of these sends from now on.
+    pub fn revoke_exposures(&mut self, sends: &[Active]) {
+        let count = self.pulls.revocations + 1;
+        if let Some((offloads, lane)) = self.offloading()
+            && sends.iter().any(|send| offloads.exposures.contains_key(&send.address()))
+        {
+            lane.revoke(count);
+            self.pulls.revocations = count;
+        }
+    }
+}

@@ -1,0 +1,277 @@
+//! Put, get and atomics. Short ones are copied through the lane's own memory. Long ones go from and
+//! to the user's, in pieces that take the rails in turn.
+
+use std::collections::VecDeque;
+
+use smallvec::SmallVec;
+use ucs::Status;
+use ucs::rcache::{Access as Rights, Lease};
+
+use super::SEGMENT;
+use super::lane::{Lane, Outboxes, Tally};
+use super::queue::{Place, Purpose};
+use super::rail::Rail;
+use crate::contract::Milestone;
+use crate::verbs::queues::{Backend, Operation, Segment};
+use crate::verbs::{Mr, warn_once};
+use crate::{AdapterKeys, Atomic, Exposure, Posted};
+
+/// Longer pieces gain nothing, and delay what shares their rail.
+const LONGEST_PIECE: usize = 1 << 20;
+const PAGE: usize = 4096;
+
+struct Running {
+    /// Its work requests that are not complete, and one more while some are not posted.
+    parts: usize,
+    outcome: Result<(), Status>,
+    _leases: SmallVec<[Lease<Mr>; 2]>,
+}
+
+/// What is not posted of the newest access.
+struct Unposted {
+    is_put: bool,
+    local: *mut [u8],
+    remote: u64,
+    piece: usize,
+    /// The index, local key and remote key of each rail that it takes, the next one first.
+    rails: SmallVec<[(usize, u32, u32); 2]>,
+}
+
+/// Accesses are numbered from one, and count as complete in that order.
+#[derive(Default)]
+pub(super) struct Accesses {
+    running: VecDeque<Running>,
+    unposted: Option<Unposted>,
+    /// The least that is worth a rail of its own.
+    stripe: usize,
+}
+
+impl Accesses {
+    pub fn new(stripe: usize) -> Self {
+        Self { stripe, ..Self::default() }
+    }
+
+    pub fn has_backlog(&self) -> bool {
+        self.unposted.is_some()
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.running.is_empty()
+    }
+
+    fn start(&mut self, leases: SmallVec<[Lease<Mr>; 2]>, tally: &Tally) -> u64 {
+        self.running.push_back(Running { parts: 1, outcome: Ok(()), _leases: leases });
+        tally.accesses + self.running.len() as u64
+    }
+
+    pub fn finish_part(&mut self, number: u64, outcome: Result<(), Status>, tally: &mut Tally) {
+        if let Some(access) = self.running.get_mut((number - tally.accesses - 1) as usize) {
+            (access.parts, access.outcome) = (access.parts - 1, access.outcome.and(outcome));
+        }
+        while let Some(access) = self.running.pop_front_if(|access| access.parts == 0) {
+            tally.accesses += 1;
+            tally.failures.extend(access.outcome.err().map(|status| (tally.accesses, status)));
+        }
+    }
+
+    /// Posts no more of the newest access, which fails.
+    pub fn abandon(&mut self, status: Status, tally: &mut Tally) {
+        if self.unposted.take().is_some() {
+            self.finish_part(tally.accesses + self.running.len() as u64, Err(status), tally);
+        }
+    }
+}
+
+impl<B: Backend> Rail<B> {
+    /// # Safety
+    /// The source is readable, and no longer than a [`SEGMENT`].
+    pub unsafe fn push_copied_put(
+        &mut self,
+        outboxes: &mut Outboxes<B>,
+        source: *const [u8],
+        address: u64,
+        key: u32,
+    ) -> Result<(), Status> {
+        let outbox = &mut outboxes[self.queue.outbox];
+        let place = self.queue.reserve(outbox, source.len())?;
+        let work = (Operation::Write { address, key }, [place.first(source.len()), Segment::NONE]);
+        // SAFETY: the place has room for the source.
+        unsafe {
+            ucs::cpu::copy(source.cast(), place.start(), source.len());
+            self.queue.push(outbox, work, place, Purpose::CopiedPut { address, key });
+        }
+        self.has_written = true;
+        Ok(())
+    }
+
+    fn register(&self, memory: *const [u8], rights: Rights) -> Result<Lease<Mr>, Status> {
+        let start = memory.cast::<u8>().expose_provenance();
+        self.queue.far.path.port.device.cache.get(start..start + memory.len(), rights).map_err(
+            |error| {
+                warn_once("buffer", format_args!("{error}; such data is copied through messages"));
+                Status::Unsupported
+            },
+        )
+    }
+}
+
+impl<B: Backend> Lane<B> {
+    /// The rails that are up and lead to a device for which `key_on` has a key, each with that key.
+    fn rails_for(
+        &self,
+        key_on: impl Fn(u8) -> Option<u32>,
+    ) -> Result<SmallVec<[(usize, u32); 4]>, Status> {
+        let up = self.rails.iter().enumerate().filter(|(_, rail)| rail.is_up());
+        let rails: SmallVec<_> = up
+            .filter_map(|(index, rail)| Some((index, key_on(rail.queue.far.path.theirs.device)?)))
+            .collect();
+        if rails.is_empty() {
+            Err(Status::Unsupported)
+        } else if self.is_fenced() || self.accesses.has_backlog() {
+            Err(Status::NoResource)
+        } else {
+            Ok(rails)
+        }
+    }
+
+    /// # Safety
+    /// As for [`Endpoint::put`](crate::Endpoint::put) or [`Endpoint::get`](crate::Endpoint::get).
+    pub unsafe fn transfer(
+        &mut self,
+        outboxes: &mut Outboxes<B>,
+        is_put: bool,
+        local: *mut [u8],
+        remote: u64,
+        keys: &AdapterKeys,
+    ) -> Result<Posted, Status> {
+        if local.is_empty() {
+            return Ok(Posted::Done);
+        }
+        let rails = self.rails_for(|device| keys.on(device))?;
+        let (first, key) = rails[0];
+        if local.len() <= SEGMENT && is_put {
+            // SAFETY: the caller's promise.
+            unsafe { self.rails[first].push_copied_put(outboxes, local, remote, key) }?;
+            self.ring_rails(outboxes);
+            return Ok(Posted::Done);
+        } else if local.len() <= SEGMENT {
+            // SAFETY: the caller's promise.
+            return unsafe {
+                self.fetch(outboxes, first, Operation::Read { address: remote, key }, local)
+            };
+        }
+        let count = (local.len() / self.accesses.stripe).clamp(1, rails.len());
+        let (mut leases, mut taken) = (SmallVec::<[_; 2]>::new(), SmallVec::new());
+        let mut piece = local.len().div_ceil(count).next_multiple_of(PAGE).min(LONGEST_PIECE);
+        for &(index, key) in &rails[..count] {
+            let rail = &self.rails[index];
+            let lease = rail
+                .register(local, if is_put { Rights::LOCAL_READ } else { Rights::LOCAL_WRITE })?;
+            piece = piece.min((rail.queue.far.path.port.attributes.max_msg_sz as usize).max(PAGE));
+            taken.push((index, lease.lkey, key));
+            leases.push(lease);
+        }
+        let number = self.accesses.start(leases, &self.tally);
+        self.accesses.unposted = Some(Unposted { is_put, local, remote, piece, rails: taken });
+        self.pump(outboxes);
+        Ok(Milestone::Accessed(number).into())
+    }
+
+    /// # Safety
+    /// The target stays writable until completion, and is no longer than a [`SEGMENT`].
+    unsafe fn fetch(
+        &mut self,
+        outboxes: &mut Outboxes<B>,
+        rail: usize,
+        operation: Operation,
+        target: *mut [u8],
+    ) -> Result<Posted, Status> {
+        let queue = &mut self.rails[rail].queue;
+        let outbox = &mut outboxes[queue.outbox];
+        let place = queue.reserve(outbox, target.len())?;
+        let access = self.accesses.start(SmallVec::new(), &self.tally);
+        let work = (operation, [place.first(target.len()), Segment::NONE]);
+        // SAFETY: the result lands in the place.
+        unsafe {
+            queue.push(outbox, work, place, Purpose::Fetch { access, target: target.cast() })
+        };
+        self.ring_rails(outboxes);
+        Ok(Milestone::Accessed(access).into())
+    }
+
+    /// # Safety
+    /// `result` stays writable until completion.
+    pub unsafe fn atomic(
+        &mut self,
+        outboxes: &mut Outboxes<B>,
+        atomic: Atomic,
+        target: u64,
+        keys: &AdapterKeys,
+        result: *mut u64,
+    ) -> Result<Posted, Status> {
+        Operation::atomic(atomic, target, 0).ok_or(Status::Unsupported)?;
+        let rails = self.rails_for(|device| keys.for_atomics_on(device))?;
+        let can =
+            |&(index, _): &(usize, u32)| self.rails[index].queue.far.path.port.device.has_atomics();
+        let (rail, key) = rails.into_iter().find(can).ok_or(Status::Unsupported)?;
+        let operation = Operation::atomic(atomic, target, key).ok_or(Status::Unsupported)?;
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.fetch(
+                outboxes,
+                rail,
+                operation,
+                std::ptr::slice_from_raw_parts_mut(result.cast(), size_of::<u64>()),
+            )
+        }
+    }
+
+    pub fn pump_accesses(&mut self, outboxes: &mut Outboxes<B>) {
+        let number = self.tally.accesses + self.accesses.running.len() as u64;
+        while let (Some(rest), Some(access)) =
+            (&mut self.accesses.unposted, self.accesses.running.back_mut())
+        {
+            let (index, local_key, key) = rest.rails[0];
+            let (rail, start, address) =
+                (&mut self.rails[index], rest.local.cast::<u8>(), rest.remote);
+            let (outbox, len) =
+                (&mut outboxes[rail.queue.outbox], rest.local.len().min(rest.piece));
+            if !rail.is_up() || access.outcome.is_err() {
+                return self.accesses.abandon(Status::Canceled, &mut self.tally);
+            } else if !rail.queue.has_room(outbox) {
+                return;
+            }
+            let operation = if rest.is_put {
+                Operation::Write { address, key }
+            } else {
+                Operation::Read { address, key }
+            };
+            let work = (operation, [Segment::new(start, len, local_key), Segment::NONE]);
+            // SAFETY: the access holds the registration, and its user the memory, until it is complete.
+            unsafe { rail.queue.push(outbox, work, Place::NONE, Purpose::Part(number)) };
+            rail.has_written |= rest.is_put;
+            rest.rails.rotate_left(1);
+            rest.local =
+                std::ptr::slice_from_raw_parts_mut(start.wrapping_add(len), rest.local.len() - len);
+            rest.remote = address.wrapping_add(len as u64);
+            if rest.local.is_empty() {
+                self.accesses.unposted = None;
+            } else {
+                access.parts += 1;
+            }
+        }
+    }
+
+    /// Registers memory for the peer to read, on as many rails as its length is worth.
+    pub fn expose(&mut self, memory: *const [u8]) -> Result<Exposure, Status> {
+        let mut exposure = Exposure { keys: AdapterKeys::default(), leases: SmallVec::new() };
+        let count =
+            if memory.is_empty() { 0 } else { (memory.len() / self.accesses.stripe).max(1) };
+        for rail in self.rails.iter().filter(|rail| rail.is_up()).take(count) {
+            let lease = rail.register(memory, Rights::REMOTE_READ)?;
+            exposure.keys.set(&rail.queue.far.path.port.device, lease.rkey);
+            exposure.leases.push(lease);
+        }
+        if exposure.keys.is_empty() { Err(Status::Unsupported) } else { Ok(exposure) }
+    }
+}

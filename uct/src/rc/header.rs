@@ -1,0 +1,107 @@
+//! The word at the start of every message. Nothing in it is trusted.
+//!
+//! ```text
+//! | seat (32 bits) | consumed (16) | kind (8) | id (8) |
+//! ```
+
+pub(super) const LEN: usize = size_of::<u64>();
+
+/// Only the first two need credit, and are counted. Of the others, few are ever on their way.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub(super) enum Kind {
+    Message,
+    /// A [`Piece`], the header of its zero-copy message, then some of the payload.
+    Piece,
+    /// It only carries `consumed`.
+    Credit,
+    /// The sender has stopped the rail that `id` names.
+    Stopped,
+    /// It has connected that rail again.
+    Ready,
+    /// It has given that rail up.
+    Dead,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Header {
+    pub id: u8,
+    pub kind: Kind,
+    /// The low bits of the number of messages that the sender has taken from its receive buffers.
+    pub consumed: u16,
+    /// The receiver's number for the lane, which spares it a search by queue pair.
+    pub seat: u32,
+}
+
+impl Header {
+    #[inline(always)]
+    pub fn encode(self) -> u64 {
+        u64::from(self.id)
+            | (self.kind as u64) << 8
+            | u64::from(self.consumed) << 16
+            | u64::from(self.seat) << 32
+    }
+
+    #[inline(always)]
+    pub fn decode(word: u64) -> Option<Self> {
+        use Kind::*;
+        let kind =
+            *[Message, Piece, Credit, Stopped, Ready, Dead].get(usize::from((word >> 8) as u8))?;
+        Some(Self {
+            id: word as u8,
+            kind,
+            consumed: (word >> 16) as u16,
+            seat: (word >> 32) as u32,
+        })
+    }
+}
+
+/// Where a piece belongs in its zero-copy message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Piece {
+    pub header_len: usize,
+    pub offset: usize,
+    /// The length of the whole payload.
+    pub total: usize,
+}
+
+impl Piece {
+    const BITS: u32 = 28;
+
+    pub fn encode(self) -> u64 {
+        (self.header_len | self.offset << 8 | self.total << (8 + Self::BITS)) as u64
+    }
+
+    pub fn decode(word: u64) -> Option<Self> {
+        let word = word as usize;
+        let (header_len, offset, total) =
+            (word & 0xff, word >> 8 & ((1 << Self::BITS) - 1), word >> (8 + Self::BITS));
+        (header_len <= crate::Capabilities::MAX_ZERO_COPY_HEADER
+            && offset <= total
+            && total <= super::MAX_ZERO_COPY)
+            .then_some(Self { header_len, offset, total })
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::testing::seeded;
+
+    proptest! {
+        #![proptest_config(seeded(2000))]
+
+        #[test]
+        fn a_word_is_refused_or_means_exactly_itself(word: u64, kind in 0..8u64, shift in 0..40u32) {
+            let header = word & !0xff00 | kind << 8;
+            assert_eq!(Header::decode(header).map(Header::encode), (kind < 6).then_some(header));
+            let piece = word >> shift & !(u64::from(u32::MAX) << 8 << shift.min(20) & 0xf_ffff_ff00);
+            if let Some(decoded) = Piece::decode(piece) {
+                assert_eq!(decoded.encode(), piece);
+                assert!(decoded.offset <= decoded.total && decoded.total <= crate::rc::MAX_ZERO_COPY);
+            }
+        }
+    }
+}

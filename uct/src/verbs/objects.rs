@@ -1,0 +1,295 @@
+//! The library's objects, each destroyed with its owner. An object holds those that it was made
+//! from, so they go in the order that the library needs.
+
+use std::ffi::c_int;
+use std::fmt::Display;
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::ptr::{NonNull, null_mut};
+use std::sync::Arc;
+
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use ucs::{Error, Result};
+
+use super::failure;
+use super::library::Library;
+use super::sys::*;
+
+struct Handle<T> {
+    raw: NonNull<T>,
+    destroy: unsafe extern "C" fn(*mut T) -> c_int,
+    /// A forked child shares the kernel's objects with its parent, and must leave them alone.
+    pid: u32,
+}
+
+// SAFETY: libibverbs lets any thread use any object.
+unsafe impl<T> Send for Handle<T> {}
+// SAFETY: as above.
+unsafe impl<T> Sync for Handle<T> {}
+
+impl<T> Handle<T> {
+    /// Takes the result of a call that has just made an object, or has set `errno`.
+    fn new(raw: *mut T, destroy: unsafe extern "C" fn(*mut T) -> c_int) -> io::Result<Self> {
+        let raw = NonNull::new(raw).ok_or_else(io::Error::last_os_error)?;
+        Ok(Self { raw, destroy, pid: std::process::id() })
+    }
+
+    #[inline(always)]
+    fn raw(&self) -> *mut T {
+        self.raw.as_ptr()
+    }
+}
+
+impl<T> Drop for Handle<T> {
+    fn drop(&mut self) {
+        if self.pid == std::process::id() {
+            // SAFETY: nothing that was made from it is left. A failure only leaks it.
+            unsafe { (self.destroy)(self.raw()) };
+        }
+    }
+}
+
+/// The outcome of a call that returns an error number, or -1 with the number in `errno`.
+pub(crate) fn check(code: c_int) -> io::Result<()> {
+    match code {
+        0 => Ok(()),
+        1.. => Err(io::Error::from_raw_os_error(code)),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+fn never_block(fd: BorrowedFd<'_>) -> io::Result<()> {
+    Ok(fcntl(fd, FcntlArg::F_SETFL(OFlag::O_NONBLOCK)).map(drop)?)
+}
+
+/// An open device with its protection domain.
+pub(crate) struct Pd {
+    pd: Handle<ibv_pd>,
+    context: Handle<ibv_context>,
+    pub library: &'static Library,
+    pub name: String,
+}
+
+impl Pd {
+    /// # Safety
+    /// The device is in a list that has not been freed.
+    pub unsafe fn open(
+        library: &'static Library,
+        device: *mut ibv_device,
+        name: &str,
+    ) -> Result<Self> {
+        let open = || {
+            // SAFETY: the caller's promise.
+            let context = Handle::new(
+                unsafe { (library.ibv_open_device)(device) },
+                library.ibv_close_device,
+            )?;
+            // SAFETY: the context is open.
+            let pd = Handle::new(
+                unsafe { (library.ibv_alloc_pd)(context.raw()) },
+                library.ibv_dealloc_pd,
+            )?;
+            let this = Self { pd, context, library, name: name.into() };
+            never_block(this.as_fd()).map(|()| this)
+        };
+        open().map_err(|cause: io::Error| Error::os(format_args!("open {name}"), cause))
+    }
+
+    #[inline(always)]
+    pub fn context(&self) -> *mut ibv_context {
+        self.context.raw()
+    }
+
+    pub fn failed(&self, action: impl Display, cause: io::Error) -> Error {
+        failure::of_call(format_args!("{action} on {}", self.name), cause)
+    }
+}
+
+impl AsFd for Pd {
+    /// What is readable when the device has an asynchronous event.
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the context owns the descriptor.
+        unsafe { BorrowedFd::borrow_raw((*self.context()).async_fd) }
+    }
+}
+
+/// Registered memory.
+pub(crate) struct Mr {
+    pub lkey: u32,
+    pub rkey: u32,
+    _mr: Handle<ibv_mr>,
+    _pd: Arc<Pd>,
+}
+
+impl Mr {
+    /// Relaxed ordering is left out where the library cannot ask for it.
+    pub fn new(pd: &Arc<Pd>, range: Range<usize>, access: c_int) -> Result<Self> {
+        let (library, start) = (pd.library, std::ptr::with_exposed_provenance_mut(range.start));
+        let strict = access & !IBV_ACCESS_RELAXED_ORDERING;
+        // SAFETY: the kernel checks the range, and nothing is accessed until work names the keys.
+        let mr = unsafe {
+            match library.ibv_reg_mr_iova2.filter(|_| access != strict) {
+                Some(register) => {
+                    register(pd.pd.raw(), start, range.len(), range.start as u64, access as u32)
+                }
+                None => (library.ibv_reg_mr)(pd.pd.raw(), start, range.len(), strict),
+            }
+        };
+        let mr = Handle::new(mr, library.ibv_dereg_mr)
+            .map_err(|cause| pd.failed(format_args!("register {} bytes", range.len()), cause))?;
+        // SAFETY: the library has filled it in.
+        let ibv_mr { lkey, rkey, .. } = unsafe { *mr.raw() };
+        Ok(Self { lkey, rkey, _mr: mr, _pd: pd.clone() })
+    }
+}
+
+/// What becomes readable when an armed completion queue gets an entry.
+pub(crate) struct Channel {
+    channel: Handle<ibv_comp_channel>,
+    pd: Arc<Pd>,
+}
+
+impl Channel {
+    pub fn new(pd: &Arc<Pd>) -> Result<Self> {
+        // SAFETY: the context is open.
+        let channel = unsafe { (pd.library.ibv_create_comp_channel)(pd.context()) };
+        Handle::new(channel, pd.library.ibv_destroy_comp_channel)
+            .map(|channel| Self { channel, pd: pd.clone() })
+            .and_then(|this| never_block(this.as_fd()).map(|()| this))
+            .map_err(|cause| pd.failed("create a completion channel", cause))
+    }
+
+    /// Takes the events that have come.
+    pub fn clear(&self) {
+        let (library, mut cq, mut context) = (self.pd.library, null_mut(), null_mut());
+        // SAFETY: the library keeps a queue until its events are acknowledged.
+        unsafe {
+            while (library.ibv_get_cq_event)(self.channel.raw(), &mut cq, &mut context) == 0 {
+                (library.ibv_ack_cq_events)(cq, 1);
+            }
+        }
+    }
+}
+
+impl AsFd for Channel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the channel owns the descriptor.
+        unsafe { BorrowedFd::borrow_raw((*self.channel.raw()).fd) }
+    }
+}
+
+/// A completion queue.
+pub(crate) struct Cq {
+    cq: Handle<ibv_cq>,
+    _channel: Option<Arc<Channel>>,
+    pub pd: Arc<Pd>,
+}
+
+impl Cq {
+    pub fn new(pd: &Arc<Pd>, entries: u32, channel: Option<&Arc<Channel>>) -> Result<Self> {
+        let raw = channel.map_or(null_mut(), |channel| channel.channel.raw());
+        // SAFETY: the context is open, and the queue holds the channel.
+        let cq = unsafe {
+            (pd.library.ibv_create_cq)(pd.context(), entries as c_int, null_mut(), raw, 0)
+        };
+        let cq = Handle::new(cq, pd.library.ibv_destroy_cq).map_err(|cause| {
+            pd.failed(format_args!("create a completion queue of {entries} entries"), cause)
+        })?;
+        Ok(Self { cq, _channel: channel.cloned(), pd: pd.clone() })
+    }
+
+    #[inline(always)]
+    pub fn raw(&self) -> *mut ibv_cq {
+        self.cq.raw()
+    }
+}
+
+/// A shared receive queue.
+pub(crate) struct Srq {
+    srq: Handle<ibv_srq>,
+    pub pd: Arc<Pd>,
+}
+
+impl Srq {
+    pub fn new(pd: &Arc<Pd>, entries: u32) -> Result<Self> {
+        let mut wanted = ibv_srq_init_attr { max_wr: entries, max_sge: 1, ..Zeroed::zeroed() };
+        // SAFETY: the queue holds the domain.
+        let srq = unsafe { (pd.library.ibv_create_srq)(pd.pd.raw(), &mut wanted) };
+        let srq = Handle::new(srq, pd.library.ibv_destroy_srq)
+            .map_err(|cause| pd.failed("create a shared receive queue", cause))?;
+        Ok(Self { srq, pd: pd.clone() })
+    }
+
+    #[inline(always)]
+    pub fn raw(&self) -> *mut ibv_srq {
+        self.srq.raw()
+    }
+}
+
+/// A reliably connected queue pair.
+pub(crate) struct Qp {
+    qp: Handle<ibv_qp>,
+    pub number: u32,
+    /// The most bytes that a work request can carry itself.
+    pub max_inline: usize,
+    pub pd: Arc<Pd>,
+    _queues: ([Arc<Cq>; 2], Option<Arc<Srq>>),
+}
+
+impl Qp {
+    /// `cqs` are those for sends and receives. If the device refuses the inline size, it gets none.
+    pub fn new(cqs: [&Arc<Cq>; 2], srq: Option<&Arc<Srq>>, cap: ibv_qp_cap) -> Result<Self> {
+        let pd = &cqs[0].pd;
+        let create = |cap: ibv_qp_cap| {
+            let mut wanted = ibv_qp_init_attr {
+                send_cq: cqs[0].raw(),
+                recv_cq: cqs[1].raw(),
+                srq: srq.map_or(null_mut(), |srq| srq.raw()),
+                cap,
+                qp_type: IBV_QPT_RC,
+                ..Zeroed::zeroed()
+            };
+            // SAFETY: the pair holds the domain and the queues.
+            let qp = unsafe { (pd.library.ibv_create_qp)(pd.pd.raw(), &mut wanted) };
+            let max_inline = wanted.cap.max_inline_data.min(cap.max_inline_data);
+            Handle::new(qp, pd.library.ibv_destroy_qp).map(|qp| (qp, max_inline as usize))
+        };
+        let (qp, max_inline) = match create(cap) {
+            Err(cause) if cause.raw_os_error() == Some(libc::EINVAL) && cap.max_inline_data > 0 => {
+                create(ibv_qp_cap { max_inline_data: 0, ..cap })
+            }
+            outcome => outcome,
+        }
+        .map_err(|cause| pd.failed("create a queue pair", cause))?;
+        // SAFETY: the library has filled it in.
+        let number = unsafe { (*qp.raw()).qp_num };
+        Ok(Self {
+            qp,
+            number,
+            max_inline,
+            pd: pd.clone(),
+            _queues: (cqs.map(Arc::clone), srq.cloned()),
+        })
+    }
+
+    #[inline(always)]
+    pub fn raw(&self) -> *mut ibv_qp {
+        self.qp.raw()
+    }
+
+    /// Moves it to the state in `attributes`, and sets those that `mask` names.
+    pub fn modify(&self, mut attributes: ibv_qp_attr, mask: c_int) -> Result<()> {
+        // SAFETY: the attributes hold no pointer.
+        check(unsafe {
+            (self.pd.library.ibv_modify_qp)(self.raw(), &mut attributes, mask | IBV_QP_STATE)
+        })
+        .map_err(|cause| self.pd.failed("connect a queue pair", cause))
+    }
+
+    /// Makes it serve the peer no more, and complete all its work with errors.
+    pub fn stop(&self) {
+        // Only a device that has failed refuses this, and then it has stopped.
+        let _ = self.modify(ibv_qp_attr { qp_state: IBV_QPS_ERR, ..Zeroed::zeroed() }, 0);
+    }
+}

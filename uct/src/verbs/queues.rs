@@ -1,0 +1,125 @@
+//! The data path of a device: posting work and polling for its completion.
+//!
+//! The objects are always made through the library. A [`Backend`] says how they are driven, and the
+//! connections and their flow control are generic over it.
+
+use std::sync::Arc;
+
+use ucs::Result;
+
+use super::{Cq, Fault, Qp, Srq};
+use crate::{Atomic, AtomicOp, Width};
+
+/// A range of registered memory.
+#[derive(Clone, Copy)]
+pub(crate) struct Segment {
+    pub address: u64,
+    pub len: u32,
+    pub key: u32,
+}
+
+impl Segment {
+    /// No memory. It is not given to the adapter, which takes a length of zero for 2 GiB.
+    pub const NONE: Self = Self { address: 0, len: 0, key: 0 };
+
+    #[inline(always)]
+    pub fn new(start: *const u8, len: usize, key: u32) -> Self {
+        Self { address: start.expose_provenance() as u64, len: len as u32, key }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Operation {
+    Send,
+    Write { address: u64, key: u32 },
+    Read { address: u64, key: u32 },
+    Add { address: u64, key: u32, operand: u64 },
+    CompareSwap { address: u64, key: u32, expected: u64, new: u64 },
+}
+
+impl Operation {
+    /// The operation that does an atomic, if every adapter with atomics has one.
+    pub fn atomic(atomic: Atomic, address: u64, key: u32) -> Option<Self> {
+        let Atomic { op, width, operand, comparand } = atomic;
+        match (op, width) {
+            (AtomicOp::Add, Width::U64) => Some(Self::Add { address, key, operand }),
+            (AtomicOp::CompareSwap, Width::U64) => {
+                Some(Self::CompareSwap { address, key, expected: comparand, new: operand })
+            }
+            _ => None,
+        }
+    }
+}
+
+/// A work request.
+#[derive(Clone, Copy)]
+pub(crate) struct Work {
+    pub id: u64,
+    pub operation: Operation,
+    /// Only a send has a second.
+    pub data: [Segment; 2],
+    /// The CPU hands the data over.
+    pub is_inline: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Completion {
+    pub id: u64,
+    pub qp: u32,
+    /// The length of what was received.
+    pub outcome: Result<u32, Fault>,
+}
+
+pub(crate) trait Sends: Sized + Send {
+    fn new(qp: Arc<Qp>) -> Result<Self>;
+
+    fn qp(&self) -> &Arc<Qp>;
+
+    /// Queues work, which the adapter does not see before [`ring`](Self::ring).
+    ///
+    /// # Safety
+    /// The queue has room, and the work's memory stays valid until it is complete.
+    unsafe fn push(&mut self, work: Work);
+
+    /// Hands the adapter what was queued. With `signal`, the last of it gets a completion, which
+    /// stands for all before it. After a failure, the queue is of no more use.
+    fn ring(&mut self, signal: bool) -> Result<(), Fault>;
+
+    /// Starts again after the queue pair was reset.
+    fn reset(&mut self) {}
+}
+
+pub(crate) trait Completions: Sized + Send {
+    fn new(cq: Arc<Cq>) -> Result<Self>;
+
+    /// Gives `each` some of the completions that have come, oldest first. Returns how many, which
+    /// is zero only if there are none.
+    fn poll(&mut self, each: impl FnMut(Completion)) -> Result<usize, Fault>;
+
+    /// Asks for an event on the queue's channel at the next completion.
+    fn arm(&mut self) -> Result<(), Fault>;
+}
+
+/// Any thread may post receives: the service thread adds buffers when a peer connects.
+pub(crate) trait Receives: Sized + Send + Sync {
+    fn shared(srq: Arc<Srq>) -> Result<Self>;
+
+    fn own(qp: Arc<Qp>) -> Result<Self>;
+
+    /// Each buffer's address is the id of its completion.
+    ///
+    /// # Safety
+    /// The queue has room, and the buffers are left alone until they are complete.
+    unsafe fn post(&self, buffers: &[Segment]) -> Result<(), Fault>;
+}
+
+pub(crate) trait Backend: 'static {
+    /// The name of the transport that runs on it.
+    const NAME: &'static str;
+    /// Nanoseconds of CPU time for a work request.
+    const OVERHEAD: f64;
+
+    type Sends: Sends;
+    type Completions: Completions;
+    type Receives: Receives;
+}

@@ -1,0 +1,174 @@
+//! The settings of RDMA devices and of reliable connections, and their encodings for the adapter.
+
+use ucs::config::{Auto, Bytes, Interval};
+
+ucs::choice! {
+    /// Whether to use something.
+    pub enum Wish {
+        /// Where it is of use.
+        Auto = "auto" | "try",
+        /// Yes.
+        Yes = "y" | "yes" | "on" | "1" | "true",
+        /// No.
+        No = "n" | "no" | "off" | "0" | "false",
+    }
+}
+
+ucs::choice! {
+    /// How a peer's port is named.
+    pub enum Addressing {
+        /// By its LID within a subnet, and otherwise by its GID.
+        Auto = "auto" | "ib_local" | "eth",
+        /// Always by its GID.
+        Global = "ib_global" | "ib_site_local",
+    }
+}
+
+ucs::choice! {
+    /// The largest packet.
+    #[repr(u8)]
+    pub enum Mtu {
+        /// What both ports allow.
+        Default = "default" | "auto",
+        /// 256 bytes.
+        B256 = "256",
+        /// 512 bytes.
+        B512 = "512",
+        /// 1024 bytes.
+        B1024 = "1024",
+        /// 2048 bytes.
+        B2048 = "2048",
+        /// 4096 bytes.
+        B4096 = "4096",
+    }
+}
+
+ucs::choice! {
+    /// What executes the atomics on a region.
+    pub enum AtomicMode {
+        /// The adapter, unless peers on this host can map the region.
+        Guess = "guess" | "auto",
+        /// The CPU.
+        Cpu = "cpu",
+        /// The adapter.
+        Device = "device",
+    }
+}
+
+fn between<T: PartialOrd + std::fmt::Display>(value: &T, least: T, most: T) -> Result<(), String> {
+    if least <= *value && *value <= most {
+        return Ok(());
+    }
+    Err(format!("it must be from {least} to {most}"))
+}
+
+/// The most rails of one lane.
+pub(crate) const MAX_RAILS: usize = 4;
+
+ucs::settings! {
+    /// Settings of the RDMA transports.
+    pub struct Settings("RDMA") {
+        /// The entry of a port's GID table to send from. With auto, RoCE takes the one that the
+        /// route to the peer starts from, and InfiniBand the first.
+        pub(crate) gid_index: Auto<u8> = ("IB_GID_INDEX", "auto"),
+        /// With ib_global, InfiniBand packets name their ports by GID even within a subnet.
+        pub(crate) addressing: Addressing = ("IB_ADDR_TYPE", "auto"),
+        /// The partition key, such as 0x8001. With auto, the first of which the port is a full member.
+        pub(crate) pkey: Auto<u16> = ("IB_PKEY", "auto"),
+        /// The service level; auto is 0.
+        pub(crate) service_level: Auto<u8> = ("IB_SL", "auto", |level| between(&level.unwrap_or(0), 0, 15)),
+        /// The traffic class, which on RoCE v2 is the IP header's DSCP and ECN byte; auto is 0.
+        pub(crate) traffic_class: Auto<u8> = ("IB_TRAFFIC_CLASS", "auto"),
+        /// How many routers a packet may cross.
+        pub(crate) hop_limit: u8 = ("IB_HOP_LIMIT", "255"),
+        /// The largest packet, in bytes. It is never more than either port allows.
+        pub(crate) mtu: Mtu = ("IB_PATH_MTU", "default"),
+        /// Whether the adapter may reorder its writes to the application's memory, which is faster
+        /// on some hosts. Fence and flush order puts either way. With auto it may not.
+        pub(crate) relaxed_ordering: Wish = ("IB_PCI_RELAXED_ORDERING", "auto"),
+        /// Whether to keep registered memory out of forked children, on a kernel that needs it.
+        /// With y, a device is not used if that fails.
+        pub(crate) fork_init: Wish = ("IB_FORK_INIT", "try"),
+        /// Whether a worker takes the adapters nearest to the CPUs of the thread that makes it.
+        pub(crate) prefers_nearest: bool = ("IB_PREFER_NEAREST_DEVICE", "y"),
+        /// How many messages may wait in a peer's receive buffers. Then sends wait for its progress.
+        pub(crate) window: u32 = ("RC_FC_WND_SIZE", "128", |size| between(size, 16, 4096)),
+        /// The most receive buffers, of 8 KiB each, that a worker shares between its peers on one
+        /// port. It adds them as peers connect.
+        pub(crate) receive_buffers: u32 = ("RC_RX_QUEUE_LEN", "4095", |len| between(len, 64, 1 << 20)),
+        /// Whether to share receive buffers between peers, where the device can.
+        pub(crate) shares_receives: bool = ("RC_SRQ_ENABLE", "y"),
+        /// The work requests of one send queue, rounded down to a power of two.
+        pub(crate) send_queue: u32 = ("RC_TX_QUEUE_LEN", "128", |len| between(len, 16, 16384)),
+        /// The longest message, with its headers, that the CPU hands to the adapter. The adapter
+        /// fetches longer ones.
+        pub(crate) inline: Bytes = ("RC_TX_MIN_INLINE", "128", |size| size.within(0, 1024)),
+        /// How many sends of a burst are posted together.
+        pub(crate) batch: u32 = ("RC_TX_MAX_BATCH", "16", |count| between(count, 1, 256)),
+        /// How many small sends share one completion.
+        pub(crate) moderation: u32 = ("RC_TX_CQ_MODERATION", "32", |count| between(count, 1, 8192)),
+        /// How long the adapter waits for an acknowledgement before it sends again.
+        pub(crate) timeout: Interval = ("RC_TIMEOUT", "1s"),
+        /// How often it sends again before the connection counts as broken.
+        pub(crate) retries: u8 = ("RC_RETRY_COUNT", "7", |count| between(count, 0, 7)),
+        /// How long a sender pauses when its peer has no receive buffer.
+        pub(crate) rnr_timeout: Interval = ("RC_RNR_TIMEOUT", "1ms"),
+        /// How often it then tries again; 7 is without end.
+        pub(crate) rnr_retries: u8 = ("RC_RNR_RETRY_COUNT", "7", |count| between(count, 0, 7)),
+        /// The most reads and atomics that are on the wire of one queue pair.
+        pub(crate) reads: Auto<u8> = ("RC_MAX_RD_ATOMIC", "auto", |count| between(&count.unwrap_or(1), 1, 255)),
+        /// How long the first packet of a new connection may go unanswered before the pair does
+        /// without RDMA.
+        pub(crate) trial_timeout: Interval = ("RC_TRIAL_TIMEOUT", "3s"),
+        /// How many ports a large transfer is spread over. More than 4 count as 4.
+        pub(crate) rails: usize = ("MAX_RNDV_RAILS", "2", |count| between(count, 1, 64)),
+        /// The least that each of those ports is given.
+        pub(crate) stripe: Bytes = ("MIN_RNDV_CHUNK_SIZE", "16k", |size| size.within(1, 1 << 30)),
+        /// What executes the 64-bit atomics on this process's regions: cpu, or device for the
+        /// adapter. With guess it is the adapter, unless peers on this host can map the region.
+        pub(crate) atomic_mode: AtomicMode = ("ATOMIC_MODE", "guess"),
+    }
+}
+
+impl Settings {
+    /// The timeout as a power of two of 4.096 microseconds. Zero is none.
+    pub(crate) fn timeout_code(&self) -> u8 {
+        let power = |time: std::time::Duration| (time.as_secs_f64() / 4.096e-6).log2().round();
+        self.timeout.0.map_or(0, |time| power(time).clamp(1.0, 31.0) as u8)
+    }
+
+    /// The least of the architecture's pauses that is as long as asked. Zero is the longest.
+    pub(crate) fn rnr_timer_code(&self) -> u8 {
+        let micros = |code: u8| match code {
+            1 => 10,
+            _ if code.is_multiple_of(2) => 10 << (code / 2),
+            _ => 15 << (code / 2),
+        };
+        let wanted = self.rnr_timeout.0.map_or(u128::MAX, |time| time.as_micros());
+        (1..32).find(|&code| micros(code) >= wanted).unwrap_or(0)
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use ucs::config::{Config, Group};
+
+    use super::*;
+
+    #[test]
+    fn times_become_the_codes_of_the_architecture() {
+        let with = |name, value| {
+            let mut config = Config::defaults(&[Settings::TABLE]);
+            config.set(name, value).unwrap();
+            config.get::<Settings>().unwrap()
+        };
+        for (time, code) in [("0", 1), ("67ms", 14), ("1s", 18), ("1000m", 31), ("inf", 0)] {
+            assert_eq!(with("RC_TIMEOUT", time).timeout_code(), code, "{time}");
+        }
+        let pauses =
+            [("0", 1), ("30us", 3), ("0.64ms", 12), ("1ms", 14), ("491.52ms", 31), ("1s", 0)];
+        for (time, code) in pauses {
+            assert_eq!(with("RC_RNR_TIMEOUT", time).rnr_timer_code(), code, "{time}");
+        }
+    }
+}

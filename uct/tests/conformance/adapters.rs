@@ -1,0 +1,187 @@
+//! What only lanes on an RDMA adapter do: registration, refusals by the peer's adapter, and rails.
+
+use ucs::Status;
+use uct::{Access, AdapterKeys, Context, Endpoint, Pace, Posted, RemoteKey};
+
+use crate::memory::{far_bytes, far_region, get, post_put, put};
+use crate::rig::{Node, Rig, pattern};
+
+const LEN: usize = (1 << 20) + 24;
+
+fn reopen(node: &mut Node, settings: &[(&str, &str)]) {
+    let mut config = node.transport.config();
+    settings.iter().for_each(|(name, value)| config.set(name, value).unwrap());
+    *node = Node::on(node.transport, Context::new(&config).unwrap(), false);
+}
+
+pub fn a_refused_key_costs_no_message_and_no_other_put(rig: &mut Rig) {
+    rig.connect();
+    let live = far_region(rig, 64, Access::ReadWrite);
+    for (round, len) in (1..).zip([1, 100_000, 8, 5000]) {
+        let freed = far_region(rig, LEN, Access::ReadWrite);
+        rig.far((), |far, ()| _ = far.regions.pop());
+        let (near, at, mut target) = (&mut rig.near, live.range().start, vec![0; len]);
+        // The way is back once the two have heard from each other.
+        near.until(|near| get(near, 1, at, Some(&live)).is_ok());
+        _ = near.send(100, Pace::Now);
+        // SAFETY: the target outlives the wait below.
+        let refused =
+            unsafe { near.lane().get(&mut target[..], freed.range().start, Some(&freed)) };
+        (0..64).for_each(|offset| post_put(near, &[round], at + offset, Some(&live)).unwrap());
+        _ = near.send(100, Pace::Now);
+        assert_eq!(near.access(|_| refused), Err(Status::InvalidAddr));
+        assert_eq!(near.access(|lane| Ok(lane.flush())), Ok(()));
+        assert_eq!(far_bytes(rig), [round; 64]);
+        rig.exchange();
+    }
+    assert!(rig.near.inbox.ended.is_empty());
+}
+
+/// Exposes the pattern on the far side, for as long as that lives.
+fn expose_far(rig: &mut Rig) -> RemoteKey {
+    let (keys, address): (Vec<u8>, u64) = rig.far((), |far, ()| {
+        // SAFETY: the pattern is static.
+        let exposure = unsafe { far.lane().expose(pattern(3, LEN)) }.unwrap();
+        (
+            Box::leak(Box::new(exposure)).keys().to_bytes().to_vec(),
+            pattern(3, LEN).as_ptr().addr() as u64,
+        )
+    });
+    RemoteKey::of_adapters(AdapterKeys::from_bytes(keys.try_into().unwrap()), address, LEN)
+}
+
+pub fn exposed_memory_can_be_read_until_it_is_revoked(rig: &mut Rig) {
+    rig.connect();
+    let key = expose_far(rig);
+    rig.freeze_far();
+    assert!(get(&mut rig.near, LEN, key.range().start, Some(&key)).unwrap() == pattern(3, LEN));
+    assert_eq!(rig.near.lane().revocations(), Some(0));
+    rig.near.frozen = true;
+    rig.far((), |far, ()| far.lane().revoke(7));
+    assert_eq!(rig.near.lane().revocations(), Some(7));
+    assert_eq!(put(&mut rig.near, b"x", key.range().start, Some(&key)), Err(Status::InvalidAddr));
+}
+
+pub fn a_constant_can_be_sent_and_put(rig: &mut Rig) {
+    static CONSTANT: [u8; 100_000] = [9; 100_000];
+    rig.connect();
+    let key = far_region(rig, CONSTANT.len(), Access::Write);
+    put(&mut rig.near, &CONSTANT, key.range().start, Some(&key)).unwrap();
+    assert!(far_bytes(rig) == CONSTANT);
+    // SAFETY: the memory is static, and is only read.
+    unsafe {
+        assert!(!rig.near.lane().expose(&CONSTANT).unwrap().keys().is_empty());
+        let region = rig.near.context.register((&raw const CONSTANT[..]).cast_mut(), Access::Read);
+        assert!(!RemoteKey::from_bytes(&region.unwrap().key()).unwrap().adapter_keys().is_empty());
+    }
+}
+
+pub fn detaching_waits_for_the_adapter(rig: &mut Rig) {
+    rig.connect();
+    let key = far_region(rig, LEN, Access::ReadWrite);
+    rig.freeze_far();
+    let (lane, mut bytes) = (rig.near.lane(), pattern(1, LEN).to_vec());
+    // SAFETY: the bytes are left alone until they are detached.
+    let Ok(Posted::Pending(ticket)) =
+        (unsafe { lane.put(&bytes[..], key.range().start, Some(&key)) })
+    else {
+        panic!()
+    };
+    lane.detach();
+    bytes.fill(0);
+    assert!(lane.is_complete(ticket));
+    rig.near.flush();
+    assert!(far_bytes(rig) == pattern(1, LEN));
+}
+
+pub fn many_peers_share_the_receive_buffers(rig: &mut Rig) {
+    rig.far((), |far, ()| reopen(far, &[("RC_RX_QUEUE_LEN", "64")]));
+    let (address, mut total) = (rig.far_address(), Default::default());
+    // Each takes its turn twice, and then makes room for another, whose buffers it must not keep.
+    for _ in 0..3 {
+        let mut peers: Vec<_> =
+            (0..4).map(|_| Node::on(rig.near.transport, rig.near.context.clone(), false)).collect();
+        peers.iter_mut().for_each(|peer| peer.worker.connect(&address).unwrap());
+        for turn in 0..8 {
+            let peer = &mut peers[turn % 4];
+            peer.await_connections(1);
+            peer.sent = total;
+            (0..100).for_each(|len| _ = peer.send(len * 80, Pace::Now));
+            total = peer.sent;
+            rig.far(total, |far, total| {
+                far.until(|far| far.inbox.received.count == total.count);
+                assert!(
+                    far.inbox.received == total && far.inbox.ended.iter().all(|end| end.1.is_ok())
+                );
+            });
+        }
+    }
+}
+
+pub fn a_lane_stands_in_for_tcp_which_serves_when_it_cannot_open(rig: &mut Rig) {
+    let both = |node: &mut Node, ()| reopen(node, &[("TLS", "rc,tcp")]);
+    both(&mut rig.near, ());
+    rig.far((), both);
+    assert_eq!(
+        (rig.connect().transport, rig.near.inbox.connections[0].lanes.len()),
+        ("rc_verbs", 1)
+    );
+    rig.exchange();
+    // Its device opens, and then none of its queues does.
+    rig.far((), |far, ()| {
+        reopen(far, &[("TLS", "rc,tcp")]);
+        let limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+        // SAFETY: the limit is valid. Only a process that is not root is bound by it.
+        unsafe {
+            assert_eq!(libc::setrlimit(libc::RLIMIT_MEMLOCK, &limit), 0);
+            assert!(libc::geteuid() != 0 || libc::setuid(65534) == 0);
+        }
+    });
+    both(&mut rig.near, ());
+    assert_eq!(rig.connect().transport, "tcp");
+    rig.exchange();
+}
+
+pub fn messages_go_on_past_the_wrap_of_their_counters(rig: &mut Rig) {
+    rig.connect();
+    (0..66_000).for_each(|_| _ = rig.near.send(8, Pace::Burst));
+    rig.check_delivery();
+    rig.exchange();
+}
+
+/// The bytes or packets that a port has received, by the kernel's count.
+fn traffic(port: &str) -> u64 {
+    let (device, port) = port.split_once(':').unwrap();
+    let sysfs = std::env::var("SYSFS_PATH").unwrap_or("/sys".into());
+    let read = |counter| {
+        std::fs::read_to_string(format!("{sysfs}/class/infiniband/{device}/ports/{port}/{counter}"))
+    };
+    read("counters/port_rcv_packets")
+        .or_else(|_| read("hw_counters/rcvd_pkts"))
+        .unwrap()
+        .trim()
+        .parse()
+        .unwrap()
+}
+
+pub fn a_long_transfer_is_whole_on_two_rails(rig: &mut Rig) {
+    let two = |node: &mut Node, ()| reopen(node, &[("MAX_RNDV_RAILS", "2")]);
+    two(&mut rig.near, ());
+    rig.far((), two);
+    assert_eq!(rig.connect().rails, 2);
+    let (exposed, key) = (expose_far(rig), far_region(rig, LEN, Access::ReadWrite));
+    let ports: Vec<_> = rig.near.context.resources().into_iter().map(|port| port.device).collect();
+    let near = &mut rig.near;
+    let mut on_both = |transfer: &mut dyn FnMut(&mut Node)| {
+        let before: Vec<_> = ports.iter().map(|port| traffic(port)).collect();
+        transfer(near);
+        let is_busy =
+            |(port, before): &(&String, u64)| traffic(port) - before >= LEN as u64 / 2 / 4096;
+        assert!(ports.iter().zip(before).filter(is_busy).count() >= 2);
+    };
+    on_both(&mut |near| {
+        assert!(get(near, LEN, exposed.range().start, Some(&exposed)).unwrap() == pattern(3, LEN))
+    });
+    on_both(&mut |near| put(near, pattern(4, LEN), key.range().start, Some(&key)).unwrap());
+    assert!(far_bytes(rig) == pattern(4, LEN));
+}
