@@ -436,19 +436,20 @@ impl<B: Backend> contract::Interface for Interface<B> {
         let patience = self
             .last_moment
             .map_or(LINGER, |moment| moment.saturating_duration_since(Instant::now()));
-        match flush {
-            Some(Posted::Pending(ticket))
-                if !hub.wait(seat, patience, |lane, _| lane.tally.is_complete(ticket)) =>
-            {
-                if !line.has_ended() {
-                    ucs::warn!(
-                        "messages to {} may be lost: its adapter has not acknowledged them",
-                        line.session.peer
-                    );
-                }
+        let is_delivered = flush.map(|flush| match flush {
+            Posted::Done => true,
+            Posted::Pending(ticket) => {
+                hub.wait(seat, patience, |lane, _| lane.tally.is_complete(ticket))
             }
-            Some(_) => line.say_goodbye(),
-            None => {}
+        });
+        let has_failed = hub.lane(seat).is_none_or(|lane| lane.has_failed);
+        match is_delivered {
+            Some(true) => line.say_goodbye(),
+            Some(false) if !has_failed && !line.has_ended() => {
+                let peer = line.session.peer;
+                ucs::warn!("messages to {peer} may be lost: its adapter has not acknowledged them");
+            }
+            _ => {}
         }
         hub.end(seat);
         inbound.device.alarms.clear(session);
