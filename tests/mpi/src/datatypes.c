@@ -92,8 +92,9 @@ static void expected(void) {
     for (int i = 0; i < COUNT(LENGTHS); i++) exchange(right, left, LENGTHS[i], 0, 1);
 }
 
+/* These go the other way, so that each rank sends to both of its neighbours. */
 static void unexpected(void) {
-    for (int i = 0; i < COUNT(LENGTHS); i++) exchange(right, left, LENGTHS[i], 0, 0);
+    for (int i = 0; i < COUNT(LENGTHS); i++) exchange(left, right, LENGTHS[i], 0, 0);
 }
 
 static void short_messages(void) {
