@@ -306,6 +306,9 @@ impl<B: Backend> Interface<B> {
         let was_closed = self.closed.iter().any(|(_, inbound)| is_its(inbound));
         match (self.lanes.iter_mut().flatten().find(|inbound| is_its(inbound)), completion.outcome)
         {
+            // This side has stopped the queue pair, which flushes a receive queue of its own.
+            (Some(inbound), Err(_))
+                if self.hub.borrow_mut().lane(inbound.seat.number).is_none() => {}
             (Some(inbound), Err(fault)) => {
                 let (peer, port) =
                     (inbound.line.session.peer, &self.inboxes[inbox].inlet.port.name);
