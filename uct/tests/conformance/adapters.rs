@@ -7,6 +7,7 @@ use crate::memory::{far_bytes, far_region, get, post_put, put};
 use crate::rig::{Node, Rig, pattern};
 
 const LEN: usize = (1 << 20) + 24;
+const CAPABILITIES_VERSION: u32 = 0x2008_0522;
 
 fn reopen(node: &mut Node, settings: &[(&str, &str)]) {
     let mut config = node.transport.config();
@@ -131,10 +132,12 @@ pub fn a_lane_stands_in_for_tcp_which_serves_when_it_cannot_open(rig: &mut Rig) 
     rig.far((), |far, ()| {
         reopen(far, &[("TLS", "rc,tcp")]);
         let limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-        // SAFETY: the limit is valid. Only a process that is not root is bound by it.
+        // The limit binds only a thread without privileges. The service thread starts later, from this.
+        let (mut header, none) = ([CAPABILITIES_VERSION, 0], [0u32; 6]);
+        // SAFETY: the limit, the header and the sets have the layouts that the calls read.
         unsafe {
             assert_eq!(libc::setrlimit(libc::RLIMIT_MEMLOCK, &limit), 0);
-            assert!(libc::geteuid() != 0 || libc::setuid(65534) == 0);
+            assert_eq!(libc::syscall(libc::SYS_capset, &raw mut header, &raw const none), 0);
         }
     });
     both(&mut rig.near, ());
