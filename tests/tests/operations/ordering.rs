@@ -122,7 +122,8 @@ jobs! {
             other.abort();
             let flush = endpoint.flush().start();
             linger(worker);
-            assert!(!flush.is_complete());
+            // An adapter does the put without the peer.
+            assert!(rank.setup.transport == "rc_verbs" || !flush.is_complete());
             flush
         });
         rank.barrier();
