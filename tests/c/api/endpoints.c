@@ -158,19 +158,28 @@ TEST(a_forced_close_cancels_what_is_pending, .handles_errors = true, .logs = tru
 }
 
 /* MPICH waits in its launcher's barrier, before or after it disconnects. */
-TEST(a_close_does_not_need_the_peers_progress, .only_rucx = true, .unconnected = true)
+static void close_beside_an_idle_peer(int way)
 {
-    for (int way = 0; way < 4; way++) {
-        ep = new_endpoint(worker);
-        if (way % 2) warm_up();
-        if (rank == 1) idle_barrier();
-        if (rank == 0) send_tag(1, "last words", 10);
-        close_by(way);
-        if (rank == 0) idle_barrier();
-        if (rank == 1) expect_tag(1, "last words", 10);
-        barrier();
-    }
+    ep = new_endpoint(worker);
+    if (way % 2) warm_up();
+    if (rank == 1) idle_barrier();
+    if (rank == 0) send_tag(1, "last words", 10);
+    close_by(way);
+    if (rank == 0) idle_barrier();
+    if (rank == 1) expect_tag(1, "last words", 10);
+    barrier();
 }
+
+/* Each has workers of its own: a send between two that are ending their connection does need progress. */
+#define CLOSES_ALONE(call, way) \
+    TEST(call##_does_not_need_the_peers_progress, .only_rucx = true, .unconnected = true) \
+    { \
+        close_beside_an_idle_peer(way); \
+    }
+CLOSES_ALONE(close_nbx, 0)
+CLOSES_ALONE(close_nb, 1)
+CLOSES_ALONE(disconnect_nb, 2)
+CLOSES_ALONE(destroy, 3)
 
 TEST(a_close_succeeds_after_the_peer_has_left, .only_rucx = true, .ends_a_rank = true)
 {
