@@ -153,6 +153,12 @@ impl Worker {
         }
     }
 
+    /// Puts a matter to the [`Greeter`] of a connected peer, whose worker need not progress. If that
+    /// upholds it, the handler is told. It replaces an earlier appeal to the peer.
+    pub fn appeal(&mut self, peer: PeerId, matter: u64) {
+        self.sessions.get(&peer).into_iter().for_each(|session| session.appeal(matter));
+    }
+
     /// Accepts clients at a socket address, until the listener is dropped.
     pub fn listen(&mut self, at: SocketAddr) -> Result<Listener> {
         self.address()?;
@@ -246,6 +252,7 @@ impl Worker {
                 Notice::Down(peer, session, error) => self.end(peer, session, error, handler),
                 Notice::Unreachable(peer, _) if self.sessions.contains_key(&peer) => {}
                 Notice::Unreachable(peer, error) => handler.disconnected(peer, Err(error)),
+                Notice::Upheld(peer, matter) => handler.upheld(peer, matter),
                 Notice::Requested(request) => handler.requested(request),
                 Notice::Answered(call, answer) => handler.answered(call, answer),
             }

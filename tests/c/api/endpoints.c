@@ -157,29 +157,26 @@ TEST(a_forced_close_cancels_what_is_pending, .handles_errors = true, .logs = tru
     }
 }
 
-/* MPICH waits in its launcher's barrier, before or after it disconnects. */
-static void close_beside_an_idle_peer(int way)
+/* MPICH waits in its launcher's barrier, before or after it disconnects. From the second round on, the
+ * new endpoints fall into the agreement to end the old connection, at each of its steps. */
+TEST(a_send_and_a_close_do_not_need_the_peers_progress, .only_rucx = true, .unconnected = true)
 {
-    ep = new_endpoint(worker);
-    if (way % 2) warm_up();
-    if (rank == 1) idle_barrier();
-    if (rank == 0) send_tag(1, "last words", 10);
-    close_by(way);
-    if (rank == 0) idle_barrier();
-    if (rank == 1) expect_tag(1, "last words", 10);
-    barrier();
-}
-
-/* Each has workers of its own: a send between two that are ending their connection does need progress. */
-#define CLOSES_ALONE(call, way) \
-    TEST(call##_does_not_need_the_peers_progress, .only_rucx = true, .unconnected = true) \
-    { \
-        close_beside_an_idle_peer(way); \
+    for (int round = 0; round < 32; round++) {
+        int way = round % 4, sender = round / 4 % 2, turns = round / 8;
+        ep = new_endpoint(worker);
+        if (way == 3) warm_up();
+        if (rank != sender) idle_barrier();
+        if (rank == sender) send_tag(1, "last words", 10);
+        close_by(way);
+        if (rank == sender) idle_barrier();
+        if (rank != sender) expect_tag(1, "last words", 10);
+        for (int turn = 0; turn < turns; turn++) {
+            idle_barrier();
+            if ((turn + round) % 2 == rank) linger();
+        }
+        idle_barrier();
     }
-CLOSES_ALONE(close_nbx, 0)
-CLOSES_ALONE(close_nb, 1)
-CLOSES_ALONE(disconnect_nb, 2)
-CLOSES_ALONE(destroy, 3)
+}
 
 TEST(a_close_succeeds_after_the_peer_has_left, .only_rucx = true, .ends_a_rank = true)
 {

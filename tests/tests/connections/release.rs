@@ -8,7 +8,10 @@ use ucp::{EXACT, Vectored, Worker};
 /// Lets what the peer has sent be heard, where nothing shows that it was.
 fn listen_a_while(worker: &Worker) {
     let start = Instant::now();
-    until(worker, || start.elapsed() > Duration::from_millis(50));
+    until(worker, || {
+        std::thread::sleep(Duration::from_micros(500));
+        start.elapsed() > Duration::from_millis(20)
+    });
 }
 
 jobs! {
@@ -73,6 +76,40 @@ jobs! {
         rank.progress_barrier(&worker);
         until(&worker, || descriptors().len() == open);
         rank.progress_barrier(&worker);
+    }
+
+    /// Rank 0 closes last, so it is the one that proposes the end.
+    fn a_send_at_any_step_of_a_release_needs_no_progress_of_the_peer(rank, ranks = 2) {
+        let context = rank.context();
+        for (turns, sender, way) in (0..24).map(|case| (case / 6, case % 2, case / 2 % 3)) {
+            let worker = context.worker().unwrap();
+            let address = rank.addresses(&worker).remove(1 - rank.index);
+            let first = worker.endpoint(&address).unwrap();
+            first.describe().unwrap();
+            for turn in 0..2 + turns {
+                rank.barrier();
+                if turn % 2 != rank.index {
+                    listen_a_while(&worker);
+                    (turn < 2).then(|| first.abort());
+                    worker.progress();
+                }
+            }
+            rank.barrier();
+            if rank.index == sender {
+                (way == 2).then(|| worker.flush().wait().unwrap());
+                let (second, bytes) = (worker.endpoint(&address).unwrap(), pattern(1, 100));
+                match way {
+                    0 => until(&worker, || second.try_send(1, &bytes).is_ok()),
+                    _ => second.send(1, &bytes).wait().unwrap(),
+                }
+                rank.barrier();
+                rank.barrier();
+            } else {
+                rank.barrier();
+                expect(&worker, 1, 100);
+                rank.barrier();
+            }
+        }
     }
 
     fn an_offer_of_an_old_connection_does_not_take_data_of_the_new(rank, ranks = 2) {

@@ -122,6 +122,13 @@ impl uct::Handler for Core {
         self.hear_answer(call, answer);
     }
 
+    fn upheld(&mut self, peer: PeerId, serial: u64) {
+        if let Some(peer) = self.by_id.get(&peer).and_then(|&key| self.peers.get_mut(key)) {
+            peer.release.upheld(serial);
+            self.state.attend(peer);
+        }
+    }
+
     fn tick(&mut self) {
         self.trim();
     }

@@ -15,6 +15,7 @@ mod state;
 mod stored;
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub(crate) use peer::{Link, Peer};
@@ -26,6 +27,7 @@ use ucs::{Result, Status};
 use uct::{PeerId, Rest};
 
 use crate::Context;
+use crate::wireup::Greeter;
 
 slotmap::new_key_type! {
     pub(crate) struct PeerKey;
@@ -62,7 +64,9 @@ impl Engine {
     pub fn new(context: &Context, wakeup: bool) -> Result<Self> {
         let state = State::new(context.clone());
         let mut options = uct::WorkerOptions::default();
-        (options.wakeup, options.greeter) = (wakeup, Some(state.budget.greeter()));
+        let greeter = Greeter { credit: state.budget.free(), docket: state.docket.clone() };
+        options.wakeup = wakeup;
+        options.greeter = Some(Arc::new(greeter));
         let transport = context.0.transport.worker(options)?;
         let (peers, by_id, to_trim) = Default::default();
         Ok(Self {

@@ -178,6 +178,8 @@ impl Peer {
         self.mark_unflushed(state);
         if was_clear {
             self.run_sends(state);
+        } else {
+            self.regret_release(state);
         }
         self.refresh();
         if self.has_work() || self.link.is_none() {

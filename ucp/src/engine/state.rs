@@ -3,6 +3,7 @@
 
 use std::collections::VecDeque;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use slotmap::{Key, SlotMap};
 use ucs::Error;
@@ -15,6 +16,7 @@ use crate::protocol::{Budget, Table, charge};
 use crate::request::{Active, Hook, Queue, Task};
 use crate::rma::RegionCache;
 use crate::tag::Matcher;
+use crate::wireup::Docket;
 
 /// How many failures are remembered, so that a request's error can name its cause.
 const CAUSES_KEPT: usize = 64;
@@ -64,6 +66,7 @@ pub(crate) struct State {
     /// Endpoints whose last handle was a message that is gone.
     pub released: Vec<EndpointKey>,
     pub connections: usize,
+    pub docket: Arc<Docket>,
     causes: VecDeque<(u32, Error)>,
     pub context: Context,
 }
@@ -89,6 +92,7 @@ impl State {
             unreported: Vec::new(),
             released: Vec::new(),
             connections: 0,
+            docket: Arc::default(),
             causes: VecDeque::new(),
             context,
         }

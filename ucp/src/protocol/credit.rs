@@ -24,7 +24,7 @@ pub(crate) fn charge(len: usize) -> usize {
 }
 
 /// The part of the budget that is neither held nor granted. The service thread grants from it too.
-struct Free(AtomicUsize);
+pub(crate) struct Free(AtomicUsize);
 
 impl Free {
     /// Takes what `amount` asks for, given what is free. If that is too much, it takes nothing.
@@ -34,15 +34,14 @@ impl Free {
             .ok()
             .map(amount)
     }
-}
 
-impl uct::Greeter for Free {
-    fn grant(&self) -> u64 {
-        self.take(|free| FIRST_WINDOW.min(free / 512)).unwrap_or(0) as u64
+    /// The credit of a new peer.
+    pub fn first_grant(&self) -> usize {
+        self.take(|free| FIRST_WINDOW.min(free / 512)).unwrap_or(0)
     }
 
-    fn revoke(&self, amount: u64) {
-        self.0.fetch_add(amount as usize, Relaxed);
+    pub fn take_back(&self, amount: usize) {
+        self.0.fetch_add(amount, Relaxed);
     }
 }
 
@@ -71,7 +70,7 @@ impl Budget {
         }
     }
 
-    pub fn greeter(&self) -> Arc<dyn uct::Greeter> {
+    pub fn free(&self) -> Arc<Free> {
         self.free.clone()
     }
 

@@ -17,7 +17,7 @@ mod table;
 mod wire;
 
 pub(crate) use arrival::Assembly;
-pub(crate) use credit::{Allowance, Budget, Credit, Funds, charge};
+pub(crate) use credit::{Allowance, Budget, Credit, Free, Funds, charge};
 pub(crate) use offload::Offloads;
 pub(crate) use pull::Pulls;
 pub(crate) use rendezvous::Offer;

@@ -21,6 +21,8 @@ pub(crate) enum Dial {
     No,
     Wanted,
     Started,
+    /// It has agreed to end the connection, and must ask to be let off.
+    Appeal,
     /// Both sides have agreed to end the connection.
     HangUp,
 }
@@ -29,7 +31,7 @@ impl Peer {
     /// Whether the engine must do something for it with the transports.
     #[inline]
     pub fn needs_wireup(&self) -> bool {
-        matches!(self.dial, Dial::Wanted | Dial::HangUp) || self.doom.is_some()
+        matches!(self.dial, Dial::Wanted | Dial::Appeal | Dial::HangUp) || self.doom.is_some()
     }
 
     fn is_unused(&self, state: &State) -> bool {
@@ -39,14 +41,26 @@ impl Peer {
     pub fn propose_release(&mut self, state: &mut State) {
         let is_loop =
             self.link.as_ref().is_none_or(|link| link.table.messages.reach == uct::Reach::Worker);
-        if self.release.is_due() && !is_loop && self.is_unused(state) {
-            let note = self.release.propose();
+        if self.release.is_due()
+            && !is_loop
+            && self.is_unused(state)
+            && let Some(note) = self.release.propose(&state.docket)
+        {
             self.note(Note::Release(note), state);
         }
     }
 
+    /// There is something to send, which must not wait for the peer to end the connection.
+    #[inline]
+    pub fn regret_release(&mut self, state: &mut State) {
+        if self.release.regret() {
+            self.dial = Dial::Appeal;
+            state.attend(self);
+        }
+    }
+
     pub fn hear_release(&mut self, note: ReleaseNote, state: &mut State) {
-        match self.release.hear(note, self.is_unused(state)) {
+        match self.release.hear(note, self.is_unused(state), &state.docket) {
             Reaction::Nothing => {}
             Reaction::Send(note) => self.note(Note::Release(note), state),
             Reaction::Disconnect => self.dial = Dial::HangUp,
@@ -69,7 +83,7 @@ impl Engine {
     #[cold]
     fn bind_slowly(&mut self, endpoint: EndpointKey) -> Result<PeerKey> {
         let key = self.core.attach_endpoint(endpoint)?;
-        if self.core.peers[key].dial == Dial::Wanted {
+        if matches!(self.core.peers[key].dial, Dial::Wanted | Dial::Appeal) {
             self.wire_up(key);
         }
         self.core.state.endpoints.check_open(endpoint).map(|_| key)
@@ -82,6 +96,12 @@ impl Engine {
         let why = match (peer.doom.clone(), peer.dial, &peer.address) {
             (Some(error), ..) => Err(error),
             (None, Dial::HangUp, _) => Ok(()),
+            (None, Dial::Appeal, _) => {
+                peer.dial = Dial::No;
+                let appeal = peer.id.zip(peer.release.appeal());
+                appeal.into_iter().for_each(|(id, serial)| self.transport.appeal(id, serial));
+                return 0;
+            }
             (None, _, address) => {
                 match address.as_ref().map_or(Ok(()), |address| self.transport.connect(address)) {
                     Ok(()) => {
@@ -179,7 +199,10 @@ impl Core {
 
 impl Peer {
     pub fn want_connection(&mut self, state: &mut State) {
-        self.release.used();
+        if let Some(note) = self.release.withdraw() {
+            self.note(Note::Release(note), state);
+        }
+        self.regret_release(state);
         if self.link.is_none() && self.dial == Dial::No {
             self.dial = Dial::Wanted;
             state.attend(self);

@@ -20,6 +20,7 @@ impl Core {
         state.connections -= usize::from(peer.link.is_some());
         peer.redeem_tickets(state);
         peer.serve_offloads(state);
+        peer.release.end(&state.docket);
         let was_agreed = peer.release.holds_sends() && peer.doom.is_none();
         let has_users =
             peer.id.is_some_and(|id| state.endpoints.of_peer(id).any(|(_, e)| e.peer == key));

@@ -2,8 +2,10 @@
 //! worker, and ended when it fails or [neither side needs it](release).
 
 mod connect;
+mod greeter;
 mod lose;
 mod release;
 
 pub(crate) use connect::Dial;
-pub(crate) use release::{Release, ReleaseNote};
+pub(crate) use greeter::Greeter;
+pub(crate) use release::{Docket, Release, ReleaseNote};

@@ -42,6 +42,12 @@ pub trait Greeter: Send + Sync {
 
     /// Takes back an amount whose handshake failed.
     fn revoke(&self, amount: u64);
+
+    /// Rules on a peer's [appeal](crate::Worker::appeal), which may come more than once.
+    fn uphold(&self, matter: u64) -> bool {
+        let _ = matter;
+        false
+    }
 }
 
 /// Receives the events of a worker.
@@ -97,6 +103,11 @@ pub trait Handler {
     /// A listener has answered [`Worker::call`](crate::Worker::call), or the call has failed.
     fn answered(&mut self, call: u64, answer: Result<Admission>) {
         let _ = (call, answer);
+    }
+
+    /// The greeter of a peer has upheld an [appeal](crate::Worker::appeal).
+    fn upheld(&mut self, peer: PeerId, matter: u64) {
+        let _ = (peer, matter);
     }
 
     /// About 10 ms have passed while the worker progressed.

@@ -30,6 +30,7 @@ pub(crate) enum Notice {
     /// The error holds unless the peer turns out to have said goodbye.
     Down(PeerId, SessionId, Error),
     Unreachable(PeerId, Error),
+    Upheld(PeerId, u64),
     Requested(ConnectionRequest),
     Answered(u64, Result<Admission>),
 }

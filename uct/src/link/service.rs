@@ -60,6 +60,7 @@ pub(crate) enum Command {
     Release(PairKey, SessionId),
     Push(PairKey),
     Borrow(PairKey),
+    Appeal(PairKey, Address, u64),
     /// Accept on a socket: for the named worker's clients, or for peers that have an address.
     Listen(LinkId, Arc<Socket>, Option<PeerId>),
     Close(LinkId),

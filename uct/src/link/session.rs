@@ -55,6 +55,11 @@ impl Session {
         self.inbox.send(Command::Borrow(self.key()));
     }
 
+    /// Has the service thread put a matter to the peer's greeter.
+    pub fn appeal(&self, matter: u64) {
+        self.inbox.send(Command::Appeal(self.key(), self.address.clone(), matter));
+    }
+
     /// Every transport, with why the session has no lane on it. `ours` are those of the worker.
     pub fn explain(&self, ours: TransportSet) -> Vec<(&'static str, Option<String>)> {
         let explain = |number, reach| {

@@ -109,6 +109,9 @@ impl Reactor {
                         .turn_away(link, "cannot use the remote key: the peer has no such region"),
                 }
             }
+            (Owner::Stranger(_), Message::Appeal { to, proof, matter }) => {
+                self.rule(link, to, proof, matter)
+            }
             (Owner::Calling(worker, call), Message::Admit(server)) => {
                 self.admitted(link, worker, call, server)
             }

@@ -18,7 +18,7 @@ pub(super) const MAX_FILES: usize = 8;
 const MAX_BODY_LEN: usize = 2048;
 const MAGIC: [u8; 4] = *b"RUCX";
 /// Covers the handshake, the shared-memory layouts, TCP frames and the protocols on top of them.
-const VERSION: u8 = 2;
+const VERSION: u8 = 3;
 
 pub(super) type Files = Vec<Arc<OwnedFd>>;
 
@@ -72,6 +72,16 @@ pub(super) enum Message {
         proof: u64,
     },
     Arena(Arc<OwnedFd>),
+    /// To a worker's greeter, which answers with a ruling.
+    Appeal {
+        to: PeerId,
+        proof: u64,
+        matter: u64,
+    },
+    Ruling {
+        proof: u64,
+        is_upheld: bool,
+    },
     /// The dialer has ended the session that the decider holds.
     Forgotten(SessionId),
 }
@@ -113,6 +123,8 @@ impl Message {
             }
             Self::Admit(address) => (7, body.blob(address.as_bytes())),
             Self::FetchArena { to, proof } => (8, body.words(&[to.0, *proof])),
+            Self::Appeal { to, proof, matter } => (16, body.words(&[to.0, *proof, *matter])),
+            Self::Ruling { proof, is_upheld } => (17, body.words(&[*proof, (*is_upheld).into()])),
             Self::Arena(file) => (9, body.files(std::slice::from_ref(file))),
             Self::Forgotten(session) => (10, body.words(&[*session])),
         };
@@ -192,6 +204,12 @@ impl<'a> Decoder<'a> {
             },
             7 => Message::Admit(self.address()?),
             8 => Message::FetchArena { to: PeerId(self.word()?), proof: self.word()? },
+            16 => Message::Appeal {
+                to: PeerId(self.word()?),
+                proof: self.word()?,
+                matter: self.word()?,
+            },
+            17 => Message::Ruling { proof: self.word()?, is_upheld: self.word()? != 0 },
             9 => Message::Arena(self.files.next()?),
             10 => Message::Forgotten(self.word()?),
             _ => return None,

@@ -20,7 +20,7 @@ fn terms() -> impl Strategy<Value = Option<Terms>> {
 }
 
 fn message() -> impl Strategy<Value = Message> {
-    let parts = (any::<[u64; 4]>(), 1..u64::MAX, any::<bool>(), terms(), address(), 0..11usize);
+    let parts = (any::<[u64; 4]>(), 1..u64::MAX, any::<bool>(), terms(), address(), 0..13usize);
     parts.prop_map(|([to, proof, from, generation], session, flag, terms, address, kind)| {
         let (to, from, epoch) = (PeerId(to), PeerId(from), Epoch { session, generation });
         let all = [
@@ -33,6 +33,8 @@ fn message() -> impl Strategy<Value = Message> {
             Message::Knock { call: proof, client_id: generation, address: address.clone() },
             Message::Admit(address),
             Message::FetchArena { to, proof },
+            Message::Appeal { to, proof, matter: generation },
+            Message::Ruling { proof, is_upheld: flag },
             Message::Arena(file()),
             Message::Forgotten(session),
         ];

@@ -33,6 +33,8 @@ pub(in crate::link) enum Owner {
     Admitted(PairKey),
     /// This worker's call to a listener.
     Calling(PeerId, u64),
+    /// It carries this worker's appeal to a peer.
+    Appealing(PairKey),
     /// In a handshake.
     Pair(PairKey),
     /// It carries a session. Its bytes are no longer the service thread's.
@@ -43,6 +45,7 @@ pub(in crate::link) enum Owner {
 pub(in crate::link) enum Timer {
     Widen(PairKey),
     Reclaim(PairKey),
+    Appeal(PairKey),
     Accept(LinkId),
     Retry(LinkId),
     Deadline(LinkId),
@@ -152,6 +155,7 @@ impl Links {
     pub fn close_all_of(&mut self, worker: PeerId) {
         let is_its = |link: &Link| match link.owner {
             Owner::Stranger(_) => false,
+            Owner::Appealing(key) => key.worker == worker,
             Owner::Knocking(id) | Owner::Calling(id, _) => id == worker,
             Owner::Admitted(key) | Owner::Pair(key) | Owner::Carrier(key) => key.worker == worker,
         };

@@ -1,6 +1,7 @@
 //! The service thread's loop: it turns commands, socket events and timers into inputs of the
 //! [pairs](super::pair), and carries out their effects.
 
+mod appeals;
 mod effects;
 mod links;
 
@@ -33,6 +34,7 @@ pub(super) struct Reactor {
     pub acceptors: Acceptors,
     pub workers: HashMap<PeerId, (Arc<Registration>, Address)>,
     pairs: HashMap<PairKey, PairState>,
+    appeals: appeals::Appeals,
     watched: HashMap<LinkId, Arc<dyn Watched>>,
 }
 
@@ -49,8 +51,8 @@ impl Reactor {
         for (&token, device) in &watched {
             links.events.watch(device.descriptor(), Interest::Read, token)?;
         }
-        let (acceptors, workers, pairs) = Default::default();
-        Ok(Self { links, acceptors, workers, pairs, watched })
+        let (acceptors, workers, pairs, appeals) = Default::default();
+        Ok(Self { links, acceptors, workers, pairs, appeals, watched })
     }
 
     pub fn run(mut self) {
@@ -117,10 +119,13 @@ impl Reactor {
             Command::Deregister(worker) => {
                 self.workers.remove(&worker);
                 self.pairs.retain(|key, _| key.worker != worker);
+                self.appeals.retain(|key, _| key.worker != worker);
                 self.links.close_all_of(worker);
             }
             Command::Connect { worker, peer } => self.connect(worker, &peer, None),
+            Command::Appeal(key, to, matter) => self.appeal(key, to, matter),
             Command::Release(key, session) => {
+                self.drop_appeal(key);
                 self.drive(key, |pair, effects| pair.release(session, effects))
             }
             Command::Push(key) => self.push(key),
@@ -176,6 +181,7 @@ impl Reactor {
         match timer {
             Timer::Widen(key) => self.drive(key, |pair, effects| pair.widen(effects)),
             Timer::Reclaim(key) => self.push(key),
+            Timer::Appeal(key) => self.dial_appeal(key),
             Timer::Accept(id) => self.resume_accepting(id),
             Timer::Retry(link) => self.read(link),
             Timer::Deadline(link) => {
@@ -199,6 +205,7 @@ impl Reactor {
                 Some(Owner::Pair(key)) => {
                     self.drive(key, |pair, effects| pair.message(link, message, effects))
                 }
+                Some(Owner::Appealing(key)) => self.hear_ruling(key, link, message),
                 Some(owner) => self.hear_stranger(link, owner, message),
                 None => return,
             }
@@ -210,6 +217,7 @@ impl Reactor {
             Some(Owner::Pair(key) | Owner::Admitted(key)) => {
                 self.drive(key, |pair, effects| pair.lost(link, error, effects));
             }
+            Some(Owner::Appealing(key)) => self.lose_appeal(key, link),
             Some(Owner::Carrier(_)) | None => {}
             Some(owner) => self.lose_stranger(link, owner, error),
         }

@@ -1,0 +1,193 @@
+//! Ending a connection that neither side uses. If one starts to use it again, no message is lost, and
+//! no send waits for the other's progress.
+//!
+//! ```text
+//! A, unused:  Propose ->                 A may use it again at any time, and then says Keep
+//! B, unused:          <- Agree           from here B holds its sends
+//! A:          disconnects, or Keep ->    B sends what it held, on a new connection or on this one
+//! ```
+//!
+//! A may not progress for a long time after it has proposed. So when B has something to send, it
+//! appeals to A's service thread. The [`Docket`] decides who came first: either the proposal is void
+//! and B goes on, or A is disconnecting and B makes a new connection.
+//!
+//! This is a state machine without I/O.
+
+use std::collections::HashMap;
+use std::sync::Mutex;
+
+use ucs::sync::lock;
+
+/// Names a proposal: the proposer's number for the connection in the high half, and a count in the low.
+type Serial = u64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum ReleaseNote {
+    Propose(Serial),
+    Agree(Serial),
+    Keep,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Reaction {
+    Nothing,
+    Send(ReleaseNote),
+    Disconnect,
+}
+
+/// A worker's proposals, which it shares with its service thread.
+#[derive(Default)]
+pub(crate) struct Docket(Mutex<Cases>);
+
+#[derive(Default)]
+struct Cases {
+    last_connection: u32,
+    /// Each connection that has had a proposal and is not ending, with the proposal that stands.
+    open: HashMap<u32, Option<Serial>>,
+}
+
+fn connection_of(serial: Serial) -> u32 {
+    (serial >> 32) as u32
+}
+
+impl Docket {
+    /// Enters the proposal that follows a connection's `last`.
+    fn enter(&self, last: Option<Serial>) -> Serial {
+        let mut cases = lock(&self.0);
+        let (connection, count) = match last {
+            Some(last) => (connection_of(last), (last as u32).wrapping_add(1)),
+            None => {
+                cases.last_connection = cases.last_connection.wrapping_add(1);
+                (cases.last_connection, 0)
+            }
+        };
+        let serial = u64::from(connection) << 32 | u64::from(count);
+        cases.open.insert(connection, Some(serial));
+        serial
+    }
+
+    /// Makes sure that a proposal does not end its connection. Returns false if it is too late.
+    pub fn void(&self, serial: Serial) -> bool {
+        let mut cases = lock(&self.0);
+        let standing = cases.open.get_mut(&connection_of(serial));
+        standing.map(|standing| standing.take_if(|standing| *standing == serial)).is_some()
+    }
+
+    /// Decides that a proposal ends its connection. Returns false if it is void.
+    fn carry(&self, serial: Serial) -> bool {
+        let mut cases = lock(&self.0);
+        cases.open.get(&connection_of(serial)) == Some(&Some(serial))
+            && cases.open.remove(&connection_of(serial)).is_some()
+    }
+}
+
+/// What this side has promised.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Promise {
+    #[default]
+    None,
+    /// The peer may end the connection at any moment.
+    Agreed(Serial),
+    /// The same, until the appeal is upheld.
+    Appealed(Serial),
+    /// This side ends it.
+    Leaving,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Release {
+    promise: Promise,
+    /// An endpoint was closed or a release came to nothing, and no proposal has been made since.
+    is_due: bool,
+    last: Option<Serial>,
+    /// The peer has not been told to forget the last proposal.
+    is_proposed: bool,
+}
+
+impl Release {
+    /// Whether the connection may end at any moment.
+    #[inline]
+    pub fn holds_sends(&self) -> bool {
+        !matches!(self.promise, Promise::None)
+    }
+
+    pub fn endpoint_closed(&mut self) {
+        self.is_due = true;
+    }
+
+    pub fn is_due(&self) -> bool {
+        self.is_due
+    }
+
+    /// To be called when it is due, and the connection is unused.
+    pub fn propose(&mut self, docket: &Docket) -> Option<ReleaseNote> {
+        self.is_due = false;
+        if self.promise == Promise::Leaving {
+            return None;
+        }
+        self.is_proposed = true;
+        Some(ReleaseNote::Propose(*self.last.insert(docket.enter(self.last))))
+    }
+
+    /// Takes back this side's proposal, if it has made one. That comes before any use of the connection.
+    pub fn withdraw(&mut self) -> Option<ReleaseNote> {
+        self.is_due |= self.is_proposed;
+        std::mem::take(&mut self.is_proposed).then_some(ReleaseNote::Keep)
+    }
+
+    /// There is something to send. Returns whether that takes a new [appeal](Self::appeal).
+    pub fn regret(&mut self) -> bool {
+        let Promise::Agreed(serial) = self.promise else { return false };
+        self.promise = Promise::Appealed(serial);
+        true
+    }
+
+    /// The proposal that the peer's service thread is to [void](Docket::void).
+    pub fn appeal(&self) -> Option<Serial> {
+        if let Promise::Appealed(serial) = self.promise { Some(serial) } else { None }
+    }
+
+    /// The peer's service thread has voided a proposal.
+    pub fn upheld(&mut self, serial: Serial) {
+        if self.promise == Promise::Appealed(serial) {
+            self.promise = Promise::None;
+        }
+    }
+
+    pub fn hear(&mut self, note: ReleaseNote, is_unused: bool, docket: &Docket) -> Reaction {
+        match note {
+            _ if self.promise == Promise::Leaving => Reaction::Nothing,
+            ReleaseNote::Propose(serial) if is_unused => {
+                self.promise = Promise::Agreed(serial);
+                Reaction::Send(ReleaseNote::Agree(serial))
+            }
+            ReleaseNote::Propose(_) => {
+                // The peer will not ask again, so this side proposes once it is out of the way.
+                (self.promise, self.is_due) = (Promise::None, true);
+                Reaction::Nothing
+            }
+            ReleaseNote::Agree(serial) if !self.is_proposed || self.last != Some(serial) => {
+                Reaction::Nothing
+            }
+            ReleaseNote::Agree(serial) if is_unused && docket.carry(serial) => {
+                (self.promise, self.is_proposed) = (Promise::Leaving, false);
+                Reaction::Disconnect
+            }
+            ReleaseNote::Agree(_) => self.withdraw().map_or(Reaction::Nothing, Reaction::Send),
+            ReleaseNote::Keep => {
+                self.promise = Promise::None;
+                Reaction::Nothing
+            }
+        }
+    }
+
+    /// The connection has ended, for whatever reason.
+    pub fn end(&self, docket: &Docket) {
+        self.last
+            .into_iter()
+            .for_each(|last| _ = lock(&docket.0).open.remove(&connection_of(last)));
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,253 @@
+//! Two workers and their service threads, driven through seeded schedules. Endpoints come and go,
+//! notes and appeals are late, appeals are reset and repeated, connections are made again, and one
+//! side may stall or die at any step.
+
+use std::collections::VecDeque;
+
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed, TestRunner};
+
+use super::*;
+
+const SCHEDULES: u32 = 10_000;
+/// Far more rounds than any exchange takes to come to rest.
+const ROUNDS: usize = 200;
+
+#[derive(Clone, Copy, Debug)]
+enum Step {
+    Open,
+    Send,
+    Close,
+    /// The worker hears one thing, and does what is due.
+    Progress,
+    /// The service thread hears the newest or the oldest appeal.
+    Rule {
+        newest: bool,
+        fate: Fate,
+    },
+    Die,
+}
+
+/// What becomes of a ruling on its way back.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Fate {
+    Arrives,
+    /// Its link is reset, so the appeal is made again.
+    Reset,
+    /// It arrives, and so does the appeal once more, by another route.
+    Doubled,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Frame {
+    Data(u32),
+    Note(ReleaseNote),
+    End,
+}
+
+#[derive(Default)]
+struct Side {
+    docket: Docket,
+    /// The number of its connection, and its part in the agreement on that.
+    connection: Option<(usize, Release)>,
+    /// The connections that it has left.
+    left: usize,
+    has_endpoint: bool,
+    posted: u32,
+    /// The sends that were reported complete.
+    sent: u32,
+    received: u32,
+    appeals: VecDeque<Serial>,
+    rulings: VecDeque<Serial>,
+    is_dead: bool,
+}
+
+#[derive(Debug, Default)]
+struct Counts {
+    upheld: u32,
+    too_late: u32,
+    reconnections: u32,
+    deaths: u32,
+}
+
+#[derive(Default)]
+struct World {
+    sides: [Side; 2],
+    /// For each connection so far, what is on its way to each side.
+    lanes: Vec<[VecDeque<Frame>; 2]>,
+    counts: Counts,
+}
+
+impl World {
+    fn write(&mut self, from: usize, frame: Frame) {
+        let (number, _) = self.sides[from].connection.as_ref().unwrap();
+        self.lanes[*number][1 - from].push_back(frame);
+    }
+
+    fn leave(&mut self, me: usize) {
+        self.write(me, Frame::End);
+        let side = &mut self.sides[me];
+        let (number, release) = side.connection.take().unwrap();
+        release.end(&side.docket);
+        side.left = number + 1;
+    }
+
+    /// Takes up the connection that the other side has made, or makes one if there is a use for it.
+    fn connect(&mut self, me: usize) {
+        let (side, is_peer_dead) = (&self.sides[me], self.sides[1 - me].is_dead);
+        if side.connection.is_some() {
+            return;
+        }
+        if side.left == self.lanes.len() && side.has_endpoint {
+            if is_peer_dead {
+                let side = &mut self.sides[me];
+                (side.has_endpoint, side.posted) = (false, side.sent);
+                return;
+            }
+            self.counts.reconnections += u32::from(!self.lanes.is_empty());
+            self.lanes.push(Default::default());
+        }
+        let side = &mut self.sides[me];
+        side.connection = (side.left < self.lanes.len()).then(|| (side.left, Release::default()));
+    }
+
+    fn open(&mut self, me: usize) {
+        self.sides[me].has_endpoint = true;
+        self.connect(me);
+        let Some((_, release)) = &mut self.sides[me].connection else { return };
+        let (keep, appeal) = (release.withdraw(), release.regret().then(|| release.appeal()));
+        keep.into_iter().for_each(|note| self.write(me, Frame::Note(note)));
+        self.sides[1 - me].appeals.extend(appeal.flatten());
+    }
+
+    fn send_what_may_go(&mut self, me: usize) {
+        while let Side { connection: Some((_, release)), sent, posted, .. } = &mut self.sides[me]
+            && sent < posted
+            && !release.holds_sends()
+        {
+            let frame = Frame::Data(std::mem::replace(sent, *sent + 1));
+            self.write(me, frame);
+        }
+    }
+
+    fn progress(&mut self, me: usize) {
+        self.connect(me);
+        let is_peer_dead = self.sides[1 - me].is_dead;
+        let side = &mut self.sides[me];
+        let Some((number, release)) = &mut side.connection else { return };
+        side.rulings.pop_front().into_iter().for_each(|serial| release.upheld(serial));
+        match self.lanes[*number][me].pop_front() {
+            Some(Frame::Data(count)) => {
+                assert_eq!(count, side.received, "a message was lost or repeated");
+                side.received += 1;
+            }
+            Some(Frame::Note(note)) => match release.hear(note, !side.has_endpoint, &side.docket) {
+                Reaction::Send(note) => self.write(me, Frame::Note(note)),
+                Reaction::Disconnect => self.leave(me),
+                Reaction::Nothing => {}
+            },
+            Some(Frame::End) => {
+                assert!(release.holds_sends() || is_peer_dead, "a live peer was taken for dead");
+                self.leave(me);
+            }
+            None => {}
+        }
+        self.send_what_may_go(me);
+        if let Side { connection: Some((_, release)), has_endpoint: false, docket, .. } =
+            &mut self.sides[me]
+            && release.is_due()
+            && let Some(note) = release.propose(docket)
+        {
+            self.write(me, Frame::Note(note));
+        }
+    }
+
+    fn rule(&mut self, me: usize, newest: bool, fate: Fate) {
+        let side = &mut self.sides[me];
+        let next = if newest { side.appeals.pop_back() } else { side.appeals.pop_front() };
+        let Some(serial) = next else { return };
+        side.appeals.extend((fate != Fate::Arrives).then_some(serial));
+        if !side.docket.void(serial) {
+            self.counts.too_late += 1;
+        } else if fate != Fate::Reset {
+            self.counts.upheld += 1;
+            self.sides[1 - me].rulings.push_back(serial);
+        }
+    }
+
+    fn take(&mut self, me: usize, step: Step) {
+        let side = &mut self.sides[me];
+        match step {
+            _ if side.is_dead => {}
+            Step::Open => self.open(me),
+            Step::Send => {
+                side.posted += u32::from(side.has_endpoint);
+                self.send_what_may_go(me);
+            }
+            Step::Close if side.has_endpoint && side.sent == side.posted => {
+                side.has_endpoint = false;
+                side.connection.iter_mut().for_each(|(_, release)| release.endpoint_closed());
+            }
+            Step::Close => {}
+            Step::Progress => self.progress(me),
+            Step::Rule { newest, fate } => self.rule(me, newest, fate),
+            Step::Die => {
+                side.is_dead = true;
+                self.counts.deaths += 1;
+                self.lanes.iter_mut().for_each(|lanes| lanes[1 - me].push_back(Frame::End));
+            }
+        }
+    }
+
+    /// Lets both service threads run, and the workers that take these steps.
+    fn run(&mut self, workers: &[usize], steps: &[Step]) {
+        for _ in 0..ROUNDS {
+            (0..2).for_each(|me| self.take(me, Step::Rule { newest: false, fate: Fate::Arrives }));
+            workers.iter().for_each(|&me| steps.iter().for_each(|&step| self.take(me, step)));
+        }
+    }
+
+    /// Wherever the schedule has left the two, one sends while the other stalls. Then both wind up.
+    fn conclude(&mut self, sender: usize) {
+        [Step::Open, Step::Send].into_iter().for_each(|step| self.take(sender, step));
+        self.run(&[sender], &[Step::Progress]);
+        let side = &self.sides[sender];
+        assert!(side.is_dead || side.sent == side.posted, "a send waits for the peer's progress");
+        self.run(&[0, 1], &[Step::Progress, Step::Close]);
+        for (me, side) in self.sides.iter().enumerate().filter(|(_, side)| !side.is_dead) {
+            assert_eq!(side.received, self.sides[1 - me].sent, "a completed send did not arrive");
+            assert!(side.connection.is_none() && !side.has_endpoint, "the connection is left");
+            assert!(lock(&side.docket.0).open.is_empty());
+        }
+    }
+}
+
+fn step() -> impl Strategy<Value = Step> {
+    let fate = prop::sample::select(&[Fate::Arrives, Fate::Reset, Fate::Doubled][..]);
+    prop_oneof![
+        30 => Just(Step::Open),
+        20 => Just(Step::Send),
+        60 => Just(Step::Close),
+        140 => Just(Step::Progress),
+        20 => (any::<bool>(), fate).prop_map(|(newest, fate)| Step::Rule { newest, fate }),
+        1 => Just(Step::Die),
+    ]
+}
+
+#[test]
+fn no_schedule_loses_a_message_strands_a_send_or_leaves_a_connection() {
+    let (rng_seed, failure_persistence) = (RngSeed::Fixed(1), None);
+    let config = Config { cases: SCHEDULES, rng_seed, failure_persistence, ..Config::default() };
+    let schedules = (prop::collection::vec((0..2usize, step()), 0..120), 0..2usize);
+    let counts = std::cell::RefCell::new(Counts::default());
+    let outcome = TestRunner::new(config).run(&schedules, |(steps, sender)| {
+        let mut world = World { counts: counts.take(), ..World::default() };
+        steps.into_iter().for_each(|(me, step)| world.take(me, step));
+        world.conclude(sender);
+        counts.replace(world.counts);
+        Ok(())
+    });
+    outcome.unwrap();
+    let counts @ Counts { upheld, too_late, reconnections, deaths } = counts.take();
+    assert!([upheld, too_late, reconnections, deaths].iter().all(|&n| n > 500), "{counts:?}");
+}
