@@ -51,10 +51,20 @@ impl Setup {
         Self { transport: "rc_verbs", settings: &[("TLS", "rc_v")] }
     }
 
+    /// The same on a ConnectX that is driven directly.
+    pub fn rc_mlx5() -> Self {
+        Self { transport: "rc_mlx5", settings: &[("TLS", "rc_x")] }
+    }
+
+    /// Whether adapters carry the messages.
+    pub fn is_rdma(&self) -> bool {
+        !matches!(self.transport, "shm" | "tcp")
+    }
+
     /// The value of `UCX_NET_DEVICES`.
     pub(crate) fn devices(&self) -> String {
         match std::env::var("RUCX_TEST_RDMA") {
-            _ if self.transport != "rc_verbs" => "lo".into(),
+            _ if !self.is_rdma() => "lo".into(),
             Ok(ports) if ports != "all" => format!("lo,{ports}"),
             _ => "all".into(),
         }

@@ -25,8 +25,8 @@ pub use steps::{descriptors, expect, until};
 /// ```
 ///
 /// The setups are those of [`Setup`]. Without a list they are `shm`, `shm_without_cma`, `tcp` and `tcp6`.
-/// What runs on both `shm` and `tcp` also runs on `rc_verbs`, whose tests are ignored unless they are
-/// asked for, and then fail without a device.
+/// What runs on both `shm` and `tcp` also runs on `rdma`, which stands for each transport of
+/// adapters. Those tests are ignored unless they are asked for, and then fail without a device.
 #[macro_export]
 macro_rules! jobs {
     ($($(#[$doc:meta])* fn $name:ident $arguments:tt $(on [$($setup:ident),+])? { $($body:tt)* })*) => {
@@ -42,6 +42,10 @@ macro_rules! jobs {
             job(stringify!($setup), $crate::Setup::$setup());
         }
     };
+    (@tests rdma) => {
+        $crate::jobs!(@tests rc_verbs);
+        $crate::jobs!(@test #[ignore = "it needs a ConnectX"] rc_mlx5);
+    };
     (@tests rc_verbs) => {
         $crate::jobs!(@test #[ignore = "it needs an RDMA device"] rc_verbs);
     };
@@ -49,8 +53,8 @@ macro_rules! jobs {
         $($crate::jobs!(@test $setup);)+
         $crate::jobs!(@rdma $($setup)+);
     };
-    (@rdma shm tcp $($other:ident)*) => { $crate::jobs!(@tests rc_verbs); };
-    (@rdma shm shm_without_cma tcp $($other:ident)*) => { $crate::jobs!(@tests rc_verbs); };
+    (@rdma shm tcp $($other:ident)*) => { $crate::jobs!(@tests rdma); };
+    (@rdma shm shm_without_cma tcp $($other:ident)*) => { $crate::jobs!(@tests rdma); };
     (@rdma $($other:ident)*) => {};
     (@one $(#[$doc:meta])* $name:ident ($rank:ident, ranks = $size:expr $(, $key:ident = $value:expr)*) [$($setup:ident)+] $body:block) => {
         $(#[$doc])*

@@ -8,6 +8,7 @@ mod error;
 pub mod event;
 pub mod list;
 pub mod log;
+pub mod mmio;
 pub mod pool;
 pub mod rcache;
 mod status;

@@ -21,6 +21,10 @@ pub(crate) struct Devices {
 }
 
 impl Devices {
+    pub fn allows_transport(&self, name: &str) -> bool {
+        self.selection.allows_name(name)
+    }
+
     /// The RDMA devices, which are opened for the first transport that asks.
     pub fn adapters(&self, config: &Config) -> Result<Arc<Adapters>> {
         let open =

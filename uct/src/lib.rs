@@ -49,12 +49,14 @@
 compile_error!("rucx needs 64-bit little-endian Linux");
 
 mod address;
+mod alternatives;
 mod cma;
 mod context;
 mod contract;
 mod link;
 mod loopback;
 mod memory;
+mod mlx5;
 mod rc;
 mod selection;
 mod shm;

@@ -6,8 +6,6 @@ use crate::transports::{TRANSPORTS, Transport};
 
 /// Transports of UCX that a job's settings may name although nothing here answers to them.
 const ABSENT: &[&str] = &[
-    "rc_x",
-    "rc_mlx5",
     "dc",
     "dc_x",
     "dc_mlx5",
@@ -47,8 +45,9 @@ ucs::settings! {
     /// The choice of transports and devices.
     pub struct Settings("Transports and devices") {
         /// The transports to use: all, a list, or ^ and a list of those to leave out. They are self,
-        /// shm, cma, tcp and rc_verbs. sm and shm select both shm and cma; posix, sysv and mm select
-        /// shm alone, and so does \shm; ib, rc and rc_v select rc_verbs. Names of UCX's other transports are accepted and select nothing.
+        /// shm, cma, tcp, rc_mlx5 and rc_verbs. sm and shm select both shm and cma; posix, sysv and mm select
+        /// shm alone, and so does \shm; rc_x selects rc_mlx5, rc_v selects rc_verbs, and rc and ib
+        /// select both. Names of UCX's other transports are accepted and select nothing.
         pub(crate) transports: AllowList = ("TLS", "all", check_transports),
         /// The network devices to use: all, a list such as eth0,mlx5_0:1, or ^ and a list of those to
         /// leave out. A name may end in *, which stands for any ending. An adapter without a port
@@ -59,7 +58,12 @@ ucs::settings! {
 
 impl Settings {
     pub(crate) fn allows_transport(&self, transport: &Transport) -> bool {
-        self.transports.allows(|item| names(item, transport))
+        transport.names.iter().any(|named| self.allows_name(named.0))
+    }
+
+    pub(crate) fn allows_name(&self, name: &str) -> bool {
+        let named = all_names().find(|named| named.0 == name);
+        named.is_some_and(|named| self.transports.allows(|item| names(item, named)))
     }
 
     /// Whether the user has listed the transports to use.
@@ -85,21 +89,24 @@ fn parse(item: &str) -> (String, bool) {
     }
 }
 
-fn names(item: &str, transport: &Transport) -> bool {
+fn all_names() -> impl Iterator<Item = (&'static str, &'static [&'static str])> {
+    TRANSPORTS.iter().flat_map(|transport| transport.names).copied()
+}
+
+fn names(item: &str, (own, others): (&str, &[&str])) -> bool {
     let (name, aliases) = parse(item);
-    name == transport.name || (aliases && transport.aliases.contains(&&*name))
+    name == own || (aliases && others.contains(&&*name))
 }
 
 fn check_transports(list: &AllowList) -> Result<(), String> {
     let known = |item: &str| {
         let item = item.strip_suffix(":aux").unwrap_or(item);
-        ABSENT.contains(&&*parse(item).0)
-            || TRANSPORTS.iter().any(|transport| names(item, transport))
+        ABSENT.contains(&&*parse(item).0) || all_names().any(|named| names(item, named))
     };
     match list.names().iter().find(|item| !known(item)) {
         None => Ok(()),
         Some(item) => {
-            let names: Vec<_> = TRANSPORTS.iter().map(|transport| transport.name).collect();
+            let names: Vec<_> = all_names().map(|named| named.0).collect();
             Err(format!("there is no transport {item:?} (there are {})", names.join(", ")))
         }
     }

@@ -7,11 +7,13 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use ucs::config::{Config, Group, Table};
-use ucs::{Result, Status};
+use ucs::{Error, Result, Status};
 
+use crate::alternatives::Alternatives;
 use crate::context::Devices;
 use crate::contract::{Domain, Interface};
 use crate::link::{self, Repair, SessionId};
+use crate::mlx5::Direct;
 use crate::verbs::{self, Portable};
 use crate::{
     Atomic, Board, Capabilities, Endpoint, Exposure, Handler, Pace, Posted, Reach, RemoteKey, Rest,
@@ -30,8 +32,8 @@ pub const SETTINGS: &[&Table] = &[
 
 pub(crate) struct Transport {
     pub name: &'static str,
-    /// Other names in `UCX_TLS` that select it.
-    pub aliases: &'static [&'static str],
+    /// Its name, or those of its [`Alternatives`], each with the others in `UCX_TLS` that select it.
+    pub names: &'static [(&'static str, &'static [&'static str])],
     pub reach: Reach,
     /// It runs on RDMA devices, which most machines lack.
     pub needs_adapter: bool,
@@ -42,40 +44,51 @@ pub(crate) struct Transport {
 pub(crate) const TRANSPORTS: &[Transport] = &[
     Transport {
         name: "self",
-        aliases: &[],
+        names: &[("self", &[])],
         reach: Reach::Worker,
         needs_adapter: false,
         open: loopback::open,
     },
     Transport {
         name: "shm",
-        aliases: &["sm", "mm", "posix", "sysv"],
+        names: &[("shm", &["sm", "mm", "posix", "sysv"])],
         reach: Reach::Host,
         needs_adapter: false,
         open: shm::open,
     },
     Transport {
         name: "cma",
-        aliases: &["sm", "shm"],
+        names: &[("cma", &["sm", "shm"])],
         reach: Reach::Host,
         needs_adapter: false,
         open: cma::open,
     },
     Transport {
         name: "tcp",
-        aliases: &[],
+        names: &[("tcp", &[])],
         reach: Reach::Network,
         needs_adapter: false,
         open: tcp::open,
     },
     Transport {
-        name: "rc_verbs",
-        aliases: &["ib", "rc", "rc_v"],
+        name: "rc",
+        names: &[("rc_mlx5", &["ib", "rc", "rc_x"]), ("rc_verbs", &["ib", "rc", "rc_v"])],
         reach: Reach::Network,
         needs_adapter: true,
-        open: rc::open::<Portable>,
+        open: open_rc,
     },
 ];
+
+fn open_rc(config: &Config, devices: &Devices) -> Result<Arc<dyn Domain>> {
+    let adapters = devices.adapters(config)?;
+    let both =
+        [rc::domain::<Direct>(&adapters, devices), rc::domain::<Portable>(&adapters, devices)];
+    if both.iter().all(Option::is_none) && !adapters.devices.is_empty() {
+        let why = "rc_mlx5 needs a ConnectX-4 or later and UCX_RC_SRQ_ENABLE=y; UCX_TLS=rc also allows rc_verbs";
+        return Err(Error::new(Status::Unsupported, why));
+    }
+    Ok(Arc::new(Alternatives(both.into_iter().flatten().collect())))
+}
 
 /// Some of [`TRANSPORTS`], as a bit for each.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -122,6 +135,17 @@ pub(crate) enum Opened {
     Cma(cma::Endpoint),
     Tcp(tcp::Opened),
     RcVerbs(Box<rc::Opened<Portable>>),
+    RcMlx5(Box<rc::Opened<Direct>>),
+}
+
+impl rc::Listed for Direct {
+    fn interface(interfaces: &mut Interfaces) -> &mut Option<Box<rc::Interface<Self>>> {
+        &mut interfaces.rc_mlx5
+    }
+
+    fn opened(opened: Box<rc::Opened<Self>>) -> Opened {
+        Opened::RcMlx5(opened)
+    }
 }
 
 impl rc::Listed for Portable {
@@ -143,7 +167,7 @@ impl Opened {
     pub fn take_repair(&mut self) -> Option<Box<dyn Repair>> {
         match self {
             Self::Tcp(opened) => opened.take_repair(),
-            Self::Shm(_) | Self::Cma(_) | Self::RcVerbs(_) => None,
+            Self::Shm(_) | Self::Cma(_) | Self::RcVerbs(_) | Self::RcMlx5(_) => None,
         }
     }
 }
@@ -154,9 +178,12 @@ pub(crate) struct Interfaces {
     pub loopback: Option<loopback::Interface>,
     pub shm: Option<shm::Interface>,
     pub tcp: Option<tcp::Interface>,
+    pub rc_mlx5: Option<Box<rc::Interface<Direct>>>,
     pub rc_verbs: Option<Box<rc::Interface<Portable>>>,
     /// One of those that cross the network is in use. Until then, they cost a progress one test.
     uses_network: bool,
+    uses_rc_mlx5: bool,
+    uses_rc_verbs: bool,
 }
 
 /// Runs a block for each interface that is open.
@@ -166,6 +193,9 @@ macro_rules! each {
             $body;
         }
         if let Some($name) = &mut $interfaces.tcp {
+            $body;
+        }
+        if let Some($name) = &mut $interfaces.rc_mlx5 {
             $body;
         }
         if let Some($name) = &mut $interfaces.rc_verbs {
@@ -190,6 +220,9 @@ impl Interfaces {
             (Opened::RcVerbs(opened), Self { rc_verbs: Some(rc), .. }) => {
                 Kind::RcVerbs(rc.adopt(*opened, session)?)
             }
+            (Opened::RcMlx5(opened), Self { rc_mlx5: Some(rc), .. }) => {
+                Kind::RcMlx5(rc.adopt(*opened, session)?)
+            }
             (Opened::Cma(endpoint), _) => Kind::Cma(endpoint),
             _ => return Err(Status::Unreachable.into()),
         };
@@ -198,17 +231,24 @@ impl Interfaces {
     }
 
     fn review(&mut self) {
+        self.uses_rc_mlx5 = self.rc_mlx5.as_ref().is_some_and(|rc| rc.is_in_use());
+        self.uses_rc_verbs = self.rc_verbs.as_ref().is_some_and(|rc| rc.is_in_use());
         self.uses_network = self.tcp.as_ref().is_some_and(|tcp| tcp.is_in_use())
-            || self.rc_verbs.as_ref().is_some_and(|rc| rc.is_in_use());
+            || self.uses_rc_mlx5
+            || self.uses_rc_verbs;
     }
 
     /// Whether one of them carries messages to other workers.
     pub fn carry_messages(&self) -> bool {
-        self.shm.is_some() || self.tcp.is_some() || self.rc_verbs.is_some()
+        self.shm.is_some()
+            || self.tcp.is_some()
+            || self.rc_mlx5.is_some()
+            || self.rc_verbs.is_some()
     }
 
     /// Before the worker goes: gives what it has sent a bounded time to reach the peers' hosts.
     pub fn linger(&mut self) {
+        self.rc_mlx5.iter_mut().for_each(|rc| rc.linger());
         self.rc_verbs.iter_mut().for_each(|rc| rc.linger());
         self.tcp.iter_mut().for_each(tcp::Interface::linger);
     }
@@ -239,7 +279,9 @@ impl Interfaces {
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         let shm = self.shm.as_ref().and_then(Interface::descriptor);
         let rc_verbs = self.rc_verbs.as_deref().and_then(Interface::descriptor);
-        shm.into_iter().chain(self.tcp.as_ref().and_then(Interface::descriptor)).chain(rc_verbs)
+        let rc_mlx5 = self.rc_mlx5.as_deref().and_then(Interface::descriptor);
+        let tcp = self.tcp.as_ref().and_then(Interface::descriptor);
+        [shm, tcp, rc_mlx5, rc_verbs].into_iter().flatten()
     }
 }
 
@@ -254,7 +296,14 @@ impl Interface for Interfaces {
             if let Some(tcp) = &mut self.tcp {
                 events += tcp.progress(handler);
             }
-            if let Some(rc) = &mut self.rc_verbs {
+            if self.uses_rc_mlx5
+                && let Some(rc) = &mut self.rc_mlx5
+            {
+                events += rc.progress(handler);
+            }
+            if self.uses_rc_verbs
+                && let Some(rc) = &mut self.rc_verbs
+            {
                 events += rc.progress(handler);
             }
         }
@@ -292,6 +341,7 @@ enum Kind {
     Cma(cma::Endpoint),
     Loopback(loopback::Endpoint),
     RcVerbs(rc::Endpoint<Portable>),
+    RcMlx5(rc::Endpoint<Direct>),
 }
 
 /// One transport's path to one peer.
@@ -305,6 +355,7 @@ macro_rules! dispatch {
             Kind::Cma($name) => $call,
             Kind::Loopback($name) => $call,
             Kind::RcVerbs($name) => $call,
+            Kind::RcMlx5($name) => $call,
         }
     };
 }

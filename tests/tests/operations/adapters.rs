@@ -7,7 +7,7 @@ use ucp::{Access, Context, EXACT, Protocol, Status};
 use crate::support::{KINDS, LARGE, Side, contents, status};
 
 jobs! {
-    fn accesses_need_no_progress_at_their_target(rank, ranks = 2) on [rc_verbs] {
+    fn accesses_need_no_progress_at_their_target(rank, ranks = 2) on [rdma] {
         let side @ Side { endpoint, worker, .. } = &Side::new(rank);
         for kind in KINDS {
             let (memory, key) = side.regions(kind, 8 + LARGE, Access::ReadWrite);
@@ -29,7 +29,7 @@ jobs! {
         }
     }
 
-    fn a_receiver_reads_while_its_sender_does_not_progress(rank, ranks = 2) on [rc_verbs] {
+    fn a_receiver_reads_while_its_sender_does_not_progress(rank, ranks = 2) on [rdma] {
         let side @ Side { endpoint, worker, .. } = &Side::new(rank);
         let table = endpoint.describe().unwrap();
         assert_eq!(table.contiguous.last().unwrap().protocol, Protocol::Get);
@@ -51,7 +51,7 @@ jobs! {
         side.meet();
     }
 
-    fn a_buffer_that_was_given_up_is_never_received(rank, ranks = 2) on [rc_verbs] {
+    fn a_buffer_that_was_given_up_is_never_received(rank, ranks = 2) on [rdma] {
         let side @ Side { worker, .. } = &Side::new(rank);
         let doomed = rank.endpoints(worker).swap_remove(1);
         if side.is_first {
@@ -75,10 +75,11 @@ jobs! {
         side.meet();
     }
 
-    fn a_word_has_one_executor_whichever_way_its_peers_come(rank, ranks = 4) on [rc_verbs] {
+    fn a_word_has_one_executor_whichever_way_its_peers_come(rank, ranks = 4) on [rdma] {
         const ROUNDS: u64 = 60;
+        let (rdma, both) = (rank.setup.transport, format!("shm,{}", rank.setup.transport));
         let (transports, used) =
-            [("all", "self"), ("shm,rc", "shm"), ("rc", "rc_verbs"), ("tcp", "tcp")][rank.index];
+            [("all", "self"), (&*both, "shm"), (rdma, rdma), ("tcp", "tcp")][rank.index];
         for (mode, has_cpu_atomics) in [("guess", [true, false]), ("device", [false; 2]), ("cpu", [true; 2])] {
             let mut config = rank.config.clone();
             config.set("TLS", transports).unwrap().set("ATOMIC_MODE", mode).unwrap();

@@ -126,7 +126,7 @@ jobs! {
             let send = clock.unknown(endpoint.send(0, vec![0; 4096]).start());
             let am = clock.unknown(endpoint.am_send_with(0, &[], "x", rendezvous).start());
             // An adapter does these two without the peer.
-            let needs_peer = side.rank.setup.transport != "rc_verbs";
+            let needs_peer = !side.rank.setup.is_rdma();
             let put = endpoint.put(pattern(1, 4088), key.address() + 8, &key).start();
             let put = if needs_peer { clock.unknown(put) } else { put };
             let get = endpoint.get(vec![1; 4], key.address(), &key).start();

@@ -123,7 +123,7 @@ jobs! {
             let flush = endpoint.flush().start();
             linger(worker);
             // An adapter does the put without the peer.
-            assert!(rank.setup.transport == "rc_verbs" || !flush.is_complete());
+            assert!(rank.setup.is_rdma() || !flush.is_complete());
             flush
         });
         rank.barrier();

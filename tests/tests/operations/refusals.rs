@@ -25,7 +25,7 @@ fn outcomes(side: &Side, key: &RemoteKey, address: u64, len: usize) -> [Status; 
 /// The same, for accesses that only the owner's side can refuse. A refusal by an adapter stops the
 /// way in both directions and leaves the other side's atomics unknown, so there the two take turns.
 fn refusals(side: &Side, key: &RemoteKey, len: usize, expected: [Status; 5]) {
-    if side.rank.setup.transport != "rc_verbs" {
+    if !side.rank.setup.is_rdma() {
         return assert_eq!(outcomes(side, key, key.address(), len), expected);
     }
     for turn in 0..2 {

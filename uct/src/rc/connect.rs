@@ -21,7 +21,7 @@ use crate::contract::{self, Completion};
 use crate::link::{self, Introduction, LinkInfo, Network};
 use crate::verbs::queues::{Backend, Segment, Sends, Work};
 use crate::verbs::sys::ibv_qp_cap;
-use crate::verbs::{End, Fit, MAX_RAILS, Path, Pinned, Port, Qp, warn_once, with_room};
+use crate::verbs::{End, Fit, MAX_RAILS, Path, Pinned, Port, warn_once, with_room};
 
 /// The GIDs of a port that an offer lists.
 const MAX_ENDS: usize = 6;
@@ -166,10 +166,10 @@ impl<B: Backend> Station<B> {
             &outlet.completions.cq,
             inlet.map_or(&outlet.completions.cq, |inlet| &inlet.completions.cq),
         ];
-        let qp = Arc::new(with_room(|| Qp::new(cqs, srq, cap))?);
-        port.prepare(&qp)?;
+        let sends = with_room(|| B::send_queue(&outlet.doorbell, cqs, srq, cap))?;
+        port.prepare(sends.qp())?;
         let memory = Pinned::exposed(&device.pd, size_of::<Words>() + depth as usize * SLOT)?;
-        let wire = Wire { sends: B::Sends::new(qp)?, memory, outlet, depth: depth as usize };
+        let wire = Wire { sends, memory, outlet, depth: depth as usize };
         wire.words().mark.store(link::random()?, Ordering::Release);
         Ok(wire)
     }

@@ -57,7 +57,7 @@ impl<B: Backend> Hub<B> {
         Self { lanes, active, events, remains, outboxes }
     }
 
-    pub fn outbox_of(&mut self, outlet: &Arc<Outlet>) -> Result<usize> {
+    pub fn outbox_of(&mut self, outlet: &Arc<Outlet<B>>) -> Result<usize> {
         if let Some(index) =
             self.outboxes.iter().position(|outbox| Arc::ptr_eq(&outbox.outlet, outlet))
         {
@@ -67,7 +67,13 @@ impl<B: Backend> Hub<B> {
         Ok(self.outboxes.len() - 1)
     }
 
-    pub fn admit(&mut self, seat: &Seat, lane: Lane<B>) {
+    pub fn admit(&mut self, seat: &Seat, mut lane: Lane<B>) {
+        for queue in lane.rails.iter_mut().map(|rail| &mut rail.queue).chain([&mut lane.queue]) {
+            // SAFETY: the queues of a station's doorbells all come to its one hub.
+            unsafe {
+                B::attach(&mut self.outboxes[queue.outbox].completions, &mut queue.wire.sends)
+            };
+        }
         if self.lanes.len() <= seat.number {
             self.lanes.resize_with(seat.number + 1, Tenant::default);
         }

@@ -145,7 +145,8 @@ impl<B: Backend> Interface<B> {
         {
             return Ok(index);
         }
-        let completions = B::Completions::new(inlet.completions.cq.clone())?;
+        let mut completions = B::Completions::new(inlet.completions.cq.clone())?;
+        inlet.shared.iter().for_each(|(shared, _)| B::attach_receives(&mut completions, shared));
         self.inboxes.push(Inbox { completions, emptied: Vec::new(), inlet: inlet.clone() });
         Ok(self.inboxes.len() - 1)
     }

@@ -261,8 +261,9 @@ impl<B: Backend> Lane<B> {
     pub fn explain(&self, fault: Fault, queue: &Queue<B>, Entry { what, len, .. }: Entry) -> Error {
         let (peer, qp) =
             (self.line.session.peer, crate::verbs::queues::Sends::qp(&queue.wire.sends).number);
+        let wqe = crate::verbs::queues::Sends::describe(&queue.wire.sends, fault);
         fault.explain(
-            format_args!("{what} of {len} bytes for {peer} on queue pair {qp:#x}"),
+            format_args!("{what} of {len} bytes for {peer} on queue pair {qp:#x}{wqe}"),
             &queue.far.path,
         )
     }

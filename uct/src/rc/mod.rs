@@ -31,7 +31,6 @@ pub(crate) use connect::Opened;
 pub(crate) use endpoint::Endpoint;
 pub(crate) use interface::Interface;
 use ucs::Result;
-use ucs::config::Config;
 
 use self::station::Station;
 use crate::context::Devices;
@@ -58,11 +57,13 @@ pub(crate) trait Listed: Backend + Sized {
 
 struct Domain<B>(Arc<Adapters>, PhantomData<fn() -> B>);
 
-pub(crate) fn open<B: Listed>(
-    config: &Config,
+/// The transport on one backend, if the settings allow it and it drives one of the adapters.
+pub(crate) fn domain<B: Listed>(
+    adapters: &Arc<Adapters>,
     devices: &Devices,
-) -> Result<Arc<dyn contract::Domain>> {
-    Ok(Arc::new(Domain::<B>(devices.adapters(config)?, PhantomData)))
+) -> Option<Arc<dyn contract::Domain>> {
+    (devices.allows_transport(B::NAME) && adapters.devices.iter().any(|device| B::drives(device)))
+        .then(|| Arc::new(Domain::<B>(adapters.clone(), PhantomData)) as _)
 }
 
 fn capabilities<B: Backend>(port: &Port, rails: usize) -> Capabilities {
@@ -93,7 +94,7 @@ impl<B: Listed> contract::Domain for Domain<B> {
             capabilities: capabilities::<B>(port, 1),
             facts: port.facts(),
         };
-        self.0.ports().iter().map(resource).collect()
+        self.0.ports().iter().filter(|port| B::drives(&port.device)).map(resource).collect()
     }
 
     fn open(

@@ -92,11 +92,11 @@ pub(super) struct Outbox<B: Backend> {
     scarce: usize,
     free: Vec<Place>,
     chunks: Vec<Chunk>,
-    pub outlet: Arc<Outlet>,
+    pub outlet: Arc<Outlet<B>>,
 }
 
 impl<B: Backend> Outbox<B> {
-    pub fn new(outlet: Arc<Outlet>) -> Result<Self> {
+    pub fn new(outlet: Arc<Outlet<B>>) -> Result<Self> {
         // The rest is for the trials of new connections.
         let room = outlet.completions.entries as usize / 16 * 15;
         let completions = B::Completions::new(outlet.completions.cq.clone())?;
@@ -135,7 +135,7 @@ impl<B: Backend> Outbox<B> {
 pub(super) struct Wire<B: Backend> {
     pub sends: B::Sends,
     pub memory: Pinned,
-    pub outlet: Arc<Outlet>,
+    pub outlet: Arc<Outlet<B>>,
     /// A power of two.
     pub depth: usize,
 }

@@ -64,7 +64,8 @@ pub(super) struct Watchable {
 }
 
 /// The sending side of a port.
-pub(super) struct Outlet {
+pub(super) struct Outlet<B: Backend> {
+    pub doorbell: B::Doorbell,
     pub port: Port,
     pub completions: Watchable,
     /// So that no lane opens without a buffer to copy into.
@@ -207,13 +208,14 @@ pub(super) struct Station<B: Backend> {
     pub seats: Arc<Seats>,
     /// What a worker that may sleep sleeps on.
     pub events: Option<EventSet>,
-    outlets: Mutex<Vec<Arc<Outlet>>>,
+    outlets: Mutex<Vec<Arc<Outlet<B>>>>,
     inlets: Mutex<Vec<Arc<Inlet<B>>>>,
 }
 
 impl<B: Backend> Station<B> {
     pub fn new(adapters: &Adapters, wakeup: bool) -> Result<Self> {
-        let (ports, settings) = (adapters.ports_for_this_thread(), adapters.settings.clone());
+        let (mut ports, settings) = (adapters.ports_for_this_thread(), adapters.settings.clone());
+        ports.retain(|port| B::drives(&port.device));
         let (seats, outlets, inlets) = Default::default();
         Ok(Self {
             ports,
@@ -228,22 +230,24 @@ impl<B: Backend> Station<B> {
     fn completion_queue(&self, port: &Port, entries: u32) -> Result<Watchable> {
         let (pd, entries) = (&port.device.pd, entries.min(port.device.attributes.max_cqe as u32));
         let channel = self.events.as_ref().map(|_| Channel::new(pd).map(Arc::new)).transpose()?;
-        let cq = Arc::new(with_room(|| Cq::new(pd, entries, channel.as_ref()))?);
+        let cq =
+            Arc::new(with_room(|| B::completion_queue(&port.device, entries, channel.as_ref()))?);
         if let (Some(events), Some(channel)) = (&self.events, &channel) {
             events.watch(channel.as_fd(), Interest::Read, 0)?;
         }
         Ok(Watchable { cq, entries, channel })
     }
 
-    pub fn outlet(&self, port: &Port) -> Result<Arc<Outlet>> {
+    pub fn outlet(&self, port: &Port) -> Result<Arc<Outlet<B>>> {
         let mut outlets = lock(&self.outlets);
         if let Some(outlet) = outlets.iter().find(|outlet| outlet.port.name == port.name) {
             return Ok(outlet.clone());
         }
+        let doorbell = B::doorbell(&port.device)?;
         let completions =
             self.completion_queue(port, SEND_COMPLETIONS.max(2 * self.settings.send_queue))?;
         let first_buffers = Chunk::new(&port.device.pd, SEND_BUFFERS_AT_ONCE)?;
-        let outlet = Arc::new(Outlet { port: port.clone(), completions, first_buffers });
+        let outlet = Arc::new(Outlet { doorbell, port: port.clone(), completions, first_buffers });
         outlets.push(outlet.clone());
         Ok(outlet)
     }
@@ -256,11 +260,16 @@ impl<B: Backend> Station<B> {
         let (device, settings) = (&port.device.attributes, &self.settings);
         let entries = settings.receive_buffers.min(device.max_srq_wr.min(device.max_cqe) as u32);
         let slack = RESERVE + REPOSTED_AT_ONCE as u32;
-        let srq = (settings.shares_receives && device.max_srq > 0 && entries >= 2 * slack)
-            .then(|| with_room(|| Srq::new(&port.device.pd, entries)))
-            .and_then(|srq| {
-                srq.inspect_err(|error| ucs::info!("{error}; each peer gets its own")).ok()
-            });
+        let srq = if settings.shares_receives && device.max_srq > 0 && entries >= 2 * slack {
+            with_room(|| Srq::new(&port.device.pd, entries))
+        } else {
+            let why = format!("{} has no shared receive queue of that length", port.name);
+            Err(Error::new(Status::Unsupported, why))
+        };
+        let srq = match srq {
+            Err(error) if B::NEEDS_SHARED_RECEIVES => return Err(error),
+            srq => srq.inspect_err(|error| ucs::info!("{error}; each peer gets its own")).ok(),
+        };
         let (entries, window) = match srq {
             Some(_) => (entries, entries - slack),
             None => (UNSHARED_COMPLETIONS, UNSHARED_WINDOW),

@@ -45,7 +45,7 @@ impl Loop {
         path.port.prepare(&qp)?;
         path.connect(&qp, qp.number, 0)?;
         Ok(Self {
-            sends: Sends::new(qp)?,
+            sends: portable::SendQueue::new(qp)?,
             completions: Completions::new(cq)?,
             result: Pinned::new(&device.pd, size_of::<u64>())?,
             path: path.to_string(),

@@ -48,11 +48,20 @@ pub(crate) struct Fault {
     /// An `ibv_wc_status`.
     pub status: u32,
     pub vendor: u32,
+    pub origin: Option<Origin>,
+}
+
+/// What a ConnectX itself says of a failure.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Origin {
+    pub syndrome: u8,
+    /// The place of the WQE in its queue.
+    pub wqe: u16,
 }
 
 impl Fault {
     /// The provider refused the work, or could not be polled.
-    pub const FATAL: Self = Self { status: IBV_WC_FATAL_ERR, vendor: 0 };
+    pub const FATAL: Self = Self { status: IBV_WC_FATAL_ERR, vendor: 0, origin: None };
 
     /// The queue pair had stopped before the work's turn, or while it was under way.
     pub fn is_flush(self) -> bool {
@@ -94,6 +103,7 @@ impl Fault {
                 "remote access error",
                 "the peer may have freed the memory while its key was in use",
             ),
+            IBV_WC_REM_ABORT_ERR => ("remote abort", "look for an error at the peer"),
             IBV_WC_REM_OP_ERR => ("remote operation error", "look for an error at the peer"),
             IBV_WC_RETRY_EXC_ERR => (
                 "retries exceeded",
@@ -106,10 +116,12 @@ impl Fault {
             ),
             _ => ("the adapter has failed", DEVICE),
         };
-        let Self { status, vendor } = self;
-        let why = format!(
-            "{work} failed: {cause} (status {status}, vendor {vendor:#x}), {path}; {remedy}"
-        );
+        let Self { status, vendor, origin } = self;
+        let code = match origin {
+            Some(Origin { syndrome, .. }) => format!("syndrome {syndrome:#x}"),
+            None => format!("status {status}"),
+        };
+        let why = format!("{work} failed: {cause} ({code}, vendor {vendor:#x}), {path}; {remedy}");
         Error::new(self.status(), why)
     }
 }

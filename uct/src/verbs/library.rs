@@ -21,20 +21,22 @@ macro_rules! functions {
 
         impl Library {
             /// # Safety
-            /// The handle is that of libibverbs.
-            unsafe fn resolve(handle: *mut c_void) -> Result<Self, String> {
+            /// The handle is that of the library.
+            unsafe fn resolve(handle: *mut std::ffi::c_void) -> Result<Self, String> {
                 // SAFETY: each of these versions has the signature that is given for it.
                 unsafe {
                     Ok(Self {
-                        $($name: symbol(handle, concat!(stringify!($name), "\0"), $version)
+                        $($name: $crate::verbs::symbol(handle, concat!(stringify!($name), "\0"), $version)
                             .ok_or(concat!("it has no ", stringify!($name)))?,)*
-                        $($new: symbol(handle, concat!(stringify!($new), "\0"), $new_version),)*
+                        $($new: $crate::verbs::symbol(handle, concat!(stringify!($new), "\0"), $new_version),)*
                     })
                 }
             }
         }
     };
 }
+
+pub(crate) use functions;
 
 functions! {
     needed {
@@ -65,6 +67,8 @@ functions! {
         c"IBVERBS_1.1" ibv_ack_cq_events(*mut ibv_cq, c_uint);
         c"IBVERBS_1.1" ibv_create_srq(*mut ibv_pd, *mut ibv_srq_init_attr) -> *mut ibv_srq;
         c"IBVERBS_1.1" ibv_destroy_srq(*mut ibv_srq) -> c_int;
+        c"IBVERBS_1.1" ibv_create_ah(*mut ibv_pd, *mut ibv_ah_attr) -> *mut ibv_ah;
+        c"IBVERBS_1.1" ibv_destroy_ah(*mut ibv_ah) -> c_int;
         c"IBVERBS_1.1" ibv_create_qp(*mut ibv_pd, *mut ibv_qp_init_attr) -> *mut ibv_qp;
         c"IBVERBS_1.1" ibv_modify_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int;
         c"IBVERBS_1.1" ibv_destroy_qp(*mut ibv_qp) -> c_int;
@@ -77,7 +81,7 @@ functions! {
 
 /// # Safety
 /// The handle is a library's, `name` ends in a zero, and `F` is the function's pointer type.
-unsafe fn symbol<F>(handle: *mut c_void, name: &str, version: &CStr) -> Option<F> {
+pub(crate) unsafe fn symbol<F>(handle: *mut c_void, name: &str, version: &CStr) -> Option<F> {
     // SAFETY: the caller's promise.
     unsafe {
         let address = libc::dlvsym(handle, name.as_ptr().cast(), version.as_ptr());

@@ -19,13 +19,14 @@ pub(crate) mod sys;
 use std::sync::Arc;
 
 pub(crate) use device::{Device, Gid, Port, kernel_lists_devices};
-pub(crate) use failure::{Fault, warn_once};
-pub(crate) use objects::{Channel, Cq, Mr, Pd, Qp, Srq};
+pub(crate) use failure::{Fault, Origin, warn_once};
+pub(crate) use library::{functions, symbol};
+pub(crate) use objects::{Ah, Channel, Cq, Mr, Pd, Qp, Srq, ThreadDomain, check};
 pub(crate) use path::{End, Fit, Path};
 pub(crate) use portable::Portable;
 pub use registration::{AdapterKeys, Exposure};
 pub(crate) use registration::{Pinned, Registered, with_room};
-pub(crate) use settings::{MAX_RAILS, Settings};
+pub(crate) use settings::{MAX_RAILS, MmioMode, Settings};
 use ucs::config::{Bytes, Config};
 use ucs::topology::{self, Topology};
 use ucs::{Error, Result, Status};

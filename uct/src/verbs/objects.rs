@@ -8,9 +8,11 @@ use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 
+use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
-use ucs::{Error, Result};
+use ucs::{Error, Result, Status};
 
 use super::failure;
 use super::library::Library;
@@ -101,6 +103,10 @@ impl Pd {
         self.context.raw()
     }
 
+    pub fn raw(&self) -> *mut ibv_pd {
+        self.pd.raw()
+    }
+
     pub fn failed(&self, action: impl Display, cause: io::Error) -> Error {
         failure::of_call(format_args!("{action} on {}", self.name), cause)
     }
@@ -111,6 +117,66 @@ impl AsFd for Pd {
     fn as_fd(&self) -> BorrowedFd<'_> {
         // SAFETY: the context owns the descriptor.
         unsafe { BorrowedFd::borrow_raw((*self.context()).async_fd) }
+    }
+}
+
+/// A view of a protection domain whose queue pairs have a doorbell register to themselves.
+pub(crate) struct ThreadDomain {
+    view: Handle<ibv_pd>,
+    _thread: Handle<ibv_td>,
+    _pd: Arc<Pd>,
+}
+
+impl ThreadDomain {
+    pub fn new(pd: &Arc<Pd>) -> Result<Self> {
+        let context = pd.context();
+        // SAFETY: the context is open. Before it lie the newer functions, and the length of both.
+        let newer = unsafe {
+            let newer = context.cast::<verbs_context>().sub(1);
+            ((*newer).sz >= size_of::<verbs_context>() + size_of::<ibv_context>()).then(|| *newer)
+        };
+        let (allocate, free, combine) = newer
+            .and_then(|newer| {
+                Some((newer.alloc_td?, newer.dealloc_td?, newer.alloc_parent_domain?))
+            })
+            .ok_or_else(|| {
+                Error::new(Status::Unsupported, format!("{} has no thread domains", pd.name))
+            })?;
+        // SAFETY: the context is open, and the view is destroyed before what it combines.
+        let make = || unsafe {
+            let thread = Handle::new(allocate(context, &mut Zeroed::zeroed()), free)?;
+            let mut parts =
+                ibv_parent_domain_init_attr { pd: pd.raw(), td: thread.raw(), ..Zeroed::zeroed() };
+            let view = Handle::new(combine(context, &mut parts), pd.library.ibv_dealloc_pd)?;
+            Ok(Self { view, _thread: thread, _pd: pd.clone() })
+        };
+        make().map_err(|cause: io::Error| {
+            Error::os(format_args!("get a doorbell register on {}", pd.name), cause)
+        })
+    }
+
+    pub fn raw(&self) -> *mut ibv_pd {
+        self.view.raw()
+    }
+}
+
+/// The address of a port, as the adapter wants it.
+pub(crate) struct Ah {
+    ah: Handle<ibv_ah>,
+    _pd: Arc<Pd>,
+}
+
+impl Ah {
+    pub fn new(pd: &Arc<Pd>, mut address: ibv_ah_attr) -> Result<Self> {
+        // SAFETY: the handle holds the domain.
+        let ah = unsafe { (pd.library.ibv_create_ah)(pd.raw(), &mut address) };
+        let ah = Handle::new(ah, pd.library.ibv_destroy_ah)
+            .map_err(|cause| pd.failed("resolve a peer's address", cause))?;
+        Ok(Self { ah, _pd: pd.clone() })
+    }
+
+    pub fn raw(&self) -> *mut ibv_ah {
+        self.ah.raw()
     }
 }
 
@@ -163,9 +229,10 @@ impl Channel {
     /// Takes the events that have come.
     pub fn clear(&self) {
         let (library, mut cq, mut context) = (self.pd.library, null_mut(), null_mut());
-        // SAFETY: the library keeps a queue until its events are acknowledged.
+        // SAFETY: the library keeps a queue until its events are acknowledged, and so its count.
         unsafe {
             while (library.ibv_get_cq_event)(self.channel.raw(), &mut cq, &mut context) == 0 {
+                (*context.cast::<AtomicU32>()).fetch_add(1, Ordering::Relaxed);
                 (library.ibv_ack_cq_events)(cq, 1);
             }
         }
@@ -182,21 +249,50 @@ impl AsFd for Channel {
 /// A completion queue.
 pub(crate) struct Cq {
     cq: Handle<ibv_cq>,
+    events: Arc<AtomicU32>,
     _channel: Option<Arc<Channel>>,
     pub pd: Arc<Pd>,
 }
 
 impl Cq {
     pub fn new(pd: &Arc<Pd>, entries: u32, channel: Option<&Arc<Channel>>) -> Result<Self> {
-        let raw = channel.map_or(null_mut(), |channel| channel.channel.raw());
-        // SAFETY: the context is open, and the queue holds the channel.
-        let cq = unsafe {
-            (pd.library.ibv_create_cq)(pd.context(), entries as c_int, null_mut(), raw, 0)
-        };
+        // SAFETY: the context is open, and the call is given all that is wanted.
+        unsafe {
+            Self::create(
+                pd,
+                entries,
+                channel,
+                |ibv_cq_init_attr_ex { cqe, cq_context, channel, .. }| {
+                    (pd.library.ibv_create_cq)(pd.context(), cqe as c_int, cq_context, channel, 0)
+                },
+            )
+        }
+    }
+
+    /// # Safety
+    /// `make` returns a new queue of this device with those attributes, or sets `errno`.
+    pub unsafe fn create(
+        pd: &Arc<Pd>,
+        entries: u32,
+        channel: Option<&Arc<Channel>>,
+        make: impl FnOnce(ibv_cq_init_attr_ex) -> *mut ibv_cq,
+    ) -> Result<Self> {
+        let events = Arc::<AtomicU32>::default();
+        let cq = make(ibv_cq_init_attr_ex {
+            cqe: entries,
+            cq_context: Arc::as_ptr(&events).cast_mut().cast(),
+            channel: channel.map_or(null_mut(), |channel| channel.channel.raw()),
+            ..Zeroed::zeroed()
+        });
         let cq = Handle::new(cq, pd.library.ibv_destroy_cq).map_err(|cause| {
             pd.failed(format_args!("create a completion queue of {entries} entries"), cause)
         })?;
-        Ok(Self { cq, _channel: channel.cloned(), pd: pd.clone() })
+        Ok(Self { cq, events, _channel: channel.cloned(), pd: pd.clone() })
+    }
+
+    /// How many of its events were taken from its channel.
+    pub fn events(&self) -> u32 {
+        self.events.load(Ordering::Relaxed)
     }
 
     #[inline(always)]
@@ -208,6 +304,7 @@ impl Cq {
 /// A shared receive queue.
 pub(crate) struct Srq {
     srq: Handle<ibv_srq>,
+    pub entries: u32,
     pub pd: Arc<Pd>,
 }
 
@@ -218,7 +315,7 @@ impl Srq {
         let srq = unsafe { (pd.library.ibv_create_srq)(pd.pd.raw(), &mut wanted) };
         let srq = Handle::new(srq, pd.library.ibv_destroy_srq)
             .map_err(|cause| pd.failed("create a shared receive queue", cause))?;
-        Ok(Self { srq, pd: pd.clone() })
+        Ok(Self { srq, entries, pd: pd.clone() })
     }
 
     #[inline(always)]
@@ -227,7 +324,7 @@ impl Srq {
     }
 }
 
-/// A reliably connected queue pair.
+/// A queue pair.
 pub(crate) struct Qp {
     qp: Handle<ibv_qp>,
     pub number: u32,
@@ -235,10 +332,12 @@ pub(crate) struct Qp {
     pub max_inline: usize,
     pub pd: Arc<Pd>,
     _queues: ([Arc<Cq>; 2], Option<Arc<Srq>>),
+    _domain: Option<Arc<ThreadDomain>>,
 }
 
 impl Qp {
-    /// `cqs` are those for sends and receives. If the device refuses the inline size, it gets none.
+    /// A reliably connected one. `cqs` are those for sends and receives. If the device refuses the
+    /// inline size, it gets none.
     pub fn new(cqs: [&Arc<Cq>; 2], srq: Option<&Arc<Srq>>, cap: ibv_qp_cap) -> Result<Self> {
         let pd = &cqs[0].pd;
         let create = |cap: ibv_qp_cap| {
@@ -252,24 +351,43 @@ impl Qp {
             };
             // SAFETY: the pair holds the domain and the queues.
             let qp = unsafe { (pd.library.ibv_create_qp)(pd.pd.raw(), &mut wanted) };
-            let max_inline = wanted.cap.max_inline_data.min(cap.max_inline_data);
-            Handle::new(qp, pd.library.ibv_destroy_qp).map(|qp| (qp, max_inline as usize))
+            (qp, wanted.cap.max_inline_data.min(cap.max_inline_data))
         };
         let (qp, max_inline) = match create(cap) {
-            Err(cause) if cause.raw_os_error() == Some(libc::EINVAL) && cap.max_inline_data > 0 => {
+            (qp, _)
+                if qp.is_null() && cap.max_inline_data > 0 && Errno::last() == Errno::EINVAL =>
+            {
                 create(ibv_qp_cap { max_inline_data: 0, ..cap })
             }
             outcome => outcome,
-        }
-        .map_err(|cause| pd.failed("create a queue pair", cause))?;
+        };
+        // SAFETY: it was just made from these.
+        unsafe { Self::adopt(qp, cqs, srq, None, max_inline) }
+    }
+
+    /// Takes the result of a call that has just made a queue pair, or has set `errno`.
+    ///
+    /// # Safety
+    /// It was made from these objects.
+    pub unsafe fn adopt(
+        qp: *mut ibv_qp,
+        cqs: [&Arc<Cq>; 2],
+        srq: Option<&Arc<Srq>>,
+        domain: Option<&Arc<ThreadDomain>>,
+        max_inline: u32,
+    ) -> Result<Self> {
+        let pd = &cqs[0].pd;
+        let qp = Handle::new(qp, pd.library.ibv_destroy_qp)
+            .map_err(|cause| pd.failed("create a queue pair", cause))?;
         // SAFETY: the library has filled it in.
         let number = unsafe { (*qp.raw()).qp_num };
         Ok(Self {
             qp,
             number,
-            max_inline,
+            max_inline: max_inline as usize,
             pd: pd.clone(),
             _queues: (cqs.map(Arc::clone), srq.cloned()),
+            _domain: domain.cloned(),
         })
     }
 

@@ -151,18 +151,14 @@ impl Port {
 }
 
 impl Path {
-    /// Connects a [prepared](Port::prepare) queue pair. Both directions start at packet `first`.
-    pub fn connect(&self, qp: &Qp, theirs: u32, first: u32) -> Result<()> {
+    /// What a queue pair on this path is set to, whichever is at the other end.
+    pub fn attributes(&self) -> ibv_qp_attr {
         let (device, ours) = (&self.port.device, &self.ours);
         let settings = &device.settings;
         let is_global =
             (ours.needs_gid | self.theirs.needs_gid) != 0 || !ours.shares_prefix(&self.theirs);
-        let attributes = ibv_qp_attr {
-            qp_state: IBV_QPS_RTR,
+        ibv_qp_attr {
             path_mtu: ours.mtu.min(self.theirs.mtu).into(),
-            dest_qp_num: theirs,
-            rq_psn: first & 0xff_ffff,
-            sq_psn: first & 0xff_ffff,
             max_dest_rd_atomic: ours.reads,
             max_rd_atomic: self
                 .theirs
@@ -184,6 +180,17 @@ impl Path {
                 ..Zeroed::zeroed()
             },
             ..Zeroed::zeroed()
+        }
+    }
+
+    /// Connects a [prepared](Port::prepare) queue pair. Both directions start at packet `first`.
+    pub fn connect(&self, qp: &Qp, theirs: u32, first: u32) -> Result<()> {
+        let attributes = ibv_qp_attr {
+            qp_state: IBV_QPS_RTR,
+            dest_qp_num: theirs,
+            rq_psn: first & 0xff_ffff,
+            sq_psn: first & 0xff_ffff,
+            ..self.attributes()
         };
         let to_receive = IBV_QP_AV
             | IBV_QP_PATH_MTU

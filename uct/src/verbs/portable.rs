@@ -10,7 +10,7 @@ use ucs::{Result, Status};
 
 use super::queues::{Backend, Completion, Completions, Operation, Receives, Segment, Sends, Work};
 use super::sys::*;
-use super::{Cq, Fault, Pd, Qp, Srq};
+use super::{Channel, Cq, Device, Fault, Pd, Qp, Srq};
 
 const POLLED_AT_ONCE: usize = 16;
 
@@ -19,10 +19,33 @@ pub(crate) struct Portable;
 impl Backend for Portable {
     const NAME: &'static str = "rc_verbs";
     const OVERHEAD: f64 = 75.0;
+    const NEEDS_SHARED_RECEIVES: bool = false;
 
+    type Doorbell = ();
     type Sends = SendQueue;
     type Completions = CompletionQueue;
     type Receives = ReceiveQueue;
+
+    fn drives(_: &Device) -> bool {
+        true
+    }
+
+    fn doorbell(_: &Device) -> Result<()> {
+        Ok(())
+    }
+
+    fn completion_queue(device: &Device, entries: u32, to: Option<&Arc<Channel>>) -> Result<Cq> {
+        Cq::new(&device.pd, entries, to)
+    }
+
+    fn send_queue(
+        (): &(),
+        cqs: [&Arc<Cq>; 2],
+        srq: Option<&Arc<Srq>>,
+        cap: ibv_qp_cap,
+    ) -> Result<SendQueue> {
+        SendQueue::new(Arc::new(Qp::new(cqs, srq, cap)?))
+    }
 }
 
 fn provided<F>(pd: &Pd, function: impl FnOnce(&ibv_context) -> Option<F>) -> Result<F> {
@@ -47,11 +70,13 @@ pub(crate) struct SendQueue {
 // SAFETY: the pointers in the work requests are followed only within `ring`.
 unsafe impl Send for SendQueue {}
 
-impl Sends for SendQueue {
-    fn new(qp: Arc<Qp>) -> Result<Self> {
+impl SendQueue {
+    pub fn new(qp: Arc<Qp>) -> Result<Self> {
         Ok(Self { queued: Vec::new(), post: provided(&qp.pd, |context| context.post_send)?, qp })
     }
+}
 
+impl Sends for SendQueue {
     fn qp(&self) -> &Arc<Qp> {
         &self.qp
     }
@@ -124,7 +149,7 @@ impl Completions for CompletionQueue {
             each(unsafe {
                 let outcome = match (*entry).status {
                     IBV_WC_SUCCESS => Ok((&raw const (*entry).byte_len).read_volatile()),
-                    status => Err(Fault { status, vendor: (*entry).vendor_err }),
+                    status => Err(Fault { status, vendor: (*entry).vendor_err, origin: None }),
                 };
                 Completion { id: (*entry).wr_id, qp: (*entry).qp_num, outcome }
             });

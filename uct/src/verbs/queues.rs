@@ -7,7 +7,8 @@ use std::sync::Arc;
 
 use ucs::Result;
 
-use super::{Cq, Fault, Qp, Srq};
+use super::sys::ibv_qp_cap;
+use super::{Channel, Cq, Device, Fault, Qp, Srq};
 use crate::{Atomic, AtomicOp, Width};
 
 /// A range of registered memory.
@@ -71,8 +72,6 @@ pub(crate) struct Completion {
 }
 
 pub(crate) trait Sends: Sized + Send {
-    fn new(qp: Arc<Qp>) -> Result<Self>;
-
     fn qp(&self) -> &Arc<Qp>;
 
     /// Queues work, which the adapter does not see before [`ring`](Self::ring).
@@ -87,6 +86,11 @@ pub(crate) trait Sends: Sized + Send {
 
     /// Starts again after the queue pair was reset.
     fn reset(&mut self) {}
+
+    /// What it can add to the name of its oldest work, which has failed so.
+    fn describe(&self, _: Fault) -> String {
+        String::new()
+    }
 }
 
 pub(crate) trait Completions: Sized + Send {
@@ -118,8 +122,34 @@ pub(crate) trait Backend: 'static {
     const NAME: &'static str;
     /// Nanoseconds of CPU time for a work request.
     const OVERHEAD: f64;
+    const NEEDS_SHARED_RECEIVES: bool;
 
+    /// What a worker's send queues on one port share.
+    type Doorbell: Send + Sync;
     type Sends: Sends;
     type Completions: Completions;
     type Receives: Receives;
+
+    fn drives(device: &Device) -> bool;
+
+    fn doorbell(device: &Device) -> Result<Self::Doorbell>;
+
+    fn completion_queue(device: &Device, entries: u32, to: Option<&Arc<Channel>>) -> Result<Cq>;
+
+    /// Makes a reliably connected queue pair. `cqs` are those for sends and receives.
+    fn send_queue(
+        doorbell: &Self::Doorbell,
+        cqs: [&Arc<Cq>; 2],
+        srq: Option<&Arc<Srq>>,
+        cap: ibv_qp_cap,
+    ) -> Result<Self::Sends>;
+
+    /// Hands a send queue to its worker. Until then its completions may be dropped.
+    ///
+    /// # Safety
+    /// All queues that are attached, and that share a doorbell, are used by one thread at a time.
+    unsafe fn attach(_: &mut Self::Completions, _: &mut Self::Sends) {}
+
+    /// Tells a completion queue, before it is first polled, whose receives complete there.
+    fn attach_receives(_: &mut Self::Completions, _: &Self::Receives) {}
 }

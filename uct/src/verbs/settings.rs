@@ -55,6 +55,16 @@ ucs::choice! {
     }
 }
 
+ucs::choice! {
+    /// How a ConnectX is told of a send.
+    pub enum MmioMode {
+        /// By a copy of the WQE, where the adapter has room for it.
+        BlueFlame = "auto" | "bf_post" | "bf_post_mt",
+        /// By one word.
+        Doorbell = "db" | "db_lock",
+    }
+}
+
 fn between<T: PartialOrd + std::fmt::Display>(value: &T, least: T, most: T) -> Result<(), String> {
     if least <= *value && *value <= most {
         return Ok(());
@@ -91,6 +101,12 @@ ucs::settings! {
         pub(crate) fork_init: Wish = ("IB_FORK_INIT", "try"),
         /// Whether a worker takes the adapters nearest to the CPUs of the thread that makes it.
         pub(crate) prefers_nearest: bool = ("IB_PREFER_NEAREST_DEVICE", "y"),
+        /// How a ConnectX that is driven directly is told of a send: bf_post writes a lone WQE into its
+        /// BlueFlame register, and db writes 8 bytes and lets it fetch the WQE. Both are safe with threads.
+        pub(crate) mmio_mode: MmioMode = ("IB_MMIO_MODE", "auto"),
+        /// The longest message, with its headers, that such an adapter puts into its completion. It is
+        /// at least 32 bytes; more takes completions of 128 bytes, which hold 64.
+        pub(crate) receive_inline: Bytes = ("IB_RX_INLINE", "32"),
         /// How many messages may wait in a peer's receive buffers. Then sends wait for its progress.
         pub(crate) window: u32 = ("RC_FC_WND_SIZE", "128", |size| between(size, 16, 4096)),
         /// The most receive buffers, of 8 KiB each, that a worker shares between its peers on one

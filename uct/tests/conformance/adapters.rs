@@ -120,17 +120,19 @@ pub fn many_peers_share_the_receive_buffers(rig: &mut Rig) {
 }
 
 pub fn a_lane_stands_in_for_tcp_which_serves_when_it_cannot_open(rig: &mut Rig) {
-    let both = |node: &mut Node, ()| reopen(node, &[("TLS", "rc,tcp")]);
+    fn both(node: &mut Node, (): ()) {
+        reopen(node, &[("TLS", &format!("{},tcp", node.transport.name()))]);
+    }
     both(&mut rig.near, ());
     rig.far((), both);
     assert_eq!(
         (rig.connect().transport, rig.near.inbox.connections[0].lanes.len()),
-        ("rc_verbs", 1)
+        (rig.near.transport.name(), 1)
     );
     rig.exchange();
     // Its device opens, and then none of its queues does.
     rig.far((), |far, ()| {
-        reopen(far, &[("TLS", "rc,tcp")]);
+        both(far, ());
         let limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
         // The limit binds only a thread without privileges. The service thread starts later, from this.
         let (mut header, none) = ([CAPABILITIES_VERSION, 0], [0u32; 6]);

@@ -173,6 +173,14 @@ mod rc_verbs_bare {
     rdma!(RcVerbsBare);
 }
 
+mod rc_mlx5 {
+    rdma!(RcMlx5);
+}
+
+mod rc_mlx5_plain {
+    rdma!(RcMlx5Plain);
+}
+
 mod two_rails {
     tests! { #[ignore = "it needs two RDMA ports"] RcVerbs
         adapters: [

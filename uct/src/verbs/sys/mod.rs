@@ -2,13 +2,13 @@
 //! size, offset and value with the installed header.
 //!
 //! A field whose name starts with `_` stands for fields that are not used. A struct that is marked
-//! `prefix` need not have the size of the library's.
+//! `prefix` need not have the size of the library's, and a `suffix` is what lies before its `context`.
 #![allow(non_camel_case_types)]
 
 use std::ffi::{c_char, c_int, c_void};
 
 #[cfg(all(test, not(loom)))]
-mod tests;
+pub(crate) mod tests;
 
 macro_rules! structs {
     ($($extent:ident $name:ident { $($field:ident $(as $path:literal)?: $type:ty,)* })*) => {
@@ -22,7 +22,7 @@ macro_rules! structs {
         )*
 
         #[cfg(all(test, not(loom)))]
-        const LAYOUTS: &[tests::Layout] = &[$(tests::Layout {
+        const LAYOUTS: &[crate::verbs::sys::tests::Layout] = &[$(crate::verbs::sys::tests::Layout {
             name: stringify!($name),
             extent: stringify!($extent),
             size: size_of::<$name>(),
@@ -43,6 +43,8 @@ macro_rules! constants {
         const CONSTANTS: &[(&str, i64)] = &[$($((stringify!($name), $name as i64),)*)*];
     };
 }
+
+pub(crate) use {constants, structs};
 
 /// # Safety
 /// All zeros are a value of the type.
@@ -67,7 +69,8 @@ structs! {
         ibdev_path: [c_char; 256],
     }
     prefix ibv_context {
-        _before_poll: [usize; 12],
+        device: *mut ibv_device,
+        _before_poll: [usize; 11],
         poll_cq as "ops.poll_cq":
             Option<unsafe extern "C" fn(*mut ibv_cq, c_int, *mut ibv_wc) -> c_int>,
         req_notify_cq as "ops.req_notify_cq":
@@ -80,6 +83,41 @@ structs! {
         _other_ops: [usize; 5],
         _cmd_fd: c_int,
         async_fd: c_int,
+    }
+    suffix verbs_context {
+        alloc_parent_domain: Option<
+            unsafe extern "C" fn(*mut ibv_context, *mut ibv_parent_domain_init_attr) -> *mut ibv_pd,
+        >,
+        dealloc_td: Option<unsafe extern "C" fn(*mut ibv_td) -> c_int>,
+        alloc_td:
+            Option<unsafe extern "C" fn(*mut ibv_context, *mut ibv_td_init_attr) -> *mut ibv_td>,
+        _older: [usize; 22],
+        sz: usize,
+    }
+    whole ibv_td_init_attr {
+        comp_mask: u32,
+    }
+    prefix ibv_td {
+        _context: usize,
+    }
+    prefix ibv_parent_domain_init_attr {
+        pd: *mut ibv_pd,
+        td: *mut ibv_td,
+        comp_mask: u32,
+        _allocator: [usize; 3],
+    }
+    prefix ibv_ah {
+        _context: usize,
+    }
+    prefix ibv_cq_init_attr_ex {
+        cqe: u32,
+        cq_context: *mut c_void,
+        channel: *mut ibv_comp_channel,
+        _comp_vector: u32,
+        _wc_flags: u64,
+        comp_mask: u32,
+        _flags: u32,
+        _parent_domain: usize,
     }
     whole ibv_device_attr {
         fw_ver: [c_char; 64],
@@ -176,6 +214,19 @@ structs! {
         qp_type: c_int,
         _sq_sig_all: c_int,
     }
+    prefix ibv_qp_init_attr_ex {
+        _qp_context: usize,
+        send_cq: *mut ibv_cq,
+        recv_cq: *mut ibv_cq,
+        srq: *mut ibv_srq,
+        cap: ibv_qp_cap,
+        qp_type: c_int,
+        _sq_sig_all: c_int,
+        comp_mask: u32,
+        pd: *mut ibv_pd,
+        _others: [u64; 7],
+        send_ops_flags: u64,
+    }
     whole ibv_ah_attr {
         dgid as "grh.dgid": [u64; 2],
         _flow_label: u32,
@@ -257,7 +308,11 @@ structs! {
 
 constants! {
     c_int: IBV_TRANSPORT_IB = 0, IBV_PORT_ACTIVE = 4, IBV_ATOMIC_NONE = 0, IBV_ATOMIC_GLOB = 2,
-        IBV_FORK_DISABLED = 0, IBV_QPT_RC = 2;
+        IBV_FORK_DISABLED = 0, IBV_QPT_RC = 2, IBV_QPT_DRIVER = 0xff;
+    u32: IBV_QP_INIT_ATTR_PD = 1, IBV_QP_INIT_ATTR_SEND_OPS_FLAGS = 1 << 6;
+    u64: IBV_QP_EX_WITH_RDMA_WRITE = 1, IBV_QP_EX_WITH_SEND = 1 << 2,
+        IBV_QP_EX_WITH_RDMA_READ = 1 << 4, IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP = 1 << 5,
+        IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD = 1 << 6;
     u8: IBV_LINK_LAYER_ETHERNET = 2, IBV_QPF_GRH_REQUIRED = 1;
     c_int: IBV_ACCESS_LOCAL_WRITE = 1, IBV_ACCESS_REMOTE_WRITE = 2, IBV_ACCESS_REMOTE_READ = 4,
         IBV_ACCESS_REMOTE_ATOMIC = 8, IBV_ACCESS_RELAXED_ORDERING = 1 << 20;
@@ -275,7 +330,7 @@ constants! {
         IBV_WC_LOC_PROT_ERR = 4, IBV_WC_WR_FLUSH_ERR = 5, IBV_WC_BAD_RESP_ERR = 7,
         IBV_WC_LOC_ACCESS_ERR = 8, IBV_WC_REM_INV_REQ_ERR = 9, IBV_WC_REM_ACCESS_ERR = 10,
         IBV_WC_REM_OP_ERR = 11, IBV_WC_RETRY_EXC_ERR = 12, IBV_WC_RNR_RETRY_EXC_ERR = 13,
-        IBV_WC_FATAL_ERR = 19;
+        IBV_WC_REM_ABORT_ERR = 16, IBV_WC_FATAL_ERR = 19, IBV_WC_GENERAL_ERR = 21;
     c_int: IBV_EVENT_CQ_ERR = 0, IBV_EVENT_QP_FATAL = 1, IBV_EVENT_QP_REQ_ERR = 2,
         IBV_EVENT_QP_ACCESS_ERR = 3, IBV_EVENT_DEVICE_FATAL = 8, IBV_EVENT_PORT_ACTIVE = 9,
         IBV_EVENT_PORT_ERR = 10, IBV_EVENT_SRQ_ERR = 14;

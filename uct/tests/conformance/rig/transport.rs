@@ -16,6 +16,9 @@ pub enum Transport {
     RcVerbs,
     /// As on a device that has neither inline data nor a shared receive queue.
     RcVerbsBare,
+    RcMlx5,
+    /// With plain doorbells and 128-byte completions.
+    RcMlx5Plain,
 }
 
 impl Transport {
@@ -26,6 +29,7 @@ impl Transport {
             Self::Cma => "cma",
             Self::Tcp4 | Self::Tcp6 => "tcp",
             Self::RcVerbs | Self::RcVerbsBare => "rc_verbs",
+            Self::RcMlx5 | Self::RcMlx5Plain => "rc_mlx5",
         }
     }
 
@@ -39,7 +43,7 @@ impl Transport {
         config.set("UCX_TLS", &format!("\\{}", self.name())).unwrap();
         config.set("UCX_TCP_AF_PRIO", if self == Self::Tcp6 { "inet6" } else { "inet" }).unwrap();
         config.set("UCX_NET_DEVICES", "lo").unwrap();
-        if self.name() == "rc_verbs" {
+        if !matches!(self, Self::Loopback | Self::Shm | Self::Cma | Self::Tcp4 | Self::Tcp6) {
             let ports = std::env::var("RUCX_TEST_RDMA").unwrap_or("all".into());
             let devices = if ports == "all" { ports } else { format!("lo,{ports}") };
             config.set("UCX_NET_DEVICES", &devices).unwrap();
@@ -48,6 +52,10 @@ impl Transport {
         if self == Self::RcVerbsBare {
             config.set("UCX_RC_SRQ_ENABLE", "n").unwrap();
             config.set("UCX_RC_TX_MIN_INLINE", "0").unwrap();
+        }
+        if self == Self::RcMlx5Plain {
+            config.set("UCX_IB_MMIO_MODE", "db").unwrap();
+            config.set("UCX_IB_RX_INLINE", "64").unwrap();
         }
         config
     }
