@@ -27,6 +27,8 @@ mod am;
 mod context;
 mod endpoint;
 mod engine;
+#[cfg(any(fuzzing, test))]
+pub mod fuzz;
 mod operation;
 mod protocol;
 pub mod raw;

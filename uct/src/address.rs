@@ -216,14 +216,7 @@ mod tests {
         fn a_damaged_address_is_refused_or_usable(
             bytes in damaged(address().prop_map(|address| address.as_bytes().to_vec())),
         ) {
-            match Address::from_bytes(&bytes) {
-                Err(error) => assert_eq!(error.status(), Status::InvalidAddr),
-                Ok(address) => {
-                    assert!(bytes.starts_with(address.as_bytes()));
-                    assert!(format!("{address:?}").starts_with("worker "));
-                    assert!(Address::from_bytes(address.network_only().as_bytes()).is_ok());
-                }
-            }
+            crate::fuzz::check_address(&bytes);
         }
     }
 }

@@ -53,6 +53,8 @@ mod alternatives;
 mod cma;
 mod context;
 mod contract;
+#[cfg(any(fuzzing, all(test, not(loom))))]
+pub mod fuzz;
 mod link;
 mod loopback;
 mod memory;

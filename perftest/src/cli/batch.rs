@@ -44,7 +44,7 @@ pub fn read(path: &Path) -> Result<Vec<Line>> {
     parse(&shown, &text)
 }
 
-fn parse(file: &str, text: &str) -> Result<Vec<Line>> {
+pub fn parse(file: &str, text: &str) -> Result<Vec<Line>> {
     let mut lines = Vec::new();
     let text = text.replace("\r\n", "\n").replace('\r', "\n");
     for (line, number) in text.trim_start_matches('\u{feff}').lines().zip(1..) {
@@ -119,10 +119,7 @@ mod tests {
         fn any_text_gives_lines_or_an_error_that_names_the_file(
             text in "(\\PC{0,4} (-[a-zA-Z] ?[0-9:,k]{0,5} ?){0,3}\r?\n){0,4}",
         ) {
-            match parse("FILE", &text) {
-                Ok(lines) => prop_assert!(lines.len() <= text.lines().count()),
-                Err(error) => prop_assert!(error.to_string().starts_with("FILE")),
-            }
+            crate::fuzz::check_batch(&text);
         }
     }
 }

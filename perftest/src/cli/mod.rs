@@ -1,6 +1,6 @@
 //! The command line: UCX's flags, read as `getopt` reads them, and a few long ones of our own.
 
-mod batch;
+pub mod batch;
 mod check;
 mod flags;
 mod foreign;

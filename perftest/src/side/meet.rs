@@ -95,7 +95,13 @@ fn greet(stream: &mut TcpStream, patience: Duration) -> Result<()> {
     setsockopt(stream, sockopt::TcpKeepCount, &3)?;
 
     stream.write_all(format!("{PRODUCT}{VERSION}\n").as_bytes()).context(STRANGER)?;
-    match read_version(stream, Instant::now() + patience) {
+    let deadline = Instant::now() + patience;
+    let next_byte = || {
+        stream.set_read_timeout(Some(deadline.checked_duration_since(Instant::now())?)).ok()?;
+        let mut byte = [0];
+        stream.read_exact(&mut byte).ok().map(|()| byte[0])
+    };
+    match read_version(next_byte) {
         Some(VERSION) => Ok(stream.set_read_timeout(None)?),
         Some(other) => bail!(
             "it speaks protocol {other} and this program {VERSION}; use one version on both sides"
@@ -105,15 +111,12 @@ fn greet(stream: &mut TcpStream, patience: Duration) -> Result<()> {
 }
 
 /// Reads a greeting, giving up at the first byte that cannot be part of one.
-fn read_version(stream: &mut TcpStream, deadline: Instant) -> Option<u32> {
+pub fn read_version(mut next_byte: impl FnMut() -> Option<u8>) -> Option<u32> {
     let mut line = String::new();
     while line.len() < MAX_GREETING && (PRODUCT.starts_with(&line) || line.starts_with(PRODUCT)) {
-        stream.set_read_timeout(Some(deadline.checked_duration_since(Instant::now())?)).ok()?;
-        let mut byte = [0];
-        stream.read_exact(&mut byte).ok()?;
-        match byte {
-            [b'\n'] => return line.strip_prefix(PRODUCT)?.parse().ok(),
-            [byte] => line.push(byte.into()),
+        match next_byte()? {
+            b'\n' => return line.strip_prefix(PRODUCT)?.parse().ok(),
+            byte => line.push(byte.into()),
         }
     }
     None

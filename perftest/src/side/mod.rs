@@ -3,7 +3,7 @@
 //! A thread sleeps on it until the peer hangs up, so a death is noticed even while this side spins
 //! in a loop. Frames are read by the thread that wants them, which keeps wake-ups out of barriers.
 
-mod frame;
+pub mod frame;
 pub mod meet;
 #[cfg(test)]
 pub mod tests;
@@ -248,7 +248,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 /// A peer's text, made safe for a terminal.
-fn printable(bytes: &[u8]) -> String {
+pub fn printable(bytes: &[u8]) -> String {
     let text: String = String::from_utf8_lossy(bytes).chars().take(MAX_REASON_CHARS).collect();
     text.replace(char::is_control, " ")
 }

@@ -7,6 +7,8 @@
 
 mod channel;
 mod fetch;
+#[cfg(any(fuzzing, all(test, not(loom))))]
+pub(crate) mod fuzz;
 mod listener;
 mod mailbox;
 mod message;

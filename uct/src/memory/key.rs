@@ -56,7 +56,7 @@ pub struct RemoteKey {
     access: Access,
     /// What this CPU may do atomically with a 64-bit word: nothing if an adapter executes that.
     wide_access: Access,
-    arena_offset: u64,
+    pub(super) arena_offset: u64,
     mapping: Option<Mapping>,
     adapters: AdapterKeys,
 }
@@ -256,14 +256,10 @@ impl RemoteKey {
 
 #[cfg(all(test, not(loom)))]
 mod tests {
-    use std::os::fd::AsFd;
-
     use proptest::prelude::*;
 
     use super::*;
-    use crate::Region;
-    use crate::memory::Arena;
-    use crate::testing::{damaged, seeded};
+    use crate::testing::seeded;
 
     fn near_an_edge() -> impl Strategy<Value = u64> {
         prop_oneof![0..40u64, u64::MAX - 40..=u64::MAX]
@@ -284,19 +280,5 @@ mod tests {
             let inside = at >= start && at.checked_add(wanted).is_some_and(|end| end <= start + len);
             assert_eq!(key.check(at, wanted as usize, Access::Read).is_ok(), inside);
         }
-    }
-
-    #[test]
-    fn a_damaged_key_maps_nothing_but_the_region_as_it_is() {
-        let arena = Arena::default();
-        let [_, region, _] = &[0; 3].map(|_| Region::allocate(&arena, 100, Access::Read).unwrap());
-        let describe = |key: &RemoteKey| (key.id, key.range(), key.access, key.arena_offset);
-        let genuine = describe(&RemoteKey::from_bytes(&region.key()).unwrap());
-        proptest!(seeded(2000), |(bytes in damaged(Just(region.key())))| {
-            if let Ok(mut key) = RemoteKey::from_bytes(&bytes) {
-                let is_mapped = key.map(arena.file().unwrap().as_fd()).is_ok();
-                assert_eq!(is_mapped, describe(&key) == genuine);
-            }
-        });
     }
 }

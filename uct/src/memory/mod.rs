@@ -2,6 +2,8 @@
 
 mod arena;
 mod file;
+#[cfg(any(fuzzing, all(test, not(loom))))]
+pub(crate) mod fuzz;
 mod key;
 mod region;
 

@@ -37,7 +37,7 @@ struct QueueTerms {
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct RailTerms {
+pub(super) struct RailTerms {
     queue: QueueTerms,
     ends: [End; MAX_ENDS],
     end_count: u32,
@@ -48,7 +48,7 @@ struct RailTerms {
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct Terms {
+pub(super) struct Terms {
     seat: u32,
     window: u32,
     /// In an offer: the number of the first packet.
@@ -59,13 +59,13 @@ struct Terms {
 }
 
 impl RailTerms {
-    fn ends(&self) -> &[End] {
+    pub fn ends(&self) -> &[End] {
         &self.ends[..MAX_ENDS.min(self.end_count as usize)]
     }
 }
 
 impl Terms {
-    fn rails(&self) -> &[RailTerms] {
+    pub fn rails(&self) -> &[RailTerms] {
         &self.rails[..MAX_RAILS.min(self.rail_count as usize)]
     }
 }

@@ -15,6 +15,8 @@
 mod accesses;
 mod connect;
 mod endpoint;
+#[cfg(any(fuzzing, all(test, not(loom))))]
+pub(crate) mod fuzz;
 mod header;
 mod hub;
 mod interface;

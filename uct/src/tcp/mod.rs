@@ -6,6 +6,8 @@
 
 mod endpoint;
 mod frame;
+#[cfg(any(fuzzing, all(test, not(loom))))]
+pub(crate) mod fuzz;
 mod interface;
 mod log;
 mod receiver;

@@ -61,10 +61,6 @@ proptest! {
     ) {
         let len = bytes.first_chunk().and_then(|&header| len_from_header(header).ok());
         assert!(len.is_none_or(|len| len <= HEADER_LEN + MAX_BODY_LEN));
-        match Message::decode(&bytes, vec![file(); MAX_FILES]) {
-            Ok(Message::Refuse(why)) => assert!(!why.contains(char::is_control)),
-            Ok(message) => assert!(message.encode().0.len() <= bytes.len()),
-            Err(error) => assert_eq!(error, malformed()),
-        }
+        crate::link::fuzz::check(&bytes);
     }
 }

@@ -352,5 +352,7 @@ impl<M: Memory> Reader<M> {
     }
 }
 
+#[cfg(any(fuzzing, all(test, not(loom))))]
+pub(crate) mod fuzz;
 #[cfg(all(test, not(loom)))]
 mod tests;

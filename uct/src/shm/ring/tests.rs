@@ -5,36 +5,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use proptest::prelude::*;
 
+use super::fuzz::{Checked, against_reader, against_writer};
 use super::*;
 use crate::testing::seeded;
-
-/// Memory that panics at any access outside the ring.
-#[derive(Clone, Copy)]
-struct Checked<'a> {
-    words: &'a [AtomicU64],
-    position: &'a AtomicU64,
-}
-
-impl Memory for Checked<'_> {
-    fn capacity(&self) -> usize {
-        size_of_val(self.words)
-    }
-
-    unsafe fn word(&self, offset: usize) -> &AtomicU64 {
-        assert!(offset.is_multiple_of(HEADER));
-        &self.words[offset / HEADER]
-    }
-
-    fn position(&self) -> &AtomicU64 {
-        self.position
-    }
-}
-
-impl Checked<'_> {
-    fn range(&self, offset: usize, len: usize) -> &[AtomicU64] {
-        &self.words[offset / HEADER..(offset + len).div_ceil(HEADER)]
-    }
-}
 
 /// Both ends of a ring, and the records that are between them.
 struct Bench<'a> {
@@ -162,16 +135,7 @@ proptest! {
         capacity in capacity(),
         moves in prop::collection::vec((hostile_word(), 0..17_000usize, any::<bool>()), 0..200),
     ) {
-        with_bench(capacity, 1, |bench| {
-            for (position, len, shrink) in moves {
-                bench.writer.memory.position.store(position, Relaxed);
-                bench.write(len % (capacity / 4 + 64), 1);
-                if shrink {
-                    bench.apply(Operation::Shrink);
-                }
-                assert!(bench.writer.cursor < capacity && bench.writer.limit <= capacity);
-            }
-        });
+        against_reader(capacity, moves);
     }
 
     #[test]
@@ -182,17 +146,7 @@ proptest! {
             0..200,
         ),
     ) {
-        with_bench(capacity, 1, |Bench { reader, .. }| {
-            for (len, target) in moves {
-                let [header, word] = reader.memory.range(reader.cursor, 16) else { panic!() };
-                header.store(len << 32 | u64::from(reader.sequence), Relaxed);
-                word.store(target, Relaxed);
-                if let Ok(Some(record)) = reader.next() {
-                    assert!(record.offset + record.len <= capacity);
-                }
-                assert!(reader.cursor < capacity && reader.cursor.is_multiple_of(LINE));
-            }
-        });
+        against_writer(capacity, moves);
     }
 }
 

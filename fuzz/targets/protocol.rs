@@ -1,0 +1,3 @@
+#![no_main]
+
+rucx_fuzz::target!(ucp::fuzz::PROTOCOL);

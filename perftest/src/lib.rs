@@ -1,0 +1,132 @@
+//! `ucx_perftest`: measures the latency, bandwidth and message rate of rucx.
+//!
+//! `cli` makes a plan, `side` and `pair` bring two processes together, `session` takes them through
+//! the plan, `driver` runs each test, and `report` prints it.
+
+mod cli;
+mod driver;
+mod exit;
+#[cfg(any(fuzzing, test))]
+pub mod fuzz;
+mod pair;
+mod placement;
+mod report;
+mod session;
+mod side;
+
+use std::io::{self, IsTerminal, Write};
+use std::os::fd::OwnedFd;
+use std::panic;
+
+use anyhow::Result;
+use clap::Parser;
+
+use cli::{Cli, Plan};
+use driver::Role;
+use placement::Placement;
+use report::Report;
+use session::Session;
+use side::{Side, meet};
+
+/// Runs the program.
+pub fn main() {
+    // A thread that only unwound would leave the others spinning for ever.
+    let describe = panic::take_hook();
+    panic::set_hook(Box::new(move |panic| {
+        describe(panic);
+        exit::fail_silently();
+    }));
+
+    let cli = Cli::parse();
+    if cli.quiet {
+        exit::be_quiet();
+    }
+    if let Err(error) = start(&cli) {
+        exit::fail(&error);
+    }
+}
+
+fn start(cli: &Cli) -> Result<()> {
+    cli.refuse_misuse()?;
+    if cli.serve_pair {
+        serve_pair(cli)
+    } else if cli.server.is_some() || cli.pair || cli.loopback {
+        lead(cli)
+    } else {
+        serve(cli)
+    }
+}
+
+/// A side channel whose loss ends the process.
+fn watched(socket: OwnedFd, role: Role) -> Result<Side> {
+    Side::new(socket, role, |loss| exit::fail(&loss.into()))
+}
+
+fn lead(cli: &Cli) -> Result<()> {
+    let plan = Plan::new(cli)?;
+    let mut output = io::stdout();
+    let show_bar = !cli.quiet && io::stderr().is_terminal();
+    let mut report = Report::new(cli, &plan, &mut output, show_bar)?;
+
+    let (placement, socket) = if cli.pair {
+        let (server_cpus, cpus) = placement::split(cli.cpus(), plan.most_threads())?;
+        let placement = Placement::pin(&cpus)?;
+        (placement, Some(pair::start_server(&server_cpus, cli.quiet)?))
+    } else {
+        let placement = Placement::pin(cli.cpus())?;
+        let stream = cli.server.as_ref().map(|host| meet::connect(host, cli.port(), cli.ipv6));
+        (placement, stream.transpose()?.map(OwnedFd::from))
+    };
+    let (role, side) = match socket {
+        Some(socket) => (Role::Client, watched(socket, Role::Client)?),
+        None => (Role::Loopback, Side::loopback()),
+    };
+
+    let session = Session { side: &side, placement, driver: driver::run };
+    if let Err(error) = session.lead(role, &plan, &mut report) {
+        side.abort(&error);
+    }
+    pair::wait_for_server()
+}
+
+fn serve(cli: &Cli) -> Result<()> {
+    // A server's output is only a log, so it carries on if nobody reads it.
+    let log = |text: &str| drop(io::stdout().write_all(text.as_bytes()));
+    let placement = Placement::pin(cli.cpus())?;
+    let listener = meet::listen(cli.listening_address())?;
+    if cli.port() == 0 {
+        log(&format!("Listening on port {}\n", listener.local_addr()?.port()));
+    }
+    log("Waiting for connection...\n");
+    let (stream, client) = meet::accept(&listener, |error| exit::warn(format_args!("{error:#}")))?;
+    drop(listener);
+    log(&format!("Accepted connection from {client}\n"));
+
+    let side = watched(stream.into(), Role::Server)?;
+    let mut warned = false;
+    let session = Session { side: &side, placement, driver: driver::run };
+    let served = session.serve(|test, placement| {
+        if let Some(warning) = placement.warning(test.threads).filter(|_| !warned) {
+            exit::warn(warning);
+            warned = true;
+        }
+        log(&report::table::announcement(test));
+    });
+    served.or_else(|error| side.abort(&error))
+}
+
+fn serve_pair(cli: &Cli) -> Result<()> {
+    let side = watched(pair::socket_to_client()?, Role::Server)?;
+    exit::defer_to_client();
+    let served = Placement::pin(cli.cpus()).and_then(|placement| {
+        Session { side: &side, placement, driver: driver::run }.serve(|_, _| {})
+    });
+    served.or_else(|error| side.abort(&error))
+}
+
+/// Settings under which a property test tries the same cases on every run.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}

@@ -1,0 +1,39 @@
+//! Any bytes as a message of a link: it is refused, or bounded and printable, and means the same
+//! when it is written again.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::{Arc, LazyLock};
+
+use super::message::{Epoch, HEADER_LEN, Hello, MAX_FILES, Message, Terms, len_from_header};
+use super::{Introduction, malformed};
+use crate::fuzz::sample_address;
+
+static FILE: LazyLock<Arc<OwnedFd>> =
+    LazyLock::new(|| Arc::new(std::io::stderr().as_fd().try_clone_to_owned().unwrap()));
+
+pub(crate) fn samples() -> Vec<Vec<u8>> {
+    let (address, epoch) = (sample_address(), Epoch { session: 1, generation: 2 });
+    let lane = Introduction { bytes: vec![3; 24], files: vec![FILE.clone()] };
+    let terms = Terms { address: address.clone(), grant: 4, lanes: vec![(1, lane)] };
+    let messages = [
+        Message::Hello(Hello { to: address.id(), proof: 5, from: address.id(), repairs: None }),
+        Message::Offer(epoch, Some(terms)),
+        Message::Refuse("a ≠ b".into()),
+        Message::Knock { call: 6, client_id: 7, address },
+    ];
+    messages.iter().map(|message| message.encode().0).collect()
+}
+
+pub(crate) fn check(bytes: &[u8]) {
+    let len = bytes.first_chunk().and_then(|&header| len_from_header(header).ok());
+    assert!(len.is_none_or(|len| (HEADER_LEN..=4096).contains(&len)));
+    match Message::decode(bytes, vec![FILE.clone(); MAX_FILES]) {
+        Ok(Message::Refuse(why)) => assert!(!why.contains(char::is_control)),
+        Ok(message) => {
+            let (again, files) = message.encode();
+            assert!(again.len() <= bytes.len());
+            assert_eq!(Message::decode(&again, files).unwrap().encode().0, again);
+        }
+        Err(error) => assert_eq!(error, malformed()),
+    }
+}

@@ -1,0 +1,28 @@
+//! Any bytes as the words that start a message, and as the terms of a lane.
+
+use super::connect::Terms;
+use super::header::{Header, Piece};
+use crate::link::Introduction;
+use crate::verbs::MAX_RAILS;
+
+pub(crate) fn samples() -> Vec<Vec<u8>> {
+    let piece = Piece { header_len: 16, offset: 8192, total: 1 << 20 };
+    vec![piece.encode().to_le_bytes().into(), [1, 0, 0, 0].repeat(size_of::<Terms>() / 4)]
+}
+
+pub(crate) fn check(bytes: &[u8]) {
+    if let Some(word) = bytes.first_chunk().copied().map(u64::from_le_bytes) {
+        assert!(Header::decode(word).is_none_or(|header| header.encode() == word));
+        if let Some(piece) = Piece::decode(word) {
+            assert_eq!(piece.encode(), word);
+            assert!(piece.offset <= piece.total && piece.total <= super::MAX_ZERO_COPY);
+        }
+    }
+    let terms = Introduction { bytes: bytes.to_vec(), files: Vec::new() }.read::<Terms>();
+    assert_eq!(terms.is_ok(), bytes.len() == size_of::<Terms>());
+    let Ok(terms) = terms else { return };
+    assert!(terms.rails().len() <= MAX_RAILS);
+    for end in terms.rails().iter().flat_map(|rail| rail.ends()) {
+        assert!(!end.to_string().contains(char::is_control));
+    }
+}
