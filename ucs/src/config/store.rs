@@ -44,9 +44,10 @@ impl Entry {
     pub fn assignment(&self) -> String {
         let (name, value) = (self.name(), self.value());
         match (value.contains('"'), value.contains(['#', ';', '\''])) {
-            (true, _) => format!("{name}='{value}'"),
+            (true, _) if !value.contains('\'') => format!("{name}='{value}'"),
             (false, true) => format!("{name}=\"{value}\""),
-            (false, false) => format!("{name}={value}"),
+            // No quotes can enclose both kinds, but a bare value may hold them.
+            _ => format!("{name}={value}"),
         }
     }
 
