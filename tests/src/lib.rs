@@ -4,12 +4,14 @@
 //! function. They share a side channel that does not depend on rucx.
 
 mod data;
+mod faults;
 mod heap;
 mod job;
 mod rank;
 mod steps;
 
 pub use data::{Random, check, pattern};
+pub use faults::{reset_connections, signal};
 pub use heap::Heap;
 pub use job::{Job, Setup};
 pub use rank::Rank;

@@ -120,6 +120,14 @@ impl Rank {
         unsafe { libc::_exit(0) }
     }
 
+    /// Counts as finished, and does nothing until another rank kills it.
+    pub fn await_kill(&self) -> ! {
+        self.say(FINISHED, &[]);
+        loop {
+            std::thread::park();
+        }
+    }
+
     /// Ends this rank as a success, by SIGKILL.
     pub fn die(&self) -> ! {
         self.say(FINISHED, &[]);

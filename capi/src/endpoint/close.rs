@@ -36,9 +36,9 @@ unsafe fn close(handle: ucp_ep_h, options: &Options, is_forced: bool) -> *mut c_
 }
 
 /// Closes and frees an endpoint, once all that was posted on it is complete and flushed. That needs no
-/// progress of the peer's unless accesses are under way, and succeeds if the peer has left in good
-/// order. With `UCP_EP_CLOSE_FLAG_FORCE` it closes at once: its requests complete as cancelled, and
-/// their callbacks run, inside the call.
+/// progress of the peer's unless accesses or large messages are under way, and succeeds if the peer has
+/// left in good order. With `UCP_EP_CLOSE_FLAG_FORCE` it closes at once: its requests complete as
+/// cancelled, and their callbacks run, inside the call.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_ep_close_nbx(
     ep: ucp_ep_h,

@@ -128,6 +128,16 @@ TEST(each_way_to_close_delivers_what_was_posted, .unconnected = true)
     }
 }
 
+/* An MPI program may finalize with a message that it never receives. */
+TEST(a_close_does_not_wait_for_a_receive, .only_rucx = true)
+{
+    warm_up();
+    ucp_request_free(ucp_tag_send_nbx(ep, pattern(0), LARGE, 1, &plain));
+    close_by(0);
+    barrier();
+    if (rank == 0) expect_tag(1, pattern(0), LARGE);
+}
+
 /* MPI's ranks close at different times, and UCX's example takes any call of its handler for a failure. */
 TEST(a_close_does_not_fail_the_peers_endpoint, .handles_errors = true)
 {

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use rucx_tests::{Heap, Rank, expect, jobs, pattern, until};
+use rucx_tests::{Heap, Rank, expect, jobs, pattern, signal, until};
 use ucp::{ANY, EXACT, Endpoint, Generic, Pack, Status};
 
 const LEN: usize = 8 << 20;
@@ -82,11 +82,6 @@ fn die_halfway(rank: &Rank, when: Receive) {
     survive(rank, when, |to| to.send(1, Generic::new(Fatal(rank))).wait().unwrap());
 }
 
-fn signal(pid: i32, signal: i32) {
-    // SAFETY: the call takes no pointer, and the process is a rank of this job.
-    assert_eq!(unsafe { libc::kill(pid, signal) }, 0);
-}
-
 jobs! {
     fn a_peer_is_killed_while_idle(rank, ranks = 3) {
         survive(rank, Receive::Never, |_| {});
@@ -120,7 +115,7 @@ jobs! {
     ) on [shm, tcp] {
         let (worker, endpoint) = rank.pair();
         let pids = rank.gather(&std::process::id().to_le_bytes());
-        let pid = i32::from_le_bytes(pids[1][..].try_into().unwrap());
+        let pid = u32::from_le_bytes(pids[1][..].try_into().unwrap());
         if rank.index == 1 {
             (0..400).for_each(|tag| expect(&worker, tag, 30_000));
         } else {

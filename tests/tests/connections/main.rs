@@ -1,8 +1,9 @@
 //! The life of connections between real processes: wire-up, close, and what goes wrong.
 
 mod close;
+mod deaths;
 mod failures;
-mod garbage;
+mod hostile;
 mod release;
 mod repair;
 mod wireup;

@@ -3,9 +3,9 @@
 use std::net::Shutdown;
 use std::os::fd::BorrowedFd;
 
-use rucx_tests::{Random, check, descriptors, jobs, pattern};
+use rucx_tests::{Random, check, descriptors, jobs, pattern, reset_connections, until};
 use socket2::Socket;
-use ucp::{ANY, Endpoint};
+use ucp::{ANY, Endpoint, Status};
 
 /// Shuts down this process's connected TCP sockets, and returns how many there were.
 fn sever(how: Shutdown) -> usize {
@@ -18,6 +18,20 @@ fn sever(how: Shutdown) -> usize {
 }
 
 jobs! {
+    fn a_server_that_accepts_a_call_that_has_broken_is_told_so(rank, ranks = 1) on [shm, tcp] {
+        let context = rank.context();
+        let [server, client] = [(); 2].map(|()| context.worker().unwrap());
+        let mut listener = server.listen(([127, 0, 0, 1], 0).into()).unwrap();
+        let call = client.connect(listener.address()).unwrap();
+        let request = server.block_on(listener.next());
+        assert!(reset_connections() > 0);
+        until(&client, || call.status().is_err());
+        let accepted = request.accept().unwrap();
+        let bytes = accepted.stream_recv(vec![0]).start();
+        until(&server, || client.progress() == 0 && bytes.is_complete());
+        assert_eq!(bytes.wait().0.unwrap_err().status(), Status::ConnectionReset);
+    }
+
     fn traffic_of_every_protocol_survives_many_breaks(
         rank, ranks = 2, RNDV_THRESH = "128k", ZCOPY_THRESH = "256k"
     ) on [tcp, tcp6] {
@@ -36,7 +50,11 @@ jobs! {
             let moment = 10 * round + random.below(10) as u64;
             for (tag, receive) in receives {
                 if tag == moment && round as usize % 2 == rank.index {
-                    breaks += sever([Shutdown::Both, Shutdown::Write][random.below(2)]);
+                    breaks += match random.below(4) {
+                        0 => sever(Shutdown::Both),
+                        1 => sever(Shutdown::Write),
+                        _ => reset_connections(),
+                    };
                 }
                 let (received, buffer) = receive.wait();
                 assert_eq!(received.map(|r| (r.tag, r.len)), Ok((tag, len(tag))));

@@ -1,6 +1,6 @@
 //! Workers that move between threads, are shared by them, or share a context.
 
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use rucx_tests::{Rank, check, jobs, pattern};
 use ucp::{Access, Address, AtomicOp, EXACT, Multi, Serialized};
@@ -50,6 +50,32 @@ jobs! {
         on [shm, shm_without_cma, tcp]
     {
         rally(rank, true);
+    }
+
+    /// The other thread only posts and looks, so one wake-up that is lost stalls the transfer for good.
+    fn a_progress_thread_that_sleeps_carries_large_transfers(rank, ranks = 2, TCP_KEEPIDLE = "inf") {
+        let side = Side::<Multi>::with(rank, true);
+        let (Side { worker, endpoint, .. }, is_over) = (&side, AtomicBool::new(false));
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                while !is_over.load(Ordering::SeqCst) {
+                    (worker.progress() == 0).then(|| worker.wait(None).unwrap());
+                }
+            });
+            for tag in 0..12 {
+                let len = [70_000, 600_000, LARGE][tag as usize % 3];
+                let send = endpoint.send(tag, pattern(tag, len)).start();
+                let receive = worker.recv(tag, EXACT, vec![0; len]).start();
+                while !send.is_complete() || !receive.is_complete() {
+                    std::thread::sleep(std::time::Duration::from_micros(500));
+                }
+                check(tag, &receive.wait().1);
+                send.wait().0.unwrap();
+            }
+            is_over.store(true, Ordering::SeqCst);
+            worker.signal().raise();
+        });
+        side.meet();
     }
 
     fn a_sleeper_sees_what_another_thread_does_to_its_operation(rank, ranks = 2, TCP_KEEPIDLE = "inf")

@@ -25,8 +25,7 @@ fn flood(rank: &Rank, worker: &Worker, endpoint: &Endpoint, budget: usize) {
         let before = Heap::bytes();
         until(worker, || worker.probe(FLOOD - 1, EXACT).is_some());
         let held = Heap::bytes().saturating_sub(before);
-        // The pools round a message up by a quarter at most.
-        assert!(held <= budget + budget / 4 + FLOOD as usize * HEADER + FIXED, "{held} bytes");
+        assert!(held <= budget + FLOOD as usize * HEADER + FIXED, "{held} bytes");
         for tag in 0..FLOOD {
             let received = worker.recv(0, ANY, &mut buffer).wait().unwrap();
             assert_eq!((received.tag, received.len), (tag, len(tag)));
@@ -81,7 +80,7 @@ jobs! {
     }
 
     fn credit_that_is_spent_after_a_denial_comes_back(
-        rank, ranks = 2, UNEXPECTED_BUDGET = 4096
+        rank, ranks = 2, UNEXPECTED_BUDGET = 5120
     ) on [shm, tcp] {
         const MOST: usize = 3700;
         let (worker, endpoint) = rank.pair();

@@ -45,6 +45,28 @@ jobs! {
         });
     }
 
+    /// The answers are more than the lane holds while the sender is not reading.
+    fn so_do_the_answers_of_receives_that_are_complete(
+        rank, ranks = 2, SHM_RING_SIZE = "64k", TCP_SNDBUF = "4k", TCP_RCVBUF = "64k"
+    ) {
+        const COUNT: u64 = 4000;
+        for (threshold, len) in [("inf", 8), ("0", 0), ("0", 8)] {
+            let (worker, endpoint) = rank.pair_with(&[("RNDV_THRESH", threshold)]);
+            let send = |tag| endpoint.send_sync(tag, vec![0; len]).start();
+            let sends: Vec<_> = (0..COUNT).filter(|_| rank.index == 0).map(send).collect();
+            until(&worker, || rank.index == 0 || worker.probe(COUNT - 1, EXACT).is_some());
+            rank.progress_barrier(&worker);
+            rank.barrier();
+            let receive = |tag| worker.recv(tag, EXACT, vec![0; len]).start();
+            let receives: Vec<_> = (0..COUNT).filter(|_| rank.index == 1).map(receive).collect();
+            until(&worker, || worker.progress() == 0);
+            rank.barrier();
+            receives.into_iter().for_each(|receive| _ = receive.wait().0.unwrap());
+            sends.into_iter().for_each(|send| send.wait().0.unwrap());
+            rank.barrier();
+        }
+    }
+
     fn sends_complete_though_their_receiver_never_calls_again(rank, ranks = 2) {
         rank.each_protocol(|worker, endpoint, _, len| {
             let receives: Vec<_> = (0..3 * rank.index as u64)

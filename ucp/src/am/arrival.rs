@@ -36,7 +36,8 @@ impl Peer {
     #[inline(always)]
     pub fn hear_whole_am(&mut self, mut bytes: Payload<'_>, state: &mut State) -> Heard<Flow> {
         let first = bytes.take_word().ok_or(Fault::Malformed)?;
-        let header = bytes.take((first >> 16) as usize).ok_or(Fault::Malformed)?;
+        let header_len = Some((first >> 16) as usize).filter(|&len| len <= MAX_HEADER);
+        let header = header_len.and_then(|len| bytes.take(len)).ok_or(Fault::Malformed)?;
         let mut message = self.hold(bytes.len(), header, state)?;
         message.tag = (first as u16).into();
         message.append(bytes);
@@ -61,8 +62,8 @@ impl Peer {
         }
         let mut message = self.record(envelope, header, state)?;
         message.tag = id.into();
-        if let (Some(channel), Some(address)) = (reply, &self.address) {
-            message.reply = state.endpoints.pair(address, channel, true).unwrap_or_default();
+        if let Some(channel) = reply {
+            message.reply = self.counterpart(channel, true, state).unwrap_or_default();
             // The message holds the endpoint for as long as it exists.
             state.endpoints.retain(message.reply);
         }

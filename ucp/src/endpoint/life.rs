@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use ucs::{Error, Result, Status};
 use uct::{Address, ConnectionRequest, PeerId};
 
-use super::table::{CALLED, Condition};
+use super::table::{ACCEPTED, CALLED, Condition, counterpart};
 use crate::engine::internal::{self, Purpose};
 use crate::engine::{Core, EndpointKey, Engine, Event, Peer, PeerKey, State};
 use crate::protocol::Note;
@@ -46,7 +46,9 @@ impl Engine {
         let key = self.core.state.endpoints.accept(&client, call);
         self.core.state.endpoints.set_sockets(key, to, from);
         // If the client cannot be reached, the endpoint fails like any other.
-        let _ = self.bind(key);
+        if let Ok(peer) = self.bind(key) {
+            self.core.peers[peer].announce_acceptance(key, &mut self.core.state);
+        }
         self.disturb();
         Ok(key)
     }
@@ -69,6 +71,14 @@ impl Core {
             Condition::Open | Condition::Closing => {}
             Condition::Failed(..) if !record.is_owned && record.has_data() => {}
             Condition::Failed(..) | Condition::Closed => self.state.close_endpoint(key),
+        }
+    }
+
+    /// A call has failed. If the server has accepted it all the same, it must not wait for this side.
+    pub fn disown_call(&mut self, key: EndpointKey) {
+        let Some(record) = self.state.endpoints.get(key) else { return };
+        if let Some(peer) = self.peers.get_mut(record.acceptor) {
+            peer.note(Note::Closed(record.channel), &mut self.state);
         }
     }
 
@@ -111,6 +121,23 @@ impl Peer {
         self.note(Note::Closed(channel), state);
         self.release.endpoint_closed();
         state.attend(self);
+    }
+
+    /// Tells a client of the endpoint that has accepted it, if this is one.
+    pub fn announce_acceptance(&mut self, key: EndpointKey, state: &mut State) {
+        let channel = state.endpoints.channel(key);
+        if channel & ACCEPTED == ACCEPTED {
+            self.note(Note::Accepted(channel), state);
+        }
+    }
+
+    /// The peer has accepted a call, whose own link may break before it brings that answer.
+    pub fn hear_accepted(&mut self, channel: u64, state: &mut State) {
+        let key = self.id.and_then(|id| state.endpoints.paired(id, channel));
+        match key.and_then(|key| state.endpoints.get_mut(key)) {
+            Some(record) => record.acceptor = self.key,
+            None => self.note(Note::Closed(counterpart(channel)), state),
+        }
     }
 
     /// The peer has closed an endpoint. That ends its counterpart's stream, and ends the counterpart

@@ -19,6 +19,8 @@ use crate::stream::Stream;
 
 /// Marks the channels of connections made by socket address, which are random and not counted.
 pub(crate) const CALLED: u64 = 1 << 63;
+/// Marks the server's channel of such a connection.
+pub(super) const ACCEPTED: u64 = CALLED | 1;
 /// Marks the channels of a worker's endpoints to itself that are paired with each other, two by two.
 const CROSSED: u64 = 1 << 62;
 
@@ -54,6 +56,8 @@ pub(crate) struct Record {
     /// Its requests that have a name on the wire.
     requests: usize,
     pub stream: Option<Box<Stream>>,
+    /// The peer that has said that it accepted its call, which the listener's answer has not confirmed.
+    pub acceptor: PeerKey,
     /// The local and the remote socket address, if it was connected or accepted by one.
     pub sockets: Option<Box<(SocketAddr, SocketAddr)>>,
 }
@@ -96,6 +100,10 @@ impl Endpoints {
     #[inline]
     pub fn get_mut(&mut self, key: EndpointKey) -> Option<&mut Record> {
         self.records.get_mut(key)
+    }
+
+    pub fn count(&self) -> usize {
+        self.records.len()
     }
 
     #[inline(always)]
@@ -262,7 +270,7 @@ impl Endpoints {
     /// The server's endpoint for a client. The two differ in the last bit of their channels, so that
     /// they are two endpoints even when a worker has called itself.
     pub fn accept(&mut self, address: &Address, call: u64) -> EndpointKey {
-        let key = self.on_channel(address, (call | CALLED) | 1);
+        let key = self.on_channel(address, call | ACCEPTED);
         self.hand_out(key)
     }
 
@@ -334,6 +342,6 @@ impl Endpoints {
     }
 }
 
-fn counterpart(channel: u64) -> u64 {
+pub(super) fn counterpart(channel: u64) -> u64 {
     if channel & (CALLED | CROSSED) != 0 { channel ^ 1 } else { channel }
 }

@@ -71,6 +71,7 @@ impl Peer {
         selected: impl Fn(&Active) -> bool,
         state: &mut State,
     ) -> Vec<Active> {
+        self.answered.extract(&selected).for_each(|request| self.conclude(request, state));
         let mut taken = self.stop_pulls(&selected, state);
         taken.extend(self.stop_offloads(&selected, state));
         taken.extend(self.closers.extract_if(.., |close| selected(close)));
@@ -122,6 +123,7 @@ impl Peer {
     ) {
         self.redeem_tickets(state);
         self.serve_offloads(state);
+        self.disown_stuck_pulls(endpoint, (status, cause));
         for mut request in self.extract(|request| request.belongs_to(endpoint), state) {
             (request.outcome, request.cause) = (status, cause);
             self.conclude(request, state);

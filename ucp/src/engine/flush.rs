@@ -24,6 +24,7 @@ impl Peer {
         }
         request.remote().stage = Stage::Waiting;
         if kind == FlushKind::Close && state.endpoints.has_requests(request.remote().endpoint) {
+            self.deposit_offers(request.remote().endpoint, state);
             return Step::Awaits;
         }
         if self.accesses.unconfirmed {

@@ -1,7 +1,7 @@
 //! Where the transports call the engine. A connection's token is its peer's key.
 
 use slotmap::KeyData;
-use ucs::{Error, Result, Status};
+use ucs::Result;
 use uct::{Admission, Connection, ConnectionRequest, Flow, Payload, PeerId, Target, Token};
 
 use super::{Core, Event, Peer, PeerKey, State};
@@ -18,26 +18,6 @@ fn data_header(kind: u8, mut header: Payload<'_>) -> Option<(u64, usize)> {
 }
 
 impl Peer {
-    /// Has the connection ended, once the transports are no longer borrowed.
-    #[cold]
-    pub fn condemn(&mut self, fault: Fault, state: &mut State) -> Flow {
-        let peer = self.id.map(|id| id.to_string()).unwrap_or_default();
-        self.doom.get_or_insert_with(|| match fault {
-            Fault::Malformed => {
-                Error::new(Status::IoError, format!("{peer} does not keep to the protocol"))
-            }
-            Fault::NoMemory => Error::new(
-                Status::NoMemory,
-                format!("cannot hold a message from {peer}: out of memory"),
-            ),
-        });
-        // Without credit, whatever else it has sent is refused too.
-        state.budget.reclaim(&std::mem::take(&mut self.allowance));
-        self.single_limit = 0;
-        state.attend(self);
-        Flow::Pause
-    }
-
     /// Runs `hear`. Each use of this is a function of its own, so none pays for another's stack frame.
     #[inline(never)]
     fn guard(

@@ -4,7 +4,7 @@ use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use super::{Core, EndpointKey, GroupKey, Stored};
+use super::{Core, DepositKey, EndpointKey, GroupKey, PeerKey, Stored};
 use crate::request::{Active, Data, Handle, Request, Task};
 use crate::rma::Exposed;
 
@@ -18,9 +18,11 @@ pub(crate) enum Purpose {
     /// Nobody waits for it.
     Background,
     /// It reads or writes a region for a peer, and keeps the memory alive meanwhile.
-    Access(#[expect(dead_code, reason = "it is only held")] Arc<Exposed>),
+    Access(PeerKey, #[expect(dead_code, reason = "it is only held")] Arc<Exposed>),
     /// It fills the next piece of an endpoint's stream.
     StreamPiece(EndpointKey, Stored),
+    /// It fills the message of a deposit.
+    Deposit(DepositKey, Stored),
     FlushPart(GroupKey),
 }
 
@@ -56,7 +58,11 @@ impl Core {
         let Internal { purpose, .. } =
             *unsafe { Box::from_raw(request.into_raw().cast::<Internal>().as_ptr()) };
         match purpose {
-            Purpose::Background | Purpose::Access(_) => {}
+            Purpose::Background => {}
+            Purpose::Access(peer, _) => {
+                self.peers.get_mut(peer).into_iter().for_each(|peer| peer.held -= 1)
+            }
+            Purpose::Deposit(key, whole) => self.state.settle_deposit(key, whole, (outcome, cause)),
             Purpose::StreamPiece(endpoint, piece) => {
                 self.finish_stream_piece(endpoint, piece, outcome)
             }

@@ -32,6 +32,7 @@ use crate::wireup::Greeter;
 slotmap::new_key_type! {
     pub(crate) struct PeerKey;
     pub(crate) struct GroupKey;
+    pub(crate) struct DepositKey;
     /// A request's name on the wire.
     pub(crate) struct RequestId;
     /// Names an endpoint of a [`raw::Worker`](crate::raw::Worker). A stale key names nothing.

@@ -14,7 +14,7 @@ use uct::{Address, Endpoint, Lane, Pace, Posted, Rest, Ticket};
 
 use super::{PeerKey, RequestId, State};
 use crate::protocol::{
-    Allowance, Assembly, Credit, Kind, Note, Offloads, Protocol, Pulls, Step, Table,
+    Allowance, Assembly, Credit, Fault, Kind, Note, Offloads, Protocol, Pulls, Step, Table,
 };
 use crate::request::{Active, Queue, Stage, Task, What};
 use crate::rma::Accesses;
@@ -73,6 +73,10 @@ pub(crate) struct Peer {
     pub id: Option<uct::PeerId>,
     pub dial: Dial,
     pub notes: VecDeque<Note>,
+    /// The ticket of the last note that the lane did not pass on at once.
+    pub last_note: Option<Ticket>,
+    /// Receives that have their data, and wait for the notes that say so to leave.
+    pub answered: Queue<Active>,
     pub transfers: Queue<Active>,
     pub sends: Queue<Active>,
     /// Every request that has a name on the wire. It is here while it awaits the peer.
@@ -89,6 +93,12 @@ pub(crate) struct Peer {
     pub last_stream: Option<(u64, super::EndpointKey)>,
     /// Why the connection must end, until the engine gets to it.
     pub doom: Option<Error>,
+    /// What the peer has done to bring that about.
+    pub fault: Option<Fault>,
+    /// Its offers and accesses that the worker holds.
+    pub held: usize,
+    /// How many endpoints the worker has made by itself for it.
+    pub channels: usize,
     pub wants_top_up: bool,
     pub is_attended: bool,
     pub is_unflushed: bool,
@@ -133,6 +143,7 @@ impl Peer {
         self.link.is_some()
             && (has_queued
                 || !self.tickets.is_empty()
+                || !self.answered.is_empty()
                 || !self.pulls.is_empty()
                 || self.offloads.as_ref().is_some_and(|offloads| !offloads.is_idle()))
     }
@@ -160,6 +171,7 @@ impl Peer {
         if !self.notes.is_empty() || self.put_note(note, pace).is_none() {
             self.notes.push_back(note);
             self.single_limit = 0;
+            self.check_held(self.notes.len(), state);
             state.attend(self);
         }
         self.mark_unflushed(state);
@@ -168,7 +180,29 @@ impl Peer {
     pub fn put_note(&mut self, note: Note, pace: Pace) -> Option<Posted> {
         let (lane, words) = (&mut self.link.as_mut()?.messages, note.words());
         let pack = |slot: &mut uct::Slot<'_>| words.iter().for_each(|&word| slot.push_word(word));
-        lane.send(Kind::NOTE, size_of_val(&*words), pace, pack).ok()
+        let posted = lane.send(Kind::NOTE, size_of_val(&*words), pace, pack).ok()?;
+        if let Posted::Pending(ticket) = posted {
+            self.last_note = Some(ticket);
+        }
+        Some(posted)
+    }
+
+    /// Whether the notes so far arrive even if this worker never progresses again.
+    fn has_said_all(&mut self) -> bool {
+        if let Some(link) = &mut self.link {
+            self.last_note.take_if(|ticket| link.messages.is_complete(*ticket));
+        }
+        self.notes.is_empty() && self.last_note.is_none()
+    }
+
+    /// Completes a receive whose sender waits for a note. Until that has left, the receive is what
+    /// keeps the application progressing.
+    pub fn conclude_after_notes(&mut self, request: Active, state: &mut State) {
+        if self.has_said_all() {
+            return self.conclude(request, state);
+        }
+        self.answered.push_back(request);
+        state.attend(self);
     }
 
     /// Takes a new send, and gets it as far as it can go.
@@ -212,6 +246,10 @@ impl Peer {
             events += self.pull(state);
         }
         events += self.redeem_tickets(state);
+        if !self.answered.is_empty() && self.has_said_all() {
+            let answered = std::mem::take(&mut self.answered);
+            events += answered.map(|request| self.conclude(request, state)).count();
+        }
         self.propose_release(state);
         self.refresh();
         events

@@ -9,13 +9,13 @@ use slotmap::{Key, SlotMap};
 use ucs::Error;
 
 use super::internal::FlushGroup;
-use super::{EndpointKey, GroupKey, Peer, PeerKey, Store, Stored};
+use super::{DepositKey, EndpointKey, GroupKey, Peer, PeerKey, Store, Stored};
 use crate::Context;
 use crate::endpoint::Endpoints;
 use crate::protocol::{Budget, Table, charge};
 use crate::request::{Active, Hook, Queue, Task};
 use crate::rma::RegionCache;
-use crate::tag::Matcher;
+use crate::tag::{Deposit, Matcher};
 use crate::wireup::Docket;
 
 /// How many failures are remembered, so that a request's error can name its cause.
@@ -59,6 +59,7 @@ pub(crate) struct State {
     /// The streams whose receives may be able to go on.
     pub stirred_streams: Vec<EndpointKey>,
     pub flush_groups: SlotMap<GroupKey, FlushGroup>,
+    pub deposits: SlotMap<DepositKey, Deposit>,
     pub regions: RegionCache,
     pub tables: Vec<Rc<Table>>,
     /// The first peer of each table that is still to be logged.
@@ -87,6 +88,7 @@ impl State {
             unwanted: Queue::default(),
             stirred_streams: Vec::new(),
             flush_groups: SlotMap::default(),
+            deposits: SlotMap::default(),
             regions: RegionCache::default(),
             tables: Vec::new(),
             unreported: Vec::new(),

@@ -12,7 +12,7 @@ use ucs::list::{Link, Linked};
 use ucs::pool::Pool;
 use uct::Payload;
 
-use super::{EndpointKey, PeerKey};
+use super::{DepositKey, EndpointKey, PeerKey};
 use crate::protocol::Offer;
 use crate::request::Handle;
 
@@ -28,6 +28,8 @@ pub(crate) enum Sender {
     Match(u64),
     /// To be asked for the payload, which is not here. In its place are the keys to it, if any.
     Offer(Offer),
+    /// Nothing any more. The payload, of this length, is in a deposit.
+    Deposit(DepositKey, usize),
 }
 
 /// The role of the link by which the matcher finds a message by its tag.
@@ -73,6 +75,7 @@ impl Meta {
     pub fn len(&self) -> usize {
         match self.sender {
             Sender::Offer(offer) => offer.len,
+            Sender::Deposit(_, len) => len,
             _ => self.end - self.start,
         }
     }

@@ -3,7 +3,7 @@
 use ucs::Status;
 use uct::{Atomic, AtomicOp, Slot, Width};
 
-use crate::protocol::{Class, Envelope, Note, Offer};
+use crate::protocol::{Class, Envelope, Fault, Note, Offer};
 use crate::wireup::ReleaseNote;
 
 pub(crate) fn to_bytes(words: &[u64]) -> Vec<u8> {
@@ -27,6 +27,9 @@ pub(crate) fn notes([a, b, c, d, e]: [u64; 5], in_place: bool, last: bool) -> Ve
         Note::Send { id, receiver: b, len, in_place, last },
         Note::Help { id, target: b, len, claim: d },
         Note::Cancel { id, tag: b },
+        Note::Deposit { id, tag: b },
+        Note::Expel(Fault::ALL[len % Fault::ALL.len()]),
+        Note::Accepted(a),
         Note::Abort,
         Note::Grant(len),
         Note::Need(len),

@@ -73,6 +73,7 @@ impl Peer {
         let Some(offer) = envelope.offer() else { return self.hold(envelope.len, header, state) };
         let mut message = state.store.get(self.keys_len(&offer), header).ok_or(Fault::NoMemory)?;
         (message.peer, message.sender) = (self.key, Sender::Offer(offer));
+        self.hold_one(state);
         Ok(message)
     }
 
@@ -131,7 +132,11 @@ impl Peer {
         match self.assembly.take_if(|_| missing == 0) {
             Some(Assembly::Receive(request, _)) => {
                 state.matcher.note_match();
-                state.complete(request);
+                match request.task {
+                    // It has answered a synchronous send.
+                    Task::Remote(_) => self.conclude_after_notes(request, state),
+                    _ => state.complete(request),
+                }
             }
             Some(Assembly::Tagged(message)) => self.match_held(message, state),
             Some(Assembly::Am(message)) => state.deliver_am(message),
@@ -147,7 +152,10 @@ impl Peer {
                 (request.outcome, request.cause) = (status, cause);
                 state.complete(request);
             }
-            Some(Assembly::Tagged(message) | Assembly::Am(message)) => state.discard(message),
+            Some(Assembly::Tagged(message) | Assembly::Am(message)) => {
+                self.held -= usize::from(matches!(message.sender, Sender::Offer(_)));
+                state.discard(message);
+            }
             Some(Assembly::Put(..)) | None => {}
         }
     }
@@ -160,6 +168,9 @@ impl Peer {
             }
             Note::Help { id, target, len, claim } => self.hear_help(id, target, len, claim, state),
             Note::Cancel { id, tag } => self.hear_cancel(id, tag, state),
+            Note::Deposit { id, tag } => _ = self.hear_deposit(id, tag, state),
+            Note::Expel(fault) => self.hear_expulsion(fault, state),
+            Note::Accepted(channel) => self.hear_accepted(channel, state),
             Note::Abort => self.abandon_assembly(Status::Canceled, 0, state),
             Note::Grant(amount) => self.hear_grant(amount),
             Note::Need(charge) => self.hear_need(charge, state),

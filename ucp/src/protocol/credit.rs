@@ -59,8 +59,9 @@ pub(crate) struct Budget {
 }
 
 impl Budget {
-    pub fn new(total: usize) -> Self {
-        let total = total.min(isize::MAX as usize);
+    /// A budget of this much memory. The pools round a message up by a quarter at most.
+    pub fn new(memory: usize) -> Self {
+        let total = (memory - memory / 5).min(isize::MAX as usize);
         Self {
             free: Arc::new(Free(AtomicUsize::new(total))),
             total,
@@ -83,6 +84,12 @@ impl Budget {
     pub fn reclaim(&mut self, allowance: &Allowance) {
         self.spent += allowance.counted;
         self.settle();
+    }
+
+    /// Takes room for a message that spends no credit, and that is held from now on.
+    pub fn reserve(&mut self, charge: usize) -> bool {
+        self.settle();
+        self.free.take(|_| charge).inspect(|charge| self.spent += charge).is_some()
     }
 
     fn settle(&mut self) {
@@ -273,9 +280,10 @@ impl State {
     pub fn feed_starved(&mut self, peers: &mut Peers) {
         let least = (self.budget.total / 64).clamp(OVERHEAD, FIRST_WINDOW / 16);
         while let Some(&key) = self.budget.starved.last() {
-            let is_worth_it = self.budget.spent.saturating_sub(self.budget.held)
-                + self.budget.free.0.load(Relaxed)
-                >= 2 * least;
+            let free = self.budget.spent.saturating_sub(self.budget.held)
+                + self.budget.free.0.load(Relaxed);
+            // With nothing held, no more will become free.
+            let is_worth_it = free >= 2 * least || self.budget.held == 0;
             if let Some(peer) = peers.get_mut(key) {
                 // A peer whose messages never fit must not gather the budget, a denial at a time.
                 let missing = least.saturating_sub(peer.allowance.left);

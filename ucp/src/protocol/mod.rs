@@ -8,6 +8,7 @@
 
 mod arrival;
 mod credit;
+mod limits;
 mod offload;
 mod pull;
 mod rendezvous;
@@ -44,6 +45,12 @@ pub enum Delivery {
 pub(crate) enum Fault {
     Malformed,
     NoMemory,
+    /// It has passed one of the [limits].
+    Excess,
+}
+
+impl Fault {
+    pub const ALL: [Self; 3] = [Self::Malformed, Self::NoMemory, Self::Excess];
 }
 
 pub(crate) type Heard<T = ()> = Result<T, Fault>;

@@ -137,7 +137,7 @@ impl Peer {
             request.data.skip(offer.len);
             self.count(Protocol::Get, offer.len);
             self.note(Note::done(offer.id, Status::Ok), state);
-            self.conclude(request, state);
+            self.conclude_after_notes(request, state);
         } else {
             self.ask_for_data(request, offer.id, offer.len, true, state);
         }

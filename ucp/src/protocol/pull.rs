@@ -7,18 +7,22 @@
 
 use std::collections::VecDeque;
 use std::sync::atomic::{Ordering, fence};
+use std::time::{Duration, Instant};
 
 use ucs::Status;
 use uct::{Board, Endpoint, Posted};
 
 use super::split::{self, Claim, Pieces};
 use super::{Note, Offer, Protocol};
-use crate::engine::{Link, Peer, State};
+use crate::engine::{EndpointKey, Link, Peer, State};
 use crate::request::{Active, Stage};
 
 /// The pulls that are under way at once, each with a word of the board.
 const WORDS: usize = 64;
 const REVOCATIONS: usize = Board::WORDS - 1;
+/// A helper that takes this long over one piece is not running.
+const HELPER_PATIENCE: Duration = Duration::from_millis(100);
+const HELPER_POLL: Duration = Duration::from_micros(50);
 
 struct Pull {
     request: Active,
@@ -29,6 +33,8 @@ struct Pull {
     /// The next piece, if it was not.
     next: u64,
     is_abandoned: bool,
+    /// Its endpoint is gone, so its data is no longer wanted.
+    is_disowned: bool,
 }
 
 /// A peer's pull of one of this worker's sends.
@@ -128,6 +134,7 @@ impl Peer {
             word: None,
             next: 0,
             is_abandoned: false,
+            is_disowned: false,
         });
         self.admit_pulls(state);
         state.attend(self);
@@ -177,7 +184,8 @@ impl Peer {
                 Progress::Copied => break,
                 progress => progress,
             };
-            let Some(Pull { mut request, offer, word, .. }) = self.pulls.running.remove(index)
+            let Some(Pull { mut request, offer, word, is_disowned, .. }) =
+                self.pulls.running.remove(index)
             else {
                 break;
             };
@@ -190,6 +198,9 @@ impl Peer {
                 request.data.skip(offer.len);
                 self.count(if word.is_some() { Protocol::Split } else { Protocol::Get }, offer.len);
                 self.note(Note::done(offer.id, Status::Ok), state);
+                self.conclude_after_notes(request, state);
+            } else if is_disowned {
+                self.note(Note::done(offer.id, Status::Canceled), state);
                 self.conclude(request, state);
             } else {
                 self.ask_for_data(request, offer.id, offer.len, true, state);
@@ -251,6 +262,24 @@ impl Peer {
         }
     }
 
+    /// Parts an endpoint from its pulls whose helper is stopped in the middle of a write. They end with
+    /// `outcome` once that is over, and the endpoint need not wait for it.
+    pub fn disown_stuck_pulls(&mut self, endpoint: EndpointKey, outcome: (Status, u32)) {
+        let Some(board) = self.link.as_ref().and_then(|link| link.messages.board()) else { return };
+        let start = Instant::now();
+        for pull in self.pulls.running.iter_mut().filter(|pull| pull.request.belongs_to(endpoint)) {
+            let is_writing = || pull.word.is_some_and(|word| split::close(&board.ours[word]));
+            while is_writing() && start.elapsed() < HELPER_PATIENCE {
+                std::thread::sleep(HELPER_POLL);
+            }
+            if is_writing() {
+                pull.request.remote().endpoint = EndpointKey::default();
+                (pull.request.outcome, pull.request.cause) = outcome;
+                (pull.is_abandoned, pull.is_disowned) = (true, true);
+            }
+        }
+    }
+
     /// Ends the selected pulls, and returns their receives. It waits for a helper that is in the
     /// middle of a write, unless that is dead.
     pub fn stop_pulls(
@@ -272,7 +301,7 @@ impl Peer {
                 while messages.board().is_some_and(|board| split::close(&board.ours[word]))
                     && bulk.is_alive()
                 {
-                    std::thread::sleep(std::time::Duration::from_micros(50));
+                    std::thread::sleep(HELPER_POLL);
                 }
                 self.pulls.words &= !(1 << word);
             }

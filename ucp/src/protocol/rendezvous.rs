@@ -47,6 +47,9 @@ impl Peer {
     }
 
     pub fn offer(&mut self, request: &mut Active, class: Class, state: &mut State) -> Step {
+        if !self.may_ask() {
+            return Step::Blocked;
+        }
         let Offer { id, len, address, revocations } = self.describe(request, state);
         let keys = self.offloads.is_some().then(|| self.expose(request).map(AdapterKeys::to_bytes));
         let (address, keys) = match &keys {
@@ -72,7 +75,7 @@ impl Peer {
         match self.link.as_ref().map(|link| link.table.transfer(len)) {
             _ if len == 0 => {
                 self.note(Note::done(offer.id, Status::Ok), state);
-                self.conclude(request, state);
+                self.conclude_after_notes(request, state);
             }
             Some(protocol @ (Protocol::Get | Protocol::Split)) if can_pull => {
                 self.start_pull(

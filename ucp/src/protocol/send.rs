@@ -100,6 +100,7 @@ impl Peer {
         };
         let may_be_eager = wants_eager && !(remote.is_denied && cost > 0);
         match if may_be_eager { self.funds(cost, state) } else { Funds::Denied } {
+            Funds::Enough if is_synchronous && !self.may_ask() => return Step::Blocked,
             Funds::Enough => {}
             Funds::Asked => return Step::Blocked,
             Funds::Denied => return self.offer(request, class, state),

@@ -30,7 +30,7 @@ impl Message {
     /// The payload, unless it is still with the sender.
     #[inline]
     pub fn payload(&self) -> Option<&[u8]> {
-        (!matches!(self.0.sender, Sender::Offer(_))).then(|| self.0.bytes())
+        (!matches!(self.0.sender, Sender::Offer(_) | Sender::Deposit(..))).then(|| self.0.bytes())
     }
 
     /// Whether an active message's payload is with the sender only because this worker had no room.

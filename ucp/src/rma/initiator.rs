@@ -63,6 +63,9 @@ impl Peer {
     }
 
     pub fn send_access(&mut self, request: &mut Active, state: &mut State) -> Step {
+        if !self.may_ask() {
+            return Step::Blocked;
+        }
         let (len, in_place) = (request.data.remaining(), request.data.as_contiguous().is_some());
         let note = match request.remote().what {
             What::Get { region, address, .. } => {

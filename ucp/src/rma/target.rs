@@ -1,10 +1,12 @@
 //! Carrying out a peer's puts, gets and atomics. Each is checked against a live region first, whatever
 //! the peer's key says. Atomics go to the region's executor: this CPU, or an adapter.
 
+use std::sync::Arc;
+
 use ucs::Status;
 use uct::{Access, Atomic, Payload};
 
-use super::Landing;
+use super::{Exposed, Landing};
 use crate::engine::internal::{self, Purpose};
 use crate::engine::{EndpointKey, Peer, State};
 use crate::protocol::{Assembly, Delivery, Envelope, Kind, Note, Protocol};
@@ -17,12 +19,17 @@ impl State {
         region: u64,
         range: (u64, usize),
         needed: Access,
-    ) -> Result<(std::sync::Arc<super::Exposed>, *mut u8), Status> {
+    ) -> Result<(Arc<Exposed>, *mut u8), Status> {
         self.regions.locate(&self.context.0.regions, region, range, needed)
     }
 }
 
 impl Peer {
+    fn hold_access(&mut self, exposed: Arc<Exposed>, state: &mut State) -> Purpose {
+        self.hold_one(state);
+        Purpose::Access(self.key, exposed)
+    }
+
     pub fn hear_whole_put(
         &mut self,
         region: u64,
@@ -49,9 +56,10 @@ impl Peer {
         match (state.locate(region, (address, envelope.len), Access::Write), envelope.offer()) {
             (Ok((exposed, target)), Some(offer)) => {
                 let data = Data::contiguous(target, offer.len);
+                let purpose = self.hold_access(exposed, state);
                 // SAFETY: the data lies in the region, which the purpose keeps.
                 self.accept(
-                    unsafe { internal::request(Purpose::Access(exposed), data, Task::Committed) },
+                    unsafe { internal::request(purpose, data, Task::Committed) },
                     offer,
                     state,
                 );
@@ -102,11 +110,11 @@ impl Peer {
         {
             return self.count(Protocol::Eager, len);
         }
+        let purpose = self.hold_access(exposed, state);
         let task = Task::Remote(Remote::new(EndpointKey::default(), What::Reply, Delivery::Auto));
         // SAFETY: the data lies in the region, which the purpose keeps.
-        let mut request = unsafe {
-            internal::request(Purpose::Access(exposed), Data::contiguous(source, len), task)
-        };
+        let mut request =
+            unsafe { internal::request(purpose, Data::contiguous(source, len), task) };
         if is_pulled {
             let offer = self.describe(&mut request, state);
             request.remote().stage = Stage::Waiting;

@@ -106,7 +106,7 @@ impl Peer {
         {
             return Some(key);
         }
-        let key = state.endpoints.pair(self.address.as_ref()?, channel, false)?;
+        let key = self.counterpart(channel, false, state)?;
         self.last_stream = Some((channel, key));
         Some(key)
     }
@@ -236,6 +236,7 @@ impl State {
         let request =
             unsafe { internal::request(Purpose::StreamPiece(key, piece), data, Task::Committed) };
         peer.ask_for_data(request, offer.id, len, len == offer.len, self);
+        peer.held -= usize::from(len == offer.len);
         let stream = self.endpoints.stream(key)?;
         stream.is_fetching = true;
         if len < offer.len {

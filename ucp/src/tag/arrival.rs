@@ -5,7 +5,7 @@ use uct::{Flow, Payload};
 
 use crate::engine::{Core, Peer, Sender, State, Stored};
 use crate::protocol::{Assembly, Envelope, Fault, Heard, Note, charge};
-use crate::request::{Active, Task};
+use crate::request::{Active, Stage, Task};
 
 const NO_HEADER: &[u8] = &[];
 
@@ -81,6 +81,7 @@ impl Peer {
         }
         if envelope.id != 0 {
             self.note(Note::done(envelope.id, Status::Ok), state);
+            request.remote().stage = Stage::Waiting;
         }
         Ok(Some(Assembly::Receive(request, envelope.len)))
     }
@@ -95,9 +96,15 @@ impl Peer {
 
     pub fn hear_cancel(&mut self, id: u64, tag: u64, state: &mut State) {
         if let Some(message) = state.matcher.take_sent_by(self.key, id, tag) {
+            self.refuse_held(&message, Status::Canceled, state);
             state.discard(message);
-            self.note(Note::done(id, Status::Canceled), state);
         }
+    }
+
+    /// Tells a sender that waits that its message ends with `status`.
+    fn refuse_held(&mut self, message: &Stored, status: Status, state: &mut State) {
+        self.held -= usize::from(matches!(message.sender, Sender::Offer(_)));
+        message.sender.id().into_iter().for_each(|id| self.note(Note::done(id, status), state));
     }
 }
 
@@ -112,8 +119,13 @@ impl Core {
     /// Drops a message that the application will not receive. A sender that waits is told `status`.
     #[inline]
     pub fn drop_held(&mut self, message: Stored, status: Status) {
-        if let (Some(id), Some(peer)) = (message.sender.id(), self.peers.get_mut(message.peer)) {
-            peer.note(Note::done(id, status), &mut self.state);
+        match message.sender {
+            Sender::Nothing => {}
+            Sender::Deposit(key, _) => self.state.drop_deposit(key),
+            Sender::Match(_) | Sender::Offer(_) => {
+                let peer = self.peers.get_mut(message.peer).into_iter();
+                peer.for_each(|peer| peer.refuse_held(&message, status, &mut self.state));
+            }
         }
         self.state.discard(message);
     }
@@ -125,16 +137,20 @@ fn receive(mut request: Active, message: Stored, peer: Option<&mut Peer>, state:
     request.matched(message.tag, message.len());
     match (message.sender, peer) {
         (Sender::Offer(offer), Some(peer)) => {
+            peer.held -= 1;
             peer.accept_with_keys(request, offer, message.bytes().into(), state)
         }
         (Sender::Offer(_), None) => {
             let why = "the message's sender is gone, and its data with it";
             state.fail(request, &Error::new(Status::ConnectionReset, why));
         }
-        (sender, peer) => {
-            if let (Sender::Match(id), Some(peer)) = (sender, peer) {
-                peer.note(Note::done(id, Status::Ok), state);
-            }
+        (Sender::Deposit(key, _), _) => state.claim_deposit(key, request),
+        (Sender::Match(id), Some(peer)) => {
+            peer.note(Note::done(id, Status::Ok), state);
+            request.store(message.bytes().into());
+            peer.conclude_after_notes(request, state);
+        }
+        (Sender::Nothing | Sender::Match(_), _) => {
             request.store(message.bytes().into());
             state.complete(request);
         }

@@ -242,9 +242,14 @@ impl Matcher {
 
     /// Takes the unexpected message that a peer's request has sent.
     pub fn take_sent_by(&mut self, peer: PeerKey, id: u64, tag: u64) -> Option<Stored> {
-        self.take_where(tag, EXACT, |message| {
-            message.peer == peer && message.sender.id() == Some(id)
-        })
+        self.take_where(tag, EXACT, |message| message.is_sent_by(peer, id))
+    }
+
+    /// What the sender of that message is waiting for.
+    pub fn sender_of(&mut self, peer: PeerKey, id: u64, tag: u64) -> Option<&mut Sender> {
+        let message = self.find(tag, EXACT, |message| message.is_sent_by(peer, id))?;
+        // SAFETY: the matcher owns the message.
+        Some(unsafe { &mut (*message.as_ptr()).sender })
     }
 
     #[inline]
@@ -294,12 +299,18 @@ impl Matcher {
     }
 }
 
+impl Meta {
+    fn is_sent_by(&self, peer: PeerKey, id: u64) -> bool {
+        self.peer == peer && self.sender.id() == Some(id)
+    }
+}
+
 impl Sender {
     /// The request that awaits an answer, if any.
     #[inline]
     pub fn id(self) -> Option<u64> {
         match self {
-            Self::Nothing => None,
+            Self::Nothing | Self::Deposit(..) => None,
             Self::Match(id) => Some(id),
             Self::Offer(offer) => Some(offer.id),
         }

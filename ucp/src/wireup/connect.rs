@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use ucs::{Error, Result, Status};
-use uct::{Address, Admission, Connection, Endpoint, Lane, PeerId, Rma};
+use uct::{Address, Admission, Connection, Endpoint, Lane, Pace, PeerId, Rma};
 
 use super::release::{Reaction, ReleaseNote};
 use crate::endpoint::Description;
@@ -116,6 +116,8 @@ impl Engine {
         for request in peer.stop_pulls(|_| true, state) {
             peer.closers.push(request);
         }
+        // If the lane has no room for this, the peer learns only that this worker has left.
+        peer.fault.and_then(|fault| peer.put_note(Note::Expel(fault), Pace::Now));
         peer.id.into_iter().for_each(|id| self.transport.disconnect(id));
         self.core.lose_connection(key, why);
         1
@@ -182,7 +184,10 @@ impl Core {
         let Some((endpoint, waiting)) = self.state.endpoints.take_call(call) else { return };
         let Admission { address, from, to, .. } = match answer {
             Ok(admission) => admission,
-            Err(error) => return self.lose_connection(waiting, Err(error)),
+            Err(error) => {
+                self.disown_call(endpoint);
+                return self.lose_connection(waiting, Err(error));
+            }
         };
         let key = self.peer_named(address.id(), &address);
         self.state.endpoints.set_sockets(endpoint, from, to);

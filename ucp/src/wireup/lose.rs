@@ -24,6 +24,7 @@ impl Core {
         let was_agreed = peer.release.holds_sends() && peer.doom.is_none();
         let has_users =
             peer.id.is_some_and(|id| state.endpoints.of_peer(id).any(|(_, e)| e.peer == key));
+        let why = peer.doom.clone().map_or(why, Err);
         let (id, is_orderly) = (peer.id, why.is_ok());
         let error = why.err().unwrap_or_else(|| {
             let peer = id.map(|id| id.to_string()).unwrap_or_default();
@@ -38,6 +39,7 @@ impl Core {
             state.endpoints.lost_accesses = Some(error.clone());
         }
         peer.fail_all(&error, is_orderly, state);
+        peer.drop_excess(state);
         // The far end of a loop has no endpoints of its own.
         if !was_agreed && id.is_none_or(|id| id == id.worker()) {
             state.fail_endpoints(key, id, &error, is_orderly);
@@ -60,7 +62,10 @@ impl Core {
             self.by_id.insert(id, key);
             let users = state.endpoints.of_peer(id).filter(|(_, record)| record.peer == old_key);
             let users: Vec<_> = users.map(|(endpoint, _)| endpoint).collect();
-            users.into_iter().for_each(|endpoint| state.endpoints.attach(endpoint, key));
+            for endpoint in users {
+                state.endpoints.attach(endpoint, key);
+                peer.announce_acceptance(endpoint, state);
+            }
         }
         peer.mark_unflushed(state);
         peer.want_connection(state);
@@ -113,5 +118,7 @@ impl Engine {
         std::mem::take(&mut state.upcalls.messages).for_each(|message| state.discard(message));
         state.upcalls.events.clear();
         self.core.tidy();
+        let deposits: Vec<_> = self.core.state.deposits.keys().collect();
+        deposits.into_iter().for_each(|key| self.core.state.drop_deposit(key));
     }
 }

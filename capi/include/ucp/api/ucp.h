@@ -2782,9 +2782,9 @@ ucs_status_ptr_t ucp_ep_modify_nb(ucp_ep_h ep, const ucp_ep_params_t *params);
 
 /**
  * Closes and frees an endpoint, once all that was posted on it is complete and flushed. That needs no
- * progress of the peer's unless accesses are under way, and succeeds if the peer has left in good
- * order. With `UCP_EP_CLOSE_FLAG_FORCE` it closes at once: its requests complete as cancelled, and
- * their callbacks run, inside the call.
+ * progress of the peer's unless accesses or large messages are under way, and succeeds if the peer has
+ * left in good order. With `UCP_EP_CLOSE_FLAG_FORCE` it closes at once: its requests complete as
+ * cancelled, and their callbacks run, inside the call.
  */
 ucs_status_ptr_t ucp_ep_close_nbx(ucp_ep_h ep,
                                   const ucp_request_param_t *param);

@@ -5,7 +5,7 @@ use smallvec::{SmallVec, smallvec};
 use ucs::Status;
 use uct::{Atomic, AtomicOp, Payload, Slot, Width};
 
-use super::Offer;
+use super::{Fault, Offer};
 use crate::wireup::ReleaseNote;
 
 /// The ids of a lane's messages.
@@ -156,6 +156,15 @@ pub(crate) enum Note {
         id: u64,
         tag: u64,
     },
+    /// The sender closes the endpoint of its offer `id`, and does not want to wait for a match.
+    Deposit {
+        id: u64,
+        tag: u64,
+    },
+    /// The sender ends the connection, for this fault of the receiver's.
+    Expel(Fault),
+    /// The sender has accepted a call, with an endpoint on this channel.
+    Accepted(u64),
     /// The message that was started last will not be finished.
     Abort,
     Grant(usize),
@@ -230,6 +239,9 @@ impl Note {
             Self::Readable { id, offer } => {
                 smallvec![16, id, offer.id, offer.len as u64, offer.address, offer.revocations]
             }
+            Self::Deposit { id, tag } => smallvec![17, id, tag],
+            Self::Expel(fault) => smallvec![first(18, fault as u8, 0)],
+            Self::Accepted(channel) => smallvec![19, channel],
         }
     }
 
@@ -292,6 +304,9 @@ impl Note {
                     },
                 }
             }
+            17 => Self::Deposit { id: word()?, tag: word()? },
+            18 => Self::Expel(*Fault::ALL.get(usize::from(a))?),
+            19 => Self::Accepted(word()?),
             _ => return None,
         })
     }
