@@ -11,7 +11,7 @@ use crate::link::{Network, Service, Watched};
 use crate::memory::Arena;
 use crate::transports::{TRANSPORTS, TransportSet};
 use crate::verbs::Adapters;
-use crate::{Access, Region, Resource, Rma, Worker, WorkerOptions, selection};
+use crate::{Access, Omission, Region, Resource, Rma, Worker, WorkerOptions, selection};
 
 /// What a machine's transports run on.
 pub(crate) struct Devices {
@@ -42,6 +42,7 @@ pub(crate) struct Shared {
     adapters: Option<Arc<Adapters>>,
     /// A transport is open by which peers map allocated regions.
     shares_memory: bool,
+    omissions: Vec<Omission>,
 }
 
 /// The open transports, with their memory domains. Clones share them.
@@ -56,6 +57,7 @@ impl Context {
         let network = Network::discover(config.get()?, |device| selection.allows_device(device));
         let devices = Devices { network, selection, adapters: OnceCell::new() };
         let (mut domains, mut deviceless, mut shares_memory) = (Vec::new(), Vec::new(), false);
+        let mut omissions = Vec::new();
         for (number, transport) in (0..).zip(TRANSPORTS) {
             if !devices.selection.allows_transport(transport) {
                 continue;
@@ -66,30 +68,34 @@ impl Context {
                     shares_memory |= resources[0].capabilities.rma == Rma::Allocated;
                     domains.push((number, domain));
                 }
-                Err(error) if transport.needs_adapter => {
-                    crate::verbs::warn_once(
-                        &error,
-                        format_args!("{} is not used: {error}", transport.name),
-                    );
+                Err(error) => {
+                    let remedy = "leave it out with UCX_TLS if it is not needed";
+                    omissions.push(Omission::fault(transport.name, error, remedy));
                 }
-                Err(error) => ucs::warn!("{} is not used: {error}", transport.name),
             }
         }
+        omissions.iter().for_each(Omission::log);
         let Devices { network, adapters, selection } = devices;
-        let adapters =
-            adapters.into_inner().and_then(Result::ok).filter(|found| !found.devices.is_empty());
-        for transport in deviceless {
-            if transport.needs_adapter {
-                // One list of transports often serves machines with adapters and without.
-                if selection.names_transports() && crate::verbs::kernel_lists_devices() {
-                    ucs::warn!(
-                        "{} is not used: no RDMA port is both active and allowed by UCX_NET_DEVICES (ucx_info -d lists those that are active)",
-                        transport.name
-                    );
-                }
-            } else if adapters.is_none() {
-                ucs::warn!("{} is not used: {}", transport.name, network.why_no_device());
-            }
+        let adapters = adapters.into_inner().and_then(Result::ok);
+        omissions.extend(adapters.iter().flat_map(|adapters| adapters.omissions.clone()));
+        let adapters = adapters.filter(|found| !found.devices.is_empty());
+        let (rdma, others): (Vec<_>, Vec<_>) =
+            deviceless.into_iter().partition(|it| it.needs_adapter);
+        for transport in others.iter().filter(|_| adapters.is_none()) {
+            ucs::warn!("{} is not used: {}", transport.name, network.why_no_device());
+        }
+        // One list of transports often serves machines with adapters and without.
+        if !rdma.is_empty()
+            && selection.names_transports()
+            && !domains.iter().any(|&(number, _)| TRANSPORTS[usize::from(number)].needs_adapter)
+            && !omissions.iter().any(|omission| omission.is_fault)
+            && crate::verbs::kernel_lists_devices()
+        {
+            let why = match adapters {
+                Some(_) => "no adapter offers the transports that UCX_TLS names",
+                None => "no RDMA port is both active and allowed by UCX_NET_DEVICES",
+            };
+            Omission::fault("RDMA", why, "ucx_info --doctor tells more").log();
         }
         if domains.is_empty() {
             let all = TransportSet(u8::MAX);
@@ -106,12 +112,17 @@ impl Context {
         let watched = adapters.iter().flat_map(|adapters| adapters.devices.clone());
         let watched = watched.map(|device| device as Arc<dyn Watched>).collect();
         let service = Service::new(network, transports, arena.clone(), watched);
-        Ok(Self(Arc::new(Shared { domains, arena, service, adapters, shares_memory })))
+        Ok(Self(Arc::new(Shared { domains, arena, service, adapters, shares_memory, omissions })))
     }
 
     /// Each open transport, on each of its devices.
     pub fn resources(&self) -> Vec<Resource> {
         self.0.domains.iter().flat_map(|(_, domain)| domain.resources()).collect()
+    }
+
+    /// The devices, ports and transports that it does without, although the settings allow them.
+    pub fn omissions(&self) -> &[Omission] {
+        &self.0.omissions
     }
 
     /// A new worker, with an interface for each transport.

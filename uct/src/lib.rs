@@ -59,6 +59,7 @@ mod link;
 mod loopback;
 mod memory;
 mod mlx5;
+mod omission;
 mod rc;
 mod selection;
 mod shm;
@@ -77,6 +78,7 @@ pub use contract::{
 };
 pub use link::{Admission, ConnectionRequest, Listener};
 pub use memory::{Access, Region, RemoteKey};
+pub use omission::Omission;
 pub use transports::{Lane, SETTINGS};
 pub use verbs::{AdapterKeys, Exposure};
 pub use worker::{Waker, Worker, WorkerOptions};

@@ -1,6 +1,4 @@
-//! Finding the RDMA devices and their ports.
-//!
-//! A machine whose kernel lists no device is told by one look at sysfs, and loads no library.
+//! An open RDMA device and its ports.
 
 use std::ffi::{CStr, c_char, c_int};
 use std::net::{IpAddr, Ipv6Addr};
@@ -9,18 +7,18 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use ucs::config::{Auto, Bytes};
-use ucs::rcache::{self, Cache};
-use ucs::topology::{Locality, Topology};
-use ucs::{Error, Result, Status};
+use ucs::rcache::Cache;
+use ucs::topology::Locality;
+use ucs::{Error, Result};
 
+use super::discovery::{Discovery, LOOK_AT_DRIVER};
 use super::events::Alarms;
 use super::executor::Executor;
-use super::library::Library;
 use super::objects::{Pd, check};
 use super::registration::Registrar;
 use super::settings::{Settings, Wish};
 use super::sys::*;
-use super::{AdapterKeys, warn_once};
+use crate::Omission;
 
 /// A table of GIDs is long, and nearly all of it is empty.
 const LONGEST_GID_GAP: u8 = 32;
@@ -84,96 +82,16 @@ impl std::ops::Deref for Port {
     }
 }
 
-fn text(characters: &[c_char]) -> String {
+pub(super) fn text(characters: &[c_char]) -> String {
     let bytes: Vec<u8> = characters.iter().map(|&character| character as u8).collect();
     CStr::from_bytes_until_nul(&bytes).unwrap_or_default().to_string_lossy().into()
 }
 
-pub(crate) fn kernel_lists_devices() -> bool {
-    // libibverbs honours this variable too.
-    let sysfs = PathBuf::from(std::env::var_os("SYSFS_PATH").unwrap_or("/sys".into()));
-    let mut entries = sysfs.join("class/infiniband_verbs").read_dir().into_iter().flatten();
-    entries.any(|entry| entry.is_ok_and(|entry| entry.file_name() != "abi_version"))
-}
-
-fn protect_from_forks(library: &Library, wish: Wish) -> Result<()> {
-    // A kernel that copies pinned pages at a fork needs no protection, which would only split mappings.
-    // SAFETY: the calls take no argument.
-    unsafe {
-        let is_needed =
-            library.ibv_is_fork_initialized.is_none_or(|ask| ask() == IBV_FORK_DISABLED);
-        match (wish != Wish::No && is_needed).then(|| check((library.ibv_fork_init)())) {
-            Some(Err(cause)) if wish == Wish::Yes => {
-                Err(Error::os("protect registered memory from forks (UCX_IB_FORK_INIT)", cause))
-            }
-            _ => Ok(()),
-        }
-    }
-}
-
-/// Opens each device that has an active port with a name that `allows` accepts. One that fails to
-/// open is left out with a warning.
-pub(super) fn discover(
-    settings: &Arc<Settings>,
-    cache: &rcache::Settings,
-    allows: &dyn Fn(&str) -> bool,
-) -> Result<Vec<Arc<Device>>> {
-    let library = match kernel_lists_devices().then(Library::get) {
-        Some(Ok(library)) => library,
-        // A container sees its host's devices in sysfs even if it was given none.
-        Some(Err(error)) if Path::new("/dev/infiniband").exists() => return Err(error),
-        _ => return Ok(Vec::new()),
-    };
-    protect_from_forks(library, settings.fork_init)?;
-    let mut count = 0;
-    // SAFETY: the call writes the count.
-    let list = unsafe { (library.ibv_get_device_list)(&mut count) };
-    if list.is_null() {
-        return Err(Error::os("list the RDMA devices", std::io::Error::last_os_error()));
-    }
-    // SAFETY: the list has that many devices, which last until it is freed.
-    let mut found: Vec<_> =
-        (0..count as usize).map(|at| unsafe { (*list.add(at), **list.add(at)) }).collect();
-    // iWARP connects only through the kernel's connection manager.
-    found.retain(|(_, device)| device.transport_type == IBV_TRANSPORT_IB);
-    found.sort_by_cached_key(|(_, device)| (text(&device.name).len(), text(&device.name)));
-    let (mut devices, topology) = (Vec::new(), Topology::discover());
-    for (raw, device) in found {
-        let (name, path) = (text(&device.name), PathBuf::from(text(&device.ibdev_path)));
-        let mut ports = path.join("ports").read_dir().into_iter().flatten().flatten();
-        if !ports.any(|port| allows(&format!("{name}:{}", port.file_name().display()))) {
-            continue;
-        }
-        if devices.len() == AdapterKeys::DEVICES {
-            let most = AdapterKeys::DEVICES;
-            warn_once(
-                "count",
-                format!(
-                    "{name} is not used: the limit is {most} adapters (choose with UCX_NET_DEVICES)"
-                ),
-            );
-            break;
-        }
-        let place = (devices.len() as u8, topology.locate(&path), path);
-        // SAFETY: the list is freed below.
-        let pd = unsafe { Pd::open(library, raw, &name) };
-        match pd.and_then(|pd| Device::new(pd.into(), place, settings, cache, allows)) {
-            Ok(device) => devices.extend((!device.ports.is_empty()).then(|| Arc::new(device))),
-            Err(error) => warn_once(&name, format_args!("{name} is not used: {error}")),
-        }
-    }
-    // SAFETY: an open device does not need the list.
-    unsafe { (library.ibv_free_device_list)(list) };
-    Ok(devices)
-}
-
 impl Device {
-    fn new(
+    pub(super) fn new(
         pd: Arc<Pd>,
         (index, locality, path): (u8, Locality, PathBuf),
-        settings: &Arc<Settings>,
-        cache: &rcache::Settings,
-        allows: &dyn Fn(&str) -> bool,
+        Discovery { settings, cache, allows, omissions }: &mut Discovery<'_>,
     ) -> Result<Self> {
         let mut attributes = ibv_device_attr::zeroed();
         // SAFETY: the call fills the struct.
@@ -183,8 +101,8 @@ impl Device {
         for number in 1..=attributes.phys_port_cnt {
             let name = format!("{}:{number}", pd.name);
             match allows(&name).then(|| PortInfo::query(&pd, number, &path, settings)) {
-                Some(Ok(port)) => ports.extend(port),
-                Some(Err(error)) => warn_once(&name, format_args!("{name} is not used: {error}")),
+                Some(Ok(port)) => ports.push(port),
+                Some(Err(omission)) => omissions.push(omission),
                 None => {}
             }
         }
@@ -205,16 +123,17 @@ impl Device {
 }
 
 impl PortInfo {
-    /// `None` if the port is not active, or has no address.
-    fn query(pd: &Pd, number: u8, device: &Path, settings: &Settings) -> Result<Option<Self>> {
+    fn query(pd: &Pd, number: u8, device: &Path, settings: &Settings) -> Result<Self, Omission> {
         let (library, name) = (pd.library, format!("{}:{number}", pd.name));
         let mut attributes = ibv_port_attr::zeroed();
         // SAFETY: the call fills the struct.
-        check(unsafe { (library.ibv_query_port)(pd.context(), number, &mut attributes) })
-            .map_err(|cause| pd.failed("read a port's state", cause))?;
+        check(unsafe { (library.ibv_query_port)(pd.context(), number, &mut attributes) }).map_err(
+            |cause| Omission::fault(&name, Error::os("read its state", cause), LOOK_AT_DRIVER),
+        )?;
         if attributes.state != IBV_PORT_ACTIVE {
-            ucs::info!("{name} is not used: it is not active");
-            return Ok(None);
+            let remedy =
+                "check its cable and its switch, and on InfiniBand that a subnet manager runs";
+            return Err(Omission::usual(&name, "it is not active", remedy));
         }
         let is_roce = attributes.link_layer == IBV_LINK_LAYER_ETHERNET;
         let gid = |index: u8| {
@@ -233,9 +152,10 @@ impl PortInfo {
         let mut gids = Vec::new();
         match settings.gid_index {
             Auto::Value(index) => gids.push(gid(index).ok_or_else(|| {
-                Error::new(
-                    Status::InvalidParam,
-                    format!("it has no GID {index} (see UCX_IB_GID_INDEX)"),
+                Omission::fault(
+                    &name,
+                    format!("it has no GID {index}"),
+                    "correct or unset UCX_IB_GID_INDEX",
                 )
             })?),
             Auto::Auto if is_roce => {
@@ -251,20 +171,25 @@ impl PortInfo {
         gids.sort_by_key(|gid| {
             (!gid.is_routed, gid.value.is_unicast_link_local(), !gid.ip().is_ipv4())
         });
-        let (pkey_index, pkey) = Self::find_pkey(pd, number, attributes.pkey_tbl_len, settings)?;
+        if gids.is_empty() {
+            return Err(Omission::usual(
+                &name,
+                "it has no GID",
+                "give its network device an IP address",
+            ));
+        }
+        let (pkey_index, pkey) = Self::find_pkey(pd, number, attributes.pkey_tbl_len, settings)
+            .map_err(|why| Omission::fault(&name, why, "correct or unset UCX_IB_PKEY"))?;
         let is_down = AtomicBool::new(false);
-        Ok((!gids.is_empty()).then_some(Self {
-            name,
-            number,
-            attributes,
-            gids,
-            pkey,
-            pkey_index,
-            is_down,
-        }))
+        Ok(Self { name, number, attributes, gids, pkey, pkey_index, is_down })
     }
 
-    fn find_pkey(pd: &Pd, port: u8, entries: u16, settings: &Settings) -> Result<(u16, u16)> {
+    fn find_pkey(
+        pd: &Pd,
+        port: u8,
+        entries: u16,
+        settings: &Settings,
+    ) -> Result<(u16, u16), String> {
         let read = |index: u16| {
             let mut pkey = 0;
             // SAFETY: the call writes one key.
@@ -277,12 +202,8 @@ impl PortInfo {
         let table = || (0..entries).filter_map(read);
         match settings.pkey {
             Auto::Value(wanted) => {
-                table().find(|(_, pkey)| (pkey ^ wanted) & !FULL_MEMBER == 0).ok_or_else(|| {
-                    Error::new(
-                        Status::InvalidParam,
-                        format!("it is not in partition {wanted:#x} (see UCX_IB_PKEY)"),
-                    )
-                })
+                let found = table().find(|(_, pkey)| (pkey ^ wanted) & !FULL_MEMBER == 0);
+                found.ok_or_else(|| format!("it is not in partition {wanted:#x}"))
             }
             Auto::Auto => {
                 let full = table().find(|(_, pkey)| pkey & FULL_MEMBER != 0);

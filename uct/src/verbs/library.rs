@@ -92,12 +92,10 @@ pub(crate) unsafe fn symbol<F>(handle: *mut c_void, name: &str, version: &CStr) 
 impl Library {
     pub fn get() -> Result<&'static Self> {
         static LIBRARY: OnceLock<Result<Library, String>> = OnceLock::new();
-        LIBRARY.get_or_init(Self::load).as_ref().map_err(|why| {
-            Error::new(
-                Status::NoDevice,
-                format!("cannot load libibverbs: {why} (install rdma-core)"),
-            )
-        })
+        LIBRARY
+            .get_or_init(Self::load)
+            .as_ref()
+            .map_err(|why| Error::new(Status::NoDevice, format!("cannot load libibverbs: {why}")))
     }
 
     fn load() -> Result<Self, String> {

@@ -4,6 +4,7 @@
 //! domain and one cache of [registrations](registration), for all its workers and transports.
 
 mod device;
+mod discovery;
 mod events;
 mod executor;
 mod failure;
@@ -11,6 +12,7 @@ mod library;
 mod objects;
 mod path;
 mod portable;
+mod probe;
 pub(crate) mod queues;
 mod registration;
 mod settings;
@@ -18,7 +20,8 @@ pub(crate) mod sys;
 
 use std::sync::Arc;
 
-pub(crate) use device::{Device, Gid, Port, kernel_lists_devices};
+pub(crate) use device::{Device, Gid, Port};
+pub(crate) use discovery::kernel_lists_devices;
 pub(crate) use failure::{Fault, Origin, warn_once};
 pub(crate) use library::{functions, symbol};
 pub(crate) use objects::{Ah, Channel, Cq, Mr, Pd, Qp, Srq, ThreadDomain, check};
@@ -27,9 +30,12 @@ pub(crate) use portable::Portable;
 pub use registration::{AdapterKeys, Exposure};
 pub(crate) use registration::{Pinned, Registered, with_room};
 pub(crate) use settings::{MAX_RAILS, MmioMode, Settings};
+use ucs::Result;
 use ucs::config::{Bytes, Config};
 use ucs::topology::{self, Topology};
-use ucs::{Error, Result, Status};
+
+use self::discovery::Discovery;
+use crate::Omission;
 
 /// The locked memory that a worker needs for its first peer, with the default settings.
 const WORKER_NEEDS: usize = 3 << 20;
@@ -38,6 +44,7 @@ const WORKER_NEEDS: usize = 3 << 20;
 pub(crate) struct Adapters {
     pub devices: Vec<Arc<Device>>,
     pub settings: Arc<Settings>,
+    pub omissions: Vec<Omission>,
     /// `None` if the order of the devices is to be kept.
     topology: Option<Topology>,
 }
@@ -46,7 +53,9 @@ impl Adapters {
     /// Opens the devices with ports whose names `allows` accepts. There may be none.
     pub fn open(config: &Config, allows: &dyn Fn(&str) -> bool) -> Result<Self> {
         let settings = Arc::new(config.get::<Settings>()?);
-        let devices = device::discover(&settings, &config.get()?, allows)?;
+        let mut discovery =
+            Discovery { settings: &settings, cache: config.get()?, allows, omissions: Vec::new() };
+        let (mut devices, mut omissions) = (discovery.devices(), discovery.omissions);
         // Only a trial tells whether the limit binds this process.
         let limit = devices.first().and_then(|_| failure::locked_memory_limit());
         if let Some(limit) = limit.filter(|&limit| limit < WORKER_NEEDS)
@@ -54,12 +63,14 @@ impl Adapters {
         {
             let (device, limit, need) = (&devices[0].pd.name, limit >> 10, Bytes(WORKER_NEEDS));
             let why = format!(
-                "the locked-memory limit is {limit} KiB, and {device} needs at least {need} (raise it with ulimit -l)"
+                "the locked-memory limit is {limit} KiB, and {device} needs at least {need}"
             );
-            return Err(Error::new(Status::ExceedsLimit, why));
+            omissions.push(Omission::fault("RDMA", why, "raise it with ulimit -l"));
+            devices.clear();
         }
+        omissions.iter().for_each(Omission::log);
         let topology = (devices.len() > 1 && settings.prefers_nearest).then(Topology::discover);
-        Ok(Self { devices, settings, topology })
+        Ok(Self { devices, settings, omissions, topology })
     }
 
     pub fn ports(&self) -> Vec<Port> {

@@ -99,6 +99,9 @@ ucs::settings! {
         /// Whether to keep registered memory out of forked children, on a kernel that needs it.
         /// With y, a device is not used if that fails.
         pub(crate) fork_init: Wish = ("IB_FORK_INIT", "try"),
+        /// Each device is first tried in a child process. A provider that stays this long in one call
+        /// there counts as hung, and its device is not used. With 0, devices are used untried.
+        pub(crate) probe_timeout: Interval = ("IB_PROBE_TIMEOUT", "30s"),
         /// Whether a worker takes the adapters nearest to the CPUs of the thread that makes it.
         pub(crate) prefers_nearest: bool = ("IB_PREFER_NEAREST_DEVICE", "y"),
         /// How a ConnectX that is driven directly is told of a send: bf_post writes a lone WQE into its

@@ -1,0 +1,98 @@
+//! Trying devices where a provider that crashes or hangs cannot hurt this process.
+//!
+//! One [child] tries all the devices in turn, and another goes on after one that ended it. A process
+//! tries each device once. Where no child can run, the devices are used untried.
+
+mod child;
+#[cfg(any())]
+mod program;
+
+use std::collections::BTreeMap;
+use std::ffi::CString;
+use std::io;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use ucs::sync::lock;
+
+use self::child::End;
+use super::Settings;
+use super::library::Library;
+
+static PROGRAM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/probe"));
+
+/// The call that loads every provider, whatever the devices.
+const LOAD: &str = "ibv_get_device_list";
+
+/// What became of a device's trial.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Verdict {
+    Harmless,
+    /// With what its provider did.
+    Harmful(String),
+    /// With what some provider did when it was loaded. libibverbs must not even list the devices.
+    Unloadable(String),
+    /// With why no child could run.
+    Untried(String),
+}
+
+/// A verdict for each name.
+pub(super) fn verdicts(library: &Library, names: &[&str], settings: &Settings) -> Vec<Verdict> {
+    static KNOWN: Mutex<BTreeMap<String, Verdict>> = Mutex::new(BTreeMap::new());
+    if settings.probe_timeout.0 == Some(Duration::ZERO) {
+        return vec![Verdict::Harmless; names.len()];
+    }
+    // The lock is not held meanwhile, or a fork by another thread would copy it locked.
+    let mut known = lock(&KNOWN).clone();
+    let mut left: Vec<_> =
+        names.iter().copied().filter(|&name| !known.contains_key(name)).collect();
+    while !left.is_empty() {
+        let found = try_in_turn(library, &left, settings)
+            .unwrap_or_else(|why| vec![Verdict::Untried(why.to_string()); left.len()]);
+        known.extend(left.drain(..found.len()).map(String::from).zip(found));
+    }
+    let verdicts = names.iter().map(|&name| known[name].clone()).collect();
+    lock(&KNOWN).extend(known);
+    verdicts
+}
+
+/// The verdicts on the first of the devices, or on more of them.
+fn try_in_turn(library: &Library, names: &[&str], settings: &Settings) -> io::Result<Vec<Verdict>> {
+    let shares = if settings.shares_receives { c"y" } else { c"n" };
+    let mut arguments = vec![c"rucx-probe".into(), path_of(library)?, shares.into()];
+    for &name in names {
+        arguments.push(CString::new(name)?);
+    }
+    let (end, report) = child::run(PROGRAM, &arguments, settings.probe_timeout.0)?;
+    let passed = report.lines().filter(|line| line.is_empty()).count().min(names.len());
+    let mut verdicts = vec![Verdict::Harmless; passed];
+    let Some(call) = report.lines().next_back() else {
+        return Err(io::Error::other("it ended before it had loaded libibverbs"));
+    };
+    let what = match end {
+        End::Exited(status) => format!("exited with status {status} in {call}"),
+        End::Signalled(signal) => format!("crashed with {signal} in {call}"),
+        End::Silent => {
+            let seconds = settings.probe_timeout.0.unwrap_or_default().as_secs_f64();
+            format!("hung in {call} for {seconds} s (UCX_IB_PROBE_TIMEOUT)")
+        }
+    };
+    match call {
+        "" => {}
+        LOAD => verdicts.resize(names.len(), Verdict::Unloadable(what)),
+        _ => verdicts.extend((passed < names.len()).then_some(Verdict::Harmful(what))),
+    }
+    Ok(verdicts)
+}
+
+/// The file that this process has loaded. The child would not find it by the host's search path.
+fn path_of(library: &Library) -> io::Result<CString> {
+    // SAFETY: the call fills the struct, whose name lasts as long as the library.
+    unsafe {
+        let mut found: libc::Dl_info = std::mem::zeroed();
+        match libc::dladdr(library.ibv_open_device as *const _, &mut found) {
+            0 => Err(io::Error::other("the file of libibverbs is not known")),
+            _ => Ok(std::ffi::CStr::from_ptr(found.dli_fname).into()),
+        }
+    }
+}
