@@ -1,11 +1,17 @@
 //! The command line, with UCX's flags, and the reasons for which one is refused.
 
+use std::net::SocketAddr;
+use std::time::Duration;
+
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser, ValueEnum};
-use ucs::config::Bytes;
+use ucs::config::{Bytes, Interval, Value};
 use uct::Reach;
 
+use crate::doctor::{listening_address, peer_address};
+
 const OBJECTS: &str = "Objects to make and describe (these need -u)";
+const DOCTOR: &str = "Doctor";
 const SETTINGS: &str = "Settings";
 
 /// Shows the version, devices and settings of rucx, and what its objects cost.
@@ -33,6 +39,24 @@ pub struct Options {
     /// One JSON object in place of text
     #[arg(long)]
     pub json: bool,
+
+    /// Check this machine and the settings, and give a remedy for each finding
+    #[arg(long, help_heading = DOCTOR)]
+    pub doctor: bool,
+    /// Also wait for another host's doctor, and try each transport with it [default port: 13338]
+    #[arg(long, value_name = "[ADDRESS:]PORT", value_parser = listening_address, help_heading = DOCTOR)]
+    #[arg(num_args = 0..=1, default_missing_value = "", requires = "doctor", conflicts_with = "peer")]
+    pub listen: Option<SocketAddr>,
+    /// Also try each transport with the doctor that listens there
+    #[arg(long, value_name = "HOST[:PORT]", value_parser = peer_address, help_heading = DOCTOR)]
+    #[arg(requires = "doctor")]
+    pub peer: Option<(String, u16)>,
+    /// How long to try to reach the peer, and each transport [default: 30s]
+    #[arg(long, value_name = "TIME", value_parser = timeout, requires = "doctor", help_heading = DOCTOR)]
+    pub timeout: Option<Duration>,
+    /// Be the second process of a doctor, with the socket to it as standard input
+    #[arg(long, hide = true, requires = "doctor")]
+    pub assist: bool,
 
     /// The settings and their values
     #[arg(short = 'c', help_heading = SETTINGS)]
@@ -169,6 +193,12 @@ fn memory_size(text: &str) -> Result<Bytes, String> {
     }
 }
 
+fn timeout(text: &str) -> Result<Duration, String> {
+    let sensible = Duration::from_millis(100)..=Duration::from_secs(3600);
+    let time = Interval::parse(text)?.0.filter(|time| sensible.contains(time));
+    time.ok_or_else(|| "it must be from 100ms to 60m".into())
+}
+
 impl Options {
     /// The options, or else the process ends with the help or the reason.
     pub fn from_command_line() -> Self {
@@ -190,7 +220,7 @@ impl Options {
             || self.device_kind.is_some();
         let shapes_settings =
             self.filter.is_some() || self.comment_defaults || self.origin || self.all;
-        let shows_facts = self.version || self.build || self.system || self.topology;
+        let shows_facts = self.version || self.build || self.system || self.topology || self.doctor;
         let rules = [
             (self.transport.is_some() && !self.devices, "-t chooses among the devices: add -d"),
             (
@@ -209,7 +239,7 @@ impl Options {
             ),
             (
                 !(shows_facts || self.devices || self.shows_settings() || makes_objects),
-                "nothing to show: add one of -v, -b, -s, -T, -d and -c",
+                "nothing to show: add one of -v, -b, -s, -T, -d, -c and --doctor",
             ),
         ];
         rules.into_iter().find_map(|(is_broken, why)| is_broken.then_some(why))

@@ -1,10 +1,12 @@
 //! `ucx_info`: shows the version, devices and settings of rucx, and what its objects cost.
 //!
-//! It exits with 0 on success, 1 if the library fails, and 2 if the command line is refused.
+//! It exits with 0 on success, 1 if the library fails or the doctor finds a problem, and 2 if the
+//! command line is refused.
 
 mod cli;
 mod cost;
 mod devices;
+mod doctor;
 mod objects;
 mod report;
 mod settings;
@@ -19,8 +21,14 @@ use ucp::{Config, Error, Result};
 
 fn main() -> ExitCode {
     let options = Options::from_command_line();
+    if options.assist {
+        return doctor::assist(&options).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+    }
     let mut report = Report::default();
+    let findings = options.doctor.then(|| doctor::examine(&options));
+    let has_problems = findings.as_ref().is_some_and(doctor::Findings::has_problems);
     let gathered = gather(&options, &mut report);
+    findings.into_iter().for_each(|findings| findings.show(&mut report));
     // What came before a failure helps to explain it, but a program must not get half a document.
     let printed = match (options.json, &gathered) {
         (false, _) => print(&report.into_text()),
@@ -28,6 +36,7 @@ fn main() -> ExitCode {
         (true, Err(_)) => Ok(()),
     };
     match gathered.and(printed) {
+        Ok(()) if has_problems => ExitCode::FAILURE,
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             // If this cannot be written either, the status is all that is left.

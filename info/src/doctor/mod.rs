@@ -1,0 +1,80 @@
+//! `--doctor`: looks for what would slow a job on this machine or stop it, and gives the remedies.
+//!
+//! Whatever can be tried is tried: the devices are opened, and each transport carries checked traffic
+//! to a second process here, and to a peer if there is one.
+
+mod devices;
+mod findings;
+mod limits;
+mod log;
+mod routes;
+mod settings;
+mod side;
+mod traffic;
+mod transports;
+
+use std::time::Duration;
+
+pub use findings::Findings;
+pub use side::{listening_address, peer_address};
+use ucp::{Config, Context, Result};
+
+use self::findings::Area;
+use self::side::Side;
+use crate::cli::Options;
+
+const DEFAULT_PATIENCE: Duration = Duration::from_secs(30);
+
+fn patience(options: &Options) -> Duration {
+    options.timeout.unwrap_or(DEFAULT_PATIENCE)
+}
+
+pub fn examine(options: &Options) -> Findings {
+    log::listen();
+    let (mut findings, patience) = (Findings::default(), patience(options));
+    // With a bad setting, the rest is still worth checking.
+    let config = Config::from_env().unwrap_or_else(|error| {
+        findings.problem(Area::Settings, error, "correct or unset it: no program starts with it");
+        Config::default()
+    });
+    settings::check_values(&config, &mut findings);
+    let available = devices::check(&config, &mut findings);
+    limits::check(&available, &mut findings);
+    routes::check(&config, &mut findings);
+    let selected = match Context::with_config(&config) {
+        Ok(context) => context.resources(),
+        Err(error) => {
+            findings.problem(Area::Settings, error, "correct or unset the setting that it names");
+            Vec::new()
+        }
+    };
+    settings::check_selection(&config, &available, &selected, &mut findings);
+    // What opening has logged, the checks above have said.
+    log::take();
+
+    let mut try_with = |area, side: Result<Side>, remedy| {
+        let tried = side.and_then(|mut side| {
+            side.addresses().inspect(|&ends| routes::check_way(ends, &config, &mut findings));
+            transports::check(area, &mut side, &config, patience, &mut findings)
+        });
+        tried.unwrap_or_else(|error| findings.problem(area, error, remedy));
+    };
+    let remedy = "run ucx_info --doctor --listen on one host, and --doctor --peer with its address \
+                  on the other; let the port through any firewall between them";
+    // The peer comes first, since the library warns of each kind of fault only once.
+    if let Some(address) = options.listen {
+        try_with(Area::Peer, Side::accept(address, patience), remedy);
+    } else if let Some((host, port)) = &options.peer {
+        try_with(Area::Peer, Side::connect(host, *port, patience), remedy);
+    }
+    try_with(Area::Host, Side::spawn(patience), "look at this user's limits with ulimit -a");
+    findings
+}
+
+/// Is the second process of a doctor, which reports for both.
+pub fn assist(options: &Options) -> Result<()> {
+    log::listen();
+    let (config, patience) = (Config::from_env().unwrap_or_default(), patience(options));
+    let mut side = Side::of_parent(patience)?;
+    transports::check(Area::Host, &mut side, &config, patience, &mut Findings::default())
+}

@@ -1,0 +1,184 @@
+//! The socket over which two doctors take their steps together. Each step is a line of JSON each way.
+
+use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr, TcpStream, ToSocketAddrs};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use socket2::{Domain, Socket, Type};
+use ucp::{Error, Result, Status};
+
+const DEFAULT_PORT: u16 = 13338;
+/// The number rises whenever the steps change.
+const GREETING: &str = "rucx ucx_info --doctor 1";
+const MAX_LINE: u64 = 64 << 10;
+/// How long a read sleeps before the caller's idle work has another turn.
+const NAP: Duration = Duration::from_millis(1);
+
+/// Reads `PORT`, `ADDRESS` or `ADDRESS:PORT`.
+pub fn listening_address(text: &str) -> Result<SocketAddr, String> {
+    let any = IpAddr::from(Ipv6Addr::UNSPECIFIED);
+    let port = if text.is_empty() { Ok(DEFAULT_PORT) } else { text.parse() };
+    (port.map(|port| (any, port).into()).ok())
+        .or(text.parse().ok())
+        .or(text
+            .trim_matches(['[', ']'])
+            .parse::<IpAddr>()
+            .ok()
+            .map(|ip| (ip, DEFAULT_PORT).into()))
+        .ok_or_else(|| "expected a port, an IP address, or both as in 192.0.2.1:13338".into())
+}
+
+/// Reads `HOST` or `HOST:PORT`. An IPv6 address with a port is in brackets.
+pub fn peer_address(text: &str) -> Result<(String, u16), String> {
+    let (host, port) = match text.rsplit_once(':') {
+        Some((host, port)) if host.ends_with(']') || !host.contains(':') => {
+            (host, port.parse().ok())
+        }
+        _ => (text, Some(DEFAULT_PORT)),
+    };
+    match (host.trim_matches(['[', ']']), port) {
+        (host, Some(port @ 1..)) if !host.is_empty() => Ok((host.into(), port)),
+        _ => Err("expected a host, or a host and a port as in node7:13338".into()),
+    }
+}
+
+pub struct Side {
+    socket: BufReader<Socket>,
+    patience: Duration,
+    child: Option<Child>,
+}
+
+impl Side {
+    fn greet(socket: impl Into<OwnedFd>, patience: Duration, child: Option<Child>) -> Result<Self> {
+        let mut side = Self { socket: BufReader::new(socket.into().into()), patience, child };
+        let socket = side.socket.get_ref();
+        (socket
+            .set_read_timeout(Some(NAP))
+            .and_then(|()| socket.set_write_timeout(Some(patience))))
+        .map_err(|cause| Error::os("set up a socket", cause))?;
+        match side.exchange(&GREETING.to_owned(), || {})? {
+            greeting if greeting == GREETING => Ok(side),
+            _ => Err(stranger()),
+        }
+    }
+
+    /// Starts a second process of this program.
+    pub fn spawn(patience: Duration) -> Result<Self> {
+        let spawn = || {
+            let (ours, theirs) = UnixStream::pair()?;
+            let mut command = Command::new(std::env::current_exe()?);
+            command.args([
+                "--doctor",
+                "--assist",
+                &format!("--timeout={}us", patience.as_micros()),
+            ]);
+            let child = command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).spawn()?;
+            io::Result::Ok((ours, child))
+        };
+        let (socket, child) =
+            spawn().map_err(|cause| Error::os("start a second process", cause))?;
+        Self::greet(socket, patience, Some(child))
+    }
+
+    pub fn of_parent(patience: Duration) -> Result<Self> {
+        let socket = io::stdin().as_fd().try_clone_to_owned();
+        Self::greet(socket.map_err(|cause| Error::os("use standard input", cause))?, patience, None)
+    }
+
+    /// Waits for a doctor, however long that takes. Anyone else is turned away.
+    pub fn accept(address: SocketAddr, patience: Duration) -> Result<Self> {
+        let failed = |cause| Error::os(format_args!("listen on {address}"), cause);
+        let listen = |address: SocketAddr| {
+            let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+            socket.set_reuse_address(true)?;
+            address.is_ipv6().then(|| socket.set_only_v6(false)).transpose()?;
+            socket.bind(&address.into()).and_then(|()| socket.listen(8)).map(|()| socket)
+        };
+        let listener = match listen(address) {
+            // A kernel may have no IPv6.
+            Err(_) if address.ip() == Ipv6Addr::UNSPECIFIED => {
+                listen(([0; 4], address.port()).into())
+            }
+            outcome => outcome,
+        };
+        let listener = std::net::TcpListener::from(listener.map_err(failed)?);
+        let note = |text| _ = writeln!(io::stderr(), "ucx_info: {text}");
+        note(format!(
+            "waiting for the peer on port {}",
+            listener.local_addr().map_err(failed)?.port()
+        ));
+        loop {
+            match listener.accept() {
+                Err(cause) if cause.kind() == ErrorKind::ConnectionAborted => {}
+                Err(cause) => return Err(failed(cause)),
+                Ok((socket, from)) => match Self::greet(socket, patience, None) {
+                    Err(error) => note(format!("{from} is turned away: {error}")),
+                    side => return side,
+                },
+            }
+        }
+    }
+
+    /// Keeps trying, since the two sides are often started at once.
+    pub fn connect(host: &str, port: u16, patience: Duration) -> Result<Self> {
+        let failed = |cause| Error::os(format_args!("reach {host} port {port}"), cause);
+        let addresses: Vec<_> = (host, port).to_socket_addrs().map_err(failed)?.collect();
+        let (start, each) = (Instant::now(), patience / addresses.len().max(1) as u32);
+        let mut cause = ErrorKind::NotFound.into();
+        while start.elapsed() < patience {
+            for address in &addresses {
+                match TcpStream::connect_timeout(address, each) {
+                    Ok(socket) => return Self::greet(socket, patience, None),
+                    Err(error) => cause = error,
+                }
+            }
+            std::thread::sleep(Duration::from_millis(100));
+        }
+        Err(failed(cause))
+    }
+
+    /// This end's and the peer's, unless the other side is a second process.
+    pub fn addresses(&self) -> Option<[SocketAddr; 2]> {
+        let socket = self.socket.get_ref();
+        Some([socket.local_addr().ok()?.as_socket()?, socket.peer_addr().ok()?.as_socket()?])
+    }
+
+    /// Gives the other side `ours`, and calls `idle` until it has theirs.
+    pub fn exchange<T: Serialize + DeserializeOwned>(
+        &mut self,
+        ours: &T,
+        mut idle: impl FnMut(),
+    ) -> Result<T> {
+        let failed = |cause| Error::os("talk to the other doctor", cause);
+        let line = serde_json::to_string(ours).map_err(|cause| failed(cause.into()))? + "\n";
+        self.socket.get_ref().write_all(line.as_bytes()).map_err(failed)?;
+        let (start, mut line) = (Instant::now(), Vec::new());
+        let mut bounded = (&mut self.socket).take(MAX_LINE);
+        // The other side may spend all of its own patience before it takes this step.
+        while start.elapsed() < 2 * self.patience {
+            match bounded.read_until(b'\n', &mut line) {
+                Ok(_) if line.is_empty() => return Err(failed(ErrorKind::UnexpectedEof.into())),
+                Ok(_) => return serde_json::from_slice(&line).map_err(|_| stranger()),
+                Err(cause) if cause.kind() == ErrorKind::WouldBlock => idle(),
+                Err(cause) => return Err(failed(cause)),
+            }
+        }
+        Err(failed(ErrorKind::TimedOut.into()))
+    }
+}
+
+fn stranger() -> Error {
+    Error::new(Status::Unsupported, "the other side is not the doctor of this release of rucx")
+}
+
+impl Drop for Side {
+    fn drop(&mut self) {
+        // It has nothing more to say, and may be stuck.
+        self.child.iter_mut().for_each(|child| _ = child.kill().and_then(|()| child.wait()));
+    }
+}

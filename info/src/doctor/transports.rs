@@ -1,0 +1,170 @@
+//! Tries each transport alone between two doctors. Both take the same steps whatever fails, and both
+//! come to the same findings.
+
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+use ucp::{Address, Config, Context, Error, Result, Status};
+use uct::Reach;
+
+use super::findings::{Area, Findings};
+use super::side::Side;
+use super::traffic::{self, Station};
+use super::{devices, log};
+
+#[derive(Serialize, Deserialize)]
+struct Hello {
+    /// The same for processes under one kernel.
+    boot: Option<String>,
+    transports: Vec<Transport>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+struct Transport {
+    name: String,
+    crosses_hosts: bool,
+    carries_messages: bool,
+    is_rdma: bool,
+}
+
+/// What the peer needs to send to one side.
+#[derive(Clone, Serialize, Deserialize)]
+struct Card {
+    address: Vec<u8>,
+    key: Vec<u8>,
+}
+
+impl Hello {
+    fn new(config: &Config) -> Self {
+        let resources = Context::with_config(config).map(|context| context.resources());
+        let others = resources.iter().flatten().filter(|it| it.capabilities.reach != Reach::Worker);
+        let transport = |found: &uct::Resource| Transport {
+            name: found.capabilities.transport.into(),
+            crosses_hosts: found.capabilities.reach == Reach::Network,
+            carries_messages: found.capabilities.max_message > 0,
+            is_rdma: devices::is_rdma(found),
+        };
+        let mut transports: Vec<_> = others.map(transport).collect();
+        transports.dedup();
+        Self { boot: std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok(), transports }
+    }
+}
+
+impl Transport {
+    fn remedy(&self) -> &'static str {
+        match self {
+            Self { is_rdma: true, .. } => {
+                "compare the ports of both sides in ucx_info -d, and UCX_IB_GID_INDEX, UCX_IB_PKEY and \
+                 UCX_IB_TRAFFIC_CLASS with the network's; RDMA also needs tcp's ports to be open"
+            }
+            Self { crosses_hosts: true, .. } => {
+                "let the ports of UCX_TCP_PORT_RANGE through the firewalls, name a device that leads to \
+                 the peer in UCX_NET_DEVICES, and give both ends one MTU"
+            }
+            Self { carries_messages: true, .. } => {
+                "run the processes as one user, in one network namespace"
+            }
+            _ => {
+                "set kernel.yama.ptrace_scope to 0 or 1, let a seccomp profile allow process_vm_readv \
+                 and process_vm_writev, and run the processes as one user in one PID namespace; until \
+                 then large messages are copied through shared memory"
+            }
+        }
+    }
+}
+
+/// Fails only if the other doctor is lost.
+pub fn check(
+    area: Area,
+    side: &mut Side,
+    config: &Config,
+    patience: Duration,
+    findings: &mut Findings,
+) -> Result<()> {
+    let ours = Hello::new(config);
+    let theirs = side.exchange(&ours, || {})?;
+    let shares_host = area == Area::Host || ours.boot.is_some() && ours.boot == theirs.boot;
+    let [ours, theirs] = [ours, theirs].map(|Hello { mut transports, .. }| {
+        transports.retain(|transport| transport.crosses_hosts || shares_host);
+        transports
+    });
+    for (has, lacks, place) in [(&ours, &theirs, "here"), (&theirs, &ours, "at the peer")] {
+        for Transport { name, .. } in has.iter().filter(|transport| !lacks.contains(transport)) {
+            let remedy = "see the other side's findings, and give both the same UCX_TLS";
+            findings.warning(area, format!("{name} is open only {place}"), remedy);
+        }
+    }
+    let common: Vec<_> = ours.iter().filter(|transport| theirs.contains(transport)).collect();
+    if area == Area::Peer && !common.iter().any(|transport| transport.carries_messages) {
+        let remedy = "let UCX_TLS and UCX_NET_DEVICES allow tcp on both sides";
+        findings.problem(area, "no transport is open on both sides", remedy);
+    }
+    let mut carrier = None;
+    for transport in common {
+        let Transport { name, crosses_hosts, carries_messages, .. } = transport;
+        // The backslash keeps a name from being read as an alias.
+        let list = match carrier {
+            _ if *carries_messages => format!("\\{name}"),
+            Some(carrier) => format!("\\{carrier},\\{name}"),
+            None => continue,
+        };
+        let config = config.clone().set("TLS", &list)?.clone();
+        let text = |why| format!("{name}: {why}");
+        match try_alone(side, &config, name, patience)? {
+            Ok(()) => {
+                findings.ok(area, text(format!("{} arrive intact", traffic::DESCRIPTION)));
+                carrier = carrier.or((!crosses_hosts).then_some(name));
+            }
+            // Something slower stands in for these. Two containers of a host may well lack them.
+            Err(why) if !carries_messages || !crosses_hosts && area == Area::Peer => {
+                findings.warning(area, text(why), transport.remedy());
+            }
+            Err(why) => findings.problem(area, text(why), transport.remedy()),
+        }
+    }
+    Ok(())
+}
+
+/// The inner error says what went wrong with the transport, on either side.
+fn try_alone(
+    side: &mut Side,
+    config: &Config,
+    name: &str,
+    patience: Duration,
+) -> Result<Result<(), String>> {
+    let open = || {
+        let station = Station::new(&Context::with_config(config)?)?;
+        let address = station.worker.address()?;
+        Result::<_>::Ok((station, address))
+    };
+    let opened = open().map_err(|error| error.to_string());
+    let card = opened.as_ref().map_err(String::clone).map(|(station, address)| Card {
+        address: address.as_bytes().into(),
+        key: station.memory.key(),
+    });
+    let ((station, address), card) = match (opened, side.exchange(&card, || {})?) {
+        (Ok(opened), Ok(card)) => (opened, card),
+        (Err(why), _) => return Ok(Err(why)),
+        (_, Err(why)) => return Ok(Err(format!("at the peer: {why}"))),
+    };
+    // The devices' own faults have been reported.
+    log::take();
+    let mut endpoint = None;
+    let mut run = || {
+        let peer = Address::from_bytes(&card.address)?;
+        let endpoint = endpoint.insert(station.worker.endpoint(&peer)?);
+        let seeds = [address.id().get(), peer.id().get()];
+        station.run(endpoint, &card.key, seeds, Instant::now() + patience)?;
+        let description = endpoint.describe()?;
+        match description.passed_over.iter().find(|(passed, _)| *passed == name) {
+            Some((_, why)) => Err(Error::new(Status::Unreachable, why)),
+            None => Ok(()),
+        }
+    };
+    // The library survives much, and then only its log tells.
+    let mut troubles: Vec<_> = run().err().iter().map(Error::to_string).collect();
+    troubles.splice(..0, log::take());
+    let theirs = side.exchange(&troubles.first().cloned(), || _ = station.worker.progress())?;
+    let trouble = troubles.into_iter().next().or(theirs.map(|why| format!("at the peer: {why}")));
+    Ok(trouble.map_or(Ok(()), Err))
+}
