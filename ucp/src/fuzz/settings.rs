@@ -24,7 +24,7 @@ pub(super) fn samples() -> Vec<Vec<u8>> {
     let wide = [0xfeff].into_iter().chain(section.encode_utf16()).flat_map(u16::to_le_bytes);
     let defaults = Config::default();
     let lines = defaults.entries().map(|entry| entry.assignment().into_bytes());
-    lines.chain([section.into(), wide.collect()]).collect()
+    lines.chain([section.into(), wide.collect(), b"UCX_LOG_FILE=a'b\"c#d".into()]).collect()
 }
 
 pub(super) fn check(bytes: &[u8]) {
