@@ -3,13 +3,13 @@
 use std::ffi::{c_int, c_void};
 use std::ptr::NonNull;
 
-use ucp::raw::{Action, Message};
+use ucp::raw::{Action, Message, Way};
 use ucs::Status;
 
 use crate::abi::*;
 use crate::datatype::Buffer;
 use crate::ffi::{self, as_status, live, pointer_of};
-use crate::request::{Notify, Options, Timing, post_on, post_quickly, tag_info};
+use crate::request::{Notify, Options, Timing, post_on, post_quickly, tag_info, way_for};
 
 /// A message that a probe has found.
 pub struct ucp_recv_desc;
@@ -31,6 +31,7 @@ unsafe fn send(
     }
 }
 
+/// This and the next two are reached by jumps, so each saves only the registers that it needs.
 #[inline(never)]
 unsafe extern "C" fn send_slowly(
     ep: ucp_ep_h,
@@ -41,6 +42,44 @@ unsafe extern "C" fn send_slowly(
 ) -> *mut c_void {
     // SAFETY: the C contract.
     unsafe { send(ep, Buffer(buffer, count), tag, false, &Options::read(param, Notify::of_send)) }
+}
+
+#[inline(never)]
+unsafe extern "C" fn send_quickly(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
+    tag: u64,
+    param: *const ucp_request_param_t,
+) -> *mut c_void {
+    // SAFETY: the C contract.
+    unsafe {
+        let action = |endpoint| Action::Send { endpoint, tag, synchronous: false };
+        if post_quickly(ep, Buffer(buffer, count), param, action) {
+            std::ptr::null_mut()
+        } else {
+            send_slowly(ep, buffer, count, tag, param)
+        }
+    }
+}
+
+#[inline(never)]
+unsafe extern "C" fn send_words(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
+    tag: u64,
+    param: *const ucp_request_param_t,
+    way: Way<'_>,
+) -> *mut c_void {
+    // SAFETY: the C contract, and the way is for this buffer.
+    unsafe {
+        if way.send::<false>(tag, std::ptr::slice_from_raw_parts(buffer.cast(), count)) {
+            std::ptr::null_mut()
+        } else {
+            send_slowly(ep, buffer, count, tag, param)
+        }
+    }
 }
 
 /// Sends a tagged message. It is complete when the buffer can be used again. The messages from one
@@ -55,8 +94,12 @@ pub unsafe extern "C" fn ucp_tag_send_nbx(
 ) -> ucs_status_ptr_t {
     // SAFETY: the C contract.
     unsafe {
-        let action = |endpoint| Action::Send { endpoint, tag, synchronous: false };
-        if post_quickly(ep, Buffer(buffer, count), param, action) {
+        let Some(way) = way_for(ep, Buffer(buffer, count), param) else {
+            return send_quickly(ep, buffer, count, tag, param);
+        };
+        if !way.is_light() {
+            send_words(ep, buffer, count, tag, param, way)
+        } else if way.send::<true>(tag, std::ptr::slice_from_raw_parts(buffer.cast(), count)) {
             std::ptr::null_mut()
         } else {
             send_slowly(ep, buffer, count, tag, param)

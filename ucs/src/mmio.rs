@@ -144,3 +144,34 @@ pub unsafe fn write_blocks(register: *mut u8, source: *const u8, count: usize, r
     }
     let _ = (register, source, count, start, end);
 }
+
+#[cfg(all(test, not(loom), any(target_arch = "x86_64", target_arch = "aarch64")))]
+mod tests {
+    use super::*;
+
+    #[derive(Clone, Copy, Debug, PartialEq)]
+    #[repr(align(64))]
+    struct Block([u8; BLOCK]);
+
+    #[test]
+    fn blocks_are_copied_exactly_from_every_place_in_a_ring() {
+        let ring =
+            [0, 1, 2, 3].map(|block| Block(std::array::from_fn(|at| (block * BLOCK + at) as u8)));
+        let bytes = std::ptr::slice_from_raw_parts(ring.as_ptr().cast::<u8>(), size_of_val(&ring));
+        for (first, count) in (0..4).flat_map(|first| (1..=4).map(move |count| (first, count))) {
+            let mut copies = [[Block([0; BLOCK]); 5]; 2];
+            let source = ring.as_ptr().wrapping_add(first).cast();
+            // SAFETY: all are aligned, and each copy has room.
+            unsafe {
+                write_blocks(copies[0].as_mut_ptr().cast(), source, count, bytes);
+                write_block(copies[1].as_mut_ptr().cast(), source);
+            }
+            let expected = |count| {
+                std::array::from_fn(|at| {
+                    if at < count { ring[(first + at) % 4] } else { Block([0; BLOCK]) }
+                })
+            };
+            assert_eq!(copies, [expected(count), expected(1)]);
+        }
+    }
+}

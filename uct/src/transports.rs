@@ -370,6 +370,32 @@ impl Lane {
             _ => false,
         }
     }
+
+    /// Whether [`send_inline`](Self::send_inline) makes no call either.
+    #[inline(always)]
+    pub fn is_light(&self) -> bool {
+        matches!(self.0, Kind::Shm(_))
+    }
+
+    /// The longest message of [`send_express`](Self::send_express).
+    pub const MAX_EXPRESS: usize = 24;
+
+    /// The usual case of [`send_inline`](Self::send_inline) on a lane that is not
+    /// [light](Self::is_light), without the call. It may refuse what that would take.
+    ///
+    /// # Safety
+    /// The length is within the limit. This call is not inside another on the worker or one of its
+    /// lanes, and `pack` makes none.
+    #[inline(always)]
+    pub unsafe fn send_express(
+        &mut self,
+        id: u8,
+        len: usize,
+        pack: impl FnOnce(&mut Slot<'_>),
+    ) -> bool {
+        let _ = (id, len, pack);
+        false
+    }
 }
 
 impl Endpoint for Lane {

@@ -21,6 +21,7 @@ use crate::worker::{read_address, ucp_worker};
 pub struct ucp_ep {
     worker: NonNull<ucp_worker>,
     pub(crate) key: EndpointKey,
+    pub(crate) way: ucp::raw::WayKey,
     pub(crate) user_data: Cell<*mut c_void>,
     name: Cell<Name>,
 }
@@ -62,8 +63,13 @@ impl ucp_worker {
             return known;
         }
         let (user_data, name) = Default::default();
-        let endpoint =
-            Box::into_raw(Box::new(ucp_ep { worker: self.into(), key, user_data, name }));
+        let endpoint = Box::into_raw(Box::new(ucp_ep {
+            worker: self.into(),
+            key,
+            way: key.into(),
+            user_data,
+            name,
+        }));
         self.endpoints.0.borrow_mut().insert(key, endpoint);
         endpoint
     }

@@ -6,7 +6,7 @@ use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use ucp::raw::{Action, Data, EndpointKey, Request};
+use ucp::raw::{Action, Data, EndpointKey, Request, Way};
 use ucs::{Error, Result, Status};
 
 use super::{Header, Held, Notify, Options, Timing, complete};
@@ -32,6 +32,38 @@ fn is_receive(action: &Action<'_>) -> bool {
     )
 }
 
+const UNUSUAL: u32 = UCP_OP_ATTR_FLAG_NO_IMM_CMPL as u32
+    | UCP_OP_ATTR_FIELD_MEMORY_TYPE as u32
+    | UCP_OP_ATTR_FIELD_FLAGS as u32
+    | UCP_OP_ATTR_FIELD_REMOTE_DATATYPE as u32;
+
+/// The way for a buffer of bytes, if the call is of the usual kind and the length suits.
+///
+/// # Safety
+/// The C contract, and as for [`ucp::raw::Worker::way`].
+#[inline(always)]
+pub(crate) unsafe fn way_for<'a>(
+    ep: ucp_ep_h,
+    Buffer(start, count): Buffer,
+    param: *const ucp_request_param_t,
+) -> Option<Way<'a>> {
+    if !Way::LENGTHS.contains(&count) || start.is_null() {
+        return None;
+    }
+    // SAFETY: the caller's promise.
+    unsafe {
+        let (endpoint, mask) =
+            (ep.as_ref()?, NonNull::new(param.cast_mut()).map(|_| (*param).op_attr_mask)?);
+        if mask & (UNUSUAL | UCP_OP_ATTR_FIELD_DATATYPE as u32) != 0
+            && (mask & UNUSUAL != 0 || (*param).datatype != BYTES)
+        {
+            return None;
+        }
+        let worker = Some(endpoint.worker()).filter(|worker| !worker.needs_lock())?;
+        worker.raw.way(endpoint.way)
+    }
+}
+
 /// Does a whole operation if it is of the usual kind and only a few stores do it. A caller that tries
 /// this first, and calls out for all else, needs no stack frame.
 ///
@@ -44,10 +76,6 @@ pub(crate) unsafe fn post_quickly<'a>(
     param: *const ucp_request_param_t,
     action: impl FnOnce(EndpointKey) -> Action<'a>,
 ) -> bool {
-    const UNUSUAL: u32 = UCP_OP_ATTR_FLAG_NO_IMM_CMPL as u32
-        | UCP_OP_ATTR_FIELD_MEMORY_TYPE as u32
-        | UCP_OP_ATTR_FIELD_FLAGS as u32
-        | UCP_OP_ATTR_FIELD_REMOTE_DATATYPE as u32;
     // SAFETY: the caller's promise.
     unsafe {
         let Some(endpoint) = ep.as_ref().filter(|_| !param.is_null()) else { return false };

@@ -166,6 +166,7 @@ impl State {
     pub fn close_endpoint(&mut self, key: EndpointKey) {
         self.drop_stream(key);
         let endpoints = &mut self.endpoints;
+        endpoints.shortcuts.forget(key);
         let Some(record) = endpoints.records.get_mut(key) else { return };
         (record.condition, record.open_peer) = (Condition::Closed, PeerKey::default());
         if let Some(address) = &record.address
@@ -209,6 +210,7 @@ impl State {
     }
 
     fn fail_endpoint(&mut self, key: EndpointKey, error: &Error, is_orderly: bool) {
+        self.endpoints.shortcuts.forget(key);
         let Some(record) = self.endpoints.get_mut(key) else { return };
         match record.condition {
             Condition::Open if record.handles > 0 || record.has_data() => {

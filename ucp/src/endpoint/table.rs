@@ -14,7 +14,7 @@ use slotmap::SlotMap;
 use ucs::{Error, Result, Status};
 use uct::{Address, PeerId};
 
-use crate::engine::{EndpointKey, PeerKey};
+use crate::engine::{EndpointKey, PeerKey, Shortcuts};
 use crate::stream::Stream;
 
 /// Marks the channels of connections made by socket address, which are random and not counted.
@@ -39,7 +39,8 @@ pub(crate) enum Condition {
 
 #[derive(Default)]
 pub(crate) struct Record {
-    /// Its peer while it is open and has been used, and null otherwise.
+    /// Its peer while it is open and has been used, and null otherwise. Whoever changes it
+    /// forgets its [short cut](Shortcuts).
     pub open_peer: PeerKey,
     /// Its peer, once it has been used.
     pub peer: PeerKey,
@@ -76,6 +77,7 @@ impl Record {
 
 #[derive(Default)]
 pub(crate) struct Endpoints {
+    pub shortcuts: Shortcuts,
     pub(super) records: SlotMap<EndpointKey, Record>,
     pub(super) by_channel: BTreeMap<(PeerId, u64), EndpointKey>,
     /// How many endpoints were made from each worker's address.
@@ -132,6 +134,7 @@ impl Endpoints {
             _ => self.check_open(key)?.peer,
         };
         if closes {
+            self.shortcuts.forget(key);
             (self.records[key].condition, self.records[key].open_peer) =
                 (Condition::Closing, PeerKey::default());
         }
@@ -196,6 +199,7 @@ impl Endpoints {
     }
 
     pub fn attach(&mut self, key: EndpointKey, peer: PeerKey) {
+        self.shortcuts.forget(key);
         let Some(record) = self.get_mut(key) else { return };
         record.peer = peer;
         if let Condition::Open = record.condition {
@@ -294,6 +298,7 @@ impl Endpoints {
         self.calls.remove(&channel);
         match self.records[key] {
             Record { condition: Condition::Closed, handles: 0, .. } => {
+                self.shortcuts.forget(key);
                 self.records.remove(key);
                 return;
             }

@@ -44,8 +44,7 @@ impl uct::Handler for Core {
 
     #[inline(always)]
     fn recipient(&mut self, token: Token) -> impl FnMut(u8, Payload<'_>) -> Flow {
-        let (mut peer, state) =
-            (self.peers.get_mut(key(token)).map(|peer| &mut **peer), &mut self.state);
+        let (mut peer, state) = (self.peers.get_mut(key(token)), &mut self.state);
         #[inline(always)]
         move |kind, payload| {
             let Some(peer) = &mut peer else { return Flow::Continue };

@@ -10,6 +10,7 @@ mod flush;
 mod handler;
 pub(crate) mod internal;
 mod peer;
+mod peers;
 mod post;
 mod state;
 mod stored;
@@ -19,8 +20,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub(crate) use peer::{Link, Peer};
+pub use peers::WayKey;
+pub(crate) use peers::{Peers, Shortcuts};
 pub use post::Action;
-use slotmap::SlotMap;
 pub(crate) use state::{Event, State};
 pub(crate) use stored::{ByTag, DATA_OFFSET, Meta, Sender, Store, Stored};
 use ucs::{Result, Status};
@@ -42,8 +44,6 @@ slotmap::new_key_type! {
 /// Memory is given back when it has been unused for between one and two of these.
 const TRIM_INTERVAL: Duration = Duration::from_secs(1);
 const PEERS_TRIMMED_PER_TICK: usize = 16;
-
-pub(crate) type Peers = SlotMap<PeerKey, Box<Peer>>;
 
 /// The engine without its transports, which call it back while they are borrowed.
 pub(crate) struct Core {

@@ -109,8 +109,11 @@ impl Action<'_> {
 
 impl Peer {
     /// Sends a whole message of `len` bytes after `lead` bytes of header, if only a few stores do it.
+    ///
+    /// # Safety
+    /// With `EXPRESS`, as for [`Lane::send_express`].
     #[inline(always)]
-    fn send_single(
+    unsafe fn send_by<const EXPRESS: bool>(
         &mut self,
         kind: u8,
         lead: usize,
@@ -125,13 +128,64 @@ impl Peer {
         let (Some(left), Some(link)) = (self.credit.left.checked_sub(cost), &mut self.link) else {
             return false;
         };
-        if !link.messages.send_inline(kind, lead + len, pack) {
-            return false;
+        let (credit, counters, lane) = (&mut self.credit.left, &link.counters, &mut link.messages);
+        let pack = inlined(
+            #[inline(always)]
+            move |slot| {
+                pack(slot);
+                *credit = left;
+                counters.count(Protocol::Eager, len);
+            },
+        );
+        if EXPRESS {
+            // SAFETY: the caller's promise.
+            unsafe { lane.send_express(kind, lead + len, pack) }
+        } else {
+            lane.send_inline(kind, lead + len, pack)
         }
-        link.counters.count(Protocol::Eager, len);
-        self.credit.left = left;
-        true
     }
+
+    #[inline(always)]
+    fn send_single(
+        &mut self,
+        kind: u8,
+        lead: usize,
+        len: usize,
+        pack: impl FnOnce(&mut Slot<'_>),
+    ) -> bool {
+        // SAFETY: it is not express.
+        unsafe { self.send_by::<false>(kind, lead, len, pack) }
+    }
+
+    /// # Safety
+    /// The memory is readable. With `EXPRESS`, also as for [`Lane::send_express`].
+    #[inline(always)]
+    pub(crate) unsafe fn send_tagged<const EXPRESS: bool>(
+        &mut self,
+        tag: u64,
+        memory: *const [u8],
+    ) -> bool {
+        // SAFETY: the caller's promise, and the slot is made to hold the memory.
+        unsafe {
+            let payload = appending(memory);
+            self.send_by::<EXPRESS>(
+                Kind::TAG,
+                size_of::<u64>(),
+                memory.len(),
+                #[inline(always)]
+                move |slot| {
+                    slot.push_word(tag);
+                    payload(slot);
+                },
+            )
+        }
+    }
+}
+
+/// Only a closure that is an argument can be marked.
+#[inline(always)]
+fn inlined<F: FnOnce(&mut Slot<'_>)>(pack: F) -> F {
+    pack
 }
 
 /// What appends `memory` to a slot.
@@ -151,12 +205,6 @@ unsafe fn appending(memory: *const [u8]) -> impl Fn(&mut Slot<'_>) {
 }
 
 impl Core {
-    /// The peer of an endpoint that is open and has been used.
-    #[inline(always)]
-    pub fn open_peer(&mut self, endpoint: EndpointKey) -> Option<&mut Peer> {
-        Some(self.peers.get_mut(self.state.endpoints.get(endpoint)?.open_peer)?)
-    }
-
     /// Does the whole operation if that is quick and needs no request. Returns the value that an
     /// atomic fetched, or zero.
     ///
@@ -171,16 +219,8 @@ impl Core {
         let payload = unsafe { appending(memory) };
         let is_done = match *action {
             Action::Send { endpoint, tag, synchronous: false } => {
-                self.open_peer(endpoint)?.send_single(
-                    Kind::TAG,
-                    WORD,
-                    len,
-                    #[inline(always)]
-                    |slot| {
-                        slot.push_word(tag);
-                        payload(slot);
-                    },
-                )
+                // SAFETY: the caller vouches for the memory.
+                unsafe { self.open_peer(endpoint)?.send_tagged::<false>(tag, memory) }
             }
             Action::AmSend {
                 endpoint,

@@ -7,11 +7,13 @@
 
 mod endpoints;
 mod messages;
+mod way;
 mod worker;
 
 pub use messages::Message;
 pub use uct::{Atomic, ConnectionRequest, Listener, Payload, Waker, Width};
+pub use way::Way;
 pub use worker::Worker;
 
-pub use crate::engine::{Action, EndpointKey};
+pub use crate::engine::{Action, EndpointKey, WayKey};
 pub use crate::request::{Callback, Data, Packer, Request, Unpacker};

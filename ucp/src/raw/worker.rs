@@ -33,7 +33,7 @@ pub(super) struct Handlers {
 
 /// A worker for one thread at a time.
 pub struct Worker {
-    engine: RefCell<Engine>,
+    pub(super) engine: RefCell<Engine>,
     pub(super) handlers: RefCell<Handlers>,
     /// What was asked for while the engine was borrowed.
     deferred: RefCell<Vec<Deferred>>,

@@ -112,7 +112,7 @@ impl Core {
     /// Receives a message that the worker holds, or whose offer it holds.
     #[inline]
     pub fn receive_held(&mut self, request: Active, message: Stored) {
-        let peer = self.peers.get_mut(message.peer).map(|peer| &mut **peer);
+        let peer = self.peers.get_mut(message.peer);
         receive(request, message, peer, &mut self.state);
     }
 

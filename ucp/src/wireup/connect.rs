@@ -127,7 +127,7 @@ impl Engine {
 impl Core {
     /// A peer that has no name yet.
     pub fn new_peer(&mut self) -> PeerKey {
-        self.peers.insert_with_key(|key| Box::new(Peer { key, ..Peer::default() }))
+        self.peers.add()
     }
 
     fn peer_named(&mut self, id: PeerId, address: &Address) -> PeerKey {
@@ -192,7 +192,7 @@ impl Core {
         let key = self.peer_named(address.id(), &address);
         self.state.endpoints.set_sockets(endpoint, from, to);
         self.state.endpoints.resolve(endpoint, address, key);
-        let Some(waiting) = self.peers.remove(waiting) else { return };
+        let Some(waiting) = self.peers.remove(waiting, &mut self.state) else { return };
         let (peer, state) = (&mut self.peers[key], &mut self.state);
         peer.want_connection(state);
         peer.accesses.fences += waiting.accesses.fences;

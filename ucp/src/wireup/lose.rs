@@ -45,13 +45,13 @@ impl Core {
             state.fail_endpoints(key, id, &error, is_orderly);
         }
         id.into_iter().for_each(|id| _ = self.by_id.remove(&id));
-        self.peers.remove(key);
+        self.peers.remove(key, &mut self.state);
     }
 
     /// Has a new connection made for the sends that were held. The peer gets a new key, so that what
     /// still refers to the old connection, such as an offer that a probe took, cannot act on the new.
     fn start_over(&mut self, old_key: PeerKey, error: &Error, is_orderly: bool) {
-        let Some(mut old) = self.peers.remove(old_key) else { return };
+        let Some(mut old) = self.peers.remove(old_key, &mut self.state) else { return };
         let key = self.new_peer();
         let (peer, state) = (&mut self.peers[key], &mut self.state);
         peer.sends = std::mem::take(&mut old.sends);

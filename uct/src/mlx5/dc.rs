@@ -41,7 +41,7 @@ pub(crate) fn target(port: &Port, ours: End, cq: &Arc<Cq>, srq: &Arc<Srq>, key: 
     // SAFETY: the target is new, and is given all that it was made from.
     let mut qp = unsafe {
         let raw = (Library::of(pd)?.mlx5dv_create_qp)(pd.context(), &mut wanted, &mut kind);
-        Qp::adopt(raw, [cq; 2], Some(srq), None, 0)?
+        Qp::adopt(raw, [cq; 2], Some(srq), 0)?
     };
     port.prepare(&qp)?;
     let to_receive = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_MIN_RNR_TIMER;
@@ -130,6 +130,14 @@ impl Initiator {
     pub unsafe fn push(&mut self, work: Work, route: &Route) {
         // SAFETY: the caller's promise.
         unsafe { self.sends.push_to(work, Some(route)) }
+    }
+
+    /// # Safety
+    /// As for [`Sends::send_now`].
+    #[inline(always)]
+    pub unsafe fn send_now(&mut self, id: u64, message: *const [u8], signal: bool, route: &Route) {
+        // SAFETY: the caller's promise.
+        unsafe { self.sends.send_now_to(id, message, signal, Some(route)) }
     }
 
     /// As [`Sends::ring`].

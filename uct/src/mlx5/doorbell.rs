@@ -1,55 +1,106 @@
-//! The register by which a worker tells one port of new WQEs, for all its send queues there.
+//! The registers by which a worker's send queues on one port tell the adapter of new WQEs.
 //!
 //! A ring is either the first word of a WQE, after which the adapter fetches it, or the whole WQE
-//! (*BlueFlame*), which spares that read. The register has two buffers, which are used in turn.
+//! (*BlueFlame*), which spares that read. A register has two buffers, which are used in turn.
 //!
-//! Two threads' stores to one register would mix. A thread domain keeps libmlx5 and other workers off
-//! it, and a biased lock admits the service thread for the trial of a new connection. Every ring ends
-//! with a fence, so none is left in a core when the worker moves to another thread.
+//! Two threads' stores to one register would mix, and libmlx5's lock for those that it shares cannot
+//! be taken from here. But a queue pair may be rung at either register of its page, and a thread
+//! domain keeps everyone else off one. So two domains take a page: one register is the worker's, and
+//! the other serves the service thread's trials. Every ring ends with a fence, so none is left in a
+//! core when the worker moves to another thread.
 
 use std::cell::UnsafeCell;
+use std::mem::ManuallyDrop;
 use std::sync::{Arc, Mutex};
 
 use ucs::Result;
-use ucs::sync::{Guard, Owner, Visitor, biased, lock};
+use ucs::sync::lock;
 
-use crate::verbs::{Device, MmioMode, ThreadDomain};
+use super::library::unknown_layout;
+use super::send;
+use crate::verbs::sys::{Zeroed, ibv_qp_cap};
+use crate::verbs::{Cq, Device, MmioMode, ThreadDomain};
 
-pub(crate) struct Doorbell {
-    /// Each guards the offset of the buffer whose turn it is.
-    worker: UnsafeCell<Owner<usize>>,
-    others: Mutex<Visitor<usize>>,
-    pub(super) may_copy: bool,
-    pub(super) has_atomics: bool,
-    pub(super) domain: Arc<ThreadDomain>,
+/// The adapter's page, whatever the CPU's is.
+const PAGE: usize = 4096;
+
+/// libmlx5 hands registers out and takes them back in order, so pairs stay together under this.
+static PAIRING: Mutex<()> = Mutex::new(());
+
+pub(super) struct Register {
+    /// The address of the buffer whose turn it is.
+    turn: usize,
+    /// The length of a buffer. It is zero for a register that takes only words, from any thread.
+    buffer: usize,
 }
 
-// SAFETY: only `as_worker` reaches the cell, and its callers exclude each other.
+impl Register {
+    /// The buffer for the next ring.
+    #[inline(always)]
+    pub fn take(&mut self) -> *mut u8 {
+        let turn = self.turn;
+        self.turn ^= self.buffer;
+        std::ptr::with_exposed_provenance_mut(turn)
+    }
+}
+
+pub(crate) struct Doorbell {
+    /// Only queues that are attached use it.
+    pub(super) worker: UnsafeCell<Register>,
+    pub(super) spare: Mutex<Register>,
+    /// The most bytes of a WQE that are copied to a register.
+    pub(super) most_copied: usize,
+    pub(super) has_atomics: bool,
+    domains: Domains,
+}
+
+// SAFETY: the queues that are attached are used by one thread at a time.
 unsafe impl Sync for Doorbell {}
+
+struct Domains(ManuallyDrop<[ThreadDomain; 2]>);
+
+impl Drop for Domains {
+    fn drop(&mut self) {
+        let _together = lock(&PAIRING);
+        // SAFETY: they are not used again.
+        unsafe { ManuallyDrop::drop(&mut self.0) };
+    }
+}
 
 impl Doorbell {
     pub fn new(device: &Device) -> Result<Self> {
-        let (worker, others) = biased(0);
+        let (pd, together) = (&device.pd, lock(&PAIRING));
+        let domains = Domains(ManuallyDrop::new([ThreadDomain::new(pd)?, ThreadDomain::new(pd)?]));
+        drop(together);
+        // Only a queue pair tells where its domain's register is.
+        let cq = Arc::new(Cq::new(pd, 1, None)?);
+        let cap = ibv_qp_cap { max_send_wr: 1, max_send_sge: 1, ..Zeroed::zeroed() };
+        let find = |domain| {
+            // SAFETY: the queue pair is gone before its domain.
+            let (_, parts) = unsafe { send::make(domain, [&cq; 2], None, cap, (false, false)) }?;
+            Result::<_>::Ok(Register {
+                turn: parts.reg.expose_provenance(),
+                buffer: parts.reg_size as usize,
+            })
+        };
+        let (worker, spare) = (find(&domains.0[0])?, find(&domains.0[1])?);
+        if worker.turn / PAGE != spare.turn / PAGE
+            || worker.turn.abs_diff(spare.turn) < 2 * worker.buffer
+        {
+            return Err(unknown_layout(pd, "the doorbell registers"));
+        }
+        let may_copy = device.settings.mmio_mode == MmioMode::BlueFlame;
         Ok(Self {
+            most_copied: if may_copy { worker.buffer } else { 0 },
             worker: worker.into(),
-            others: others.into(),
-            may_copy: device.settings.mmio_mode == MmioMode::BlueFlame,
+            spare: spare.into(),
             has_atomics: device.has_atomics(),
-            domain: Arc::new(ThreadDomain::new(&device.pd)?),
+            domains,
         })
     }
 
-    /// # Safety
-    /// No other guard from here is held, on any thread.
-    #[inline(always)]
-    pub(super) unsafe fn as_worker(&self) -> Guard<'_, usize> {
-        // SAFETY: the caller's promise.
-        unsafe { &mut *self.worker.get() }.lock()
-    }
-
-    /// `None` if the worker cannot be kept out.
-    #[cold]
-    pub(super) fn as_visitor(&self, ring: impl FnOnce(&mut usize)) -> Option<()> {
-        lock(&self.others).lock().map(|mut turn| ring(&mut turn))
+    /// The domain in which to make queue pairs.
+    pub(super) fn domain(&self) -> &ThreadDomain {
+        &self.domains.0[0]
     }
 }

@@ -6,15 +6,16 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use ucs::sync::lock;
 use ucs::{Result, mmio};
 
 use super::Doorbell;
 use super::library::{Library, locate, unknown_layout};
 use super::sys::*;
 use super::wqe::{self, BLOCK, Ring, Route};
-use crate::verbs::queues::{Sends, Work};
+use crate::verbs::queues::{Operation, Segment, Sends, Work};
 use crate::verbs::sys::*;
-use crate::verbs::{Cq, Fault, Qp, Srq};
+use crate::verbs::{Cq, Fault, Qp, Srq, ThreadDomain};
 
 /// libmlx5 refuses a queue whose WQEs could be longer than 512 bytes.
 const MOST_INLINE: u32 = 384;
@@ -24,17 +25,14 @@ pub(super) type Ids = Arc<[AtomicU64]>;
 
 pub(crate) struct SendQueue {
     ring: Ring,
-    /// The blocks at which the next WQE starts, the last one did, and the first that is not rung.
+    /// The block at which the next WQE starts.
     head: u16,
-    last: u16,
-    rung: u16,
+    /// That of the last WQE, if some are not rung, and whether it is the only one.
+    unrung: Option<(u16, bool)>,
     number: u32,
+    send_word: u64,
     record: *mut u32,
-    register: *mut u8,
-    /// The length of each of the register's two buffers.
-    buffer: usize,
-    /// The most blocks that are copied to one.
-    most_copied: u16,
+    may_copy: bool,
     /// The worker has it, and no longer the thread that made it.
     pub(super) is_attached: bool,
     is_routed: bool,
@@ -46,60 +44,74 @@ pub(crate) struct SendQueue {
 // SAFETY: the pointers lead to what `qp` holds, and only this writes there.
 unsafe impl Send for SendQueue {}
 
+/// Makes a reliably connected queue pair, or a DC initiator, and says where its parts are.
+///
+/// # Safety
+/// The domain outlives it.
+pub(super) unsafe fn make(
+    domain: &ThreadDomain,
+    cqs: [&Arc<Cq>; 2],
+    srq: Option<&Arc<Srq>>,
+    cap: ibv_qp_cap,
+    (is_routed, has_atomics): (bool, bool),
+) -> Result<(Qp, mlx5dv_qp)> {
+    let atomics = IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD;
+    let transfers = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_RDMA_READ;
+    let mut wanted = ibv_qp_init_attr_ex {
+        send_cq: cqs[0].raw(),
+        recv_cq: cqs[1].raw(),
+        srq: srq.map_or(std::ptr::null_mut(), |srq| srq.raw()),
+        cap,
+        qp_type: if is_routed { IBV_QPT_DRIVER } else { IBV_QPT_RC },
+        comp_mask: IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
+        pd: domain.raw(),
+        // Without this list, the ring is made twice as long, for WQEs that bind memory windows.
+        send_ops_flags: transfers | if has_atomics { atomics } else { 0 },
+        ..Zeroed::zeroed()
+    };
+    let (pd, mut kind) = (&cqs[0].pd, mlx5dv_qp_init_attr::zeroed());
+    if is_routed {
+        (kind.comp_mask, kind.dc_type) = (MLX5DV_QP_INIT_ATTR_MASK_DC, MLX5DV_DCTYPE_DCI);
+    }
+    // SAFETY: the pair is new, and is given all that it was made from but the domain.
+    unsafe {
+        let raw = (Library::of(pd)?.mlx5dv_create_qp)(pd.context(), &mut wanted, &mut kind);
+        let qp = Qp::adopt(raw, cqs, srq, cap.max_inline_data)?;
+        let link = |request: &mut mlx5dv_obj, out| (request.qp, request.qp_out) = (raw, out);
+        Ok((qp, locate(pd, MLX5DV_OBJ_QP, link)?))
+    }
+}
+
 impl SendQueue {
-    /// Makes a reliably connected queue pair, or with `is_routed` a DC initiator.
+    /// With `is_routed`, it is a DC initiator's.
     pub(super) fn create(
         doorbell: &Arc<Doorbell>,
         cqs: [&Arc<Cq>; 2],
         srq: Option<&Arc<Srq>>,
-        cap: ibv_qp_cap,
+        mut cap: ibv_qp_cap,
         is_routed: bool,
     ) -> Result<Self> {
-        let (pd, inline) = (&cqs[0].pd, cap.max_inline_data.min(MOST_INLINE));
-        let atomics = IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD;
-        let transfers = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_RDMA_READ;
-        let mut wanted = ibv_qp_init_attr_ex {
-            send_cq: cqs[0].raw(),
-            recv_cq: cqs[1].raw(),
-            srq: srq.map_or(std::ptr::null_mut(), |srq| srq.raw()),
-            cap: ibv_qp_cap { max_inline_data: inline, ..cap },
-            qp_type: if is_routed { IBV_QPT_DRIVER } else { IBV_QPT_RC },
-            comp_mask: IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
-            pd: doorbell.domain.raw(),
-            // Without this list, the ring is made twice as long, for WQEs that bind memory windows.
-            send_ops_flags: transfers | if doorbell.has_atomics { atomics } else { 0 },
-            ..Zeroed::zeroed()
-        };
-        let mut kind = mlx5dv_qp_init_attr::zeroed();
-        if is_routed {
-            (kind.comp_mask, kind.dc_type) = (MLX5DV_QP_INIT_ATTR_MASK_DC, MLX5DV_DCTYPE_DCI);
-        }
-        // SAFETY: the pair is new, and is given all that it was made from.
-        let (qp, parts) = unsafe {
-            let raw = (Library::of(pd)?.mlx5dv_create_qp)(pd.context(), &mut wanted, &mut kind);
-            let qp = Qp::adopt(raw, cqs, srq, Some(&doorbell.domain), inline)?;
-            let link = |request: &mut mlx5dv_obj, out| (request.qp, request.qp_out) = (raw, out);
-            (qp, locate(pd, MLX5DV_OBJ_QP, link)?)
-        };
+        cap.max_inline_data = cap.max_inline_data.min(MOST_INLINE);
+        // SAFETY: the queue pair holds the doorbell, and so its domain.
+        let (mut qp, parts) =
+            unsafe { make(doorbell.domain(), cqs, srq, cap, (is_routed, doorbell.has_atomics)) }?;
+        qp.hold(doorbell.clone());
         let blocks = parts.wqe_cnt as usize;
-        let longest = wqe::longest(inline as usize, is_routed).div_ceil(BLOCK);
+        let longest = wqe::longest(qp.max_inline, is_routed).div_ceil(BLOCK);
         if parts.stride as usize != BLOCK
             || !blocks.is_power_of_two()
             || !(cap.max_send_wr as usize * longest..=1 << 15).contains(&blocks)
         {
-            return Err(unknown_layout(pd, "a send queue"));
+            return Err(unknown_layout(&qp.pd, "a send queue"));
         }
-        let buffer = parts.reg_size as usize;
         Ok(Self {
             ring: Ring { start: parts.buf, mask: blocks * BLOCK - 1 },
             head: 0,
-            last: 0,
-            rung: 0,
+            unrung: None,
             number: qp.number,
+            send_word: wqe::send_word(qp.number),
             record: parts.dbrec.wrapping_add(MLX5_SND_DBR),
-            register: parts.reg,
-            buffer,
-            most_copied: if doorbell.may_copy { (buffer / BLOCK) as u16 } else { 0 },
+            may_copy: doorbell.most_copied >= BLOCK,
             is_attached: false,
             is_routed,
             ids: (0..blocks).map(|_| AtomicU64::new(u64::MAX)).collect(),
@@ -108,44 +120,98 @@ impl SendQueue {
         })
     }
 
+    /// Notes the id of the WQE at that offset in the ring.
+    #[inline(always)]
+    fn name(&self, offset: usize, id: u64) {
+        // SAFETY: there is an id for each block of the ring.
+        unsafe { self.ids.get_unchecked(offset / BLOCK) }.store(id, Ordering::Relaxed);
+    }
+
     /// # Safety
     /// As for [`Sends::push`]. There is a route exactly if this is an initiator.
     #[inline(always)]
     pub(super) unsafe fn push_to(&mut self, work: Work, route: Option<&Route>) {
         // SAFETY: the ring has room for as many of the longest WQE as the queue has for requests.
         let size = unsafe { self.ring.write(self.head, self.number, &work, route) };
-        self.ids[usize::from(self.head) & (self.ids.len() - 1)].store(work.id, Ordering::Relaxed);
-        (self.last, self.head) = (self.head, self.head.wrapping_add(size.div_ceil(BLOCK) as u16));
+        self.unrung = Some((self.head, self.unrung.is_none()));
+        self.name(self.ring.offset(self.head), work.id);
+        self.head = self.head.wrapping_add(size.div_ceil(BLOCK) as u16);
     }
 
-    /// Rings for the last WQE, which stands for all before it. `turn` is the doorbell's.
+    /// # Safety
+    /// As for [`Sends::send_now`] and [`push_to`](Self::push_to).
     #[inline(always)]
-    fn strike(&self, turn: &mut usize) {
-        let (wqe, blocks) = (self.last_wqe(), self.head.wrapping_sub(self.last));
-        // SAFETY: the register has two buffers of that length, which the turn gives to this thread.
+    pub(super) unsafe fn send_now_to(
+        &mut self,
+        id: u64,
+        message: *const [u8],
+        signal: bool,
+        route: Option<&Route>,
+    ) {
+        // SAFETY: the caller's promise. The queue is attached, so the worker's register is this thread's.
         unsafe {
-            let register = self.register.add(*turn);
-            // The adapter must fetch a batch anyway, and then has no use for a copy.
-            if self.rung != self.last || blocks > self.most_copied {
-                mmio::write_word(register, wqe.cast::<u64>().read());
+            let (head, offset) = (self.head, self.ring.offset(self.head));
+            let wqe = self.ring.start.add(offset);
+            self.name(offset, id);
+            if !wqe::write_short(wqe, (self.send_word, head, signal), message, route) {
+                return self.send_long(id, message, signal, route);
+            }
+            self.publish(head.wrapping_add(1));
+            let register = (*self.doorbell.worker.get()).take();
+            if self.may_copy {
+                mmio::write_block(register, wqe);
             } else {
-                let ring = std::ptr::slice_from_raw_parts(self.ring.start, self.ring.mask + 1);
-                mmio::write_blocks(register, wqe, blocks.into(), ring);
+                mmio::write_word(register, wqe.cast::<u64>().read());
             }
         }
-        *turn ^= self.buffer;
+    }
+
+    #[inline(never)]
+    unsafe fn send_long(
+        &mut self,
+        id: u64,
+        message: *const [u8],
+        signal: bool,
+        route: Option<&Route>,
+    ) {
+        let data = [Segment::new(message.cast(), message.len(), 0), Segment::NONE];
+        // SAFETY: the promise of `send_now_to`'s caller.
+        unsafe {
+            self.push_to(Work { id, operation: Operation::Send, data, is_inline: true }, route)
+        };
+        self.strike(signal);
+    }
+
+    /// Rings for the last WQE, which stands for all before it.
+    #[inline(always)]
+    fn strike(&mut self, signal: bool) {
+        let Some((last, is_alone)) = self.unrung.take() else { return };
+        let (wqe, blocks) = (self.ring.block(last), usize::from(self.head.wrapping_sub(last)));
+        // SAFETY: the adapter has not been given this WQE yet.
+        unsafe { (*wqe.cast::<mlx5_wqe_ctrl_seg>()).fm_ce_se = wqe::flags(signal) };
+        self.publish(self.head);
+        let mut spare = (!self.is_attached).then(|| lock(&self.doorbell.spare));
+        // SAFETY: the queues that are attached are used by one thread at a time, so either register
+        // is this thread's. Its buffers hold what is copied.
+        unsafe {
+            let register =
+                spare.as_deref_mut().unwrap_or_else(|| &mut *self.doorbell.worker.get()).take();
+            // The adapter must fetch a batch anyway, and then has no use for a copy.
+            if is_alone && blocks * BLOCK <= self.doorbell.most_copied {
+                let ring = std::ptr::slice_from_raw_parts(self.ring.start, self.ring.mask + 1);
+                mmio::write_blocks(register, wqe, blocks, ring);
+            } else {
+                mmio::write_word(register, wqe.cast::<u64>().read());
+            }
+        }
     }
 
     #[inline(always)]
-    fn last_wqe(&self) -> *mut u8 {
-        self.ring.at(usize::from(self.last) * BLOCK)
-    }
-
-    #[inline(always)]
-    fn publish(&self) {
+    fn publish(&mut self, head: u16) {
+        self.head = head;
         mmio::release_to_device();
         // SAFETY: the record is the queue's.
-        unsafe { self.record.write_volatile(u32::from(self.head).to_be()) };
+        unsafe { self.record.write_volatile(u32::from(head).to_be()) };
     }
 
     #[cfg(all(test, not(loom)))]
@@ -167,26 +233,25 @@ impl Sends for SendQueue {
 
     #[inline]
     fn ring(&mut self, signal: bool) -> Result<(), Fault> {
-        if self.rung == self.head {
-            return Ok(());
-        }
-        let flags = if signal { MLX5_WQE_CTRL_CQ_UPDATE } else { 0 };
-        // SAFETY: the adapter has not been given this WQE yet.
-        unsafe { (*self.last_wqe().cast::<mlx5_wqe_ctrl_seg>()).fm_ce_se = flags };
-        self.publish();
-        if self.is_attached {
-            // SAFETY: the attached queues of a doorbell are used by one thread at a time.
-            self.strike(&mut *unsafe { self.doorbell.as_worker() });
-        } else {
-            self.doorbell.as_visitor(|turn| self.strike(turn)).ok_or(Fault::FATAL)?;
-        }
-        self.rung = self.head;
+        self.strike(signal);
+        Ok(())
+    }
+
+    #[inline(always)]
+    unsafe fn send_now(
+        &mut self,
+        id: u64,
+        message: *const [u8],
+        signal: bool,
+    ) -> Result<(), Fault> {
+        // SAFETY: the caller's promise.
+        unsafe { self.send_now_to(id, message, signal, None) };
         Ok(())
     }
 
     fn reset(&mut self) {
-        (self.head, self.last, self.rung) = (0, 0, 0);
-        self.publish();
+        self.unrung = None;
+        self.publish(0);
     }
 
     fn describe(&self, fault: Fault) -> String {

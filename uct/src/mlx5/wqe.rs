@@ -8,6 +8,7 @@
 //! past the queue's end into its start.
 
 use std::fmt;
+use std::mem::MaybeUninit;
 
 use super::sys::*;
 use crate::verbs::queues::{Operation, Segment, Work};
@@ -53,6 +54,59 @@ pub(super) fn control(opcode: u8, index: u16, qp: u32, size: usize) -> mlx5_wqe_
     }
 }
 
+#[inline(always)]
+pub(super) fn flags(signal: bool) -> u8 {
+    if signal { MLX5_WQE_CTRL_CQ_UPDATE } else { 0 }
+}
+
+/// What the first word of each of a queue's sends has in common.
+pub(super) fn send_word(qp: u32) -> u64 {
+    let control = control(MLX5_OPCODE_SEND, 0, qp, 0);
+    u64::from(control.opmod_idx_opcode) | u64::from(control.qpn_ds) << 32
+}
+
+/// Writes an inline send if it fits one block, and says whether it does. `common` is a [`send_word`].
+///
+/// # Safety
+/// The block is free. The message is not empty, and a [`BLOCK`] from its start may be read.
+#[inline(always)]
+pub(super) unsafe fn write_short(
+    block: *mut u8,
+    (common, index, signal): (u64, u16, bool),
+    message: *const [u8],
+    route: Option<&Route>,
+) -> bool {
+    type Piece = MaybeUninit<[u8; UNIT]>;
+    let (lead, len) = (if route.is_some() { 2 * UNIT } else { UNIT }, message.len());
+    let room = BLOCK - lead - INLINE_LEAD;
+    if len > room || route.is_some_and(|route| route.size() > UNIT) {
+        return false;
+    }
+    // The control segment as two words, which takes half the instructions of its fields.
+    let units = (lead + INLINE_LEAD + len).div_ceil(UNIT) as u64;
+    let first = common | u64::from(u32::from(index).to_be() >> 8) | units << 56;
+    let second = u64::from(flags(signal)) << 24;
+    // SAFETY: the caller's promise. Each piece lies within the room, at both ends.
+    unsafe {
+        block.cast::<[u64; 2]>().write([first, second]);
+        if let Some(route) = route {
+            block.add(UNIT).cast::<Piece>().write(std::ptr::from_ref(route).cast::<Piece>().read());
+        }
+        block.add(lead).cast::<u32>().write(MLX5_INLINE_SEG.to_be() | (len as u32) << 24);
+        // Pieces of a fixed length take fewer instructions than the message's own would.
+        let copy = |offset| {
+            let piece = message.cast::<u8>().add(offset).cast::<Piece>().read();
+            block.add(lead + INLINE_LEAD + offset).cast::<Piece>().write(piece);
+        };
+        copy(0);
+        copy(UNIT.min(room - UNIT));
+        if len > 2 * UNIT {
+            copy(room - UNIT);
+        }
+    }
+    true
+}
+
 /// The size of the longest WQE with that much inline data.
 pub(super) fn longest(inline: usize, is_routed: bool) -> usize {
     let route = if is_routed { size_of::<Route>() } else { 0 };
@@ -71,6 +125,16 @@ impl Ring {
     #[inline(always)]
     pub fn at(self, offset: usize) -> *mut u8 {
         self.start.wrapping_add(offset & self.mask)
+    }
+
+    #[inline(always)]
+    pub fn offset(self, block: u16) -> usize {
+        (usize::from(block) * BLOCK) & self.mask
+    }
+
+    #[inline(always)]
+    pub fn block(self, index: u16) -> *mut u8 {
+        self.start.wrapping_add(self.offset(index))
     }
 
     /// Writes a WQE from block `index` on, and returns its size in bytes.

@@ -332,7 +332,7 @@ pub(crate) struct Qp {
     pub max_inline: usize,
     pub pd: Arc<Pd>,
     _queues: ([Arc<Cq>; 2], Option<Arc<Srq>>),
-    _domain: Option<Arc<ThreadDomain>>,
+    _held: Option<Arc<dyn Send + Sync>>,
 }
 
 impl Qp {
@@ -362,7 +362,7 @@ impl Qp {
             outcome => outcome,
         };
         // SAFETY: it was just made from these.
-        unsafe { Self::adopt(qp, cqs, srq, None, max_inline) }
+        unsafe { Self::adopt(qp, cqs, srq, max_inline) }
     }
 
     /// Takes the result of a call that has just made a queue pair, or has set `errno`.
@@ -373,7 +373,6 @@ impl Qp {
         qp: *mut ibv_qp,
         cqs: [&Arc<Cq>; 2],
         srq: Option<&Arc<Srq>>,
-        domain: Option<&Arc<ThreadDomain>>,
         max_inline: u32,
     ) -> Result<Self> {
         let pd = &cqs[0].pd;
@@ -387,8 +386,13 @@ impl Qp {
             max_inline: max_inline as usize,
             pd: pd.clone(),
             _queues: (cqs.map(Arc::clone), srq.cloned()),
-            _domain: domain.cloned(),
+            _held: None,
         })
+    }
+
+    /// Keeps something else that it was made from.
+    pub fn hold(&mut self, other: Arc<dyn Send + Sync>) {
+        self._held = Some(other);
     }
 
     #[inline(always)]

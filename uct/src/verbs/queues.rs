@@ -84,6 +84,25 @@ pub(crate) trait Sends: Sized + Send {
     /// stands for all before it. After a failure, the queue is of no more use.
     fn ring(&mut self, signal: bool) -> Result<(), Fault>;
 
+    /// Pushes an inline send and rings, in as few instructions as it can.
+    ///
+    /// # Safety
+    /// The queue is attached and has room, and all that was pushed is rung. The message is not empty
+    /// and may be sent inline, and at least 64 bytes from its start may be read.
+    #[allow(dead_code, reason = "no lane sends inline")]
+    #[inline(always)]
+    unsafe fn send_now(
+        &mut self,
+        id: u64,
+        message: *const [u8],
+        signal: bool,
+    ) -> Result<(), Fault> {
+        let data = [Segment::new(message.cast(), message.len(), 0), Segment::NONE];
+        // SAFETY: the caller's promise. Inline data needs no key.
+        unsafe { self.push(Work { id, operation: Operation::Send, data, is_inline: true }) };
+        self.ring(signal)
+    }
+
     /// Starts again after the queue pair was reset.
     fn reset(&mut self) {}
 

@@ -27,6 +27,8 @@ pub fn create(root: &Path, devices: &[Device]) -> Result<()> {
         put(&pci, "vendor", "0x15b3")?;
         put(&pci, "device", format!("{PART:#06x}"))?;
         put(&pci, "numa_node", 0)?;
+        // Open MPI takes an adapter seriously only if this link's name says whose it is.
+        symlink("../../../bus/pci/drivers/mlx5_core", pci.join("driver"))?;
         put(&pci, "current_link_width", 16)?;
         put(&pci, "current_link_speed", "8.0 GT/s PCIe")?;
 

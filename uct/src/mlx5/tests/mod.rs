@@ -144,8 +144,16 @@ fn inline_data_is_whole_at_every_place_in_the_queues() {
         let route = is_routed.then(|| bench.route(KEY));
         for id in 0..400 {
             let (first, len) = (id % 100, id * 37 % 129);
-            // SAFETY: the queue is idle.
-            unsafe { sends.push_to(bench.message(id as u64, first, len), route.as_ref()) };
+            let bytes =
+                std::ptr::slice_from_raw_parts(bench.pages.start().wrapping_add(first), len);
+            // SAFETY: the queue is idle, and the sources go on for long after the bytes.
+            unsafe {
+                if id / 129 == 1 && len > 0 {
+                    sends.send_now_to(id as u64, bytes, true, route.as_ref());
+                } else {
+                    sends.push_to(bench.message(id as u64, first, len), route.as_ref());
+                }
+            }
             sends.ring(true).unwrap();
             assert_eq!(next(&mut bench.sent).id, id as u64);
             assert!(bench.receive().into_iter().eq(first as u8..(first + len) as u8));

@@ -102,7 +102,15 @@ fn each_wqe_is_the_one_that_libmlx5_writes() {
         let mut bench = Bench::new(&[("IB_ADDR_TYPE", addressing)]);
         let address = bench.path.attributes().ah_attr;
         let ah = is_routed.then(|| Ah::new(&bench.path.port.device.pd, address).unwrap());
-        for work in every_kind_of_work(&bench) {
+        let is_short = |work: &Work| {
+            matches!(work.operation, Operation::Send)
+                && work.is_inline
+                && work.data[0].len > 0
+                && work.data[1].len == 0
+        };
+        let all = every_kind_of_work(&bench);
+        let at_once = all.iter().filter(|work| is_short(work)).map(|&work| (work, true));
+        for (work, is_at_once) in all.iter().map(|&work| (work, false)).chain(at_once) {
             let mut sends = if is_routed { bench.initiator().sends } else { bench.connected() };
             let (ring, route) = (sends.memory(), bench.route(KEY));
             // SAFETY: the queue is new, and the work's memory is the bench's.
@@ -111,7 +119,16 @@ fn each_wqe_is_the_one_that_libmlx5_writes() {
                 let theirs = ring.read(0).0;
                 // So a field that is left unwritten shows.
                 ring.start.write_bytes(0xa5, ring.mask + 1);
-                sends.push_to(work, is_routed.then_some(&route));
+                let route = is_routed.then_some(&route);
+                if is_at_once {
+                    let bytes = std::ptr::slice_from_raw_parts(
+                        bench.pages.start(),
+                        work.data[0].len as usize,
+                    );
+                    sends.send_now_to(work.id, bytes, true, route);
+                } else {
+                    sends.push_to(work, route);
+                }
                 sends.ring(true).unwrap();
                 (theirs, ring.read(0).0)
             };
@@ -129,7 +146,7 @@ fn each_wqe_is_the_one_that_libmlx5_writes() {
             }
             let inline = (work.data[0].len + work.data[1].len) as usize;
             if work.is_inline && inline > 0 && !(INLINE_LEAD + inline).is_multiple_of(UNIT) {
-                // Neither writes what pads inline data.
+                // The adapter ignores what pads inline data.
                 ours.last_mut().unwrap()[(INLINE_LEAD + inline) % UNIT..].fill(0);
             }
             assert_eq!(ours, theirs, "routed: {is_routed}, {addressing}");

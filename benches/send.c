@@ -1,0 +1,57 @@
+// Sends 8 bytes with a tag from one worker to another, over and over, for benches/send-cost to count.
+// Usage: send COUNT. All other traffic takes other calls, which are not counted.
+#include <stdio.h>
+#include <stdlib.h>
+#include <ucp/api/ucp.h>
+
+enum { BATCH = 20 };
+static ucp_worker_h workers[2];
+
+static void need(int holds, const char *what) {
+    if (!holds) fprintf(stderr, "send: cannot %s\n", what), exit(1);
+}
+
+static void finish(ucs_status_ptr_t request) {
+    need(!UCS_PTR_IS_ERR(request), "start an operation");
+    if (!request) return;
+    while (ucp_request_check_status(request) == UCS_INPROGRESS)
+        for (int i = 0; i < 2; i++) ucp_worker_progress(workers[i]);
+    need(ucp_request_check_status(request) == UCS_OK, "finish an operation");
+    ucp_request_free(request);
+}
+
+static void receive(uint64_t expected) {
+    uint64_t word = ~expected;
+    finish(ucp_tag_recv_nbx(workers[1], &word, sizeof word, 1, -1, &(ucp_request_param_t){0}));
+    need(word == expected, "receive what was sent");
+}
+
+int main(int argc, char **argv) {
+    ucp_context_h context;
+    ucp_params_t features = {.field_mask = UCP_PARAM_FIELD_FEATURES, .features = UCP_FEATURE_TAG};
+    need(argc == 2 && ucp_init(&features, NULL, &context) == UCS_OK, "make a context");
+    for (int i = 0; i < 2; i++)
+        need(ucp_worker_create(context, &(ucp_worker_params_t){0}, &workers[i]) == UCS_OK, "make a worker");
+    ucp_address_t *address;
+    size_t length;
+    ucp_ep_h ep;
+    need(ucp_worker_get_address(workers[1], &address, &length) == UCS_OK, "get an address");
+    ucp_ep_params_t peer = {.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS, .address = address};
+    need(ucp_ep_create(workers[0], &peer, &ep) == UCS_OK, "make an endpoint");
+
+    uint64_t words[BATCH] = {0};
+    ucs_status_ptr_t connecting = ucp_tag_send_sync_nbx(ep, words, 8, 1, &(ucp_request_param_t){0});
+    receive(0);
+    finish(connecting);
+    for (long sent = 0, count = atol(argv[1]); sent < count; sent += BATCH) {
+        for (int i = 0; i < BATCH; i++) {
+            words[i] = sent + i;
+            finish(ucp_tag_send_nbx(ep, &words[i], 8, 1, &(ucp_request_param_t){0}));
+        }
+        for (int i = 0; i < BATCH; i++) receive(sent + i);
+        for (int i = 0; i < 2; i++) ucp_worker_progress(workers[i]);
+    }
+    ucp_worker_release_address(workers[1], address);
+    for (int i = 0; i < 2; i++) ucp_worker_destroy(workers[i]);
+    ucp_cleanup(context);
+}
