@@ -12,14 +12,20 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[derive(Clone, PartialEq, Eq, thiserror::Error)]
 pub struct Error {
     status: Status,
-    message: Option<Arc<String>>,
+    detail: Option<Arc<Detail>>,
+}
+
+#[derive(PartialEq, Eq)]
+struct Detail {
+    message: String,
+    os_code: Option<i32>,
 }
 
 impl Error {
     /// An error whose message says what failed, on what, why, and what the user can do.
     #[cold]
     pub fn new(status: Status, message: impl Into<String>) -> Self {
-        Self { status, message: Some(Arc::new(message.into())) }
+        Self { status, detail: Some(Arc::new(Detail { message: message.into(), os_code: None })) }
     }
 
     /// The failure of a system call, as `cannot {action}: {cause}`, with a remedy where one is known.
@@ -40,7 +46,13 @@ impl Error {
             libc::ETIMEDOUT => (Status::EndpointTimeout, ""),
             _ => (Status::IoError, ""),
         };
-        Self::new(status, format!("cannot {action}: {cause}{remedy}"))
+        let message = format!("cannot {action}: {cause}{remedy}");
+        Self { status, detail: Some(Arc::new(Detail { message, os_code: cause.raw_os_error() })) }
+    }
+
+    /// The system's number for the cause, if a system call has failed.
+    pub fn os_code(&self) -> Option<i32> {
+        self.detail.as_ref()?.os_code
     }
 
     /// The kind of failure.
@@ -53,14 +65,14 @@ impl Error {
 impl From<Status> for Error {
     #[inline]
     fn from(status: Status) -> Self {
-        Self { status, message: None }
+        Self { status, detail: None }
     }
 }
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.message {
-            Some(message) => f.write_str(message),
+        match &self.detail {
+            Some(detail) => f.write_str(&detail.message),
             None => self.status.fmt(f),
         }
     }

@@ -1,13 +1,14 @@
 //! Waiting for descriptors: a set to wait on, and a signal that another thread can raise.
 
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
-use crate::{Error, Result};
+use crate::{Error, Result, fork};
 
 const EVENTS_PER_WAIT: usize = 32;
 
@@ -55,19 +56,28 @@ pub struct Event {
 /// A set of descriptors. Each is reported for as long as it is ready, and the set is itself a
 /// descriptor that is readable then.
 #[derive(Debug)]
-pub struct EventSet(Epoll);
+pub struct EventSet(Arc<Set>);
+
+#[derive(Debug)]
+struct Set(Epoll);
+
+impl AsFd for Set {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.0.as_fd()
+    }
+}
 
 impl EventSet {
     /// An empty set.
     pub fn new() -> Result<Self> {
-        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC);
+        let epoll = fork::private(|| Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map(Set));
         epoll.map(Self).map_err(|cause| Error::os("create an event set", cause))
     }
 
     /// Adds a descriptor, or changes the interest and token of one that is in the set.
     pub fn watch(&self, fd: impl AsFd, interest: Interest, token: u64) -> Result<()> {
-        match self.0.add(&fd, interest.event(token)) {
-            Err(Errno::EEXIST) => self.0.modify(&fd, &mut interest.event(token)),
+        match self.0.0.add(&fd, interest.event(token)) {
+            Err(Errno::EEXIST) => self.0.0.modify(&fd, &mut interest.event(token)),
             other => other,
         }
         .map_err(|cause| Error::os("watch a descriptor", cause))
@@ -76,7 +86,7 @@ impl EventSet {
     /// Removes a descriptor, if it is in the set.
     pub fn forget(&self, fd: impl AsFd) {
         // The only failure for a valid descriptor is that it was not in the set.
-        let _ = self.0.delete(fd);
+        let _ = self.0.0.delete(fd);
     }
 
     /// Waits until a descriptor is ready, the time is up (`None`: never) or a signal handler ran.
@@ -86,7 +96,7 @@ impl EventSet {
             EpollTimeout::try_from(millis).unwrap_or(EpollTimeout::MAX)
         });
         let mut events = [EpollEvent::empty(); EVENTS_PER_WAIT];
-        let count = match self.0.wait(&mut events, timeout) {
+        let count = match self.0.0.wait(&mut events, timeout) {
             Ok(count) => count,
             Err(Errno::EINTR) => 0,
             Err(cause) => return Err(Error::os("wait for events", cause)),
@@ -102,18 +112,19 @@ impl EventSet {
 
 impl AsFd for EventSet {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.0.as_fd()
+        self.0.as_fd()
     }
 }
 
 /// A descriptor that is readable from when any thread raises it until it is cleared.
 #[derive(Debug)]
-pub struct Signal(EventFd);
+pub struct Signal(Arc<EventFd>);
 
 impl Signal {
     /// A signal that is not raised.
     pub fn new() -> Result<Self> {
-        let fd = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK);
+        let fd =
+            fork::private(|| EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK));
         fd.map(Self).map_err(|cause| Error::os("create an event descriptor", cause))
     }
 

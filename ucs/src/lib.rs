@@ -1,11 +1,12 @@
 //! Services under the transports and protocols of rucx: statuses, settings, logging, pools,
-//! intrusive queues, time, events, topology, the registration cache, and everything that depends on
+//! intrusive queues, time, events, forks, topology, the registration cache, and everything that depends on
 //! the CPU.
 
 pub mod config;
 pub mod cpu;
 mod error;
 pub mod event;
+pub mod fork;
 pub mod list;
 pub mod log;
 pub mod mmio;

@@ -76,15 +76,14 @@ impl Address {
     /// tells its length.
     pub const PREFIX_LEN: usize = 8;
 
-    /// The most IP addresses that one address lists.
-    pub(crate) const MAX_IPS: usize = 12;
-
-    const MAX_LEN: usize = size_of::<Header>() + Self::MAX_IPS * 17;
+    /// There is room for 400 IPv4 addresses, or 120 of IPv6.
+    const MAX_LEN: usize = size_of::<Header>() + 2048;
 
     pub(crate) fn new(id: PeerId, secret: Secret, transports: TransportSet, place: &Place) -> Self {
         let mut ips = Vec::new();
-        for ip in place.ips.iter().take(Self::MAX_IPS) {
+        for ip in &place.ips {
             match ip {
+                _ if size_of::<Header>() + ips.len() + 17 > Self::MAX_LEN => break,
                 IpAddr::V4(ip) => ips.extend([4].into_iter().chain(ip.octets())),
                 IpAddr::V6(ip) => ips.extend([16].into_iter().chain(ip.octets())),
             }
@@ -190,7 +189,10 @@ impl fmt::Debug for Address {
     /// Leaves the secret out.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Place { ips, port, .. } = self.place();
-        write!(f, "{} ({}) at {ips:?}, port {port}", self.id(), self.transports())
+        let (first, rest) = ips.split_at(ips.len().min(12));
+        let more =
+            if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) };
+        write!(f, "{} ({}) at {first:?}{more}, port {port}", self.id(), self.transports())
     }
 }
 

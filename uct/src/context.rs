@@ -4,6 +4,7 @@ use std::cell::OnceCell;
 use std::sync::Arc;
 
 use ucs::config::Config;
+use ucs::fork::Origin;
 use ucs::{Error, Result, Status};
 
 use crate::contract::Domain;
@@ -11,7 +12,7 @@ use crate::link::{Network, Service, Watched};
 use crate::memory::Arena;
 use crate::transports::{TRANSPORTS, TransportSet};
 use crate::verbs::Adapters;
-use crate::{Access, Omission, Region, Resource, Rma, Worker, WorkerOptions, selection};
+use crate::{Access, Omission, Region, Resource, Rma, Worker, WorkerOptions, fallback, selection};
 
 /// What a machine's transports run on.
 pub(crate) struct Devices {
@@ -43,9 +44,13 @@ pub(crate) struct Shared {
     /// A transport is open by which peers map allocated regions.
     shares_memory: bool,
     omissions: Vec<Omission>,
+    pub origin: Origin,
 }
 
 /// The open transports, with their memory domains. Clones share them.
+///
+/// The child of a fork may drop all that it inherits. Contexts, workers and regions refuse their other
+/// calls there, apart from those of the data path, which it must not make.
 #[derive(Clone)]
 pub struct Context(pub(crate) Arc<Shared>);
 
@@ -54,7 +59,7 @@ impl Context {
     /// fails to open is left out with a warning.
     pub fn new(config: &Config) -> Result<Self> {
         let selection: selection::Settings = config.get()?;
-        let network = Network::discover(config.get()?, |device| selection.allows_device(device));
+        let network = Network::discover(config.get()?, |device| selection.allows_device(device))?;
         let devices = Devices { network, selection, adapters: OnceCell::new() };
         let (mut domains, mut deviceless, mut shares_memory) = (Vec::new(), Vec::new(), false);
         let mut omissions = Vec::new();
@@ -67,6 +72,9 @@ impl Context {
                 Ok((resources, domain)) => {
                     shares_memory |= resources[0].capabilities.rma == Rma::Allocated;
                     domains.push((number, domain));
+                }
+                Err(error) if !transport.needs_adapter && fallback::passes(&error) => {
+                    return Err(error);
                 }
                 Err(error) => {
                     let remedy = "leave it out with UCX_TLS if it is not needed";
@@ -112,7 +120,9 @@ impl Context {
         let watched = adapters.iter().flat_map(|adapters| adapters.devices.clone());
         let watched = watched.map(|device| device as Arc<dyn Watched>).collect();
         let service = Service::new(network, transports, arena.clone(), watched);
-        Ok(Self(Arc::new(Shared { domains, arena, service, adapters, shares_memory, omissions })))
+        let origin = Origin::default();
+        let shared = Shared { domains, arena, service, adapters, shares_memory, omissions, origin };
+        Ok(Self(Arc::new(shared)))
     }
 
     /// Each open transport, on each of its devices.
@@ -127,11 +137,13 @@ impl Context {
 
     /// A new worker, with an interface for each transport.
     pub fn worker(&self, options: WorkerOptions) -> Result<Worker> {
+        self.0.origin.check()?;
         Worker::new(self.clone(), options)
     }
 
     /// Allocates zeroed memory that peers on this host can map.
     pub fn allocate(&self, len: usize, access: Access) -> Result<Region> {
+        self.0.origin.check()?;
         Region::allocate(&self.0.arena, len, access).map(|region| self.publish(region))
     }
 
@@ -146,6 +158,7 @@ impl Context {
         access: Access,
         shared: bool,
     ) -> Result<Region> {
+        self.0.origin.check()?;
         // SAFETY: the caller's promise.
         unsafe { Region::allocate_at(shared.then_some(&self.0.arena), memory, access) }
             .map(|region| self.publish(region))
@@ -156,6 +169,7 @@ impl Context {
     /// # Safety
     /// The memory allows `access` until the region is dropped and no peer uses its key any more.
     pub unsafe fn register(&self, memory: *mut [u8], access: Access) -> Result<Region> {
+        self.0.origin.check()?;
         Region::register(memory, access).map(|region| self.publish(region))
     }
 
@@ -164,6 +178,15 @@ impl Context {
         match &self.0.adapters {
             Some(adapters) => region.with_adapters(adapters, is_mappable),
             None => region,
+        }
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        if self.0.origin.is_inherited() {
+            // Its thread, devices and names are the parent's, and any of its locks may be held.
+            std::mem::forget(self.0.clone());
         }
     }
 }

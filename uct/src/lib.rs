@@ -53,6 +53,7 @@ mod alternatives;
 mod cma;
 mod context;
 mod contract;
+mod fallback;
 #[cfg(any(fuzzing, all(test, not(loom))))]
 pub mod fuzz;
 mod link;

@@ -17,9 +17,10 @@ use crate::contract::Interface;
 use crate::link::{
     self, Command, Established, Listener, Mailbox, Notice, Registration, Session, SessionId,
 };
-use crate::transports::{Interfaces, TransportSet};
+use crate::transports::{Interfaces, TRANSPORTS, TransportSet};
 use crate::{
     Address, Connection, ConnectionRequest, Context, Greeter, Handler, Lane, PeerId, Reach, Rest,
+    fallback,
 };
 
 const PROGRESS_CALLS_PER_CLOCK_READING: u32 = 256;
@@ -70,10 +71,23 @@ pub struct Worker {
 impl Worker {
     pub(crate) fn new(context: Context, options: WorkerOptions) -> Result<Self> {
         let (mut interfaces, mut ports) = (Interfaces::default(), Vec::new());
-        let mut transports = Vec::new();
+        let (mut transports, mut failures) = (Vec::new(), Vec::new());
         for (number, domain) in &context.0.domains {
-            ports.extend(domain.open(&mut interfaces, options.wakeup)?.map(|port| (*number, port)));
-            transports.push(*number);
+            let transport = &TRANSPORTS[usize::from(*number)];
+            match domain.open(&mut interfaces, options.wakeup) {
+                Ok(port) => {
+                    ports.extend(port.map(|port| (*number, port)));
+                    transports.push(*number);
+                }
+                Err(error) if fallback::passes(&error) => return Err(error),
+                Err(error) => failures.push((transport.name, error)),
+            }
+        }
+        for (name, error) in failures {
+            if !interfaces.carry_messages() {
+                return Err(error);
+            }
+            fallback::warn(name, "by this worker", &error);
         }
         let mailbox = Arc::new(Mailbox::new(options.wakeup)?);
         let bed = mailbox.descriptor().map(|mail| Bed::new(mail, &interfaces)).transpose()?;
@@ -107,6 +121,7 @@ impl Worker {
     /// The worker's address. From the first call on, peers can connect, whether or not the worker
     /// progresses.
     pub fn address(&mut self) -> Result<Address> {
+        self.context.0.origin.check()?;
         if let Some(address) = &self.address {
             return Ok(address.clone());
         }
@@ -212,6 +227,7 @@ impl Worker {
     /// [`Endpoint::arm`](crate::Endpoint::arm) gave for the lanes with refused or pending operations.
     /// Fails with [`Status::Busy`] if there is work to do: then progress, and try again.
     pub fn arm(&mut self, lanes: Rest, limit: Option<Duration>) -> Result<()> {
+        self.context.0.origin.check()?;
         let Some(bed) = &mut self.bed else {
             let why = "cannot sleep: the worker was made without wake-up";
             return Err(Error::new(Status::Unsupported, why));
@@ -314,6 +330,10 @@ impl Worker {
 
 impl Drop for Worker {
     fn drop(&mut self) {
+        if self.context.0.origin.is_inherited() {
+            // The connections are the parent's.
+            return std::mem::forget(std::mem::take(&mut self.interfaces));
+        }
         self.interfaces.linger();
         for session in self.sessions.values() {
             self.interfaces.close(session.id);

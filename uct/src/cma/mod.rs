@@ -4,13 +4,13 @@
 //! only after a random word was read from that process and written back, so it is never a stranger,
 //! and no policy forbids the calls.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Once};
 
 use nix::errno::Errno;
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use ucs::config::Config;
-use ucs::{Result, Status};
+use ucs::{Error, Result, Status};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::context::Devices;
@@ -39,17 +39,15 @@ struct Domain;
 
 pub(crate) fn open(_: &Config, _: &Devices) -> Result<Arc<dyn contract::Domain>> {
     let _ = MARK.compare_exchange(0, link::random()? | 1, Ordering::Relaxed, Ordering::Relaxed);
-    static ALLOW_PEERS: Once = Once::new();
-    ALLOW_PEERS.call_once(|| {
-        // At this level Yama lets only ancestors attach, unless the process allows more. Peers are
-        // usually siblings. The kernel's own rule, that they belong to the same user, still holds.
-        if std::fs::read("/proc/sys/kernel/yama/ptrace_scope")
-            .is_ok_and(|scope| scope.starts_with(b"1"))
-        {
-            // SAFETY: the call takes no pointer. If it fails, so does the probe of each lane.
-            unsafe { libc::prctl(libc::PR_SET_PTRACER, libc::PR_SET_PTRACER_ANY, 0, 0, 0) };
-        }
-    });
+    // At this level Yama lets only ancestors attach, unless the process allows more. Peers are usually
+    // siblings. The kernel's own rule, that they belong to the same user, still holds. The child of a
+    // fork does not inherit the leave, so each context gives it anew.
+    if std::fs::read("/proc/sys/kernel/yama/ptrace_scope")
+        .is_ok_and(|level| level.starts_with(b"1"))
+    {
+        // SAFETY: the call takes no pointer. If it fails, so does the probe of each lane.
+        unsafe { libc::prctl(libc::PR_SET_PTRACER, libc::PR_SET_PTRACER_ANY, 0, 0, 0) };
+    }
     Ok(Arc::new(Domain))
 }
 
@@ -78,24 +76,14 @@ impl contract::Port for Domain {
     ) -> Result<Option<(Introduction, Completion)>> {
         // The id is zero for a process outside this one's namespace.
         let pid = getsockopt(&*link.socket, PeerCredentials).map_or(0, |peer| peer.pid());
-        if !link.is_local() || pid <= 0 {
+        if !link.is_local() {
             return Ok(None);
         }
         let terms =
             Terms { mark_address: MARK.as_ptr().addr() as u64, mark: MARK.load(Ordering::Relaxed) };
         let endpoint = Endpoint { pid, alive: link.alive.clone() };
         let complete = move |theirs: Introduction| {
-            let (theirs, mut mark) = (theirs.read::<Terms>()?, 0u64);
-            let local = std::ptr::from_mut(mark.as_mut_bytes());
-            // SAFETY: the local word is ours, and the peer's is written only with its own value.
-            unsafe {
-                endpoint.copy(libc::process_vm_readv, local, theirs.mark_address)?;
-                if local.cast::<u64>().read() != theirs.mark {
-                    return Err(Status::Unreachable.into());
-                }
-                endpoint.copy(libc::process_vm_writev, local, theirs.mark_address)?;
-            }
-            Ok(Opened::Cma(endpoint))
+            endpoint.probe(&theirs.read()?).map(|()| Opened::Cma(endpoint))
         };
         Ok(Some((Introduction::of(&terms), Box::new(complete))))
     }
@@ -117,6 +105,39 @@ pub(crate) struct Endpoint {
 }
 
 impl Endpoint {
+    fn probe(&self, theirs: &Terms) -> Result<()> {
+        let refusal = |status, why: &str| {
+            let why = format!(
+                "{why}; large messages go through shared memory (UCX_TLS=^cma chooses that)"
+            );
+            Error::new(status, why)
+        };
+        if self.pid <= 0 {
+            return Err(refusal(Status::Unreachable, "the peer is in another PID namespace"));
+        }
+        let mut mark = 0u64;
+        let local = std::ptr::from_mut(mark.as_mut_bytes());
+        // SAFETY: the local word is ours, and the peer's is written only with its own value.
+        let outcome = unsafe {
+            self.copy(libc::process_vm_readv, local, theirs.mark_address).and_then(|()| {
+                if local.cast::<u64>().read() != theirs.mark {
+                    return Err(Status::InvalidAddr);
+                }
+                self.copy(libc::process_vm_writev, local, theirs.mark_address)
+            })
+        };
+        outcome.map_err(|status| match status {
+            Status::ConnectionReset => Error::new(status, "the peer is gone"),
+            Status::InvalidAddr => refusal(status, "the socket belongs to another process than the peer"),
+            _ => refusal(status, &format!(
+                "cannot access the memory of process {}: {}; the peer is another user's, or Yama \
+                 or seccomp forbids it",
+                self.pid,
+                Errno::last().desc(),
+            )),
+        })
+    }
+
     /// # Safety
     /// The call may access both ranges.
     #[inline]

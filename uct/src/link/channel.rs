@@ -5,14 +5,17 @@
 
 use std::collections::VecDeque;
 use std::io::{ErrorKind, IoSlice};
+use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::sync::Arc;
+use std::time::Instant;
 
 use nix::errno::Errno;
 use nix::sys::socket::{self, ControlMessage, MsgFlags};
 use socket2::{SockAddr, Socket};
 use ucs::{Error, Result, Status};
 
+use super::keepalive::Pulse;
 use super::message::{self, Files, HEADER_LEN, MAX_FILES, Message};
 
 /// Why a channel cannot go on now.
@@ -29,7 +32,15 @@ pub(super) enum Stall {
 pub(super) struct Channel {
     pub socket: Arc<Socket>,
     pub local: bool,
-    connect_to: Option<SockAddr>,
+    /// Where this side has dialed, if that was over TCP.
+    pub dialed: Option<SocketAddr>,
+    pub pulse: Pulse,
+    /// Since when no message could pass for lack of descriptors.
+    pub lacks_files_since: Option<Instant>,
+    /// The names still to be tried.
+    connect_to: VecDeque<SockAddr>,
+    /// Files that come with a stranger's first message are dropped, so that it cannot make us hold any.
+    takes_files: bool,
     partial: Vec<u8>,
     files: Files,
     outbox: VecDeque<(Vec<u8>, Files)>,
@@ -38,9 +49,21 @@ pub(super) struct Channel {
 }
 
 impl Channel {
-    pub fn new(socket: Socket, local: bool, connect_to: Option<SockAddr>) -> Self {
-        let (partial, files, outbox) = Default::default();
-        Self { socket: Arc::new(socket), local, connect_to, partial, files, outbox, failure: None }
+    /// It connects to the first of the names that takes it. An accepted socket has none.
+    pub fn new(socket: Arc<Socket>, local: bool, connect_to: Vec<SockAddr>) -> Self {
+        Self {
+            socket,
+            local,
+            dialed: connect_to.first().and_then(SockAddr::as_socket),
+            pulse: Pulse::default(),
+            lacks_files_since: None,
+            takes_files: local && !connect_to.is_empty(),
+            connect_to: connect_to.into(),
+            partial: Vec::new(),
+            files: Files::new(),
+            outbox: VecDeque::new(),
+            failure: None,
+        }
     }
 
     pub fn queue(&mut self, message: &Message) {
@@ -58,13 +81,17 @@ impl Channel {
 
     /// Connects if need be, and writes what is queued. A failure is reported by `receive`.
     pub fn flush(&mut self) -> Result<(), Stall> {
-        if let Some(address) = &self.connect_to {
+        while let Some(address) = self.connect_to.front() {
             match self.socket.connect(address) {
                 Err(cause) if cause.kind() == ErrorKind::WouldBlock => return Err(Stall::Backlog),
-                Err(cause) if cause.raw_os_error() != Some(libc::EINPROGRESS) => self.fail(cause),
-                _ => {}
+                Err(cause) if cause.raw_os_error() != Some(libc::EINPROGRESS) => {
+                    self.connect_to.pop_front();
+                    if self.connect_to.is_empty() {
+                        self.fail(cause);
+                    }
+                }
+                _ => self.connect_to.clear(),
             }
-            self.connect_to = None;
         }
         while let Some((bytes, files)) = self.outbox.front_mut() {
             let fds: Vec<RawFd> = files.iter().map(|file| file.as_raw_fd()).collect();
@@ -78,15 +105,23 @@ impl Channel {
                 MsgFlags::MSG_NOSIGNAL,
                 None,
             ) {
-                Ok(sent) if sent == bytes.len() => _ = self.outbox.pop_front(),
+                Ok(sent) if sent == bytes.len() => {
+                    self.outbox.pop_front();
+                    self.lacks_files_since = None;
+                }
                 Ok(sent) => (*bytes, *files) = (bytes.split_off(sent), Files::new()),
                 Err(Errno::EINTR) => {}
                 Err(Errno::EAGAIN) => return Err(Stall::Socket),
-                Err(Errno::ETOOMANYREFS) => return Err(Stall::Files),
+                Err(Errno::ETOOMANYREFS) => return Err(self.lack_files()),
                 Err(cause) => self.fail(cause),
             }
         }
         Ok(())
+    }
+
+    fn lack_files(&mut self) -> Stall {
+        self.lacks_files_since.get_or_insert_with(Instant::now);
+        Stall::Files
     }
 
     fn fail(&mut self, cause: impl Into<std::io::Error>) {
@@ -105,6 +140,7 @@ impl Channel {
             if have == want {
                 let (bytes, files) =
                     (std::mem::take(&mut self.partial), std::mem::take(&mut self.files));
+                (self.takes_files, self.lacks_files_since) = (self.local, None);
                 return Message::decode(&bytes, files).map(Ok);
             }
             self.partial.resize(want, 0);
@@ -113,7 +149,7 @@ impl Channel {
             let failure = match read {
                 Ok(1..) | Err(Errno::EINTR) => continue,
                 Err(Errno::EAGAIN) if self.failure.is_none() => return Ok(Err(Stall::Socket)),
-                Err(Errno::EMFILE) => return Ok(Err(Stall::Files)),
+                Err(Errno::EMFILE) => return Ok(Err(self.lack_files())),
                 Ok(0) => {
                     Error::new(Status::ConnectionReset, "the other side closed the connection")
                 }
@@ -126,7 +162,7 @@ impl Channel {
     /// Reads into `partial` from `start` on. Files come only with a message's first byte.
     fn read(&mut self, start: usize) -> nix::Result<usize> {
         let mut end = self.partial.len();
-        if self.local && start == 0 {
+        if self.takes_files && start == 0 {
             (end, self.files) = peek_files(&self.socket, &mut self.partial)?;
         }
         if end == start {

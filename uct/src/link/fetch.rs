@@ -9,14 +9,14 @@ use ucs::{Error, Result, Status};
 
 use super::channel::Stall;
 use super::message::Message;
-use super::{malformed, sockets};
+use super::{Network, malformed, sockets};
 use crate::Address;
 
 /// The peer's service thread answers, so only a stopped peer takes this long.
 const PATIENCE: Duration = Duration::from_secs(5);
 
-pub(crate) fn fetch_arena(peer: &Address) -> Result<Arc<OwnedFd>> {
-    let mut channel = sockets::dial_locally(peer.place().context)?;
+pub(crate) fn fetch_arena(peer: &Address, network: &Network) -> Result<Arc<OwnedFd>> {
+    let mut channel = sockets::dial_locally(peer.place().context, network)?;
     channel.queue(&Message::FetchArena { to: peer.id(), proof: peer.secret().dialer });
     let start = Instant::now();
     while start.elapsed() < PATIENCE {

@@ -6,9 +6,12 @@
 //! of the peer's death; the `tcp` transport also sends its data on it.
 
 mod channel;
+mod devices;
+mod directory;
 mod fetch;
 #[cfg(any(fuzzing, all(test, not(loom))))]
 pub(crate) mod fuzz;
+mod keepalive;
 mod listener;
 mod mailbox;
 mod message;
@@ -16,6 +19,7 @@ mod negotiate;
 mod network;
 mod pair;
 mod reactor;
+mod redial;
 mod service;
 mod session;
 mod sockets;
@@ -25,10 +29,11 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
+pub(crate) use devices::Port;
 pub(crate) use fetch::fetch_arena;
 pub use listener::{Admission, ConnectionRequest, Listener};
 pub(crate) use mailbox::{Established, Mailbox, Notice};
-pub(crate) use network::{Network, Place, Port, Settings};
+pub(crate) use network::{Network, Place, Settings};
 pub(crate) use service::{Command, Registration, Service, Watched};
 pub(crate) use session::{Repair, Session, SessionId};
 use socket2::Socket;

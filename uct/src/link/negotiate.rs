@@ -8,7 +8,7 @@ use super::message::Terms;
 use super::{Introduction, LinkInfo, Registration, malformed};
 use crate::contract::Completion;
 use crate::transports::{Opened, TRANSPORTS, TransportSet};
-use crate::{Address, Greeter, PeerId};
+use crate::{Address, Greeter, PeerId, fallback};
 
 /// What a greeter has granted. It is taken back unless it is kept.
 pub(crate) struct Grant {
@@ -63,7 +63,7 @@ impl Negotiation {
                 Ok(lane) => {
                     this.proposed.extend(lane.map(|(ours, complete)| (*number, ours, complete)))
                 }
-                Err(error) => this.failures.push((*number, error)),
+                Err(error) => this.fail(*number, "with a peer", error),
             }
         }
         this
@@ -81,24 +81,29 @@ impl Negotiation {
         if theirs.address.id() != peer.worker() {
             return Err(malformed());
         }
-        for (number, _, complete) in self.proposed.drain(..) {
+        for (number, _, complete) in std::mem::take(&mut self.proposed) {
             let Some((_, introduction)) = theirs.lanes.iter_mut().find(|lane| lane.0 == number)
             else {
                 continue;
             };
             match complete(std::mem::take(introduction)) {
                 Ok(opened) => self.opened.push((number, opened)),
-                Err(error) => {
-                    ucs::info!(
-                        "{} is not used with {peer}: {error}",
-                        TRANSPORTS[usize::from(number)].name
-                    );
-                    self.failures.push((number, error));
-                }
+                Err(error) => self.fail(number, format_args!("with {peer}"), error),
             }
         }
         self.peer = Some((theirs.address, theirs.grant));
         self.keep(TransportSet(u8::MAX))
+    }
+
+    fn fail(&mut self, number: u8, scope: impl std::fmt::Display, error: Error) {
+        let transport = &TRANSPORTS[usize::from(number)];
+        // An adapter's transport gives its own warnings.
+        if transport.needs_adapter {
+            ucs::info!("{} is not used {scope}: {error}", transport.name);
+        } else {
+            fallback::warn(transport.name, scope, &error);
+        }
+        self.failures.push((number, error));
     }
 
     /// Keeps the lanes that both sides have. Of those that cross the network it keeps only an

@@ -1,17 +1,25 @@
-//! This host's network devices, and the routes worth trying to a peer.
+//! Where this process listens, and the routes worth trying to a peer.
 
 use std::hash::{DefaultHasher, Hasher};
-use std::net::{IpAddr, SocketAddr, SocketAddrV6};
+use std::net::{IpAddr, SocketAddr};
 use std::os::unix::fs::MetadataExt;
+use std::sync::OnceLock;
 
-use nix::net::if_::InterfaceFlags;
-use nix::sys::socket::SockaddrStorage;
 use ucs::config::{Auto, Bytes, Interval, PortRange};
 use ucs::{Error, Result, Status};
 
+use super::devices::{self, Port, is_link_local, needs_scope};
+use super::directory::Directory;
+use super::keepalive::Keepalive;
 use super::pair::Route;
 use crate::transports::TransportSet;
-use crate::{Address, Reach};
+use crate::{Address, Reach, fallback};
+
+/// The link-local IPv6 addresses that peers are told, and the devices through which theirs are tried.
+/// Every device has one, so a host of containers has hundreds.
+const MAX_SCOPED: usize = 4;
+/// Past this many allowed addresses, one socket listens on all, rather than one on each.
+const MAX_LISTENERS: usize = 16;
 
 ucs::choice! {
     /// An IP version.
@@ -33,19 +41,37 @@ ucs::settings! {
         /// How often a connection attempt is repeated before an address counts as silent. Each wait
         /// is twice the one before, so 4 takes about 30 seconds.
         pub(crate) syn_count: u32 = ("TCP_SYN_CNT", "4", |count| between(*count, 1, 127)),
+        /// The time within which a peer whose host has stopped answering is reported, and for which
+        /// a broken connection is dialed again. It counts in whole seconds, from 2s on. With inf
+        /// nothing is probed.
+        pub(crate) keepalive: Interval = ("KEEPALIVE_INTERVAL", "20s"),
         /// How long a connection may be silent before the kernel probes it; inf turns probes off.
-        pub(crate) keep_idle: Interval = ("TCP_KEEPIDLE", "10s"),
-        /// The time between probes.
-        pub(crate) keep_interval: Interval = ("TCP_KEEPINTVL", "2s"),
-        /// How many probes may go unanswered before a connection counts as broken.
-        pub(crate) keep_count: u32 = ("TCP_KEEPCNT", "9", |count| between(*count, 1, 127)),
+        /// With auto it is half of UCX_KEEPALIVE_INTERVAL.
+        pub(crate) keep_idle: Auto<Interval> = ("TCP_KEEPIDLE", "auto"),
+        /// The time between probes. With auto it is a tenth of UCX_KEEPALIVE_INTERVAL, or a second.
+        pub(crate) keep_interval: Auto<Interval> = ("TCP_KEEPINTVL", "auto"),
+        /// How many probes may go unanswered before a peer counts as gone. With auto they fill the
+        /// second half of UCX_KEEPALIVE_INTERVAL.
+        pub(crate) keep_count: Auto<u32> =
+            ("TCP_KEEPCNT", "auto", |count| between(count.unwrap_or(1), 1, 127)),
         /// The size of a socket's send buffer. With auto the kernel adapts it.
         pub(crate) send_buffer: Auto<Bytes> = ("TCP_SNDBUF", "auto"),
         /// The size of a socket's receive buffer. With auto the kernel adapts it.
         pub(crate) receive_buffer: Auto<Bytes> = ("TCP_RCVBUF", "auto"),
-        /// How long whatever accepted a TCP connection may take to prove that it is the peer. It is
-        /// long, because a peer that is stopped cannot answer and yet is alive.
-        pub(crate) handshake_timeout: Interval = ("HANDSHAKE_TIMEOUT", "10m"),
+        /// How long each step of a handshake over TCP may take. It is long, because a peer that is
+        /// stopped cannot answer and yet is alive. It also limits how long a connection that has
+        /// proved nothing is kept, which is at most 30 seconds.
+        pub(crate) handshake_timeout: Interval = ("HANDSHAKE_TIMEOUT", "10m", check_timeout),
+        /// A directory that processes in separate network namespaces of one host can all see. They
+        /// meet through sockets in it, and can then share memory. Empty for none.
+        pub(crate) directory: String = ("POSIX_DIR", ""),
+    }
+}
+
+fn check_timeout(timeout: &Interval) -> Result<(), String> {
+    match timeout.0 {
+        Some(time) if time.as_secs() == 0 => Err("it must be at least 1s".into()),
+        _ => Ok(()),
     }
 }
 
@@ -71,82 +97,48 @@ pub(crate) struct Place {
     pub ips: Vec<IpAddr>,
 }
 
-/// An address of a device that is up.
-#[derive(Clone, Debug)]
-pub(crate) struct Port {
-    pub device: String,
-    pub ip: IpAddr,
-    mask: IpAddr,
-    scope: u32,
-    /// `UCX_NET_DEVICES` allows the device.
-    pub allowed: bool,
-}
-
-impl Port {
-    fn shares_subnet(&self, ip: IpAddr) -> bool {
-        match (self.ip, self.mask, ip) {
-            (IpAddr::V4(ours), IpAddr::V4(mask), IpAddr::V4(ip)) => ours & mask == ip & mask,
-            (IpAddr::V6(ours), IpAddr::V6(mask), IpAddr::V6(ip)) => ours & mask == ip & mask,
-            _ => false,
-        }
-    }
-
-    /// Megabits a second, if the driver tells.
-    pub fn speed(&self) -> Option<u32> {
-        std::fs::read_to_string(format!("/sys/class/net/{}/speed", self.device))
-            .ok()?
-            .trim()
-            .parse()
-            .ok()
-    }
-}
-
-fn is_link_local(ip: IpAddr) -> bool {
-    matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
-}
-
-fn ip_of(address: Option<SockaddrStorage>) -> Option<(IpAddr, u32)> {
-    let address = address?;
-    let v4 = address.as_sockaddr_in().map(|address| (address.ip().into(), 0));
-    v4.or_else(|| {
-        address.as_sockaddr_in6().map(|address| (address.ip().into(), address.scope_id()))
-    })
-}
-
 #[derive(Clone, Debug)]
 pub(crate) struct Network {
     pub settings: Settings,
     /// The preferred IP version first.
     pub ports: Vec<Port>,
+    pub(super) keepalive: Option<Keepalive>,
+    pub(super) directory: Option<Directory>,
+    /// Why there are no ports, if they could not be listed.
+    failure: Option<Error>,
+    told: OnceLock<Vec<Port>>,
     host: u64,
     namespace: u64,
 }
 
 impl Network {
-    pub fn discover(settings: Settings, allows: impl Fn(&str) -> bool) -> Self {
-        let rank = |ip: IpAddr| {
-            let family = if ip.is_ipv4() { Family::V4 } else { Family::V6 };
+    pub fn discover(settings: Settings, allows: impl Fn(&str) -> bool) -> Result<Self> {
+        let rank = |port: &Port| {
+            let family = if port.ip.is_ipv4() { Family::V4 } else { Family::V6 };
             settings.families.iter().position(|&wanted| wanted == family)
         };
-        let devices = nix::ifaddrs::getifaddrs().inspect_err(|cause| {
-            ucs::warn!("{}", Error::os("list the network devices", *cause));
-        });
-        let mut ports: Vec<_> = (devices.into_iter().flatten())
-            .filter(|device| device.flags.contains(InterfaceFlags::IFF_UP))
-            .filter_map(|device| {
-                let ((ip, scope), (mask, _)) = (ip_of(device.address)?, ip_of(device.netmask)?);
-                let allowed = allows(&device.interface_name);
-                rank(ip).map(|_| Port { device: device.interface_name, ip, mask, scope, allowed })
-            })
-            .collect();
-        ports.sort_by_key(|port| rank(port.ip));
+        let (mut ports, failure) = match devices::list(allows) {
+            Ok(ports) => (ports, None),
+            Err(error) if fallback::passes(&error) => return Err(error),
+            Err(error) => (Vec::new(), Some(error)),
+        };
+        ports.retain(|port| rank(port).is_some());
+        ports.sort_by_key(rank);
         let host = std::fs::read("/proc/sys/kernel/random/boot_id").map_or(0, |id| {
             let mut hasher = DefaultHasher::new();
             hasher.write(&id);
             hasher.finish()
         });
-        let namespace = std::fs::metadata("/proc/thread-self/ns/net").map_or(0, |file| file.ino());
-        Self { settings, ports, host, namespace }
+        Ok(Self {
+            ports,
+            keepalive: Keepalive::new(&settings),
+            directory: Directory::new(&settings.directory, host),
+            failure,
+            told: OnceLock::new(),
+            host,
+            namespace: std::fs::metadata("/proc/thread-self/ns/net").map_or(0, |file| file.ino()),
+            settings,
+        })
     }
 
     /// Whether an address is on the subnet of one of this host's.
@@ -155,6 +147,9 @@ impl Network {
     }
 
     pub fn why_no_device(&self) -> String {
+        if let Some(error) = &self.failure {
+            return error.to_string();
+        }
         let mut names: Vec<_> = self.ports.iter().map(|port| &*port.device).collect();
         names.sort_unstable();
         names.dedup();
@@ -170,52 +165,77 @@ impl Network {
         self.ports.iter().filter(move |port| port.allowed || !any_allowed)
     }
 
+    /// The ports that peers are told of, the best first.
+    fn told(&self) -> &[Port] {
+        self.told.get_or_init(|| {
+            let (mut ports, mut scoped) = (self.for_links().collect::<Vec<_>>(), 0..);
+            devices::rank(&mut ports);
+            ports.retain(|port| !needs_scope(port.ip) || scoped.next() < Some(MAX_SCOPED));
+            ports.into_iter().cloned().collect()
+        })
+    }
+
+    /// The addresses at which to listen for peers, unless that is everywhere.
+    pub(super) fn listening_addresses(&self) -> Option<Vec<SocketAddr>> {
+        let is_restricted = self.for_links().count() < self.ports.len();
+        let mut addresses: Vec<_> = self.told().iter().map(|port| port.reach(port.ip, 0)).collect();
+        addresses.sort_unstable();
+        addresses.dedup();
+        Some(addresses).filter(|addresses| is_restricted && addresses.len() <= MAX_LISTENERS)
+    }
+
+    pub(super) fn uses_ipv6(&self) -> bool {
+        self.settings.families.contains(&Family::V6)
+    }
+
     pub(super) fn place(&self, context: u64, port: u16) -> Place {
-        let mut ports: Vec<_> = self.for_links().filter(|_| port != 0).collect();
-        // Loopback comes first only so that it is never cut off. Of the rest, real and fast devices
-        // come before bridges and tunnels.
-        ports.sort_by_cached_key(|port| {
-            let is_real =
-                std::path::Path::new(&format!("/sys/class/net/{}/device", port.device)).exists();
-            let speed = std::cmp::Reverse(if is_real { port.speed() } else { None });
-            (!port.ip.is_loopback(), is_link_local(port.ip), !is_real, speed)
-        });
+        let ports = if port == 0 { &[] } else { self.told() };
         let ips = ports.iter().map(|port| port.ip).collect();
         Place { context, host: self.host, network: self.namespace, port, ips }
+    }
+
+    pub(super) fn may_share_host(&self, peer: &Place) -> bool {
+        peer.host == self.host || peer.host == 0 || self.host == 0
+    }
+
+    fn knows_stacks(&self, peer: &Place) -> bool {
+        ![peer.host, self.host, peer.network, self.namespace].contains(&0)
+    }
+
+    /// Whether a peer is known to be in this network namespace.
+    pub(super) fn shares_stack(&self, peer: &Place) -> bool {
+        self.knows_stacks(peer) && (peer.host, peer.network) == (self.host, self.namespace)
     }
 
     /// The routes to a peer, the best first.
     pub(super) fn routes(&self, ours: TransportSet, peer: &Address) -> Vec<Route> {
         let (place, common) = (peer.place(), ours.common(peer.transports()));
-        let may_share_host = place.host == self.host || place.host == 0 || self.host == 0;
-        let unknown = [place.host, self.host, place.network, self.namespace].contains(&0);
-        let shares_stack = !unknown && (place.host, place.network) == (self.host, self.namespace);
         let mut routes = Vec::new();
-        if common.reaches(Reach::Host) && may_share_host && place.context != 0 {
+        if common.reaches(Reach::Host) && self.may_share_host(&place) && place.context != 0 {
             routes.push(Route::Local(place.context));
         }
         if !common.reaches(Reach::Network) {
             return routes;
         }
         let has_family =
-            |ip: &IpAddr| self.for_links().any(|port| port.ip.is_ipv4() == ip.is_ipv4());
+            |ip: IpAddr| self.for_links().any(|port| port.ip.is_ipv4() == ip.is_ipv4());
         let is_near = |ip: IpAddr| self.for_links().any(|port| port.shares_subnet(ip));
-        let mut ips: Vec<_> = place.ips.into_iter().filter(has_family).collect();
-        if shares_stack && ips.iter().any(|&ip| ip.is_loopback() && is_near(ip)) {
-            ips.retain(IpAddr::is_loopback);
-        } else if !shares_stack && !unknown {
+        let is_here = |ip: IpAddr| ip.is_loopback() || self.ports.iter().any(|port| port.ip == ip);
+        let mut ips: Vec<_> = place.ips.iter().copied().filter(|&ip| has_family(ip)).collect();
+        if self.shares_stack(&place) && ips.iter().any(|&ip| ip.is_loopback() && is_near(ip)) {
+            // Machines that were restored from one snapshot pass for one, but differ in their addresses.
+            ips.retain(|&ip| ip.is_loopback() || !is_here(ip));
+        } else if !self.shares_stack(&place) && self.knows_stacks(&place) {
             // An address that this host has too, as loopback or on a bridge, would lead back here.
-            ips.retain(|&ip| !ip.is_loopback() && self.ports.iter().all(|port| port.ip != ip));
+            ips.retain(|&ip| !is_here(ip));
         }
-        ips.sort_by_key(|&ip| (is_link_local(ip), !is_near(ip)));
+        ips.sort_by_cached_key(|&ip| (is_link_local(ip), !is_near(ip)));
         for ip in ips {
-            match ip {
-                IpAddr::V6(v6) if is_link_local(ip) => routes.extend(
-                    (self.for_links().filter(|port| is_link_local(port.ip)).take(4)).map(|port| {
-                        Route::Tcp(SocketAddrV6::new(v6, place.port, 0, port.scope).into())
-                    }),
-                ),
-                _ => routes.push(Route::Tcp(SocketAddr::new(ip, place.port))),
+            if needs_scope(ip) {
+                let devices = self.told().iter().filter(|port| needs_scope(port.ip));
+                routes.extend(devices.map(|port| Route::Tcp(port.reach(ip, place.port))));
+            } else {
+                routes.push(Route::Tcp(SocketAddr::new(ip, place.port)));
             }
         }
         routes

@@ -12,16 +12,18 @@ use std::thread::JoinHandle;
 use nix::sys::signal::{SigSet, SigmaskHow};
 use socket2::Socket;
 use ucs::event::Signal;
+use ucs::fork::Origin;
 use ucs::sync::lock;
-use ucs::{Error, Result, Status};
+use ucs::{Error, Result};
 
+use super::directory::Name;
 use super::reactor::Reactor;
 use super::{LinkId, Listener, Mailbox, Network, Place, Session, SessionId, random, sockets};
 use crate::address::Secret;
 use crate::contract::Port;
 use crate::memory::Arena;
 use crate::transports::TransportSet;
-use crate::{Address, Greeter, PeerId, Reach};
+use crate::{Address, Greeter, PeerId, Reach, fallback};
 
 /// A worker as the service thread knows it.
 pub(crate) struct Registration {
@@ -86,10 +88,15 @@ pub(crate) struct Inbox {
     pub(super) signal: Signal,
     pub(super) arena: Arc<Arena>,
     last_id: AtomicU64,
+    origin: Origin,
 }
 
 impl Inbox {
     pub(super) fn send(&self, command: Command) {
+        if self.origin.is_inherited() {
+            // The thread is not in this process, and may have held the lock at the fork.
+            return std::mem::forget(command);
+        }
         lock(&self.commands).push(command);
         self.signal.raise();
     }
@@ -109,7 +116,8 @@ struct Running {
     inbox: Arc<Inbox>,
     place: Place,
     thread: JoinHandle<()>,
-    pid: u32,
+    /// The socket's name in the shared directory.
+    _name: Option<Name>,
 }
 
 pub(crate) struct Service {
@@ -153,9 +161,8 @@ impl Service {
 
     pub fn listen(&self, worker: PeerId, at: SocketAddr) -> Result<Listener> {
         let inbox = self.running()?.inbox.clone();
-        let socket = sockets::listen(at, &self.network.settings);
-        let socket =
-            Arc::new(socket.map_err(|cause| Error::os(format_args!("listen at {at}"), cause))?);
+        let socket = sockets::listen(at, &self.network)
+            .map_err(|cause| Error::os(format_args!("listen at {at}"), cause))?;
         let address =
             socket.local_addr().ok().and_then(|address| address.as_socket()).unwrap_or(at);
         let id = inbox.new_id();
@@ -188,14 +195,15 @@ impl Service {
     }
 
     fn start(&self) -> Result<Running> {
-        let (commands, last_id) = Default::default();
+        let (commands, last_id, origin) = Default::default();
         let inbox = Arc::new(Inbox {
             commands,
             signal: Signal::new()?,
             arena: self.arena.clone(),
             last_id,
+            origin,
         });
-        let place = self.listen_for_peers(&inbox)?;
+        let (place, _name) = self.listen_for_peers(&inbox)?;
         let reactor = Reactor::new(inbox.clone(), self.network.clone(), &self.watched)?;
         // A new thread inherits the mask, so no signal can reach it even for a moment.
         let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK);
@@ -204,50 +212,51 @@ impl Service {
             std::thread::Builder::new().name("rucx-service".into()).spawn(|| reactor.run());
         mask.thread_set_mask().map_err(|cause| Error::os("unblock signals", cause))?;
         let thread = thread.map_err(|cause| Error::os("start the service thread", cause))?;
-        Ok(Running { inbox, place, thread, pid: std::process::id() })
+        Ok(Running { inbox, place, thread, _name })
     }
 
-    /// Opens the sockets that the transports need. One of the two is enough to go on with.
-    fn listen_for_peers(&self, inbox: &Inbox) -> Result<Place> {
-        let (mut context, mut port, mut failure) = (0, 0, None);
-        let listen = |socket| inbox.send(Command::Listen(inbox.new_id(), Arc::new(socket), None));
+    /// Opens the sockets that the transports need. One of them is enough to go on with.
+    fn listen_for_peers(&self, inbox: &Inbox) -> Result<(Place, Option<Name>)> {
+        let (mut context, mut port, mut name, mut failures) = (0, 0, None, Vec::new());
+        let listen = |socket| inbox.send(Command::Listen(inbox.new_id(), socket, None));
         if self.transports.reaches(Reach::Host) {
-            let name = random()?;
-            match sockets::listen_locally(name).map(listen) {
-                Ok(()) => context = name,
-                Err(error) => failure = Some(error),
+            let id = random()?;
+            match sockets::listen_locally(id).map(listen) {
+                Ok(()) => context = id,
+                Err(error) => failures.push(("shm", "with the peers that dial", error)),
+            }
+            match self.network.directory.as_ref().map(|directory| directory.listen(id)) {
+                Some(Ok((socket, bound))) => {
+                    listen(socket);
+                    (context, name) = (id, Some(bound));
+                }
+                Some(Err(error)) => failures.push(("shm", "across network namespaces", error)),
+                None => {}
             }
         }
         if self.transports.reaches(Reach::Network) {
-            match sockets::listen_in_range(&self.network.settings) {
-                Ok(socket) => {
-                    port = sockets::plain_address(socket.local_addr()).map_or(0, |at| at.port());
-                    listen(socket);
+            match sockets::listen_in_range(&self.network) {
+                Ok((number, sockets)) => {
+                    sockets.into_iter().for_each(listen);
+                    port = number;
                 }
-                Err(error) => failure = Some(error),
+                Err(error) => failures.push(("tcp", "with the peers that dial", error)),
             }
         }
-        match failure {
-            // A lack of descriptors passes, so it must not cost a transport for good.
-            Some(error) if (context, port) == (0, 0) || error.status() == Status::ExceedsLimit => {
-                return Err(error);
-            }
-            Some(error) => ucs::warn!("{error}; some peers may not reach this process"),
-            None => {}
+        let is_fatal = |error| (context, port) == (0, 0) || fallback::passes(error);
+        if let Some((_, _, error)) = failures.iter().rfind(|(_, _, error)| is_fatal(error)) {
+            return Err(error.clone());
         }
-        Ok(self.network.place(context, port))
+        failures.iter().for_each(|(name, scope, error)| fallback::warn(name, scope, error));
+        Ok((self.network.place(context, port), name))
     }
 }
 
+/// The child of a fork never drops the [context](crate::Context) that holds this.
 impl Drop for Service {
     fn drop(&mut self) {
-        let Some(Running { inbox, thread, pid, .. }) = self.running.take() else { return };
-        if pid == std::process::id() {
-            inbox.send(Command::Stop);
-            let _ = thread.join();
-        } else {
-            // A forked child has no such thread, and the signal is its parent's.
-            std::mem::forget(thread);
-        }
+        let Some(running) = self.running.take() else { return };
+        running.inbox.send(Command::Stop);
+        let _ = running.thread.join();
     }
 }

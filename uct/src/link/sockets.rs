@@ -1,23 +1,33 @@
-//! Making the sockets of links, with their options.
+//! Making the sockets of links, with their options. No child of a fork holds any of them.
 
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::time::Duration;
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
 
-use socket2::{Domain, SockAddr, Socket, TcpKeepalive, Type};
+use socket2::{Domain, SockAddr, Socket, Type};
 use ucs::config::Auto;
 use ucs::{Error, Result};
 
-use super::Settings;
+use super::Network;
 use super::channel::Channel;
 
 /// The kernel lowers it to its own limit.
 const BACKLOG: i32 = i32::MAX;
-/// The range that the kernel accepts for keepalive times.
-const KEEPALIVE_TIMES: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(32767));
+/// How often the system is asked for a port, until it picks one that is free at every address.
+const PICKS: usize = 32;
 
-fn new_socket(domain: Domain) -> io::Result<Socket> {
-    Socket::new(domain, Type::STREAM.nonblocking(), None)
+fn new_socket(domain: Domain) -> io::Result<Arc<Socket>> {
+    ucs::fork::private(|| Socket::new(domain, Type::STREAM.nonblocking(), None))
+}
+
+pub(super) fn accept(listener: &Socket) -> io::Result<Channel> {
+    let mut local = false;
+    let socket = ucs::fork::private(|| {
+        let accepted = listener.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK);
+        accepted.inspect(|(_, from)| local = from.is_unix()).map(|(socket, _)| socket)
+    })?;
+    Ok(Channel::new(socket, local, Vec::new()))
 }
 
 /// The name is in the abstract namespace, so nothing is left behind in the file system.
@@ -25,41 +35,53 @@ fn local_address(context: u64) -> io::Result<SockAddr> {
     SockAddr::unix(format!("\0rucx-{context:016x}"))
 }
 
-pub(super) fn listen_locally(context: u64) -> Result<Socket> {
-    let listen = || {
-        let socket = new_socket(Domain::UNIX)?;
-        socket.bind(&local_address(context)?)?;
-        socket.listen(BACKLOG).map(|()| socket)
-    };
-    listen().map_err(|cause: io::Error| Error::os("listen for peers on this host", cause))
+pub(super) fn listen_at(address: &SockAddr) -> io::Result<Arc<Socket>> {
+    let socket = new_socket(Domain::UNIX)?;
+    socket.bind(address)?;
+    socket.listen(BACKLOG).map(|()| socket)
 }
 
-pub(super) fn dial_locally(context: u64) -> Result<Channel> {
-    let dial = || Ok(Channel::new(new_socket(Domain::UNIX)?, true, Some(local_address(context)?)));
-    dial().map_err(|cause: io::Error| Error::os("create a socket", cause))
+pub(super) fn listen_locally(context: u64) -> Result<Arc<Socket>> {
+    let socket = local_address(context).and_then(|address| listen_at(&address));
+    socket.map_err(|cause| Error::os("listen for peers on this host", cause))
+}
+
+/// Dials a context's abstract name, and then its name in the shared directory.
+pub(super) fn dial_locally(context: u64, network: &Network) -> Result<Channel> {
+    let shared = network.directory.iter().flat_map(|dir| SockAddr::unix(dir.path_of(context)));
+    let names = local_address(context).into_iter().chain(shared).collect();
+    let socket = new_socket(Domain::UNIX).map_err(|cause| Error::os("create a socket", cause))?;
+    Ok(Channel::new(socket, true, names))
 }
 
 /// Accepted connections inherit these options from their listener.
-fn new_tcp_socket(address: SocketAddr, settings: &Settings) -> io::Result<Socket> {
+fn new_tcp_socket(address: SocketAddr, network: &Network) -> io::Result<Arc<Socket>> {
     let socket = new_socket(Domain::for_address(address))?;
     socket.set_tcp_nodelay(true)?;
-    if let (Some(idle), Some(interval)) = (settings.keep_idle.0, settings.keep_interval.0) {
-        let [idle, interval] =
-            [idle, interval].map(|t| t.clamp(KEEPALIVE_TIMES.0, KEEPALIVE_TIMES.1));
-        let keepalive = TcpKeepalive::new().with_time(idle).with_interval(interval);
-        socket.set_tcp_keepalive(&keepalive.with_retries(settings.keep_count))?;
+    if let Some(keepalive) = network.keepalive {
+        keepalive.apply(&socket)?;
     }
-    if let Auto::Value(size) = settings.send_buffer {
+    if let Auto::Value(size) = network.settings.send_buffer {
         socket.set_send_buffer_size(size.0.min(i32::MAX as usize))?;
     }
-    if let Auto::Value(size) = settings.receive_buffer {
+    if let Auto::Value(size) = network.settings.receive_buffer {
         socket.set_recv_buffer_size(size.0.min(i32::MAX as usize))?;
     }
     Ok(socket)
 }
 
-pub(super) fn listen(address: SocketAddr, settings: &Settings) -> io::Result<Socket> {
-    let socket = new_tcp_socket(address, settings)?;
+/// Sets an option that the kernel may lack, which then keeps its default.
+pub(super) fn set_tcp_option(socket: &Socket, option: libc::c_int, value: libc::c_int) {
+    let (place, len) = ((&raw const value).cast(), size_of_val(&value) as libc::socklen_t);
+    // SAFETY: the call reads an int, which lives through it.
+    unsafe { libc::setsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, option, place, len) };
+}
+
+pub(super) fn listen(address: SocketAddr, network: &Network) -> io::Result<Arc<Socket>> {
+    listen_with(new_tcp_socket(address, network)?, address)
+}
+
+fn listen_with(socket: Arc<Socket>, address: SocketAddr) -> io::Result<Arc<Socket>> {
     // A server that restarts gets its port back at once. A live listener still keeps it.
     socket.set_reuse_address(true)?;
     if address.is_ipv6() {
@@ -69,35 +91,74 @@ pub(super) fn listen(address: SocketAddr, settings: &Settings) -> io::Result<Soc
     socket.listen(BACKLOG).map(|()| socket)
 }
 
-/// Listens on every address of both IP versions, on the first free port of the range.
-pub(super) fn listen_in_range(settings: &Settings) -> Result<Socket> {
-    let mut outcome = Err(io::ErrorKind::AddrInUse.into());
-    let in_use = |outcome: &io::Result<Socket>| {
-        outcome.as_ref().is_err_and(|e| e.kind() == io::ErrorKind::AddrInUse)
+/// Whether an address of this host's may have a listener. Asking does not get in a new one's way.
+pub(super) fn has_listener(address: SocketAddr) -> bool {
+    let bind = |socket: Arc<Socket>| {
+        socket.set_reuse_address(true).and_then(|()| socket.bind(&address.into()))
     };
-    for port in settings.ports.first..=settings.ports.last {
-        outcome = listen((Ipv6Addr::UNSPECIFIED, port).into(), settings);
-        if outcome.is_err() && !in_use(&outcome) {
-            outcome = listen((Ipv4Addr::UNSPECIFIED, port).into(), settings);
-        }
-        if !in_use(&outcome) {
-            break;
-        }
-    }
-    outcome.map_err(|cause| Error::os("listen on a port of UCX_TCP_PORT_RANGE", cause))
+    new_socket(Domain::for_address(address)).and_then(bind).is_err_and(|cause| is_in_use(&cause))
 }
 
-pub(super) fn dial(address: SocketAddr, settings: &Settings) -> Result<Channel> {
-    let socket =
-        new_tcp_socket(address, settings).map_err(|cause| Error::os("create a socket", cause))?;
-    let count = settings.syn_count as libc::c_int;
-    // SAFETY: the option takes an int, which lives through the call. A failure keeps the default.
-    unsafe {
-        use std::os::fd::AsRawFd;
-        let (value, len) = ((&raw const count).cast(), size_of_val(&count) as libc::socklen_t);
-        libc::setsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, libc::TCP_SYNCNT, value, len);
+fn is_in_use(cause: &io::Error) -> bool {
+    cause.kind() == io::ErrorKind::AddrInUse
+}
+
+/// Listens for peers on the first free port of the range, and returns that with its sockets.
+pub(super) fn listen_in_range(network: &Network) -> Result<(u16, Vec<Arc<Socket>>)> {
+    let (range, addresses) = (&network.settings.ports, network.listening_addresses());
+    let picks = std::iter::repeat_n(0, if range.first == 0 { PICKS } else { 0 });
+    let mut outcomes = picks.chain(range.first..=range.last).map(|port| match &addresses {
+        Some(addresses) => listen_on_each(addresses, port, network),
+        None => listen_everywhere(port, network).map(|socket| (port_of(&socket), vec![socket])),
+    });
+    let outcome = outcomes.find(|outcome| !outcome.as_ref().is_err_and(is_in_use));
+    (outcome.unwrap_or(Err(io::Error::from_raw_os_error(libc::EADDRINUSE))))
+        .map_err(|cause| Error::os("listen on a port of UCX_TCP_PORT_RANGE", cause))
+}
+
+fn listen_everywhere(port: u16, network: &Network) -> io::Result<Arc<Socket>> {
+    let both = network.uses_ipv6().then(|| listen((Ipv6Addr::UNSPECIFIED, port).into(), network));
+    both.filter(|outcome| outcome.as_ref().err().is_none_or(is_in_use))
+        .unwrap_or_else(|| listen((Ipv4Addr::UNSPECIFIED, port).into(), network))
+}
+
+/// An address at which nothing can listen is left out, unless all are like that.
+fn listen_on_each(
+    addresses: &[SocketAddr],
+    mut port: u16,
+    network: &Network,
+) -> io::Result<(u16, Vec<Arc<Socket>>)> {
+    let (mut sockets, mut failure) = (Vec::new(), None);
+    for mut address in addresses.iter().copied() {
+        address.set_port(port);
+        let listen = |socket: Arc<Socket>| {
+            // Without this, a new IPv6 address is refused until it has proved to be unique.
+            let _ = socket.set_freebind_v4(true);
+            listen_with(socket, address)
+        };
+        match new_tcp_socket(address, network).and_then(listen) {
+            Ok(socket) => {
+                port = port_of(&socket);
+                sockets.push(socket);
+            }
+            Err(cause) => match cause.raw_os_error() {
+                Some(libc::EADDRINUSE | libc::EMFILE | libc::ENFILE) => return Err(cause),
+                _ => failure = Some(cause),
+            },
+        }
     }
-    Ok(Channel::new(socket, false, Some(address.into())))
+    failure.filter(|_| sockets.is_empty()).map_or(Ok((port, sockets)), Err)
+}
+
+fn port_of(socket: &Socket) -> u16 {
+    plain_address(socket.local_addr()).map_or(0, |address| address.port())
+}
+
+pub(super) fn dial(address: SocketAddr, network: &Network) -> Result<Channel> {
+    let socket =
+        new_tcp_socket(address, network).map_err(|cause| Error::os("create a socket", cause))?;
+    set_tcp_option(&socket, libc::TCP_SYNCNT, network.settings.syn_count as libc::c_int);
+    Ok(Channel::new(socket, false, vec![address.into()]))
 }
 
 /// An IPv4 peer of a socket for both versions appears under an IPv6 address, which this undoes.

@@ -9,20 +9,21 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use nix::sys::resource::{Resource, getrlimit};
 use socket2::Socket;
 use ucs::event::Interest;
 use ucs::{Error, Status};
 
 use super::channel::Channel;
 use super::message::{Hello, Message};
-use super::reactor::{Owner, Reactor, Timer};
+use super::reactor::{Links, Owner, Reactor, Timer};
 use super::service::PairKey;
 use super::{ConnectionRequest, LinkId, Notice, Registration, malformed, plain_address, sockets};
 use crate::{Address, Admission, PeerId};
 
-/// A peer speaks as soon as it has connected.
+/// A peer speaks as soon as it has connected, and dials again if it was too slow.
 const PATIENCE: Duration = Duration::from_secs(30);
-/// Past this many silent strangers, the oldest is dropped.
+/// Past this many silent strangers, or a quarter of the open-file limit, the oldest is dropped.
 const MAX_STRANGERS: usize = 512;
 /// Clients that wait for the application's answer. More are rejected.
 const MAX_KNOCKING: usize = 4096;
@@ -35,6 +36,12 @@ pub(super) struct Acceptors {
     sockets: HashMap<LinkId, (Arc<Socket>, Option<PeerId>)>,
     strangers: VecDeque<LinkId>,
     knocking: Vec<LinkId>,
+    has_warned_of_versions: bool,
+}
+
+fn max_strangers() -> usize {
+    let limit = getrlimit(Resource::RLIMIT_NOFILE).map_or(u64::MAX, |(limit, _)| limit);
+    (limit / 4).clamp(ACCEPTS_PER_EVENT as u64, MAX_STRANGERS as u64) as usize
 }
 
 impl Reactor {
@@ -59,10 +66,8 @@ impl Reactor {
     pub(super) fn accept(&mut self, id: LinkId) {
         let Some((listener, _)) = self.acceptors.sockets.get(&id).cloned() else { return };
         for _ in 0..ACCEPTS_PER_EVENT {
-            match listener.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK) {
-                Ok((socket, from)) => {
-                    self.add_stranger(Channel::new(socket, from.is_unix(), None), id)
-                }
+            match sockets::accept(&listener) {
+                Ok(channel) => self.add_stranger(channel, id),
                 Err(cause) if cause.kind() == ErrorKind::WouldBlock => return,
                 Err(cause) => {
                     if matches!(cause.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) {
@@ -76,15 +81,27 @@ impl Reactor {
         }
     }
 
+    fn patience(&self) -> Option<Duration> {
+        self.links.network.settings.handshake_timeout.0.into_iter().chain([PATIENCE]).min()
+    }
+
     fn add_stranger(&mut self, channel: Channel, listener: LinkId) {
         let link = self.links.add(channel, Owner::Stranger(listener));
-        self.links.set_deadline(link, Some(PATIENCE));
+        self.links.set_deadline(link, self.patience());
         self.links.wait(link, None, None);
+        let is_stranger =
+            |links: &Links, link| matches!(links.owner(link), Some(Owner::Stranger(_)));
         let strangers = &mut self.acceptors.strangers;
-        strangers.retain(|&link| matches!(self.links.owner(link), Some(Owner::Stranger(_))));
+        strangers.retain(|&link| is_stranger(&self.links, link));
         strangers.push_back(link);
-        if strangers.len() > MAX_STRANGERS {
-            strangers.pop_front().into_iter().for_each(|oldest| self.links.close(oldest));
+        if strangers.len() > max_strangers()
+            && let Some(oldest) = strangers.pop_front()
+        {
+            // In a storm of connections, it may be a peer whose turn has not come.
+            self.read(oldest);
+            if is_stranger(&self.links, oldest) {
+                self.links.close(oldest);
+            }
         }
     }
 
@@ -103,7 +120,7 @@ impl Reactor {
                 match self.authenticate(to, proof).and(self.links.inbox.arena.file()) {
                     Some(file) => {
                         self.links.send(link, &Message::Arena(file));
-                        self.links.set_deadline(link, Some(PATIENCE));
+                        self.links.set_deadline(link, self.patience());
                     }
                     None => self
                         .turn_away(link, "cannot use the remote key: the peer has no such region"),
@@ -126,7 +143,12 @@ impl Reactor {
         match owner {
             Owner::Calling(worker, call) => self.notify(worker, Notice::Answered(call, Err(error))),
             _ if error.status() == Status::Unsupported => {
-                ucs::warn!("a connection was dropped: {error}");
+                // A stranger must not be able to fill the log.
+                if std::mem::replace(&mut self.acceptors.has_warned_of_versions, true) {
+                    ucs::debug!("a connection was dropped: {error}");
+                } else {
+                    ucs::warn!("a connection was dropped: {error}");
+                }
                 self.links.send(link, &Message::Refuse(error.to_string()));
             }
             _ => ucs::debug!("a connection was dropped: {error}"),
@@ -187,6 +209,8 @@ impl Reactor {
             return self.links.close(link);
         };
         self.links.set_owner(link, Owner::Knocking(worker));
+        // It is the application's turn.
+        self.links.set_deadline(link, None);
         let (link, inbox) = (Some(link), self.links.inbox.clone());
         let request =
             ConnectionRequest { listener, from, to, call, client_id, address, link, inbox };
@@ -203,6 +227,7 @@ impl Reactor {
         }
         let key = PairKey { worker, peer: client };
         self.links.set_owner(link, Owner::Admitted(key));
+        self.links.set_deadline(link, self.links.network.settings.handshake_timeout.0);
         self.drive(key, |pair, _| pair.expect(link));
     }
 
@@ -220,7 +245,7 @@ impl Reactor {
             Some((from, Err(cause))) => Err(Error::os(format_args!("connect from {from}"), cause)),
             _ => Ok(channel),
         };
-        match sockets::dial(listener, &self.links.network.settings).and_then(bind) {
+        match sockets::dial(listener, &self.links.network).and_then(bind) {
             Ok(channel) => {
                 let link = self.links.add(channel, Owner::Calling(worker, call));
                 self.links

@@ -11,6 +11,7 @@ use std::os::fd::AsFd;
 use std::sync::RwLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use ucs::fork::Origin;
 use ucs::rcache::Owned;
 use ucs::{Result, Status};
 use zerocopy::IntoBytes;
@@ -80,6 +81,7 @@ pub struct Region {
     keys: AdapterKeys,
     /// `None` once it is revoked.
     registered: RwLock<Option<Registered>>,
+    origin: Origin,
 }
 
 // SAFETY: a region only describes its memory, which it hands out as a raw pointer.
@@ -136,7 +138,7 @@ impl Region {
             .expose_provenance()
             .checked_add(memory.len())
             .ok_or(Status::InvalidAddr)?;
-        let (allocation, owned, placed, keys, registered) = Default::default();
+        let (allocation, owned, placed, keys, registered, origin) = Default::default();
         Ok(Self {
             id: link::random()? | 1,
             memory,
@@ -146,6 +148,7 @@ impl Region {
             placed,
             keys,
             registered,
+            origin,
         })
     }
 
@@ -199,6 +202,12 @@ impl Region {
         self.access
     }
 
+    /// The process that made it. The child of a fork shares an allocated region with its parent.
+    #[inline]
+    pub fn origin(&self) -> Origin {
+        self.origin
+    }
+
     /// Whether the context allocated it.
     pub fn is_allocated(&self) -> bool {
         self.allocation.is_some()
@@ -207,6 +216,9 @@ impl Region {
     /// Makes later accesses through mapped keys and adapters fail, as dropping the region does, and
     /// keeps the memory.
     pub fn revoke(&self) {
+        if self.origin.is_inherited() {
+            return;
+        }
         *self.registered.write().unwrap_or_else(|poisoned| poisoned.into_inner()) = None;
         if let Some((mapping, _)) = &self.allocation {
             Label::of(mapping).id.store(0, Ordering::SeqCst);
@@ -224,6 +236,10 @@ impl Region {
 
 impl Drop for Region {
     fn drop(&mut self) {
+        if self.origin.is_inherited() {
+            // The pages and their registrations are still the parent's.
+            return std::mem::forget((self.owned.take(), std::mem::take(&mut self.registered)));
+        }
         self.revoke();
         self.owned = None;
         if let Some((mapping, _)) = &self.allocation {

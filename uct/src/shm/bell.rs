@@ -9,6 +9,7 @@ use ucs::Result;
 use ucs::sync::lock;
 
 use super::doorbell::Doorbell;
+use crate::link::Network;
 use crate::memory::{Mapping, create_file};
 
 /// A mapped doorbell.
@@ -65,6 +66,8 @@ pub(super) struct Bell {
     pub number: usize,
     /// A byte on the link wakes the peer.
     pub link: Arc<Socket>,
+    /// Says where the peer's context can be dialed.
+    pub network: Arc<Network>,
     /// The address of the next record to the peer, if one was sent since the peer's last; else zero.
     pub reply_address: Cell<usize>,
 }

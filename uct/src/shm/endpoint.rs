@@ -126,7 +126,7 @@ impl contract::Endpoint for Endpoint {
 
     fn attach(&mut self, key: &mut RemoteKey) -> Result<()> {
         if key.can_be_mapped() {
-            key.map(link::fetch_arena(&self.peer)?.as_fd())?;
+            key.map(link::fetch_arena(&self.peer, &self.bell.network)?.as_fd())?;
         }
         Ok(())
     }

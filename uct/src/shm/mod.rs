@@ -135,7 +135,7 @@ impl contract::Port for Port {
             ours.files.push(Arc::new(file));
             rings = Some(created);
         }
-        let link = link.socket.clone();
+        let (network, link) = (link.network.clone(), link.socket.clone());
         let complete = move |theirs: Introduction| {
             let terms: Terms = theirs.read()?;
             let (doorbell, [outbound, inbound]) = match (&theirs.files[..], rings) {
@@ -147,8 +147,13 @@ impl contract::Port for Port {
                 _ => return Err(Error::new(Status::ShmemSegment, "the peer sent the wrong files")),
             };
             let page = Page::map(doorbell.as_fd())?;
-            let bell =
-                Bell { page, number: terms.bell_number as usize, link, reply_address: 0.into() };
+            let bell = Bell {
+                page,
+                number: terms.bell_number as usize,
+                link,
+                network,
+                reply_address: 0.into(),
+            };
             let peer_may_sleep = terms.may_sleep != 0;
             Ok(transports::Opened::Shm(Opened { outbound, inbound, number, bell, peer_may_sleep }))
         };

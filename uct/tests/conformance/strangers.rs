@@ -30,8 +30,11 @@ fn reply_to(rig: &mut Rig, bytes: &[u8]) -> String {
 }
 
 pub fn garbage_is_dropped_without_a_word(rig: &mut Rig) {
-    let (too_long, unknown_kind) = (b"RUCX\x02\x00\xff\xff", b"RUCX\x02\xee\x00\x00");
-    for bytes in [&b"GET / HTTP/1.1\r\n\r\n"[..], pattern(0, 50_000), too_long, unknown_kind] {
+    // A refusal starts with the magic and the worker's own version.
+    let refusal = reply_to(rig, b"RUCX\x63\x00\x00\x00");
+    let [too_long, unknown_kind] =
+        [b"\x00\xff\xff", b"\xee\x00\x00"].map(|rest| [&refusal.as_bytes()[..5], rest].concat());
+    for bytes in [&b"GET / HTTP/1.1\r\n\r\n"[..], pattern(0, 50_000), &too_long, &unknown_kind] {
         assert_eq!(reply_to(rig, bytes), "");
     }
     rig.connect();

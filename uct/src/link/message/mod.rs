@@ -15,7 +15,7 @@ use crate::{Address, PeerId};
 
 pub(super) const HEADER_LEN: usize = 8;
 pub(super) const MAX_FILES: usize = 8;
-const MAX_BODY_LEN: usize = 2048;
+const MAX_BODY_LEN: usize = 4096;
 const MAGIC: [u8; 4] = *b"RUCX";
 /// Covers the handshake, the shared-memory layouts, TCP frames and the protocols on top of them.
 const VERSION: u8 = 3;

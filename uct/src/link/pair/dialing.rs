@@ -1,26 +1,50 @@
-//! Trying the routes to a peer in turn, several at once if they are slow, and saying why all failed.
+//! Trying the routes to a peer in turn, several at once if they are slow, for as many rounds as the
+//! environment allows, and saying why all failed.
+
+use std::collections::VecDeque;
 
 use ucs::{Error, Status};
 
-use super::{Candidate, Environment, Pair, Route, Stage, Target};
+use super::{Candidate, Environment, Failure, Pair, Route, Stage, Target};
 use crate::link::message::{Hello, Message};
+
+/// Once this many links are slow, each wait doubles their number.
+const MANY_SLOW: usize = 4;
+/// The failures that an error lists.
+const FAILURES_TOLD: usize = 8;
 
 #[derive(Debug)]
 pub(super) struct Dialing {
+    /// With the routes that are left of this round.
     target: Target,
+    tried: VecDeque<Route>,
+    round: u32,
+    is_paused: bool,
     pub may_widen: bool,
     /// Why the session's link broke, in a repair.
     cause: Option<Error>,
-    pub failures: Vec<(Option<Route>, Error)>,
+    /// Those of this round.
+    pub failures: Vec<Failure>,
 }
 
 impl Dialing {
     pub fn new(target: Target, cause: Option<Error>) -> Self {
-        Self { target, may_widen: false, cause, failures: Vec::new() }
+        let (tried, round, is_paused, may_widen, failures) = Default::default();
+        Self { target, tried, round, is_paused, may_widen, cause, failures }
     }
 }
 
 impl Pair {
+    /// The pause after a round is over.
+    pub fn redial(&mut self, env: &mut impl Environment) {
+        if let Some(dialing) = self.dialing.as_mut().filter(|dialing| dialing.is_paused) {
+            dialing.target.routes = std::mem::take(&mut dialing.tried);
+            dialing.failures.clear();
+            (dialing.round, dialing.is_paused) = (dialing.round.saturating_add(1), false);
+        }
+        self.settle(env);
+    }
+
     pub(super) fn stop_dialing(&mut self, env: &mut impl Environment) {
         self.dialing.take().into_iter().for_each(|dialing| close_open_routes(&dialing.target, env));
     }
@@ -35,12 +59,18 @@ impl Pair {
             return false;
         }
         let Some(route) = dialing.target.routes.pop_front() else {
-            if self.candidates.is_empty() {
-                self.give_up(env);
+            if self.candidates.is_empty() && !dialing.is_paused {
+                let repairs = dialing.cause.is_some();
+                dialing.is_paused = env.redial_soon(repairs, dialing.round, &dialing.failures);
+                if !dialing.is_paused {
+                    self.give_up(env);
+                }
             }
             return false;
         };
-        dialing.may_widen = false;
+        dialing.tried.extend(Some(route).filter(|route| !matches!(route, Route::Open(_))));
+        let slow = self.candidates.len();
+        dialing.may_widen = slow >= MANY_SLOW && !(slow + 1).is_power_of_two();
         match env.dial(route) {
             Ok(link) => {
                 let (secret, repairs) =
@@ -53,6 +83,9 @@ impl Pair {
                 };
                 env.send(link, Message::Hello(hello));
                 env.widen_soon();
+                if dialing.cause.is_some() {
+                    env.hurry(link, &dialing.failures);
+                }
                 let stage = Stage::Dialed { proof: secret.acceptor };
                 self.candidates.push(Candidate {
                     link,
@@ -71,16 +104,23 @@ impl Pair {
 
     fn give_up(&mut self, env: &mut impl Environment) {
         let Some(Dialing { cause, failures, .. }) = self.dialing.take() else { return };
-        let describe = |(route, error): &(Option<Route>, Error)| match route {
+        let describe = |(route, error): &Failure| match route {
             Some(route) => format!("at {route}: {error}"),
             None => error.to_string(),
         };
-        let tried = failures.iter().map(describe).collect::<Vec<_>>().join("; ");
+        let mut tried: Vec<_> = failures.iter().take(FAILURES_TOLD).map(describe).collect();
+        match failures.len() {
+            0 => tried.push("no route leads there".into()),
+            1..=FAILURES_TOLD => {}
+            all => tried.push(format!("{} more routes failed", all - FAILURES_TOLD)),
+        }
+        let tried = tried.join("; ");
         let any = |status| failures.iter().any(|(_, error)| error.status() == status);
         if let Some(cause) = cause {
             let timed_out = cause.status() == Status::EndpointTimeout;
             let status = if timed_out { Status::EndpointTimeout } else { Status::ConnectionReset };
-            let why = format!("{} is gone: {cause}, and a new one failed ({tried})", self.peer);
+            let why =
+                format!("{} is gone: {cause}, and a new connection failed ({tried})", self.peer);
             self.end_session(Some(Error::new(status, why)), env);
         } else {
             let status =

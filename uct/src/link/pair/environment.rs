@@ -30,6 +30,9 @@ impl fmt::Display for Route {
     }
 }
 
+/// Why a link failed, with its route if this side dialed it.
+pub(in crate::link) type Failure = (Option<Route>, Error);
+
 /// What it takes to dial a peer.
 #[derive(Clone, Debug)]
 pub(in crate::link) struct Target {
@@ -43,6 +46,13 @@ pub(in crate::link) trait Environment {
     fn close(&mut self, link: LinkId);
     /// Calls [`Pair::widen`](super::Pair::widen) after a moment.
     fn widen_soon(&mut self);
+    /// Fails a link of a repair if its route stays silent, so that it does not hold up the next round.
+    fn hurry(&mut self, _link: LinkId, _failures: &[Failure]) {}
+    /// Every route has failed in this round, of which the first is 0. Returns whether there is to be
+    /// another, and then calls [`Pair::redial`](super::Pair::redial) after a pause.
+    fn redial_soon(&mut self, _repairs: bool, _round: u32, _failures: &[Failure]) -> bool {
+        false
+    }
     /// Starts lanes as the decider, and names their session.
     fn propose(&mut self, link: LinkId) -> Result<(SessionId, Terms)>;
     /// Opens lanes as the other side.

@@ -26,7 +26,7 @@ mod tests;
 use ucs::{Error, Status};
 
 use self::dialing::{Dialing, close_open_routes};
-pub(super) use self::environment::{Environment, Route, Target};
+pub(super) use self::environment::{Environment, Failure, Route, Target};
 use super::message::{Epoch, Hello, Message};
 use super::{LinkId, SessionId};
 use crate::PeerId;

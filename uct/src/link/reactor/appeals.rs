@@ -49,10 +49,12 @@ impl Reactor {
         }
         let (to, proof, matter) = (appeal.to.id(), appeal.to.secret().dialer, appeal.matter);
         for route in routes {
-            let settings = &self.links.network.settings;
+            let network = &self.links.network;
             let (channel, patience) = match route {
-                Route::Local(context) => (sockets::dial_locally(context), None),
-                Route::Tcp(at) => (sockets::dial(at, settings), settings.handshake_timeout.0),
+                Route::Local(context) => (sockets::dial_locally(context, network), None),
+                Route::Tcp(at) => {
+                    (sockets::dial(at, network), network.settings.handshake_timeout.0)
+                }
                 Route::Open(_) => continue,
             };
             let Ok(channel) = channel else { continue };

@@ -6,16 +6,17 @@ use std::time::Duration;
 use ucs::{Error, Result, Status};
 
 use super::links::{Link, Links, Owner, Timer};
-use crate::Address;
 use crate::link::message::{Message, Terms};
 use crate::link::negotiate::Negotiation;
-use crate::link::pair::{Environment, Route, Target};
+use crate::link::pair::{Environment, Failure, Route, Target};
+use crate::link::redial::{self, Redial};
 use crate::link::service::PairKey;
 use crate::link::{
     Established, LinkId, Notice, Registration, Repair, Session, SessionId, malformed, random,
     sockets,
 };
 use crate::transports::TransportSet;
+use crate::{Address, fallback};
 
 /// How long a route has to itself before the next is tried beside it.
 const HEAD_START: Duration = Duration::from_millis(50);
@@ -28,6 +29,7 @@ pub(in crate::link) struct Effects<'a> {
     /// The worker's name for the pair's session.
     pub handle: &'a mut SessionId,
     pub repair: &'a mut Option<Box<dyn Repair>>,
+    pub redial: &'a mut Redial,
 }
 
 impl Effects<'_> {
@@ -42,19 +44,28 @@ impl Effects<'_> {
     fn carry(&mut self, link: LinkId, has_backlog: bool) {
         self.links.set_owner(link, Owner::Carrier(self.key));
         self.links.get(link).into_iter().for_each(|link| link.has_lane = self.repair.is_some());
+        self.links.get(link).into_iter().for_each(|link| self.redial.carry(&link.channel));
+        self.links.set_deadline(link, None);
         self.links.watch_carrier(link, has_backlog);
     }
 }
 
 impl Environment for Effects<'_> {
     fn dial(&mut self, route: Route) -> Result<LinkId> {
-        let (owner, settings) = (Owner::Pair(self.key), &self.links.network.settings);
-        let patience = settings.handshake_timeout.0;
+        let (owner, network) = (Owner::Pair(self.key), &self.links.network);
+        let warn = |error: &Error| {
+            if !fallback::passes(error) {
+                fallback::warn("shm", format_args!("with {}", self.key.peer), error);
+            }
+        };
+        let patience = network.settings.handshake_timeout.0;
         let (channel, patience) = match route {
             Route::Open(link) => return self.links.get(link).map(|_| link),
             // Nothing but the peer has this name, so it may take as long as it needs.
-            Route::Local(context) => (sockets::dial_locally(context)?, None),
-            Route::Tcp(address) => (sockets::dial(address, settings)?, patience),
+            Route::Local(context) => {
+                (sockets::dial_locally(context, network).inspect_err(warn)?, None)
+            }
+            Route::Tcp(address) => (sockets::dial(address, network)?, patience),
         };
         let link = self.links.add(channel, owner);
         self.links.set_deadline(link, patience);
@@ -66,7 +77,23 @@ impl Environment for Effects<'_> {
     }
 
     fn close(&mut self, link: LinkId) {
+        if let Ok(Link { owner: Owner::Carrier(_), channel, .. }) = self.links.get(link) {
+            self.redial.lose(channel);
+        }
         self.links.close(link);
+    }
+
+    fn hurry(&mut self, link: LinkId, failures: &[Failure]) {
+        let time = self.redial.connect_time(&self.links.network, failures);
+        self.links.set_timer(time, Timer::Connected(link));
+    }
+
+    fn redial_soon(&mut self, repairs: bool, round: u32, failures: &[Failure]) -> bool {
+        let pause = match repairs {
+            true => self.redial.pause(&self.links.network, round, failures),
+            false => redial::first_pause(round, failures),
+        };
+        pause.map(|pause| self.links.set_timer(pause, Timer::Redial(self.key))).is_some()
     }
 
     fn widen_soon(&mut self) {
@@ -111,15 +138,14 @@ impl Environment for Effects<'_> {
         ucs::debug!("connected to {} by {opened_on}", self.key.peer);
         let mut lanes: Vec<_> = opened.into_iter().map(|(_, lane)| lane).collect();
         *self.repair = lanes.iter_mut().find_map(|lane| lane.take_repair());
-        let redial = self.repair.is_some().then(|| Target {
-            secret: address.secret(),
-            routes: self
-                .links
-                .network
-                .routes(self.worker.transports.with_reach(crate::Reach::Network), &address)
-                .into(),
-        });
+        self.redial.meet(address.place());
         self.carry(link, false);
+        let dialed = self.links.get(link)?.channel.dialed;
+        let redial = self.repair.is_some().then(|| {
+            let transports = self.worker.transports.with_reach(crate::Reach::Network);
+            let routes = self.links.network.routes(transports, &address);
+            Target { secret: address.secret(), routes: self.redial.order(routes, dialed).into() }
+        });
         let PairKey { worker, peer } = self.key;
         let (mailbox, inbox) = (self.worker.mailbox.clone(), self.links.inbox.clone());
         *self.handle = link;

@@ -49,6 +49,9 @@ pub(in crate::link) enum Timer {
     Accept(LinkId),
     Retry(LinkId),
     Deadline(LinkId),
+    Connected(LinkId),
+    Redial(PairKey),
+    Sweep,
 }
 
 pub(in crate::link) struct Link {
@@ -81,6 +84,7 @@ pub(in crate::link) struct Links {
     pub network: Arc<Network>,
     /// Links whose failure was seen in the middle of something else, and is still to be reported.
     pub failed: Vec<LinkId>,
+    pub sweep_is_set: bool,
     links: HashMap<LinkId, Link>,
     timers: BTreeSet<(Instant, Timer)>,
     has_warned_of_files: bool,
@@ -94,6 +98,7 @@ impl Links {
             inbox,
             network,
             failed,
+            sweep_is_set: false,
             links,
             timers,
             has_warned_of_files,
@@ -102,6 +107,9 @@ impl Links {
 
     pub fn add(&mut self, channel: Channel, owner: Owner) -> LinkId {
         let (id, alive) = (self.inbox.new_id(), Arc::new(AtomicBool::new(true)));
+        if !channel.local && !std::mem::replace(&mut self.sweep_is_set, true) {
+            self.set_timer(Duration::ZERO, Timer::Sweep);
+        }
         self.links.insert(
             id,
             Link {
@@ -123,6 +131,14 @@ impl Links {
         self.links
             .get_mut(&id)
             .ok_or_else(|| Error::new(Status::ConnectionReset, "the connection was closed"))
+    }
+
+    pub fn channels(&mut self) -> impl Iterator<Item = (LinkId, &mut Channel)> {
+        self.links.iter_mut().map(|(&id, link)| (id, &mut link.channel))
+    }
+
+    pub fn is_overdue(&self, id: LinkId) -> bool {
+        self.links.get(&id).and_then(|link| link.deadline).is_some_and(|due| due <= Instant::now())
     }
 
     pub fn owner(&self, id: LinkId) -> Option<Owner> {
@@ -181,8 +197,9 @@ impl Links {
         let writing = channel.flush().err();
         let received =
             if writing == Some(Stall::Backlog) { Err(Stall::Socket) } else { channel.receive()? };
+        let patience = self.network.settings.handshake_timeout.0.filter(|_| !channel.local);
         match received {
-            Ok(_) => self.set_deadline(id, None),
+            Ok(_) => self.set_deadline(id, patience),
             Err(reading) => self.wait(id, writing, Some(reading)),
         }
         Ok(received.ok())
@@ -190,9 +207,6 @@ impl Links {
 
     /// Waits for the socket, or for a moment if its events would not tell when to go on.
     pub fn wait(&mut self, id: LinkId, writing: Option<Stall>, reading: Option<Stall>) {
-        if [writing, reading].contains(&Some(Stall::Files)) {
-            self.warn_of_files();
-        }
         let Some(link) = self.links.get_mut(&id) else { return };
         let interest = if writing.is_some() { Interest::ReadWrite } else { Interest::Read };
         let has_events = [writing, reading].iter().flatten().all(|&stall| stall == Stall::Socket);

@@ -4,17 +4,19 @@
 mod appeals;
 mod effects;
 mod links;
+mod watch;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ucs::event::{Event, Interest};
-use ucs::{Error, Result, Status};
+use ucs::{Error, Result};
 
 use self::effects::Effects;
 pub(super) use self::links::{Links, Owner, Timer};
 use super::pair::{Pair, Route, Target};
+use super::redial::Redial;
 use super::service::{Inbox, PairKey};
 use super::strangers::Acceptors;
 use super::{Command, LinkId, Network, Notice, Registration, Repair, SessionId, Watched, network};
@@ -27,6 +29,7 @@ struct PairState {
     pair: Pair,
     handle: SessionId,
     repair: Option<Box<dyn Repair>>,
+    redial: Redial,
 }
 
 pub(super) struct Reactor {
@@ -85,9 +88,17 @@ impl Reactor {
     /// Gives an input to a pair, which exists only while it has something to remember.
     pub fn drive(&mut self, key: PairKey, input: impl FnOnce(&mut Pair, &mut Effects<'_>)) {
         let Some((worker, address)) = self.workers.get(&key.worker) else { return };
-        let new = || PairState { pair: Pair::new(key.worker, key.peer), handle: 0, repair: None };
-        let PairState { pair, handle, repair } = self.pairs.entry(key).or_insert_with(new);
-        input(pair, &mut Effects { links: &mut self.links, key, worker, address, handle, repair });
+        let new = || PairState {
+            pair: Pair::new(key.worker, key.peer),
+            handle: 0,
+            repair: None,
+            redial: Redial::default(),
+        };
+        let PairState { pair, handle, repair, redial } = self.pairs.entry(key).or_insert_with(new);
+        input(
+            pair,
+            &mut Effects { links: &mut self.links, key, worker, address, handle, repair, redial },
+        );
         if pair.is_idle() {
             self.pairs.remove(&key);
         }
@@ -183,18 +194,16 @@ impl Reactor {
             Timer::Reclaim(key) => self.push(key),
             Timer::Appeal(key) => self.dial_appeal(key),
             Timer::Accept(id) => self.resume_accepting(id),
-            Timer::Retry(link) => self.read(link),
-            Timer::Deadline(link) => {
-                self.lose(
-                    link,
-                    Error::new(Status::TimedOut, "the other side did not answer in time"),
-                );
-            }
+            Timer::Retry(link) => self.retry(link),
+            Timer::Deadline(link) => self.check_deadline(link),
+            Timer::Connected(link) => self.check_connected(link),
+            Timer::Redial(key) => self.drive(key, |pair, effects| pair.redial(effects)),
+            Timer::Sweep => self.sweep(),
         }
     }
 
     /// Moves a link's handshake on as far as it can go.
-    fn read(&mut self, link: LinkId) {
+    pub fn read(&mut self, link: LinkId) {
         loop {
             let message = match self.links.receive(link) {
                 Ok(Some(message)) => message,

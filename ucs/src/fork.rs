@@ -1,0 +1,119 @@
+//! What the child of a fork inherits: objects that it must leave alone, and descriptors that it must
+//! not hold.
+//!
+//! A socket stays open until every process has closed it, so a child that kept its parent's would hide
+//! the parent's death. In the child, each [private] descriptor is therefore replaced by one that leads
+//! nowhere. Its number stays taken, so whoever closes it later harms nothing.
+
+use std::cell::Cell;
+use std::mem::ManuallyDrop;
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, Once, Weak};
+
+use crate::sync::lock;
+use crate::{Error, Result, Status};
+
+type Descriptors = Vec<Weak<dyn AsFd + Send + Sync>>;
+
+/// The forks between the first process that used the library and this one. Unlike a process id, it
+/// cannot come again in a new namespace, and costs no system call.
+static GENERATION: AtomicU64 = AtomicU64::new(0);
+static PRIVATE: Mutex<Descriptors> = Mutex::new(Vec::new());
+
+thread_local! {
+    /// The lock, while this thread forks.
+    static HELD: Cell<Option<ManuallyDrop<MutexGuard<'static, Descriptors>>>> =
+        const { Cell::new(None) };
+}
+
+/// The process that made an object.
+#[derive(Clone, Copy, Debug)]
+pub struct Origin(u64);
+
+impl Default for Origin {
+    /// This process.
+    fn default() -> Self {
+        install_handlers();
+        Self(GENERATION.load(Ordering::Relaxed))
+    }
+}
+
+impl Origin {
+    /// Whether this process has the object from a fork.
+    #[inline]
+    pub fn is_inherited(self) -> bool {
+        self.0 != GENERATION.load(Ordering::Relaxed)
+    }
+
+    /// Fails if this process has the object from a fork.
+    #[inline]
+    pub fn check(self) -> Result<()> {
+        if self.is_inherited() { Err(inherited()) } else { Ok(()) }
+    }
+}
+
+/// The error of an object that is used in the child of a fork.
+#[cold]
+pub fn inherited() -> Error {
+    let why = "cannot use a handle that was made before this process forked: it belongs to the \
+               parent (make a new context in the child)";
+    Error::new(Status::Unsupported, why)
+}
+
+/// Opens a descriptor that no child of a fork will hold. `open` must not block, since a fork waits
+/// for it.
+pub fn private<T: AsFd + Send + Sync + 'static, E>(
+    open: impl FnOnce() -> Result<T, E>,
+) -> Result<Arc<T>, E> {
+    install_handlers();
+    let mut private = lock(&PRIVATE);
+    let descriptor = Arc::new(open()?);
+    if private.len() == private.capacity() {
+        private.retain(|descriptor| descriptor.strong_count() > 0);
+        let open = private.len();
+        private.shrink_to(2 * open);
+        private.reserve(open);
+    }
+    private.push(Arc::downgrade(&descriptor) as _);
+    Ok(descriptor)
+}
+
+fn install_handlers() {
+    static INSTALL: Once = Once::new();
+    // SAFETY: the handlers do not unwind. The call fails only for lack of memory.
+    INSTALL.call_once(|| unsafe {
+        libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child));
+    });
+}
+
+extern "C" fn before() {
+    HELD.set(Some(ManuallyDrop::new(lock(&PRIVATE))));
+}
+
+extern "C" fn in_parent() {
+    drop(HELD.take().map(ManuallyDrop::into_inner));
+}
+
+extern "C" fn in_child() {
+    GENERATION.fetch_add(1, Ordering::Relaxed);
+    let Some(mut private) = HELD.take().map(ManuallyDrop::into_inner) else { return };
+    // The application's allocator may not be ready to free anything yet.
+    let inherited = ManuallyDrop::new(std::mem::take(&mut *private));
+    let mut numbers = inherited.iter().filter_map(|weak| Some(weak.upgrade()?.as_fd().as_raw_fd()));
+    let Some(first) = numbers.next() else { return };
+    // SAFETY: this is the only thread, and each number is open again when the block ends.
+    unsafe {
+        // This makes room for the stand-in even at the open-file limit.
+        libc::close(first);
+        // It is always readable, so that nobody sleeps on it.
+        let flags = libc::EFD_CLOEXEC | libc::EFD_NONBLOCK | libc::EFD_SEMAPHORE;
+        let stand_in = libc::eventfd(u32::MAX, flags);
+        for number in numbers.chain([first]).filter(|&number| number != stand_in) {
+            libc::dup3(stand_in, number, libc::O_CLOEXEC);
+        }
+        if stand_in != first {
+            libc::close(stand_in);
+        }
+    }
+}

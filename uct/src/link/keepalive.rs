@@ -1,0 +1,155 @@
+//! Telling a silent link from a peer that is merely stopped or slow.
+//!
+//! The peer's kernel answers data and probes whatever its process does, so a link is silent when that
+//! kernel has owed an answer for too long. TCP's keepalive sends the probes of an idle connection. Its
+//! verdict is not enough, because it does not run while data is in flight, and `TCP_USER_TIMEOUT` would
+//! end the connection to a stopped peer whose buffers are full. So the service thread reads the
+//! socket's own counts now and then, and gives the verdict itself.
+//!
+//! ```text
+//! last answer      first probe      the link is broken      the peer is gone
+//!      |---- idle ----|--------------------|------ reserve ------|
+//!      |-------------------------- time -------------------------|
+//! ```
+
+use std::io;
+use std::os::fd::AsRawFd;
+use std::time::{Duration, Instant};
+
+use socket2::{Socket, TcpKeepalive};
+use ucs::config::{Auto, Interval};
+
+use super::Settings;
+use super::sockets::set_tcp_option;
+
+/// The default of `UCX_KEEPALIVE_INTERVAL`.
+pub(super) const USUAL_TIME: Duration = Duration::from_secs(20);
+/// The longest time that the kernel accepts, in seconds.
+const LONGEST: u64 = 32767;
+/// From Linux 6.15 on: the longest wait between retransmissions, and between probes of a full peer.
+const TCP_RTO_MAX_MS: libc::c_int = 44;
+const TCP_ESTABLISHED: u8 = 1;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Keepalive {
+    idle: Duration,
+    interval: Duration,
+    count: u32,
+}
+
+impl Keepalive {
+    /// `None` if it is turned off.
+    pub fn new(settings: &Settings) -> Option<Self> {
+        let asks_for_probes = matches!(settings.keep_idle, Auto::Value(_));
+        let time = settings.keepalive.0.or(asks_for_probes.then_some(USUAL_TIME))?;
+        let time = time.as_secs().clamp(2, 2 * LONGEST);
+        let (idle, interval) = (time / 2, (time / 10).max(1));
+        let seconds = |setting: Auto<Interval>, derived| {
+            let chosen = setting.unwrap_or(Interval(Some(Duration::from_secs(derived)))).0?;
+            Some(Duration::from_secs(chosen.as_secs().clamp(1, LONGEST)))
+        };
+        Some(Self {
+            idle: seconds(settings.keep_idle, idle)?,
+            interval: seconds(settings.keep_interval, interval)?,
+            count: settings.keep_count.unwrap_or(((time - idle) / interval) as u32),
+        })
+    }
+
+    pub fn apply(self, socket: &Socket) -> io::Result<()> {
+        let probes = TcpKeepalive::new().with_time(self.idle).with_interval(self.interval);
+        socket.set_tcp_keepalive(&probes.with_retries(self.count))
+    }
+
+    /// How long a peer's host may be silent.
+    pub fn time(self) -> Duration {
+        self.idle + self.interval * self.count
+    }
+
+    /// The last part of that time, in which other routes are tried.
+    pub fn reserve(self) -> Duration {
+        self.interval * self.count / 2
+    }
+
+    /// How often the links are looked at.
+    pub fn period(self) -> Duration {
+        self.reserve() / 2
+    }
+}
+
+/// What the looks at one link have shown.
+#[derive(Default)]
+pub(super) struct Pulse {
+    is_tuned: bool,
+    /// When an answer was first seen to be owed that has not come since.
+    owed_since: Option<Instant>,
+    /// When the peer's host last answered, if the link was found silent.
+    pub lost_at: Option<Instant>,
+}
+
+impl Pulse {
+    /// Looks at a TCP link, and returns how long it has been silent if that is too long.
+    pub fn check(&mut self, socket: &Socket, keepalive: Keepalive) -> Option<Duration> {
+        let info = tcp_info(socket).filter(|info| info.tcpi_state == TCP_ESTABLISHED)?;
+        if !std::mem::replace(&mut self.is_tuned, true) {
+            // Otherwise the probes of a peer with full buffers come to be two minutes apart. Set any
+            // earlier, this would also cut short the attempts of `UCX_TCP_SYN_CNT`.
+            let longest = keepalive.interval.max(keepalive.time() / 10).as_millis().min(120_000);
+            set_tcp_option(socket, TCP_RTO_MAX_MS, longest as libc::c_int);
+        }
+        let silence = info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv);
+        let (silence, now) = (Duration::from_millis(silence.into()), Instant::now());
+        let is_owed = info.tcpi_unacked > 0 || info.tcpi_probes > 0;
+        // A probe that was sent just now proves nothing, however long ago the one before it was.
+        let was_owed = self.owed_since.filter(|&since| now - since < silence);
+        self.owed_since = is_owed.then(|| was_owed.unwrap_or(now));
+        let is_silent =
+            is_owed && was_owed.is_some() && silence >= keepalive.time() - keepalive.reserve();
+        self.lost_at = now.checked_sub(silence).filter(|_| is_silent);
+        is_silent.then_some(silence)
+    }
+}
+
+fn tcp_info(socket: &Socket) -> Option<libc::tcp_info> {
+    // SAFETY: zeros are valid for the structure, and the kernel writes at most its length.
+    unsafe {
+        let mut info: libc::tcp_info = std::mem::zeroed();
+        let (fd, mut len) = (socket.as_raw_fd(), size_of_val(&info) as libc::socklen_t);
+        let place = (&raw mut info).cast();
+        (libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, place, &mut len) == 0)
+            .then_some(info)
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use ucs::config::Config;
+
+    use super::*;
+
+    fn seconds(settings: &[(&str, &str)]) -> Option<u64> {
+        let mut config = Config::defaults(crate::SETTINGS);
+        settings.iter().for_each(|(name, value)| config.set(name, value).unwrap());
+        Keepalive::new(&config.get().unwrap()).map(|keepalive| keepalive.time().as_secs())
+    }
+
+    #[test]
+    fn the_time_is_what_was_asked_for_or_a_little_less() {
+        assert_eq!(seconds(&[]), Some(USUAL_TIME.as_secs()));
+        for asked in (2..400).chain([3600, 2 * LONGEST]) {
+            let time = seconds(&[("KEEPALIVE_INTERVAL", &asked.to_string())]).unwrap();
+            assert!(time <= asked && time * 10 >= asked * 9, "{asked} s became {time} s");
+        }
+        assert_eq!(seconds(&[("KEEPALIVE_INTERVAL", "10ms")]), Some(2));
+    }
+
+    #[test]
+    fn the_settings_of_tcp_override_their_parts_of_it() {
+        let all = [("TCP_KEEPIDLE", "3s"), ("TCP_KEEPINTVL", "2s"), ("TCP_KEEPCNT", "4")];
+        assert_eq!(seconds(&all), Some(11));
+        assert_eq!(seconds(&[("TCP_KEEPIDLE", "1m")]), Some(70));
+        assert_eq!(seconds(&[("KEEPALIVE_INTERVAL", "inf"), ("TCP_KEEPIDLE", "1s")]), Some(11));
+        for name in ["KEEPALIVE_INTERVAL", "TCP_KEEPIDLE", "TCP_KEEPINTVL"] {
+            assert_eq!(seconds(&[(name, "inf")]), None);
+        }
+    }
+}

@@ -1,0 +1,76 @@
+//! Giving up links that will not get anywhere: silent ones, and those that wait for descriptors.
+
+use std::time::Duration;
+
+use ucs::{Error, Status};
+
+use super::{Owner, Reactor, Timer};
+use crate::link::LinkId;
+use crate::link::message::Message;
+use crate::{Reach, fallback};
+
+/// How long a handshake waits for descriptors if the network, which needs fewer, could serve instead.
+const PATIENCE_FOR_FILES: Duration = Duration::from_secs(2);
+
+impl Reactor {
+    /// Breaks the TCP links whose peers' hosts have stopped answering.
+    pub(super) fn sweep(&mut self) {
+        let Some(keepalive) = self.links.network.keepalive else { return };
+        let (mut silent, mut any) = (Vec::new(), false);
+        for (id, channel) in self.links.channels().filter(|(_, channel)| !channel.local) {
+            silent.extend(channel.pulse.check(&channel.socket, keepalive).map(|time| (id, time)));
+            any = true;
+        }
+        self.links.sweep_is_set = any;
+        if any {
+            self.links.set_timer(keepalive.period(), Timer::Sweep);
+        }
+        for (link, time) in silent {
+            let why =
+                format!("its host has not answered for {time:.1?} (see UCX_KEEPALIVE_INTERVAL)");
+            let error = Error::new(Status::EndpointTimeout, why);
+            match self.links.owner(link) {
+                Some(Owner::Carrier(key)) => {
+                    self.drive(key, |pair, effects| pair.lost(link, error, effects))
+                }
+                _ => self.lose(link, error),
+            }
+        }
+    }
+
+    /// Gives up a link unless the peer's host has accepted it.
+    pub(super) fn check_connected(&mut self, id: LinkId) {
+        // If it was refused, that is the better reason.
+        self.read(id);
+        if self.links.get(id).is_ok_and(|link| link.channel.socket.peer_addr().is_err()) {
+            self.lose(id, Error::new(Status::TimedOut, "nothing answers"));
+        }
+    }
+
+    /// Gives up a link whose next message is overdue. It may be there if this process was stopped.
+    pub(super) fn check_deadline(&mut self, id: LinkId) {
+        self.read(id);
+        if self.links.is_overdue(id) {
+            let why = "the other side did not answer in time (see UCX_HANDSHAKE_TIMEOUT)";
+            self.lose(id, Error::new(Status::TimedOut, why));
+        }
+    }
+
+    /// Tries a stalled link again, or leaves the pair to its next route.
+    pub(super) fn retry(&mut self, id: LinkId) {
+        self.read(id);
+        let Ok(link) = self.links.get(id) else { return };
+        let (Owner::Pair(key), Some(since)) = (link.owner, link.channel.lacks_files_since) else {
+            return;
+        };
+        let worker = self.workers.get(&key.worker).map(|(worker, _)| worker);
+        if !worker.is_some_and(|worker| worker.transports.reaches(Reach::Network)) {
+            self.links.warn_of_files();
+        } else if since.elapsed() > PATIENCE_FOR_FILES {
+            let error = Error::os("pass shared memory", nix::errno::Errno::EMFILE);
+            fallback::warn("shm", format_args!("with {}", key.peer), &error);
+            self.links.send(id, &Message::Refuse(error.to_string()));
+            self.lose(id, error);
+        }
+    }
+}

@@ -1,0 +1,137 @@
+//! For how long a pair dials again when all routes to its peer have failed.
+//!
+//! A repair goes on until the keepalive time is over. Meanwhile the network may come back, or the peer
+//! may dial, which is the only way if it is behind address translation. It ends sooner only on the
+//! word of the *witness*: the peer's own port, at the IP address that the broken link really led to.
+//! Any other address may belong to another host.
+
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use ucs::{Error, Status};
+
+use super::channel::Channel;
+use super::keepalive::{Keepalive, USUAL_TIME};
+use super::pair::{Failure, Route};
+use super::{Network, Place, plain_address, sockets};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(10);
+const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+/// The rounds of a first connection whose handshake keeps being cut off.
+const FIRST_ROUNDS: u32 = 6;
+/// In a repair a silent route is dialed anew after this long, since TCP's own waits keep doubling.
+const CONNECT_TIME: Duration = Duration::from_secs(2);
+const SHORTEST_CONNECT_TIME: Duration = Duration::from_millis(200);
+/// For how long the witness must refuse. A packet filter that is being reloaded refuses just as the
+/// kernel of a dead process does, and a handshake may be refused because another has overtaken it.
+const REFUSAL_ON_THIS_HOST: Duration = Duration::from_millis(700);
+const REFUSAL_ELSEWHERE: Duration = Duration::from_secs(3);
+const REFUSAL_OF_THE_HANDSHAKE: Duration = Duration::from_millis(100);
+
+#[derive(Default)]
+pub(super) struct Redial {
+    peer: Place,
+    witness: Option<SocketAddr>,
+    /// When the peer's host last answered, or else when the repair began.
+    since: Option<Instant>,
+    refused_since: Option<Instant>,
+}
+
+impl Redial {
+    /// Notes where a session's peer listens.
+    pub fn meet(&mut self, peer: Place) {
+        self.peer = peer;
+    }
+
+    /// Notes the link that carries the session from now on.
+    pub fn carry(&mut self, channel: &Channel) {
+        let mut witness = plain_address(channel.socket.peer_addr());
+        witness.iter_mut().for_each(|address| address.set_port(self.peer.port));
+        (self.witness, self.since, self.refused_since) = (witness, None, None);
+    }
+
+    /// Notes the end of that link.
+    pub fn lose(&mut self, channel: &Channel) {
+        self.since = channel.pulse.lost_at;
+    }
+
+    /// Puts first the routes that are known to work: that of the witness, and the one that was dialed,
+    /// which may be a listener's and the only port that a firewall admits.
+    pub fn order(&self, mut routes: Vec<Route>, dialed: Option<SocketAddr>) -> Vec<Route> {
+        let dialed = dialed.map(Route::Tcp);
+        routes.extend(dialed.filter(|dialed| !routes.contains(dialed)));
+        routes.sort_by_key(|&route| {
+            (Some(route) != self.witness.map(Route::Tcp), Some(route) != dialed)
+        });
+        routes
+    }
+
+    /// How long a route of a repair may take to connect, after these have failed in its round.
+    pub fn connect_time(&mut self, network: &Network, failures: &[Failure]) -> Duration {
+        let left = self.end(network).saturating_duration_since(Instant::now());
+        match self.refusal(network, failures) {
+            Some(_) => SHORTEST_CONNECT_TIME,
+            None => left.clamp(SHORTEST_CONNECT_TIME, CONNECT_TIME),
+        }
+    }
+
+    /// The pause after a round of a repair in which all routes have failed, unless it was the last.
+    pub fn pause(
+        &mut self,
+        network: &Network,
+        round: u32,
+        failures: &[Failure],
+    ) -> Option<Duration> {
+        let refusal = self.refusal(network, failures);
+        self.refused_since = self.refused_since.filter(|_| refusal.is_some());
+        let end = refusal.into_iter().fold(self.end(network), Instant::min);
+        let left = end.checked_duration_since(Instant::now()).filter(|left| !left.is_zero())?;
+        Some(backoff(round).min(left))
+    }
+
+    fn end(&mut self, network: &Network) -> Instant {
+        let time = network.keepalive.map_or(USUAL_TIME, Keepalive::time);
+        *self.since.get_or_insert_with(Instant::now) + time
+    }
+
+    /// If the witness has refused: when that counts as the peer's end.
+    fn refusal(&mut self, network: &Network, failures: &[Failure]) -> Option<Instant> {
+        let shares_stack = network.shares_stack(&self.peer);
+        let patience = |(route, error): &Failure| {
+            let &Some(Route::Tcp(at)) = route else { return None };
+            if Some(at) != self.witness && !(shares_stack && at.port() == self.peer.port) {
+                return None;
+            }
+            match error.os_code() {
+                // Here the kernel can be asked past any filter.
+                Some(libc::ECONNREFUSED) if shares_stack => {
+                    (!sockets::has_listener(at)).then_some(Duration::ZERO)
+                }
+                Some(libc::ECONNREFUSED) if network.may_share_host(&self.peer) => {
+                    Some(REFUSAL_ON_THIS_HOST)
+                }
+                Some(libc::ECONNREFUSED) => Some(REFUSAL_ELSEWHERE),
+                None if is_an_answer(error) => Some(REFUSAL_OF_THE_HANDSHAKE),
+                _ => None,
+            }
+        };
+        let patience = failures.iter().filter_map(patience).min()?;
+        Some(*self.refused_since.get_or_insert_with(Instant::now) + patience)
+    }
+}
+
+/// Whether something has answered at the port that is not the peer, or no longer has the session.
+fn is_an_answer(error: &Error) -> bool {
+    matches!(error.status(), Status::Unreachable | Status::IoError | Status::Unsupported)
+}
+
+/// The pause after a round of a first connection. Only one that was cut off is worth another: the
+/// link was reset, or the peer took this side for a silent stranger.
+pub(super) fn first_pause(round: u32, failures: &[Failure]) -> Option<Duration> {
+    let was_cut_off = failures.iter().any(|(_, error)| error.status() == Status::ConnectionReset);
+    (was_cut_off && round + 1 < FIRST_ROUNDS).then(|| backoff(round))
+}
+
+fn backoff(round: u32) -> Duration {
+    FIRST_PAUSE.saturating_mul(2u32.saturating_pow(round)).min(LONGEST_PAUSE)
+}
