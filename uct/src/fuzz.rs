@@ -8,7 +8,7 @@ use ucs::Status;
 use crate::address::Secret;
 use crate::link::Place;
 use crate::transports::TransportSet;
-use crate::{Address, PeerId, link, memory, rc, shm, tcp};
+use crate::{Address, PeerId, link, memory, rc, shm, tcp, verbs};
 
 /// A check that panics at what must not happen, and some valid inputs to start from.
 pub type Target = (fn(&[u8]), fn() -> Vec<Vec<u8>>);
@@ -26,6 +26,8 @@ pub const TCP: Target = (tcp::fuzz::check, tcp::fuzz::samples);
 pub const RDMA: Target = (rc::fuzz::check, rc::fuzz::samples);
 /// What a peer can write in a shared-memory ring.
 pub const RING: Target = (shm::ring::fuzz::check, shm::ring::fuzz::samples);
+/// The report of the child that tries RDMA devices.
+pub const PROBE: Target = (verbs::probe::fuzz::check, verbs::probe::fuzz::samples);
 
 pub(crate) fn sample_address() -> Address {
     let ips = vec![[192, 0, 2, 1].into(), Ipv6Addr::LOCALHOST.into()];
@@ -55,7 +57,7 @@ mod tests {
 
     #[test]
     fn each_check_holds_of_its_samples_and_of_damaged_ones() {
-        for (check, samples) in [ADDRESS, HANDSHAKE, TCP, RDMA, RING] {
+        for (check, samples) in [ADDRESS, HANDSHAKE, TCP, RDMA, RING, PROBE] {
             samples().iter().for_each(|sample| check(sample));
             proptest!(seeded(2000), |(bytes in damaged(select(samples())))| check(&bytes));
         }

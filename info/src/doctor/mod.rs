@@ -5,6 +5,8 @@
 
 mod devices;
 mod findings;
+#[cfg(any(fuzzing, test))]
+pub mod fuzz;
 mod limits;
 mod log;
 mod routes;

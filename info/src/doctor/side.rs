@@ -21,15 +21,12 @@ const NAP: Duration = Duration::from_millis(1);
 
 /// Reads `PORT`, `ADDRESS` or `ADDRESS:PORT`.
 pub fn listening_address(text: &str) -> Result<SocketAddr, String> {
-    let any = IpAddr::from(Ipv6Addr::UNSPECIFIED);
-    let port = if text.is_empty() { Ok(DEFAULT_PORT) } else { text.parse() };
-    (port.map(|port| (any, port).into()).ok())
+    let port = text.strip_prefix(':').unwrap_or(text);
+    let port = if text.is_empty() { Some(DEFAULT_PORT) } else { port.parse().ok() };
+    let ip = text.trim_matches(['[', ']']).parse::<IpAddr>().ok();
+    (port.map(|port| (Ipv6Addr::UNSPECIFIED, port).into()))
+        .or(ip.map(|ip| (ip, DEFAULT_PORT).into()))
         .or(text.parse().ok())
-        .or(text
-            .trim_matches(['[', ']'])
-            .parse::<IpAddr>()
-            .ok()
-            .map(|ip| (ip, DEFAULT_PORT).into()))
         .ok_or_else(|| "expected a port, an IP address, or both as in 192.0.2.1:13338".into())
 }
 
@@ -163,13 +160,17 @@ impl Side {
         while start.elapsed() < 2 * self.patience {
             match bounded.read_until(b'\n', &mut line) {
                 Ok(_) if line.is_empty() => return Err(failed(ErrorKind::UnexpectedEof.into())),
-                Ok(_) => return serde_json::from_slice(&line).map_err(|_| stranger()),
+                Ok(_) => return decode(&line),
                 Err(cause) if cause.kind() == ErrorKind::WouldBlock => idle(),
                 Err(cause) => return Err(failed(cause)),
             }
         }
         Err(failed(ErrorKind::TimedOut.into()))
     }
+}
+
+pub fn decode<T: DeserializeOwned>(line: &[u8]) -> Result<T> {
+    serde_json::from_slice(line).map_err(|_| stranger())
 }
 
 fn stranger() -> Error {

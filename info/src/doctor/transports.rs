@@ -13,15 +13,15 @@ use super::traffic::{self, Station};
 use super::{devices, log};
 
 #[derive(Serialize, Deserialize)]
-struct Hello {
+pub struct Hello {
     /// The same for processes under one kernel.
     boot: Option<String>,
     transports: Vec<Transport>,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-struct Transport {
-    name: String,
+pub struct Transport {
+    pub name: String,
     crosses_hosts: bool,
     carries_messages: bool,
     is_rdma: bool,
@@ -29,7 +29,7 @@ struct Transport {
 
 /// What the peer needs to send to one side.
 #[derive(Clone, Serialize, Deserialize)]
-struct Card {
+pub struct Card {
     address: Vec<u8>,
     key: Vec<u8>,
 }
@@ -73,16 +73,13 @@ impl Transport {
     }
 }
 
-/// Fails only if the other doctor is lost.
-pub fn check(
+/// The transports to try. Each other one is a finding.
+pub fn in_common(
     area: Area,
-    side: &mut Side,
-    config: &Config,
-    patience: Duration,
+    ours: Hello,
+    theirs: Hello,
     findings: &mut Findings,
-) -> Result<()> {
-    let ours = Hello::new(config);
-    let theirs = side.exchange(&ours, || {})?;
+) -> Vec<Transport> {
     let shares_host = area == Area::Host || ours.boot.is_some() && ours.boot == theirs.boot;
     let [ours, theirs] = [ours, theirs].map(|Hello { mut transports, .. }| {
         transports.retain(|transport| transport.crosses_hosts || shares_host);
@@ -94,13 +91,27 @@ pub fn check(
             findings.warning(area, format!("{name} is open only {place}"), remedy);
         }
     }
-    let common: Vec<_> = ours.iter().filter(|transport| theirs.contains(transport)).collect();
+    let common: Vec<_> = ours.into_iter().filter(|transport| theirs.contains(transport)).collect();
     if area == Area::Peer && !common.iter().any(|transport| transport.carries_messages) {
         let remedy = "let UCX_TLS and UCX_NET_DEVICES allow tcp on both sides";
         findings.problem(area, "no transport is open on both sides", remedy);
     }
+    common
+}
+
+/// Fails only if the other doctor is lost.
+pub fn check(
+    area: Area,
+    side: &mut Side,
+    config: &Config,
+    patience: Duration,
+    findings: &mut Findings,
+) -> Result<()> {
+    let ours = Hello::new(config);
+    let theirs = side.exchange(&ours, || {})?;
+    let common = in_common(area, ours, theirs, findings);
     let mut carrier = None;
-    for transport in common {
+    for transport in &common {
         let Transport { name, crosses_hosts, carries_messages, .. } = transport;
         // The backslash keeps a name from being read as an alias.
         let list = match carrier {

@@ -12,7 +12,7 @@ mod library;
 mod objects;
 mod path;
 mod portable;
-mod probe;
+pub(crate) mod probe;
 pub(crate) mod queues;
 mod registration;
 mod settings;

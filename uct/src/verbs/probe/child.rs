@@ -78,7 +78,7 @@ pub(super) fn run(
     image: &[u8],
     arguments: &[CString],
     patience: Option<Duration>,
-) -> io::Result<(End, String)> {
+) -> io::Result<(End, Vec<u8>)> {
     let program = executable(image)?;
     let mut report = aside(memfd_create(c"rucx-report", MFdFlags::MFD_CLOEXEC)?.into())?;
     let nowhere = aside(File::options().read(true).write(true).open("/dev/null")?)?;
@@ -109,9 +109,9 @@ pub(super) fn run(
         mask.thread_set_mask()?;
         thread?.join().map_err(|_| io::Error::other("its thread has failed"))?
     })?;
-    let mut text = String::new();
-    report.rewind().and_then(|()| report.read_to_string(&mut text))?;
-    Ok((end, text))
+    let mut written = Vec::new();
+    report.rewind().and_then(|()| report.read_to_end(&mut written))?;
+    Ok((end, written))
 }
 
 fn start_keeper(orders: &Orders) -> io::Result<End> {

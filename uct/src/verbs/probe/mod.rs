@@ -4,6 +4,8 @@
 //! tries each device once. Where no child can run, the devices are used untried.
 
 mod child;
+#[cfg(any(fuzzing, all(test, not(loom))))]
+pub(crate) mod fuzz;
 #[cfg(any())]
 mod program;
 
@@ -64,23 +66,36 @@ fn try_in_turn(library: &Library, names: &[&str], settings: &Settings) -> io::Re
         arguments.push(CString::new(name)?);
     }
     let (end, report) = child::run(PROGRAM, &arguments, settings.probe_timeout.0)?;
-    let passed = report.lines().filter(|line| line.is_empty()).count().min(names.len());
+    judge(&report, end, names.len(), settings.probe_timeout.0)
+}
+
+/// Reads the report of a child that was given so many devices. A provider may have scribbled in it.
+fn judge(
+    report: &[u8],
+    end: End,
+    devices: usize,
+    patience: Option<Duration>,
+) -> io::Result<Vec<Verdict>> {
+    let report = String::from_utf8_lossy(report);
+    let passed = report.lines().filter(|line| line.is_empty()).count().min(devices);
     let mut verdicts = vec![Verdict::Harmless; passed];
     let Some(call) = report.lines().next_back() else {
         return Err(io::Error::other("it ended before it had loaded libibverbs"));
     };
+    let is_name = call.len() < 64 && call.bytes().all(|byte| byte.is_ascii_graphic());
+    let call = if is_name { call } else { "an unknown call" };
     let what = match end {
         End::Exited(status) => format!("exited with status {status} in {call}"),
         End::Signalled(signal) => format!("crashed with {signal} in {call}"),
         End::Silent => {
-            let seconds = settings.probe_timeout.0.unwrap_or_default().as_secs_f64();
+            let seconds = patience.unwrap_or_default().as_secs_f64();
             format!("hung in {call} for {seconds} s (UCX_IB_PROBE_TIMEOUT)")
         }
     };
     match call {
         "" => {}
-        LOAD => verdicts.resize(names.len(), Verdict::Unloadable(what)),
-        _ => verdicts.extend((passed < names.len()).then_some(Verdict::Harmful(what))),
+        LOAD => verdicts.resize(devices, Verdict::Unloadable(what)),
+        _ => verdicts.extend((passed < devices).then_some(Verdict::Harmful(what))),
     }
     Ok(verdicts)
 }

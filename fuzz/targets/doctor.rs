@@ -1,0 +1,3 @@
+#![no_main]
+
+rucx_fuzz::target!(rucx_info::DOCTOR);

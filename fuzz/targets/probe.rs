@@ -1,0 +1,3 @@
+#![no_main]
+
+rucx_fuzz::target!(uct::fuzz::PROBE);
