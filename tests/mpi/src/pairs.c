@@ -1,9 +1,32 @@
-/* Each rank sends each other rank one message of PAIR_BYTES. All else that a job sends comes to less,
- * so a rank's count of bytes on a transport tells how many of its peers that serves. */
+/* Traffic from which the counts of bytes tell which transport serves each pair. */
 #include "job.h"
 
 #define PAIR_BYTES 100000
 
+/* Thousands of messages that fit in a work request, to and fro between partners. Several are under way
+ * at a time under one tag, so one that is lost, repeated or overtaken shows. */
+static void chatter(void) {
+    enum { MESSAGES = 3000, WINDOW = 12, SIZE = 8 };
+    int partner = rank ^ 1;
+    for (int first = 0; first < MESSAGES; first += WINDOW) {
+        uint8_t out[WINDOW][SIZE];
+        MPI_Request sends[WINDOW];
+        for (int i = 0; i < WINDOW; i++) {
+            fill(out[i], SIZE, rank, first + i);
+            MPI_Isend(out[i], SIZE, MPI_BYTE, partner, 0, WORLD, &sends[i]);
+        }
+        for (int i = 0; i < WINDOW; i++) {
+            MPI_Status status;
+            uint8_t *in = blank(SIZE);
+            MPI_Recv(in, SIZE, MPI_BYTE, partner, 0, WORLD, &status);
+            CHECK_STATUS(status, partner, 0, SIZE);
+            CONSUME(in, SIZE, partner, first + i);
+        }
+        wait_for_all(WINDOW, sends);
+    }
+}
+
+/* Each rank sends each other rank one message of PAIR_BYTES. All else that it sends comes to less. */
 static void every_pair(void) {
     for (int step = 1; step < ranks; step++) {
         int to = (rank + step) % ranks, from = (rank + ranks - step) % ranks;
@@ -18,6 +41,6 @@ static void every_pair(void) {
 
 int main(int count, char **words) {
     (void)count;
-    const struct section sections[] = {SECTION(every_pair)};
+    const struct section sections[] = {SECTION(chatter), SECTION(every_pair)};
     return run_job(sections, COUNT(sections), words, MPI_THREAD_SINGLE);
 }
