@@ -38,6 +38,18 @@ pub fn descriptors() -> Vec<i32> {
     names.map(|name| name.to_str().unwrap().parse().unwrap()).collect()
 }
 
+/// Raises this process's soft limit of descriptors to at least `count`.
+pub fn allow_descriptors(count: usize) {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: each call gets a valid limit.
+    let status = unsafe {
+        libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit);
+        limit.rlim_cur = limit.rlim_cur.max(count as _);
+        libc::setrlimit(libc::RLIMIT_NOFILE, &limit)
+    };
+    assert_eq!(status, 0, "this test needs a hard limit of {count} descriptors");
+}
+
 impl Rank {
     /// For a job of two: runs `body` on a new [pair](Self::pair) for each protocol that the setup has,
     /// with a length that takes that protocol. The eager ones fit a new connection's credit.

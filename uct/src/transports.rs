@@ -215,7 +215,7 @@ impl Interfaces {
                 Kind::Shm(shm.adopt(opened, session)?)
             }
             (Opened::Tcp(opened), Self { tcp: Some(tcp), .. }) => {
-                Kind::Tcp(tcp.adopt(opened, session)?)
+                Kind::Tcp(Box::new(tcp.adopt(opened, session)?))
             }
             (Opened::RcVerbs(opened), Self { rc_verbs: Some(rc), .. }) => {
                 Kind::RcVerbs(rc.adopt(*opened, session)?)
@@ -335,9 +335,11 @@ impl Interface for Interfaces {
     }
 }
 
+/// Every peer pays for the largest variant. With a tag of its own, finding shm takes one comparison.
+#[repr(u8)]
 enum Kind {
     Shm(shm::Endpoint),
-    Tcp(tcp::Endpoint),
+    Tcp(Box<tcp::Endpoint>),
     Cma(cma::Endpoint),
     Loopback(loopback::Endpoint),
     RcVerbs(rc::Endpoint<Portable>),

@@ -117,12 +117,12 @@ jobs! {
         let rendezvous = AmOptions::default().delivery(Delivery::Rendezvous);
         let (read, fetch) =
             (to.stream_recv(large()).start(), to.atomic_fetch(AtomicOp::Add, 1u32, at, &key).start());
+        let get = to.get(large(), at, &key).start();
         let with_data = [
             to.send(1, large()).start(),
             to.send_sync(1, vec![0]).start(),
             closing.send(1, large()).start(),
             to.am_send_with(1, &[1], vec![0], rendezvous).start(),
-            to.get(large(), at, &key).start(),
             to.stream_send(large()).start(),
             to.put(large(), at, &key).start(),
             to.put_notify(large(), at, &key, 1).start(),
@@ -139,6 +139,9 @@ jobs! {
         assert_eq!((read.wait().0, fetch.wait().0), (Err(error.clone()), Err(error.clone())));
         let outcomes = with_data.map(|each| each.wait().0).into_iter().chain(bare.map(|each| each.wait().0));
         outcomes.for_each(|outcome| assert_eq!(outcome, Err(error.clone())));
+        // An adapter needs nothing of the peer's process for a get, and may have finished it.
+        let got = get.wait().0;
+        assert!(got == Err(error) || got.is_ok() && rank.setup.is_rdma(), "{got:?}");
         drop((to, closing, key));
         until(&worker, || {
             let is_small = Heap::bytes() < before.2 + (512 << 10);

@@ -4,6 +4,7 @@ mod close;
 mod deaths;
 mod failures;
 mod hostile;
+mod midway;
 mod release;
 mod repair;
 mod wireup;

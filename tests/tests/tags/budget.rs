@@ -56,6 +56,26 @@ jobs! {
         }
     }
 
+    fn so_does_a_flood_on_a_stream(rank, ranks = 2, UNEXPECTED_BUDGET = BUDGET) on [shm, tcp] {
+        let (worker, endpoint) = rank.pair();
+        if rank.index == 0 {
+            let send = |seed| endpoint.stream_send(pattern(seed, len(seed))).start();
+            let sends: Vec<_> = (0..FLOOD).map(send).collect();
+            endpoint.send(0, "").wait().unwrap();
+            sends.into_iter().for_each(|send| send.wait().0.unwrap());
+        } else {
+            let (mut buffer, before) = (vec![0; 70_000], Heap::bytes());
+            expect(&worker, 0, 0);
+            let held = Heap::bytes().saturating_sub(before);
+            assert!(held <= BUDGET + FLOOD as usize * HEADER + FIXED, "{held} bytes");
+            for seed in 0..FLOOD {
+                endpoint.stream_recv_all(&mut buffer[..len(seed)]).wait().unwrap();
+                check(seed, &buffer[..len(seed)]);
+            }
+        }
+        rank.progress_barrier(&worker);
+    }
+
     fn without_a_budget_no_payload_is_held(rank, ranks = 2, UNEXPECTED_BUDGET = 0) {
         let (worker, endpoint) = rank.pair();
         flood(rank, &worker, &endpoint, 0);

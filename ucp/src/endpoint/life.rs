@@ -17,10 +17,14 @@ fn closed_by_peer() -> Error {
 
 impl Engine {
     pub fn create_endpoint(&mut self, address: &Address, loopback: bool) -> Result<EndpointKey> {
-        if !self.core.by_id.contains_key(&address.id()) {
-            self.transport.can_reach(address)?;
-        }
-        let state = &mut self.core.state;
+        let Core { peers, state, by_id, .. } = &mut self.core;
+        let address = match by_id.get(&address.id()) {
+            // One copy serves all.
+            Some(&peer) => {
+                peers[peer].address().filter(|&known| known == address).unwrap_or(address)
+            }
+            None => self.transport.can_reach(address).map(|_| address)?,
+        };
         let key = state.endpoints.create(address, !loopback && address.id() == self.transport.id());
         if state.endpoints.get(key).is_some_and(|record| record.is_widowed) {
             state.end_stream(key, &closed_by_peer());
@@ -77,7 +81,8 @@ impl Core {
     /// A call has failed. If the server has accepted it all the same, it must not wait for this side.
     pub fn disown_call(&mut self, key: EndpointKey) {
         let Some(record) = self.state.endpoints.get(key) else { return };
-        if let Some(peer) = self.peers.get_mut(record.acceptor) {
+        if let Some(peer) = record.particulars.as_ref().and_then(|p| self.peers.get_mut(p.acceptor))
+        {
             peer.note(Note::Closed(record.channel), &mut self.state);
         }
     }
@@ -133,9 +138,9 @@ impl Peer {
 
     /// The peer has accepted a call, whose own link may break before it brings that answer.
     pub fn hear_accepted(&mut self, channel: u64, state: &mut State) {
-        let key = self.id.and_then(|id| state.endpoints.paired(id, channel));
+        let key = self.id().and_then(|id| state.endpoints.paired(id, channel));
         match key.and_then(|key| state.endpoints.get_mut(key)) {
-            Some(record) => record.acceptor = self.key,
+            Some(record) => record.particulars.get_or_insert_default().acceptor = self.key,
             None => self.note(Note::Closed(counterpart(channel)), state),
         }
     }
@@ -143,7 +148,7 @@ impl Peer {
     /// The peer has closed an endpoint. That ends its counterpart's stream, and ends the counterpart
     /// itself if the two were made as one connection.
     pub fn hear_closed(&mut self, channel: u64, state: &mut State) {
-        let Some(id) = self.id else { return };
+        let Some(id) = self.id() else { return };
         state.endpoints.note_close(id, channel);
         let Some(key) = state.endpoints.paired(id, channel) else { return };
         let error = closed_by_peer();
@@ -168,14 +173,18 @@ impl State {
         let endpoints = &mut self.endpoints;
         endpoints.shortcuts.forget(key);
         let Some(record) = endpoints.records.get_mut(key) else { return };
-        (record.condition, record.open_peer) = (Condition::Closed, PeerKey::default());
-        if let Some(address) = &record.address
-            && endpoints.by_channel.get(&(address.id(), record.channel)) == Some(&key)
+        record.condition = Condition::Closed;
+        let (channel, handles, is_orphaned) = (record.channel, record.handles, record.is_orphaned);
+        if let Some(id) = record.address.as_ref().map(Address::id)
+            && endpoints.by_channel.get(&(id, channel)) == Some(&key)
         {
-            endpoints.by_channel.remove(&(address.id(), record.channel));
+            endpoints.vacate((id, channel));
+            if is_orphaned {
+                endpoints.forget(id);
+            }
         }
         // One that still waits for its listener stays, so that the answer finds its peer.
-        if record.handles == 0 && endpoints.calls.get(&record.channel) != Some(&key) {
+        if handles == 0 && endpoints.calls.get(&channel) != Some(&key) {
             endpoints.records.remove(key);
         }
     }
@@ -205,7 +214,10 @@ impl State {
         if !is_orderly && !keys.is_empty() {
             ucs::info!("{error}");
         }
-        keys.into_iter().for_each(|key| self.fail_endpoint(key, error, is_orderly));
+        for key in keys {
+            self.endpoints.get_mut(key).into_iter().for_each(|record| record.is_orphaned = true);
+            self.fail_endpoint(key, error, is_orderly);
+        }
         id.into_iter().for_each(|id| self.endpoints.forget(id));
     }
 
@@ -214,8 +226,8 @@ impl State {
         let Some(record) = self.endpoints.get_mut(key) else { return };
         match record.condition {
             Condition::Open if record.handles > 0 || record.has_data() => {
-                (record.condition, record.open_peer) =
-                    (Condition::Failed(error.clone(), is_orderly), PeerKey::default());
+                record.condition = Condition::Failed(is_orderly);
+                record.particulars.get_or_insert_default().failure = Some(error.clone());
                 self.end_stream(key, error);
                 self.announce(Event::Failed(key, error.clone()));
             }

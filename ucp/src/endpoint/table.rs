@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 
-use slotmap::SlotMap;
+use slotmap::{Key, SlotMap};
 use ucs::{Error, Result, Status};
 use uct::{Address, PeerId};
 
@@ -27,21 +27,30 @@ const CROSSED: u64 = 1 << 62;
 /// How many runs of channels are remembered that peers closed before they had an endpoint here.
 const EARLY_CLOSES_KEPT: usize = 256;
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Condition {
     #[default]
     Open,
     /// With whether the peer left in good order.
-    Failed(Error, bool),
+    Failed(bool),
     Closing,
     Closed,
 }
 
+/// What few endpoints have.
+#[derive(Default)]
+pub(crate) struct Particulars {
+    /// Why it has failed.
+    pub failure: Option<Error>,
+    /// The peer that has said that it accepted its call, which the listener's answer has not confirmed.
+    pub acceptor: PeerKey,
+    /// The local and the remote socket address, if it was connected or accepted by one.
+    pub sockets: Option<(SocketAddr, SocketAddr)>,
+}
+
+/// Whoever changes its peer or its condition forgets its [short cut](Shortcuts).
 #[derive(Default)]
 pub(crate) struct Record {
-    /// Its peer while it is open and has been used, and null otherwise. Whoever changes it
-    /// forgets its [short cut](Shortcuts).
-    pub open_peer: PeerKey,
     /// Its peer, once it has been used.
     pub peer: PeerKey,
     pub channel: u64,
@@ -54,16 +63,26 @@ pub(crate) struct Record {
     pub is_owned: bool,
     /// Its counterpart is closed.
     pub is_widowed: bool,
+    /// The worker at its address is gone for good.
+    pub is_orphaned: bool,
     /// Its requests that have a name on the wire.
-    requests: usize,
+    requests: u32,
     pub stream: Option<Box<Stream>>,
-    /// The peer that has said that it accepted its call, which the listener's answer has not confirmed.
-    pub acceptor: PeerKey,
-    /// The local and the remote socket address, if it was connected or accepted by one.
-    pub sockets: Option<Box<(SocketAddr, SocketAddr)>>,
+    pub particulars: Option<Box<Particulars>>,
 }
 
 impl Record {
+    /// Its peer while it is open and has been used.
+    #[inline(always)]
+    pub fn open_peer(&self) -> Option<PeerKey> {
+        (self.condition == Condition::Open && !self.peer.is_null()).then_some(self.peer)
+    }
+
+    fn failure(&self) -> Option<Error> {
+        let is_failed = matches!(self.condition, Condition::Failed(_));
+        self.particulars.as_ref().filter(|_| is_failed)?.failure.clone()
+    }
+
     /// Whether it closes once it has no handle. One that the worker made by itself stays for as long
     /// as its counterpart does, or its stream holds data.
     pub fn ends_with_its_handles(&self) -> bool {
@@ -80,8 +99,9 @@ pub(crate) struct Endpoints {
     pub shortcuts: Shortcuts,
     pub(super) records: SlotMap<EndpointKey, Record>,
     pub(super) by_channel: BTreeMap<(PeerId, u64), EndpointKey>,
-    /// How many endpoints were made from each worker's address.
-    made: HashMap<PeerId, u64>,
+    /// How many endpoints were made from each worker's address. Most workers get one, which needs no
+    /// entry for as long as it is on its channel.
+    made: BTreeMap<PeerId, u64>,
     /// How many crossed ones were made besides.
     crossed: u64,
     early_closes: VecDeque<(PeerId, RangeInclusive<u64>)>,
@@ -119,10 +139,11 @@ impl Endpoints {
     }
 
     pub fn check_open(&self, key: EndpointKey) -> Result<&Record> {
-        match self.get(key).map(|record| (record, &record.condition)) {
-            Some((record, Condition::Open)) => Ok(record),
-            Some((_, Condition::Failed(error, _))) => Err(error.clone()),
-            _ => Err(Error::new(Status::NotConnected, "the endpoint is closed")),
+        match self.get(key) {
+            Some(record) if record.condition == Condition::Open => Ok(record),
+            _ => Err(self
+                .failure(key)
+                .unwrap_or_else(|| Error::new(Status::NotConnected, "the endpoint is closed"))),
         }
     }
 
@@ -130,13 +151,12 @@ impl Endpoints {
     pub fn flush_target(&mut self, key: EndpointKey, closes: bool) -> Result<PeerKey> {
         let peer = match self.get(key) {
             // If only its counterpart has left, what was posted is still under way.
-            Some(Record { condition: Condition::Failed(_, true), peer, .. }) => *peer,
+            Some(Record { condition: Condition::Failed(true), peer, .. }) => *peer,
             _ => self.check_open(key)?.peer,
         };
         if closes {
             self.shortcuts.forget(key);
-            (self.records[key].condition, self.records[key].open_peer) =
-                (Condition::Closing, PeerKey::default());
+            self.records[key].condition = Condition::Closing;
         }
         Ok(peer)
     }
@@ -149,7 +169,7 @@ impl Endpoints {
 
     /// Counts a request in or out. Returns whether the endpoint has none now.
     #[inline]
-    pub fn count_request(&mut self, key: EndpointKey, change: isize) -> bool {
+    pub fn count_request(&mut self, key: EndpointKey, change: i32) -> bool {
         self.get_mut(key).is_some_and(|record| {
             record.requests = record.requests.wrapping_add_signed(change);
             record.requests == 0
@@ -172,16 +192,12 @@ impl Endpoints {
     }
 
     pub fn failure(&self, key: EndpointKey) -> Option<Error> {
-        if let Condition::Failed(error, _) = &self.get(key)?.condition {
-            Some(error.clone())
-        } else {
-            None
-        }
+        self.get(key)?.failure()
     }
 
     /// Of an endpoint that has failed: whether its peer left in good order.
     pub fn left_in_order(&self, key: EndpointKey) -> Option<bool> {
-        if let Condition::Failed(_, is_orderly) = self.get(key)?.condition {
+        if let Condition::Failed(is_orderly) = self.get(key)?.condition {
             Some(is_orderly)
         } else {
             None
@@ -189,9 +205,9 @@ impl Endpoints {
     }
 
     pub fn set_sockets(&mut self, key: EndpointKey, local: SocketAddr, remote: SocketAddr) {
-        self.get_mut(key)
-            .into_iter()
-            .for_each(|record| record.sockets = Some(Box::new((local, remote))));
+        if let Some(record) = self.get_mut(key) {
+            record.particulars.get_or_insert_default().sockets = Some((local, remote));
+        }
     }
 
     pub fn has_requests(&self, key: EndpointKey) -> bool {
@@ -200,10 +216,31 @@ impl Endpoints {
 
     pub fn attach(&mut self, key: EndpointKey, peer: PeerKey) {
         self.shortcuts.forget(key);
-        let Some(record) = self.get_mut(key) else { return };
-        record.peer = peer;
-        if let Condition::Open = record.condition {
-            record.open_peer = peer;
+        self.get_mut(key).into_iter().for_each(|record| record.peer = peer);
+    }
+
+    /// Has the endpoints to a worker let go of their own copies of its address.
+    pub fn share_address(&mut self, address: &Address) {
+        for (_, &key) in self.by_channel.range((address.id(), 0)..=(address.id(), u64::MAX)) {
+            let copy = self.records[key].address.as_mut().filter(|copy| *copy == address);
+            copy.into_iter().for_each(|copy| *copy = address.clone());
+        }
+    }
+
+    /// How many endpoints the application has made from a worker's address.
+    fn made(&self, id: PeerId) -> u64 {
+        let has_first =
+            || self.by_channel.get(&(id, 0)).is_some_and(|&key| self.records[key].is_owned);
+        self.made.get(&id).copied().unwrap_or_else(|| has_first().into())
+    }
+
+    /// Frees a channel of its endpoint.
+    pub(super) fn vacate(&mut self, name @ (id, channel): (PeerId, u64)) {
+        if let Some(key) = self.by_channel.remove(&name)
+            && channel == 0
+            && self.records[key].is_owned
+        {
+            self.made.entry(id).or_insert(1);
         }
     }
 
@@ -219,6 +256,7 @@ impl Endpoints {
         }
         let record = Record { channel, address: Some(address.clone()), ..Record::default() };
         let key = self.records.insert(record);
+        self.vacate(name);
         self.by_channel.insert(name, key);
         key
     }
@@ -237,11 +275,15 @@ impl Endpoints {
 
     /// The application's next endpoint to a worker. Only one to this worker may be crossed.
     pub fn create(&mut self, address: &Address, is_crossed: bool) -> EndpointKey {
-        let (made, mark) = match is_crossed {
-            true => (&mut self.crossed, CROSSED),
-            false => (self.made.entry(address.id()).or_default(), 0),
+        let channel = match is_crossed {
+            true => CROSSED | self.crossed,
+            false => self.made(address.id()),
         };
-        let channel = std::mem::replace(made, *made + 1) | mark;
+        match channel {
+            _ if is_crossed => self.crossed += 1,
+            0 => {}
+            _ => _ = self.made.insert(address.id(), channel + 1),
+        }
         let (key, theirs) = (self.on_channel(address, channel), counterpart(channel));
         let covers =
             |(id, run): &(_, RangeInclusive<_>)| *id == address.id() && run.contains(&theirs);
@@ -268,7 +310,7 @@ impl Endpoints {
     fn was_made(&self, peer: PeerId, theirs: u64) -> bool {
         theirs & CALLED != 0
             || (CROSSED..CROSSED + self.crossed).contains(&counterpart(theirs))
-            || self.made.get(&peer).is_some_and(|&made| theirs < made)
+            || theirs < self.made(peer)
     }
 
     /// The server's endpoint for a client. The two differ in the last bit of their channels, so that

@@ -2,7 +2,6 @@
 
 use std::ptr::NonNull;
 
-use slotmap::Key;
 use ucs::Status;
 use uct::Endpoint;
 
@@ -53,7 +52,7 @@ impl Core {
                     }
                     (Stage::Offered, What::Tag(_)) => {
                         remote.stage = Stage::Waiting;
-                        peer.note(Note::Cancel { id: remote.id.data().as_ffi(), tag }, state);
+                        peer.note(Note::Cancel { id: remote.id, tag }, state);
                     }
                     _ => {}
                 }
@@ -71,25 +70,26 @@ impl Peer {
         selected: impl Fn(&Active) -> bool,
         state: &mut State,
     ) -> Vec<Active> {
-        self.answered.extract(&selected).for_each(|request| self.conclude(request, state));
+        if let Some(work) = self.work.get_mut() {
+            work.answered.extract(&selected).for_each(|request| self.conclude(request, state));
+        }
         let mut taken = self.stop_pulls(&selected, state);
         taken.extend(self.stop_offloads(&selected, state));
-        taken.extend(self.closers.extract_if(.., |close| selected(close)));
-        taken.extend(
-            self.awaiting
-                .values_mut()
-                .filter_map(|place| place.take_if(|request| selected(request))),
-        );
-        taken.extend(self.transfers.extract(&selected));
+        if let Some(work) = self.work.get_mut() {
+            taken.extend(work.closers.extract_if(.., |close| selected(close)));
+            let places = work.awaiting.places();
+            taken.extend(places.filter_map(|place| place.take_if(|request| selected(request))));
+            taken.extend(work.transfers.extract(&selected));
+        }
         taken.extend(self.sends.extract(&selected));
-        for queue in self.tickets.queues() {
+        for queue in self.work.get_mut().into_iter().flat_map(|work| work.tickets.queues()) {
             let picked: std::collections::VecDeque<_>;
             (picked, *queue) =
                 std::mem::take(queue).into_iter().partition(|(_, request)| selected(request));
             taken.extend(picked.into_iter().map(|(_, request)| request));
         }
         if !taken.is_empty() {
-            if self.offloads.is_some() {
+            if self.has_adapter() {
                 self.revoke_exposures(&taken)
             } else {
                 self.revoke_offers()
@@ -102,7 +102,7 @@ impl Peer {
                 (Stage::Started, What::Stream) => {}
                 (Stage::Started, _) => self.note(Note::Abort, state),
                 (Stage::Offered, What::Tag(_)) => {
-                    self.note(Note::Cancel { id: remote.id.data().as_ffi(), tag }, state)
+                    self.note(Note::Cancel { id: remote.id, tag }, state)
                 }
                 (Stage::Sending { receiver, .. }, _) => {
                     self.note(Note::done(receiver, Status::Canceled), state)

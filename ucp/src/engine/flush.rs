@@ -84,9 +84,9 @@ impl Peer {
         let has_accesses =
             accesses.in_flight > 0 || accesses.unconfirmed || accesses.failure.is_some();
         !has_accesses
-            && self.offloads.as_ref().is_none_or(|offloads| offloads.is_flushed())
+            && !self.has_unflushed_puts()
             && self.sends.is_empty()
-            && self.notes.is_empty()
+            && !self.has_notes()
             && self.link.as_mut().is_none_or(|link| link.messages.flush() == Posted::Done)
     }
 }

@@ -25,7 +25,7 @@ impl Peer {
         state: &mut State,
         hear: impl FnOnce(&mut Self, &mut State) -> Heard<Flow>,
     ) -> Flow {
-        if self.doom.is_some() {
+        if self.is_doomed {
             return Flow::Continue;
         }
         hear(self, state).unwrap_or_else(|fault| self.condemn(fault, state))

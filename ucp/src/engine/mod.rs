@@ -14,8 +14,9 @@ mod peers;
 mod post;
 mod state;
 mod stored;
+mod work;
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -27,6 +28,7 @@ pub(crate) use state::{Event, State};
 pub(crate) use stored::{ByTag, DATA_OFFSET, Meta, Sender, Store, Stored};
 use ucs::{Result, Status};
 use uct::{PeerId, Rest};
+pub(crate) use work::{RequestId, Work, Workload};
 
 use crate::Context;
 use crate::wireup::Greeter;
@@ -35,8 +37,6 @@ slotmap::new_key_type! {
     pub(crate) struct PeerKey;
     pub(crate) struct GroupKey;
     pub(crate) struct DepositKey;
-    /// A request's name on the wire.
-    pub(crate) struct RequestId;
     /// Names an endpoint of a [`raw::Worker`](crate::raw::Worker). A stale key names nothing.
     pub struct EndpointKey;
 }
@@ -49,7 +49,7 @@ const PEERS_TRIMMED_PER_TICK: usize = 16;
 pub(crate) struct Core {
     pub peers: Peers,
     pub state: State,
-    pub by_id: HashMap<PeerId, PeerKey>,
+    pub by_id: BTreeMap<PeerId, PeerKey>,
     last_trim: Instant,
     to_trim: Vec<PeerKey>,
 }
@@ -174,6 +174,7 @@ impl Core {
 
     /// Gives memory back, a few peers at a time.
     fn trim(&mut self) {
+        const KEPT: usize = 64;
         if self.to_trim.is_empty() && self.last_trim.elapsed() >= TRIM_INTERVAL {
             self.last_trim = Instant::now();
             self.state.store.trim();
@@ -181,12 +182,16 @@ impl Core {
             self.state.regions.trim();
             self.state.endpoints.trim();
             self.state.unflushed.retain(|&key| self.peers.contains_key(key));
+            self.state.attended.shrink_to(KEPT.max(2 * self.state.attended.len()));
             self.to_trim.reserve(self.peers.len());
             self.to_trim.extend(self.peers.keys());
             self.state.announce(Event::Trim);
         }
         for key in self.to_trim.drain(self.to_trim.len().saturating_sub(PEERS_TRIMMED_PER_TICK)..) {
             self.peers.get_mut(key).into_iter().for_each(|peer| peer.trim(&mut self.state));
+        }
+        if self.to_trim.is_empty() {
+            self.to_trim.shrink_to(KEPT);
         }
     }
 }

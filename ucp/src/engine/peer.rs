@@ -4,18 +4,13 @@
 //! Three queues feed the lane. Notes go first, then the data that the peer has asked for, then new
 //! sends in the order of their posting. So a send that waits for credit holds up no answer.
 
-use std::collections::VecDeque;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use slotmap::{Key, KeyData, SlotMap};
-use ucs::Error;
-use uct::{Address, Endpoint, Lane, Pace, Posted, Rest, Ticket};
+use uct::{Address, Endpoint, Lane, Pace, PeerId, Posted, Rest};
 
-use super::{PeerKey, RequestId, State};
-use crate::protocol::{
-    Allowance, Assembly, Credit, Fault, Kind, Note, Offloads, Protocol, Pulls, Step, Table,
-};
+use super::{PeerKey, RequestId, State, Work, Workload};
+use crate::protocol::{Allowance, Credit, Kind, Note, Protocol, Step, Table};
 use crate::request::{Active, Queue, Stage, Task, What};
 use crate::rma::Accesses;
 use crate::statistics::Counters;
@@ -41,70 +36,60 @@ impl Link {
     }
 }
 
-/// Requests that wait for the lane, in three queues whose tickets each complete in order.
-#[derive(Default)]
-pub(crate) struct Tickets {
-    pub copied: VecDeque<(Ticket, Active)>,
-    pub in_place: VecDeque<(Ticket, Active)>,
-    pub flushes: VecDeque<(Ticket, Active)>,
-}
-
-impl Tickets {
-    pub fn queues(&mut self) -> [&mut VecDeque<(Ticket, Active)>; 3] {
-        [&mut self.copied, &mut self.in_place, &mut self.flushes]
-    }
-
-    fn is_empty(&self) -> bool {
-        self.copied.is_empty() && self.in_place.is_empty() && self.flushes.is_empty()
-    }
-}
-
+/// A job may have a hundred thousand of these in each process. What only a busy one needs is [`Work`].
 #[derive(Default)]
 pub(crate) struct Peer {
     /// Messages shorter than this may go straight to the lane. Zero while anything must go first.
-    pub single_limit: usize,
+    pub single_limit: u32,
     pub credit: Credit,
     pub allowance: Allowance,
     pub link: Option<Link>,
     pub key: PeerKey,
-    /// `None` while a listener has not answered.
-    pub address: Option<Address>,
     /// Its name among the connections, which is its address's unless it is the far end of a loop.
-    pub id: Option<uct::PeerId>,
+    /// `None` while a listener has not answered.
+    pub identity: Option<(PeerId, Address)>,
     pub dial: Dial,
-    pub notes: VecDeque<Note>,
-    /// The ticket of the last note that the lane did not pass on at once.
-    pub last_note: Option<Ticket>,
-    /// Receives that have their data, and wait for the notes that say so to leave.
-    pub answered: Queue<Active>,
-    pub transfers: Queue<Active>,
     pub sends: Queue<Active>,
-    /// Every request that has a name on the wire. It is here while it awaits the peer.
-    pub awaiting: SlotMap<RequestId, Option<Active>>,
-    pub tickets: Tickets,
-    /// Closes that wait for their endpoints' requests.
-    pub closers: Vec<Active>,
-    pub assembly: Option<Assembly>,
-    pub pulls: Pulls,
-    pub offloads: Option<Box<Offloads>>,
+    pub work: Workload,
     pub accesses: Accesses,
     pub release: Release,
-    /// The stream that was heard from last.
-    pub last_stream: Option<(u64, super::EndpointKey)>,
-    /// Why the connection must end, until the engine gets to it.
-    pub doom: Option<Error>,
-    /// What the peer has done to bring that about.
-    pub fault: Option<Fault>,
+    /// The last number that told a request or a pull from those before it.
+    pub serial: u32,
+    /// How often this worker has revoked its offers to the peer.
+    pub revocations: u32,
     /// Its offers and accesses that the worker holds.
-    pub held: usize,
-    /// How many endpoints the worker has made by itself for it.
-    pub channels: usize,
+    pub held: u32,
+    /// How many endpoints the worker has made by itself for it, wrapping around.
+    pub channels: u16,
+    /// Its work has a doom.
+    pub is_doomed: bool,
     pub wants_top_up: bool,
     pub is_attended: bool,
     pub is_unflushed: bool,
 }
 
 impl Peer {
+    #[inline(always)]
+    pub fn id(&self) -> Option<PeerId> {
+        self.identity.as_ref().map(|identity| identity.0)
+    }
+
+    pub fn address(&self) -> Option<&Address> {
+        self.identity.as_ref().map(|identity| &identity.1)
+    }
+
+    #[inline]
+    pub fn next_serial(&mut self) -> u32 {
+        self.serial = self.serial.wrapping_add(1);
+        self.serial
+    }
+
+    /// Whether notes wait for room in the lane.
+    #[inline(always)]
+    pub fn has_notes(&self) -> bool {
+        self.work.has(|work| !work.notes.is_empty())
+    }
+
     #[inline]
     pub fn fragment(&self) -> usize {
         self.link.as_ref().map_or(0, |link| link.table.fragment)
@@ -119,12 +104,12 @@ impl Peer {
     /// Whether a new send may go to the lane without overtaking anything.
     #[inline]
     pub fn is_clear(&self) -> bool {
-        self.sends.is_empty() && self.notes.is_empty() && self.may_send()
+        self.sends.is_empty() && !self.has_notes() && self.may_send()
     }
 
     #[inline]
     fn may_send(&self) -> bool {
-        self.link.is_some() && !self.release.holds_sends() && self.doom.is_none()
+        self.link.is_some() && !self.release.holds_sends() && !self.is_doomed
     }
 
     #[inline]
@@ -133,27 +118,17 @@ impl Peer {
             .link
             .as_ref()
             .filter(|_| self.is_clear())
-            .map_or(0, |link| link.table.single_limit());
+            .map_or(0, |link| link.table.single_limit() as u32);
     }
 
     /// Whether each progress must look at it.
     pub fn has_work(&self) -> bool {
-        let has_queued =
-            !self.notes.is_empty() || !self.transfers.is_empty() || !self.sends.is_empty();
-        self.link.is_some()
-            && (has_queued
-                || !self.tickets.is_empty()
-                || !self.answered.is_empty()
-                || !self.pulls.is_empty()
-                || self.offloads.as_ref().is_some_and(|offloads| !offloads.is_idle()))
+        self.link.is_some() && (!self.sends.is_empty() || self.work.has(Work::is_running))
     }
 
     /// Whether nothing is under way in either direction.
     pub fn is_idle(&self) -> bool {
-        !self.has_work()
-            && self.sends.is_empty()
-            && self.awaiting.is_empty()
-            && self.assembly.is_none()
+        !self.has_work() && self.sends.is_empty() && !self.work.has(Work::awaits_peer)
     }
 
     /// Makes the next flush of the worker include this peer.
@@ -168,10 +143,12 @@ impl Peer {
     pub fn note(&mut self, note: Note, state: &mut State) {
         // Outside progress, nothing may come later to finish a burst.
         let pace = if state.is_progressing { Pace::Burst } else { Pace::Now };
-        if !self.notes.is_empty() || self.put_note(note, pace).is_none() {
-            self.notes.push_back(note);
+        if self.has_notes() || self.put_note(note, pace).is_none() {
+            let notes = &mut self.work.make().notes;
+            notes.push_back(note);
+            let count = notes.len();
             self.single_limit = 0;
-            self.check_held(self.notes.len(), state);
+            self.check_held(count, state);
             state.attend(self);
         }
         self.mark_unflushed(state);
@@ -182,17 +159,18 @@ impl Peer {
         let pack = |slot: &mut uct::Slot<'_>| words.iter().for_each(|&word| slot.push_word(word));
         let posted = lane.send(Kind::NOTE, size_of_val(&*words), pace, pack).ok()?;
         if let Posted::Pending(ticket) = posted {
-            self.last_note = Some(ticket);
+            self.work.make().last_note = Some(ticket);
         }
         Some(posted)
     }
 
     /// Whether the notes so far arrive even if this worker never progresses again.
     fn has_said_all(&mut self) -> bool {
+        let Some(work) = self.work.get_mut() else { return true };
         if let Some(link) = &mut self.link {
-            self.last_note.take_if(|ticket| link.messages.is_complete(*ticket));
+            work.last_note.take_if(|ticket| link.messages.is_complete(*ticket));
         }
-        self.notes.is_empty() && self.last_note.is_none()
+        work.notes.is_empty() && work.last_note.is_none()
     }
 
     /// Completes a receive whose sender waits for a note. Until that has left, the receive is what
@@ -201,7 +179,7 @@ impl Peer {
         if self.has_said_all() {
             return self.conclude(request, state);
         }
-        self.answered.push_back(request);
+        self.work.make().answered.push_back(request);
         state.attend(self);
     }
 
@@ -229,25 +207,28 @@ impl Peer {
         }
         // The last note ends the burst, since this may be the worker's last progress.
         let pace = |left| if left > 1 { Pace::Burst } else { Pace::Now };
-        while let Some(&note) = self.notes.front()
-            && self.put_note(note, pace(self.notes.len())).is_some()
+        while let Some(Work { notes, .. }) = self.work.get()
+            && let (Some(&note), left) = (notes.front(), notes.len())
+            && self.put_note(note, pace(left)).is_some()
         {
-            self.notes.pop_front();
+            self.work.make().notes.pop_front();
             events += 1;
         }
-        if self.offloads.is_some() {
+        if self.work.has(|work| !work.offloads.is_idle()) {
             events += self.serve_offloads(state);
         }
-        events += self.run(|peer| &mut peer.transfers, Self::send_data, state);
+        if self.work.has(|work| !work.transfers.is_empty()) {
+            events += self.run(|peer| &mut peer.work.make().transfers, Self::send_data, state);
+        }
         if self.may_send() {
             events += self.run_sends(state);
         }
-        if !self.pulls.is_empty() {
+        if self.work.has(|work| !work.pulls.is_empty()) {
             events += self.pull(state);
         }
         events += self.redeem_tickets(state);
-        if !self.answered.is_empty() && self.has_said_all() {
-            let answered = std::mem::take(&mut self.answered);
+        if self.work.has(|work| !work.answered.is_empty()) && self.has_said_all() {
+            let answered = std::mem::take(&mut self.work.make().answered);
             events += answered.map(|request| self.conclude(request, state)).count();
         }
         self.propose_release(state);
@@ -284,7 +265,7 @@ impl Peer {
     ) -> usize {
         let mut events = 0;
         while events < MESSAGES_PER_TURN
-            && self.notes.is_empty()
+            && !self.has_notes()
             && let Some(mut request) = queue(self).pop_front()
         {
             match step(self, &mut request, state) {
@@ -305,11 +286,11 @@ impl Peer {
     /// Completes a request whose last message has been posted, now or with its ticket.
     pub fn settle(&mut self, mut request: Active, posted: Posted, state: &mut State) {
         let Posted::Pending(ticket) = posted else { return self.conclude(request, state) };
-        let remote = request.remote();
+        let (remote, tickets) = (request.remote(), &mut self.work.make().tickets);
         let queue = match (std::mem::replace(&mut remote.stage, Stage::Waiting), &remote.what) {
-            (Stage::Sending { zero_copy: true, .. }, _) => &mut self.tickets.in_place,
-            (_, What::Flush(_)) => &mut self.tickets.flushes,
-            _ => &mut self.tickets.copied,
+            (Stage::Sending { zero_copy: true, .. }, _) => &mut tickets.in_place,
+            (_, What::Flush(_)) => &mut tickets.flushes,
+            _ => &mut tickets.copied,
         };
         queue.push_back((ticket, request));
         state.attend(self);
@@ -317,9 +298,9 @@ impl Peer {
 
     pub fn redeem_tickets(&mut self, state: &mut State) -> usize {
         let mut events = 0;
-        for index in 0..if self.tickets.is_empty() { 0 } else { 3 } {
-            while let Some(link) = &mut self.link
-                && let Some((_, request)) = self.tickets.queues()[index]
+        for index in 0..if self.work.has(|work| !work.tickets.is_empty()) { 3 } else { 0 } {
+            while let (Some(link), Some(work)) = (&mut self.link, self.work.get_mut())
+                && let Some((_, request)) = work.tickets.queues()[index]
                     .pop_front_if(|(ticket, _)| link.messages.is_complete(*ticket))
             {
                 self.conclude(request, state);
@@ -330,24 +311,27 @@ impl Peer {
     }
 
     /// Gives a request a name on the wire, unless it has one.
-    pub fn name(&mut self, request: &mut Active, state: &mut State) -> u64 {
+    pub fn name(&mut self, request: &mut Active, state: &mut State) -> RequestId {
         let remote = request.remote();
-        if remote.id.is_null() {
-            remote.id = self.awaiting.insert(None);
-            self.accesses.in_flight += usize::from(remote.what.is_access());
+        if remote.id == 0 {
+            let serial = self.next_serial();
+            remote.id = self.work.make().awaiting.add(serial);
+            self.accesses.in_flight += u32::from(remote.what.is_access());
             state.endpoints.count_request(remote.endpoint, 1);
         }
-        remote.id.data().as_ffi()
+        remote.id
     }
 
     /// Frees a request's name, if it has one.
     pub fn unname(&mut self, request: &mut Active, state: &mut State) {
-        let Task::Remote(remote) = &mut request.task else { return };
-        if self.awaiting.remove(std::mem::take(&mut remote.id)).is_some() {
-            self.accesses.in_flight -= usize::from(remote.what.is_access());
-            if state.endpoints.count_request(remote.endpoint, -1) && !self.closers.is_empty() {
+        let (Task::Remote(remote), Some(work)) = (&mut request.task, self.work.get_mut()) else {
+            return;
+        };
+        if work.awaiting.remove(std::mem::take(&mut remote.id)) {
+            self.accesses.in_flight -= u32::from(remote.what.is_access());
+            if state.endpoints.count_request(remote.endpoint, -1) && !work.closers.is_empty() {
                 let endpoint = remote.endpoint;
-                self.closers
+                work.closers
                     .extract_if(.., |close| close.belongs_to(endpoint))
                     .for_each(|close| self.sends.push_back(close));
                 self.single_limit = 0;
@@ -358,25 +342,26 @@ impl Peer {
 
     /// Keeps a request until the peer answers it. A close has no name, and waits for its endpoint.
     pub fn await_answer(&mut self, mut request: Active) {
-        match self.awaiting.get_mut(request.remote().id) {
+        let work = self.work.make();
+        match work.awaiting.place(request.remote().id) {
             Some(place) => *place = Some(request),
-            None => self.closers.push(request),
+            None => work.closers.push(request),
         }
     }
 
-    pub fn awaiting_mut(&mut self, id: u64) -> Option<&mut Active> {
-        self.awaiting.get_mut(KeyData::from_ffi(id).into())?.as_mut()
+    pub fn awaiting_mut(&mut self, id: RequestId) -> Option<&mut Active> {
+        self.work.get_mut()?.awaiting.place(id)?.as_mut()
     }
 
     /// Takes out a request that awaits the peer. It keeps its name.
-    pub fn take_awaiting(&mut self, id: u64) -> Option<Active> {
-        self.awaiting.get_mut(KeyData::from_ffi(id).into())?.take()
+    pub fn take_awaiting(&mut self, id: RequestId) -> Option<Active> {
+        self.work.get_mut()?.awaiting.place(id)?.take()
     }
 
     /// Completes a request that this peer held, and frees what it had here.
     pub fn conclude(&mut self, mut request: Active, state: &mut State) {
         self.unname(&mut request, state);
-        self.offloads.iter_mut().for_each(|offloads| offloads.release(&request));
+        self.work.get_mut().into_iter().for_each(|work| work.offloads.release(&request));
         if let Task::Remote(remote) = &mut request.task {
             match &mut remote.what {
                 What::Am { header, .. } => {
@@ -393,21 +378,17 @@ impl Peer {
     pub fn arm(&mut self) -> Rest {
         let rest = self.link.as_mut().map_or(Rest::Yes, |link| link.messages.arm());
         // No event says that a helper has finished its piece.
-        if self.pulls.is_empty() { rest } else { rest.min(Rest::Briefly) }
+        if self.work.has(|work| !work.pulls.is_empty()) { rest.min(Rest::Briefly) } else { rest }
     }
 
     /// Gives back what a busy spell has left behind.
     pub fn trim(&mut self, state: &mut State) {
-        const KEPT: usize = 256;
         let Some(link) = &mut self.link else { return };
         link.messages.trim();
         self.return_idle_credit(state);
         self.propose_release(state);
-        self.pulls.shrink();
-        self.notes.shrink_to(KEPT);
-        self.tickets
-            .queues()
-            .into_iter()
-            .for_each(|queue| queue.shrink_to(KEPT.max(2 * queue.len())));
+        // This forgets the ticket of a note that has left.
+        self.has_said_all();
+        self.work.trim();
     }
 }

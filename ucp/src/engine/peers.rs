@@ -140,7 +140,7 @@ impl Core {
         let mut peer = match endpoints.shortcuts.get(endpoint) {
             Some(peer) => peer,
             None => {
-                let peer = self.peers.0.get(endpoints.get(endpoint)?.open_peer)?.0;
+                let peer = self.peers.0.get(endpoints.get(endpoint)?.open_peer()?)?.0;
                 let (shortcuts, (place, key)) =
                     (&mut endpoints.shortcuts, Shortcuts::place(endpoint));
                 (shortcuts.keys[place], shortcuts.peers[place]) = (key, peer);

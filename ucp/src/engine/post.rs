@@ -121,7 +121,7 @@ impl Peer {
         pack: impl FnOnce(&mut Slot<'_>),
     ) -> bool {
         // The narrow limit tells the compiler that no sum below overflows.
-        if len >= self.single_limit as u32 as usize {
+        if len >= self.single_limit as usize {
             return false;
         }
         let cost = if kind == Kind::PUT { 0 } else { charge(len) };
@@ -259,7 +259,7 @@ impl Core {
                 key.inner.check(address, len, uct::Access::Write).ok()?;
                 let peer = self
                     .open_peer(endpoint)
-                    .filter(|peer| peer.is_unflushed && peer.id == key.owner)?;
+                    .filter(|peer| peer.is_unflushed && peer.id() == key.owner)?;
                 let is_sent = peer.send_single(
                     Kind::PUT,
                     2 * WORD,

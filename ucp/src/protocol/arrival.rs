@@ -83,10 +83,10 @@ impl Peer {
         mut bytes: Payload<'_>,
         state: &mut State,
     ) -> Heard {
-        if self.assembly.is_some() {
+        if self.work.has(|work| work.assembly.is_some()) {
             return Err(Fault::Malformed);
         }
-        self.assembly = match envelope.class {
+        let assembly = match envelope.class {
             Class::Tag { tag, guarded } => {
                 self.hear_tag_start(&envelope, (tag, guarded), bytes, state)?
             }
@@ -101,7 +101,11 @@ impl Peer {
                 self.hear_put_start(&envelope, region, address, state)
             }
         };
-        if self.assembly.is_some() { self.assemble(bytes, state) } else { Ok(()) }
+        if assembly.is_none() {
+            return Ok(());
+        }
+        self.work.make().assembly = assembly;
+        self.assemble(bytes, state)
     }
 
     /// Adds a fragment to the assembly, and passes the message on if that was the last.
@@ -109,7 +113,8 @@ impl Peer {
         let count = |missing: &mut usize| {
             missing.checked_sub(bytes.len()).map(|rest| *missing = rest).ok_or(Fault::Malformed)
         };
-        let missing = match self.assembly.as_mut().ok_or(Fault::Malformed)? {
+        let assembly = &mut self.work.get_mut().ok_or(Fault::Malformed)?.assembly;
+        let missing = match assembly.as_mut().ok_or(Fault::Malformed)? {
             Assembly::Receive(request, missing) => {
                 count(missing)?;
                 request.store(bytes);
@@ -129,7 +134,7 @@ impl Peer {
                 *missing
             }
         };
-        match self.assembly.take_if(|_| missing == 0) {
+        match assembly.take_if(|_| missing == 0) {
             Some(Assembly::Receive(request, _)) => {
                 state.matcher.note_match();
                 match request.task {
@@ -147,13 +152,13 @@ impl Peer {
 
     /// Ends the assembly of a message that will never be whole.
     pub fn abandon_assembly(&mut self, status: Status, cause: u32, state: &mut State) {
-        match self.assembly.take() {
+        match self.work.get_mut().and_then(|work| work.assembly.take()) {
             Some(Assembly::Receive(mut request, _)) => {
                 (request.outcome, request.cause) = (status, cause);
                 state.complete(request);
             }
             Some(Assembly::Tagged(message) | Assembly::Am(message)) => {
-                self.held -= usize::from(matches!(message.sender, Sender::Offer(_)));
+                self.held -= u32::from(matches!(message.sender, Sender::Offer(_)));
                 state.discard(message);
             }
             Some(Assembly::Put(..)) | None => {}

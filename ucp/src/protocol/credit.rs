@@ -109,10 +109,11 @@ impl Budget {
     /// Grants `needed`, and as much more as fills the peer's window and is its share.
     fn grant(&mut self, allowance: &mut Allowance, needed: usize, peers: usize) -> Option<usize> {
         self.count(allowance);
-        allowance.window = (2 * allowance.window)
+        let window = (2 * allowance.window as usize)
             .clamp(FIRST_WINDOW, LARGEST_WINDOW)
             .min(self.total / (2 * peers.max(1)));
-        let wanted = allowance.window.saturating_sub(allowance.left);
+        allowance.window = window as u32;
+        let wanted = window.saturating_sub(allowance.left);
         let granted = self
             .free
             .take(|free| needed.saturating_add(wanted.min(free.saturating_sub(needed) / 8)));
@@ -133,7 +134,7 @@ pub(crate) struct Allowance {
     low: usize,
     /// What was left when the budget last counted it.
     counted: usize,
-    window: usize,
+    window: u32,
     is_starved: bool,
 }
 
@@ -154,7 +155,7 @@ impl Allowance {
             left: granted,
             low: granted / 2,
             counted: granted,
-            window: granted,
+            window: granted.min(LARGEST_WINDOW) as u32,
             is_starved: false,
         }
     }
@@ -166,7 +167,8 @@ pub(crate) struct Credit {
     pub left: usize,
     is_asking: bool,
     is_denied: bool,
-    left_at_trim: usize,
+    /// The low half of what was left at the last trim.
+    left_at_trim: u32,
 }
 
 impl Credit {
@@ -266,8 +268,8 @@ impl Peer {
 
     /// Gives back what a busy spell has left, once it is over.
     pub fn return_idle_credit(&mut self, state: &mut State) {
-        let was_idle =
-            std::mem::replace(&mut self.credit.left_at_trim, self.credit.left) == self.credit.left;
+        let left = self.credit.left as u32;
+        let was_idle = std::mem::replace(&mut self.credit.left_at_trim, left) == left;
         if was_idle && self.credit.left > FIRST_WINDOW && self.sends.is_empty() {
             let amount = std::mem::replace(&mut self.credit.left, FIRST_WINDOW) - FIRST_WINDOW;
             self.note(Note::Return(amount), state);

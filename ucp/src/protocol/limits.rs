@@ -15,7 +15,7 @@ const MOST_HELD: usize = 2 * MOST_OUTSTANDING;
 /// The endpoints that a worker makes by itself for one peer's streams and replies.
 const MOST_CHANNELS: usize = 1 << 16;
 /// They are counted each time that this many more were made.
-const CHANNELS_PER_COUNT: usize = 1 << 10;
+const CHANNELS_PER_COUNT: u16 = 1 << 10;
 
 impl Fault {
     /// What one worker, the culprit, has done to another.
@@ -41,16 +41,16 @@ impl Fault {
 
 impl Peer {
     fn title(&self) -> String {
-        self.id.map(|id| id.to_string()).unwrap_or_default()
+        self.id().map(|id| id.to_string()).unwrap_or_default()
     }
 
     /// Has the connection ended, once the transports are no longer borrowed.
     #[cold]
     pub fn condemn(&mut self, fault: Fault, state: &mut State) -> Flow {
-        if self.doom.is_none() {
+        if !self.is_doomed {
             let error = fault.explain(&self.title(), "this worker");
             ucs::warn!("{error}; the connection is ended");
-            self.fault = Some(fault);
+            self.work.make().fault = Some(fault);
             self.fail_soon(error, state);
         }
         Flow::Pause
@@ -64,8 +64,18 @@ impl Peer {
         self.fail_soon(Error::new(why.status(), text), state);
     }
 
-    fn fail_soon(&mut self, error: Error, state: &mut State) {
-        self.doom = Some(error);
+    /// Why the connection must end, if it must.
+    pub fn doom(&self) -> Option<Error> {
+        self.work.get()?.doom.clone()
+    }
+
+    /// What the peer has done to bring that about.
+    pub fn fault(&self) -> Option<Fault> {
+        self.work.get()?.fault
+    }
+
+    pub fn fail_soon(&mut self, error: Error, state: &mut State) {
+        (self.work.make().doom, self.is_doomed) = (Some(error), true);
         // Without credit, whatever else it has sent is refused too.
         state.budget.reclaim(&std::mem::take(&mut self.allowance));
         self.single_limit = 0;
@@ -75,14 +85,14 @@ impl Peer {
     /// Whether one more request may await the peer's answer.
     #[inline]
     pub fn may_ask(&self) -> bool {
-        self.awaiting.len() < MOST_OUTSTANDING
+        !self.work.has(|work| work.awaiting.count() >= MOST_OUTSTANDING)
     }
 
     /// Counts in an offer or an access that is held for the peer.
     #[inline]
     pub fn hold_one(&mut self, state: &mut State) {
         self.held += 1;
-        self.check_held(self.held, state);
+        self.check_held(self.held as usize, state);
     }
 
     #[inline]
@@ -99,10 +109,10 @@ impl Peer {
         even_if_closed: bool,
         state: &mut State,
     ) -> Option<EndpointKey> {
-        let (address, before) = (self.address.as_ref()?, state.endpoints.count());
+        let (address, before) = (&self.identity.as_ref()?.1, state.endpoints.count());
         let key = state.endpoints.pair(address, channel, even_if_closed)?;
         if state.endpoints.count() > before {
-            self.channels += 1;
+            self.channels = self.channels.wrapping_add(1);
             let all = state.endpoints.of_peer(address.id());
             let uninvited = all.filter(|(_, record)| !record.is_owned && !record.is_widowed);
             if self.channels.is_multiple_of(CHANNELS_PER_COUNT) && uninvited.count() > MOST_CHANNELS
@@ -115,7 +125,7 @@ impl Peer {
 
     /// Drops the offers of a peer that has made too many. Those of any other stay, to fail their receives.
     pub fn drop_excess(&self, state: &mut State) {
-        if self.fault != Some(Fault::Excess) {
+        if self.fault() != Some(Fault::Excess) {
             return;
         }
         for message in state.matcher.take_unexpected() {

@@ -9,13 +9,13 @@
 use std::collections::{HashMap, VecDeque};
 
 use ucs::Status;
-use uct::{AdapterKeys, Endpoint, Exposure, Lane, Payload, Posted, RemoteKey, Ticket};
+use uct::{AdapterKeys, Endpoint, Exposure, Lane, Payload, Posted, RemoteKey, Rma, Ticket};
 
 use super::{Note, Offer, Protocol, Step};
-use crate::engine::{Peer, State};
+use crate::engine::{Link, Peer, State};
 use crate::request::{Active, Stage, What};
 
-/// It exists for a peer whose lane reaches registered memory.
+/// It is used for a peer whose lane reaches registered memory.
 #[derive(Default)]
 pub(crate) struct Offloads {
     /// In the order in which they complete. A receive has the offer that it reads.
@@ -24,8 +24,6 @@ pub(crate) struct Offloads {
     waiting: VecDeque<(Active, Offer, AdapterKeys)>,
     /// By the address of the send. It is kept while the offer waits for room, so it is made once.
     exposures: HashMap<usize, Exposure>,
-    /// Puts have completed that may not have landed.
-    has_put: bool,
     flush: Option<Ticket>,
 }
 
@@ -34,22 +32,38 @@ impl Offloads {
         self.running.is_empty() && self.waiting.is_empty()
     }
 
-    pub fn is_flushed(&self) -> bool {
-        !self.has_put && self.flush.is_none()
+    pub fn is_empty(&self) -> bool {
+        self.is_idle() && self.exposures.is_empty() && self.flush.is_none()
     }
 
     /// Lets go of a send's registration, before its buffer goes back to its owner.
-    #[inline(never)]
+    #[inline(always)]
     pub fn release(&mut self, request: &Active) {
         if !self.exposures.is_empty() {
-            self.exposures.remove(&request.address());
+            self.unexpose(request);
         }
+    }
+
+    #[inline(never)]
+    fn unexpose(&mut self, request: &Active) {
+        self.exposures.remove(&request.address());
     }
 }
 
 impl Peer {
+    /// Whether its lane reaches registered memory.
+    #[inline]
+    pub fn has_adapter(&self) -> bool {
+        self.link.as_ref().is_some_and(|link| link.table.messages.rma == Rma::Registered)
+    }
+
+    pub fn has_unflushed_puts(&self) -> bool {
+        self.accesses.has_put || self.work.has(|work| work.offloads.flush.is_some())
+    }
+
+    /// What the adapter has been given, if the peer has any work.
     fn offloading(&mut self) -> Option<(&mut Offloads, &mut Lane)> {
-        Some((self.offloads.as_deref_mut()?, &mut self.link.as_mut()?.messages))
+        Some((&mut self.work.get_mut()?.offloads, &mut self.link.as_mut()?.messages))
     }
 
     /// The keys with which the receiver may read a send's buffer, if that is how it is to move.
@@ -57,7 +71,8 @@ impl Peer {
         let memory = request.data.as_contiguous()?;
         let is_read = self.link.as_ref()?.table.transfer(memory.len()) == Protocol::Get
             && matches!(request.remote().what, What::Tag(_) | What::Am { .. });
-        let (offloads, lane) = self.offloading().filter(|_| is_read)?;
+        let lane = &mut self.link.as_mut().filter(|_| is_read)?.messages;
+        let offloads = &mut self.work.make().offloads;
         let exposure = match offloads.exposures.remove(&request.address()) {
             Some(exposure) => exposure,
             // SAFETY: the buffer is readable until the send is concluded, which drops the exposure.
@@ -68,7 +83,7 @@ impl Peer {
 
     /// The length of the keys that follow an offer.
     pub fn keys_len(&self, offer: &Offer) -> usize {
-        if self.offloads.is_some() && offer.address != 0 { AdapterKeys::LEN } else { 0 }
+        if self.has_adapter() && offer.address != 0 { AdapterKeys::LEN } else { 0 }
     }
 
     /// Like [`accept`](Self::accept), for an offer that `keys` may have followed.
@@ -85,11 +100,11 @@ impl Peer {
             && len > 0
             && request.data.as_contiguous().is_some()
             && self.link.as_ref().is_some_and(|link| link.table.transfer(len) == Protocol::Get);
-        let Some(offloads) = self.offloads.as_mut().filter(|_| is_read) else {
+        if !is_read {
             return self.accept(request, offer, state);
-        };
+        }
         request.remote().stage = Stage::Waiting;
-        offloads.waiting.push_back((
+        self.work.make().offloads.waiting.push_back((
             request,
             Offer { len, ..offer },
             AdapterKeys::from_bytes(bytes),
@@ -148,7 +163,8 @@ impl Peer {
     pub fn offload(&mut self, request: &mut Active, state: &mut State) -> Option<Step> {
         let (memory, result, is_fenced) =
             (request.data.as_contiguous(), request.value_address(), self.accesses.is_fence_out);
-        let ((offloads, lane), remote) = (self.offloading()?, request.remote());
+        self.has_adapter().then_some(())?;
+        let (lane, remote) = (&mut self.link.as_mut()?.messages, request.remote());
         let (What::Put { address, keys, .. }
         | What::Get { address, keys, .. }
         | What::Atomic { address, keys, .. }) = remote.what
@@ -184,7 +200,7 @@ impl Peer {
                 return None;
             }
         };
-        offloads.has_put |= matches!(request.remote().what, What::Put { .. });
+        self.accesses.has_put |= matches!(request.remote().what, What::Put { .. });
         self.link.iter().for_each(|link| link.counters.count_direct(len));
         let Posted::Pending(ticket) = posted else { return Some(Step::Sent(posted)) };
         self.name(request, state);
@@ -193,7 +209,7 @@ impl Peer {
     }
 
     pub fn await_adapter(&mut self, ticket: Ticket, request: Active) {
-        self.offloads.get_or_insert_default().running.push_back((ticket, request, None));
+        self.work.make().offloads.running.push_back((ticket, request, None));
     }
 
     /// Moves the adapter's work on, and returns the number of events.
@@ -239,14 +255,20 @@ impl Peer {
 
     /// Whether all the puts that the adapter has taken have landed or failed. If not, it is asked.
     pub fn flush_offloads(&mut self) -> bool {
-        while let Some((offloads, lane)) = self.offloading() {
-            if let Some(ticket) = offloads.flush.take_if(|ticket| lane.is_complete(*ticket)) {
+        while self.has_unflushed_puts()
+            && let Some(Link { messages: lane, .. }) = &mut self.link
+        {
+            let flush = &mut self.work.make().offloads.flush;
+            if let Some(ticket) = flush.take_if(|ticket| lane.is_complete(*ticket)) {
                 let failure = lane.outcome(ticket).err();
                 self.accesses.failure = self.accesses.failure.or(failure);
-            } else if offloads.flush.is_some() || !std::mem::take(&mut offloads.has_put) {
-                return offloads.flush.is_none();
-            } else if let Posted::Pending(ticket) = lane.flush() {
-                offloads.flush = Some(ticket);
+            } else if flush.is_some() {
+                return false;
+            } else {
+                self.accesses.has_put = false;
+                if let Posted::Pending(ticket) = lane.flush() {
+                    *flush = Some(ticket);
+                }
             }
         }
         true
@@ -285,12 +307,12 @@ impl Peer {
 
     /// Keeps the receiver from trusting what it reads of these sends from now on.
     pub fn revoke_exposures(&mut self, sends: &[Active]) {
-        let count = self.pulls.revocations + 1;
+        let count = self.revocations.wrapping_add(1);
         if let Some((offloads, lane)) = self.offloading()
             && sends.iter().any(|send| offloads.exposures.contains_key(&send.address()))
         {
-            lane.revoke(count);
-            self.pulls.revocations = count;
+            lane.revoke(count.into());
+            self.revocations = count;
         }
     }
 }

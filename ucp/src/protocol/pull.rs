@@ -14,7 +14,7 @@ use uct::{Board, Endpoint, Posted};
 
 use super::split::{self, Claim, Pieces};
 use super::{Note, Offer, Protocol};
-use crate::engine::{EndpointKey, Link, Peer, State};
+use crate::engine::{EndpointKey, Link, Peer, State, Work};
 use crate::request::{Active, Stage};
 
 /// The pulls that are under way at once, each with a word of the board.
@@ -54,9 +54,6 @@ pub(crate) struct Pulls {
     helps: VecDeque<Help>,
     /// A bit for each word of the board that is in use.
     words: u64,
-    serial: u64,
-    /// How often this worker has revoked its offers to the peer.
-    pub revocations: u64,
 }
 
 impl Pulls {
@@ -127,7 +124,7 @@ impl Peer {
         wants_help: bool,
         state: &mut State,
     ) {
-        self.pulls.waiting.push_back(Pull {
+        self.work.make().pulls.waiting.push_back(Pull {
             request,
             offer,
             wants_help,
@@ -141,9 +138,12 @@ impl Peer {
     }
 
     fn admit_pulls(&mut self, state: &mut State) {
-        while self.pulls.running.len() < WORDS
-            && let Some(mut pull) = self.pulls.waiting.pop_front()
+        while let Some(Work { pulls, .. }) = self.work.get_mut()
+            && pulls.running.len() < WORDS
+            && let Some(mut pull) = pulls.waiting.pop_front()
         {
+            let serial = self.next_serial();
+            let pulls = &mut self.work.make().pulls;
             if let Some(board) = self
                 .link
                 .as_ref()
@@ -151,11 +151,10 @@ impl Peer {
                 .filter(|_| pull.wants_help)
             {
                 let (word, Offer { id, len, .. }) =
-                    (self.pulls.words.trailing_ones() as usize, pull.offer);
-                (self.pulls.words, self.pulls.serial) =
-                    (self.pulls.words | 1 << word, self.pulls.serial + 1);
+                    (pulls.words.trailing_ones() as usize, pull.offer);
+                pulls.words |= 1 << word;
                 let generation =
-                    split::open(&board.ours[word], self.pulls.serial, Pieces::new(len, true));
+                    split::open(&board.ours[word], serial.into(), Pieces::new(len, true));
                 pull.word = Some(word);
                 let target = pull.start().expose_provenance() as u64;
                 self.note(
@@ -163,14 +162,16 @@ impl Peer {
                     state,
                 );
             }
-            self.pulls.running.push_back(pull);
+            self.work.make().pulls.running.push_back(pull);
         }
     }
 
     /// Copies one piece, and finishes the pulls that are whole. Returns the number of events.
     pub fn pull(&mut self, state: &mut State) -> usize {
         let (mut index, mut events) = (0, 0);
-        while let (Some(pull), Some(link)) = (self.pulls.running.get_mut(index), &mut self.link) {
+        while let (Some(Work { pulls, .. }), Some(link)) = (self.work.get_mut(), &mut self.link)
+            && let Some(pull) = pulls.running.get_mut(index)
+        {
             let progress = match pull.step(link) {
                 Progress::Waiting => {
                     index += 1;
@@ -185,11 +186,11 @@ impl Peer {
                 progress => progress,
             };
             let Some(Pull { mut request, offer, word, is_disowned, .. }) =
-                self.pulls.running.remove(index)
+                pulls.running.remove(index)
             else {
                 break;
             };
-            self.pulls.words &= !word.map_or(0, |word| 1 << word);
+            pulls.words &= !word.map_or(0, |word| 1 << word);
             if let Progress::Finished = progress {
                 if let Some(room) = request.data.as_contiguous() {
                     let filled = std::ptr::slice_from_raw_parts(room.cast(), offer.len);
@@ -214,20 +215,21 @@ impl Peer {
     pub fn hear_help(&mut self, id: u64, target: u64, len: usize, claim: u64, state: &mut State) {
         let help = Help { id, target, len, word: (claim & 0xff) as usize, generation: claim >> 8 };
         // The peer has that many pulls at most, so the oldest of more is over.
-        if self.pulls.helps.len() >= WORDS {
-            self.pulls.helps.pop_front();
+        let helps = &mut self.work.make().pulls.helps;
+        if helps.len() >= WORDS {
+            helps.pop_front();
         }
-        self.pulls.helps.push_back(help);
+        helps.push_back(help);
         state.attend(self);
     }
 
     /// Writes one piece of a send that the peer is pulling. Returns the number of events.
     fn help(&mut self) -> usize {
-        while let Some(&help) = self.pulls.helps.front() {
+        while let Some(&help) = self.work.get().and_then(|work| work.pulls.helps.front()) {
             if self.write_piece(help).is_some() {
                 return 1;
             }
-            self.pulls.helps.pop_front();
+            self.work.make().pulls.helps.pop_front();
         }
         0
     }
@@ -254,10 +256,10 @@ impl Peer {
 
     /// Tells the peer that the addresses of all offers so far may no longer hold.
     pub fn revoke_offers(&mut self) {
-        self.pulls.revocations += 1;
+        self.revocations = self.revocations.wrapping_add(1);
         if let Some(board) = self.link.as_ref().and_then(|link| link.messages.board()) {
             // It is visible before the owners of the buffers can change them.
-            board.ours[REVOCATIONS].store(self.pulls.revocations, Ordering::SeqCst);
+            board.ours[REVOCATIONS].store(self.revocations.into(), Ordering::SeqCst);
             fence(Ordering::SeqCst);
         }
     }
@@ -266,8 +268,9 @@ impl Peer {
     /// `outcome` once that is over, and the endpoint need not wait for it.
     pub fn disown_stuck_pulls(&mut self, endpoint: EndpointKey, outcome: (Status, u32)) {
         let Some(board) = self.link.as_ref().and_then(|link| link.messages.board()) else { return };
+        let Some(Work { pulls, .. }) = self.work.get_mut() else { return };
         let start = Instant::now();
-        for pull in self.pulls.running.iter_mut().filter(|pull| pull.request.belongs_to(endpoint)) {
+        for pull in pulls.running.iter_mut().filter(|pull| pull.request.belongs_to(endpoint)) {
             let is_writing = || pull.word.is_some_and(|word| split::close(&board.ours[word]));
             while is_writing() && start.elapsed() < HELPER_PATIENCE {
                 std::thread::sleep(HELPER_POLL);
@@ -287,8 +290,9 @@ impl Peer {
         selected: impl Fn(&Active) -> bool,
         state: &mut State,
     ) -> Vec<Active> {
+        let Some(Work { pulls, .. }) = self.work.get_mut() else { return Vec::new() };
         let mut stopped = Vec::new();
-        for queue in [&mut self.pulls.running, &mut self.pulls.waiting] {
+        for queue in [&mut pulls.running, &mut pulls.waiting] {
             let picked: VecDeque<_>;
             (picked, *queue) =
                 std::mem::take(queue).into_iter().partition(|pull| selected(&pull.request));
@@ -303,7 +307,7 @@ impl Peer {
                 {
                     std::thread::sleep(HELPER_POLL);
                 }
-                self.pulls.words &= !(1 << word);
+                self.work.make().pulls.words &= !(1 << word);
             }
             self.note(Note::done(pull.offer.id, Status::Canceled), state);
         }

@@ -42,7 +42,7 @@ impl Peer {
             id: self.name(request, state),
             len: request.data.remaining(),
             address: memory.map_or(0, |memory| memory.cast::<u8>().expose_provenance() as u64),
-            revocations: self.pulls.revocations,
+            revocations: self.revocations.into(),
         }
     }
 
@@ -51,7 +51,7 @@ impl Peer {
             return Step::Blocked;
         }
         let Offer { id, len, address, revocations } = self.describe(request, state);
-        let keys = self.offloads.is_some().then(|| self.expose(request).map(AdapterKeys::to_bytes));
+        let keys = self.has_adapter().then(|| self.expose(request).map(AdapterKeys::to_bytes));
         let (address, keys) = match &keys {
             None => (address, &[][..]),
             // An address is of no use to an adapter without keys.
@@ -71,7 +71,7 @@ impl Peer {
         let len = offer.len.min(request.data.remaining());
         request.remote().stage = Stage::Waiting;
         let can_pull =
-            offer.address != 0 && self.offloads.is_none() && request.data.as_contiguous().is_some();
+            offer.address != 0 && !self.has_adapter() && request.data.as_contiguous().is_some();
         match self.link.as_ref().map(|link| link.table.transfer(len)) {
             _ if len == 0 => {
                 self.note(Note::done(offer.id, Status::Ok), state);
@@ -148,7 +148,7 @@ impl Peer {
             (request.data.done(), is_cheaper && in_place && request.data.as_contiguous().is_some());
         request.remote().stage =
             Stage::Sending { receiver, start, end: start + len, zero_copy, last };
-        self.transfers.push_back(request);
+        self.work.make().transfers.push_back(request);
         self.count(if zero_copy { Protocol::ZeroCopy } else { Protocol::Pipeline }, len);
         self.mark_unflushed(state);
         state.attend(self);

@@ -122,7 +122,7 @@ impl Worker {
 
     /// The local and the remote socket address of an endpoint that was connected or accepted by one.
     pub fn socket_addresses(&self, endpoint: EndpointKey) -> Option<(SocketAddr, SocketAddr)> {
-        self.engine().ok()?.core.state.endpoints.get(endpoint)?.sockets.as_deref().copied()
+        self.engine().ok()?.core.state.endpoints.get(endpoint)?.particulars.as_ref()?.sockets
     }
 
     /// Starts to connect an endpoint, and describes it once it is connected.

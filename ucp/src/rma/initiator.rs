@@ -18,13 +18,15 @@ const CONNECT_PATIENCE: Duration = Duration::from_secs(5);
 #[derive(Default)]
 pub(crate) struct Accesses {
     /// Those of ours that await an answer.
-    pub in_flight: usize,
+    pub in_flight: u32,
     /// Some of ours have left that get no answer.
     pub unconfirmed: bool,
+    /// An adapter has completed puts of ours that may not have landed.
+    pub has_put: bool,
     /// Some of ours were posted since the last fence.
     pub unfenced: bool,
     /// Our fences that are not complete.
-    pub fences: usize,
+    pub fences: u32,
     /// One of them awaits the peer, which an adapter would overtake.
     pub is_fence_out: bool,
     /// Why the peer refused one of ours, until a flush reports it.
@@ -45,7 +47,8 @@ impl Peer {
     /// The lane on which to access a region with loads and stores, if that overtakes no fence.
     #[inline(always)]
     pub fn direct_lane(&mut self, key: &RemoteKey) -> Option<&mut Lane> {
-        let is_allowed = key.inner.is_mapped() && self.accesses.fences == 0 && self.id == key.owner;
+        let is_allowed =
+            key.inner.is_mapped() && self.accesses.fences == 0 && self.id() == key.owner;
         Some(&mut self.link.as_mut().filter(|_| is_allowed)?.messages)
     }
 
@@ -172,7 +175,7 @@ impl Engine {
     ) -> Result<Option<*mut u8>> {
         let peer = self.bind(endpoint)?;
         let peer = &mut self.core.peers[peer];
-        if key.owner.is_some() && peer.id != key.owner {
+        if key.owner.is_some() && peer.id() != key.owner {
             return Err(Error::new(
                 Status::InvalidParam,
                 "the remote key was unpacked for another peer",

@@ -92,7 +92,7 @@ impl Peer {
             }
         };
         let Some(table) = self.link.as_ref().map(|link| &link.table) else { return };
-        let is_pulled = self.offloads.is_none()
+        let is_pulled = !self.has_adapter()
             && !table.is_eager(len, true)
             && matches!(table.transfer(len), Protocol::Get | Protocol::Split);
         let pack = |slot: &mut uct::Slot<'_>| {

@@ -101,13 +101,12 @@ impl Peer {
     fn stream_of(&mut self, channel: u64, state: &mut State) -> Option<EndpointKey> {
         let is_current =
             |key| state.endpoints.get(key).is_some_and(|record| record.stream.is_some());
-        if let Some((_, key)) =
-            self.last_stream.filter(|&(last, key)| last == channel && is_current(key))
-        {
+        let last = self.work.get().and_then(|work| work.last_stream);
+        if let Some((_, key)) = last.filter(|&(last, key)| last == channel && is_current(key)) {
             return Some(key);
         }
         let key = self.counterpart(channel, false, state)?;
-        self.last_stream = Some((channel, key));
+        self.work.make().last_stream = Some((channel, key));
         Some(key)
     }
 
@@ -116,7 +115,7 @@ impl Peer {
     pub fn hear_stream(&mut self, mut bytes: Payload<'_>, state: &mut State) -> Heard<Flow> {
         let channel = bytes.take_word().ok_or(Fault::Malformed)?;
         self.spend(charge(bytes.len()), state)?;
-        if let Some((last, key)) = self.last_stream
+        if let Some((last, key)) = self.work.get().and_then(|work| work.last_stream)
             && last == channel
             && let Some(record) = state.endpoints.get_mut(key)
             && let Some(stream) = &mut record.stream
@@ -236,7 +235,7 @@ impl State {
         let request =
             unsafe { internal::request(Purpose::StreamPiece(key, piece), data, Task::Committed) };
         peer.ask_for_data(request, offer.id, len, len == offer.len, self);
-        peer.held -= usize::from(len == offer.len);
+        peer.held -= u32::from(len == offer.len);
         let stream = self.endpoints.stream(key)?;
         stream.is_fetching = true;
         if len < offer.len {
@@ -263,8 +262,8 @@ impl Core {
     #[inline(always)]
     pub fn waiting_receives(&mut self, key: EndpointKey) -> Option<&mut Queue<Active>> {
         let record = self.state.endpoints.get_mut(key)?;
-        let stream = record.stream.as_mut()?;
-        let is_open = !slotmap::Key::is_null(&record.open_peer) && stream.end.is_none();
+        let stream = record.open_peer().and(record.stream.as_mut())?;
+        let is_open = stream.end.is_none();
         (is_open && stream.is_drained()).then_some(&mut stream.receives)
     }
 

@@ -103,7 +103,7 @@ impl Peer {
 
     /// Tells a sender that waits that its message ends with `status`.
     fn refuse_held(&mut self, message: &Stored, status: Status, state: &mut State) {
-        self.held -= usize::from(matches!(message.sender, Sender::Offer(_)));
+        self.held -= u32::from(matches!(message.sender, Sender::Offer(_)));
         message.sender.id().into_iter().for_each(|id| self.note(Note::done(id, status), state));
     }
 }

@@ -4,7 +4,6 @@
 //! fetches the data into its own memory, if its budget has room. The record of the offer keeps its
 //! place among the unexpected messages, and from then on stands for the deposit.
 
-use slotmap::Key;
 use ucs::Status;
 
 use crate::engine::internal::{self, Purpose};
@@ -29,11 +28,12 @@ impl Peer {
             Task::Remote(Remote { id, stage: Stage::Offered, what: What::Tag(kind), .. })
                 if request.belongs_to(endpoint) && *kind != TagKind::Synchronous =>
             {
-                Some(Note::Deposit { id: id.data().as_ffi(), tag: request.tag })
+                Some(Note::Deposit { id: *id, tag: request.tag })
             }
             _ => None,
         };
-        let notes: Vec<_> = self.awaiting.values().flatten().filter_map(note).collect();
+        let awaiting = self.work.make().awaiting.places();
+        let notes: Vec<_> = awaiting.filter_map(|place| note(place.as_ref()?)).collect();
         notes.into_iter().for_each(|note| self.note(note, state));
     }
 

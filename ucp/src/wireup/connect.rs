@@ -31,11 +31,11 @@ impl Peer {
     /// Whether the engine must do something for it with the transports.
     #[inline]
     pub fn needs_wireup(&self) -> bool {
-        matches!(self.dial, Dial::Wanted | Dial::Appeal | Dial::HangUp) || self.doom.is_some()
+        matches!(self.dial, Dial::Wanted | Dial::Appeal | Dial::HangUp) || self.is_doomed
     }
 
     fn is_unused(&self, state: &State) -> bool {
-        self.is_idle() && self.id.is_some_and(|id| state.endpoints.of_peer(id).next().is_none())
+        self.is_idle() && self.id().is_some_and(|id| state.endpoints.of_peer(id).next().is_none())
     }
 
     pub fn propose_release(&mut self, state: &mut State) {
@@ -93,17 +93,17 @@ impl Engine {
     #[cold]
     pub fn wire_up(&mut self, key: PeerKey) -> usize {
         let (peer, state) = (&mut self.core.peers[key], &mut self.core.state);
-        let why = match (peer.doom.clone(), peer.dial, &peer.address) {
+        let why = match (peer.doom(), peer.dial, peer.address()) {
             (Some(error), ..) => Err(error),
             (None, Dial::HangUp, _) => Ok(()),
             (None, Dial::Appeal, _) => {
                 peer.dial = Dial::No;
-                let appeal = peer.id.zip(peer.release.appeal());
+                let appeal = peer.id().zip(peer.release.appeal());
                 appeal.into_iter().for_each(|(id, serial)| self.transport.appeal(id, serial));
                 return 0;
             }
             (None, _, address) => {
-                match address.as_ref().map_or(Ok(()), |address| self.transport.connect(address)) {
+                match address.map_or(Ok(()), |address| self.transport.connect(address)) {
                     Ok(()) => {
                         peer.dial = Dial::Started;
                         return 0;
@@ -114,11 +114,11 @@ impl Engine {
         };
         // Only while the link stands does the kernel say whether a helper can still be writing.
         for request in peer.stop_pulls(|_| true, state) {
-            peer.closers.push(request);
+            peer.work.make().closers.push(request);
         }
         // If the lane has no room for this, the peer learns only that this worker has left.
-        peer.fault.and_then(|fault| peer.put_note(Note::Expel(fault), Pace::Now));
-        peer.id.into_iter().for_each(|id| self.transport.disconnect(id));
+        peer.fault().and_then(|fault| peer.put_note(Note::Expel(fault), Pace::Now));
+        peer.id().into_iter().for_each(|id| self.transport.disconnect(id));
         self.core.lose_connection(key, why);
         1
     }
@@ -135,7 +135,7 @@ impl Core {
             return key;
         }
         let key = self.new_peer();
-        (self.peers[key].id, self.peers[key].address) = (Some(id), Some(address.clone()));
+        self.peers[key].identity = Some((id, address.clone()));
         self.by_id.insert(id, key);
         key
     }
@@ -155,13 +155,14 @@ impl Core {
         let Connection { peer: id, address, lanes, granted, received, .. } = connection;
         let key = self.peer_named(id, &address);
         let (peer, state) = (&mut self.peers[key], &mut self.state);
+        state.endpoints.share_address(&address);
+        if peer.address() == Some(&address) {
+            peer.identity = Some((id, address));
+        }
         (peer.credit, peer.allowance) =
             (Credit::new(received as usize), Allowance::new(granted as usize));
         let tables = state.tables.len();
         (peer.link, peer.dial) = (state.choose_lanes(lanes.into_vec()), Dial::No);
-        let has_adapter =
-            peer.link.as_ref().is_some_and(|link| link.table.messages.rma == Rma::Registered);
-        peer.offloads = has_adapter.then(Box::default);
         if state.tables.len() > tables && state.context.0.settings.print_protocols == Report::Yes {
             state.unreported.push(key);
         }
@@ -171,7 +172,7 @@ impl Core {
                 let why = format!(
                     "cannot reach {id}: no transport in common carries messages; check UCX_TLS"
                 );
-                peer.doom = Some(Error::new(Status::Unreachable, why));
+                peer.fail_soon(Error::new(Status::Unreachable, why), state);
             }
         }
         peer.refresh();
@@ -192,13 +193,13 @@ impl Core {
         let key = self.peer_named(address.id(), &address);
         self.state.endpoints.set_sockets(endpoint, from, to);
         self.state.endpoints.resolve(endpoint, address, key);
-        let Some(waiting) = self.peers.remove(waiting, &mut self.state) else { return };
+        let Some(mut waiting) = self.peers.remove(waiting, &mut self.state) else { return };
         let (peer, state) = (&mut self.peers[key], &mut self.state);
         peer.want_connection(state);
         peer.accesses.fences += waiting.accesses.fences;
         peer.accesses.unfenced |= waiting.accesses.unfenced;
         waiting.sends.for_each(|request| peer.enqueue(request, state));
-        waiting.notes.into_iter().for_each(|note| peer.note(note, state));
+        waiting.work.make().notes.drain(..).for_each(|note| peer.note(note, state));
     }
 }
 
@@ -263,7 +264,7 @@ impl Engine {
     /// What a peer uses, once it is connected.
     pub fn describe(&self, key: PeerKey) -> Option<Description> {
         let peer = self.core.peers.get(key)?;
-        Some(Description::new(&peer.link.as_ref()?.table, self.transport.passed_over(peer.id?)))
+        Some(Description::new(&peer.link.as_ref()?.table, self.transport.passed_over(peer.id()?)))
     }
 
     /// Logs the tables that are new, if the settings ask for that.

@@ -7,6 +7,7 @@ use ucs::{Error, Result, Status};
 
 use crate::engine::{Core, Engine, Peer, PeerKey, State};
 use crate::request::{FlushKind, What};
+use crate::rma::Accesses;
 
 /// How long a worker that is dropped tries to send the answers that its peers wait for.
 const LINGER: Duration = Duration::from_secs(1);
@@ -21,11 +22,11 @@ impl Core {
         peer.redeem_tickets(state);
         peer.serve_offloads(state);
         peer.release.end(&state.docket);
-        let was_agreed = peer.release.holds_sends() && peer.doom.is_none();
+        let was_agreed = peer.release.holds_sends() && !peer.is_doomed;
         let has_users =
-            peer.id.is_some_and(|id| state.endpoints.of_peer(id).any(|(_, e)| e.peer == key));
-        let why = peer.doom.clone().map_or(why, Err);
-        let (id, is_orderly) = (peer.id, why.is_ok());
+            peer.id().is_some_and(|id| state.endpoints.of_peer(id).any(|(_, e)| e.peer == key));
+        let why = peer.doom().map_or(why, Err);
+        let (id, is_orderly) = (peer.id(), why.is_ok());
         let error = why.err().unwrap_or_else(|| {
             let peer = id.map(|id| id.to_string()).unwrap_or_default();
             Error::new(Status::ConnectionReset, format!("{peer} has left"))
@@ -33,9 +34,7 @@ impl Core {
         if was_agreed && (has_users || !peer.sends.is_empty()) {
             return self.start_over(key, &error, is_orderly);
         }
-        let has_unflushed_puts =
-            peer.offloads.as_ref().is_some_and(|offloads| !offloads.is_flushed());
-        if (peer.accesses.unconfirmed || has_unflushed_puts) && !is_orderly {
+        if (peer.accesses.unconfirmed || peer.has_unflushed_puts()) && !is_orderly {
             state.endpoints.lost_accesses = Some(error.clone());
         }
         peer.fail_all(&error, is_orderly, state);
@@ -57,8 +56,9 @@ impl Core {
         peer.sends = std::mem::take(&mut old.sends);
         // The other side may have sent more after it proposed the end, and then died.
         old.fail_all(error, is_orderly, state);
-        (peer.id, peer.address, peer.accesses) = (old.id, old.address, old.accesses);
-        if let Some(id) = peer.id {
+        (peer.identity, peer.accesses) =
+            (old.identity, Accesses { has_put: false, ..old.accesses });
+        if let Some(id) = peer.id() {
             self.by_id.insert(id, key);
             let users = state.endpoints.of_peer(id).filter(|(_, record)| record.peer == old_key);
             let users: Vec<_> = users.map(|(endpoint, _)| endpoint).collect();
@@ -95,7 +95,7 @@ impl Engine {
     /// Ends every connection and completes every request, before the worker is dropped.
     pub fn shut_down(&mut self) {
         let start = Instant::now();
-        while self.core.peers.values().any(|peer| peer.link.is_some() && !peer.notes.is_empty())
+        while self.core.peers.values().any(|peer| peer.link.is_some() && peer.has_notes())
             && start.elapsed() < LINGER
         {
             if self.progress() == 0 {

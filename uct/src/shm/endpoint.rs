@@ -19,8 +19,14 @@ pub(crate) struct Endpoint {
     /// A send was refused for lack of room, and the reader has not been seen to move since.
     blocked: bool,
     bell: Rc<Bell>,
+    /// It is apart since a lane of any transport is as large as the largest.
+    far: Box<Far>,
+}
+
+/// The other side.
+struct Far {
     inbound: Ring,
-    peer: Address,
+    address: Address,
 }
 
 impl Endpoint {
@@ -30,7 +36,8 @@ impl Endpoint {
         peer_may_sleep: bool,
         peer: Address,
     ) -> Self {
-        Self { writer: Writer::new(outbound), peer_may_sleep, blocked: false, bell, inbound, peer }
+        let far = Box::new(Far { inbound, address: peer });
+        Self { writer: Writer::new(outbound), peer_may_sleep, blocked: false, bell, far }
     }
 
     #[inline(always)]
@@ -126,7 +133,7 @@ impl contract::Endpoint for Endpoint {
 
     fn attach(&mut self, key: &mut RemoteKey) -> Result<()> {
         if key.can_be_mapped() {
-            key.map(link::fetch_arena(&self.peer, &self.bell.network)?.as_fd())?;
+            key.map(link::fetch_arena(&self.far.address, &self.bell.network)?.as_fd())?;
         }
         Ok(())
     }
@@ -156,6 +163,6 @@ impl contract::Endpoint for Endpoint {
 
     #[inline]
     fn board(&self) -> Option<Board<'_>> {
-        Some(Board { ours: self.writer.memory.board(), theirs: self.inbound.board() })
+        Some(Board { ours: self.writer.memory.board(), theirs: self.far.inbound.board() })
     }
 }

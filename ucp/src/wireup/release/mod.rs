@@ -95,7 +95,7 @@ enum Promise {
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct Release {
+struct Talks {
     promise: Promise,
     /// An endpoint was closed or a release came to nothing, and no proposal has been made since.
     is_due: bool,
@@ -104,78 +104,94 @@ pub(crate) struct Release {
     is_proposed: bool,
 }
 
+/// It takes no memory until one of the two has closed an endpoint.
+#[derive(Debug, Default)]
+pub(crate) struct Release(Option<Box<Talks>>);
+
 impl Release {
+    #[inline]
+    fn promise(&self) -> Promise {
+        self.0.as_ref().map_or(Promise::None, |talks| talks.promise)
+    }
+
+    fn talks(&mut self) -> &mut Talks {
+        self.0.get_or_insert_default()
+    }
+
     /// Whether the connection may end at any moment.
     #[inline]
     pub fn holds_sends(&self) -> bool {
-        !matches!(self.promise, Promise::None)
+        !matches!(self.promise(), Promise::None)
     }
 
     pub fn endpoint_closed(&mut self) {
-        self.is_due = true;
+        self.talks().is_due = true;
     }
 
     pub fn is_due(&self) -> bool {
-        self.is_due
+        self.0.as_ref().is_some_and(|talks| talks.is_due)
     }
 
     /// To be called when it is due, and the connection is unused.
     pub fn propose(&mut self, docket: &Docket) -> Option<ReleaseNote> {
-        self.is_due = false;
-        if self.promise == Promise::Leaving {
+        let talks = self.talks();
+        talks.is_due = false;
+        if talks.promise == Promise::Leaving {
             return None;
         }
-        self.is_proposed = true;
-        Some(ReleaseNote::Propose(*self.last.insert(docket.enter(self.last))))
+        talks.is_proposed = true;
+        Some(ReleaseNote::Propose(*talks.last.insert(docket.enter(talks.last))))
     }
 
     /// Takes back this side's proposal, if it has made one. That comes before any use of the connection.
     pub fn withdraw(&mut self) -> Option<ReleaseNote> {
-        self.is_due |= self.is_proposed;
-        std::mem::take(&mut self.is_proposed).then_some(ReleaseNote::Keep)
+        let talks = self.0.as_mut()?;
+        talks.is_due |= talks.is_proposed;
+        std::mem::take(&mut talks.is_proposed).then_some(ReleaseNote::Keep)
     }
 
     /// There is something to send. Returns whether that takes a new [appeal](Self::appeal).
     pub fn regret(&mut self) -> bool {
-        let Promise::Agreed(serial) = self.promise else { return false };
-        self.promise = Promise::Appealed(serial);
+        let Promise::Agreed(serial) = self.promise() else { return false };
+        self.talks().promise = Promise::Appealed(serial);
         true
     }
 
     /// The proposal that the peer's service thread is to [void](Docket::void).
     pub fn appeal(&self) -> Option<Serial> {
-        if let Promise::Appealed(serial) = self.promise { Some(serial) } else { None }
+        if let Promise::Appealed(serial) = self.promise() { Some(serial) } else { None }
     }
 
     /// The peer's service thread has voided a proposal.
     pub fn upheld(&mut self, serial: Serial) {
-        if self.promise == Promise::Appealed(serial) {
-            self.promise = Promise::None;
+        if self.promise() == Promise::Appealed(serial) {
+            self.talks().promise = Promise::None;
         }
     }
 
     pub fn hear(&mut self, note: ReleaseNote, is_unused: bool, docket: &Docket) -> Reaction {
+        let talks = self.talks();
         match note {
-            _ if self.promise == Promise::Leaving => Reaction::Nothing,
+            _ if talks.promise == Promise::Leaving => Reaction::Nothing,
             ReleaseNote::Propose(serial) if is_unused => {
-                self.promise = Promise::Agreed(serial);
+                talks.promise = Promise::Agreed(serial);
                 Reaction::Send(ReleaseNote::Agree(serial))
             }
             ReleaseNote::Propose(_) => {
                 // The peer will not ask again, so this side proposes once it is out of the way.
-                (self.promise, self.is_due) = (Promise::None, true);
+                (talks.promise, talks.is_due) = (Promise::None, true);
                 Reaction::Nothing
             }
-            ReleaseNote::Agree(serial) if !self.is_proposed || self.last != Some(serial) => {
+            ReleaseNote::Agree(serial) if !talks.is_proposed || talks.last != Some(serial) => {
                 Reaction::Nothing
             }
             ReleaseNote::Agree(serial) if is_unused && docket.carry(serial) => {
-                (self.promise, self.is_proposed) = (Promise::Leaving, false);
+                (talks.promise, talks.is_proposed) = (Promise::Leaving, false);
                 Reaction::Disconnect
             }
             ReleaseNote::Agree(_) => self.withdraw().map_or(Reaction::Nothing, Reaction::Send),
             ReleaseNote::Keep => {
-                self.promise = Promise::None;
+                talks.promise = Promise::None;
                 Reaction::Nothing
             }
         }
@@ -183,9 +199,9 @@ impl Release {
 
     /// The connection has ended, for whatever reason.
     pub fn end(&self, docket: &Docket) {
-        self.last
-            .into_iter()
-            .for_each(|last| _ = lock(&docket.0).open.remove(&connection_of(last)));
+        if let Some(last) = self.0.as_ref().and_then(|talks| talks.last) {
+            lock(&docket.0).open.remove(&connection_of(last));
+        }
     }
 }
 

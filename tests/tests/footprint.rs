@@ -1,0 +1,141 @@
+//! What a worker keeps for each peer: little for an idle one, and nothing for one that is gone.
+
+use std::time::{Duration, Instant};
+
+use rucx_tests::{Heap, Rank, expect, jobs, pattern, until};
+use ucp::{Address, EXACT, Worker};
+use uct::{Connection, Flow, Handler, Lane, Payload, PeerId, Token};
+
+#[global_allocator]
+static HEAP: Heap = Heap;
+
+/// The first peers bring the pools to their size.
+const FIRST: usize = 40;
+const PEERS: usize = 1000;
+/// What the protocols may add to the transports' own state, which includes the lanes.
+const MOST_BYTES: usize = 500;
+/// Inline, in fragments, and a rendezvous.
+const LENGTHS: [usize; 3] = [8, 20_000, 40_000];
+
+/// A worker of the transport layer alone, which keeps its lanes.
+#[derive(Default)]
+struct Lanes(Vec<Box<Lane>>, usize);
+
+impl Handler for Lanes {
+    fn connected(&mut self, connection: Connection) -> Token {
+        self.0.extend(connection.lanes.into_iter().map(Box::new));
+        self.1 += 1;
+        0
+    }
+
+    fn message(&mut self, _: Token, _: u8, _: Payload<'_>) -> Flow {
+        Flow::Continue
+    }
+
+    fn disconnected(&mut self, peer: PeerId, why: ucs::Result<()>) {
+        panic!("{peer}: {why:?}");
+    }
+}
+
+/// The heap, once progress has had the time to give back what is unused.
+fn heap_at_rest(mut progress: impl FnMut() -> usize) -> usize {
+    let start = Instant::now();
+    while start.elapsed() < Duration::from_millis(3500) {
+        (0..256).for_each(|_| _ = progress());
+        std::thread::sleep(Duration::from_millis(2));
+    }
+    Heap::bytes()
+}
+
+fn exchange(worker: &Worker, peer: &ucp::Endpoint) {
+    for len in LENGTHS {
+        let send = peer.send(0, pattern(0, len)).start();
+        expect(worker, 0, len);
+        send.wait().0.unwrap();
+    }
+}
+
+/// What the transports keep for each of these peers, without its address.
+fn share_of_transports(rank: &Rank, addresses: &[Address]) -> usize {
+    let context = uct::Context::new(rank.config.as_ref()).unwrap();
+    let mut worker = context.worker(uct::WorkerOptions::default()).unwrap();
+    let mut lanes = Lanes(Vec::with_capacity(2 * PEERS), 0);
+    let [first, all] = [&addresses[..FIRST], &addresses[FIRST..]].map(|addresses| {
+        for address in addresses {
+            let connected = lanes.1;
+            worker.connect(&Address::from_bytes(address.as_bytes()).unwrap()).unwrap();
+            while worker.progress(&mut lanes) == 0 || lanes.1 == connected {
+                std::thread::yield_now();
+            }
+        }
+        Heap::bytes()
+    });
+    (all - first) / (PEERS - FIRST) - 2 * size_of::<usize>() - addresses[0].as_bytes().len()
+}
+
+jobs! {
+    fn an_idle_peer_takes_few_bytes(rank, ranks = 2, RNDV_THRESH = "32k") on [shm] {
+        rucx_tests::allow_descriptors(4 * PEERS);
+        let context = rank.context();
+        let count = if rank.index == 0 { 1 } else { PEERS };
+        let workers: Vec<_> = (0..count).map(|_| context.worker().unwrap()).collect();
+        let own: Vec<_> = workers.iter().flat_map(|worker| worker.address().unwrap().as_bytes().to_vec()).collect();
+        let theirs = rank.gather(&own).remove(1 - rank.index);
+        let theirs: Vec<_> = theirs.chunks(theirs.len() / (PEERS + 1 - count)).collect();
+        let parse = |bytes: &&[u8]| Address::from_bytes(bytes).unwrap();
+        let mut endpoints = Vec::with_capacity(PEERS);
+        let [first, all] = [0..FIRST, FIRST..PEERS].map(|peers| {
+            for peer in peers {
+                let worker = &workers[peer % workers.len()];
+                // Each side is the first to send to half of the peers.
+                if peer % 2 == rank.index {
+                    until(worker, || worker.probe(0, EXACT).is_some());
+                }
+                endpoints.push(worker.endpoint(&parse(&theirs[peer % theirs.len()])).unwrap());
+                exchange(worker, &endpoints[peer]);
+            }
+            if rank.index == 0 { heap_at_rest(|| workers[0].progress()) } else { 0 }
+        });
+        if rank.index == 0 {
+            let transports = share_of_transports(rank, &theirs.iter().map(parse).collect::<Vec<_>>());
+            let each = (all - first) / (PEERS - FIRST);
+            eprintln!("{each} bytes for each peer, of which the transports have {transports}");
+            assert!(each - transports <= MOST_BYTES);
+        }
+        rank.barrier();
+    }
+
+    fn a_peer_that_is_gone_takes_none(rank, ranks = 1) on [shm] {
+        let context = rank.context();
+        let worker = context.worker().unwrap();
+        let [first, all] = [200, 1000].map(|peers| {
+            for _ in 0..peers {
+                let peer = context.worker().unwrap();
+                let endpoint = worker.endpoint(&peer.address().unwrap()).unwrap();
+                endpoint.send(0, "").wait().unwrap();
+                drop(peer);
+                until(&worker, || endpoint.status().is_err());
+            }
+            heap_at_rest(|| worker.progress())
+        });
+        assert!(all < first + 8000, "{} bytes are left of 1000 peers", all - first);
+    }
+
+    /// What a worker has given back includes the table of the requests that the peer may name.
+    fn a_late_answer_to_an_old_request_does_not_end_a_new_one(rank, ranks = 2) on [shm] {
+        let (worker, kept) = rank.pair();
+        let old = rank.endpoints(&worker).remove(1 - rank.index);
+        if rank.index == 0 {
+            let _given_up = old.send_sync(1, "").start();
+            old.abort();
+            heap_at_rest(|| worker.progress());
+            let send = kept.send_sync(2, "").start();
+            rank.barrier();
+            send.wait().0.unwrap();
+        } else {
+            rank.barrier();
+            expect(&worker, 2, 0);
+        }
+        rank.progress_barrier(&worker);
+    }
+}

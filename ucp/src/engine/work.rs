@@ -1,0 +1,167 @@
+//! What is under way with a peer. A peer has this only while it needs it, and for a second or two
+//! after that, so that an idle one stays small. Nothing here may have to outlast that.
+
+use std::collections::VecDeque;
+
+use slab::Slab;
+use ucs::Error;
+use uct::Ticket;
+
+use super::EndpointKey;
+use crate::protocol::{Assembly, Fault, Note, Offloads, Pulls};
+use crate::request::{Active, Queue};
+
+/// Requests that wait for the lane, in three queues whose tickets each complete in order.
+#[derive(Default)]
+pub(crate) struct Tickets {
+    pub copied: VecDeque<(Ticket, Active)>,
+    pub in_place: VecDeque<(Ticket, Active)>,
+    pub flushes: VecDeque<(Ticket, Active)>,
+}
+
+impl Tickets {
+    pub fn queues(&mut self) -> [&mut VecDeque<(Ticket, Active)>; 3] {
+        [&mut self.copied, &mut self.in_place, &mut self.flushes]
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.copied.is_empty() && self.in_place.is_empty() && self.flushes.is_empty()
+    }
+}
+
+/// A request's name on the wire: a serial number in the high half, and its place, from one, in the
+/// low. The serial number tells it from a request that had the place before. Zero names nothing.
+pub(crate) type RequestId = u64;
+
+/// Every request that has a name on the wire. It is here while it awaits the peer.
+#[derive(Default)]
+pub(crate) struct Names(Slab<(RequestId, Option<Active>)>);
+
+impl Names {
+    fn index(id: RequestId) -> usize {
+        (id as u32).wrapping_sub(1) as usize
+    }
+
+    pub fn count(&self) -> usize {
+        self.0.len()
+    }
+
+    #[inline]
+    pub fn add(&mut self, serial: u32) -> RequestId {
+        let entry = self.0.vacant_entry();
+        let id = u64::from(serial) << 32 | (entry.key() as u64 + 1);
+        entry.insert((id, None)).0
+    }
+
+    #[inline]
+    pub fn place(&mut self, id: RequestId) -> Option<&mut Option<Active>> {
+        self.0.get_mut(Self::index(id)).filter(|entry| entry.0 == id).map(|entry| &mut entry.1)
+    }
+
+    /// Returns whether the name was in use.
+    #[inline]
+    pub fn remove(&mut self, id: RequestId) -> bool {
+        self.place(id).is_some() && self.0.try_remove(Self::index(id)).is_some()
+    }
+
+    pub fn places(&mut self) -> impl Iterator<Item = &mut Option<Active>> {
+        self.0.iter_mut().map(|(_, entry)| &mut entry.1)
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Work {
+    pub notes: VecDeque<Note>,
+    /// The ticket of the last note that the lane did not pass on at once.
+    pub last_note: Option<Ticket>,
+    /// Receives that have their data, and wait for the notes that say so to leave.
+    pub answered: Queue<Active>,
+    pub transfers: Queue<Active>,
+    pub awaiting: Names,
+    pub tickets: Tickets,
+    /// Closes that wait for their endpoints' requests.
+    pub closers: Vec<Active>,
+    pub assembly: Option<Assembly>,
+    pub pulls: Pulls,
+    pub offloads: Offloads,
+    /// The stream that was heard from last.
+    pub last_stream: Option<(u64, EndpointKey)>,
+    /// Why the connection must end, until the engine gets to it.
+    pub doom: Option<Error>,
+    /// What the peer has done to bring that about.
+    pub fault: Option<Fault>,
+    /// It was [needed](Workload::make) since the last trim.
+    was_needed: bool,
+}
+
+impl Work {
+    /// Whether some of it moves on without a word from the peer.
+    #[inline]
+    pub fn is_running(&self) -> bool {
+        !self.notes.is_empty()
+            || !self.transfers.is_empty()
+            || !self.tickets.is_empty()
+            || !self.answered.is_empty()
+            || !self.pulls.is_empty()
+            || !self.offloads.is_idle()
+    }
+
+    pub fn awaits_peer(&self) -> bool {
+        self.awaiting.count() > 0 || self.assembly.is_some()
+    }
+
+    fn is_empty(&self) -> bool {
+        !self.is_running()
+            && !self.awaits_peer()
+            && self.last_note.is_none()
+            && self.closers.is_empty()
+            && self.offloads.is_empty()
+            && self.doom.is_none()
+    }
+}
+
+/// A peer's work, if it has any.
+#[derive(Default)]
+pub(crate) struct Workload(Option<Box<Work>>);
+
+impl Workload {
+    #[inline(always)]
+    pub fn get(&self) -> Option<&Work> {
+        self.0.as_deref()
+    }
+
+    #[inline(always)]
+    pub fn get_mut(&mut self) -> Option<&mut Work> {
+        self.0.as_deref_mut()
+    }
+
+    #[inline(always)]
+    pub fn has(&self, what: impl FnOnce(&Work) -> bool) -> bool {
+        self.get().is_some_and(what)
+    }
+
+    /// For adding to it.
+    #[inline(always)]
+    pub fn make(&mut self) -> &mut Work {
+        #[cold]
+        #[inline(never)]
+        fn new() -> Box<Work> {
+            Box::default()
+        }
+        let work = self.0.get_or_insert_with(new);
+        work.was_needed = true;
+        work
+    }
+
+    /// Gives back what a busy spell has left behind.
+    pub fn trim(&mut self) {
+        const KEPT: usize = 256;
+        self.0.take_if(|work| !std::mem::take(&mut work.was_needed) && work.is_empty());
+        let Some(work) = self.get_mut() else { return };
+        work.pulls.shrink();
+        work.notes.shrink_to(KEPT);
+        for queue in work.tickets.queues() {
+            queue.shrink_to(KEPT.max(2 * queue.len()));
+        }
+    }
+}
