@@ -148,9 +148,12 @@ pub unsafe extern "C" fn ucp_init_version(
             given!(params.request_init if UCP_PARAM_FIELD_REQUEST_INIT).flatten(),
             given!(params.request_cleanup if UCP_PARAM_FIELD_REQUEST_CLEANUP).flatten(),
         )?;
-        let inner = config
-            .as_ref()
-            .map_or_else(ucp::Context::new, |config| ucp::Context::with_config(&config.0))?;
+        let mut config =
+            config.as_ref().map_or_else(ucp::Config::from_env, |config| Ok(config.0.clone()))?;
+        if let Some(count) = given!(params.estimated_num_eps if UCP_PARAM_FIELD_ESTIMATED_NUM_EPS) {
+            config.expect_peers(count)?;
+        }
+        let inner = ucp::Context::with_config(&config)?;
         if api_minor_version > UCP_API_MINOR {
             ucs::warn!("{built_for}; later options are ignored");
         }

@@ -93,7 +93,7 @@ pub struct Options {
     /// A region of memory of this size
     #[arg(short = 'm', value_name = "SIZE[,host]", value_parser = memory_size, help_heading = OBJECTS)]
     pub memory: Option<Bytes>,
-    /// The number of endpoints to expect. No choice of rucx depends on it
+    /// The number of endpoints to expect, which decides between rc_mlx5 and dc_mlx5
     #[arg(short = 'n', value_name = "COUNT", help_heading = OBJECTS)]
     pub estimated_endpoints: Option<u64>,
     /// With -e: where the peer is [default: self]

@@ -19,6 +19,9 @@ pub fn show(
     if let Some(reach) = options.device_kind.and_then(DeviceKind::reach) {
         keep_only(reach, &mut config)?;
     }
+    if let Some(count) = options.estimated_endpoints {
+        config.expect_peers(count as usize)?;
+    }
     let (context, cost) = Cost::of(|| Context::with_config(&config))?;
     if options.context {
         let object = describe_context(&context, features, options.estimated_endpoints, report);

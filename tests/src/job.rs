@@ -56,6 +56,11 @@ impl Setup {
         Self { transport: "rc_mlx5", settings: &[("TLS", "rc_x")] }
     }
 
+    /// The same over dynamic connections.
+    pub fn dc_mlx5() -> Self {
+        Self { transport: "dc_mlx5", settings: &[("TLS", "dc")] }
+    }
+
     /// Whether adapters carry the messages.
     pub fn is_rdma(&self) -> bool {
         !matches!(self.transport, "shm" | "tcp")

@@ -38,6 +38,15 @@ impl Config {
         self.0.set(name, value).map(|()| self)
     }
 
+    /// Says how many peers a worker will have, which decides between `rc_mlx5` and `dc_mlx5`. A user's
+    /// `UCX_NUM_EPS` overrides it.
+    pub fn expect_peers(&mut self, count: usize) -> Result<&mut Self> {
+        let is_open = |entry: &Entry| {
+            entry.name() == "NUM_EPS" && entry.value().trim().eq_ignore_ascii_case("auto")
+        };
+        if self.entries().any(is_open) { self.set("NUM_EPS", &count.to_string()) } else { Ok(self) }
+    }
+
     /// Every setting, with its value and where that came from.
     pub fn entries(&self) -> impl Iterator<Item = &Entry> {
         self.0.entries()

@@ -7,7 +7,7 @@ use ucs::Result;
 
 use crate::Resource;
 use crate::contract::{Completion, Domain, Port};
-use crate::link::{Introduction, LinkInfo};
+use crate::link::{Introduction, LinkInfo, Mailbox, Network};
 use crate::transports::Interfaces;
 
 /// The best first.
@@ -38,5 +38,9 @@ impl Port for Alternatives<dyn Port> {
             }
         }
         outcome
+    }
+
+    fn patrol(&self, network: &Network, mailbox: &Mailbox) -> bool {
+        self.0.iter().fold(false, |any, port| port.patrol(network, mailbox) | any)
     }
 }

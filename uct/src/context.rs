@@ -106,7 +106,7 @@ impl Context {
             Omission::fault("RDMA", why, "ucx_info --doctor tells more").log();
         }
         if domains.is_empty() {
-            let all = TransportSet(u8::MAX);
+            let all = TransportSet::ALL;
             return Err(Error::new(
                 Status::NoDevice,
                 format!(

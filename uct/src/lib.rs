@@ -75,7 +75,8 @@ pub use address::{Address, PeerId};
 pub use context::Context;
 pub use contract::{
     Atomic, AtomicOp, Board, Capabilities, Connection, Costs, Endpoint, Flow, Greeter, Handler,
-    Pace, Payload, Posted, Reach, Resource, Rest, Rma, Slot, Target, Ticket, Token, Width,
+    Pace, Payload, Posted, Reach, Resource, Rest, Rma, Slot, Target, Ticket, Token, UnlandedPut,
+    Width,
 };
 pub use link::{Admission, ConnectionRequest, Listener};
 pub use memory::{Access, Region, RemoteKey};

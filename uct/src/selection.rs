@@ -6,9 +6,6 @@ use crate::transports::{TRANSPORTS, Transport};
 
 /// Transports of UCX that a job's settings may name although nothing here answers to them.
 const ABSENT: &[&str] = &[
-    "dc",
-    "dc_x",
-    "dc_mlx5",
     "ud",
     "ud_v",
     "ud_x",
@@ -45,9 +42,9 @@ ucs::settings! {
     /// The choice of transports and devices.
     pub struct Settings("Transports and devices") {
         /// The transports to use: all, a list, or ^ and a list of those to leave out. They are self,
-        /// shm, cma, tcp, rc_mlx5 and rc_verbs. sm and shm select both shm and cma; posix, sysv and mm select
-        /// shm alone, and so does \shm; rc_x selects rc_mlx5, rc_v selects rc_verbs, and rc and ib
-        /// select both. Names of UCX's other transports are accepted and select nothing.
+        /// shm, cma, tcp, dc_mlx5, rc_mlx5 and rc_verbs. sm and shm select both shm and cma; posix, sysv and mm select
+        /// shm alone, and so does \shm; rc_x selects rc_mlx5, rc_v selects rc_verbs, and rc both;
+        /// dc and dc_x select dc_mlx5, and ib all three. Names of UCX's other transports are accepted and select nothing.
         pub(crate) transports: AllowList = ("TLS", "all", check_transports),
         /// The network devices to use: all, a list such as eth0,mlx5_0:1, or ^ and a list of those to
         /// leave out. A name may end in *, which stands for any ending. An adapter without a port

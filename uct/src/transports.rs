@@ -13,7 +13,7 @@ use crate::alternatives::Alternatives;
 use crate::context::Devices;
 use crate::contract::{Domain, Interface};
 use crate::link::{self, Repair, SessionId};
-use crate::mlx5::Direct;
+use crate::mlx5::{Direct, Dynamic};
 use crate::verbs::{self, Portable};
 use crate::{
     Atomic, Board, Capabilities, Endpoint, Exposure, Handler, Pace, Posted, Reach, RemoteKey, Rest,
@@ -40,7 +40,8 @@ pub(crate) struct Transport {
     pub open: fn(&Config, &Devices) -> Result<Arc<dyn Domain>>,
 }
 
-/// A transport's place in this table is its number in addresses and handshakes.
+/// A transport's place in this table is its number in addresses and handshakes. Of those that need an
+/// adapter, the preferred one comes first.
 pub(crate) const TRANSPORTS: &[Transport] = &[
     Transport {
         name: "self",
@@ -71,6 +72,13 @@ pub(crate) const TRANSPORTS: &[Transport] = &[
         open: tcp::open,
     },
     Transport {
+        name: "dc_mlx5",
+        names: &[("dc_mlx5", &["ib", "dc", "dc_x"])],
+        reach: Reach::Network,
+        needs_adapter: true,
+        open: open_dc,
+    },
+    Transport {
         name: "rc",
         names: &[("rc_mlx5", &["ib", "rc", "rc_x"]), ("rc_verbs", &["ib", "rc", "rc_v"])],
         reach: Reach::Network,
@@ -79,10 +87,14 @@ pub(crate) const TRANSPORTS: &[Transport] = &[
     },
 ];
 
+fn open_dc(config: &Config, devices: &Devices) -> Result<Arc<dyn Domain>> {
+    Ok(rc::domain::<Dynamic>(config, devices)?
+        .unwrap_or_else(|| Arc::new(Alternatives(Vec::new()))))
+}
+
 fn open_rc(config: &Config, devices: &Devices) -> Result<Arc<dyn Domain>> {
     let adapters = devices.adapters(config)?;
-    let both =
-        [rc::domain::<Direct>(&adapters, devices), rc::domain::<Portable>(&adapters, devices)];
+    let both = [rc::domain::<Direct>(config, devices)?, rc::domain::<Portable>(config, devices)?];
     if both.iter().all(Option::is_none) && !adapters.devices.is_empty() {
         let why = "rc_mlx5 needs a ConnectX-4 or later and UCX_RC_SRQ_ENABLE=y; UCX_TLS=rc also allows rc_verbs";
         return Err(Error::new(Status::Unsupported, why));
@@ -95,12 +107,23 @@ fn open_rc(config: &Config, devices: &Devices) -> Result<Arc<dyn Domain>> {
 pub(crate) struct TransportSet(pub u8);
 
 impl TransportSet {
+    pub const ALL: Self = Self(u8::MAX);
+
     pub fn contains(self, number: u8) -> bool {
         self.0.checked_shr(number.into()).is_some_and(|bits| bits & 1 != 0)
     }
 
     pub fn common(self, other: Self) -> Self {
         Self(self.0 & other.0)
+    }
+
+    pub fn without(self, other: Self) -> Self {
+        Self(self.0 & !other.0)
+    }
+
+    /// Those that need an adapter.
+    pub fn adapters(self) -> Self {
+        self.members().filter(|(_, t)| t.needs_adapter).map(|(number, _)| number).collect()
     }
 
     pub fn reaches(self, reach: Reach) -> bool {
@@ -136,38 +159,40 @@ pub(crate) enum Opened {
     Tcp(tcp::Opened),
     RcVerbs(Box<rc::Opened<Portable>>),
     RcMlx5(Box<rc::Opened<Direct>>),
+    DcMlx5(Box<rc::Opened<Dynamic>>),
 }
 
-impl rc::Listed for Direct {
-    fn interface(interfaces: &mut Interfaces) -> &mut Option<Box<rc::Interface<Self>>> {
-        &mut interfaces.rc_mlx5
-    }
+macro_rules! list {
+    ($backend:ty, $field:ident, $variant:ident) => {
+        impl rc::Listed for $backend {
+            fn interface(interfaces: &mut Interfaces) -> &mut Option<Box<rc::Interface<Self>>> {
+                &mut interfaces.$field
+            }
 
-    fn opened(opened: Box<rc::Opened<Self>>) -> Opened {
-        Opened::RcMlx5(opened)
-    }
+            fn opened(opened: Box<rc::Opened<Self>>) -> Opened {
+                Opened::$variant(opened)
+            }
+        }
+    };
 }
 
-impl rc::Listed for Portable {
-    fn interface(interfaces: &mut Interfaces) -> &mut Option<Box<rc::Interface<Self>>> {
-        &mut interfaces.rc_verbs
-    }
-
-    fn opened(opened: Box<rc::Opened<Self>>) -> Opened {
-        Opened::RcVerbs(opened)
-    }
-}
+list!(Portable, rc_verbs, RcVerbs);
+list!(Direct, rc_mlx5, RcMlx5);
+list!(Dynamic, dc_mlx5, DcMlx5);
 
 impl Opened {
     pub fn carries_messages(&self) -> bool {
         !matches!(self, Self::Cma(_))
     }
 
-    /// The means to move the lane to a new link, if it depends on its link and can be moved.
+    /// The means to move the lane to a new link, if it depends on its link, or fails over to it.
     pub fn take_repair(&mut self) -> Option<Box<dyn Repair>> {
         match self {
             Self::Tcp(opened) => opened.take_repair(),
-            Self::Shm(_) | Self::Cma(_) | Self::RcVerbs(_) | Self::RcMlx5(_) => None,
+            Self::RcVerbs(opened) => opened.repair.take(),
+            Self::RcMlx5(opened) => opened.repair.take(),
+            Self::DcMlx5(opened) => opened.repair.take(),
+            Self::Shm(_) | Self::Cma(_) => None,
         }
     }
 }
@@ -178,12 +203,26 @@ pub(crate) struct Interfaces {
     pub loopback: Option<loopback::Interface>,
     pub shm: Option<shm::Interface>,
     pub tcp: Option<tcp::Interface>,
+    pub dc_mlx5: Option<Box<rc::Interface<Dynamic>>>,
     pub rc_mlx5: Option<Box<rc::Interface<Direct>>>,
     pub rc_verbs: Option<Box<rc::Interface<Portable>>>,
     /// One of those that cross the network is in use. Until then, they cost a progress one test.
     uses_network: bool,
-    uses_rc_mlx5: bool,
-    uses_rc_verbs: bool,
+}
+
+/// Runs a block for each interface on adapters that is open.
+macro_rules! each_adapter {
+    ($interfaces:expr, $name:ident => $body:expr) => {
+        if let Some($name) = &mut $interfaces.dc_mlx5 {
+            $body;
+        }
+        if let Some($name) = &mut $interfaces.rc_mlx5 {
+            $body;
+        }
+        if let Some($name) = &mut $interfaces.rc_verbs {
+            $body;
+        }
+    };
 }
 
 /// Runs a block for each interface that is open.
@@ -195,12 +234,7 @@ macro_rules! each {
         if let Some($name) = &mut $interfaces.tcp {
             $body;
         }
-        if let Some($name) = &mut $interfaces.rc_mlx5 {
-            $body;
-        }
-        if let Some($name) = &mut $interfaces.rc_verbs {
-            $body;
-        }
+        each_adapter!($interfaces, $name => $body);
         if let Some($name) = &mut $interfaces.loopback {
             $body;
         }
@@ -223,6 +257,9 @@ impl Interfaces {
             (Opened::RcMlx5(opened), Self { rc_mlx5: Some(rc), .. }) => {
                 Kind::RcMlx5(rc.adopt(*opened, session)?)
             }
+            (Opened::DcMlx5(opened), Self { dc_mlx5: Some(dc), .. }) => {
+                Kind::DcMlx5(dc.adopt(*opened, session)?)
+            }
             (Opened::Cma(endpoint), _) => Kind::Cma(endpoint),
             _ => return Err(Status::Unreachable.into()),
         };
@@ -231,25 +268,19 @@ impl Interfaces {
     }
 
     fn review(&mut self) {
-        self.uses_rc_mlx5 = self.rc_mlx5.as_ref().is_some_and(|rc| rc.is_in_use());
-        self.uses_rc_verbs = self.rc_verbs.as_ref().is_some_and(|rc| rc.is_in_use());
-        self.uses_network = self.tcp.as_ref().is_some_and(|tcp| tcp.is_in_use())
-            || self.uses_rc_mlx5
-            || self.uses_rc_verbs;
+        self.uses_network = self.tcp.as_ref().is_some_and(|tcp| tcp.is_in_use());
+        each_adapter!(self, interface => self.uses_network |= interface.is_in_use());
     }
 
     /// Whether one of them carries messages to other workers.
     pub fn carry_messages(&self) -> bool {
-        self.shm.is_some()
-            || self.tcp.is_some()
-            || self.rc_mlx5.is_some()
-            || self.rc_verbs.is_some()
+        // An adapter's comes with that of TCP.
+        self.shm.is_some() || self.tcp.is_some()
     }
 
     /// Before the worker goes: gives what it has sent a bounded time to reach the peers' hosts.
     pub fn linger(&mut self) {
-        self.rc_mlx5.iter_mut().for_each(|rc| rc.linger());
-        self.rc_verbs.iter_mut().for_each(|rc| rc.linger());
+        each_adapter!(self, interface => interface.linger());
         self.tcp.iter_mut().for_each(tcp::Interface::linger);
     }
 
@@ -276,12 +307,28 @@ impl Interfaces {
         }
     }
 
+    /// Moves a session's messages from its adapter to the TCP lane that has taken over.
+    pub fn divert<H: Handler>(
+        &mut self,
+        session: &link::Session,
+        lane: tcp::Takeover,
+        handler: &mut H,
+    ) {
+        let mut parts = self.tcp.as_mut().zip(Some(lane));
+        let mut take_over = |token, delivered| {
+            let (tcp, lane) = parts.take().ok_or(Status::Unreachable)?;
+            tcp.take_over(lane, session, (token, delivered))
+        };
+        each_adapter!(self, interface => interface.divert(session.id, handler, &mut take_over));
+    }
+
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         let shm = self.shm.as_ref().and_then(Interface::descriptor);
         let rc_verbs = self.rc_verbs.as_deref().and_then(Interface::descriptor);
         let rc_mlx5 = self.rc_mlx5.as_deref().and_then(Interface::descriptor);
         let tcp = self.tcp.as_ref().and_then(Interface::descriptor);
-        [shm, tcp, rc_mlx5, rc_verbs].into_iter().flatten()
+        let dc_mlx5 = self.dc_mlx5.as_deref().and_then(Interface::descriptor);
+        [shm, tcp, dc_mlx5, rc_mlx5, rc_verbs].into_iter().flatten()
     }
 }
 
@@ -296,16 +343,9 @@ impl Interface for Interfaces {
             if let Some(tcp) = &mut self.tcp {
                 events += tcp.progress(handler);
             }
-            if self.uses_rc_mlx5
-                && let Some(rc) = &mut self.rc_mlx5
-            {
-                events += rc.progress(handler);
-            }
-            if self.uses_rc_verbs
-                && let Some(rc) = &mut self.rc_verbs
-            {
-                events += rc.progress(handler);
-            }
+            each_adapter!(self, interface => if interface.is_in_use() {
+                events += interface.progress(handler);
+            });
         }
         if let Some(loopback) = &mut self.loopback {
             events += loopback.progress(handler);
@@ -344,6 +384,7 @@ enum Kind {
     Loopback(loopback::Endpoint),
     RcVerbs(rc::Endpoint<Portable>),
     RcMlx5(rc::Endpoint<Direct>),
+    DcMlx5(rc::Endpoint<Dynamic>),
 }
 
 /// One transport's path to one peer.
@@ -358,6 +399,7 @@ macro_rules! dispatch {
             Kind::Loopback($name) => $call,
             Kind::RcVerbs($name) => $call,
             Kind::RcMlx5($name) => $call,
+            Kind::DcMlx5($name) => $call,
         }
     };
 }
@@ -369,6 +411,8 @@ impl Lane {
     pub fn send_inline(&mut self, id: u8, len: usize, pack: impl FnOnce(&mut Slot<'_>)) -> bool {
         match &mut self.0 {
             Kind::Shm(endpoint) => endpoint.send_inline(id, len, pack),
+            Kind::RcMlx5(endpoint) => endpoint.send_inline(id, len, pack),
+            Kind::DcMlx5(endpoint) => endpoint.send_inline(id, len, pack),
             _ => false,
         }
     }
@@ -395,8 +439,14 @@ impl Lane {
         len: usize,
         pack: impl FnOnce(&mut Slot<'_>),
     ) -> bool {
-        let _ = (id, len, pack);
-        false
+        // SAFETY: the caller's promise.
+        unsafe {
+            match &mut self.0 {
+                Kind::RcMlx5(endpoint) => endpoint.send_express(id, len, pack),
+                Kind::DcMlx5(endpoint) => endpoint.send_express(id, len, pack),
+                _ => false,
+            }
+        }
     }
 }
 

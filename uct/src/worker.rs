@@ -1,6 +1,6 @@
 //! The worker: one thread's interfaces, its connections, and the loop that serves them.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
@@ -61,7 +61,7 @@ pub struct Worker {
     mailbox: Arc<Mailbox>,
     calls_until_clock_reading: u32,
     last_tick: Ticks,
-    sessions: HashMap<PeerId, Session>,
+    sessions: BTreeMap<PeerId, Session>,
     registration: Arc<Registration>,
     address: Option<Address>,
     bed: Option<Bed>,
@@ -105,7 +105,7 @@ impl Worker {
             mailbox,
             calls_until_clock_reading: PROGRESS_CALLS_PER_CLOCK_READING,
             last_tick: Ticks::now(),
-            sessions: HashMap::new(),
+            sessions: BTreeMap::new(),
             registration,
             address: None,
             bed,
@@ -155,8 +155,7 @@ impl Worker {
 
     /// Every transport, with why a connected peer has no lane on it; `None` if it has one.
     pub fn passed_over(&self, peer: PeerId) -> Vec<(&'static str, Option<String>)> {
-        let explain = |session: &Session| session.explain(self.registration.transports);
-        self.sessions.get(&peer).map(explain).unwrap_or_default()
+        self.sessions.get(&peer).map(Session::explain).unwrap_or_default()
     }
 
     /// Ends a connection in good order. Messages that were not flushed may be lost, and the handler
@@ -265,6 +264,7 @@ impl Worker {
                 Notice::Relinked(session, socket) => {
                     self.interfaces.relink(session, socket, handler)
                 }
+                Notice::Diverted(session, lane) => self.interfaces.divert(&session, *lane, handler),
                 Notice::Down(peer, session, error) => self.end(peer, session, error, handler),
                 Notice::Unreachable(peer, _) if self.sessions.contains_key(&peer) => {}
                 Notice::Unreachable(peer, error) => handler.disconnected(peer, Err(error)),

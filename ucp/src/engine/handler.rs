@@ -2,7 +2,9 @@
 
 use slotmap::KeyData;
 use ucs::Result;
-use uct::{Admission, Connection, ConnectionRequest, Flow, Payload, PeerId, Target, Token};
+use uct::{
+    Admission, Connection, ConnectionRequest, Flow, Payload, PeerId, Target, Token, UnlandedPut,
+};
 
 use super::{Core, Event, Peer, PeerKey, State};
 use crate::protocol::{Fault, Heard, Kind};
@@ -85,6 +87,13 @@ impl uct::Handler for Core {
         {
             peer.condemn(fault, &mut self.state);
         }
+    }
+
+    fn unlanded(&mut self, token: Token, puts: Vec<UnlandedPut>) -> bool {
+        self.peers
+            .get_mut(key(token))
+            .map(|peer| peer.retry_unlanded(puts, &mut self.state))
+            .is_some()
     }
 
     fn disconnected(&mut self, peer: PeerId, why: Result<()>) {

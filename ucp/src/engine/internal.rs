@@ -19,6 +19,8 @@ pub(crate) enum Purpose {
     Background,
     /// It reads or writes a region for a peer, and keeps the memory alive meanwhile.
     Access(PeerKey, #[expect(dead_code, reason = "it is only held")] Arc<Exposed>),
+    /// It sends a put again, from this copy.
+    Resend(#[expect(dead_code, reason = "it is only held")] Vec<u8>),
     /// It fills the next piece of an endpoint's stream.
     StreamPiece(EndpointKey, Stored),
     /// It fills the message of a deposit.
@@ -58,7 +60,7 @@ impl Core {
         let Internal { purpose, .. } =
             *unsafe { Box::from_raw(request.into_raw().cast::<Internal>().as_ptr()) };
         match purpose {
-            Purpose::Background => {}
+            Purpose::Background | Purpose::Resend(_) => {}
             Purpose::Access(peer, _) => {
                 self.peers.get_mut(peer).into_iter().for_each(|peer| peer.held -= 1)
             }

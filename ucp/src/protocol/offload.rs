@@ -9,11 +9,14 @@
 use std::collections::{HashMap, VecDeque};
 
 use ucs::Status;
-use uct::{AdapterKeys, Endpoint, Exposure, Lane, Payload, Posted, RemoteKey, Rma, Ticket};
+use uct::{
+    AdapterKeys, Endpoint, Exposure, Lane, Payload, Posted, RemoteKey, Rma, Ticket, UnlandedPut,
+};
 
-use super::{Note, Offer, Protocol, Step};
-use crate::engine::{Link, Peer, State};
-use crate::request::{Active, Stage, What};
+use super::{Delivery, Note, Offer, Protocol, Step};
+use crate::engine::internal::{self, Purpose};
+use crate::engine::{EndpointKey, Link, Peer, State};
+use crate::request::{Active, Data, Remote, Stage, Task, What};
 
 /// It is used for a peer whose lane reaches registered memory.
 #[derive(Default)]
@@ -165,16 +168,16 @@ impl Peer {
             (request.data.as_contiguous(), request.value_address(), self.accesses.is_fence_out);
         self.has_adapter().then_some(())?;
         let (lane, remote) = (&mut self.link.as_mut()?.messages, request.remote());
-        let (What::Put { address, keys, .. }
-        | What::Get { address, keys, .. }
-        | What::Atomic { address, keys, .. }) = remote.what
+        let (What::Put { region, address, keys, .. }
+        | What::Get { region, address, keys }
+        | What::Atomic { region, address, keys, .. }) = remote.what
         else {
             return None;
         };
         if is_fenced {
             return Some(Step::Blocked);
         }
-        let key = |len| RemoteKey::of_adapters(keys, address, len);
+        let key = |len| RemoteKey::of_adapters(keys, address, len).with_id(region);
         // SAFETY: the key was checked when the request was posted. The request and its buffer are
         // held until the lane is done with them.
         let (posted, len) = unsafe {
@@ -251,6 +254,17 @@ impl Peer {
         started.into_iter().for_each(|head| self.sends.push_front(head));
         self.single_limit = 0;
         state.attend(self);
+    }
+
+    /// Sends puts as messages that the adapter had reported done, and has given back.
+    pub fn retry_unlanded(&mut self, puts: Vec<UnlandedPut>, state: &mut State) {
+        for UnlandedPut { region, address, mut bytes, .. } in puts.into_iter().rev() {
+            let what = What::Put { region, address, notify: false, keys: AdapterKeys::default() };
+            let task = Task::Remote(Remote::new(EndpointKey::default(), what, Delivery::Eager));
+            let data = Data::contiguous(bytes.as_mut_ptr(), bytes.len());
+            // SAFETY: the purpose holds the bytes.
+            self.retry(unsafe { internal::request(Purpose::Resend(bytes), data, task) }, state);
+        }
     }
 
     /// Whether all the puts that the adapter has taken have landed or failed. If not, it is asked.

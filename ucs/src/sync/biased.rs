@@ -66,25 +66,35 @@ impl<T> Owner<T> {
     /// Locks, waiting if the visitor is inside.
     #[inline(always)]
     pub fn lock(&mut self) -> Guard<'_, T> {
-        let shared = &*self.0;
         loop {
-            shared.owner_inside.store(true, Ordering::Relaxed);
-            if shared.visitor_fences_for_both {
-                compiler_fence(Ordering::SeqCst);
-            } else {
-                fence(Ordering::SeqCst);
+            if let Some(guard) = Self::enter(&self.0) {
+                return guard;
             }
-            // Acquires what the last visit wrote.
-            if !shared.visitor_inside.load(Ordering::Acquire) {
-                return Guard { inside: &shared.owner_inside, value: &shared.value };
-            }
-            Self::stand_back(shared);
+            Self::stand_back(&self.0);
         }
+    }
+
+    /// Locks, unless the visitor is inside. It makes no call.
+    #[inline(always)]
+    pub fn try_lock(&mut self) -> Option<Guard<'_, T>> {
+        Self::enter(&self.0)
+    }
+
+    #[inline(always)]
+    fn enter(shared: &Shared<T>) -> Option<Guard<'_, T>> {
+        shared.owner_inside.store(true, Ordering::Relaxed);
+        let guard = Guard { inside: &shared.owner_inside, value: &shared.value };
+        if shared.visitor_fences_for_both {
+            compiler_fence(Ordering::SeqCst);
+        } else {
+            fence(Ordering::SeqCst);
+        }
+        // Acquires what the last visit wrote.
+        (!shared.visitor_inside.load(Ordering::Acquire)).then_some(guard)
     }
 
     #[cold]
     fn stand_back(shared: &Shared<T>) {
-        shared.owner_inside.store(false, Ordering::Release);
         while shared.visitor_inside.load(Ordering::Relaxed) {
             yield_now();
         }
@@ -97,18 +107,27 @@ pub struct Visitor<T>(Arc<Shared<T>>);
 impl<T> Visitor<T> {
     /// Locks, waiting if the owner is inside. `None` if the kernel refuses the fence that it offered.
     pub fn lock(&mut self) -> Option<Guard<'_, T>> {
-        let shared = &*self.0;
-        shared.visitor_inside.store(true, Ordering::Relaxed);
-        fence(Ordering::SeqCst);
-        if shared.visitor_fences_for_both && !fence_every_thread() {
-            shared.visitor_inside.store(false, Ordering::Release);
-            return None;
-        }
+        let guard = self.announce()?;
         // Acquires what the owner wrote.
-        while shared.owner_inside.load(Ordering::Acquire) {
+        while self.0.owner_inside.load(Ordering::Acquire) {
             yield_now();
         }
-        Some(Guard { inside: &shared.visitor_inside, value: &shared.value })
+        Some(guard)
+    }
+
+    /// The same, but `None` if the owner is inside.
+    pub fn try_lock(&mut self) -> Option<Guard<'_, T>> {
+        // Acquires what the owner wrote.
+        self.announce().filter(|_| !self.0.owner_inside.load(Ordering::Acquire))
+    }
+
+    /// Keeps the owner from coming in. The guard is of no use until it is seen to be out.
+    fn announce(&self) -> Option<Guard<'_, T>> {
+        let shared = &*self.0;
+        shared.visitor_inside.store(true, Ordering::Relaxed);
+        let guard = Guard { inside: &shared.visitor_inside, value: &shared.value };
+        fence(Ordering::SeqCst);
+        (!shared.visitor_fences_for_both || fence_every_thread()).then_some(guard)
     }
 }
 

@@ -38,6 +38,21 @@ pub enum Posted {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Ticket(u64);
 
+impl Ticket {
+    /// Tells the tickets of a lane that has taken over from those of the one before.
+    const MARK: u64 = 1 << 63;
+
+    pub(crate) fn marked(self) -> Self {
+        Self(self.0 | Self::MARK)
+    }
+
+    /// `None` if it has no mark.
+    #[inline]
+    pub(crate) fn unmarked(self) -> Option<Self> {
+        (self.0 & Self::MARK != 0).then_some(Self(self.0 & !Self::MARK))
+    }
+}
+
 /// How far a lane must have come for a ticket to be complete.
 #[derive(Clone, Copy)]
 pub(crate) enum Milestone {
@@ -49,6 +64,11 @@ pub(crate) enum Milestone {
     Delivered(u64),
     /// It has finished this many puts, gets and atomics.
     Accessed(u64),
+}
+
+impl Milestone {
+    /// An amount that no lane reaches.
+    pub const NEVER: u64 = u64::MAX >> 3;
 }
 
 impl From<Milestone> for Posted {
@@ -295,7 +315,7 @@ pub trait Endpoint {
         true
     }
 
-    /// How many messages were sent again after the lane was repaired.
+    /// How many messages were sent again after the lane was repaired, or had failed over.
     fn replayed(&mut self) -> u64 {
         0
     }

@@ -34,6 +34,18 @@ pub struct Connection {
     pub received: u64,
 }
 
+/// A put that was reported done, and that its lane can no longer carry. It may have landed.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct UnlandedPut {
+    /// The [id](crate::RemoteKey::id) of its key.
+    pub region: u64,
+    /// Its target.
+    pub address: u64,
+    /// Its data.
+    pub bytes: Vec<u8>,
+}
+
 /// Grants each new peer an amount, such as credit, as part of the handshake. The peer then has it
 /// without waiting for this worker to progress. It is called on the service thread.
 pub trait Greeter: Send + Sync {
@@ -89,6 +101,13 @@ pub trait Handler {
     /// All of a zero-copy message has arrived.
     fn placed(&mut self, token: Token, id: u8, header: Payload<'_>, len: usize) {
         let _ = (token, id, header, len);
+    }
+
+    /// Some puts are given back, oldest first, before any flush that covers them is complete. Returns
+    /// whether the handler takes them another way; if not, that flush fails.
+    fn unlanded(&mut self, token: Token, puts: Vec<UnlandedPut>) -> bool {
+        let _ = (token, puts);
+        false
     }
 
     /// A connection has ended, after its last message, or could not be made. `why` is `Ok` if the

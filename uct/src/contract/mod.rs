@@ -23,10 +23,10 @@ pub use bytes::{Payload, Slot, Target};
 pub use capabilities::{Capabilities, Costs, Reach, Resource, Rma};
 pub(crate) use endpoint::Milestone;
 pub use endpoint::{Board, Endpoint, Pace, Posted, Rest, Ticket};
-pub use handler::{Connection, Flow, Greeter, Handler, Token};
+pub use handler::{Connection, Flow, Greeter, Handler, Token, UnlandedPut};
 use ucs::Result;
 
-use crate::link::{Introduction, LinkInfo, SessionId};
+use crate::link::{Introduction, LinkInfo, Mailbox, Network, SessionId};
 use crate::transports::{Interfaces, Opened};
 
 /// A transport's part of a context.
@@ -50,6 +50,17 @@ pub(crate) trait Port: Send + Sync {
         link: &LinkInfo,
         offer: Option<&Introduction>,
     ) -> Result<Option<(Introduction, Completion)>>;
+
+    /// Whether it is only for peers that have no other transport on an adapter.
+    fn is_last_resort(&self) -> bool {
+        false
+    }
+
+    /// Does what its lanes need whether or not their worker progresses. It is called a few times a
+    /// second once a link stands by, for as long as any port returns true.
+    fn patrol(&self, _: &Network, _: &Mailbox) -> bool {
+        false
+    }
 }
 
 /// The receiving side of a transport in one worker.

@@ -12,6 +12,7 @@ use ucs::{Error, Result};
 
 use super::negotiate::Grant;
 use super::{ConnectionRequest, Session, SessionId};
+use crate::tcp::Takeover;
 use crate::transports::Opened;
 use crate::{Admission, PeerId};
 
@@ -27,6 +28,7 @@ pub(crate) enum Notice {
     Loopback,
     Up(Box<Established>),
     Relinked(SessionId, Arc<Socket>),
+    Diverted(Session, Box<Takeover>),
     /// The error holds unless the peer turns out to have said goodbye.
     Down(PeerId, SessionId, Error),
     Unreachable(PeerId, Error),
@@ -72,6 +74,7 @@ impl Mailbox {
         let mut notices = lock(&self.notices);
         let notices = notices.as_mut()?;
         self.has_mail.store(notices.len() > 1, Ordering::Relaxed);
+        notices.shrink_to(super::USUAL_BURST.max(2 * notices.len().next_power_of_two()));
         notices.pop_front()
     }
 

@@ -3,7 +3,8 @@
 //! A link is a Unix socket where the two can meet, and a TCP connection otherwise. The context's
 //! [service] thread makes and answers them, so that neither worker has to progress. The rules are the
 //! state machine in [pair]. Afterwards the link stays open, because its end is how the kernel tells
-//! of the peer's death; the `tcp` transport also sends its data on it.
+//! of the peer's death; the `tcp` transport also sends its data on it. Only a transport that watches
+//! its peers by itself lets the link go, until it needs another.
 
 mod channel;
 mod devices;
@@ -28,6 +29,7 @@ mod strangers;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::time::Duration;
 
 pub(crate) use devices::Port;
 pub(crate) use fetch::fetch_arena;
@@ -35,11 +37,16 @@ pub use listener::{Admission, ConnectionRequest, Listener};
 pub(crate) use mailbox::{Established, Mailbox, Notice};
 pub(crate) use network::{Network, Place, Settings};
 pub(crate) use service::{Command, Registration, Service, Watched};
-pub(crate) use session::{Repair, Session, SessionId};
+pub(crate) use session::{Heard, Repair, Session, SessionId, StandingBy};
 use socket2::Socket;
 pub(crate) use sockets::plain_address;
 use ucs::{Error, Result, Status};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+/// The time between [patrols](crate::contract::Port::patrol).
+pub(crate) const PATROL_PERIOD: Duration = Duration::from_millis(200);
+/// After a burst, the queues between the threads keep room for this many entries.
+const USUAL_BURST: usize = 32;
 
 /// The name of a socket on the service thread. None is used twice.
 type LinkId = u64;

@@ -1,4 +1,7 @@
 //! Agreeing on the lanes of a new session. A transport that fails on either side is left out.
+//!
+//! Queues on an adapter are costly, so an offer has only the best such transport. If that does not
+//! open on both sides, the next offer has the next.
 
 use std::sync::Arc;
 
@@ -6,7 +9,7 @@ use ucs::{Error, Result, Status};
 
 use super::message::Terms;
 use super::{Introduction, LinkInfo, Registration, malformed};
-use crate::contract::Completion;
+use crate::contract::{Completion, Port};
 use crate::transports::{Opened, TRANSPORTS, TransportSet};
 use crate::{Address, Greeter, PeerId, fallback};
 
@@ -29,6 +32,31 @@ impl Drop for Grant {
     }
 }
 
+/// What one link's earlier offers have shown.
+#[derive(Default)]
+pub(super) struct Rounds {
+    count: usize,
+    /// The adapters' transports that have had their chance, and those that the peer lacks.
+    tried: TransportSet,
+    lacking: TransportSet,
+    /// Nothing else carries messages.
+    is_desperate: bool,
+    /// Why transports were left out, each with its number.
+    pub failures: Vec<(u8, Error)>,
+}
+
+impl Rounds {
+    /// The adapter's transport to offer next.
+    fn next<'a>(&self, worker: &'a Registration) -> Option<&'a (u8, Arc<dyn Port>)> {
+        let shared = worker.transports.adapters().without(self.lacking);
+        let mut ports = worker.ports.iter().filter(|(number, _)| shared.contains(*number));
+        let takes_any = self.is_desperate || ports.clone().all(|(_, port)| port.is_last_resort());
+        ports.find(|(number, port)| {
+            !self.tried.contains(*number) && (takes_any || !port.is_last_resort())
+        })
+    }
+}
+
 /// One side's lanes, from when they are proposed until both sides have them.
 pub(super) struct Negotiation {
     pub grant: Grant,
@@ -37,36 +65,75 @@ pub(super) struct Negotiation {
     /// The peer's address and grant.
     pub peer: Option<(Address, u64)>,
     needs_messages: bool,
-    /// Why transports were left out, each with its number.
-    pub failures: Vec<(u8, Error)>,
+    pub rounds: Rounds,
 }
 
 impl Negotiation {
-    /// Starts a lane on each of the worker's transports that suits the link, and that is in the
-    /// peer's offer if this side answers one.
-    pub fn start(worker: &Registration, link: &LinkInfo, offer: Option<&Terms>) -> Self {
+    fn new(worker: &Registration, link: &LinkInfo, mut rounds: Rounds) -> Self {
         let greeter = worker.greeter.clone();
-        let mut this = Self {
+        if link.is_local() {
+            rounds.tried = worker.transports.adapters();
+        }
+        rounds.count += 1;
+        Self {
             grant: Grant { amount: greeter.as_ref().map_or(0, |greeter| greeter.grant()), greeter },
             proposed: Vec::new(),
             opened: Vec::new(),
             peer: None,
             needs_messages: worker.carries_messages,
-            failures: Vec::new(),
-        };
-        for (number, port) in &worker.ports {
-            let offered = offer.and_then(|offer| offer.lanes.iter().find(|lane| lane.0 == *number));
-            if offer.is_some() && offered.is_none() {
-                continue;
-            }
-            match port.propose(link, offered.map(|lane| &lane.1)) {
-                Ok(lane) => {
-                    this.proposed.extend(lane.map(|(ours, complete)| (*number, ours, complete)))
-                }
-                Err(error) => this.fail(*number, "with a peer", error),
+            rounds,
+        }
+    }
+
+    /// Starts a lane on each of the worker's transports that suits the link, but only on one of those
+    /// that need an adapter.
+    pub fn offer(worker: &Registration, link: &LinkInfo, rounds: Rounds) -> Self {
+        let (mut this, adapters) = (Self::new(worker, link, rounds), worker.transports.adapters());
+        for port in worker.ports.iter().filter(|(number, _)| !adapters.contains(*number)) {
+            this.propose(port, link, None);
+        }
+        while this.rounds.next(worker).is_some_and(|port| !this.propose(port, link, None)) {}
+        this
+    }
+
+    /// Starts a lane on each of the worker's transports that is in the peer's offer.
+    pub fn answer(
+        worker: &Registration,
+        link: &LinkInfo,
+        offer: &Terms,
+        rounds: Rounds,
+    ) -> Result<Self> {
+        if rounds.count >= TRANSPORTS.len() {
+            return Err(malformed());
+        }
+        let mut this = Self::new(worker, link, rounds);
+        for port in &worker.ports {
+            if let Some((_, theirs)) = offer.lanes.iter().find(|lane| lane.0 == port.0) {
+                this.propose(port, link, Some(theirs));
             }
         }
-        this
+        Ok(this)
+    }
+
+    /// Returns whether a lane was started.
+    fn propose(
+        &mut self,
+        (number, port): &(u8, Arc<dyn Port>),
+        link: &LinkInfo,
+        theirs: Option<&Introduction>,
+    ) -> bool {
+        self.rounds.tried.0 |= 1 << number;
+        match port.propose(link, theirs) {
+            Ok(Some((ours, complete))) => self.proposed.push((*number, ours, complete)),
+            Ok(None) => {}
+            Err(error) => self.fail(*number, "with a peer", error),
+        }
+        self.proposed.last().is_some_and(|lane| lane.0 == *number)
+    }
+
+    /// Drops the lanes, to make way for another round.
+    pub fn into_rounds(self) -> Rounds {
+        self.rounds
     }
 
     /// This side's terms. They take the files with them, so that those close once they are sent.
@@ -76,8 +143,8 @@ impl Negotiation {
         Terms { address: address.clone(), grant: self.grant.amount, lanes: lanes.collect() }
     }
 
-    /// Finishes the lanes that the peer has too, and returns those that opened.
-    pub fn complete(&mut self, peer: PeerId, mut theirs: Terms) -> Result<TransportSet> {
+    /// Finishes the lanes that the peer has too.
+    pub fn complete(&mut self, peer: PeerId, mut theirs: Terms) -> Result<()> {
         if theirs.address.id() != peer.worker() {
             return Err(malformed());
         }
@@ -91,8 +158,30 @@ impl Negotiation {
                 Err(error) => self.fail(number, format_args!("with {peer}"), error),
             }
         }
+        self.rounds.lacking = TransportSet::ALL.without(theirs.address.transports());
+        self.rounds.is_desperate = !self.opened.iter().any(|(_, lane)| lane.carries_messages());
         self.peer = Some((theirs.address, theirs.grant));
-        self.keep(TransportSet(u8::MAX))
+        Ok(())
+    }
+
+    fn lanes(&self) -> TransportSet {
+        self.opened.iter().map(|&(number, _)| number).collect()
+    }
+
+    /// The lanes to answer with. They need be of no use if the peer has more to offer.
+    pub fn answered(&mut self, worker: &Registration) -> Result<TransportSet> {
+        match self.rounds.next(worker) {
+            Some(_) => Ok(self.lanes()),
+            None => self.keep(TransportSet::ALL),
+        }
+    }
+
+    /// The lanes that both sides have, or `None` if another offer may bring one on an adapter.
+    pub fn conclude(&mut self, worker: &Registration) -> Result<Option<TransportSet>> {
+        if self.lanes().adapters() == TransportSet(0) && self.rounds.next(worker).is_some() {
+            return Ok(None);
+        }
+        self.keep(TransportSet::ALL).map(Some)
     }
 
     fn fail(&mut self, number: u8, scope: impl std::fmt::Display, error: Error) {
@@ -103,16 +192,14 @@ impl Negotiation {
         } else {
             fallback::warn(transport.name, scope, &error);
         }
-        self.failures.push((number, error));
+        self.rounds.failures.push((number, error));
     }
 
     /// Keeps the lanes that both sides have. Of those that cross the network it keeps only an
     /// adapter's, if there is one: an idle socket would cost each progress a system call.
     pub fn settle(&mut self, agreed: TransportSet) -> Result<TransportSet> {
         let opened = self.keep(agreed)?;
-        let needs_adapter = |number: u8| TRANSPORTS[usize::from(number)].needs_adapter;
-        let adapter =
-            self.opened.iter().map(|&(number, _)| number).find(|&number| needs_adapter(number));
+        let adapter = (0..u8::BITS as u8).find(|&number| opened.adapters().contains(number));
         self.keep(adapter.map_or(opened, |number| [number].into_iter().collect()))
     }
 
@@ -120,9 +207,9 @@ impl Negotiation {
     fn keep(&mut self, agreed: TransportSet) -> Result<TransportSet> {
         self.opened.retain(|&(number, _)| agreed.contains(number));
         if self.opened.iter().any(|(_, lane)| lane.carries_messages() || !self.needs_messages) {
-            return Ok(self.opened.iter().map(|&(number, _)| number).collect());
+            return Ok(self.lanes());
         }
-        Err(self.failures.first().map(|(_, error)| error.clone()).unwrap_or_else(|| {
+        Err(self.rounds.failures.first().map(|(_, error)| error.clone()).unwrap_or_else(|| {
             let why = "the two workers have no transport in common there; check UCX_TLS and UCX_NET_DEVICES";
             Error::new(Status::Unreachable, why)
         }))

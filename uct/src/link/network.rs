@@ -146,6 +146,11 @@ impl Network {
         self.ports.iter().any(|port| port.ip == ours && port.shares_subnet(theirs))
     }
 
+    /// How long a peer's host may be silent, unless nothing is probed.
+    pub fn keepalive_time(&self) -> Option<std::time::Duration> {
+        self.keepalive.map(Keepalive::time)
+    }
+
     pub fn why_no_device(&self) -> String {
         if let Some(error) = &self.failure {
             return error.to_string();

@@ -12,8 +12,8 @@ use ucs::{Error, Status};
 
 use super::channel::Channel;
 use super::keepalive::{Keepalive, USUAL_TIME};
-use super::pair::{Failure, Route};
-use super::{Network, Place, plain_address, sockets};
+use super::pair::{Failure, Route, Target};
+use super::{Network, Place, Session, plain_address, sockets};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
@@ -38,6 +38,12 @@ pub(super) struct Redial {
 }
 
 impl Redial {
+    /// For a session that was parked.
+    pub fn new(peer: Place, witness: Option<Route>) -> Self {
+        let witness = if let Some(Route::Tcp(at)) = witness { Some(at) } else { None };
+        Self { peer, witness, ..Self::default() }
+    }
+
     /// Notes where a session's peer listens.
     pub fn meet(&mut self, peer: Place) {
         self.peer = peer;
@@ -55,15 +61,26 @@ impl Redial {
         self.since = channel.pulse.lost_at;
     }
 
-    /// Puts first the routes that are known to work: that of the witness, and the one that was dialed,
-    /// which may be a listener's and the only port that a firewall admits.
-    pub fn order(&self, mut routes: Vec<Route>, dialed: Option<SocketAddr>) -> Vec<Route> {
-        let dialed = dialed.map(Route::Tcp);
+    /// Notes that a peer without a link has not been heard from for that long.
+    pub fn note_silence(&mut self, silence: Duration) {
+        self.since = Instant::now().checked_sub(silence);
+    }
+
+    pub fn witness(&self) -> Option<Route> {
+        self.witness.map(Route::Tcp)
+    }
+
+    /// How to dial the peer again. First come the routes that are known to work: that of the witness,
+    /// and the one that was dialed, which may be a listener's and the only port that a firewall admits.
+    pub fn target(
+        &self,
+        session: &Session,
+        mut routes: Vec<Route>,
+        dialed: Option<Route>,
+    ) -> Target {
         routes.extend(dialed.filter(|dialed| !routes.contains(dialed)));
-        routes.sort_by_key(|&route| {
-            (Some(route) != self.witness.map(Route::Tcp), Some(route) != dialed)
-        });
-        routes
+        routes.sort_by_key(|&route| (Some(route) != self.witness(), Some(route) != dialed));
+        Target { secret: session.address.secret(), routes: routes.into() }
     }
 
     /// How long a route of a repair may take to connect, after these have failed in its round.

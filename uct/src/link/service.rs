@@ -8,6 +8,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::JoinHandle;
+use std::time::Duration;
 
 use nix::sys::signal::{SigSet, SigmaskHow};
 use socket2::Socket;
@@ -18,6 +19,7 @@ use ucs::{Error, Result};
 
 use super::directory::Name;
 use super::reactor::Reactor;
+use super::session::Record;
 use super::{LinkId, Listener, Mailbox, Network, Place, Session, SessionId, random, sockets};
 use crate::address::Secret;
 use crate::contract::Port;
@@ -63,6 +65,10 @@ pub(crate) enum Command {
     Push(PairKey),
     Borrow(PairKey),
     Appeal(PairKey, Address, u64),
+    /// These name the session as its worker does.
+    Divert((PairKey, SessionId), Error, bool),
+    Doubt((PairKey, SessionId), Duration),
+    Trust((PairKey, SessionId)),
     /// Accept on a socket: for the named worker's clients, or for peers that have an address.
     Listen(LinkId, Arc<Socket>, Option<PeerId>),
     Close(LinkId),
@@ -104,6 +110,7 @@ impl Inbox {
     /// Exchanges the commands for an empty list, whose room spares the next sender an allocation.
     pub(super) fn take(&self, empty: &mut Vec<Command>) {
         self.signal.clear();
+        empty.shrink_to(super::USUAL_BURST);
         std::mem::swap(&mut *lock(&self.commands), empty);
     }
 
@@ -173,17 +180,18 @@ impl Service {
     /// A session of a worker with itself, which has no link.
     pub fn local_session(&self, worker: &Registration, address: Address) -> Option<Session> {
         let (inbox, mailbox) = (self.running.get()?.inbox.clone(), worker.mailbox.clone());
-        Some(Session {
+        Some(Session(Arc::new(Record {
             id: 0,
             agreed: 0,
             peer: worker.id,
             address,
             lanes: worker.transports.with_reach(Reach::Worker),
-            failures: Arc::default(),
+            failures: Box::default(),
             worker: worker.id,
+            ours: worker.transports,
             mailbox,
             inbox,
-        })
+        })))
     }
 
     fn running(&self) -> Result<&Running> {

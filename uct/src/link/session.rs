@@ -1,13 +1,17 @@
 //! A session: one connection between two workers, which may outlive several links.
 
+use std::ops::Deref;
 use std::sync::Arc;
+use std::time::Duration;
 
 use socket2::Socket;
 use ucs::Error;
 
+use super::pair::Route;
 use super::service::{Inbox, PairKey};
-use super::{Command, Mailbox, Notice};
+use super::{Command, Mailbox, Network, Notice};
 use crate::memory::Arena;
+use crate::tcp::Takeover;
 use crate::transports::{TRANSPORTS, TransportSet};
 use crate::{Address, PeerId, Reach};
 
@@ -16,7 +20,9 @@ pub(crate) type SessionId = u64;
 
 /// The worker's handle on a session.
 #[derive(Clone)]
-pub(crate) struct Session {
+pub(crate) struct Session(pub(super) Arc<Record>);
+
+pub(crate) struct Record {
     /// Its name in this worker, where no other has it.
     pub id: SessionId,
     /// The random name that both sides know. It is no key here: a peer chooses it, and both ends of
@@ -26,10 +32,21 @@ pub(crate) struct Session {
     pub address: Address,
     /// The transports that have a lane, and those that failed to open one here.
     pub(super) lanes: TransportSet,
-    pub(super) failures: Arc<[(u8, Error)]>,
+    pub(super) failures: Box<[(u8, Error)]>,
+    /// The worker, and its transports.
     pub(super) worker: PeerId,
+    pub(super) ours: TransportSet,
     pub(super) mailbox: Arc<Mailbox>,
     pub(super) inbox: Arc<Inbox>,
+}
+
+impl Deref for Session {
+    type Target = Record;
+
+    #[inline(always)]
+    fn deref(&self) -> &Record {
+        &self.0
+    }
 }
 
 impl Session {
@@ -60,14 +77,36 @@ impl Session {
         self.inbox.send(Command::Appeal(self.key(), self.address.clone(), matter));
     }
 
-    /// Every transport, with why the session has no lane on it. `ours` are those of the worker.
-    pub fn explain(&self, ours: TransportSet) -> Vec<(&'static str, Option<String>)> {
+    /// Has the service thread move the messages to TCP. Unless it `is_news`, the cause has been logged.
+    pub fn divert(&self, cause: Error, is_news: bool) {
+        self.inbox.send(Command::Divert((self.key(), self.id), cause, is_news));
+    }
+
+    /// Has it find out whether a peer lives that has no link, and has been silent for that long.
+    pub fn doubt(&self, silence: Duration) {
+        self.inbox.send(Command::Doubt((self.key(), self.id), silence));
+    }
+
+    /// Takes a doubt back.
+    pub fn trust(&self) {
+        self.inbox.send(Command::Trust((self.key(), self.id)));
+    }
+
+    /// The routes on which a broken link is replaced.
+    pub(super) fn routes(&self, network: &Network) -> Vec<Route> {
+        network.routes(self.ours.with_reach(Reach::Network), &self.address)
+    }
+
+    /// Every transport, with why the session has no lane on it.
+    pub fn explain(&self) -> Vec<(&'static str, Option<String>)> {
         let explain = |number, reach| {
             let failure = self.failures.iter().find(|failure| failure.0 == number);
             Some(
                 match reach {
                     _ if self.lanes.contains(number) => return None,
-                    _ if !ours.contains(number) => "the settings leave it out, or it did not open",
+                    _ if !self.ours.contains(number) => {
+                        "the settings leave it out, or it did not open"
+                    }
                     Reach::Worker => "it reaches only the worker itself",
                     _ if !self.address.transports().contains(number) => {
                         "the peer does not offer it"
@@ -75,11 +114,11 @@ impl Session {
                     _ if failure.is_some() => return failure.map(|(_, error)| error.to_string()),
                     _ if self.lanes.reaches(Reach::Worker) => "the peer is the worker itself",
                     Reach::Network if self.lanes.reaches(Reach::Host) => "the peer is on this host",
-                    Reach::Network
-                        if !TRANSPORTS[usize::from(number)].needs_adapter
-                            && self.lanes.reaches(Reach::Network) =>
-                    {
-                        "RDMA is faster"
+                    Reach::Network if self.lanes.adapters() != TransportSet(0) => {
+                        match TRANSPORTS[usize::from(number)].needs_adapter {
+                            true => "another RDMA transport serves (see UCX_DC_MLX5_MIN_EPS)",
+                            false => "RDMA is faster",
+                        }
                     }
                     Reach::Host if !self.lanes.reaches(Reach::Host) => {
                         "the peer is on another host, or in another network namespace"
@@ -108,4 +147,34 @@ pub(crate) trait Repair: Send {
 
     /// Writes what is waiting, and returns whether some is left.
     fn push(&mut self) -> bool;
+
+    /// `None` unless the lane only stands by for another, in which case the service thread reads its link.
+    fn standby(&mut self) -> Option<&mut dyn StandingBy> {
+        None
+    }
+}
+
+/// A lane that waits on the link for an adapter's lane to fail.
+pub(crate) trait StandingBy {
+    /// The session has been agreed, with a peer that may be on this host.
+    fn begin(&mut self, session: &Session, is_near: bool);
+
+    /// Takes over this side's messages. The cause is yet to be logged.
+    fn divert(&mut self, cause: Option<Error>) -> ucs::Result<()>;
+
+    fn is_diverted(&self) -> bool;
+
+    /// Reads the link. Unless it has heard nothing, it is done with that link.
+    fn listen(&mut self) -> Heard;
+}
+
+pub(crate) enum Heard {
+    Nothing,
+    /// Neither side needs the link for now.
+    Park,
+    /// Both sides' messages go on over it.
+    Takeover(Box<Takeover>),
+    Broken(Error),
+    /// The session is over.
+    End(Error),
 }

@@ -112,6 +112,12 @@ impl RemoteKey {
         }
     }
 
+    /// The same key under the [id](Self::id) of its region.
+    #[inline]
+    pub fn with_id(self, id: u64) -> Self {
+        Self { id, ..self }
+    }
+
     /// What admits this process's adapters to the region.
     #[inline]
     pub fn adapter_keys(&self) -> &AdapterKeys {

@@ -90,12 +90,18 @@ impl CompletionQueue {
         Some((cqe, last))
     }
 
-    /// Takes the completions of a send queue from now on. Those that are here under its number are
-    /// void: they are from before its reset, or of a queue pair that had the number earlier.
+    /// [Listens](Self::listen) to a send queue, which from now on is the worker's.
     ///
     /// # Safety
     /// All queues that are attached, and that share a doorbell, are used by one thread at a time.
     pub unsafe fn attach(&mut self, sends: &mut SendQueue) {
+        self.listen(sends);
+        sends.is_attached = true;
+    }
+
+    /// Takes the completions of a send queue from now on. Those that are here under its number are
+    /// void: they are from before its reset, or of a queue pair that had the number earlier.
+    pub fn listen(&mut self, sends: &SendQueue) {
         let number = sends.qp().number;
         let unread = (0..self.size).map_while(|ahead| self.written(self.read.wrapping_add(ahead)));
         for (cqe, last) in unread {
@@ -111,7 +117,6 @@ impl CompletionQueue {
             self.crowd = 2 * self.sends.len();
         }
         self.sends.insert(number, sends.ids.clone());
-        sends.is_attached = true;
     }
 
     /// Takes the completions of a shared receive queue, which has no other completion queue.

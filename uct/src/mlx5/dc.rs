@@ -3,15 +3,15 @@
 
 use std::sync::Arc;
 
-use ucs::Result;
+use ucs::{Error, Result, Status};
 
 use super::library::{Library, locate};
 use super::sys::*;
-pub(crate) use super::wqe::Route;
-use super::{CompletionQueue, Doorbell, SendQueue};
-use crate::verbs::queues::{Sends, Work};
+use super::wqe::Route;
+use super::{CompletionQueue, Direct, Doorbell, SendQueue, SharedQueue};
+use crate::verbs::queues::{Backend, Sends, Work};
 use crate::verbs::sys::*;
-use crate::verbs::{Ah, Cq, End, Fault, Path, Port, Qp, Srq};
+use crate::verbs::{Ah, Channel, Cq, Device, End, Fault, Path, Port, Qp, Srq};
 
 /// The attributes of a queue pair that has no peer of its own.
 fn attributes(port: &Port, ours: End, qp_state: i32) -> ibv_qp_attr {
@@ -21,7 +21,7 @@ fn attributes(port: &Port, ours: End, qp_state: i32) -> ibv_qp_attr {
 
 /// Makes a target that is ready for whoever knows its number and `key`. It cannot be stopped, only
 /// destroyed.
-pub(crate) fn target(port: &Port, ours: End, cq: &Arc<Cq>, srq: &Arc<Srq>, key: u64) -> Result<Qp> {
+fn target(port: &Port, ours: End, cq: &Arc<Cq>, srq: &Arc<Srq>, key: u64) -> Result<Qp> {
     let pd = &port.device.pd;
     let mut wanted = ibv_qp_init_attr_ex {
         send_cq: cq.raw(),
@@ -51,44 +51,31 @@ pub(crate) fn target(port: &Port, ours: End, cq: &Arc<Cq>, srq: &Arc<Srq>, key: 
     Ok(qp)
 }
 
-impl Route {
-    /// The way to a target at the far end of a path. On RoCE, the kernel must find the next hop's
-    /// MAC address, which can take as long as ARP does.
-    pub fn to(path: &Path, target: u32, key: u64) -> Result<Self> {
-        let (pd, address) = (&path.port.device.pd, path.attributes().ah_attr);
-        let handle = Ah::new(pd, address)?;
-        let link =
-            |request: &mut mlx5dv_obj, out| (request.ah, request.ah_out) = (handle.raw(), out);
-        // SAFETY: the handle lives, and holds the vector.
-        let vector = unsafe { locate(pd, MLX5DV_OBJ_AH, link)?.av.read_unaligned() };
-        Ok(Self::new(vector, address.is_global != 0, target, key))
+/// The way to the far port of a path. On RoCE, the kernel must find the next hop's MAC address,
+/// which can take as long as ARP does.
+fn route(path: &Path) -> Result<Route> {
+    // No connection is made in which the two could agree on the smaller.
+    if path.ours.mtu != path.theirs.mtu {
+        let why = format!("the MTUs differ {path}; set UCX_IB_PATH_MTU to the smaller");
+        return Err(Error::new(Status::Unsupported, why));
     }
+    let (pd, address) = (&path.port.device.pd, path.attributes().ah_attr);
+    let handle = Ah::new(pd, address)?;
+    let link = |request: &mut mlx5dv_obj, out| (request.ah, request.ah_out) = (handle.raw(), out);
+    // SAFETY: the handle lives, and holds the vector.
+    let vector = unsafe { locate(pd, MLX5DV_OBJ_AH, link)?.av.read_unaligned() };
+    Ok(Route::new(vector, address.is_global != 0))
 }
 
 /// A send queue for any targets. It finishes with one before it turns to the next, and the failure
 /// of one stops it for all.
 pub(crate) struct Initiator {
     pub(super) sends: SendQueue,
+    route: Route,
     attributes: ibv_qp_attr,
 }
 
 impl Initiator {
-    /// Makes one that is ready to send, with room for `depth` requests.
-    pub fn new(
-        port: &Port,
-        ours: End,
-        doorbell: &Arc<Doorbell>,
-        cq: &Arc<Cq>,
-        depth: u32,
-    ) -> Result<Self> {
-        let max_inline_data = port.device.settings.inline.0 as u32;
-        let cap =
-            ibv_qp_cap { max_send_wr: depth, max_send_sge: 2, max_inline_data, ..Zeroed::zeroed() };
-        let sends = SendQueue::create(doorbell, [cq; 2], None, cap, true)?;
-        let this = Self { sends, attributes: attributes(port, ours, IBV_QPS_RESET) };
-        this.start().map(|()| this)
-    }
-
     fn step(&self, qp_state: i32, mask: i32) -> Result<()> {
         self.qp().modify(ibv_qp_attr { qp_state, ..self.attributes }, mask)
     }
@@ -99,55 +86,112 @@ impl Initiator {
         self.step(IBV_QPS_RTR, IBV_QP_AV | IBV_QP_PATH_MTU)?;
         self.step(IBV_QPS_RTS, IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC | retries)
     }
+}
 
-    /// # Safety
-    /// As for [`CompletionQueue::attach`].
-    pub unsafe fn attach(&mut self, completions: &mut CompletionQueue) {
-        // SAFETY: the caller's promise.
-        unsafe { completions.attach(&mut self.sends) }
-    }
-
-    /// Empties it, in whatever state it is, and makes it ready again. None of its earlier work
-    /// completes afterwards, and the adapter has let go of that work's memory.
-    ///
-    /// # Safety
-    /// As for [`CompletionQueue::attach`].
-    pub unsafe fn recover(&mut self, completions: &mut CompletionQueue) -> Result<()> {
-        self.step(IBV_QPS_RESET, 0)?;
-        self.sends.reset();
-        // SAFETY: the caller's promise.
-        unsafe { self.attach(completions) };
-        self.start()
-    }
-
-    pub fn qp(&self) -> &Arc<Qp> {
+impl Sends for Initiator {
+    fn qp(&self) -> &Arc<Qp> {
         self.sends.qp()
     }
 
-    /// # Safety
-    /// As for [`Sends::push`].
     #[inline(always)]
-    pub unsafe fn push(&mut self, work: Work, route: &Route) {
+    unsafe fn push(&mut self, work: Work) {
         // SAFETY: the caller's promise.
-        unsafe { self.sends.push_to(work, Some(route)) }
+        unsafe { self.sends.push_to(work, Some(&self.route)) }
     }
 
-    /// # Safety
-    /// As for [`Sends::send_now`].
     #[inline(always)]
-    pub unsafe fn send_now(&mut self, id: u64, message: *const [u8], signal: bool, route: &Route) {
-        // SAFETY: the caller's promise.
-        unsafe { self.sends.send_now_to(id, message, signal, Some(route)) }
-    }
-
-    /// As [`Sends::ring`].
-    #[inline(always)]
-    pub fn ring(&mut self, signal: bool) -> Result<(), Fault> {
+    fn ring(&mut self, signal: bool) -> Result<(), Fault> {
         self.sends.ring(signal)
     }
 
-    /// As [`Sends::describe`].
-    pub fn describe(&self, fault: Fault) -> String {
+    #[inline(always)]
+    unsafe fn send_now(
+        &mut self,
+        id: u64,
+        message: *const [u8],
+        signal: bool,
+    ) -> Result<(), Fault> {
+        // SAFETY: the caller's promise.
+        unsafe { self.sends.send_now_to(id, message, signal, Some(&self.route)) };
+        Ok(())
+    }
+
+    fn restart(&mut self) -> Result<()> {
+        self.step(IBV_QPS_RESET, 0)?;
+        self.sends.reset();
+        self.start()
+    }
+
+    fn describe(&self, fault: Fault) -> String {
         self.sends.describe(fault)
+    }
+}
+
+pub(crate) struct Dynamic;
+
+impl Backend for Dynamic {
+    const NAME: &'static str = "dc_mlx5";
+    const OVERHEAD: f64 = 50.0;
+    const NEEDS_SHARED_RECEIVES: bool = true;
+    const IS_DYNAMIC: bool = true;
+
+    type Doorbell = Arc<Doorbell>;
+    type Sends = Initiator;
+    type Completions = CompletionQueue;
+    type Receives = SharedQueue;
+    type Vector = Route;
+
+    fn drives(device: &Device) -> bool {
+        Direct::drives(device)
+    }
+
+    fn doorbell(device: &Device) -> Result<Arc<Doorbell>> {
+        Direct::doorbell(device)
+    }
+
+    fn completion_queue(device: &Device, entries: u32, to: Option<&Arc<Channel>>) -> Result<Cq> {
+        Direct::completion_queue(device, entries, to)
+    }
+
+    fn initiator(
+        port: &Port,
+        doorbell: &Arc<Doorbell>,
+        cq: &Arc<Cq>,
+        max_send_wr: u32,
+        max_inline_data: u32,
+    ) -> Result<Initiator> {
+        let cap = ibv_qp_cap { max_send_wr, max_send_sge: 2, max_inline_data, ..Zeroed::zeroed() };
+        let this = Initiator {
+            sends: SendQueue::create(doorbell, [cq; 2], None, cap, true)?,
+            route: Route::new(Zeroed::zeroed(), false),
+            attributes: attributes(port, End::new(port, &port.gids[0]), IBV_QPS_RESET),
+        };
+        this.start().map(|()| this)
+    }
+
+    fn target(port: &Port, ours: End, (cq, srq): (&Arc<Cq>, &Arc<Srq>), key: u64) -> Result<Qp> {
+        target(port, ours, cq, srq, key)
+    }
+
+    fn vector(path: &Path) -> Result<Route> {
+        route(path)
+    }
+
+    #[inline]
+    fn aim(initiator: &mut Initiator, port: &Route, target: u32, key: u64) {
+        initiator.route = port.aimed(target, key);
+    }
+
+    fn listen(completions: &mut CompletionQueue, initiator: &Initiator) {
+        completions.listen(&initiator.sends);
+    }
+
+    unsafe fn attach(completions: &mut CompletionQueue, initiator: &mut Initiator) {
+        // SAFETY: the caller's promise.
+        unsafe { completions.attach(&mut initiator.sends) }
+    }
+
+    fn attach_receives(completions: &mut CompletionQueue, receives: &SharedQueue) {
+        completions.attach_receives(receives);
     }
 }

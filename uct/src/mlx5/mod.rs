@@ -5,8 +5,7 @@
 //! [CQEs](completion) are read, all from here. Nothing needs DEVX.
 
 mod completion;
-#[allow(dead_code, reason = "no transport connects dynamically")]
-pub(crate) mod dc;
+mod dc;
 mod doorbell;
 mod library;
 mod receive;
@@ -19,6 +18,7 @@ mod wqe;
 use std::sync::Arc;
 
 pub(crate) use completion::CompletionQueue;
+pub(crate) use dc::Dynamic;
 pub(crate) use doorbell::Doorbell;
 pub(crate) use receive::SharedQueue;
 pub(crate) use send::SendQueue;
@@ -27,7 +27,7 @@ use ucs::Result;
 use self::library::Library;
 use crate::verbs::queues::Backend;
 use crate::verbs::sys::ibv_qp_cap;
-use crate::verbs::{Channel, Cq, Device, Srq};
+use crate::verbs::{Channel, Cq, Device, Path, Srq};
 
 pub(crate) struct Direct;
 
@@ -40,6 +40,7 @@ impl Backend for Direct {
     type Sends = SendQueue;
     type Completions = CompletionQueue;
     type Receives = SharedQueue;
+    type Vector = ();
 
     fn drives(device: &Device) -> bool {
         // With these, libmlx5 has the adapter expect a checksum in every WQE.
@@ -65,6 +66,10 @@ impl Backend for Direct {
         cap: ibv_qp_cap,
     ) -> Result<SendQueue> {
         SendQueue::create(doorbell, cqs, srq, cap, false)
+    }
+
+    fn vector(_: &Path) -> Result<()> {
+        Ok(())
     }
 
     unsafe fn attach(completions: &mut CompletionQueue, sends: &mut SendQueue) {

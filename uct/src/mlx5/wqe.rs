@@ -26,10 +26,16 @@ pub(crate) struct Route(mlx5_wqe_av);
 
 impl Route {
     /// Within an InfiniBand subnet, the first unit of the vector says it all.
-    pub(super) fn new(vector: mlx5_wqe_av, is_global: bool, target: u32, key: u64) -> Self {
+    pub(super) fn new(vector: mlx5_wqe_av, is_global: bool) -> Self {
         let extent = if is_global { MLX5_EXTENDED_UD_AV } else { 0 };
-        let dqp_dct = (target & 0xff_ffff | extent).to_be();
-        Self(mlx5_wqe_av { dc_key: key.to_be(), dqp_dct, ..vector })
+        Self(mlx5_wqe_av { dqp_dct: extent.to_be(), ..vector })
+    }
+
+    /// The route to a target on the same port.
+    #[inline]
+    pub(super) fn aimed(&self, target: u32, key: u64) -> Self {
+        let dqp_dct = self.0.dqp_dct & MLX5_EXTENDED_UD_AV.to_be() | (target & 0xff_ffff).to_be();
+        Self(mlx5_wqe_av { dc_key: key.to_be(), dqp_dct, ..self.0 })
     }
 
     /// The bytes that it takes of a WQE.

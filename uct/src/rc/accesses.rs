@@ -8,13 +8,15 @@ use ucs::Status;
 use ucs::rcache::{Access as Rights, Lease};
 
 use super::SEGMENT;
-use super::lane::{Lane, Outboxes, Tally};
-use super::queue::{Place, Purpose};
+use super::contact::Fact;
+use super::lane::{Lane, Tally};
+use super::outbox::Outboxes;
+use super::queue::{Destination, Purpose};
 use super::rail::Rail;
 use crate::contract::Milestone;
 use crate::verbs::queues::{Backend, Operation, Segment};
 use crate::verbs::{Mr, warn_once};
-use crate::{AdapterKeys, Atomic, Exposure, Posted};
+use crate::{AdapterKeys, Atomic, Exposure, Posted, RemoteKey};
 
 /// Longer pieces gain nothing, and delay what shares their rail.
 const LONGEST_PIECE: usize = 1 << 20;
@@ -89,16 +91,15 @@ impl<B: Backend> Rail<B> {
         &mut self,
         outboxes: &mut Outboxes<B>,
         source: *const [u8],
-        address: u64,
-        key: u32,
+        to @ Destination { address, key, .. }: Destination,
     ) -> Result<(), Status> {
         let outbox = &mut outboxes[self.queue.outbox];
         let place = self.queue.reserve(outbox, source.len())?;
-        let work = (Operation::Write { address, key }, [place.first(source.len()), Segment::NONE]);
+        let work = (Operation::Write { address, key }, place.first(source.len()));
         // SAFETY: the place has room for the source.
         unsafe {
             ucs::cpu::copy(source.cast(), place.start(), source.len());
-            self.queue.push(outbox, work, place, Purpose::CopiedPut { address, key });
+            self.queue.push(outbox, work, Some(place), Purpose::CopiedPut(to));
         }
         self.has_written = true;
         Ok(())
@@ -106,7 +107,7 @@ impl<B: Backend> Rail<B> {
 
     fn register(&self, memory: *const [u8], rights: Rights) -> Result<Lease<Mr>, Status> {
         let start = memory.cast::<u8>().expose_provenance();
-        self.queue.far.path.port.device.cache.get(start..start + memory.len(), rights).map_err(
+        self.queue.far.way.path.port.device.cache.get(start..start + memory.len(), rights).map_err(
             |error| {
                 warn_once("buffer", format_args!("{error}; such data is copied through messages"));
                 Status::Unsupported
@@ -123,9 +124,11 @@ impl<B: Backend> Lane<B> {
     ) -> Result<SmallVec<[(usize, u32); 4]>, Status> {
         let up = self.rails.iter().enumerate().filter(|(_, rail)| rail.is_up());
         let rails: SmallVec<_> = up
-            .filter_map(|(index, rail)| Some((index, key_on(rail.queue.far.path.theirs.device)?)))
+            .filter_map(|(index, rail)| {
+                Some((index, key_on(rail.queue.far.way.path.theirs.device)?))
+            })
             .collect();
-        if rails.is_empty() {
+        if rails.is_empty() || self.has_failed {
             Err(Status::Unsupported)
         } else if self.is_fenced() || self.accesses.has_backlog() {
             Err(Status::NoResource)
@@ -142,16 +145,17 @@ impl<B: Backend> Lane<B> {
         is_put: bool,
         local: *mut [u8],
         remote: u64,
-        keys: &AdapterKeys,
+        region: &RemoteKey,
     ) -> Result<Posted, Status> {
         if local.is_empty() {
             return Ok(Posted::Done);
         }
-        let rails = self.rails_for(|device| keys.on(device))?;
+        let rails = self.rails_for(|device| region.adapter_keys().on(device))?;
         let (first, key) = rails[0];
         if local.len() <= SEGMENT && is_put {
+            let to = Destination { region: region.id(), address: remote, key };
             // SAFETY: the caller's promise.
-            unsafe { self.rails[first].push_copied_put(outboxes, local, remote, key) }?;
+            unsafe { self.rails[first].push_copied_put(outboxes, local, to) }?;
             self.ring_rails(outboxes);
             return Ok(Posted::Done);
         } else if local.len() <= SEGMENT {
@@ -167,7 +171,8 @@ impl<B: Backend> Lane<B> {
             let rail = &self.rails[index];
             let lease = rail
                 .register(local, if is_put { Rights::LOCAL_READ } else { Rights::LOCAL_WRITE })?;
-            piece = piece.min((rail.queue.far.path.port.attributes.max_msg_sz as usize).max(PAGE));
+            piece =
+                piece.min((rail.queue.far.way.path.port.attributes.max_msg_sz as usize).max(PAGE));
             taken.push((index, lease.lkey, key));
             leases.push(lease);
         }
@@ -190,10 +195,10 @@ impl<B: Backend> Lane<B> {
         let outbox = &mut outboxes[queue.outbox];
         let place = queue.reserve(outbox, target.len())?;
         let access = self.accesses.start(SmallVec::new(), &self.tally);
-        let work = (operation, [place.first(target.len()), Segment::NONE]);
+        let work = (operation, place.first(target.len()));
         // SAFETY: the result lands in the place.
         unsafe {
-            queue.push(outbox, work, place, Purpose::Fetch { access, target: target.cast() })
+            queue.push(outbox, work, Some(place), Purpose::Fetch { access, target: target.cast() })
         };
         self.ring_rails(outboxes);
         Ok(Milestone::Accessed(access).into())
@@ -211,8 +216,9 @@ impl<B: Backend> Lane<B> {
     ) -> Result<Posted, Status> {
         Operation::atomic(atomic, target, 0).ok_or(Status::Unsupported)?;
         let rails = self.rails_for(|device| keys.for_atomics_on(device))?;
-        let can =
-            |&(index, _): &(usize, u32)| self.rails[index].queue.far.path.port.device.has_atomics();
+        let can = |&(index, _): &(usize, u32)| {
+            self.rails[index].queue.far.way.path.port.device.has_atomics()
+        };
         let (rail, key) = rails.into_iter().find(can).ok_or(Status::Unsupported)?;
         let operation = Operation::atomic(atomic, target, key).ok_or(Status::Unsupported)?;
         // SAFETY: the caller's promise.
@@ -246,9 +252,9 @@ impl<B: Backend> Lane<B> {
             } else {
                 Operation::Read { address, key }
             };
-            let work = (operation, [Segment::new(start, len, local_key), Segment::NONE]);
+            let work = (operation, Segment::new(start, len, local_key));
             // SAFETY: the access holds the registration, and its user the memory, until it is complete.
-            unsafe { rail.queue.push(outbox, work, Place::NONE, Purpose::Part(number)) };
+            unsafe { rail.queue.push(outbox, work, None, Purpose::Part(number)) };
             rail.has_written |= rest.is_put;
             rest.rails.rotate_left(1);
             rest.local =
@@ -265,12 +271,18 @@ impl<B: Backend> Lane<B> {
     /// Registers memory for the peer to read, on as many rails as its length is worth.
     pub fn expose(&mut self, memory: *const [u8]) -> Result<Exposure, Status> {
         let mut exposure = Exposure { keys: AdapterKeys::default(), leases: SmallVec::new() };
-        let count =
-            if memory.is_empty() { 0 } else { (memory.len() / self.accesses.stripe).max(1) };
+        let count = if memory.is_empty() || self.has_failed {
+            0
+        } else {
+            (memory.len() / self.accesses.stripe).max(1)
+        };
         for rail in self.rails.iter().filter(|rail| rail.is_up()).take(count) {
             let lease = rail.register(memory, Rights::REMOTE_READ)?;
-            exposure.keys.set(&rail.queue.far.path.port.device, lease.rkey);
+            exposure.keys.set(&rail.queue.far.way.path.port.device, lease.rkey);
             exposure.leases.push(lease);
+        }
+        if B::IS_DYNAMIC && !self.contact.is(Fact::Exposed) {
+            self.contact.note(Fact::Exposed);
         }
         if exposure.keys.is_empty() { Err(Status::Unsupported) } else { Ok(exposure) }
     }

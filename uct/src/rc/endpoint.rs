@@ -1,55 +1,117 @@
-//! A lane as its user holds it: the contract's checks, and the waits that give memory back early.
+//! A lane as its user holds it: the contract's checks, the waits that give memory back early, and the
+//! choice between the adapter and a [detour](Detour).
 
-use std::cell::RefCell;
 use std::rc::Rc;
-use std::sync::atomic::Ordering;
-use std::time::Duration;
+use std::sync::Arc;
 
-use ucs::{Error, Status};
+use ucs::Status;
 
-use super::hub::Hub;
-use super::lane::{Lane, Line, Outboxes};
-use super::station::Seat;
+use super::contact::{Contact, Fact};
+use super::desk::Desk;
+use super::detour::Detour;
+use super::hub::Tenant;
+use super::lane::Lane;
+use super::outbox::Outboxes;
+use super::replay::PATIENCE;
 use super::{MAX_MESSAGE, MAX_ZERO_COPY};
 use crate::contract::{self, Milestone};
 use crate::verbs::queues::Backend;
-use crate::{Access, Atomic, Capabilities, Exposure, Pace, Posted, RemoteKey, Slot, Ticket};
-
-/// How long an adapter may stand still with memory that its user wants back. Only ending the lane
-/// takes it away then.
-const PATIENCE: Duration = Duration::from_secs(5);
+use crate::{Access, Atomic, Capabilities, Exposure, Pace, Posted, RemoteKey, Rest, Slot, Ticket};
 
 pub(crate) struct Endpoint<B: Backend> {
-    pub(super) hub: Rc<RefCell<Hub<B>>>,
-    pub(super) seat: Rc<Seat>,
-    pub(super) line: Rc<Line>,
-    pub(super) capabilities: Capabilities,
+    desk: Rc<Desk<B>>,
+    /// It was admitted to the hub.
+    seat: usize,
+    contact: Arc<Contact<B>>,
+    detour: Option<Box<Detour>>,
+    capabilities: Rc<Capabilities>,
 }
 
 impl<B: Backend> Endpoint<B> {
+    pub(super) fn new(
+        desk: Rc<Desk<B>>,
+        contact: Arc<Contact<B>>,
+        capabilities: Rc<Capabilities>,
+    ) -> Self {
+        Self { desk, seat: contact.seat.number(), contact, detour: None, capabilities }
+    }
+
+    #[inline(never)]
+    pub fn send_inline(&mut self, id: u8, len: usize, pack: impl FnOnce(&mut Slot<'_>)) -> bool {
+        let sent = self.desk.try_with(|hub| {
+            hub.make_way(self.seat);
+            hub.touch(self.seat, |lane, outboxes, _| {
+                // SAFETY: the length is prepared.
+                lane.prepare_express(outboxes, len) && unsafe { lane.send_express((id, len), pack) }
+            })
+        });
+        sent == Some(Some(true))
+    }
+
+    /// # Safety
+    /// As for [`crate::Lane::send_express`].
+    #[inline(always)]
+    pub unsafe fn send_express(
+        &mut self,
+        id: u8,
+        len: usize,
+        pack: impl FnOnce(&mut Slot<'_>),
+    ) -> bool {
+        // SAFETY: the caller's promise, by which nothing else of the worker's has the hub. Its list of
+        // lanes never shrinks.
+        unsafe {
+            let Some(mut hub) = (*self.desk.hub.as_ptr()).try_lock() else { return false };
+            let Tenant::Open(lane) = hub.lanes.get_unchecked_mut(self.seat) else { return false };
+            lane.send_express((id, len), pack)
+        }
+    }
+
     /// A lane that has ended takes nothing, and its handler is told why.
     #[inline(always)]
     fn post<T>(
         &mut self,
         action: impl FnOnce(&mut Lane<B>, &mut Outboxes<B>) -> Result<T, Status>,
     ) -> Result<T, Status> {
-        // It is borrowed already if another lane's message is being packed.
-        let mut hub = self.hub.try_borrow_mut().map_err(|_| Status::NoResource)?;
-        hub.with(self.seat.number, action).unwrap_or(Err(Status::NoResource))
+        let posted = self.desk.try_with(|hub| {
+            hub.make_way(self.seat);
+            hub.with(self.seat, action)
+        });
+        posted.flatten().unwrap_or(Err(Status::NoResource))
     }
 
-    /// Waits until `is_done` holds, or else ends the lane.
-    fn insist(&mut self, is_done: impl FnMut(&mut Lane<B>, &mut Outboxes<B>) -> bool) {
-        let (mut hub, seat) = (self.hub.borrow_mut(), self.seat.number);
-        if !hub.wait(seat, PATIENCE, is_done) {
-            if let Some(lane) = hub.lane(seat) {
-                let (peer, path) = (lane.line.session.peer, &lane.queue.far.path);
-                let why =
-                    format!("the adapter has had no answer from {peer} for {PATIENCE:?}, {path}");
-                lane.fail(Error::new(Status::EndpointTimeout, why));
-            }
-            hub.end(seat);
+    fn with<T>(&self, action: impl FnOnce(&mut Lane<B>, &mut Outboxes<B>) -> T) -> Option<T> {
+        self.desk.with(|hub| hub.with(self.seat, action))
+    }
+
+    #[inline(always)]
+    fn detour(&mut self) -> Option<&mut Detour> {
+        if self.contact.is(Fact::Diverted) { self.find_detour() } else { None }
+    }
+
+    /// It is used only once no earlier access is left to overtake.
+    #[cold]
+    fn find_detour(&mut self) -> Option<&mut Detour> {
+        let is_drained =
+            |hub: &mut super::hub::Hub<B>| hub.lane(self.seat).is_none_or(|lane| lane.is_drained());
+        if self.detour.is_none() && self.desk.try_with(is_drained)? {
+            self.detour = self.desk.detours.borrow_mut().remove(&self.seat).map(Detour::new);
         }
+        self.detour.as_deref_mut()
+    }
+
+    /// Waits until `verdict` is true, or else takes the adapter off the lane. Returns whether it was.
+    fn insist(
+        &mut self,
+        verdict: impl FnMut(&mut Lane<B>, &mut Outboxes<B>) -> Option<bool>,
+    ) -> bool {
+        let is_done = self.desk.wait((&self.contact, PATIENCE), verdict, || ());
+        if !is_done {
+            self.with(|lane, outboxes| {
+                lane.break_off(lane.silence(format_args!("{PATIENCE:?}")));
+                lane.pump(outboxes)
+            });
+        }
+        is_done
     }
 }
 
@@ -69,6 +131,10 @@ impl<B: Backend> contract::Endpoint for Endpoint<B> {
     ) -> Result<Posted, Status> {
         if capacity > MAX_MESSAGE {
             return Err(Status::InvalidParam);
+        } else if let Some(detour) = self.detour() {
+            let mut pack = Some(pack);
+            return detour
+                .send((id, capacity, pace), &mut |slot| _ = pack.take().map(|pack| pack(slot)));
         }
         self.post(|lane, outboxes| lane.send(outboxes, (id, capacity, pace), pack))
     }
@@ -83,7 +149,14 @@ impl<B: Backend> contract::Endpoint for Endpoint<B> {
             return Err(Status::InvalidParam);
         }
         // SAFETY: the caller's promise.
-        self.post(|lane, outboxes| unsafe { lane.send_zero_copy(outboxes, id, header, payload) })
+        unsafe {
+            match self.detour() {
+                Some(detour) => detour.send_zero_copy(id, header, payload),
+                None => {
+                    self.post(|lane, outboxes| lane.send_zero_copy(outboxes, id, header, payload))
+                }
+            }
+        }
     }
 
     #[inline(never)]
@@ -97,7 +170,7 @@ impl<B: Backend> contract::Endpoint for Endpoint<B> {
         key.check(target, source.len(), Access::Write)?;
         // SAFETY: the caller's promise. The source is only read.
         self.post(|lane, outboxes| unsafe {
-            lane.transfer(outboxes, true, source.cast_mut(), target, key.adapter_keys())
+            lane.transfer(outboxes, true, source.cast_mut(), target, key)
         })
     }
 
@@ -111,9 +184,7 @@ impl<B: Backend> contract::Endpoint for Endpoint<B> {
         let key = key.ok_or(Status::Unsupported)?;
         key.check(source, target.len(), Access::Read)?;
         // SAFETY: the caller's promise.
-        self.post(|lane, outboxes| unsafe {
-            lane.transfer(outboxes, false, target, source, key.adapter_keys())
-        })
+        self.post(|lane, outboxes| unsafe { lane.transfer(outboxes, false, target, source, key) })
     }
 
     #[inline(never)]
@@ -135,61 +206,93 @@ impl<B: Backend> contract::Endpoint for Endpoint<B> {
     }
 
     unsafe fn expose(&mut self, memory: *const [u8]) -> Result<Exposure, Status> {
-        self.hub.borrow_mut().lane(self.seat.number).ok_or(Status::Unsupported)?.expose(memory)
+        self.with(|lane, _| lane.expose(memory)).unwrap_or(Err(Status::Unsupported))
     }
 
     fn revoke(&mut self, count: u64) {
         let mut end = None;
-        self.insist(|lane, outboxes| {
+        let is_told = self.insist(|lane, outboxes| {
+            if lane.has_failed {
+                return Some(false);
+            }
             end = end.or_else(|| lane.push_revocations(outboxes, count));
-            end.is_some_and(|end| lane.queue.completed >= end)
+            end.is_some_and(|end| lane.queue.completed >= end).then_some(true)
         });
+        if !is_told {
+            self.contact.withdraw_keys();
+        }
     }
 
     fn revocations(&self) -> Option<u64> {
-        Some(
-            self.hub
-                .borrow_mut()
-                .lane(self.seat.number)?
-                .queue
-                .wire
-                .words()
-                .revocations
-                .load(Ordering::Acquire),
-        )
+        (!self.contact.is(Fact::Failed) && !self.contact.is(Fact::Gone))
+            .then(|| self.contact.revocations())
     }
 
     fn fence(&mut self) {
-        self.hub.borrow_mut().with(self.seat.number, Lane::fence);
+        if self.detour().is_none() {
+            self.with(Lane::fence);
+        }
     }
 
     fn flush(&mut self) -> Posted {
-        let never = || Milestone::Delivered(u64::MAX >> 2).into();
-        self.hub.borrow_mut().with(self.seat.number, Lane::flush).unwrap_or_else(never)
+        let never = || Milestone::Delivered(Milestone::NEVER).into();
+        let Some(posted) = self.detour().map(Detour::flush) else {
+            return self.with(Lane::flush).unwrap_or_else(never);
+        };
+        let has_lost = |lane: &mut Lane<B>, _: &mut Outboxes<B>| lane.tally.lost.is_some();
+        match posted {
+            // Only a ticket has an outcome.
+            Posted::Done if self.with(has_lost) == Some(true) => Milestone::Delivered(0).into(),
+            posted => posted,
+        }
     }
 
     #[inline(never)]
     fn is_complete(&mut self, ticket: Ticket) -> bool {
-        let (mut hub, seat) = (self.hub.borrow_mut(), self.seat.number);
-        let needs_adapter = !matches!(ticket.into(), Milestone::Written(_));
-        if needs_adapter && !hub.is_complete(seat, ticket) && hub.reap() > 0 {
-            hub.with(seat, Lane::pump);
-        }
-        hub.is_complete(seat, ticket)
+        let (seat, milestone) = (self.seat, Milestone::from(ticket));
+        let is_complete = ticket.unmarked().is_none()
+            && self.desk.with(|hub| {
+                let needs_adapter = !matches!(milestone, Milestone::Written(_));
+                if needs_adapter && !hub.is_complete(seat, ticket) && hub.reap() > 0 {
+                    hub.with(seat, Lane::pump);
+                }
+                hub.is_complete(seat, ticket)
+            });
+        is_complete
+            || !matches!(milestone, Milestone::Accessed(_) | Milestone::Delivered(Milestone::NEVER))
+                && self.detour().is_some_and(|detour| detour.is_complete(ticket))
     }
 
     fn outcome(&mut self, ticket: Ticket) -> Result<(), Status> {
-        self.hub.borrow_mut().tally(self.seat.number).map_or(Ok(()), |tally| tally.outcome(ticket))
+        self.desk.with(|hub| hub.tally(self.seat).map_or(Ok(()), |tally| tally.outcome(ticket)))
     }
 
     fn detach(&mut self) {
+        self.detour.iter_mut().for_each(|detour| detour.lane().detach());
         self.insist(|lane, _| {
             lane.messages.detach();
-            lane.accesses.is_idle() && lane.queue.completed >= lane.messages.last_borrowing
+            let is_back = lane.queue.completed >= lane.messages.last_borrowing;
+            (lane.accesses.is_idle() && is_back).then_some(true)
         });
     }
 
+    fn arm(&mut self) -> Rest {
+        match (self.detour.is_some(), self.detour()) {
+            (true, Some(detour)) => detour.arm(),
+            (false, Some(_)) => Rest::No,
+            (_, None) => Rest::Yes,
+        }
+    }
+
+    fn trim(&mut self) {
+        self.detour.iter_mut().for_each(|detour| detour.lane().trim());
+    }
+
     fn is_alive(&self) -> bool {
-        self.line.alive.load(Ordering::Acquire)
+        !self.contact.is(Fact::Gone)
+    }
+
+    fn replayed(&mut self) -> u64 {
+        self.detour().map_or(0, |detour| detour.lane().replayed())
     }
 }

@@ -1,7 +1,7 @@
 //! Any bytes as the words that start a message, and as the terms of a lane.
 
-use super::connect::Terms;
 use super::header::{Header, Piece};
+use super::terms::Terms;
 use crate::link::Introduction;
 use crate::verbs::MAX_RAILS;
 

@@ -21,6 +21,17 @@ pub(super) enum Kind {
     Ready,
     /// It has given that rail up.
     Dead,
+    /// It wants to hear at once how many were consumed.
+    Ask,
+    /// It has left in good order, and has no link to say so on.
+    Goodbye,
+}
+
+impl Kind {
+    #[inline(always)]
+    pub fn is_of_rail(self) -> bool {
+        matches!(self, Self::Stopped | Self::Ready | Self::Dead)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,7 +40,7 @@ pub(super) struct Header {
     pub kind: Kind,
     /// The low bits of the number of messages that the sender has taken from its receive buffers.
     pub consumed: u16,
-    /// The receiver's number for the lane, which spares it a search by queue pair.
+    /// The name of the lane's seat at the receiver.
     pub seat: u32,
 }
 
@@ -45,8 +56,8 @@ impl Header {
     #[inline(always)]
     pub fn decode(word: u64) -> Option<Self> {
         use Kind::*;
-        let kind =
-            *[Message, Piece, Credit, Stopped, Ready, Dead].get(usize::from((word >> 8) as u8))?;
+        let kinds = [Message, Piece, Credit, Stopped, Ready, Dead, Ask, Goodbye];
+        let kind = *kinds.get(usize::from((word >> 8) as u8))?;
         Some(Self {
             id: word as u8,
             kind,
@@ -94,9 +105,9 @@ mod tests {
         #![proptest_config(seeded(2000))]
 
         #[test]
-        fn a_word_is_refused_or_means_exactly_itself(word: u64, kind in 0..8u64, shift in 0..40u32) {
+        fn a_word_is_refused_or_means_exactly_itself(word: u64, kind in 0..10u64, shift in 0..40u32) {
             let header = word & !0xff00 | kind << 8;
-            assert_eq!(Header::decode(header).map(Header::encode), (kind < 6).then_some(header));
+            assert_eq!(Header::decode(header).map(Header::encode), (kind < 8).then_some(header));
             let piece = word >> shift & !(u64::from(u32::MAX) << 8 << shift.min(20) & 0xf_ffff_ff00);
             if let Some(decoded) = Piece::decode(piece) {
                 assert_eq!(decoded.encode(), piece);

@@ -1,21 +1,23 @@
 //! The sending halves of a worker's lanes. They share a completion queue on each port, so whichever
 //! of them polls it serves them all.
+//!
+//! The worker owns the hub, behind a biased lock. The service thread visits when a lane fails, and
+//! now and then while the worker is away, so that what was reported sent arrives.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use ucs::{Error, Result, Status};
 
-use super::header::{Header, Kind};
-use super::lane::{Lane, Outboxes, Tally};
-use super::queue::{Outbox, Place, Queue};
-use super::station::{Outlet, Seat};
-use crate::Ticket;
+use super::contact::{Contact, Fact, seat_number};
+use super::header::Header;
+use super::lane::{Dormant, Lane, Tally};
+use super::outbox::{Outbox, Outboxes};
+use super::queue::{Queue, Wire};
+use crate::tcp::Replay;
+use crate::verbs::MAX_RAILS;
 use crate::verbs::queues::{Backend, Completions, Sends};
-use crate::verbs::{MAX_RAILS, Pinned};
+use crate::{Ticket, UnlandedPut};
 
-/// By this time after a queue pair has stopped, its last completions have come.
-pub(super) const AFTERMATH: Duration = Duration::from_millis(20);
 /// The low bits of a queue's name tell it from the others of its lane.
 const QUEUE_BITS: u32 = (MAX_RAILS + 1).next_power_of_two().ilog2();
 
@@ -23,62 +25,85 @@ pub(super) fn queue_name(seat: usize, queue: usize) -> u32 {
     (seat << QUEUE_BITS | queue) as u32
 }
 
+fn queue_number(name: u32) -> usize {
+    name as usize & ((1 << QUEUE_BITS) - 1)
+}
+
 #[derive(Default)]
-enum Tenant<B: Backend> {
+pub(super) enum Tenant<B: Backend> {
     #[default]
     None,
     Open(Box<Lane<B>>),
+    Dormant(Dormant<B>),
     /// Its endpoint may still ask about tickets.
     Ended(Box<Tally>),
 }
 
-/// What the work of a queue that was stopped still holds.
-struct Remains {
-    since: Instant,
-    outbox: usize,
-    places: Vec<Place>,
-    _memory: Pinned,
-}
-
 pub(super) struct Hub<B: Backend> {
     /// By seat.
-    lanes: Vec<Tenant<B>>,
+    pub lanes: Vec<Tenant<B>>,
     /// The lanes that have sent since the last progress, or have something to post.
-    active: Vec<usize>,
+    pub active: Vec<usize>,
+    /// Those that may hold what an idle lane should not.
+    pub warm: Vec<usize>,
+    /// Those that have puts for the handler.
+    pub returning: Vec<usize>,
     /// What has happened that no progress has reported yet.
     pub events: usize,
-    remains: Vec<Remains>,
     pub outboxes: Vec<Outbox<B>>,
 }
 
+// SAFETY: its pointers lead to its own places, and to memory that the user keeps until a lane lets go of it.
+unsafe impl<B: Backend> Send for Hub<B> {}
+
 impl<B: Backend> Hub<B> {
     pub fn new() -> Self {
-        let (lanes, active, events, remains, outboxes) = Default::default();
-        Self { lanes, active, events, remains, outboxes }
+        let (lanes, active, warm, returning, events, outboxes) = Default::default();
+        Self { lanes, active, warm, returning, events, outboxes }
     }
 
-    pub fn outbox_of(&mut self, outlet: &Arc<Outlet<B>>) -> Result<usize> {
-        if let Some(index) =
-            self.outboxes.iter().position(|outbox| Arc::ptr_eq(&outbox.outlet, outlet))
-        {
-            return Ok(index);
-        }
-        self.outboxes.push(Outbox::new(outlet.clone())?);
-        Ok(self.outboxes.len() - 1)
+    pub fn seat_of(queue: u32) -> usize {
+        (queue >> QUEUE_BITS) as usize
     }
 
-    pub fn admit(&mut self, seat: &Seat, mut lane: Lane<B>) {
-        for queue in lane.rails.iter_mut().map(|rail| &mut rail.queue).chain([&mut lane.queue]) {
-            // SAFETY: the queues of a station's doorbells all come to its one hub.
-            unsafe {
-                B::attach(&mut self.outboxes[queue.outbox].completions, &mut queue.wire.sends)
-            };
+    /// Takes a new lane, with the queue pairs that it has, and a bit for each rail that failed its trial.
+    pub fn admit(
+        &mut self,
+        contact: &Arc<Contact<B>>,
+        wires: (Vec<Box<Wire<B>>>, u32),
+        silent: u8,
+    ) -> Result<()> {
+        for outlet in contact.rails.iter().map(|far| &far.way.outlet) {
+            if !self.outboxes.iter().any(|outbox| Arc::ptr_eq(&outbox.outlet, outlet)) {
+                // SAFETY: the queues of a station's doorbells all come to its one hub.
+                self.outboxes.push(unsafe { Outbox::new(outlet.clone()) }?);
+            }
         }
-        if self.lanes.len() <= seat.number {
-            self.lanes.resize_with(seat.number + 1, Tenant::default);
+        let (base, counts, dead, written) = Default::default();
+        let new = Dormant { contact: contact.clone(), base, counts, dead, written };
+        let (seat, mut lane) = (contact.seat.number(), Lane::new(new, wires, &self.outboxes));
+        let mut failed = None;
+        for queue in lane.queues_mut() {
+            let outbox = &mut self.outboxes[queue.outbox];
+            if let Some(wire) = &mut queue.wire {
+                // SAFETY: as above.
+                unsafe { B::attach(&mut outbox.completions, &mut wire.sends) };
+            }
+            failed = failed.or(outbox.has_failed.then(|| cannot_poll(outbox)));
         }
-        self.lanes[seat.number] = Tenant::Open(Box::new(lane));
-        self.activate(seat.number);
+        (0..lane.rails.len())
+            .filter(|rail| silent >> rail & 1 != 0)
+            .for_each(|rail| lane.give_up_rail(rail));
+        failed.into_iter().for_each(|error| lane.break_off(error));
+        if contact.is(Fact::Failed) {
+            lane.halt();
+        }
+        if self.lanes.len() <= seat {
+            self.lanes.resize_with(seat + 1, Tenant::default);
+        }
+        self.lanes[seat] = Tenant::Open(lane);
+        self.activate(seat);
+        Ok(())
     }
 
     #[inline(always)]
@@ -86,62 +111,136 @@ impl<B: Backend> Hub<B> {
         if let Some(Tenant::Open(lane)) = self.lanes.get_mut(seat) { Some(lane) } else { None }
     }
 
-    /// Runs an action on a lane that is open, and has the next progress pump it.
+    pub fn queue(&mut self, name: u32) -> Option<(&mut Queue<B>, &mut Outbox<B>)> {
+        let Tenant::Open(lane) = self.lanes.get_mut(Self::seat_of(name))? else { return None };
+        let queue = lane.queues_mut().nth(queue_number(name))?;
+        let outbox = &mut self.outboxes[queue.outbox];
+        Some((queue, outbox))
+    }
+
+    #[cold]
+    fn wake(&mut self, seat: usize) {
+        self.lanes[seat] = match std::mem::take(&mut self.lanes[seat]) {
+            Tenant::Dormant(lane) => Tenant::Open(Lane::new(lane, (Vec::new(), 0), &self.outboxes)),
+            other => other,
+        };
+    }
+
+    /// Runs an action on a lane that has not ended, and has the next tick look at it.
+    #[inline(always)]
+    pub fn touch<T>(
+        &mut self,
+        seat: usize,
+        action: impl FnOnce(&mut Lane<B>, &mut Outboxes<B>, &mut Vec<usize>) -> T,
+    ) -> Option<T> {
+        if B::IS_DYNAMIC && matches!(self.lanes.get(seat)?, Tenant::Dormant(_)) {
+            self.wake(seat);
+        }
+        let Tenant::Open(lane) = self.lanes.get_mut(seat)? else { return None };
+        if !std::mem::replace(&mut lane.is_warm, true) {
+            self.warm.push(seat);
+        }
+        Some(action(lane, &mut self.outboxes, &mut self.active))
+    }
+
+    /// The same, and has the next progress pump it.
     #[inline(always)]
     pub fn with<T>(
         &mut self,
         seat: usize,
         action: impl FnOnce(&mut Lane<B>, &mut Outboxes<B>) -> T,
     ) -> Option<T> {
-        let Some(Tenant::Open(lane)) = self.lanes.get_mut(seat) else { return None };
-        if !std::mem::replace(&mut lane.is_active, true) {
-            self.active.push(seat);
-        }
-        Some(action(lane, &mut self.outboxes))
+        self.touch(
+            seat,
+            #[inline(always)]
+            |lane, outboxes, active| {
+                if !std::mem::replace(&mut lane.is_active, true) {
+                    active.push(seat);
+                }
+                action(lane, outboxes)
+            },
+        )
     }
 
+    pub fn activate(&mut self, seat: usize) {
+        self.with(seat, |_, _| ());
+    }
+
+    /// Before new work of a lane: frees an initiator for it, if one only seems busy.
+    #[inline(always)]
+    pub fn make_way(&mut self, seat: usize) {
+        let is_dry =
+            |outbox: &Outbox<B>| outbox.pool.free.is_empty() && outbox.pool.waiters.is_empty();
+        if B::IS_DYNAMIC
+            && self.outboxes.iter().any(is_dry)
+            && self.lane(seat).is_none_or(|lane| lane.queue.wire.is_none())
+        {
+            self.reap();
+            self.share();
+        }
+    }
+
+    /// `None` for a lane that is dormant, of which all tickets are complete.
     #[inline]
     pub fn tally(&mut self, seat: usize) -> Option<&mut Tally> {
         match self.lanes.get_mut(seat)? {
             Tenant::Open(lane) => Some(&mut lane.tally),
             Tenant::Ended(tally) => Some(tally),
-            Tenant::None => None,
+            Tenant::None | Tenant::Dormant(_) => None,
         }
     }
 
     #[inline]
     pub fn is_complete(&mut self, seat: usize, ticket: Ticket) -> bool {
-        self.tally(seat).is_some_and(|tally| tally.is_complete(ticket))
+        self.tally(seat).is_none_or(|tally| tally.is_complete(ticket))
     }
 
     /// Tells a lane of a message that has arrived. False if its header makes no sense.
     #[inline(always)]
     pub fn hear(&mut self, header: Header) -> bool {
-        let seat = header.seat as usize;
-        let Some(lane) = self.lane(seat) else { return true };
-        let is_of_rail = matches!(header.kind, Kind::Stopped | Kind::Ready | Kind::Dead);
-        let makes_sense = lane.messages.hear(header)
-            && (!is_of_rail || lane.hear_of_rail(header.kind, header.id.into()));
-        if is_of_rail || lane.messages.owes_control() {
-            self.activate(seat);
-        }
-        makes_sense
-    }
-
-    fn activate(&mut self, seat: usize) {
-        self.with(seat, |_, _| ());
+        let seat = seat_number(header.seat);
+        let heard = self.touch(
+            seat,
+            #[inline(always)]
+            |lane, outboxes, active| {
+                let makes_sense = lane.hear(header, outboxes);
+                if (header.kind.is_of_rail() || lane.messages.owes_control())
+                    && !std::mem::replace(&mut lane.is_active, true)
+                {
+                    active.push(seat);
+                }
+                makes_sense
+            },
+        );
+        heard.unwrap_or(true)
     }
 
     /// Ends the bursts of the active lanes, and posts what they have room for.
     #[inline]
     pub fn pump(&mut self) {
+        if B::IS_DYNAMIC {
+            self.share();
+        }
+        if self.outboxes.iter().any(|outbox| outbox.places.is_starved) {
+            self.relieve();
+        }
         self.active.retain(|&seat| {
             let Tenant::Open(lane) = &mut self.lanes[seat] else { return false };
             let before = lane.odometer();
             (lane.messages.in_burst, lane.is_active) = (false, lane.pump(&mut self.outboxes));
             self.events += usize::from(lane.odometer() != before);
+            if !lane.returned.is_empty() && !self.returning.contains(&seat) {
+                self.returning.push(seat);
+            }
             lane.is_active
         });
+    }
+
+    /// The puts of some lane that no rail can carry, with its seat.
+    pub fn take_returned(&mut self) -> Option<(usize, Vec<UnlandedPut>)> {
+        let seat = self.returning.pop()?;
+        let puts = self.with(seat, |lane, _| std::mem::take(&mut lane.returned));
+        Some((seat, puts.unwrap_or_default()))
     }
 
     /// Takes some completions from each port, and returns how many.
@@ -149,21 +248,24 @@ impl<B: Backend> Hub<B> {
     pub fn reap(&mut self) -> usize {
         let mut count = 0;
         for index in 0..self.outboxes.len() {
-            let mut reaped = smallvec::SmallVec::<[_; 16]>::new();
-            if self.outboxes[index].completions.poll(|completion| reaped.push(completion)).is_err()
-            {
-                self.fail_all(index);
+            let (outbox, mut reaped) =
+                (&mut self.outboxes[index], smallvec::SmallVec::<[_; 16]>::new());
+            if outbox.completions.poll(|completion| reaped.push(completion)).is_err() {
+                self.fail_outbox(index);
+            } else if B::IS_DYNAMIC && !reaped.is_empty() {
+                outbox.pool.still_since = None;
             }
             count += reaped.len();
             for completion in reaped {
-                let name = (completion.id >> 32) as usize;
-                let (seat, queue) = (name >> QUEUE_BITS, name & ((1 << QUEUE_BITS) - 1));
-                if let Some(Tenant::Open(lane)) = self.lanes.get_mut(seat) {
-                    lane.complete(queue, completion, &mut self.outboxes);
+                let name = (completion.id >> 32) as u32;
+                let (seat, queue) = (Self::seat_of(name), queue_number(name));
+                let needs_pump = self.touch(seat, |lane, outboxes, _| {
+                    lane.complete(queue, completion, outboxes);
                     // A rail that has stopped waits for its last completion.
-                    if queue > 0 && lane.rails.iter().any(|rail| !rail.is_up()) {
-                        self.activate(seat);
-                    }
+                    lane.has_failed || queue > 0 && lane.rails.iter().any(|rail| !rail.is_up())
+                });
+                if needs_pump == Some(true) {
+                    self.activate(seat);
                 }
             }
         }
@@ -172,17 +274,29 @@ impl<B: Backend> Hub<B> {
     }
 
     #[cold]
-    fn fail_all(&mut self, outbox: usize) {
-        let port = self.outboxes[outbox].outlet.port.clone();
-        for seat in 0..self.lanes.len() {
-            let uses_it =
-                |lane: &&mut Lane<B>| lane.rails.iter().any(|rail| rail.queue.outbox == outbox);
-            if let Some(lane) = self.lane(seat).filter(uses_it) {
-                lane.fail(Error::new(
-                    Status::IoError,
-                    format!("cannot poll for completions on {}", port.name),
-                ));
-            }
+    fn fail_outbox(&mut self, index: usize) {
+        let outbox = &mut self.outboxes[index];
+        if !std::mem::replace(&mut outbox.has_failed, true) {
+            let (error, port) = (cannot_poll(outbox), outbox.outlet.port.clone());
+            let station = self.lanes.iter().find_map(|tenant| match tenant {
+                Tenant::Open(lane) => Some(&lane.contact.seat.station),
+                Tenant::Dormant(lane) => Some(&lane.contact.seat.station),
+                _ => None,
+            });
+            station.into_iter().for_each(|station| station.lose_port(&port, &error, true));
+        }
+    }
+
+    /// Fails the lane whose messages take the queue pair at that address, if there is one.
+    pub fn fail_queue_pair(&mut self, address: usize, cause: impl Fn(&Contact<B>) -> Error) {
+        let is_it = |tenant: &Tenant<B>| {
+            let Tenant::Open(lane) = tenant else { return false };
+            lane.queue.wire.as_ref().is_some_and(|wire| wire.sends.qp().raw().addr() == address)
+        };
+        // Its completions tell more.
+        while self.reap() > 0 {}
+        if let Some(seat) = self.lanes.iter().position(is_it) {
+            self.with(seat, |lane, _| lane.fail(cause(&lane.contact)));
         }
     }
 
@@ -190,71 +304,33 @@ impl<B: Backend> Hub<B> {
     pub fn arm(&mut self) -> bool {
         self.outboxes.iter_mut().all(|outbox| {
             outbox.outlet.completions.channel.iter().for_each(|channel| channel.clear());
-            outbox.completions.arm().is_ok()
+            outbox.completions.arm().is_ok() || outbox.has_failed
         })
     }
 
-    /// Waits for the adapter alone, until `is_done` holds for a lane. False if the lane has ended
-    /// or failed instead, or has stood still for `patience`.
-    pub fn wait(
-        &mut self,
-        seat: usize,
-        patience: Duration,
-        mut is_done: impl FnMut(&mut Lane<B>, &mut Outboxes<B>) -> bool,
-    ) -> bool {
-        let (mut odometer, mut since) = (None, Instant::now());
-        loop {
-            while self.reap() > 0 {}
-            let step = self.with(seat, |lane, outboxes| {
-                let is_done = is_done(lane, outboxes);
-                lane.pump(outboxes);
-                (is_done, lane.odometer(), !is_done && (lane.has_failed || lane.line.has_ended()))
-            });
-            match step {
-                Some((true, ..)) => return true,
-                None | Some((.., true)) => return false,
-                Some((_, reading, _)) if odometer != Some(reading) => {
-                    (odometer, since) = (Some(reading), Instant::now())
-                }
-                Some(_) if since.elapsed() > patience => return false,
-                Some(_) if since.elapsed() > Duration::from_micros(50) => {
-                    std::thread::sleep(Duration::from_micros(50))
-                }
-                Some(_) => std::hint::spin_loop(),
-            }
-        }
+    /// Stops a lane's messages, and gives up those that the peer may lack. The worker may not have
+    /// the lane yet.
+    pub fn surrender(&mut self, contact: &Contact<B>) -> Replay {
+        contact.note(Fact::Failed);
+        self.with(contact.seat.number(), Lane::surrender).unwrap_or_else(|| Replay::after(0))
     }
 
-    /// Stops a lane for good. Its rails are destroyed, so no adapter touches the user's memory
-    /// afterwards, whichever side had asked for that.
+    /// Stops a lane for good. No adapter touches the user's memory for it afterwards.
     pub fn end(&mut self, seat: usize) {
-        let Some(tenant @ Tenant::Open(_)) = self.lanes.get_mut(seat) else { return };
-        let Tenant::Open(lane) = std::mem::take(tenant) else { return };
-        let Lane { queue, rails, tally, .. } = *lane;
-        *tenant = Tenant::Ended(Box::new(tally));
-        self.active.retain(|&active| active != seat);
-        queue.wire.sends.qp().stop();
-        for queue in rails.into_iter().map(|rail| rail.queue).chain([queue]) {
-            let (places, Queue { outbox, wire, .. }) = (queue.places(), queue);
-            drop(wire.sends);
-            self.remains.push(Remains {
-                since: Instant::now(),
-                outbox,
-                places,
-                _memory: wire.memory,
-            });
-        }
+        let tally = self.touch(seat, |lane, outboxes, _| {
+            lane.halt();
+            lane.sever_rails(outboxes);
+            lane.wind_down(outboxes);
+            lane.messages.discard(&mut outboxes[lane.queue.outbox].places);
+            lane.contact.seat.unmark();
+            std::mem::take(&mut lane.tally)
+        });
+        let Some(tally) = tally else { return };
+        self.lanes[seat] = Tenant::Ended(Box::new(tally));
     }
+}
 
-    /// Frees what ended lanes held. Returns whether that which is left could hold up other lanes.
-    pub fn bury(&mut self) -> bool {
-        let old =
-            self.remains.iter().take_while(|remains| remains.since.elapsed() > AFTERMATH).count();
-        while old > 0 && self.reap() > 0 {}
-        for Remains { outbox, places, .. } in self.remains.drain(..old) {
-            self.events += usize::from(self.outboxes[outbox].is_short());
-            places.into_iter().for_each(|place| self.outboxes[outbox].release(place));
-        }
-        self.remains.iter().any(|remains| self.outboxes[remains.outbox].is_short())
-    }
+fn cannot_poll<B: Backend>(outbox: &Outbox<B>) -> Error {
+    let why = format!("cannot poll for completions on {}", outbox.outlet.port.name);
+    Error::new(Status::IoError, why)
 }

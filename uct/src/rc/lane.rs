@@ -4,24 +4,23 @@
 //! room. Until then the lane takes nothing new of that kind, so nothing overtakes it.
 
 use std::collections::VecDeque;
-use std::mem::MaybeUninit;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Instant;
 
-use socket2::Socket;
 use ucs::{Error, Status};
 
 use super::accesses::Accesses;
-use super::messages::Messages;
-use super::queue::{Entry, Outbox, Queue};
+use super::contact::Contact;
+use super::header::Kind;
+use super::hub::queue_name;
+use super::messages::{Counts, Messages};
+use super::outbox::Outboxes;
+use super::queue::{Queue, Wire};
 use super::rail::Rail;
 use crate::contract::Milestone;
-use crate::link::Session;
-use crate::verbs::queues::{Backend, Completion};
+use crate::verbs::queues::{Backend, Completion, Sends};
 use crate::verbs::{Fault, MAX_RAILS};
-use crate::{Posted, Ticket};
-
-pub(super) type Outboxes<B> = [Outbox<B>];
+use crate::{Posted, Ticket, UnlandedPut};
 
 /// How far a lane has come, which decides its tickets. It outlives the lane.
 #[derive(Default)]
@@ -71,57 +70,127 @@ pub(super) struct Flushes {
     running: VecDeque<(u64, [u64; 1 + MAX_RAILS])>,
 }
 
-/// The pair's link, on which a lane says nothing but goodbye.
-pub(super) struct Line {
-    pub session: Session,
-    pub socket: Arc<Socket>,
-    pub alive: Arc<AtomicBool>,
+/// A lane that has nothing under way, and no queue pairs of its own. A new one starts as this too.
+pub(super) struct Dormant<B: Backend> {
+    pub contact: Arc<Contact<B>>,
+    /// No count of its tickets or its queues is higher.
+    pub base: u64,
+    pub counts: Counts,
+    /// A bit for each rail that is given up, and for each that has written since the last flush.
+    pub dead: u8,
+    pub written: u8,
 }
 
-impl Line {
-    pub fn say_goodbye(&self) {
-        // If this fails, the peer has gone first.
-        let _ = self.socket.send_with_flags(b"\n", libc::MSG_NOSIGNAL | libc::MSG_DONTWAIT);
-    }
-
-    fn peek(&self) -> std::io::Result<usize> {
-        self.socket
-            .recv_with_flags(&mut [MaybeUninit::uninit()], libc::MSG_PEEK | libc::MSG_DONTWAIT)
-    }
-
-    pub fn has_heard_goodbye(&self) -> bool {
-        self.peek().is_ok_and(|len| len > 0)
-    }
-
-    /// Whether the peer has left, which the service thread has told the worker or is about to.
-    pub fn has_ended(&self) -> bool {
-        !self.alive.load(Ordering::Acquire)
-            || !self.peek().is_err_and(|cause| cause.kind() == std::io::ErrorKind::WouldBlock)
-    }
+/// How far a lane has come with its goodbye.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Parting {
+    No,
+    /// It waits for this flush.
+    Flushing(u64),
+    Flushed,
 }
 
 pub(super) struct Lane<B: Backend> {
     pub queue: Queue<B>,
     pub messages: Messages,
+    pub express_limit: usize,
     /// Something must go first, or the lane has failed.
     pub is_held: bool,
-    /// It is on the list of those that the next progress pumps.
+    /// It is on the list of those that the next progress pumps, and of those that the next tick looks at.
     pub is_active: bool,
+    pub is_warm: bool,
     pub has_failed: bool,
+    pub parting: Parting,
+    /// Its odometer at the last tick, and when that last moved or else the lane failed.
+    pub reading: u64,
+    pub still_since: Instant,
     pub tally: Tally,
     pub rails: Vec<Rail<B>>,
     pub accesses: Accesses,
+    /// Puts that were reported done and that no rail can carry, until the handler has them.
+    pub returned: Vec<UnlandedPut>,
     pub flushes: Flushes,
-    pub line: std::rc::Rc<Line>,
+    pub contact: Arc<Contact<B>>,
 }
 
 impl<B: Backend> Lane<B> {
+    /// `wires` are the queue pairs of its messages and then of its rails, if it has any.
+    pub fn new(
+        Dormant { contact, base, counts, dead, written }: Dormant<B>,
+        (wires, first_packet): (Vec<Box<Wire<B>>>, u32),
+        outboxes: &Outboxes<B>,
+    ) -> Box<Self> {
+        let settings = &contact.seat.station.settings;
+        let max_inline = wires.first().map_or(settings.inline.0, |wire| wire.max_inline as usize);
+        let mut wires = wires.into_iter();
+        let mut queue = |number: usize, moderation| {
+            let far = contact.rails[number.saturating_sub(1)].clone();
+            let outbox =
+                outboxes.iter().position(|outbox| Arc::ptr_eq(&outbox.outlet, &far.way.outlet));
+            let place = (outbox.unwrap_or(0), queue_name(contact.seat.number(), number));
+            Queue::new((wires.next(), far), place, (base, moderation), contact.access_key)
+        };
+        let messages = queue(0, settings.moderation);
+        let rail = |index: usize| {
+            let (is_dead, has_written) = (dead >> index & 1 != 0, written >> index & 1 != 0);
+            Rail::new(queue(1 + index, 1), first_packet, is_dead, has_written)
+        };
+        let limits = [contact.their_window.into(), contact.our_window.into(), settings.batch];
+        let (written, zero_copies, flushes, accesses) = (base, base, base, base);
+        Box::new(Self {
+            queue: messages,
+            messages: Messages::new(contact.their_seat, limits, counts),
+            express_limit: Self::express_limit_with(max_inline),
+            is_held: false,
+            is_active: false,
+            is_warm: false,
+            has_failed: false,
+            parting: Parting::No,
+            reading: 0,
+            still_since: Instant::now(),
+            tally: Tally { written, zero_copies, flushes, accesses, ..Tally::default() },
+            rails: (0..contact.rails.len()).map(rail).collect(),
+            accesses: Accesses::new(settings.stripe.0),
+            returned: Vec::new(),
+            flushes: Flushes { wanted: base, posted: base, ..Flushes::default() },
+            contact,
+        })
+    }
+
+    pub fn queues(&self) -> impl Iterator<Item = &Queue<B>> {
+        [&self.queue].into_iter().chain(self.rails.iter().map(|rail| &rail.queue))
+    }
+
+    pub fn queues_mut(&mut self) -> impl Iterator<Item = &mut Queue<B>> {
+        [&mut self.queue].into_iter().chain(self.rails.iter_mut().map(|rail| &mut rail.queue))
+    }
+
+    /// All that it need remember, if it has nothing under way.
+    pub fn dormant(&self) -> Option<Dormant<B>> {
+        let Tally { zero_copies, flushes, accesses, ref failures, lost, .. } = self.tally;
+        let is_idle = !self.has_failed
+            && self.parting == Parting::No
+            && self.is_drained()
+            && self.queues().all(|queue| queue.wire.is_none() && !queue.turn.is_waiting)
+            && (flushes, failures.len(), lost) == (self.flushes.wanted, 0, None);
+        let counts = self.messages.counts().filter(|_| is_idle)?;
+        let base = self.queues().map(|queue| queue.pushed).chain([zero_copies, flushes, accesses]);
+        let bits = |is_set: fn(&Rail<B>) -> bool| {
+            self.rails.iter().rfold(0, |bits, rail| bits << 1 | u8::from(is_set(rail)))
+        };
+        let (dead, written) = (bits(Rail::is_dead), bits(|rail| rail.has_written));
+        Some(Dormant { contact: self.contact.clone(), base: base.max()?, counts, dead, written })
+    }
+
     pub fn is_fenced(&self) -> bool {
         self.has_failed || self.tally.flushes < self.flushes.fence
     }
 
     pub fn refresh(&mut self) {
         self.is_held = self.is_fenced() || self.messages.has_backlog();
+        if self.is_held {
+            self.queue.express_end = 0;
+        }
     }
 
     /// Gives the adapter the messages that were pushed.
@@ -129,40 +198,68 @@ impl<B: Backend> Lane<B> {
     pub fn ring(&mut self, outboxes: &Outboxes<B>) {
         match self.queue.ring(&outboxes[self.queue.outbox]) {
             Ok(()) => self.tally.written = self.queue.rung,
-            Err(fault) => self.fail(fault.explain(
-                format_args!("posting to {}", self.line.session.peer),
-                &self.queue.far.path,
-            )),
+            Err(fault) => self.fail_posting(fault),
         }
     }
 
-    /// Posts what is waiting, as far as there is room. Returns whether some is left.
+    /// Posts what is waiting, as far as there is room. Returns whether to try again at the next progress.
     pub fn pump(&mut self, outboxes: &mut Outboxes<B>) -> bool {
+        if !self.has_failed {
+            self.pump_rails(outboxes);
+            self.pump_accesses(outboxes);
+            self.pump_parting();
+            self.pump_messages(outboxes);
+            self.pump_flush(outboxes);
+            self.ring(outboxes);
+            self.ring_rails(outboxes);
+            self.count_flushes();
+        }
         if self.has_failed {
+            self.wind_down(outboxes);
             return false;
         }
-        self.pump_rails(outboxes);
-        self.pump_accesses(outboxes);
-        self.pump_messages(outboxes);
-        self.pump_flush(outboxes);
-        self.ring(outboxes);
-        self.ring_rails(outboxes);
-        self.count_flushes();
-        self.has_backlog()
+        let has_more = self.has_backlog()
             || self.messages.owes_control()
             || self.flushes.posted < self.flushes.wanted
+            || matches!(self.parting, Parting::Flushing(_));
+        // The start of its turn makes it active again.
+        has_more && !(B::IS_DYNAMIC && self.queues().any(|queue| queue.turn.is_waiting))
     }
 
     fn has_backlog(&self) -> bool {
         self.messages.has_backlog()
             || self.accesses.has_backlog()
             || self.rails.iter().any(Rail::has_backlog)
+            || !self.returned.is_empty()
     }
 
     /// Changes whenever something is posted or completes.
     pub fn odometer(&self) -> u64 {
-        let queues = self.rails.iter().map(|rail| &rail.queue).chain([&self.queue]);
-        queues.map(|queue| queue.rung + queue.completed).sum::<u64>() + self.tally.flushes
+        self.queues().map(|queue| queue.rung + queue.completed).sum::<u64>() + self.tally.flushes
+    }
+
+    /// Begins nothing more, and flushes. A lane without a link then says goodbye by itself.
+    pub fn part(&mut self, outboxes: &mut Outboxes<B>) {
+        if self.parting == Parting::No {
+            self.messages.abandon();
+            self.accesses.abandon(Status::Canceled, &mut self.tally);
+            let _ = self.flush(outboxes);
+            self.parting = Parting::Flushing(self.flushes.wanted);
+        }
+    }
+
+    fn pump_parting(&mut self) {
+        if matches!(self.parting, Parting::Flushing(flush) if self.tally.flushes >= flush) {
+            self.parting = Parting::Flushed;
+            if B::IS_DYNAMIC {
+                self.messages.tell(Kind::Goodbye, 0);
+            }
+        }
+    }
+
+    pub fn has_parted(&self) -> bool {
+        let has_said_all = self.queue.is_idle() && !self.messages.owes_control();
+        self.parting == Parting::Flushed && (!B::IS_DYNAMIC || has_said_all)
     }
 
     pub fn flush(&mut self, outboxes: &mut Outboxes<B>) -> Posted {
@@ -216,16 +313,11 @@ impl<B: Backend> Lane<B> {
     }
 
     fn count_flushes(&mut self) {
-        let completed = || {
-            [&self.queue]
-                .into_iter()
-                .chain(self.rails.iter().map(|rail| &rail.queue))
-                .map(|queue| queue.completed)
-        };
-        while let Some((number, _)) = (self.flushes.running).pop_front_if(|(_, marks)| {
-            completed().zip(marks).all(|(completed, mark)| completed >= *mark)
-        }) {
+        while let Some(&(number, marks)) = self.flushes.running.front()
+            && self.queues().zip(marks).all(|(queue, mark)| queue.completed >= mark)
+        {
             self.tally.flushes = number;
+            self.flushes.running.pop_front();
         }
         self.refresh();
     }
@@ -239,17 +331,17 @@ impl<B: Backend> Lane<B> {
         outboxes: &mut Outboxes<B>,
     ) {
         match queue.checked_sub(1) {
-            _ if self.has_failed => {}
             Some(rail) => self.complete_on_rail(rail, (id, qp), outcome.err(), outboxes),
+            None if self.has_failed => {}
             None => {
                 let (count, outbox) =
                     (self.queue.covered_by(id, qp), &mut outboxes[self.queue.outbox]);
                 // What has failed stays in the queue, as does all that follows it.
-                (u64::from(outcome.is_err())..count).for_each(|_| self.queue.pop(outbox));
-                if let (Err(fault), 1..) = (outcome, count) {
-                    self.fail(self.explain(fault, &self.queue, self.queue.oldest()));
-                }
+                self.queue.advance(outbox, count.saturating_sub(outcome.is_err().into()));
                 self.tally.zero_copies += self.messages.release(self.queue.completed);
+                if let (Err(fault), 1..) = (outcome, count) {
+                    self.fail_message(fault);
+                }
             }
         }
         if !self.flushes.running.is_empty() {
@@ -258,30 +350,28 @@ impl<B: Backend> Lane<B> {
     }
 
     #[cold]
-    pub fn explain(&self, fault: Fault, queue: &Queue<B>, Entry { what, len, .. }: Entry) -> Error {
-        let (peer, qp) =
-            (self.line.session.peer, crate::verbs::queues::Sends::qp(&queue.wire.sends).number);
-        let wqe = crate::verbs::queues::Sends::describe(&queue.wire.sends, fault);
-        fault.explain(
-            format_args!("{what} of {len} bytes for {peer} on queue pair {qp:#x}{wqe}"),
-            &queue.far.path,
-        )
+    fn fail_message(&mut self, fault: Fault) {
+        let (mut number, mut len) = (self.messages.acknowledged, 0);
+        let failed = self.messages.sent - self.queue.messages_under_way();
+        self.messages.kept.exchange(|place| {
+            (len, number) = (if number == failed { place.bytes().len() } else { len }, number + 1);
+            place
+        });
+        self.fail(self.explain(fault, &self.queue, len));
     }
 
-    /// Has the connection ended. What fails because the peer has left is not worth a word.
+    /// Tells of the failure of a queue's oldest work, which if it is a message has that length.
     #[cold]
-    pub fn fail(&mut self, error: Error) {
-        self.is_held = true;
-        let session = &self.line.session;
-        if std::mem::replace(&mut self.has_failed, true) {
-            return;
-        }
-        if self.line.has_ended() {
-            let why = format!("{} is gone: it has exited or was killed", session.peer);
-            session.end(Error::new(Status::ConnectionReset, why));
-        } else {
-            ucs::error!("{error}");
-            session.end(error);
-        }
+    pub fn explain(&self, fault: Fault, queue: &Queue<B>, len: usize) -> Error {
+        let (what, len) =
+            queue.oldest().map_or(("a send", len), |entry| (entry.what, entry.len as usize));
+        let wire = queue.wire.as_ref();
+        let (qp, wqe) =
+            wire.map(|wire| (wire.number, wire.sends.describe(fault))).unwrap_or_default();
+        let peer = self.contact.peer();
+        fault.explain(
+            format_args!("{what} of {len} bytes for {peer} on queue pair {qp:#x}{wqe}"),
+            &queue.far.way.path,
+        )
     }
 }

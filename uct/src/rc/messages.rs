@@ -1,17 +1,23 @@
-//! Sending messages, and their flow control.
+//! Sending messages, keeping them, and their flow control.
 //!
 //! A lane has at most a window of messages in its peer's receive buffers. Every message says how
 //! many its sender has consumed, and when half a window goes by without one, a message of its own
 //! does. So a receiver that does not progress stops its senders, and their adapters retry nothing.
+//!
+//! The same count is the acknowledgement. Until then a message stays in the place that it was sent
+//! from, for a [replay](super::replay). A sender that needs the count sooner asks for it, once at a time.
 
 use std::collections::VecDeque;
 
+use smallvec::SmallVec;
 use ucs::Status;
 use ucs::rcache::{Access, Lease};
 
 use super::header::{self, Header, Kind, Piece};
-use super::lane::{Lane, Outboxes};
-use super::queue::{Place, Purpose};
+use super::lane::Lane;
+use super::outbox::Outboxes;
+use super::places::{Line, Place, Places, Stack};
+use super::queue::Purpose;
 use super::{MAX_MESSAGE, SEGMENT};
 use crate::contract::Milestone;
 use crate::verbs::Mr;
@@ -21,131 +27,256 @@ use crate::{Pace, Posted, Slot};
 /// A shorter payload is copied sooner than its registration is found.
 const SHORTEST_REGISTERED: usize = 2048;
 
-/// A zero-copy message that is not all posted.
-struct Outgoing {
-    id: u8,
-    header: Vec<u8>,
-    /// What is left of the payload.
-    rest: *const [u8],
-    total: usize,
-    /// Without it, the pieces are copied.
-    key: Option<u32>,
-    /// Holds the rest, once the user's memory was given back.
-    copy: Vec<u8>,
+/// A zero-copy message that is not complete.
+pub(super) struct Lent {
+    pub id: u8,
+    pub header: SmallVec<[u8; 32]>,
+    pub payload: *const [u8],
+    /// How much of that was posted.
+    posted: usize,
+    /// Once all is: how many work requests, and how many counted messages, end it.
+    pub ends: Option<(u64, u64)>,
+    lease: Option<Lease<Mr>>,
+    /// The payload, once the user's memory was given back.
+    copy: Option<Vec<u8>>,
+}
+
+/// What is left of a lane's counts while it has nothing under way.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Counts {
+    pub whole: u64,
+    sent: u16,
+    reported: u16,
+    unreported: u16,
 }
 
 #[derive(Default)]
 pub(super) struct Messages {
-    /// The messages that this side has sent, and how many of them the peer is known to have consumed.
-    sent: u64,
-    acknowledged: u64,
+    /// The messages and pieces that this side has sent, and how many the peer is known to have consumed.
+    pub sent: u64,
+    pub acknowledged: u64,
+    /// How many of those were whole messages, or ended one.
+    pub whole: u64,
+    /// The count that the peer was last asked for.
+    asked: u64,
     window: u64,
     /// The peer's messages that were consumed here, and how many of them it has been told of.
-    consumed: u64,
+    pub consumed: u64,
     reported: u64,
     report_after: u64,
+    /// It is to be told of at least this many.
+    owed: u64,
     their_seat: u32,
     batch: u64,
     /// It has sent since the last progress.
     pub in_burst: bool,
     /// How many work requests the queue had after the last message.
     pub last: u64,
+    /// Those that are not acknowledged, and how many of them are not small.
+    pub kept: Line,
+    bulky: usize,
+    /// Small places for [express](super::express) sends.
+    pub spare: Stack,
     controls: VecDeque<(Kind, u8)>,
-    outgoing: Option<Box<Outgoing>>,
-    /// For each zero-copy message: how many work requests end it, and its registration.
-    lent: VecDeque<(u64, Option<Lease<Mr>>)>,
+    pub lent: VecDeque<Lent>,
     /// How many work requests the queue had after the last that reads the user's memory.
     pub last_borrowing: u64,
 }
 
 impl Messages {
-    pub fn new(their_seat: u32, [window, our_window, batch]: [u32; 3]) -> Self {
+    pub fn new(their_seat: u32, [window, our_window, batch]: [u32; 3], counts: Counts) -> Self {
         let (window, report_after, batch) = (window.into(), (our_window / 2).into(), batch.into());
-        Self { window, report_after, their_seat, batch, ..Self::default() }
+        let (whole, sent, reported) = (counts.whole, counts.sent.into(), counts.reported.into());
+        let (acknowledged, consumed) = (sent, reported + u64::from(counts.unreported));
+        let rest = Self { window, report_after, their_seat, batch, ..Self::default() };
+        Self { whole, sent, acknowledged, consumed, reported, ..rest }
+    }
+
+    /// `None` while there is more to remember.
+    pub fn counts(&self) -> Option<Counts> {
+        let is_idle =
+            self.sent == self.acknowledged && self.lent.is_empty() && !self.owes_control();
+        is_idle.then(|| Counts {
+            whole: self.whole,
+            sent: self.sent as u16,
+            reported: self.reported as u16,
+            unreported: (self.consumed - self.reported) as u16,
+        })
     }
 
     pub fn has_backlog(&self) -> bool {
-        self.outgoing.is_some()
+        self.lent.back().is_some_and(|lent| lent.ends.is_none())
     }
 
     #[inline(always)]
     pub fn owes_control(&self) -> bool {
-        self.consumed - self.reported >= self.report_after || !self.controls.is_empty()
+        self.consumed - self.reported >= self.report_after
+            || self.reported < self.owed
+            || !self.controls.is_empty()
     }
 
     pub fn tell(&mut self, kind: Kind, rail: usize) {
         self.controls.push_back((kind, rail as u8));
     }
 
-    #[inline(always)]
-    fn has_credit(&self) -> bool {
-        self.sent - self.acknowledged < self.window
+    /// Asks for the acknowledgement of all that was sent, unless an answer is due.
+    pub fn ask(&mut self) {
+        if self.asked <= self.acknowledged && self.acknowledged < self.sent {
+            self.asked = self.sent;
+            self.tell(Kind::Ask, 0);
+        }
+    }
+
+    pub fn keeps_much(&self) -> bool {
+        self.bulky > 0
     }
 
     #[inline(always)]
-    fn header(&mut self, kind: Kind, id: u8) -> u64 {
+    pub fn credit(&self) -> u64 {
+        self.window - (self.sent - self.acknowledged)
+    }
+
+    #[inline(always)]
+    pub fn header(&mut self, kind: Kind, id: u8) -> u64 {
         self.reported = self.consumed;
         Header { id, kind, consumed: self.consumed as u16, seat: self.their_seat }.encode()
     }
 
-    /// Counts a message that has arrived, and takes the credit that it brings. False if the peer
-    /// claims to have consumed more than was sent.
+    /// Counts a message that needs credit, after which the queue has that many work requests.
     #[inline(always)]
-    pub fn hear(&mut self, header: Header) -> bool {
-        self.consumed += u64::from(matches!(header.kind, Kind::Message | Kind::Piece));
-        let acknowledged =
-            self.acknowledged + u64::from(header.consumed.wrapping_sub(self.acknowledged as u16));
-        self.acknowledged = acknowledged.min(self.sent);
-        acknowledged <= self.sent
+    pub fn keep(&mut self, place: Place, pushed: u64) {
+        self.kept.push(place);
+        (self.sent, self.last) = (self.sent + 1, pushed);
+    }
+
+    /// Counts a message that has arrived, and takes the acknowledgement that it brings. False if the
+    /// peer claims to have consumed more than was sent.
+    ///
+    /// An adapter may yet send a message again whose place is reused. The peer's ignores such a repeat.
+    #[inline(always)]
+    fn hear(&mut self, header: Header, places: &mut Places) -> bool {
+        match header.kind {
+            Kind::Message | Kind::Piece => self.consumed += 1,
+            Kind::Ask => self.owed = self.consumed,
+            _ => {}
+        }
+        let count = u64::from(header.consumed.wrapping_sub(self.acknowledged as u16));
+        if count > self.sent - self.acknowledged {
+            return false;
+        }
+        self.acknowledged += count;
+        for _ in 0..count {
+            let Some(mut place) = self.kept.pop() else { break };
+            self.whole += u64::from(!place.is_partial());
+            place.set_partial(false);
+            if place.is_small() {
+                self.spare.push(place);
+            } else {
+                self.bulky -= 1;
+                places.release(place);
+            }
+        }
+        true
     }
 
     /// Lets go of the zero-copy messages that are complete, and returns how many.
     #[inline]
     pub fn release(&mut self, completed: u64) -> u64 {
-        std::iter::from_fn(|| self.lent.pop_front_if(|(end, _)| *end <= completed)).count() as u64
+        let is_over = |(work, count)| work <= completed && count <= self.acknowledged;
+        let next = || self.lent.pop_front_if(|lent| lent.ends.is_some_and(is_over));
+        std::iter::from_fn(next).count() as u64
     }
 
-    /// Copies what is not posted of a zero-copy message.
+    /// Copies the payloads of the zero-copy messages.
     pub fn detach(&mut self) {
-        if let Some(outgoing) = self.outgoing.as_mut().filter(|outgoing| outgoing.copy.is_empty()) {
+        for lent in self.lent.iter_mut().filter(|lent| lent.copy.is_none()) {
             // SAFETY: the payload is readable until now.
-            outgoing.copy =
-                unsafe { crate::Payload::new(outgoing.rest.cast(), outgoing.rest.len()) }.to_vec();
-            (outgoing.rest, outgoing.key) = (&raw const *outgoing.copy, None);
+            let copy = unsafe { crate::Payload::new(lent.payload.cast(), lent.payload.len()) };
+            lent.payload = &raw const **lent.copy.insert(copy.to_vec());
         }
     }
 
-    /// Forgets it instead.
+    /// Posts no more of a zero-copy message, which never completes.
     pub fn abandon(&mut self) {
-        self.outgoing = None;
+        if let Some(lent) = self.lent.back_mut() {
+            lent.ends.get_or_insert((u64::MAX, u64::MAX));
+        }
+    }
+
+    pub fn return_spares(&mut self, places: &mut Places) {
+        std::iter::from_fn(|| self.spare.pop()).for_each(|place| places.release(place));
+    }
+
+    /// Frees the places of all kept messages but the last few, which the adapter has not finished.
+    pub fn spill(&mut self, places: &mut Places, under_way: u64) {
+        let mut left = (self.sent - self.acknowledged).saturating_sub(under_way);
+        self.kept.exchange(|place| {
+            let Some(fewer) = left.checked_sub(1) else { return place };
+            let was_small = place.is_small();
+            let copy = places.spill(place);
+            (left, self.bulky) = (fewer, self.bulky + usize::from(was_small && !copy.is_small()));
+            copy
+        });
+    }
+
+    /// Forgets all that it keeps. No adapter reads it any more.
+    pub fn discard(&mut self, places: &mut Places) {
+        while let Some(mut place) = self.kept.pop() {
+            place.set_partial(false);
+            places.release(place);
+        }
+        self.return_spares(places);
+        (self.lent, self.bulky) = (VecDeque::new(), 0);
     }
 }
 
 impl<B: Backend> Lane<B> {
+    /// Takes the header of a message that has arrived. False if it makes no sense.
+    #[inline(always)]
+    pub fn hear(&mut self, header: Header, outboxes: &mut Outboxes<B>) -> bool {
+        if self.has_failed {
+            return true;
+        }
+        let makes_sense = self.messages.hear(header, &mut outboxes[self.queue.outbox].places);
+        if !self.messages.lent.is_empty() {
+            self.tally.zero_copies += self.messages.release(self.queue.completed);
+            self.ask_for_lent();
+        }
+        makes_sense
+            && (!header.kind.is_of_rail() || self.hear_of_rail(header.kind, header.id.into()))
+    }
+
+    fn ask_for_lent(&mut self) {
+        let Messages { lent, acknowledged, .. } = &self.messages;
+        if lent.iter().rev().find_map(|lent| lent.ends).is_some_and(|ends| ends.1 > *acknowledged) {
+            self.messages.ask();
+        }
+    }
+
     /// Pushes the `len` bytes that follow the header in `place`, and then `more`.
     ///
     /// # Safety
-    /// The place was just reserved, and `more` stays valid until the work is complete.
+    /// The place was just reserved and filled, and `more` stays valid until the work is complete.
     #[inline(always)]
     unsafe fn push_message(
         &mut self,
         outboxes: &mut Outboxes<B>,
         (kind, id): (Kind, u8),
-        place: Place,
-        len: usize,
+        (mut place, len): (Place, usize),
         more: Segment,
     ) {
-        let is_counted = matches!(kind, Kind::Message | Kind::Piece);
-        let purpose = if is_counted { Purpose::Message } else { Purpose::Control };
         let work = (Operation::Send, [place.first(header::LEN + len), more]);
-        // SAFETY: the caller's promise. A place is aligned.
+        // SAFETY: the caller's promise. The place is kept for as long as the peer lacks the message.
         unsafe {
             place.start().cast::<u64>().write(self.messages.header(kind, id));
-            self.queue.push(&mut outboxes[self.queue.outbox], work, place, purpose);
+            place.set_len(header::LEN + len);
+            self.queue.push_unlogged(&mut outboxes[self.queue.outbox], work);
         }
-        if is_counted {
-            (self.messages.sent, self.messages.last) = (self.messages.sent + 1, self.queue.pushed);
+        if !place.is_small() {
+            // Only a place that the adapter is known to be done with can be spilled.
+            (self.messages.bulky, self.queue.wants_signal) = (self.messages.bulky + 1, true);
         }
+        self.messages.keep(place, self.queue.pushed);
     }
 
     #[inline(always)]
@@ -156,14 +287,16 @@ impl<B: Backend> Lane<B> {
         pack: impl FnOnce(&mut Slot<'_>),
     ) -> Result<Posted, Status> {
         debug_assert!(capacity <= MAX_MESSAGE);
-        if self.is_held || !self.messages.has_credit() {
+        let (outbox, len) = (&mut outboxes[self.queue.outbox], header::LEN + capacity);
+        if self.is_held || self.messages.credit() == 0 || !self.queue.has_room(outbox) {
             return Err(Status::NoResource);
         }
-        let place = self.queue.reserve(&mut outboxes[self.queue.outbox], header::LEN + capacity)?;
-        // SAFETY: the place has room for the header and the capacity.
+        let spare = (len <= super::places::SMALL).then(|| self.messages.spare.pop()).flatten();
+        let place = spare.or_else(|| outbox.places.take(len)).ok_or(Status::NoResource)?;
+        // SAFETY: the queue has room, and the place has for the header and the capacity.
         unsafe {
             let len = Slot::fill(place.start().add(header::LEN), capacity, pack);
-            self.push_message(outboxes, (Kind::Message, id), place, len, Segment::NONE);
+            self.push_message(outboxes, (Kind::Message, id), (place, len), Segment::NONE);
         }
         let may_wait = std::mem::replace(&mut self.messages.in_burst, true) && pace == Pace::Burst;
         if !may_wait || self.queue.pushed - self.queue.rung >= self.messages.batch {
@@ -185,87 +318,71 @@ impl<B: Backend> Lane<B> {
         header: &[u8],
         payload: *const [u8],
     ) -> Result<Posted, Status> {
-        if self.is_held || !self.messages.has_credit() {
+        if self.is_held || self.messages.credit() == 0 {
             return Err(Status::NoResource);
         }
         let (device, start) =
-            (&self.queue.far.path.port.device, payload.cast::<u8>().expose_provenance());
+            (&self.contact.path().port.device, payload.cast::<u8>().expose_provenance());
         // Memory that cannot be registered can still be copied.
         let lease = (payload.len() >= SHORTEST_REGISTERED && device.attributes.max_sge > 1)
             .then(|| device.cache.get(start..start + payload.len(), Access::LOCAL_READ).ok())
             .flatten();
-        let (total, key) = (payload.len(), lease.as_ref().map(|lease| lease.lkey));
-        self.messages.outgoing = Some(Box::new(Outgoing {
-            id,
-            header: header.into(),
-            rest: payload,
-            total,
-            key,
-            copy: Vec::new(),
-        }));
-        self.messages.lent.push_back((u64::MAX, lease));
+        let (header, posted, ends, copy) = (header.into(), 0, None, None);
+        self.messages.lent.push_back(Lent { id, header, payload, posted, ends, lease, copy });
         let number = self.tally.zero_copies + self.messages.lent.len() as u64;
         self.pump(outboxes);
         Ok(Milestone::Released(number).into())
     }
 
     pub fn pump_messages(&mut self, outboxes: &mut Outboxes<B>) {
-        while let Some(mut outgoing) = self.messages.outgoing.take() {
-            match self.push_piece(outboxes, &mut outgoing) {
-                Ok(()) if outgoing.rest.is_empty() => {
-                    self.messages
-                        .lent
-                        .back_mut()
-                        .into_iter()
-                        .for_each(|lent| lent.0 = self.queue.pushed);
-                }
-                pushed => {
-                    self.messages.outgoing = Some(outgoing);
-                    if pushed.is_err() {
-                        break;
-                    }
-                }
-            }
+        if let Some(mut lent) = self.messages.lent.pop_back_if(|lent| lent.ends.is_none()) {
+            while lent.ends.is_none() && self.push_piece(outboxes, &mut lent).is_ok() {}
+            self.messages.lent.push_back(lent);
+            self.ask_for_lent();
         }
+        let outbox = &mut outboxes[self.queue.outbox];
         while self.messages.owes_control()
-            && let Ok(place) = self.queue.reserve(&mut outboxes[self.queue.outbox], header::LEN)
+            && let Ok(place) = self.queue.reserve(outbox, header::LEN)
         {
-            let control = self.messages.controls.pop_front().unwrap_or((Kind::Credit, 0));
+            let (kind, id) = self.messages.controls.pop_front().unwrap_or((Kind::Credit, 0));
+            let work = (Operation::Send, place.first(header::LEN));
             // SAFETY: the place was just reserved.
-            unsafe { self.push_message(outboxes, control, place, 0, Segment::NONE) };
+            unsafe {
+                place.start().cast::<u64>().write(self.messages.header(kind, id));
+                self.queue.push(outbox, work, Some(place), Purpose::Control);
+            }
         }
     }
 
-    fn push_piece(
-        &mut self,
-        outboxes: &mut Outboxes<B>,
-        outgoing: &mut Outgoing,
-    ) -> Result<(), Status> {
-        let Outgoing { id, ref header, rest, total, key, .. } = *outgoing;
-        if !self.messages.has_credit() {
+    fn push_piece(&mut self, outboxes: &mut Outboxes<B>, lent: &mut Lent) -> Result<(), Status> {
+        let Lent { id, ref header, payload, posted: offset, .. } = *lent;
+        if self.messages.credit() == 0 {
             return Err(Status::NoResource);
         }
-        let lead = size_of::<u64>() + header.len();
-        let (start, len) = (rest.cast::<u8>(), rest.len().min(SEGMENT - header::LEN - lead));
+        let (lead, total) = (size_of::<u64>() + header.len(), payload.len());
+        let start = payload.cast::<u8>().wrapping_add(offset);
+        let len = (total - offset).min(SEGMENT - header::LEN - lead);
+        let lease = lent.lease.as_ref().filter(|_| lent.copy.is_none());
         let (copied, more) =
-            key.map_or((len, Segment::NONE), |key| (0, Segment::new(start, len, key)));
-        let place =
+            lease.map_or((len, Segment::NONE), |lease| (0, Segment::new(start, len, lease.lkey)));
+        let mut place =
             self.queue.reserve(&mut outboxes[self.queue.outbox], header::LEN + lead + copied)?;
-        let piece = Piece { header_len: header.len(), offset: total - rest.len(), total };
+        place.set_partial(offset + len < total);
         // SAFETY: the place has room for all three. The payload stays readable and registered until
         // the last of its pieces is complete.
         unsafe {
             let body = place.start().add(header::LEN);
-            body.cast::<u64>().write(piece.encode());
+            body.cast::<u64>().write(Piece { header_len: header.len(), offset, total }.encode());
             ucs::cpu::copy(header.as_ptr(), body.add(size_of::<u64>()), header.len());
             ucs::cpu::copy(start, body.add(lead), copied);
-            self.push_message(outboxes, (Kind::Piece, id), place, lead + copied, more);
+            self.push_message(outboxes, (Kind::Piece, id), (place, lead + copied), more);
         }
         self.queue.wants_signal = true;
-        if key.is_some() {
+        if lease.is_some() {
             self.messages.last_borrowing = self.queue.pushed;
         }
-        outgoing.rest = std::ptr::slice_from_raw_parts(start.wrapping_add(len), rest.len() - len);
+        lent.posted += len;
+        lent.ends = (lent.posted == total).then_some((self.queue.pushed, self.messages.sent));
         Ok(())
     }
 
@@ -278,8 +395,8 @@ impl<B: Backend> Lane<B> {
         let write = Operation::Write { address: queue.far.words, key: queue.far.key };
         // SAFETY: the place was just reserved, and is aligned.
         unsafe {
-            place.start().cast::<u64>().write(count);
-            queue.push(outbox, (write, [place.first(len), Segment::NONE]), place, Purpose::Control);
+            place.start().cast::<u64>().write(count ^ self.contact.their_mark);
+            queue.push(outbox, (write, place.first(len)), Some(place), Purpose::Control);
         }
         queue.wants_signal = true;
         Some(queue.pushed)

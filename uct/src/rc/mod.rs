@@ -6,25 +6,43 @@
 //!       └─ rail 1 ─┴─ put, get, atomics ─► peer's registered memory
 //! ```
 //!
-//! Each line is a queue pair, [agreed](connect) over the pair's link. A [rail] is apart from the
-//! messages because a refused key stops its queue pair at both ends, and must cost no message. It
-//! also keeps a large transfer from holding up small ones.
+//! Each line is a [queue], [agreed](connect) over the pair's link. A [rail] is apart from the
+//! messages because a refused key stops its queue, and must cost no message. It also keeps a large
+//! transfer from holding up small ones. When the queue of messages fails, they are [replayed](replay)
+//! over TCP.
 //!
-//! All of it is generic over the [`Backend`] that posts and polls.
+//! All of it is generic over the [`Backend`] that posts and polls. On a *dynamic* one, a queue has no
+//! queue pair of its own but takes [turns] with others, and an idle lane shrinks to its [contact].
 
 mod accesses;
+mod choice;
 mod connect;
+mod contact;
+mod desk;
+mod detour;
+mod dock;
 mod endpoint;
+mod express;
 #[cfg(any(fuzzing, all(test, not(loom))))]
 pub(crate) mod fuzz;
 mod header;
 mod hub;
+mod inbound;
+mod inlet;
 mod interface;
 mod lane;
 mod messages;
+mod outbox;
+mod places;
+mod probes;
 mod queue;
 mod rail;
+mod replay;
+mod scout;
 mod station;
+mod terms;
+mod turns;
+mod upkeep;
 
 use std::marker::PhantomData;
 use std::sync::Arc;
@@ -33,13 +51,16 @@ pub(crate) use connect::Opened;
 pub(crate) use endpoint::Endpoint;
 pub(crate) use interface::Interface;
 use ucs::Result;
+use ucs::config::Config;
 
+use self::dock::Dock;
+use self::hub::Hub;
 use self::station::Station;
 use crate::context::Devices;
 use crate::transports::{self, Interfaces};
 use crate::verbs::queues::Backend;
-use crate::verbs::{Adapters, Port};
-use crate::{Capabilities, Costs, Reach, Resource, Rma, contract};
+use crate::verbs::{Adapters, Port, Settings};
+use crate::{Capabilities, Costs, Reach, Resource, Rma, contract, tcp};
 
 /// The most bytes in one work request's message, with its header.
 const SEGMENT: usize = (8 << 10) + 256;
@@ -57,15 +78,24 @@ pub(crate) trait Listed: Backend + Sized {
     fn opened(opened: Box<Opened<Self>>) -> transports::Opened;
 }
 
-struct Domain<B>(Arc<Adapters>, PhantomData<fn() -> B>);
+struct Domain<B> {
+    adapters: Arc<Adapters>,
+    tcp: tcp::Settings,
+    is_last_resort: bool,
+    backend: PhantomData<fn() -> B>,
+}
 
 /// The transport on one backend, if the settings allow it and it drives one of the adapters.
 pub(crate) fn domain<B: Listed>(
-    adapters: &Arc<Adapters>,
+    config: &Config,
     devices: &Devices,
-) -> Option<Arc<dyn contract::Domain>> {
-    (devices.allows_transport(B::NAME) && adapters.devices.iter().any(|device| B::drives(device)))
-        .then(|| Arc::new(Domain::<B>(adapters.clone(), PhantomData)) as _)
+) -> Result<Option<Arc<dyn contract::Domain>>> {
+    let (adapters, tcp) = (devices.adapters(config)?, config.get()?);
+    let Settings { job_size, dynamic_from, .. } = *adapters.settings;
+    let is_last_resort = B::IS_DYNAMIC && job_size.unwrap_or(1) < dynamic_from;
+    let drives = adapters.devices.iter().any(|device| B::drives(device));
+    let domain = Domain::<B> { adapters, tcp, is_last_resort, backend: PhantomData };
+    Ok((drives && devices.allows_transport(B::NAME)).then(|| Arc::new(domain) as _))
 }
 
 fn capabilities<B: Backend>(port: &Port, rails: usize) -> Capabilities {
@@ -96,7 +126,7 @@ impl<B: Listed> contract::Domain for Domain<B> {
             capabilities: capabilities::<B>(port, 1),
             facts: port.facts(),
         };
-        self.0.ports().iter().filter(|port| B::drives(&port.device)).map(resource).collect()
+        self.adapters.ports().iter().filter(|port| B::drives(&port.device)).map(resource).collect()
     }
 
     fn open(
@@ -104,8 +134,16 @@ impl<B: Listed> contract::Domain for Domain<B> {
         interfaces: &mut Interfaces,
         wakeup: bool,
     ) -> Result<Option<Arc<dyn contract::Port>>> {
-        let station = Arc::new(Station::<B>::new(&self.0, wakeup)?);
-        *B::interface(interfaces) = Some(Box::new(Interface::new(station.clone())));
-        Ok(Some(Arc::new(connect::Dock(station))))
+        let station = Arc::new(Station::<B>::new(&self.adapters, wakeup)?);
+        // It takes over from a lane that fails, whatever transports the settings allow.
+        self.tcp.open_interface(interfaces, wakeup)?;
+        let (owner, visitor) = ucs::sync::biased(Hub::new());
+        *B::interface(interfaces) = Some(Box::new(Interface::new(station.clone(), owner)));
+        let dock = Dock::new(station, visitor, self.is_last_resort);
+        self.adapters
+            .devices
+            .iter()
+            .for_each(|device| device.alarms.add(Arc::downgrade(&dock) as _));
+        Ok(Some(dock))
     }
 }

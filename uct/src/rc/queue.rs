@@ -1,170 +1,66 @@
-//! One send queue: what it has posted, and the memory that holds each request's data until the
-//! adapter has had it acknowledged.
+//! One send queue of a lane: what it has posted, and what of that needs more than to be counted.
 //!
-//! ```text
-//! | Words | a small slot for each entry of the queue |
-//! ```
-//!
-//! What does not fit a slot takes a buffer of the port's [`Outbox`].
+//! The [wire](Wire) that carries it is a queue pair of its own, or on a dynamic transport an
+//! initiator that it has for a [turn](super::turns).
 
-use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::collections::VecDeque;
+use std::time::Instant;
 
-use ucs::{Result, Status};
+use ucs::Status;
 
-use super::SEGMENT;
-use super::station::{Chunk, Outlet, SEND_BUFFERS_AT_ONCE};
-use crate::verbs::queues::{Backend, Completions, Operation, Segment, Sends, Work};
-use crate::verbs::{Fault, Path, Pinned, warn_once};
+use super::contact::Far;
+use super::outbox::Outbox;
+use super::places::Place;
+use super::station::Landing;
+use super::turns::Turn;
+use crate::verbs::Fault;
+use crate::verbs::queues::{Backend, Operation, Segment, Sends, Work};
 
-pub(super) const SLOT: usize = 128;
 /// The id of work that no queue counts.
 pub(super) const UNCOUNTED: u64 = u64::MAX;
 
-/// What the peer's adapter reads and writes.
-#[repr(C, align(128))]
-pub(super) struct Words {
-    /// The peer's count of revocations.
-    pub revocations: AtomicU64,
-    /// A random number, which shows the peer that it has reached this queue pair.
-    pub mark: AtomicU64,
-    /// Where the peer's mark lands.
-    pub echo: AtomicU64,
-}
-
-/// What a work request is for.
+/// What a work request is for, unless it is a message.
 #[derive(Clone, Copy)]
 pub(super) enum Purpose {
-    Message,
     /// Of the transport itself.
     Control,
     /// A put that was reported done, so that only a flush can tell of its failure.
-    CopiedPut {
-        address: u64,
-        key: u32,
-    },
+    CopiedPut(Destination),
     /// A piece of the access with this number, from or to the user's memory.
     Part(u64),
     /// A get or an atomic, whose result is copied to the target.
-    Fetch {
-        access: u64,
-        target: *mut u8,
-    },
+    Fetch { access: u64, target: *mut u8 },
 }
 
 #[derive(Clone, Copy)]
+pub(super) struct Destination {
+    pub region: u64,
+    pub address: u64,
+    pub key: u32,
+}
+
 pub(super) struct Entry {
+    number: u64,
     pub purpose: Purpose,
     pub what: &'static str,
     pub len: u32,
-    pub place: Place,
+    pub place: Option<Place>,
 }
 
-/// Room for the data of a work request.
-#[derive(Clone, Copy)]
-pub(super) struct Place {
-    address: u64,
-    key: u32,
-    is_buffer: bool,
-}
-
-impl Place {
-    pub const NONE: Self = Self { address: 0, key: 0, is_buffer: false };
-
-    #[inline(always)]
-    pub fn start(self) -> *mut u8 {
-        std::ptr::with_exposed_provenance_mut(self.address as usize)
-    }
-
-    #[inline(always)]
-    pub fn first(self, len: usize) -> Segment {
-        Segment { address: self.address, len: len as u32, key: self.key }
-    }
-}
-
-/// The worker's side of an [`Outlet`].
-pub(super) struct Outbox<B: Backend> {
-    pub completions: B::Completions,
-    /// How much more work may be posted. When a queue pair fails, all of its work gets a
-    /// completion, so even that which asks for none takes room.
-    room: usize,
-    /// With less room than this, all work asks for a completion, so idle lanes cannot hold it all.
-    scarce: usize,
-    free: Vec<Place>,
-    chunks: Vec<Chunk>,
-    pub outlet: Arc<Outlet<B>>,
-}
-
-impl<B: Backend> Outbox<B> {
-    pub fn new(outlet: Arc<Outlet<B>>) -> Result<Self> {
-        // The rest is for the trials of new connections.
-        let room = outlet.completions.entries as usize / 16 * 15;
-        let completions = B::Completions::new(outlet.completions.cq.clone())?;
-        let free = outlet.first_buffers.buffers().map(Self::place_of).collect();
-        Ok(Self { completions, room, scarce: room / 2, free, chunks: Vec::new(), outlet })
-    }
-
-    fn place_of(buffer: Segment) -> Place {
-        Place { address: buffer.address, key: buffer.key, is_buffer: true }
-    }
-
-    pub fn is_short(&self) -> bool {
-        self.room < self.scarce || self.free.is_empty()
-    }
-
-    #[cold]
-    fn grow(&mut self) -> Option<Place> {
-        let chunk = Chunk::new(&self.outlet.port.device.pd, SEND_BUFFERS_AT_ONCE)
-            .inspect_err(|error| warn_once("buffers", format_args!("{error}; sends may be slow")))
-            .ok()?;
-        self.free.extend(chunk.buffers().map(Self::place_of));
-        self.chunks.push(chunk);
-        self.free.pop()
-    }
-
-    #[inline(always)]
-    pub fn release(&mut self, place: Place) {
-        self.room += 1;
-        if place.is_buffer {
-            self.free.push(place);
-        }
-    }
-}
-
-/// A queue pair and its memory, as the service thread has connected them.
 pub(super) struct Wire<B: Backend> {
     pub sends: B::Sends,
-    pub memory: Pinned,
-    pub outlet: Arc<Outlet<B>>,
-    /// A power of two.
-    pub depth: usize,
+    /// How many work requests it holds.
+    pub depth: u32,
+    pub max_inline: u32,
+    pub number: u32,
+    pub is_broken: bool,
 }
 
 impl<B: Backend> Wire<B> {
-    #[inline(always)]
-    pub fn words(&self) -> &Words {
-        // SAFETY: the memory starts with room for them, and any bits are their value.
-        unsafe { &*self.memory.start().cast() }
+    pub fn new(sends: B::Sends, depth: u32) -> Box<Self> {
+        let (max_inline, number) = (sends.qp().max_inline as u32, sends.qp().number);
+        Box::new(Self { sends, depth, max_inline, number, is_broken: false })
     }
-
-    /// The work that reads the mark of the peer's [`Words`]. Its completion also shows that all
-    /// earlier writes are in the peer's memory, which their own does not.
-    pub fn echo(&self, far: &Far) -> (Operation, Segment) {
-        let address = far.words + std::mem::offset_of!(Words, mark) as u64;
-        let echo =
-            Segment::new(self.words().echo.as_ptr().cast(), size_of::<u64>(), self.memory.mr.lkey);
-        (Operation::Read { address, key: far.key }, echo)
-    }
-}
-
-/// The other end of a queue pair.
-#[derive(Clone)]
-pub(super) struct Far {
-    pub path: Path,
-    pub qp: u32,
-    /// The address of its [`Words`], and their key.
-    pub words: u64,
-    pub key: u32,
 }
 
 pub(super) struct Queue<B: Backend> {
@@ -174,68 +70,104 @@ pub(super) struct Queue<B: Backend> {
     pub rung: u64,
     pub signalled: u64,
     pub completed: u64,
+    /// The numbers of those that may be [express](super::express), and that have their room in the outbox.
+    pub express_end: u64,
+    paid: u64,
     /// Something that is not rung yet is waited for, or holds a buffer.
     pub wants_signal: bool,
     moderation: u64,
-    max_inline: usize,
     /// The high half of its work's ids.
     name: u64,
     /// The index of its [`Outbox`].
     pub outbox: usize,
-    log: Box<[Entry]>,
-    pub wire: Wire<B>,
-    pub far: Far,
+    log: VecDeque<Entry>,
+    /// `None` between turns, and once it is retired.
+    pub wire: Option<Box<Wire<B>>>,
+    pub turn: Turn,
+    pub far: Far<B>,
 }
 
 impl<B: Backend> Queue<B> {
-    pub fn new(wire: Wire<B>, far: Far, outbox: usize, name: u32, moderation: usize) -> Self {
-        let idle = Entry { purpose: Purpose::Control, what: "", len: 0, place: Place::NONE };
-        let (pushed, rung, signalled, completed, wants_signal) = Default::default();
+    /// Its counts start at `base`.
+    pub fn new(
+        (wire, far): (Option<Box<Wire<B>>>, Far<B>),
+        (outbox, name): (usize, u32),
+        (base, moderation): (u64, u32),
+        access_key: u64,
+    ) -> Self {
         Self {
-            pushed,
-            rung,
-            signalled,
-            completed,
-            wants_signal,
-            moderation: moderation.min(wire.depth / 2) as u64,
-            max_inline: wire.sends.qp().max_inline,
+            pushed: base,
+            rung: base,
+            signalled: base,
+            completed: base,
+            express_end: 0,
+            paid: 0,
+            wants_signal: false,
+            // An initiator is free only when all its work is known to be complete.
+            moderation: wire.as_ref().map_or(1, |wire| moderation.min(wire.depth / 2)).into(),
             name: u64::from(name) << 32,
             outbox,
-            log: vec![idle; wire.depth].into(),
+            log: VecDeque::new(),
             wire,
+            turn: Turn::new(access_key),
             far,
         }
     }
 
-    #[inline(always)]
-    fn index(&self, number: u64) -> usize {
-        number as usize & (self.log.len() - 1)
+    pub fn name(&self) -> u32 {
+        (self.name >> 32) as u32
     }
 
     /// One entry is left to the connection's trial, which gets no completion.
     #[inline(always)]
-    pub fn has_room(&self, outbox: &Outbox<B>) -> bool {
-        self.pushed - self.completed + 1 < self.log.len() as u64 && outbox.room > 0
+    fn free_entries(&self) -> u64 {
+        let free = |wire: &Wire<B>| u64::from(wire.depth) - 1 - (self.pushed - self.completed);
+        self.wire.as_deref().map_or(0, free)
+    }
+
+    /// If not, a queue without a wire now waits for its turn.
+    #[inline(always)]
+    pub fn has_room(&mut self, outbox: &mut Outbox<B>) -> bool {
+        (!B::IS_DYNAMIC || self.has_turn(outbox))
+            && self.free_entries() > 0
+            && (outbox.room > 0 || self.pushed < self.paid)
     }
 
     pub fn is_idle(&self) -> bool {
         self.completed == self.pushed
     }
 
-    /// Room for the next request and up to a [`SEGMENT`] of its data, which must then be pushed.
+    /// How many of its outstanding requests are messages.
+    pub fn messages_under_way(&self) -> u64 {
+        self.pushed - self.completed - self.log.len() as u64
+    }
+
+    /// Room for the next request and its data, which must then be pushed.
     #[inline(always)]
     pub fn reserve(&mut self, outbox: &mut Outbox<B>, len: usize) -> Result<Place, Status> {
-        debug_assert!(len <= SEGMENT);
-        if !self.has_room(outbox) {
-            return Err(Status::NoResource);
+        self.has_room(outbox).then(|| outbox.places.take(len)).flatten().ok_or(Status::NoResource)
+    }
+
+    /// Pushes work that leaves nothing to do when it completes.
+    ///
+    /// # Safety
+    /// The queue has room, and the data stays valid until the work is complete.
+    #[inline(always)]
+    pub unsafe fn push_unlogged(
+        &mut self,
+        outbox: &mut Outbox<B>,
+        (operation, data): (Operation, [Segment; 2]),
+    ) {
+        let (id, len) = (self.name | self.pushed & 0xffff_ffff, data[0].len + data[1].len);
+        let is_outbound = matches!(operation, Operation::Send | Operation::Write { .. });
+        // SAFETY: the caller's promise. A queue that has room has a wire.
+        unsafe {
+            let wire = self.wire.as_deref_mut().unwrap_unchecked();
+            let is_inline = is_outbound && len <= wire.max_inline;
+            wire.sends.push(Work { id, operation, data, is_inline });
         }
-        if len > SLOT {
-            self.wants_signal = true;
-            return outbox.free.pop().or_else(|| outbox.grow()).ok_or(Status::NoResource);
-        }
-        let memory = &self.wire.memory;
-        let start = memory.start().addr() + size_of::<Words>() + self.index(self.pushed) * SLOT;
-        Ok(Place { address: start as u64, key: memory.mr.lkey, is_buffer: false })
+        outbox.room -= usize::from(self.pushed >= self.paid);
+        (self.pushed, self.express_end) = (self.pushed + 1, 0);
     }
 
     /// # Safety
@@ -244,34 +176,29 @@ impl<B: Backend> Queue<B> {
     pub unsafe fn push(
         &mut self,
         outbox: &mut Outbox<B>,
-        (operation, data): (Operation, [Segment; 2]),
-        place: Place,
+        (operation, data): (Operation, Segment),
+        place: Option<Place>,
         purpose: Purpose,
     ) {
-        let len = data[0].len + data[1].len;
-        let (what, is_outbound) = match operation {
-            Operation::Send => ("a send", true),
-            Operation::Write { .. } => ("an RDMA write", true),
-            Operation::Read { .. } => ("an RDMA read", false),
-            Operation::Add { .. } | Operation::CompareSwap { .. } => ("an atomic", false),
+        let what = match operation {
+            Operation::Send => "a send",
+            Operation::Write { .. } => "an RDMA write",
+            Operation::Read { .. } => "an RDMA read",
+            Operation::Add { .. } | Operation::CompareSwap { .. } => "an atomic",
         };
-        let (id, is_inline) =
-            (self.name | self.pushed & 0xffff_ffff, is_outbound && len as usize <= self.max_inline);
+        self.log.push_back(Entry { number: self.pushed, purpose, what, len: data.len, place });
         // SAFETY: the caller's promise.
-        unsafe { self.wire.sends.push(Work { id, operation, data, is_inline }) };
-        self.log[self.index(self.pushed)] = Entry { purpose, what, len, place };
-        self.pushed += 1;
-        outbox.room -= 1;
+        unsafe { self.push_unlogged(outbox, (operation, [data, Segment::NONE])) };
     }
 
-    /// Pushes an [echo](Wire::echo), if there is room.
+    /// Pushes a read of the peer's mark, if there is room. Its completion also shows that all earlier
+    /// writes are in the peer's memory, which their own does not.
     pub fn push_echo(&mut self, outbox: &mut Outbox<B>) -> bool {
-        let ((operation, echo), has_room) = (self.wire.echo(&self.far), self.has_room(outbox));
+        let has_room = self.has_room(outbox);
         if has_room {
-            // SAFETY: the echo lands in the queue's own memory.
-            unsafe {
-                self.push(outbox, (operation, [echo, Segment::NONE]), Place::NONE, Purpose::Control)
-            };
+            let work = (self.far.read_mark(), outbox.outlet.landing(Landing::Ignored));
+            // SAFETY: the outlet outlives the queue.
+            unsafe { self.push(outbox, work, None, Purpose::Control) };
             self.wants_signal = true;
         }
         has_room
@@ -280,12 +207,12 @@ impl<B: Backend> Queue<B> {
     /// Gives the adapter what was pushed. After a failure, the queue is of no more use.
     #[inline(always)]
     pub fn ring(&mut self, outbox: &Outbox<B>) -> Result<(), Fault> {
-        if self.rung == self.pushed {
+        let Some(wire) = self.wire.as_mut().filter(|_| self.rung != self.pushed) else {
             return Ok(());
-        }
-        let is_due = self.pushed - self.signalled >= self.moderation || outbox.room < outbox.scarce;
+        };
+        let is_due = self.pushed - self.signalled >= self.moderation || outbox.is_short();
         let signal = std::mem::take(&mut self.wants_signal) || is_due;
-        self.wire.sends.ring(signal)?;
+        wire.sends.ring(signal)?;
         self.rung = self.pushed;
         if signal {
             self.signalled = self.pushed;
@@ -293,32 +220,95 @@ impl<B: Backend> Queue<B> {
         Ok(())
     }
 
+    /// Allows as many express sends as it may, of at most `credit`.
+    pub fn allow_express(&mut self, outbox: &mut Outbox<B>, credit: u64) {
+        self.refund(outbox);
+        if self.rung == self.pushed && self.has_room(outbox) {
+            let run = match B::IS_DYNAMIC {
+                true => outbox.pool.quota,
+                false => (self.signalled + self.moderation).saturating_sub(self.pushed).max(1),
+            };
+            let share = outbox.room.saturating_sub(outbox.scarce).max(1);
+            let count = share.min(credit.min(run).min(self.free_entries()) as usize);
+            outbox.room -= count;
+            (self.express_end, self.paid) =
+                (self.pushed + count as u64, self.pushed + count as u64);
+        }
+    }
+
+    /// Gives back the room of the express sends that were not made.
+    pub fn refund(&mut self, outbox: &mut Outbox<B>) {
+        outbox.room += std::mem::take(&mut self.paid).saturating_sub(self.pushed) as usize;
+        self.express_end = 0;
+    }
+
+    /// Pushes and rings an express send. The last of a run asks for a completion.
+    ///
+    /// # Safety
+    /// One is allowed, and the message is as [`Sends::send_now`] needs it.
+    #[inline(always)]
+    pub unsafe fn send_now(&mut self, message: *const [u8]) -> Result<(), Fault> {
+        let (id, next) = (self.name | self.pushed & 0xffff_ffff, self.pushed + 1);
+        let signal = B::IS_DYNAMIC || next == self.express_end;
+        (self.pushed, self.rung) = (next, next);
+        if signal {
+            self.signalled = next;
+        }
+        // SAFETY: the caller's promise. Whatever takes the wire away ends the allowance.
+        unsafe { self.wire.as_deref_mut().unwrap_unchecked().sends.send_now(id, message, signal) }
+    }
+
     /// How many requests a completion covers. It is none for work that is not outstanding here.
     #[inline(always)]
     pub fn covered_by(&self, id: u64, qp: u32) -> u64 {
         let count = u64::from((id as u32).wrapping_sub(self.completed as u32)) + 1;
-        if qp == self.wire.sends.qp().number && count <= self.rung - self.completed {
-            count
-        } else {
-            0
+        let is_its = self.wire.as_ref().is_some_and(|wire| wire.number == qp);
+        if is_its && count <= self.rung - self.completed { count } else { 0 }
+    }
+
+    /// The oldest request that is outstanding, unless it is a message.
+    pub fn oldest(&self) -> Option<&Entry> {
+        self.log.front().filter(|entry| entry.number == self.completed)
+    }
+
+    /// Counts the oldest request as complete, and returns its entry.
+    #[inline]
+    pub fn pop(&mut self, outbox: &mut Outbox<B>) -> Option<Entry> {
+        (self.completed, outbox.room) = (self.completed + 1, outbox.room + 1);
+        self.log.pop_front_if(|entry| entry.number < self.completed)
+    }
+
+    /// Counts that many as complete, and frees what they held.
+    #[inline]
+    pub fn advance(&mut self, outbox: &mut Outbox<B>, count: u64) {
+        (self.completed, outbox.room) = (self.completed + count, outbox.room + count as usize);
+        while let Some(entry) = self.log.pop_front_if(|entry| entry.number < self.completed) {
+            entry.place.into_iter().for_each(|place| outbox.places.release(place));
         }
     }
 
-    /// The oldest request that is outstanding.
-    #[inline(always)]
-    pub fn oldest(&self) -> Entry {
-        self.log[self.index(self.completed)]
+    /// Has its wire complete all work with errors, or be started again before another queue gets it.
+    pub fn stop(&mut self) {
+        let Some(wire) = &mut self.wire else { return };
+        wire.is_broken = true;
+        if !B::IS_DYNAMIC {
+            wire.sends.qp().stop();
+        }
     }
 
-    /// Counts that one as complete, and frees what it held.
-    #[inline(always)]
-    pub fn pop(&mut self, outbox: &mut Outbox<B>) {
-        outbox.release(self.oldest().place);
-        self.completed += 1;
-    }
-
-    /// The places of all that is outstanding.
-    pub fn places(&self) -> Vec<Place> {
-        (self.completed..self.pushed).map(|number| self.log[self.index(number)].place).collect()
+    /// Parts with its wire, so that the adapter touches none of its work's memory afterwards, and
+    /// returns the entries of what was outstanding.
+    pub fn retire(&mut self, outbox: &mut Outbox<B>) -> VecDeque<Entry> {
+        if !self.is_idle() {
+            outbox.remains.push_back((Instant::now(), (self.pushed - self.completed) as usize));
+        }
+        if !self.is_idle() || !B::IS_DYNAMIC {
+            self.stop();
+        }
+        (self.rung, self.signalled, self.completed) = (self.pushed, self.pushed, self.pushed);
+        self.turn.is_waiting = false;
+        self.end_turn(outbox);
+        self.wire = None;
+        std::mem::take(&mut self.log)
     }
 }

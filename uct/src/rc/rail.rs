@@ -8,17 +8,21 @@
 //! Neither end is connected again before the other has stopped, so no old packet meets a new
 //! connection. A rail whose packets get no answer is given up. All its work asks for a completion
 //! when it is rung, so a rail that has stopped is sure to become idle.
+//!
+//! A dynamic rail stops only at the end that failed, and is up again once it has given back its initiator.
 
 use std::collections::VecDeque;
 
 use ucs::Status;
 
+use super::contact::Fact;
 use super::header::Kind;
-use super::lane::{Lane, Outboxes};
-use super::queue::{Purpose, Queue};
-use crate::Payload;
+use super::lane::Lane;
+use super::outbox::Outboxes;
+use super::queue::{Destination, Entry, Purpose, Queue};
 use crate::verbs::Fault;
 use crate::verbs::queues::{Backend, Sends};
+use crate::{Payload, UnlandedPut};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum State {
@@ -38,16 +42,16 @@ pub(super) struct Rail<B: Backend> {
     /// The peer refused a key, and so has carried out nothing that came after it.
     was_refused: bool,
     first_packet: u32,
-    /// The puts that were reported done and that a failure has held back: address, key and bytes.
-    unlanded: VecDeque<(u64, u32, Vec<u8>)>,
+    /// The puts that were reported done and that a failure has held back.
+    unlanded: VecDeque<(Destination, Vec<u8>)>,
 }
 
 impl<B: Backend> Rail<B> {
-    pub fn new(queue: Queue<B>, first_packet: u32) -> Self {
-        let (has_written, was_refused, unlanded) = Default::default();
+    pub fn new(queue: Queue<B>, first_packet: u32, is_dead: bool, has_written: bool) -> Self {
+        let (was_refused, unlanded) = Default::default();
         Self {
             queue,
-            state: State::Up,
+            state: if is_dead { State::Dead } else { State::Up },
             theirs: State::Up,
             has_written,
             was_refused,
@@ -60,8 +64,18 @@ impl<B: Backend> Rail<B> {
         self.state == State::Up
     }
 
+    pub fn is_dead(&self) -> bool {
+        self.state == State::Dead
+    }
+
     pub fn has_backlog(&self) -> bool {
         !self.unlanded.is_empty()
+    }
+
+    fn take_unlanded(&mut self) -> impl Iterator<Item = UnlandedPut> {
+        let put =
+            |(Destination { region, address, .. }, bytes)| UnlandedPut { region, address, bytes };
+        self.unlanded.drain(..).map(put)
     }
 }
 
@@ -69,16 +83,18 @@ impl<B: Backend> Lane<B> {
     fn stop_rail(&mut self, index: usize) {
         let rail = &mut self.rails[index];
         if rail.is_up() {
-            rail.queue.wire.sends.qp().stop();
+            rail.queue.stop();
             rail.state = State::Stopped;
-            self.messages.tell(Kind::Stopped, index);
+            if !B::IS_DYNAMIC {
+                self.messages.tell(Kind::Stopped, index);
+            }
         }
     }
 
     pub fn give_up_rail(&mut self, index: usize) {
         let rail = &mut self.rails[index];
         if std::mem::replace(&mut rail.state, State::Dead) != State::Dead {
-            rail.queue.wire.sends.qp().stop();
+            rail.queue.stop();
             self.messages.tell(Kind::Dead, index);
         }
     }
@@ -89,6 +105,7 @@ impl<B: Backend> Lane<B> {
         let Some(rail) = self.rails.get_mut(index) else { return false };
         match (kind, rail.theirs, rail.state) {
             (Kind::Dead, ..) | (.., State::Dead) => self.give_up_rail(index),
+            _ if B::IS_DYNAMIC => return false,
             (Kind::Stopped, State::Up, _) => {
                 rail.theirs = State::Stopped;
                 self.stop_rail(index);
@@ -104,23 +121,49 @@ impl<B: Backend> Lane<B> {
 
     pub fn pump_rails(&mut self, outboxes: &mut Outboxes<B>) {
         for index in 0..self.rails.len() {
-            let rail = &self.rails[index];
-            if rail.state == State::Stopped && rail.theirs != State::Up && rail.queue.is_idle() {
-                self.reconnect_rail(index);
+            let rail = &mut self.rails[index];
+            if rail.state == State::Stopped && rail.queue.is_idle() {
+                if B::IS_DYNAMIC {
+                    rail.queue.end_turn(&mut outboxes[rail.queue.outbox]);
+                    (rail.state, rail.was_refused) = (State::Up, false);
+                } else if rail.theirs != State::Up {
+                    self.reconnect_rail(index);
+                }
             }
             let rail = &mut self.rails[index];
-            if rail.state == State::Dead && rail.has_backlog() {
-                rail.unlanded.clear();
-                self.tally.lost.get_or_insert(Status::EndpointTimeout);
+            if rail.is_dead() && rail.queue.is_idle() {
+                self.returned.extend(rail.take_unlanded());
             }
             while rail.is_up()
-                && let Some((address, key, bytes)) = rail.unlanded.pop_front()
+                && let Some((to, bytes)) = rail.unlanded.pop_front()
             {
                 // SAFETY: the bytes are a vector's.
-                if unsafe { rail.push_copied_put(outboxes, &*bytes, address, key) }.is_err() {
-                    rail.unlanded.push_front((address, key, bytes));
+                if unsafe { rail.push_copied_put(outboxes, &*bytes, to) }.is_err() {
+                    rail.unlanded.push_front((to, bytes));
                     break;
                 }
+            }
+        }
+    }
+
+    /// The rails of a lane that has failed post nothing again.
+    pub fn wind_down_rails(&mut self, outboxes: &mut Outboxes<B>) {
+        for rail in self.rails.iter_mut().filter(|rail| rail.queue.is_idle()) {
+            rail.queue.turn.is_waiting = false;
+            rail.queue.end_turn(&mut outboxes[rail.queue.outbox]);
+            self.returned.extend(rail.take_unlanded());
+        }
+    }
+
+    /// Fails the accesses that are under way. This side's adapter touches none of their memory
+    /// afterwards, and on queue pairs of the lane's own, neither does the peer's.
+    pub fn sever_rails(&mut self, outboxes: &mut Outboxes<B>) {
+        self.accesses.abandon(Status::Canceled, &mut self.tally);
+        for index in 0..self.rails.len() {
+            let rail = &mut self.rails[index];
+            rail.state = State::Dead;
+            for entry in rail.queue.retire(&mut outboxes[rail.queue.outbox]) {
+                self.finish_on_rail(index, entry, Err(Status::ConnectionReset), outboxes);
             }
         }
     }
@@ -128,11 +171,11 @@ impl<B: Backend> Lane<B> {
     #[cold]
     fn reconnect_rail(&mut self, index: usize) {
         let rail = &mut self.rails[index];
-        let Queue { wire, far, .. } = &mut rail.queue;
+        let Queue { wire: Some(wire), far, .. } = &mut rail.queue else { return };
         // Both ends take the same step, to numbers that the old connection is unlikely to have used.
         rail.first_packet = rail.first_packet.wrapping_add(0x5b_7a91);
-        if let Err(error) = far.path.reconnect(wire.sends.qp(), far.qp, rail.first_packet) {
-            ucs::warn!("a rail to {} is given up: {error}", self.line.session.peer);
+        if let Err(error) = far.way.path.reconnect(wire.sends.qp(), far.qp, rail.first_packet) {
+            ucs::warn!("a rail to {} is given up: {error}", self.contact.peer());
             return self.give_up_rail(index);
         }
         wire.sends.reset();
@@ -148,11 +191,7 @@ impl<B: Backend> Lane<B> {
             let queue = &mut self.rails[index].queue;
             queue.wants_signal = true;
             if let Err(fault) = queue.ring(&outboxes[queue.outbox]) {
-                let error = fault.explain(
-                    format_args!("posting to {}", self.line.session.peer),
-                    &queue.far.path,
-                );
-                self.fail(error);
+                self.fail_posting(fault);
             }
         }
     }
@@ -166,41 +205,55 @@ impl<B: Backend> Lane<B> {
     ) {
         let count = self.rails.get(index).map_or(0, |rail| rail.queue.covered_by(id, qp));
         for left in (0..count).rev() {
-            let entry = self.rails[index].queue.oldest();
             let outcome = fault
                 .filter(|_| left == 0)
                 .map_or(Ok(()), |fault| Err(self.fail_rail(index, fault)));
-            // SAFETY: the place holds that many bytes until the entry is popped.
-            let bytes = || unsafe { Payload::new(entry.place.start(), entry.len as usize) };
-            match (entry.purpose, outcome) {
-                (Purpose::CopiedPut { .. }, Err(Status::InvalidAddr)) => {
-                    _ = self.tally.lost.get_or_insert(Status::InvalidAddr)
-                }
-                (Purpose::CopiedPut { address, key }, Err(_)) => {
-                    self.rails[index].unlanded.push_back((address, key, bytes().to_vec()));
-                    self.restart_flushes();
-                }
-                (Purpose::Fetch { access, target }, Ok(())) => {
-                    // SAFETY: the target stays writable until its access is complete.
-                    unsafe { ucs::cpu::copy(bytes().as_ptr(), target, bytes().len()) };
-                    self.accesses.finish_part(access, outcome, &mut self.tally);
-                }
-                (Purpose::Fetch { access, .. } | Purpose::Part(access), _) => {
-                    self.accesses.finish_part(access, outcome, &mut self.tally)
-                }
-                _ => {}
-            }
             let queue = &mut self.rails[index].queue;
-            queue.pop(&mut outboxes[queue.outbox]);
+            if let Some(entry) = queue.pop(&mut outboxes[queue.outbox]) {
+                self.finish_on_rail(index, entry, outcome, outboxes);
+            }
         }
+    }
+
+    #[inline]
+    fn finish_on_rail(
+        &mut self,
+        index: usize,
+        Entry { purpose, len, place, .. }: Entry,
+        outcome: Result<(), Status>,
+        outboxes: &mut Outboxes<B>,
+    ) {
+        // SAFETY: the place holds that many bytes until it is released.
+        let bytes =
+            place.as_ref().map(|place| unsafe { Payload::new(place.start(), len as usize) });
+        match (purpose, outcome, bytes) {
+            (Purpose::CopiedPut(_), Err(Status::InvalidAddr), _) => {
+                _ = self.tally.lost.get_or_insert(Status::InvalidAddr)
+            }
+            (Purpose::CopiedPut(to), Err(_), Some(bytes)) => {
+                self.rails[index].unlanded.push_back((to, bytes.to_vec()));
+                self.restart_flushes();
+            }
+            (Purpose::Fetch { access, target }, Ok(()), Some(bytes)) => {
+                // SAFETY: the target stays writable until its access is complete.
+                unsafe { ucs::cpu::copy(bytes.as_ptr(), target, bytes.len()) };
+                self.accesses.finish_part(access, outcome, &mut self.tally);
+            }
+            (Purpose::Fetch { access, .. } | Purpose::Part(access), ..) => {
+                self.accesses.finish_part(access, outcome, &mut self.tally)
+            }
+            _ => {}
+        }
+        let places = &mut outboxes[self.rails[index].queue.outbox].places;
+        place.into_iter().for_each(|place| places.release(place));
     }
 
     /// Deals with the failure of a rail's oldest work, and returns that work's status.
     #[cold]
     fn fail_rail(&mut self, index: usize, fault: Fault) -> Status {
         let rail = &self.rails[index];
-        if !fault.is_flush() && !self.line.has_ended() {
-            ucs::warn!("{}", self.explain(fault, &rail.queue, rail.queue.oldest()));
+        if !fault.is_flush() && !self.has_failed && !self.contact.is(Fact::Gone) {
+            ucs::warn!("{}", self.explain(fault, &rail.queue, 0));
         }
         let status =
             if fault.is_flush() && rail.was_refused { Status::Canceled } else { fault.status() };

@@ -23,6 +23,8 @@ pub(super) enum Control {
     /// The next message is the one after this many.
     Restart,
     Goodbye,
+    /// The link of a lane that [stands by](super::standby) may be closed.
+    Park,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,6 +70,7 @@ impl Frame {
             3 => Control::AckRequest,
             4 => Control::Restart,
             5 => Control::Goodbye,
+            6 => Control::Park,
             _ => return None,
         };
         (len == size_of::<u64>()).then_some(Self::Control(control))

@@ -21,7 +21,7 @@ use ucs::{Error, Result, Status};
 use super::endpoint::{ActiveLanes, Shared};
 use super::frame::Control;
 use super::receiver::{Malformed, Read, Receiver};
-use super::{Endpoint, Opened};
+use super::{Endpoint, Opened, Takeover};
 use crate::link::{Session, SessionId};
 use crate::{Handler, Rest, Token, contract};
 
@@ -156,11 +156,37 @@ impl Interface {
     }
 
     pub fn adopt(&mut self, opened: Opened, session: &Session) -> Result<Endpoint> {
+        self.admit(opened, session, Receiver::default())
+    }
+
+    /// Adopts a lane that goes on from another, which has delivered that many messages.
+    pub fn take_over(
+        &mut self,
+        Takeover { socket, sender, restart }: Takeover,
+        session: &Session,
+        (token, delivered): (Token, u64),
+    ) -> Result<Endpoint> {
+        let receiver = Receiver::resuming(token, delivered, restart).map_err(|Malformed| {
+            Error::new(
+                Status::IoError,
+                format!("messages of {} were lost in a failover", session.peer),
+            )
+        })?;
+        let capabilities = super::capabilities(std::net::Ipv4Addr::UNSPECIFIED.into(), None);
+        let lane =
+            self.admit(Opened { socket, sender, repair: None, capabilities }, session, receiver)?;
+        let replayed = lane.shared.with(|sender| sender.replayed);
+        ucs::info!("{replayed} messages to {} are sent again over tcp", session.peer);
+        lane.shared.activate(&self.common.active);
+        Ok(lane)
+    }
+
+    fn admit(&mut self, opened: Opened, session: &Session, receiver: Receiver) -> Result<Endpoint> {
         let sender = RefCell::new(opened.sender);
         let shared = Rc::new(Shared { sender, active: Cell::new(false), session: session.clone() });
         let mut inbound = Inbound {
             socket: Some(opened.socket),
-            receiver: Receiver::default(),
+            receiver,
             shared: shared.clone(),
             heard_since_tick: false,
             hot_ticks: 0,

@@ -2,7 +2,8 @@
 //!
 //! The lane runs on the pair's link. Its [sender] keeps every message in a [log] until the peer's
 //! [receiver] has acknowledged it, so when the connection breaks and the peer lives, the lane goes on
-//! over a new one with nothing lost, repeated or reordered.
+//! over a new one with nothing lost, repeated or reordered. In the same way it takes over from
+//! an adapter's lane, for which it [stands by](standby).
 
 mod endpoint;
 mod frame;
@@ -12,6 +13,7 @@ mod interface;
 mod log;
 mod receiver;
 mod sender;
+mod standby;
 mod syscalls;
 
 use std::net::IpAddr;
@@ -20,6 +22,7 @@ use std::sync::Arc;
 pub(crate) use endpoint::Endpoint;
 pub(crate) use interface::Interface;
 use socket2::Socket;
+pub(crate) use standby::{Primary, Replay, Standby, Takeover, say_goodbye};
 use ucs::Result;
 use ucs::config::{Bytes, Config};
 use ucs::sync::{Owner, Visitor};
@@ -44,6 +47,16 @@ ucs::settings! {
         /// The congestion control algorithm of connections within this host, where there is no
         /// congestion and pacing only costs time. Empty for the system's default.
         pub(crate) local_congestion: String = ("TCP_LOCAL_CONGESTION", "reno"),
+    }
+}
+
+impl Settings {
+    /// Gives a new worker its interface, unless it has one.
+    pub(crate) fn open_interface(&self, interfaces: &mut Interfaces, wakeup: bool) -> Result<()> {
+        if interfaces.tcp.is_none() {
+            interfaces.tcp = Some(Interface::new(wakeup, self.window.0)?);
+        }
+        Ok(())
     }
 }
 
@@ -95,7 +108,7 @@ impl contract::Domain for Domain {
         interfaces: &mut Interfaces,
         wakeup: bool,
     ) -> Result<Option<Arc<dyn contract::Port>>> {
-        interfaces.tcp = Some(Interface::new(wakeup, self.settings.window.0)?);
+        self.settings.open_interface(interfaces, wakeup)?;
         Ok(Some(Arc::new(self.clone())))
     }
 }

@@ -61,6 +61,14 @@ pub(super) struct Receiver {
 }
 
 impl Receiver {
+    /// One that goes on from another lane, which has delivered that many messages. The first that
+    /// it reads follows `restart` of them.
+    pub fn resuming(token: Token, messages: u64, restart: u64) -> Result<Self, Malformed> {
+        let mut this = Self { token, messages, ..Self::default() };
+        this.request_ack();
+        this.obey(Control::Restart, restart).map(|()| this)
+    }
+
     /// Forgets the bytes of the old socket. The peer sends again whatever they were part of.
     pub fn restart(&mut self) {
         self.buffer.clear();
@@ -183,6 +191,7 @@ impl Receiver {
             Control::AckRequest => self.request_ack(),
             Control::Restart => self.repeats = self.messages.checked_sub(value).ok_or(Malformed)?,
             Control::Goodbye => self.goodbye = true,
+            Control::Park => {}
         }
         Ok(())
     }

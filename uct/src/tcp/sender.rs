@@ -34,6 +34,11 @@ impl Sender {
         Self { log: Log::default(), socket: Some(socket), tried: 0, replayed: 0, closed: false }
     }
 
+    /// One that waits for a socket, with what another lane has left.
+    pub fn resuming(log: Log) -> Self {
+        Self { log, socket: None, tried: 0, replayed: 0, closed: false }
+    }
+
     pub fn control(&mut self, control: Control, value: u64) {
         if !self.closed {
             self.log.append_bytes(&[&control.encode(value)], false);

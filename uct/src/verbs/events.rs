@@ -1,52 +1,46 @@
 //! A device's asynchronous events. The service thread reads them, so they are seen whether or not a
 //! worker progresses.
 
-use std::collections::HashMap;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::Mutex;
 use std::sync::atomic::Ordering;
+use std::sync::{Mutex, Weak};
 
 use ucs::sync::lock;
-use ucs::{Error, Status};
 
 use super::Device;
 use super::sys::*;
-use crate::link::{Session, SessionId, Watched};
+use crate::link::Watched;
 
-/// The sessions that depend on a device, each with the addresses of the queues that it cannot do without.
+/// Whoever has queues on a device.
+pub(crate) trait Alarm: Send + Sync {
+    /// The queue at that address has failed, or else the whole device.
+    fn sound(&self, device: &Device, queue: Option<usize>, what: &str);
+}
+
 #[derive(Default)]
-pub(crate) struct Alarms(Mutex<HashMap<SessionId, (Session, Vec<usize>)>>);
+pub(crate) struct Alarms(Mutex<Vec<Weak<dyn Alarm>>>);
 
 impl Alarms {
-    pub fn set(&self, session: &Session, queues: impl IntoIterator<Item = usize>) {
+    pub fn add(&self, alarm: Weak<dyn Alarm>) {
         let mut alarms = lock(&self.0);
-        alarms.entry(session.id).or_insert_with(|| (session.clone(), Vec::new())).1.extend(queues);
-    }
-
-    pub fn clear(&self, session: SessionId) {
-        lock(&self.0).remove(&session);
+        if alarms.len() == alarms.capacity() {
+            alarms.retain(|alarm| alarm.strong_count() > 0);
+        }
+        alarms.push(alarm);
     }
 }
 
 impl Device {
-    /// Ends the sessions that need a queue, or all of them.
     fn fail(&self, queue: Option<usize>, what: &str) {
-        for (session, queues) in lock(&self.alarms.0).values() {
-            if queue.is_none_or(|queue| queues.contains(&queue)) {
-                let (device, peer) = (&self.pd.name, session.peer);
-                let why = format!(
-                    "the connection to {peer} is lost: {what} on {device}; look for errors of the adapter in the kernel's log"
-                );
-                session.end(Error::new(Status::IoError, why));
-            }
-        }
+        let alarms: Vec<_> = lock(&self.alarms.0).iter().filter_map(Weak::upgrade).collect();
+        alarms.iter().for_each(|alarm| alarm.sound(self, queue, what));
     }
 
     fn set_port(&self, number: usize, is_down: bool) {
         for port in self.ports.iter().filter(|port| usize::from(port.number) == number) {
             match (port.is_down.swap(is_down, Ordering::Relaxed), is_down) {
                 (false, true) => ucs::warn!(
-                    "{} has gone down; new connections avoid it, and those on it fail unless it is back within their retries",
+                    "{} has gone down; new connections avoid it, and those on it move to tcp unless it is back within their retries",
                     port.name
                 ),
                 (true, false) => ucs::info!("{} is active again", port.name),
@@ -66,6 +60,9 @@ impl Watched for Device {
         // SAFETY: the call fills the struct.
         while unsafe { (library.ibv_get_async_event)(self.pd.context(), &mut event) } == 0 {
             let element = event.element.addr();
+            // SAFETY: the event was just read. This comes first, since a worker that destroys the object
+            // waits for it, and an alarm may wait for that worker.
+            unsafe { (library.ibv_ack_async_event)(&mut event) };
             match event.event_type {
                 // The port's number is only the low half.
                 IBV_EVENT_PORT_ERR => self.set_port(element as u32 as usize, true),
@@ -78,8 +75,6 @@ impl Watched for Device {
                 IBV_EVENT_DEVICE_FATAL => self.give_up(),
                 other => ucs::debug!("{} reports event {other}", self.pd.name),
             }
-            // SAFETY: the event was just read. Until now its object could not be destroyed.
-            unsafe { (library.ibv_ack_async_event)(&mut event) };
         }
         let is_alive = matches!(nix::errno::Errno::last_raw(), libc::EAGAIN | libc::EINTR);
         if !is_alive {

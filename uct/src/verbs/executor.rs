@@ -17,7 +17,7 @@ use crate::{Atomic, AtomicOp};
 /// An adapter that takes this long to answer itself has failed.
 const PATIENCE: Duration = Duration::from_secs(30);
 
-/// It is made at its first use, and again after a failure.
+/// It is made for the first region, and again after a failure.
 #[derive(Default)]
 pub(super) struct Executor(Mutex<Option<Loop>>);
 
@@ -113,6 +113,14 @@ impl Loop {
 }
 
 impl Device {
+    /// Whether it can take on the atomics of a new region.
+    pub(super) fn can_execute(self: &Arc<Self>) -> bool {
+        let mut place = lock(&self.executor.0);
+        let report = |error: &ucs::Error| ucs::info!("{error}; the CPU executes atomics");
+        *place = place.take().or_else(|| Loop::new(self).inspect_err(report).ok());
+        place.is_some()
+    }
+
     /// Applies a 64-bit atomic to a word of this process, and returns its old value.
     ///
     /// # Safety
@@ -124,6 +132,12 @@ impl Device {
         key: u32,
     ) -> Result<u64> {
         let mut place = lock(&self.executor.0);
+        if self.open_ports().all(|port| port.is_down()) {
+            // SAFETY: the caller's promise. No peer reaches the word through this device now.
+            return Ok(unsafe {
+                atomic.execute(std::ptr::with_exposed_provenance_mut(address as usize))
+            });
+        }
         let report = |error: &ucs::Error| ucs::error!("{error}");
         let mut executor = place.take().map_or_else(|| Loop::new(self), Ok).inspect_err(report)?;
         // SAFETY: the caller's promise.

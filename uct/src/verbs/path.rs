@@ -13,18 +13,18 @@ use super::{Gid, Port, Qp};
 use crate::link::Network;
 
 /// A port and one of its GIDs, as a peer is told of them.
-#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(crate) struct End {
     gid: [u8; 16],
     lid: u16,
     pkey: u16,
-    gid_index: u8,
+    pub gid_index: u8,
     /// The [index](super::Device::index) of the device.
     pub device: u8,
     kind: u8,
     needs_gid: u8,
-    mtu: u8,
+    pub mtu: u8,
     /// How many reads and atomics it serves at once.
     reads: u8,
     traffic_class: u8,

@@ -10,7 +10,7 @@ use ucs::{Result, Status};
 
 use super::queues::{Backend, Completion, Completions, Operation, Receives, Segment, Sends, Work};
 use super::sys::*;
-use super::{Channel, Cq, Device, Fault, Pd, Qp, Srq};
+use super::{Channel, Cq, Device, Fault, Path, Pd, Qp, Srq};
 
 const POLLED_AT_ONCE: usize = 16;
 
@@ -25,12 +25,17 @@ impl Backend for Portable {
     type Sends = SendQueue;
     type Completions = CompletionQueue;
     type Receives = ReceiveQueue;
+    type Vector = ();
 
     fn drives(_: &Device) -> bool {
         true
     }
 
     fn doorbell(_: &Device) -> Result<()> {
+        Ok(())
+    }
+
+    fn vector(_: &Path) -> Result<()> {
         Ok(())
     }
 

@@ -5,10 +5,10 @@
 
 use std::sync::Arc;
 
-use ucs::Result;
+use ucs::{Result, Status};
 
 use super::sys::ibv_qp_cap;
-use super::{Channel, Cq, Device, Fault, Qp, Srq};
+use super::{Channel, Cq, Device, End, Fault, Path, Port, Qp, Srq};
 use crate::{Atomic, AtomicOp, Width};
 
 /// A range of registered memory.
@@ -89,7 +89,6 @@ pub(crate) trait Sends: Sized + Send {
     /// # Safety
     /// The queue is attached and has room, and all that was pushed is rung. The message is not empty
     /// and may be sent inline, and at least 64 bytes from its start may be read.
-    #[allow(dead_code, reason = "no lane sends inline")]
     #[inline(always)]
     unsafe fn send_now(
         &mut self,
@@ -105,6 +104,12 @@ pub(crate) trait Sends: Sized + Send {
 
     /// Starts again after the queue pair was reset.
     fn reset(&mut self) {}
+
+    /// Empties an initiator, in whatever state it is, and makes it ready again. The adapter has then let
+    /// go of its work's memory, and once it is attached again, none of that work completes.
+    fn restart(&mut self) -> Result<()> {
+        Err(Status::Unsupported.into())
+    }
 
     /// What it can add to the name of its oldest work, which has failed so.
     fn describe(&self, _: Fault) -> String {
@@ -142,12 +147,16 @@ pub(crate) trait Backend: 'static {
     /// Nanoseconds of CPU time for a work request.
     const OVERHEAD: f64;
     const NEEDS_SHARED_RECEIVES: bool;
+    /// It has no queue pair for each peer, but *initiators* that can be aimed at any peer's *target*.
+    const IS_DYNAMIC: bool = false;
 
     /// What a worker's send queues on one port share.
     type Doorbell: Send + Sync;
     type Sends: Sends;
     type Completions: Completions;
     type Receives: Receives;
+    /// The far port of a path, as an initiator needs it.
+    type Vector: Send + Sync;
 
     fn drives(device: &Device) -> bool;
 
@@ -157,11 +166,37 @@ pub(crate) trait Backend: 'static {
 
     /// Makes a reliably connected queue pair. `cqs` are those for sends and receives.
     fn send_queue(
-        doorbell: &Self::Doorbell,
-        cqs: [&Arc<Cq>; 2],
-        srq: Option<&Arc<Srq>>,
-        cap: ibv_qp_cap,
-    ) -> Result<Self::Sends>;
+        _: &Self::Doorbell,
+        _cqs: [&Arc<Cq>; 2],
+        _: Option<&Arc<Srq>>,
+        _: ibv_qp_cap,
+    ) -> Result<Self::Sends> {
+        Err(Status::Unsupported.into())
+    }
+
+    /// Makes an initiator that is ready to send, with room for that many requests and inline bytes.
+    fn initiator(
+        _: &Port,
+        _: &Self::Doorbell,
+        _: &Arc<Cq>,
+        _depth: u32,
+        _inline: u32,
+    ) -> Result<Self::Sends> {
+        Err(Status::Unsupported.into())
+    }
+
+    /// Makes a target that is ready for whoever knows its number and key.
+    fn target(_: &Port, _: End, _: (&Arc<Cq>, &Arc<Srq>), _key: u64) -> Result<Qp> {
+        Err(Status::Unsupported.into())
+    }
+
+    fn vector(path: &Path) -> Result<Self::Vector>;
+
+    /// Says where an initiator's work goes from now on.
+    fn aim(_: &mut Self::Sends, _: &Self::Vector, _target: u32, _key: u64) {}
+
+    /// Takes the completions of an initiator that stays with the service thread.
+    fn listen(_: &mut Self::Completions, _: &Self::Sends) {}
 
     /// Hands a send queue to its worker. Until then its completions may be dropped.
     ///

@@ -201,7 +201,8 @@ impl Adapters {
         for device in &self.devices {
             let executes = wants_atomics
                 && device.has_atomics()
-                && (all_are_coherent || may_exclude_cpu && executor.is_none());
+                && (all_are_coherent
+                    || may_exclude_cpu && executor.is_none() && device.can_execute());
             let rights = if executes { rights | Rights::REMOTE_ATOMIC } else { rights };
             match device.cache.get_exact(start..start + memory.len(), rights) {
                 Ok(lease) => {

@@ -139,6 +139,18 @@ ucs::settings! {
         /// How long the first packet of a new connection may go unanswered before the pair does
         /// without RDMA.
         pub(crate) trial_timeout: Interval = ("RC_TRIAL_TIMEOUT", "3s"),
+        /// Whether the traffic of a connection that fails moves to TCP, even if UCX_TLS leaves that
+        /// out. With n, the connection ends.
+        pub(crate) fails_over: bool = ("FAILOVER", "y"),
+        /// How many peers a worker is expected to have. With auto, it is what the program says, as
+        /// MPI does, or else few.
+        pub(crate) job_size: Auto<usize> = ("NUM_EPS", "auto"),
+        /// From that many on, dc_mlx5 is preferred to rc_mlx5.
+        pub(crate) dynamic_from: usize = ("DC_MLX5_MIN_EPS", "256"),
+        /// How many DC initiators a worker has on each port, and so to how many peers it sends at once.
+        pub(crate) initiators: u32 = ("DC_MLX5_NUM_DCI", "16", |count| between(count, 1, 256)),
+        /// How many work requests a peer may post on one of them while other peers wait.
+        pub(crate) quota: u32 = ("DC_MLX5_QUOTA", "32", |count| between(count, 1, 16384)),
         /// How many ports a large transfer is spread over. More than 4 count as 4.
         pub(crate) rails: usize = ("MAX_RNDV_RAILS", "2", |count| between(count, 1, 64)),
         /// The least that each of those ports is given.

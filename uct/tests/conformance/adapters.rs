@@ -1,19 +1,13 @@
 //! What only lanes on an RDMA adapter do: registration, refusals by the peer's adapter, and rails.
 
 use ucs::Status;
-use uct::{Access, AdapterKeys, Context, Endpoint, Pace, Posted, RemoteKey};
+use uct::{Access, AdapterKeys, Endpoint, Pace, Posted, RemoteKey};
 
 use crate::memory::{far_bytes, far_region, get, post_put, put};
 use crate::rig::{Node, Rig, pattern};
 
 const LEN: usize = (1 << 20) + 24;
 const CAPABILITIES_VERSION: u32 = 0x2008_0522;
-
-fn reopen(node: &mut Node, settings: &[(&str, &str)]) {
-    let mut config = node.transport.config();
-    settings.iter().for_each(|(name, value)| config.set(name, value).unwrap());
-    *node = Node::on(node.transport, Context::new(&config).unwrap(), false);
-}
 
 pub fn a_refused_key_costs_no_message_and_no_other_put(rig: &mut Rig) {
     rig.connect();
@@ -96,7 +90,7 @@ pub fn detaching_waits_for_the_adapter(rig: &mut Rig) {
 }
 
 pub fn many_peers_share_the_receive_buffers(rig: &mut Rig) {
-    rig.far((), |far, ()| reopen(far, &[("RC_RX_QUEUE_LEN", "64")]));
+    rig.far((), |far, ()| far.reopen(&[("RC_RX_QUEUE_LEN", "64")]));
     let (address, mut total) = (rig.far_address(), Default::default());
     // Each takes its turn twice, and then makes room for another, whose buffers it must not keep.
     for _ in 0..3 {
@@ -121,7 +115,7 @@ pub fn many_peers_share_the_receive_buffers(rig: &mut Rig) {
 
 pub fn a_lane_stands_in_for_tcp_which_serves_when_it_cannot_open(rig: &mut Rig) {
     fn both(node: &mut Node, (): ()) {
-        reopen(node, &[("TLS", &format!("{},tcp", node.transport.name()))]);
+        node.reopen(&[("TLS", &format!("{},tcp", node.transport.name()))]);
     }
     both(&mut rig.near, ());
     rig.far((), both);
@@ -170,7 +164,7 @@ fn traffic(port: &str) -> u64 {
 }
 
 pub fn a_long_transfer_is_whole_on_two_rails(rig: &mut Rig) {
-    let two = |node: &mut Node, ()| reopen(node, &[("MAX_RNDV_RAILS", "2")]);
+    let two = |node: &mut Node, ()| node.reopen(&[("MAX_RNDV_RAILS", "2")]);
     two(&mut rig.near, ());
     rig.far((), two);
     assert_eq!(rig.connect().rails, 2);

@@ -8,6 +8,8 @@
 
 mod adapters;
 mod connections;
+mod dynamic;
+mod failover;
 mod flow;
 mod listeners;
 mod memory;
@@ -145,6 +147,27 @@ macro_rules! rdma {
     };
 }
 
+macro_rules! failover {
+    ($transport:ident) => {
+        tests! { #[ignore = "it needs the adapter model"] $transport
+            failover: [
+                traffic_both_ways_survives_a_fault_at_any_moment,
+                it_survives_a_port_that_goes_down,
+                it_survives_an_adapter_that_dies,
+                done_messages_are_replayed_while_the_sender_does_not_progress,
+                what_has_arrived_unacknowledged_is_delivered_once,
+                sleepers_finish_a_zero_copy_message_that_was_cut_off,
+                a_flush_that_a_fault_interrupts_covers_the_replay,
+                puts_that_were_reported_done_are_given_back_before_their_flush,
+                that_flush_fails_if_nobody_takes_them,
+                a_peer_that_dies_during_the_move_is_reported_once,
+                without_failover_both_sides_are_told,
+                what_is_kept_for_peers_that_do_not_progress_holds_up_no_other,
+            ]
+        }
+    };
+}
+
 mod loopback {
     contract!(Loopback);
 }
@@ -179,6 +202,41 @@ mod rc_mlx5 {
 
 mod rc_mlx5_plain {
     rdma!(RcMlx5Plain);
+}
+
+mod dc_mlx5 {
+    rdma!(DcMlx5);
+
+    tests! { #[ignore = "it needs an RDMA device"] DcMlx5
+        dynamic: [
+            greedy_senders_take_turns_with_few_initiators,
+            a_dead_peer_costs_those_that_share_its_initiator_nothing,
+            an_idle_lane_has_no_socket_and_goes_on_where_it_was,
+            a_stopped_peer_is_not_taken_for_dead,
+            it_is_chosen_from_a_job_size_upward,
+        ]
+    }
+}
+
+/// These inject faults, so their names must not match a filter for a transport.
+mod model {
+    mod verbs {
+        failover!(RcVerbs);
+    }
+
+    mod mlx5 {
+        failover!(RcMlx5);
+    }
+
+    mod dc {
+        failover!(DcMlx5);
+
+        tests! { #[ignore = "it needs the adapter model"] DcMlx5
+            dynamic: [
+                each_transport_that_cannot_be_made_leaves_the_next,
+            ]
+        }
+    }
 }
 
 mod two_rails {

@@ -57,8 +57,8 @@ pub(in crate::link) trait Environment {
     fn propose(&mut self, link: LinkId) -> Result<(SessionId, Terms)>;
     /// Opens lanes as the other side.
     fn answer(&mut self, link: LinkId, offer: Terms) -> Result<Terms>;
-    /// Finishes the decider's lanes, and returns those that opened.
-    fn conclude(&mut self, link: LinkId, answer: Terms) -> Result<TransportSet>;
+    /// Finishes the decider's lanes, and returns those that opened, unless another offer may do better.
+    fn conclude(&mut self, link: LinkId, answer: Terms) -> Result<Option<TransportSet>>;
     /// Gives the lanes to the worker. Returns how to dial again, if they can be repaired.
     fn establish(
         &mut self,

@@ -35,7 +35,7 @@ impl Pair {
                 }
                 stage
             }
-            (Stage::Verified, Message::Offer(epoch, Some(offer)))
+            (Stage::Verified | Stage::Answered(_), Message::Offer(epoch, Some(offer)))
                 if !self.decides() && !repairs =>
             {
                 self.end_session(Some(self.superseded()), env);
@@ -49,10 +49,11 @@ impl Pair {
                 Stage::Answered(epoch)
             }
             (Stage::Offered(epoch), Message::Answer(answer)) if answer.is_none() == repairs => {
-                let lanes = answer
-                    .map(|answer| env.conclude(link, answer))
-                    .transpose()?
-                    .unwrap_or_default();
+                let concluded = answer.map(|answer| env.conclude(link, answer)).transpose()?;
+                let Some(lanes) = concluded.unwrap_or(Some(TransportSet(0))) else {
+                    self.offer(link, env);
+                    return Ok(());
+                };
                 env.send(link, Message::Ready(lanes));
                 return self.commit(link, epoch, (!repairs).then_some(lanes), env);
             }
@@ -88,7 +89,7 @@ impl Pair {
         if let Some(lanes) = lanes {
             self.end_session(Some(self.superseded()), env);
             let redial = env.establish(link, epoch.session, lanes)?;
-            self.session = Some(Session { epoch, link: Some(link), redial });
+            self.session = Some(Session { epoch, link: Some(link), redial, was_parked: false });
         } else {
             let session = self.session.as_mut().filter(|session| session.link.is_none());
             let session = session.ok_or_else(malformed)?;

@@ -6,7 +6,7 @@
 //!          <- Welcome               proves that it is that worker
 //! decider  Offer   ->  other        chooses this link, and proposes lanes
 //!          <- Answer                the lanes that opened there
-//!          Ready   ->               the lanes that opened on both sides
+//!          Ready   ->               the lanes that opened on both sides; or another offer
 //! ```
 //!
 //! Either side may dial, several routes at once. The side with the lower name is the decider, and
@@ -20,6 +20,7 @@
 mod dialing;
 mod environment;
 mod handshake;
+mod parking;
 #[cfg(all(test, not(loom)))]
 mod tests;
 
@@ -55,9 +56,11 @@ struct Candidate {
 #[derive(Debug)]
 struct Session {
     epoch: Epoch,
-    /// `None` while it is being repaired.
+    /// `None` while it is parked, or being repaired.
     link: Option<LinkId>,
     redial: Option<Target>,
+    /// Then both sides had it, and only the peer can say that it no longer does.
+    was_parked: bool,
 }
 
 #[derive(Debug)]
@@ -165,6 +168,12 @@ impl Pair {
         }
     }
 
+    /// The session's lane has ended it.
+    pub fn end(&mut self, why: Error, env: &mut impl Environment) {
+        self.end_session(Some(why), env);
+        self.settle(env);
+    }
+
     fn has_session(&self, session: SessionId) -> bool {
         self.session.as_ref().is_some_and(|ours| ours.epoch.session == session)
     }
@@ -232,7 +241,10 @@ impl Pair {
             if has(|stage| matches!(stage, Stage::Offered(_) | Stage::Answered(_))).is_some() {
                 return;
             }
-            match has(|stage| stage == Stage::Verified) {
+            let was_parked = self.session.as_ref().is_some_and(|session| session.was_parked);
+            let is_usable =
+                |c: &Candidate| c.stage == Stage::Verified && (c.repairs || !was_parked);
+            match self.candidates.iter().position(is_usable) {
                 Some(index) if self.decides() => self.offer(self.candidates[index].link, env),
                 Some(_) => return,
                 None if has(|stage| stage == Stage::Expected).is_some() => return,

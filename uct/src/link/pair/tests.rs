@@ -94,8 +94,8 @@ impl Environment for World {
         Ok(terms())
     }
 
-    fn conclude(&mut self, _: LinkId, _: Terms) -> Result<TransportSet> {
-        Ok(TransportSet(1))
+    fn conclude(&mut self, _: LinkId, _: Terms) -> Result<Option<TransportSet>> {
+        Ok(Some(TransportSet(1)))
     }
 
     fn establish(&mut self, _: LinkId, id: SessionId, _: TransportSet) -> Result<Option<Target>> {

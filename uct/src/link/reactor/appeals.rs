@@ -36,7 +36,7 @@ impl Reactor {
 
     /// Starts the next round, unless one is under way or the pair has parted.
     pub(super) fn dial_appeal(&mut self, key: PairKey) {
-        let worker = self.workers.get(&key.worker).filter(|_| self.pairs.contains_key(&key));
+        let worker = self.workers.get(&key.worker).filter(|_| self.has_pair(key));
         let Some((worker, _)) = worker else { return self.drop_appeal(key) };
         let Some(appeal) = self.appeals.get_mut(&key).filter(|appeal| appeal.links.is_empty())
         else {

@@ -11,9 +11,10 @@ use crate::link::negotiate::Negotiation;
 use crate::link::pair::{Environment, Failure, Route, Target};
 use crate::link::redial::{self, Redial};
 use crate::link::service::PairKey;
+use crate::link::session::Record;
 use crate::link::{
-    Established, LinkId, Notice, Registration, Repair, Session, SessionId, malformed, random,
-    sockets,
+    Established, LinkId, Notice, PATROL_PERIOD, Registration, Repair, Session, SessionId,
+    StandingBy, malformed, random, sockets,
 };
 use crate::transports::TransportSet;
 use crate::{Address, fallback};
@@ -26,13 +27,23 @@ pub(in crate::link) struct Effects<'a> {
     pub key: PairKey,
     pub worker: &'a Arc<Registration>,
     pub address: &'a Address,
-    /// The worker's name for the pair's session.
-    pub handle: &'a mut SessionId,
+    pub session: &'a mut Option<Session>,
     pub repair: &'a mut Option<Box<dyn Repair>>,
     pub redial: &'a mut Redial,
 }
 
 impl Effects<'_> {
+    /// The worker's name for the pair's session.
+    fn handle(&self) -> SessionId {
+        self.session.as_ref().map_or(0, |session| session.id)
+    }
+
+    /// The lane that stands by for the session which the worker names so.
+    pub fn standby(&mut self, id: SessionId) -> Option<&mut dyn StandingBy> {
+        let is_current = self.handle() == id;
+        self.repair.as_mut().filter(|_| is_current)?.standby()
+    }
+
     /// The link, if the handshake has left it, so that a lane's bytes cannot overtake any of it.
     fn flushed(&mut self, link: LinkId) -> Result<&mut Link> {
         let link = Some(self.links.get(link)?).filter(|link| link.channel.is_flushed());
@@ -43,8 +54,14 @@ impl Effects<'_> {
 
     fn carry(&mut self, link: LinkId, has_backlog: bool) {
         self.links.set_owner(link, Owner::Carrier(self.key));
-        self.links.get(link).into_iter().for_each(|link| link.has_lane = self.repair.is_some());
-        self.links.get(link).into_iter().for_each(|link| self.redial.carry(&link.channel));
+        let stands_by = self.standby(self.handle()).is_some();
+        if let Ok(link) = self.links.get(link) {
+            (link.has_lane, link.stands_by) = (self.repair.is_some(), stands_by);
+            self.redial.carry(&link.channel);
+        }
+        if stands_by && !std::mem::replace(&mut self.links.patrol_is_set, true) {
+            self.links.set_timer(PATROL_PERIOD, Timer::Patrol);
+        }
         self.links.set_deadline(link, None);
         self.links.watch_carrier(link, has_backlog);
     }
@@ -102,27 +119,27 @@ impl Environment for Effects<'_> {
 
     fn propose(&mut self, link: LinkId) -> Result<(SessionId, Terms)> {
         let (network, link) = (self.links.network.clone(), self.links.get(link)?);
-        let negotiation = Negotiation::start(self.worker, &link.info(network), None);
+        let rounds = link.negotiation.take().map(|last| last.into_rounds()).unwrap_or_default();
+        let negotiation = Negotiation::offer(self.worker, &link.info(network), rounds);
         Ok((random()?, link.negotiation.insert(negotiation.into()).terms(self.address)))
     }
 
     fn answer(&mut self, link: LinkId, offer: Terms) -> Result<Terms> {
         let (network, link) = (self.links.network.clone(), self.links.get(link)?);
-        let negotiation = Negotiation::start(self.worker, &link.info(network), Some(&offer));
+        let rounds = link.negotiation.take().map(|last| last.into_rounds()).unwrap_or_default();
+        let negotiation = Negotiation::answer(self.worker, &link.info(network), &offer, rounds)?;
         let negotiation = link.negotiation.insert(negotiation.into());
         let mut terms = negotiation.terms(self.address);
-        let opened = negotiation.complete(self.key.peer, offer)?;
+        negotiation.complete(self.key.peer, offer)?;
+        let opened = negotiation.answered(self.worker)?;
         terms.lanes.retain(|lane| opened.contains(lane.0));
         Ok(terms)
     }
 
-    fn conclude(&mut self, link: LinkId, answer: Terms) -> Result<TransportSet> {
-        self.links
-            .get(link)?
-            .negotiation
-            .as_mut()
-            .ok_or_else(malformed)?
-            .complete(self.key.peer, answer)
+    fn conclude(&mut self, link: LinkId, answer: Terms) -> Result<Option<TransportSet>> {
+        let negotiation = self.links.get(link)?.negotiation.as_mut().ok_or_else(malformed)?;
+        negotiation.complete(self.key.peer, answer)?;
+        negotiation.conclude(self.worker)
     }
 
     fn establish(
@@ -131,41 +148,46 @@ impl Environment for Effects<'_> {
         agreed: SessionId,
         lanes: TransportSet,
     ) -> Result<Option<Target>> {
-        let mut negotiation = self.flushed(link)?.negotiation.take().ok_or_else(malformed)?;
+        let Link { negotiation, channel, .. } = self.flushed(link)?;
+        let (socket, dialed) = (channel.socket.clone(), channel.dialed);
+        let mut negotiation = negotiation.take().ok_or_else(malformed)?;
         let opened_on = negotiation.settle(lanes)?;
-        let Negotiation { grant: granted, opened, peer, failures, .. } = *negotiation;
+        let Negotiation { grant: granted, opened, peer, rounds, .. } = *negotiation;
         let (address, received) = peer.ok_or_else(malformed)?;
         ucs::debug!("connected to {} by {opened_on}", self.key.peer);
         let mut lanes: Vec<_> = opened.into_iter().map(|(_, lane)| lane).collect();
-        *self.repair = lanes.iter_mut().find_map(|lane| lane.take_repair());
-        self.redial.meet(address.place());
-        self.carry(link, false);
-        let dialed = self.links.get(link)?.channel.dialed;
-        let redial = self.repair.is_some().then(|| {
-            let transports = self.worker.transports.with_reach(crate::Reach::Network);
-            let routes = self.links.network.routes(transports, &address);
-            Target { secret: address.secret(), routes: self.redial.order(routes, dialed).into() }
-        });
-        let PairKey { worker, peer } = self.key;
-        let (mailbox, inbox) = (self.worker.mailbox.clone(), self.links.inbox.clone());
-        *self.handle = link;
-        let session = Session {
+        let session = Session(Arc::new(Record {
             id: link,
             agreed,
-            peer,
+            peer: self.key.peer,
             address,
             lanes: opened_on,
-            failures: failures.into(),
-            worker,
-            mailbox,
-            inbox,
-        };
-        self.worker.mailbox.post(Notice::Up(Box::new(Established {
-            session,
-            lanes,
-            granted,
-            received,
-        })));
+            failures: rounds.failures.into(),
+            worker: self.key.worker,
+            ours: self.worker.transports,
+            mailbox: self.worker.mailbox.clone(),
+            inbox: self.links.inbox.clone(),
+        }));
+        let (mut repair, place) =
+            (lanes.iter_mut().find_map(|lane| lane.take_repair()), session.address.place());
+        if let Some(repair) = &mut repair
+            && let Some(standby) = repair.standby()
+        {
+            standby.begin(&session, self.links.network.may_share_host(&place));
+            repair.resume(socket)?;
+        }
+        (*self.repair, *self.session) = (repair, Some(session.clone()));
+        self.redial.meet(place);
+        self.carry(link, false);
+        let redial = self.repair.is_some().then(|| {
+            self.redial.target(
+                &session,
+                session.routes(&self.links.network),
+                dialed.map(Route::Tcp),
+            )
+        });
+        let established = Established { session, lanes, granted, received };
+        self.worker.mailbox.post(Notice::Up(established.into()));
         Ok(redial)
     }
 
@@ -173,17 +195,19 @@ impl Environment for Effects<'_> {
         let socket = self.flushed(link)?.channel.socket.clone();
         let repair = self.repair.as_mut().ok_or_else(malformed)?;
         repair.resume(socket.clone())?;
-        let has_backlog = repair.push();
+        let (has_backlog, is_workers) = (repair.push(), repair.standby().is_none());
         self.carry(link, has_backlog);
-        ucs::info!("the connection to {} broke, and goes on over a new one", self.key.peer);
-        self.worker.mailbox.post(Notice::Relinked(*self.handle, socket));
+        if is_workers {
+            ucs::info!("the connection to {} broke, and goes on over a new one", self.key.peer);
+            self.worker.mailbox.post(Notice::Relinked(self.handle(), socket));
+        }
         Ok(())
     }
 
     fn lose(&mut self, session: Option<SessionId>, error: Error) {
         *self.repair = None;
         self.worker.mailbox.post(match session {
-            Some(_) => Notice::Down(self.key.peer, *self.handle, error),
+            Some(_) => Notice::Down(self.key.peer, self.handle(), error),
             None => Notice::Unreachable(self.key.peer, error),
         });
     }

@@ -37,7 +37,7 @@ pub(in crate::link) enum Owner {
     Appealing(PairKey),
     /// In a handshake.
     Pair(PairKey),
-    /// It carries a session. Its bytes are no longer the service thread's.
+    /// It carries a session. Its bytes are its lane's.
     Carrier(PairKey),
 }
 
@@ -52,6 +52,7 @@ pub(in crate::link) enum Timer {
     Connected(LinkId),
     Redial(PairKey),
     Sweep,
+    Patrol,
 }
 
 pub(in crate::link) struct Link {
@@ -60,6 +61,8 @@ pub(in crate::link) struct Link {
     pub negotiation: Option<Box<Negotiation>>,
     /// A lane sends its data on it.
     pub has_lane: bool,
+    /// That lane only stands by, and the service thread reads for it.
+    pub stands_by: bool,
     alive: Arc<AtomicBool>,
     deadline: Option<Instant>,
     retry_is_set: bool,
@@ -85,6 +88,7 @@ pub(in crate::link) struct Links {
     /// Links whose failure was seen in the middle of something else, and is still to be reported.
     pub failed: Vec<LinkId>,
     pub sweep_is_set: bool,
+    pub patrol_is_set: bool,
     links: HashMap<LinkId, Link>,
     timers: BTreeSet<(Instant, Timer)>,
     has_warned_of_files: bool,
@@ -99,6 +103,7 @@ impl Links {
             network,
             failed,
             sweep_is_set: false,
+            patrol_is_set: false,
             links,
             timers,
             has_warned_of_files,
@@ -117,6 +122,7 @@ impl Links {
                 owner,
                 negotiation: None,
                 has_lane: true,
+                stands_by: false,
                 alive,
                 deadline: None,
                 retry_is_set: false,
@@ -125,6 +131,11 @@ impl Links {
             },
         );
         id
+    }
+
+    /// Gives back the room that a burst of handshakes has taken.
+    pub fn shrink(&mut self) {
+        self.links.shrink_to(4 * self.links.len());
     }
 
     pub fn get(&mut self, id: LinkId) -> Result<&mut Link> {
@@ -234,6 +245,8 @@ impl Links {
         let channel = &link.channel;
         let interest = match (link.has_lane, has_backlog) {
             (false, _) => Interest::HangUp,
+            (true, false) if link.stands_by => Interest::Read,
+            (true, true) if link.stands_by => Interest::ReadWrite,
             // The end of a TCP stream is for the lane to judge, which knows of a goodbye before it.
             (true, false) => Interest::Failure,
             (true, true) => Interest::Write,

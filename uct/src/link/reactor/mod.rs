@@ -4,9 +4,10 @@
 mod appeals;
 mod effects;
 mod links;
+mod standby;
 mod watch;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -19,7 +20,7 @@ use super::pair::{Pair, Route, Target};
 use super::redial::Redial;
 use super::service::{Inbox, PairKey};
 use super::strangers::Acceptors;
-use super::{Command, LinkId, Network, Notice, Registration, Repair, SessionId, Watched, network};
+use super::{Command, LinkId, Network, Notice, Registration, Repair, Session, Watched, network};
 use crate::{Address, PeerId};
 
 /// No link has this id.
@@ -27,7 +28,7 @@ const INBOX_TOKEN: u64 = 0;
 
 struct PairState {
     pair: Pair,
-    handle: SessionId,
+    session: Option<Session>,
     repair: Option<Box<dyn Repair>>,
     redial: Redial,
 }
@@ -37,6 +38,7 @@ pub(super) struct Reactor {
     pub acceptors: Acceptors,
     pub workers: HashMap<PeerId, (Arc<Registration>, Address)>,
     pairs: HashMap<PairKey, PairState>,
+    parked: BTreeMap<PairKey, standby::Parked>,
     appeals: appeals::Appeals,
     watched: HashMap<LinkId, Arc<dyn Watched>>,
 }
@@ -54,8 +56,8 @@ impl Reactor {
         for (&token, device) in &watched {
             links.events.watch(device.descriptor(), Interest::Read, token)?;
         }
-        let (acceptors, workers, pairs, appeals) = Default::default();
-        Ok(Self { links, acceptors, workers, pairs, appeals, watched })
+        let (acceptors, workers, pairs, parked, appeals) = Default::default();
+        Ok(Self { links, acceptors, workers, pairs, parked, appeals, watched })
     }
 
     pub fn run(mut self) {
@@ -88,20 +90,29 @@ impl Reactor {
     /// Gives an input to a pair, which exists only while it has something to remember.
     pub fn drive(&mut self, key: PairKey, input: impl FnOnce(&mut Pair, &mut Effects<'_>)) {
         let Some((worker, address)) = self.workers.get(&key.worker) else { return };
-        let new = || PairState {
-            pair: Pair::new(key.worker, key.peer),
-            handle: 0,
-            repair: None,
-            redial: Redial::default(),
-        };
-        let PairState { pair, handle, repair, redial } = self.pairs.entry(key).or_insert_with(new);
-        input(
-            pair,
-            &mut Effects { links: &mut self.links, key, worker, address, handle, repair, redial },
-        );
+        let state = self.pairs.entry(key).or_insert_with(|| match self.parked.remove(&key) {
+            Some(parked) => parked.thaw(key, &self.links.network),
+            None => {
+                let (session, repair, redial) = Default::default();
+                PairState { pair: Pair::new(key.worker, key.peer), session, repair, redial }
+            }
+        });
+        let (PairState { pair, session, repair, redial }, links) = (state, &mut self.links);
+        input(pair, &mut Effects { links, key, worker, address, session, repair, redial });
         if pair.is_idle() {
             self.pairs.remove(&key);
+        } else if pair.parked().is_some()
+            && let Some(state) = self.pairs.remove(&key)
+        {
+            match state.park(&self.links.network) {
+                Ok(parked) => _ = self.parked.insert(key, parked),
+                Err(state) => _ = self.pairs.insert(key, *state),
+            }
         }
+    }
+
+    fn has_pair(&self, key: PairKey) -> bool {
+        self.pairs.contains_key(&key) || self.parked.contains_key(&key)
     }
 
     /// Connects a worker to a peer. `open` is a link to the peer that is there already.
@@ -114,7 +125,7 @@ impl Reactor {
             routes.insert(after_local, Route::Open(link));
         }
         let key = PairKey { worker, peer: peer.id() };
-        if routes.is_empty() && !self.pairs.contains_key(&key) {
+        if routes.is_empty() && !self.has_pair(key) {
             let error = network::no_route(registration.transports, peer);
             return registration.mailbox.post(Notice::Unreachable(peer.id(), error));
         }
@@ -130,6 +141,7 @@ impl Reactor {
             Command::Deregister(worker) => {
                 self.workers.remove(&worker);
                 self.pairs.retain(|key, _| key.worker != worker);
+                self.parked.retain(|key, _| key.worker != worker);
                 self.appeals.retain(|key, _| key.worker != worker);
                 self.links.close_all_of(worker);
             }
@@ -139,6 +151,9 @@ impl Reactor {
                 self.drop_appeal(key);
                 self.drive(key, |pair, effects| pair.release(session, effects))
             }
+            Command::Divert(session, cause, is_news) => self.divert(session, cause, is_news),
+            Command::Doubt(session, silence) => self.doubt(session, silence),
+            Command::Trust(session) => self.trust(session),
             Command::Push(key) => self.push(key),
             Command::Borrow(key) => {
                 let link = self
@@ -179,6 +194,7 @@ impl Reactor {
                 Some(_) => {}
                 None => self.accept(link),
             },
+            Some(Owner::Carrier(key)) if self.listen_on(key, link) => {}
             Some(Owner::Carrier(key)) if event.ended => {
                 let error = self.links.why_ended(link);
                 self.drive(key, |pair, effects| pair.lost(link, error, effects));
@@ -199,6 +215,7 @@ impl Reactor {
             Timer::Connected(link) => self.check_connected(link),
             Timer::Redial(key) => self.drive(key, |pair, effects| pair.redial(effects)),
             Timer::Sweep => self.sweep(),
+            Timer::Patrol => self.patrol(),
         }
     }
 

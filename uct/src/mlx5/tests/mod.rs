@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 use ucs::Status;
 use ucs::config::Config;
 
-use super::dc::{self, Initiator, Route};
+use super::dc::Initiator;
+use super::wqe::Route;
 use super::*;
 use crate::verbs::queues::{Completion, Completions, Operation, Receives, Segment, Sends, Work};
 use crate::verbs::sys::*;
@@ -60,7 +61,7 @@ impl Bench {
         let start = pages.start().expose_provenance();
         let rights = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC;
         let mut this = Self {
-            target: dc::target(&port, end, &cqs[1], &srq, KEY).unwrap(),
+            target: Dynamic::target(&port, end, (&cqs[1], &srq), KEY).unwrap(),
             sent: CompletionQueue::new(cqs[0].clone()).unwrap(),
             received: CompletionQueue::new(cqs[1].clone()).unwrap(),
             receives: SharedQueue::shared(srq.clone()).unwrap(),
@@ -88,14 +89,14 @@ impl Bench {
     }
 
     fn route(&self, key: u64) -> Route {
-        Route::to(&self.path, self.target.number, key).unwrap()
+        Dynamic::vector(&self.path).unwrap().aimed(self.target.number, key)
     }
 
     fn initiator(&mut self) -> Initiator {
-        let Path { port, ours, .. } = &self.path;
-        let mut new = Initiator::new(port, *ours, &self.doorbell, &self.cqs[0], DEPTH).unwrap();
+        let mut new =
+            Dynamic::initiator(&self.path.port, &self.doorbell, &self.cqs[0], DEPTH, 128).unwrap();
         // SAFETY: a bench stays on its thread.
-        unsafe { new.attach(&mut self.sent) };
+        unsafe { Dynamic::attach(&mut self.sent, &mut new) };
         new
     }
 
@@ -169,7 +170,7 @@ fn an_initiator_that_has_failed_says_why_and_starts_afresh() {
     for round in 0..6 {
         // SAFETY: the queue has room, and the bench stays on its thread.
         unsafe {
-            initiator.push(bench.message(1, 0x41, 8), &bad);
+            initiator.sends.push_to(bench.message(1, 0x41, 8), Some(&bad));
             initiator.ring(false).unwrap();
             let failed = next(&mut bench.sent);
             let fault = failed.outcome.unwrap_err();
@@ -180,11 +181,12 @@ fn an_initiator_that_has_failed_says_why_and_starts_afresh() {
                 "{wqe}"
             );
             // These are flushed, and their completions left unread.
-            (0..round).for_each(|_| initiator.push(bench.message(2, 0, 128), &good));
+            (0..round).for_each(|_| initiator.sends.push_to(bench.message(2, 0, 128), Some(&good)));
             initiator.ring(true).unwrap();
             std::thread::sleep(Duration::from_millis(5));
-            initiator.recover(&mut bench.sent).unwrap();
-            initiator.push(bench.message(3, round, 1), &good);
+            initiator.restart().unwrap();
+            Dynamic::attach(&mut bench.sent, &mut initiator);
+            initiator.sends.push_to(bench.message(3, round, 1), Some(&good));
         }
         initiator.ring(true).unwrap();
         let done = next(&mut bench.sent);

@@ -57,6 +57,11 @@ pub(super) struct Log {
 unsafe impl Send for Log {}
 
 impl Log {
+    /// An empty one whose first message follows that many, which are acknowledged.
+    pub fn after(messages: u64) -> Self {
+        Self { messages, acknowledged: messages, released_messages: messages, ..Self::default() }
+    }
+
     #[inline(always)]
     pub fn backlog(&self) -> usize {
         (self.end - self.cursor) as usize

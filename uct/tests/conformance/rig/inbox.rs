@@ -3,7 +3,9 @@
 
 use std::sync::LazyLock;
 
-use uct::{Address, Connection, ConnectionRequest, Flow, Handler, Payload, PeerId, Token};
+use uct::{
+    Address, Connection, ConnectionRequest, Flow, Handler, Payload, PeerId, Token, UnlandedPut,
+};
 
 /// A seeded generator (SplitMix64).
 pub struct Random(pub u64);
@@ -62,6 +64,8 @@ pub struct Inbox {
     pub pauses: bool,
     /// Zero-copy payloads are given no place.
     pub discards: bool,
+    /// The puts that were given back, if it takes them.
+    pub unlanded: Option<Vec<UnlandedPut>>,
     landing: Vec<u8>,
 }
 
@@ -107,6 +111,10 @@ impl Handler for Inbox {
         assert_eq!(arrived.to_vec(), header(number));
         let intact = self.discards || self.landing[..len] == *pattern(number, len);
         assert!(intact, "zero-copy message {number} is damaged");
+    }
+
+    fn unlanded(&mut self, _: Token, puts: Vec<UnlandedPut>) -> bool {
+        self.unlanded.as_mut().map(|taken| taken.extend(puts)).is_some()
     }
 
     fn disconnected(&mut self, peer: PeerId, why: ucs::Result<()>) {

@@ -1,7 +1,9 @@
 //! What a test is given: a node in its own process, and control of one in another. With `self`,
 //! the two are the same node.
 
+mod crowd;
 mod inbox;
+mod model;
 mod node;
 mod process;
 mod transport;
@@ -11,7 +13,9 @@ use std::marker::PhantomData;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::process::Child;
 
+pub use crowd::Member;
 pub use inbox::{Inbox, Random, Tally, header, pattern};
+pub use model::inject;
 pub use node::{Node, spin};
 pub use process::run;
 pub use transport::Transport;

@@ -73,6 +73,13 @@ impl Node {
         *self = Self::on(self.transport, self.context.clone(), wakeup);
     }
 
+    /// Starts again with a new context, which has these settings too.
+    pub fn reopen(&mut self, settings: &[(&str, &str)]) {
+        let mut config = self.transport.config();
+        settings.iter().for_each(|(name, value)| config.set(name, value).unwrap());
+        *self = Self::on(self.transport, Context::new(&config).unwrap(), false);
+    }
+
     /// The lane of the newest connection.
     pub fn lane(&mut self) -> &mut Lane {
         &mut self.inbox.connections.last_mut().unwrap().lanes[0]

@@ -19,6 +19,7 @@ pub enum Transport {
     RcMlx5,
     /// With plain doorbells and 128-byte completions.
     RcMlx5Plain,
+    DcMlx5,
 }
 
 impl Transport {
@@ -30,6 +31,7 @@ impl Transport {
             Self::Tcp4 | Self::Tcp6 => "tcp",
             Self::RcVerbs | Self::RcVerbsBare => "rc_verbs",
             Self::RcMlx5 | Self::RcMlx5Plain => "rc_mlx5",
+            Self::DcMlx5 => "dc_mlx5",
         }
     }
 

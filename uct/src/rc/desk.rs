@@ -1,0 +1,70 @@
+//! The worker's hold on its [hub](Hub), which its interface and its endpoints share.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use ucs::sync::Owner;
+
+use super::contact::{Contact, Fact};
+use super::hub::Hub;
+use super::lane::Lane;
+use super::outbox::Outboxes;
+use crate::tcp;
+use crate::verbs::queues::Backend;
+
+const SPIN: Duration = Duration::from_micros(50);
+
+pub(super) struct Desk<B: Backend> {
+    pub hub: RefCell<Owner<Hub<B>>>,
+    /// By seat: the TCP lanes that have taken over, until their endpoints fetch them.
+    pub detours: RefCell<HashMap<usize, tcp::Endpoint>>,
+}
+
+impl<B: Backend> Desk<B> {
+    #[inline(always)]
+    pub fn with<T>(&self, action: impl FnOnce(&mut Hub<B>) -> T) -> T {
+        action(&mut self.hub.borrow_mut().lock())
+    }
+
+    /// `None` while a message is being packed.
+    #[inline(always)]
+    pub fn try_with<T>(&self, action: impl FnOnce(&mut Hub<B>) -> T) -> Option<T> {
+        Some(action(&mut self.hub.try_borrow_mut().ok()?.lock()))
+    }
+
+    /// Waits for the adapter alone, until `verdict` gives one on a lane. It is false if the lane has
+    /// ended instead, or has stood still for `patience`. `meanwhile` runs outside the hub.
+    pub fn wait(
+        &self,
+        (contact, patience): (&Contact<B>, Duration),
+        mut verdict: impl FnMut(&mut Lane<B>, &mut Outboxes<B>) -> Option<bool>,
+        mut meanwhile: impl FnMut(),
+    ) -> bool {
+        let (mut odometer, mut since) = (None, Instant::now());
+        loop {
+            let step = self.with(|hub| {
+                while hub.reap() > 0 {}
+                hub.begin_round();
+                hub.end_standstills();
+                hub.pump();
+                hub.with(contact.seat.number(), |lane, outboxes| {
+                    lane.pump(outboxes);
+                    (verdict(lane, outboxes), lane.pump(outboxes), lane.odometer())
+                })
+            });
+            meanwhile();
+            match step {
+                Some((Some(verdict), ..)) => return verdict,
+                None => return false,
+                Some(_) if contact.is(Fact::Gone) => return false,
+                Some((.., reading)) if odometer != Some(reading) => {
+                    (odometer, since) = (Some(reading), Instant::now())
+                }
+                Some(_) if since.elapsed() > patience => return false,
+                Some(_) if since.elapsed() > SPIN => std::thread::sleep(SPIN),
+                Some(_) => std::hint::spin_loop(),
+            }
+        }
+    }
+}

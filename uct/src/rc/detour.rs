@@ -1,0 +1,69 @@
+//! The TCP lane that carries the messages of one that has failed, behind that one's endpoint.
+
+use ucs::Status;
+
+use crate::{Endpoint, Pace, Posted, Rest, Slot, Ticket, tcp};
+
+pub(super) struct Detour {
+    lane: tcp::Endpoint,
+    /// The flush of what was replayed, while it is pending. The failed lane's tickets complete with it.
+    replay: Option<Ticket>,
+}
+
+impl Detour {
+    pub fn new(mut lane: tcp::Endpoint) -> Box<Self> {
+        let replay = if let Posted::Pending(ticket) = lane.flush() { Some(ticket) } else { None };
+        Box::new(Self { lane, replay })
+    }
+
+    fn has_replayed(&mut self) -> bool {
+        self.replay.take_if(|ticket| self.lane.is_complete(*ticket));
+        self.replay.is_none()
+    }
+
+    fn own(posted: Posted) -> Posted {
+        if let Posted::Pending(ticket) = posted { Posted::Pending(ticket.marked()) } else { posted }
+    }
+
+    #[cold]
+    #[inline(never)]
+    pub fn send(
+        &mut self,
+        (id, capacity, pace): (u8, usize, Pace),
+        pack: &mut dyn FnMut(&mut Slot<'_>),
+    ) -> Result<Posted, Status> {
+        self.lane.send(id, capacity, pace, pack).map(Self::own)
+    }
+
+    /// # Safety
+    /// As for [`Endpoint::send_zero_copy`].
+    pub unsafe fn send_zero_copy(
+        &mut self,
+        id: u8,
+        header: &[u8],
+        payload: *const [u8],
+    ) -> Result<Posted, Status> {
+        // SAFETY: the caller's promise.
+        unsafe { self.lane.send_zero_copy(id, header, payload) }.map(Self::own)
+    }
+
+    pub fn flush(&mut self) -> Posted {
+        Self::own(self.lane.flush())
+    }
+
+    pub fn is_complete(&mut self, ticket: Ticket) -> bool {
+        self.has_replayed() && ticket.unmarked().is_none_or(|own| self.lane.is_complete(own))
+    }
+
+    pub fn arm(&mut self) -> Rest {
+        match (self.replay.is_some(), self.has_replayed()) {
+            (true, true) => Rest::No,
+            (true, false) => self.lane.arm().min(Rest::Briefly),
+            (false, _) => self.lane.arm(),
+        }
+    }
+
+    pub fn lane(&mut self) -> &mut tcp::Endpoint {
+        &mut self.lane
+    }
+}

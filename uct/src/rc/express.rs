@@ -1,0 +1,73 @@
+//! A short message that goes to the adapter at once, in a few dozen instructions.
+//!
+//! Credit, and room in the queue and in the completion queue, are checked once for a run of such
+//! sends. Any other work of the queue ends the run, as does whatever holds the lane.
+
+use super::header::{self, Kind};
+use super::lane::Lane;
+use super::outbox::Outboxes;
+use super::places::SMALL;
+use crate::Slot;
+use crate::verbs::queues::Backend;
+
+/// The most places that a lane takes ahead of their use.
+const SPARES_AT_ONCE: u64 = 16;
+
+impl<B: Backend> Lane<B> {
+    /// Whether an express send of that length may follow, for which it prepares what it can.
+    #[inline(always)]
+    pub fn prepare_express(&mut self, outboxes: &mut Outboxes<B>, capacity: usize) -> bool {
+        let fits = capacity < self.express_limit && !self.is_held;
+        if fits && (self.queue.pushed >= self.queue.express_end || self.messages.spare.is_empty()) {
+            self.renew(outboxes);
+        }
+        fits
+    }
+
+    /// A bound on the length of its express sends. It is zero unless it admits the longest that a
+    /// caller need not ask about.
+    pub fn express_limit_with(max_inline: usize) -> usize {
+        let limit = (max_inline.min(SMALL) + 1).saturating_sub(header::LEN);
+        if limit > crate::Lane::MAX_EXPRESS { limit } else { 0 }
+    }
+
+    #[inline(never)]
+    fn renew(&mut self, outboxes: &mut Outboxes<B>) {
+        let (messages, outbox) = (&mut self.messages, &mut outboxes[self.queue.outbox]);
+        self.queue.allow_express(outbox, messages.credit());
+        if messages.spare.is_empty() && self.queue.pushed < self.queue.express_end {
+            let count = (1 + messages.sent - messages.acknowledged).min(SPARES_AT_ONCE);
+            let places = (0..count).map_while(|_| outbox.places.take(SMALL));
+            places.for_each(|place| messages.spare.push(place));
+        }
+    }
+
+    /// Sends at most `capacity` bytes, or does nothing and returns false.
+    ///
+    /// # Safety
+    /// The capacity was [prepared](Self::prepare_express), or is at most
+    /// [`MAX_EXPRESS`](crate::Lane::MAX_EXPRESS).
+    #[inline(always)]
+    pub unsafe fn send_express(
+        &mut self,
+        (id, capacity): (u8, usize),
+        pack: impl FnOnce(&mut Slot<'_>),
+    ) -> bool {
+        if self.queue.pushed >= self.queue.express_end {
+            return false;
+        }
+        let Some(mut place) = self.messages.spare.pop() else { return false };
+        let start = place.start();
+        // SAFETY: a run has credit and room, in a queue that is all rung. The place holds the header
+        // and the capacity, and the adapter takes that much inline.
+        let outcome = unsafe {
+            let len = header::LEN + Slot::fill(start.add(header::LEN), capacity, pack);
+            start.cast::<u64>().write(self.messages.header(Kind::Message, id));
+            place.set_len(len);
+            self.messages.keep(place, self.queue.pushed + 1);
+            self.queue.send_now(std::ptr::slice_from_raw_parts(start, len))
+        };
+        outcome.unwrap_or_else(|fault| self.fail_posting(fault));
+        true
+    }
+}

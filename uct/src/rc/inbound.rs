@@ -1,0 +1,283 @@
+//! The receiving halves of a worker's lanes: from filled buffers to the handler.
+//!
+//! A peer may send as soon as its own side is agreed, so a message can arrive before the worker has
+//! its lane. It then stays in its buffer until the worker does.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Instant;
+
+use ucs::sync::lock;
+use ucs::{Error, Result, Status};
+
+use super::Interface;
+use super::connect::Own;
+use super::contact::{Contact, Fact, seat_number};
+use super::header::{Header, Kind, Piece};
+use super::inlet::{Chunk, Inlet, REPOSTED_AT_ONCE};
+use super::outbox::AFTERMATH;
+use crate::verbs::queues::{Backend, Completion, Completions, Receives, Segment};
+use crate::{Flow, Handler, Payload, Token};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Hearing {
+    Open,
+    /// What still comes by the adapter comes again by TCP.
+    Diverted,
+    Malformed,
+}
+
+pub(super) struct Inbound<B: Backend> {
+    /// That of its seat.
+    pub name: u32,
+    /// Its queue pair. A dynamic lane has none, and takes what any target gets under its name.
+    pub qp: u32,
+    pub inbox: u8,
+    pub hearing: Hearing,
+    /// How much of the current zero-copy message has come.
+    pub placed: u32,
+    /// How many whole messages the handler was given.
+    pub delivered: u64,
+    pub token: Token,
+    pub own: Option<Box<Own<B>>>,
+    pub contact: Arc<Contact<B>>,
+}
+
+/// The worker's side of an [`Inlet`].
+pub(super) struct Inbox<B: Backend> {
+    pub completions: B::Completions,
+    /// Shared buffers that are free, and not posted yet.
+    emptied: Vec<Segment>,
+    pub failure: Option<Error>,
+    pub inlet: Arc<Inlet<B>>,
+}
+
+/// A filled buffer, with the index of its [`Inbox`].
+pub(super) type Arrival = (usize, Completion);
+
+impl<B: Backend> Inbox<B> {
+    pub fn new(inlet: &Arc<Inlet<B>>) -> Result<Self> {
+        let mut completions = B::Completions::new(inlet.completions.cq.clone())?;
+        inlet.shared.iter().for_each(|(shared, _)| B::attach_receives(&mut completions, shared));
+        Ok(Self { completions, emptied: Vec::new(), failure: None, inlet: inlet.clone() })
+    }
+
+    #[inline(always)]
+    fn recycle<'a>(
+        &mut self,
+        address: u64,
+        own: impl FnOnce() -> Option<&'a B::Receives>,
+    ) -> Result<()> {
+        // SAFETY: a completion's id is a buffer of this inlet.
+        let buffer = unsafe { Chunk::buffer_at(address) };
+        // SAFETY: the buffers came from the queue that gets them, and nothing reads them any more.
+        let posted = unsafe {
+            match &self.inlet.shared {
+                Some((shared, _)) => {
+                    self.emptied.push(buffer);
+                    if self.emptied.len() < REPOSTED_AT_ONCE {
+                        return Ok(());
+                    }
+                    let posted = shared.post(&self.emptied);
+                    self.emptied.clear();
+                    posted
+                }
+                None => own().map_or(Ok(()), |own| own.post(&[buffer])),
+            }
+        };
+        posted.map_err(|_| self.inlet.cannot_post())
+    }
+}
+
+impl<B: Backend> Inbound<B> {
+    #[inline(always)]
+    fn is_fed_by(&self, &(inbox, Completion { qp, .. }): &Arrival) -> bool {
+        !B::IS_DYNAMIC && (self.qp, usize::from(self.inbox)) == (qp, inbox)
+    }
+
+    #[inline(always)]
+    fn takes(&self, arrival: &Arrival, header: Header) -> bool {
+        self.name == header.seat
+            && self.hearing == Hearing::Open
+            && (B::IS_DYNAMIC || self.is_fed_by(arrival))
+    }
+
+    /// `None` if the piece does not go on from the last.
+    fn place<H: Handler>(&mut self, id: u8, mut bytes: Payload<'_>, handler: &mut H) -> Option<()> {
+        let Piece { header_len, offset, total } = Piece::decode(bytes.take_word()?)?;
+        let header = bytes.take(header_len)?;
+        let end = Some(offset + bytes.len())
+            .filter(|&end| offset == self.placed as usize && end <= total)?;
+        if let Some(target) = handler
+            .place(self.token, id, header, total)
+            .filter(|target| target.memory.len() >= total)
+        {
+            // SAFETY: the target may be written, and the piece lies in it.
+            unsafe {
+                ucs::cpu::copy(bytes.as_ptr(), target.memory.cast::<u8>().add(offset), bytes.len())
+            };
+        }
+        self.placed = if end == total { 0 } else { end as u32 };
+        if end == total {
+            self.delivered += 1;
+            handler.placed(self.token, id, header, total);
+        }
+        Some(())
+    }
+
+    #[cold]
+    fn refuse(&mut self) {
+        if std::mem::replace(&mut self.hearing, Hearing::Malformed) == Hearing::Open {
+            let why = format!("{} sent a malformed message", self.contact.peer());
+            ucs::error!("{why}");
+            self.contact.end(Error::new(Status::IoError, why));
+        }
+    }
+}
+
+/// The header of a message, and what follows it.
+#[inline(always)]
+fn open<'a>(Completion { id, outcome, .. }: Completion) -> (Option<Header>, Payload<'a>) {
+    let start = std::ptr::with_exposed_provenance(id as usize);
+    // SAFETY: the id is a buffer of an inlet, of which the adapter has filled no more than that.
+    let mut bytes = unsafe { Payload::new(start, outcome.unwrap_or(0) as usize) };
+    (bytes.take_word().and_then(Header::decode), bytes)
+}
+
+impl<B: Backend> Interface<B> {
+    pub(super) fn retry_early(&mut self) {
+        self.early.drain(..).rev().for_each(|arrival| self.arrivals.push_front(arrival));
+    }
+
+    /// Takes some completions from each port, and returns how many.
+    #[inline]
+    pub(super) fn poll(&mut self) -> usize {
+        let mut count = 0;
+        for (index, inbox) in self.inboxes.iter_mut().enumerate() {
+            match inbox.completions.poll(|completion| self.arrivals.push_back((index, completion)))
+            {
+                Ok(polled) => count += polled,
+                Err(_) if inbox.failure.is_some() => {}
+                Err(_) => {
+                    let port = &inbox.inlet.port;
+                    let why = format!("cannot poll for messages on {}", port.name);
+                    self.station.lose_port(
+                        port,
+                        inbox.failure.insert(Error::new(Status::IoError, why)),
+                        true,
+                    );
+                }
+            }
+        }
+        count
+    }
+
+    /// Delivers all that has arrived.
+    pub(super) fn deliver_all<H: Handler>(&mut self, handler: &mut H) {
+        while self.poll() > 0 {}
+        while let Some(arrival) = self.arrivals.pop_front() {
+            self.deliver(arrival, handler);
+        }
+    }
+
+    /// Finds the peers that have left, among the arrivals from this one on, and delivers nothing.
+    pub(super) fn notice_goodbyes(&mut self, from: usize) {
+        while self.poll() > 0 {}
+        for arrival in self.arrivals.range(from..) {
+            if let (Some(header @ Header { kind: Kind::Goodbye, .. }), _) = open(arrival.1)
+                && let Some(Some(inbound)) = self.lanes.get(seat_number(header.seat))
+                && inbound.takes(arrival, header)
+            {
+                inbound.contact.note(Fact::Gone);
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn deliver<H: Handler>(
+        &mut self,
+        arrival @ (inbox, completion): Arrival,
+        handler: &mut H,
+    ) -> Flow {
+        let (header, bytes) = open(completion);
+        let inbound = header.and_then(|header| {
+            let inbound = self.lanes.get_mut(seat_number(header.seat))?.as_mut()?;
+            inbound.takes(&arrival, header).then_some(inbound)
+        });
+        let (Some(header), Some(inbound)) = (header, inbound) else {
+            self.set_aside(arrival, header);
+            return Flow::Continue;
+        };
+        let flow = match header.kind {
+            Kind::Message => {
+                inbound.delivered += 1;
+                Some(handler.message(inbound.token, header.id, bytes))
+            }
+            Kind::Piece => inbound.place(header.id, bytes, handler).map(|()| Flow::Continue),
+            Kind::Goodbye => {
+                inbound.contact.note(Fact::SaidGoodbye);
+                inbound.contact.end(Status::ConnectionReset.into());
+                Some(Flow::Continue)
+            }
+            _ => Some(Flow::Continue),
+        };
+        // The buffer is free before the peer can hear that it is.
+        let own = || inbound.own.as_ref()?.receives.as_ref();
+        match self.inboxes[inbox].recycle(completion.id, own) {
+            Ok(()) => {}
+            Err(error) if own().is_some() => inbound.contact.fail(error, true),
+            Err(error) => self.station.lose_port(&self.inboxes[inbox].inlet.port, &error, true),
+        }
+        if flow.is_none() || !self.desk.with(|hub| hub.hear(header)) {
+            inbound.refuse();
+        }
+        flow.unwrap_or(Flow::Continue)
+    }
+
+    /// Deals with a completion that is not a message of a lane that is open.
+    #[cold]
+    fn set_aside(&mut self, arrival @ (inbox, completion): Arrival, header: Option<Header>) {
+        let is_early = header.is_some_and(|Header { seat, .. }| {
+            self.lanes.get(seat_number(seat)).is_none_or(Option::is_none)
+                && lock(&self.station.seats).awaits(seat)
+        });
+        let mut lanes = self.lanes.iter_mut().take_while(|_| !B::IS_DYNAMIC).flatten();
+        match (lanes.find(|inbound| inbound.is_fed_by(&arrival)), completion.outcome) {
+            (Some(inbound), Err(fault)) => {
+                // The failure of a send tells more than the receives that it has flushed.
+                self.desk.with(|hub| while hub.reap() > 0 {});
+                let (peer, port) = (inbound.contact.peer(), &self.inboxes[inbox].inlet.port.name);
+                let work = format_args!("a receive from {peer}");
+                inbound.contact.fail(fault.explain(work, format_args!("on {port}")), true);
+            }
+            (Some(inbound), Ok(_)) if inbound.hearing == Hearing::Open => inbound.refuse(),
+            (None, Ok(_)) if is_early => return self.early.push(arrival),
+            // A dynamic sender is told of its failure, which cannot be traced to it here.
+            _ => {}
+        }
+        // A queue that takes no more buffers fails the next lane that receives.
+        let _ = self.inboxes[inbox].recycle(completion.id, || None);
+    }
+
+    /// Frees what closed lanes held. Returns whether that which is left could hold up other lanes.
+    pub(super) fn bury(&mut self) -> bool {
+        let old = self.closed.iter().take_while(|(since, _)| since.elapsed() > AFTERMATH).count();
+        if old > 0 {
+            while self.poll() > 0 {}
+            let is_old = |arrival: &Arrival| {
+                self.closed.iter().take(old).any(|(_, closed)| closed.is_fed_by(arrival))
+            };
+            let stale: VecDeque<_>;
+            (stale, self.arrivals) =
+                std::mem::take(&mut self.arrivals).into_iter().partition(is_old);
+            stale.into_iter().for_each(|arrival| self.set_aside(arrival, None));
+            self.closed.drain(..old);
+        }
+        self.desk.with(|hub| hub.bury())
+    }
+
+    /// A queue pair that is destroyed takes its completions with it, and so their shared buffers.
+    pub(super) fn retire(&mut self, inbound: Inbound<B>) {
+        self.closed.extend(inbound.own.is_some().then(|| (Instant::now(), inbound)));
+    }
+}

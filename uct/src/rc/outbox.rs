@@ -1,0 +1,92 @@
+//! The worker's side of an [`Outlet`]: what the send queues on one port share.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ucs::sync::lock;
+use ucs::{Result, Status};
+
+use super::places::Places;
+use super::queue::Wire;
+use super::station::Outlet;
+use crate::verbs::queues::{Backend, Completions, Sends};
+
+/// By this time after a queue pair has stopped, its last completions have come.
+pub(super) const AFTERMATH: Duration = Duration::from_millis(20);
+
+pub(super) type Outboxes<B> = [Outbox<B>];
+
+/// The initiators of a dynamic transport, which queues take [turns](super::turns) with.
+pub(super) struct Pool<B: Backend> {
+    pub free: Vec<Box<Wire<B>>>,
+    /// The names of the queues that have one, and of those that wait for one.
+    pub holders: Vec<u32>,
+    pub waiters: VecDeque<u32>,
+    /// The work requests of one turn, while others wait.
+    pub quota: u64,
+    /// Counts the worker's progress calls.
+    pub round: u32,
+    /// Since when queues have waited with nothing completing.
+    pub still_since: Option<Instant>,
+}
+
+pub(super) struct Outbox<B: Backend> {
+    pub completions: B::Completions,
+    /// How much more work may be posted. When a queue pair fails, all of its work gets a
+    /// completion, so even that which asks for none takes room.
+    pub room: usize,
+    /// With less room than this, all work asks for a completion, so idle lanes cannot hold it all.
+    pub scarce: usize,
+    /// The room that the work of queues that were given up still holds.
+    pub remains: VecDeque<(Instant, usize)>,
+    /// It cannot be polled.
+    pub has_failed: bool,
+    pub pool: Pool<B>,
+    pub places: Places,
+    pub outlet: Arc<Outlet<B>>,
+}
+
+impl<B: Backend> Outbox<B> {
+    /// # Safety
+    /// All outboxes and queues of the outlet's station are used by one thread at a time.
+    pub unsafe fn new(outlet: Arc<Outlet<B>>) -> Result<Self> {
+        // The rest is for the trials of new connections.
+        let room = outlet.completions.entries as usize / 16 * 15;
+        let mut completions = B::Completions::new(outlet.completions.cq.clone())?;
+        let (places, mut free) = lock(&outlet.stock).take().ok_or(Status::NoResource)?;
+        // SAFETY: the caller's promise.
+        free.iter_mut().for_each(|wire| unsafe { B::attach(&mut completions, &mut wire.sends) });
+        let (holders, waiters, round, still_since, remains) = Default::default();
+        let quota = outlet.port.device.settings.quota.into();
+        let pool = Pool { free, holders, waiters, quota, round, still_since };
+        Ok(Self {
+            completions,
+            room,
+            scarce: room / 2,
+            remains,
+            has_failed: false,
+            pool,
+            places,
+            outlet,
+        })
+    }
+
+    #[inline(always)]
+    pub fn is_short(&self) -> bool {
+        self.room < self.scarce
+    }
+
+    /// Puts an initiator back into the pool. One that is broken is emptied and started again.
+    pub fn take_back(&mut self, mut wire: Box<Wire<B>>, holder: u32) {
+        self.pool.holders.retain(|&name| name != holder);
+        if std::mem::take(&mut wire.is_broken) {
+            if let Err(error) = wire.sends.restart() {
+                return ucs::info!("an initiator is given up: {error}");
+            }
+            // SAFETY: the promise given to `new`.
+            unsafe { B::attach(&mut self.completions, &mut wire.sends) };
+        }
+        self.pool.free.push(wire);
+    }
+}

@@ -1,0 +1,251 @@
+//! Registered memory for the data of work requests, in three sizes, which all lanes of a port share.
+//!
+//! ```text
+//! | Lead | data |
+//!        ^ a Place
+//! ```
+//!
+//! A place is in one list at a time, which is linked through the leads. No adapter is given a lead.
+//! No chunk is freed before its [`Places`], which the hub drops after all its lanes.
+
+use std::alloc::{self, Layout};
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use ucs::Result;
+
+use super::SEGMENT;
+use crate::verbs::queues::Segment;
+use crate::verbs::{Pd, Pinned, warn_once};
+
+const LEAD: usize = size_of::<Lead>();
+/// For each size: the distance between its places, where in that the data starts, and how many come first.
+const SIZES: [(usize, usize, usize); 3] =
+    [(128, LEAD, 128), (1024, LEAD, 32), (SEGMENT + 64, 64, 32)];
+/// The room in a place of the smallest size.
+pub(super) const SMALL: usize = SIZES[0].0 - LEAD;
+/// The size of a place that is not registered, and holds just what it was made for.
+const SPILLED: u8 = SIZES.len() as u8;
+/// The most bytes that one chunk adds, and that all of one size take.
+const LARGEST_CHUNK: usize = 2 << 20;
+const MOST: usize = 32 << 20;
+
+#[repr(C)]
+struct Lead {
+    next: Option<NonNull<Lead>>,
+    key: u32,
+    len: u16,
+    size: u8,
+    is_partial: bool,
+}
+
+/// The only handle on a place that is in no list.
+pub(super) struct Place(NonNull<Lead>);
+
+impl Place {
+    #[inline(always)]
+    fn lead(&self) -> &Lead {
+        // SAFETY: the lead lives, and only the holder of the place or of its list writes it.
+        unsafe { self.0.as_ref() }
+    }
+
+    #[inline(always)]
+    fn lead_mut(&mut self) -> &mut Lead {
+        // SAFETY: as above.
+        unsafe { self.0.as_mut() }
+    }
+
+    /// It is aligned for a word, and 64 bytes from it may be read.
+    #[inline(always)]
+    pub fn start(&self) -> *mut u8 {
+        self.0.as_ptr().wrapping_add(1).cast()
+    }
+
+    #[inline(always)]
+    pub fn first(&self, len: usize) -> Segment {
+        Segment::new(self.start(), len, self.lead().key)
+    }
+
+    /// Notes how much it holds.
+    ///
+    /// # Safety
+    /// That many bytes were written, and fit.
+    #[inline(always)]
+    pub unsafe fn set_len(&mut self, len: usize) {
+        self.lead_mut().len = len as u16;
+    }
+
+    pub fn bytes(&self) -> crate::Payload<'_> {
+        // SAFETY: by the promise given to `set_len`.
+        unsafe { crate::Payload::new(self.start(), self.lead().len.into()) }
+    }
+
+    #[inline(always)]
+    pub fn is_small(&self) -> bool {
+        self.lead().size == 0
+    }
+
+    /// Whether it holds a piece of a message that goes on in the next.
+    pub fn is_partial(&self) -> bool {
+        self.lead().is_partial
+    }
+
+    pub fn set_partial(&mut self, is_partial: bool) {
+        self.lead_mut().is_partial = is_partial;
+    }
+
+    fn layout(&self) -> Layout {
+        // SAFETY: the alignment is a type's, and the size is small.
+        unsafe { Layout::from_size_align_unchecked(LEAD + self.bytes().len(), align_of::<Lead>()) }
+    }
+}
+
+/// Places that hold nothing.
+#[derive(Default)]
+pub(super) struct Stack(Option<NonNull<Lead>>);
+
+impl Stack {
+    #[inline(always)]
+    pub fn push(&mut self, mut place: Place) {
+        place.lead_mut().next = self.0.replace(place.0);
+    }
+
+    #[inline(always)]
+    pub fn pop(&mut self) -> Option<Place> {
+        let place = Place(self.0?);
+        self.0 = place.lead().next;
+        Some(place)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_none()
+    }
+}
+
+/// Places in the order of their coming. The link of the last means nothing.
+#[derive(Default)]
+pub(super) struct Line {
+    first: Option<NonNull<Lead>>,
+    last: Option<NonNull<Lead>>,
+}
+
+impl Line {
+    #[inline(always)]
+    pub fn push(&mut self, place: Place) {
+        match self.last.replace(place.0) {
+            Some(last) => Place(last).lead_mut().next = Some(place.0),
+            None => self.first = Some(place.0),
+        }
+    }
+
+    #[inline(always)]
+    pub fn pop(&mut self) -> Option<Place> {
+        let place = Place(self.first?);
+        self.first = place.lead().next;
+        if self.last == Some(place.0) {
+            *self = Self::default();
+        }
+        Some(place)
+    }
+
+    /// Gives each place to `exchange` in turn, and keeps what that returns.
+    pub fn exchange(&mut self, mut exchange: impl FnMut(Place) -> Place) {
+        let mut old = std::mem::take(self);
+        std::iter::from_fn(|| old.pop()).for_each(|place| self.push(exchange(place)));
+    }
+}
+
+pub(super) struct Places {
+    free: [Stack; SIZES.len()],
+    /// The bytes of each size.
+    totals: [usize; SIZES.len()],
+    /// One was refused, and more cannot be had.
+    pub is_starved: bool,
+    chunks: Vec<Pinned>,
+    pd: Arc<Pd>,
+}
+
+// SAFETY: the lists lead into the chunks.
+unsafe impl Send for Places {}
+
+impl Places {
+    pub fn new(pd: &Arc<Pd>) -> Result<Self> {
+        let (free, totals, is_starved, chunks) = Default::default();
+        let mut this = Self { free, totals, is_starved, chunks, pd: pd.clone() };
+        this.add(SIZES.map(|(.., count)| count))?;
+        Ok(this)
+    }
+
+    fn add(&mut self, counts: [usize; SIZES.len()]) -> Result<()> {
+        let len = counts.iter().zip(SIZES).map(|(count, (stride, ..))| count * stride).sum();
+        let chunk = Pinned::new(&self.pd, len)?;
+        let (mut start, key) = (chunk.start(), chunk.mr.lkey);
+        for (size, (count, (stride, data, _))) in counts.into_iter().zip(SIZES).enumerate() {
+            for _ in 0..count {
+                // SAFETY: the place lies in the chunk, and is aligned.
+                unsafe {
+                    let lead = NonNull::new_unchecked(start.add(data - LEAD)).cast();
+                    lead.write(Lead {
+                        next: None,
+                        key,
+                        len: 0,
+                        size: size as u8,
+                        is_partial: false,
+                    });
+                    self.free[size].push(Place(lead));
+                    start = start.add(stride);
+                }
+            }
+            self.totals[size] += count * stride;
+        }
+        self.chunks.push(chunk);
+        Ok(())
+    }
+
+    /// A place for up to a [`SEGMENT`].
+    #[inline(always)]
+    pub fn take(&mut self, len: usize) -> Option<Place> {
+        debug_assert!(len <= SEGMENT);
+        let size = usize::from(len > SMALL) + usize::from(len > SIZES[1].0 - LEAD);
+        self.free[size].pop().or_else(|| self.grow(size))
+    }
+
+    #[cold]
+    fn grow(&mut self, size: usize) -> Option<Place> {
+        let (mut counts, total) = ([0; SIZES.len()], self.totals[size]);
+        counts[size] = (total / 2).min(LARGEST_CHUNK).div_ceil(SIZES[size].0);
+        if total < MOST && !self.is_starved {
+            let warn = |error| warn_once("buffers", format_args!("{error}; sends may be slow"));
+            self.add(counts).unwrap_or_else(warn);
+        }
+        let place = self.free[size].pop();
+        self.is_starved |= place.is_none();
+        place
+    }
+
+    #[inline(always)]
+    pub fn release(&mut self, place: Place) {
+        match self.free.get_mut(usize::from(place.lead().size)) {
+            Some(free) => free.push(place),
+            // SAFETY: `spill` allocated it so, and this is its only handle.
+            None => unsafe { alloc::dealloc(place.0.as_ptr().cast(), place.layout()) },
+        }
+    }
+
+    /// Frees a place that no adapter needs any more, for a copy that is only to be read.
+    pub fn spill(&mut self, mut place: Place) -> Place {
+        if place.lead().size == SPILLED {
+            return place;
+        }
+        // SAFETY: the layout is not empty, and is that of the lead and the bytes after it.
+        let copy = unsafe {
+            let Some(copy) = NonNull::new(alloc::alloc(place.layout())) else { return place };
+            copy.copy_from_nonoverlapping(place.0.cast(), place.layout().size());
+            (*copy.cast::<Lead>().as_ptr()).size = SPILLED;
+            Place(copy.cast())
+        };
+        place.set_partial(false);
+        self.release(place);
+        copy
+    }
+}

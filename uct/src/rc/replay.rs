@@ -1,0 +1,107 @@
+//! How a lane that has failed winds down, and hands what its peer may lack to TCP.
+//!
+//! Its messages stop at once. Its rails are left to finish the accesses under way, so that no atomic
+//! fails for another queue's fault, and are severed if they do not.
+
+use std::fmt::Display;
+use std::time::{Duration, Instant};
+
+use ucs::{Error, Status};
+
+use super::contact::Fact;
+use super::header::{Header, Kind};
+use super::lane::Lane;
+use super::outbox::Outboxes;
+use crate::tcp::Replay;
+use crate::verbs::Fault;
+use crate::verbs::queues::Backend;
+
+/// How long an adapter may stand still with memory that its user wants back.
+pub(super) const PATIENCE: Duration = Duration::from_secs(5);
+
+impl<B: Backend> Lane<B> {
+    /// Sends no more. The lane's next pump does the rest.
+    pub fn halt(&mut self) {
+        if !std::mem::replace(&mut self.has_failed, true) {
+            self.still_since = Instant::now();
+            self.restart_flushes();
+            self.refresh();
+        }
+    }
+
+    #[cold]
+    pub fn fail(&mut self, cause: Error) {
+        self.contact.fail(cause, true);
+        self.halt();
+    }
+
+    /// Fails, and does not wait for the rails.
+    #[cold]
+    pub fn break_off(&mut self, cause: Error) {
+        self.contact.note(Fact::Broken);
+        self.fail(cause);
+    }
+
+    #[cold]
+    pub fn fail_posting(&mut self, fault: Fault) {
+        let (peer, path) = (self.contact.peer(), self.contact.path());
+        self.break_off(fault.explain(format_args!("posting to {peer}"), path));
+    }
+
+    pub fn silence(&self, time: impl Display) -> Error {
+        let (peer, path) = (self.contact.peer(), self.contact.path());
+        let why = format!("the adapter has had no answer from {peer} for {time}, {path}");
+        Error::new(Status::EndpointTimeout, why)
+    }
+
+    #[cold]
+    pub fn wind_down(&mut self, outboxes: &mut Outboxes<B>) {
+        let outbox = &mut outboxes[self.queue.outbox];
+        let places = self.queue.retire(outbox).into_iter().filter_map(|entry| entry.place);
+        places.for_each(|place| outbox.places.release(place));
+        self.accesses.abandon(Status::Canceled, &mut self.tally);
+        self.ring_rails(outboxes);
+        let is_hopeless = self.contact.is(Fact::Broken)
+            || self.still_since.elapsed() > PATIENCE
+            || self.rails.iter().any(|rail| rail.queue.far.way.path.port.is_down());
+        if is_hopeless {
+            self.sever_rails(outboxes);
+        }
+        self.wind_down_rails(outboxes);
+    }
+
+    /// Whether nothing is left that a later operation on another lane could overtake.
+    pub fn is_drained(&self) -> bool {
+        let is_over = |rail: &super::rail::Rail<B>| rail.queue.is_idle() && !rail.has_backlog();
+        self.accesses.is_idle() && self.returned.is_empty() && self.rails.iter().all(is_over)
+    }
+
+    /// Gives up the messages that the peer has not acknowledged. Each is whole again, however many
+    /// of its pieces had arrived.
+    pub fn surrender(&mut self, outboxes: &mut Outboxes<B>) -> Replay {
+        self.halt();
+        self.wind_down(outboxes);
+        let messages = &mut self.messages;
+        let (mut replay, acknowledged) = (Replay::after(messages.whole), messages.acknowledged);
+        let mut lent =
+            messages.lent.iter().filter(|lent| lent.ends.is_none_or(|ends| ends.1 > acknowledged));
+        let mut resend_lent = |replay: &mut Replay, is_posted: bool| {
+            if let Some(lent) = lent.next().filter(|lent| lent.ends.is_some() == is_posted) {
+                // SAFETY: the payload stays readable until its message is complete.
+                unsafe { replay.zero_copy(lent.id, &lent.header, lent.payload) };
+            }
+        };
+        messages.kept.exchange(|place| {
+            let mut bytes = place.bytes();
+            match bytes.take_word().and_then(Header::decode) {
+                Some(Header { kind: Kind::Message, id, .. }) => replay.message(id, bytes),
+                _ if place.is_partial() => {}
+                _ => resend_lent(&mut replay, true),
+            }
+            place
+        });
+        resend_lent(&mut replay, false);
+        messages.discard(&mut outboxes[self.queue.outbox].places);
+        replay
+    }
+}

@@ -1,0 +1,114 @@
+//! The service thread's own initiator, with which it reads the marks of dynamic peers.
+//!
+//! A peer's adapter answers whatever its process does, and only for as long as that lives. Reads are
+//! answered in order, so the first that is not holds up those after it.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use ucs::Result;
+
+use super::contact::Far;
+use crate::verbs::queues::{Backend, Completions, Segment, Sends, Work};
+use crate::verbs::{Pinned, Port, with_room};
+
+/// The most marks that are asked for together.
+pub(super) const BATCH: usize = 256;
+/// How long a trial waits for a batch that is under way.
+const GRACE: Duration = Duration::from_millis(50);
+
+pub(super) struct Scout<B: Backend> {
+    sends: B::Sends,
+    completions: B::Completions,
+    landings: Pinned,
+    asked: usize,
+    /// The answers to a batch that had to make way for a trial.
+    set_aside: Option<Vec<u64>>,
+    is_broken: bool,
+}
+
+/// Polls until `outcome` has one, or `patience` is over.
+pub(super) fn watch<T>(
+    patience: Option<Duration>,
+    mut outcome: impl FnMut() -> Option<T>,
+) -> Option<T> {
+    let start = Instant::now();
+    loop {
+        let (waited, outcome) = (start.elapsed(), outcome());
+        if outcome.is_some() || patience.is_some_and(|patience| waited >= patience) {
+            return outcome;
+        } else if waited > Duration::from_micros(30) {
+            std::thread::sleep((waited / 4).min(Duration::from_millis(5)));
+        }
+    }
+}
+
+impl<B: Backend> Scout<B> {
+    pub fn new(port: &Port, doorbell: &B::Doorbell) -> Result<Self> {
+        let entries = 2 * BATCH as u32 - 1;
+        let cq = Arc::new(with_room(|| B::completion_queue(&port.device, entries, None))?);
+        let sends = with_room(|| B::initiator(port, doorbell, &cq, BATCH as u32, 0))?;
+        let mut completions = B::Completions::new(cq)?;
+        B::listen(&mut completions, &sends);
+        let landings = Pinned::new(&port.device.pd, BATCH * size_of::<u64>())?;
+        Ok(Self { sends, completions, landings, asked: 0, set_aside: None, is_broken: false })
+    }
+
+    fn landing(&self, index: usize) -> &AtomicU64 {
+        // SAFETY: the memory has a word for each of a batch.
+        unsafe { &*self.landings.start().cast::<AtomicU64>().add(index % BATCH) }
+    }
+
+    /// Adds a peer to the batch.
+    pub fn ask(&mut self, far: &Far<B>, access_key: u64) {
+        if self.is_broken || self.asked == BATCH {
+            return;
+        }
+        let (start, key) = (self.landing(self.asked).as_ptr().cast(), self.landings.mr.lkey);
+        let data = [Segment::new(start, size_of::<u64>(), key), Segment::NONE];
+        B::aim(&mut self.sends, &far.way.vector, far.qp, access_key);
+        // SAFETY: the queue is for a whole batch, and the landings outlive it.
+        unsafe {
+            self.sends.push(Work { id: 0, operation: far.read_mark(), data, is_inline: false })
+        };
+        self.asked += 1;
+        self.is_broken = self.sends.ring(true).is_err();
+    }
+
+    /// Ends the batch, and returns the marks that have come before the first that has not.
+    pub fn answers(&mut self, patience: Option<Duration>) -> Vec<u64> {
+        if let Some(answers) = self.set_aside.take() {
+            return answers;
+        }
+        let (asked, mut answered) = (std::mem::take(&mut self.asked), 0);
+        watch(patience, || {
+            let mut count = |completion: crate::verbs::queues::Completion| {
+                self.is_broken |= completion.outcome.is_err();
+                answered += usize::from(!self.is_broken);
+            };
+            while self.completions.poll(&mut count).is_ok_and(|polled| polled > 0) {}
+            (answered >= asked || self.is_broken).then_some(())
+        });
+        if answered < asked || self.is_broken {
+            self.is_broken = self.sends.restart().is_err();
+            B::listen(&mut self.completions, &self.sends);
+            let _ = self.completions.poll(drop);
+        }
+        (0..answered).map(|index| self.landing(index).load(Ordering::Acquire)).collect()
+    }
+
+    /// Reads one mark at once.
+    pub fn try_out(
+        &mut self,
+        far: &Far<B>,
+        access_key: u64,
+        patience: Option<Duration>,
+    ) -> Option<u64> {
+        let batch = (self.asked > 0 || self.set_aside.is_some()).then(|| self.answers(Some(GRACE)));
+        self.ask(far, access_key);
+        let mark = self.answers(patience).pop();
+        self.set_aside = batch;
+        mark
+    }
+}

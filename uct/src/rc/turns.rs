@@ -1,0 +1,140 @@
+//! How the queues of a dynamic transport share a port's few initiators.
+//!
+//! A queue keeps its initiator until all its work is complete, which keeps that work in order. While
+//! others wait, it may post only a quota, and they are served in the order of their coming. So an
+//! initiator holds the work of one peer at a time, and its failure costs no other peer anything.
+
+use std::time::{Duration, Instant};
+
+use ucs::{Error, Status};
+
+use super::hub::Hub;
+use super::outbox::Outbox;
+use super::queue::Queue;
+use crate::verbs::queues::Backend;
+
+/// For how long peers that take nothing may hold all initiators while others wait.
+const STANDSTILL: Duration = Duration::from_secs(2);
+
+pub(super) struct Turn {
+    /// The queue's count of work requests, and the pool's of rounds, when it began.
+    start: u64,
+    round: u32,
+    pub is_waiting: bool,
+    /// What the peer's targets ask for.
+    access_key: u64,
+}
+
+impl Turn {
+    pub fn new(access_key: u64) -> Self {
+        Self { start: 0, round: 0, is_waiting: false, access_key }
+    }
+}
+
+impl<B: Backend> Queue<B> {
+    #[inline(always)]
+    pub fn has_turn(&mut self, outbox: &mut Outbox<B>) -> bool {
+        let pool = &outbox.pool;
+        match self.wire {
+            Some(_) => pool.waiters.is_empty() || self.pushed - self.turn.start < pool.quota,
+            None => self.ask_for_turn(outbox),
+        }
+    }
+
+    #[inline(never)]
+    fn ask_for_turn(&mut self, outbox: &mut Outbox<B>) -> bool {
+        if outbox.pool.waiters.is_empty() && !outbox.pool.free.is_empty() {
+            self.begin_turn(outbox);
+        } else if !std::mem::replace(&mut self.turn.is_waiting, true) {
+            outbox.pool.waiters.push_back(self.name());
+        }
+        self.wire.is_some()
+    }
+
+    fn begin_turn(&mut self, outbox: &mut Outbox<B>) {
+        let Some(mut wire) = outbox.pool.free.pop() else { return };
+        B::aim(&mut wire.sends, &self.far.way.vector, self.far.qp, self.turn.access_key);
+        outbox.pool.holders.push(self.name());
+        (self.turn.start, self.turn.round) = (self.pushed, outbox.pool.round);
+        (self.wire, self.turn.is_waiting) = (Some(wire), false);
+    }
+
+    /// Gives back the room that it has not used, and its initiator if that has no work.
+    pub fn end_turn(&mut self, outbox: &mut Outbox<B>) {
+        self.refund(outbox);
+        if B::IS_DYNAMIC
+            && self.is_idle()
+            && let Some(wire) = self.wire.take()
+        {
+            outbox.take_back(wire, self.name());
+        }
+    }
+}
+
+impl<B: Backend> Hub<B> {
+    #[inline(always)]
+    pub fn begin_round(&mut self) {
+        for pool in
+            self.outboxes.iter_mut().map(|outbox| &mut outbox.pool).filter(|_| B::IS_DYNAMIC)
+        {
+            pool.round = pool.round.wrapping_add(1);
+        }
+    }
+
+    /// Passes idle initiators on, where there are none to spare.
+    #[inline]
+    pub fn share(&mut self) {
+        for index in 0..self.outboxes.len() {
+            let pool = &self.outboxes[index].pool;
+            if pool.free.is_empty() || !pool.waiters.is_empty() {
+                self.share_pool(index);
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn share_pool(&mut self, index: usize) {
+        for place in (0..self.outboxes[index].pool.holders.len()).rev() {
+            let name = self.outboxes[index].pool.holders[place];
+            let Some((queue, outbox)) = self.queue(name) else { continue };
+            // Its user is given a whole progress to try again.
+            let is_fresh = queue.pushed == queue.turn.start
+                && outbox.pool.round.wrapping_sub(queue.turn.round) < 2;
+            if queue.is_idle() && !is_fresh {
+                queue.end_turn(outbox);
+            }
+        }
+        loop {
+            let pool = &mut self.outboxes[index].pool;
+            let is_lost = pool.free.is_empty() && pool.holders.is_empty();
+            let is_due = is_lost || !pool.free.is_empty();
+            let Some(name) = pool.waiters.pop_front_if(|_| is_due) else { return };
+            let waiter = self.queue(name);
+            let waiter = waiter.filter(|(queue, _)| queue.turn.is_waiting && queue.outbox == index);
+            let Some((queue, outbox)) = waiter else { continue };
+            queue.begin_turn(outbox);
+            let why = || format!("no initiator on {} works", outbox.outlet.port.name);
+            let error = is_lost.then(|| Error::new(Status::IoError, why()));
+            self.with(Self::seat_of(name), |lane, _| error.map(|error| lane.break_off(error)));
+            self.events += 1;
+        }
+    }
+
+    /// Takes an initiator from a peer that is stopped or dead, if it has held up others for too long.
+    pub fn end_standstills(&mut self) {
+        for index in 0..self.outboxes.len() {
+            let pool = &mut self.outboxes[index].pool;
+            if pool.waiters.is_empty() {
+                pool.still_since = None;
+                pool.waiters.shrink_to(pool.free.capacity());
+            } else if pool.still_since.get_or_insert_with(Instant::now).elapsed() > STANDSTILL
+                && let Some(&name) = pool.holders.first()
+                && self.queue(name).is_some_and(|(queue, _)| !queue.is_idle())
+            {
+                self.with(Self::seat_of(name), |lane, _| {
+                    lane.break_off(lane.silence(format_args!("{STANDSTILL:?} while others wait")))
+                });
+            }
+        }
+    }
+}

@@ -1,0 +1,161 @@
+//! When an adapter's lane fails and the peer lives, the traffic goes on over TCP with nothing lost,
+//! repeated or reordered.
+
+use ucs::Status;
+use uct::{Access, Endpoint, Pace, Posted};
+
+use crate::memory::{far_bytes, far_region, post_put};
+use crate::messages::send_any;
+use crate::rig::{Member, Node, Random, Rig, inject};
+
+const FAULTS: [&str; 5] = [
+    "syndrome=0x2",
+    "syndrome=0x15",
+    "syndrome=0x15,delivered",
+    "syndrome=0x13",
+    "receive-syndrome=0x4",
+];
+
+fn flood(node: &mut Node, seed: u64) {
+    let mut random = Random(seed);
+    (0..150).for_each(|_| _ = send_any(node, &mut random));
+}
+
+/// Both sides send at once while a fault strikes the near one. Returns how many messages were replayed.
+fn survive(rig: &mut Rig, fault: &str, random: &mut Random) -> u64 {
+    rig.connect();
+    inject(&format!("{fault},op=send,after={}", random.below(100)));
+    let far = rig.start(random.word(), flood);
+    flood(&mut rig.near, random.word());
+    rig.finish(far);
+    rig.check_delivery();
+    rig.exchange();
+    assert_eq!(rig.near.access(|lane| Ok(lane.flush())), Ok(()));
+    rig.near.lane().replayed() + rig.far((), |far, ()| far.lane().replayed())
+}
+
+pub fn traffic_both_ways_survives_a_fault_at_any_moment(rig: &mut Rig) {
+    let mut random = Random(5);
+    for (round, fault) in FAULTS.iter().cycle().take(10).enumerate() {
+        rig.renew(round % 2 == 1);
+        let replayed = survive(rig, fault, &mut random);
+        assert!(replayed > 0 || fault.ends_with("delivered"), "{fault}");
+    }
+}
+
+pub fn it_survives_a_port_that_goes_down(rig: &mut Rig) {
+    assert!(survive(rig, "port-down", &mut Random(6)) > 0);
+}
+
+pub fn it_survives_an_adapter_that_dies(rig: &mut Rig) {
+    assert!(survive(rig, "fatal", &mut Random(7)) > 0);
+}
+
+pub fn done_messages_are_replayed_while_the_sender_does_not_progress(rig: &mut Rig) {
+    rig.connect();
+    inject("syndrome=0x2,op=send,after=5");
+    rig.near.frozen = true;
+    let done = (0..40).map_while(|len| rig.near.try_send(len * 200, Pace::NowOrNever)).count();
+    assert!(done > 5);
+    rig.far(rig.near.sent, Node::expect);
+    rig.near.frozen = false;
+    rig.exchange();
+    assert!(rig.near.lane().replayed() >= done as u64 - 5);
+}
+
+pub fn what_has_arrived_unacknowledged_is_delivered_once(rig: &mut Rig) {
+    rig.connect();
+    rig.freeze_far();
+    (0..30).for_each(|len| _ = rig.near.send(len * 100, Pace::Now));
+    rig.near.flush();
+    inject("syndrome=0x2,op=send");
+    (0..30).for_each(|len| _ = rig.near.try_send(len, Pace::Now));
+    rig.thaw_far();
+    rig.check_delivery();
+    rig.exchange();
+    assert!(rig.near.lane().replayed() > 0);
+}
+
+pub fn sleepers_finish_a_zero_copy_message_that_was_cut_off(rig: &mut Rig) {
+    rig.renew(true);
+    let len = rig.connect().max_zero_copy;
+    inject("syndrome=0x4,op=send,after=200");
+    let far = rig.start((), |far, ()| far.sleep_until(|far| far.inbox.received.count == 1));
+    let posted = rig.near.insist(|near| near.try_send_zero_copy(len));
+    rig.near.sleep_until(|near| near.is_complete(posted));
+    rig.finish(far);
+    rig.exchange();
+    assert_eq!(rig.near.lane().replayed(), 1);
+}
+
+pub fn a_flush_that_a_fault_interrupts_covers_the_replay(rig: &mut Rig) {
+    rig.connect();
+    inject("syndrome=0x15,op=send,after=3");
+    (0..20).for_each(|len| _ = rig.near.send(len * 300, Pace::Now));
+    rig.near.flush();
+    let (sent, address) = (rig.near.sent, rig.far_address());
+    rig.near.worker.disconnect(address.id());
+    rig.far(sent, |far, sent| assert_eq!((far.ending(), far.inbox.received), (Ok(()), sent)));
+}
+
+/// Puts ones to eight bytes, of which the adapter writes three, and flushes.
+fn put_on_a_rail_that_dies(rig: &mut Rig) -> (uct::RemoteKey, Result<(), Status>) {
+    rig.connect();
+    let key = far_region(rig, 8, Access::ReadWrite);
+    inject("syndrome=0x15,op=write,after=3");
+    for at in key.range() {
+        let outcome = post_put(&mut rig.near, &[1], at, Some(&key));
+        assert!(
+            outcome.is_ok() || outcome == Err(Status::Unsupported) && at > key.range().start + 3
+        );
+    }
+    (key, rig.near.access(|lane| Ok(lane.flush())))
+}
+
+pub fn puts_that_were_reported_done_are_given_back_before_their_flush(rig: &mut Rig) {
+    rig.near.inbox.unlanded = Some(Vec::new());
+    let (key, flush) = put_on_a_rail_that_dies(rig);
+    assert_eq!((flush, far_bytes(rig)), (Ok(()), vec![1, 1, 1, 0, 0, 0, 0, 0]));
+    let puts = rig.near.inbox.unlanded.take().unwrap();
+    assert!(!puts.is_empty());
+    for (put, at) in puts.iter().zip(key.range().skip(3)) {
+        assert_eq!((put.region, put.address, &put.bytes[..]), (key.id(), at, &[1][..]));
+    }
+    rig.exchange();
+}
+
+pub fn that_flush_fails_if_nobody_takes_them(rig: &mut Rig) {
+    assert_eq!(put_on_a_rail_that_dies(rig).1, Err(Status::EndpointTimeout));
+    rig.exchange();
+}
+
+pub fn a_peer_that_dies_during_the_move_is_reported_once(rig: &mut Rig) {
+    rig.connect();
+    rig.freeze_far();
+    inject("syndrome=0x2,op=send");
+    assert_eq!(rig.near.send(8, Pace::Now), Posted::Done);
+    rig.kill_far();
+    assert!(rig.near.ending().is_err());
+    (0..1000).for_each(|_| _ = rig.near.progress());
+    assert!(rig.near.inbox.ended.is_empty());
+}
+
+pub fn without_failover_both_sides_are_told(rig: &mut Rig) {
+    rig.near.reopen(&[("FAILOVER", "n")]);
+    rig.connect();
+    inject("syndrome=0x2,op=send");
+    _ = rig.near.send(8, Pace::Now);
+    assert!(rig.near.ending().unwrap_err().to_string().contains("local QP operation error"));
+    rig.far((), |far, ()| assert!(far.ending().is_err()));
+}
+
+/// Together they are sent more than the port has registered memory for.
+pub fn what_is_kept_for_peers_that_do_not_progress_holds_up_no_other(rig: &mut Rig) {
+    let max = rig.connect().max_message;
+    let (hub, mut crowd) = (&mut rig.near, Vec::new());
+    crowd.extend(Member::crowd(hub, 36));
+    for member in &mut crowd {
+        hub.until(|hub| !member.is_sent(hub, max) && member.sent.count >= 120);
+    }
+    crowd.iter_mut().for_each(|member| member.check_delivery(hub));
+}
