@@ -111,7 +111,7 @@ pub unsafe extern "C" fn ucp_worker_create(
                 given!(params.user_data if UCP_WORKER_PARAM_FIELD_USER_DATA).unwrap_or_default();
             crate::sleep::join_event_set(&raw, event_fd, events, user_data)?;
         }
-        result.write(Box::into_raw(Box::new(ucp_worker {
+        let worker = Box::into_raw(Box::new(ucp_worker {
             raw,
             lock: matches!(mode, UCS_THREAD_MODE_MULTI).then(ReentrantMutex::default),
             requests: Pool::new(context.area),
@@ -124,7 +124,9 @@ pub unsafe extern "C" fn ucp_worker_create(
             mode,
             name: Name::new(given!(params.name if UCP_WORKER_PARAM_FIELD_NAME)),
             context,
-        })));
+        }));
+        (*worker).raw.guard_against_forks();
+        result.write(worker);
         Ok(())
     })
 }

@@ -87,19 +87,37 @@ pub struct Job {
     test: String,
     setup: Setup,
     size: usize,
+    /// For each rank, or for none.
+    wrappers: Vec<Vec<String>>,
 }
 
 impl Job {
     /// The job of the test `name` in the module with this path.
     pub fn new(module: &str, name: &str, setup: Setup, size: usize) -> Self {
         let test = module.split("::").skip(1).chain([name]).collect::<Vec<_>>().join("::");
-        Self { test, setup, size }
+        Self { test, setup, size, wrappers: Vec::new() }
+    }
+
+    /// Puts words before the command of each rank.
+    #[must_use]
+    pub fn wrapped(self, wrappers: Vec<Vec<String>>) -> Self {
+        Self { wrappers, ..self }
+    }
+
+    /// The test's name, as its binary lists it.
+    pub fn test(&self) -> &str {
+        &self.test
+    }
+
+    /// Which rank this process is, if any.
+    pub fn index() -> Option<usize> {
+        std::env::var(RANK).ok().map(|index| index.parse().unwrap())
     }
 
     /// Runs `body` if this process is a rank, and otherwise starts the ranks and waits for them.
     pub fn run(self, settings: &[(&str, String)], body: impl FnOnce(&Rank)) {
-        if let Ok(index) = std::env::var(RANK) {
-            let rank = Rank::new(index.parse().unwrap(), self.size, self.setup, settings);
+        if let Some(index) = Self::index() {
+            let rank = Rank::new(index, self.size, self.setup, settings);
             body(&rank);
             rank.say(FINISHED, &[]);
         } else if self.setup.lacks_ipv6() {
@@ -113,7 +131,9 @@ impl Job {
     fn start(&self, index: usize) -> (Child, UnixStream) {
         let (ours, theirs) = UnixStream::pair().unwrap();
         let wrapper = std::env::var(WRAPPER).unwrap_or_default();
-        let mut words = wrapper.split_whitespace().map(Into::into).chain(std::env::current_exe());
+        let own = self.wrappers.get(index).into_iter().flatten().map(String::as_str);
+        let mut words =
+            own.chain(wrapper.split_whitespace()).map(Into::into).chain(std::env::current_exe());
         let mut command = Command::new(words.next().unwrap());
         command.args(words).args([
             "--exact",

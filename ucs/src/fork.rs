@@ -4,8 +4,11 @@
 //! A socket stays open until every process has closed it, so a child that kept its parent's would hide
 //! the parent's death. In the child, each [private] descriptor is therefore replaced by one that leads
 //! nowhere. Its number stays taken, so whoever closes it later harms nothing.
+//!
+//! An object whose every call borrows a cell needs no check of its own: the cell is [sealed](Seal).
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
 use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -14,16 +17,23 @@ use std::sync::{Arc, Mutex, MutexGuard, Once, Weak};
 use crate::sync::lock;
 use crate::{Error, Result, Status};
 
-type Descriptors = Vec<Weak<dyn AsFd + Send + Sync>>;
+/// What the child of a fork must put out of use.
+#[derive(Default)]
+struct Private {
+    descriptors: Vec<Weak<dyn AsFd + Send + Sync>>,
+    /// The address of each sealed cell, with what borrows it.
+    cells: BTreeMap<usize, unsafe fn(usize)>,
+}
 
 /// The forks between the first process that used the library and this one. Unlike a process id, it
 /// cannot come again in a new namespace, and costs no system call.
 static GENERATION: AtomicU64 = AtomicU64::new(0);
-static PRIVATE: Mutex<Descriptors> = Mutex::new(Vec::new());
+static PRIVATE: Mutex<Private> =
+    Mutex::new(Private { descriptors: Vec::new(), cells: BTreeMap::new() });
 
 thread_local! {
     /// The lock, while this thread forks.
-    static HELD: Cell<Option<ManuallyDrop<MutexGuard<'static, Descriptors>>>> =
+    static HELD: Cell<Option<ManuallyDrop<MutexGuard<'static, Private>>>> =
         const { Cell::new(None) };
 }
 
@@ -67,8 +77,8 @@ pub fn private<T: AsFd + Send + Sync + 'static, E>(
     open: impl FnOnce() -> Result<T, E>,
 ) -> Result<Arc<T>, E> {
     install_handlers();
-    let mut private = lock(&PRIVATE);
-    let descriptor = Arc::new(open()?);
+    let private = &mut lock(&PRIVATE).descriptors;
+    let descriptor = Arc::new(crate::streams::avoid(open)?);
     if private.len() == private.capacity() {
         private.retain(|descriptor| descriptor.strong_count() > 0);
         let open = private.len();
@@ -77,6 +87,32 @@ pub fn private<T: AsFd + Send + Sync + 'static, E>(
     }
     private.push(Arc::downgrade(&descriptor) as _);
     Ok(descriptor)
+}
+
+/// While it lives, the child of a fork finds a cell borrowed, and for good.
+#[derive(Debug)]
+pub struct Seal(usize);
+
+impl Seal {
+    /// # Safety
+    /// The cell stays in place until the seal is dropped.
+    pub unsafe fn new<T>(cell: &RefCell<T>) -> Self {
+        unsafe fn borrow<T>(address: usize) {
+            // SAFETY: the cell is in place, and the child has no other thread.
+            let cell = unsafe { &*std::ptr::with_exposed_provenance::<RefCell<T>>(address) };
+            std::mem::forget(cell.try_borrow_mut());
+        }
+        install_handlers();
+        let address = std::ptr::from_ref(cell).expose_provenance();
+        lock(&PRIVATE).cells.insert(address, borrow::<T>);
+        Self(address)
+    }
+}
+
+impl Drop for Seal {
+    fn drop(&mut self) {
+        lock(&PRIVATE).cells.remove(&self.0);
+    }
 }
 
 fn install_handlers() {
@@ -100,7 +136,10 @@ extern "C" fn in_child() {
     let Some(mut private) = HELD.take().map(ManuallyDrop::into_inner) else { return };
     // The application's allocator may not be ready to free anything yet.
     let inherited = ManuallyDrop::new(std::mem::take(&mut *private));
-    let mut numbers = inherited.iter().filter_map(|weak| Some(weak.upgrade()?.as_fd().as_raw_fd()));
+    // SAFETY: each function goes with its address, whose seal lives.
+    inherited.cells.iter().for_each(|(&address, borrow)| unsafe { borrow(address) });
+    let mut numbers =
+        inherited.descriptors.iter().filter_map(|weak| Some(weak.upgrade()?.as_fd().as_raw_fd()));
     let Some(first) = numbers.next() else { return };
     // SAFETY: this is the only thread, and each number is open again when the block ends.
     unsafe {

@@ -13,6 +13,7 @@ pub mod mmio;
 pub mod pool;
 pub mod rcache;
 mod status;
+pub mod streams;
 pub mod sync;
 pub mod time;
 pub mod topology;

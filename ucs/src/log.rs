@@ -208,26 +208,27 @@ impl Write for OneLine {
     }
 }
 
-/// Makes one write, so that lines do not mix. A failure loses the line and raises no SIGPIPE, which
-/// would end a C program.
+/// Makes one write, so that lines do not mix. A failure loses the line and raises neither SIGPIPE nor
+/// SIGXFSZ, which would end a C program.
 fn write_quietly(fd: BorrowedFd<'_>, line: &str) {
-    let pipe = SigSet::from(Signal::SIGPIPE);
-    let Ok(mask) = pipe.thread_swap_mask(SigmaskHow::SIG_BLOCK) else { return };
+    const SIGNALS: [Signal; 2] = [Signal::SIGPIPE, Signal::SIGXFSZ];
+    let Ok(mask) = SigSet::from_iter(SIGNALS).thread_swap_mask(SigmaskHow::SIG_BLOCK) else {
+        return;
+    };
     let outcome = loop {
         match unistd::write(fd, line.as_bytes()) {
             Err(Errno::EINTR) => {}
             outcome => break outcome,
         }
     };
-    // Where the application blocks the signal itself, a pending one may be its own.
-    if !mask.contains(Signal::SIGPIPE) {
-        if outcome != Ok(line.len()) {
-            let at_once = nix::sys::time::TimeSpec::new(0, 0);
-            // SAFETY: the set and the time outlive the call, and the place for details may be null.
-            unsafe { libc::sigtimedwait(pipe.as_ref(), ptr::null_mut(), at_once.as_ref()) };
-        }
-        let _ = mask.thread_set_mask();
+    if outcome != Ok(line.len()) {
+        // Where the application blocks a signal itself, a pending one may be its own.
+        let ours: SigSet = SIGNALS.into_iter().filter(|&signal| !mask.contains(signal)).collect();
+        let at_once = nix::sys::time::TimeSpec::new(0, 0);
+        // SAFETY: the set and the time outlive the call, and the place for details may be null.
+        unsafe { libc::sigtimedwait(ours.as_ref(), ptr::null_mut(), at_once.as_ref()) };
     }
+    let _ = mask.thread_set_mask();
 }
 
 #[doc(hidden)]

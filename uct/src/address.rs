@@ -11,11 +11,11 @@ use std::sync::Arc;
 use ucs::{Error, Result, Status};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::link::Place;
+use crate::link::{Place, Process};
 use crate::transports::TransportSet;
 
 const MAGIC: [u8; 4] = *b"rucx";
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
 
 /// The name of a peer among a worker's connections.
 ///
@@ -64,6 +64,7 @@ struct Header {
     context: u64,
     host: u64,
     network: u64,
+    process: Process,
     port: u16,
 }
 
@@ -98,6 +99,7 @@ impl Address {
             context: place.context,
             host: place.host,
             network: place.network,
+            process: place.process,
             port: place.port,
         };
         Self([header.as_bytes(), &ips].concat().into())
@@ -160,8 +162,8 @@ impl Address {
     }
 
     pub(crate) fn place(&self) -> Place {
-        let Header { context, host, network, port, .. } = self.header();
-        Place { context, host, network, port, ips: self.ips().unwrap_or_default() }
+        let Header { context, host, network, process, port, .. } = self.header();
+        Place { context, host, network, process, port, ips: self.ips().unwrap_or_default() }
     }
 
     fn header(&self) -> Header {

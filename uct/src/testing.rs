@@ -34,7 +34,7 @@ pub fn address() -> impl Strategy<Value = crate::Address> {
             crate::PeerId(id).worker(),
             crate::address::Secret { dialer, acceptor },
             crate::transports::TransportSet(transports),
-            &crate::link::Place { context, host, network, port, ips },
+            &crate::link::Place { context, host, network, port, ips, ..Default::default() },
         )
     })
 }

@@ -270,8 +270,10 @@ impl ucp_worker {
             if has_failed_to_start {
                 ffi::report(self.raw.error(&header.request));
             }
+            // In the child of a fork, no progress would come to run the callback.
+            let can_wait = !has_failed_to_start || header.is_receive && !self.raw.is_inherited();
             match timing {
-                Timing::Later if has_callback && (header.is_receive || !has_failed_to_start) => {
+                Timing::Later if has_callback && can_wait => {
                     header.is_hooked.store(true, Ordering::Relaxed);
                     self.raw.complete_later(place.cast(), complete);
                 }

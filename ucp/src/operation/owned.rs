@@ -117,7 +117,10 @@ impl<T: Outcome, B, M: Mode> Operation<T, B, M> {
         if self.is_complete() {
             return true;
         }
-        let (waker, _lock) = (context.waker().clone(), self.worker.lock());
+        let (waker, worker) = (context.waker().clone(), self.worker.lock());
+        if worker.raw.is_inherited() {
+            self.cancel();
+        }
         if self.is_complete() {
             return true;
         }

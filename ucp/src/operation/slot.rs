@@ -196,7 +196,11 @@ impl Started {
 /// The one copy of the waiting loop, which has all of progress inlined.
 #[inline(never)]
 pub(super) fn wait_for<M: Mode>(worker: &Worker<M>, request: &Request) {
-    worker.progress_until(None, || request.status() != Status::InProgress);
+    if !worker.progress_until(None, || request.status() != Status::InProgress) {
+        // SAFETY: it was posted on this worker. Only in the child of a fork does the wait end early,
+        // and there this completes it.
+        unsafe { super::call::abandon(worker, request.into()) };
+    }
 }
 
 /// The result of a request that is complete.

@@ -3,13 +3,15 @@
 //! Posting and progress are inlined into each caller only in a release build. They are large, and a
 //! test has hundreds of callers.
 
-use std::cell::{Cell, RefCell, RefMut};
+use std::cell::{Cell, OnceCell, RefCell, RefMut};
 use std::collections::HashMap;
+use std::mem::ManuallyDrop;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::ptr::NonNull;
 use std::rc::Rc;
 use std::time::Duration;
 
+use ucs::fork::{self, Origin, Seal};
 use ucs::{Error, Result, Status};
 use uct::{Address, ConnectionRequest, Waker};
 
@@ -33,7 +35,8 @@ pub(super) struct Handlers {
 
 /// A worker for one thread at a time.
 pub struct Worker {
-    pub(super) engine: RefCell<Engine>,
+    /// The child of a fork never drops it, since its connections are the parent's.
+    pub(super) engine: ManuallyDrop<RefCell<Engine>>,
     pub(super) handlers: RefCell<Handlers>,
     /// What was asked for while the engine was borrowed.
     deferred: RefCell<Vec<Deferred>>,
@@ -41,6 +44,8 @@ pub struct Worker {
     is_shut_down: Cell<bool>,
     descriptor: Option<RawFd>,
     waker: Waker,
+    origin: Origin,
+    seal: OnceCell<Seal>,
 }
 
 /// What progress must do next, once the engine is released.
@@ -48,11 +53,6 @@ enum Upcall {
     Completion(Active),
     Message(Message),
     Event,
-}
-
-#[cold]
-fn busy() -> Error {
-    Error::new(Status::Busy, "cannot use a worker from inside its own pack or unpack function")
 }
 
 #[inline(always)]
@@ -72,19 +72,50 @@ impl Worker {
             (engine.transport.descriptor().map(|fd| fd.as_raw_fd()), engine.transport.waker());
         let (handlers, deferred, has_deferred, is_shut_down) = Default::default();
         Ok(Self {
-            engine: RefCell::new(engine),
+            engine: ManuallyDrop::new(RefCell::new(engine)),
             handlers,
             deferred,
             has_deferred,
             is_shut_down,
             descriptor,
             waker,
+            origin: Origin::default(),
+            seal: OnceCell::new(),
         })
+    }
+
+    /// Makes the worker refuse every call in the child of a fork, at no cost to any call. Without
+    /// this, the child may only drop it.
+    ///
+    /// # Safety
+    /// The worker is not moved again, and is dropped before its memory is freed.
+    pub unsafe fn guard_against_forks(&self) {
+        // SAFETY: the caller's promise, and dropping the worker drops the seal first.
+        self.seal.get_or_init(|| unsafe { Seal::new(&self.engine) });
+    }
+
+    /// Whether this process has the worker from a fork.
+    #[inline]
+    pub fn is_inherited(&self) -> bool {
+        self.origin.is_inherited()
+    }
+
+    /// Why the engine cannot be borrowed.
+    #[cold]
+    fn refusal(&self) -> Error {
+        let why = "cannot use a worker from inside its own pack or unpack function";
+        self.origin.check().err().unwrap_or_else(|| Error::new(Status::Busy, why))
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn refusal_status(&self) -> Status {
+        self.refusal().status()
     }
 
     #[inline(always)]
     pub(super) fn engine(&self) -> Result<RefMut<'_, Engine>> {
-        self.engine.try_borrow_mut().map_err(|_| busy())
+        self.engine.try_borrow_mut().map_err(|_| self.refusal())
     }
 
     /// Does something that cannot be refused: now, or at the next progress.
@@ -143,7 +174,7 @@ impl Worker {
         unsafe {
             match self.engine.try_borrow_mut() {
                 Ok(mut engine) => engine.post(action, data, request),
-                Err(_) => self.refuse(action, request, Status::Busy),
+                Err(_) => self.refuse(action, request, self.refusal_status()),
             }
             let status = request.as_ref().status();
             if status == Status::InProgress && callback.is_some() {
@@ -183,10 +214,16 @@ impl Worker {
 
     /// Withdraws an operation that has had no effect yet, which then completes as cancelled. For a
     /// tagged send that its peer knows of, that takes the peer's progress. Otherwise it does nothing.
+    /// In the child of a fork, any operation of the parent's fails at once, without its callback.
     ///
     /// # Safety
     /// The request was posted on this worker, and is still valid.
     pub unsafe fn cancel(&self, request: NonNull<Request>) -> Result<()> {
+        if self.is_inherited() && self.seal.get().is_some() && self.is_busy() {
+            // SAFETY: the caller's promise, and the engine never runs again.
+            unsafe { Active::disown(request, self.refusal_status()) };
+            return Ok(());
+        }
         let mut engine = self.engine()?;
         // SAFETY: the caller's promise.
         unsafe { engine.core.cancel(request) };
@@ -200,6 +237,7 @@ impl Worker {
         let recorded =
             self.engine().ok().and_then(|engine| engine.core.state.cause(request.cause()).cloned());
         match request.status() {
+            Status::Unsupported if self.is_inherited() => fork::inherited(),
             Status::MessageTruncated => {
                 let (len, tag) = (request.received_len(), request.value());
                 Error::new(
@@ -365,7 +403,12 @@ impl Worker {
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        self.shut_down();
+        self.seal.take();
+        if !self.is_inherited() {
+            self.shut_down();
+            // SAFETY: it is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.engine) };
+        }
     }
 }
 

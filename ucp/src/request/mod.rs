@@ -142,6 +142,18 @@ impl Active {
         active
     }
 
+    /// Fails a request behind the engine's back, unless it is complete.
+    ///
+    /// # Safety
+    /// The request is valid, and its engine never runs again.
+    pub unsafe fn disown(request: NonNull<Request>, status: Status) {
+        let mut active = Self(request);
+        if active.request().status() == Status::InProgress {
+            active.outcome = status;
+            active.publish();
+        }
+    }
+
     #[inline(always)]
     fn request(&self) -> &Request {
         // SAFETY: the request is valid for as long as it is active.

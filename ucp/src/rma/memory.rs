@@ -4,12 +4,12 @@
 use std::any::Any;
 use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering, fence};
 
 use memmap2::{Advice, MmapMut};
 use ucs::sync::lock;
 use ucs::{Error, Result, Status};
-use uct::Access;
+use uct::{Access, Region, Rma};
 
 use super::Exposed;
 use crate::{Context, Contiguous, ContiguousMut};
@@ -25,8 +25,8 @@ impl Context {
     /// Allocates a zeroed region. Peers on this host map it, so their accesses are plain loads and
     /// stores, and need no progress here.
     pub fn allocate(&self, len: usize, access: Access) -> Result<Memory> {
-        if !self.0.settings.allocates_privately() {
-            return Ok(self.expose(self.0.transport.allocate(len, access)?, None));
+        if let Some(region) = self.try_sharing(|| self.0.transport.allocate(len, access))? {
+            return Ok(self.expose(region, None));
         }
         let mut mapping = MmapMut::map_anon(len)
             .map_err(|cause| Error::os(format_args!("allocate {len} bytes"), cause))?;
@@ -43,9 +43,25 @@ impl Context {
     /// # Safety
     /// Nothing uses those addresses, up to the end of their last page.
     pub unsafe fn allocate_at(&self, memory: *mut [u8], access: Access) -> Result<Memory> {
-        let shared = !self.0.settings.allocates_privately();
         // SAFETY: the caller's promise.
-        Ok(self.expose(unsafe { self.0.transport.allocate_at(memory, access, shared) }?, None))
+        let allocate = |shared| unsafe { self.0.transport.allocate_at(memory, access, shared) };
+        let region = self.try_sharing(|| allocate(true))?.map_or_else(|| allocate(false), Ok)?;
+        Ok(self.expose(region, None))
+    }
+
+    /// A region that peers can map, unless the settings, a limit or a policy stand against that.
+    fn try_sharing(&self, allocate: impl FnOnce() -> Result<Region>) -> Result<Option<Region>> {
+        static HAS_WARNED: AtomicBool = AtomicBool::new(false);
+        match (!self.0.settings.allocates_privately()).then(allocate).transpose() {
+            Err(error) if matches!(error.status(), Status::IoError | Status::ExceedsLimit) => {
+                let maps = |resource: &uct::Resource| resource.capabilities.rma == Rma::Allocated;
+                if self.resources().iter().any(maps) && !HAS_WARNED.swap(true, Ordering::Relaxed) {
+                    ucs::warn!("{error}; peers access the region through messages instead");
+                }
+                Ok(None)
+            }
+            outcome => outcome,
+        }
     }
 
     /// Makes a region of a buffer. Peers access it through an RDMA adapter, or else through messages,
@@ -66,7 +82,7 @@ impl Context {
         Ok(self.expose(unsafe { self.0.transport.register(memory, access) }?, None))
     }
 
-    fn expose(&self, region: uct::Region, owner: Option<Box<dyn Any + Send>>) -> Memory {
+    fn expose(&self, region: Region, owner: Option<Box<dyn Any + Send>>) -> Memory {
         Memory { exposed: self.0.regions.expose(region, owner), context: self.clone() }
     }
 }

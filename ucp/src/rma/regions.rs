@@ -51,7 +51,10 @@ impl Regions {
     pub fn revoke(&self, exposed: &Exposed) {
         exposed.is_live.store(false, Ordering::SeqCst);
         exposed.region.revoke();
-        lock(&self.0).remove(&exposed.region.id());
+        // In the child of a fork, the lock may be held by a thread that does not exist there.
+        if !exposed.region.origin().is_inherited() {
+            lock(&self.0).remove(&exposed.region.id());
+        }
     }
 }
 

@@ -110,7 +110,10 @@ impl<M: Mode> Worker<M> {
             lock,
             is_signalled,
         };
-        Ok(Self { inner: M::share(inner), marker: M::Marker::default() })
+        let inner = M::share(inner);
+        // SAFETY: it stays in its shared allocation until it is dropped.
+        unsafe { inner.locked.raw.guard_against_forks() };
+        Ok(Self { inner, marker: M::Marker::default() })
     }
 
     #[inline(always)]

@@ -142,7 +142,8 @@ impl<M: Mode> Worker<M> {
         true
     }
 
-    /// Gives up the CPU if the wait has been idle for long. Returns false once the deadline has passed.
+    /// Gives up the CPU if the wait has been idle for long. Returns false once the deadline has passed,
+    /// and in the child of a fork, where nothing can happen.
     #[cold]
     fn pause(
         &self,
@@ -156,6 +157,9 @@ impl<M: Mode> Worker<M> {
             return false;
         }
         let (worker, now) = (self.lock(), Ticks::now());
+        if worker.raw.is_inherited() {
+            return false;
+        }
         assert!(!worker.raw.is_busy(), "a pack or unpack function must not wait on its own worker");
         let can_sleep = worker.raw.can_sleep();
         drop(worker);

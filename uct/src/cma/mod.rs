@@ -4,6 +4,8 @@
 //! only after a random word was read from that process and written back, so it is never a stranger,
 //! and no policy forbids the calls.
 
+mod filter;
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
@@ -17,7 +19,7 @@ use crate::context::Devices;
 use crate::contract::{self, Completion};
 use crate::link::{self, Introduction, LinkInfo};
 use crate::transports::{Interfaces, Opened};
-use crate::{Access, Capabilities, Costs, Posted, Reach, RemoteKey, Resource, Rma};
+use crate::{Access, Capabilities, Costs, Posted, Reach, RemoteKey, Resource, Rma, fallback};
 
 const CAPABILITIES: Capabilities = Capabilities {
     transport: "cma",
@@ -81,7 +83,7 @@ impl contract::Port for Domain {
         }
         let terms =
             Terms { mark_address: MARK.as_ptr().addr() as u64, mark: MARK.load(Ordering::Relaxed) };
-        let endpoint = Endpoint { pid, alive: link.alive.clone() };
+        let endpoint = Endpoint { pid, alive: link.alive.clone(), was_denied: false };
         let complete = move |theirs: Introduction| {
             endpoint.probe(&theirs.read()?).map(|()| Opened::Cma(endpoint))
         };
@@ -102,18 +104,22 @@ pub(crate) struct Endpoint {
     pid: libc::pid_t,
     /// False once the link is down, after which the id may come to mean another process.
     alive: Arc<AtomicBool>,
+    was_denied: bool,
+}
+
+fn refusal(status: Status, why: &str) -> Error {
+    let remedy = "large messages go through shared memory (UCX_TLS=^cma chooses that)";
+    Error::new(status, format!("{why}; {remedy}"))
 }
 
 impl Endpoint {
     fn probe(&self, theirs: &Terms) -> Result<()> {
-        let refusal = |status, why: &str| {
-            let why = format!(
-                "{why}; large messages go through shared memory (UCX_TLS=^cma chooses that)"
-            );
-            Error::new(status, why)
-        };
         if self.pid <= 0 {
             return Err(refusal(Status::Unreachable, "the peer is in another PID namespace"));
+        }
+        if filter::is_fatal() {
+            let why = "seccomp would kill this process for accessing another's memory";
+            return Err(refusal(Status::Unsupported, why));
         }
         let mut mark = 0u64;
         let local = std::ptr::from_mut(mark.as_mut_bytes());
@@ -128,14 +134,30 @@ impl Endpoint {
         };
         outcome.map_err(|status| match status {
             Status::ConnectionReset => Error::new(status, "the peer is gone"),
-            Status::InvalidAddr => refusal(status, "the socket belongs to another process than the peer"),
-            _ => refusal(status, &format!(
-                "cannot access the memory of process {}: {}; the peer is another user's, or Yama \
-                 or seccomp forbids it",
-                self.pid,
-                Errno::last().desc(),
-            )),
+            Status::InvalidAddr => {
+                refusal(status, "the socket belongs to another process than the peer")
+            }
+            _ => self.denial(),
         })
+    }
+
+    /// Why the last call was refused.
+    fn denial(&self) -> Error {
+        let why = format!(
+            "cannot access the memory of process {}: {}; the peer is another user's, or Yama or \
+             seccomp forbids it",
+            self.pid,
+            Errno::last().desc(),
+        );
+        refusal(Status::Unsupported, &why)
+    }
+
+    /// A process may lose the right later, as when it or its peer drops privileges.
+    #[cold]
+    fn note_failure(&mut self, status: Status) {
+        if status == Status::Unsupported && !std::mem::replace(&mut self.was_denied, true) {
+            fallback::warn("cma", "any longer", &self.denial());
+        }
     }
 
     /// # Safety
@@ -197,6 +219,7 @@ impl contract::Endpoint for Endpoint {
         // SAFETY: the caller's promise. The source is only read.
         unsafe { self.copy(libc::process_vm_writev, source.cast_mut(), target) }
             .map(|()| Posted::Done)
+            .inspect_err(|&status| self.note_failure(status))
     }
 
     unsafe fn get(
@@ -211,6 +234,8 @@ impl contract::Endpoint for Endpoint {
         }
         key.map(|key| key.check(source, target.len(), Access::Read)).transpose()?;
         // SAFETY: the caller's promise.
-        unsafe { self.copy(libc::process_vm_readv, target, source) }.map(|()| Posted::Done)
+        unsafe { self.copy(libc::process_vm_readv, target, source) }
+            .map(|()| Posted::Done)
+            .inspect_err(|&status| self.note_failure(status))
     }
 }

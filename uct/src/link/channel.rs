@@ -163,7 +163,8 @@ impl Channel {
     fn read(&mut self, start: usize) -> nix::Result<usize> {
         let mut end = self.partial.len();
         if self.takes_files && start == 0 {
-            (end, self.files) = peek_files(&self.socket, &mut self.partial)?;
+            (end, self.files) =
+                ucs::streams::avoid(|| peek_files(&self.socket, &mut self.partial))?;
         }
         if end == start {
             return Ok(0);

@@ -31,6 +31,9 @@ impl Listener {
 
 impl Drop for Listener {
     fn drop(&mut self) {
+        if self.inbox.origin.is_inherited() {
+            return;
+        }
         // This frees the port now, and not when the service thread gets to it.
         let _ = self.socket.shutdown(Shutdown::Both);
         self.inbox.send(Command::Close(self.id));

@@ -12,6 +12,7 @@ use super::devices::{self, Port, is_link_local, needs_scope};
 use super::directory::Directory;
 use super::keepalive::Keepalive;
 use super::pair::Route;
+use super::process::Process;
 use crate::transports::TransportSet;
 use crate::{Address, Reach, fallback};
 
@@ -56,7 +57,7 @@ ucs::settings! {
             ("TCP_KEEPCNT", "auto", |count| between(count.unwrap_or(1), 1, 127)),
         /// The size of a socket's send buffer. With auto the kernel adapts it.
         pub(crate) send_buffer: Auto<Bytes> = ("TCP_SNDBUF", "auto"),
-        /// The size of a socket's receive buffer. With auto the kernel adapts it.
+        /// The size of a socket's receive buffer; less than 16k counts as 16k. With auto the kernel adapts it.
         pub(crate) receive_buffer: Auto<Bytes> = ("TCP_RCVBUF", "auto"),
         /// How long each step of a handshake over TCP may take. It is long, because a peer that is
         /// stopped cannot answer and yet is alive. It also limits how long a connection that has
@@ -92,6 +93,7 @@ pub(crate) struct Place {
     pub host: u64,
     /// The same for processes in one network namespace; zero if unknown.
     pub network: u64,
+    pub process: Process,
     pub port: u16,
     /// The best first.
     pub ips: Vec<IpAddr>,
@@ -109,6 +111,7 @@ pub(crate) struct Network {
     told: OnceLock<Vec<Port>>,
     host: u64,
     namespace: u64,
+    process: Process,
 }
 
 impl Network {
@@ -137,6 +140,7 @@ impl Network {
             told: OnceLock::new(),
             host,
             namespace: std::fs::metadata("/proc/thread-self/ns/net").map_or(0, |file| file.ino()),
+            process: Process::this(),
             settings,
         })
     }
@@ -196,11 +200,23 @@ impl Network {
     pub(super) fn place(&self, context: u64, port: u16) -> Place {
         let ports = if port == 0 { &[] } else { self.told() };
         let ips = ports.iter().map(|port| port.ip).collect();
-        Place { context, host: self.host, network: self.namespace, port, ips }
+        Place {
+            context,
+            host: self.host,
+            network: self.namespace,
+            process: self.process,
+            port,
+            ips,
+        }
     }
 
     pub(super) fn may_share_host(&self, peer: &Place) -> bool {
         peer.host == self.host || peer.host == 0 || self.host == 0
+    }
+
+    /// Whether a peer is known to be in this PID namespace.
+    pub(super) fn sees_process(&self, peer: &Place) -> bool {
+        self.host != 0 && peer.host == self.host && self.process.sees(peer.process)
     }
 
     fn knows_stacks(&self, peer: &Place) -> bool {
@@ -234,7 +250,12 @@ impl Network {
             // An address that this host has too, as loopback or on a bridge, would lead back here.
             ips.retain(|&ip| !is_here(ip));
         }
+        let favourite = ips.first().copied().filter(|&ip| !is_link_local(ip));
         ips.sort_by_cached_key(|&ip| (is_link_local(ip), !is_near(ip)));
+        // Hundreds of bridges may look near, and must not hold up the peer's own first choice.
+        if let Some(at @ 2..) = ips.iter().position(|&ip| Some(ip) == favourite) {
+            ips[1..=at].rotate_right(1);
+        }
         for ip in ips {
             if needs_scope(ip) {
                 let devices = self.told().iter().filter(|port| needs_scope(port.ip));

@@ -1,7 +1,8 @@
 //! For how long a pair dials again when all routes to its peer have failed.
 //!
 //! A repair goes on until the keepalive time is over. Meanwhile the network may come back, or the peer
-//! may dial, which is the only way if it is behind address translation. It ends sooner only on the
+//! may dial, which is the only way if it is behind address translation. It ends sooner if this
+//! host's kernel says that the peer's process has ended. Where the kernel cannot say, it ends on the
 //! word of the *witness*: the peer's own port, at the IP address that the broken link really led to.
 //! Any other address may belong to another host.
 
@@ -24,7 +25,7 @@ const CONNECT_TIME: Duration = Duration::from_secs(2);
 const SHORTEST_CONNECT_TIME: Duration = Duration::from_millis(200);
 /// For how long the witness must refuse. A packet filter that is being reloaded refuses just as the
 /// kernel of a dead process does, and a handshake may be refused because another has overtaken it.
-const REFUSAL_ON_THIS_HOST: Duration = Duration::from_millis(700);
+const REFUSAL_ON_THIS_HOST: Duration = Duration::from_millis(500);
 const REFUSAL_ELSEWHERE: Duration = Duration::from_secs(3);
 const REFUSAL_OF_THE_HANDSHAKE: Duration = Duration::from_millis(100);
 
@@ -35,17 +36,22 @@ pub(super) struct Redial {
     /// When the peer's host last answered, or else when the repair began.
     since: Option<Instant>,
     refused_since: Option<Instant>,
+    /// The witness is on this host, and has refused.
+    is_closed_here: bool,
+    /// The peer's process was seen here. A machine restored from the same snapshot passes for this one.
+    sees_process: bool,
 }
 
 impl Redial {
     /// For a session that was parked.
-    pub fn new(peer: Place, witness: Option<Route>) -> Self {
+    pub fn new(peer: Place, witness: Option<Route>, sees_process: bool) -> Self {
         let witness = if let Some(Route::Tcp(at)) = witness { Some(at) } else { None };
-        Self { peer, witness, ..Self::default() }
+        Self { peer, witness, sees_process, ..Self::default() }
     }
 
     /// Notes where a session's peer listens.
-    pub fn meet(&mut self, peer: Place) {
+    pub fn meet(&mut self, network: &Network, peer: Place) {
+        self.sees_process = network.sees_process(&peer) && peer.process.has_ended() == Some(false);
         self.peer = peer;
     }
 
@@ -54,6 +60,7 @@ impl Redial {
         let mut witness = plain_address(channel.socket.peer_addr());
         witness.iter_mut().for_each(|address| address.set_port(self.peer.port));
         (self.witness, self.since, self.refused_since) = (witness, None, None);
+        self.is_closed_here = false;
     }
 
     /// Notes the end of that link.
@@ -64,6 +71,10 @@ impl Redial {
     /// Notes that a peer without a link has not been heard from for that long.
     pub fn note_silence(&mut self, silence: Duration) {
         self.since = Instant::now().checked_sub(silence);
+    }
+
+    pub fn sees_process(&self) -> bool {
+        self.sees_process
     }
 
     pub fn witness(&self) -> Option<Route> {
@@ -87,8 +98,8 @@ impl Redial {
     pub fn connect_time(&mut self, network: &Network, failures: &[Failure]) -> Duration {
         let left = self.end(network).saturating_duration_since(Instant::now());
         match self.refusal(network, failures) {
-            Some(_) => SHORTEST_CONNECT_TIME,
-            None => left.clamp(SHORTEST_CONNECT_TIME, CONNECT_TIME),
+            None if !self.sees_process => left.clamp(SHORTEST_CONNECT_TIME, CONNECT_TIME),
+            _ => SHORTEST_CONNECT_TIME,
         }
     }
 
@@ -111,8 +122,12 @@ impl Redial {
         *self.since.get_or_insert_with(Instant::now) + time
     }
 
-    /// If the witness has refused: when that counts as the peer's end.
+    /// If the kernel or the witness says that the peer is gone: when that counts as the peer's end.
     fn refusal(&mut self, network: &Network, failures: &[Failure]) -> Option<Instant> {
+        let has_ended = self.sees_process.then(|| self.peer.process.has_ended()).flatten();
+        if has_ended == Some(true) {
+            return Some(Instant::now());
+        }
         let shares_stack = network.shares_stack(&self.peer);
         let patience = |(route, error): &Failure| {
             let &Some(Route::Tcp(at)) = route else { return None };
@@ -124,6 +139,7 @@ impl Redial {
                 Some(libc::ECONNREFUSED) if shares_stack => {
                     (!sockets::has_listener(at)).then_some(Duration::ZERO)
                 }
+                Some(libc::ECONNREFUSED) if has_ended == Some(false) => None,
                 Some(libc::ECONNREFUSED) if network.may_share_host(&self.peer) => {
                     Some(REFUSAL_ON_THIS_HOST)
                 }
@@ -132,7 +148,10 @@ impl Redial {
                 _ => None,
             }
         };
-        let patience = failures.iter().filter_map(patience).min()?;
+        // A container's network outlives its process only for a moment, and is silent afterwards.
+        let was_closed = self.is_closed_here.then_some(REFUSAL_ON_THIS_HOST);
+        let patience = failures.iter().filter_map(patience).chain(was_closed).min()?;
+        self.is_closed_here |= patience == REFUSAL_ON_THIS_HOST;
         Some(*self.refused_since.get_or_insert_with(Instant::now) + patience)
     }
 }

@@ -94,7 +94,7 @@ pub(crate) struct Inbox {
     pub(super) signal: Signal,
     pub(super) arena: Arc<Arena>,
     last_id: AtomicU64,
-    origin: Origin,
+    pub(super) origin: Origin,
 }
 
 impl Inbox {

@@ -16,6 +16,8 @@ use super::channel::Channel;
 const BACKLOG: i32 = i32::MAX;
 /// How often the system is asked for a port, until it picks one that is free at every address.
 const PICKS: usize = 32;
+/// With less, the kernel drops segments for lack of room, and data moves only when its timers fire.
+const MIN_RECEIVE_BUFFER: usize = 16 << 10;
 
 fn new_socket(domain: Domain) -> io::Result<Arc<Socket>> {
     ucs::fork::private(|| Socket::new(domain, Type::STREAM.nonblocking(), None))
@@ -65,7 +67,7 @@ fn new_tcp_socket(address: SocketAddr, network: &Network) -> io::Result<Arc<Sock
         socket.set_send_buffer_size(size.0.min(i32::MAX as usize))?;
     }
     if let Auto::Value(size) = network.settings.receive_buffer {
-        socket.set_recv_buffer_size(size.0.min(i32::MAX as usize))?;
+        socket.set_recv_buffer_size(size.0.clamp(MIN_RECEIVE_BUFFER, i32::MAX as usize))?;
     }
     Ok(socket)
 }

@@ -22,8 +22,8 @@ fn page_size() -> usize {
 /// A zeroed file that can grow but never shrink. Its pages take memory only once they are touched.
 pub(crate) fn create_file(name: &CStr, len: usize) -> Result<OwnedFd> {
     let failed = |cause| Error::os("create shared memory", cause);
-    let file =
-        memfd_create(name, MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING).map_err(failed)?;
+    let flags = MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING;
+    let file = ucs::streams::avoid(|| memfd_create(name, flags)).map_err(failed)?;
     grow_file(file.as_fd(), len as u64)?;
     let seals = SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_SEAL;
     fcntl(&file, FcntlArg::F_ADD_SEALS(seals)).map_err(failed)?;

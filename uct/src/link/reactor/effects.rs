@@ -177,7 +177,7 @@ impl Environment for Effects<'_> {
             repair.resume(socket)?;
         }
         (*self.repair, *self.session) = (repair, Some(session.clone()));
-        self.redial.meet(place);
+        self.redial.meet(&self.links.network, place);
         self.carry(link, false);
         let redial = self.repair.is_some().then(|| {
             self.redial.target(

@@ -20,6 +20,7 @@ pub(super) struct Parked {
     generation: u32,
     /// The place of the witness among the routes that it gives.
     witness: Option<u8>,
+    sees_process: bool,
 }
 
 impl PairState {
@@ -32,11 +33,12 @@ impl PairState {
             let witness = witness.and_then(|place| place.try_into().ok());
             Some((epoch.generation.try_into().ok()?, dialed.copied().map(Box::new), witness))
         });
+        let sees_process = self.redial.sees_process();
         match (parked, self) {
             (
                 Some((generation, dialed, witness)),
                 Self { repair: Some(repair), session: Some(session), .. },
-            ) => Ok(Parked { repair, session, dialed, generation, witness }),
+            ) => Ok(Parked { repair, session, dialed, generation, witness, sees_process }),
             (_, state) => Err(state.into()),
         }
     }
@@ -44,10 +46,10 @@ impl PairState {
 
 impl Parked {
     pub fn thaw(self, key: PairKey, network: &Network) -> PairState {
-        let Self { repair, session, dialed, generation, witness } = self;
+        let Self { repair, session, dialed, generation, witness, sees_process } = self;
         let routes = session.routes(network);
         let witness = witness.and_then(|place| routes.get(usize::from(place)).copied());
-        let redial = Redial::new(session.address.place(), witness);
+        let redial = Redial::new(session.address.place(), witness, sees_process);
         let target = redial.target(&session, routes, dialed.map(|route| *route));
         let epoch = Epoch { session: session.agreed, generation: generation.into() };
         let pair = Pair::new(key.worker, key.peer).with_parked(epoch, target);

@@ -1,0 +1,184 @@
+//! At the open-file limit there is an error that names it, or a wait. Nothing spins, and all recovers.
+
+use std::fs::File;
+use std::time::Duration;
+
+use rucx_tests::{Rank, descriptors, expect, pattern};
+use ucp::{Context, Error, Status, Worker, WorkerOptions};
+
+use crate::steps::{SECOND, Side, at, limit};
+use crate::world::warnings;
+
+/// Takes all descriptors but `spare`, until the result is dropped.
+fn exhaust(spare: usize) -> Vec<File> {
+    limit(libc::RLIMIT_NOFILE, 128);
+    let mut files: Vec<_> = std::iter::from_fn(|| File::open("/dev/null").ok()).collect();
+    files.truncate(files.len() - spare);
+    files
+}
+
+#[track_caller]
+fn names_the_limit(error: &Error) {
+    assert_eq!(error.status(), Status::ExceedsLimit, "{error}");
+    assert!(error.to_string().contains("ulimit -n"), "{error}");
+}
+
+fn only_warnings_of_the_limit() -> usize {
+    let found = warnings();
+    assert!(found.len() <= 3 && found.iter().all(|line| line.contains("ulimit -n")), "{found:#?}");
+    found.len()
+}
+
+fn cpu_time() -> Duration {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the structure outlives the call.
+    unsafe { libc::clock_gettime(libc::CLOCK_PROCESS_CPUTIME_ID, &mut time) };
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}
+
+/// Rank 0 reaches the limit while it is connected to rank 1, and then calls rank 2.
+fn dial_at_the_limit(rank: &Rank) {
+    let side = Side::new(rank);
+    let (addresses, endpoints) = (rank.addresses(&side.worker), rank.endpoints(&side.worker));
+    let talk = |with| {
+        if rank.index == 0 || rank.index == with {
+            let peer = with - rank.index;
+            side.talk(&side.worker.endpoint(&addresses[peer]).unwrap(), peer);
+        }
+        side.meet();
+    };
+    if rank.index < 2 {
+        endpoints[1 - rank.index].describe().unwrap();
+    }
+    side.meet();
+    let files = (rank.index == 0).then(|| exhaust(0));
+    if rank.index == 0 {
+        names_the_limit(&endpoints[2].send(50, "").wait().unwrap_err());
+        names_the_limit(&side.worker.listen(at("127.0.0.1:0")).unwrap_err());
+        let call = side.worker.connect(at("127.0.0.1:7000")).unwrap();
+        names_the_limit(&call.send(50, "").wait().unwrap_err());
+    }
+    if rank.index < 2 {
+        let send = endpoints[1 - rank.index].send(51, pattern(51, 1 << 20)).start();
+        expect(&side.worker, 51, 1 << 20);
+        send.wait().0.unwrap();
+    }
+    side.meet();
+    drop(files);
+    side.meet();
+    talk(2);
+    talk(1);
+    only_warnings_of_the_limit();
+}
+
+/// Rank 0 has `spare` descriptors when rank 1 dials it, and more after a while.
+fn answer_at_the_limit(rank: &Rank, spare: usize) -> usize {
+    let side = Side::new(rank);
+    let endpoint = rank.endpoints(&side.worker).swap_remove(1 - rank.index);
+    let files = (rank.index == 0).then(|| exhaust(spare));
+    rank.barrier();
+    if rank.index == 0 {
+        let before = cpu_time();
+        side.settle();
+        side.is_woken(SECOND / 3);
+        assert!(cpu_time() - before < SECOND / 10, "something spins");
+        drop(files);
+        expect(&side.worker, 50, 8);
+    } else {
+        endpoint.send(50, pattern(50, 8)).wait().unwrap();
+    }
+    side.talk(&endpoint, 1 - rank.index);
+    side.meet();
+    only_warnings_of_the_limit()
+}
+
+scenes! {
+    fn a_dial_fails_and_the_rest_goes_on(rank) in "", ["here", "here", "here"] => {
+        dial_at_the_limit(rank);
+    }
+
+    fn so_it_does_over_tcp(rank, TLS = "tcp") in "", ["here", "here", "here"] => {
+        dial_at_the_limit(rank);
+    }
+
+    fn a_peer_waits_until_there_are_descriptors(rank) in "", ["here", "here"] => {
+        (0..5).for_each(|spare| _ = answer_at_the_limit(rank, spare));
+    }
+
+    fn so_it_does_over_tcp_with_a_warning(rank, TLS = "tcp") in "", ["here", "here"] => {
+        assert_eq!(answer_at_the_limit(rank, 0), usize::from(rank.index == 0));
+    }
+
+    fn a_pair_that_has_too_few_for_shared_memory_uses_tcp(rank) in "", ["here", "here"] => {
+        let side = Side::new(rank);
+        let endpoint = rank.endpoints(&side.worker).swap_remove(0);
+        let files = (rank.index == 0).then(|| exhaust(1));
+        rank.barrier();
+        if rank.index == 1 {
+            assert_eq!(endpoint.describe().unwrap().transports, ["tcp"]);
+            endpoint.send_sync(50, pattern(50, 8)).wait().unwrap();
+        } else {
+            expect(&side.worker, 50, 8);
+        }
+        side.meet();
+        drop(files);
+        assert_eq!(only_warnings_of_the_limit() > 0, rank.index == 0);
+    }
+
+    /// The kernel counts those in flight against the limit, unless the sender is the host's root.
+    fn descriptors_that_cannot_be_sent_are_sent_later(rank, TLS = "posix")
+        in "", ["here $own_users", "here $own_users"] =>
+    {
+        let side = Side::new(rank);
+        let endpoint = rank.endpoints(&side.worker).swap_remove(1 - rank.index);
+        let queue = clog();
+        rank.barrier();
+        let send = endpoint.send(50, pattern(50, 8)).start();
+        side.settle();
+        assert!(!side.is_woken(SECOND / 3) && !send.is_complete());
+        rank.barrier();
+        drop(queue);
+        expect(&side.worker, 50, 8);
+        send.wait().0.unwrap();
+        side.meet();
+        only_warnings_of_the_limit();
+    }
+
+    fn a_start_fails_cleanly_at_each_descriptor_that_it_needs(rank) in "", ["here"] => {
+        let start = || {
+            let context = Context::with_config(&rank.config)?;
+            let worker: Worker = Worker::new(&context, WorkerOptions::default().wakeup(true))?;
+            let address = format!("{:?}", worker.address()?);
+            assert!(["shm", "cma", "tcp"].iter().all(|name| address.contains(name)), "{address}");
+            Ok(())
+        };
+        start().unwrap();
+        let open = descriptors().len();
+        let failures = (0..30).filter_map(|spare| {
+            let _files = exhaust(spare);
+            start().err()
+        });
+        assert!((5..20).contains(&failures.inspect(names_the_limit).count()));
+        assert_eq!(descriptors().len(), open);
+    }
+}
+
+/// Lowers the limit, and puts more descriptors than that in flight until the result is dropped.
+fn clog() -> socket2::Socket {
+    let (sender, receiver) =
+        socket2::Socket::pair(socket2::Domain::UNIX, socket2::Type::DGRAM, None).unwrap();
+    #[repr(C)]
+    struct Rights(libc::cmsghdr, [i32; 100]);
+    let header = libc::cmsghdr {
+        cmsg_len: size_of::<Rights>(),
+        cmsg_level: libc::SOL_SOCKET,
+        cmsg_type: libc::SCM_RIGHTS,
+    };
+    let rights = Rights(header, [libc::STDERR_FILENO; 100]);
+    // SAFETY: the structure has no padding.
+    let bytes =
+        unsafe { std::slice::from_raw_parts((&raw const rights).cast(), size_of::<Rights>()) };
+    sender.sendmsg(&socket2::MsgHdr::new().with_control(bytes), 0).unwrap();
+    limit(libc::RLIMIT_NOFILE, 64);
+    receiver
+}

@@ -1,0 +1,17 @@
+//! Keeping the library's descriptors off the numbers of the standard streams.
+//!
+//! A daemon may have closed those. A socket or a ring that took one would get whatever is printed.
+
+use nix::errno::Errno;
+use nix::sys::epoll::{Epoll, EpollCreateFlags};
+
+/// Runs `open` while the closed standard streams are stood in for, by descriptors that take no bytes.
+pub fn avoid<T>(open: impl FnOnce() -> T) -> T {
+    // SAFETY: the call takes no pointer, and only asks about the number.
+    let is_closed =
+        |&fd: &i32| unsafe { libc::fcntl(fd, libc::F_GETFD) } < 0 && Errno::last() == Errno::EBADF;
+    let closed = (0..=libc::STDERR_FILENO).filter(is_closed).count();
+    let _stand_ins: Vec<_> =
+        (0..closed).map(|_| Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)).collect();
+    open()
+}

@@ -1,0 +1,52 @@
+//! Finding out, without dying of it, whether a seccomp filter answers cross-memory attach with a kill,
+//! as those of systemd do by default.
+//!
+//! A child that shares this process's memory makes the calls. It has no exit signal, so the
+//! application's own waits never see it. Before Linux 5.16, its death by seccomp is the parent's too.
+
+use std::ffi::{c_int, c_void};
+use std::ptr::{null, null_mut};
+
+use nix::sys::resource::{Resource, setrlimit};
+use nix::sys::signal::Signal;
+use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
+use nix::unistd::Pid;
+
+const STACK: usize = 256 << 10;
+
+/// It is for the service thread, whose blocked signals keep the application's handlers out of the child.
+pub(super) fn is_fatal() -> bool {
+    thread_local! {
+        static IS_FATAL: bool = has_filter() && kills_a_child();
+    }
+    IS_FATAL.with(|is_fatal| *is_fatal)
+}
+
+fn has_filter() -> bool {
+    // SAFETY: the call takes no pointer.
+    unsafe { libc::prctl(libc::PR_GET_SECCOMP) == libc::SECCOMP_MODE_FILTER as c_int }
+}
+
+fn kills_a_child() -> bool {
+    let mut stack = Vec::<u128>::with_capacity(STACK / size_of::<u128>());
+    let top = stack.spare_capacity_mut().as_mut_ptr_range().end.cast();
+    // SAFETY: the call returns only when the child has ended, so nothing else uses the stack or this
+    // thread's state meanwhile.
+    let child = unsafe { libc::clone(attach, top, libc::CLONE_VM | libc::CLONE_VFORK, null_mut()) };
+    child > 0
+        && matches!(
+            waitpid(Pid::from_raw(child), Some(WaitPidFlag::__WALL)),
+            Ok(WaitStatus::Signaled(_, Signal::SIGSYS, _))
+        )
+}
+
+extern "C" fn attach(_: *mut c_void) -> c_int {
+    // With a limit of zero, a core would still be piped to the system's collector. With one it is not.
+    let _ = setrlimit(Resource::RLIMIT_CORE, 1, 1);
+    // SAFETY: the calls copy nothing.
+    unsafe {
+        libc::process_vm_readv(0, null(), 0, null(), 0, 0);
+        libc::process_vm_writev(0, null(), 0, null(), 0, 0);
+    }
+    0
+}
