@@ -64,11 +64,12 @@ fn catch_crashes() {
 /// Calls a function of libibverbs with arguments of exactly its types.
 macro_rules! call {
     (@any $argument:expr) => { _ };
-    ($library:ident.$name:ident($($argument:expr),*) $(-> $result:ty)?) => {{
+    ($library:ident.$($call:tt)*) => { call!(c"IBVERBS_1.1" $library.$($call)*) };
+    ($version:literal $library:ident.$name:ident($($argument:expr),*) $(-> $result:ty)?) => {{
         report(concat!(stringify!($name), "\n"));
         let name = concat!(stringify!($name), "\0").as_ptr().cast();
         // The host has found each of these in this file.
-        let function = dlvsym($library, name, c"IBVERBS_1.1".as_ptr());
+        let function = dlvsym($library, name, $version.as_ptr());
         core::mem::transmute::<*mut c_void, unsafe extern "C" fn($(call!(@any $argument)),*) $(-> $result)?>(
             function,
         )($($argument),*)
@@ -79,21 +80,24 @@ fn made<T>(object: *mut T) -> Option<*mut T> {
     (!object.is_null()).then_some(object)
 }
 
+/// The address of the first active port.
+///
 /// # Safety
 /// `verbs` is libibverbs, and the context is open.
-unsafe fn first_active_port(verbs: *mut c_void, context: *mut ibv_context) -> Option<u8> {
+unsafe fn own_address(verbs: *mut c_void, context: *mut ibv_context) -> Option<ibv_ah_attr> {
     let (mut device, mut port) = (ibv_device_attr::zeroed(), ibv_port_attr::zeroed());
-    let (mut gid, mut pkey) = ([0u64; 2], 0u16);
+    let (mut dgid, mut pkey) = ([0u64; 2], 0u16);
     // SAFETY: the caller's promise, and each call fills what it is given.
     unsafe {
         call!(verbs.ibv_query_device(context, &raw mut device) -> c_int);
-        let number = (1..=device.phys_port_cnt).find(|&number| {
+        let port_num = (1..=device.phys_port_cnt).find(|&number| {
             call!(verbs.ibv_query_port(context, number, &raw mut port) -> c_int) == 0
                 && port.state == IBV_PORT_ACTIVE
         })?;
-        call!(verbs.ibv_query_gid(context, number, 0, &raw mut gid) -> c_int);
-        call!(verbs.ibv_query_pkey(context, number, 0, &raw mut pkey) -> c_int);
-        Some(number)
+        call!(verbs.ibv_query_gid(context, port_num, 0, &raw mut dgid) -> c_int);
+        call!(verbs.ibv_query_pkey(context, port_num, 0, &raw mut pkey) -> c_int);
+        let (dlid, is_global) = (port.lid, (port.link_layer == IBV_LINK_LAYER_ETHERNET).into());
+        Some(ibv_ah_attr { dgid, dlid, is_global, port_num, hop_limit: 1, ..Zeroed::zeroed() })
     }
 }
 
@@ -103,7 +107,15 @@ unsafe fn try_queues(verbs: *mut c_void, context: *mut ibv_context, pd: *mut ibv
     let (mut memory, nothing) = ([0u8; 64], null_mut::<c_void>());
     // SAFETY: the caller's promise. Each object is destroyed before those that it was made from.
     unsafe {
-        let Some(port_num) = first_active_port(verbs, context) else { return };
+        let Some(mut address) = own_address(verbs, context) else { return };
+        let port_num = address.port_num;
+        if let Some(ah) = made(call!(verbs.ibv_create_ah(pd, &raw mut address) -> *mut ibv_ah)) {
+            call!(verbs.ibv_destroy_ah(ah) -> c_int);
+        }
+        let channel = call!(c"IBVERBS_1.0" verbs.ibv_create_comp_channel(context) -> *mut c_void);
+        if let Some(channel) = made(channel) {
+            call!(c"IBVERBS_1.0" verbs.ibv_destroy_comp_channel(channel) -> c_int);
+        }
         let (start, len, access) = (memory.as_mut_ptr(), memory.len(), IBV_ACCESS_LOCAL_WRITE);
         if let Some(mr) = made(call!(verbs.ibv_reg_mr(pd, start, len, access) -> *mut ibv_mr)) {
             call!(verbs.ibv_dereg_mr(mr) -> c_int);
