@@ -94,6 +94,14 @@ fn each_doubtful_setting_is_named_with_its_effect() {
         ("UCX_TSL=tcp", "did you mean UCX_TLS"),
         ("UCX_LOG_LEVEL=error", "hides the warnings"),
         ("UCX_TCP_KEEPIDLE=inf", "gone silent"),
+        ("UCX_TCP_KEEPINTVL=inf", "gone silent"),
+        ("UCX_KEEPALIVE_INTERVAL=inf", "gone silent"),
+        ("UCX_KEEPALIVE_INTERVAL=2s", "short outage"),
+        ("UCX_HANDSHAKE_TIMEOUT=4s", "merely stopped"),
+        ("UCX_FAILOVER=n", "one failed RDMA completion"),
+        ("UCX_TCP_SNDBUF=32k", "slows large messages"),
+        ("UCX_TCP_RCVBUF=32k", "slows large messages"),
+        ("UCX_TLS=^cma", "copied twice"),
         ("UCX_RC_TIMEOUT=inf", "lost packet"),
         ("UCX_IB_PROBE_TIMEOUT=0", "broken provider"),
         ("UCX_RC_RNR_RETRY_COUNT=3", "merely slow"),
@@ -129,6 +137,25 @@ fn a_low_limit_on_descriptors_is_told_with_the_way_to_raise_it() {
     // SAFETY: the closure only makes a system call.
     unsafe { command.pre_exec(|| Ok(setrlimit(Resource::RLIMIT_NOFILE, 200, 200)?)) };
     Findings::of(&mut command).has(&["limits warning", "200 files", "limits.conf"]);
+}
+
+#[test]
+fn a_limit_that_stops_a_transport_is_named_as_its_cause() {
+    let mut command = doctor("", "");
+    // SAFETY: the closure only makes a system call.
+    unsafe { command.pre_exec(|| Ok(setrlimit(Resource::RLIMIT_FSIZE, 16 << 10, 16 << 10)?)) };
+    Findings::of(&mut command)
+        .has(&["host problem: shm: ", "ulimit -f", "=> raise that limit"])
+        .has(&["host ok: tcp: "]);
+}
+
+#[test]
+fn a_directory_in_which_containers_cannot_meet_is_a_problem() {
+    Findings::of(&mut doctor("", "UCX_POSIX_DIR=/dev/null/meet")).has(&[
+        "host problem: shm: ",
+        "/dev/null/meet",
+        "=> name a directory",
+    ]);
 }
 
 #[test]
@@ -176,7 +203,7 @@ fn a_transport_that_fails_on_one_side_is_a_problem_on_both() {
     let [listening, connecting] =
         pair("UCX_TLS=tcp", &format!("UCX_TLS=tcp UCX_TCP_PORT_RANGE={port}"));
     listening.has(&["peer problem: tcp: at the peer: ", "UCX_TCP_PORT_RANGE"]);
-    connecting.has(&["peer problem: tcp: ", "UCX_TCP_PORT_RANGE"]);
+    connecting.has(&["peer problem: tcp: ", "UCX_TCP_PORT_RANGE", "=> widen"]);
 }
 
 #[test]
@@ -194,15 +221,15 @@ fn a_listener_turns_strangers_away_and_still_takes_its_peer() {
 
 #[test]
 fn a_peer_that_is_silent_leaves_or_talks_nonsense_is_a_problem() {
-    let greeting = "\"rucx ucx_info --doctor 1\"\n";
+    let greeting = "\"rucx ucx_info --doctor 2\"\n";
     let tcp = r#"{"name":"tcp","crosses_hosts":true,"carries_messages":true,"is_rdma":false}"#;
-    let hello = format!("{greeting}{{\"boot\":null,\"transports\":[{tcp}]}}\n");
+    let hello = format!("{greeting}{{\"boot\":null,\"transports\":[{tcp}]}}\nnull\n");
     for (says, stays, text) in [
         (String::new(), true, "timed out"),
         (greeting.into(), false, "cannot talk to the other doctor"),
         (format!("{greeting}7\n"), true, "is not the doctor"),
         (
-            format!("{hello}{{\"Ok\":{{\"address\":[1],\"key\":[]}}}}\nnull\n"),
+            format!("{hello}{{\"Ok\":{{\"address\":[1],\"key\":[]}}}}\nnull\n{{}}\n"),
             true,
             "worker address",
         ),

@@ -4,7 +4,7 @@ tests=$(realpath "$(dirname "${BASH_SOURCE[0]}")/..")
 . "$tests/mpi/jobs.sh"
 
 if (($$ != 1)); then
-    install_debian gcc libc6-dev ibverbs-providers iproute2 mount util-linux
+    install_debian gcc libc6-dev ibverbs-providers iproute2 mount nftables util-linux
     install_peer openmpi-4 openmpi-5
     as_root=()
     ((EUID == 0)) || as_root=(--map-root-user)
@@ -14,7 +14,7 @@ fi
 [[ $(ip -oneline link | grep -c ' UP ') == 0 ]] || { echo "$0 must not be a container's first process" >&2; exit 2; }
 ip link set lo up
 unset UCX_NET_DEVICES
-PATH=$prefix/bin:$target/debug:$PATH
+PATH=$prefix/bin:$target/debug:$PATH:/usr/sbin
 
 # has PATTERN and lacks PATTERN, of the log.
 has() { grep -Eq -- "$1" "$log" || complain "nothing matches: $1"; }

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::findings::{Area, Findings};
 use super::side::{decode, listening_address, peer_address};
-use super::transports::{Card, Hello, in_common};
+use super::transports::{Card, Hello, Trouble, in_common};
 use crate::report::Report;
 
 /// A check that panics at what must not happen, and some valid inputs to start from.
@@ -26,7 +26,11 @@ fn hello(names: &[&str]) -> Vec<u8> {
 }
 
 fn samples() -> Vec<Vec<u8>> {
-    let lines = [r#"{"Ok":{"address":[1,2],"key":[3]}}"#, r#"{"Err":"a\nb"}"#, r#""\u001b[2J""#];
+    let lines = [
+        r#"{"Ok":{"address":[1,2],"key":[3]}}"#,
+        r#"{"Err":"a\nb"}"#,
+        r#"{"logged":"\u001b[2J","failure":null}"#,
+    ];
     let places = ["4000", ":4000", "node7:13338", "192.0.2.1", "[fe80::1%2]:80", "[2001:db8::1]"];
     let texts = lines.into_iter().chain(places).map(Vec::from);
     texts.chain([hello(&["tcp", "shm", "tcp"]), hello(&["rc_verbs", "a\nUCX_TLS=b"])]).collect()
@@ -44,7 +48,9 @@ fn check(bytes: &[u8]) {
         assert_eq!(findings.has_problems(), common.is_empty());
     }
     let refusal = decode::<Result<Card, String>>(bytes).ok().and_then(Result::err);
-    for trouble in refusal.into_iter().chain(decode::<Option<String>>(bytes).ok().flatten()) {
+    let account = decode(bytes).ok().and_then(|theirs| Trouble::default().explain(theirs));
+    let dial = decode::<Option<String>>(bytes).ok().flatten();
+    for trouble in [refusal, account, dial].into_iter().flatten() {
         findings.problem(Area::Peer, trouble, "none");
     }
     // Nothing that is quoted can steer a terminal, or be read back as a setting.

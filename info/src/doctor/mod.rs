@@ -4,6 +4,7 @@
 //! to a second process here, and to a peer if there is one.
 
 mod devices;
+mod dialing;
 mod findings;
 #[cfg(any(fuzzing, test))]
 pub mod fuzz;

@@ -12,13 +12,22 @@ use crate::devices::transports;
 /// A setting, the test of a doubtful value, and what follows from such a value.
 type Doubt = (&'static str, fn(&str) -> bool, &'static str);
 
+const NO_PROBES: &str = "lets a job wait for ever for a host that has gone silent";
+
 const DOUBTS: &[Doubt] = &[
     (
         "UCX_LOG_LEVEL",
         |value| Level::parse(value).is_ok_and(|level| level < Level::Warn),
         "hides the warnings that tell of a lost device or transport",
     ),
-    ("UCX_TCP_KEEPIDLE", is_endless, "lets a job wait for ever for a host that has gone silent"),
+    ("UCX_KEEPALIVE_INTERVAL", is_endless, NO_PROBES),
+    ("UCX_TCP_KEEPIDLE", is_endless, NO_PROBES),
+    ("UCX_TCP_KEEPINTVL", is_endless, NO_PROBES),
+    ("UCX_KEEPALIVE_INTERVAL", is_brief, "lets a short outage of the network end the job"),
+    ("UCX_HANDSHAKE_TIMEOUT", is_brief, "gives up on a new peer that is merely stopped or busy"),
+    ("UCX_FAILOVER", is_off, "lets one failed RDMA completion end a connection"),
+    ("UCX_TCP_SNDBUF", is_small_buffer, "slows large messages over TCP"),
+    ("UCX_TCP_RCVBUF", is_small_buffer, "slows large messages over TCP"),
     ("UCX_RC_TIMEOUT", is_endless, "lets an adapter wait for ever for a lost packet"),
     (
         "UCX_IB_PROBE_TIMEOUT",
@@ -33,11 +42,7 @@ const DOUBTS: &[Doubt] = &[
         |value| u8::parse(value).is_ok_and(|count| count < 7),
         "lets a receiver that is merely slow break an RDMA connection",
     ),
-    (
-        "UCX_RCACHE_ENABLE",
-        |value| bool::parse(value) == Ok(false),
-        "makes RDMA register a buffer at every use",
-    ),
+    ("UCX_RCACHE_ENABLE", is_off, "makes RDMA register a buffer at every use"),
     (
         "UCX_RNDV_THRESH",
         |value| size(value).is_some_and(|size| size < 256),
@@ -62,6 +67,18 @@ const DOUBTS: &[Doubt] = &[
 
 fn is_endless(value: &str) -> bool {
     Interval::parse(value).is_ok_and(|time| time.0.is_none())
+}
+
+fn is_brief(value: &str) -> bool {
+    Interval::parse(value).is_ok_and(|time| time.0.is_some_and(|time| time.as_secs() < 5))
+}
+
+fn is_off(value: &str) -> bool {
+    bool::parse(value) == Ok(false)
+}
+
+fn is_small_buffer(value: &str) -> bool {
+    size(value).is_some_and(|size| size < 64 << 10)
 }
 
 fn size(value: &str) -> Option<usize> {
@@ -107,7 +124,7 @@ pub fn check_selection(
     findings: &mut Findings,
 ) {
     type Test = fn(&Resource) -> bool;
-    let kinds: [(Test, _); 4] = [
+    let kinds: [(Test, _); 5] = [
         (
             |found| found.capabilities.reach == Reach::Worker,
             "a worker's messages to itself are slow",
@@ -115,6 +132,10 @@ pub fn check_selection(
         (
             |found| found.capabilities.reach == Reach::Host && found.capabilities.max_message > 0,
             "processes of one host do without shared memory",
+        ),
+        (
+            |found| found.capabilities.reach == Reach::Host && found.capabilities.max_message == 0,
+            "large messages within a host are copied twice",
         ),
         (is_rdma, "the RDMA adapters stay idle"),
         (

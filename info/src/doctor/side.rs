@@ -14,7 +14,7 @@ use ucp::{Error, Result, Status};
 
 const DEFAULT_PORT: u16 = 13338;
 /// The number rises whenever the steps change.
-const GREETING: &str = "rucx ucx_info --doctor 1";
+const GREETING: &str = "rucx ucx_info --doctor 2";
 const MAX_LINE: u64 = 64 << 10;
 /// How long a read sleeps before the caller's idle work has another turn.
 const NAP: Duration = Duration::from_millis(1);

@@ -29,7 +29,11 @@ fn ensure(holds: bool, what: &str) -> Result<()> {
     holds.then_some(()).ok_or_else(|| Error::new(Status::IoError, format!("{what} came out wrong")))
 }
 
-fn finish<T: Outcome, B>(operation: Operation<T, B>, what: &str, by: Instant) -> Result<(T, B)> {
+pub fn finish<T: Outcome, B>(
+    operation: Operation<T, B>,
+    what: &str,
+    by: Instant,
+) -> Result<(T, B)> {
     match operation.wait_until(by) {
         Timed::Done(result, buffer) => Ok((result?, buffer)),
         _ => Err(Error::new(Status::TimedOut, format!("{what} did not end in time (--timeout)"))),
@@ -40,6 +44,14 @@ impl Station {
     pub fn new(context: &Context) -> Result<Self> {
         let memory = context.allocate(WORD + LARGEST, Access::ReadWrite)?;
         Ok(Self { worker: context.worker()?, memory })
+    }
+
+    /// Waits for the peer's first message, after which there is a connection.
+    pub fn await_peer(&self, by: Instant) {
+        while self.worker.probe(0, EXACT).is_none() && Instant::now() < by {
+            self.worker.progress();
+            std::thread::yield_now();
+        }
     }
 
     /// `seeds` are this side's and the peer's.

@@ -10,7 +10,7 @@ use uct::Reach;
 use super::findings::{Area, Findings};
 use super::side::Side;
 use super::traffic::{self, Station};
-use super::{devices, log};
+use super::{devices, dialing, log};
 
 #[derive(Serialize, Deserialize)]
 pub struct Hello {
@@ -50,19 +50,49 @@ impl Hello {
     }
 }
 
+/// What one side has seen go wrong with a transport.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Trouble {
+    /// The library's first warning. It names the cause, and may be all that shows of a fault.
+    logged: Option<String>,
+    failure: Option<String>,
+}
+
+impl Trouble {
+    /// The most telling account that either side has.
+    pub fn explain(self, theirs: Self) -> Option<String> {
+        let at_peer = |why| format!("at the peer: {why}");
+        (self.logged.or(theirs.logged.map(at_peer)))
+            .or(self.failure)
+            .or(theirs.failure.map(at_peer))
+    }
+}
+
+/// Causes that have their own remedy whatever the transport, by the words that messages have for them.
+const REMEDIES: [(&str, &str); 3] = [
+    ("ulimit -", "raise that limit, also for the service that starts jobs"),
+    ("(UCX_POSIX_DIR)", "name a directory with a short path that this user may write, or unset it"),
+    ("a port of UCX_TCP_PORT_RANGE", "widen that range: each process takes a port"),
+];
+
 impl Transport {
-    fn remedy(&self) -> &'static str {
+    fn remedy(&self, why: &str) -> &'static str {
+        if let Some((_, remedy)) = REMEDIES.iter().find(|(words, _)| why.contains(words)) {
+            return remedy;
+        }
         match self {
             Self { is_rdma: true, .. } => {
                 "compare the ports of both sides in ucx_info -d, and UCX_IB_GID_INDEX, UCX_IB_PKEY and \
-                 UCX_IB_TRAFFIC_CLASS with the network's; RDMA also needs tcp's ports to be open"
+                 UCX_IB_TRAFFIC_CLASS with the network's; RDMA also needs tcp's ports to be open, and \
+                 the kernel's log shows an adapter's own faults"
             }
             Self { crosses_hosts: true, .. } => {
                 "let the ports of UCX_TCP_PORT_RANGE through the firewalls, name a device that leads to \
                  the peer in UCX_NET_DEVICES, and give both ends one MTU"
             }
             Self { carries_messages: true, .. } => {
-                "run the processes as one user, in one network namespace"
+                "let a seccomp profile allow memfd_create and Unix sockets, and run the processes in one \
+                 network namespace, or give them one directory in UCX_POSIX_DIR"
             }
             _ => {
                 "set kernel.yama.ptrace_scope to 0 or 1, let a seccomp profile allow process_vm_readv \
@@ -110,6 +140,7 @@ pub fn check(
     let ours = Hello::new(config);
     let theirs = side.exchange(&ours, || {})?;
     let common = in_common(area, ours, theirs, findings);
+    let must_wait = area == Area::Peer && dialing::check(side, config, patience, findings)?;
     let mut carrier = None;
     for transport in &common {
         let Transport { name, crosses_hosts, carries_messages, .. } = transport;
@@ -120,17 +151,17 @@ pub fn check(
             None => continue,
         };
         let config = config.clone().set("TLS", &list)?.clone();
-        let text = |why| format!("{name}: {why}");
-        match try_alone(side, &config, name, patience)? {
+        let text = |why: &str| format!("{name}: {why}");
+        match try_alone(side, &config, name, must_wait && *crosses_hosts, patience)? {
             Ok(()) => {
-                findings.ok(area, text(format!("{} arrive intact", traffic::DESCRIPTION)));
+                findings.ok(area, text(&format!("{} arrive intact", traffic::DESCRIPTION)));
                 carrier = carrier.or((!crosses_hosts).then_some(name));
             }
             // Something slower stands in for these. Two containers of a host may well lack them.
             Err(why) if !carries_messages || !crosses_hosts && area == Area::Peer => {
-                findings.warning(area, text(why), transport.remedy());
+                findings.warning(area, text(&why), transport.remedy(&why));
             }
-            Err(why) => findings.problem(area, text(why), transport.remedy()),
+            Err(why) => findings.problem(area, text(&why), transport.remedy(&why)),
         }
     }
     Ok(())
@@ -141,10 +172,14 @@ fn try_alone(
     side: &mut Side,
     config: &Config,
     name: &str,
+    must_wait: bool,
     patience: Duration,
 ) -> Result<Result<(), String>> {
     let open = || {
-        let station = Station::new(&Context::with_config(config)?)?;
+        let context = Context::with_config(config)?;
+        // The devices' own faults have been reported.
+        log::take();
+        let station = Station::new(&context)?;
         let address = station.worker.address()?;
         Result::<_>::Ok((station, address))
     };
@@ -158,24 +193,26 @@ fn try_alone(
         (Err(why), _) => return Ok(Err(why)),
         (_, Err(why)) => return Ok(Err(format!("at the peer: {why}"))),
     };
-    // The devices' own faults have been reported.
-    log::take();
     let mut endpoint = None;
     let mut run = || {
-        let peer = Address::from_bytes(&card.address)?;
+        let (peer, by) = (Address::from_bytes(&card.address)?, Instant::now() + patience);
+        if must_wait {
+            station.await_peer(by);
+        }
         let endpoint = endpoint.insert(station.worker.endpoint(&peer)?);
         let seeds = [address.id().get(), peer.id().get()];
-        station.run(endpoint, &card.key, seeds, Instant::now() + patience)?;
+        station.run(endpoint, &card.key, seeds, by)?;
         let description = endpoint.describe()?;
         match description.passed_over.iter().find(|(passed, _)| *passed == name) {
             Some((_, why)) => Err(Error::new(Status::Unreachable, why)),
             None => Ok(()),
         }
     };
-    // The library survives much, and then only its log tells.
-    let mut troubles: Vec<_> = run().err().iter().map(Error::to_string).collect();
-    troubles.splice(..0, log::take());
-    let theirs = side.exchange(&troubles.first().cloned(), || _ = station.worker.progress())?;
-    let trouble = troubles.into_iter().next().or(theirs.map(|why| format!("at the peer: {why}")));
-    Ok(trouble.map_or(Ok(()), Err))
+    let failure = run().err().map(|error| error.to_string());
+    // One side may fail at once, and the other warn only a moment later.
+    let mut idle = || _ = station.worker.progress();
+    side.exchange(&(), &mut idle)?;
+    let ours = Trouble { logged: log::take().into_iter().next(), failure };
+    let theirs = side.exchange(&ours, idle)?;
+    Ok(ours.explain(theirs).map_or(Ok(()), Err))
 }
