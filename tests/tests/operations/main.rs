@@ -9,6 +9,7 @@ mod closing;
 mod datatypes;
 mod deadlines;
 mod futures;
+mod huge;
 mod listeners;
 mod memory;
 mod ordering;
