@@ -16,6 +16,8 @@ signal.pthread_sigmask(signal.SIG_BLOCK, signals)
 for number in signals:
     os.kill(os.getpid(), number)
 assert signal.sigpending() == set(signals)
-signal.pthread_sigmask(signal.SIG_UNBLOCK, signals)
+# All at once, their frames could overflow the small stack that faulthandler gives to handlers.
+for number in signals:
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
 assert sorted(caught) == sorted(signals)
 sys.exit(status)

@@ -67,7 +67,9 @@ scenes! {
         let side = Side::new(rank);
         let endpoint = side.pair(&["tcp"]);
         if rank.index == 1 {
-            sh("filter a input tcp flags syn numgen inc mod 10000 != 0 drop");
+            // A refusal has this sequence number. An earlier attempt may still find the port open.
+            sh("filter a output tcp sequence 0 numgen inc mod 10000 != 0 drop
+                filter a input meta nfproto ipv6 drop");
         }
         notice(&side, endpoint, || {});
     }
