@@ -1,5 +1,5 @@
 //! Two pairs in a simulated network that delays messages and breaks links, while their workers
-//! connect and release at random. Once it has come to rest, the two must agree.
+//! connect, release, fail over and die at random. Once it has come to rest, the two must agree.
 
 use std::collections::VecDeque;
 
@@ -17,10 +17,34 @@ use crate::transports::TransportSet;
 const NAMES: [PeerId; 2] = [PeerId(2), PeerId(4)];
 const SECRET: Secret = Secret { dialer: 5, acceptor: 6 };
 
+/// The rounds of a repair. No schedule has as many steps, so only a refusal outlasts them.
+const ROUNDS: u32 = 160;
+
+/// What a session's messages take.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+enum Lane {
+    /// Memory. The end of its link is that of the peer.
+    #[default]
+    Shared,
+    Tcp,
+    /// An adapter, beside a link that stands by.
+    Connected,
+    /// An adapter that needs no link.
+    Dynamic,
+}
+
+#[derive(Debug)]
+enum Item {
+    Message(Message),
+    /// The frames of a link that stands by.
+    Park,
+    Restart,
+}
+
 /// One side's end of a link.
 #[derive(Debug, Default)]
 struct End {
-    arriving: VecDeque<Message>,
+    arriving: VecDeque<Item>,
     /// Its pair has heard of it.
     known: bool,
     closed: bool,
@@ -39,6 +63,11 @@ struct Worker {
     /// It has asked for a connection, and has heard nothing since.
     waiting: bool,
     widen_is_due: bool,
+    redial_is_due: bool,
+    /// Its messages go over the link, and the peer has said that its do.
+    is_diverted: bool,
+    has_taken_over: bool,
+    is_dead: bool,
     losses: usize,
 }
 
@@ -48,8 +77,34 @@ struct World {
     workers: [Worker; 2],
     /// The side whose pair is being driven.
     side: usize,
-    repairable: bool,
+    lane: Lane,
+    /// How many offers are still to open no lane.
+    failing_offers: u32,
     last_session: SessionId,
+}
+
+impl World {
+    fn write(&mut self, link: LinkId, item: Item) {
+        let link = &mut self.links[link as usize];
+        if !link.broken && !link.ends[self.side].closed {
+            link.ends[1 - self.side].arriving.push_back(item);
+        }
+    }
+
+    /// What an adapter's lane says on each new link.
+    fn stand_by(&mut self, link: LinkId) {
+        if self.workers[self.side].is_diverted {
+            self.write(link, Item::Restart);
+        } else if self.lane == Lane::Dynamic {
+            self.write(link, Item::Park);
+        }
+    }
+
+    fn divert(&mut self, link: Option<LinkId>) {
+        if !std::mem::replace(&mut self.workers[self.side].is_diverted, true) {
+            link.into_iter().for_each(|link| self.stand_by(link));
+        }
+    }
 }
 
 fn target() -> Target {
@@ -64,6 +119,9 @@ fn terms() -> Terms {
 
 impl Environment for World {
     fn dial(&mut self, _: Route) -> Result<LinkId> {
+        if self.workers[1 - self.side].is_dead {
+            return Err(Status::Unreachable.into());
+        }
         let mut link = Link::default();
         link.ends[self.side].known = true;
         self.links.push(link);
@@ -71,10 +129,7 @@ impl Environment for World {
     }
 
     fn send(&mut self, link: LinkId, message: Message) {
-        let link = &mut self.links[link as usize];
-        if !link.broken && !link.ends[self.side].closed {
-            link.ends[1 - self.side].arriving.push_back(message);
-        }
+        self.write(link, Item::Message(message));
     }
 
     fn close(&mut self, link: LinkId) {
@@ -83,6 +138,13 @@ impl Environment for World {
 
     fn widen_soon(&mut self) {
         self.workers[self.side].widen_is_due = true;
+    }
+
+    fn redial_soon(&mut self, repairs: bool, round: u32, failures: &[Failure]) -> bool {
+        let was_refused = failures.iter().all(|(_, error)| error.status() == Status::Unreachable);
+        let goes_on = repairs && round < if was_refused { 2 } else { ROUNDS };
+        self.workers[self.side].redial_is_due |= goes_on;
+        goes_on
     }
 
     fn propose(&mut self, _: LinkId) -> Result<(SessionId, Terms)> {
@@ -95,18 +157,27 @@ impl Environment for World {
     }
 
     fn conclude(&mut self, _: LinkId, _: Terms) -> Result<Option<TransportSet>> {
-        Ok(Some(TransportSet(1)))
+        let opens = self.failing_offers == 0;
+        self.failing_offers = self.failing_offers.saturating_sub(1);
+        Ok(opens.then_some(TransportSet(1)))
     }
 
-    fn establish(&mut self, _: LinkId, id: SessionId, _: TransportSet) -> Result<Option<Target>> {
+    fn establish(
+        &mut self,
+        link: LinkId,
+        id: SessionId,
+        _: TransportSet,
+    ) -> Result<Option<Target>> {
         let worker = &mut self.workers[self.side];
         assert_eq!(worker.session.replace(id), None, "a worker has two sessions");
-        worker.waiting = false;
-        Ok(self.repairable.then(target))
+        (worker.waiting, worker.is_diverted, worker.has_taken_over) = Default::default();
+        self.stand_by(link);
+        Ok((self.lane != Lane::Shared).then(target))
     }
 
-    fn resume(&mut self, _: LinkId, session: SessionId) -> Result<()> {
+    fn resume(&mut self, link: LinkId, session: SessionId) -> Result<()> {
         assert_eq!(self.workers[self.side].session, Some(session));
+        self.stand_by(link);
         Ok(())
     }
 
@@ -122,6 +193,13 @@ enum Step {
     Connect,
     Release,
     Widen,
+    Redial,
+    /// The adapter's lane fails.
+    Divert,
+    /// A probe of a parked peer gets no answer, or gets one again.
+    Doubt,
+    Trust,
+    Die,
     /// Each picks among the links that it applies to.
     Deliver(usize),
     Break(usize),
@@ -133,9 +211,9 @@ struct Simulation {
 }
 
 impl Simulation {
-    fn new(repairable: bool) -> Self {
+    fn new(lane: Lane, failing_offers: u32) -> Self {
         let pairs = [0, 1].map(|side| Pair::new(NAMES[side], NAMES[1 - side]));
-        Self { pairs, world: World { repairable, ..World::default() } }
+        Self { pairs, world: World { lane, failing_offers, ..World::default() } }
     }
 
     /// Returns whether the step applied.
@@ -148,7 +226,11 @@ impl Simulation {
             let ids: Vec<_> = ids.filter(|&id| applies(&world.links[id])).collect();
             ids.get(choice % ids.len().max(1)).copied()
         };
+        let Worker { session, is_diverted, is_dead, .. } = world.workers[side];
+        let has_adapter =
+            session.is_some() && matches!(world.lane, Lane::Connected | Lane::Dynamic);
         match step {
+            _ if is_dead => return false,
             Step::Connect if world.workers[side].session.is_none() => {
                 world.workers[side].waiting = true;
                 pair.connect(target(), world);
@@ -161,6 +243,23 @@ impl Simulation {
                 world.workers[side].widen_is_due = false;
                 pair.widen(world);
             }
+            Step::Redial if world.workers[side].redial_is_due => {
+                world.workers[side].redial_is_due = false;
+                pair.redial(world);
+            }
+            Step::Divert if has_adapter => {
+                world.divert(pair.link());
+                pair.unpark(Status::IoError.into(), world);
+            }
+            Step::Doubt if pair.parked().is_some() => {
+                pair.unpark(Status::EndpointTimeout.into(), world)
+            }
+            Step::Trust if has_adapter && !is_diverted => pair.stay_parked(world),
+            Step::Die => {
+                world.links.iter_mut().for_each(|link| link.ends[side].closed = true);
+                world.workers[side] = Worker { is_dead: true, ..Worker::default() };
+                *pair = Pair::new(NAMES[side], NAMES[1 - side]);
+            }
             Step::Deliver(choice) => {
                 let has_news = |link: &Link| {
                     !link.ends[side].arriving.is_empty()
@@ -170,12 +269,21 @@ impl Simulation {
                 let Some(id) = pick(choice, &has_news) else { return false };
                 let (end, link) = (&mut world.links[id].ends[side], id as LinkId);
                 match (end.arriving.pop_front(), std::mem::replace(&mut end.known, true)) {
-                    (Some(Message::Hello(hello)), false) => {
+                    (Some(Item::Message(Message::Hello(hello))), false) => {
                         pair.hello(link, hello, SECRET.acceptor, world);
                     }
-                    (Some(message), _) => {
+                    (Some(Item::Message(message)), _) => {
                         assert_ne!(pair.link(), Some(link), "{message:?} is among a lane's bytes");
                         pair.message(link, message, world);
+                    }
+                    (Some(frame), _) if pair.link() != Some(link) => {
+                        panic!("{frame:?} is among a handshake's messages")
+                    }
+                    (Some(Item::Park), _) if is_diverted => {}
+                    (Some(Item::Park), _) => pair.park(world),
+                    (Some(Item::Restart), _) => {
+                        world.divert(Some(link));
+                        world.workers[side].has_taken_over = true;
                     }
                     (None, true) => pair.lost(link, Status::ConnectionReset.into(), world),
                     (None, false) => world.close(link),
@@ -186,28 +294,51 @@ impl Simulation {
                 world.links[id].broken = true;
                 world.links[id].ends[side].arriving.clear();
             }
-            Step::Connect | Step::Widen => return false,
+            _ => return false,
+        }
+        // As the service thread does, which keeps no more of it.
+        if let Some((epoch, target)) = pair.parked() {
+            *pair = Pair::new(NAMES[side], NAMES[1 - side]).with_parked(epoch, target.clone());
         }
         true
     }
 
     fn run(&mut self, steps: &[(usize, Step)]) {
         steps.iter().for_each(|&(side, step)| _ = self.step(side, step));
-        let moves = [0, 1].map(|side| [(side, Step::Deliver(0)), (side, Step::Widen)]);
+        self.rest();
+        // A parked side learns only from its probes that the other no longer has the session.
+        for side in 0..2 {
+            let [ours, theirs] = [side, 1 - side].map(|side| self.world.workers[side].session);
+            if ours != theirs && self.step(side, Step::Doubt) {
+                self.rest();
+            }
+        }
+        self.check();
+    }
+
+    fn rest(&mut self) {
+        let moves = [Step::Deliver(0), Step::Widen, Step::Redial];
+        let moves = moves.map(|step| [(0, step), (1, step)]);
         let rests = |_| !moves.as_flattened().iter().any(|&(side, step)| self.step(side, step));
         assert!((0..1000).any(rests), "the two never come to rest");
-        self.check();
     }
 
     fn check(&self) {
         let ([first, second], link) = (&self.world.workers, self.pairs[0].link());
         assert_eq!((first.session, link), (second.session, self.pairs[1].link()));
-        assert_eq!(first.session.is_some(), link.is_some());
         assert!(!first.waiting && !second.waiting, "a worker was never answered");
         for (id, Link { ends, .. }) in (0..).zip(&self.world.links) {
             assert!(ends.iter().all(|end| end.closed != (link == Some(id))), "link {id} leaks");
         }
-        assert!(link.is_some() || self.pairs.iter().all(Pair::is_idle));
+        if first.session.is_none() {
+            assert!(self.pairs.iter().all(Pair::is_idle));
+        } else if first.is_diverted || second.is_diverted {
+            assert!(link.is_some() && first.has_taken_over && second.has_taken_over);
+        } else if self.world.lane == Lane::Dynamic {
+            assert!(self.pairs.iter().all(|pair| pair.parked().is_some()), "{:?}", self.pairs);
+        } else {
+            assert!(link.is_some());
+        }
     }
 
     fn losses(&self) -> usize {
@@ -215,43 +346,54 @@ impl Simulation {
     }
 }
 
-fn steps(faults: u32) -> impl Strategy<Value = Vec<(usize, Step)>> {
+/// With the weights of the steps that need not end a session, and of those that do.
+fn steps(faults: u32, ends: u32) -> impl Strategy<Value = Vec<(usize, Step)>> {
     let step = prop_oneof![
-        3 => Just(Step::Connect),
-        3 => Just(Step::Widen),
-        20 => (0..8usize).prop_map(Step::Deliver),
-        faults => Just(Step::Release),
-        faults => (0..8usize).prop_map(Step::Break),
+        12 => Just(Step::Connect),
+        12 => Just(Step::Widen),
+        8 => Just(Step::Redial),
+        80 => (0..8usize).prop_map(Step::Deliver),
+        4 * faults => (0..8usize).prop_map(Step::Break),
+        3 * faults => prop::sample::select(&[Step::Doubt, Step::Trust][..]),
+        faults => Just(Step::Divert),
+        9 * ends / 2 => prop_oneof![8 => Just(Step::Release), 1 => Just(Step::Die)],
     ];
     prop::collection::vec((0..2usize, step), 0..150)
 }
 
+fn lanes(first: usize) -> impl Strategy<Value = Lane> {
+    prop::sample::select(&[Lane::Shared, Lane::Tcp, Lane::Connected, Lane::Dynamic][first..])
+}
+
 proptest! {
-    #![proptest_config(seeded(3000))]
+    #![proptest_config(seeded(10_000))]
 
     #[test]
-    fn whatever_happens_both_end_on_one_link_or_both_are_told(steps in steps(1), repairable: bool) {
-        Simulation::new(repairable).run(&steps);
+    fn whatever_happens_both_have_one_session_or_both_are_told(
+        steps in steps(1, 1), lane in lanes(0), failing_offers in 0..3u32,
+    ) {
+        Simulation::new(lane, failing_offers).run(&steps);
     }
 
     #[test]
-    fn without_faults_any_order_gives_one_session(side in 0..2usize, steps in steps(0)) {
-        let mut simulation = Simulation::new(true);
+    fn without_faults_any_order_gives_one_session(
+        side in 0..2usize, steps in steps(0, 0), lane in lanes(0), failing_offers in 0..3u32,
+    ) {
+        let mut simulation = Simulation::new(lane, failing_offers);
         simulation.step(side, Step::Connect);
         simulation.run(&steps);
-        assert_eq!((simulation.world.workers[0].session, simulation.losses()), (Some(1), 0));
+        let session = Some(1 + SessionId::from(failing_offers));
+        assert_eq!((simulation.world.workers[0].session, simulation.losses()), (session, 0));
     }
 
     #[test]
-    fn a_broken_link_is_replaced_in_any_order_and_no_worker_is_told(
-        rounds in prop::collection::vec(steps(0), 1..3),
+    fn broken_links_and_lanes_are_replaced_in_any_order_and_no_worker_is_told(
+        steps in steps(1, 0), lane in lanes(1),
     ) {
-        let mut simulation = Simulation::new(true);
+        let mut simulation = Simulation::new(lane, 0);
         simulation.run(&[(0, Step::Connect)]);
-        for steps in rounds {
-            assert!(simulation.step(0, Step::Break(0)));
-            simulation.run(&steps);
-        }
+        simulation.step(0, Step::Break(0));
+        simulation.run(&steps);
         assert_eq!((simulation.world.workers[0].session, simulation.losses()), (Some(1), 0));
     }
 }
@@ -261,7 +403,7 @@ fn a_late_message_of_one_repair_does_not_undo_the_next() {
     let deliver = |moves: &[(usize, usize)]| -> Vec<_> {
         moves.iter().map(|&(side, choice)| (side, Step::Deliver(choice))).collect()
     };
-    let mut simulation = Simulation::new(true);
+    let mut simulation = Simulation::new(Lane::Tcp, 0);
     simulation.run(&[(0, Step::Connect)]);
     // The second break comes while the `Ready` of the first repair is on its way.
     let first = deliver(&[(1, 0), (0, 6), (0, 0), (1, 0), (1, 2), (0, 0)]);
