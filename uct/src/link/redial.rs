@@ -117,6 +117,11 @@ impl Redial {
         Some(backoff(round).min(left))
     }
 
+    /// Whether the witness refused in the last round.
+    pub fn was_refused(&self) -> bool {
+        self.refused_since.is_some()
+    }
+
     fn end(&mut self, network: &Network) -> Instant {
         let time = network.keepalive.map_or(USUAL_TIME, Keepalive::time);
         *self.since.get_or_insert_with(Instant::now) + time
@@ -126,7 +131,7 @@ impl Redial {
     fn refusal(&mut self, network: &Network, failures: &[Failure]) -> Option<Instant> {
         let has_ended = self.sees_process.then(|| self.peer.process.has_ended()).flatten();
         if has_ended == Some(true) {
-            return Some(Instant::now());
+            return Some(*self.refused_since.get_or_insert_with(Instant::now));
         }
         let shares_stack = network.shares_stack(&self.peer);
         let patience = |(route, error): &Failure| {

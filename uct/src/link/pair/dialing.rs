@@ -117,7 +117,7 @@ impl Pair {
         let tried = tried.join("; ");
         let any = |status| failures.iter().any(|(_, error)| error.status() == status);
         if let Some(cause) = cause {
-            let timed_out = cause.status() == Status::EndpointTimeout;
+            let timed_out = cause.status() == Status::EndpointTimeout && !env.was_refused();
             let status = if timed_out { Status::EndpointTimeout } else { Status::ConnectionReset };
             let why =
                 format!("{} is gone: {cause}, and a new connection failed ({tried})", self.peer);

@@ -53,6 +53,10 @@ pub(in crate::link) trait Environment {
     fn redial_soon(&mut self, _repairs: bool, _round: u32, _failures: &[Failure]) -> bool {
         false
     }
+    /// Whether the repair that was just given up has shown that the peer is gone, and not only silent.
+    fn was_refused(&self) -> bool {
+        false
+    }
     /// Starts lanes as the decider, and names their session.
     fn propose(&mut self, link: LinkId) -> Result<(SessionId, Terms)>;
     /// Opens lanes as the other side.

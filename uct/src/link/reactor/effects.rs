@@ -113,6 +113,10 @@ impl Environment for Effects<'_> {
         pause.map(|pause| self.links.set_timer(pause, Timer::Redial(self.key))).is_some()
     }
 
+    fn was_refused(&self) -> bool {
+        self.redial.was_refused()
+    }
+
     fn widen_soon(&mut self) {
         self.links.set_timer(HEAD_START, Timer::Widen(self.key));
     }

@@ -75,7 +75,7 @@ impl Reactor {
         self.drive(key, |pair, effects| {
             if effects.standby(id).is_some() && pair.parked().is_some() {
                 effects.redial.note_silence(silence);
-                let cause = Error::new(Status::ConnectionReset, "its adapter does not answer");
+                let cause = Error::new(Status::EndpointTimeout, "its adapter does not answer");
                 pair.unpark(cause, effects);
             }
         });
