@@ -38,11 +38,19 @@ impl Config {
         self.0.set(name, value).map(|()| self)
     }
 
-    /// Says how many peers a worker will have, which decides between `rc_mlx5` and `dc_mlx5`. A user's
-    /// `UCX_NUM_EPS` overrides it.
+    /// Says how many peers a worker will have, which decides between `rc_mlx5` and `dc_mlx5`. It yields to a
+    /// number that is set already, such as a user's `UCX_NUM_EPS`.
+    ///
+    /// ```
+    /// let mut config = ucp::Config::default();
+    /// config.expect_peers(1000)?.expect_peers(2)?;
+    /// let entry = config.entries().find(|entry| entry.name() == "UCX_NUM_EPS").unwrap();
+    /// assert_eq!(entry.value(), "1000");
+    /// # Ok::<(), ucp::Error>(())
+    /// ```
     pub fn expect_peers(&mut self, count: usize) -> Result<&mut Self> {
         let is_open = |entry: &Entry| {
-            entry.name() == "NUM_EPS" && entry.value().trim().eq_ignore_ascii_case("auto")
+            entry.name() == "UCX_NUM_EPS" && entry.value().trim().eq_ignore_ascii_case("auto")
         };
         if self.entries().any(is_open) { self.set("NUM_EPS", &count.to_string()) } else { Ok(self) }
     }
