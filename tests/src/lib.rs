@@ -47,6 +47,9 @@ macro_rules! jobs {
     (@tests rdma) => {
         $crate::jobs!(@tests rc_verbs);
         $crate::jobs!(@test #[ignore = "it needs a ConnectX"] rc_mlx5);
+        $crate::jobs!(@tests dc_mlx5);
+    };
+    (@tests dc_mlx5) => {
         $crate::jobs!(@test #[ignore = "it needs a ConnectX"] dc_mlx5);
     };
     (@tests rc_verbs) => {

@@ -1,8 +1,10 @@
 //! What a worker keeps for each peer: little for an idle one, and nothing for one that is gone.
 
+use std::cell::OnceCell;
+use std::process::Command;
 use std::time::{Duration, Instant};
 
-use rucx_tests::{Heap, Rank, expect, jobs, pattern, until};
+use rucx_tests::{Heap, Rank, descriptors, expect, jobs, pattern, until};
 use ucp::{Address, EXACT, Worker};
 use uct::{Connection, Flow, Handler, Lane, Payload, PeerId, Token};
 
@@ -19,6 +21,7 @@ const LENGTHS: [usize; 3] = [8, 20_000, 40_000];
 
 /// A worker of the transport layer alone, which keeps its lanes.
 #[derive(Default)]
+#[expect(clippy::vec_box, reason = "each lane is to count on the heap as it comes")]
 struct Lanes(Vec<Box<Lane>>, usize);
 
 impl Handler for Lanes {
@@ -73,32 +76,74 @@ fn share_of_transports(rank: &Rank, addresses: &[Address]) -> usize {
     (all - first) / (PEERS - FIRST) - 2 * size_of::<usize>() - addresses[0].as_bytes().len()
 }
 
-jobs! {
-    fn an_idle_peer_takes_few_bytes(rank, ranks = 2, RNDV_THRESH = "32k") on [shm] {
-        rucx_tests::allow_descriptors(4 * PEERS);
-        let context = rank.context();
-        let count = if rank.index == 0 { 1 } else { PEERS };
-        let workers: Vec<_> = (0..count).map(|_| context.worker().unwrap()).collect();
-        let own: Vec<_> = workers.iter().flat_map(|worker| worker.address().unwrap().as_bytes().to_vec()).collect();
-        let theirs = rank.gather(&own).remove(1 - rank.index);
-        let theirs: Vec<_> = theirs.chunks(theirs.len() / (PEERS + 1 - count)).collect();
-        let parse = |bytes: &&[u8]| Address::from_bytes(bytes).unwrap();
-        let mut endpoints = Vec::with_capacity(PEERS);
-        let [first, all] = [0..FIRST, FIRST..PEERS].map(|peers| {
-            for peer in peers {
-                let worker = &workers[peer % workers.len()];
-                // Each side is the first to send to half of the peers.
-                if peer % 2 == rank.index {
-                    until(worker, || worker.probe(0, EXACT).is_some());
-                }
-                endpoints.push(worker.endpoint(&parse(&theirs[peer % theirs.len()])).unwrap());
-                exchange(worker, &endpoints[peer]);
+/// Rank 0's worker exchanges messages with each of rank 1's. Returns what it then keeps for one, the
+/// other side's addresses, and the endpoints. `at_rest` is given how many it has met, after the first
+/// few and after all.
+fn meet_a_crowd(rank: &Rank, at_rest: impl Fn(usize)) -> (usize, Vec<Address>, Vec<ucp::Endpoint>) {
+    rucx_tests::allow_descriptors(8 * PEERS);
+    let context = rank.context();
+    let count = if rank.index == 0 { 1 } else { PEERS };
+    let workers: Vec<_> = (0..count).map(|_| context.worker().unwrap()).collect();
+    let own: Vec<_> =
+        workers.iter().flat_map(|worker| worker.address().unwrap().as_bytes().to_vec()).collect();
+    let theirs = rank.gather(&own).remove(1 - rank.index);
+    let theirs: Vec<_> = theirs.chunks(theirs.len() / (PEERS + 1 - count)).collect();
+    let parse = |bytes: &&[u8]| Address::from_bytes(bytes).unwrap();
+    let mut endpoints = Vec::with_capacity(PEERS);
+    let [first, all] = [0..FIRST, FIRST..PEERS].map(|peers| {
+        for peer in peers.clone() {
+            let worker = &workers[peer % workers.len()];
+            // Each side is the first to send to half of the peers.
+            if peer % 2 == rank.index {
+                until(worker, || worker.probe(0, EXACT).is_some());
             }
-            if rank.index == 0 { heap_at_rest(|| workers[0].progress()) } else { 0 }
+            endpoints.push(worker.endpoint(&parse(&theirs[peer % theirs.len()])).unwrap());
+            exchange(worker, &endpoints[peer]);
+        }
+        let progress = || workers.iter().map(Worker::progress).sum();
+        let bytes = if rank.index == 0 { heap_at_rest(progress) } else { 0 };
+        (rank.index == 0).then(|| at_rest(peers.end));
+        rank.gather_while(&[], || {
+            progress();
+            std::thread::sleep(Duration::from_millis(20));
         });
+        bytes
+    });
+    ((all - first) / (PEERS - FIRST), theirs.iter().map(parse).collect(), endpoints)
+}
+
+/// How many objects of a kind the adapter model has made, for all its processes.
+fn made(kind: &str) -> usize {
+    let output = Command::new("rucx-adapter").arg("counters").output();
+    let counters =
+        String::from_utf8(output.expect("this test runs under rucx-adapter").stdout).unwrap();
+    let count = |line: &str| line.split_once(&format!(" {kind} "))?.1.parse::<usize>().ok();
+    counters.lines().filter_map(count).sum()
+}
+
+jobs! {
+    /// It must have a model with one adapter to itself.
+    fn a_thousand_peers_alone_on_the_model_take_no_queue_pair_and_few_bytes(
+        rank, ranks = 2, RNDV_THRESH = "32k", DC_MLX5_NUM_DCI = 2, RC_RX_QUEUE_LEN = 64, RC_FC_WND_SIZE = 16
+    ) on [dc_mlx5] {
+        let connected = OnceCell::new();
+        let (each, _, endpoints) = meet_a_crowd(rank, |peers| {
+            // Each worker has a target, its initiators, and one for its probes.
+            assert_eq!((made("dcts"), made("dcis")), (1 + peers, 3 * (1 + peers)));
+            // It also made two that only showed where its doorbells are.
+            let now = (made("rc_qps") - 2 * (1 + peers), descriptors().len());
+            assert_eq!(*connected.get_or_init(|| now), now);
+        });
+        eprintln!("{each} bytes for each peer");
+        assert!(endpoints.iter().all(|peer| peer.describe().unwrap().transports[0] == "dc_mlx5"));
+        assert!(each < 1024);
+        rank.barrier();
+    }
+
+    fn an_idle_peer_takes_few_bytes(rank, ranks = 2, RNDV_THRESH = "32k") on [shm] {
+        let (each, theirs, _kept) = meet_a_crowd(rank, |_| ());
         if rank.index == 0 {
-            let transports = share_of_transports(rank, &theirs.iter().map(parse).collect::<Vec<_>>());
-            let each = (all - first) / (PEERS - FIRST);
+            let transports = share_of_transports(rank, &theirs);
             eprintln!("{each} bytes for each peer, of which the transports have {transports}");
             assert!(each - transports <= MOST_BYTES);
         }
