@@ -63,6 +63,9 @@ pub(super) struct Proposal<B: Backend> {
     first_packet: Option<u32>,
 }
 
+/// A leg with its path, the peer's terms for it, and the index of the peer's end.
+type Paired<'a, B> = (Leg<B>, Path, &'a RailTerms, usize);
+
 fn malformed() -> Error {
     Error::new(Status::IoError, "the peer's queue pairs do not answer those that were offered")
 }
@@ -200,11 +203,8 @@ impl<B: Backend> Proposal<B> {
         }
     }
 
-    /// Each of this side's rails that the peer has too, with its path, the peer's terms and their end.
-    fn pair_rails<'a>(
-        &mut self,
-        theirs: &'a Terms,
-    ) -> Option<Vec<(Leg<B>, Path, &'a RailTerms, usize)>> {
+    /// Each of this side's rails that the peer has too.
+    fn pair_rails<'a>(&mut self, theirs: &'a Terms) -> Option<Vec<Paired<'a, B>>> {
         let join = |leg: Leg<B>, ours: u8, rail: &'a RailTerms, end: u8| {
             let (ours, end) = (*leg.terms.ends().get(usize::from(ours))?, usize::from(end));
             let path = Path { ours, theirs: *rail.ends().get(end)?, port: leg.port.clone() };
