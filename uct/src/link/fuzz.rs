@@ -7,6 +7,7 @@ use std::sync::{Arc, LazyLock};
 use super::message::{Epoch, HEADER_LEN, Hello, MAX_FILES, Message, Terms, len_from_header};
 use super::{Introduction, malformed};
 use crate::fuzz::sample_address;
+use crate::transports::TransportSet;
 
 static FILE: LazyLock<Arc<OwnedFd>> =
     LazyLock::new(|| Arc::new(std::io::stderr().as_fd().try_clone_to_owned().unwrap()));
@@ -17,7 +18,16 @@ pub(crate) fn samples() -> Vec<Vec<u8>> {
     let terms = Terms { address: address.clone(), grant: 4, lanes: vec![(1, lane)] };
     let messages = [
         Message::Hello(Hello { to: address.id(), proof: 5, from: address.id(), repairs: None }),
-        Message::Offer(epoch, Some(terms)),
+        Message::Welcome { proof: 5, holds: Some(1) },
+        Message::Offer(epoch, Some(terms.clone())),
+        Message::Answer(Some(terms)),
+        Message::Ready(TransportSet(3)),
+        Message::Forgotten(1),
+        Message::Admit(address.clone()),
+        Message::FetchArena { to: address.id(), proof: 5 },
+        Message::Arena(FILE.clone()),
+        Message::Appeal { to: address.id(), proof: 5, matter: 8 },
+        Message::Ruling { proof: 5, is_upheld: true },
         Message::Refuse("a ≠ b".into()),
         Message::Knock { call: 6, client_id: 7, address },
     ];

@@ -1,12 +1,18 @@
 //! Any bytes on a lane's socket: what is delivered does not depend on how they are cut into reads,
-//! and nothing is written outside the place that the handler gave.
+//! and nothing is written outside the place that the handler gave. The same holds of a lane that
+//! stands by, which must also leave all that follows a restart to the worker.
 
 use std::io::Write;
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 
-use super::frame::{Control, Frame};
+use socket2::Socket;
+
+use super::frame::{Control, Frame, HEADER};
 use super::receiver::{Read, Receiver};
+use super::standby::{Primary, Replay, Standby};
+use crate::link::{Heard, Repair, Session, StandingBy};
 use crate::{Connection, Flow, Handler, Payload, PeerId, Target, Token};
 
 /// Longer zero-copy messages are discarded.
@@ -66,10 +72,59 @@ fn receive(bytes: &[u8], piece: usize) -> (Vec<(u8, Vec<u8>)>, bool) {
     (transcript.messages, true)
 }
 
+/// An adapter's lane that has sent nothing.
+struct Idle;
+
+impl Primary for Idle {
+    const NEEDS_LINK: bool = true;
+
+    fn begin(&self, _: &Session, _: bool) {}
+
+    fn set_link(&self, _: Option<Arc<Socket>>) {}
+
+    fn hear_goodbye(&self) {}
+
+    fn surrender(&self) -> Option<Replay> {
+        Some(Replay::after(0))
+    }
+}
+
+fn stand_by(bytes: &[u8], piece: usize) {
+    let (mut theirs, ours) = UnixStream::pair().unwrap();
+    ours.set_nonblocking(true).unwrap();
+    let (mut standby, mut written) = (Standby::new(Idle), 0);
+    standby.resume(Arc::new(ours.into())).unwrap();
+    let heard = bytes.chunks(piece).find_map(|piece| {
+        theirs.write_all(piece).unwrap();
+        written += piece.len();
+        Some(standby.listen()).filter(|heard| !matches!(heard, Heard::Nothing))
+    });
+    let frames = bytes.as_chunks::<{ 2 * HEADER }>().0.iter();
+    let frames = frames.map(|frame| {
+        let count = u64::from_le_bytes(*frame.last_chunk().unwrap());
+        (Frame::decode(*frame.first_chunk().unwrap()), count)
+    });
+    let decisive =
+        (1..).zip(frames).find(|(_, frame)| frame.0 != Some(Frame::Control(Control::Park)));
+    match (decisive, heard) {
+        (Some((number, (Some(Frame::Control(Control::Restart)), count))), heard) => {
+            let Some(Heard::Takeover(lane)) = heard else { panic!("a restart was not heard") };
+            let mut rest = Vec::new();
+            drop(theirs);
+            // This ends in a reset, since the lane's own restart was never read.
+            _ = std::io::Read::read_to_end(&mut &*lane.socket, &mut rest);
+            assert_eq!((lane.restart, &rest[..]), (count, &bytes[number * 2 * HEADER..written]));
+        }
+        (Some(_), heard) => assert!(matches!(heard, Some(Heard::End(_)))),
+        (None, heard) => assert!(heard.is_none()),
+    }
+}
+
 /// The first byte gives the size of the pieces.
 pub(crate) fn check(bytes: &[u8]) {
     let Some((&piece, bytes)) = bytes.split_first() else { return };
     assert_eq!(receive(bytes, usize::from(piece) + 1), receive(bytes, 32 << 10));
+    stand_by(bytes, usize::from(piece) + 1);
 }
 
 pub(crate) fn samples() -> Vec<Vec<u8>> {
@@ -77,5 +132,9 @@ pub(crate) fn samples() -> Vec<Vec<u8>> {
     let direct = Frame::Direct { id: 2, header_len: 8, len: 40 }.encode();
     let direct = [&direct[..], &[7; 48]].concat();
     let [ack, restart] = [Control::Ack.encode(3), Control::Restart.encode(1)];
-    vec![[&[6][..], &short, &direct, &ack, &restart, &direct, &short, &direct].concat()]
+    let [park, goodbye] = [Control::Park.encode(0), Control::Goodbye.encode(0)];
+    vec![
+        [&[6][..], &short, &direct, &ack, &restart, &direct, &short, &direct].concat(),
+        [&[20][..], &park, &restart, &short, &goodbye].concat(),
+    ]
 }
