@@ -7,6 +7,7 @@ mod hostile;
 mod midway;
 mod release;
 mod repair;
+mod schedules;
 mod wireup;
 
 #[global_allocator]

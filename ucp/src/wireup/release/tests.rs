@@ -1,6 +1,6 @@
 //! Two workers and their service threads, driven through seeded schedules. Endpoints come and go,
-//! notes and appeals are late, appeals are reset and repeated, connections are made again, and one
-//! side may stall or die at any step.
+//! notes and appeals are late, lanes and appeals are reset, connections are made again, and one side
+//! may stall or die at any step.
 
 use std::collections::VecDeque;
 
@@ -25,6 +25,9 @@ enum Step {
         newest: bool,
         fate: Fate,
     },
+    /// The lane breaks. Nothing arrives until it is repaired, and then all that a side still has.
+    Reset,
+    Repair,
     Die,
 }
 
@@ -67,6 +70,7 @@ struct Counts {
     upheld: u32,
     too_late: u32,
     reconnections: u32,
+    resets: u32,
     deaths: u32,
 }
 
@@ -75,6 +79,9 @@ struct World {
     sides: [Side; 2],
     /// For each connection so far, what is on its way to each side.
     lanes: Vec<[VecDeque<Frame>; 2]>,
+    is_broken: bool,
+    /// A side has died with messages that a reset had dropped.
+    has_dropped: bool,
     counts: Counts,
 }
 
@@ -136,7 +143,7 @@ impl World {
         let side = &mut self.sides[me];
         let Some((number, release)) = &mut side.connection else { return };
         side.rulings.pop_front().into_iter().for_each(|serial| release.upheld(serial));
-        match self.lanes[*number][me].pop_front() {
+        match self.lanes[*number][me].pop_front_if(|_| !self.is_broken) {
             Some(Frame::Data(count)) => {
                 assert_eq!(count, side.received, "a message was lost or repeated");
                 side.received += 1;
@@ -175,6 +182,21 @@ impl World {
         }
     }
 
+    /// A side that has died or left the connection repeats nothing, and the other finds it ended.
+    fn repair(&mut self) {
+        if !std::mem::take(&mut self.is_broken) {
+            return;
+        }
+        for (from, side) in self.sides.iter().enumerate() {
+            let ended = if side.is_dead { self.lanes.len() } else { side.left };
+            for lanes in &mut self.lanes[..ended] {
+                let dropped = std::mem::replace(&mut lanes[1 - from], [Frame::End].into());
+                let has_data = dropped.iter().any(|frame| matches!(frame, Frame::Data(_)));
+                self.has_dropped |= side.is_dead && has_data;
+            }
+        }
+    }
+
     fn take(&mut self, me: usize, step: Step) {
         let side = &mut self.sides[me];
         match step {
@@ -191,6 +213,11 @@ impl World {
             Step::Close => {}
             Step::Progress => self.progress(me),
             Step::Rule { newest, fate } => self.rule(me, newest, fate),
+            Step::Reset => {
+                self.is_broken = true;
+                self.counts.resets += u32::from(side.connection.is_some());
+            }
+            Step::Repair => self.repair(),
             Step::Die => {
                 side.is_dead = true;
                 self.counts.deaths += 1;
@@ -209,13 +236,15 @@ impl World {
 
     /// Wherever the schedule has left the two, one sends while the other stalls. Then both wind up.
     fn conclude(&mut self, sender: usize) {
+        self.repair();
         [Step::Open, Step::Send].into_iter().for_each(|step| self.take(sender, step));
         self.run(&[sender], &[Step::Progress]);
         let side = &self.sides[sender];
         assert!(side.is_dead || side.sent == side.posted, "a send waits for the peer's progress");
         self.run(&[0, 1], &[Step::Progress, Step::Close]);
         for (me, side) in self.sides.iter().enumerate().filter(|(_, side)| !side.is_dead) {
-            assert_eq!(side.received, self.sides[1 - me].sent, "a completed send did not arrive");
+            let has_all = side.received == self.sides[1 - me].sent;
+            assert!(has_all || self.has_dropped, "a completed send did not arrive");
             assert!(side.connection.is_none() && !side.has_endpoint, "the connection is left");
             assert!(lock(&side.docket.0).open.is_empty());
         }
@@ -230,6 +259,8 @@ fn step() -> impl Strategy<Value = Step> {
         60 => Just(Step::Close),
         140 => Just(Step::Progress),
         20 => (any::<bool>(), fate).prop_map(|(newest, fate)| Step::Rule { newest, fate }),
+        4 => Just(Step::Reset),
+        30 => Just(Step::Repair),
         1 => Just(Step::Die),
     ]
 }
@@ -238,7 +269,7 @@ fn step() -> impl Strategy<Value = Step> {
 fn no_schedule_loses_a_message_strands_a_send_or_leaves_a_connection() {
     let (rng_seed, failure_persistence) = (RngSeed::Fixed(1), None);
     let config = Config { cases: SCHEDULES, rng_seed, failure_persistence, ..Config::default() };
-    let schedules = (prop::collection::vec((0..2usize, step()), 0..120), 0..2usize);
+    let schedules = (prop::collection::vec((0..2usize, step()), 0..140), 0..2usize);
     let counts = std::cell::RefCell::new(Counts::default());
     let outcome = TestRunner::new(config).run(&schedules, |(steps, sender)| {
         let mut world = World { counts: counts.take(), ..World::default() };
@@ -248,6 +279,7 @@ fn no_schedule_loses_a_message_strands_a_send_or_leaves_a_connection() {
         Ok(())
     });
     outcome.unwrap();
-    let counts @ Counts { upheld, too_late, reconnections, deaths } = counts.take();
-    assert!([upheld, too_late, reconnections, deaths].iter().all(|&n| n > 500), "{counts:?}");
+    let counts @ Counts { upheld, too_late, reconnections, resets, deaths } = counts.take();
+    let all = [upheld, too_late, reconnections, resets, deaths];
+    assert!(all.iter().all(|&n| n > 500), "{counts:?}");
 }
