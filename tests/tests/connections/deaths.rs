@@ -11,12 +11,12 @@ use ucp::{ANY, Access, AmOptions, AtomicOp, Delivery, Endpoint, Status, Worker};
 const LEN: usize = 4 << 20;
 
 /// The process id of rank 1.
-fn victim(rank: &Rank) -> u32 {
+pub fn victim(rank: &Rank) -> u32 {
     u32::from_le_bytes(rank.gather(&std::process::id().to_le_bytes())[1][..].try_into().unwrap())
 }
 
 /// Kills a process, and returns when it has ended.
-fn kill(pid: u32) {
+pub fn kill(pid: u32) {
     // SAFETY: the first call gives a new descriptor, and the second gets one valid entry.
     unsafe {
         let process = OwnedFd::from_raw_fd(libc::syscall(libc::SYS_pidfd_open, pid, 0) as i32);

@@ -3,6 +3,7 @@
 mod close;
 mod deaths;
 mod failures;
+mod handshakes;
 mod hostile;
 mod midway;
 mod release;
