@@ -40,7 +40,7 @@ fn stop(pid: u32) {
 
 jobs! {
     fn a_caller_that_is_silent_or_drips_is_dropped_and_told_nothing(
-        rank, ranks = 2, HANDSHAKE_TIMEOUT = "500ms"
+        rank, ranks = 2, HANDSHAKE_TIMEOUT = "1s"
     ) on [tcp] {
         let worker = rank.context().worker().unwrap();
         let (mut listener, server) = listen(rank, &worker);

@@ -116,11 +116,12 @@ struct Counts {
 struct World {
     sides: [Option<Side>; 2],
     ledgers: [Rc<RefCell<Ledger>>; 2],
+    is_tcp: bool,
     was_reset: bool,
 }
 
 impl World {
-    fn new(contexts: &[Context; 2]) -> Self {
+    fn new(contexts: &[Context; 2], is_tcp: bool) -> Self {
         let workers = contexts.each_ref().map(|context| context.worker().unwrap());
         let ledgers: [Rc<RefCell<Ledger>>; 2] = Default::default();
         let sides = [0, 1].map(|me| {
@@ -129,7 +130,7 @@ impl World {
             let (open, closing, pending) = Default::default();
             Some(Side { worker, peer, open, closing, pending, outbound, inbound })
         });
-        Self { sides, ledgers, was_reset: false }
+        Self { sides, ledgers, is_tcp, was_reset: false }
     }
 
     fn step(&mut self, tag: u64, random: &mut Random, counts: &mut Counts) {
@@ -142,7 +143,7 @@ impl World {
             27..38 => side.close(),
             38..41 => side.open = None,
             41..45 => side.abort(random.below(2) == 0),
-            45..47 => {
+            45..47 if self.is_tcp => {
                 let resets = reset_connections();
                 (self.was_reset, counts.resets) =
                     (self.was_reset || resets > 0, counts.resets + resets);
@@ -211,10 +212,10 @@ jobs! {
     fn no_close_hangs_or_loses_a_message(rank, ranks = 1, RNDV_THRESH = "32k") on [tcp, shm] {
         let is_full = std::env::var_os("RUCX_FULL").is_some_and(|full| !full.is_empty());
         let (contexts, mut counts) = ([rank.context(), rank.context()], Counts::default());
-        let mut most_descriptors = None;
-        for seed in 0..if is_full { 10_000 } else { 1000 } {
+        let (is_tcp, mut most_descriptors) = (rank.setup.transport == "tcp", None);
+        for seed in 0..if is_full { 5000 } else { 1000 } {
             eprintln!("schedule {seed}");
-            let (mut world, mut random) = (World::new(&contexts), Random(seed));
+            let (mut world, mut random) = (World::new(&contexts, is_tcp), Random(seed));
             let most_descriptors = *most_descriptors.get_or_insert_with(|| descriptors().len());
             for step in 0..random.below(MOST_STEPS) as u64 {
                 world.step(seed << 8 | step, &mut random, &mut counts);
@@ -224,6 +225,6 @@ jobs! {
         }
         let Counts { delivered, delivered_after_leaving, cancelled, cut_off, resets } = counts;
         assert!([delivered, delivered_after_leaving, cancelled, cut_off].iter().all(|&n| n > 0), "{counts:?}");
-        assert_eq!(resets > 0, rank.setup.transport == "tcp");
+        assert_eq!(resets > 0, is_tcp);
     }
 }

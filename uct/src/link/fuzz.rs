@@ -4,7 +4,9 @@
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, LazyLock};
 
-use super::message::{Epoch, HEADER_LEN, Hello, MAX_FILES, Message, Terms, len_from_header};
+use super::message::{
+    Epoch, HEADER_LEN, Hello, MAX_BODY_LEN, MAX_FILES, Message, Terms, len_from_header,
+};
 use super::{Introduction, malformed};
 use crate::fuzz::sample_address;
 use crate::transports::TransportSet;
@@ -13,12 +15,12 @@ static FILE: LazyLock<Arc<OwnedFd>> =
     LazyLock::new(|| Arc::new(std::io::stderr().as_fd().try_clone_to_owned().unwrap()));
 
 pub(crate) fn samples() -> Vec<Vec<u8>> {
-    let (address, epoch) = (sample_address(), Epoch { session: 1, generation: 2 });
+    let (address, epoch) = (sample_address(), Epoch::new(1, 2));
     let lane = Introduction { bytes: vec![3; 24], files: vec![FILE.clone()] };
     let terms = Terms { address: address.clone(), grant: 4, lanes: vec![(1, lane)] };
     let messages = [
         Message::Hello(Hello { to: address.id(), proof: 5, from: address.id(), repairs: None }),
-        Message::Welcome { proof: 5, holds: Some(1) },
+        Message::Welcome { proof: 5, holds: Some(epoch) },
         Message::Offer(epoch, Some(terms.clone())),
         Message::Answer(Some(terms)),
         Message::Ready(TransportSet(3)),
@@ -36,7 +38,7 @@ pub(crate) fn samples() -> Vec<Vec<u8>> {
 
 pub(crate) fn check(bytes: &[u8]) {
     let len = bytes.first_chunk().and_then(|&header| len_from_header(header).ok());
-    assert!(len.is_none_or(|len| (HEADER_LEN..=4096).contains(&len)));
+    assert!(len.is_none_or(|len| (HEADER_LEN..=HEADER_LEN + MAX_BODY_LEN).contains(&len)));
     match Message::decode(bytes, vec![FILE.clone(); MAX_FILES]) {
         Ok(Message::Refuse(why)) => assert!(!why.contains(char::is_control)),
         Ok(message) => {

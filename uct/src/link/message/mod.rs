@@ -15,10 +15,10 @@ use crate::{Address, PeerId};
 
 pub(super) const HEADER_LEN: usize = 8;
 pub(super) const MAX_FILES: usize = 8;
-const MAX_BODY_LEN: usize = 4096;
+pub(super) const MAX_BODY_LEN: usize = 4096;
 const MAGIC: [u8; 4] = *b"RUCX";
 /// Covers the handshake, the shared-memory layouts, TCP frames and the protocols on top of them.
-const VERSION: u8 = 3;
+const VERSION: u8 = 4;
 
 pub(super) type Files = Vec<Arc<OwnedFd>>;
 
@@ -27,6 +27,14 @@ pub(super) type Files = Vec<Arc<OwnedFd>>;
 pub(super) struct Epoch {
     pub session: SessionId,
     pub generation: u64,
+    /// Those of the session's `Ready`, for a peer that may have missed it; or none.
+    pub lanes: TransportSet,
+}
+
+impl Epoch {
+    pub fn new(session: SessionId, generation: u64) -> Self {
+        Self { session, generation, lanes: TransportSet(0) }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -53,7 +61,7 @@ pub(super) enum Message {
     Welcome {
         proof: u64,
         /// The session that keeps the decider from making an offer.
-        holds: Option<SessionId>,
+        holds: Option<Epoch>,
     },
     /// Chooses this link. A repair has no terms.
     Offer(Epoch, Option<Terms>),
@@ -108,13 +116,10 @@ impl Message {
         let mut body = Encoder::default();
         let (kind, _) = match self {
             Self::Hello(Hello { to, proof, from, repairs }) => {
-                let (session, generation) = repairs.map_or((0, 0), |e| (e.session, e.generation));
-                (0, body.words(&[to.0, *proof, from.0, session, generation]))
+                (0, body.words(&[to.0, *proof, from.0]).epoch(*repairs))
             }
-            Self::Welcome { proof, holds } => (1, body.words(&[*proof, holds.unwrap_or(0)])),
-            Self::Offer(epoch, terms) => {
-                (2, body.words(&[epoch.session, epoch.generation]).terms(terms))
-            }
+            Self::Welcome { proof, holds } => (1, body.words(&[*proof]).epoch(*holds)),
+            Self::Offer(epoch, terms) => (2, body.epoch(Some(*epoch)).terms(terms)),
             Self::Answer(terms) => (3, body.terms(terms)),
             Self::Ready(lanes) => (4, body.words(&[lanes.0.into()])),
             Self::Refuse(why) => (5, body.blob(&why.as_bytes()[..why.len().min(512)])),
@@ -153,6 +158,10 @@ impl Encoder {
         self
     }
 
+    fn epoch(&mut self, epoch: Option<Epoch>) -> &mut Self {
+        self.words(&epoch.map_or([0; 3], |e| [e.session, e.generation, e.lanes.0.into()]))
+    }
+
     fn blob(&mut self, blob: &[u8]) -> &mut Self {
         self.words(&[blob.len() as u64]).bytes.extend(blob);
         self
@@ -189,11 +198,11 @@ impl<'a> Decoder<'a> {
             }),
             1 => Message::Welcome {
                 proof: self.word()?,
-                holds: Some(self.word()?).filter(|&session| session != 0),
+                holds: Some(self.epoch()?).filter(|epoch| epoch.session != 0),
             },
             2 => Message::Offer(self.epoch()?, self.terms()?),
             3 => Message::Answer(self.terms()?),
-            4 => Message::Ready(TransportSet(self.word()?.try_into().ok()?)),
+            4 => Message::Ready(self.lanes()?),
             5 => Message::Refuse(
                 String::from_utf8_lossy(self.blob()?).replace(char::is_control, " "),
             ),
@@ -230,7 +239,11 @@ impl<'a> Decoder<'a> {
     }
 
     fn epoch(&mut self) -> Option<Epoch> {
-        Some(Epoch { session: self.word()?, generation: self.word()? })
+        Some(Epoch { session: self.word()?, generation: self.word()?, lanes: self.lanes()? })
+    }
+
+    fn lanes(&mut self) -> Option<TransportSet> {
+        self.word()?.try_into().ok().map(TransportSet)
     }
 
     fn address(&mut self) -> Option<Address> {

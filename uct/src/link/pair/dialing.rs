@@ -92,6 +92,7 @@ impl Pair {
                     stage,
                     route: Some(route),
                     repairs: repairs.is_some(),
+                    named: None,
                 });
             }
             Err(error) => {

@@ -44,6 +44,11 @@ pub(in crate::link) trait Environment {
     fn dial(&mut self, route: Route) -> Result<LinkId>;
     fn send(&mut self, link: LinkId, message: Message);
     fn close(&mut self, link: LinkId);
+    /// Keeps the lanes that were opened on a broken link, and returns whether it does. After a while
+    /// the link is reported as lost again.
+    fn keep(&mut self, _link: LinkId) -> bool {
+        false
+    }
     /// Calls [`Pair::widen`](super::Pair::widen) after a moment.
     fn widen_soon(&mut self);
     /// Fails a link of a repair if its route stays silent, so that it does not hold up the next round.

@@ -24,8 +24,9 @@ impl Pair {
             (Stage::Dialed { proof }, Message::Welcome { proof: shown, holds })
                 if shown == proof =>
             {
-                if let Some(session) = holds.filter(|&session| !self.knows(session)) {
-                    env.send(link, Message::Forgotten(session));
+                holds.into_iter().for_each(|epoch| self.confirm(epoch, env));
+                if let Some(epoch) = holds.filter(|epoch| !self.knows(epoch.session)) {
+                    env.send(link, Message::Forgotten(epoch.session));
                 }
                 Stage::Verified
             }
@@ -79,7 +80,7 @@ impl Pair {
     }
 
     /// Makes a candidate the session's link, with new lanes or with those that the session has.
-    fn commit(
+    pub(super) fn commit(
         &mut self,
         link: LinkId,
         epoch: Epoch,
@@ -88,7 +89,10 @@ impl Pair {
     ) -> Result<()> {
         if let Some(lanes) = lanes {
             self.end_session(Some(self.superseded()), env);
-            let redial = env.establish(link, epoch.session, lanes)?;
+            let redial = env.establish(link, epoch.session, lanes);
+            let redial = redial.inspect_err(|_| self.disown(epoch.session, env))?;
+            self.stranded.drain(..).for_each(|(link, _)| env.close(link));
+            let epoch = Epoch { lanes, ..epoch };
             self.session = Some(Session { epoch, link: Some(link), redial, was_parked: false });
         } else {
             let session = self.session.as_mut().filter(|session| session.link.is_none());
@@ -100,6 +104,15 @@ impl Pair {
         self.stop_dialing(env);
         self.close_candidates(|candidate| candidate.route.is_some(), env);
         Ok(())
+    }
+
+    /// Tells the decider, on the links that wait for its offer, that a session has come to nothing.
+    fn disown(&self, session: SessionId, env: &mut impl Environment) {
+        let waits =
+            |c: &&Candidate| !self.decides() && c.stage == Stage::Verified && c.route.is_some();
+        for candidate in self.candidates.iter().filter(waits) {
+            env.send(candidate.link, Message::Forgotten(session));
+        }
     }
 
     /// Whether this side has the session, or is about to.
@@ -119,8 +132,7 @@ impl Pair {
             }
             _ => {
                 self.end_session(Some(self.superseded()), env);
-                env.propose(link)
-                    .map(|(session, terms)| (Epoch { session, generation: 0 }, Some(terms)))
+                env.propose(link).map(|(session, terms)| (Epoch::new(session, 0), Some(terms)))
             }
         };
         match offer {

@@ -21,6 +21,7 @@ mod dialing;
 mod environment;
 mod handshake;
 mod parking;
+mod recovery;
 #[cfg(all(test, not(loom)))]
 mod tests;
 
@@ -51,6 +52,8 @@ struct Candidate {
     /// The route, if this side dialed.
     route: Option<Route>,
     repairs: bool,
+    /// The session that this side's welcome named.
+    named: Option<SessionId>,
 }
 
 #[derive(Debug)]
@@ -59,7 +62,6 @@ struct Session {
     /// `None` while it is parked, or being repaired.
     link: Option<LinkId>,
     redial: Option<Target>,
-    /// Then both sides had it, and only the peer can say that it no longer does.
     was_parked: bool,
 }
 
@@ -69,6 +71,8 @@ pub(super) struct Pair {
     name: PeerId,
     peer: PeerId,
     candidates: Vec<Candidate>,
+    /// Links that broke before `Ready` came, with the sessions that they were to carry.
+    stranded: Vec<(LinkId, SessionId)>,
     dialing: Option<Dialing>,
     session: Option<Session>,
 }
@@ -76,12 +80,16 @@ pub(super) struct Pair {
 impl Pair {
     pub fn new(worker: PeerId, peer: PeerId) -> Self {
         let name = if peer == worker { PeerId(worker.0 | 1) } else { worker };
-        Self { name, peer, candidates: Vec::new(), dialing: None, session: None }
+        let (candidates, stranded, dialing, session) = Default::default();
+        Self { name, peer, candidates, stranded, dialing, session }
     }
 
     /// Whether there is nothing to remember.
     pub fn is_idle(&self) -> bool {
-        self.candidates.is_empty() && self.dialing.is_none() && self.session.is_none()
+        self.candidates.is_empty()
+            && self.stranded.is_empty()
+            && self.dialing.is_none()
+            && self.session.is_none()
     }
 
     /// The link that carries the session.
@@ -106,6 +114,7 @@ impl Pair {
             stage: Stage::Expected,
             route: None,
             repairs: false,
+            named: None,
         });
     }
 
@@ -118,6 +127,7 @@ impl Pair {
     /// The peer has dialed, and shown the secret's first half. `proof` is the second.
     pub fn hello(&mut self, link: LinkId, hello: Hello, proof: u64, env: &mut impl Environment) {
         self.candidates.retain(|candidate| candidate.link != link);
+        hello.repairs.into_iter().for_each(|epoch| self.hear_of_repair(epoch, env));
         let ours = self.session.as_ref().map(|session| session.epoch);
         match (hello.repairs, ours) {
             (None, _) => {}
@@ -137,9 +147,16 @@ impl Pair {
         }
         let repairs = hello.repairs.is_some();
         let holds = self.session.as_ref().filter(|_| self.decides() && !repairs);
-        let holds = holds.map(|session| session.epoch.session);
+        let holds = holds.map(|session| session.epoch);
+        let named = holds.map(|epoch| epoch.session);
         env.send(link, Message::Welcome { proof, holds });
-        self.candidates.push(Candidate { link, stage: Stage::Verified, route: None, repairs });
+        self.candidates.push(Candidate {
+            link,
+            stage: Stage::Verified,
+            route: None,
+            repairs,
+            named,
+        });
         self.settle(env);
     }
 
@@ -155,7 +172,7 @@ impl Pair {
         if self.link() == Some(link) {
             self.break_link(error, env);
         } else {
-            self.drop_candidate(link, error, env);
+            self.cut_off(link, error, env);
         }
         self.settle(env);
     }
@@ -192,7 +209,14 @@ impl Pair {
         env.close(link);
         match session.redial.clone() {
             Some(target) => {
+                let ours = Some(session.epoch.session);
                 self.dialing = Some(Dialing::new(target, Some(error)));
+                // A peer that never got `Ready` would wait on these, and hold the repair up.
+                let is_spare =
+                    |c: &Candidate| c.stage == Stage::Verified && !c.repairs && c.named != ours;
+                if self.decides() {
+                    self.close_candidates(is_spare, env);
+                }
             }
             None => {
                 let why = format!("{} is gone: it has exited or was killed", self.peer);
@@ -227,6 +251,10 @@ impl Pair {
 
     fn drop_candidate(&mut self, link: LinkId, error: Error, env: &mut impl Environment) {
         env.close(link);
+        self.forget_candidate(link, error);
+    }
+
+    fn forget_candidate(&mut self, link: LinkId, error: Error) {
         let dropped = self.candidates.extract_if(.., |candidate| candidate.link == link).last();
         if let (Some(candidate), Some(dialing)) = (dropped, &mut self.dialing) {
             dialing.failures.push((candidate.route, error));
@@ -241,9 +269,9 @@ impl Pair {
             if has(|stage| matches!(stage, Stage::Offered(_) | Stage::Answered(_))).is_some() {
                 return;
             }
-            let was_parked = self.session.as_ref().is_some_and(|session| session.was_parked);
+            // Only the peer can say that it no longer has the session.
             let is_usable =
-                |c: &Candidate| c.stage == Stage::Verified && (c.repairs || !was_parked);
+                |c: &Candidate| c.stage == Stage::Verified && (c.repairs || self.session.is_none());
             match self.candidates.iter().position(is_usable) {
                 Some(index) if self.decides() => self.offer(self.candidates[index].link, env),
                 Some(_) => return,

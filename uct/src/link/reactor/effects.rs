@@ -100,6 +100,10 @@ impl Environment for Effects<'_> {
         self.links.close(link);
     }
 
+    fn keep(&mut self, link: LinkId) -> bool {
+        self.links.strand(link)
+    }
+
     fn hurry(&mut self, link: LinkId, failures: &[Failure]) {
         let time = self.redial.connect_time(&self.links.network, failures);
         self.links.set_timer(time, Timer::Connected(link));

@@ -22,6 +22,9 @@ const RETRY_INTERVAL: Duration = Duration::from_millis(20);
 /// How long a worker that reads a link itself may go without saying so again.
 const LOAN: Duration = Duration::from_millis(250);
 
+/// How long the lanes of a handshake that was cut off are kept. A peer that has them dials at once.
+const STRANDED_TIME: Duration = Duration::from_secs(2);
+
 /// Whose business a link is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::link) enum Owner {
@@ -66,6 +69,7 @@ pub(in crate::link) struct Link {
     alive: Arc<AtomicBool>,
     deadline: Option<Instant>,
     retry_is_set: bool,
+    is_stranded: bool,
     has_backlog: bool,
     lent_until: Option<Instant>,
 }
@@ -126,6 +130,7 @@ impl Links {
                 alive,
                 deadline: None,
                 retry_is_set: false,
+                is_stranded: false,
                 has_backlog: false,
                 lent_until: None,
             },
@@ -179,6 +184,21 @@ impl Links {
         let _ = link.channel.socket.shutdown(Shutdown::Write);
     }
 
+    /// Ends a TCP link, but keeps its negotiation until its deadline. Returns whether it is one.
+    pub fn strand(&mut self, id: LinkId) -> bool {
+        let Some(link) = self.links.get_mut(&id).filter(|link| !link.channel.local) else {
+            return false;
+        };
+        let mut socket = &*link.channel.socket;
+        self.events.forget(socket);
+        // A lane must not find the rest of the handshake. What followed that is sent again.
+        let _ = socket.shutdown(Shutdown::Both);
+        let _ = std::io::copy(&mut socket, &mut std::io::sink());
+        link.is_stranded = true;
+        self.set_deadline(id, Some(STRANDED_TIME));
+        true
+    }
+
     pub fn close_all_of(&mut self, worker: PeerId) {
         let is_its = |link: &Link| match link.owner {
             Owner::Stranger(_) => false,
@@ -203,7 +223,9 @@ impl Links {
 
     /// The link's next message. If there is none, the link waits for whatever it needs.
     pub fn receive(&mut self, id: LinkId) -> Result<Option<Message>> {
-        let link = self.links.get_mut(&id).filter(|link| !matches!(link.owner, Owner::Carrier(_)));
+        let is_read =
+            |link: &&mut Link| !link.is_stranded && !matches!(link.owner, Owner::Carrier(_));
+        let link = self.links.get_mut(&id).filter(is_read);
         let Some(Link { channel, .. }) = link else { return Ok(None) };
         let writing = channel.flush().err();
         let received =

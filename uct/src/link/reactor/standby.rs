@@ -51,7 +51,7 @@ impl Parked {
         let witness = witness.and_then(|place| routes.get(usize::from(place)).copied());
         let redial = Redial::new(session.address.place(), witness, sees_process);
         let target = redial.target(&session, routes, dialed.map(|route| *route));
-        let epoch = Epoch { session: session.agreed, generation: generation.into() };
+        let epoch = Epoch::new(session.agreed, generation.into());
         let pair = Pair::new(key.worker, key.peer).with_parked(epoch, target);
         PairState { pair, session: Some(session), repair: Some(repair), redial }
     }
