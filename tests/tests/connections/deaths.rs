@@ -5,7 +5,9 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use rucx_tests::{Heap, Random, Rank, check, descriptors, expect, jobs, pattern, signal, until};
+use rucx_tests::{
+    Heap, Random, Rank, check, descriptors, expect, jobs, pattern, reset_connections, signal, until,
+};
 use ucp::{ANY, Access, AmOptions, AtomicOp, Delivery, Endpoint, Status, Worker};
 
 const LEN: usize = 4 << 20;
@@ -26,6 +28,16 @@ pub fn kill(pid: u32) {
             1,
             -1,
         );
+    }
+}
+
+/// Stops a process, and returns when all its threads have stopped.
+pub fn stop(pid: u32) {
+    signal(pid, libc::SIGSTOP);
+    let threads = || std::fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
+    let state = |thread: std::fs::DirEntry| std::fs::read_to_string(thread.path().join("status"));
+    while !threads().flat_map(state).all(|status| status.contains("(stopped)")) {
+        std::thread::sleep(Duration::from_millis(1));
     }
 }
 
@@ -167,6 +179,28 @@ jobs! {
             send.wait().0.unwrap();
         } else {
             rank.barrier();
+            expect(&worker, 1, 100);
+        }
+        rank.progress_barrier(&worker);
+    }
+
+    fn so_is_one_whose_repair_is_reset_after_the_keepalive_time(
+        rank, ranks = 2, TCP_KEEPIDLE = "1s", TCP_KEEPINTVL = "1s", TCP_KEEPCNT = 1
+    ) on [tcp] {
+        let ((worker, endpoint), pid) = (rank.pair(), victim(rank));
+        if rank.index == 0 {
+            stop(pid);
+            let send = endpoint.send_sync(1, pattern(1, 100)).start();
+            for turns in [250, 20] {
+                until(&worker, || reset_connections() > 0);
+                for _ in 0..turns {
+                    worker.progress();
+                    std::thread::sleep(Duration::from_millis(10));
+                }
+            }
+            signal(pid, libc::SIGCONT);
+            send.wait().0.unwrap();
+        } else {
             expect(&worker, 1, 100);
         }
         rank.progress_barrier(&worker);

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use rucx_tests::{Rank, allow_descriptors, descriptors, expect, jobs, pattern, signal, until};
 use ucp::{Listener, Status, Worker};
 
-use crate::deaths::{kill, victim};
+use crate::deaths::{kill, stop, victim};
 
 /// The clients that may wait for a server's answer.
 const MOST_WAITING: usize = 4096;
@@ -26,16 +26,6 @@ fn knock(worker: &Worker) -> Vec<u8> {
     let mut bytes = vec![0; 4096];
     let len = listener.accept().unwrap().0.read(&mut bytes).unwrap();
     bytes[..len].into()
-}
-
-/// Stops a process, and returns when all its threads have stopped.
-fn stop(pid: u32) {
-    signal(pid, libc::SIGSTOP);
-    let threads = || std::fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
-    let state = |thread: std::fs::DirEntry| std::fs::read_to_string(thread.path().join("status"));
-    while !threads().flat_map(state).all(|status| status.contains("(stopped)")) {
-        std::thread::sleep(Duration::from_millis(1));
-    }
 }
 
 jobs! {

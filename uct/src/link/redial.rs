@@ -36,6 +36,7 @@ pub(super) struct Redial {
     /// When the peer's host last answered, or else when the repair began.
     since: Option<Instant>,
     refused_since: Option<Instant>,
+    round_began: Option<Instant>,
     /// The witness is on this host, and has refused.
     is_closed_here: bool,
     /// The peer's process was seen here. A machine restored from the same snapshot passes for this one.
@@ -65,12 +66,12 @@ impl Redial {
 
     /// Notes the end of that link.
     pub fn lose(&mut self, channel: &Channel) {
-        self.since = channel.pulse.lost_at;
+        (self.since, self.round_began) = (channel.pulse.lost_at, None);
     }
 
     /// Notes that a peer without a link has not been heard from for that long.
     pub fn note_silence(&mut self, silence: Duration) {
-        self.since = Instant::now().checked_sub(silence);
+        (self.since, self.round_began) = (Instant::now().checked_sub(silence), None);
     }
 
     pub fn sees_process(&self) -> bool {
@@ -96,6 +97,7 @@ impl Redial {
 
     /// How long a route of a repair may take to connect, after these have failed in its round.
     pub fn connect_time(&mut self, network: &Network, failures: &[Failure]) -> Duration {
+        self.round_began.get_or_insert_with(Instant::now);
         let left = self.end(network).saturating_duration_since(Instant::now());
         match self.refusal(network, failures) {
             None if !self.sees_process => left.clamp(SHORTEST_CONNECT_TIME, CONNECT_TIME),
@@ -110,6 +112,10 @@ impl Redial {
         round: u32,
         failures: &[Failure],
     ) -> Option<Duration> {
+        // A stopped peer leaves a link waiting for any time. If that is reset, its host was not silent.
+        let was_held = failures.iter().any(|(_, error)| error.status() == Status::ConnectionReset);
+        let held = self.round_began.take().filter(|_| was_held).map(|began| began.elapsed());
+        self.since = self.since.map(|since| since + held.unwrap_or_default());
         let refusal = self.refusal(network, failures);
         self.refused_since = self.refused_since.filter(|_| refusal.is_some());
         let end = refusal.into_iter().fold(self.end(network), Instant::min);
