@@ -92,6 +92,11 @@ impl Pair {
             let redial = env.establish(link, epoch.session, lanes);
             let redial = redial.inspect_err(|_| self.disown(epoch.session, env))?;
             self.stranded.drain(..).for_each(|(link, _)| env.close(link));
+            if redial.is_some() && !self.decides() {
+                // The decider has given these up, but an earlier offer may still be on its way.
+                let is_spare = |c: &Candidate| c.link != link && c.stage != Stage::Expected;
+                self.close_candidates(is_spare, env);
+            }
             let epoch = Epoch { lanes, ..epoch };
             self.session = Some(Session { epoch, link: Some(link), redial, was_parked: false });
         } else {

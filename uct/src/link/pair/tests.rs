@@ -48,6 +48,8 @@ struct End {
     /// Its pair has heard of it.
     known: bool,
     closed: bool,
+    /// It has broken, and its lanes are kept.
+    is_stranded: bool,
 }
 
 #[derive(Debug, Default)]
@@ -81,6 +83,7 @@ struct World {
     /// How many offers are still to open no lane.
     failing_offers: u32,
     last_session: SessionId,
+    lost_sessions: usize,
 }
 
 impl World {
@@ -136,6 +139,14 @@ impl Environment for World {
         self.links[link as usize].ends[self.side].closed = true;
     }
 
+    fn keep(&mut self, link: LinkId) -> bool {
+        let link = &mut self.links[link as usize];
+        link.broken = true;
+        link.ends[self.side].arriving.clear();
+        link.ends[self.side].is_stranded = true;
+        true
+    }
+
     fn widen_soon(&mut self) {
         self.workers[self.side].widen_is_due = true;
     }
@@ -182,6 +193,7 @@ impl Environment for World {
     }
 
     fn lose(&mut self, session: Option<SessionId>, _: Error) {
+        self.lost_sessions += usize::from(session.is_some());
         let worker = &mut self.workers[self.side];
         assert_eq!(worker.session.take(), session);
         (worker.waiting, worker.losses) = (false, worker.losses + 1);
@@ -200,6 +212,8 @@ enum Step {
     Doubt,
     Trust,
     Die,
+    /// The lanes of a stranded link have been kept for long enough.
+    Expire,
     /// Each picks among the links that it applies to.
     Deliver(usize),
     Break(usize),
@@ -260,12 +274,17 @@ impl Simulation {
                 world.workers[side] = Worker { is_dead: true, ..Worker::default() };
                 *pair = Pair::new(NAMES[side], NAMES[1 - side]);
             }
+            Step::Expire => {
+                let Some(id) = pick(0, &|link| link.ends[side].is_stranded) else { return false };
+                pair.lost(id as LinkId, Status::TimedOut.into(), world);
+            }
             Step::Deliver(choice) => {
                 let has_news = |link: &Link| {
                     !link.ends[side].arriving.is_empty()
                         || link.broken
                         || link.ends[1 - side].closed
                 };
+                let has_news = |link: &Link| has_news(link) && !link.ends[side].is_stranded;
                 let Some(id) = pick(choice, &has_news) else { return false };
                 let (end, link) = (&mut world.links[id].ends[side], id as LinkId);
                 match (end.arriving.pop_front(), std::mem::replace(&mut end.known, true)) {
@@ -317,7 +336,7 @@ impl Simulation {
     }
 
     fn rest(&mut self) {
-        let moves = [Step::Deliver(0), Step::Widen, Step::Redial];
+        let moves = [Step::Deliver(0), Step::Widen, Step::Redial, Step::Expire];
         let moves = moves.map(|step| [(0, step), (1, step)]);
         let rests = |_| !moves.as_flattened().iter().any(|&(side, step)| self.step(side, step));
         assert!((0..1000).any(rests), "the two never come to rest");
@@ -384,6 +403,15 @@ proptest! {
         simulation.run(&steps);
         let session = Some(1 + SessionId::from(failing_offers));
         assert_eq!((simulation.world.workers[0].session, simulation.losses()), (session, 0));
+    }
+
+    #[test]
+    fn a_session_that_either_side_has_begun_outlasts_a_broken_handshake(
+        steps in steps(2, 0), lane in lanes(1), failing_offers in 0..2u32,
+    ) {
+        let mut simulation = Simulation::new(lane, failing_offers);
+        simulation.run(&steps);
+        assert_eq!(simulation.world.lost_sessions, 0);
     }
 
     #[test]
