@@ -9,7 +9,9 @@ use ucs::Status;
 use crate::abi::*;
 use crate::datatype::Buffer;
 use crate::ffi::{self, as_status, live, pointer_of};
-use crate::request::{Notify, Options, Timing, post_on, post_quickly, tag_info, way_for};
+use crate::request::{
+    Notify, Options, Timing, post_on, post_quickly, receive_quickly, tag_info, way_for,
+};
 
 /// A message that a probe has found.
 pub struct ucp_recv_desc;
@@ -200,7 +202,25 @@ pub unsafe extern "C" fn ucp_tag_recv_nbx(
     tag_mask: ucp_tag_t,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    let action = Action::Receive { tag, mask: tag_mask };
+    // SAFETY: the C contract.
+    unsafe {
+        match receive_quickly(worker, Buffer(buffer, count), (tag, tag_mask), param) {
+            Some(request) => request,
+            None => receive_slowly(worker, buffer, count, tag, tag_mask, param),
+        }
+    }
+}
+
+#[inline(never)]
+unsafe extern "C" fn receive_slowly(
+    worker: ucp_worker_h,
+    buffer: *mut c_void,
+    count: usize,
+    tag: u64,
+    mask: u64,
+    param: *const ucp_request_param_t,
+) -> *mut c_void {
+    let action = Action::Receive { tag, mask };
     // SAFETY: the C contract.
     unsafe {
         receive(

@@ -45,15 +45,21 @@ pub(crate) fn nominal_counter_rate() -> u64 {
 /// Starts to fetch the cache line at `address` for writing. Any address is allowed.
 #[inline(always)]
 pub fn prefetch_for_write(address: *const u8) {
+    prefetch_ahead_for_write::<0>(address);
+}
+
+/// The same for the line `BYTES` further on, in one instruction. They are a multiple of 8, below 32 KiB.
+#[inline(always)]
+pub fn prefetch_ahead_for_write<const BYTES: usize>(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch never faults, and changes nothing that a program can observe.
     unsafe {
-        asm!("prefetchw [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
+        asm!("prefetchw [{} + {}]", in(reg) address, const BYTES, options(readonly, nostack, preserves_flags));
     }
     #[cfg(target_arch = "aarch64")]
     // SAFETY: a prefetch never faults, and changes nothing that a program can observe.
     unsafe {
-        asm!("prfm pstl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
+        asm!("prfm pstl1keep, [{}, #{}]", in(reg) address, const BYTES, options(readonly, nostack, preserves_flags));
     }
     let _ = address;
 }

@@ -4,7 +4,8 @@
 //! of its own, and one run of callgrind for each counts only what happens inside it.
 //!
 //! A second run does the same among 100,000 other posted receives and as many unexpected messages.
-//! The program fails if that makes a step much dearer, as it would if matching searched them.
+//! The program fails if that makes a step much dearer, as it would if matching searched them, or if a
+//! step passes its limit.
 
 use std::hint::black_box;
 use std::process::Command;
@@ -12,20 +13,22 @@ use std::process::Command;
 use anyhow::{Context as _, Result, ensure};
 use ucp::{Config, Context, EXACT, Endpoint, Scope, Scoped, Worker};
 
-const BATCHES: usize = 2000;
+const BATCHES: usize = 500;
 const BATCH: usize = 32;
 const CROWD: u64 = 100_000;
 const GREATEST_SLOWDOWN: f64 = 2.0;
-const STEPS: [&str; 9] = [
-    "try_send",
-    "blocking_send",
-    "post_receive",
-    "deliver",
-    "finish_receive",
-    "receive_unexpected",
-    "handle_active_message",
-    "receive_stream",
-    "idle_progress",
+/// Each with the most that it may take on x86-64.
+const STEPS: [(&str, f64); 10] = [
+    ("try_send", 80.0),
+    ("blocking_send", 80.0),
+    ("scoped_send", 120.0),
+    ("post_receive", 105.0),
+    ("deliver", 110.0),
+    ("finish_receive", 55.0),
+    ("receive_unexpected", 235.0),
+    ("handle_active_message", 335.0),
+    ("receive_stream", 455.0),
+    ("idle_progress", 90.0),
 ];
 
 type Receive<'s, 'e> = Scoped<'s, ucp::Received, &'e mut [u8]>;
@@ -38,6 +41,15 @@ fn step_try_send(endpoint: &Endpoint, bytes: &[u8]) -> bool {
 #[inline(never)]
 fn step_blocking_send(endpoint: &Endpoint, bytes: &[u8]) -> bool {
     endpoint.send(1, bytes).wait().is_ok()
+}
+
+#[inline(never)]
+fn step_scoped_send<'s, 'e>(
+    endpoint: &Endpoint,
+    scope: &'s Scope<'s, 'e>,
+    bytes: &'e [u8],
+) -> bool {
+    endpoint.send(1, bytes).start_in(scope).wait().0.is_ok()
 }
 
 #[inline(never)]
@@ -102,15 +114,20 @@ fn exchange(step: &str, crowd: u64) -> Result<()> {
     let _posted: Vec<_> =
         (0..crowd).map(|n| receiver.recv(2 + 2 * n, EXACT, Vec::new()).start()).collect();
     send_all(&mut (0..crowd).map(|n| 3 + 2 * n));
-    let (mut buffers, blocking) = ([[0; 8]; BATCH], step == "blocking_send");
+    let mut buffers = [[0; 8]; BATCH];
+    // The compiler knows neither the bytes nor their number, as in a call from C.
+    let send = |bytes: &[u8]| match step {
+        "blocking_send" => Ok(step_blocking_send(&endpoint, bytes)),
+        "scoped_send" => sender.scope(|scope| Ok(step_scoped_send(&endpoint, scope, bytes))),
+        _ => Ok(step_try_send(&endpoint, bytes)),
+    };
     for _ in 0..BATCHES {
         receiver.scope(|scope| {
             let receives = buffers
                 .each_mut()
                 .map(|buffer| step_post_receive(&receiver, scope, black_box(buffer)));
             for _ in 0..BATCH {
-                let send = if blocking { step_blocking_send } else { step_try_send };
-                while !send(&endpoint, black_box(&[7; 8])) {
+                while !send(black_box(&[7; 8][..]))? {
                     receiver.progress();
                     sender.progress();
                 }
@@ -139,16 +156,17 @@ fn exchange(step: &str, crowd: u64) -> Result<()> {
 }
 
 fn count(step: &str, crowd: u64) -> Result<f64> {
-    let output = tempfile::NamedTempFile::new()?;
+    // It is kept, for callgrind_annotate.
+    let output = std::env::current_exe()?.with_file_name(format!("callgrind.{step}.{crowd}"));
     let status = Command::new("valgrind")
         .args(["--quiet", "--tool=callgrind", &format!("--toggle-collect=*step_{step}*")])
-        .arg(format!("--callgrind-out-file={}", output.path().display()))
+        .arg(format!("--callgrind-out-file={}", output.display()))
         .arg(std::env::current_exe()?)
         .args([step, &crowd.to_string()])
         .status()
         .context("cannot run valgrind; install it")?;
     ensure!(status.success(), "the run for {step} has failed");
-    let report = std::fs::read_to_string(output.path())?;
+    let report = std::fs::read_to_string(output)?;
     let total = report
         .lines()
         .find_map(|line| line.strip_prefix("totals: "))
@@ -160,12 +178,15 @@ fn main() -> Result<()> {
     if let [_, step, crowd] = &std::env::args().collect::<Vec<_>>()[..] {
         return exchange(step, crowd.parse()?);
     }
-    println!("| Step | Instructions | Among {CROWD} others |\n|---|--:|--:|");
-    for step in STEPS {
+    println!("| Step | Instructions | Among {CROWD} others | Limit |\n|---|--:|--:|--:|");
+    let mut dear = Vec::new();
+    for (step, limit) in STEPS {
         let (alone, crowded) = (count(step, 0)?, count(step, CROWD)?);
-        println!("| {} | {alone:.0} | {crowded:.0} |", step.replace('_', " "));
+        println!("| {} | {alone:.0} | {crowded:.0} | {limit} |", step.replace('_', " "));
         ensure!(alone > 0.0, "callgrind has not found {step}");
         ensure!(crowded <= GREATEST_SLOWDOWN * alone, "the cost of {step} grows with the queues");
+        dear.extend((alone > limit && cfg!(target_arch = "x86_64")).then_some(step));
     }
+    ensure!(dear.is_empty(), "these pass their limits: {}", dear.join(", "));
     Ok(())
 }

@@ -20,7 +20,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 pub(crate) use options::{Notify, Options, Timing};
 pub(crate) use pool::{Area, Pool};
-pub(crate) use post::{Payload, post_on, post_quickly, way_for};
+pub(crate) use post::{Payload, post_on, post_quickly, receive_quickly, way_for};
 use ucp::raw::{Action, Request};
 use ucs::{Result, Status};
 

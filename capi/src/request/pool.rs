@@ -59,7 +59,13 @@ impl Pool {
     /// Room for a header, or `None` when memory has run out.
     #[inline(always)]
     pub(super) fn get(&self) -> Next {
-        let Some(header) = self.free.get() else { return self.grow() };
+        self.reuse().or_else(|| self.grow())
+    }
+
+    /// The same if one is free. It calls none of the application's functions.
+    #[inline(always)]
+    pub(super) fn reuse(&self) -> Next {
+        let header = self.free.get()?;
         // SAFETY: `put` wrote the word, and the request has been free since.
         self.free.set(unsafe { header.cast::<Next>().read() });
         Some(header)

@@ -11,7 +11,7 @@ use ucs::{Error, Result, Status};
 
 use super::{Header, Held, Notify, Options, Timing, complete};
 use crate::abi::ucp_op_attr::*;
-use crate::abi::{ucp_ep_h, ucp_request_param_t};
+use crate::abi::{ucp_ep_h, ucp_request_param_t, ucp_worker_h};
 use crate::datatype::{BYTES, Buffer, Generic};
 use crate::ffi::{self, as_pointer, live, pointer_of};
 use crate::worker::ucp_worker;
@@ -88,6 +88,46 @@ pub(crate) unsafe fn post_quickly<'a>(
             }
             _ => false,
         }
+    }
+}
+
+/// Starts a tagged receive of the usual kind, if no message can be waiting for it, and returns its handle.
+///
+/// # Safety
+/// The C contract.
+#[inline(always)]
+pub(crate) unsafe fn receive_quickly(
+    worker: ucp_worker_h,
+    buffer: Buffer,
+    matching: (u64, u64),
+    param: *const ucp_request_param_t,
+) -> Option<*mut c_void> {
+    // It is never complete at once, so the caller may forbid that, and must not ask for it.
+    const REFUSED: u32 =
+        UNUSUAL & !(UCP_OP_ATTR_FLAG_NO_IMM_CMPL as u32) | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL as u32;
+    // SAFETY: the caller's promise. The header is whole once the engine has initialised its request.
+    unsafe {
+        let worker = worker.as_ref().filter(|worker| !worker.needs_lock())?;
+        if param.is_null() || (*param).op_attr_mask & REFUSED != 0 {
+            return None;
+        }
+        let options = Options::read(param, Notify::of_tag);
+        let data = buffer.contiguous(options.datatype).filter(|_| options.flaw.is_none())?;
+        let needs_hook = !matches!(options.notify, Notify::Nobody);
+        let request = worker.raw.post_receive_inline(
+            matching,
+            data,
+            #[inline(always)]
+            || {
+                let supplied = NonNull::new(options.request).map(Header::before);
+                let place = supplied.or_else(|| worker.requests.reuse())?;
+                worker.prepare(place, &options, true);
+                (&raw mut (*place.as_ptr()).is_hooked).write(AtomicBool::new(needs_hook));
+                Some(place.cast())
+            },
+            needs_hook.then_some(complete),
+        )?;
+        Some(Header::handle(request.cast()))
     }
 }
 

@@ -8,7 +8,7 @@ use ucs::{Result, Status};
 
 use super::buffer::Lent;
 use super::{Held, Sink, Source, slot};
-use crate::raw::{Action, Data, Request};
+use crate::raw::{Action, Data, EndpointKey, Request};
 use crate::{Fits, Mode, Single, Worker};
 
 mod sealed {
@@ -126,16 +126,53 @@ impl<'a, T: Outcome, B, M: Mode> Call<'a, T, B, M> {
             |worker, action| {
                 // SAFETY: the buffer is kept until this returns, which is after completion.
                 unsafe {
-                    let done = worker.lock().raw.post_inline(&action, &data);
-                    done.map_or_else(
-                        #[inline(always)]
-                        || block(worker, action, data),
-                        |value| Ok(T::from_parts(value, 0)),
-                    )
+                    let Action::Send { endpoint, tag, synchronous: false } = action else {
+                        return run(worker, action, data);
+                    };
+                    if !worker.lock().raw.send_words(endpoint, tag, &data) {
+                        run_send(worker, endpoint, tag, data)?;
+                    }
+                    Ok(T::from_parts(0, 0))
                 }
             },
         )
     }
+}
+
+/// Runs an operation, without a request if it can.
+///
+/// # Safety
+/// As for [`block`].
+#[inline(always)]
+unsafe fn run<T: Outcome, M: Mode>(
+    worker: &Worker<M>,
+    action: Action<'_>,
+    data: Data,
+) -> Result<T> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let done = worker.lock().raw.post_inline(&action, &data);
+        done.map_or_else(
+            #[inline(always)]
+            || block(worker, action, data),
+            |value| Ok(T::from_parts(value, 0)),
+        )
+    }
+}
+
+/// Apart, so that a send of a word or two saves no register for it.
+///
+/// # Safety
+/// As for [`block`].
+#[inline(never)]
+unsafe fn run_send<M: Mode>(
+    worker: &Worker<M>,
+    endpoint: EndpointKey,
+    tag: u64,
+    data: Data,
+) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe { run(worker, Action::Send { endpoint, tag, synchronous: false }, data) }
 }
 
 /// Runs an operation with its request on the stack.

@@ -9,7 +9,7 @@ use ucs::pool::Pool;
 use ucs::{Result, Status};
 
 use super::Outcome;
-use crate::raw::{Action, Data, Request};
+use crate::raw::{Action, Data, EndpointKey, Request};
 use crate::worker::Locked;
 use crate::{Mode, Worker};
 
@@ -105,7 +105,41 @@ impl Started {
         data: Data,
         slot: impl FnOnce() -> Option<NonNull<Slot>>,
     ) -> Self {
-        // SAFETY: the caller's promise, and the slot is valid until it is freed.
+        // SAFETY: the caller's promise.
+        unsafe {
+            let Action::Send { endpoint, tag, synchronous: false } = action else {
+                return Self::post(worker, action, data, slot);
+            };
+            if worker.raw.send_words(endpoint, tag, &data) {
+                return Self::Done(0);
+            }
+            Self::post_send(worker, endpoint, tag, data, slot)
+        }
+    }
+
+    /// Apart, so that a send of a word or two saves no register for it.
+    #[inline(never)]
+    unsafe fn post_send(
+        worker: &Locked,
+        endpoint: EndpointKey,
+        tag: u64,
+        data: Data,
+        slot: impl FnOnce() -> Option<NonNull<Slot>>,
+    ) -> Self {
+        // SAFETY: the promise of `new`'s caller.
+        unsafe {
+            Self::post(worker, Action::Send { endpoint, tag, synchronous: false }, data, slot)
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn post(
+        worker: &Locked,
+        action: Action<'_>,
+        data: Data,
+        slot: impl FnOnce() -> Option<NonNull<Slot>>,
+    ) -> Self {
+        // SAFETY: the promise of `new`'s caller, and the slot is valid until it is freed.
         unsafe {
             if let Some(value) = worker.raw.post_inline(&action, &data) {
                 return Self::Done(value);

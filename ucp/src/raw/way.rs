@@ -6,7 +6,7 @@
 use std::marker::PhantomData;
 use std::ptr::NonNull;
 
-use super::{WayKey, Worker};
+use super::{Data, EndpointKey, WayKey, Worker};
 use crate::engine::Peer;
 
 /// The way to an endpoint's peer.
@@ -25,6 +25,24 @@ impl Worker {
         let engine = unsafe { self.engine.try_borrow_unguarded() }.ok()?;
         let peer = engine.core.state.endpoints.shortcuts.get(endpoint);
         peer.map(|peer| Way(peer, PhantomData))
+    }
+
+    /// Does a whole tagged send if it has a light way, and otherwise nothing, and says which.
+    ///
+    /// # Safety
+    /// The memory of `data` may be read.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub(crate) unsafe fn send_words(&self, endpoint: EndpointKey, tag: u64, data: &Data) -> bool {
+        // SAFETY: the caller's promise, and the way is gone before this returns.
+        unsafe {
+            if let Some(bytes) = data.as_contiguous()
+                && Way::LENGTHS.contains(&bytes.len())
+                && let Some(way) = self.way(endpoint.into())
+            {
+                return way.is_light() && way.send::<true>(tag, bytes);
+            }
+        }
+        false
     }
 }
 

@@ -184,6 +184,32 @@ impl Worker {
         }
     }
 
+    /// Starts a tagged receive in the request that `place` gives, and returns that, which is in
+    /// progress. If the worker holds any unexpected message it does nothing, and the receive must be
+    /// [posted](Self::post). `place` cannot use the worker.
+    ///
+    /// # Safety
+    /// As for [`post`](Self::post).
+    #[inline(always)]
+    pub unsafe fn post_receive_inline(
+        &self,
+        (tag, mask): (u64, u64),
+        data: Data,
+        place: impl FnOnce() -> Option<NonNull<Request>>,
+        callback: Option<Callback>,
+    ) -> Option<NonNull<Request>> {
+        let matcher = &mut self.engine.try_borrow_mut().ok()?.core.state.matcher;
+        let request = if matcher.has_unexpected() { None } else { place() }?;
+        // SAFETY: the caller's promise, and posting initialises the request.
+        unsafe {
+            matcher.post(tag, mask, |tag, task| Active::new(request, data, tag, task));
+            if callback.is_some() {
+                request.as_ref().set_callback(callback);
+            }
+        }
+        Some(request)
+    }
+
     /// Puts a request that is complete back in progress, so that the next progress completes it with
     /// the same results, and calls `callback`.
     ///

@@ -98,6 +98,11 @@ impl Default for Matcher {
 }
 
 impl Matcher {
+    #[inline(always)]
+    pub fn has_unexpected(&self) -> bool {
+        !self.unexpected.is_empty()
+    }
+
     /// The unexpected message that a new receive gets, if there is one.
     #[inline(always)]
     pub fn take_for_receive(&mut self, tag: u64, mask: u64) -> Option<Stored> {

@@ -59,12 +59,24 @@ impl<M: Mode> Endpoint<M> {
     /// `UCX_UNEXPECTED_BUDGET` has no room for the message.
     #[inline(always)]
     pub fn try_send(&self, tag: u64, bytes: &[u8]) -> Result<()> {
+        let data = Data::contiguous(bytes.as_ptr().cast_mut(), bytes.len());
+        // SAFETY: the bytes are borrowed.
+        if unsafe { self.worker.lock().raw.send_words(self.key, tag, &data) } {
+            return Ok(());
+        }
+        self.try_send_any(tag, bytes)
+    }
+
+    /// Apart, so that a send of a word or two saves no register for it.
+    #[inline(never)]
+    fn try_send_any(&self, tag: u64, bytes: &[u8]) -> Result<()> {
         let (worker, action) =
             (self.worker.lock(), Action::Send { endpoint: self.key, tag, synchronous: false });
         let data = Data::contiguous(bytes.as_ptr().cast_mut(), bytes.len());
         // SAFETY: a send only reads its data.
-        let send_inline = || unsafe { worker.raw.post_inline(&action, &data) };
-        if bytes.len() <= MAX_TRY_SEND && send_inline().is_some() {
+        if bytes.len() <= MAX_TRY_SEND
+            && unsafe { worker.raw.post_inline(&action, &data) }.is_some()
+        {
             return Ok(());
         }
         worker.raw.try_send(self.key, tag, bytes)

@@ -162,7 +162,7 @@ impl contract::Endpoint for Endpoint {
         // SAFETY: `capacity` bytes were just reserved, and a slot is filled with at most that.
         unsafe {
             let len = Slot::fill(self.writer.memory.at(offset), capacity, pack);
-            self.writer.commit(id, len);
+            self.writer.commit(offset, id, len);
         }
         Ok(Posted::Done)
     }

@@ -27,6 +27,12 @@ impl Attention {
         self.0.store(0, Ordering::Relaxed);
     }
 
+    /// Whether [`is_requested`](Self::is_requested) must be asked, in a single branch.
+    #[inline(always)]
+    pub fn may_be_requested(&self, asker_may_sleep: bool) -> bool {
+        self.0.load(Ordering::Relaxed) as u8 | u8::from(asker_may_sleep) != 0
+    }
+
     /// After a change to the ring: whether the doorbell must be rung.
     #[inline(always)]
     pub fn is_requested(&self, asker_may_sleep: bool) -> bool {

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use ucs::{Result, Status};
 
 use super::bell::Bell;
-use super::ring::Writer;
+use super::ring::{HEADER, PREFETCH_DISTANCE, Writer};
 use super::segment::Ring;
 use super::{CAPABILITIES, MAX_MESSAGE};
 use crate::{
@@ -58,15 +58,25 @@ impl Endpoint {
         capacity: usize,
         pack: impl FnOnce(&mut Slot<'_>),
     ) {
+        let record = self.writer.memory.at(offset - HEADER);
+        if self.writer.is_clear_ahead() {
+            ucs::cpu::prefetch_ahead_for_write::<PREFETCH_DISTANCE>(record);
+        }
         // SAFETY: the caller's promise; a slot is filled with at most its capacity.
-        unsafe {
-            let len = Slot::fill(self.writer.memory.at(offset), capacity, pack);
-            self.writer.commit(id, len);
+        let size = unsafe {
+            let len = Slot::fill(record.add(HEADER), capacity, pack);
+            self.writer.commit(offset, id, len)
+        };
+        self.bell.reply_address.set(record.addr() + size);
+        if self.writer.memory.signals().reader_is_quiet.may_be_requested(self.peer_may_sleep) {
+            self.ring_if_requested();
         }
-        self.bell.reply_address.set(self.writer.memory.at(self.writer.cursor()).addr());
-        if let Some(offset) = self.writer.upcoming() {
-            ucs::cpu::prefetch_for_write(self.writer.memory.at(offset));
-        }
+    }
+
+    /// It cannot unwind, so a C entry point that inlines the send needs no frame for it.
+    #[cold]
+    #[inline(never)]
+    extern "C" fn ring_if_requested(&self) {
         if self.writer.memory.signals().reader_is_quiet.is_requested(self.peer_may_sleep) {
             self.bell.ring();
         }

@@ -88,7 +88,7 @@ fn write(writer: &mut Writer<Arc<Segment>>, value: u8) -> bool {
     // SAFETY: the room is reserved, and loom checks that nobody else is using it.
     unsafe {
         writer.memory.payloads[offset / LINE].with_mut(|payload| *payload = value);
-        writer.commit(value, 1);
+        writer.commit(offset, value, 1);
     }
     true
 }

@@ -46,7 +46,7 @@ pub(super) fn against_reader(capacity: usize, moves: impl IntoIterator<Item = (u
         if let Some(offset) = writer.reserve(len) {
             assert!(offset + len <= capacity);
             // SAFETY: the room was just reserved.
-            unsafe { writer.commit(0, len) };
+            unsafe { writer.commit(offset, 0, len) };
         }
         if shrink && let Some(unused) = writer.shrink().or_else(|| writer.shrink()) {
             assert!(unused.iter().all(|range| range.start <= range.end && range.end <= capacity));

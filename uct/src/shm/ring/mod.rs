@@ -26,7 +26,7 @@ const SMALLEST_WINDOW: usize = 4096;
 /// The laps between two calls of [`Writer::shrink`] after which a pair counts as busy.
 const BUSY_LAPS: u32 = 3;
 /// How far ahead a writer takes lines back from the reader's cache.
-const PREFETCH_DISTANCE: usize = 1024;
+pub(super) const PREFETCH_DISTANCE: usize = 1024;
 /// The bytes that a reader consumes before it tells the writer.
 const PUBLISH_BATCH: usize = 1024;
 
@@ -94,21 +94,15 @@ impl<M: Memory> Writer<M> {
     /// The offset for a payload of `len` bytes, if there is room as far as the writer knows.
     #[inline(always)]
     pub fn vacancy(&self, len: usize) -> Option<usize> {
-        // The padded record and one free line fit exactly if the unpadded one and that line do.
-        (len.saturating_add(HEADER + LINE) <= self.limit - self.cursor)
+        // For a length that is known to fit one line, this is a comparison with a constant.
+        (len <= isize::MAX as usize && record_size(len) + LINE <= self.limit - self.cursor)
             .then_some(self.cursor + HEADER)
     }
 
-    /// The offset of the next record.
+    /// Whether the reader has left the line that is [`PREFETCH_DISTANCE`] ahead.
     #[inline(always)]
-    pub fn cursor(&self) -> usize {
-        self.cursor
-    }
-
-    /// The offset of a line that will soon be written, and that the reader has left.
-    #[inline(always)]
-    pub fn upcoming(&self) -> Option<usize> {
-        Some(self.cursor + PREFETCH_DISTANCE).filter(|&offset| offset < self.limit)
+    pub fn is_clear_ahead(&self) -> bool {
+        self.limit - self.cursor > PREFETCH_DISTANCE
     }
 
     /// The offset for a payload of `len` bytes, or `None` until the reader has made room.
@@ -117,24 +111,25 @@ impl<M: Memory> Writer<M> {
         self.vacancy(len).or_else(|| self.make_room(len))
     }
 
-    /// Publishes the record.
+    /// Publishes the record, and returns its size.
     ///
     /// # Safety
-    /// At least `len` bytes were reserved since the last commit.
+    /// At least `len` bytes were reserved at `offset` since the last commit.
     #[inline(always)]
-    pub unsafe fn commit(&mut self, id: u8, len: usize) {
+    pub unsafe fn commit(&mut self, offset: usize, id: u8, len: usize) -> usize {
+        let (cursor, size) = (offset - HEADER, record_size(len));
         // SAFETY: the reservation covers the record and the line after it.
-        unsafe { self.publish(id, len, self.cursor + record_size(len)) }
+        unsafe { self.publish(cursor, id, len, cursor + size) };
+        size
     }
 
     /// # Safety
-    /// The line at `next` is free and in the ring.
+    /// `cursor` is the writer's, and the line at `next` is free and in the ring.
     #[inline(always)]
-    unsafe fn publish(&mut self, id: u8, len: usize, next: usize) {
+    unsafe fn publish(&mut self, cursor: usize, id: u8, len: usize, next: usize) {
         let (sequence, following) = (self.sequence, self.sequence.wrapping_add(1));
         // SAFETY: the cursor and `next` are lines of the ring.
-        let (header, next_header) =
-            unsafe { (self.memory.word(self.cursor), self.memory.word(next)) };
+        let (header, next_header) = unsafe { (self.memory.word(cursor), self.memory.word(next)) };
         if next_header.load(Ordering::Relaxed) as u32 == following {
             next_header.store(sequence.into(), Ordering::Relaxed);
         }
@@ -152,7 +147,7 @@ impl<M: Memory> Writer<M> {
         // SAFETY: the line at the cursor is free, and the caller vouches for the target.
         unsafe {
             self.memory.word(self.cursor + HEADER).store(target as u64, Ordering::Relaxed);
-            self.publish(0, JUMP, target);
+            self.publish(self.cursor, 0, JUMP, target);
         }
     }
 

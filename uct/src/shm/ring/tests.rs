@@ -34,7 +34,7 @@ impl Bench<'_> {
         let places = self.writer.memory.range(offset, len);
         places.iter().zip(&words).for_each(|(place, &word)| place.store(word, Relaxed));
         // SAFETY: the room was just reserved.
-        unsafe { self.writer.commit(sequence as u8, len) };
+        unsafe { self.writer.commit(offset, sequence as u8, len) };
         self.queue.push_back((sequence as u8, len, words));
         true
     }

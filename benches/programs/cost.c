@@ -1,14 +1,15 @@
-// Sends 8 bytes with a tag from one worker to another, over and over, for benches/send-cost to count.
-// Usage: send COUNT. All other traffic takes other calls, which are not counted.
+// Sends 8 bytes with a tag from one worker to another, over and over, for benches/cost to count.
+// Usage: cost COUNT. Each step happens that often, and all other traffic takes other calls.
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <ucp/api/ucp.h>
 
 enum { BATCH = 20 };
 static ucp_worker_h workers[2];
 
 static void need(int holds, const char *what) {
-    if (!holds) fprintf(stderr, "send: cannot %s\n", what), exit(1);
+    if (!holds) fprintf(stderr, "cost: cannot %s\n", what), exit(1);
 }
 
 static void finish(ucs_status_ptr_t request) {
@@ -25,6 +26,20 @@ static void receive(uint64_t expected) {
     finish(ucp_tag_recv_nbx(workers[1], &word, sizeof word, 1, -1, &(ucp_request_param_t){0}));
     need(word == expected, "receive what was sent");
 }
+
+// Posts a batch of receives, progresses until their messages are in, and frees them.
+__attribute__((noipa)) static void step_receive(uint64_t *words) {
+    ucs_status_ptr_t requests[BATCH];
+    static const ucp_request_param_t plain;
+    for (int i = 0; i < BATCH; i++) requests[i] = ucp_tag_recv_nbx(workers[1], &words[i], 8, 1, -1, &plain);
+    for (int i = 0; i < BATCH; i++) {
+        if (!requests[i]) continue;
+        while (ucp_request_check_status(requests[i]) == UCS_INPROGRESS) ucp_worker_progress(workers[1]);
+        ucp_request_free(requests[i]);
+    }
+}
+
+__attribute__((noipa)) static unsigned step_idle(void) { return ucp_worker_progress(workers[1]); }
 
 int main(int argc, char **argv) {
     ucp_context_h context;
@@ -48,8 +63,11 @@ int main(int argc, char **argv) {
             words[i] = sent + i;
             finish(ucp_tag_send_nbx(ep, &words[i], 8, 1, &(ucp_request_param_t){0}));
         }
-        for (int i = 0; i < BATCH; i++) receive(sent + i);
+        uint64_t received[BATCH] = {0};
+        step_receive(received);
+        need(memcmp(received, words, sizeof words) == 0, "receive what was sent");
         for (int i = 0; i < 2; i++) ucp_worker_progress(workers[i]);
+        for (int i = 0; i < BATCH; i++) step_idle();
     }
     ucp_worker_release_address(workers[1], address);
     for (int i = 0; i < 2; i++) ucp_worker_destroy(workers[i]);
