@@ -1,46 +1,73 @@
-//! `compare`: runs rucx's `ucx_perftest`, UCX's and the bare loop, and prints how they rank.
+//! `compare`: runs one program on rucx and on its peers, beside the bare loop, and prints how they rank.
 //!
-//! A machine's speed drifts, and a hypervisor moves cores about. So the two tools run back to back,
-//! taking turns to go first; a ratio is taken only within such a pair; and each round visits every
-//! row, which spreads a row's rounds over the whole session.
+//! A machine's speed drifts, and a hypervisor moves cores about. So the contenders of a cell are timed
+//! back to back, for a few milliseconds each, and take turns to go first; a ratio is taken only within
+//! such a round; and each round visits every cell with new processes, which spreads a cell's rounds over
+//! the whole session and over the luck of where pages lie.
 
+mod cells;
 mod child;
-mod rows;
+mod contenders;
+mod plot;
+mod record;
 mod runs;
 mod table;
 mod tools;
 
+use std::fs;
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::{Parser, value_parser};
 use ucs::topology::{Topology, affinity};
 
-use rows::{ROWS, Row};
-use runs::Cpus;
-use table::Sample;
-use tools::{Tools, UCX_VERSION};
+use contenders::{Player, Rig};
+use record::{Record, Round};
+use tools::Tools;
 
-/// Compares rucx with UCX and with bare loops, in paired rounds, and prints a Markdown table.
+/// Compares rucx with UCX, Open MPI's own transports and bare loops, in paired rounds, and prints a
+/// Markdown table.
 #[derive(Parser)]
 struct Cli {
-    /// Pairs of runs for each row
-    #[arg(long, default_value_t = 11, value_parser = value_parser!(u32).range(1..))]
-    rounds: u32,
-    /// Run only rows whose name contains this, as in "shm tag_"; may be repeated
-    #[arg(long, value_name = "SUBSTRING")]
-    only: Vec<String>,
+    /// The cells that have all the words of any one argument, as in 'mpi shm' 'ucp stream 8 B'. The sets
+    /// targets, sizes, habits, forced, perftest and all are words too
+    #[arg(default_value = "targets")]
+    cells: Vec<String>,
+    /// Name the cells, and run nothing
+    #[arg(long)]
+    list: bool,
+    /// Five rounds of 10 ms
+    #[arg(long)]
+    quick: bool,
+    /// Timings of each contender for each cell [default: 21]
+    #[arg(long, value_parser = value_parser!(u32).range(1..))]
+    rounds: Option<u32>,
+    /// The length of one timing [default: 30]
+    #[arg(long, value_name = "MILLISECONDS", value_parser = value_parser!(u64).range(1..=10_000))]
+    spell: Option<u64>,
+    /// Draw latency and bandwidth against size, as shm.svg and tcp.svg in this folder
+    #[arg(long, value_name = "FOLDER")]
+    plots: Option<PathBuf>,
+    /// A setting for rucx alone; may be repeated
+    #[arg(long, value_name = "UCX_NAME=VALUE", value_parser = setting)]
+    set: Vec<(String, String)>,
+    /// Where rucx is installed [default: build this workspace, and install it into target/compare]
+    #[arg(long, value_name = "PREFIX")]
+    ours: Option<PathBuf>,
     /// Where UCX 1.22 is installed [default: install it from conda-forge into target/peers]
     #[arg(long, value_name = "PREFIX")]
     ucx: Option<PathBuf>,
-    /// The ucx_perftest to compare with UCX's [default: build this workspace's]
-    #[arg(long, value_name = "PATH")]
-    ours: Option<PathBuf>,
     /// The cores are far apart when a cache line takes longer than this between them
     #[arg(long, value_name = "NANOSECONDS", default_value_t = 150)]
     far_above: u32,
+}
+
+fn setting(text: &str) -> Result<(String, String), &'static str> {
+    let parts = text.split_once('=').filter(|(name, _)| name.starts_with("UCX_"));
+    parts.map(|(name, value)| (name.into(), value.into())).ok_or("write it as UCX_RNDV_THRESH=8k")
 }
 
 fn main() -> ExitCode {
@@ -54,111 +81,82 @@ fn main() -> ExitCode {
 }
 
 fn compare(cli: Cli) -> Result<()> {
-    let mut records: Vec<Record> = select(&cli.only)?.into_iter().map(Record::new).collect();
+    let (cells, mut output) = (cells::select(&cli.cells)?, io::stdout());
+    if cli.list {
+        return Ok(cells.iter().try_for_each(|cell| writeln!(output, "{}", cell.name()))?);
+    }
+    if let Some(folder) = &cli.plots {
+        ensure!(cells.iter().any(plot::shows), "none of these cells is drawn; add the set sizes");
+        fs::create_dir_all(folder).with_context(|| format!("cannot make {}", folder.display()))?;
+    }
+    let (rounds, spell) = if cli.quick { (5, 10) } else { (21, 30) };
+    let (rounds, spell) = (cli.rounds.unwrap_or(rounds), cli.spell.unwrap_or(spell));
     let cpus = Topology::discover().nearest_pair(&affinity()?);
-    let cpus = cpus.context("the comparison needs two CPUs, and this process may use only one")?;
-    let tools = Tools::prepare(cli.ours, cli.ucx)?;
+    let rig = Rig {
+        cpus: cpus.context("the comparison needs two CPUs, and this process may use only one")?,
+        tools: Tools::prepare(cli.ours, cli.ucx, &cells)?,
+        spell: Duration::from_millis(spell),
+        settings: cli.set,
+    };
 
-    for round in 1..=cli.rounds {
-        eprintln!("round {round} of {}", cli.rounds);
-        for record in records.iter_mut().filter(|record| !record.failed) {
-            if let Err(error) = record.add_round(&tools, cpus) {
-                eprintln!("compare: giving up on {}: {error:#}", record.row.name());
-                // The rounds that did work would flatter a tool that sometimes fails.
-                record.samples.clear();
-                record.failed = true;
-            }
+    let mut records: Vec<Record> = cells.into_iter().map(Record::new).collect();
+    for round in 1..=rounds {
+        eprintln!("round {round} of {rounds}");
+        let place = |record: &Record| (record.cell.program, record.cell.path);
+        for group in records.chunk_by_mut(|one, other| place(one) == place(other)) {
+            visit(&rig, group)?;
         }
     }
 
-    let far_above = cli.far_above.into();
-    let mut output = io::stdout();
-    writeln!(output, "{}", table::HEADER)?;
-    for record in &records {
-        writeln!(output, "{}", table::line(record.row, &record.samples, far_above))?;
+    write!(output, "{}", table::report(&records, cli.far_above.into()))?;
+    let (first, second) = rig.cpus;
+    writeln!(output, "Medians of {rounds} rounds of {spell} ms, on CPUs {first} and {second}.")?;
+    for (name, value) in &rig.settings {
+        writeln!(output, "rucx ran with {name}={value}.")?;
     }
-    writeln!(
-        output,
-        "\nMedians of {} rounds on CPUs {} and {}. Times are for one message; a speed-up is the \
-         time of UCX {UCX_VERSION} over that of rucx.\n{}",
-        cli.rounds,
-        cpus.0,
-        cpus.1,
-        table::distances(records.iter().flat_map(|record| &record.samples), far_above)
-    )?;
-    let failures = records.iter().filter(|record| record.failed).count();
-    ensure!(failures == 0, "{failures} of {} rows could not be measured", records.len());
+    if let Some(folder) = &cli.plots {
+        plot::save(&records, folder)?;
+    }
+    let failures = records.iter().filter(|record| record.has_failed).count();
+    ensure!(failures == 0, "{failures} of {} cells could not be measured", records.len());
     Ok(())
 }
 
-fn select(only: &[String]) -> Result<Vec<&'static Row>> {
-    for part in only {
-        ensure!(
-            ROWS.iter().any(|row| row.name().contains(part)),
-            "no row's name contains {part:?}; the rows are {}",
-            ROWS.iter().map(Row::name).collect::<Vec<_>>().join(", ")
-        );
-    }
-    let wanted = |row: &&Row| only.is_empty() || only.iter().any(|part| row.name().contains(part));
-    Ok(ROWS.iter().filter(wanted).collect())
-}
-
-/// One row's rounds so far.
-struct Record {
-    row: &'static Row,
-    /// The iterations of a run of ours, UCX's and the bare loop, once they are calibrated.
-    iterations: [Option<u64>; 3],
-    samples: Vec<Sample>,
-    failed: bool,
-}
-
-impl Record {
-    fn new(row: &'static Row) -> Self {
-        Self { row, iterations: [None; 3], samples: Vec::new(), failed: false }
-    }
-
-    fn add_round(&mut self, tools: &Tools, cpus: Cpus) -> Result<()> {
-        let row = self.row;
-        let ours = |count| runs::perftest(&tools.ours, cpus, row, count);
-        let ucx = |count| runs::perftest(&tools.ucx, cpus, row, count);
-        let distance = || runs::distance(&tools.bare, cpus);
-        let (our_count, ucx_count) = (self.calibrated(0, ours)?, self.calibrated(1, ucx)?);
-
-        let mut sample = Sample { ours: 0.0, ucx: 0.0, bare: None, distances: [distance()?; 3] };
-        for turn in 1..=2 {
-            if (self.samples.len() + turn).is_multiple_of(2) {
-                sample.ucx = ucx(ucx_count)?;
-            } else {
-                sample.ours = ours(our_count)?;
+/// One round of the cells that have one program and path.
+fn visit(rig: &Rig, records: &mut [Record]) -> Result<()> {
+    let mut players = Vec::new();
+    for record in records.iter_mut().filter(|record| !record.has_failed) {
+        if players.is_empty() {
+            for contender in contenders::of(&record.cell) {
+                let started = contender.start(rig, &record.cell);
+                players.push(started.with_context(|| format!("cannot start {}", contender.name))?);
             }
-            sample.distances[turn] = distance()?;
         }
-        if let Some(name) = row.bare {
-            let bare = |count| runs::bare(&tools.bare, cpus, name, row.size, count);
-            sample.bare = Some(bare(self.calibrated(2, bare)?)?);
+        match play(rig, record, &mut players) {
+            Ok(round) => record.rounds.push(round),
+            Err(error) => {
+                eprintln!("compare: giving up on {}: {error:#}", record.cell.name());
+                // The rounds that did work would flatter a library that sometimes fails.
+                record.rounds.clear();
+                record.has_failed = true;
+                players.clear();
+            }
         }
-        self.samples.push(sample);
-        Ok(())
     }
-
-    fn calibrated(&mut self, tool: usize, run: impl Fn(u64) -> Result<f64>) -> Result<u64> {
-        if let Some(count) = self.iterations[tool] {
-            return Ok(count);
-        }
-        let count = runs::calibrate(|count| Ok(run(count)? * self.row.messages_per_iteration()))?;
-        Ok(*self.iterations[tool].insert(count))
-    }
+    players.into_iter().try_for_each(Player::finish)
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_picks_rows_by_any_of_its_substrings_and_refuses_a_stray_one() {
-        let rows = select(&["tcp tag_lat 8".into(), "16 MiB".into()]).unwrap();
-        let names: Vec<_> = rows.into_iter().map(Row::name).collect();
-        assert_eq!(names, ["shm tag_bw 16 MiB", "tcp tag_lat 8 B"]);
-        assert!(select(&["shm".into(), "udp".into()]).is_err());
+fn play(rig: &Rig, record: &mut Record, players: &mut [Player]) -> Result<Round> {
+    let Record { cell, iterations, rounds, .. } = record;
+    let (count, mut spells) = (players.len(), Vec::new());
+    let first = rounds.len() % count;
+    for turn in (first..count).chain(0..first) {
+        spells.push(players[turn].play(rig, cell, &mut iterations[turn])?);
     }
+    spells.rotate_right(first);
+    let bare = cell.bare().map(|name| {
+        let count = runs::iterations(cell, rig.spell, spells[0].nanos);
+        runs::bare(&rig.tools.bare, rig.cpus, name, cell.size, count)
+    });
+    Ok(Round { spells, bare: bare.transpose()? })
 }

@@ -1,38 +1,33 @@
-//! One run of one program, and how many iterations make a run long enough.
+//! One run of a program that must be told how many iterations to make, and how many those are.
 
+use std::fs;
 use std::net::{Ipv4Addr, TcpListener};
 use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
-use std::{env, fs};
 
 use anyhow::{Context, Result};
 
+use crate::cells::Cell;
 use crate::child::{self, Child};
-use crate::rows::Row;
 
-/// Runs are short, so that the two of a pair meet the machine in the same state.
-const RUN_NANOS: f64 = 0.3e9;
 const RUN_LIMIT: Duration = Duration::from_secs(60);
-const FEWEST_ITERATIONS: u64 = 20;
-const MOST_ITERATIONS: u64 = 1 << 32;
+const FIRST_TRIAL: u64 = 20;
+const ITERATIONS: [u64; 2] = [2, 1 << 32];
 
-/// The CPUs of the server and the client.
+/// The CPUs of the two processes.
 pub type Cpus = (usize, usize);
 
-/// Nanoseconds for a message, by the `ucx_perftest` at `program`.
-pub fn perftest(program: &Path, cpus: Cpus, row: &Row, iterations: u64) -> Result<f64> {
+/// Nanoseconds for a message, by the `ucx_perftest` that `program` starts.
+pub fn perftest(
+    program: impl Fn() -> Command,
+    cpus: Cpus,
+    cell: &Cell,
+    iterations: u64,
+) -> Result<f64> {
     let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port();
     let side = |cpu: usize| {
-        let mut command = Command::new(program);
-        // A setting left in the shell would tune one library and not the other.
-        for (name, _) in env::vars_os() {
-            if name.as_encoded_bytes().starts_with(b"UCX_") {
-                command.env_remove(name);
-            }
-        }
-        command.envs(row.environment().iter().copied());
-        let (test, size) = (row.test, row.size);
+        let (mut command, test, size) = (program(), cell.test, cell.size);
         command.args(
             format!("-p {port} -c {cpu} -t {test} -s {size} -n {iterations} -f -v").split(' '),
         );
@@ -45,31 +40,42 @@ pub fn perftest(program: &Path, cpus: Cpus, row: &Row, iterations: u64) -> Resul
     })?;
     let csv = child::output(side(cpus.1).arg("127.0.0.1"), RUN_LIMIT)?;
     server.finish()?;
-    overall_nanos(&csv).with_context(|| format!("{} printed no result: {csv}", program.display()))
+    overall_nanos(&csv).with_context(|| format!("ucx_perftest printed no result: {csv}"))
 }
 
 /// Nanoseconds for a message, by a loop of the `bare` at `program`.
 pub fn bare(program: &Path, cpus: Cpus, name: &str, size: usize, iterations: u64) -> Result<f64> {
-    let words = format!("{name} -c {},{} -s {size} -n {iterations}", cpus.1, cpus.0);
+    let words = format!("{name} -c {},{} -s {size} -n {iterations}", cpus.0, cpus.1);
     let text = child::output(Command::new(program).args(words.split(' ')), RUN_LIMIT)?;
     text.trim().parse().with_context(|| format!("bare printed no result: {text}"))
 }
 
 /// Nanoseconds for a cache line to pass between the two CPUs, just now.
 pub fn distance(program: &Path, cpus: Cpus) -> Result<f64> {
-    bare(program, cpus, "distance", 8, 20_000)
+    bare(program, cpus, "distance", 8, 2000)
 }
 
-/// The iterations that make a run last about [`RUN_NANOS`], given the time of one in a trial run.
-pub fn calibrate(mut nanos_per_iteration: impl FnMut(u64) -> Result<f64>) -> Result<u64> {
-    let mut tried = FEWEST_ITERATIONS;
+/// The iterations that fill a spell, if a message takes `nanos`.
+pub fn iterations(cell: &Cell, spell: Duration, nanos: f64) -> u64 {
+    let messages = if cell.is_latency() { 2.0 } else { 1.0 };
+    ((spell.as_nanos() as f64 / nanos / messages) as u64).clamp(ITERATIONS[0], ITERATIONS[1])
+}
+
+/// The same, from trial runs that give the time of a message, unless it is `known`.
+pub fn calibrated(
+    known: &mut Option<u64>,
+    cell: &Cell,
+    spell: Duration,
+    run: impl Fn(u64) -> Result<f64>,
+) -> Result<u64> {
+    let mut tried = FIRST_TRIAL;
     loop {
-        let wanted = (RUN_NANOS / nanos_per_iteration(tried)?) as u64;
-        let wanted = wanted.clamp(FEWEST_ITERATIONS, MOST_ITERATIONS);
-        // A trial much shorter than the run says little, so it only sizes the next trial.
-        if wanted <= 10 * tried {
-            return Ok(wanted);
+        if let Some(count) = *known {
+            return Ok(count);
         }
+        let wanted = iterations(cell, spell, run(tried)?);
+        // A trial much shorter than the run says little, so it only sizes the next trial.
+        *known = Some(wanted).filter(|&wanted| wanted <= 10 * tried);
         tried = (wanted / 4).min(1000 * tried);
     }
 }
@@ -116,9 +122,11 @@ mod tests {
 
     #[test]
     fn calibration_sees_past_a_start_up_cost() {
+        let cell = crate::cells::select(&["ucp_am_bw".into()]).unwrap().remove(0);
         for nanos in [1.0, 100.0, 1e4, 3e6] {
-            let iterations = calibrate(|count| Ok(nanos + 1e5 / count as f64)).unwrap();
-            let share = iterations as f64 * nanos / RUN_NANOS;
+            let run = |count| Ok(nanos + 1e5 / count as f64);
+            let iterations = calibrated(&mut None, &cell, Duration::from_millis(300), run).unwrap();
+            let share = iterations as f64 * nanos / 0.3e9;
             assert!((0.9..=1.0).contains(&share), "{nanos}: {share}");
         }
     }

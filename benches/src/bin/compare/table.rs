@@ -1,123 +1,106 @@
-//! The statistics of the rounds, as a Markdown table.
+//! The records as a Markdown table.
 
-use crate::rows::Row;
+use crate::contenders;
+use crate::record::{Record, Round, median};
 
-/// One round of one row, in nanoseconds.
-#[derive(Clone, Copy, Debug)]
-pub struct Sample {
-    pub ours: f64,
-    pub ucx: f64,
-    pub bare: Option<f64>,
-    /// The distance between the cores before, between and after the two tools' runs.
-    pub distances: [f64; 3],
-}
-
-impl Sample {
-    fn speed_up(&self) -> f64 {
-        self.ucx / self.ours
-    }
-}
-
-pub const HEADER: &str = "\
-| Test | rucx, ns | UCX, ns | Bare, ns | Speed-up (quartiles) | Near (rounds) | Far (rounds) | Target | Met |
+const HEADER: &str = "\
+| Cell | rucx, ns | Peer, ns | Bare, ns | Speed-up (quartiles) | Near (rounds) | Far (rounds) | Target | Met |
 |---|--:|--:|--:|--:|--:|--:|--:|---|";
 
-/// The table's line for `row`. A round in which the cores moved counts as neither near nor far.
-pub fn line(row: &Row, samples: &[Sample], far_above: f64) -> String {
-    let ratios = Sorted::new(samples.iter().map(Sample::speed_up));
-    let Some([low, median, high]) = ratios.quartiles() else {
-        return format!("| {} | | | | failed | | | {} | no |", row.name(), row.target);
+pub fn report(records: &[Record], far_above: f64) -> String {
+    let lines: String = records.iter().map(|record| line(record, far_above) + "\n").collect();
+    let spells = records.iter().flat_map(|record| &record.rounds).flat_map(|round| &round.spells);
+    let distances = spells.flat_map(|spell| spell.distances);
+    let [near, far] = [("near", false), ("far", true)].map(|(name, far)| {
+        let nanos = median(distances.clone().filter(|&nanos| (nanos > far_above) == far));
+        nanos.map_or(format!("never {name}"), |nanos| format!("{nanos:.0} ns when {name}"))
+    });
+    format!(
+        "{HEADER}\n{lines}\n{} of {} cells meet their target. Times are for one message; a speed-up is \
+         the time of the fastest peer over that of rucx.\nA cache line between the cores: {near}, {far}.\n",
+        records.iter().filter(|record| is_met(record)).count(),
+        records.len()
+    )
+}
+
+fn is_met(record: &Record) -> bool {
+    record.fastest_peer().is_some_and(|(_, [_, median, _])| median >= record.cell.target)
+}
+
+/// A round in which the cores moved counts as neither near nor far.
+fn line(record: &Record, far_above: f64) -> String {
+    let (name, target) = (record.cell.name(), (record.cell.target * 100.0).round() / 100.0);
+    let Some((peer, [low, middle, high])) = record.fastest_peer() else {
+        return format!("| {name} | | | | failed | | | {target} | no |");
     };
-    let time =
-        |field: fn(&Sample) -> Option<f64>| match Sorted::new(samples.iter().filter_map(field))
-            .quartiles()
-        {
-            Some([_, nanos, _]) => format!("{nanos:.*}", usize::from(nanos < 100.0)),
-            None => String::new(),
-        };
+    let time = |nanos: Option<f64>| {
+        nanos.map_or(String::new(), |nanos| format!("{nanos:.*}", usize::from(nanos < 100.0)))
+    };
     let placed = |far: bool| {
-        let stayed = |sample: &&Sample| sample.distances.iter().all(|&d| (d > far_above) == far);
-        let ratios = Sorted::new(samples.iter().filter(stayed).map(Sample::speed_up));
-        ratios
-            .quartiles()
-            .map_or(String::new(), |[_, mid, _]| format!("{mid:.2} ({})", ratios.0.len()))
+        let has_stayed = |round: &&Round| {
+            let distances = [0, peer].map(|contender| round.spells[contender].distances);
+            distances.as_flattened().iter().all(|&nanos| (nanos > far_above) == far)
+        };
+        let ratios = record.rounds.iter().filter(has_stayed).map(|round| round.speed_up(peer));
+        let count = ratios.clone().count();
+        median(ratios).map_or(String::new(), |ratio| format!("{ratio:.2} ({count})"))
     };
     let cells = [
-        row.name(),
-        time(|sample| Some(sample.ours)),
-        time(|sample| Some(sample.ucx)),
-        time(|sample| sample.bare),
-        format!("{median:.2} ({low:.2} to {high:.2})"),
+        name,
+        time(record.time(0)),
+        format!("{} {}", contenders::of(&record.cell)[peer].name, time(record.time(peer))),
+        time(record.bare_time()),
+        format!("{middle:.2} ({low:.2} to {high:.2})"),
         placed(false),
         placed(true),
-        row.target.to_string(),
-        if median >= row.target { "yes" } else { "no" }.into(),
+        target.to_string(),
+        if is_met(record) { "yes" } else { "no" }.into(),
     ];
     format!("| {} |", cells.join(" | "))
-}
-
-/// A sentence on the distances that were seen.
-pub fn distances<'a>(samples: impl Iterator<Item = &'a Sample> + Clone, far_above: f64) -> String {
-    let group = |name, far: bool| {
-        let all = samples.clone().flat_map(|sample| sample.distances);
-        match Sorted::new(all.filter(|&nanos| (nanos > far_above) == far)).quartiles() {
-            Some([_, median, _]) => format!("{median:.0} ns when {name}"),
-            None => format!("never {name}"),
-        }
-    };
-    format!("A cache line between the cores: {}, {}.", group("near", false), group("far", true))
-}
-
-struct Sorted(Vec<f64>);
-
-impl Sorted {
-    fn new(values: impl Iterator<Item = f64>) -> Self {
-        let mut values: Vec<f64> = values.collect();
-        values.sort_by(f64::total_cmp);
-        Self(values)
-    }
-
-    /// The lower quartile, the median and the upper quartile, interpolated between neighbours.
-    fn quartiles(&self) -> Option<[f64; 3]> {
-        let last = self.0.len().checked_sub(1)?;
-        Some([0.25, 0.5, 0.75].map(|share| {
-            let place = share * last as f64;
-            let (below, above) = (self.0[place.floor() as usize], self.0[place.ceil() as usize]);
-            below + (above - below) * place.fract()
-        }))
-    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::rows::Path;
+    use crate::cells;
+    use crate::contenders::Spell;
 
-    const ROW: Row = Row { path: Path::Shm, test: "tag_bw", size: 8, bare: None, target: 2.0 };
-
-    #[test]
-    fn quartiles_interpolate() {
-        let quartiles = Sorted::new([4.0, 1.0, 3.0, 2.0].into_iter()).quartiles();
-        assert_eq!(quartiles, Some([1.75, 2.5, 3.25]));
+    fn record(name: &str, rounds: &[(&[f64], [f64; 2])]) -> Record {
+        let mut record = Record::new(cells::select(&[name.into()]).unwrap().remove(0));
+        for &(times, distances) in rounds {
+            let spells = times.iter().map(|&nanos| Spell { nanos, distances }).collect();
+            record.rounds.push(Round { spells, bare: None });
+        }
+        record
     }
 
     #[test]
     fn ratios_are_taken_within_rounds_and_split_by_distance() {
-        let sample = |ours, ucx, distances| Sample { ours, ucx, bare: None, distances };
-        let samples = [
-            sample(10.0, 30.0, [70.0; 3]),
-            sample(200.0, 200.0, [250.0; 3]),
-            sample(20.0, 100.0, [70.0, 250.0, 70.0]),
+        let rounds: [(&[f64], _); 3] = [
+            (&[10.0, 30.0], [70.0; 2]),
+            (&[200.0, 200.0], [250.0; 2]),
+            (&[20.0, 100.0], [70.0, 250.0]),
         ];
         assert_eq!(
-            line(&ROW, &samples, 150.0),
-            "| shm tag_bw 8 B | 20.0 | 100 |  | 3.00 (2.00 to 4.00) | 3.00 (1) | 1.00 (1) | 2 | yes |"
+            line(&record("ucp shm stream 8 B", &rounds), 150.0),
+            "| ucp shm stream 8 B | 20.0 | UCX 100 |  | 3.00 (2.00 to 4.00) | 3.00 (1) | 1.00 (1) | 2 | yes |"
         );
     }
 
     #[test]
-    fn a_row_that_never_ran_fills_every_column_and_misses_its_target() {
-        let text = line(&ROW, &[], 150.0);
+    fn the_peer_is_the_faster_one_over_all_rounds() {
+        let rounds = [&[10.0, 5.0, 12.0][..], &[10.0, 30.0, 12.0], &[10.0, 30.0, 12.0]];
+        let text =
+            line(&record("mpi shm stream 8 B", &rounds.map(|times| (times, [70.0; 2]))), 150.0);
+        assert!(
+            text.contains("| ob1 12.0 |  | 1.20 (1.20 to") && text.ends_with("| no |"),
+            "{text}"
+        );
+    }
+
+    #[test]
+    fn a_cell_that_never_ran_fills_every_column_and_misses_its_target() {
+        let text = line(&record("targets", &[]), 150.0);
         assert_eq!(text.matches('|').count(), HEADER.matches('|').count() / 2);
         assert!(text.contains("failed") && text.ends_with("| no |"));
     }

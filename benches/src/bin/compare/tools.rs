@@ -1,82 +1,65 @@
-//! Finds the three programs that are compared, building or installing them as needed.
+//! Finds the libraries and programs that are compared, building or installing them as needed.
 
-use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use serde_json::Value;
 
+use crate::cells::{Cell, Program};
 use crate::child;
 
-pub const UCX_VERSION: &str = "1.22";
-const INSTALLERS: [&str; 3] = ["micromamba", "mamba", "conda"];
+const UCX_VERSION: &str = "1.22";
+const WORKSPACE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 /// For a build or an installation.
 const SETUP_LIMIT: Duration = Duration::from_secs(1800);
 const QUERY_LIMIT: Duration = Duration::from_secs(30);
 
-/// The paths of the programs.
+/// The prefixes of the libraries, and the paths of the programs.
 pub struct Tools {
     pub ours: PathBuf,
     pub ucx: PathBuf,
     pub bare: PathBuf,
+    /// It is built once, with UCX's headers and against its libraries.
+    pub ucp_program: PathBuf,
+    /// Open MPI's prefix and the program, if a cell needs them.
+    mpi: Option<[PathBuf; 2]>,
 }
 
 impl Tools {
-    pub fn prepare(ours: Option<PathBuf>, ucx_prefix: Option<PathBuf>) -> Result<Self> {
-        let bare = build("rucx-benches", "bare")?;
-        let prefix = match ucx_prefix {
-            Some(prefix) => prefix,
-            None => install_ucx(bare.ancestors().nth(2).context("cannot find the target folder")?)?,
+    pub fn prepare(ours: Option<PathBuf>, ucx: Option<PathBuf>, cells: &[Cell]) -> Result<Self> {
+        let given = |prefix: PathBuf| {
+            prefix.canonicalize().with_context(|| format!("cannot find {}", prefix.display()))
         };
-        check_version(&prefix)?;
-        let ours = ours.map_or_else(|| build("rucx-perftest", "ucx_perftest"), Ok)?;
-        Ok(Self { ours, ucx: prefix.join("bin/ucx_perftest"), bare })
+        let ucx = ucx.map_or_else(|| prepare("ucx", None), given)?;
+        check_version(&ucx)?;
+        let ours = ours.map_or_else(|| prepare("rucx", None), given)?;
+        ensure!(
+            ours.join("bin/rucx-run").exists(),
+            "no rucx in {}; --ours takes the PREFIX of `make install`",
+            ours.display()
+        );
+        let mpi = match cells.iter().any(|cell| cell.program == Program::Mpi) {
+            true => Some([prepare("openmpi", None)?, prepare("mpi-program", None)?]),
+            false => None,
+        };
+        let (bare, ucp_program) = (prepare("bare", None)?, prepare("ucp-program", Some(&ucx))?);
+        Ok(Self { ours, ucx, bare, ucp_program, mpi })
+    }
+
+    pub fn mpi(&self) -> Result<PathBuf> {
+        self.mpi.as_ref().map(|[prefix, _]| prefix.clone()).context("Open MPI is not prepared")
+    }
+
+    pub fn mpi_program(&self) -> Result<PathBuf> {
+        self.mpi.as_ref().map(|[_, program]| program.clone()).context("Open MPI is not prepared")
     }
 }
 
-/// Builds a program of this workspace for release, and returns its path.
-fn build(package: &str, program: &str) -> Result<PathBuf> {
-    eprintln!("building {program}");
-    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
-    cargo.args(["build", "--release", "--message-format=json-render-diagnostics"]);
-    cargo.args(["--manifest-path", concat!(env!("CARGO_MANIFEST_DIR"), "/Cargo.toml")]);
-    cargo.args(["-p", package, "--bin", program]);
-    child::output(&mut cargo, SETUP_LIMIT)?
-        .lines()
-        .filter_map(|line| serde_json::from_str::<Value>(line).ok())
-        .find_map(|message| Some(message["executable"].as_str()?.into()))
-        .with_context(|| format!("cargo did not say where it put {program}"))
-}
-
-/// The prefix of UCX under Cargo's `target` folder, installed from conda-forge the first time.
-fn install_ucx(target: &Path) -> Result<PathBuf> {
-    let prefix = target.join(format!("peers/ucx-{UCX_VERSION}"));
-    if check_version(&prefix).is_ok() {
-        return Ok(prefix);
-    }
-    let folders = env::var_os("PATH").unwrap_or_default();
-    let on_path = |name| env::split_paths(&folders).any(|folder| folder.join(name).is_file());
-    let installer = INSTALLERS.into_iter().find(|name| on_path(*name)).with_context(|| {
-        format!(
-            "cannot install UCX {UCX_VERSION}: none of {} is on PATH; install one, or name an \
-             installed UCX with --ucx PREFIX",
-            INSTALLERS.join(", ")
-        )
-    })?;
-    eprintln!("installing UCX {UCX_VERSION} from conda-forge into {}", prefix.display());
-    let mut command = Command::new(installer);
-    command.args([
-        "create",
-        "--yes",
-        "--override-channels",
-        "--channel",
-        "conda-forge",
-        "--prefix",
-    ]);
-    child::output(command.arg(&prefix).arg(format!("ucx={UCX_VERSION}")), SETUP_LIMIT)?;
-    Ok(prefix)
+fn prepare(what: &str, argument: Option<&Path>) -> Result<PathBuf> {
+    eprintln!("preparing {what}");
+    let mut command = Command::new(Path::new(WORKSPACE).join("benches/prepare"));
+    Ok(child::output(command.arg(what).args(argument), SETUP_LIMIT)?.trim_end_matches('\n').into())
 }
 
 fn check_version(prefix: &Path) -> Result<()> {
@@ -99,7 +82,7 @@ mod tests {
 
     #[test]
     fn a_prefix_without_ucx_is_refused_with_advice() {
-        let error = check_version(tempfile::tempdir().unwrap().path()).unwrap_err();
+        let error = check_version(Path::new(WORKSPACE)).unwrap_err();
         assert!(error.to_string().contains("--ucx takes"), "{error}");
     }
 }

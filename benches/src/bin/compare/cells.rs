@@ -1,0 +1,215 @@
+//! What is compared, and how much faster than its peers rucx means to be.
+
+use anyhow::{Result, ensure};
+
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
+/// Up to here a ring is the floor on shared memory, and from there on a split copy.
+const LARGEST_IN_RING: usize = 16 * KIB;
+/// No forced protocol may be 15 % faster than the one that rucx chooses.
+const AGAINST_FORCED: f64 = 1.0 / 1.15;
+
+/// Which program runs, and so against whom.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Program {
+    /// The C program, against UCX.
+    Ucp,
+    /// The MPI program, against Open MPI on UCX and on its own transports.
+    Mpi,
+    /// The C program, against rucx with each protocol forced.
+    Forced,
+    /// Each library's own `ucx_perftest`, for the other families of operations.
+    Perftest,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Path {
+    Shm,
+    Tcp,
+}
+
+impl Path {
+    pub const ALL: [Self; 2] = [Self::Shm, Self::Tcp];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Shm => "shm",
+            Self::Tcp => "tcp",
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Cell {
+    pub program: Program,
+    pub path: Path,
+    /// A pattern of the workload, or a test of `ucx_perftest`.
+    pub test: &'static str,
+    /// A habit of the workload.
+    pub habit: &'static str,
+    pub size: usize,
+    /// The least ratio of the fastest peer's time to ours.
+    pub target: f64,
+    pub sets: Vec<&'static str>,
+}
+
+pub fn size_name(size: usize) -> String {
+    match size {
+        MIB.. => format!("{} MiB", size / MIB),
+        KIB.. => format!("{} KiB", size / KIB),
+        _ => format!("{size} B"),
+    }
+}
+
+impl Cell {
+    pub fn name(&self) -> String {
+        let (program, size) = (format!("{:?}", self.program).to_lowercase(), size_name(self.size));
+        let name = format!("{program} {} {} {size} {}", self.path.name(), self.test, self.habit);
+        name.trim_end_matches(" reused").into()
+    }
+
+    /// Whether it has each word of `choice`, in its name or as a set.
+    fn is_among(&self, choice: &str) -> bool {
+        let name = self.name();
+        let own = name.split(' ').chain(self.sets.iter().copied()).chain([self.habit, "all"]);
+        choice.split_whitespace().all(|word| own.clone().any(|own| own.eq_ignore_ascii_case(word)))
+    }
+
+    pub fn is_latency(&self) -> bool {
+        self.test == "latency" || self.test.ends_with("_lat")
+    }
+
+    /// The loop of the `bare` program that is its floor.
+    pub fn bare(&self) -> Option<&'static str> {
+        let is_message =
+            matches!(self.test, "latency" | "stream" | "ucp_am_bw") || self.is_latency();
+        let loops = match self.path {
+            _ if !is_message || self.habit != "reused" || self.program == Program::Forced => None?,
+            Path::Shm if self.size <= LARGEST_IN_RING => ["ring-bw", "ring-lat"],
+            Path::Shm => ["cma-bw", "cma-lat"],
+            Path::Tcp => ["tcp-bw", "tcp-lat"],
+        };
+        Some(loops[usize::from(self.is_latency())])
+    }
+}
+
+type Targets = (Program, Path, &'static str, &'static [(usize, f64)]);
+
+#[rustfmt::skip]
+const TARGETS: &[Targets] = {
+    use {Path::*, Program::*};
+    &[
+        (Ucp, Shm, "latency", &[(8, 1.15), (256, 1.3), (4 * KIB, 1.1), (64 * KIB, 1.5), (MIB, 1.4)]),
+        (Ucp, Shm, "stream",  &[(8, 2.0), (256, 1.5), (4 * KIB, 1.1), (64 * KIB, 1.5), (MIB, 1.5), (16 * MIB, 1.5)]),
+        (Ucp, Shm, "get",     &[(8, 3.0)]),
+        (Ucp, Tcp, "latency", &[(8, 1.2), (64 * KIB, 1.5)]),
+        (Ucp, Tcp, "stream",  &[(8, 8.0), (4 * KIB, 2.0), (MIB, 3.0)]),
+        (Ucp, Tcp, "get",     &[(8, 1.2)]),
+        (Mpi, Shm, "latency", &[(8, 1.1), (4 * KIB, 1.1), (64 * KIB, 1.3)]),
+        (Mpi, Shm, "stream",  &[(8, 1.3), (64 * KIB, 1.3), (MIB, 1.3)]),
+        (Mpi, Tcp, "latency", &[(8, 1.1)]),
+        (Mpi, Tcp, "stream",  &[(8, 4.0), (MIB, 1.0)]),
+    ]
+};
+
+const HABITS: [(&str, &str); 6] = [
+    ("latency", "rewritten"),
+    ("latency", "fresh"),
+    ("stream", "rewritten"),
+    ("stream", "fresh"),
+    ("stream", "unexpected"),
+    ("stream", "both"),
+];
+
+const PERFTESTS: [&str; 8] = [
+    "ucp_am_lat",
+    "ucp_am_bw",
+    "ucp_put_lat",
+    "ucp_put_bw",
+    "ucp_get",
+    "ucp_fadd",
+    "stream_lat",
+    "stream_bw",
+];
+
+/// Every cell once, with those of one program and path together.
+fn all() -> Vec<Cell> {
+    let mut cells: Vec<Cell> = Vec::new();
+    let mut add = |set, program, path, (test, habit), size, target| {
+        let new = Cell { program, path, test, habit, size, target, sets: vec![set] };
+        let key = |cell: &Cell| (cell.program, cell.path, cell.test, cell.habit, cell.size);
+        match cells.iter_mut().find(|cell| key(cell) == key(&new)) {
+            Some(cell) => cell.sets.push(set),
+            None => cells.push(new),
+        }
+    };
+    for &(program, path, test, targets) in TARGETS {
+        for &(size, target) in targets {
+            add("targets", program, path, (test, "reused"), size, target);
+        }
+    }
+    for path in Path::ALL {
+        for work in [("latency", "reused"), ("stream", "reused")] {
+            (0..=26).for_each(|power| add("sizes", Program::Ucp, path, work, 1 << power, 1.0));
+            for power in 10..=21 {
+                add("forced", Program::Forced, path, work, 1 << power, AGAINST_FORCED);
+            }
+        }
+        for work in HABITS {
+            for size in [8, 4 * KIB, 64 * KIB, MIB] {
+                add("habits", Program::Ucp, path, work, size, 1.0);
+            }
+        }
+        for test in PERFTESTS {
+            add("perftest", Program::Perftest, path, (test, "reused"), 8, 1.0);
+        }
+    }
+    cells.sort_by_key(|cell| {
+        let work = (cell.habit != "reused", cell.habit, cell.test);
+        (cell.program as u8, cell.path as u8, work, cell.size)
+    });
+    cells
+}
+
+/// The cells that match any of the choices, each of which must match some.
+pub fn select(choices: &[String]) -> Result<Vec<Cell>> {
+    let mut cells = all();
+    for choice in choices {
+        ensure!(
+            cells.iter().any(|cell| cell.is_among(choice)),
+            "no cell has all the words of {choice:?}; `compare all --list` names the cells"
+        );
+    }
+    cells.retain(|cell| choices.iter().any(|choice| cell.is_among(choice)));
+    Ok(cells)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+
+    fn names(choices: &[&str]) -> Result<Vec<String>> {
+        let choices: Vec<String> = choices.iter().map(|&choice| choice.into()).collect();
+        Ok(select(&choices)?.iter().map(Cell::name).collect())
+    }
+
+    #[test]
+    fn no_two_cells_have_one_name() {
+        assert_eq!(all().iter().map(Cell::name).collect::<HashSet<_>>().len(), all().len());
+    }
+
+    #[test]
+    fn a_choice_takes_whole_words_in_any_order_and_a_stray_one_is_refused() {
+        let chosen = names(&["8 b  sizes tcp latency", "targets 16 MiB"]).unwrap();
+        assert_eq!(chosen, ["ucp shm stream 16 MiB", "ucp tcp latency 8 B"]);
+        assert!(names(&["shm", "udp"]).is_err() && names(&["mpi fresh"]).is_err());
+    }
+
+    #[test]
+    fn a_cell_of_two_sets_keeps_the_higher_target() {
+        let cells = select(&["sizes shm stream 8 B".into()]).unwrap();
+        assert_eq!((cells.len(), cells[0].target), (1, 2.0));
+    }
+}

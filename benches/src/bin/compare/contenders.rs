@@ -1,0 +1,221 @@
+//! Who runs a cell: rucx and its peers, each as a pair of processes that sleeps until it is its turn.
+
+use std::env;
+use std::ffi::OsStr;
+use std::io::{BufRead, BufReader, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::cells::{Cell, Path, Program};
+use crate::child::Child;
+use crate::runs::{self, Cpus};
+use crate::tools::Tools;
+
+/// For a start, an answer or an end.
+const LIMIT: Duration = Duration::from_secs(120);
+
+type Settings = &'static [(&'static str, &'static str)];
+
+#[derive(Clone, Copy, PartialEq)]
+enum Library {
+    Rucx,
+    Ucx,
+    /// Open MPI's own transports.
+    Ob1,
+}
+
+#[derive(Clone, Copy)]
+pub struct Contender {
+    pub name: &'static str,
+    library: Library,
+    settings: Settings,
+}
+
+/// Those of a cell, with rucx first.
+pub fn of(cell: &Cell) -> Vec<Contender> {
+    let plain = |name, library| Contender { name, library, settings: &[] };
+    let forced = |name, settings| Contender { name, library: Library::Rucx, settings };
+    let mut all = vec![plain("rucx", Library::Rucx)];
+    match cell.program {
+        Program::Ucp | Program::Perftest => all.push(plain("UCX", Library::Ucx)),
+        Program::Mpi => all.extend([plain("UCX", Library::Ucx), plain("ob1", Library::Ob1)]),
+        Program::Forced => {
+            const ALWAYS: (&str, &str) = ("UCX_RNDV_THRESH", "0");
+            all.push(forced("eager", &[("UCX_RNDV_THRESH", "inf")]));
+            all.push(forced(
+                "pipeline",
+                &[ALWAYS, ("UCX_RNDV_SCHEME", "am"), ("UCX_ZCOPY_THRESH", "inf")],
+            ));
+            match cell.path {
+                Path::Shm => all.extend([
+                    forced("get", &[ALWAYS, ("UCX_RNDV_SCHEME", "get_zcopy")]),
+                    forced("split", &[ALWAYS, ("UCX_RNDV_SCHEME", "split")]),
+                ]),
+                Path::Tcp => all.push(forced("zero-copy", &[ALWAYS, ("UCX_ZCOPY_THRESH", "0")])),
+            }
+        }
+    }
+    all
+}
+
+/// What all runs have in common.
+pub struct Rig {
+    pub tools: Tools,
+    pub cpus: Cpus,
+    /// How long each is timed for.
+    pub spell: Duration,
+    /// What the user has set for rucx.
+    pub settings: Vec<(String, String)>,
+}
+
+/// One timing, in nanoseconds.
+#[derive(Clone, Copy, Debug)]
+pub struct Spell {
+    pub nanos: f64,
+    /// The distance between the cores, before and after.
+    pub distances: [f64; 2],
+}
+
+impl Contender {
+    fn prefix(self, rig: &Rig, program: Program) -> Result<PathBuf> {
+        match (self.library, program) {
+            (Library::Rucx, _) => Ok(rig.tools.ours.clone()),
+            (_, Program::Mpi) => rig.tools.mpi(),
+            _ => Ok(rig.tools.ucx.clone()),
+        }
+    }
+
+    fn command(self, rig: &Rig, path: Path, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new(program);
+        // A setting left in the shell would tune one library and not the other.
+        for (name, _) in env::vars_os() {
+            let is_setting = |start: &str| name.as_encoded_bytes().starts_with(start.as_bytes());
+            if ["UCX_", "MPI_UCX_", "OMPI_MCA_"].into_iter().any(is_setting) {
+                command.env_remove(name);
+            }
+        }
+        command.env("UCX_NET_DEVICES", "lo");
+        if path == Path::Tcp {
+            command.env("UCX_TLS", "tcp,self");
+        }
+        if self.library == Library::Rucx {
+            command.envs(rig.settings.iter().cloned());
+        }
+        command.envs(self.settings.iter().copied());
+        command
+    }
+
+    /// Gets ready for the cells that have this one's program and path.
+    pub fn start(self, rig: &Rig, cell: &Cell) -> Result<Player> {
+        if cell.program == Program::Perftest {
+            return Ok(Player::Perftest(self));
+        }
+        let is_ours = self.library == Library::Rucx;
+        let launcher = if is_ours { rig.tools.ours.join("bin/rucx-run") } else { "env".into() };
+        let mut command = self.command(rig, cell.path, launcher);
+        if cell.program == Program::Mpi {
+            let components = match (self.library, cell.path) {
+                (Library::Ob1, Path::Shm) => "pml ob1 --mca btl self,sm",
+                (Library::Ob1, Path::Tcp) => {
+                    "pml ob1 --mca btl self,tcp --mca btl_tcp_if_include lo"
+                }
+                _ => "pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any",
+            };
+            command.arg(rig.tools.mpi()?.join("bin/mpirun"));
+            // Two CPUs of one core are too few slots, and must not make the ranks yield.
+            command.args("--allow-run-as-root -n 2 --oversubscribe --bind-to none".split(' '));
+            command
+                .args("--mca mpi_yield_when_idle 0 --mca".split(' '))
+                .args(components.split(' '));
+            command.arg(rig.tools.mpi_program()?);
+        } else {
+            command.arg(&rig.tools.ucp_program);
+        }
+        command.args([rig.cpus.0, rig.cpus.1].map(|cpu| cpu.to_string()));
+
+        let (mut pair, prefix) = (Pair::start(command)?, self.prefix(rig, cell.program)?);
+        let loaded = PathBuf::from(pair.hear("ready ")?);
+        ensure!(
+            self.library == Library::Ob1
+                || loaded.canonicalize()?.starts_with(prefix.canonicalize()?),
+            "the program has loaded {}, and not the libucp in {}",
+            loaded.display(),
+            prefix.display()
+        );
+        Ok(Player::Workload(pair))
+    }
+}
+
+/// A contender that is ready.
+pub enum Player {
+    Workload(Pair),
+    /// It starts anew for each run.
+    Perftest(Contender),
+}
+
+impl Player {
+    /// `iterations` keeps what a program that cannot time itself was calibrated to.
+    pub fn play(&mut self, rig: &Rig, cell: &Cell, iterations: &mut Option<u64>) -> Result<Spell> {
+        match self {
+            Self::Workload(pair) => pair.measure(cell, rig.spell),
+            Self::Perftest(contender) => {
+                let program = contender.prefix(rig, cell.program)?.join("bin/ucx_perftest");
+                let command = || contender.command(rig, cell.path, &program);
+                let run = |count| runs::perftest(command, rig.cpus, cell, count);
+                let count = runs::calibrated(iterations, cell, rig.spell, run)?;
+                let distance = || runs::distance(&rig.tools.bare, rig.cpus);
+                let (before, nanos) = (distance()?, run(count)?);
+                Ok(Spell { nanos, distances: [before, distance()?] })
+            }
+        }
+    }
+
+    pub fn finish(self) -> Result<()> {
+        let Self::Workload(Pair { child, orders, answers: _open }) = self else { return Ok(()) };
+        drop(orders);
+        child.finish().map(drop)
+    }
+}
+
+/// The two processes of `programs/workload.h`.
+pub struct Pair {
+    child: Child,
+    orders: UnixStream,
+    answers: BufReader<UnixStream>,
+}
+
+impl Pair {
+    fn start(mut command: Command) -> Result<Self> {
+        let ((orders, input), (answers, output)) = (UnixStream::pair()?, UnixStream::pair()?);
+        answers.set_read_timeout(Some(LIMIT))?;
+        let ends = [input, output].map(|end| OwnedFd::from(end).into());
+        let child = Child::start_with(&mut command, Some(ends), LIMIT)?;
+        Ok(Self { child, orders, answers: BufReader::new(answers) })
+    }
+
+    /// The rest of the next line that starts so. UCX writes its own to standard output too.
+    fn hear(&mut self, start: &str) -> Result<String> {
+        for line in (&mut self.answers).lines().map_while(Result::ok) {
+            match line.strip_prefix(start) {
+                Some(rest) => return Ok(rest.into()),
+                None => eprintln!("{line}"),
+            }
+        }
+        Err(self.child.blame("gave no answer"))
+    }
+
+    fn measure(&mut self, cell: &Cell, spell: Duration) -> Result<Spell> {
+        let order = format!("{} {} {} {}\n", cell.test, cell.habit, cell.size, spell.as_micros());
+        self.orders.write_all(order.as_bytes()).map_err(|_| self.child.blame("has ended"))?;
+        let answer = self.hear("result ")?;
+        let numbers: Vec<f64> = answer.split(' ').map_while(|word| word.parse().ok()).collect();
+        let numbers = <[f64; 3]>::try_from(numbers).ok().filter(|[nanos, ..]| *nanos > 0.0);
+        let [nanos, before, after] = numbers.with_context(|| format!("{answer:?} is no result"))?;
+        Ok(Spell { nanos, distances: [before, after] })
+    }
+}
