@@ -3,12 +3,12 @@
 
 #define PAIR_BYTES 100000
 
-/* Thousands of messages that fit in a work request, to and fro between partners. Several are under way
- * at a time under one tag, so one that is lost, repeated or overtaken shows. */
-static void chatter(void) {
-    enum { MESSAGES = 3000, WINDOW = 12, SIZE = 8 };
+/* Messages that fit in a work request, to and fro between partners. Several are under way at a time
+ * under one tag, so one that is lost, repeated or overtaken shows. */
+static void exchange(int messages) {
+    enum { WINDOW = 12, SIZE = 8 };
     int partner = rank ^ 1;
-    for (int first = 0; first < MESSAGES; first += WINDOW) {
+    for (int first = 0; first < messages; first += WINDOW) {
         uint8_t out[WINDOW][SIZE];
         MPI_Request sends[WINDOW];
         for (int i = 0; i < WINDOW; i++) {
@@ -26,6 +26,11 @@ static void chatter(void) {
     }
 }
 
+static void chatter(void) { exchange(3000); }
+
+/* More than 16 bits can count. */
+static void long_chatter(void) { exchange(66000); }
+
 /* Each rank sends each other rank one message of PAIR_BYTES. All else that it sends comes to less. */
 static void every_pair(void) {
     for (int step = 1; step < ranks; step++) {
@@ -41,6 +46,6 @@ static void every_pair(void) {
 
 int main(int count, char **words) {
     (void)count;
-    const struct section sections[] = {SECTION(chatter), SECTION(every_pair)};
+    const struct section sections[] = {SECTION(chatter), SECTION(long_chatter), SECTION(every_pair)};
     return run_job(sections, COUNT(sections), words, MPI_THREAD_SINGLE);
 }
