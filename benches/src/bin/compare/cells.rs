@@ -22,6 +22,12 @@ pub enum Program {
     Perftest,
 }
 
+impl Program {
+    pub fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Path {
     Shm,
@@ -63,7 +69,7 @@ pub fn size_name(size: usize) -> String {
 
 impl Cell {
     pub fn name(&self) -> String {
-        let (program, size) = (format!("{:?}", self.program).to_lowercase(), size_name(self.size));
+        let (program, size) = (self.program.name(), size_name(self.size));
         let name = format!("{program} {} {} {size} {}", self.path.name(), self.test, self.habit);
         name.trim_end_matches(" reused").into()
     }
@@ -79,17 +85,18 @@ impl Cell {
         self.test == "latency" || self.test.ends_with("_lat")
     }
 
-    /// The loop of the `bare` program that is its floor.
-    pub fn bare(&self) -> Option<&'static str> {
-        let is_message =
-            matches!(self.test, "latency" | "stream" | "ucp_am_bw") || self.is_latency();
+    /// The loop of the `bare` program that is its floor, and how many of that loop's messages an
+    /// operation takes.
+    pub fn bare(&self) -> Option<(&'static str, u32)> {
+        let is_get = self.test == "get";
+        let is_message = matches!(self.test, "stream" | "ucp_am_bw") || self.is_latency() || is_get;
         let loops = match self.path {
             _ if !is_message || self.habit != "reused" || self.program == Program::Forced => None?,
             Path::Shm if self.size <= LARGEST_IN_RING => ["ring-bw", "ring-lat"],
             Path::Shm => ["cma-bw", "cma-lat"],
             Path::Tcp => ["tcp-bw", "tcp-lat"],
         };
-        Some(loops[usize::from(self.is_latency())])
+        Some((loops[usize::from(self.is_latency() || is_get)], if is_get { 2 } else { 1 }))
     }
 }
 
@@ -111,6 +118,12 @@ const TARGETS: &[Targets] = {
         (Mpi, Tcp, "stream",  &[(8, 4.0), (MIB, 1.0)]),
     ]
 };
+
+/// The columns of each program's table. A cell of it without a target is to be no slower than the peers.
+pub const COLUMNS: [(Program, &[usize]); 2] = [
+    (Program::Ucp, &[8, 256, 4 * KIB, 64 * KIB, MIB, 16 * MIB]),
+    (Program::Mpi, &[8, 4 * KIB, 64 * KIB, MIB]),
+];
 
 const HABITS: [(&str, &str); 6] = [
     ("latency", "rewritten"),
@@ -150,7 +163,13 @@ fn all() -> Vec<Cell> {
     }
     for path in Path::ALL {
         for work in [("latency", "reused"), ("stream", "reused")] {
+            for (program, sizes) in COLUMNS {
+                sizes.iter().for_each(|&size| add("targets", program, path, work, size, 1.0));
+            }
             (0..=26).for_each(|power| add("sizes", Program::Ucp, path, work, 1 << power, 1.0));
+            for power in [3].into_iter().chain((6..=24).step_by(2)) {
+                add("sizes", Program::Mpi, path, work, 1 << power, 1.0);
+            }
             for power in 10..=21 {
                 add("forced", Program::Forced, path, work, 1 << power, AGAINST_FORCED);
             }
@@ -159,6 +178,7 @@ fn all() -> Vec<Cell> {
             for size in [8, 4 * KIB, 64 * KIB, MIB] {
                 add("habits", Program::Ucp, path, work, size, 1.0);
             }
+            add("habits", Program::Mpi, path, work, 64 * KIB, 1.0);
         }
         for test in PERFTESTS {
             add("perftest", Program::Perftest, path, (test, "reused"), 8, 1.0);
@@ -202,14 +222,14 @@ mod tests {
 
     #[test]
     fn a_choice_takes_whole_words_in_any_order_and_a_stray_one_is_refused() {
-        let chosen = names(&["8 b  sizes tcp latency", "targets 16 MiB"]).unwrap();
+        let chosen = names(&["8 b  sizes tcp latency ucp", "targets 16 MiB shm stream"]).unwrap();
         assert_eq!(chosen, ["ucp shm stream 16 MiB", "ucp tcp latency 8 B"]);
-        assert!(names(&["shm", "udp"]).is_err() && names(&["mpi fresh"]).is_err());
+        assert!(names(&["shm", "udp"]).is_err() && names(&["forced fresh"]).is_err());
     }
 
     #[test]
     fn a_cell_of_two_sets_keeps_the_higher_target() {
-        let cells = select(&["sizes shm stream 8 B".into()]).unwrap();
+        let cells = select(&["sizes ucp shm stream 8 B".into()]).unwrap();
         assert_eq!((cells.len(), cells[0].target), (1, 2.0));
     }
 }

@@ -8,6 +8,7 @@
 mod cells;
 mod child;
 mod contenders;
+mod page;
 mod plot;
 mod record;
 mod runs;
@@ -25,7 +26,9 @@ use clap::{Parser, value_parser};
 use ucs::topology::{Topology, affinity};
 
 use contenders::{Player, Rig};
+use page::Page;
 use record::{Record, Round};
+use runs::Cpus;
 use tools::Tools;
 
 /// Compares rucx with UCX, Open MPI's own transports and bare loops, in paired rounds, and prints a
@@ -48,9 +51,15 @@ struct Cli {
     /// The length of one timing [default: 30]
     #[arg(long, value_name = "MILLISECONDS", value_parser = value_parser!(u64).range(1..=10_000))]
     spell: Option<u64>,
-    /// Draw latency and bandwidth against size, as shm.svg and tcp.svg in this folder
+    /// Draw latency and bandwidth against size into this folder, as ucp-shm.svg and so on
     #[arg(long, value_name = "FOLDER")]
     plots: Option<PathBuf>,
+    /// Put the results into this Markdown file, in the place of its last ones, and the charts beside it
+    #[arg(long, value_name = "FILE", conflicts_with = "plots")]
+    update: Option<PathBuf>,
+    /// The two CPUs, as in 0,8 [default: the nearest two cores]
+    #[arg(long, value_name = "CPU,CPU", value_parser = cpus)]
+    cpus: Option<Cpus>,
     /// A setting for rucx alone; may be repeated
     #[arg(long, value_name = "UCX_NAME=VALUE", value_parser = setting)]
     set: Vec<(String, String)>,
@@ -68,6 +77,12 @@ struct Cli {
 fn setting(text: &str) -> Result<(String, String), &'static str> {
     let parts = text.split_once('=').filter(|(name, _)| name.starts_with("UCX_"));
     parts.map(|(name, value)| (name.into(), value.into())).ok_or("write it as UCX_RNDV_THRESH=8k")
+}
+
+fn cpus(text: &str) -> Result<Cpus, &'static str> {
+    let pair =
+        text.split_once(',').and_then(|(one, other)| one.parse().ok().zip(other.parse().ok()));
+    pair.filter(|(one, other)| one != other).ok_or("name two different CPUs, as in 0,8")
 }
 
 fn main() -> ExitCode {
@@ -89,9 +104,14 @@ fn compare(cli: Cli) -> Result<()> {
         ensure!(cells.iter().any(plot::shows), "none of these cells is drawn; add the set sizes");
         fs::create_dir_all(folder).with_context(|| format!("cannot make {}", folder.display()))?;
     }
+    let page = cli.update.map(Page::open).transpose()?;
     let (rounds, spell) = if cli.quick { (5, 10) } else { (21, 30) };
     let (rounds, spell) = (cli.rounds.unwrap_or(rounds), cli.spell.unwrap_or(spell));
-    let cpus = Topology::discover().nearest_pair(&affinity()?);
+    let allowed = affinity()?;
+    let cpus = cli.cpus.or_else(|| Topology::discover().nearest_pair(&allowed));
+    for cpu in cpus.into_iter().flat_map(<[usize; 2]>::from) {
+        ensure!(allowed.iter().any(|own| own == cpu), "this process may not use CPU {cpu}");
+    }
     let rig = Rig {
         cpus: cpus.context("the comparison needs two CPUs, and this process may use only one")?,
         tools: Tools::prepare(cli.ours, cli.ucx, &cells)?,
@@ -108,11 +128,16 @@ fn compare(cli: Cli) -> Result<()> {
         }
     }
 
-    write!(output, "{}", table::report(&records, cli.far_above.into()))?;
-    let (first, second) = rig.cpus;
-    writeln!(output, "Medians of {rounds} rounds of {spell} ms, on CPUs {first} and {second}.")?;
-    for (name, value) in &rig.settings {
-        writeln!(output, "rucx ran with {name}={value}.")?;
+    let (mut details, (first, second)) = (table::details(&records, cli.far_above.into()), rig.cpus);
+    details +=
+        &format!("Medians of {rounds} rounds of {spell} ms, on CPUs {first} and {second}.\n");
+    details.extend(
+        rig.settings.iter().map(|(name, value)| format!("rucx ran with {name}={value}.\n")),
+    );
+    let summary = table::summary(&records);
+    write!(output, "{summary}{details}")?;
+    if let Some(page) = page {
+        page.write(&summary, &plot::save(&records, page.folder())?, &details)?;
     }
     if let Some(folder) = &cli.plots {
         plot::save(&records, folder)?;
@@ -154,9 +179,10 @@ fn play(rig: &Rig, record: &mut Record, players: &mut [Player]) -> Result<Round>
         spells.push(players[turn].play(rig, cell, &mut iterations[turn])?);
     }
     spells.rotate_right(first);
-    let bare = cell.bare().map(|name| {
+    let bare = cell.bare().map(|(name, messages)| {
         let count = runs::iterations(cell, rig.spell, spells[0].nanos);
         runs::bare(&rig.tools.bare, rig.cpus, name, cell.size, count)
+            .map(|nanos| nanos * f64::from(messages))
     });
     Ok(Round { spells, bare: bare.transpose()? })
 }

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use plotters::coord::Shift;
 use plotters::prelude::*;
 
-use crate::cells::{Cell, Path, size_name};
+use crate::cells::{Cell, Path, Program, size_name};
 use crate::record::Record;
 
 const FONT: (&str, u32) = ("sans-serif", 15);
@@ -16,9 +16,10 @@ const PANEL: (u32, u32) = (560, 420);
 type Curve = (&'static str, RGBColor, fn(&Record) -> Option<f64>);
 
 /// The colours stay apart for readers who confuse red and green.
-const CURVES: [Curve; 3] = [
+const CURVES: [Curve; 4] = [
     ("rucx", RGBColor(0, 114, 178), |record| record.time(0)),
     ("UCX", RGBColor(230, 159, 0), |record| record.time(1)),
+    ("ob1", RGBColor(204, 121, 167), |record| record.time(2)),
     ("bare loop", RGBColor(150, 150, 150), Record::bare_time),
 ];
 
@@ -26,18 +27,25 @@ pub fn shows(cell: &Cell) -> bool {
     cell.sets.contains(&"sizes")
 }
 
-/// Writes a file for each path that has been measured.
-pub fn save(records: &[Record], folder: &FilePath) -> Result<()> {
-    for path in Path::ALL {
+/// Writes a file for each program and path that has been measured, and returns their names.
+pub fn save(records: &[Record], folder: &FilePath) -> Result<Vec<String>> {
+    let mut names = Vec::new();
+    for (program, path) in [Program::Ucp, Program::Mpi]
+        .into_iter()
+        .flat_map(|program| Path::ALL.map(|path| (program, path)))
+    {
         let is_drawn = |record: &&Record| {
-            record.cell.path == path && shows(&record.cell) && !record.rounds.is_empty()
+            (record.cell.program, record.cell.path) == (program, path)
+                && shows(&record.cell)
+                && !record.rounds.is_empty()
         };
         let (latency, stream): (Vec<_>, Vec<_>) =
             records.iter().filter(is_drawn).partition(|record| record.cell.is_latency());
         if latency.is_empty() && stream.is_empty() {
             continue;
         }
-        let (name, mut svg) = (path.name(), String::new());
+        let (name, mut svg) =
+            (format!("{} {}", program.name().to_uppercase(), path.name()), String::new());
         {
             let page =
                 SVGBackend::with_string(&mut svg, (2 * PANEL.0, PANEL.1)).into_drawing_area();
@@ -47,10 +55,12 @@ pub fn save(records: &[Record], folder: &FilePath) -> Result<()> {
             panel(&right, &stream, &format!("{name} stream (GB/s)"), |size, nanos| size / nanos)?;
             page.present()?;
         }
-        let file = folder.join(format!("{name}.svg"));
+        let name = format!("{}-{}.svg", program.name(), path.name());
+        let file = folder.join(&name);
         fs::write(&file, svg).with_context(|| format!("cannot write {}", file.display()))?;
+        names.push(name);
     }
-    Ok(())
+    Ok(names)
 }
 
 fn panel(
@@ -88,7 +98,9 @@ fn panel(
         .y_desc(title)
         .y_label_formatter(&|&value| (value as f32).to_string())
         .draw()?;
-    for ((name, colour, _), points) in CURVES.into_iter().zip(curves) {
+    for ((name, colour, _), points) in
+        CURVES.into_iter().zip(curves).filter(|(_, points)| !points.is_empty())
+    {
         let style = colour.filled().stroke_width(2);
         chart
             .draw_series(LineSeries::new(points, style).point_size(2))?

@@ -38,7 +38,7 @@ impl Record {
     }
 
     pub fn time(&self, contender: usize) -> Option<f64> {
-        median(self.rounds.iter().map(|round| round.spells[contender].nanos))
+        median(self.rounds.iter().filter_map(|round| Some(round.spells.get(contender)?.nanos)))
     }
 
     pub fn bare_time(&self) -> Option<f64> {

@@ -1,5 +1,6 @@
-//! The records as a Markdown table.
+//! The records as Markdown tables.
 
+use crate::cells::{COLUMNS, Path, Program, size_name};
 use crate::contenders;
 use crate::record::{Record, Round, median};
 
@@ -7,7 +8,49 @@ const HEADER: &str = "\
 | Cell | rucx, ns | Peer, ns | Bare, ns | Speed-up (quartiles) | Near (rounds) | Far (rounds) | Target | Met |
 |---|--:|--:|--:|--:|--:|--:|--:|---|";
 
-pub fn report(records: &[Record], far_above: f64) -> String {
+/// For each program that has run, its speed-ups by size, with their targets.
+pub fn summary(records: &[Record]) -> String {
+    let mut text = String::new();
+    for (program, sizes) in COLUMNS {
+        let mut rows = String::new();
+        for (path, test) in Path::ALL
+            .into_iter()
+            .flat_map(|path| ["latency", "stream", "get"].map(|test| (path, test)))
+        {
+            let find = |&size: &usize| {
+                let wanted = (program, path, test, "reused", size);
+                records.iter().find(|Record { cell, .. }| {
+                    (cell.program, cell.path, cell.test, cell.habit, cell.size) == wanted
+                })
+            };
+            let entries: Vec<_> =
+                sizes.iter().map(|size| find(size).map_or(String::new(), entry)).collect();
+            if !entries.concat().is_empty() {
+                rows += &format!("| {} {test} | {} |\n", path.name(), entries.join(" | "));
+            }
+        }
+        if !rows.is_empty() {
+            let title =
+                if program == Program::Mpi { "MPI, over UCX and ob1" } else { "UCP, over UCX" };
+            let names: Vec<_> = sizes.iter().map(|&size| size_name(size)).collect();
+            let rule = "--:|".repeat(sizes.len());
+            text += &format!("| {title} | {} |\n|---|{rule}\n{rows}\n", names.join(" | "));
+        }
+    }
+    if !text.is_empty() {
+        text += "Each is a speed-up, with its target in brackets. One that misses it is bold.\n\n";
+    }
+    text
+}
+
+fn entry(record: &Record) -> String {
+    let gain =
+        record.fastest_peer().map_or("failed".into(), |(_, [_, median, _])| format!("{median:.2}"));
+    let mark = if is_met(record) { "" } else { "**" };
+    format!("{mark}{gain}{mark} ({})", record.cell.target)
+}
+
+pub fn details(records: &[Record], far_above: f64) -> String {
     let lines: String = records.iter().map(|record| line(record, far_above) + "\n").collect();
     let spells = records.iter().flat_map(|record| &record.rounds).flat_map(|round| &round.spells);
     let distances = spells.flat_map(|spell| spell.distances);
@@ -96,6 +139,18 @@ mod tests {
             text.contains("| ob1 12.0 |  | 1.20 (1.20 to") && text.ends_with("| no |"),
             "{text}"
         );
+    }
+
+    #[test]
+    fn the_summary_has_each_cell_in_its_column_and_marks_a_miss() {
+        let records = [
+            record("mpi shm stream 8 B", &[(&[10.0, 20.0, 12.0], [70.0; 2])]),
+            record("mpi shm stream 64 KiB fresh", &[(&[10.0, 90.0, 90.0], [70.0; 2])]),
+            record("mpi shm stream 1 MiB", &[(&[10.0, 15.0, 30.0], [70.0; 2])]),
+        ];
+        let text = summary(&records);
+        assert!(text.starts_with("| MPI"), "{text}");
+        assert_eq!(text.lines().nth(2), Some("| shm stream | **1.20** (1.3) |  |  | 1.50 (1.3) |"));
     }
 
     #[test]
