@@ -66,7 +66,7 @@ unsafe extern "C" fn send_quickly(
 }
 
 #[inline(never)]
-unsafe extern "C" fn send_words(
+unsafe extern "C" fn send_words<const STRAIGHT: bool>(
     ep: ucp_ep_h,
     buffer: *const c_void,
     count: usize,
@@ -76,8 +76,14 @@ unsafe extern "C" fn send_words(
 ) -> *mut c_void {
     // SAFETY: the C contract, and the way is for this buffer.
     unsafe {
-        if way.send::<false>(tag, std::ptr::slice_from_raw_parts(buffer.cast(), count)) {
-            std::ptr::null_mut()
+        if STRAIGHT && !way.is_straight() {
+            return send_words::<false>(ep, buffer, count, tag, param, way);
+        } else if way.send::<false>(tag, std::ptr::slice_from_raw_parts(buffer.cast(), count)) {
+            return std::ptr::null_mut();
+        }
+        std::hint::cold_path();
+        if STRAIGHT {
+            send_quickly(ep, buffer, count, tag, param)
         } else {
             send_slowly(ep, buffer, count, tag, param)
         }
@@ -100,7 +106,7 @@ pub unsafe extern "C" fn ucp_tag_send_nbx(
             return send_quickly(ep, buffer, count, tag, param);
         };
         if !way.is_light() {
-            send_words(ep, buffer, count, tag, param, way)
+            send_words::<true>(ep, buffer, count, tag, param, way)
         } else if way.send::<true>(tag, std::ptr::slice_from_raw_parts(buffer.cast(), count)) {
             std::ptr::null_mut()
         } else {

@@ -423,6 +423,12 @@ impl Lane {
         matches!(self.0, Kind::Shm(_))
     }
 
+    /// Whether [`send_express`](Self::send_express) never makes a call, and so needs few registers.
+    #[inline(always)]
+    pub fn is_straight(&self) -> bool {
+        matches!(self.0, Kind::RcMlx5(_))
+    }
+
     /// The longest message of [`send_express`](Self::send_express).
     pub const MAX_EXPRESS: usize = 24;
 

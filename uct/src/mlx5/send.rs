@@ -12,7 +12,7 @@ use ucs::{Result, mmio};
 use super::Doorbell;
 use super::library::{Library, locate, unknown_layout};
 use super::sys::*;
-use super::wqe::{self, BLOCK, Ring, Route};
+use super::wqe::{self, BLOCK, Draft, Ring, Route};
 use crate::verbs::queues::{Operation, Segment, Sends, Work};
 use crate::verbs::sys::*;
 use crate::verbs::{Cq, Fault, Qp, Srq, ThreadDomain};
@@ -30,8 +30,11 @@ pub(crate) struct SendQueue {
     /// That of the last WQE, if some are not rung, and whether it is the only one.
     unrung: Option<(u16, bool)>,
     number: u32,
-    send_word: u64,
-    record: *mut u32,
+    /// It is for the first block that is not rung.
+    draft: Draft,
+    last_block: usize,
+    /// The low half of the record. The other stays zero.
+    record: *mut u16,
     may_copy: bool,
     /// The worker has it, and no longer the thread that made it.
     pub(super) is_attached: bool,
@@ -109,8 +112,9 @@ impl SendQueue {
             head: 0,
             unrung: None,
             number: qp.number,
-            send_word: wqe::send_word(qp.number),
-            record: parts.dbrec.wrapping_add(MLX5_SND_DBR),
+            draft: Draft::new(qp.number),
+            last_block: blocks - 1,
+            record: parts.dbrec.wrapping_add(MLX5_SND_DBR).cast::<u16>().wrapping_add(1),
             may_copy: doorbell.most_copied >= BLOCK,
             is_attached: false,
             is_routed,
@@ -120,11 +124,13 @@ impl SendQueue {
         })
     }
 
-    /// Notes the id of the WQE at that offset in the ring.
+    /// Notes the id of the next WQE, and returns where that starts.
     #[inline(always)]
-    fn name(&self, offset: usize, id: u64) {
+    fn name(&self, id: u64) -> *mut u8 {
+        let (start, block) = (self.ring.start, usize::from(self.head) & self.last_block);
         // SAFETY: there is an id for each block of the ring.
-        unsafe { self.ids.get_unchecked(offset / BLOCK) }.store(id, Ordering::Relaxed);
+        unsafe { self.ids.get_unchecked(block) }.store(id, Ordering::Relaxed);
+        start.wrapping_add(block * BLOCK)
     }
 
     /// # Safety
@@ -134,7 +140,7 @@ impl SendQueue {
         // SAFETY: the ring has room for as many of the longest WQE as the queue has for requests.
         let size = unsafe { self.ring.write(self.head, self.number, &work, route) };
         self.unrung = Some((self.head, self.unrung.is_none()));
-        self.name(self.ring.offset(self.head), work.id);
+        self.name(work.id);
         self.head = self.head.wrapping_add(size.div_ceil(BLOCK) as u16);
     }
 
@@ -150,10 +156,8 @@ impl SendQueue {
     ) {
         // SAFETY: the caller's promise. The queue is attached, so the worker's register is this thread's.
         unsafe {
-            let (head, offset) = (self.head, self.ring.offset(self.head));
-            let wqe = self.ring.start.add(offset);
-            self.name(offset, id);
-            if !wqe::write_short(wqe, (self.send_word, head, signal), message, route) {
+            let (head, wqe) = (self.head, self.name(id));
+            if !wqe::write_short(wqe, (&self.draft, signal), message, route) {
                 return self.send_long(id, message, signal, route);
             }
             self.publish(head.wrapping_add(1));
@@ -161,6 +165,7 @@ impl SendQueue {
             if self.may_copy {
                 mmio::write_block(register, wqe);
             } else {
+                std::hint::cold_path();
                 mmio::write_word(register, wqe.cast::<u64>().read());
             }
         }
@@ -209,9 +214,10 @@ impl SendQueue {
     #[inline(always)]
     fn publish(&mut self, head: u16) {
         self.head = head;
+        self.draft.move_to(head);
         mmio::release_to_device();
         // SAFETY: the record is the queue's.
-        unsafe { self.record.write_volatile(u32::from(head).to_be()) };
+        unsafe { self.record.write_volatile(head.to_be()) };
     }
 
     #[cfg(all(test, not(loom)))]

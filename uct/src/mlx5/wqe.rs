@@ -8,7 +8,7 @@
 //! past the queue's end into its start.
 
 use std::fmt;
-use std::mem::MaybeUninit;
+use std::mem::{MaybeUninit, offset_of};
 
 use super::sys::*;
 use crate::verbs::queues::{Operation, Segment, Work};
@@ -65,20 +65,36 @@ pub(super) fn flags(signal: bool) -> u8 {
     if signal { MLX5_WQE_CTRL_CQ_UPDATE } else { 0 }
 }
 
-/// What the first word of each of a queue's sends has in common.
-pub(super) fn send_word(qp: u32) -> u64 {
-    let control = control(MLX5_OPCODE_SEND, 0, qp, 0);
-    u64::from(control.opmod_idx_opcode) | u64::from(control.qpn_ds) << 32
+/// The control segment of a queue's next send, but for its size and its flags. Copying it and then
+/// setting those takes half the instructions of making it.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(super) struct Draft([u8; UNIT]);
+
+impl Draft {
+    /// The places of the block's number and of the count of units.
+    const INDEX: usize = offset_of!(mlx5_wqe_ctrl_seg, opmod_idx_opcode) + 1;
+    const UNITS: usize = offset_of!(mlx5_wqe_ctrl_seg, qpn_ds) + 3;
+
+    pub fn new(qp: u32) -> Self {
+        // SAFETY: the segment has no padding.
+        unsafe { std::mem::transmute(control(MLX5_OPCODE_SEND, 0, qp, 0)) }
+    }
+
+    #[inline(always)]
+    pub fn move_to(&mut self, index: u16) {
+        self.0[Self::INDEX..][..2].copy_from_slice(&index.to_be_bytes());
+    }
 }
 
-/// Writes an inline send if it fits one block, and says whether it does. `common` is a [`send_word`].
+/// Writes an inline send if it fits one block, and says whether it does.
 ///
 /// # Safety
 /// The block is free. The message is not empty, and a [`BLOCK`] from its start may be read.
 #[inline(always)]
 pub(super) unsafe fn write_short(
     block: *mut u8,
-    (common, index, signal): (u64, u16, bool),
+    (draft, signal): (&Draft, bool),
     message: *const [u8],
     route: Option<&Route>,
 ) -> bool {
@@ -88,13 +104,13 @@ pub(super) unsafe fn write_short(
     if len > room || route.is_some_and(|route| route.size() > UNIT) {
         return false;
     }
-    // The control segment as two words, which takes half the instructions of its fields.
-    let units = (lead + INLINE_LEAD + len).div_ceil(UNIT) as u64;
-    let first = common | u64::from(u32::from(index).to_be() >> 8) | units << 56;
-    let second = u64::from(flags(signal)) << 24;
     // SAFETY: the caller's promise. Each piece lies within the room, at both ends.
     unsafe {
-        block.cast::<[u64; 2]>().write([first, second]);
+        block.cast::<Draft>().copy_from_nonoverlapping(draft, 1);
+        block.add(Draft::UNITS).write((lead + INLINE_LEAD + len).div_ceil(UNIT) as u8);
+        if signal {
+            (*block.cast::<mlx5_wqe_ctrl_seg>()).fm_ce_se = flags(true);
+        }
         if let Some(route) = route {
             block.add(UNIT).cast::<Piece>().write(std::ptr::from_ref(route).cast::<Piece>().read());
         }
@@ -134,13 +150,8 @@ impl Ring {
     }
 
     #[inline(always)]
-    pub fn offset(self, block: u16) -> usize {
-        (usize::from(block) * BLOCK) & self.mask
-    }
-
-    #[inline(always)]
     pub fn block(self, index: u16) -> *mut u8 {
-        self.start.wrapping_add(self.offset(index))
+        self.at(usize::from(index) * BLOCK)
     }
 
     /// Writes a WQE from block `index` on, and returns its size in bytes.

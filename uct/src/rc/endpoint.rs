@@ -22,6 +22,8 @@ pub(crate) struct Endpoint<B: Backend> {
     desk: Rc<Desk<B>>,
     /// It was admitted to the hub.
     seat: usize,
+    /// Where that is in the hub's list, in bytes.
+    offset: usize,
     contact: Arc<Contact<B>>,
     detour: Option<Box<Detour>>,
     capabilities: Rc<Capabilities>,
@@ -33,7 +35,9 @@ impl<B: Backend> Endpoint<B> {
         contact: Arc<Contact<B>>,
         capabilities: Rc<Capabilities>,
     ) -> Self {
-        Self { desk, seat: contact.seat.number(), contact, detour: None, capabilities }
+        let seat = contact.seat.number();
+        let offset = seat * size_of::<Tenant<B>>();
+        Self { desk, seat, offset, contact, detour: None, capabilities }
     }
 
     #[inline(never)]
@@ -61,7 +65,8 @@ impl<B: Backend> Endpoint<B> {
         // lanes never shrinks.
         unsafe {
             let Some(mut hub) = (*self.desk.hub.as_ptr()).try_lock() else { return false };
-            let Tenant::Open(lane) = hub.lanes.get_unchecked_mut(self.seat) else { return false };
+            let tenant = &mut *hub.lanes.as_mut_ptr().byte_add(self.offset);
+            let Tenant::Open(lane) = tenant else { return false };
             lane.send_express((id, len), pack)
         }
     }

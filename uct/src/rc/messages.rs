@@ -66,7 +66,8 @@ pub(super) struct Messages {
     report_after: u64,
     /// It is to be told of at least this many.
     owed: u64,
-    their_seat: u32,
+    /// The part of a header that names the peer's seat.
+    address: u64,
     batch: u64,
     /// It has sent since the last progress.
     pub in_burst: bool,
@@ -88,7 +89,8 @@ impl Messages {
         let (window, report_after, batch) = (window.into(), (our_window / 2).into(), batch.into());
         let (whole, sent, reported) = (counts.whole, counts.sent.into(), counts.reported.into());
         let (acknowledged, consumed) = (sent, reported + u64::from(counts.unreported));
-        let rest = Self { window, report_after, their_seat, batch, ..Self::default() };
+        let address = Header { id: 0, kind: Kind::Message, consumed: 0, seat: their_seat }.encode();
+        let rest = Self { window, report_after, address, batch, ..Self::default() };
         Self { whole, sent, acknowledged, consumed, reported, ..rest }
     }
 
@@ -139,7 +141,7 @@ impl Messages {
     #[inline(always)]
     pub fn header(&mut self, kind: Kind, id: u8) -> u64 {
         self.reported = self.consumed;
-        Header { id, kind, consumed: self.consumed as u16, seat: self.their_seat }.encode()
+        Header { id, kind, consumed: self.consumed as u16, seat: 0 }.encode() | self.address
     }
 
     /// Counts a message that needs credit, after which the queue has that many work requests.

@@ -134,7 +134,10 @@ impl Line {
     pub fn push(&mut self, place: Place) {
         match self.last.replace(place.0) {
             Some(last) => Place(last).lead_mut().next = Some(place.0),
-            None => self.first = Some(place.0),
+            None => {
+                std::hint::cold_path();
+                self.first = Some(place.0);
+            }
         }
     }
 

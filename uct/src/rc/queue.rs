@@ -19,6 +19,9 @@ use crate::verbs::queues::{Backend, Operation, Segment, Sends, Work};
 /// The id of work that no queue counts.
 pub(super) const UNCOUNTED: u64 = u64::MAX;
 
+/// An express run goes on past a completion only within one of so many parts of the outbox's spare room.
+const RUN_SHARES: usize = 16;
+
 /// What a work request is for, unless it is a message.
 #[derive(Clone, Copy)]
 pub(super) enum Purpose {
@@ -73,6 +76,8 @@ pub(super) struct Queue<B: Backend> {
     /// The numbers of those that may be [express](super::express), and that have their room in the outbox.
     pub express_end: u64,
     paid: u64,
+    /// The number at which an express send next asks for a completion.
+    next_signal: u64,
     /// Something that is not rung yet is waited for, or holds a buffer.
     pub wants_signal: bool,
     moderation: u64,
@@ -102,6 +107,7 @@ impl<B: Backend> Queue<B> {
             completed: base,
             express_end: 0,
             paid: 0,
+            next_signal: 0,
             wants_signal: false,
             // An initiator is free only when all its work is known to be complete.
             moderation: wire.as_ref().map_or(1, |wire| moderation.min(wire.depth / 2)).into(),
@@ -224,15 +230,17 @@ impl<B: Backend> Queue<B> {
     pub fn allow_express(&mut self, outbox: &mut Outbox<B>, credit: u64) {
         self.refund(outbox);
         if self.rung == self.pushed && self.has_room(outbox) {
+            let due = (self.signalled + self.moderation).saturating_sub(self.pushed).max(1);
+            let share = outbox.room.saturating_sub(outbox.scarce).max(1);
             let run = match B::IS_DYNAMIC {
                 true => outbox.pool.quota,
-                false => (self.signalled + self.moderation).saturating_sub(self.pushed).max(1),
+                false => due.max((share / RUN_SHARES) as u64),
             };
-            let share = outbox.room.saturating_sub(outbox.scarce).max(1);
             let count = share.min(credit.min(run).min(self.free_entries()) as usize);
             outbox.room -= count;
             (self.express_end, self.paid) =
                 (self.pushed + count as u64, self.pushed + count as u64);
+            self.next_signal = self.express_end.min(self.pushed + due);
         }
     }
 
@@ -242,20 +250,28 @@ impl<B: Backend> Queue<B> {
         self.express_end = 0;
     }
 
-    /// Pushes and rings an express send. The last of a run asks for a completion.
+    /// Pushes and rings an express send. Those that the moderation names ask for a completion, as does
+    /// the last of a run.
     ///
     /// # Safety
     /// One is allowed, and the message is as [`Sends::send_now`] needs it.
     #[inline(always)]
     pub unsafe fn send_now(&mut self, message: *const [u8]) -> Result<(), Fault> {
         let (id, next) = (self.name | self.pushed & 0xffff_ffff, self.pushed + 1);
-        let signal = B::IS_DYNAMIC || next == self.express_end;
         (self.pushed, self.rung) = (next, next);
-        if signal {
-            self.signalled = next;
-        }
         // SAFETY: the caller's promise. Whatever takes the wire away ends the allowance.
-        unsafe { self.wire.as_deref_mut().unwrap_unchecked().sends.send_now(id, message, signal) }
+        unsafe {
+            let sends = &mut self.wire.as_deref_mut().unwrap_unchecked().sends;
+            if !B::IS_DYNAMIC {
+                if next != self.next_signal {
+                    return sends.send_now(id, message, false);
+                }
+                std::hint::cold_path();
+                self.next_signal = self.express_end.min(next + self.moderation);
+            }
+            self.signalled = next;
+            sends.send_now(id, message, true)
+        }
     }
 
     /// How many requests a completion covers. It is none for work that is not outstanding here.
