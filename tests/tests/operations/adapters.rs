@@ -14,7 +14,10 @@ jobs! {
             let (word, data) = (key.address(), key.address() + 8);
             for len in [1, 120, 121, 5000, 8448, 8449, 70_000, LARGE].into_iter().filter(|_| side.is_first) {
                 let mut copy = vec![0; len];
-                endpoint.put(&pattern(len as u64, len)[..], data, &key).wait().unwrap();
+                // The first since a flush takes another way than those after it.
+                for _ in 0..2 {
+                    endpoint.put(&pattern(len as u64, len)[..], data, &key).wait().unwrap();
+                }
                 worker.fence().unwrap();
                 endpoint.get(&mut copy[..], data, &key).wait().unwrap();
                 check(len as u64, &copy);

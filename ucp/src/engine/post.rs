@@ -259,7 +259,9 @@ impl Core {
                 key.inner.check(address, len, uct::Access::Write).ok()?;
                 let peer = self
                     .open_peer(endpoint)
-                    .filter(|peer| peer.is_unflushed && peer.id() == key.owner)?;
+                    .filter(|peer| peer.is_unflushed && peer.id() == key.owner)
+                    // An adapter writes without the owner's progress, which a message would need.
+                    .filter(|peer| key.inner.adapter_keys().is_empty() || !peer.has_adapter())?;
                 let is_sent = peer.send_single(
                     Kind::PUT,
                     2 * WORD,
