@@ -2,7 +2,7 @@
 . "$(dirname "${BASH_SOURCE[0]}")/rig.sh"
 
 # The last stands for all of them at once.
-TRANSPORTS=(rc_verbs rc_mlx5 ib)
+TRANSPORTS=(rc_verbs rc_mlx5 dc_mlx5 ib)
 rdma='rc_verbs|rc_mlx5|dc_mlx5'
 victim=env=OMPI_COMM_WORLD_RANK=1
 limit=180
