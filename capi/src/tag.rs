@@ -81,7 +81,7 @@ unsafe extern "C" fn send_words<const STRAIGHT: bool>(
         } else if way.send::<false>(tag, std::ptr::slice_from_raw_parts(buffer.cast(), count)) {
             return std::ptr::null_mut();
         }
-        std::hint::cold_path();
+        ucs::cpu::cold_path();
         if STRAIGHT {
             send_quickly(ep, buffer, count, tag, param)
         } else {

@@ -7,6 +7,11 @@ use std::arch::asm;
 /// The unit in which cores exchange memory, in bytes.
 pub const CACHE_LINE: usize = 64;
 
+/// Has the compiler lay out the branch that calls it away from the usual path.
+#[cold]
+#[inline(always)]
+pub fn cold_path() {}
+
 #[inline(always)]
 pub(crate) fn cycle_counter() -> u64 {
     #[cfg(target_arch = "x86_64")]

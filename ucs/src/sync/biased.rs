@@ -87,7 +87,7 @@ impl<T> Owner<T> {
         if shared.visitor_fences_for_both {
             compiler_fence(Ordering::SeqCst);
         } else {
-            std::hint::cold_path();
+            crate::cpu::cold_path();
             fence(Ordering::SeqCst);
         }
         // Acquires what the last visit wrote.

@@ -165,7 +165,7 @@ impl SendQueue {
             if self.may_copy {
                 mmio::write_block(register, wqe);
             } else {
-                std::hint::cold_path();
+                ucs::cpu::cold_path();
                 mmio::write_word(register, wqe.cast::<u64>().read());
             }
         }

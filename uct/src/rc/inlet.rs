@@ -118,7 +118,9 @@ impl<B: Backend> Inlet<B> {
         }
         let (_, srq) = self.shared.as_ref().ok_or(Status::Unsupported)?;
         let target = with_room(|| B::target(&self.port, end, (&self.completions.cq, srq), key))?;
-        Ok(targets.push_mut((end.gid_index, target)).1.number)
+        let number = target.number;
+        targets.push((end.gid_index, target));
+        Ok(number)
     }
 
     pub fn buffers_of_a_lane(&self) -> u32 {

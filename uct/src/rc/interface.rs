@@ -103,7 +103,11 @@ impl<B: Backend> Interface<B> {
         let rails = (contact.rails.len() - silent.count_ones() as usize).max(1);
         let own = capabilities::<B>(&inlet.port, rails);
         let shared = self.capabilities.iter().find(|other| ***other == own).cloned();
-        let shared = shared.unwrap_or_else(|| self.capabilities.push_mut(own.into()).clone());
+        let shared = shared.unwrap_or_else(|| {
+            let new = Rc::new(own);
+            self.capabilities.push(new.clone());
+            new
+        });
         Ok(Endpoint::new(self.desk.clone(), contact, shared))
     }
 

@@ -135,7 +135,7 @@ impl Line {
         match self.last.replace(place.0) {
             Some(last) => Place(last).lead_mut().next = Some(place.0),
             None => {
-                std::hint::cold_path();
+                ucs::cpu::cold_path();
                 self.first = Some(place.0);
             }
         }

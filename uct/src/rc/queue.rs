@@ -266,7 +266,7 @@ impl<B: Backend> Queue<B> {
                 if next != self.next_signal {
                     return sends.send_now(id, message, false);
                 }
-                std::hint::cold_path();
+                ucs::cpu::cold_path();
                 self.next_signal = self.express_end.min(next + self.moderation);
             }
             self.signalled = next;

@@ -161,7 +161,7 @@ impl<B: Backend> Station<B> {
         let mut outlets = lock(&self.outlets);
         match outlets.iter().find(|outlet| outlet.port.name == port.name) {
             Some(outlet) => Ok(outlet.clone()),
-            None => Ok(outlets.push_mut(Outlet::new(self, port)?.into()).clone()),
+            None => Outlet::new(self, port).map(Arc::new).inspect(|new| outlets.push(new.clone())),
         }
     }
 
@@ -169,7 +169,7 @@ impl<B: Backend> Station<B> {
         let mut inlets = lock(&self.inlets);
         match inlets.iter().find(|inlet| inlet.port.name == port.name) {
             Some(inlet) => Ok(inlet.clone()),
-            None => Ok(inlets.push_mut(Inlet::new(self, port)?.into()).clone()),
+            None => Inlet::new(self, port).map(Arc::new).inspect(|new| inlets.push(new.clone())),
         }
     }
 
