@@ -6,7 +6,7 @@
 //! ```
 //!
 //! Neither end is connected again before the other has stopped, so no old packet meets a new
-//! connection. A rail whose packets get no answer is given up. All its work asks for a completion
+//! connection. A rail whose packets get no answer, or whose work keeps failing, is given up. All its work asks for a completion
 //! when it is rung, so a rail that has stopped is sure to become idle.
 //!
 //! A dynamic rail stops only at the end that failed, and is up again once it has given back its initiator.
@@ -20,9 +20,12 @@ use super::header::Kind;
 use super::lane::Lane;
 use super::outbox::Outboxes;
 use super::queue::{Destination, Entry, Purpose, Queue};
-use crate::verbs::Fault;
 use crate::verbs::queues::{Backend, Sends};
+use crate::verbs::{Fault, warn_once};
 use crate::{Payload, UnlandedPut};
+
+/// After this many faults in a row, other than refused keys, a rail is given up.
+const MOST_FAULTS: u8 = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum State {
@@ -41,6 +44,8 @@ pub(super) struct Rail<B: Backend> {
     pub has_written: bool,
     /// The peer refused a key, and so has carried out nothing that came after it.
     was_refused: bool,
+    /// Those since an access last succeeded.
+    faults: u8,
     first_packet: u32,
     /// The puts that were reported done and that a failure has held back.
     unlanded: VecDeque<(Destination, Vec<u8>)>,
@@ -48,13 +53,14 @@ pub(super) struct Rail<B: Backend> {
 
 impl<B: Backend> Rail<B> {
     pub fn new(queue: Queue<B>, first_packet: u32, is_dead: bool, has_written: bool) -> Self {
-        let (was_refused, unlanded) = Default::default();
+        let (was_refused, faults, unlanded) = Default::default();
         Self {
             queue,
             state: if is_dead { State::Dead } else { State::Up },
             theirs: State::Up,
             has_written,
             was_refused,
+            faults,
             first_packet,
             unlanded,
         }
@@ -208,8 +214,11 @@ impl<B: Backend> Lane<B> {
             let outcome = fault
                 .filter(|_| left == 0)
                 .map_or(Ok(()), |fault| Err(self.fail_rail(index, fault)));
-            let queue = &mut self.rails[index].queue;
+            let Rail { queue, faults, .. } = &mut self.rails[index];
             if let Some(entry) = queue.pop(&mut outboxes[queue.outbox]) {
+                if outcome.is_ok() && !matches!(entry.purpose, Purpose::Control) {
+                    *faults = 0;
+                }
                 self.finish_on_rail(index, entry, outcome, outboxes);
             }
         }
@@ -253,12 +262,17 @@ impl<B: Backend> Lane<B> {
     fn fail_rail(&mut self, index: usize, fault: Fault) -> Status {
         let rail = &self.rails[index];
         if !fault.is_flush() && !self.has_failed && !self.contact.is(Fact::Gone) {
-            ucs::warn!("{}", self.explain(fault, &rail.queue, 0));
+            let (peer, what) = (self.contact.peer(), rail.queue.oldest().map(|entry| entry.what));
+            let port = &rail.queue.far.way.path.port.name;
+            let kind = format_args!("{peer} {port} {what:?} {}", fault.status);
+            warn_once(kind, self.explain(fault, &rail.queue, 0));
         }
         let status =
             if fault.is_flush() && rail.was_refused { Status::Canceled } else { fault.status() };
-        self.rails[index].was_refused |= fault.is_refusal();
-        if status == Status::EndpointTimeout {
+        let rail = &mut self.rails[index];
+        rail.was_refused |= fault.is_refusal();
+        rail.faults = rail.faults.saturating_add((!fault.is_flush() && !fault.is_refusal()).into());
+        if status == Status::EndpointTimeout || rail.faults >= MOST_FAULTS {
             self.give_up_rail(index)
         } else {
             self.stop_rail(index)

@@ -8,6 +8,7 @@ use std::sync::{Mutex, Weak};
 use ucs::sync::lock;
 
 use super::Device;
+use super::failure::{warn_again, warn_once};
 use super::sys::*;
 use crate::link::Watched;
 
@@ -39,11 +40,18 @@ impl Device {
     fn set_port(&self, number: usize, is_down: bool) {
         for port in self.ports.iter().filter(|port| usize::from(port.number) == number) {
             match (port.is_down.swap(is_down, Ordering::Relaxed), is_down) {
-                (false, true) => ucs::warn!(
-                    "{} has gone down; new connections avoid it, and those on it move to tcp unless it is back within their retries",
-                    port.name
+                // Each context of the process hears of it.
+                (false, true) => warn_once(
+                    &port.name,
+                    format_args!(
+                        "{} has gone down; new connections avoid it, and those on it move to tcp unless it is back within their retries",
+                        port.name
+                    ),
                 ),
-                (true, false) => ucs::info!("{} is active again", port.name),
+                (true, false) => {
+                    warn_again(&port.name);
+                    ucs::info!("{} is active again", port.name)
+                }
                 _ => {}
             }
         }
@@ -86,10 +94,7 @@ impl Watched for Device {
 
 impl Device {
     fn give_up(&self) {
-        super::warn_once(
-            &self.pd.name,
-            format_args!("{} has failed, or was removed", self.pd.name),
-        );
+        warn_once(&self.pd.name, format_args!("{} has failed, or was removed", self.pd.name));
         self.ports.iter().for_each(|port| port.is_down.store(true, Ordering::Relaxed));
         self.fail(None, "there was a fatal error");
     }

@@ -32,9 +32,16 @@ pub(super) fn of_call(action: impl Display, cause: io::Error) -> Error {
     }
 }
 
+/// The kinds that have had their warning.
+static SEEN: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+
+/// Has the next of a kind count as the first.
+pub(super) fn warn_again(kind: &str) {
+    lock(&SEEN).remove(kind);
+}
+
 /// Warns the first time that something of a kind happens in this process.
 pub(crate) fn warn_once(kind: impl Display, message: impl Display) {
-    static SEEN: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
     if lock(&SEEN).insert(kind.to_string()) {
         ucs::warn!("{message}");
     } else {
