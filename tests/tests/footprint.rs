@@ -122,9 +122,11 @@ fn made(kind: &str) -> usize {
 }
 
 jobs! {
-    /// It must have a model with one adapter to itself.
+    /// It must have a model with one adapter to itself. The count includes the endpoint and the peer's
+    /// address, which with `lo` alone does not depend on the machine.
     fn a_thousand_peers_alone_on_the_model_take_no_queue_pair_and_few_bytes(
-        rank, ranks = 2, RNDV_THRESH = "32k", DC_MLX5_NUM_DCI = 2, RC_RX_QUEUE_LEN = 64, RC_FC_WND_SIZE = 16
+        rank, ranks = 2, NET_DEVICES = "lo,mlx5_0:1", RNDV_THRESH = "32k", DC_MLX5_NUM_DCI = 2,
+        RC_RX_QUEUE_LEN = 64, RC_FC_WND_SIZE = 16
     ) on [dc_mlx5] {
         let connected = OnceCell::new();
         let (each, _, endpoints) = meet_a_crowd(rank, |peers| {

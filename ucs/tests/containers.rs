@@ -1,11 +1,12 @@
-//! Lists and pools against plain models.
+//! Lists, maps and pools against plain models.
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::ptr::NonNull;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use ucs::list::{Link, Linked, List};
+use ucs::packed::PackedMap;
 use ucs::pool::Pool;
 
 #[derive(Default)]
@@ -23,6 +24,27 @@ proptest! {
     #![proptest_config(ProptestConfig {
         rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default()
     })]
+
+    #[test]
+    fn a_packed_map_is_a_sorted_map(
+        steps in prop::collection::vec((0..600u16, 0..3u8), 0..1500), from in 0..600u16, len in 0..300u16,
+    ) {
+        let (mut map, mut model) = (PackedMap::default(), BTreeMap::new());
+        for (value, (key, action)) in steps.into_iter().enumerate() {
+            match action {
+                0 => assert_eq!(map.remove(&key), model.remove(&key)),
+                _ => assert_eq!(map.insert(key, value), model.insert(key, value)),
+            }
+            assert_eq!(map.get(&(key / 2)), model.get(&(key / 2)));
+        }
+        let keys = from..=from + len;
+        assert!(map.values_of(keys.clone()).eq(model.range(keys.clone()).map(|entry| entry.1)));
+        map.retain(|key| !keys.contains(key));
+        model.retain(|key, _| !keys.contains(key));
+        assert!(map.values().eq(model.values()));
+        model.iter().for_each(|(key, &value)| assert_eq!(map.remove(key), Some(value)));
+        assert!(map.is_empty());
+    }
 
     #[test]
     fn a_list_behaves_like_a_deque(steps in prop::collection::vec((0..4u8, 0..16usize), 0..100)) {

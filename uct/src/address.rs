@@ -6,8 +6,8 @@
 
 use std::fmt;
 use std::net::IpAddr;
-use std::sync::Arc;
 
+use triomphe::ThinArc;
 use ucs::{Error, Result, Status};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -70,7 +70,7 @@ struct Header {
 
 /// What a peer needs to connect to a worker. Whoever holds it may talk to that worker.
 #[derive(Clone, PartialEq, Eq)]
-pub struct Address(Arc<[u8]>);
+pub struct Address(ThinArc<(), u8>);
 
 impl Address {
     /// The bytes at the start of an address from which [`len_from_prefix`](Self::len_from_prefix)
@@ -102,7 +102,7 @@ impl Address {
             process: place.process,
             port: place.port,
         };
-        Self([header.as_bytes(), &ips].concat().into())
+        Self(ThinArc::from_header_and_slice((), &[header.as_bytes(), &ips].concat()))
     }
 
     /// The length of the address that starts with these bytes.
@@ -130,7 +130,7 @@ impl Address {
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let short = || invalid("it is cut short");
         let len = Self::len_from_prefix(*bytes.first_chunk().ok_or_else(short)?)?;
-        let address = Self(bytes.get(..len).ok_or_else(short)?.into());
+        let address = Self(ThinArc::from_header_and_slice((), bytes.get(..len).ok_or_else(short)?));
         if address.ips().is_none() || address.id() != address.id().worker() {
             return Err(invalid("it is damaged"));
         }
@@ -139,7 +139,7 @@ impl Address {
 
     /// The bytes to pass to a peer.
     pub fn as_bytes(&self) -> &[u8] {
-        &self.0
+        &self.0.slice
     }
 
     /// The worker that it names.
@@ -167,12 +167,12 @@ impl Address {
     }
 
     fn header(&self) -> Header {
-        Header::read_from_prefix(&self.0)
+        Header::read_from_prefix(self.as_bytes())
             .map_or_else(|_| zerocopy::FromZeros::new_zeroed(), |h| h.0)
     }
 
     fn ips(&self) -> Option<Vec<IpAddr>> {
-        let (mut rest, mut ips) = (self.0.get(size_of::<Header>()..)?, Vec::new());
+        let (mut rest, mut ips) = (self.as_bytes().get(size_of::<Header>()..)?, Vec::new());
         while let Some((&len, after)) = rest.split_first() {
             let ip;
             (ip, rest) = after.split_at_checked(len.into())?;

@@ -1,6 +1,5 @@
 //! The worker: one thread's interfaces, its connections, and the loop that serves them.
 
-use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
@@ -9,6 +8,7 @@ use std::time::Duration;
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 use smallvec::SmallVec;
 use ucs::event::{EventSet, Interest};
+use ucs::packed::PackedMap;
 use ucs::time::{self, Ticks};
 use ucs::{Error, Result, Status};
 
@@ -61,7 +61,7 @@ pub struct Worker {
     mailbox: Arc<Mailbox>,
     calls_until_clock_reading: u32,
     last_tick: Ticks,
-    sessions: BTreeMap<PeerId, Session>,
+    sessions: PackedMap<PeerId, Session>,
     registration: Arc<Registration>,
     address: Option<Address>,
     bed: Option<Bed>,
@@ -99,13 +99,14 @@ impl Worker {
             ports,
             greeter: options.greeter,
             mailbox: mailbox.clone(),
+            home: Default::default(),
         });
         Ok(Self {
             interfaces,
             mailbox,
             calls_until_clock_reading: PROGRESS_CALLS_PER_CLOCK_READING,
             last_tick: Ticks::now(),
-            sessions: BTreeMap::new(),
+            sessions: PackedMap::default(),
             registration,
             address: None,
             bed,

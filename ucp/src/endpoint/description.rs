@@ -27,10 +27,12 @@ impl Description {
             .map(|lane| lane.transport)
             .collect();
         transports.dedup();
+        let idle = || match table.messages.rma == uct::Rma::Registered && table.bulk.is_none() {
+            true => "its connection has failed".into(),
+            false => format!("{} is faster", transports[0]),
+        };
         let passed_over = (unopened.into_iter().filter(|(name, _)| !transports.contains(name)))
-            .map(|(name, why)| {
-                (name, why.unwrap_or_else(|| format!("{} is faster", transports[0])))
-            })
+            .map(|(name, why)| (name, why.unwrap_or_else(idle)))
             .collect();
         let [contiguous, other] = table.rows.clone();
         Self { transports, contiguous, other, passed_over }

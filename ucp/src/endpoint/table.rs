@@ -11,6 +11,7 @@ use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 
 use slotmap::{Key, SlotMap};
+use ucs::packed::PackedMap;
 use ucs::{Error, Result, Status};
 use uct::{Address, PeerId};
 
@@ -98,7 +99,7 @@ impl Record {
 pub(crate) struct Endpoints {
     pub shortcuts: Shortcuts,
     pub(super) records: SlotMap<EndpointKey, Record>,
-    pub(super) by_channel: BTreeMap<(PeerId, u64), EndpointKey>,
+    pub(super) by_channel: PackedMap<(PeerId, u64), EndpointKey>,
     /// How many endpoints were made from each worker's address. Most workers get one, which needs no
     /// entry for as long as it is on its channel.
     made: BTreeMap<PeerId, u64>,
@@ -163,8 +164,8 @@ impl Endpoints {
 
     /// The endpoints to a worker that are not closed.
     pub fn of_peer(&self, id: PeerId) -> impl Iterator<Item = (EndpointKey, &Record)> {
-        let keys = self.by_channel.range((id.worker(), 0)..=(id.worker(), u64::MAX));
-        keys.map(|(_, &key)| (key, &self.records[key]))
+        let keys = self.by_channel.values_of((id.worker(), 0)..=(id.worker(), u64::MAX));
+        keys.map(|&key| (key, &self.records[key]))
     }
 
     /// Counts a request in or out. Returns whether the endpoint has none now.
@@ -221,7 +222,7 @@ impl Endpoints {
 
     /// Has the endpoints to a worker let go of their own copies of its address.
     pub fn share_address(&mut self, address: &Address) {
-        for (_, &key) in self.by_channel.range((address.id(), 0)..=(address.id(), u64::MAX)) {
+        for &key in self.by_channel.values_of((address.id(), 0)..=(address.id(), u64::MAX)) {
             let copy = self.records[key].address.as_mut().filter(|copy| *copy == address);
             copy.into_iter().for_each(|copy| *copy = address.clone());
         }

@@ -89,6 +89,12 @@ impl uct::Handler for Core {
         }
     }
 
+    fn diverted(&mut self, token: Token, transport: &'static str) {
+        let Some(peer) = self.peers.get_mut(key(token)) else { return };
+        peer.link.iter_mut().for_each(|link| self.state.divert(link, transport));
+        peer.refresh();
+    }
+
     fn unlanded(&mut self, token: Token, puts: Vec<UnlandedPut>) -> bool {
         self.peers
             .get_mut(key(token))

@@ -16,7 +16,6 @@ mod state;
 mod stored;
 mod work;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -26,6 +25,7 @@ pub(crate) use peers::{Peers, Shortcuts};
 pub use post::Action;
 pub(crate) use state::{Event, State};
 pub(crate) use stored::{ByTag, DATA_OFFSET, Meta, Sender, Store, Stored};
+use ucs::packed::PackedMap;
 use ucs::{Result, Status};
 use uct::{PeerId, Rest};
 pub(crate) use work::{RequestId, Work, Workload};
@@ -49,7 +49,7 @@ const PEERS_TRIMMED_PER_TICK: usize = 16;
 pub(crate) struct Core {
     pub peers: Peers,
     pub state: State,
-    pub by_id: BTreeMap<PeerId, PeerKey>,
+    pub by_id: PackedMap<PeerId, PeerKey>,
     last_trim: Instant,
     to_trim: Vec<PeerKey>,
 }

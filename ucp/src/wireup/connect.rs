@@ -244,6 +244,15 @@ impl State {
         Some(Link { messages, bulk: bulk.map(Box::new), counters: table.counters.clone(), table })
     }
 
+    /// Gives a link whose adapter has failed the protocols that need only messages. Offers keep
+    /// their layout, since some are on their way.
+    pub fn divert(&mut self, link: &mut Link, transport: &'static str) {
+        let mut messages = link.table.messages;
+        messages.transport = transport;
+        link.table = self.table_for(messages, None);
+        link.counters = link.table.counters.clone();
+    }
+
     fn table_for(
         &mut self,
         messages: uct::Capabilities,

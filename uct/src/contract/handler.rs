@@ -103,6 +103,12 @@ pub trait Handler {
         let _ = (token, id, header, len);
     }
 
+    /// A connection's lane has failed, and another transport carries its messages behind the same
+    /// endpoint. That takes no more puts, gets or atomics.
+    fn diverted(&mut self, token: Token, transport: &'static str) {
+        let _ = (token, transport);
+    }
+
     /// Some puts are given back, oldest first, before any flush that covers them is complete. Returns
     /// whether the handler takes them another way; if not, that flush fails.
     fn unlanded(&mut self, token: Token, puts: Vec<UnlandedPut>) -> bool {

@@ -19,7 +19,7 @@ use ucs::{Error, Result};
 
 use super::directory::Name;
 use super::reactor::Reactor;
-use super::session::Record;
+use super::session::{Home, Record};
 use super::{LinkId, Listener, Mailbox, Network, Place, Session, SessionId, random, sockets};
 use crate::address::Secret;
 use crate::contract::Port;
@@ -38,6 +38,7 @@ pub(crate) struct Registration {
     pub ports: Vec<(u8, Arc<dyn Port>)>,
     pub greeter: Option<Arc<dyn Greeter>>,
     pub mailbox: Arc<Mailbox>,
+    pub home: OnceLock<Arc<Home>>,
 }
 
 /// A device whose events the service thread reads.
@@ -179,18 +180,14 @@ impl Service {
 
     /// A session of a worker with itself, which has no link.
     pub fn local_session(&self, worker: &Registration, address: Address) -> Option<Session> {
-        let (inbox, mailbox) = (self.running.get()?.inbox.clone(), worker.mailbox.clone());
         Some(Session(Arc::new(Record {
             id: 0,
             agreed: 0,
             peer: worker.id,
             address,
             lanes: worker.transports.with_reach(Reach::Worker),
-            failures: Box::default(),
-            worker: worker.id,
-            ours: worker.transports,
-            mailbox,
-            inbox,
+            failures: None,
+            home: worker.home(&self.running.get()?.inbox),
         })))
     }
 

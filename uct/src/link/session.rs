@@ -9,7 +9,7 @@ use ucs::Error;
 
 use super::pair::Route;
 use super::service::{Inbox, PairKey};
-use super::{Command, Mailbox, Network, Notice};
+use super::{Command, Mailbox, Network, Notice, Registration};
 use crate::memory::Arena;
 use crate::tcp::Takeover;
 use crate::transports::{TRANSPORTS, TransportSet};
@@ -32,12 +32,27 @@ pub(crate) struct Record {
     pub address: Address,
     /// The transports that have a lane, and those that failed to open one here.
     pub(super) lanes: TransportSet,
-    pub(super) failures: Box<[(u8, Error)]>,
-    /// The worker, and its transports.
-    pub(super) worker: PeerId,
-    pub(super) ours: TransportSet,
+    #[expect(clippy::box_collection, reason = "most sessions have none, and pay one word")]
+    pub(super) failures: Option<Box<Vec<(u8, Error)>>>,
+    pub(super) home: Arc<Home>,
+}
+
+/// What the sessions of a worker have in common.
+pub(crate) struct Home {
+    worker: PeerId,
+    transports: TransportSet,
     pub(super) mailbox: Arc<Mailbox>,
-    pub(super) inbox: Arc<Inbox>,
+    inbox: Arc<Inbox>,
+}
+
+impl Registration {
+    pub(super) fn home(&self, inbox: &Arc<Inbox>) -> Arc<Home> {
+        let new = || {
+            let (mailbox, inbox) = (self.mailbox.clone(), inbox.clone());
+            Arc::new(Home { worker: self.id, transports: self.transports, mailbox, inbox })
+        };
+        self.home.get_or_init(new).clone()
+    }
 }
 
 impl Deref for Session {
@@ -52,59 +67,60 @@ impl Deref for Session {
 impl Session {
     /// Has the worker end the session, once it is out of the interface that found the cause.
     pub fn end(&self, error: Error) {
-        self.mailbox.post(Notice::Down(self.peer, self.id, error));
+        self.home.mailbox.post(Notice::Down(self.peer, self.id, error));
     }
 
     /// Has the service thread close the link.
     pub fn release(&self) {
-        self.inbox.send(Command::Release(self.key(), self.agreed));
+        self.home.inbox.send(Command::Release(self.key(), self.agreed));
     }
 
     /// Has the service thread watch the link, and write what the lane could not, since the worker may
     /// not come back.
     pub fn hand_over(&self) {
-        self.inbox.send(Command::Push(self.key()));
+        self.home.inbox.send(Command::Push(self.key()));
     }
 
     /// Has the service thread stop watching the link for a moment, since the worker is reading it. A
     /// socket that nobody waits on spares the kernel a callback for each packet.
     pub fn borrow_link(&self) {
-        self.inbox.send(Command::Borrow(self.key()));
+        self.home.inbox.send(Command::Borrow(self.key()));
     }
 
     /// Has the service thread put a matter to the peer's greeter.
     pub fn appeal(&self, matter: u64) {
-        self.inbox.send(Command::Appeal(self.key(), self.address.clone(), matter));
+        self.home.inbox.send(Command::Appeal(self.key(), self.address.clone(), matter));
     }
 
     /// Has the service thread move the messages to TCP. Unless it `is_news`, the cause has been logged.
     pub fn divert(&self, cause: Error, is_news: bool) {
-        self.inbox.send(Command::Divert((self.key(), self.id), cause, is_news));
+        self.home.inbox.send(Command::Divert((self.key(), self.id), cause, is_news));
     }
 
     /// Has it find out whether a peer lives that has no link, and has been silent for that long.
     pub fn doubt(&self, silence: Duration) {
-        self.inbox.send(Command::Doubt((self.key(), self.id), silence));
+        self.home.inbox.send(Command::Doubt((self.key(), self.id), silence));
     }
 
     /// Takes a doubt back.
     pub fn trust(&self) {
-        self.inbox.send(Command::Trust((self.key(), self.id)));
+        self.home.inbox.send(Command::Trust((self.key(), self.id)));
     }
 
     /// The routes on which a broken link is replaced.
     pub(super) fn routes(&self, network: &Network) -> Vec<Route> {
-        network.routes(self.ours.with_reach(Reach::Network), &self.address)
+        network.routes(self.home.transports.with_reach(Reach::Network), &self.address)
     }
 
     /// Every transport, with why the session has no lane on it.
     pub fn explain(&self) -> Vec<(&'static str, Option<String>)> {
         let explain = |number, reach| {
-            let failure = self.failures.iter().find(|failure| failure.0 == number);
+            let failure =
+                self.failures.iter().flat_map(|all| &**all).find(|failure| failure.0 == number);
             Some(
                 match reach {
                     _ if self.lanes.contains(number) => return None,
-                    _ if !self.ours.contains(number) => {
+                    _ if !self.home.transports.contains(number) => {
                         "the settings leave it out, or it did not open"
                     }
                     Reach::Worker => "it reaches only the worker itself",
@@ -132,11 +148,11 @@ impl Session {
     }
 
     pub fn arena(&self) -> Arc<Arena> {
-        self.inbox.arena.clone()
+        self.home.inbox.arena.clone()
     }
 
     fn key(&self) -> PairKey {
-        PairKey { worker: self.worker, peer: self.peer }
+        PairKey { worker: self.home.worker, peer: self.peer }
     }
 }
 

@@ -1,13 +1,14 @@
 //! A worker's lanes on one backend: their beginning, their progress, their move to TCP, and their end.
 
 use std::cell::RefCell;
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
+use ucs::packed::PackedMap;
 use ucs::sync::{Owner, lock};
 use ucs::{Result, Status};
 
@@ -31,7 +32,7 @@ pub(crate) struct Interface<B: Backend> {
     pub(super) arrivals: VecDeque<Arrival>,
     /// By seat.
     pub(super) lanes: Vec<Option<Inbound<B>>>,
-    seats: BTreeMap<SessionId, u32>,
+    seats: PackedMap<SessionId, u32>,
     pub(super) early: Vec<Arrival>,
     pub(super) closed: VecDeque<(Instant, Inbound<B>)>,
     pub(super) inboxes: Vec<Inbox<B>>,
@@ -136,6 +137,7 @@ impl<B: Backend> Interface<B> {
             Ok(lane) => {
                 self.desk.detours.borrow_mut().insert(seat, lane);
                 inbound.contact.note(Fact::Diverted);
+                handler.diverted(inbound.token, "tcp");
             }
             Err(error) => inbound.contact.end(error),
         }

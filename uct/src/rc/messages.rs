@@ -43,6 +43,7 @@ pub(super) struct Lent {
 
 /// What is left of a lane's counts while it has nothing under way.
 #[derive(Clone, Copy, Default)]
+#[repr(Rust, packed(2))]
 pub(super) struct Counts {
     pub whole: u64,
     sent: u16,

@@ -170,11 +170,8 @@ impl Environment for Effects<'_> {
             peer: self.key.peer,
             address,
             lanes: opened_on,
-            failures: rounds.failures.into(),
-            worker: self.key.worker,
-            ours: self.worker.transports,
-            mailbox: self.worker.mailbox.clone(),
-            inbox: self.links.inbox.clone(),
+            failures: (!rounds.failures.is_empty()).then(|| rounds.failures.into()),
+            home: self.worker.home(&self.links.inbox),
         }));
         let (mut repair, place) =
             (lanes.iter_mut().find_map(|lane| lane.take_repair()), session.address.place());

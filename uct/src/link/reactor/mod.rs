@@ -7,11 +7,12 @@ mod links;
 mod standby;
 mod watch;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ucs::event::{Event, Interest};
+use ucs::packed::PackedMap;
 use ucs::{Error, Result};
 
 use self::effects::Effects;
@@ -38,7 +39,7 @@ pub(super) struct Reactor {
     pub acceptors: Acceptors,
     pub workers: HashMap<PeerId, (Arc<Registration>, Address)>,
     pairs: HashMap<PairKey, PairState>,
-    parked: BTreeMap<PairKey, standby::Parked>,
+    parked: PackedMap<PairKey, standby::Parked>,
     appeals: appeals::Appeals,
     watched: HashMap<LinkId, Arc<dyn Watched>>,
 }
@@ -141,7 +142,7 @@ impl Reactor {
             Command::Deregister(worker) => {
                 self.workers.remove(&worker);
                 self.pairs.retain(|key, _| key.worker != worker);
-                self.parked.retain(|key, _| key.worker != worker);
+                self.parked.retain(|key| key.worker != worker);
                 self.appeals.retain(|key, _| key.worker != worker);
                 self.links.close_all_of(worker);
             }

@@ -103,7 +103,7 @@ impl Reactor {
             (Heard::Nothing, true) => self.push(key),
             (Heard::Park, _) => self.drive(key, |pair, effects| pair.park(effects)),
             (Heard::Takeover(lane), _) => {
-                session.mailbox.post(Notice::Diverted(session.clone(), lane));
+                session.home.mailbox.post(Notice::Diverted(session.clone(), lane));
                 self.links.get(link).into_iter().for_each(|link| link.stands_by = false);
                 self.push(key);
             }
