@@ -73,8 +73,8 @@ impl<M: Mode> Endpoint<M> {
         let (worker, action) =
             (self.worker.lock(), Action::Send { endpoint: self.key, tag, synchronous: false });
         let data = Data::contiguous(bytes.as_ptr().cast_mut(), bytes.len());
-        // SAFETY: a send only reads its data.
         if bytes.len() <= MAX_TRY_SEND
+            // SAFETY: a send only reads its data.
             && unsafe { worker.raw.post_inline(&action, &data) }.is_some()
         {
             return Ok(());
