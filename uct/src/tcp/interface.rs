@@ -377,6 +377,9 @@ impl contract::Interface for Interface {
 
     fn close(&mut self, session: SessionId) {
         let Some(mut inbound) = self.take(session) else { return };
+        if self.hot.is_empty() && self.quiet.is_empty() {
+            self.common.spare = Vec::new();
+        }
         inbound.shared.with(|sender| {
             sender.control(Control::Goodbye, 0);
             sender.write();
