@@ -215,6 +215,8 @@ jobs! {
         let (is_tcp, mut most_descriptors) = (rank.setup.transport == "tcp", None);
         for seed in 0..if is_full { 5000 } else { 1000 } {
             eprintln!("schedule {seed}");
+            // SAFETY: the call takes no pointer. It gives each schedule the time limit of a job.
+            unsafe { libc::alarm(2 * PATIENCE.as_secs() as u32) };
             let (mut world, mut random) = (World::new(&contexts, is_tcp), Random(seed));
             let most_descriptors = *most_descriptors.get_or_insert_with(|| descriptors().len());
             for step in 0..random.below(MOST_STEPS) as u64 {
