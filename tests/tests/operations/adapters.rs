@@ -32,6 +32,16 @@ jobs! {
         }
     }
 
+    fn messages_are_read_only_from_a_greater_length_if_no_registration_is_kept(rank, ranks = 2) on [rdma] {
+        let [kept, not_kept] = ["try", "n"].map(|enable| {
+            let (worker, endpoint) = rank.pair_with(&[("RCACHE_ENABLE", enable)]);
+            let rows = endpoint.describe().unwrap().contiguous;
+            rank.progress_barrier(&worker);
+            rows.iter().find(|row| row.protocol == Protocol::Get).map_or(usize::MAX, |row| *row.sizes.start())
+        });
+        assert!(kept < not_kept / 2, "{kept} and {not_kept}");
+    }
+
     fn a_receiver_reads_while_its_sender_does_not_progress(rank, ranks = 2) on [rdma] {
         let side @ Side { endpoint, worker, .. } = &Side::new(rank);
         let table = endpoint.describe().unwrap();

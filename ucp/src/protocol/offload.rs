@@ -248,8 +248,9 @@ impl Peer {
         self.unname(&mut request, state);
         request.remote().what.forget_keys();
         request.remote().stage = Stage::Queued;
-        // The fragments of one message must follow each other.
-        let started = self.sends.pop_front_if(|head| head.has_started());
+        // The fragments of one message must follow each other, and a notice its put.
+        let started =
+            self.sends.pop_front_if(|head| head.has_started() || head.is_guarded_notice());
         self.sends.push_front(request);
         started.into_iter().for_each(|head| self.sends.push_front(head));
         self.single_limit = 0;

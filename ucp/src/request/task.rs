@@ -148,6 +148,11 @@ impl Body {
         matches!(&self.task, Task::Remote(Remote { stage: Stage::Started, .. }))
     }
 
+    pub fn is_guarded_notice(&self) -> bool {
+        let Task::Remote(remote) = &self.task else { return false };
+        matches!(remote.what, What::Tag(TagKind::Notice { guarded: true }))
+    }
+
     pub fn belongs_to(&self, endpoint: EndpointKey) -> bool {
         matches!(&self.task, Task::Remote(remote) if remote.endpoint == endpoint)
     }

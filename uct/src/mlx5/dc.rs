@@ -64,7 +64,7 @@ fn route(path: &Path) -> Result<Route> {
     let link = |request: &mut mlx5dv_obj, out| (request.ah, request.ah_out) = (handle.raw(), out);
     // SAFETY: the handle lives, and holds the vector.
     let vector = unsafe { locate(pd, MLX5DV_OBJ_AH, link)?.av.read_unaligned() };
-    Ok(Route::new(vector, address.is_global != 0))
+    Ok(Route::new(vector, address.is_global != 0 || !path.port.device.settings.compact_vector))
 }
 
 /// A send queue for any targets. It finishes with one before it turns to the next, and the failure

@@ -26,8 +26,8 @@ pub(crate) struct Route(mlx5_wqe_av);
 
 impl Route {
     /// Within an InfiniBand subnet, the first unit of the vector says it all.
-    pub(super) fn new(vector: mlx5_wqe_av, is_global: bool) -> Self {
-        let extent = if is_global { MLX5_EXTENDED_UD_AV } else { 0 };
+    pub(super) fn new(vector: mlx5_wqe_av, is_long: bool) -> Self {
+        let extent = if is_long { MLX5_EXTENDED_UD_AV } else { 0 };
         Self(mlx5_wqe_av { dqp_dct: extent.to_be(), ..vector })
     }
 

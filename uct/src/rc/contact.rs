@@ -149,6 +149,7 @@ impl<B: Backend> Contact<B> {
     pub fn withdraw_keys(&self) {
         if self.forget(Fact::Exposed) {
             ucs::rcache::report_unmap(0, usize::MAX);
+            self.rails.iter().for_each(|far| far.way.path.port.device.cache.collect());
         }
     }
 

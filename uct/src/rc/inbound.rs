@@ -17,6 +17,7 @@ use super::header::{Header, Kind, Piece};
 use super::inlet::{Chunk, Inlet, REPOSTED_AT_ONCE};
 use super::outbox::AFTERMATH;
 use crate::verbs::queues::{Backend, Completion, Completions, Receives, Segment};
+use crate::verbs::warn_once;
 use crate::{Flow, Handler, Payload, Token};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -241,14 +242,21 @@ impl<B: Backend> Interface<B> {
             self.lanes.get(seat_number(seat)).is_none_or(Option::is_none)
                 && lock(&self.station.seats).awaits(seat)
         });
+        // Whichever queue has told first that its lane has stopped, only this one tells why.
+        let port = &self.inboxes[inbox].inlet.port.name;
+        if let Some(fault) = completion.outcome.err().filter(|fault| !fault.is_flush()) {
+            let why = fault.explain(format_args!("a receive"), format_args!("on {port}"));
+            warn_once(&why, &why);
+        }
         let mut lanes = self.lanes.iter_mut().take_while(|_| !B::IS_DYNAMIC).flatten();
         match (lanes.find(|inbound| inbound.is_fed_by(&arrival)), completion.outcome) {
             (Some(inbound), Err(fault)) => {
                 // The failure of a send tells more than the receives that it has flushed.
                 self.desk.with(|hub| while hub.reap() > 0 {});
-                let (peer, port) = (inbound.contact.peer(), &self.inboxes[inbox].inlet.port.name);
+                let peer = inbound.contact.peer();
                 let work = format_args!("a receive from {peer}");
-                inbound.contact.fail(fault.explain(work, format_args!("on {port}")), true);
+                let cause = fault.explain(work, format_args!("on {port}"));
+                inbound.contact.fail(cause, fault.is_flush());
             }
             (Some(inbound), Ok(_)) if inbound.hearing == Hearing::Open => inbound.refuse(),
             (None, Ok(_)) if is_early => return self.early.push(arrival),

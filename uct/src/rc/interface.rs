@@ -248,7 +248,9 @@ impl<B: Backend> contract::Interface for Interface<B> {
         });
         self.deliver_all(handler);
         self.lanes[seat].as_ref().is_some_and(|inbound| {
-            inbound.hearing == Hearing::Open && inbound.contact.is(Fact::SaidGoodbye)
+            // A device that has failed may have lost messages that its sender counts as flushed.
+            let is_whole = inbound.hearing == Hearing::Open && !inbound.contact.is(Fact::Broken);
+            is_whole && inbound.contact.is(Fact::SaidGoodbye)
         })
     }
 

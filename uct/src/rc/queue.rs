@@ -46,6 +46,7 @@ pub(super) struct Entry {
     number: u64,
     pub purpose: Purpose,
     pub what: &'static str,
+    pub is_read: bool,
     pub len: u32,
     pub place: Option<Place>,
 }
@@ -192,7 +193,8 @@ impl<B: Backend> Queue<B> {
             Operation::Read { .. } => "an RDMA read",
             Operation::Add { .. } | Operation::CompareSwap { .. } => "an atomic",
         };
-        self.log.push_back(Entry { number: self.pushed, purpose, what, len: data.len, place });
+        let (number, is_read) = (self.pushed, matches!(operation, Operation::Read { .. }));
+        self.log.push_back(Entry { number, purpose, what, is_read, len: data.len, place });
         // SAFETY: the caller's promise.
         unsafe { self.push_unlogged(outbox, (operation, [data, Segment::NONE])) };
     }

@@ -42,7 +42,7 @@ pub(super) struct Rail<B: Backend> {
     theirs: State,
     /// It has written since the last flush.
     pub has_written: bool,
-    /// The peer refused a key, and so has carried out nothing that came after it.
+    /// The peer refused the key of a write or an atomic, and so has carried out nothing that came after it.
     was_refused: bool,
     /// Those since an access last succeeded.
     faults: u8,
@@ -270,7 +270,8 @@ impl<B: Backend> Lane<B> {
         let status =
             if fault.is_flush() && rail.was_refused { Status::Canceled } else { fault.status() };
         let rail = &mut self.rails[index];
-        rail.was_refused |= fault.is_refusal();
+        // A read may lose its region after later work has passed it.
+        rail.was_refused |= fault.is_refusal() && rail.queue.oldest().is_some_and(|it| !it.is_read);
         rail.faults = rail.faults.saturating_add((!fault.is_flush() && !fault.is_refusal()).into());
         if status == Status::EndpointTimeout || rail.faults >= MOST_FAULTS {
             self.give_up_rail(index)

@@ -20,7 +20,7 @@ use super::settings::{Settings, Wish};
 use super::sys::*;
 use crate::Omission;
 
-/// A table of GIDs is long, and nearly all of it is empty.
+/// A table of GIDs is long, and nearly all of it is empty. A container's may start anywhere.
 const LONGEST_GID_GAP: u8 = 32;
 const FULL_MEMBER: u16 = 0x8000;
 
@@ -160,7 +160,7 @@ impl PortInfo {
             })?),
             Auto::Auto if is_roce => {
                 for index in (0..=u8::MAX).take(attributes.gid_tbl_len as usize) {
-                    if index - gids.last().map_or(0, |gid: &Gid| gid.index) > LONGEST_GID_GAP {
+                    if gids.last().is_some_and(|gid: &Gid| index - gid.index > LONGEST_GID_GAP) {
                         break;
                     }
                     gids.extend(gid(index));

@@ -75,7 +75,7 @@ impl Fault {
         self.status == IBV_WC_WR_FLUSH_ERR
     }
 
-    /// The peer refused the key, and so carried out neither this work nor any after it.
+    /// The peer refused the key, and so did not carry out this work.
     pub fn is_refusal(self) -> bool {
         self.status == IBV_WC_REM_ACCESS_ERR
     }

@@ -40,8 +40,10 @@ const ROCE_V2: u8 = 2;
 pub(crate) enum Fit {
     /// Only if the network is laid out for it, of which nothing is known here.
     Possible,
+    /// The route to the other end starts here, and crosses a router.
+    Routed,
     SameSubnet,
-    /// The route to the other end starts here.
+    /// It starts here, and stays in the subnet.
     OnRoute,
 }
 
@@ -101,10 +103,10 @@ impl End {
             Some(if self.shares_prefix(theirs) { Fit::SameSubnet } else { Fit::Possible })
         } else if ours.is_ipv4() != ip.is_ipv4() || is_link_local(ours) != is_link_local(ip) {
             None
-        } else if source == Some(ours) {
-            Some(Fit::OnRoute)
         } else if ours == ip || !is_link_local(ip) && network.shares_subnet(ours, ip) {
-            Some(Fit::SameSubnet)
+            Some(if source == Some(ours) { Fit::OnRoute } else { Fit::SameSubnet })
+        } else if source == Some(ours) {
+            Some(Fit::Routed)
         } else {
             // A router may take it, or the user has chosen the GID.
             (source.is_some() || is_link_local(ip) || port.device.settings.gid_index != Auto::Auto)

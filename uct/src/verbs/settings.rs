@@ -151,6 +151,8 @@ ucs::settings! {
         pub(crate) initiators: u32 = ("DC_MLX5_NUM_DCI", "16", |count| between(count, 1, 256)),
         /// How many work requests a peer may post on one of them while other peers wait.
         pub(crate) quota: u32 = ("DC_MLX5_QUOTA", "32", |count| between(count, 1, 16384)),
+        /// Whether DC's work requests name a port of the same InfiniBand subnet in 16 bytes, not 48. Try n if no packet comes back on DC alone.
+        pub(crate) compact_vector: bool = ("DC_MLX5_COMPACT_AV", "y"),
         /// How many ports a large transfer is spread over. More than 4 count as 4.
         pub(crate) rails: usize = ("MAX_RNDV_RAILS", "2", |count| between(count, 1, 64)),
         /// The least that each of those ports is given.

@@ -4,7 +4,7 @@
 use ucs::Status;
 use uct::{Access, Endpoint, Pace, Posted};
 
-use crate::memory::{far_bytes, far_region, post_put};
+use crate::memory::{add_one, connect_for_atomics, far_bytes, far_region, post_put};
 use crate::messages::send_any;
 use crate::rig::{Member, Node, Random, Rig, inject};
 
@@ -127,6 +127,27 @@ pub fn puts_that_were_reported_done_are_given_back_before_their_flush(rig: &mut 
 pub fn that_flush_fails_if_nobody_takes_them(rig: &mut Rig) {
     assert_eq!(put_on_a_rail_that_dies(rig).1, Err(Status::EndpointTimeout));
     rig.exchange();
+}
+
+/// `Canceled` tells the user that it is safe to try again.
+pub fn an_atomic_counts_as_not_executed_only_behind_a_refused_write(rig: &mut Rig) {
+    for (refused, is_safe) in [("write", true), ("read", false)] {
+        rig.renew(false);
+        let key = connect_for_atomics(rig).unwrap();
+        let (at, mut bytes, mut old) = (key.range().start, [0; 7], 0);
+        inject(&format!("syndrome=0x13,op={refused},min-length=7"));
+        let lane = rig.near.lane();
+        // SAFETY: the region holds a word, and the locals outlive the accesses.
+        let posted = unsafe {
+            let _first = match is_safe {
+                true => lane.put(&bytes[..], at, Some(&key)).unwrap(),
+                false => lane.get(&mut bytes[..], at, Some(&key)).unwrap(),
+            };
+            lane.atomic(add_one(), at, &key, &mut old).unwrap()
+        };
+        let failure = rig.near.access(|_| Ok(posted)).unwrap_err();
+        assert_eq!(failure == Status::Canceled, is_safe, "{failure}");
+    }
 }
 
 pub fn a_peer_that_dies_during_the_move_is_reported_once(rig: &mut Rig) {

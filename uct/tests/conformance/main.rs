@@ -160,6 +160,7 @@ macro_rules! failover {
                 a_flush_that_a_fault_interrupts_covers_the_replay,
                 puts_that_were_reported_done_are_given_back_before_their_flush,
                 that_flush_fails_if_nobody_takes_them,
+                an_atomic_counts_as_not_executed_only_behind_a_refused_write,
                 a_peer_that_dies_during_the_move_is_reported_once,
                 without_failover_both_sides_are_told,
                 what_is_kept_for_peers_that_do_not_progress_holds_up_no_other,
@@ -219,6 +220,10 @@ mod dc_mlx5 {
 }
 
 /// These inject faults, so their names must not match a filter for a transport.
+mod dc_mlx5_plain {
+    rdma!(DcMlx5Plain);
+}
+
 mod model {
     mod verbs {
         failover!(RcVerbs);

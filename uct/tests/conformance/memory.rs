@@ -70,7 +70,7 @@ fn apply(node: &mut Node, atomic: Atomic, at: u64, key: &RemoteKey) -> Result<u6
     node.access(|lane| unsafe { lane.atomic(atomic, at, key, &mut old) }).map(|()| old)
 }
 
-fn add_one() -> Atomic {
+pub fn add_one() -> Atomic {
     Atomic::new(AtomicOp::Add, Width::U64, 1, 0)
 }
 
@@ -86,7 +86,7 @@ fn connect_for_rma(rig: &mut Rig) -> Option<RemoteKey> {
     has_rma.then_some(key)
 }
 
-fn connect_for_atomics(rig: &mut Rig) -> Option<RemoteKey> {
+pub fn connect_for_atomics(rig: &mut Rig) -> Option<RemoteKey> {
     let has_atomics = rig.connect().atomics != Rma::None;
     let key = far_region(rig, 16, Access::ReadWrite);
     if !has_atomics {

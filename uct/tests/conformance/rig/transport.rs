@@ -20,6 +20,8 @@ pub enum Transport {
     /// With plain doorbells and 128-byte completions.
     RcMlx5Plain,
     DcMlx5,
+    /// The same, and with long address vectors.
+    DcMlx5Plain,
 }
 
 impl Transport {
@@ -31,7 +33,7 @@ impl Transport {
             Self::Tcp4 | Self::Tcp6 => "tcp",
             Self::RcVerbs | Self::RcVerbsBare => "rc_verbs",
             Self::RcMlx5 | Self::RcMlx5Plain => "rc_mlx5",
-            Self::DcMlx5 => "dc_mlx5",
+            Self::DcMlx5 | Self::DcMlx5Plain => "dc_mlx5",
         }
     }
 
@@ -55,7 +57,8 @@ impl Transport {
             config.set("UCX_RC_SRQ_ENABLE", "n").unwrap();
             config.set("UCX_RC_TX_MIN_INLINE", "0").unwrap();
         }
-        if self == Self::RcMlx5Plain {
+        if matches!(self, Self::RcMlx5Plain | Self::DcMlx5Plain) {
+            config.set("DC_MLX5_COMPACT_AV", "n").unwrap();
             config.set("UCX_IB_MMIO_MODE", "db").unwrap();
             config.set("UCX_IB_RX_INLINE", "64").unwrap();
         }
