@@ -215,6 +215,21 @@ static void atomics(void) {
     }
 }
 
+/* Rank 1 alone counts up a word of rank 0's, so each of its atomics is seen to take effect once. */
+static void lone_atomics(void) {
+    struct window window = open_window(CREATED, sizeof(int64_t), 0);
+    if (rank == 1) {
+        MPI_Win_lock(MPI_LOCK_SHARED, 0, 0, window.handle);
+        for (int64_t count = 0, old; count < 60; count++) {
+            MPI_Fetch_and_op(&(int64_t){1}, &old, MPI_INT64_T, 0, 0, MPI_SUM, window.handle);
+            MPI_Win_flush(0, window.handle);
+            CHECK_EQUAL(old, count);
+        }
+        MPI_Win_unlock(0, window.handle);
+    }
+    close_window(window);
+}
+
 /* A get and a put make an increment only if the lock excludes the others. */
 static void exclusive_locks(void) {
     for (enum kind kind = 0; kind < KINDS; kind++) {
@@ -280,6 +295,7 @@ int main(int, char **argv) {
     const struct section sections[] = {
         SECTION(put_and_get), SECTION(flushes),         SECTION(requests_on_odd_windows), SECTION(accumulates),
         SECTION(atomics),     SECTION(exclusive_locks), SECTION(strided),                 SECTION(shared_window),
+        SECTION(lone_atomics),
     };
     return run_job(sections, COUNT(sections), argv, MPI_THREAD_SINGLE);
 }

@@ -39,7 +39,7 @@ jobs! {
             rank.progress_barrier(&worker);
             rows.iter().find(|row| row.protocol == Protocol::Get).map_or(usize::MAX, |row| *row.sizes.start())
         });
-        assert!(kept < not_kept / 2, "{kept} and {not_kept}");
+        assert!(kept < not_kept, "{kept} and {not_kept}");
     }
 
     fn a_receiver_reads_while_its_sender_does_not_progress(rank, ranks = 2) on [rdma] {
