@@ -152,11 +152,11 @@ unsafe fn run<T: Outcome, M: Mode>(
     // SAFETY: the caller's promise.
     unsafe {
         let done = worker.lock().raw.post_inline(&action, &data);
-        done.map_or_else(
-            #[inline(always)]
-            || block(worker, action, data),
-            |value| Ok(T::from_parts(value, 0)),
-        )
+        // In a closure, the action would go through memory and no longer be a constant.
+        match done {
+            Some(value) => Ok(T::from_parts(value, 0)),
+            None => block(worker, action, data),
+        }
     }
 }
 
