@@ -15,6 +15,8 @@ install_debian() {
     done
     ((${#missing[@]})) || return 0
     ((EUID == 0)) || as_root=(sudo "${as_root[@]}")
+    # Two suites may run at once.
+    as_root+=(flock "$here/peers.sh")
     "${as_root[@]}" apt-get update -q
     "${as_root[@]}" apt-get install -qy --no-install-recommends "${missing[@]}"
 }
