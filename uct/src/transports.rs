@@ -526,6 +526,10 @@ impl Endpoint for Lane {
         unsafe { dispatch!(&mut self.0, lane => lane.expose(memory)) }
     }
 
+    fn surcharge(&self, memory: *const [u8], is_exposed: bool) -> Option<crate::Costs> {
+        dispatch!(&self.0, lane => lane.surcharge(memory, is_exposed))
+    }
+
     fn revoke(&mut self, count: u64) {
         dispatch!(&mut self.0, lane => lane.revoke(count))
     }

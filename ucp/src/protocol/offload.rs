@@ -25,8 +25,9 @@ pub(crate) struct Offloads {
     running: VecDeque<(Ticket, Active, Option<Offer>)>,
     /// Receives for which the lane had no room.
     waiting: VecDeque<(Active, Offer, AdapterKeys)>,
-    /// By the address of the send. It is kept while the offer waits for room, so it is made once.
-    exposures: HashMap<usize, Exposure>,
+    /// By the address of the send, with `None` if it is not to be read. It is kept while the offer
+    /// waits for room, so it is made once.
+    exposures: HashMap<usize, Option<Exposure>>,
     flush: Option<Ticket>,
 }
 
@@ -69,19 +70,32 @@ impl Peer {
         Some((&mut self.work.get_mut()?.offloads, &mut self.link.as_mut()?.messages))
     }
 
+    /// Whether the first `len` bytes of a send's or a receive's buffer are so costly to register that
+    /// they had better move by `copy`.
+    #[inline(never)]
+    pub fn would_copy(&self, request: &Active, len: usize, copy: Protocol, is_send: bool) -> bool {
+        let (Some(link), Some(memory)) = (&self.link, request.data.as_contiguous()) else {
+            return false;
+        };
+        let memory = std::ptr::slice_from_raw_parts(memory.cast(), len);
+        let surcharge = link.messages.surcharge(memory, is_send);
+        surcharge.is_some_and(|surcharge| link.table.is_cheaper(copy, len, surcharge))
+    }
+
     /// The keys with which the receiver may read a send's buffer, if that is how it is to move.
     pub fn expose(&mut self, request: &mut Active) -> Option<AdapterKeys> {
         let memory = request.data.as_contiguous()?;
         let is_read = self.link.as_ref()?.table.transfer(memory.len()) == Protocol::Get
             && matches!(request.remote().what, What::Tag(_) | What::Am { .. });
-        let lane = &mut self.link.as_mut().filter(|_| is_read)?.messages;
-        let offloads = &mut self.work.make().offloads;
-        let exposure = match offloads.exposures.remove(&request.address()) {
+        is_read.then_some(())?;
+        let exposure = match self.work.make().offloads.exposures.remove(&request.address()) {
             Some(exposure) => exposure,
+            None if self.would_copy(request, memory.len(), Protocol::Pipeline, true) => None,
             // SAFETY: the buffer is readable until the send is concluded, which drops the exposure.
-            None => unsafe { lane.expose(memory) }.ok()?,
+            None => unsafe { self.link.as_mut()?.messages.expose(memory) }.ok(),
         };
-        Some(offloads.exposures.entry(request.address()).or_insert(exposure).keys())
+        let exposures = &mut self.work.make().offloads.exposures;
+        exposures.entry(request.address()).or_insert(exposure).as_ref().map(Exposure::keys)
     }
 
     /// The length of the keys that follow an offer.
@@ -102,7 +116,8 @@ impl Peer {
             && keys.copy_to(&mut bytes) == AdapterKeys::LEN
             && len > 0
             && request.data.as_contiguous().is_some()
-            && self.link.as_ref().is_some_and(|link| link.table.transfer(len) == Protocol::Get);
+            && self.link.as_ref().is_some_and(|link| link.table.transfer(len) == Protocol::Get)
+            && !self.would_copy(&request, len, Protocol::Pipeline, false);
         if !is_read {
             return self.accept(request, offer, state);
         }
@@ -324,7 +339,9 @@ impl Peer {
     pub fn revoke_exposures(&mut self, sends: &[Active]) {
         let count = self.revocations.wrapping_add(1);
         if let Some((offloads, lane)) = self.offloading()
-            && sends.iter().any(|send| offloads.exposures.contains_key(&send.address()))
+            && sends
+                .iter()
+                .any(|send| matches!(offloads.exposures.get(&send.address()), Some(Some(_))))
         {
             lane.revoke(count.into());
             self.revocations = count;

@@ -85,7 +85,15 @@ impl Peer {
             // The answer to a synchronous send must not come while it is still in the queue.
             _ if is_synchronous && !is_single => false,
             _ if matches!(remote.what, What::Put { notify: true, .. }) => true,
-            Delivery::Auto => table.is_eager(len, contiguous),
+            Delivery::Auto if table.is_eager(len, contiguous) => true,
+            Delivery::Auto if !self.has_adapter() || matches!(class, Class::Put { .. }) => false,
+            Delivery::Auto => {
+                // The choice holds for as long as the send waits for credit or room.
+                let is_copied = self.would_copy(request, len, Protocol::Fragmented, true);
+                request.remote().delivery =
+                    if is_copied { Delivery::Eager } else { Delivery::Rendezvous };
+                is_copied
+            }
             Delivery::Eager => true,
             Delivery::Rendezvous => false,
         };
@@ -98,7 +106,7 @@ impl Peer {
         } else {
             charge(len.saturating_add(header_len))
         };
-        let may_be_eager = wants_eager && !(remote.is_denied && cost > 0);
+        let may_be_eager = wants_eager && !(request.remote().is_denied && cost > 0);
         match if may_be_eager { self.funds(cost, state) } else { Funds::Denied } {
             Funds::Enough if is_synchronous && !self.may_ask() => return Step::Blocked,
             Funds::Enough => {}

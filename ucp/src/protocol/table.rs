@@ -7,7 +7,7 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use ucs::config::{Auto, Bytes};
-use uct::{Capabilities, Reach};
+use uct::{Capabilities, Costs, Reach};
 
 use super::Envelope;
 use crate::settings::{Scheme, Settings};
@@ -90,6 +90,8 @@ pub(crate) struct Table {
     pub rows: [Vec<ProtocolRange>; 2],
     /// How data moves once it is matched, at whatever size it became a rendezvous.
     matched: Vec<ProtocolRange>,
+    /// The protocols that the settings let stand in for a get whose buffer is costly to register.
+    copies: Vec<ProtocolRange>,
     /// The most payload in one message of the lane, after any header but an active message's.
     pub fragment: usize,
     /// The least size that is a rendezvous, as in `rows`.
@@ -120,11 +122,17 @@ impl Table {
                 .find(|row| row.protocol.is_rendezvous())
                 .map_or(usize::MAX, |row| *row.sizes.start())
         });
+        let may_stand_in = |row: &&ProtocolRange| match row.protocol {
+            Protocol::Fragmented => threshold == Auto::Auto,
+            Protocol::Pipeline => settings.scheme == Scheme::Auto,
+            _ => false,
+        };
         Self {
             messages,
             bulk,
             rows,
             matched: cheapest(&rendezvous(true)),
+            copies: all.iter().filter(may_stand_in).cloned().collect(),
             fragment,
             rendezvous_from,
             counters: Counters::new(messages.transport, bulk.unwrap_or(messages).transport),
@@ -148,6 +156,14 @@ impl Table {
             .iter()
             .find(|row| row.sizes.contains(&len))
             .map_or(Protocol::Pipeline, |row| row.protocol)
+    }
+
+    /// Whether `copy` is allowed, and cheaper than a rendezvous whose buffer costs so much more.
+    pub fn is_cheaper(&self, copy: Protocol, len: usize, surcharge: Costs) -> bool {
+        let surcharge = surcharge.overhead + len as f64 / surcharge.bandwidth;
+        let copy = self.copies.iter().find(|row| row.protocol == copy);
+        copy.zip(self.matched.iter().find(|row| row.sizes.contains(&len)))
+            .is_some_and(|(copy, usual)| copy.price(len) < usual.price(len) + surcharge)
     }
 }
 

@@ -107,6 +107,18 @@ impl<R: Registrar> Cache<R> {
         Ok(Lease::new(self.insist(&range, access)?, range, None, self.process))
     }
 
+    /// Whether no source covered some of `range` when its mapping was last registered, so that a
+    /// [`get`](Self::get) would register it for one use. This is a guess, and makes no system call.
+    #[inline]
+    pub fn is_uncovered(&self, range: Range<usize>, access: Access) -> bool {
+        if self.process.is_inherited() {
+            return false;
+        }
+        self.store.collect();
+        let index = self.store.read();
+        index.uncovered.touches(&range) && index.covering(&range, access).is_none()
+    }
+
     /// Ends the registrations of memory that was unmapped, whose pages are not free until then. Any
     /// [`get`](Self::get) does that too. With nothing to do, this costs a few loads.
     #[inline]
@@ -161,7 +173,8 @@ impl<R: Registrar> Cache<R> {
             (index.widen(pages, access, most), self.store.position.load(Ordering::Relaxed))
         };
         // The source is in place before the pages are pinned, so no unmap falls between the two.
-        let source = (wide.len() <= self.limits.bytes).then(|| self.cover(&wide)).flatten();
+        let cover = (wide.len() <= self.limits.bytes).then(|| self.cover(&wide));
+        let source = cover.clone().and_then(Result::ok);
         // The wider range may hold a hole, or pages with other rights, or be too much to pin.
         let widely =
             source.filter(|_| wide != asked).map(|_| self.registrar.register(wide.clone(), access));
@@ -176,6 +189,9 @@ impl<R: Registrar> Cache<R> {
                     && index.covering(&range, access).is_none()
                     && index.make_room(&range, access, self.limits, retired)
             });
+            if let Some(Err(mapping)) = cover {
+                index.uncovered.remember(mapping);
+            }
             let lease = Lease::new(registration, range, source, self.process);
             match source {
                 Some(source) => {
@@ -188,15 +204,20 @@ impl<R: Registrar> Cache<R> {
         }))
     }
 
-    /// The first source that will tell when any page of `range` goes.
-    fn cover(&self, range: &Range<usize>) -> Option<Source> {
+    /// The first source that will tell when any page of `range` goes, or else the addresses that
+    /// are known to have none.
+    fn cover(&self, range: &Range<usize>) -> Result<Source, Range<usize>> {
         let mappings = std::cell::LazyCell::new(|| maps::private_anonymous(range));
-        self.sources.iter().copied().find(|source| match source {
+        let source = self.sources.iter().copied().find(|source| match source {
             Source::Owned => self.process.owns(range),
             Source::Userfaultfd => self.monitor.is_some_and(|monitor| {
-                mappings.as_ref().is_some_and(|mappings| monitor.watch(mappings))
+                mappings.as_ref().is_ok_and(|mappings| monitor.watch(mappings))
             }),
-            Source::External => Process::expects_reports() && mappings.is_some(),
+            Source::External => Process::expects_reports() && mappings.is_ok(),
+        });
+        source.ok_or_else(|| match self.source() {
+            Some(_) => mappings.clone().unwrap_or_else(|other| other),
+            None => range.clone(),
         })
     }
 

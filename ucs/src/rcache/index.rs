@@ -10,6 +10,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::settings::Limits;
+use super::uncovered::Uncovered;
 use super::{Access, Counters, Lease, covers};
 
 pub(super) struct Index<T> {
@@ -18,11 +19,13 @@ pub(super) struct Index<T> {
     hand: (usize, usize),
     /// Without the hits of the regions that are still here.
     pub counters: Counters,
+    pub uncovered: Uncovered,
 }
 
 impl<T> Index<T> {
     pub fn new() -> Self {
-        Self { by_access: Default::default(), hand: (0, 0), counters: Counters::default() }
+        let (by_access, counters, uncovered) = Default::default();
+        Self { by_access, hand: (0, 0), counters, uncovered }
     }
 
     #[inline]
@@ -69,6 +72,7 @@ impl<T> Index<T> {
 
     /// Adds a region that none covers, and for which [`Self::make_room`] has made room.
     pub fn insert(&mut self, lease: Lease<T>, access: Access) {
+        self.uncovered.forget(&lease.range());
         self.counters.regions += 1;
         self.counters.bytes += lease.range().len();
         self.by_access[access.0 as usize].insert(lease.range().start, lease);
@@ -84,6 +88,7 @@ impl<T> Index<T> {
 
     /// Removes every region that overlaps `range`, in use or not.
     pub fn invalidate(&mut self, range: Range<usize>, retired: &mut Vec<Lease<T>>) {
+        self.uncovered.forget(&range);
         for table in 0..Access::COUNT {
             for other in self.overlapping(table, range.clone()).collect::<Vec<_>>() {
                 let lease = self.remove(table, other.start);

@@ -17,23 +17,27 @@ fn lines() -> Option<impl Iterator<Item = Vec<u8>>> {
     Some(BufReader::with_capacity(CHUNK, file).split(b'\n').map_while(Result::ok))
 }
 
-/// The whole mappings under `range`, if it has no hole and all are private and anonymous.
-pub(super) fn private_anonymous(range: &Range<usize>) -> Option<Range<usize>> {
+/// The whole mappings under `range`, if it has no hole and all are private and anonymous. Otherwise
+/// the first mapping of another kind, or else `range` itself.
+pub(super) fn private_anonymous(range: &Range<usize>) -> Result<Range<usize>, Range<usize>> {
     let (mut start, mut reached) = (range.start, range.start);
-    for line in lines()? {
-        let (mapping, is_private_anonymous) = parse(&String::from_utf8_lossy(&line))?;
+    let parsed =
+        lines().into_iter().flatten().map_while(|line| parse(&String::from_utf8_lossy(&line)));
+    for (mapping, is_private_anonymous) in parsed {
         if mapping.end <= reached {
             continue;
         }
-        if mapping.start > reached || !is_private_anonymous {
-            return None;
+        if mapping.start > reached {
+            break;
+        } else if !is_private_anonymous {
+            return Err(mapping);
         }
         (start, reached) = (start.min(mapping.start), mapping.end);
         if reached >= range.end {
-            return Some(start..reached);
+            return Ok(start..reached);
         }
     }
-    None
+    Err(range.clone())
 }
 
 /// Reads `start-end rights offset device inode name`.

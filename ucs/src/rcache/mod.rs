@@ -21,6 +21,7 @@ mod maps;
 mod monitor;
 mod process;
 mod settings;
+mod uncovered;
 mod userfaultfd;
 
 use std::ops::{BitOr, Range};

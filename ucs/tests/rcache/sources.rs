@@ -116,6 +116,49 @@ fn files_and_shared_memory_are_not_kept() {
 }
 
 #[test]
+fn a_mapping_without_a_source_is_remembered_whole_until_it_goes() {
+    alone(|| {
+        let (cache, _) = (reported_cache(&[]), map(0..2));
+        let is_uncovered = |numbers| cache.is_uncovered(pages(numbers), READ);
+        assert!(try_map(2..6, SHARED, -1) && !is_uncovered(2..3));
+        key(&cache, pages(2..3));
+        assert_eq!([0..2, 1..3, 5..6, 6..7].map(is_uncovered), [false, true, true, false]);
+        report_unmap(pages(2..6).start, pages(2..6).len());
+        assert!(!is_uncovered(2..3));
+    });
+}
+
+#[test]
+fn a_mapping_that_goes_unheard_is_not_remembered_for_long() {
+    alone(|| {
+        let cache = reported_cache(&[]);
+        let is_uncovered = |numbers| cache.is_uncovered(pages(numbers), READ);
+        for is_registered_again in [false, true] {
+            assert!(try_map(0..4, SHARED | libc::MAP_FIXED, -1));
+            key(&cache, pages(0..1));
+            assert!(try_map(0..4, PRIVATE | libc::MAP_FIXED, -1));
+            if is_registered_again {
+                key(&cache, pages(0..1));
+            }
+            let answers = (0..1000).filter(|_| is_uncovered(2..4)).count();
+            assert_eq!(answers, if is_registered_again { 0 } else { 256 });
+        }
+    });
+}
+
+#[test]
+fn only_the_latest_mappings_without_a_source_are_remembered() {
+    alone(|| {
+        let cache = reported_cache(&[]);
+        for number in 0..40 {
+            assert!(try_map(number..number + 1, SHARED, -1));
+            key(&cache, pages(number..number + 1));
+        }
+        assert!((0..40).filter(|&at| cache.is_uncovered(pages(at..at + 1), READ)).eq(8..40));
+    });
+}
+
+#[test]
 fn only_a_user_who_insists_is_warned_of_a_missing_source() {
     let Some(finished) = alone(|| {
         for enable in ["try", "y", "n"] {

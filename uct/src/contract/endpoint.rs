@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicU64;
 
 use ucs::Status;
 
-use super::{Atomic, Capabilities, Slot};
+use super::{Atomic, Capabilities, Costs, Slot};
 use crate::{Exposure, RemoteKey};
 
 /// Whether a message may wait for others, to share the cost of sending them.
@@ -244,6 +244,13 @@ pub trait Endpoint {
     unsafe fn expose(&mut self, memory: *const [u8]) -> Result<Exposure, Status> {
         let _ = memory;
         Err(Status::Unsupported)
+    }
+
+    /// What it is known to cost, beyond the usual [`registration`](Capabilities::registration), to
+    /// expose this memory, or else to get into it.
+    fn surcharge(&self, memory: *const [u8], is_exposed: bool) -> Option<Costs> {
+        let _ = (memory, is_exposed);
+        None
     }
 
     /// On such a lane, sets the peer's [`revocations`](Self::revocations) to `count`. When this

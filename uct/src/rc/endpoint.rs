@@ -5,6 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use ucs::Status;
+use ucs::rcache::Access as Rights;
 
 use super::contact::{Contact, Fact};
 use super::desk::Desk;
@@ -13,10 +14,12 @@ use super::hub::Tenant;
 use super::lane::Lane;
 use super::outbox::Outboxes;
 use super::replay::PATIENCE;
-use super::{MAX_MESSAGE, MAX_ZERO_COPY};
+use super::{CACHED, MAX_MESSAGE, MAX_ZERO_COPY, SEGMENT, UNCACHED};
 use crate::contract::{self, Milestone};
 use crate::verbs::queues::Backend;
-use crate::{Access, Atomic, Capabilities, Exposure, Pace, Posted, RemoteKey, Rest, Slot, Ticket};
+use crate::{
+    Access, Atomic, Capabilities, Costs, Exposure, Pace, Posted, RemoteKey, Rest, Slot, Ticket,
+};
 
 pub(crate) struct Endpoint<B: Backend> {
     desk: Rc<Desk<B>>,
@@ -212,6 +215,16 @@ impl<B: Backend> contract::Endpoint for Endpoint<B> {
 
     unsafe fn expose(&mut self, memory: *const [u8]) -> Result<Exposure, Status> {
         self.with(|lane, _| lane.expose(memory)).unwrap_or(Err(Status::Unsupported))
+    }
+
+    fn surcharge(&self, memory: *const [u8], is_exposed: bool) -> Option<Costs> {
+        let (cache, start) = (&self.contact.path().port.device.cache, memory.cast::<u8>().addr());
+        let rights = if is_exposed { Rights::REMOTE_READ } else { Rights::LOCAL_WRITE };
+        let is_registered = is_exposed || memory.len() > SEGMENT;
+        (is_registered
+            && self.capabilities.registration == Some(CACHED)
+            && cache.is_uncovered(start..start + memory.len(), rights))
+        .then_some(Costs { overhead: UNCACHED.overhead - CACHED.overhead, ..UNCACHED })
     }
 
     fn revoke(&mut self, count: u64) {
