@@ -38,7 +38,8 @@ pub(crate) trait Domain: Send + Sync {
     fn open(&self, interfaces: &mut Interfaces, wakeup: bool) -> Result<Option<Arc<dyn Port>>>;
 }
 
-/// Finishes a lane, given what the peer's port said.
+/// Finishes a lane, given what the peer's port said. With the status `Canceled`, an adapter's
+/// transport withdraws its offer, to make one more that [knows the answer](LinkInfo::answer).
 pub(crate) type Completion = Box<dyn FnOnce(Introduction) -> Result<Opened> + Send>;
 
 /// The part of an interface that the service thread uses.

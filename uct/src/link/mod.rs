@@ -60,6 +60,8 @@ pub(crate) struct LinkInfo {
     /// Cleared when the link has ended.
     pub alive: Arc<AtomicBool>,
     pub network: Arc<Network>,
+    /// The peer's answer to an offer that the transport has [withdrawn](crate::contract::Completion).
+    pub answer: Option<Introduction>,
     local: bool,
 }
 

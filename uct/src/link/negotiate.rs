@@ -1,7 +1,7 @@
 //! Agreeing on the lanes of a new session. A transport that fails on either side is left out.
 //!
 //! Queues on an adapter are costly, so an offer has only the best such transport. If that does not
-//! open on both sides, the next offer has the next.
+//! open on both sides, the next offer has the next. A transport may also amend its offer, once.
 
 use std::sync::Arc;
 
@@ -39,6 +39,9 @@ pub(super) struct Rounds {
     /// The adapters' transports that have had their chance, and those that the peer lacks.
     tried: TransportSet,
     lacking: TransportSet,
+    /// Those that have withdrawn an offer, and the one whose next is due, with the answer that it got.
+    amended: TransportSet,
+    withdrawn: Option<(u8, Introduction)>,
     /// Nothing else carries messages.
     is_desperate: bool,
     /// Why transports were left out, each with its number.
@@ -50,6 +53,9 @@ impl Rounds {
     fn next<'a>(&self, worker: &'a Registration) -> Option<&'a (u8, Arc<dyn Port>)> {
         let shared = worker.transports.adapters().without(self.lacking);
         let mut ports = worker.ports.iter().filter(|(number, _)| shared.contains(*number));
+        if let Some((withdrawn, _)) = self.withdrawn {
+            return ports.find(|(number, _)| *number == withdrawn);
+        }
         let takes_any = self.is_desperate || ports.clone().all(|(_, port)| port.is_last_resort());
         ports.find(|(number, port)| {
             !self.tried.contains(*number) && (takes_any || !port.is_last_resort())
@@ -65,6 +71,7 @@ pub(super) struct Negotiation {
     /// The peer's address and grant.
     pub peer: Option<(Address, u64)>,
     needs_messages: bool,
+    may_amend: TransportSet,
     pub rounds: Rounds,
 }
 
@@ -81,6 +88,7 @@ impl Negotiation {
             opened: Vec::new(),
             peer: None,
             needs_messages: worker.carries_messages,
+            may_amend: TransportSet::default(),
             rounds,
         }
     }
@@ -92,7 +100,14 @@ impl Negotiation {
         for port in worker.ports.iter().filter(|(number, _)| !adapters.contains(*number)) {
             this.propose(port, link, None);
         }
-        while this.rounds.next(worker).is_some_and(|port| !this.propose(port, link, None)) {}
+        while let Some(port) = this.rounds.next(worker) {
+            let mut link = link.clone();
+            link.answer = this.rounds.withdrawn.take().map(|(_, answer)| answer);
+            if this.propose(port, &link, None) {
+                this.may_amend = TransportSet::from_iter([port.0]).without(this.rounds.amended);
+                break;
+            }
+        }
         this
     }
 
@@ -153,9 +168,15 @@ impl Negotiation {
             else {
                 continue;
             };
-            match complete(std::mem::take(introduction)) {
-                Ok(opened) => self.opened.push((number, opened)),
-                Err(error) => self.fail(number, format_args!("with {peer}"), error),
+            let answer = self.may_amend.contains(number).then(|| introduction.clone());
+            match (complete(std::mem::take(introduction)), answer) {
+                (Ok(opened), _) => self.opened.push((number, opened)),
+                (Err(error), Some(answer)) if error.status() == Status::Canceled => {
+                    ucs::debug!("the offer to {peer} is made again: {error}");
+                    self.rounds.amended.0 |= 1 << number;
+                    self.rounds.withdrawn = Some((number, answer));
+                }
+                (Err(error), _) => self.fail(number, format_args!("with {peer}"), error),
             }
         }
         self.rounds.lacking = TransportSet::ALL.without(theirs.address.transports());

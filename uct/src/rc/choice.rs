@@ -1,12 +1,14 @@
 //! Which ports and GIDs a new lane's rails take.
 //!
 //! The side that speaks first offers a rail on each of its best ports, with the GIDs that it could
-//! use there. The other answers each with the port and GID of its own that suit it best.
+//! use there. The other answers each with the port and GID of its own that suit it best. Only then does
+//! the first side know which addresses to look up. If its routes start elsewhere, it offers once more,
+//! with those first.
 
 use std::cmp::Reverse;
 
 use super::station::Station;
-use super::terms::{MAX_ENDS, Terms};
+use super::terms::{MAX_ENDS, RailTerms, Terms};
 use crate::link::Network;
 use crate::verbs::queues::Backend;
 use crate::verbs::{End, Fit, MAX_RAILS, Port};
@@ -19,19 +21,68 @@ pub(super) struct Choice {
     pub answers: (usize, usize),
 }
 
+/// A port's ends, each with how well it suits the best for it of a peer's. The best comes first.
+fn ends_towards(port: &Port, theirs: &[&End], network: &Network) -> Vec<(Option<Fit>, End)> {
+    let routes: Vec<_> = theirs.iter().map(|end| (end, end.route_source())).collect();
+    let rate = |ours: End| {
+        let fits = routes.iter().map(|&(theirs, source)| ours.fit(port, theirs, source, network));
+        (fits.max().flatten(), ours)
+    };
+    let mut ends: Vec<_> = port.gids.iter().map(|gid| rate(End::new(port, gid))).collect();
+    ends.sort_by_key(|&(fit, _)| Reverse(fit));
+    ends
+}
+
 impl<B: Backend> Station<B> {
-    pub fn choose_offer(&self) -> Vec<Choice> {
-        let up = || self.ports.iter().filter(|port| !port.is_down());
-        let is_like_best = |port: &&Port| {
-            up().next().is_some_and(|best| {
-                best.is_roce() == port.is_roce() && 2.0 * port.gigabits() > best.gigabits()
-            })
-        };
+    fn ports_up(&self) -> impl Iterator<Item = &Port> {
+        self.ports.iter().filter(|port| !port.is_down())
+    }
+
+    /// The best port that is known to lead to a peer's end.
+    fn port_towards(&self, theirs: &End, network: &Network) -> Option<&Port> {
+        self.ports_up().find(|port| {
+            ends_towards(port, &[theirs], network).iter().any(|end| end.0 > Some(Fit::Possible))
+        })
+    }
+
+    /// What to offer, given the answer to an earlier offer if there was one.
+    pub fn choose_offer(&self, earlier: Option<&Terms>, network: &Network) -> Vec<Choice> {
+        let rails = earlier.map_or(&[][..], Terms::rails);
+        let theirs: Vec<_> = rails.iter().filter_map(|rail| rail.ends().first()).collect();
+        let routed = theirs.first().and_then(|theirs| self.port_towards(theirs, network));
+        let Some(best) = routed.or_else(|| self.ports_up().next()) else { return Vec::new() };
+        let others = self.ports_up().filter(|port| {
+            port.name != best.name
+                && best.is_roce() == port.is_roce()
+                && 2.0 * port.gigabits() > best.gigabits()
+        });
         let choice = |port: &Port| {
-            let ends = port.gids.iter().take(MAX_ENDS).map(|gid| End::new(port, gid)).collect();
-            Choice { port: port.clone(), ends, answers: (0, 0) }
+            let ends = ends_towards(port, &theirs, network).into_iter().take(MAX_ENDS);
+            Choice { port: port.clone(), ends: ends.map(|(_, end)| end).collect(), answers: (0, 0) }
         };
-        up().filter(is_like_best).take(self.settings.rails.min(MAX_RAILS)).map(choice).collect()
+        [best]
+            .into_iter()
+            .chain(others)
+            .take(self.settings.rails.min(MAX_RAILS))
+            .map(choice)
+            .collect()
+    }
+
+    /// Whether an answer has taken a GID of the offer's where this side's routes name another.
+    pub fn is_off_route(&self, offer: &Terms, answer: &Terms, network: &Network) -> bool {
+        let is_off = |(index, rail): (usize, &RailTerms)| {
+            let offered = offer.rails().get(usize::from(rail.their_rail))?;
+            let (ours, theirs) =
+                (offered.ends().get(usize::from(rail.their_end))?, rail.ends().first()?);
+            let port = self.ports.iter().find(|port| port.is_roce() && ours.is_of(port))?;
+            let ends = ends_towards(port, &[theirs], network);
+            let (best, taken) = (ends.first()?.0, ends.iter().find(|(_, end)| end == ours)?.0);
+            let needs_other_port = index == 0
+                && best <= Some(Fit::Possible)
+                && self.port_towards(theirs, network).is_some();
+            Some(taken < best || needs_other_port)
+        };
+        answer.rails().iter().enumerate().any(|rail| is_off(rail) == Some(true))
     }
 
     pub fn choose_answer(&self, offer: &Terms, network: &Network) -> Vec<Choice> {

@@ -20,7 +20,7 @@ use super::queue::{UNCOUNTED, Wire};
 use super::scout::watch;
 use super::station::{Landing, Station};
 use super::terms::{RailTerms, Terms};
-use crate::link::{self, Network, Repair};
+use crate::link::{self, Repair};
 use crate::verbs::queues::{Backend, Segment, Sends, Work};
 use crate::verbs::sys::ibv_qp_cap;
 use crate::verbs::{MAX_RAILS, Path, Port, Qp, warn_once, with_room};
@@ -124,11 +124,9 @@ impl<B: Backend> Station<B> {
 
     pub fn propose(
         self: &Arc<Self>,
+        choices: Vec<Choice>,
         offer: Option<&Terms>,
-        network: &Network,
     ) -> Result<Proposal<B>> {
-        let choices =
-            offer.map_or_else(|| self.choose_offer(), |offer| self.choose_answer(offer, network));
         let Some(Choice { port, .. }) = choices.first() else {
             let theirs = offer.and_then(|offer| offer.rails().first()?.ends().first());
             let why = theirs.map_or("no RDMA port is active".into(), |theirs| {

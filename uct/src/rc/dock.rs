@@ -61,10 +61,22 @@ impl<B: Listed> contract::Port for Dock<B> {
             );
         };
         let offer = offer.map(Introduction::read::<Terms>).transpose()?;
-        let proposal = self.station.propose(offer.as_ref(), &link.network).inspect_err(warn)?;
+        let earlier = link.answer.as_ref().map(Introduction::read::<Terms>).transpose()?;
+        let choices = match &offer {
+            Some(offer) => self.station.choose_answer(offer, &link.network),
+            None => self.station.choose_offer(earlier.as_ref(), &link.network),
+        };
+        let proposal = self.station.propose(choices, offer.as_ref()).inspect_err(warn)?;
+        let is_guess = offer.is_none() && earlier.is_none();
+        let network = link.network.clone();
         let ours = Introduction::of(&proposal.terms());
         let complete = move |theirs: Introduction| {
-            let mut opened = proposal.connect(&theirs.read()?).inspect_err(warn)?;
+            let theirs = theirs.read()?;
+            if is_guess && dock.station.is_off_route(&proposal.terms(), &theirs, &network) {
+                let why = "the route to its GID starts from another than the one that it took";
+                return Err(Error::new(Status::Canceled, why));
+            }
+            let mut opened = proposal.connect(&theirs).inspect_err(warn)?;
             let lifeline = Lifeline { dock, contact: opened.contact.clone() };
             opened.repair = Some(Box::new(Standby::new(lifeline)));
             Ok(B::opened(opened.into()))

@@ -70,6 +70,10 @@ impl End {
         }
     }
 
+    pub fn is_of(&self, port: &Port) -> bool {
+        port.gids.iter().any(|gid| Self::new(port, gid) == *self)
+    }
+
     fn ip(&self) -> IpAddr {
         Ipv6Addr::from(self.gid).to_canonical()
     }

@@ -14,7 +14,9 @@ pub const MAX_READS: u8 = 16;
 pub const MAX_SRQ_SEGMENTS: u32 = 31;
 /// Full membership of the default partition, and of one other.
 pub const PKEYS: [u16; 2] = [0xffff, 0x8001];
-pub const GID_TABLE: usize = 8;
+pub const GID_TABLE: usize = 16;
+/// Each takes two entries, as the link-local address does.
+pub const MAX_ADDRESSES: usize = GID_TABLE / 2 - 1;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Link {
@@ -26,6 +28,16 @@ pub enum Link {
 pub struct Device {
     pub index: usize,
     pub link: Link,
+    addresses: [Option<Ipv4Addr>; MAX_ADDRESSES],
+}
+
+/// Reads `mlx5_0=192.0.2.1`.
+pub fn parse_address(text: &str) -> Result<(usize, Ipv4Addr), &'static str> {
+    let parse = || {
+        let (device, address) = text.strip_prefix("mlx5_")?.split_once('=')?;
+        device.parse().ok().zip(address.parse().ok())
+    };
+    parse().ok_or("it must be like mlx5_0=192.0.2.1")
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -64,6 +76,15 @@ impl From<&ib_uverbs_qp_dest> for Path {
 }
 
 impl Device {
+    /// A device with those of the addresses that are its own, or else with one of the loopback's.
+    pub fn new(index: usize, link: Link, addresses: &[(usize, Ipv4Addr)]) -> Self {
+        let mut own = addresses.iter().filter(|(device, _)| *device == index);
+        let mut addresses: [_; MAX_ADDRESSES] =
+            std::array::from_fn(|_| own.next().map(|&(_, address)| address));
+        addresses[0].get_or_insert(Ipv4Addr::new(127, 0, 0, 1 + index as u8));
+        Self { index, link, addresses }
+    }
+
     pub fn name(self) -> String {
         format!("mlx5_{}", self.index)
     }
@@ -86,13 +107,13 @@ impl Device {
         if self.link == Link::Ib { IBV_MTU_4096 } else { IBV_MTU_1024 }
     }
 
-    /// On RoCE, a link-local and a loopback address, each for version 1 and version 2.
+    /// On RoCE, a link-local address and then the others, each for version 1 and version 2.
     pub fn gid(self, index: usize) -> Option<Gid> {
         let address = match (self.link, index) {
             (Link::Ib, 0) | (Link::Roce, 0 | 1) => {
                 Ipv6Addr::from(0xfe80 << 112 | u128::from(u64::from_be_bytes(self.guid())))
             }
-            (Link::Roce, 2 | 3) => Ipv4Addr::new(127, 0, 0, 1 + self.index as u8).to_ipv6_mapped(),
+            (Link::Roce, _) => (*self.addresses.get(index / 2 - 1)?)?.to_ipv6_mapped(),
             _ => return None,
         };
         Some(Gid { address, roce_v2: index % 2 == 1 })

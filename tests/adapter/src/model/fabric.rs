@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::fmt;
+use std::net::Ipv6Addr;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
@@ -54,6 +55,7 @@ pub struct Context {
 
 pub struct Fabric {
     pub devices: Vec<Device>,
+    pub unrouted: Vec<Ipv6Addr>,
     pub contexts: BTreeMap<ContextId, Context>,
     // All objects draw on one series of numbers, so no number of one kind is valid as another.
     pub domains: BTreeMap<u32, Owner>,
@@ -91,8 +93,9 @@ impl Fabric {
                 .devices
                 .iter()
                 .enumerate()
-                .map(|(index, &link)| Device { index, link })
+                .map(|(index, &link)| Device::new(index, link, &options.addresses))
                 .collect(),
+            unrouted: options.unrouted.iter().map(|address| address.to_ipv6_mapped()).collect(),
             contexts: BTreeMap::new(),
             domains: BTreeMap::new(),
             address_handles: BTreeMap::new(),

@@ -27,6 +27,16 @@ pub fn run(options: Options) -> Result<u8> {
     if options.devices.len() > device::MAX_DEVICES {
         return Err(Error::other(format!("a fabric has at most {} devices", device::MAX_DEVICES)));
     }
+    for &(index, _) in &options.addresses {
+        let count = options.addresses.iter().filter(|(other, _)| *other == index).count();
+        if options.devices.get(index) != Some(&device::Link::Roce) || count > device::MAX_ADDRESSES
+        {
+            let most = device::MAX_ADDRESSES;
+            return Err(Error::other(format!(
+                "mlx5_{index} must be RoCE, with at most {most} addresses"
+            )));
+        }
+    }
     if options.doorbells == Doorbells::Trapped && !cfg!(target_arch = "x86_64") {
         return Err(Error::other("doorbells can be trapped only on x86-64"));
     }

@@ -31,6 +31,7 @@ mod wire;
 mod wqe;
 
 use std::ffi::OsString;
+use std::net::Ipv4Addr;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -57,6 +58,12 @@ struct Options {
     /// The link layers of mlx5_0, mlx5_1 and so on
     #[arg(long, value_delimiter = ',', default_value = "ib")]
     devices: Vec<device::Link>,
+    /// An IPv4 address of a RoCE port, in place of its usual one, such as mlx5_0=192.0.2.1
+    #[arg(long = "address", value_parser = device::parse_address)]
+    addresses: Vec<(usize, Ipv4Addr)>,
+    /// An address whose packets the network loses, in both directions
+    #[arg(long)]
+    unrouted: Vec<Ipv4Addr>,
     /// Delays and reorders work, from this seed
     #[arg(long)]
     seed: Option<u64>,

@@ -87,6 +87,12 @@ impl Fabric {
             return Err("the local port is down");
         }
         let port = source.route(path, &self.devices)?;
+        if let Some(global) = path.global
+            && let Some(gid) = source.gid(global.source_index.into())
+            && [gid.address, global.destination].iter().any(|end| self.unrouted.contains(end))
+        {
+            return Err("the network does not route one of the two addresses");
+        }
         let target = self.qps.get(&to).filter(|target| target.owner.device == port.index);
         let target = target.ok_or("the destination port has no such QP")?;
         let theirs = &target.attributes;

@@ -80,6 +80,7 @@ impl Link {
             socket: self.channel.socket.clone(),
             alive: self.alive.clone(),
             network,
+            answer: None,
             local: self.channel.local,
         }
     }
