@@ -6,7 +6,7 @@ use uct::{Access, Endpoint, Pace, Posted};
 
 use crate::memory::{add_one, connect_for_atomics, far_bytes, far_region, post_put};
 use crate::messages::send_any;
-use crate::rig::{Member, Node, Random, Rig, inject};
+use crate::rig::{Member, Node, Random, Rig, inject, spin};
 
 const FAULTS: [&str; 5] = [
     "syndrome=0x2",
@@ -159,6 +159,26 @@ pub fn a_peer_that_dies_during_the_move_is_reported_once(rig: &mut Rig) {
     assert!(rig.near.ending().is_err());
     (0..1000).for_each(|_| _ = rig.near.progress());
     assert!(rig.near.inbox.ended.is_empty());
+}
+
+/// The adapter may have lost messages that the peer has flushed, and nobody is left to send them again.
+pub fn a_goodbye_does_not_count_at_an_adapter_that_has_died(rig: &mut Rig) {
+    let has_link = rig.connect().transport != "dc_mlx5";
+    // Its lane shows when the worker's lanes have heard of the fault.
+    let mut witness = Node::on(rig.near.transport, rig.near.context.clone(), false);
+    rig.near.worker.connect(&witness.worker.address().unwrap()).unwrap();
+    rig.near.await_connections(2);
+    witness.await_connections(1);
+    rig.near.frozen = true;
+    rig.far((), |far, ()| {
+        _ = far.send(1000, Pace::Now);
+        far.flush();
+        far.disconnect();
+    });
+    spin(|| (has_link && rig.near.inbox.connections[0].lanes[0].is_alive()).then_some(false));
+    inject("fatal");
+    spin(|| rig.near.lane().revocations().map(|_| false));
+    assert!(rig.near.ending().is_err());
 }
 
 pub fn without_failover_both_sides_are_told(rig: &mut Rig) {

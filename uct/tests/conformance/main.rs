@@ -162,6 +162,7 @@ macro_rules! failover {
                 that_flush_fails_if_nobody_takes_them,
                 an_atomic_counts_as_not_executed_only_behind_a_refused_write,
                 a_peer_that_dies_during_the_move_is_reported_once,
+                a_goodbye_does_not_count_at_an_adapter_that_has_died,
                 without_failover_both_sides_are_told,
                 what_is_kept_for_peers_that_do_not_progress_holds_up_no_other,
             ]
