@@ -75,6 +75,12 @@ impl Channel {
         self.outbox.is_empty() && self.failure.is_none()
     }
 
+    /// Gives back the room of its queues, once the handshake is over.
+    pub fn shrink(&mut self) {
+        self.connect_to.shrink_to_fit();
+        self.outbox.shrink_to_fit();
+    }
+
     pub fn has_failed(&self) -> bool {
         self.failure.is_some()
     }

@@ -108,6 +108,7 @@ impl Pair {
         self.candidates.retain(|candidate| candidate.link != link);
         self.stop_dialing(env);
         self.close_candidates(|candidate| candidate.route.is_some(), env);
+        self.candidates.shrink_to_fit();
         Ok(())
     }
 

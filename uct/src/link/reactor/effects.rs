@@ -58,6 +58,7 @@ impl Effects<'_> {
         if let Ok(link) = self.links.get(link) {
             (link.has_lane, link.stands_by) = (self.repair.is_some(), stands_by);
             self.redial.carry(&link.channel);
+            link.channel.shrink();
         }
         if stands_by && !std::mem::replace(&mut self.links.patrol_is_set, true) {
             self.links.set_timer(PATROL_PERIOD, Timer::Patrol);

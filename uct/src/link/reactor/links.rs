@@ -94,7 +94,8 @@ pub(in crate::link) struct Links {
     pub failed: Vec<LinkId>,
     pub sweep_is_set: bool,
     pub patrol_is_set: bool,
-    links: HashMap<LinkId, Link>,
+    /// Boxed, since half of a table may be empty.
+    links: HashMap<LinkId, Box<Link>>,
     timers: BTreeSet<(Instant, Timer)>,
     has_warned_of_files: bool,
 }
@@ -122,7 +123,7 @@ impl Links {
         }
         self.links.insert(
             id,
-            Link {
+            Box::new(Link {
                 channel,
                 owner,
                 negotiation: None,
@@ -134,7 +135,7 @@ impl Links {
                 is_stranded: false,
                 has_backlog: false,
                 lent_until: None,
-            },
+            }),
         );
         id
     }
@@ -147,6 +148,7 @@ impl Links {
     pub fn get(&mut self, id: LinkId) -> Result<&mut Link> {
         self.links
             .get_mut(&id)
+            .map(Box::as_mut)
             .ok_or_else(|| Error::new(Status::ConnectionReset, "the connection was closed"))
     }
 
@@ -226,7 +228,7 @@ impl Links {
     pub fn receive(&mut self, id: LinkId) -> Result<Option<Message>> {
         let is_read =
             |link: &&mut Link| !link.is_stranded && !matches!(link.owner, Owner::Carrier(_));
-        let link = self.links.get_mut(&id).filter(is_read);
+        let link = self.links.get_mut(&id).map(Box::as_mut).filter(is_read);
         let Some(Link { channel, .. }) = link else { return Ok(None) };
         let writing = channel.flush().err();
         let received =

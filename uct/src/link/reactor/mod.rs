@@ -38,7 +38,8 @@ pub(super) struct Reactor {
     pub links: Links,
     pub acceptors: Acceptors,
     pub workers: HashMap<PeerId, (Arc<Registration>, Address)>,
-    pairs: HashMap<PairKey, PairState>,
+    /// Boxed, since half of a table may be empty.
+    pairs: HashMap<PairKey, Box<PairState>>,
     parked: PackedMap<PairKey, standby::Parked>,
     appeals: appeals::Appeals,
     watched: HashMap<LinkId, Arc<dyn Watched>>,
@@ -92,13 +93,13 @@ impl Reactor {
     pub fn drive(&mut self, key: PairKey, input: impl FnOnce(&mut Pair, &mut Effects<'_>)) {
         let Some((worker, address)) = self.workers.get(&key.worker) else { return };
         let state = self.pairs.entry(key).or_insert_with(|| match self.parked.remove(&key) {
-            Some(parked) => parked.thaw(key, &self.links.network),
+            Some(parked) => parked.thaw(key, &self.links.network).into(),
             None => {
                 let (session, repair, redial) = Default::default();
-                PairState { pair: Pair::new(key.worker, key.peer), session, repair, redial }
+                PairState { pair: Pair::new(key.worker, key.peer), session, repair, redial }.into()
             }
         });
-        let (PairState { pair, session, repair, redial }, links) = (state, &mut self.links);
+        let (PairState { pair, session, repair, redial }, links) = (&mut **state, &mut self.links);
         input(pair, &mut Effects { links, key, worker, address, session, repair, redial });
         if pair.is_idle() {
             self.pairs.remove(&key);
@@ -107,7 +108,7 @@ impl Reactor {
         {
             match state.park(&self.links.network) {
                 Ok(parked) => _ = self.parked.insert(key, parked),
-                Err(state) => _ = self.pairs.insert(key, *state),
+                Err(state) => _ = self.pairs.insert(key, state),
             }
         }
     }
@@ -177,7 +178,9 @@ impl Reactor {
 
     /// Writes a lane's backlog, and watches its socket for room for as long as there is one.
     fn push(&mut self, key: PairKey) {
-        let Some(PairState { pair, repair: Some(repair), .. }) = self.pairs.get_mut(&key) else {
+        let Some(PairState { pair, repair: Some(repair), .. }) =
+            self.pairs.get_mut(&key).map(Box::as_mut)
+        else {
             return;
         };
         if let Some(link) = pair.link() {

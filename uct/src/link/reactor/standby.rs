@@ -25,7 +25,7 @@ pub(super) struct Parked {
 
 impl PairState {
     /// Gives the state back unless it can be put away.
-    pub fn park(self, network: &Network) -> Result<Parked, Box<Self>> {
+    pub fn park(self: Box<Self>, network: &Network) -> Result<Parked, Box<Self>> {
         let parked = self.pair.parked().and_then(|(epoch, target)| {
             let routes = self.session.as_ref()?.routes(network);
             let dialed = target.routes.iter().find(|route| !routes.contains(route));
@@ -34,7 +34,7 @@ impl PairState {
             Some((epoch.generation.try_into().ok()?, dialed.copied().map(Box::new), witness))
         });
         let sees_process = self.redial.sees_process();
-        match (parked, self) {
+        match (parked, *self) {
             (
                 Some((generation, dialed, witness)),
                 Self { repair: Some(repair), session: Some(session), .. },
@@ -93,7 +93,7 @@ impl Reactor {
     /// Reads a link if it stands by, and returns whether it does.
     pub(super) fn listen_on(&mut self, key: PairKey, link: LinkId) -> bool {
         let Some(PairState { repair: Some(repair), session: Some(session), .. }) =
-            self.pairs.get_mut(&key)
+            self.pairs.get_mut(&key).map(Box::as_mut)
         else {
             return false;
         };
