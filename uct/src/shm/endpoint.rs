@@ -8,6 +8,7 @@ use ucs::{Result, Status};
 use super::bell::Bell;
 use super::ring::{HEADER, PREFETCH_DISTANCE, Writer};
 use super::segment::Ring;
+use super::width::Width;
 use super::{CAPABILITIES, MAX_MESSAGE};
 use crate::{
     Address, Atomic, Board, Capabilities, Pace, Posted, RemoteKey, Rest, Slot, contract, link,
@@ -23,8 +24,9 @@ pub(crate) struct Endpoint {
     far: Box<Far>,
 }
 
-/// The other side.
+/// The other side, and what else is seldom needed.
 struct Far {
+    width: Width,
     inbound: Ring,
     address: Address,
 }
@@ -35,8 +37,9 @@ impl Endpoint {
         bell: Rc<Bell>,
         peer_may_sleep: bool,
         peer: Address,
+        width: Width,
     ) -> Self {
-        let far = Box::new(Far { inbound, address: peer });
+        let far = Box::new(Far { width, inbound, address: peer });
         Self { writer: Writer::new(outbound), peer_may_sleep, blocked: false, bell, far }
     }
 
@@ -100,7 +103,7 @@ impl contract::Endpoint for Endpoint {
         if capacity > MAX_MESSAGE {
             return Err(Status::InvalidParam);
         }
-        let offset = self.writer.reserve(capacity);
+        let offset = self.writer.reserve_asking(capacity, || self.far.width.widen());
         self.blocked |= offset.is_none();
         // SAFETY: `capacity` bytes were just reserved.
         unsafe { self.write(id, offset.ok_or(Status::NoResource)?, capacity, pack) };
@@ -166,8 +169,11 @@ impl contract::Endpoint for Endpoint {
     }
 
     fn trim(&mut self) {
-        for unused in self.writer.shrink().into_iter().flatten() {
-            self.writer.memory.discard(unused);
+        // To a second call, any ring that is empty looks idle.
+        let tries = 1 + usize::from(self.far.width.is_envied());
+        if let Some(unused) = (0..tries).find_map(|_| self.writer.shrink()) {
+            unused.into_iter().for_each(|range| self.writer.memory.discard(range));
+            self.far.width.narrow();
         }
     }
 

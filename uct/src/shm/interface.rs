@@ -20,7 +20,8 @@ use super::bell::{Bell, Number, Page};
 use super::doorbell::BITS;
 use super::ring::{Corrupt, End, Memory, Reader, Record};
 use super::segment::Ring;
-use super::{Endpoint, Opened};
+use super::width::{Permits, Width};
+use super::{Endpoint, Opened, Settings};
 use crate::link::{Session, SessionId};
 use crate::{Flow, Handler, Payload, Rest, Token, contract};
 
@@ -157,19 +158,21 @@ pub(crate) struct Interface {
     numbers: HashMap<SessionId, usize>,
     max_busy: usize,
     next_to_check: usize,
+    permits: Rc<Permits>,
     /// The links, on which peers wake a worker that may sleep.
     links: Option<EventSet>,
 }
 
 impl Interface {
-    pub(super) fn new(page: Page, max_busy: usize, wakeup: bool) -> Result<Self> {
+    pub(super) fn new(page: Page, settings: &Settings, wakeup: bool) -> Result<Self> {
         Ok(Self {
             busy: Vec::new(),
             page,
             quiet: Vec::new(),
             numbers: HashMap::new(),
-            max_busy,
+            max_busy: settings.polled_peers,
             next_to_check: 0,
+            permits: Permits::new(settings.wide_rings),
             links: wakeup.then(EventSet::new).transpose()?,
         })
     }
@@ -181,7 +184,8 @@ impl Interface {
             links.watch(&*bell.link, Interest::Read, index as u64)?;
         }
         let rings = [outbound.clone(), inbound.clone()];
-        let endpoint = Endpoint::new(rings, bell.clone(), peer_may_sleep, session.address.clone());
+        let (address, width) = (session.address.clone(), Width::new(self.permits.clone()));
+        let endpoint = Endpoint::new(rings, bell.clone(), peer_may_sleep, address, width);
         if self.quiet.len() <= index {
             self.quiet.resize_with(index + 1, || None);
         }

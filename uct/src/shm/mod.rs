@@ -13,6 +13,7 @@ mod interface;
 mod model;
 pub(crate) mod ring;
 pub(crate) mod segment;
+mod width;
 
 use std::os::fd::AsFd;
 use std::sync::Arc;
@@ -41,6 +42,8 @@ ucs::settings! {
         /// pair starts with one page, and goes back to it when it falls quiet.
         pub(crate) ring_size: Bytes =
             ("SHM_RING_SIZE", "256k", |size| size.within(segment::MIN_RING, segment::MAX_RING)),
+        /// To how many peers at a time a worker uses that much. To each of the others it uses 36 KiB.
+        pub(crate) wide_rings: usize = ("SHM_WIDE_RINGS", "8"),
         /// How many busy peers a worker polls directly. The others ring a doorbell, which adds a
         /// cache miss to each of their messages.
         pub(crate) polled_peers: usize = ("SHM_POLLED_PEERS", "16"),
@@ -60,6 +63,7 @@ const CAPABILITIES: Capabilities = Capabilities {
 };
 
 const _: () = assert!(MAX_MESSAGE <= ring::max_payload(segment::MIN_RING));
+const _: () = assert!(ring::fits_narrow(MAX_MESSAGE));
 
 struct Domain(Settings);
 
@@ -81,7 +85,7 @@ impl contract::Domain for Domain {
         wakeup: bool,
     ) -> Result<Option<Arc<dyn contract::Port>>> {
         let (door, page) = Door::new()?;
-        interfaces.shm = Some(Interface::new(page, self.0.polled_peers, wakeup)?);
+        interfaces.shm = Some(Interface::new(page, &self.0, wakeup)?);
         Ok(Some(Arc::new(Port { door, capacity: self.0.ring_size.0.next_power_of_two(), wakeup })))
     }
 }

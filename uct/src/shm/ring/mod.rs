@@ -23,6 +23,8 @@ pub(crate) const HEADER: usize = size_of::<u64>();
 /// The length of a jump record. The word after its header is the target.
 const JUMP: usize = (1 << 24) - 1;
 const SMALLEST_WINDOW: usize = 4096;
+/// What a writer uses of the ring without a permit.
+pub(super) const NARROW: usize = 36 << 10;
 /// The laps between two calls of [`Writer::shrink`] after which a pair counts as busy.
 const BUSY_LAPS: u32 = 3;
 /// How far ahead a writer takes lines back from the reader's cache.
@@ -46,6 +48,11 @@ pub(crate) trait Memory {
 /// The longest payload that always fits an empty ring, wherever its cursors are.
 pub(crate) const fn max_payload(capacity: usize) -> usize {
     capacity / 4 - HEADER
+}
+
+/// Whether that holds for this length in a ring that stays [`NARROW`].
+pub(super) const fn fits_narrow(len: usize) -> bool {
+    2 * (record_size(len) + LINE) + PUBLISH_BATCH <= NARROW
 }
 
 #[inline(always)]
@@ -108,7 +115,14 @@ impl<M: Memory> Writer<M> {
     /// The offset for a payload of `len` bytes, or `None` until the reader has made room.
     #[inline(always)]
     pub fn reserve(&mut self, len: usize) -> Option<usize> {
-        self.vacancy(len).or_else(|| self.make_room(len))
+        self.reserve_asking(len, || true)
+    }
+
+    /// The same, but it goes past [`NARROW`] only if `widen` agrees. Once that has, it must do so
+    /// until the ring has shrunk.
+    #[inline(always)]
+    pub fn reserve_asking(&mut self, len: usize, widen: impl FnMut() -> bool) -> Option<usize> {
+        self.vacancy(len).or_else(|| self.make_room(len, widen))
     }
 
     /// Publishes the record, and returns its size.
@@ -165,17 +179,18 @@ impl<M: Memory> Writer<M> {
 
     #[cold]
     #[inline(never)]
-    fn make_room(&mut self, len: usize) -> Option<usize> {
+    fn make_room(&mut self, len: usize, mut widen: impl FnMut() -> bool) -> Option<usize> {
         let capacity = self.memory.capacity();
         if len > max_payload(capacity) {
             return None;
         }
         let (need, reader) = (record_size(len) + LINE, self.reader());
+        let mut reaches = |end| end <= capacity && (end <= NARROW || widen());
         let mut end = capacity;
         if reader > self.cursor {
-            if self.cursor + need <= reader {
+            if self.cursor + need <= reader && reaches(self.cursor + need) {
                 end = reader;
-            } else if self.high > self.cursor && self.high + need <= capacity {
+            } else if self.high > self.cursor && reaches(self.high + need) {
                 self.floor = self.high;
                 // SAFETY: nothing is in use from `high` on, and the record fits there.
                 unsafe { self.jump(self.high) };
@@ -183,8 +198,7 @@ impl<M: Memory> Writer<M> {
                 return None;
             }
         } else if self.cursor + need > self.window {
-            let at_end = self.cursor + need > capacity;
-            if need <= reader && (at_end || reader >= self.cursor / 2) {
+            if need <= reader && (reader >= self.cursor / 2 || !reaches(self.cursor + need)) {
                 (self.high, end) = (self.cursor + LINE, reader);
                 self.touched = self.touched.max(self.high);
                 // SAFETY: the reader has left the start of the ring.
@@ -193,11 +207,12 @@ impl<M: Memory> Writer<M> {
                 if self.laps > BUSY_LAPS {
                     self.window = (2 * self.window).min(capacity);
                 }
-            } else if at_end {
+            } else if !reaches(self.cursor + need) {
                 return None;
             }
         }
-        self.window = self.window.max((self.cursor + need).next_power_of_two()).min(capacity);
+        let window = self.window.max((self.cursor + need).next_power_of_two()).min(capacity);
+        self.window = if reaches(window) { window } else { NARROW };
         self.limit = end.min(self.window);
         self.touched = self.touched.max(self.limit);
         Some(self.cursor + HEADER)

@@ -14,6 +14,7 @@ struct Bench<'a> {
     writer: Writer<Checked<'a>>,
     reader: Reader<Checked<'a>>,
     queue: VecDeque<(u8, usize, Vec<u64>)>,
+    may_widen: bool,
 }
 
 fn with_bench(capacity: usize, first_sequence: u32, test: impl FnOnce(&mut Bench<'_>)) {
@@ -21,13 +22,16 @@ fn with_bench(capacity: usize, first_sequence: u32, test: impl FnOnce(&mut Bench
     let memory = Checked { words: &words, position: &AtomicU64::new(0) };
     let (mut writer, mut reader) = (Writer::new(memory), Reader::new(memory));
     (writer.sequence, reader.sequence) = (first_sequence, first_sequence);
-    test(&mut Bench { writer, reader, queue: VecDeque::new() });
+    test(&mut Bench { writer, reader, queue: VecDeque::new(), may_widen: true });
 }
 
 impl Bench<'_> {
     /// Each word of the payload is the header of a record that is `ahead` or a little further.
     fn write(&mut self, len: usize, ahead: u32) -> bool {
-        let Some(offset) = self.writer.reserve(len) else { return false };
+        let Some(offset) = self.writer.reserve_asking(len, || self.may_widen) else {
+            return false;
+        };
+        assert!(self.may_widen || self.writer.limit <= NARROW);
         let sequence = self.writer.sequence;
         let imitation = |index| u64::from(sequence.wrapping_add(ahead + index / 8 % 3)) | 8 << 32;
         let words: Vec<_> = (0..len.div_ceil(HEADER) as u32).map(imitation).collect();
@@ -126,6 +130,24 @@ proptest! {
             bench.read(usize::MAX);
             assert!(!bench.write(capacity, 1));
             assert!(bench.write(max_payload(capacity), 1));
+            bench.read(usize::MAX);
+        });
+    }
+
+    #[test]
+    fn a_ring_that_loses_its_permit_stays_narrow_and_takes_the_largest_when_it_is_empty(
+        wide in operations(),
+        narrow in operations(),
+    ) {
+        with_bench(64 << 10, 1, |bench| {
+            wide.into_iter().for_each(|operation| bench.apply(operation));
+            bench.read(usize::MAX);
+            bench.reader.publish();
+            bench.apply(Operation::Shrink);
+            bench.may_widen = false;
+            narrow.into_iter().for_each(|operation| bench.apply(operation));
+            bench.read(usize::MAX);
+            assert!(bench.write(max_payload(64 << 10), 1));
             bench.read(usize::MAX);
         });
     }
