@@ -152,6 +152,52 @@ jobs! {
         rank.barrier();
     }
 
+    /// Each side sends less than is acknowledged unasked, so it starts with all of that in its log.
+    fn an_idle_peer_leaves_nothing_to_send_again(rank, ranks = 2, RNDV_THRESH = "32k") on [tcp] {
+        let (worker, endpoint) = rank.pair();
+        let swap = |len| {
+            let send = endpoint.send(0, pattern(0, len)).start();
+            expect(&worker, 0, len);
+            send.wait().0.unwrap();
+        };
+        swap(8);
+        for _ in 0..2 {
+            let before = Heap::bytes();
+            (0..100).for_each(|_| swap(500));
+            assert!(Heap::bytes() > before + 50_000);
+            let start = Instant::now();
+            while Heap::bytes() > before + 8000 {
+                assert!(start.elapsed().as_secs() < 30, "{} bytes stay", Heap::bytes() - before);
+                (0..256).for_each(|_| _ = worker.progress());
+                std::thread::sleep(Duration::from_millis(2));
+            }
+            rank.progress_barrier(&worker);
+        }
+    }
+
+    fn few_rings_are_wide_and_a_busy_peer_gets_one_from_a_slow_one(
+        rank, ranks = 1, SHM_WIDE_RINGS = 2
+    ) on [shm] {
+        let context = rank.context();
+        let worker = context.worker().unwrap();
+        let peers = [(); 5].map(|()| context.worker().unwrap());
+        let endpoints = peers.each_ref().map(|peer| worker.endpoint(&peer.address().unwrap()).unwrap());
+        // Sends up to that many kilobytes while the peer stands still, and returns whether all fitted.
+        let takes = |peer: usize, most: usize| {
+            let fits = |_: &usize| endpoints[peer].try_send(0, &pattern(0, 1000)).is_ok();
+            let sent = (0..most).take_while(fits).count();
+            (0..sent).for_each(|_| expect(&peers[peer], 0, 1000));
+            (0..256).for_each(|_| _ = (worker.progress(), peers[peer].progress()));
+            sent == most
+        };
+        endpoints.iter().for_each(|endpoint| _ = endpoint.describe().unwrap());
+        assert_eq!([0, 1, 2, 3, 4].map(|peer| takes(peer, 40)), [true, true, false, false, false]);
+        until(&worker, || {
+            assert!(takes(0, 1) && takes(1, 1));
+            takes(4, 40)
+        });
+    }
+
     fn a_peer_that_is_gone_takes_none(rank, ranks = 1) on [shm] {
         let context = rank.context();
         let worker = context.worker().unwrap();

@@ -16,6 +16,8 @@ use crate::{Capabilities, Pace, Posted, Rest, Slot, Ticket};
 const WRITE_BATCH: u64 = 128 << 10;
 /// Past this backlog, sends are refused.
 const MAX_BACKLOG: usize = 256 << 10;
+/// The unacknowledged bytes for which an idle lane does not disturb its peer.
+const KEPT_WHEN_IDLE: usize = 512;
 
 /// What a lane's two halves share.
 pub(super) struct Shared {
@@ -52,7 +54,9 @@ pub(crate) struct Endpoint {
     pub(super) refused_at: Option<(u64, u64)>,
     /// The messages that the last flush waits for.
     pub(super) flushing: u64,
-    pub(super) end_at_trim: u64,
+    pub(super) messages_at_trim: u64,
+    /// It has asked for their acknowledgement.
+    pub(super) has_asked: bool,
 }
 
 impl Endpoint {
@@ -185,11 +189,24 @@ impl contract::Endpoint for Endpoint {
     }
 
     fn trim(&mut self) {
-        self.shared.with(|sender| {
-            if std::mem::replace(&mut self.end_at_trim, sender.log.end) == sender.log.end {
-                sender.log.shrink();
+        let has_backlog = self.shared.with(|sender| {
+            let messages = sender.log.messages;
+            if std::mem::replace(&mut self.messages_at_trim, messages) != messages {
+                self.has_asked = false;
+                return false;
             }
+            // The peer acknowledges by itself only after a whole batch, which may never come.
+            let asks = sender.log.retained() > KEPT_WHEN_IDLE
+                && !std::mem::replace(&mut self.has_asked, true);
+            if asks {
+                sender.control(Control::AckRequest, 0);
+            }
+            sender.log.shrink();
+            asks && !sender.write()
         });
+        if has_backlog {
+            self.shared.activate(&self.active_lanes);
+        }
     }
 
     fn replayed(&mut self) -> u64 {

@@ -202,7 +202,8 @@ impl Interface {
             window: self.window,
             refused_at: None,
             flushing: 0,
-            end_at_trim: 0,
+            messages_at_trim: 0,
+            has_asked: false,
         })
     }
 
