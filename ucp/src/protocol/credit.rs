@@ -24,24 +24,27 @@ pub(crate) fn charge(len: usize) -> usize {
 }
 
 /// The part of the budget that is neither held nor granted. The service thread grants from it too.
-pub(crate) struct Free(AtomicUsize);
+pub(crate) struct Free {
+    left: AtomicUsize,
+    total: usize,
+}
 
 impl Free {
     /// Takes what `amount` asks for, given what is free. If that is too much, it takes nothing.
     fn take(&self, amount: impl Fn(usize) -> usize) -> Option<usize> {
-        self.0
+        self.left
             .fetch_update(Relaxed, Relaxed, |free| free.checked_sub(amount(free)))
             .ok()
             .map(amount)
     }
 
-    /// The credit of a new peer.
+    /// The credit of a new peer, which may never spend it. So half of the budget is not for this.
     pub fn first_grant(&self) -> usize {
-        self.take(|free| FIRST_WINDOW.min(free / 512)).unwrap_or(0)
+        self.take(|free| FIRST_WINDOW.min(free.saturating_sub(self.total / 2) / 256)).unwrap_or(0)
     }
 
     pub fn take_back(&self, amount: usize) {
-        self.0.fetch_add(amount, Relaxed);
+        self.left.fetch_add(amount, Relaxed);
     }
 }
 
@@ -63,7 +66,7 @@ impl Budget {
     pub fn new(memory: usize) -> Self {
         let total = (memory - memory / 5).min(isize::MAX as usize);
         Self {
-            free: Arc::new(Free(AtomicUsize::new(total))),
+            free: Arc::new(Free { left: AtomicUsize::new(total), total }),
             total,
             held: 0,
             spent: 0,
@@ -96,7 +99,7 @@ impl Budget {
         let unused = self.spent.saturating_sub(self.held);
         if unused > 0 {
             self.spent -= unused;
-            self.free.0.fetch_add(unused, Relaxed);
+            self.free.left.fetch_add(unused, Relaxed);
         }
     }
 
@@ -114,9 +117,12 @@ impl Budget {
             .min(self.total / (2 * peers.max(1)));
         allowance.window = window as u32;
         let wanted = window.saturating_sub(allowance.left);
+        // Shares of the last quarter shrink so fast that it outlasts any number of idle peers.
+        let share =
+            |free: usize| (free.saturating_sub(self.total / 4) / 8).max(free / (4 * peers.max(2)));
         let granted = self
             .free
-            .take(|free| needed.saturating_add(wanted.min(free.saturating_sub(needed) / 8)));
+            .take(|free| needed.saturating_add(wanted.min(share(free.saturating_sub(needed)))));
         allowance.left += granted.unwrap_or(0);
         allowance.counted = allowance.left;
         // With nothing granted, the next word comes from the peer, when it needs more.
@@ -283,7 +289,7 @@ impl State {
         let least = (self.budget.total / 64).clamp(OVERHEAD, FIRST_WINDOW / 16);
         while let Some(&key) = self.budget.starved.last() {
             let free = self.budget.spent.saturating_sub(self.budget.held)
-                + self.budget.free.0.load(Relaxed);
+                + self.budget.free.left.load(Relaxed);
             // With nothing held, no more will become free.
             let is_worth_it = free >= 2 * least || self.budget.held == 0;
             if let Some(peer) = peers.get_mut(key) {
@@ -295,6 +301,28 @@ impl State {
                 peer.note(Note::Grant(amount), self);
             }
             self.budget.starved.pop();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn idle_peers_leave_credit_for_one_more() {
+        for messages in [0, 1, 20] {
+            let mut budget = Budget::new(256 << 20);
+            for peers in 1..=128_000 {
+                let mut allowance = Allowance::new(budget.free.first_grant());
+                for _ in 0..messages {
+                    let missing = charge(8000).saturating_sub(allowance.left);
+                    assert!(budget.grant(&mut allowance, missing, peers).is_some(), "{peers}");
+                    allowance.left -= charge(8000);
+                }
+                budget.count(&mut allowance);
+            }
+            assert!(budget.reserve(1 << 20), "after {messages} messages of each");
         }
     }
 }
