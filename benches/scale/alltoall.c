@@ -32,7 +32,7 @@ int main(int count, char **words) {
     const int sizes[] = {8, 1024, 4096, 16384, 65536};
     long most_memory = 0, most_descriptors = 0;
     for (int i = 0; i < COUNT(sizes); i++) {
-        for (int round = 0; round < (sizes[i] < 65536 ? 3 : 1); round++) all_to_all(sizes[i], 3 * i + round);
+        for (int round = 0; round < 3; round++) all_to_all(sizes[i], 3 * i + round);
         /* At once, before a library has had the time to give memory back. */
         barrier();
         struct usage now = usage();

@@ -29,6 +29,7 @@ static void report(struct usage before) {
     struct usage now = usage();
     printf("bytes %ld\n", (now.memory - before.memory) / count);
     printf("resident %ld\n", (now.resident - before.resident) / count);
+    printf("allocated %ld\n", (now.allocated - before.allocated) / count);
     printf("descriptors %g\n", (double)(now.descriptors - before.descriptors) / count);
     printf("mappings %.3g\n", (double)(now.mappings - before.mappings) / count);
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <dirent.h>
+#include <malloc.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -12,6 +13,8 @@ struct usage {
     long memory;
     /* The same with the whole of each shared page, as in a resident size. */
     long resident;
+    /* What of the heap is in use. */
+    long allocated;
     long descriptors, mappings;
 };
 
@@ -20,7 +23,8 @@ static inline void need(int holds, const char *what) {
 }
 
 static inline struct usage usage(void) {
-    struct usage now = {0};
+    struct mallinfo2 heap = mallinfo2();
+    struct usage now = {.allocated = heap.uordblks + heap.hblkhd};
     char line[4096], rights[5] = "";
     long kib;
     FILE *maps = fopen("/proc/self/smaps", "r"), *status = fopen("/proc/self/status", "r");
