@@ -1,7 +1,42 @@
 //! Getting connected, and the errors when that cannot be.
 
-use rucx_tests::{descriptors, expect, jobs, pattern};
+use rucx_tests::{Rank, allow_descriptors, descriptors, expect, jobs, pattern, signal, until};
 use ucp::{Address, Context, Status};
+
+use crate::deaths::{stop, victim};
+
+/// Rank 0, which may open `limit` files, sends at once to each worker of rank 1, which is stopped at first.
+/// It returns how many sockets it had opened by the end of that.
+fn dial_a_crowd(rank: &Rank, peers: usize, limit: usize) -> Option<usize> {
+    allow_descriptors(8 * peers);
+    let (context, pid) = (rank.context(), victim(rank));
+    let workers: Vec<_> = (0..[1, peers][rank.index]).map(|_| context.worker().unwrap()).collect();
+    let own: Vec<_> =
+        workers.iter().flat_map(|w| w.address().unwrap().as_bytes().to_vec()).collect();
+    let crowd = rank.gather(&own).remove(1);
+    if rank.index == 1 {
+        rank.barrier();
+        workers.iter().for_each(|worker| expect(worker, 1, 8));
+        rank.barrier();
+        return None;
+    }
+    let (worker, open) = (&workers[0], descriptors().len());
+    let limits = libc::rlimit { rlim_cur: limit as _, rlim_max: limit as _ };
+    // SAFETY: the structure outlives the call.
+    assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &limits) }, 0);
+    stop(pid);
+    let endpoint = |address| worker.endpoint(&Address::from_bytes(address).unwrap()).unwrap();
+    let endpoints: Vec<_> = crowd.chunks(crowd.len() / peers).map(endpoint).collect();
+    let sends: Vec<_> = endpoints.iter().map(|to| to.send(1, pattern(1, 8)).start()).collect();
+    until(worker, || descriptors().len() >= open + limit / 4);
+    std::thread::sleep(std::time::Duration::from_millis(20));
+    let dialed = descriptors().len() - open;
+    signal(pid, libc::SIGCONT);
+    rank.barrier();
+    sends.into_iter().for_each(|send| send.wait().0.unwrap());
+    rank.progress_barrier(worker);
+    Some(dialed)
+}
 
 jobs! {
     fn only_a_first_use_connects_and_the_receiver_needs_no_endpoint(rank, ranks = 2) {
@@ -40,6 +75,16 @@ jobs! {
             sends.into_iter().for_each(|send| send.wait().0.unwrap());
             rank.progress_barrier(&worker);
         }
+    }
+
+    fn handshakes_take_a_quarter_of_the_descriptors_and_the_rest_wait(rank, ranks = 2) on [tcp] {
+        assert_eq!(dial_a_crowd(rank, 100, 200), (rank.index == 0).then_some(50));
+    }
+
+    fn dynamic_peers_may_outnumber_the_descriptors(
+        rank, ranks = 2, DC_MLX5_NUM_DCI = 2, RC_RX_QUEUE_LEN = 64, RC_FC_WND_SIZE = 16
+    ) on [dc_mlx5] {
+        dial_a_crowd(rank, 150, 100);
     }
 
     fn without_a_common_transport_the_error_says_what_to_check(rank, ranks = 2) on [shm] {

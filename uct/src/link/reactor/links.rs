@@ -44,6 +44,12 @@ pub(in crate::link) enum Owner {
     Carrier(PairKey),
 }
 
+impl Owner {
+    fn handshakes(self) -> usize {
+        matches!(self, Self::Pair(_)).into()
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(in crate::link) enum Timer {
     Widen(PairKey),
@@ -96,6 +102,8 @@ pub(in crate::link) struct Links {
     pub patrol_is_set: bool,
     /// Boxed, since half of a table may be empty.
     links: HashMap<LinkId, Box<Link>>,
+    /// How many of them are a pair's, and carry no session yet.
+    handshakes: usize,
     timers: BTreeSet<(Instant, Timer)>,
     has_warned_of_files: bool,
 }
@@ -111,6 +119,7 @@ impl Links {
             sweep_is_set: false,
             patrol_is_set: false,
             links,
+            handshakes: 0,
             timers,
             has_warned_of_files,
         })
@@ -121,6 +130,7 @@ impl Links {
         if !channel.local && !std::mem::replace(&mut self.sweep_is_set, true) {
             self.set_timer(Duration::ZERO, Timer::Sweep);
         }
+        self.handshakes += owner.handshakes();
         self.links.insert(
             id,
             Box::new(Link {
@@ -165,7 +175,13 @@ impl Links {
     }
 
     pub fn set_owner(&mut self, id: LinkId, owner: Owner) {
-        self.links.entry(id).and_modify(|link| link.owner = owner);
+        let Some(link) = self.links.get_mut(&id) else { return };
+        self.handshakes += owner.handshakes();
+        self.handshakes -= std::mem::replace(&mut link.owner, owner).handshakes();
+    }
+
+    pub fn handshakes(&self) -> usize {
+        self.handshakes
     }
 
     /// Limits the time until the link's next message.
@@ -181,6 +197,7 @@ impl Links {
     pub fn close(&mut self, id: LinkId) {
         self.set_deadline(id, None);
         let Some(link) = self.links.remove(&id) else { return };
+        self.handshakes -= link.owner.handshakes();
         link.alive.store(false, Ordering::Release);
         self.events.forget(&*link.channel.socket);
         // A lane may hold the socket for a while yet, but the peer is to know now.

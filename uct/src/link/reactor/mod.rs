@@ -4,10 +4,11 @@
 mod appeals;
 mod effects;
 mod links;
+mod pacing;
 mod standby;
 mod watch;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -42,6 +43,8 @@ pub(super) struct Reactor {
     pairs: HashMap<PairKey, Box<PairState>>,
     parked: PackedMap<PairKey, standby::Parked>,
     appeals: appeals::Appeals,
+    /// The workers and peers whose turn has not come.
+    to_connect: VecDeque<(PeerId, Address)>,
     watched: HashMap<LinkId, Arc<dyn Watched>>,
 }
 
@@ -58,8 +61,8 @@ impl Reactor {
         for (&token, device) in &watched {
             links.events.watch(device.descriptor(), Interest::Read, token)?;
         }
-        let (acceptors, workers, pairs, parked, appeals) = Default::default();
-        Ok(Self { links, acceptors, workers, pairs, parked, appeals, watched })
+        let (acceptors, workers, pairs, parked, appeals, to_connect) = Default::default();
+        Ok(Self { links, acceptors, workers, pairs, parked, appeals, to_connect, watched })
     }
 
     pub fn run(mut self) {
@@ -83,8 +86,10 @@ impl Reactor {
             while let Some(timer) = self.links.take_due_timer(now) {
                 self.expire(timer);
             }
+            self.start_connections();
             while let Some(link) = self.links.failed.pop() {
                 self.read(link);
+                self.start_connections();
             }
         }
     }
@@ -147,7 +152,10 @@ impl Reactor {
                 self.appeals.retain(|key, _| key.worker != worker);
                 self.links.close_all_of(worker);
             }
-            Command::Connect { worker, peer } => self.connect(worker, &peer, None),
+            Command::Connect { worker, peer } => {
+                self.to_connect.push_back((worker, peer));
+                self.start_connections();
+            }
             Command::Appeal(key, to, matter) => self.appeal(key, to, matter),
             Command::Release(key, session) => {
                 self.drop_appeal(key);
