@@ -316,9 +316,13 @@ mod tests {
             for peers in 1..=128_000 {
                 let mut allowance = Allowance::new(budget.free.first_grant());
                 for _ in 0..messages {
-                    let missing = charge(8000).saturating_sub(allowance.left);
-                    assert!(budget.grant(&mut allowance, missing, peers).is_some(), "{peers}");
+                    if let missing @ 1.. = charge(8000).saturating_sub(allowance.left) {
+                        assert!(budget.grant(&mut allowance, missing, peers).is_some(), "{peers}");
+                    }
                     allowance.left -= charge(8000);
+                    if allowance.left < allowance.low {
+                        budget.grant(&mut allowance, 0, peers);
+                    }
                 }
                 budget.count(&mut allowance);
             }
