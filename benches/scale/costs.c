@@ -47,10 +47,7 @@ static void peers(const char *program) {
     new_context(1);
     struct address hub = new_worker();
     struct usage before = usage();
-    long slabs = kernel_slabs();
     meet_crowd(crowd, count, hub);
-    /* Each pair has two ends. */
-    printf("slabs %ld\n", (kernel_slabs() - slabs) / count / 2);
     report(before);
     call_crowd(crowd);
 }

@@ -46,14 +46,3 @@ static inline struct usage usage(void) {
     closedir(folder);
     return now;
 }
-
-/* The bytes of the kernel's small objects, such as sockets and files, for the whole machine. */
-static inline long kernel_slabs(void) {
-    char line[256];
-    long kib = 0;
-    FILE *file = fopen("/proc/meminfo", "r");
-    need(file != NULL, "read /proc/meminfo");
-    while (fgets(line, sizeof line, file)) sscanf(line, "Slab: %ld", &kib);
-    fclose(file);
-    return kib << 10;
-}
