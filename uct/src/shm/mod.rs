@@ -42,8 +42,8 @@ ucs::settings! {
         /// pair starts with one page, and goes back to it when it falls quiet.
         pub(crate) ring_size: Bytes =
             ("SHM_RING_SIZE", "256k", |size| size.within(segment::MIN_RING, segment::MAX_RING)),
-        /// To how many peers at a time a worker uses that much. To each of the others it uses 36 KiB.
-        pub(crate) wide_rings: usize = ("SHM_WIDE_RINGS", "8"),
+        /// To how many peers at a time a worker uses that much. To each of the others, at most 36 KiB.
+        pub(crate) wide_rings: usize = ("SHM_WIDE_RINGS", "4"),
         /// How many busy peers a worker polls directly. The others ring a doorbell, which adds a
         /// cache miss to each of their messages.
         pub(crate) polled_peers: usize = ("SHM_POLLED_PEERS", "16"),

@@ -204,7 +204,8 @@ impl<M: Memory> Writer<M> {
                 // SAFETY: the reader has left the start of the ring.
                 unsafe { self.jump(0) };
                 self.laps = self.laps.saturating_add(1);
-                if self.laps > BUSY_LAPS {
+                // Speed alone is a reason only for a ring that may go all the way.
+                if self.laps > BUSY_LAPS && reaches(capacity) {
                     self.window = (2 * self.window).min(capacity);
                 }
             } else if !reaches(self.cursor + need) {

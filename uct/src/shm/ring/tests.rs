@@ -189,6 +189,20 @@ fn an_empty_ring_takes_the_largest_record_wherever_its_cursor_and_however_late_t
 }
 
 #[test]
+fn a_busy_ring_whose_reader_keeps_up_widens_only_with_a_permit() {
+    for (may_widen, window) in [(false, SMALLEST_WINDOW), (true, 64 << 10)] {
+        with_bench(64 << 10, 1, |bench| {
+            bench.may_widen = may_widen;
+            for _ in 0..500 {
+                assert!(bench.write(1000, 1));
+                bench.read(usize::MAX);
+            }
+            assert_eq!(bench.writer.window, window);
+        });
+    }
+}
+
+#[test]
 fn a_ring_that_falls_quiet_gives_its_memory_back_and_stays_in_one_page() {
     with_bench(64 << 10, 1, |bench| {
         while bench.write(1000, 1) {}
