@@ -75,14 +75,15 @@ enum Progress {
 }
 
 impl Pull {
-    fn step(&mut self, link: &mut Link) -> Progress {
+    /// With `has_successor`, the sender has a later pull to help with.
+    fn step(&mut self, link: &mut Link, has_successor: bool) -> Progress {
         let pieces = Pieces::new(self.offer.len, self.word.is_some());
         let Some(board) = link.messages.board() else { return Progress::Failed };
         let word = self.word.map(|word| &board.ours[word]);
         let claim = match word {
             _ if self.is_abandoned => Claim::Finished,
-            Some(word) => split::claim_front(word),
-            None if self.next < pieces.count() => Claim::Piece(self.next),
+            Some(word) => split::claim_front(word, pieces.step(has_successor)),
+            None if self.next < pieces.count() => Claim::Pieces(self.next..self.next + 1),
             None => Claim::Finished,
         };
         // Orders the reads of the sender's memory before this look at its count.
@@ -94,8 +95,8 @@ impl Pull {
             _ if self.is_abandoned => Progress::Failed,
             Claim::Wait => Progress::Waiting,
             Claim::Finished => Progress::Finished,
-            Claim::Piece(index) => {
-                let (bytes, start) = (pieces.bytes(index), self.start());
+            Claim::Pieces(indices) => {
+                let (bytes, start) = (pieces.bytes(indices), self.start());
                 let target = std::ptr::slice_from_raw_parts_mut(
                     start.wrapping_add(bytes.start),
                     bytes.len(),
@@ -170,9 +171,10 @@ impl Peer {
     pub fn pull(&mut self, state: &mut State) -> usize {
         let (mut index, mut events) = (0, 0);
         while let (Some(Work { pulls, .. }), Some(link)) = (self.work.get_mut(), &mut self.link)
+            && let has_successor = index + 1 < pulls.running.len()
             && let Some(pull) = pulls.running.get_mut(index)
         {
-            let progress = match pull.step(link) {
+            let progress = match pull.step(link, has_successor) {
                 Progress::Waiting => {
                     index += 1;
                     continue;
@@ -225,16 +227,26 @@ impl Peer {
 
     /// Writes one piece of a send that the peer is pulling. Returns the number of events.
     fn help(&mut self) -> usize {
-        while let Some(&help) = self.work.get().and_then(|work| work.pulls.helps.front()) {
-            if self.write_piece(help).is_some() {
+        while let (Some(Work { pulls: Pulls { helps, .. }, .. }), Some(link)) =
+            (self.work.get_mut(), &self.link)
+        {
+            let is_open = |help: &Help| {
+                let word = link.messages.board().and_then(|board| board.theirs.get(help.word));
+                word.is_some_and(|word| split::has_unclaimed(word, help.generation))
+            };
+            // The receiver works from the oldest on, so the two meet as late as can be.
+            while helps.len() > 1 && helps.pop_front_if(|help| !is_open(help)).is_some() {}
+            let (Some(&help), has_predecessor) = (helps.back(), helps.len() > 1) else { break };
+            if self.write_piece(help, has_predecessor).is_some() {
                 return 1;
             }
-            self.work.make().pulls.helps.pop_front();
+            self.work.make().pulls.helps.pop_back();
         }
         0
     }
 
-    fn write_piece(&mut self, Help { id, target, len, word, generation }: Help) -> Option<()> {
+    fn write_piece(&mut self, help: Help, has_predecessor: bool) -> Option<()> {
+        let Help { id, target, len, word, generation } = help;
         let request = self.awaiting_mut(id)?;
         let is_offer = matches!(request.remote().stage, Stage::Offered | Stage::Waiting);
         let start = request
@@ -243,14 +255,16 @@ impl Peer {
             .filter(|memory| is_offer && len <= memory.len())?
             .cast::<u8>();
         let link = self.link.as_mut().filter(|link| word < WORDS && link.bulk.is_some())?;
-        let bytes = Pieces::new(len, true)
-            .bytes(split::claim_back(&link.messages.board()?.theirs[word], generation)?);
+        let pieces = Pieces::new(len, true);
+        let most = pieces.step(has_predecessor);
+        let indices = split::claim_back(&link.messages.board()?.theirs[word], generation, most)?;
+        let (count, bytes) = (indices.end - indices.start, pieces.bytes(indices));
         let source = std::ptr::slice_from_raw_parts(start.wrapping_add(bytes.start), bytes.len());
         // SAFETY: the piece lies in the send's buffer, and the peer has exposed the target.
         let written =
             unsafe { link.bulk().put(source, target.wrapping_add(bytes.start as u64), None) }
                 == Ok(Posted::Done);
-        split::release_back(&link.messages.board()?.theirs[word], written);
+        split::release_back(&link.messages.board()?.theirs[word], if written { 0 } else { count });
         written.then_some(())
     }
 

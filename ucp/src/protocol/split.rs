@@ -5,8 +5,9 @@
 //! ```
 //!
 //! The pieces from `front` up to `back` are unclaimed. The receiver claims from the front, and so can
-//! finish alone. The sender helps from the back, one piece at a time, and says when it is writing:
-//! its write cannot be stopped, so the receive must outlast it.
+//! finish alone. The sender helps from the back, and says when it is writing: its write cannot be
+//! stopped, so the receive must outlast it. A side claims one piece at a time, or a *stretch* of them
+//! while the other has another copy to work on, which saves system calls.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -37,16 +38,21 @@ impl Pieces {
         self.len.div_ceil(self.size) as u64
     }
 
-    /// The bytes of a piece: none if the index, which may come from the peer, is out of range.
-    pub fn bytes(self, index: u64) -> Range<usize> {
+    /// How many to claim at once.
+    pub fn step(self, is_stretch: bool) -> u64 {
+        if is_stretch { (2 * LARGEST_PIECE / self.size).max(1) as u64 } else { 1 }
+    }
+
+    /// The bytes of some pieces: none for an index, which may come from the peer, that is out of range.
+    pub fn bytes(self, indices: Range<u64>) -> Range<usize> {
         let bound = |index: u64| (index as usize).saturating_mul(self.size).min(self.len);
-        bound(index)..bound(index + 1)
+        bound(indices.start)..bound(indices.end)
     }
 }
 
 /// What the receiver finds.
 pub(super) enum Claim {
-    Piece(u64),
+    Pieces(Range<u64>),
     /// Nothing is left to claim, and the helper is writing.
     Wait,
     Finished,
@@ -62,13 +68,18 @@ pub(super) fn open(word: &AtomicU64, serial: u64, pieces: Pieces) -> u64 {
     serial << GENERATION_SHIFT >> GENERATION_SHIFT
 }
 
-/// Claims the first piece that is left, for the receiver.
-pub(super) fn claim_front(word: &AtomicU64) -> Claim {
+/// How many pieces are left, up to `most`.
+fn share(word: u64, most: u64) -> u64 {
+    unclaimed(word).end.saturating_sub(unclaimed(word).start).min(most)
+}
+
+/// Claims the first pieces that are left, for the receiver.
+pub(super) fn claim_front(word: &AtomicU64, most: u64) -> Claim {
     // Acquires what the helper has written.
     match word.fetch_update(Ordering::AcqRel, Ordering::Acquire, |word| {
-        (!unclaimed(word).is_empty()).then(|| word + 1)
+        (!unclaimed(word).is_empty()).then(|| word + share(word, most))
     }) {
-        Ok(word) => Claim::Piece(unclaimed(word).start),
+        Ok(word) => Claim::Pieces(unclaimed(word).start..unclaimed(word).start + share(word, most)),
         Err(word) if word & WRITING != 0 => Claim::Wait,
         Err(_) => Claim::Finished,
     }
@@ -79,19 +90,25 @@ pub(super) fn close(word: &AtomicU64) -> bool {
     word.fetch_or(INDEX_MASK, Ordering::AcqRel) & WRITING != 0
 }
 
-/// Claims the last piece that is left, for the helper, who must then call [`release_back`].
-pub(super) fn claim_back(word: &AtomicU64, generation: u64) -> Option<u64> {
-    let claim = |word: u64| {
-        let is_open = word >> GENERATION_SHIFT == generation && !unclaimed(word).is_empty();
-        is_open.then(|| (word - ONE_BACK) | WRITING)
-    };
-    word.fetch_update(Ordering::AcqRel, Ordering::Acquire, claim)
-        .ok()
-        .map(|word| unclaimed(word).end - 1)
+fn is_open(word: u64, generation: u64) -> bool {
+    word >> GENERATION_SHIFT == generation && !unclaimed(word).is_empty()
 }
 
-/// Ends the helper's write. A piece that it could not write goes back to the receiver.
-pub(super) fn release_back(word: &AtomicU64, written: bool) {
-    // Publishes the piece.
-    word.fetch_sub(if written { WRITING } else { WRITING - ONE_BACK }, Ordering::AcqRel);
+/// Whether that copy is still under way, with pieces to claim.
+pub(super) fn has_unclaimed(word: &AtomicU64, generation: u64) -> bool {
+    is_open(word.load(Ordering::Relaxed), generation)
+}
+
+/// Claims the last pieces that are left, for the helper, who must then call [`release_back`].
+pub(super) fn claim_back(word: &AtomicU64, generation: u64, most: u64) -> Option<Range<u64>> {
+    let claim =
+        |word| is_open(word, generation).then(|| (word - share(word, most) * ONE_BACK) | WRITING);
+    let word = word.fetch_update(Ordering::AcqRel, Ordering::Acquire, claim).ok()?;
+    Some(unclaimed(word).end - share(word, most)..unclaimed(word).end)
+}
+
+/// Ends the helper's write. The pieces that it could not write go back to the receiver.
+pub(super) fn release_back(word: &AtomicU64, unwritten: u64) {
+    // Publishes the others.
+    word.fetch_sub(WRITING - unwritten * ONE_BACK, Ordering::AcqRel);
 }
