@@ -7,11 +7,13 @@ use ucp::raw::{Action, Message, Way};
 use ucs::Status;
 
 use crate::abi::*;
-use crate::datatype::Buffer;
+use crate::datatype::{BYTES, Buffer};
 use crate::ffi::{self, as_status, live, pointer_of};
 use crate::request::{
-    Notify, Options, Timing, post_on, post_quickly, receive_quickly, tag_info, way_for,
+    Notify, Options, Timing, post_on, post_quickly, receive_quickly, tag_info, usual_receive,
+    way_for,
 };
+use crate::worker::ucp_worker;
 
 /// A message that a probe has found.
 pub struct ucp_recv_desc;
@@ -210,10 +212,66 @@ pub unsafe extern "C" fn ucp_tag_recv_nbx(
 ) -> ucs_status_ptr_t {
     // SAFETY: the C contract.
     unsafe {
-        match receive_quickly(worker, Buffer(buffer, count), (tag, tag_mask), param) {
-            Some(request) => request,
+        match usual_receive(worker, param) {
+            Some((worker, true)) => {
+                receive_usually::<true>(worker, buffer, count, tag, tag_mask, param)
+            }
+            Some((worker, false)) => {
+                receive_usually::<false>(worker, buffer, count, tag, tag_mask, param)
+            }
             None => receive_slowly(worker, buffer, count, tag, tag_mask, param),
         }
+    }
+}
+
+/// As for sends, this and the next two are reached by jumps.
+#[inline(never)]
+unsafe extern "C" fn receive_usually<const PLAIN: bool>(
+    worker: &ucp_worker,
+    buffer: *mut c_void,
+    count: usize,
+    tag: u64,
+    mask: u64,
+    param: *const ucp_request_param_t,
+) -> *mut c_void {
+    // SAFETY: the C contract.
+    unsafe {
+        match receive_quickly::<PLAIN>(worker, Buffer(buffer, count), (tag, mask), param) {
+            Some(request) => request,
+            None if PLAIN => receive_arrived(worker, buffer, count, tag, mask, param),
+            None => receive_slowly(
+                std::ptr::from_ref(worker).cast_mut(),
+                buffer,
+                count,
+                tag,
+                mask,
+                param,
+            ),
+        }
+    }
+}
+
+/// A plain receive whose message has arrived needs no request.
+#[inline(never)]
+unsafe extern "C" fn receive_arrived(
+    worker: &ucp_worker,
+    buffer: *mut c_void,
+    count: usize,
+    tag: u64,
+    mask: u64,
+    param: *const ucp_request_param_t,
+) -> *mut c_void {
+    // SAFETY: the C contract.
+    unsafe {
+        if let (Options { timing: Timing::AtOnce, .. }, result) =
+            Options::read_for_receive(param, Notify::of_tag)
+            && let (Some(data), u64::MAX) = (Buffer(buffer, count).contiguous(BYTES), mask)
+            && let Some(length) = worker.raw.receive_inline(tag, &data)
+        {
+            ffi::store(result, ucp_tag_recv_info { sender_tag: tag, length });
+            return std::ptr::null_mut();
+        }
+        receive_slowly(std::ptr::from_ref(worker).cast_mut(), buffer, count, tag, mask, param)
     }
 }
 
@@ -229,6 +287,18 @@ unsafe extern "C" fn receive_slowly(
     let action = Action::Receive { tag, mask };
     // SAFETY: the C contract.
     unsafe {
+        // Without the rare cases, the options stay in registers.
+        if let Some((worker, _)) = usual_receive(worker, param)
+            && let (options, result) = Options::read_for_receive(param, Notify::of_tag)
+            && let (Some(data), None) =
+                (Buffer(buffer, count).contiguous(options.datatype), options.flaw)
+            && let Some(place) = worker.place_for(&options)
+        {
+            let action = Action::Receive { tag, mask };
+            return worker.start_in(place, &options, action, data, |done| {
+                ffi::store(result, tag_info(done))
+            });
+        }
         receive(
             worker,
             Buffer(buffer, count),

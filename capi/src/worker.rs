@@ -233,6 +233,11 @@ pub unsafe extern "C" fn ucp_worker_address_query(
 pub unsafe extern "C" fn ucp_worker_progress(worker: ucp_worker_h) -> c_uint {
     // SAFETY: the C contract.
     let Some(worker) = (unsafe { worker.as_ref() }) else { return 0 };
+    if worker.needs_lock() { progress_locked(worker) } else { worker.raw.progress() as c_uint }
+}
+
+#[inline(never)]
+extern "C" fn progress_locked(worker: &ucp_worker) -> c_uint {
     let _lock = worker.lock();
     worker.raw.progress() as c_uint
 }

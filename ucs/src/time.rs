@@ -16,6 +16,12 @@ impl Ticks {
     pub fn now() -> Self {
         Self(cpu::cycle_counter())
     }
+
+    /// Whether that many ticks have passed since. It is so too if the counter has gone back.
+    #[inline(always)]
+    pub fn has_aged(self, ticks: u64) -> bool {
+        cpu::cycle_counter().wrapping_sub(self.0) >= ticks
+    }
 }
 
 impl Sub for Ticks {

@@ -45,6 +45,25 @@ fn a_copy_of_any_length_touches_exactly_its_bytes() {
 }
 
 #[test]
+fn so_does_a_long_one_however_it_stores_and_is_aligned() {
+    use ucs::cpu::Stores;
+    let source: Vec<u8> = (0..3000).map(|index| (index % 251 + 1) as u8).collect();
+    for stores in [Stores::cached(), Stores::distant()].into_iter().chain(Stores::streaming()) {
+        for (start, len) in
+            (1..=64).flat_map(|start| (0..70).map(move |more| (start, Stores::SHORTEST - 2 + more)))
+        {
+            let mut target = [0; 3000];
+            // SAFETY: both ranges hold `len` bytes.
+            unsafe {
+                ucs::cpu::copy_with(stores, source[3..].as_ptr(), target[start..].as_mut_ptr(), len)
+            };
+            assert!(target[start..][..len] == source[3..][..len], "{stores:?} {start} {len}");
+            assert!(target[..start].iter().chain(&target[start + len..]).all(|&byte| byte == 0));
+        }
+    }
+}
+
+#[test]
 fn a_biased_lock_loses_no_update_of_either_side() {
     let (mut owner, mut visitor) = ucs::sync::biased(0u64);
     let visits = std::thread::spawn(move || (0..200).for_each(|_| *visitor.lock().unwrap() += 1));

@@ -250,9 +250,8 @@ impl Worker {
     #[inline(never)]
     fn do_rare_work<H: Handler>(&mut self, handler: &mut H) -> usize {
         self.calls_until_clock_reading = PROGRESS_CALLS_PER_CLOCK_READING;
-        let now = Ticks::now();
-        if now - self.last_tick >= time::roughly(TICK_NANOS) || now < self.last_tick {
-            self.last_tick = now;
+        if self.last_tick.has_aged(time::roughly(TICK_NANOS)) {
+            self.last_tick = Ticks::now();
             self.interfaces.tick();
             handler.tick();
         }

@@ -20,9 +20,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 pub(crate) use options::{Notify, Options, Timing};
 pub(crate) use pool::{Area, Pool};
-pub(crate) use post::{Payload, post_on, post_quickly, receive_quickly, way_for};
+pub(crate) use post::{Payload, post_on, post_quickly, receive_quickly, usual_receive, way_for};
 use ucp::raw::{Action, Request};
-use ucs::{Result, Status};
+use ucs::{Error, Status};
 
 use crate::abi::*;
 use crate::datatype::{Buffer, Cursor};
@@ -40,12 +40,11 @@ enum Held {
 }
 
 #[repr(C)]
-struct Header {
+pub(crate) struct Header {
     request: Request,
     worker: NonNull<ucp_worker>,
     notify: Cell<Notify>,
     user_data: *mut c_void,
-    held: UnsafeCell<Held>,
     /// [`complete`] is still to run.
     is_hooked: AtomicBool,
     /// The application has let go of it, so completion frees it.
@@ -53,6 +52,8 @@ struct Header {
     /// The application supplied the memory.
     is_external: bool,
     is_receive: bool,
+    /// It is last since most requests touch only its first word.
+    held: UnsafeCell<Held>,
 }
 
 const _: () = assert!(align_of::<Header>() == 8);
@@ -71,12 +72,11 @@ impl Header {
 
     /// The header of a request that was posted. NULL and a status are no requests.
     #[inline(always)]
-    fn of(handle: *mut c_void) -> Result<NonNull<Self>> {
+    fn of(handle: *mut c_void) -> Option<NonNull<Self>> {
         const LOWEST_STATUS: isize = -100;
-        let is_pointer =
-            !(LOWEST_STATUS..=Status::InProgress.code().into()).contains(&(handle.addr() as isize));
-        let handle = NonNull::new(handle).filter(|_| is_pointer);
-        handle.map(Self::before).ok_or_else(|| ffi::invalid("the request is NULL, or a status"))
+        let above_lowest = handle.addr().wrapping_sub(LOWEST_STATUS as usize);
+        let is_pointer = above_lowest > (Status::InProgress as isize - LOWEST_STATUS) as usize;
+        NonNull::new(handle).filter(|_| is_pointer).map(Self::before)
     }
 
     #[inline(always)]
@@ -104,6 +104,16 @@ impl Header {
             }
         }
     }
+}
+
+fn no_request() -> Error {
+    ffi::invalid("the request is NULL, or a status")
+}
+
+#[cold]
+#[inline(never)]
+extern "C" fn report_no_request() -> Status {
+    ffi::report(no_request())
 }
 
 pub(crate) fn tag_info(request: &Request) -> ucp_tag_recv_info {
@@ -141,7 +151,26 @@ unsafe fn complete(request: NonNull<Request>) {
 /// The C contract.
 #[inline(always)]
 unsafe fn release(handle: *mut c_void, keeps_callback: bool) {
-    let Ok(place) = Header::of(handle) else { return };
+    let Some(place) = Header::of(handle) else { return };
+    // SAFETY: the caller's promise, and without a lock no other thread uses the worker.
+    unsafe {
+        let header = place.as_ref();
+        let worker = header.worker.as_ref();
+        if worker.needs_lock()
+            || header.status() == Status::InProgress
+            || header.is_released.get()
+            || header.is_external
+        {
+            return release_slowly(place, keeps_callback);
+        }
+        header.is_released.set(true);
+        worker.requests.put(place);
+    }
+}
+
+/// It cannot unwind, so its caller needs no frame.
+#[inline(never)]
+unsafe extern "C" fn release_slowly(place: NonNull<Header>, keeps_callback: bool) {
     // SAFETY: the caller's promise, and the lock keeps the request from completing meanwhile.
     unsafe {
         let header = place.as_ref();
@@ -193,7 +222,7 @@ pub(crate) unsafe fn wait(started: ucs_status_ptr_t) -> Status {
     }
     // SAFETY: the caller's promise, and the request is valid until it is freed here.
     unsafe {
-        let Ok(header) = Header::of(started).map(|header| header.as_ref()) else {
+        let Some(header) = Header::of(started).map(|header| header.as_ref()) else {
             return Status::InvalidParam;
         };
         let mut idle = 0u32;
@@ -215,14 +244,14 @@ pub(crate) unsafe fn wait(started: ucs_status_ptr_t) -> Status {
 #[inline(always)]
 unsafe fn test(handle: *mut c_void, complete: impl FnOnce(&Header)) -> Status {
     // SAFETY: the caller's promise.
-    match Header::of(handle).map(|header| unsafe { header.as_ref() }) {
-        Ok(header) if header.status() == Status::InProgress => Status::InProgress,
-        Ok(header) => {
-            complete(header);
-            header.request.status()
-        }
-        Err(error) => ffi::report(error),
+    let Some(header) = Header::of(handle).map(|header| unsafe { header.as_ref() }) else {
+        return report_no_request();
+    };
+    let status = header.status();
+    if status != Status::InProgress {
+        complete(header);
     }
+    status
 }
 
 /// The status of a request: `UCS_INPROGRESS` until it is complete. Any thread may ask.
@@ -284,7 +313,7 @@ pub unsafe extern "C" fn ucp_request_query(
     use ucp_req_attr_fields::*;
     // SAFETY: the C contract.
     status_of(|| unsafe {
-        let header = Header::of(request)?.as_ref();
+        let header = Header::of(request).ok_or_else(no_request)?.as_ref();
         present(attr, "query")?;
         let worker = header.worker.as_ref();
         let _lock = worker.lock();
@@ -310,7 +339,7 @@ pub unsafe extern "C" fn ucp_request_query(
 /// runs, inside the call. For any other request this does nothing. The request must still be freed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_request_cancel(worker: ucp_worker_h, request: *mut c_void) {
-    let Ok(place) = Header::of(request) else { return };
+    let Some(place) = Header::of(request) else { return };
     // SAFETY: the C contract, but for one breach: for some sends that it made itself, MPICH 5 passes a
     // pointer into its own memory. So the bytes count as a header only if they name the worker.
     unsafe {

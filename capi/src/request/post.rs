@@ -91,32 +91,28 @@ pub(crate) unsafe fn post_quickly<'a>(
     }
 }
 
-/// Starts a tagged receive of the usual kind, if no message can be waiting for it, and returns its handle.
+/// Starts an exact, tagged receive of bytes, if no message can be waiting for it, and returns its handle.
+/// With `PLAIN`, the parameters have neither a callback nor a request.
 ///
 /// # Safety
-/// The C contract.
+/// The C contract, and the worker and the parameters are [usual](usual_receive).
 #[inline(always)]
-pub(crate) unsafe fn receive_quickly(
-    worker: ucp_worker_h,
+pub(crate) unsafe fn receive_quickly<const PLAIN: bool>(
+    worker: &ucp_worker,
     buffer: Buffer,
     matching: (u64, u64),
     param: *const ucp_request_param_t,
 ) -> Option<*mut c_void> {
-    // It is never complete at once, so the caller may forbid that, and must not ask for it.
-    const REFUSED: u32 =
-        UNUSUAL & !(UCP_OP_ATTR_FLAG_NO_IMM_CMPL as u32) | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL as u32;
     // SAFETY: the caller's promise. The header is whole once the engine has initialised its request.
     unsafe {
-        let worker = worker.as_ref().filter(|worker| !worker.needs_lock())?;
-        if param.is_null() || (*param).op_attr_mask & REFUSED != 0 {
+        let options = if PLAIN { Options::PLAIN } else { Options::read(param, Notify::of_tag) };
+        if options.datatype != BYTES || options.flaw.is_some() || buffer.0.is_null() {
             return None;
         }
-        let options = Options::read(param, Notify::of_tag);
-        let data = buffer.contiguous(options.datatype).filter(|_| options.flaw.is_none())?;
         let needs_hook = !matches!(options.notify, Notify::Nobody);
         let request = worker.raw.post_receive_inline(
             matching,
-            data,
+            buffer.contiguous(BYTES)?,
             #[inline(always)]
             || {
                 let supplied = NonNull::new(options.request).map(Header::before);
@@ -129,6 +125,24 @@ pub(crate) unsafe fn receive_quickly(
         )?;
         Some(Header::handle(request.cast()))
     }
+}
+
+/// The worker of a receive that needs no lock and has no unusual parameter, and whether it is plain.
+///
+/// # Safety
+/// The C contract.
+#[inline(always)]
+pub(crate) unsafe fn usual_receive<'a>(
+    worker: ucp_worker_h,
+    param: *const ucp_request_param_t,
+) -> Option<(&'a ucp_worker, bool)> {
+    const ORDINARY: u32 = UCP_OP_ATTR_FLAG_NO_IMM_CMPL as u32 | UCP_OP_ATTR_FIELD_RECV_INFO as u32;
+    const REFUSED: u32 = UNUSUAL & !ORDINARY | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL as u32;
+    // SAFETY: the caller's promise.
+    let (worker, mask) = unsafe {
+        (worker.as_ref()?, NonNull::new(param.cast_mut()).map(|_| (*param).op_attr_mask)?)
+    };
+    (!worker.needs_lock() && mask & REFUSED == 0).then_some((worker, mask & !ORDINARY == 0))
 }
 
 /// Starts an operation of an endpoint.
@@ -232,38 +246,73 @@ impl ucp_worker {
         payload: Payload,
         done: impl FnOnce(&Request),
     ) -> *mut c_void {
-        // SAFETY: the caller's promise. The header, and so the cursor in it, stays in place until
-        // completion, and is whole once the engine has initialised its request.
+        // SAFETY: the caller's promise. The header, and so the cursor in it, stays in place until completion.
         unsafe {
-            let Some(place) =
-                NonNull::new(options.request).map(Header::before).or_else(|| self.requests.get())
-            else {
+            let Some(place) = self.place_for(options) else {
                 return self.refuse(options, action, Status::NoMemory.into());
             };
-            self.prepare(place, options, is_receive(&action));
-            let needs_hook =
-                !matches!((&payload, options.notify), (Payload::Plain(_), Notify::Nobody));
-            let data = match payload {
-                Payload::Plain(data) => data,
-                payload => match hold(
-                    place,
-                    payload,
-                    !is_receive(&action) && !matches!(action, Action::Get { .. }),
-                ) {
-                    Ok(data) => data,
-                    Err(error) => {
-                        self.give_back(place);
-                        return self.refuse(options, action, error);
-                    }
-                },
+            let payload = match payload {
+                Payload::Plain(data) => return self.start_in(place, options, action, data, done),
+                payload => payload,
             };
+            self.prepare(place, options, is_receive(&action));
+            let packs = !is_receive(&action) && !matches!(action, Action::Get { .. });
+            match hold(place, payload, packs) {
+                Ok(data) => self.launch(place, (options.timing, true), action, data, done),
+                Err(error) => {
+                    self.give_back(place);
+                    self.refuse(options, action, error)
+                }
+            }
+        }
+    }
+
+    /// The request that the application supplies, or else one of the pool.
+    #[inline(always)]
+    pub(crate) fn place_for(&self, options: &Options) -> Option<NonNull<Header>> {
+        NonNull::new(options.request).map(Header::before).or_else(|| self.requests.get())
+    }
+
+    /// Starts an operation on plain memory, in the [place for it](Self::place_for).
+    ///
+    /// # Safety
+    /// As for [`start`](Self::start).
+    #[inline(always)]
+    pub(crate) unsafe fn start_in(
+        &self,
+        place: NonNull<Header>,
+        options: &Options,
+        action: Action<'_>,
+        data: Data,
+        done: impl FnOnce(&Request),
+    ) -> *mut c_void {
+        let needs_hook = !matches!(options.notify, Notify::Nobody);
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.prepare(place, options, is_receive(&action));
+            self.launch(place, (options.timing, needs_hook), action, data, done)
+        }
+    }
+
+    /// Posts an operation whose header is prepared.
+    #[inline(always)]
+    unsafe fn launch(
+        &self,
+        place: NonNull<Header>,
+        (timing, needs_hook): (Timing, bool),
+        action: Action<'_>,
+        data: Data,
+        done: impl FnOnce(&Request),
+    ) -> *mut c_void {
+        // SAFETY: the caller's promise, and the header is whole once the engine has initialised its request.
+        unsafe {
             let status = self.raw.post(action, data, place.cast(), needs_hook.then_some(complete));
             if status != Status::InProgress {
                 done(&place.as_ref().request);
-                return self.finish_early(place, options.timing);
+                return self.finish_early(place, timing);
             }
             place.as_ref().is_hooked.store(needs_hook, Ordering::Relaxed);
-            if options.timing == Timing::OnlyAtOnce {
+            if timing == Timing::OnlyAtOnce {
                 return self.withdraw(place);
             }
             Header::handle(place)

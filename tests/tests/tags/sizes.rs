@@ -59,7 +59,45 @@ fn with_itself(rank: &Rank) {
     exchange_all_sizes(rank, &worker, &rank.endpoints(&worker)[0]);
 }
 
+/// The sides take turns to send bursts with one tag, of the lengths that `burst` gives for each turn.
+fn converse(rank: &Rank, turns: u64, burst: impl Fn(u64) -> Vec<usize>) {
+    let (worker, endpoint) = rank.pair();
+    for turn in 0..turns {
+        let messages = (turn << 8..).zip(burst(turn));
+        if turn % 2 == rank.index as u64 {
+            let send = |(seed, len)| endpoint.send(0, pattern(seed, len)).start();
+            let sends: Vec<_> = messages.map(send).collect();
+            sends.into_iter().for_each(|send| send.wait().0.unwrap());
+        } else {
+            let post = |(seed, len)| (seed, len, worker.recv(0, EXACT, vec![0xee; len]).start());
+            for (seed, len, receive) in messages.map(post).collect::<Vec<_>>() {
+                let (received, buffer) = receive.wait();
+                assert_eq!(received.unwrap().len, len);
+                check(seed, &buffer);
+            }
+        }
+    }
+    endpoint.close().wait().unwrap();
+}
+
 jobs! {
+    fn short_and_long_replies_keep_their_order(rank, ranks = 2) on [shm] {
+        let lens = [0, 48, 49, 8, 3000, 47, 1, 300, 16];
+        let pick = |turn: u64, index: u64| lens[(turn / 6 + 4 * index) as usize % lens.len()];
+        converse(rank, 540, |turn| (0..=turn % 5).map(|index| pick(turn, index)).collect());
+    }
+
+    fn every_byte_arrives_of_many_split_copies_at_once(
+        rank, ranks = 2, RNDV_THRESH = "0", RNDV_SCHEME = "split"
+    ) on [shm] {
+        let lens = [1, 4097, 70_000, 8192, (1 << 20) + 1, 33_333, (5 << 19) + 7];
+        converse(rank, 12, |turn| lens.into_iter().cycle().skip(turn as usize).take(9).collect());
+    }
+
+    fn every_byte_arrives_past_the_caches(rank, ranks = 2, SHM_STREAMING_STORES = "y") on [shm] {
+        assert!(between_two(rank).contains(&Protocol::Fragmented));
+    }
+
     fn every_byte_arrives(rank, ranks = 2) {
         let protocols = between_two(rank);
         assert!(protocols[0] == Protocol::Eager && protocols.last().unwrap().is_rendezvous());

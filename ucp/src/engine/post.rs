@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 use ucs::{Error, Status};
 use uct::{Atomic, Endpoint, Lane, Pace, Slot};
 
-use super::{Core, EndpointKey, Engine, Peer};
+use super::{Core, EndpointKey, Engine, Peer, Stored};
 use crate::am::MAX_HEADER;
 use crate::protocol::{Delivery, Funds, Kind, Protocol, charge};
 use crate::raw::Message;
@@ -197,10 +197,7 @@ unsafe fn appending(memory: *const [u8]) -> impl Fn(&mut Slot<'_>) {
     #[inline(always)]
     move |slot| {
         // SAFETY: the caller's promise.
-        unsafe {
-            ucs::cpu::copy(memory.cast(), slot.spare(), memory.len());
-            slot.advance(memory.len());
-        }
+        unsafe { slot.push_raw(memory.cast(), memory.len()) }
     }
 }
 
@@ -320,7 +317,7 @@ impl Engine {
         let action = match action {
             Action::Receive { tag, mask } => {
                 match self.core.state.matcher.take_for_receive(tag, mask) {
-                    Some(message) => Action::ReceiveMessage(Message(message)),
+                    Some(message) => return self.post_held(request(0, Task::Committed), message),
                     None => return self.core.state.matcher.post(tag, mask, request),
                 }
             }
@@ -339,6 +336,12 @@ impl Engine {
     }
 
     #[inline(never)]
+    fn post_held(&mut self, request: Active, message: Stored) {
+        self.core.receive_held(request, message);
+        self.disturb();
+    }
+
+    #[inline(never)]
     fn post_other(&mut self, action: Action<'_>, request: Active) {
         match action {
             Action::Send { endpoint, tag, synchronous } => {
@@ -346,7 +349,7 @@ impl Engine {
                 self.post_tagged(request, endpoint, tag, kind);
             }
             Action::Receive { .. } => self.core.state.finish(request, Status::InvalidParam),
-            Action::ReceiveMessage(message) => self.core.receive_held(request, message.0),
+            Action::ReceiveMessage(message) => self.post_held(request, message.0),
             Action::AmSend { endpoint, id, header, reply, delivery } => {
                 self.post_am(request, endpoint, (id, reply, delivery), header)
             }

@@ -14,7 +14,7 @@ use uct::Payload;
 
 use super::{DepositKey, EndpointKey, PeerKey};
 use crate::protocol::Offer;
-use crate::request::Handle;
+use crate::request::{Data, Handle};
 
 pub(crate) const DATA_OFFSET: usize = 128;
 /// Larger messages are allocated one by one.
@@ -78,6 +78,12 @@ impl Meta {
             Sender::Deposit(_, len) => len,
             _ => self.end - self.start,
         }
+    }
+
+    /// Whether one copy into an unused buffer is all that receiving it takes.
+    #[inline(always)]
+    pub fn is_ready_for(&self, data: &Data) -> bool {
+        matches!(self.sender, Sender::Nothing) && data.has_room_in_place(self.len())
     }
 }
 

@@ -185,8 +185,9 @@ impl Worker {
     }
 
     /// Starts a tagged receive in the request that `place` gives, and returns that, which is in
-    /// progress. If the worker holds any unexpected message it does nothing, and the receive must be
-    /// [posted](Self::post). `place` cannot use the worker.
+    /// progress. It makes no call: with a wildcard, an unexpected message, or more receives than there
+    /// have lately been, it does nothing, and the receive must be [posted](Self::post). `place` cannot
+    /// use the worker.
     ///
     /// # Safety
     /// As for [`post`](Self::post).
@@ -199,15 +200,33 @@ impl Worker {
         callback: Option<Callback>,
     ) -> Option<NonNull<Request>> {
         let matcher = &mut self.engine.try_borrow_mut().ok()?.core.state.matcher;
-        let request = if matcher.has_unexpected() { None } else { place() }?;
+        let request = if matcher.is_ready_for(mask) { place() } else { None }?;
         // SAFETY: the caller's promise, and posting initialises the request.
         unsafe {
-            matcher.post(tag, mask, |tag, task| Active::new(request, data, tag, task));
+            matcher.post_exact(tag, |tag, task| Active::new(request, data, tag, task));
             if callback.is_some() {
                 request.as_ref().set_callback(callback);
             }
         }
         Some(request)
+    }
+
+    /// Does a whole receive of exactly this tag, if its message has arrived, is quickly found and fits,
+    /// and returns the message's length. Otherwise it does nothing.
+    ///
+    /// # Safety
+    /// The memory of `data` may be written.
+    #[inline(always)]
+    pub unsafe fn receive_inline(&self, tag: u64, data: &Data) -> Option<usize> {
+        let mut engine = self.engine.try_borrow_mut().ok()?;
+        let state = &mut engine.core.state;
+        let message = state.matcher.take_first(tag, |message| message.is_ready_for(data))?;
+        let len = message.bytes().len();
+        // SAFETY: the caller's promise.
+        unsafe { data.unpack_whole(message.bytes().into()) };
+        state.discard(message);
+        engine.disturb();
+        Some(len)
     }
 
     /// Puts a request that is complete back in progress, so that the next progress completes it with

@@ -151,16 +151,16 @@ impl Data {
     /// The memory that it describes may be read.
     #[inline(always)]
     pub(crate) unsafe fn pack(&mut self, slot: &mut Slot<'_>, limit: usize) -> Result<(), Status> {
-        let (mut len, target) = (self.remaining().min(limit).min(slot.room()), slot.spare());
+        let mut len = self.remaining().min(limit).min(slot.room());
         // SAFETY: `len` bytes are left in the source, and fit the slot.
         unsafe {
             match self.shape {
-                Shape::Contiguous(start) => {
-                    ucs::cpu::copy(start.wrapping_add(self.done), target, len)
+                Shape::Contiguous(start) => slot.push_raw(start.wrapping_add(self.done), len),
+                _ => {
+                    len = self.pack_pieces(slot.spare(), len)?;
+                    slot.advance(len);
                 }
-                _ => len = self.pack_pieces(target, len)?,
             }
-            slot.advance(len);
         }
         self.done += len;
         Ok(())

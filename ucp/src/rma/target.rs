@@ -99,10 +99,7 @@ impl Peer {
             slot.push_word(id);
             slot.push_word(0);
             // SAFETY: the range lies in a live region that allows reading, and the slot holds it.
-            unsafe {
-                ucs::cpu::copy(source, slot.spare(), len);
-                slot.advance(len);
-            }
+            unsafe { slot.push_raw(source, len) }
         };
         if !is_pulled
             && len <= table.fragment

@@ -110,8 +110,14 @@ impl Peer {
 
 impl Core {
     /// Receives a message that the worker holds, or whose offer it holds.
-    #[inline]
-    pub fn receive_held(&mut self, request: Active, message: Stored) {
+    #[inline(always)]
+    pub fn receive_held(&mut self, mut request: Active, message: Stored) {
+        if message.is_ready_for(&request.data) {
+            request.tag = message.tag;
+            request.store_whole(message.bytes().into());
+            self.state.complete(request);
+            return self.state.discard(message);
+        }
         let peer = self.peers.get_mut(message.peer);
         receive(request, message, peer, &mut self.state);
     }
@@ -131,7 +137,7 @@ impl Core {
     }
 }
 
-#[inline]
+#[inline(never)]
 fn receive(mut request: Active, message: Stored, peer: Option<&mut Peer>, state: &mut State) {
     request.task = Task::Committed;
     request.matched(message.tag, message.len());

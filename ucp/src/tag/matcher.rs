@@ -98,11 +98,6 @@ impl Default for Matcher {
 }
 
 impl Matcher {
-    #[inline(always)]
-    pub fn has_unexpected(&self) -> bool {
-        !self.unexpected.is_empty()
-    }
-
     /// The unexpected message that a new receive gets, if there is one.
     #[inline(always)]
     pub fn take_for_receive(&mut self, tag: u64, mask: u64) -> Option<Stored> {
@@ -112,15 +107,33 @@ impl Matcher {
     /// Posts the receive that `make` makes from a tag and a task. No unexpected message matches it.
     #[inline(always)]
     pub fn post(&mut self, tag: u64, mask: u64, make: impl FnOnce(u64, Task) -> Active) {
-        self.sequence += 1;
-        let request = make(key(tag, mask), Task::Posted { mask, sequence: self.sequence });
-        self.posted.of(key(tag, mask)).push_back(request);
+        self.enqueue(tag, mask, make);
         if mask != EXACT {
             self.count_wildcard(mask);
         }
         if let Some(count) = self.posted.count_in() {
             self.rehash_posted(count);
         }
+    }
+
+    /// Whether a receive with this mask is posted without a search, and without a call.
+    #[inline(always)]
+    pub fn is_ready_for(&self, mask: u64) -> bool {
+        mask == EXACT && self.posted.len < self.posted.peak && self.unexpected.is_empty()
+    }
+
+    /// Posts an exact receive that the matcher [is ready for](Self::is_ready_for).
+    #[inline(always)]
+    pub fn post_exact(&mut self, tag: u64, make: impl FnOnce(u64, Task) -> Active) {
+        self.posted.len += 1;
+        self.enqueue(tag, EXACT, make);
+    }
+
+    #[inline(always)]
+    fn enqueue(&mut self, tag: u64, mask: u64, make: impl FnOnce(u64, Task) -> Active) {
+        self.sequence += 1;
+        let request = make(key(tag, mask), Task::Posted { mask, sequence: self.sequence });
+        self.posted.of(key(tag, mask)).push_back(request);
     }
 
     fn count_wildcard(&mut self, mask: u64) {
@@ -160,12 +173,14 @@ impl Matcher {
     }
 
     /// Takes the receive that a message with this tag goes to.
-    #[inline]
+    #[inline(always)]
     pub fn claim(&mut self, tag: u64) -> Option<Active> {
-        let masks = self.wildcards.iter().map(|wildcard| wildcard.0).chain([EXACT]);
-        let (request, _) = masks
-            .filter_map(|mask| Self::oldest(&mut self.posted, tag, mask))
-            .min_by_key(|found| found.1)?;
+        let mut oldest = Self::oldest(&mut self.posted, tag, EXACT);
+        for &(mask, _) in &self.wildcards {
+            let found = Self::oldest(&mut self.posted, tag, mask);
+            oldest = found.filter(|found| oldest.is_none_or(|old| found.1 < old.1)).or(oldest);
+        }
+        let (request, _) = oldest?;
         // SAFETY: it was just found among the posted receives.
         Some(unsafe { self.withdraw(request) })
     }
@@ -207,7 +222,7 @@ impl Matcher {
     }
 
     /// Keeps a message that no receive matches.
-    #[inline]
+    #[inline(always)]
     pub fn keep(&mut self, message: Stored) {
         let (tag, message) = (message.tag, message.into_raw());
         // SAFETY: the queue owns the message from here on, and gives it up only with this link.
@@ -245,6 +260,21 @@ impl Matcher {
         self.take_where(tag, mask, |_| true)
     }
 
+    /// Like [`take`](Self::take) for an exact tag, if that takes no search and the message `is_simple`.
+    #[inline(always)]
+    pub fn take_first(
+        &mut self,
+        tag: u64,
+        is_simple: impl FnOnce(&Meta) -> bool,
+    ) -> Option<Stored> {
+        let message = self.by_tag.of(tag).front()?;
+        // SAFETY: the matcher owns every message in its buckets.
+        unsafe {
+            (message.as_ref().tag == tag && is_simple(message.as_ref()))
+                .then(|| self.remove(message))
+        }
+    }
+
     /// Takes the unexpected message that a peer's request has sent.
     pub fn take_sent_by(&mut self, peer: PeerKey, id: u64, tag: u64) -> Option<Stored> {
         self.take_where(tag, EXACT, |message| message.is_sent_by(peer, id))
@@ -260,11 +290,19 @@ impl Matcher {
     #[inline]
     fn take_where(&mut self, tag: u64, mask: u64, also: impl Fn(&Meta) -> bool) -> Option<Stored> {
         let message = self.find(tag, mask, also)?;
+        // SAFETY: it was just found.
+        Some(unsafe { self.remove(message) })
+    }
+
+    /// # Safety
+    /// It is an unexpected message of this matcher.
+    #[inline(always)]
+    unsafe fn remove(&mut self, message: NonNull<Meta>) -> Stored {
         self.by_tag.len -= 1;
         // SAFETY: an unexpected message is in the queue, and in the bucket of its tag.
         unsafe {
             self.by_tag.of(message.as_ref().tag).remove(message);
-            Some(self.unexpected.remove(message))
+            self.unexpected.remove(message)
         }
     }
 

@@ -4,6 +4,8 @@
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 
+use ucs::cpu::Stores;
+
 /// The bytes of a message that has arrived, consumed from the front.
 #[derive(Clone, Copy, Debug)]
 pub struct Payload<'a> {
@@ -89,6 +91,7 @@ pub struct Slot<'a> {
     start: *mut u8,
     len: usize,
     capacity: usize,
+    stores: Stores,
     // Invariant, so that the slots of two nested sends cannot be swapped.
     memory: PhantomData<fn(&'a ()) -> &'a ()>,
 }
@@ -100,7 +103,20 @@ impl Slot<'_> {
     /// The range may be written during the call.
     #[inline(always)]
     pub unsafe fn fill(start: *mut u8, capacity: usize, pack: impl FnOnce(&mut Slot<'_>)) -> usize {
-        let mut slot = Slot { start, len: 0, capacity, memory: PhantomData };
+        // SAFETY: the caller's promise.
+        unsafe { Self::fill_with(Stores::PLAIN, start, capacity, pack) }
+    }
+
+    /// # Safety
+    /// As for [`fill`](Self::fill).
+    #[inline(always)]
+    pub(crate) unsafe fn fill_with(
+        stores: Stores,
+        start: *mut u8,
+        capacity: usize,
+        pack: impl FnOnce(&mut Slot<'_>),
+    ) -> usize {
+        let mut slot = Slot { start, len: 0, capacity, stores, memory: PhantomData };
         pack(&mut slot);
         slot.len
     }
@@ -114,10 +130,19 @@ impl Slot<'_> {
     /// Appends bytes.
     #[inline(always)]
     pub fn push(&mut self, bytes: &[u8]) {
-        let len = bytes.len().min(self.room());
-        // SAFETY: `len` bytes fit, and no slice of the slot exists for `bytes` to be.
+        // SAFETY: that many bytes are in the slice, and fit.
+        unsafe { self.push_raw(bytes.as_ptr(), bytes.len().min(self.room())) }
+    }
+
+    /// Appends bytes that others may be using.
+    ///
+    /// # Safety
+    /// `len` bytes may be read at `source`, and `len` is at most [`room`](Self::room).
+    #[inline(always)]
+    pub unsafe fn push_raw(&mut self, source: *const u8, len: usize) {
+        // SAFETY: the caller's promise, and no slice of the slot exists.
         unsafe {
-            ucs::cpu::copy(bytes.as_ptr(), self.spare(), len);
+            ucs::cpu::copy_with(self.stores, source, self.spare(), len);
             self.advance(len);
         }
     }

@@ -1,6 +1,5 @@
 //! Doorbells in shared memory: a worker's own, with the numbers that it gives its peers, and a peer's.
 
-use std::cell::Cell;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 
@@ -9,6 +8,7 @@ use ucs::Result;
 use ucs::sync::lock;
 
 use super::doorbell::Doorbell;
+use super::talk::Talk;
 use crate::link::Network;
 use crate::memory::{Mapping, create_file};
 
@@ -68,21 +68,10 @@ pub(super) struct Bell {
     pub link: Arc<Socket>,
     /// Says where the peer's context can be dialed.
     pub network: Arc<Network>,
-    /// The address of the next record to the peer, if one was sent since the peer's last; else zero.
-    pub reply_address: Cell<usize>,
+    pub talk: Talk,
 }
 
 impl Bell {
-    /// In a conversation a reply is likely, and its line is in the cache of the peer, who polls it.
-    /// Fetching it now overlaps that miss with the work before the reply. If that work takes longer
-    /// than the miss, the peer takes the line back and nothing is gained.
-    #[inline(always)]
-    pub fn anticipate_reply(&self) {
-        if let address @ 1.. = self.reply_address.take() {
-            ucs::cpu::prefetch_for_write(std::ptr::without_provenance(address));
-        }
-    }
-
     #[cold]
     #[inline(never)]
     pub fn ring(&self) {

@@ -3,11 +3,14 @@
 use std::os::fd::AsFd;
 use std::rc::Rc;
 
+use ucs::cpu::{CACHE_LINE as LINE, Stores, prefetch_for_write};
 use ucs::{Result, Status};
 
 use super::bell::Bell;
-use super::ring::{HEADER, PREFETCH_DISTANCE, Writer};
+use super::hatch::{self, Parcel};
+use super::ring::{HEADER, Memory, PREFETCH_DISTANCE, Writer};
 use super::segment::Ring;
+use super::talk::MOST_AHEAD;
 use super::width::Width;
 use super::{CAPABILITIES, MAX_MESSAGE};
 use crate::{
@@ -19,6 +22,8 @@ pub(crate) struct Endpoint {
     peer_may_sleep: bool,
     /// A send was refused for lack of room, and the reader has not been seen to move since.
     blocked: bool,
+    /// What the gauge has last chosen.
+    stores: Stores,
     bell: Rc<Bell>,
     /// It is apart since a lane of any transport is as large as the largest.
     far: Box<Far>,
@@ -39,41 +44,82 @@ impl Endpoint {
         peer: Address,
         width: Width,
     ) -> Self {
-        let far = Box::new(Far { width, inbound, address: peer });
-        Self { writer: Writer::new(outbound), peer_may_sleep, blocked: false, bell, far }
+        let (far, stores) =
+            (Box::new(Far { width, inbound, address: peer }), bell.talk.gauge.stores());
+        Self { writer: Writer::new(outbound), peer_may_sleep, blocked: false, stores, bell, far }
     }
 
     #[inline(always)]
     pub fn send_inline(&mut self, id: u8, len: usize, pack: impl FnOnce(&mut Slot<'_>)) -> bool {
-        let Some(offset) = self.writer.vacancy(len) else { return false };
-        // SAFETY: there is room for `len` bytes at the offset.
-        unsafe { self.write(id, offset, len, pack) };
-        true
-    }
-
-    /// # Safety
-    /// `capacity` bytes are reserved at `offset`.
-    #[inline(always)]
-    unsafe fn write(
-        &mut self,
-        id: u8,
-        offset: usize,
-        capacity: usize,
-        pack: impl FnOnce(&mut Slot<'_>),
-    ) {
-        let record = self.writer.memory.at(offset - HEADER);
-        if self.writer.is_clear_ahead() {
-            ucs::cpu::prefetch_ahead_for_write::<PREFETCH_DISTANCE>(record);
+        if len <= hatch::ROOM && self.bell.talk.turn.is_ours() {
+            // SAFETY: as was just checked.
+            unsafe { self.write_parcel(id, len, pack) };
+        } else {
+            if len <= hatch::ROOM && self.writer.room() > PREFETCH_DISTANCE {
+                ucs::cpu::prefetch_ahead_for_write::<PREFETCH_DISTANCE>(self.next_record());
+            } else {
+                if len <= hatch::ROOM {
+                    ucs::cpu::cold_path();
+                }
+                if self.writer.vacancy(len).is_none() {
+                    return false;
+                }
+            }
+            // SAFETY: either check shows that there is room.
+            unsafe { self.write_record(id, len, pack) };
         }
-        // SAFETY: the caller's promise; a slot is filled with at most its capacity.
-        let size = unsafe {
-            let len = Slot::fill(record.add(HEADER), capacity, pack);
-            self.writer.commit(offset, id, len)
-        };
-        self.bell.reply_address.set(record.addr() + size);
         if self.writer.memory.signals().reader_is_quiet.may_be_requested(self.peer_may_sleep) {
             self.ring_if_requested();
         }
+        true
+    }
+
+    #[inline(always)]
+    fn next_record(&self) -> *mut u8 {
+        self.writer.memory.at(self.writer.cursor())
+    }
+
+    /// # Safety
+    /// It is this side's turn, and `capacity` bytes fit the hatch.
+    #[inline(always)]
+    unsafe fn write_parcel(&mut self, id: u8, capacity: usize, pack: impl FnOnce(&mut Slot<'_>)) {
+        // SAFETY: the caller's promise, and the peer leaves the hatch alone during this side's turn.
+        let len = unsafe { Slot::fill(self.writer.memory.hatch().1, capacity, pack) };
+        let (sequence, talk) = (self.writer.skip(), &self.bell.talk);
+        talk.turn.pass(self.writer.memory.hatch().0, sequence, Parcel { id, len });
+        talk.note_parcel(self.writer.cursor());
+    }
+
+    /// # Safety
+    /// The ring has a [vacancy](Writer::vacancy) for `capacity` bytes.
+    #[inline(always)]
+    unsafe fn write_record(&mut self, id: u8, capacity: usize, pack: impl FnOnce(&mut Slot<'_>)) {
+        let (offset, record) = (self.writer.cursor() + HEADER, self.next_record());
+        // SAFETY: the caller's promise; a slot is filled with at most its capacity.
+        let size = unsafe {
+            let len = Slot::fill_with(self.stores, record.add(HEADER), capacity, pack);
+            self.writer.commit(offset, id, len)
+        };
+        let next = offset - HEADER + size;
+        // Lines that will be stored past the caches are better not fetched.
+        let is_streamed = size > Stores::SHORTEST && self.stores.is_streaming();
+        self.bell.talk.note_record(if is_streamed { 2 * LINE } else { size }, next);
+        // The next record is likely to be as long. The reader polls its first line, and has left the others.
+        if size > LINE && size <= MOST_AHEAD * LINE && size <= self.writer.room() {
+            let lines = (next + LINE..next + size).step_by(LINE);
+            lines.for_each(|line| prefetch_for_write(self.writer.memory.at(line)));
+        }
+    }
+
+    /// Makes room in the ring for `len` bytes, if the reader has left enough.
+    #[cold]
+    #[inline(never)]
+    fn make_room(&mut self, len: usize) {
+        if len >= Stores::SHORTEST {
+            self.bell.talk.gauge.sample(self.writer.memory.position());
+            self.stores = self.bell.talk.gauge.stores();
+        }
+        self.blocked |= self.writer.reserve_asking(len, || self.far.width.widen()).is_none();
     }
 
     /// It cannot unwind, so a C entry point that inlines the send needs no frame for it.
@@ -103,11 +149,10 @@ impl contract::Endpoint for Endpoint {
         if capacity > MAX_MESSAGE {
             return Err(Status::InvalidParam);
         }
-        let offset = self.writer.reserve_asking(capacity, || self.far.width.widen());
-        self.blocked |= offset.is_none();
-        // SAFETY: `capacity` bytes were just reserved.
-        unsafe { self.write(id, offset.ok_or(Status::NoResource)?, capacity, pack) };
-        Ok(Posted::Done)
+        if self.writer.vacancy(capacity).is_none() {
+            self.make_room(capacity);
+        }
+        self.send_inline(id, capacity, pack).then_some(Posted::Done).ok_or(Status::NoResource)
     }
 
     #[inline(always)]
@@ -153,7 +198,7 @@ impl contract::Endpoint for Endpoint {
 
     #[inline(always)]
     fn anticipate_reply(&self) {
-        self.bell.anticipate_reply();
+        self.bell.talk.anticipate_reply(&self.writer.memory, false);
     }
 
     fn arm(&mut self) -> Rest {

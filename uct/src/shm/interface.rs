@@ -11,6 +11,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::rc::Rc;
 use std::time::Duration;
 
+use ucs::cpu::{CACHE_LINE as LINE, prefetch};
 use ucs::event::{EventSet, Interest};
 use ucs::sync::atomic::Ordering;
 use ucs::time::{self, Ticks};
@@ -18,8 +19,10 @@ use ucs::{Error, Result, Status};
 
 use super::bell::{Bell, Number, Page};
 use super::doorbell::BITS;
-use super::ring::{Corrupt, End, Memory, Reader, Record};
+use super::hatch::{self, Parcel};
+use super::ring::{Corrupt, End, HEADER, Memory, Reader, Record, record_size};
 use super::segment::Ring;
+use super::talk::MOST_AHEAD;
 use super::width::{Permits, Width};
 use super::{Endpoint, Opened, Settings};
 use crate::link::{Session, SessionId};
@@ -29,6 +32,15 @@ use crate::{Flow, Handler, Payload, Rest, Token, contract};
 const BYTES_PER_POLL: usize = 16 << 10;
 /// How long a reader leaves a ring alone after it has caught up with a stream.
 const REST_NANOS: u64 = 200;
+
+/// How far a reader fetches ahead once it has found more than one record.
+const READ_AHEAD_LINES: usize = 12;
+
+/// Starts to fetch that many lines after the one at `address`.
+#[inline(always)]
+fn fetch_lines(address: *const u8, count: usize) {
+    (1..count + 1).for_each(|line| prefetch(address.wrapping_add(line * LINE)));
+}
 
 /// What the traffic with a peer has been like since its last record.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -66,26 +78,73 @@ impl Inbound {
             // A caller may take zero to mean that nothing has arrived.
             return 1;
         }
-        let Some(id) = self.reader.next_id() else {
-            self.was_waiting = true;
-            return 0;
+        let talk = &self.bell.talk;
+        let Some(Record { id, offset, len }) = self.reader.peek() else {
+            let is_resting = talk.is_resting(&self.outbound);
+            let Some(parcel) = (!is_resting).then(|| self.parcel()).flatten() else {
+                self.was_waiting = true;
+                return is_resting.into();
+            };
+            if !H::defers(parcel.id) {
+                talk.anticipate_reply(&self.outbound, true);
+            }
+            self.was_waiting = false;
+            return self.open(parcel, handler);
         };
-        let has_sent = self.bell.reply_address.get() != 0;
-        if !H::defers(id) {
-            self.bell.anticipate_reply();
-        }
-        let rhythm = match (has_sent, std::mem::take(&mut self.was_waiting)) {
+        let rhythm = match (talk.has_sent(), std::mem::take(&mut self.was_waiting)) {
             (false, _) => Rhythm::Stream,
             (true, true) => Rhythm::Conversation,
             (true, false) => Rhythm::Mixed,
         };
+        if rhythm != Rhythm::Stream {
+            fetch_lines(
+                self.reader.memory.at(offset),
+                (record_size(len) / LINE - 1).min(MOST_AHEAD),
+            );
+            if !H::defers(id) {
+                talk.anticipate_reply(&self.outbound, false);
+            }
+        }
         self.consume(handler, rhythm)
+    }
+
+    /// The next record, if it is in the hatch.
+    #[inline(always)]
+    fn parcel(&self) -> Option<Parcel> {
+        self.bell.talk.turn.peek(self.reader.memory.hatch().0, self.reader.sequence())
+    }
+
+    fn has_record(&self) -> bool {
+        self.reader.has_record() || self.parcel().is_some()
+    }
+
+    /// Delivers what has arrived by either way, or some of it.
+    fn collect<H: Handler>(&mut self, handler: &mut H) -> usize {
+        let before = self.parcel().map_or(0, |parcel| self.open(parcel, handler));
+        before + self.consume(handler, Rhythm::Mixed)
+    }
+
+    /// Delivers a copy of the record in the hatch, which is then free for the handler's own answer.
+    #[inline(never)]
+    fn open<H: Handler>(&mut self, Parcel { id, len }: Parcel, handler: &mut H) -> usize {
+        if len > hatch::ROOM {
+            return self.give_up();
+        }
+        let mut copy = MaybeUninit::<[u8; hatch::ROOM]>::uninit();
+        // SAFETY: the hatch's payload is that long, and the copy fills all that the payload shows.
+        let payload = unsafe {
+            ucs::cpu::copy(self.reader.memory.hatch().1, copy.as_mut_ptr().cast(), hatch::ROOM);
+            Payload::new(copy.as_ptr().cast(), len)
+        };
+        self.reader.skip();
+        self.bell.talk.turn.take();
+        _ = handler.message(self.token, id, payload);
+        1
     }
 
     #[inline(never)]
     fn is_resting(&mut self) -> bool {
-        let now = Ticks::now();
-        self.caught_up_at.take_if(|then| now - *then >= time::roughly(REST_NANOS) || now < *then);
+        self.caught_up_at.take_if(|then| then.has_aged(time::roughly(REST_NANOS)));
         self.caught_up_at.is_some()
     }
 
@@ -95,10 +154,16 @@ impl Inbound {
         let mut recipient = handler.recipient(self.token);
         // Looking for a second record is a cache miss, which would come before the reply.
         let budget = if rhythm == Rhythm::Conversation { 0 } else { BYTES_PER_POLL };
+        let mut fetch_after = self.reader.cursor() + HEADER;
         let end = self.reader.read(
             budget,
             #[inline(always)]
             |Record { id, offset, len }| {
+                // Each header says where the next is, so the CPU cannot overlap their misses by itself.
+                if offset > fetch_after {
+                    fetch_after = offset + READ_AHEAD_LINES / 2 * LINE;
+                    fetch_lines(start.wrapping_add(offset), READ_AHEAD_LINES);
+                }
                 // SAFETY: a record lies in the ring, which stays mapped during the call.
                 recipient(id, unsafe { Payload::new(start.add(offset), len) }) == Flow::Continue
             },
@@ -113,7 +178,7 @@ impl Inbound {
             Ok(_) => {}
             Err(Corrupt) => return self.give_up(),
         }
-        if self.reader.should_publish() {
+        if self.reader.should_publish(rhythm != Rhythm::Conversation) {
             self.publish();
         }
         events
@@ -245,7 +310,7 @@ impl Interface {
         page.doorbell().answer(|bit| {
             for place in quiet.iter_mut().skip(bit).step_by(BITS) {
                 let Some(inbound) = place else { continue };
-                let found = inbound.consume(handler, Rhythm::Mixed);
+                let found = inbound.collect(handler);
                 events += found;
                 if found > 0 && busy.len() < *max_busy {
                     inbound.stop_ringing();
@@ -253,7 +318,7 @@ impl Interface {
                     continue;
                 }
                 inbound.publish();
-                if inbound.reader.has_record() && !inbound.corrupt {
+                if inbound.has_record() && !inbound.corrupt {
                     let _ = page.doorbell().ring(bit);
                 }
             }
@@ -279,7 +344,7 @@ impl contract::Interface for Interface {
         self.retire(|inbound| {
             let sequence = inbound.reader.sequence();
             let silent = std::mem::replace(&mut inbound.sequence_at_tick, sequence) == sequence;
-            match (silent && !inbound.reader.has_record(), inbound.cooling) {
+            match (silent && !inbound.has_record(), inbound.cooling) {
                 (true, true) => return true,
                 (true, false) => inbound.ask_to_ring(),
                 (false, true) => inbound.stop_ringing(),
@@ -289,7 +354,7 @@ impl contract::Interface for Interface {
         });
         self.next_to_check = (self.next_to_check + 1) % self.quiet.len().max(1);
         if let Some(Some(inbound)) = self.quiet.get(self.next_to_check)
-            && inbound.reader.has_record()
+            && inbound.has_record()
         {
             self.remind(self.next_to_check);
         }
@@ -305,7 +370,7 @@ impl contract::Interface for Interface {
         }
         self.retire(|inbound| {
             inbound.ask_to_ring();
-            !inbound.reader.has_record()
+            !inbound.has_record()
         });
         if self.busy.is_empty() && self.page.doorbell().fall_asleep() {
             Rest::Yes
@@ -321,11 +386,11 @@ impl contract::Interface for Interface {
     fn drain<H: Handler>(&mut self, session: SessionId, handler: &mut H) -> bool {
         let Some(inbound) = self.find(session) else { return false };
         // A peer that has left can have left one ringful. One that still writes is not waited for.
-        for _ in 0..inbound.reader.memory.capacity() / ucs::cpu::CACHE_LINE {
-            if inbound.corrupt || !inbound.reader.has_record() {
+        for _ in 0..inbound.reader.memory.capacity() / LINE {
+            if inbound.corrupt || !inbound.has_record() {
                 break;
             }
-            inbound.consume(handler, Rhythm::Mixed);
+            inbound.collect(handler);
         }
         !inbound.corrupt && inbound.reader.memory.signals().goodbye.load(Ordering::Acquire) != 0
     }

@@ -1,18 +1,21 @@
 //! Shared memory between workers of one host.
 //!
-//! Each pair has a [segment] with a single-writer [ring] for each direction. A worker polls the rings
+//! Each pair has a [segment] with a single-writer [ring] for each direction, and a [hatch]. A worker polls the rings
 //! of a few busy peers; all others ring its [doorbell]. Memory that the peer's context allocated is
 //! mapped, so put, get and atomics on it are loads and stores.
 
 mod attention;
 mod bell;
+mod distance;
 mod doorbell;
 mod endpoint;
+mod hatch;
 mod interface;
 #[cfg(all(test, loom))]
 mod model;
 pub(crate) mod ring;
 pub(crate) mod segment;
+mod talk;
 mod width;
 
 use std::os::fd::AsFd;
@@ -20,12 +23,14 @@ use std::sync::Arc;
 
 pub(crate) use endpoint::Endpoint;
 pub(crate) use interface::Interface;
-use ucs::config::{Bytes, Config};
+use ucs::config::{Auto, Bytes, Config};
 use ucs::{Error, Result, Status};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use self::bell::{Bell, Door, Number, Page};
+use self::distance::Gauge;
 use self::segment::Ring;
+use self::talk::Talk;
 use crate::context::Devices;
 use crate::contract::{self, Completion};
 use crate::link::{Introduction, LinkInfo};
@@ -47,6 +52,9 @@ ucs::settings! {
         /// How many busy peers a worker polls directly. The others ring a doorbell, which adds a
         /// cache miss to each of their messages.
         pub(crate) polled_peers: usize = ("SHM_POLLED_PEERS", "16"),
+        /// Whether messages of 2 KiB or more are written past the caches. That is faster when the two
+        /// cores share none. With `auto`, on AMD's CPUs, each sender measures whether they do.
+        pub(crate) streaming_stores: Auto<bool> = ("SHM_STREAMING_STORES", "auto"),
     }
 }
 
@@ -59,7 +67,7 @@ const CAPABILITIES: Capabilities = Capabilities {
     atomics: Rma::Allocated,
     rails: 1,
     registration: None,
-    costs: Costs { latency: 100.0, overhead: 10.0, bandwidth: 20.0 },
+    costs: Costs { latency: 100.0, overhead: 10.0, bandwidth: 17.0 },
 };
 
 const _: () = assert!(MAX_MESSAGE <= ring::max_payload(segment::MIN_RING));
@@ -86,7 +94,9 @@ impl contract::Domain for Domain {
     ) -> Result<Option<Arc<dyn contract::Port>>> {
         let (door, page) = Door::new()?;
         interfaces.shm = Some(Interface::new(page, &self.0, wakeup)?);
-        Ok(Some(Arc::new(Port { door, capacity: self.0.ring_size.0.next_power_of_two(), wakeup })))
+        let Settings { ring_size, streaming_stores, .. } = self.0;
+        let capacity = ring_size.0.next_power_of_two();
+        Ok(Some(Arc::new(Port { door, capacity, streaming_stores, wakeup })))
     }
 }
 
@@ -103,6 +113,7 @@ struct Terms {
 struct Port {
     door: Arc<Door>,
     capacity: usize,
+    streaming_stores: Auto<bool>,
     wakeup: bool,
 }
 
@@ -140,6 +151,7 @@ impl contract::Port for Port {
             rings = Some(created);
         }
         let (network, link) = (link.network.clone(), link.socket.clone());
+        let talk = Talk::new(offer.is_none(), Gauge::new(self.streaming_stores));
         let complete = move |theirs: Introduction| {
             let terms: Terms = theirs.read()?;
             let (doorbell, [outbound, inbound]) = match (&theirs.files[..], rings) {
@@ -151,13 +163,7 @@ impl contract::Port for Port {
                 _ => return Err(Error::new(Status::ShmemSegment, "the peer sent the wrong files")),
             };
             let page = Page::map(doorbell.as_fd())?;
-            let bell = Bell {
-                page,
-                number: terms.bell_number as usize,
-                link,
-                network,
-                reply_address: 0.into(),
-            };
+            let bell = Bell { page, number: terms.bell_number as usize, link, network, talk };
             let peer_may_sleep = terms.may_sleep != 0;
             Ok(transports::Opened::Shm(Opened { outbound, inbound, number, bell, peer_may_sleep }))
         };

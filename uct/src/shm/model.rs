@@ -1,4 +1,4 @@
-//! Loom models of the ring, the doorbell and the attention flags. They use them in the order that
+//! Loom models of the ring, the hatch, the doorbell and the attention flags. They use them in the order that
 //! the endpoint and the interface do. A lost wake-up shows as a deadlock.
 
 use std::sync::Arc;
@@ -11,6 +11,7 @@ use ucs::cpu::CACHE_LINE as LINE;
 
 use super::attention::Attention;
 use super::doorbell::Doorbell;
+use super::hatch::{Parcel, Turn};
 use super::ring::{HEADER, Memory, Reader, Writer};
 
 /// The smallest ring that takes a record: three fit, and the fourth wraps around.
@@ -129,6 +130,46 @@ fn records_are_whole_and_in_order_as_the_ring_wraps_and_is_reused() {
         }
         writing.join().unwrap();
         assert!(!reader.has_record());
+    });
+}
+
+#[test]
+fn records_are_whole_and_in_order_whichever_take_the_hatch() {
+    #[allow(clippy::arc_with_non_send_sync, reason = "loom's threads share one real thread")]
+    model(|| {
+        let (hatch, rings) =
+            (Arc::new((AtomicU64::new(0), UnsafeCell::new(0))), [segment(), segment()]);
+        // Each side sends, reads what the other has sent, and sends again.
+        let side = |index: usize| {
+            let (hatch, turn) = (hatch.clone(), Turn::new(index == 0));
+            let (mut writer, mut reader) =
+                (Writer::new(rings[index].clone()), Reader::new(rings[1 - index].clone()));
+            move || {
+                for value in 1..=2 {
+                    if turn.is_ours() {
+                        // SAFETY: loom checks that nobody else is using it.
+                        hatch.1.with_mut(|payload| unsafe { *payload = value });
+                        turn.pass(&hatch.0, writer.skip(), Parcel { id: value, len: 1 });
+                    } else {
+                        assert!(write(&mut writer, value));
+                    }
+                    while !read(&mut reader, value) {
+                        if let Some(parcel) = turn.peek(&hatch.0, reader.sequence()) {
+                            // SAFETY: loom checks that nobody is writing it.
+                            let payload = hatch.1.with(|payload| unsafe { *payload });
+                            assert_eq!((parcel.id, payload), (value, value));
+                            reader.skip();
+                            turn.take();
+                            break;
+                        }
+                        yield_now();
+                    }
+                }
+            }
+        };
+        let other = spawn(side(1));
+        side(0)();
+        other.join().unwrap();
     });
 }
 

@@ -1,9 +1,10 @@
 //! The memory that a pair shares: one sparse file with a ring for each direction.
 //!
 //! ```text
-//! | Header, padded to PAGE_ALIGN | ring written by side 0 | ring written by side 1 |
+//! | Head, padded to PAGE_ALIGN | ring written by side 0 | ring written by side 1 |
 //! ```
 
+use std::mem::offset_of;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
@@ -11,6 +12,7 @@ use ucs::sync::atomic::{AtomicU32, AtomicU64};
 use ucs::{Error, Result, Status};
 
 use super::attention::Attention;
+use super::hatch;
 use super::ring::Memory;
 use crate::Board;
 use crate::memory::{Mapping, PAGE_ALIGN, create_file};
@@ -38,8 +40,15 @@ struct Side {
     board: Apart<[std::sync::atomic::AtomicU64; Board::WORDS]>,
 }
 
+#[repr(C, align(4096))]
+struct Head {
+    /// The header of the [hatch](super::hatch), and its payload.
+    hatch: Apart<[AtomicU64; 1 + hatch::ROOM / 8]>,
+    sides: [Side; 2],
+}
+
 #[cfg(not(loom))]
-const _: () = assert!(size_of::<[Side; 2]>() <= 4096);
+const _: () = assert!(size_of::<Head>() == align_of::<Head>());
 
 /// One direction of a segment.
 #[derive(Clone)]
@@ -73,7 +82,11 @@ impl Ring {
         Self {
             start: mapping.start().wrapping_add(PAGE_ALIGN + side * capacity),
             capacity,
-            side: mapping.start().cast::<Side>().wrapping_add(side),
+            side: mapping
+                .start()
+                .wrapping_add(offset_of!(Head, sides))
+                .cast::<Side>()
+                .wrapping_add(side),
             mapping,
         }
     }
@@ -92,6 +105,15 @@ impl Ring {
     #[inline(always)]
     pub(super) fn signals(&self) -> &Signals {
         &self.side().signals.0
+    }
+
+    /// The header of the pair's hatch, and where its payload is.
+    #[inline(always)]
+    pub(super) fn hatch(&self) -> (&AtomicU64, *mut u8) {
+        let head = self.side.map_addr(|side| side & !(align_of::<Head>() - 1)).cast::<Head>();
+        // SAFETY: the side lies in the head, which is one aligned block of atomics.
+        let [header, payload @ ..] = unsafe { &(*head).hatch.0 };
+        (header, payload.as_ptr().cast_mut().cast())
     }
 
     /// The board words of the ring's writer.

@@ -1,7 +1,7 @@
 //! The receiving side of TCP: which sockets are read directly, and which are left to the event set.
 //!
 //! Reading a socket finds a message sooner than asking the event set and then reading. So the few
-//! lanes that were heard from last are *hot*, and read at every progress. The event set is asked
+//! lanes that were heard from last are *hot*, and are read whenever progress comes by. The event set is asked
 //! about the others, at most every few microseconds while they are quiet.
 
 use std::cell::{Cell, RefCell};
@@ -27,6 +27,9 @@ use crate::{Handler, Rest, Token, contract};
 
 const MAX_HOT: usize = 2;
 const TICKS_PER_LOAN: u32 = 10;
+/// How long hot sockets are left alone once they are empty. A read takes the socket's lock, and the
+/// kernel's delivery of the next packet waits for that.
+const HOT_REST_NANOS: u64 = 400;
 const QUIET_POLL_NANOS: u64 = 3_000;
 /// How long a worker that is dropped waits for what it sent to reach its peers' hosts.
 const LINGER: Duration = Duration::from_secs(2);
@@ -136,6 +139,8 @@ pub(crate) struct Interface {
     hot: Vec<Inbound>,
     quiet: HashMap<SessionId, Inbound>,
     common: Common,
+    /// When the hot sockets were last read, if all were empty.
+    emptied_at: Option<Ticks>,
     last_quiet_poll: Ticks,
     quiet_poll_interval: u64,
     wakeup: bool,
@@ -148,6 +153,7 @@ impl Interface {
             hot: Vec::new(),
             quiet: HashMap::new(),
             common: Common { events: EventSet::new()?, active: Rc::default(), spare: Vec::new() },
+            emptied_at: None,
             last_quiet_poll: Ticks::default(),
             quiet_poll_interval: time::roughly(QUIET_POLL_NANOS),
             wakeup,
@@ -289,20 +295,20 @@ impl Interface {
     #[inline(never)]
     fn serve<H: Handler>(&mut self, handler: &mut H) -> usize {
         let mut events = self.write_backlogs();
-        for inbound in &mut self.hot {
-            events += usize::from(inbound.poll(&mut self.common, handler));
+        if self.emptied_at.is_none_or(|then| then.has_aged(time::roughly(HOT_REST_NANOS))) {
+            let hot = self.hot.iter_mut();
+            let found: usize =
+                hot.map(|lane| usize::from(lane.poll(&mut self.common, handler))).sum();
+            self.emptied_at = (found == 0 && !self.hot.is_empty()).then(Ticks::now);
+            events += found;
         }
         if self.hot.len() > MAX_HOT {
             self.cool(MAX_HOT, |_| true);
         }
-        if !self.quiet.is_empty() {
-            let now = Ticks::now();
-            if now - self.last_quiet_poll >= self.quiet_poll_interval || now < self.last_quiet_poll
-            {
-                let found = self.poll_quiet(handler);
-                self.last_quiet_poll = if found > 0 { Ticks::default() } else { now };
-                events += found;
-            }
+        if !self.quiet.is_empty() && self.last_quiet_poll.has_aged(self.quiet_poll_interval) {
+            let found = self.poll_quiet(handler);
+            self.last_quiet_poll = if found > 0 { Ticks::default() } else { Ticks::now() };
+            events += found;
         }
         if events > 0 {
             self.write_backlogs();
@@ -322,6 +328,7 @@ impl Interface {
             inbound.must_watch(&self.common.events, interest);
             if found && (has_room || inbound.receiver.paused) {
                 self.hot.extend(self.quiet.remove(&event.token));
+                self.emptied_at = None;
             }
         }
         events
@@ -348,7 +355,7 @@ impl contract::Interface for Interface {
         if self.hot.iter().any(|inbound| inbound.receiver.paused) || self.write_backlogs() > 0 {
             return Rest::No;
         }
-        self.last_quiet_poll = Ticks::default();
+        (self.emptied_at, self.last_quiet_poll) = (None, Ticks::default());
         let events = &self.common.events;
         let interest = |lane: &Inbound| {
             Some(if lane.shared.active.get() { Interest::ReadWrite } else { Interest::Read })

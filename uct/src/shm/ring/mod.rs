@@ -31,6 +31,9 @@ const BUSY_LAPS: u32 = 3;
 pub(super) const PREFETCH_DISTANCE: usize = 1024;
 /// The bytes that a reader consumes before it tells the writer.
 const PUBLISH_BATCH: usize = 1024;
+/// The same while it is behind. The writer may then be polling the position, which makes each
+/// store to it a cache miss that holds up all later stores.
+const BACKLOG_PUBLISH_BATCH: usize = 16 << 10;
 
 /// The memory of a ring. It starts as zeros.
 pub(crate) trait Memory {
@@ -56,8 +59,19 @@ pub(super) const fn fits_narrow(len: usize) -> bool {
 }
 
 #[inline(always)]
-const fn record_size(len: usize) -> usize {
+pub(super) const fn record_size(len: usize) -> usize {
     (HEADER + len + LINE - 1) & !(LINE - 1)
+}
+
+/// Takes the next number, and makes sure that the place of the record after it does not pass for that.
+#[inline(always)]
+fn take_number(next: &mut u32, following_header: &AtomicU64) -> u32 {
+    let sequence = std::mem::replace(next, next.wrapping_add(1));
+    if following_header.load(Ordering::Relaxed) as u32 == *next {
+        ucs::cpu::cold_path();
+        following_header.store(sequence.wrapping_sub(1).into(), Ordering::Relaxed);
+    }
+    sequence
 }
 
 pub(crate) struct Writer<M> {
@@ -106,10 +120,16 @@ impl<M: Memory> Writer<M> {
             .then_some(self.cursor + HEADER)
     }
 
-    /// Whether the reader has left the line that is [`PREFETCH_DISTANCE`] ahead.
+    /// Where the next record goes.
     #[inline(always)]
-    pub fn is_clear_ahead(&self) -> bool {
-        self.limit - self.cursor > PREFETCH_DISTANCE
+    pub fn cursor(&self) -> usize {
+        self.cursor
+    }
+
+    /// The bytes from the cursor on that the reader is known to have left.
+    #[inline(always)]
+    pub fn room(&self) -> usize {
+        self.limit - self.cursor
     }
 
     /// The offset for a payload of `len` bytes, or `None` until the reader has made room.
@@ -141,18 +161,22 @@ impl<M: Memory> Writer<M> {
     /// `cursor` is the writer's, and the line at `next` is free and in the ring.
     #[inline(always)]
     unsafe fn publish(&mut self, cursor: usize, id: u8, len: usize, next: usize) {
-        let (sequence, following) = (self.sequence, self.sequence.wrapping_add(1));
         // SAFETY: the cursor and `next` are lines of the ring.
         let (header, next_header) = unsafe { (self.memory.word(cursor), self.memory.word(next)) };
-        if next_header.load(Ordering::Relaxed) as u32 == following {
-            next_header.store(sequence.into(), Ordering::Relaxed);
-        }
+        let sequence = take_number(&mut self.sequence, next_header);
         // Publishes the payload, and the harmless state of the next header.
         header.store(
             u64::from(sequence) | (len as u64) << 32 | u64::from(id) << 56,
             Ordering::Release,
         );
-        (self.cursor, self.sequence) = (next, following);
+        self.cursor = next;
+    }
+
+    /// Takes a sequence number for a record that is published elsewhere, by a releasing store.
+    #[inline(always)]
+    pub fn skip(&mut self) -> u32 {
+        // SAFETY: the cursor is a line of the ring.
+        take_number(&mut self.sequence, unsafe { self.memory.word(self.cursor) })
     }
 
     /// # Safety
@@ -230,7 +254,7 @@ impl<M: Memory> Writer<M> {
         self.laps = 0;
         let idle = std::mem::replace(&mut self.sequence_at_shrink, self.sequence) == self.sequence;
         if !idle
-            || self.touched <= SMALLEST_WINDOW
+            || self.touched.max(self.window) <= SMALLEST_WINDOW
             || self.reader() != self.cursor
             || self.floor != 0
         {
@@ -286,10 +310,23 @@ impl<M: Memory> Reader<M> {
         self.header().is_some()
     }
 
-    /// The id of the next record, if there is one.
+    /// What the header of the next record says, if there is one. Nothing of it has been checked.
     #[inline(always)]
-    pub fn next_id(&self) -> Option<u8> {
-        self.header().map(|header| (header >> 56) as u8)
+    pub fn peek(&self) -> Option<Record> {
+        let (header, offset) = (self.header()?, self.cursor + HEADER);
+        Some(Record { id: (header >> 56) as u8, offset, len: (header >> 32) as usize & JUMP })
+    }
+
+    /// Counts a record that came by another way.
+    #[inline(always)]
+    pub fn skip(&mut self) {
+        self.sequence = self.sequence.wrapping_add(1);
+    }
+
+    /// Where the next record is, or a jump to it.
+    #[inline(always)]
+    pub fn cursor(&self) -> usize {
+        self.cursor
     }
 
     /// The number of records so far, wrapping around.
@@ -350,8 +387,12 @@ impl<M: Memory> Reader<M> {
 
     /// Whether enough was consumed to be worth publishing.
     #[inline(always)]
-    pub fn should_publish(&self) -> bool {
-        self.cursor.wrapping_sub(self.published) >= PUBLISH_BATCH.min(self.memory.capacity() / 4)
+    pub fn should_publish(&self, may_be_behind: bool) -> bool {
+        let has_read = |batch: usize| {
+            self.cursor.wrapping_sub(self.published) >= batch.min(self.memory.capacity() / 4)
+        };
+        has_read(PUBLISH_BATCH)
+            && (!may_be_behind || has_read(BACKLOG_PUBLISH_BATCH) || !self.has_record())
     }
 
     /// Gives the consumed records back to the writer.

@@ -53,7 +53,7 @@ impl Bench<'_> {
                 let words = self.reader.memory.range(offset, len).iter().map(|w| w.load(Relaxed));
                 assert!(self.queue.pop_front() == Some((id, len, words.collect())));
             }
-            if self.reader.should_publish() {
+            if self.reader.should_publish(true) {
                 self.reader.publish();
             }
         }
@@ -78,6 +78,12 @@ impl Bench<'_> {
                     assert!(taken || !self.writer.reader_has_moved());
                 }
             }
+            Operation::Skip => {
+                self.read(usize::MAX);
+                assert_eq!(self.writer.skip(), self.reader.sequence());
+                assert!(!self.reader.has_record(), "old payload passes for the skipped record");
+                self.reader.skip();
+            }
             Operation::Read(most) => self.read(most),
             Operation::Publish => self.reader.publish(),
             Operation::Shrink => _ = [self.shrink(), self.shrink()],
@@ -87,7 +93,13 @@ impl Bench<'_> {
 
 #[derive(Clone, Copy, Debug)]
 enum Operation {
-    Write { len: usize, count: usize, ahead: u32 },
+    Write {
+        len: usize,
+        count: usize,
+        ahead: u32,
+    },
+    /// A record goes by another way.
+    Skip,
     Read(usize),
     Publish,
     Shrink,
@@ -100,6 +112,7 @@ fn operations() -> impl Strategy<Value = Vec<Operation>> {
         6 => write.prop_map(|(len, count, ahead)| Operation::Write { len, count, ahead }),
         3 => (1..12usize).prop_map(Operation::Read),
         2 => Just(Operation::Read(usize::MAX)),
+        3 => Just(Operation::Skip),
         2 => Just(Operation::Publish),
         1 => Just(Operation::Shrink),
     ];
@@ -198,6 +211,21 @@ fn a_busy_ring_whose_reader_keeps_up_widens_only_with_a_permit() {
                 bench.read(usize::MAX);
             }
             assert_eq!(bench.writer.window, window);
+        });
+    }
+}
+
+#[test]
+fn a_ring_that_has_widened_shrinks_wherever_its_traffic_stops() {
+    for count in (0..600).step_by(7) {
+        with_bench(64 << 10, 1, |bench| {
+            for _ in 0..count {
+                assert!(bench.write(8, 1));
+                bench.read(usize::MAX);
+            }
+            bench.reader.publish();
+            bench.apply(Operation::Shrink);
+            assert_eq!(bench.writer.window, SMALLEST_WINDOW, "after {count} records");
         });
     }
 }

@@ -1,8 +1,12 @@
-//! Everything that depends on the instruction set: the cycle counter, prefetching, short copies, and
+//! Everything that depends on the instruction set: the cycle counter, prefetching, copies, and
 //! a word with Valgrind.
+
+mod copy;
 
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 use std::arch::asm;
+
+pub use copy::{Stores, copy, copy_with};
 
 /// The unit in which cores exchange memory, in bytes.
 pub const CACHE_LINE: usize = 64;
@@ -47,6 +51,22 @@ pub(crate) fn nominal_counter_rate() -> u64 {
     1_000_000_000
 }
 
+/// Starts to fetch the cache line at `address` for reading. Any address is allowed.
+#[inline(always)]
+pub fn prefetch(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and changes nothing that a program can observe.
+    unsafe {
+        asm!("prefetcht0 [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch never faults, and changes nothing that a program can observe.
+    unsafe {
+        asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
+    }
+    let _ = address;
+}
+
 /// Starts to fetch the cache line at `address` for writing. Any address is allowed.
 #[inline(always)]
 pub fn prefetch_for_write(address: *const u8) {
@@ -69,61 +89,28 @@ pub fn prefetch_ahead_for_write<const BYTES: usize>(address: *const u8) {
     let _ = address;
 }
 
-/// Copies `len` bytes, without a call when they are few.
-///
-/// Either range may be one that other threads, processes or devices are using, and the two may
-/// overlap; the target then gets some mix of the bytes. That is why the copy is machine code that the
-/// compiler cannot see into, and so can assume nothing about.
-///
-/// # Safety
-/// The source is readable and the target writable, unless `len` is zero, and no reference to the
-/// target is in use.
-#[inline(always)]
-pub unsafe fn copy(source: *const u8, target: *mut u8, len: usize) {
-    type Move =
-        unsafe extern "C" fn(*mut libc::c_void, *const libc::c_void, usize) -> *mut libc::c_void;
-    static MEMMOVE: Move = libc::memmove;
-
-    /// Covers from `$width` bytes to twice that with two moves that may overlap.
-    #[cfg(target_arch = "x86_64")]
-    macro_rules! both_ends {
-        ($move:literal, $class:ident, $size:literal, $width:literal, $offset:expr, $len:expr) => {
-            asm!(
-                concat!($move, " {first", $size, "}, [{source}]"),
-                concat!($move, " {last", $size, "}, [{source} + {len} - ", $width, "]"),
-                concat!($move, " [{target}], {first", $size, "}"),
-                concat!($move, " [{target} + {len} - ", $width, "], {last", $size, "}"),
-                source = in(reg) source.add($offset),
-                target = in(reg) target.add($offset),
-                len = in(reg) $len,
-                first = out($class) _,
-                last = out($class) _,
-                options(nostack, preserves_flags),
-            )
+/// The ticks of the cycle counter that a few instructions take, with those of reading the counter.
+#[inline]
+pub fn time<T>(action: impl FnOnce() -> T) -> u64 {
+    // No instruction starts before all earlier ones have ended.
+    fn barrier() {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: the instruction only waits.
+        unsafe {
+            asm!("lfence", options(nostack, preserves_flags))
+        };
+        #[cfg(target_arch = "aarch64")]
+        // SAFETY: the instructions only wait.
+        unsafe {
+            asm!("dsb ishld", "isb", options(nostack, preserves_flags))
         };
     }
-
-    // SAFETY: each arm touches only the first `len` bytes.
-    unsafe {
-        #[cfg(target_arch = "x86_64")]
-        if len.wrapping_sub(8) <= 8 {
-            both_ends!("mov", reg, ":r", 8, 0, len);
-            return;
-        } else if (4..=64).contains(&len) {
-            if len > 32 {
-                both_ends!("movups", xmm_reg, "", 16, 0, 32usize);
-                both_ends!("movups", xmm_reg, "", 16, len - 32, 32usize);
-            } else if len > 16 {
-                both_ends!("movups", xmm_reg, "", 16, 0, len);
-            } else {
-                both_ends!("mov", reg, ":e", 4, 0, len);
-            }
-            return;
-        }
-        if len > 0 {
-            std::ptr::read_volatile(&raw const MEMMOVE)(target.cast(), source.cast(), len);
-        }
-    }
+    barrier();
+    let start = cycle_counter();
+    barrier();
+    std::hint::black_box(action());
+    barrier();
+    cycle_counter().wrapping_sub(start)
 }
 
 /// Tells Valgrind's memory checker that memory has been written where it could not see that: by

@@ -1,0 +1,180 @@
+//! Copies to and from memory that others may be using.
+
+#[cfg(target_arch = "x86_64")]
+use std::arch::asm;
+
+/// How a long copy stores its bytes. Only those that this CPU can do are ever made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stores(Kind);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+enum Kind {
+    Plain,
+    Lines,
+    Streaming,
+}
+
+impl Stores {
+    /// As the C library sees fit.
+    pub const PLAIN: Self = Self(Kind::Plain);
+    /// The length from which the choice matters.
+    pub const SHORTEST: usize = 2048;
+
+    /// The best for a reader that shares a cache with this core. On AMD's CPUs that is whole, aligned
+    /// lines: the string instruction that C libraries use there is five times slower when the two
+    /// ranges start a few bytes apart within their pages, as a buffer and a record often do.
+    pub fn cached() -> Self {
+        if is_amd() && has_vectors() { Self(Kind::Lines) } else { Self::PLAIN }
+    }
+
+    /// Straight to memory, past the caches, if this CPU can.
+    pub fn streaming() -> Option<Self> {
+        has_vectors().then_some(Self(Kind::Streaming))
+    }
+
+    /// Whether they go past the caches.
+    #[inline(always)]
+    pub fn is_streaming(self) -> bool {
+        self.0 == Kind::Streaming
+    }
+
+    /// The best for a reader that shares no cache with this core. Between the dies of AMD's CPUs, lines
+    /// move three times as fast through memory as from cache to cache. No others were measured.
+    pub fn distant() -> Self {
+        Self::streaming().filter(|_| is_amd()).unwrap_or(Self::PLAIN)
+    }
+}
+
+fn has_vectors() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return std::arch::is_x86_feature_detected!("avx");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
+/// The standard library keeps the answer, and no other maker has this extension.
+fn is_amd() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return std::arch::is_x86_feature_detected!("sse4a");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
+/// Copies `len` bytes, without a call when they are few.
+///
+/// Either range may be one that other threads, processes or devices are using, and the two may
+/// overlap; the target then gets some mix of the bytes. That is why the copy is machine code that the
+/// compiler cannot see into, and so can assume nothing about.
+///
+/// # Safety
+/// The source is readable and the target writable, unless `len` is zero, and no reference to the
+/// target is in use.
+#[inline(always)]
+pub unsafe fn copy(source: *const u8, target: *mut u8, len: usize) {
+    // SAFETY: the caller's promise.
+    unsafe { copy_with(Stores::PLAIN, source, target, len) }
+}
+
+/// Like [`copy`], with a choice of how a long copy stores its bytes.
+///
+/// # Safety
+/// As for [`copy`].
+#[inline(always)]
+pub unsafe fn copy_with(stores: Stores, source: *const u8, target: *mut u8, len: usize) {
+    type Move =
+        unsafe extern "C" fn(*mut libc::c_void, *const libc::c_void, usize) -> *mut libc::c_void;
+    static MEMMOVE: Move = libc::memmove;
+
+    /// Covers from `$width` bytes to twice that with two moves that may overlap.
+    #[cfg(target_arch = "x86_64")]
+    macro_rules! both_ends {
+        ($move:literal, $class:ident, $size:literal, $width:literal, $offset:expr, $len:expr) => {
+            asm!(
+                concat!($move, " {first", $size, "}, [{source}]"),
+                concat!($move, " {last", $size, "}, [{source} + {len} - ", $width, "]"),
+                concat!($move, " [{target}], {first", $size, "}"),
+                concat!($move, " [{target} + {len} - ", $width, "], {last", $size, "}"),
+                source = in(reg) source.add($offset),
+                target = in(reg) target.add($offset),
+                len = in(reg) $len,
+                first = out($class) _,
+                last = out($class) _,
+                options(nostack, preserves_flags),
+            )
+        };
+    }
+
+    // SAFETY: each arm touches only the first `len` bytes.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        if len.wrapping_sub(8) <= 8 {
+            both_ends!("mov", reg, ":r", 8, 0, len);
+            return;
+        } else if (4..=64).contains(&len) {
+            if len > 32 {
+                both_ends!("movups", xmm_reg, "", 16, 0, 32usize);
+                both_ends!("movups", xmm_reg, "", 16, len - 32, 32usize);
+            } else if len > 16 {
+                both_ends!("movups", xmm_reg, "", 16, 0, len);
+            } else {
+                both_ends!("mov", reg, ":e", 4, 0, len);
+            }
+            return;
+        }
+        #[cfg(target_arch = "x86_64")]
+        if stores.0 != Kind::Plain && len >= Stores::SHORTEST {
+            return copy_lines(source, target, len, stores.0 == Kind::Streaming);
+        }
+        let _ = stores;
+        if len > 0 {
+            std::ptr::read_volatile(&raw const MEMMOVE)(target.cast(), source.cast(), len);
+        }
+    }
+}
+
+/// Stores each whole line of the target at once, and then the parts of lines at its two ends. Later
+/// stores are ordered after all of it.
+///
+/// # Safety
+/// As for [`copy`]. There are at least three lines of bytes, and the CPU has AVX.
+#[cfg(target_arch = "x86_64")]
+#[inline(never)]
+unsafe extern "C" fn copy_lines(source: *const u8, target: *mut u8, len: usize, streaming: bool) {
+    const LINE: usize = super::CACHE_LINE;
+    let start = target.addr().wrapping_neg() % LINE;
+    let end = len - (len - start) % LINE;
+    macro_rules! lines {
+        ($store:literal) => {
+            asm!(
+                "2:",
+                "vmovdqu ymm0, [rsi + rax]",
+                "vmovdqu ymm1, [rsi + rax + 32]",
+                concat!($store, " [rdi + rax], ymm0"),
+                concat!($store, " [rdi + rax + 32], ymm1"),
+                "add rax, 64",
+                "cmp rax, rdx",
+                "jb 2b",
+                "vzeroupper",
+                in("rsi") source, in("rdi") target, in("rdx") end, inout("rax") start => _,
+                clobber_abi("C"),
+                options(nostack),
+            )
+        };
+    }
+    // SAFETY: the three parts make up the ranges, and the middle one has at least one aligned line.
+    unsafe {
+        // The last line is fetched while the rest is stored.
+        super::prefetch_for_write(target.add(len - 1));
+        if streaming {
+            lines!("vmovntdq");
+        } else {
+            lines!("vmovdqa");
+        }
+        copy(source.add(end), target.add(end), len - end);
+        copy(source, target, start);
+        if streaming {
+            asm!("sfence", options(nostack, preserves_flags));
+        }
+    }
+}
