@@ -82,7 +82,7 @@ fn converse(rank: &Rank, turns: u64, burst: impl Fn(u64) -> Vec<usize>) {
 
 jobs! {
     fn short_and_long_replies_keep_their_order(rank, ranks = 2) on [shm] {
-        let lens = [0, 48, 49, 8, 3000, 47, 1, 300, 16];
+        let lens = [0, 48, 49, 8, 3000, 1072, 1, 1073, 300];
         let pick = |turn: u64, index: u64| lens[(turn / 6 + 4 * index) as usize % lens.len()];
         converse(rank, 540, |turn| (0..=turn % 5).map(|index| pick(turn, index)).collect());
     }

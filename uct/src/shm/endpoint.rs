@@ -7,8 +7,8 @@ use ucs::cpu::{CACHE_LINE as LINE, Stores, prefetch_for_write};
 use ucs::{Result, Status};
 
 use super::bell::Bell;
-use super::hatch::{self, Parcel};
-use super::ring::{HEADER, Memory, PREFETCH_DISTANCE, Writer};
+use super::hatch::Parcel;
+use super::ring::{HEADER, Memory, PREFETCH_DISTANCE, SHORT, Writer, record_size};
 use super::segment::Ring;
 use super::talk::MOST_AHEAD;
 use super::width::Width;
@@ -51,14 +51,14 @@ impl Endpoint {
 
     #[inline(always)]
     pub fn send_inline(&mut self, id: u8, len: usize, pack: impl FnOnce(&mut Slot<'_>)) -> bool {
-        if len <= hatch::ROOM && self.bell.talk.turn.is_ours() {
+        if self.bell.talk.turn.is_ours() && self.bell.talk.suits_hatch(len) {
             // SAFETY: as was just checked.
             unsafe { self.write_parcel(id, len, pack) };
         } else {
-            if len <= hatch::ROOM && self.writer.room() > PREFETCH_DISTANCE {
+            if len <= SHORT && self.writer.room() > PREFETCH_DISTANCE {
                 ucs::cpu::prefetch_ahead_for_write::<PREFETCH_DISTANCE>(self.next_record());
             } else {
-                if len <= hatch::ROOM {
+                if len <= SHORT {
                     ucs::cpu::cold_path();
                 }
                 if self.writer.vacancy(len).is_none() {
@@ -87,7 +87,7 @@ impl Endpoint {
         let len = unsafe { Slot::fill(self.writer.memory.hatch().1, capacity, pack) };
         let (sequence, talk) = (self.writer.skip(), &self.bell.talk);
         talk.turn.pass(self.writer.memory.hatch().0, sequence, Parcel { id, len });
-        talk.note_parcel(self.writer.cursor());
+        talk.note_parcel(record_size(len), self.writer.cursor());
     }
 
     /// # Safety
@@ -115,11 +115,11 @@ impl Endpoint {
     #[cold]
     #[inline(never)]
     fn make_room(&mut self, len: usize) {
-        if len >= Stores::SHORTEST {
+        if len > SHORT {
             self.bell.talk.gauge.sample(self.writer.memory.position());
             self.stores = self.bell.talk.gauge.stores();
         }
-        self.blocked |= self.writer.reserve_asking(len, || self.far.width.widen()).is_none();
+        self.blocked |= self.writer.reserve_asking(len, |end| self.far.width.widen(end)).is_none();
     }
 
     /// It cannot unwind, so a C entry point that inlines the send needs no frame for it.

@@ -1,8 +1,8 @@
-//! One cache line that the two sides of a pair write in turns, so that a short reply goes into the line
-//! that has just brought its request. A ring's line has to be taken from the reader that polls it first.
+//! A few cache lines that the two sides of a pair write in turns, so that a short reply goes into the lines
+//! that have just brought its request. Those of a ring have to be taken from its reader first.
 //!
 //! ```text
-//! | header: sequence (32 bits), length (8), writer (16), id (8) | payload |
+//! | header: sequence (32 bits), length (16), writer (8), id (8) | payload |
 //! ```
 //!
 //! Sending through the hatch gives the turn to the peer, who has it once it has taken the record. Such a
@@ -16,7 +16,7 @@ use ucs::sync::atomic::{AtomicU64, Ordering};
 use super::ring::HEADER;
 
 /// The longest payload.
-pub(super) const ROOM: usize = CACHE_LINE - HEADER;
+pub(super) const ROOM: usize = 17 * CACHE_LINE - HEADER;
 
 /// One side's view of the hatch.
 pub(super) struct Turn {
@@ -48,7 +48,7 @@ impl Turn {
     #[inline(always)]
     pub fn pass(&self, header: &AtomicU64, sequence: u32, Parcel { id, len }: Parcel) {
         self.is_ours.set(false);
-        let rest = len as u64 | u64::from(self.name) << 8 | u64::from(id) << 24;
+        let rest = len as u64 | u64::from(self.name) << 16 | u64::from(id) << 24;
         header.store(u64::from(sequence) | rest << 32, Ordering::Release);
     }
 
@@ -60,7 +60,7 @@ impl Turn {
         }
         // Acquires the payload, and the peer's last read of the one before.
         let header = header.load(Ordering::Acquire);
-        let [.., len, writer, _, id] = header.to_le_bytes();
+        let ([.., writer, id], len) = (header.to_le_bytes(), (header >> 32) as u16);
         (header as u32 == sequence && writer ^ self.name == 3)
             .then_some(Parcel { id, len: len.into() })
     }

@@ -20,7 +20,7 @@ use ucs::{Error, Result, Status};
 use super::bell::{Bell, Number, Page};
 use super::doorbell::BITS;
 use super::hatch::{self, Parcel};
-use super::ring::{Corrupt, End, HEADER, Memory, Reader, Record, record_size};
+use super::ring::{Corrupt, End, HEADER, Memory, Reader, Record, SHORT, record_size};
 use super::segment::Ring;
 use super::talk::MOST_AHEAD;
 use super::width::{Permits, Width};
@@ -124,21 +124,30 @@ impl Inbound {
         before + self.consume(handler, Rhythm::Mixed)
     }
 
-    /// Delivers a copy of the record in the hatch, which is then free for the handler's own answer.
+    /// Delivers the record in the hatch. A short one is copied first, which frees the hatch for the
+    /// handler's own answer.
     #[inline(never)]
     fn open<H: Handler>(&mut self, Parcel { id, len }: Parcel, handler: &mut H) -> usize {
         if len > hatch::ROOM {
             return self.give_up();
         }
-        let mut copy = MaybeUninit::<[u8; hatch::ROOM]>::uninit();
-        // SAFETY: the hatch's payload is that long, and the copy fills all that the payload shows.
-        let payload = unsafe {
-            ucs::cpu::copy(self.reader.memory.hatch().1, copy.as_mut_ptr().cast(), hatch::ROOM);
-            Payload::new(copy.as_ptr().cast(), len)
-        };
+        let (mut start, mut copy) =
+            (self.reader.memory.hatch().1, MaybeUninit::<[u8; SHORT]>::uninit());
+        let talk = &self.bell.talk;
+        if len <= SHORT {
+            // SAFETY: both are that long.
+            unsafe { ucs::cpu::copy(start, copy.as_mut_ptr().cast(), SHORT) };
+            start = copy.as_mut_ptr().cast();
+            talk.turn.take();
+        } else {
+            fetch_lines(start, record_size(len) / LINE - 1);
+        }
         self.reader.skip();
-        self.bell.talk.turn.take();
-        _ = handler.message(self.token, id, payload);
+        // SAFETY: the bytes lie in the hatch, which stays mapped during the call, or in the copy.
+        _ = handler.message(self.token, id, unsafe { Payload::new(start, len) });
+        if len > SHORT {
+            talk.turn.take();
+        }
         1
     }
 
@@ -237,7 +246,7 @@ impl Interface {
             numbers: HashMap::new(),
             max_busy: settings.polled_peers,
             next_to_check: 0,
-            permits: Permits::new(settings.wide_rings),
+            permits: Permits::new(settings.wide_rings, settings.ring_size.0.next_power_of_two()),
             links: wakeup.then(EventSet::new).transpose()?,
         })
     }

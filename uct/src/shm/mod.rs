@@ -46,8 +46,9 @@ ucs::settings! {
         /// The most memory for messages on their way to one peer, rounded up to a power of two. A
         /// pair starts with one page, and goes back to it when it falls quiet.
         pub(crate) ring_size: Bytes =
-            ("SHM_RING_SIZE", "256k", |size| size.within(segment::MIN_RING, segment::MAX_RING)),
-        /// To how many peers at a time a worker uses that much. To each of the others, at most 36 KiB.
+            ("SHM_RING_SIZE", "1m", |size| size.within(segment::MIN_RING, segment::MAX_RING)),
+        /// Among how many busy peers a worker divides that much, with 64 KiB or more for each. Each of
+        /// the others gets at most 36 KiB.
         pub(crate) wide_rings: usize = ("SHM_WIDE_RINGS", "4"),
         /// How many busy peers a worker polls directly. The others ring a doorbell, which adds a
         /// cache miss to each of their messages.

@@ -12,7 +12,8 @@ use ucs::cpu::{CACHE_LINE as LINE, prefetch_for_write};
 use ucs::time::{self, Ticks};
 
 use super::distance::Gauge;
-use super::hatch::Turn;
+use super::hatch::{self, Turn};
+use super::ring::SHORT;
 use super::segment::Ring;
 
 /// The most lines of a record that are fetched ahead of their use, beside its first.
@@ -21,26 +22,42 @@ pub(super) const MOST_AHEAD: usize = 16;
 /// How long the hatch is left alone. Either is less than a reply takes when it is polled at once.
 const NEAR_REST_NANOS: u64 = 66;
 const FAR_REST_NANOS: u64 = 106;
-/// Marks a send, whatever the offset of the next record.
-const SENT: usize = LINE / 2;
-const _: () = assert!(MOST_AHEAD < SENT);
+const REST_NANOS_PER_LINE: u64 = 8;
+/// Marks a record that went through the hatch.
+const PARCEL: usize = LINE / 2;
+const _: () = assert!(MOST_AHEAD < PARCEL && hatch::ROOM / LINE <= MOST_AHEAD);
 
 pub(super) struct Talk {
     pub turn: Turn,
-    /// When the turn was passed, until the rest after that is over.
-    passed_at: Cell<Option<Ticks>>,
+    /// When the turn was passed, and with how many lines beside the first, until the rest after that is over.
+    passed: Cell<Option<(Ticks, u8)>>,
     /// Zero unless a record was sent since the peer's last. Then it is the offset of the next in the
-    /// ring, plus the number of lines to fetch after that one.
+    /// ring, plus the number of lines to fetch after the first, and perhaps [`PARCEL`].
     reply: Cell<usize>,
     /// The rests so far, wrapping around.
     rests: Cell<u8>,
     pub gauge: Gauge,
 }
 
+/// Starts to fetch a line and `more` after it. The first is the one that the peer polls, so it comes
+/// last, which leaves the peer the least time to take it back.
+#[inline(always)]
+fn claim_lines(first: *mut u8, more: usize) {
+    (1..more + 1).for_each(|line| prefetch_for_write(first.wrapping_add(line * LINE)));
+    prefetch_for_write(first);
+}
+
 impl Talk {
     pub fn new(is_first: bool, gauge: Gauge) -> Self {
-        let (passed_at, reply, rests) = Default::default();
-        Self { turn: Turn::new(is_first), passed_at, reply, rests, gauge }
+        let (passed, reply, rests) = Default::default();
+        Self { turn: Turn::new(is_first), passed, reply, rests, gauge }
+    }
+
+    /// Whether a payload goes through the hatch when it is this side's turn. Between far cores, several
+    /// lines were measured to be quicker through the ring.
+    #[inline(always)]
+    pub fn suits_hatch(&self, len: usize) -> bool {
+        len <= SHORT || len <= hatch::ROOM && !self.gauge.is_far()
     }
 
     /// Notes a record of `size` bytes in the ring, which takes the next at `next`.
@@ -51,9 +68,9 @@ impl Talk {
 
     /// The same for a record in the hatch.
     #[inline(always)]
-    pub fn note_parcel(&self, next: usize) {
-        self.reply.set(next + SENT);
-        self.passed_at.set(Some(Ticks::now()));
+    pub fn note_parcel(&self, size: usize, next: usize) {
+        self.note_record(size, next + PARCEL);
+        self.passed.set(Some((Ticks::now(), (size / LINE - 1) as u8)));
     }
 
     #[inline(always)]
@@ -64,17 +81,17 @@ impl Talk {
     /// Whether it is too early to look at the hatch.
     #[inline(always)]
     pub fn is_resting(&self, ring: &Ring) -> bool {
-        let Some(then) = self.passed_at.get() else { return false };
+        let Some((then, more)) = self.passed.get() else { return false };
         let nanos = if self.gauge.is_far() { FAR_REST_NANOS } else { NEAR_REST_NANOS };
-        if !then.has_aged(time::roughly(nanos)) {
+        if !then.has_aged(time::roughly(nanos + REST_NANOS_PER_LINE * u64::from(more))) {
             return true;
         }
-        self.passed_at.set(None);
+        self.passed.set(None);
         self.rests.set(self.rests.get().wrapping_add(1));
         if self.rests.get() == 0 {
             self.gauge.sample(ring.hatch().0);
         }
-        prefetch_for_write(ring.hatch().1);
+        claim_lines(ring.hatch().1, more.into());
         false
     }
 
@@ -82,12 +99,10 @@ impl Talk {
     #[inline(always)]
     pub fn anticipate_reply(&self, outbound: &Ring, is_parcel: bool) {
         let reply @ 1.. = self.reply.take() else { return };
-        let (first, more) = (reply / LINE * LINE, reply % SENT);
-        if more == 0 && (is_parcel || self.turn.is_ours()) {
-            return prefetch_for_write(outbound.hatch().1);
-        }
-        // The line that the peer polls comes last, so that it has the least time to take it back.
-        (1..more + 1).for_each(|line| prefetch_for_write(outbound.at(first + line * LINE)));
-        prefetch_for_write(outbound.at(first));
+        let (next, more) = (reply / LINE * LINE, reply % PARCEL);
+        let fits =
+            reply & PARCEL != 0 || more < MOST_AHEAD && self.suits_hatch(more * LINE + SHORT);
+        let takes_hatch = fits && (is_parcel || self.turn.is_ours());
+        claim_lines(if takes_hatch { outbound.hatch().1 } else { outbound.at(next) }, more);
     }
 }

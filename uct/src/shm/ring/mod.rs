@@ -20,6 +20,9 @@ use ucs::sync::atomic::{AtomicU64, Ordering};
 
 pub(crate) const HEADER: usize = size_of::<u64>();
 
+/// The longest payload of a record of one line.
+pub(super) const SHORT: usize = LINE - HEADER;
+
 /// The length of a jump record. The word after its header is the target.
 const JUMP: usize = (1 << 24) - 1;
 const SMALLEST_WINDOW: usize = 4096;
@@ -135,13 +138,17 @@ impl<M: Memory> Writer<M> {
     /// The offset for a payload of `len` bytes, or `None` until the reader has made room.
     #[inline(always)]
     pub fn reserve(&mut self, len: usize) -> Option<usize> {
-        self.reserve_asking(len, || true)
+        self.reserve_asking(len, |_| usize::MAX)
     }
 
-    /// The same, but it goes past [`NARROW`] only if `widen` agrees. Once that has, it must do so
-    /// until the ring has shrunk.
+    /// The same, but it goes past [`NARROW`] only as far as `widen` allows, which is told how far it would like
+    /// to. That is `NARROW` or a power of two above it, and must not fall until the ring has shrunk.
     #[inline(always)]
-    pub fn reserve_asking(&mut self, len: usize, widen: impl FnMut() -> bool) -> Option<usize> {
+    pub fn reserve_asking(
+        &mut self,
+        len: usize,
+        widen: impl FnMut(usize) -> usize,
+    ) -> Option<usize> {
         self.vacancy(len).or_else(|| self.make_room(len, widen))
     }
 
@@ -203,13 +210,14 @@ impl<M: Memory> Writer<M> {
 
     #[cold]
     #[inline(never)]
-    fn make_room(&mut self, len: usize, mut widen: impl FnMut() -> bool) -> Option<usize> {
+    fn make_room(&mut self, len: usize, mut widen: impl FnMut(usize) -> usize) -> Option<usize> {
         let capacity = self.memory.capacity();
         if len > max_payload(capacity) {
             return None;
         }
         let (need, reader) = (record_size(len) + LINE, self.reader());
-        let mut reaches = |end| end <= capacity && (end <= NARROW || widen());
+        let mut allowed = |end: usize| if end <= NARROW { end } else { end.min(widen(end)) };
+        let mut reaches = |end| end <= capacity && allowed(end) == end;
         let mut end = capacity;
         if reader > self.cursor {
             if self.cursor + need <= reader && reaches(self.cursor + need) {
@@ -228,8 +236,8 @@ impl<M: Memory> Writer<M> {
                 // SAFETY: the reader has left the start of the ring.
                 unsafe { self.jump(0) };
                 self.laps = self.laps.saturating_add(1);
-                // Speed alone is a reason only for a ring that may go all the way.
-                if self.laps > BUSY_LAPS && reaches(capacity) {
+                // Speed alone is a reason only for a ring that may be wide.
+                if self.laps > BUSY_LAPS && reaches(capacity.min(NARROW + LINE)) {
                     self.window = (2 * self.window).min(capacity);
                 }
             } else if !reaches(self.cursor + need) {
@@ -237,7 +245,7 @@ impl<M: Memory> Writer<M> {
             }
         }
         let window = self.window.max((self.cursor + need).next_power_of_two()).min(capacity);
-        self.window = if reaches(window) { window } else { NARROW };
+        self.window = allowed(window);
         self.limit = end.min(self.window);
         self.touched = self.touched.max(self.limit);
         Some(self.cursor + HEADER)

@@ -28,7 +28,9 @@ fn with_bench(capacity: usize, first_sequence: u32, test: impl FnOnce(&mut Bench
 impl Bench<'_> {
     /// Each word of the payload is the header of a record that is `ahead` or a little further.
     fn write(&mut self, len: usize, ahead: u32) -> bool {
-        let Some(offset) = self.writer.reserve_asking(len, || self.may_widen) else {
+        let Some(offset) =
+            self.writer.reserve_asking(len, |_| if self.may_widen { usize::MAX } else { NARROW })
+        else {
             return false;
         };
         assert!(self.may_widen || self.writer.limit <= NARROW);
