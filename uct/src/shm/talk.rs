@@ -22,7 +22,6 @@ pub(super) const MOST_AHEAD: usize = 16;
 /// How long the hatch is left alone. Either is less than a reply takes when it is polled at once.
 const NEAR_REST_NANOS: u64 = 66;
 const FAR_REST_NANOS: u64 = 106;
-const REST_NANOS_PER_LINE: u64 = 8;
 /// Marks a record that went through the hatch.
 const PARCEL: usize = LINE / 2;
 const _: () = assert!(MOST_AHEAD < PARCEL && hatch::ROOM / LINE <= MOST_AHEAD);
@@ -83,7 +82,9 @@ impl Talk {
     pub fn is_resting(&self, ring: &Ring) -> bool {
         let Some((then, more)) = self.passed.get() else { return false };
         let nanos = if self.gauge.is_far() { FAR_REST_NANOS } else { NEAR_REST_NANOS };
-        if !then.has_aged(time::roughly(nanos + REST_NANOS_PER_LINE * u64::from(more))) {
+        // The peer copies each further line out and in again; the first few cost it the most.
+        let copying = 6 * u64::from(more + more.min(4));
+        if !then.has_aged(time::roughly(nanos + copying)) {
             return true;
         }
         self.passed.set(None);
