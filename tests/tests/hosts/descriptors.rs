@@ -144,6 +144,24 @@ scenes! {
         only_warnings_of_the_limit();
     }
 
+    fn a_pair_waits_for_that_longer_than_for_its_own_descriptors(rank, TLS = "posix,tcp")
+        in "", ["here $own_users", "here $own_users"] =>
+    {
+        let side = Side::new(rank);
+        let endpoint = rank.endpoints(&side.worker).swap_remove(1 - rank.index);
+        let queue = clog();
+        rank.barrier();
+        let send = endpoint.send(50, pattern(50, 8)).start();
+        side.settle();
+        std::thread::sleep(3 * SECOND);
+        drop(queue);
+        expect(&side.worker, 50, 8);
+        send.wait().0.unwrap();
+        assert_eq!(endpoint.describe().unwrap().transports[0], "shm");
+        side.meet();
+        assert_eq!(only_warnings_of_the_limit(), 0);
+    }
+
     fn a_start_fails_cleanly_at_each_descriptor_that_it_needs(rank) in "", ["here"] => {
         let start = || {
             let context = Context::with_config(&rank.config)?;

@@ -37,6 +37,8 @@ pub(super) struct Channel {
     pub pulse: Pulse,
     /// Since when no message could pass for lack of descriptors.
     pub lacks_files_since: Option<Instant>,
+    /// What it last lacked was room among the descriptors that all the user's processes have in flight.
+    pub is_crowded_out: bool,
     /// The names still to be tried.
     connect_to: VecDeque<SockAddr>,
     /// Files that come with a stranger's first message are dropped, so that it cannot make us hold any.
@@ -57,6 +59,7 @@ impl Channel {
             dialed: connect_to.first().and_then(SockAddr::as_socket),
             pulse: Pulse::default(),
             lacks_files_since: None,
+            is_crowded_out: false,
             takes_files: local && !connect_to.is_empty(),
             connect_to: connect_to.into(),
             partial: Vec::new(),
@@ -118,14 +121,15 @@ impl Channel {
                 Ok(sent) => (*bytes, *files) = (bytes.split_off(sent), Files::new()),
                 Err(Errno::EINTR) => {}
                 Err(Errno::EAGAIN) => return Err(Stall::Socket),
-                Err(Errno::ETOOMANYREFS) => return Err(self.lack_files()),
+                Err(cause @ Errno::ETOOMANYREFS) => return Err(self.lack_files(cause)),
                 Err(cause) => self.fail(cause),
             }
         }
         Ok(())
     }
 
-    fn lack_files(&mut self) -> Stall {
+    fn lack_files(&mut self, cause: Errno) -> Stall {
+        self.is_crowded_out = cause == Errno::ETOOMANYREFS;
         self.lacks_files_since.get_or_insert_with(Instant::now);
         Stall::Files
     }
@@ -155,7 +159,7 @@ impl Channel {
             let failure = match read {
                 Ok(1..) | Err(Errno::EINTR) => continue,
                 Err(Errno::EAGAIN) if self.failure.is_none() => return Ok(Err(Stall::Socket)),
-                Err(Errno::EMFILE) => return Ok(Err(self.lack_files())),
+                Err(cause @ Errno::EMFILE) => return Ok(Err(self.lack_files(cause))),
                 Ok(0) => {
                     Error::new(Status::ConnectionReset, "the other side closed the connection")
                 }

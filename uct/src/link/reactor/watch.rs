@@ -11,6 +11,8 @@ use crate::{Reach, fallback};
 
 /// How long a handshake waits for descriptors if the network, which needs fewer, could serve instead.
 const PATIENCE_FOR_FILES: Duration = Duration::from_secs(2);
+/// The same when too many are in flight, which passes by itself once a host's ranks have connected.
+const PATIENCE_IN_A_CROWD: Duration = Duration::from_secs(60);
 
 impl Reactor {
     /// Breaks the TCP links whose peers' hosts have stopped answering.
@@ -63,10 +65,12 @@ impl Reactor {
         let (Owner::Pair(key), Some(since)) = (link.owner, link.channel.lacks_files_since) else {
             return;
         };
+        let patience =
+            if link.channel.is_crowded_out { PATIENCE_IN_A_CROWD } else { PATIENCE_FOR_FILES };
         let worker = self.workers.get(&key.worker).map(|(worker, _)| worker);
         if !worker.is_some_and(|worker| worker.transports.reaches(Reach::Network)) {
             self.links.warn_of_files();
-        } else if since.elapsed() > PATIENCE_FOR_FILES {
+        } else if since.elapsed() > patience {
             let error = Error::os("pass shared memory", nix::errno::Errno::EMFILE);
             fallback::warn("shm", format_args!("with {}", key.peer), &error);
             self.links.send(id, &Message::Refuse(error.to_string()));
