@@ -100,6 +100,13 @@ pub enum Action<'a> {
 }
 
 impl Action<'_> {
+    /// All that is left of one that is refused. A whole action that reaches a call has to be built in
+    /// memory, on the usual path too.
+    #[inline(always)]
+    pub(crate) fn into_message(self) -> Option<Message> {
+        if let Self::ReceiveMessage(message) = self { Some(message) } else { None }
+    }
+
     /// Whether it waits for something that a peer has not sent yet.
     #[inline(always)]
     pub(crate) fn is_receive(&self) -> bool {

@@ -154,9 +154,10 @@ impl Started {
 
     /// # Safety
     /// A message in the action came from this worker.
-    #[cold]
+    #[inline(always)]
     pub unsafe fn refuse(worker: &Locked, action: Action<'_>, status: Status) -> Self {
-        if let Action::ReceiveMessage(message) = action {
+        ucs::cpu::cold_path();
+        if let Some(message) = action.into_message() {
             // SAFETY: the caller's promise.
             unsafe { worker.raw.drop_message(message) };
         }

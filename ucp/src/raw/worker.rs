@@ -244,11 +244,17 @@ impl Worker {
     ///
     /// # Safety
     /// `request` is aligned and writable, and a message in the action came from this worker.
-    #[cold]
+    #[inline(always)]
     pub unsafe fn refuse(&self, action: Action<'_>, request: NonNull<Request>, status: Status) {
         // SAFETY: the caller's promise.
+        unsafe { self.fail(action.into_message(), request, status) }
+    }
+
+    #[cold]
+    unsafe fn fail(&self, message: Option<Message>, request: NonNull<Request>, status: Status) {
+        // SAFETY: the promise of `refuse`.
         unsafe {
-            if let Action::ReceiveMessage(message) = action {
+            if let Some(message) = message {
                 self.drop_message(message);
             }
             let mut request = Active::new(request, Data::EMPTY, 0, Task::Committed);
