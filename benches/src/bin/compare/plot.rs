@@ -90,7 +90,9 @@ fn panel(
         )?;
     chart
         .configure_mesh()
-        .max_light_lines(0)
+        // With no light lines at all, plotters never stops looking for their places on an integer axis.
+        .max_light_lines(1)
+        .light_line_style(TRANSPARENT)
         .label_style(FONT)
         .x_desc("message size")
         .x_labels(7)
@@ -110,4 +112,32 @@ fn panel(
     let mut legend = chart.configure_series_labels();
     legend.position(SeriesLabelPosition::UpperLeft).label_font(FONT);
     Ok(legend.background_style(WHITE.mix(0.8)).draw()?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cells;
+    use crate::contenders::Spell;
+    use crate::record::Round;
+
+    #[test]
+    fn a_panel_has_a_point_for_each_size_and_library_however_few_they_are() {
+        let measured = |cell: Cell| {
+            let spell = Spell { nanos: 100.0 + cell.size as f64, distances: [70.0; 2] };
+            Record {
+                rounds: vec![Round { spells: vec![spell; 2], bare: None }],
+                ..Record::new(cell)
+            }
+        };
+        let cells = cells::select(&["sizes ucp shm latency".into()]).unwrap();
+        let records: Vec<_> = cells.into_iter().map(measured).collect();
+        for count in [1, 2, records.len()] {
+            let (mut svg, drawn) = (String::new(), records.iter().take(count).collect::<Vec<_>>());
+            let area = SVGBackend::with_string(&mut svg, PANEL).into_drawing_area();
+            panel(&area, &drawn, "time", |_, nanos| nanos).unwrap();
+            drop(area);
+            assert_eq!(svg.matches("<circle").count(), 2 * count);
+        }
+    }
 }
