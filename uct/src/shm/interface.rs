@@ -120,8 +120,10 @@ impl Inbound {
 
     /// Delivers what has arrived by either way, or some of it.
     fn collect<H: Handler>(&mut self, handler: &mut H) -> usize {
-        let before = self.parcel().map_or(0, |parcel| self.open(parcel, handler));
-        before + self.consume(handler, Rhythm::Mixed)
+        match self.parcel() {
+            Some(parcel) => self.open(parcel, handler),
+            None => self.consume(handler, Rhythm::Mixed),
+        }
     }
 
     /// Delivers the record in the hatch. A short one is copied first, which frees the hatch for the
