@@ -5,9 +5,11 @@
 //! [`raw::Worker`](crate::raw::Worker) runs once the engine is no longer borrowed. So callbacks may
 //! re-enter freely, and the engine is ordinary code over `&mut`.
 
+mod action;
 mod cancel;
 mod flush;
 mod handler;
+mod inline;
 pub(crate) mod internal;
 mod peer;
 mod peers;
@@ -19,10 +21,10 @@ mod work;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+pub use action::Action;
 pub(crate) use peer::{Link, Peer};
 pub use peers::WayKey;
 pub(crate) use peers::{Peers, Shortcuts};
-pub use post::Action;
 pub(crate) use state::{Event, State};
 pub(crate) use stored::{ByTag, DATA_OFFSET, Meta, Sender, Store, Stored};
 use ucs::packed::PackedMap;

@@ -7,6 +7,9 @@
 
 mod endpoints;
 mod messages;
+mod post;
+mod progress;
+mod sleep;
 mod way;
 mod worker;
 

@@ -1,0 +1,110 @@
+//! The operations that the engine can be asked for, from Rust and from C alike.
+
+use uct::Atomic;
+
+use super::EndpointKey;
+use crate::protocol::Delivery;
+use crate::raw::Message;
+use crate::rma::RemoteKey;
+
+/// What an operation does with its [`Data`](crate::raw::Data).
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Action<'a> {
+    /// Sends it with a tag.
+    Send {
+        /// Where to.
+        endpoint: EndpointKey,
+        /// The tag.
+        tag: u64,
+        /// It is complete only once a receive has matched it.
+        synchronous: bool,
+    },
+    /// Receives the first message whose tag equals `tag` in the bits of `mask`.
+    Receive {
+        /// The tag to match.
+        tag: u64,
+        /// The bits that count.
+        mask: u64,
+    },
+    /// Receives a message that a probe took, or the data of an active message.
+    ReceiveMessage(Message),
+    /// Sends it as an active message.
+    AmSend {
+        /// Where to.
+        endpoint: EndpointKey,
+        /// The handler's id.
+        id: u16,
+        /// The header. It is copied.
+        header: &'a [u8],
+        /// The handler is given an endpoint to reply on.
+        reply: bool,
+        /// Whether the data waits for the handler to ask for it.
+        delivery: Delivery,
+    },
+    /// Appends it to an endpoint's stream.
+    StreamSend(EndpointKey),
+    /// Fills it from an endpoint's stream.
+    StreamReceive {
+        /// Whose stream.
+        endpoint: EndpointKey,
+        /// It is complete when it is full, or has a multiple of this many bytes.
+        multiple: usize,
+    },
+    /// Writes it to a peer's memory.
+    Put {
+        /// The peer.
+        endpoint: EndpointKey,
+        /// Where, in the peer's address space.
+        address: u64,
+        /// The key of the region.
+        key: &'a RemoteKey,
+        /// The tag of an empty message that the peer gets once the data has landed.
+        notify: Option<u64>,
+    },
+    /// Fills it from a peer's memory.
+    Get {
+        /// The peer.
+        endpoint: EndpointKey,
+        /// From where, in the peer's address space.
+        address: u64,
+        /// The key of the region.
+        key: &'a RemoteKey,
+    },
+    /// Applies an atomic operation to a peer's memory.
+    Atomic {
+        /// The peer.
+        endpoint: EndpointKey,
+        /// The word, in the peer's address space.
+        address: u64,
+        /// The key of the region.
+        key: &'a RemoteKey,
+        /// The operation.
+        atomic: Atomic,
+        /// The word's old value is wanted: in the data, if there is room, and as the request's value.
+        fetch: bool,
+    },
+    /// Waits until what was posted on an endpoint has left for good, and its accesses are done.
+    Flush(EndpointKey),
+    /// The same for all endpoints.
+    FlushAll,
+    /// Closes an endpoint, after all that was posted on it is complete and flushed.
+    Close(EndpointKey),
+    /// Succeeds at once, for a caller that must hand out a request where it needs none.
+    Nothing,
+}
+
+impl Action<'_> {
+    /// All that is left of one that is refused. A whole action that reaches a call has to be built in
+    /// memory, on the usual path too.
+    #[inline(always)]
+    pub(crate) fn into_message(self) -> Option<Message> {
+        if let Self::ReceiveMessage(message) = self { Some(message) } else { None }
+    }
+
+    /// Whether it waits for something that a peer has not sent yet.
+    #[inline(always)]
+    pub(crate) fn is_receive(&self) -> bool {
+        matches!(self, Self::Receive { .. } | Self::StreamReceive { .. })
+    }
+}

@@ -1,0 +1,207 @@
+//! Operations that are done in their call, with no request: a message that goes straight into the lane,
+//! or an access to mapped memory. Each is done whole or not at all, and is otherwise [posted](super::post).
+
+use uct::{Endpoint, Lane, Slot};
+
+use super::{Action, Core, Peer};
+use crate::am::MAX_HEADER;
+use crate::protocol::{Delivery, Kind, Protocol, charge};
+use crate::request::Data;
+
+impl Peer {
+    /// Sends a whole message of `len` bytes after `lead` bytes of header, if only a few stores do it.
+    ///
+    /// # Safety
+    /// With `EXPRESS`, as for [`Lane::send_express`].
+    #[inline(always)]
+    unsafe fn send_by<const EXPRESS: bool>(
+        &mut self,
+        kind: u8,
+        lead: usize,
+        len: usize,
+        pack: impl FnOnce(&mut Slot<'_>),
+    ) -> bool {
+        // The narrow limit tells the compiler that no sum below overflows.
+        if len >= self.single_limit as usize {
+            return false;
+        }
+        let cost = if kind == Kind::PUT { 0 } else { charge(len) };
+        let (Some(left), Some(link)) = (self.credit.left.checked_sub(cost), &mut self.link) else {
+            return false;
+        };
+        let (credit, counters, lane) = (&mut self.credit.left, &link.counters, &mut link.messages);
+        let pack = inlined(
+            #[inline(always)]
+            move |slot| {
+                pack(slot);
+                *credit = left;
+                counters.count(Protocol::Eager, len);
+            },
+        );
+        if EXPRESS {
+            // SAFETY: the caller's promise.
+            unsafe { lane.send_express(kind, lead + len, pack) }
+        } else {
+            lane.send_inline(kind, lead + len, pack)
+        }
+    }
+
+    #[inline(always)]
+    fn send_single(
+        &mut self,
+        kind: u8,
+        lead: usize,
+        len: usize,
+        pack: impl FnOnce(&mut Slot<'_>),
+    ) -> bool {
+        // SAFETY: it is not express.
+        unsafe { self.send_by::<false>(kind, lead, len, pack) }
+    }
+
+    /// # Safety
+    /// The memory is readable. With `EXPRESS`, also as for [`Lane::send_express`].
+    #[inline(always)]
+    pub(crate) unsafe fn send_tagged<const EXPRESS: bool>(
+        &mut self,
+        tag: u64,
+        memory: *const [u8],
+    ) -> bool {
+        // SAFETY: the caller's promise, and the slot is made to hold the memory.
+        unsafe {
+            let payload = appending(memory);
+            self.send_by::<EXPRESS>(
+                Kind::TAG,
+                size_of::<u64>(),
+                memory.len(),
+                #[inline(always)]
+                move |slot| {
+                    slot.push_word(tag);
+                    payload(slot);
+                },
+            )
+        }
+    }
+}
+
+/// Only a closure that is an argument can be marked.
+#[inline(always)]
+fn inlined<F: FnOnce(&mut Slot<'_>)>(pack: F) -> F {
+    pack
+}
+
+/// What appends `memory` to a slot.
+///
+/// # Safety
+/// The memory is readable, and fits every slot that the result is given.
+#[inline(always)]
+unsafe fn appending(memory: *const [u8]) -> impl Fn(&mut Slot<'_>) {
+    #[inline(always)]
+    move |slot| {
+        // SAFETY: the caller's promise.
+        unsafe { slot.push_raw(memory.cast(), memory.len()) }
+    }
+}
+
+impl Core {
+    /// Does the whole operation if that is quick and needs no request. Returns the value that an
+    /// atomic fetched, or zero.
+    ///
+    /// # Safety
+    /// The memory of `data` allows what the action does with it.
+    #[inline(always)]
+    pub unsafe fn post_inline(&mut self, action: &Action<'_>, data: &Data) -> Option<u64> {
+        const WORD: usize = size_of::<u64>();
+        let memory = data.as_contiguous()?;
+        let len = memory.len();
+        // SAFETY: the caller vouches for the memory, and each slot below is made to hold it.
+        let payload = unsafe { appending(memory) };
+        let is_done = match *action {
+            Action::Send { endpoint, tag, synchronous: false } => {
+                // SAFETY: the caller vouches for the memory.
+                unsafe { self.open_peer(endpoint)?.send_tagged::<false>(tag, memory) }
+            }
+            Action::AmSend {
+                endpoint,
+                id,
+                header,
+                reply: false,
+                delivery: Delivery::Auto | Delivery::Eager,
+            } if header.len() <= MAX_HEADER => {
+                let total = len.checked_add(header.len())?;
+                self.open_peer(endpoint)?.send_single(
+                    Kind::AM,
+                    WORD,
+                    total,
+                    #[inline(always)]
+                    |slot| {
+                        slot.push_word(u64::from(id) | (header.len() as u64) << 16);
+                        slot.push(header);
+                        payload(slot);
+                    },
+                )
+            }
+            Action::StreamSend(endpoint) if len > 0 => {
+                let channel = self.state.endpoints.channel(endpoint);
+                self.open_peer(endpoint)?.send_single(
+                    Kind::STREAM,
+                    WORD,
+                    len,
+                    #[inline(always)]
+                    |slot| {
+                        slot.push_word(channel);
+                        payload(slot);
+                    },
+                )
+            }
+            Action::Put { endpoint, address, key, notify: None } if !key.inner.is_mapped() => {
+                key.inner.check(address, len, uct::Access::Write).ok()?;
+                let peer = self
+                    .open_peer(endpoint)
+                    .filter(|peer| peer.is_unflushed && peer.id() == key.owner)
+                    // An adapter writes without the owner's progress, which a message would need.
+                    .filter(|peer| key.inner.adapter_keys().is_empty() || !peer.has_adapter())?;
+                let is_sent = peer.send_single(
+                    Kind::PUT,
+                    2 * WORD,
+                    len,
+                    #[inline(always)]
+                    |slot| {
+                        slot.push_word(key.inner.id());
+                        slot.push_word(address);
+                        payload(slot);
+                    },
+                );
+                peer.accesses.unconfirmed |= is_sent;
+                peer.accesses.unfenced |= is_sent;
+                is_sent
+            }
+            // SAFETY: the caller vouches for the local memory, and the key is mapped.
+            Action::Put { endpoint, address, key, notify: None } => unsafe {
+                let put = |lane: &mut Lane| lane.put(memory, address, Some(&key.inner));
+                self.open_peer(endpoint)?.access_directly(key, len, put)
+            },
+            // SAFETY: the caller vouches for the local memory, and the key is mapped.
+            Action::Get { endpoint, address, key } => unsafe {
+                let get = |lane: &mut Lane| lane.get(memory, address, Some(&key.inner));
+                self.open_peer(endpoint)?.access_directly(key, len, get)
+            },
+            Action::Atomic { endpoint, address, key, atomic, .. } => {
+                let (peer, mut old) = (self.open_peer(endpoint)?, 0u64);
+                // SAFETY: the key is mapped, the result is a local, and the caller vouches for the memory.
+                unsafe {
+                    let apply =
+                        |lane: &mut Lane| lane.atomic(atomic, address, &key.inner, &mut old);
+                    peer.access_directly(key, atomic.width as usize, apply).then_some(())?;
+                    ucs::cpu::copy(
+                        old.to_le_bytes().as_ptr(),
+                        memory.cast(),
+                        len.min(atomic.width as usize),
+                    );
+                }
+                return Some(old);
+            }
+            _ => false,
+        };
+        is_done.then_some(0)
+    }
+}

@@ -1,0 +1,182 @@
+//! Starting and withdrawing a raw worker's operations.
+//!
+//! Posting is inlined into each caller only in a release build. It is large, and a test has hundreds of
+//! callers.
+
+use std::ptr::NonNull;
+
+use ucs::{Error, Result, Status, fork};
+
+use super::{Action, Callback, Data, Message, Request, Worker};
+use crate::request::{Active, Task};
+
+impl Worker {
+    /// Does the whole operation if that is quick and needs no request, and returns the value that an
+    /// atomic fetched, or zero. Otherwise it does nothing, and the operation must be posted.
+    ///
+    /// # Safety
+    /// The memory of `data` allows what the action does with it.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub unsafe fn post_inline(&self, action: &Action<'_>, data: &Data) -> Option<u64> {
+        // SAFETY: the caller's promise.
+        unsafe { self.engine.try_borrow_mut().ok()?.core.post_inline(action, data) }
+    }
+
+    /// Starts an operation, and returns its status. Unless that is [`Status::InProgress`], the
+    /// request is complete already, and `callback` is never called.
+    ///
+    /// # Safety
+    /// `request` is aligned and writable; it need not be initialised. Until the request is complete,
+    /// it and the memory of `data` stay valid and in place, and that memory allows what the action
+    /// does with it and is left alone. A message in the action came from this worker.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    pub unsafe fn post(
+        &self,
+        action: Action<'_>,
+        data: Data,
+        request: NonNull<Request>,
+        callback: Option<Callback>,
+    ) -> Status {
+        // SAFETY: the caller's promise. Posting initialises the request, and nothing can free it
+        // before this returns.
+        unsafe {
+            match self.engine.try_borrow_mut() {
+                Ok(mut engine) => engine.post(action, data, request),
+                Err(_) => self.refuse(action, request, self.refusal_status()),
+            }
+            let status = request.as_ref().status();
+            if status == Status::InProgress && callback.is_some() {
+                request.as_ref().set_callback(callback);
+            }
+            status
+        }
+    }
+
+    /// Starts a tagged receive in the request that `place` gives, and returns that, which is in
+    /// progress. It makes no call: with a wildcard, an unexpected message, or more receives than there
+    /// have lately been, it does nothing, and the receive must be [posted](Self::post). `place` cannot
+    /// use the worker.
+    ///
+    /// # Safety
+    /// As for [`post`](Self::post).
+    #[inline(always)]
+    pub unsafe fn post_receive_inline(
+        &self,
+        (tag, mask): (u64, u64),
+        data: Data,
+        place: impl FnOnce() -> Option<NonNull<Request>>,
+        callback: Option<Callback>,
+    ) -> Option<NonNull<Request>> {
+        let matcher = &mut self.engine.try_borrow_mut().ok()?.core.state.matcher;
+        let request = if matcher.is_ready_for(mask) { place() } else { None }?;
+        // SAFETY: the caller's promise, and posting initialises the request.
+        unsafe {
+            matcher.post_exact(tag, |tag, task| Active::new(request, data, tag, task));
+            if callback.is_some() {
+                request.as_ref().set_callback(callback);
+            }
+        }
+        Some(request)
+    }
+
+    /// Does a whole receive of exactly this tag, if its message has arrived, is quickly found and fits,
+    /// and returns the message's length. Otherwise it does nothing.
+    ///
+    /// # Safety
+    /// The memory of `data` may be written.
+    #[inline(always)]
+    pub unsafe fn receive_inline(&self, tag: u64, data: &Data) -> Option<usize> {
+        let mut engine = self.engine.try_borrow_mut().ok()?;
+        let state = &mut engine.core.state;
+        let message = state.matcher.take_first(tag, |message| message.is_ready_for(data))?;
+        let len = message.bytes().len();
+        // SAFETY: the caller's promise.
+        unsafe { data.unpack_whole(message.bytes().into()) };
+        state.discard(message);
+        engine.disturb();
+        Some(len)
+    }
+
+    /// Puts a request that is complete back in progress, so that the next progress completes it with
+    /// the same results, and calls `callback`.
+    ///
+    /// # Safety
+    /// The request was posted on this worker, and stays valid and in place until then.
+    pub unsafe fn complete_later(&self, request: NonNull<Request>, callback: Callback) {
+        // SAFETY: the caller's promise.
+        let request = unsafe { Active::revive(request, callback) };
+        self.eventually(move |engine| engine.core.state.complete(request));
+    }
+
+    /// Completes a request with an error, in place of posting it.
+    ///
+    /// # Safety
+    /// `request` is aligned and writable, and a message in the action came from this worker.
+    #[inline(always)]
+    pub unsafe fn refuse(&self, action: Action<'_>, request: NonNull<Request>, status: Status) {
+        // SAFETY: the caller's promise.
+        unsafe { self.fail(action.into_message(), request, status) }
+    }
+
+    #[cold]
+    unsafe fn fail(&self, message: Option<Message>, request: NonNull<Request>, status: Status) {
+        // SAFETY: the promise of `refuse`.
+        unsafe {
+            if let Some(message) = message {
+                self.drop_message(message);
+            }
+            let mut request = Active::new(request, Data::EMPTY, 0, Task::Committed);
+            request.outcome = if status.is_error() { status } else { Status::InvalidParam };
+            request.publish();
+        }
+    }
+
+    /// Withdraws an operation that has had no effect yet, which then completes as cancelled. For a
+    /// tagged send that its peer knows of, that takes the peer's progress. Otherwise it does nothing.
+    /// In the child of a fork, any operation of the parent's fails at once, without its callback.
+    ///
+    /// # Safety
+    /// The request was posted on this worker, and is still valid.
+    pub unsafe fn cancel(&self, request: NonNull<Request>) -> Result<()> {
+        if self.is_inherited() && self.seal.get().is_some() && self.is_busy() {
+            // SAFETY: the caller's promise, and the engine never runs again.
+            unsafe { Active::disown(request, self.refusal_status()) };
+            return Ok(());
+        }
+        let mut engine = self.engine()?;
+        // SAFETY: the caller's promise.
+        unsafe { engine.core.cancel(request) };
+        engine.disturb();
+        Ok(())
+    }
+
+    /// The error of a request that has failed, with its cause in words where that is known.
+    #[cold]
+    pub fn error(&self, request: &Request) -> Error {
+        let recorded =
+            self.engine().ok().and_then(|engine| engine.core.state.cause(request.cause()).cloned());
+        match request.status() {
+            Status::Unsupported if self.is_inherited() => fork::inherited(),
+            Status::MessageTruncated => {
+                let (len, tag) = (request.received_len(), request.value());
+                Error::new(
+                    Status::MessageTruncated,
+                    format!("a message of {len} bytes with tag {tag:#x} is longer than its buffer"),
+                )
+            }
+            status => {
+                recorded.filter(|error| error.status() == status).unwrap_or_else(|| status.into())
+            }
+        }
+    }
+
+    /// Orders the puts, gets and atomics posted so far before those posted later, for each peer.
+    pub fn fence(&self) -> Result<()> {
+        let mut engine = self.engine()?;
+        engine.core.fence();
+        if engine.core.state.has_work {
+            engine.disturb();
+        }
+        Ok(())
+    }
+}
