@@ -1,4 +1,5 @@
 # Builds and installs the C libraries and the tools: make install PREFIX=DIR [DESTDIR=DIR]
+# make dist packs the same files into an archive that works wherever it is unpacked.
 
 PREFIX ?= /usr/local
 PROFILE ?= release
@@ -14,7 +15,11 @@ forwarding := ucp/api/ucp_compat.h ucp/api/ucp_def.h ucp/api/ucp_version.h ucs/c
 	ucs/memory/memory_type.h ucs/sys/compiler_def.h ucs/type/cpu_set.h ucs/type/status.h \
 	ucs/type/thread_mode.h
 
-.PHONY: all install
+version := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
+release := rucx-$(version)-$(shell uname -m)-linux
+dist := $(CARGO_TARGET_DIR)/dist
+
+.PHONY: all install dist
 
 all:
 	$(CARGO) build --locked --profile $(PROFILE) --target-dir "$(CARGO_TARGET_DIR)"
@@ -35,4 +40,13 @@ install: all
 	done
 	install -D -m 644 -t "$$root/lib/pkgconfig" capi/packaging/ucx.pc
 	install -D -m 644 -t "$$root/lib/cmake/ucx" capi/packaging/*.cmake
-	install -D -m 644 -t "$$root/share/doc/rucx" LICENSE
+	for file in $$(find share -type f); do install -D -m 644 $$file "$$root/$$file" || exit; done
+	install -D -m 644 -t "$$root/share/doc/rucx" LICENSE README.md
+	install -D -m 644 -t "$$root/share/doc/rucx/docs" docs/*
+
+dist:
+	rm -rf "$(dist)/$(release)"
+	$(MAKE) install DESTDIR= PREFIX="$(dist)/$(release)"
+	tar -C "$(dist)" -czf "$(dist)/$(release).tar.gz" --sort=name --owner=0 --group=0 --mode=go-w,a+rX $(release)
+	rm -rf "$(dist)/$(release)"
+	@echo "$(dist)/$(release).tar.gz"

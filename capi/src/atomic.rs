@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 
-use ucp::AtomicOp::{self, Add, And, CompareSwap, Or, Swap, Xor};
+use ucp::raw::AtomicOp::{self, Add, And, CompareSwap, Or, Swap, Xor};
 use ucp::RemoteKey;
 use ucp::raw::{Action, Atomic, Width};
 use ucs::{Result, Status};
@@ -56,7 +56,7 @@ fn overhanging_read(
     address: u64,
     key: &RemoteKey,
 ) -> Option<std::ops::Range<u64>> {
-    let (start, end) = (key.address(), key.address() + key.size() as u64);
+    let (start, end) = (key.address(), key.address() + key.len() as u64);
     let word_end = address.checked_add(8).filter(|_| address.is_multiple_of(8))?;
     let is_read = (atomic.op, atomic.width, atomic.operand) == (Add, Width::U64, 0);
     let overhangs = (address < start || word_end > end) && address <= end && word_end > start;

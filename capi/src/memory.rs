@@ -140,7 +140,7 @@ pub unsafe extern "C" fn ucp_mem_query(memh: ucp_mem_h, attr: *mut ucp_mem_attr_
         let memory = &live(memh, "region")?.0;
         present(attr, "query")?;
         answer!(attr.address if UCP_MEM_ATTR_FIELD_ADDRESS => memory.as_ptr().cast());
-        answer!(attr.length if UCP_MEM_ATTR_FIELD_LENGTH => memory.size());
+        answer!(attr.length if UCP_MEM_ATTR_FIELD_LENGTH => memory.len());
         answer!(attr.mem_type if UCP_MEM_ATTR_FIELD_MEM_TYPE => MaybeUninit::new(UCS_MEMORY_TYPE_HOST));
         Ok(())
     })
@@ -180,7 +180,7 @@ pub unsafe extern "C" fn ucp_mem_advise(
             .checked_sub(memory.as_ptr().addr())
             .and_then(|offset| offset.checked_add(len));
         match advice {
-            _ if end.is_none_or(|end| end > memory.size()) => {
+            _ if end.is_none_or(|end| end > memory.len()) => {
                 return Err(ffi::invalid("the advice reaches outside its region"));
             }
             _ if advice == ucp_mem_advice::UCP_MADV_WILLNEED as u32 => prefetch(start, len),
@@ -202,9 +202,9 @@ fn try_allocating(context: &ucp::Context, request: &str) -> Result<String> {
     let method = if memory.is_shared() { "shared with peers on this host" } else { "private" };
     Ok(format!(
         "allocated {} bytes of host memory at {:#x}, {method}\nrkey size: {} bytes",
-        memory.size(),
+        memory.len(),
         memory.address(),
-        memory.key().len()
+        memory.pack_key().len()
     ))
 }
 

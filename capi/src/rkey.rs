@@ -23,7 +23,7 @@ pub unsafe extern "C" fn ucp_memh_pack(
     // SAFETY: the C contract.
     status_of(|| unsafe {
         let (key, buffer, size) =
-            (live(memh, "region")?.0.key(), place(buffer_p)?, place(buffer_size_p)?);
+            (live(memh, "region")?.0.pack_key(), place(buffer_p)?, place(buffer_size_p)?);
         present(params, "parameter block")?;
         let flags = given!(params.flags if UCP_MEMH_PACK_PARAM_FIELD_FLAGS).unwrap_or(0);
         if has!(flags, ucp_memh_pack_flags::UCP_MEMH_PACK_FLAG_EXPORT) {
@@ -111,7 +111,7 @@ pub unsafe extern "C" fn ucp_rkey_ptr(
         Err(error) => return ffi::report(error),
     };
     // Callers ask in order to find out, so a failure is not logged.
-    match key.0.as_ptr(raddr).map(|pointer| result.write(pointer.as_ptr().cast())) {
+    match key.0.direct_ptr(raddr).map(|pointer| result.write(pointer.as_ptr().cast())) {
         Ok(_) => Status::Ok,
         Err(error) if error.status() == Status::OutOfRange => Status::InvalidAddr,
         Err(error) => error.status(),

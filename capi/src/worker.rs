@@ -161,7 +161,7 @@ pub unsafe extern "C" fn ucp_worker_query(
             ((*attr).address, (*attr).address_length) = worker.address(flags.unwrap_or(0))?;
         }
         answer!(attr.thread_mode if UCP_WORKER_ATTR_FIELD_THREAD_MODE => MaybeUninit::new(worker.mode));
-        answer!(attr.max_am_header if UCP_WORKER_ATTR_FIELD_MAX_AM_HEADER => ucp::MAX_HEADER);
+        answer!(attr.max_am_header if UCP_WORKER_ATTR_FIELD_MAX_AM_HEADER => ucp::MAX_AM_HEADER);
         answer!(attr.name if UCP_WORKER_ATTR_FIELD_NAME => worker.name.or_address(worker));
         answer!(attr.max_debug_string if UCP_WORKER_ATTR_FIELD_MAX_INFO_STRING => DEBUG_TEXT_ROOM);
         Ok(())

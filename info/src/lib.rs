@@ -1,7 +1,7 @@
 //! `ucx_info`: shows the version, devices and settings of rucx, and what its objects cost.
 //!
 //! It exits with 0 on success, 1 if the library fails or the doctor finds a problem, and 2 if the
-//! command line is refused.
+//! command line is refused. The library is internal to the program.
 
 mod cli;
 mod cost;
@@ -20,6 +20,11 @@ use cli::Options;
 pub use doctor::fuzz::DOCTOR;
 use report::Report;
 use ucp::{Config, Error, Result};
+
+/// The command line, for the manual page and the completions.
+pub fn command() -> clap::Command {
+    <Options as clap::CommandFactory>::command()
+}
 
 /// Runs the program.
 pub fn main() -> ExitCode {
@@ -67,8 +72,8 @@ fn gather(options: &Options, report: &mut Report) -> Result<()> {
         return Ok(());
     }
     let config = Config::from_env()?;
-    ucs::log::init(config.as_ref())?;
-    config.as_ref().log_warnings();
+    ucs::log::init(config.as_ucs())?;
+    config.as_ucs().log_warnings();
     if options.devices {
         devices::show(&config, options.transport.as_deref(), report)?;
     }

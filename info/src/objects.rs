@@ -1,7 +1,8 @@
 //! `-p`, `-w`, `-e` and `-m`: makes a context, a worker, an endpoint and a region, and describes them.
 
 use serde_json::{Value, json};
-use ucp::{Access, Config, Context, Error, ProtocolRange, Result, Status, Worker, WorkerOptions};
+use ucp::inspect::ProtocolRange;
+use ucp::{Access, Config, Context, Error, Result, Status, Worker, WorkerOptions};
 use ucs::config::Bytes;
 use uct::Reach;
 
@@ -92,12 +93,12 @@ fn describe_context(
 
 fn show_memory(context: &Context, size: Bytes, report: &mut Report) -> Result<()> {
     let (memory, cost) = Cost::of(|| context.allocate(size.0, Access::ReadWrite))?;
-    let (key_len, is_shared) = (memory.key().len(), memory.is_shared());
+    let (key_len, is_shared) = (memory.pack_key().len(), memory.is_shared());
     report.heading("UCP memory allocation");
     report.fact("allocated", format_args!("{size} at {:#x}", memory.address()));
     report.fact("mapped by", if is_shared { "peers on this host" } else { "this process alone" });
     report.fact("rkey size", key_len);
-    let object = json!({ "bytes": memory.size(), "shared": is_shared, "key_bytes": key_len });
+    let object = json!({ "bytes": memory.len(), "shared": is_shared, "key_bytes": key_len });
     cost.conclude("memory", object, report);
     Ok(())
 }
@@ -131,7 +132,7 @@ fn show_endpoint(
         "peer": name,
         "transports": description.transports,
         "contiguous": description.contiguous.iter().map(row).collect::<Value>(),
-        "other": description.other.iter().map(row).collect::<Value>(),
+        "noncontiguous": description.noncontiguous.iter().map(row).collect::<Value>(),
         "passed_over": passed_over.collect::<Value>(),
     });
     cost.conclude("endpoint", object, report);

@@ -1,7 +1,8 @@
 //! `ucx_perftest`: measures the latency, bandwidth and message rate of rucx.
 //!
 //! `cli` makes a plan, `side` and `pair` bring two processes together, `session` takes them through
-//! the plan, `driver` runs each test, and `report` prints it.
+//! the plan, `driver` runs each test, and `report` prints it. The library is internal to the
+//! program.
 
 mod cli;
 mod driver;
@@ -27,6 +28,11 @@ use placement::Placement;
 use report::Report;
 use session::Session;
 use side::{Side, meet};
+
+/// The command line, for the manual page and the completions.
+pub fn command() -> clap::Command {
+    <Cli as clap::CommandFactory>::command()
+}
 
 /// Runs the program.
 pub fn main() {

@@ -86,6 +86,7 @@ mod pages {
     }
     pages!(
         readme = "../../README.md",
+        rust = "../../docs/rust.md",
         tags = "../../docs/tags.md",
         active_messages = "../../docs/active-messages.md",
         streams = "../../docs/streams.md",

@@ -2,7 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use ucp::{EXACT, Endpoint, Mode, Protocol, Worker};
+use ucp::inspect::Protocol;
+use ucp::{EXACT, Endpoint, Mode, Worker};
 
 use crate::{Rank, check};
 

@@ -18,7 +18,7 @@ fn main() -> Result<()> {
     let context = Context::new()?;
     let worker = context.worker()?;
     let memory = context.allocate(4096, Access::ReadWrite)?;
-    let (address, key) = (&worker.address()?, &memory.key());
+    let (address, key) = (&worker.address()?, &memory.pack_key());
 
     thread::scope(|threads| {
         for entry in ENTRIES {
@@ -54,7 +54,7 @@ fn append(owner: &Address, key: &[u8], entry: &str) -> Result<()> {
     endpoint.get(&mut copy, place, &key).wait()?;
     assert_eq!(copy, entry.as_bytes());
 
-    let outside = endpoint.put(entry, key.address() + key.size() as u64, &key).wait();
+    let outside = endpoint.put(entry, key.address() + key.len() as u64, &key).wait();
     assert_eq!(outside.unwrap_err().status(), Status::OutOfRange);
 
     endpoint.send(FINISHED, &[]).wait()?;

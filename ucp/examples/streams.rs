@@ -11,11 +11,11 @@ use ucp::{Context, Result, Status};
 fn main() -> Result<()> {
     let worker = Context::new()?.worker()?;
     let mut listener = worker.listen((Ipv4Addr::LOCALHOST, 0).into())?;
-    let address = listener.address();
+    let address = listener.local_addr();
     let client = thread::spawn(move || client(address).expect("the client failed"));
 
     let request = worker.block_on(listener.next());
-    println!("a client comes from {}", request.client_address());
+    println!("a client comes from {}", request.peer_addr());
     let endpoint = request.accept()?;
     println!("the connection uses {}", endpoint.describe()?.transports[0]);
 

@@ -14,7 +14,7 @@ const CLIENTS: u8 = 3;
 /// A worker that any task may use, and a task that drives it until the runtime ends.
 fn driven_worker() -> Result<Worker<Multi>> {
     let worker = Worker::new(&Context::new()?, WorkerOptions::default().wakeup(true))?;
-    tokio::spawn(worker.clone().drive());
+    tokio::spawn(worker.drive()?);
     Ok(worker)
 }
 
@@ -23,11 +23,11 @@ async fn main() -> Result<()> {
     let mut listener = driven_worker()?.listen((Ipv4Addr::LOCALHOST, 0).into())?;
     let mut tasks = JoinSet::new();
     for id in 0..CLIENTS {
-        tasks.spawn(client(listener.address(), id));
+        tasks.spawn(client(listener.local_addr(), id));
     }
     for _ in 0..CLIENTS {
         let request = listener.next().await;
-        println!("client {} comes from {}", request.client_id(), request.client_address());
+        println!("client {} comes from {}", request.client_id(), request.peer_addr());
         tasks.spawn(echo(request.accept()?));
     }
     tasks.join_all().await.into_iter().collect()
@@ -47,7 +47,7 @@ async fn echo(endpoint: Endpoint<Multi>) -> Result<()> {
         sent?;
         buffer = spent;
     }
-    endpoint.close().await.0
+    endpoint.close().await
 }
 
 async fn client(server: SocketAddr, id: u8) -> Result<()> {
@@ -56,7 +56,7 @@ async fn client(server: SocketAddr, id: u8) -> Result<()> {
 
     // Nothing comes before the request, so this is withdrawn at its deadline.
     let early = endpoint.stream_recv(vec![0; LEN]).start();
-    let Timed::Withdrawn(buffer) = early.until(Instant::now() + Duration::from_millis(10)).await
+    let Timed::Withdrawn(buffer) = early.with_deadline(Instant::now() + Duration::from_millis(10)).await
     else {
         panic!("the server spoke first, or failed");
     };
@@ -66,5 +66,5 @@ async fn client(server: SocketAddr, id: u8) -> Result<()> {
     sent?;
     let (received, answer) = answer.await;
     assert!(received? == LEN && answer == request);
-    endpoint.close().await.0
+    endpoint.close().await
 }

@@ -29,8 +29,8 @@ impl Config {
     }
 
     /// Reads one more file. The environment still overrides it.
-    pub fn read_file(&mut self, path: impl AsRef<std::path::Path>) -> Result<()> {
-        self.0.read_file(path)
+    pub fn read_file(&mut self, path: impl AsRef<std::path::Path>) -> Result<&mut Self> {
+        self.0.read_file(path).map(|()| self)
     }
 
     /// Overrides a setting, named with or without `UCX_`.
@@ -59,18 +59,18 @@ impl Config {
     pub fn entries(&self) -> impl Iterator<Item = &Entry> {
         self.0.entries()
     }
+
+    /// The same settings, for the layers beneath.
+    #[doc(hidden)]
+    pub fn as_ucs(&self) -> &ucs::config::Config {
+        &self.0
+    }
 }
 
 impl Default for Config {
     /// The defaults alone, whatever files and the environment say.
     fn default() -> Self {
         Self(ucs::config::Config::defaults(&tables()))
-    }
-}
-
-impl AsRef<ucs::config::Config> for Config {
-    fn as_ref(&self) -> &ucs::config::Config {
-        &self.0
     }
 }
 

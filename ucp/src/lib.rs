@@ -21,16 +21,28 @@
 //! # Ok::<(), ucp::Error>(())
 //! ```
 //!
-//! Nothing here depends on a destructor running: forgetting an operation only leaks.
+//! | To | Start at |
+//! |---|---|
+//! | send and receive by tag | [`Endpoint::send`], [`Worker::recv`] |
+//! | run a handler at the peer | [`Endpoint::am_send`], [`Worker::set_am_handler`] |
+//! | carry a stream of bytes | [`Endpoint::stream_send`], [`Endpoint::stream_recv`] |
+//! | put, get and apply atomics | [`Context::allocate`], [`Endpoint::unpack_key`] |
+//! | connect by socket address | [`Worker::listen`], [`Worker::connect`] |
+//! | await operations | [`Worker::block_on`], [`Worker::spin`], or `Worker::drive` with the feature `tokio` |
+//!
+//! Nothing here depends on a destructor running: forgetting an operation only leaks. Every failure is an
+//! [`Error`], whose [`Status`] is for programs and whose text says what to do.
 
 mod am;
 mod context;
 mod endpoint;
 mod engine;
 #[cfg(any(fuzzing, test))]
+#[doc(hidden)]
 pub mod fuzz;
 mod operation;
 mod protocol;
+#[doc(hidden)]
 pub mod raw;
 mod request;
 mod rma;
@@ -41,20 +53,29 @@ mod tag;
 mod wireup;
 mod worker;
 
-pub use am::{ActiveMessage, AmOptions, MAX_HEADER};
+pub use am::{ActiveMessage, AmOptions, MAX_AM_HEADER};
 pub use context::{Config, Context};
-pub use endpoint::{Description, Endpoint};
+pub use endpoint::Endpoint;
 pub use operation::{
-    Call, Contiguous, ContiguousMut, Deadline, Generic, Operation, Outcome, Pack, Scope, Scoped,
+    Buffer, Call, Completion, Contiguous, ContiguousMut, Deadline, Generic, Operation, Outcome, Pack, Scope, Scoped,
     Sink, Source, Timed, Unpack, Vectored,
 };
-pub use protocol::{Delivery, Protocol, ProtocolRange};
-pub use rma::{Memory, RemoteKey, Window, Word};
+pub use protocol::Delivery;
+pub use rma::{AtomicOp, Memory, RemoteKey, Window, Word};
 pub use stream::StreamData;
 pub use tag::{ANY, EXACT, MAX_TRY_SEND, Message, Received};
 pub use ucs::{Error, Result, Status};
-pub use uct::{Access, Address, AtomicOp};
+pub use uct::{Access, Address};
 pub use worker::{
     ConnectionRequest, Fits, Listener, Mode, Multi, Serialized, Signal, Single, Worker,
     WorkerOptions,
 };
+
+/// What rucx has found and chosen: settings, devices, and the protocols of an endpoint.
+pub mod inspect {
+    pub use ucs::config::{Entry, Origin};
+    pub use uct::{Capabilities, Costs, Reach, Resource, Rma};
+
+    pub use crate::endpoint::Description;
+    pub use crate::protocol::{Protocol, ProtocolRange};
+}

@@ -13,7 +13,7 @@ use ucs::Result;
 use ucs::log::Destination;
 use ucs::sync::lock;
 
-use crate::Protocol;
+use crate::protocol::Protocol;
 
 #[derive(Debug, Default)]
 struct Tally {

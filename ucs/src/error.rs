@@ -9,6 +9,14 @@ use crate::Status;
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// A failure. One made from a bare [`Status`] allocates nothing.
+///
+/// It converts to an [`io::Error`] of the nearest kind:
+///
+/// ```
+/// let error = std::io::Error::from(ucs::Error::new(ucs::Status::ConnectionReset, "the peer has died"));
+/// assert_eq!(error.kind(), std::io::ErrorKind::ConnectionReset);
+/// assert_eq!(error.to_string(), "the peer has died");
+/// ```
 #[derive(Clone, PartialEq, Eq, thiserror::Error)]
 pub struct Error {
     status: Status,
@@ -30,6 +38,7 @@ impl Error {
 
     /// The failure of a system call, as `cannot {action}: {cause}`, with a remedy where one is known.
     #[cold]
+    #[doc(hidden)]
     pub fn os(action: impl fmt::Display, cause: impl Into<io::Error>) -> Self {
         let cause = cause.into();
         let (status, remedy) = match cause.raw_os_error().unwrap_or(0) {
@@ -66,6 +75,26 @@ impl From<Status> for Error {
     #[inline]
     fn from(status: Status) -> Self {
         Self { status, detail: None }
+    }
+}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        use io::ErrorKind as Kind;
+        let kind = match (error.os_code(), error.status) {
+            (Some(code), _) => Self::from_raw_os_error(code).kind(),
+            (_, Status::NoResource) => Kind::WouldBlock,
+            (_, Status::NoMemory) => Kind::OutOfMemory,
+            (_, Status::InvalidParam | Status::InvalidAddr | Status::OutOfRange) => Kind::InvalidInput,
+            (_, Status::Unreachable) => Kind::HostUnreachable,
+            (_, Status::Rejected) => Kind::ConnectionRefused,
+            (_, Status::NotConnected) => Kind::NotConnected,
+            (_, Status::ConnectionReset) => Kind::ConnectionReset,
+            (_, Status::TimedOut | Status::EndpointTimeout) => Kind::TimedOut,
+            (_, Status::Unsupported | Status::NotImplemented) => Kind::Unsupported,
+            _ => Kind::Other,
+        };
+        Self::new(kind, error)
     }
 }
 

@@ -147,7 +147,7 @@ impl ucp_worker {
         let reply_ep =
             message.reply_endpoint().map_or(std::ptr::null_mut(), |key| self.named_endpoint(key));
         // The header must last for the call, which the message may not.
-        let mut header = MaybeUninit::<[u64; ucp::MAX_HEADER / 8]>::uninit();
+        let mut header = MaybeUninit::<[u64; ucp::MAX_AM_HEADER / 8]>::uninit();
         // SAFETY: the caller's promise; no header is longer, and the frame is unlinked before it ends.
         unsafe {
             ucs::cpu::copy(message.header().as_ptr(), header.as_mut_ptr().cast(), header_len);

@@ -115,12 +115,12 @@ pub unsafe extern "C" fn ucp_am_send_nbx(
     pointer_of(|| unsafe {
         let header = match header_length {
             0 => &[],
-            1..=ucp::MAX_HEADER => present(header, "header")
+            1..=ucp::MAX_AM_HEADER => present(header, "header")
                 .map(|()| std::slice::from_raw_parts(header.cast(), header_length))?,
             _ => {
                 return Err(ffi::invalid(format!(
                     "cannot send a header of {header_length} bytes: the limit is {}",
-                    ucp::MAX_HEADER
+                    ucp::MAX_AM_HEADER
                 )));
             }
         };

@@ -3,7 +3,7 @@
 use std::mem::offset_of;
 use std::time::{Duration, Instant};
 
-use ucp::Description;
+use ucp::inspect::Description;
 use ucs::{Error, Result, Status};
 
 use super::ucp_ep;

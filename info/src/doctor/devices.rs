@@ -7,7 +7,7 @@ use super::findings::{Area, Findings};
 
 /// Every transport on the devices that `list` names, as `UCX_NET_DEVICES` would.
 pub fn open(config: &Config, list: &str) -> ucp::Result<Context> {
-    Context::new(config.clone().set("TLS", "all")?.set("NET_DEVICES", list)?.as_ref())
+    Context::new(config.clone().set("TLS", "all")?.set("NET_DEVICES", list)?.as_ucs())
 }
 
 pub fn is_rdma(resource: &Resource) -> bool {

@@ -57,7 +57,7 @@ impl Port {
 /// The IP devices that the settings select for connections. With none of them, all serve.
 fn selected(config: &Config) -> Vec<String> {
     let mut config = config.clone();
-    let context = config.set("TLS", "tcp").and_then(|config| uct::Context::new(config.as_ref()));
+    let context = config.set("TLS", "tcp").and_then(|config| uct::Context::new(config.as_ucs()));
     let resources = context.iter().flat_map(uct::Context::resources);
     let ip =
         resources.filter(|found| found.capabilities.reach == Reach::Network && !is_rdma(found));

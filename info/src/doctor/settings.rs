@@ -100,7 +100,7 @@ fn quote(entry: &Entry) -> String {
 }
 
 pub fn check_values(config: &Config, findings: &mut Findings) {
-    for warning in config.as_ref().warnings() {
+    for warning in config.as_ucs().warnings() {
         findings.warning(Area::Settings, warning, "correct or remove it: it has no effect");
     }
     let set: Vec<_> = config.entries().filter(|entry| *entry.origin() != Origin::Default).collect();

@@ -186,7 +186,7 @@ fn try_alone(
     let opened = open().map_err(|error| error.to_string());
     let card = opened.as_ref().map_err(String::clone).map(|(station, address)| Card {
         address: address.as_bytes().into(),
-        key: station.memory.key(),
+        key: station.memory.pack_key(),
     });
     let ((station, address), card) = match (opened, side.exchange(&card, || {})?) {
         (Ok(opened), Ok(card)) => (opened, card),

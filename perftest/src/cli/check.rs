@@ -3,7 +3,7 @@
 //! The server runs this on flags that came over a socket, so every bound is enforced here.
 
 use anyhow::{Context, Result, bail, ensure};
-use ucp::MAX_HEADER;
+use ucp::MAX_AM_HEADER;
 
 use super::Flags;
 use super::values::{Layout, MAX_PIECES};
@@ -44,7 +44,7 @@ pub fn check(flags: &Flags) -> Result<Test> {
     };
     ensure!(test.iterations > 0, "-n must be at least 1");
     ensure!(test.window <= MAX_WINDOW, "-O must be at most {MAX_WINDOW}");
-    ensure!(test.header_size <= MAX_HEADER, "-H must be at most {MAX_HEADER}");
+    ensure!(test.header_size <= MAX_AM_HEADER, "-H must be at most {MAX_AM_HEADER}");
     ensure!((1..=MAX_THREADS).contains(&test.threads), "-T must be from 1 to {MAX_THREADS}");
     ensure!((0.0..=100.0).contains(&test.percentile_rank), "-R must be from 0 to 100");
     check_pieces(&test)?;

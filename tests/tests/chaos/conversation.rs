@@ -81,7 +81,7 @@ impl Conversation {
         let (home, name, doing) = (self.home.clone(), self.name, self.doing.clone());
         let (calls, endpoint) = (Rc::new(Cell::new(0)), self.endpoint.clone());
         let counted = calls.clone();
-        endpoint.on_error(move |_| counted.set(counted.get() + 1));
+        endpoint.set_error_handler(move |_| counted.set(counted.get() + 1));
         let place = || format!("member {} in {name:?} at {:?}", home.life, doing.get());
         let (start, peer, prefix) = (Instant::now(), self.peer, self.tag_of(self.peer));
         let mut talk = pin!(self.talk());
@@ -92,7 +92,7 @@ impl Conversation {
         if let Err(error) = outcome.await {
             // A call that is reset before its answer fails, and the server's side must end with it.
             let is_unanswered = match name.client == home.life {
-                true => endpoint.socket_addresses().is_none(),
+                true => endpoint.peer_addr().is_none(),
                 false => doing.get().0 == 0 && error.to_string().contains("closed its endpoint"),
             };
             if name.is_called() && is_unanswered && !home.is_doomed(peer) {
@@ -169,10 +169,10 @@ impl Conversation {
         let memory = memory.unwrap();
         // The server is silent until it knows that the client has heard its listener's answer.
         let key = if self.name.client == home.life {
-            self.swap(memory.key()).await?
+            self.swap(memory.pack_key()).await?
         } else {
             let key = self.hear(RemoteKey::PACKED_LEN).await?;
-            self.tell(memory.key()).await?;
+            self.tell(memory.pack_key()).await?;
             self.step += 1;
             key
         };
@@ -201,7 +201,7 @@ impl Conversation {
         self.swap(Vec::new()).await?;
         self.doing.set((self.step, "the close"));
         match self.whim.below(3) {
-            0 => self.endpoint.close().await.0?,
+            0 => self.endpoint.close().await?,
             1 => self.endpoint.abort(),
             _ => {}
         }
@@ -286,7 +286,7 @@ impl Conversation {
             endpoint.put_notify(bytes, address, key, self.tag_of(self.home.life)).await.0?;
         } else {
             endpoint.put(bytes, address, key).await.0?;
-            endpoint.flush().await.0?;
+            endpoint.flush().await?;
             self.tell(Vec::new()).await?;
         }
         self.hear(0).await.map(drop)
@@ -321,11 +321,11 @@ impl Conversation {
             return self.tell(Vec::new()).await;
         }
         for _ in 0..adds {
-            endpoint.atomic(AtomicOp::Add, 3u64, word, key).await.0?;
+            endpoint.atomic(AtomicOp::Add, 3u64, word, key).await?;
         }
-        endpoint.flush().await.0?;
-        assert_eq!(endpoint.atomic_fetch(AtomicOp::Add, 1u64, word, key).await.0?, 3 * adds);
-        assert_eq!(endpoint.compare_swap(3 * adds + 1, seed, word, key).await.0?, 3 * adds + 1);
+        endpoint.flush().await?;
+        assert_eq!(endpoint.atomic_fetch(AtomicOp::Add, 1u64, word, key).await?, 3 * adds);
+        assert_eq!(endpoint.compare_swap(3 * adds + 1, seed, word, key).await?, 3 * adds + 1);
         self.tell(Vec::new()).await?;
         self.hear(0).await.map(drop)
     }

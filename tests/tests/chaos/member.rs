@@ -91,7 +91,7 @@ impl Member {
         let listener = worker.listen(([127, 0, 0, 1], 0).into()).unwrap();
         let line = Line(std::io::stdin().as_fd().try_clone_to_owned().unwrap().into());
         let address = worker.address().unwrap().as_bytes().into();
-        line.say(&Report::Born(Card { life, address, listener: listener.address() }));
+        line.say(&Report::Born(Card { life, address, listener: listener.local_addr() }));
         // The first allocation opens a file for good.
         context.allocate(1, Access::Read).unwrap();
 

@@ -115,7 +115,7 @@ jobs! {
         let context = rank.context();
         let (worker, pid) = (context.worker().unwrap(), victim(rank));
         let memory = context.register(vec![0; LEN], Access::ReadWrite).unwrap();
-        let (address, key) = (rank.addresses(&worker).remove(1), rank.gather(&memory.key()).remove(1));
+        let (address, key) = (rank.addresses(&worker).remove(1), rank.gather(&memory.pack_key()).remove(1));
         let before = (descriptors().len(), shared_mappings(), Heap::bytes());
         if rank.index == 1 {
             rank.await_kill();
@@ -123,7 +123,7 @@ jobs! {
         let [to, closing] = [(); 2].map(|()| worker.endpoint(&address).unwrap());
         let (key, calls) = (to.unpack_key(&key).unwrap(), Rc::new(Cell::new(0)));
         let (at, large, counted) = (key.address(), || vec![0; LEN], calls.clone());
-        to.on_error(move |_| counted.set(counted.get() + 1));
+        to.set_error_handler(move |_| counted.set(counted.get() + 1));
         to.describe().unwrap();
         rank.barrier();
         let rendezvous = AmOptions::default().delivery(Delivery::Rendezvous);
@@ -211,7 +211,7 @@ jobs! {
         let context = rank.context();
         let (worker, pid) = (context.worker().unwrap(), victim(rank));
         let memory = context.register(vec![1; 16 * LEN], Access::ReadWrite).unwrap();
-        let (address, key) = (rank.addresses(&worker).remove(1), rank.gather(&memory.key()).remove(1));
+        let (address, key) = (rank.addresses(&worker).remove(1), rank.gather(&memory.pack_key()).remove(1));
         for round in (0..8).filter(|_| rank.index == 0) {
             let endpoint = worker.endpoint(&address).unwrap();
             let key = endpoint.unpack_key(&key).unwrap();

@@ -42,7 +42,7 @@ fn survive(rank: &Rank, when: Receive, victim: impl FnOnce(&Endpoint)) {
     let errors = Rc::new(RefCell::new(Vec::new()));
     for (index, endpoint) in endpoints.iter().enumerate() {
         let errors = errors.clone();
-        endpoint.on_error(move |error| errors.borrow_mut().push((index, error)));
+        endpoint.set_error_handler(move |error| errors.borrow_mut().push((index, error)));
     }
     let before = Heap::bytes();
     let sends = (rank.index == 0)

@@ -88,9 +88,9 @@ fn outlive_each(rank: &Rank) {
         let len = if matches!(kind, Kind::Put | Kind::Get) && !initiates { LEN } else { 1 };
         let memory = context.register(vec![BYTE; len], Access::ReadWrite).unwrap();
         let (peer, calls) = (worker.endpoint(&addresses[other]).unwrap(), Rc::new(Cell::new(0)));
-        let key = peer.unpack_key(&rank.gather(&memory.key())[other]).unwrap();
+        let key = peer.unpack_key(&rank.gather(&memory.pack_key())[other]).unwrap();
         let counted = calls.clone();
-        peer.on_error(move |_| counted.set(counted.get() + 1));
+        peer.set_error_handler(move |_| counted.set(counted.get() + 1));
         peer.describe().unwrap();
         let mut part = Part::new(kind, initiates, &peer, &key);
         for turn in 0..2 * TURNS {

@@ -22,7 +22,7 @@ jobs! {
         let context = rank.context();
         let [server, client] = [(); 2].map(|()| context.worker().unwrap());
         let mut listener = server.listen(([127, 0, 0, 1], 0).into()).unwrap();
-        let call = client.connect(listener.address()).unwrap();
+        let call = client.connect(listener.local_addr()).unwrap();
         let request = server.block_on(listener.next());
         assert!(reset_connections() > 0);
         until(&client, || call.status().is_err());

@@ -53,7 +53,7 @@ impl Side {
             let (endpoint, fate) =
                 (self.worker.endpoint(&self.peer).unwrap(), Rc::<Fate>::default());
             let told = fate.clone();
-            endpoint.on_error(move |_| told.errors.set(told.errors.get() + 1));
+            endpoint.set_error_handler(move |_| told.errors.set(told.errors.get() + 1));
             (endpoint, fate)
         });
         let call = if is_sync { Endpoint::send_sync } else { Endpoint::send };

@@ -41,7 +41,7 @@ fn use_and_drop_everything(rank: &Rank, transports: &[&str]) {
     let (addresses, peer) = (rank.addresses(worker), 1 - rank.index);
     let memory = context.allocate(4096, Access::ReadWrite).unwrap();
     memory.write(0, &pattern(9, 4096)).unwrap();
-    let key = endpoint.unpack_key(&rank.gather(&memory.key())[peer]).unwrap();
+    let key = endpoint.unpack_key(&rank.gather(&memory.pack_key())[peer]).unwrap();
     let mut listener = worker.listen(at(&format!("127.0.0.1:700{}", rank.index))).unwrap();
     side.meet();
     let send = endpoint.send(50, pattern(50, LARGE)).start();

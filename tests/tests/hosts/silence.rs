@@ -34,7 +34,7 @@ fn sleep_through(rank: &Rank, cut: impl FnOnce(&Endpoint)) {
     let endpoint = side.pair(&["tcp"]);
     let (send, calls) = (endpoint.send_sync(50, "").start(), Rc::new(Cell::new(0)));
     let counter = calls.clone();
-    endpoint.on_error(move |_| counter.set(counter.get() + 1));
+    endpoint.set_error_handler(move |_| counter.set(counter.get() + 1));
     endpoint.flush().wait().unwrap();
     side.meet();
     if rank.index == 0 {

@@ -76,7 +76,7 @@ impl<'a> Side<'a> {
             outcome.map(|_| bytes).unwrap()
         };
         let memory = self.context.allocate(30_000, Access::ReadWrite).unwrap();
-        let key = endpoint.unpack_key(&swap(10, memory.key())).unwrap();
+        let key = endpoint.unpack_key(&swap(10, memory.pack_key())).unwrap();
         endpoint.put(pattern(ours(10), 30_000), key.address(), &key).wait().unwrap();
         endpoint.flush().wait().unwrap();
         let mut read = vec![0; 30_000];

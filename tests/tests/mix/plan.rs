@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use rucx_tests::{Random, pattern};
-use ucp::{AtomicOp, Delivery, MAX_HEADER};
+use ucp::{AtomicOp, Delivery, MAX_AM_HEADER};
 
 use crate::buffer::{SHAPES, Shape};
 
@@ -40,7 +40,8 @@ pub struct Place {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Atomic {
-    pub op: AtomicOp,
+    /// `None` is compare-and-swap.
+    pub op: Option<AtomicOp>,
     pub width: usize,
     pub operand: u64,
     /// Whether it fetches or, for a compare-and-swap, whether the comparison is to succeed.
@@ -96,7 +97,7 @@ fn size(random: &mut Random, switches: &[usize]) -> usize {
 
 /// `switches` are the sizes at which the protocol changes.
 pub fn plan(seed: u64, switches: &[usize]) -> Vec<Step> {
-    use AtomicOp::{Add, And, CompareSwap, Or, Swap, Xor};
+    use AtomicOp::{Add, And, Or, Swap, Xor};
     let random = &mut Random(Random(seed).word());
     let (mut steps, mut noticed) = (Vec::new(), [[0; REGIONS]; RANKS]);
     let mut unordered: [Vec<(usize, Range<usize>)>; RANKS] = Default::default();
@@ -110,7 +111,7 @@ pub fn plan(seed: u64, switches: &[usize]) -> Vec<Step> {
         let act = match random.below(20) {
             0..3 => Act::Tag { tag: random.word() % 3, synchronous: first, wildcard: second },
             3..6 => Act::Am {
-                header_len: pick(random, &[0, 1, 24, 1000, MAX_HEADER]),
+                header_len: pick(random, &[0, 1, 24, 1000, MAX_AM_HEADER]),
                 reply: first,
                 delivery: pick(random, &[Delivery::Auto, Delivery::Eager, Delivery::Rendezvous]),
             },
@@ -122,7 +123,7 @@ pub fn plan(seed: u64, switches: &[usize]) -> Vec<Step> {
             8..12 => Act::Put(place),
             12..14 => Act::Get(place),
             14..17 => {
-                let op = pick(random, &[Add, And, Or, Xor, Swap, CompareSwap]);
+                let op = pick(random, &[Some(Add), Some(And), Some(Or), Some(Xor), Some(Swap), None]);
                 load.len = pick(random, &[4, 8]);
                 let place = Place { region, offset: place.offset / load.len * load.len };
                 let operand = load.seed >> (64 - 8 * load.len);
@@ -180,11 +181,11 @@ impl Model {
             Act::Atomic(place, Atomic { op, width, operand, fetch_or_hit }) => {
                 let old = self.word(place, width);
                 let new = match op {
-                    AtomicOp::Add => old.wrapping_add(operand),
-                    AtomicOp::And => old & operand,
-                    AtomicOp::Or => old | operand,
-                    AtomicOp::Xor => old ^ operand,
-                    AtomicOp::CompareSwap if !fetch_or_hit => old,
+                    Some(AtomicOp::Add) => old.wrapping_add(operand),
+                    Some(AtomicOp::And) => old & operand,
+                    Some(AtomicOp::Or) => old | operand,
+                    Some(AtomicOp::Xor) => old ^ operand,
+                    None if !fetch_or_hit => old,
                     _ => operand,
                 };
                 self.bytes(place, width).copy_from_slice(&new.to_le_bytes()[..width]);

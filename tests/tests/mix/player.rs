@@ -155,11 +155,11 @@ where
             (&self.world.sending[self.team][to], self.locate(to, place));
         let (old, operand) = (self.theirs[to].word(place, atomic.width), cut(atomic.operand));
         let fetch = match (atomic.op, atomic.fetch_or_hit) {
-            (AtomicOp::CompareSwap, hit) => {
+            (None, hit) => {
                 endpoint.compare_swap(cut(if hit { old } else { !old }), operand, address, key)
             }
-            (op, true) => endpoint.atomic_fetch(op, operand, address, key),
-            (op, false) => {
+            (Some(op), true) => endpoint.atomic_fetch(op, operand, address, key),
+            (Some(op), false) => {
                 return self.expect_success(endpoint.atomic(op, operand, address, key).start());
             }
         };

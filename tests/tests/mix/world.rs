@@ -66,7 +66,7 @@ pub struct World<M: Mode> {
 /// Each rank calls itself and those below it. Returns the endpoints for sending and for receiving.
 fn through_listeners<M: Mode>(rank: &Rank, worker: &Worker<M>) -> [Vec<Endpoint<M>>; 2] {
     let mut listener = worker.listen("127.0.0.1:0".parse().unwrap()).unwrap();
-    let servers = rank.gather(listener.address().to_string().as_bytes());
+    let servers = rank.gather(listener.local_addr().to_string().as_bytes());
     let call = |server: &Vec<u8>| {
         let server = std::str::from_utf8(server).unwrap().parse().unwrap();
         worker.connect_as(server, rank.index as u64).unwrap()
@@ -101,13 +101,13 @@ where
         let (sending, receiving): (Vec<Vec<_>>, _) = (0..teams).map(connect).unzip();
         let description = sending[0][(rank.index + 1) % RANKS].describe().unwrap();
         assert_eq!(description.transports[0], rank.setup.transport);
-        let rows = description.contiguous.iter().chain(&description.other);
+        let rows = description.contiguous.iter().chain(&description.noncontiguous);
         let switches = rows.map(|row| *row.sizes.start()).filter(|&size| size < 4 << 20).collect();
         let regions = [
             context.allocate(counter + 8, Access::ReadWrite).unwrap(),
             context.register(vec![0; counter + 8], Access::ReadWrite).unwrap(),
         ];
-        let packed = regions.each_ref().map(Memory::key).concat();
+        let packed = regions.each_ref().map(Memory::pack_key).concat();
         let packed = rank.gather_while(&packed, || _ = worker.progress());
         let unpack = |(endpoint, keys): (&Endpoint<M>, &Vec<u8>)| {
             keys.chunks(RemoteKey::PACKED_LEN)

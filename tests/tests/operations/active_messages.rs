@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::rc::Rc;
 
 use rucx_tests::{check, jobs, pattern};
-use ucp::{AmOptions, Delivery, EXACT, MAX_HEADER, Status};
+use ucp::{AmOptions, Delivery, EXACT, MAX_AM_HEADER, Status};
 
 use crate::support::{Inbox, LARGE, Side, linger, status, until};
 
@@ -18,7 +18,7 @@ jobs! {
         let inbox = side.inbox(u16::MAX);
         side.meet();
         for len in side.sizes() {
-            for header_len in [0, 1, 8100, MAX_HEADER] {
+            for header_len in [0, 1, 8100, MAX_AM_HEADER] {
                 let header = pattern(1, header_len);
                 let send = side.endpoint.am_send(u16::MAX, &header, pattern(2, len)).start();
                 let (message, mut data) = (inbox.next(), vec![0; len]);
@@ -36,7 +36,7 @@ jobs! {
         let side = Side::new(rank);
         let inbox = side.inbox(0);
         side.meet();
-        let refused = side.endpoint.am_send(0, &[0; MAX_HEADER + 1], "").wait();
+        let refused = side.endpoint.am_send(0, &[0; MAX_AM_HEADER + 1], "").wait();
         assert_eq!(status(refused), Status::InvalidParam);
         side.endpoint.am_send(0, b"next", "").wait().unwrap();
         assert_eq!(inbox.next().header(), b"next");

@@ -2,7 +2,8 @@
 
 use rucx_tests::{check, jobs, pattern};
 use ucp::AtomicOp::{Add, And, Or};
-use ucp::{Access, Context, EXACT, Protocol, Status};
+use ucp::inspect::Protocol;
+use ucp::{Access, Context, EXACT, Status};
 
 use crate::support::{KINDS, LARGE, Side, contents, status};
 
@@ -103,7 +104,7 @@ jobs! {
             let gather = |bytes: &[u8]| rank.gather_while(bytes, || _ = worker.progress());
             for (kind, has_cpu_atomics) in KINDS.into_iter().zip(has_cpu_atomics) {
                 let memory = kind.region(&context, 16, Access::ReadWrite);
-                let key = endpoint.unpack_key(&gather(&memory.key())[0]).unwrap();
+                let key = endpoint.unpack_key(&gather(&memory.pack_key())[0]).unwrap();
                 let (word, flag, mut drawn) = (key.address(), 1u64 << (60 + rank.index), Vec::new());
                 // Each rank counts in the low bits, and has a high bit that it alone changes.
                 for _ in 0..ROUNDS {

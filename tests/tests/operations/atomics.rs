@@ -57,7 +57,7 @@ jobs! {
         let gather = |bytes: &[u8]| rank.gather_while(bytes, || _ = worker.progress());
         for kind in KINDS {
             let memory = kind.region(&context, 16, Access::ReadWrite);
-            let key = endpoint.unpack_key(&gather(&memory.key())[0]).unwrap();
+            let key = endpoint.unpack_key(&gather(&memory.pack_key())[0]).unwrap();
             let draw = |turn| match turn % 2 {
                 0 if rank.index == 0 => {
                     memory.atomic_u64(0).unwrap().fetch_add(1, Ordering::AcqRel)

@@ -83,6 +83,8 @@ impl Buffer {
     }
 }
 
+impl ucp::Buffer for Buffer {}
+
 // SAFETY: each variant keeps the terms.
 unsafe impl Source for Buffer {
     fn source(&mut self) -> Data {

@@ -17,7 +17,7 @@ impl Clock<'_> {
     fn run<T: Outcome, B>(&self, operation: Operation<T, B>, millis: u64) -> Timed<T, B> {
         let deadline = Instant::now() + Duration::from_millis(millis);
         if self.is_async {
-            self.worker.block_on(operation.until(deadline))
+            self.worker.block_on(operation.with_deadline(deadline))
         } else {
             operation.wait_until(deadline)
         }
@@ -99,7 +99,7 @@ jobs! {
             side.meet();
             linger(worker);
             assert!(worker.probe(0, EXACT).is_none() && inbox.is_empty());
-            assert!(endpoint.stream_data().unwrap().is_none() && contents(&memory) == [0; 8]);
+            assert!(endpoint.take_stream_data().unwrap().is_none() && contents(&memory) == [0; 8]);
         });
     }
 

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use rucx_tests::{check, jobs, pattern};
 use tokio::runtime::Builder;
-use ucp::{Access, AtomicOp, EXACT, Endpoint, Multi, RemoteKey, Timed};
+use ucp::{Access, AtomicOp, EXACT, Endpoint, Multi, RemoteKey, Status, Timed, Worker};
 
 use crate::support::{Kind, LARGE, Side};
 
@@ -19,22 +19,24 @@ async fn converse(endpoint: Endpoint<Multi>, key: &RemoteKey, lane: u64) {
         let receive = endpoint.stream_recv_all(vec![0; len]).start();
         endpoint.stream_send(bytes).await.0.unwrap();
         let bytes = receive.await.1;
-        endpoint.put(bytes, at, key).await.0.and(endpoint.flush().await.0).unwrap();
+        endpoint.put(bytes, at, key).await.0.and(endpoint.flush().await).unwrap();
         check(lane, &endpoint.get(vec![0; len], at, key).await.1);
-        let old = endpoint.atomic_fetch(AtomicOp::Swap, 0u64, at, key).await.0.unwrap();
+        let old = endpoint.atomic_fetch(AtomicOp::Swap, 0u64, at, key).await.unwrap();
         check(lane, &old.to_le_bytes());
     }
     let soon = Instant::now() + Duration::from_millis(5);
-    let never = worker.recv(u64::MAX, EXACT, vec![]).start().until(soon);
+    let never = worker.recv(u64::MAX, EXACT, vec![]).start().with_deadline(soon);
     assert!(matches!(never.await, Timed::Withdrawn(_)));
-    endpoint.close().await.0.unwrap();
+    let late = worker.recv(u64::MAX, EXACT, vec![]).start().with_deadline(soon);
+    assert_eq!(late.await.into_result().unwrap_err().status(), Status::TimedOut);
+    endpoint.close().await.unwrap();
 }
 
 /// Runs three conversations as tasks, beside a driver.
 fn under_tokio<F>(
     rank: &rucx_tests::Rank,
     mut builder: Builder,
-    driver: fn(ucp::Worker<Multi>) -> F,
+    driver: fn(&Worker<Multi>) -> F,
 ) where
     F: Future<Output: Send> + Send + 'static,
 {
@@ -42,7 +44,7 @@ fn under_tokio<F>(
     let (_memory, key) = side.regions(Kind::Registered, 3 * LARGE, Access::ReadWrite);
     let (key, runtime) = (std::sync::Arc::new(key), builder.enable_all().build().unwrap());
     let endpoints = [0; 3].map(|_| rank.endpoints(&side.worker).swap_remove(1 - rank.index));
-    runtime.spawn(driver(side.worker.clone()));
+    runtime.spawn(driver(&side.worker));
     let start = |(lane, endpoint)| {
         let key = key.clone();
         runtime.spawn(async move { converse(endpoint, &key, lane).await })
@@ -63,12 +65,18 @@ jobs! {
     }
 
     fn the_spinning_task_drives_them(rank, ranks = 2) on [shm, tcp] {
-        under_tokio(rank, Builder::new_current_thread(), ucp::Worker::spin);
+        under_tokio(rank, Builder::new_current_thread(), Worker::spin);
     }
 
     fn the_sleeping_task_drives_them(rank, ranks = 2, TCP_KEEPIDLE = "inf") on [shm, tcp] {
-        under_tokio(rank, Builder::new_current_thread(), ucp::Worker::drive);
-        under_tokio(rank, Builder::new_multi_thread(), ucp::Worker::drive);
+        under_tokio(rank, Builder::new_current_thread(), |worker| worker.drive().unwrap());
+        under_tokio(rank, Builder::new_multi_thread(), |worker| worker.drive().unwrap());
+    }
+
+    fn the_sleeping_task_is_refused_to_a_worker_that_cannot_sleep(rank, ranks = 2) on [shm] {
+        let side: Side = Side::with(rank, false);
+        assert_eq!(side.worker.drive().err().unwrap().status(), Status::Unsupported);
+        side.meet();
     }
 
     fn another_thread_wakes_a_future_whose_worker_sleeps(rank, ranks = 2, TCP_KEEPIDLE = "inf")

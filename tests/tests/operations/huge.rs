@@ -67,7 +67,7 @@ jobs! {
         let side @ Side { endpoint, .. } = &Side::new(rank);
         for kind in KINDS {
             let (memory, key) = side.regions(kind, LEN, Access::ReadWrite);
-            assert_eq!(key.size(), LEN);
+            assert_eq!(key.len(), LEN);
             for at in [EDGE - 50_000, LEN - 100_000] {
                 let (address, mut read) = (key.address() + at as u64, vec![0; 100_000]);
                 endpoint.put(pattern(at as u64, read.len()), address, &key).wait().unwrap();

@@ -13,7 +13,7 @@ use crate::support::{LARGE, status, until};
 fn open(rank: &Rank, at: &str) -> (Worker, Option<Listener>, SocketAddr) {
     let worker = rank.context().worker().unwrap();
     let listener = (rank.index == 0).then(|| worker.listen(at.parse().unwrap()).unwrap());
-    let name = listener.as_ref().map(|listener| listener.address().to_string()).unwrap_or_default();
+    let name = listener.as_ref().map(|listener| listener.local_addr().to_string()).unwrap_or_default();
     let server = String::from_utf8(rank.gather(name.as_bytes()).swap_remove(0)).unwrap();
     (worker, listener, server.parse().unwrap())
 }
@@ -39,7 +39,7 @@ fn connect_and_query(rank: &Rank, at: &str) {
     let (worker, endpoint, server) = connect(rank, at);
     echo(&endpoint);
     assert_eq!(endpoint.describe().unwrap().transports[0], rank.setup.transport);
-    let (local, remote) = endpoint.socket_addresses().unwrap();
+    let (local, remote) = endpoint.local_addr().zip(endpoint.peer_addr()).unwrap();
     assert_eq!(if rank.index == 0 { local } else { remote }, server);
     let locals = rank.gather_while(local.to_string().as_bytes(), || _ = worker.progress());
     assert_eq!(locals[1 - rank.index], remote.to_string().as_bytes());
@@ -73,7 +73,7 @@ jobs! {
         let mut requests = [0; 2].map(|_| worker.block_on(listener.next()));
         requests.sort_by_key(|request| request.client_id());
         assert!(requests.iter().map(|request| request.client_id()).eq([1, 2]));
-        assert!(requests.iter().all(|request| request.client_address().ip().is_loopback()));
+        assert!(requests.iter().all(|request| request.peer_addr().ip().is_loopback()));
         rank.progress_barrier(&worker);
         assert_eq!(worker.probe(0, ucp::ANY), None);
         let [welcome, unwelcome] = requests;
@@ -112,7 +112,7 @@ jobs! {
             } else {
                 let told = Rc::new(Cell::new(None));
                 let tell = told.clone();
-                endpoint.on_error(move |error| tell.set(Some(error.status())));
+                endpoint.set_error_handler(move |error| tell.set(Some(error.status())));
                 assert_eq!(until(&worker, || told.get()), Status::ConnectionReset);
                 assert_eq!(status(endpoint.send(0, "").wait()), Status::ConnectionReset);
                 assert_eq!(endpoint.stream_recv(vec![0; 3]).start().wait().1, b"bye");

@@ -15,10 +15,10 @@ jobs! {
                 [(0, Access::ReadWrite), (1, Access::Read), (70_001, Access::Write)]
             {
                 let (memory, key) = side.regions(kind, len, access);
-                assert_eq!((memory.size(), memory.access()), (len, access));
-                assert_eq!((key.size(), key.access()), (len, access));
+                assert_eq!((memory.len(), memory.access()), (len, access));
+                assert_eq!((key.len(), key.access()), (len, access));
                 assert_eq!(side.swap(&memory.address().to_le_bytes()), key.address().to_le_bytes());
-                assert_eq!(memory.key().len(), RemoteKey::PACKED_LEN);
+                assert_eq!(memory.pack_key().len(), RemoteKey::PACKED_LEN);
                 assert_eq!(contents(&memory), vec![0; len]);
                 assert!(len == 0 || memory.is_shared() == (kind == Kind::Allocated));
             }
@@ -80,7 +80,7 @@ jobs! {
         let side = Side::new(rank);
         for kind in KINDS {
             let (memory, key) = side.regions(kind, 100, Access::ReadWrite);
-            let pointer = key.as_ptr(key.address() + 99);
+            let pointer = key.direct_ptr(key.address() + 99);
             if kind == Kind::Registered || rank.setup.transport != "shm" {
                 assert_eq!(status(pointer), Status::Unreachable);
                 continue;
@@ -89,7 +89,7 @@ jobs! {
             unsafe { pointer.unwrap().write(7) };
             rank.barrier();
             assert_eq!(contents(&memory)[99], 7);
-            assert_eq!(status(key.as_ptr(key.address() + 101)), Status::OutOfRange);
+            assert_eq!(status(key.direct_ptr(key.address() + 101)), Status::OutOfRange);
         }
     }
 
@@ -98,7 +98,7 @@ jobs! {
         for len in [0, 5000] {
             let (memory, key) = side.regions(Kind::Allocated, len, Access::ReadWrite);
             assert!(!memory.is_shared());
-            assert_eq!(status(key.as_ptr(key.address())), Status::Unreachable);
+            assert_eq!(status(key.direct_ptr(key.address())), Status::Unreachable);
             side.endpoint.put(pattern(3, len), key.address(), &key).wait().unwrap();
             side.endpoint.flush().wait().unwrap();
             side.meet();
@@ -111,7 +111,7 @@ jobs! {
         for kind in KINDS {
             let [before, memory, after] =
                 [0; 3].map(|_| kind.region(context, 64, Access::ReadWrite));
-            let genuine = side.swap(&memory.key());
+            let genuine = side.swap(&memory.pack_key());
             for len in 0..genuine.len() {
                 assert_eq!(status(endpoint.unpack_key(&genuine[..len])), Status::InvalidParam);
             }
@@ -119,7 +119,7 @@ jobs! {
                 let mut damaged = genuine.clone();
                 damaged[index] ^= 0x40;
                 let Ok(key) = endpoint.unpack_key(&damaged) else { continue };
-                let last = key.address() + key.size().saturating_sub(1) as u64;
+                let last = key.address() + key.len().saturating_sub(1) as u64;
                 let _ = endpoint.put(&[1], last, &key).wait().and(endpoint.flush().wait());
             }
             side.meet();

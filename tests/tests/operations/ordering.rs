@@ -89,7 +89,7 @@ jobs! {
         let worker = context.worker().unwrap();
         let memory = context.register(vec![0; 4], Access::Write).unwrap();
         let endpoints = rank.endpoints(&worker);
-        for (endpoint, key) in endpoints.iter().zip(rank.gather(&memory.key())) {
+        for (endpoint, key) in endpoints.iter().zip(rank.gather(&memory.pack_key())) {
             let key = endpoint.unpack_key(&key).unwrap();
             drop(
                 endpoint

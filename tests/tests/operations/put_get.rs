@@ -29,7 +29,7 @@ jobs! {
         let endpoint = worker.endpoint(&worker.address().unwrap()).unwrap();
         for kind in KINDS {
             let memory = kind.region(&context, LARGE, Access::ReadWrite);
-            let key = endpoint.unpack_key(&memory.key()).unwrap();
+            let key = endpoint.unpack_key(&memory.pack_key()).unwrap();
             for len in [0, 8, 20_000, LARGE] {
                 endpoint
                     .put_notify(pattern(len as u64, len), key.address(), &key, 1)

@@ -43,7 +43,7 @@ fn assert_untouched(side: &Side, memory: &ucp::Memory) {
     side.endpoint.flush().wait().unwrap();
     side.meet();
     linger(&side.worker);
-    assert!(contents(memory) == vec![0; memory.size()]);
+    assert!(contents(memory) == vec![0; memory.len()]);
     assert_eq!(side.worker.probe(0, ANY), None);
     side.meet();
 }
@@ -105,7 +105,7 @@ jobs! {
         for kind in KINDS {
             let memory = kind.region(&side.context, 64, Access::ReadWrite);
             let readable = kind.region(&side.context, 64, Access::Read);
-            let (mut wider, mut mightier) = (side.swap(&memory.key()), side.swap(&readable.key()));
+            let (mut wider, mut mightier) = (side.swap(&memory.pack_key()), side.swap(&readable.pack_key()));
             wider[LEN_AT..][..8].copy_from_slice(&(LARGE as u64).to_le_bytes());
             mightier[ACCESS_AT] = Access::ReadWrite as u8;
             let [wider, mightier] = [wider, mightier].map(|key| side.endpoint.unpack_key(&key));

@@ -164,7 +164,7 @@ jobs! {
         let sleeper = || Worker::new(&context, ucp::WorkerOptions::default().wakeup(true)).unwrap();
         let worker: Worker = sleeper();
         let mut listener = worker.listen("127.0.0.1:0".parse().unwrap()).unwrap();
-        let server = listener.address();
+        let server = listener.local_addr();
         std::thread::scope(|scope| {
             scope
                 .spawn(|| sleeper().connect(server).unwrap().send_sync(0, "hello").wait().unwrap());

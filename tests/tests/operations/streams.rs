@@ -24,7 +24,7 @@ fn exchange(rank: &Rank, len: usize) {
                 let len = endpoint.stream_recv(&mut room).wait().unwrap();
                 room.truncate(len);
             }
-            _ => room = until(worker, || endpoint.stream_data().unwrap()).to_vec(),
+            _ => room = until(worker, || endpoint.take_stream_data().unwrap()).to_vec(),
         }
         assert!(!room.is_empty());
         read.extend(room);
@@ -32,7 +32,7 @@ fn exchange(rank: &Rank, len: usize) {
     check(1, &read);
     sends.into_iter().for_each(|send| send.wait().0.unwrap());
     side.meet();
-    assert!(endpoint.stream_data().unwrap().is_none());
+    assert!(endpoint.take_stream_data().unwrap().is_none());
     rank.barrier();
 }
 
@@ -59,7 +59,7 @@ jobs! {
         side.meet();
         endpoint.stream_send("de").wait().unwrap();
         assert_eq!(receive.wait().1, b"abcd");
-        assert_eq!(&*until(worker, || endpoint.stream_data().unwrap()), b"e");
+        assert_eq!(&*until(worker, || endpoint.take_stream_data().unwrap()), b"e");
         side.meet();
     }
 
@@ -73,7 +73,7 @@ jobs! {
         for number in [3, 0, 4, 1] {
             let endpoint = until(&worker, || worker.next_readable());
             assert_eq!(endpoint, endpoints[usize::from(number)]);
-            assert_eq!(*endpoint.stream_data().unwrap().unwrap(), [number]);
+            assert_eq!(*endpoint.take_stream_data().unwrap().unwrap(), [number]);
         }
         assert_eq!(worker.next_readable(), None);
         rank.progress_barrier(&worker);
@@ -109,7 +109,7 @@ jobs! {
             let mut room = vec![0; LARGE + 1];
             assert_eq!(status(endpoint.stream_recv_all(&mut room).wait()), Status::ConnectionReset);
             check(1, &room[..LARGE]);
-            assert_eq!(status(endpoint.stream_data()), Status::ConnectionReset);
+            assert_eq!(status(endpoint.take_stream_data()), Status::ConnectionReset);
         }
         side.meet();
     }
@@ -128,7 +128,7 @@ jobs! {
             for reader in [early, make(), make()] {
                 assert_eq!(status(reader.stream_recv(&mut [0]).wait()), Status::ConnectionReset);
             }
-            assert!(make().stream_data().unwrap().is_none());
+            assert!(make().take_stream_data().unwrap().is_none());
         }
         side.meet();
     }

@@ -78,7 +78,7 @@ impl<'a, M: Mode> Side<'a, M> {
     /// A region of this side's, and the key to one like it of the other's.
     pub fn regions(&self, kind: Kind, len: usize, access: Access) -> (Memory, RemoteKey) {
         let memory = kind.region(&self.context, len, access);
-        let key = self.endpoint.unpack_key(&self.swap(&memory.key())).unwrap();
+        let key = self.endpoint.unpack_key(&self.swap(&memory.pack_key())).unwrap();
         self.meet();
         (memory, key)
     }
@@ -86,7 +86,7 @@ impl<'a, M: Mode> Side<'a, M> {
     /// The sizes around each switch of protocol, and a few more.
     pub fn sizes(&self) -> Vec<usize> {
         let table = self.endpoint.describe().unwrap();
-        let switches = table.contiguous.iter().chain(&table.other).map(|row| *row.sizes.start());
+        let switches = table.contiguous.iter().chain(&table.noncontiguous).map(|row| *row.sizes.start());
         let switches = switches.filter(|&size| size < LARGE).chain([8, 4096]);
         let around = switches.flat_map(|size| size.saturating_sub(1)..=size + 1);
         let mut sizes: Vec<_> = around.chain([LARGE]).collect();
@@ -140,7 +140,7 @@ pub fn linger<M: Mode>(worker: &Worker<M>) {
 }
 
 pub fn contents(memory: &Memory) -> Vec<u8> {
-    let mut bytes = vec![0; memory.size()];
+    let mut bytes = vec![0; memory.len()];
     memory.read(0, &mut bytes).unwrap();
     bytes
 }

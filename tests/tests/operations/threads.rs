@@ -107,7 +107,7 @@ jobs! {
         const ADDS: u64 = 200;
         let context = rank.context();
         let memory = Kind::Registered.region(&context, 8, Access::ReadWrite);
-        let key = &rank.gather(&memory.key())[1 - rank.index];
+        let key = &rank.gather(&memory.pack_key())[1 - rank.index];
         let options = ucp::WorkerOptions::default().wakeup(true);
         let workers = [0; 3].map(|_| ucp::Worker::<Serialized>::new(&context, options).unwrap());
         let peers =

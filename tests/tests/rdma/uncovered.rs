@@ -1,7 +1,8 @@
 //! A buffer whose registration cannot be kept is copied, at the sizes where that is cheaper.
 
 use rucx_tests::{Rank, check, jobs, pattern, until};
-use ucp::{EXACT, Endpoint, Protocol, Worker};
+use ucp::inspect::Protocol;
+use ucp::{EXACT, Endpoint, Worker};
 use ucs::rcache;
 
 /// Both are a rendezvous. Only the second is worth a registration of its own.

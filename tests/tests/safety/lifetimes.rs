@@ -24,7 +24,7 @@ jobs! {
         worker.set_am_handler(1, move |message| sender.send(message).unwrap());
         progress_until(&worker, || worker.probe(1, EXACT).is_some());
         let (small, large) = (worker.take_message(1, EXACT), worker.take_message(2, EXACT));
-        let (active, streamed) = (messages.recv().unwrap(), endpoint.stream_data().unwrap().unwrap());
+        let (active, streamed) = (messages.recv().unwrap(), endpoint.take_stream_data().unwrap().unwrap());
         rank.barrier();
         progress_until(&worker, || endpoint.status().is_err());
         drop((worker, endpoint));
@@ -95,7 +95,7 @@ jobs! {
                 false => context.register(vec![0; LARGE], Access::ReadWrite),
             };
             let region = region.unwrap();
-            let key = endpoint.unpack_key(&rank.gather(&region.key())[1 - rank.index]).unwrap();
+            let key = endpoint.unpack_key(&rank.gather(&region.pack_key())[1 - rank.index]).unwrap();
             let window = region.window(..).unwrap();
             let get = endpoint.get(window, key.address(), &key).start();
             let put = endpoint.put(vec![SENT; LARGE], key.address(), &key).start();

@@ -115,7 +115,7 @@ impl<'a> Side<'a> {
         worker.set_am_handler(AM, move |message| sender.send(message).unwrap());
         let region = context.register(vec![SENT; SIZES[2]], Access::ReadWrite).unwrap();
         let peer = rank.addresses(&worker).swap_remove(other);
-        let peer_key = rank.gather(&region.key()).swap_remove(other);
+        let peer_key = rank.gather(&region.pack_key()).swap_remove(other);
         let control = worker.endpoint(&peer).unwrap();
         Self { rank, worker, peer, control, messages, region, peer_key }
     }

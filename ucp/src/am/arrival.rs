@@ -3,7 +3,7 @@
 use ucs::{Error, Status};
 use uct::{Endpoint, Flow, Payload};
 
-use super::MAX_HEADER;
+use super::MAX_AM_HEADER;
 use crate::engine::{EndpointKey, Engine, Peer, State, Stored};
 use crate::protocol::{Delivery, Envelope, Fault, Heard};
 use crate::request::{Active, What};
@@ -17,9 +17,9 @@ impl Engine {
         header: &[u8],
     ) {
         let state = &mut self.core.state;
-        if header.len() > MAX_HEADER {
+        if header.len() > MAX_AM_HEADER {
             let why = format!(
-                "cannot send a header of {} bytes: the limit is {MAX_HEADER}",
+                "cannot send a header of {} bytes: the limit is {MAX_AM_HEADER}",
                 header.len()
             );
             return state.fail(request, &Error::new(Status::InvalidParam, why));
@@ -36,7 +36,7 @@ impl Peer {
     #[inline(always)]
     pub fn hear_whole_am(&mut self, mut bytes: Payload<'_>, state: &mut State) -> Heard<Flow> {
         let first = bytes.take_word().ok_or(Fault::Malformed)?;
-        let header_len = Some((first >> 16) as usize).filter(|&len| len <= MAX_HEADER);
+        let header_len = Some((first >> 16) as usize).filter(|&len| len <= MAX_AM_HEADER);
         let header = header_len.and_then(|len| bytes.take(len)).ok_or(Fault::Malformed)?;
         let mut message = self.hold(bytes.len(), header, state)?;
         message.tag = (first as u16).into();
@@ -57,7 +57,7 @@ impl Peer {
         reply: Option<u64>,
         state: &mut State,
     ) -> Heard<Stored> {
-        if header.len() > MAX_HEADER {
+        if header.len() > MAX_AM_HEADER {
             return Err(Fault::Malformed);
         }
         let mut message = self.record(envelope, header, state)?;

@@ -10,27 +10,25 @@ use crate::raw::Action;
 use crate::{Call, Delivery, Endpoint, Fits, Mode, Single, Sink, Source, Worker};
 
 /// The longest header of an active message, in bytes.
-pub const MAX_HEADER: usize = 8192;
+pub const MAX_AM_HEADER: usize = 8192;
 
 /// How to send an active message.
 #[derive(Clone, Copy, Debug, Default)]
-#[non_exhaustive]
 pub struct AmOptions {
-    /// The handler gets an endpoint to reply on.
-    pub reply: bool,
-    /// Whether the data waits for the handler to ask for it.
-    pub delivery: Delivery,
+    reply: bool,
+    delivery: Delivery,
 }
 
 impl AmOptions {
-    /// Sets [`reply`](Self::reply).
+    /// Whether the handler gets an [endpoint to reply on](ActiveMessage::reply_endpoint). By default
+    /// it does not.
     #[must_use]
     pub fn reply(mut self, reply: bool) -> Self {
         self.reply = reply;
         self
     }
 
-    /// Sets [`delivery`](Self::delivery).
+    /// Whether the data waits for the handler to ask for it. By default its size decides.
     #[must_use]
     pub fn delivery(mut self, delivery: Delivery) -> Self {
         self.delivery = delivery;
@@ -39,7 +37,7 @@ impl AmOptions {
 }
 
 impl<M: Mode> Endpoint<M> {
-    /// Sends a header of at most [`MAX_HEADER`] bytes and a buffer to the peer's handler for `id`.
+    /// Sends a header of at most [`MAX_AM_HEADER`] bytes and a buffer to the peer's handler for `id`.
     /// The header is copied when the operation starts.
     #[inline(always)]
     pub fn am_send<'a, B: Source>(

@@ -13,7 +13,7 @@ pub struct Description {
     /// The protocol for each size of message, when the sender's buffer is contiguous.
     pub contiguous: Vec<ProtocolRange>,
     /// The same for scatter lists and generic datatypes.
-    pub other: Vec<ProtocolRange>,
+    pub noncontiguous: Vec<ProtocolRange>,
     /// Each other transport, with why it is not used.
     pub passed_over: Vec<(&'static str, String)>,
 }
@@ -34,8 +34,8 @@ impl Description {
         let passed_over = (unopened.into_iter().filter(|(name, _)| !transports.contains(name)))
             .map(|(name, why)| (name, why.unwrap_or_else(idle)))
             .collect();
-        let [contiguous, other] = table.rows.clone();
-        Self { transports, contiguous, other, passed_over }
+        let [contiguous, noncontiguous] = table.rows.clone();
+        Self { transports, contiguous, noncontiguous, passed_over }
     }
 }
 
@@ -43,7 +43,7 @@ impl fmt::Display for Description {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "transports: {}", self.transports.join(", "))?;
         for (title, rows) in
-            [("contiguous buffers", &self.contiguous), ("other datatypes", &self.other)]
+            [("contiguous buffers", &self.contiguous), ("other datatypes", &self.noncontiguous)]
         {
             write!(f, "\n{title}:")?;
             for ProtocolRange { sizes, protocol, transport, .. } in rows {

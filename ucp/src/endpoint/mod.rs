@@ -66,7 +66,7 @@ impl<M: Mode> Endpoint<M> {
 
     /// Sets what progress calls, once, when the endpoint has failed: its peer has left, has died or
     /// cannot be reached. That can be known only once one of the two has used the connection.
-    pub fn on_error(&self, handler: impl FnOnce(Error) + Fits<M> + 'static) {
+    pub fn set_error_handler(&self, handler: impl FnOnce(Error) + Fits<M> + 'static) {
         self.worker.lock().raw.set_error_handler(self.key, Some(Box::new(handler)));
     }
 
@@ -84,10 +84,15 @@ impl<M: Mode> Endpoint<M> {
         }
     }
 
-    /// The local and the remote socket address, if it was connected or accepted by one. A client has
-    /// them once the server has accepted it.
-    pub fn socket_addresses(&self) -> Option<(SocketAddr, SocketAddr)> {
-        self.worker.lock().raw.socket_addresses(self.key)
+    /// The socket address of this side, if the endpoint was [connected](Worker::connect) or
+    /// [accepted](crate::ConnectionRequest::accept). A client has one once the server has accepted it.
+    pub fn local_addr(&self) -> Option<SocketAddr> {
+        self.worker.lock().raw.socket_addresses(self.key).map(|(local, _)| local)
+    }
+
+    /// The same for the peer's side.
+    pub fn peer_addr(&self) -> Option<SocketAddr> {
+        self.worker.lock().raw.socket_addresses(self.key).map(|(_, peer)| peer)
     }
 }
 

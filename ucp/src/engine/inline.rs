@@ -4,7 +4,7 @@
 use uct::{Endpoint, Lane, Slot};
 
 use super::{Action, Core, Peer};
-use crate::am::MAX_HEADER;
+use crate::am::MAX_AM_HEADER;
 use crate::protocol::{Delivery, Kind, Protocol, charge};
 use crate::request::Data;
 
@@ -126,7 +126,7 @@ impl Core {
                 header,
                 reply: false,
                 delivery: Delivery::Auto | Delivery::Eager,
-            } if header.len() <= MAX_HEADER => {
+            } if header.len() <= MAX_AM_HEADER => {
                 let total = len.checked_add(header.len())?;
                 self.open_peer(endpoint)?.send_single(
                     Kind::AM,

@@ -20,18 +20,24 @@ pub unsafe trait Contiguous {
 /// # Safety
 /// The bytes stay valid and in place, and no reference to them is used, for as long as the value
 /// exists and is not otherwise used, even if it is moved or forgotten.
-pub unsafe trait ContiguousMut {
+pub unsafe trait ContiguousMut: Contiguous {
     /// The bytes.
     fn memory_mut(&mut self) -> *mut [u8];
 }
+
+/// A [`Source`] or a [`Sink`]. An awaited [`Call`](crate::Call) that has one hands it back.
+pub trait Buffer {}
+
+impl<B: Contiguous> Buffer for B {}
 
 /// What an operation can send from: anything [`Contiguous`], such as `&[u8]`, `Vec<u8>` or `&str`; a
 /// [`Vectored`](crate::Vectored) list of those; or a [`Generic`](crate::Generic) datatype.
 ///
 /// # Safety
-/// What the data describes may be read under the terms of [`Contiguous`].
-pub unsafe trait Source {
-    /// Describes the bytes.
+/// Only rucx implements this; other types implement [`Contiguous`].
+pub unsafe trait Source: Buffer {
+    /// Describes the bytes, which may be read under the terms of [`Contiguous`].
+    #[doc(hidden)]
     fn source(&mut self) -> Data;
 }
 
@@ -40,9 +46,10 @@ pub unsafe trait Source {
 /// datatype.
 ///
 /// # Safety
-/// What the data describes may be written under the terms of [`ContiguousMut`].
-pub unsafe trait Sink {
-    /// Describes the room.
+/// Only rucx implements this; other types implement [`ContiguousMut`].
+pub unsafe trait Sink: Buffer {
+    /// Describes the room, which may be written under the terms of [`ContiguousMut`].
+    #[doc(hidden)]
     fn sink(&mut self) -> Data;
 }
 
@@ -99,7 +106,8 @@ contiguous!(
     &str,
     &String,
     String,
-    Arc<[u8]>
+    Arc<[u8]>,
+    Arc<Vec<u8>>
 );
 contiguous_mut!(
     &mut [u8],

@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 
 use ucs::{Result, Status};
 
-use super::{Contiguous, ContiguousMut, Sink, Source};
+use super::{Buffer, Contiguous, ContiguousMut, Sink, Source};
 use crate::raw::{Data, Packer, Payload, Unpacker};
 
 /// The most that one call of [`Pack::pack`] or [`Unpack::unpack`] is given.
@@ -198,6 +198,11 @@ unsafe impl<T: Unpack> Sink for Generic<T> {
         )
     }
 }
+
+impl<B> Buffer for Vectored<B> {}
+impl<B> Buffer for &mut Vectored<B> {}
+impl<T> Buffer for Generic<T> {}
+impl<T> Buffer for &mut Generic<T> {}
 
 macro_rules! by_reference {
     ($($trait:ident :: $method:ident for $type:ident<$bound:ident>),*) => {$(

@@ -4,7 +4,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Instant;
 
-use ucs::{Result, Status};
+use ucs::{Error, Result, Status};
 
 use super::slot::Started;
 use super::{Operation, Outcome};
@@ -23,6 +23,20 @@ pub enum Timed<T: Outcome, B: 'static, M: Mode = Single> {
     Unknown(Operation<T, B, M>),
 }
 
+impl<T: Outcome, B, M: Mode> Timed<T, B, M> {
+    /// The outcome and the buffer, for a caller that gives up on any failure. A deadline that has
+    /// passed is [`Status::TimedOut`], and an operation that goes on is dropped.
+    pub fn into_result(self) -> Result<(T, B)> {
+        let fate = match self {
+            Self::Done(result, buffer) => return result.map(|outcome| (outcome, buffer)),
+            Self::Withdrawn(_) => "was withdrawn",
+            Self::Unknown(_) => "may yet take effect",
+        };
+        let why = format!("the operation was not complete at its deadline, and {fate}");
+        Err(Error::new(Status::TimedOut, why))
+    }
+}
+
 impl<T: Outcome, B, M: Mode> Operation<T, B, M> {
     /// Progresses the worker until the operation is complete. At the deadline, it is
     /// [cancelled](Self::cancel).
@@ -34,8 +48,8 @@ impl<T: Outcome, B, M: Mode> Operation<T, B, M> {
         Timed::Done(result, buffer)
     }
 
-    /// The same as a future. The worker's driver keeps the time.
-    pub fn until(self, deadline: Instant) -> Deadline<T, B, M> {
+    /// [`wait_until`](Self::wait_until) as a future. The worker's driver keeps the time.
+    pub fn with_deadline(self, deadline: Instant) -> Deadline<T, B, M> {
         Deadline { operation: Some(self), deadline }
     }
 
@@ -59,7 +73,7 @@ impl<T: Outcome, B, M: Mode> Operation<T, B, M> {
     }
 }
 
-/// The future of [`Operation::until`]. Dropping it drops the operation.
+/// The future of [`Operation::with_deadline`]. Dropping it drops the operation.
 #[derive(Debug)]
 #[must_use = "dropping an operation withdraws it if it is a receive, and ignores its result"]
 pub struct Deadline<T: Outcome, B: 'static, M: Mode = Single> {

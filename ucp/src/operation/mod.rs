@@ -15,11 +15,11 @@ mod owned;
 mod scope;
 mod slot;
 
-pub use buffer::{Contiguous, ContiguousMut, Sink, Source};
+pub use buffer::{Buffer, Contiguous, ContiguousMut, Sink, Source};
 pub use call::{Call, Outcome};
 pub use datatype::{Generic, Pack, Unpack, Vectored};
 pub use deadline::{Deadline, Timed};
 pub(crate) use held::Held;
-pub use owned::Operation;
+pub use owned::{Completion, Operation};
 pub use scope::{Scope, Scoped};
 pub(crate) use slot::Slots;

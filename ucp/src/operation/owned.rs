@@ -8,7 +8,7 @@ use ucs::{Result, Status};
 
 use super::buffer::Lent;
 use super::slot::{self, Started, Waiter};
-use super::{Call, Outcome};
+use super::{Buffer, Call, Outcome};
 use crate::worker::Threaded;
 use crate::{Fits, Mode, Received, Single, Worker};
 
@@ -58,13 +58,46 @@ impl<T: Outcome, B: Fits<M> + 'static, M: Mode> Call<'_, T, B, M> {
     }
 }
 
-impl<T: Outcome, B: Fits<M> + 'static, M: Mode> IntoFuture for Call<'_, T, B, M> {
+impl<T: Outcome, B: Buffer + Fits<M> + 'static, M: Mode> IntoFuture for Call<'_, T, B, M> {
     type Output = (Result<T>, B);
     type IntoFuture = Operation<T, B, M>;
 
     #[inline(always)]
     fn into_future(self) -> Operation<T, B, M> {
         self.start()
+    }
+}
+
+/// The future of a [`Call`] that has no buffer, such as a flush or an atomic. It gives the result alone.
+/// If it is dropped, the operation goes on.
+#[must_use = "dropping an operation ignores its result"]
+pub struct Completion<T, M: Mode = Single>(Operation<T, (), M>);
+
+impl<T: Outcome, M: Mode> IntoFuture for Call<'_, T, (), M>
+where
+    (): Fits<M>,
+{
+    type Output = Result<T>;
+    type IntoFuture = Completion<T, M>;
+
+    #[inline(always)]
+    fn into_future(self) -> Completion<T, M> {
+        Completion(self.start())
+    }
+}
+
+impl<T: Outcome, M: Mode> Future for Completion<T, M> {
+    type Output = Result<T>;
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
+        Pin::new(&mut self.0).poll(context).map(|(result, ())| result)
+    }
+}
+
+impl<T: Outcome, M: Mode> std::fmt::Debug for Completion<T, M> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.0.fmt(f)
     }
 }
 

@@ -217,7 +217,7 @@ impl<T: Outcome, B, M: Mode> Scoped<'_, T, B, M> {
 
     /// Progresses the worker until it is complete or the deadline has passed, and says whether it is
     /// complete. To end it at the deadline, [cancel](Self::cancel) it.
-    pub fn wait_until(&self, deadline: std::time::Instant) -> bool {
+    pub fn completes_by(&self, deadline: std::time::Instant) -> bool {
         self.pending.worker.progress_until(Some(deadline), || self.is_complete())
     }
 

@@ -8,7 +8,8 @@ use uct::{Address, ConnectionRequest, Listener};
 
 use super::{EndpointKey, Worker};
 use crate::engine::Event;
-use crate::{Description, RemoteKey};
+use crate::RemoteKey;
+use crate::endpoint::Description;
 
 impl Worker {
     /// An endpoint to a worker, with one handle. It connects at its first use.

@@ -1,4 +1,4 @@
-//! The layer beneath the safe API, for bindings to other languages.
+//! The layer beneath the safe API and the C library. It is internal to rucx, and may change in any release.
 //!
 //! Here the caller supplies the memory of each [`Request`], vouches for buffers, and keeps one thread
 //! at a time in a [`Worker`]. Callbacks run only inside [`Worker::progress`], and may use the worker.
@@ -14,7 +14,7 @@ mod way;
 mod worker;
 
 pub use messages::Message;
-pub use uct::{Atomic, ConnectionRequest, Listener, Payload, Waker, Width};
+pub use uct::{Atomic, AtomicOp, ConnectionRequest, Listener, Payload, Waker, Width};
 pub use way::Way;
 pub use worker::Worker;
 

@@ -14,7 +14,7 @@ use uct::{Access, Region, Rma};
 use super::Exposed;
 use crate::{Context, Contiguous, ContiguousMut};
 
-/// A region that peers can access with its [key](Self::key), through any worker of its context.
+/// A region that peers can access with its [key](Self::pack_key), through any worker of its context.
 /// Once it is dropped, new accesses fail; those under way keep the memory until they end.
 pub struct Memory {
     exposed: Arc<Exposed>,
@@ -42,6 +42,7 @@ impl Context {
     ///
     /// # Safety
     /// Nothing uses those addresses, up to the end of their last page.
+    #[doc(hidden)]
     pub unsafe fn allocate_at(&self, memory: *mut [u8], access: Access) -> Result<Memory> {
         // SAFETY: the caller's promise.
         let allocate = |shared| unsafe { self.0.transport.allocate_at(memory, access, shared) };
@@ -89,7 +90,7 @@ impl Context {
 
 impl Memory {
     /// The bytes that a peer passes to [`Endpoint::unpack_key`](crate::Endpoint::unpack_key).
-    pub fn key(&self) -> Vec<u8> {
+    pub fn pack_key(&self) -> Vec<u8> {
         self.exposed.region.key()
     }
 
@@ -99,10 +100,15 @@ impl Memory {
         self.as_ptr().addr() as u64
     }
 
-    /// Its size, in bytes.
+    /// Its length, in bytes.
     #[inline]
-    pub fn size(&self) -> usize {
+    pub fn len(&self) -> usize {
         self.exposed.region.memory().len()
+    }
+
+    /// Whether it has no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
     }
 
     /// What peers may do with it.
@@ -129,10 +135,10 @@ impl Memory {
 
     #[inline]
     fn at(&self, offset: usize, len: usize) -> Result<*mut u8> {
-        if offset > self.size() || len > self.size() - offset {
+        if offset > self.len() || len > self.len() - offset {
             let why = format!(
                 "cannot access {len} bytes at offset {offset} of a region of {}",
-                self.size()
+                self.len()
             );
             return Err(Error::new(Status::OutOfRange, why));
         }
@@ -189,7 +195,7 @@ impl Memory {
         };
         let start = offset(range.start_bound(), 0, |bound| matches!(bound, Bound::Excluded(_)));
         let end =
-            offset(range.end_bound(), self.size(), |bound| matches!(bound, Bound::Included(_)));
+            offset(range.end_bound(), self.len(), |bound| matches!(bound, Bound::Included(_)));
         let len = end.wrapping_sub(start);
         Ok(Window {
             memory: std::ptr::slice_from_raw_parts_mut(self.at(start, len)?, len),
@@ -229,7 +235,7 @@ impl Drop for Memory {
 
 impl std::fmt::Debug for Memory {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Memory({} bytes at {:#x})", self.size(), self.address())
+        write!(f, "Memory({} bytes at {:#x})", self.len(), self.address())
     }
 }
 

@@ -11,7 +11,7 @@ pub(crate) use initiator::Accesses;
 pub use memory::{Memory, Window};
 pub(crate) use regions::{Exposed, Landing, RegionCache, Regions};
 use ucs::{Error, Result, Status};
-use uct::{Access, Atomic, AtomicOp, PeerId, Width};
+use uct::{Access, Atomic, PeerId, Width};
 
 use crate::raw::Action;
 use crate::{Call, Endpoint, Mode, Outcome, Sink, Source};
@@ -26,6 +26,7 @@ pub struct RemoteKey {
 
 impl RemoteKey {
     /// The length of a packed key, in bytes.
+    #[doc(hidden)]
     pub const PACKED_LEN: usize = uct::RemoteKey::PACKED_LEN;
 
     /// The address of the region's first byte, in the peer's address space.
@@ -34,13 +35,19 @@ impl RemoteKey {
         self.inner.range().start
     }
 
-    /// The size of the region, in bytes.
+    /// The length of the region, in bytes.
     #[inline]
-    pub fn size(&self) -> usize {
+    pub fn len(&self) -> usize {
         (self.inner.range().end - self.address()) as usize
     }
 
+    /// Whether the region has no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
     /// A number that the keys of one region share, and no other key has.
+    #[doc(hidden)]
     pub fn region_id(&self) -> u64 {
         self.inner.id()
     }
@@ -53,7 +60,7 @@ impl RemoteKey {
     /// A direct pointer to the peer's memory at `address`, valid for as long as the key lives. There
     /// is one if the peer is on this host and [allocated](crate::Context::allocate) the region.
     /// Accesses through it are not checked, and the peer may be using the memory at the same time.
-    pub fn as_ptr(&self, address: u64) -> Result<NonNull<u8>> {
+    pub fn direct_ptr(&self, address: u64) -> Result<NonNull<u8>> {
         if !self.inner.is_mapped() {
             let why = "there is no direct pointer: the peer is on another host, or did not allocate the region";
             return Err(Error::new(Status::Unreachable, why));
@@ -76,6 +83,36 @@ fn explain(status: Status, key: &uct::RemoteKey, address: u64, len: usize) -> Er
     Error::new(status, format!("cannot access {len} bytes at {address:#x}: {why}"))
 }
 
+/// What an atomic operation does to its word. [`Endpoint::compare_swap`] is the one with two operands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum AtomicOp {
+    /// Adds the operand, wrapping around.
+    Add,
+    /// Stores the operand.
+    Swap,
+    /// Bitwise and with the operand.
+    And,
+    /// Bitwise or with the operand.
+    Or,
+    /// Bitwise exclusive or with the operand.
+    Xor,
+}
+
+impl AtomicOp {
+    #[inline(always)]
+    fn with<W: Word>(self, operand: W) -> Atomic {
+        let op = match self {
+            Self::Add => uct::AtomicOp::Add,
+            Self::Swap => uct::AtomicOp::Swap,
+            Self::And => uct::AtomicOp::And,
+            Self::Or => uct::AtomicOp::Or,
+            Self::Xor => uct::AtomicOp::Xor,
+        };
+        Atomic::new(op, W::WIDTH, operand.into(), 0)
+    }
+}
+
 /// A word that atomics work on: `u32` or `u64`.
 pub trait Word: Outcome + Into<u64> + Copy {
     #[doc(hidden)]
@@ -95,10 +132,10 @@ impl Word for u64 {
 /// for a put or an atomic that fetches nothing, it may be the next flush that does. A failed access
 /// leaves the peer's memory untouched.
 ///
-/// Unless the key has a [direct pointer](RemoteKey::as_ptr), or an RDMA adapter does the access, the
+/// Unless the key has a [direct pointer](RemoteKey::direct_ptr), or an RDMA adapter does the access, the
 /// peer's worker must progress.
 impl<M: Mode> Endpoint<M> {
-    /// Reads a key that the peer got from [`Memory::key`]. If the peer is on this host and allocated
+    /// Reads a key that the peer got from [`Memory::pack_key`]. If the peer is on this host and allocated
     /// the region, this connects and maps it.
     pub fn unpack_key(&self, bytes: &[u8]) -> Result<RemoteKey> {
         self.worker.lock().raw.unpack_key(self.key, bytes)
@@ -149,7 +186,6 @@ impl<M: Mode> Endpoint<M> {
     }
 
     /// Applies an atomic operation to an aligned word of the peer's memory, and does not wait for it.
-    /// For [`AtomicOp::CompareSwap`], use [`compare_swap`](Self::compare_swap).
     #[inline(always)]
     pub fn atomic<'a, W: Word>(
         &'a self,
@@ -158,7 +194,7 @@ impl<M: Mode> Endpoint<M> {
         address: u64,
         key: &'a RemoteKey,
     ) -> Call<'a, (), (), M> {
-        self.apply(Atomic::new(op, W::WIDTH, operand.into(), 0), false, address, key)
+        self.apply(op.with(operand), false, address, key)
     }
 
     /// Like [`atomic`](Self::atomic), and gives the word's old value.
@@ -170,7 +206,7 @@ impl<M: Mode> Endpoint<M> {
         address: u64,
         key: &'a RemoteKey,
     ) -> Call<'a, W, (), M> {
-        self.apply(Atomic::new(op, W::WIDTH, operand.into(), 0), true, address, key)
+        self.apply(op.with(operand), true, address, key)
     }
 
     /// Stores `new` in an aligned word of the peer's memory if that holds `expected`, and gives the
@@ -184,7 +220,7 @@ impl<M: Mode> Endpoint<M> {
         key: &'a RemoteKey,
     ) -> Call<'a, W, (), M> {
         self.apply(
-            Atomic::new(AtomicOp::CompareSwap, W::WIDTH, new.into(), expected.into()),
+            Atomic::new(uct::AtomicOp::CompareSwap, W::WIDTH, new.into(), expected.into()),
             true,
             address,
             key,

@@ -45,7 +45,7 @@ impl<M: Mode> Endpoint<M> {
     /// Takes the next bytes of the stream where the worker holds them, with no further copy. `None` if
     /// there are none yet. This does not progress the worker.
     #[inline]
-    pub fn stream_data(&self) -> Result<Option<StreamData<M>>> {
+    pub fn take_stream_data(&self) -> Result<Option<StreamData<M>>> {
         // SAFETY: the message is held with a handle to this worker.
         unsafe {
             let piece = self.worker.lock().raw.take_stream_data(self.key)?;

@@ -58,26 +58,37 @@ impl<M: Mode> Worker<M> {
         }
     }
 
-    /// A task for any executor that progresses the worker for as long as it runs. It never sleeps, and
-    /// lets the other tasks run after each progress.
-    pub async fn spin(self) -> Infallible {
-        loop {
-            self.progress();
-            yield_now().await;
+    /// A task for any executor that progresses the worker, and keeps it alive, until the task is dropped.
+    /// It never sleeps, and lets the other tasks run after each progress.
+    pub fn spin(&self) -> impl Future<Output = Infallible> + use<M> {
+        let worker = self.clone();
+        async move {
+            loop {
+                worker.progress();
+                yield_now().await;
+            }
         }
     }
 
-    /// A task for tokio that progresses the worker for as long as it runs, and sleeps on the worker's
-    /// descriptor when nothing happens. It needs [`WorkerOptions::wakeup`](crate::WorkerOptions::wakeup),
-    /// and returns only if it cannot sleep.
+    /// Like [`spin`](Self::spin), for tokio: the task sleeps on the worker's descriptor when nothing
+    /// happens, and ends only if that fails.
+    ///
+    /// # Errors
+    /// If the worker was made without [`WorkerOptions::wakeup`](crate::WorkerOptions::wakeup).
     #[cfg(feature = "tokio")]
-    pub async fn drive(self) -> ucs::Result<Infallible> {
+    pub fn drive(&self) -> ucs::Result<impl Future<Output = ucs::Result<Infallible>> + use<M>> {
+        let descriptor = self.descriptor()?.try_clone_to_owned();
+        let descriptor = descriptor.map_err(|cause| ucs::Error::os("drive the worker", cause))?;
+        Ok(self.clone().drive_on(descriptor))
+    }
+
+    #[cfg(feature = "tokio")]
+    async fn drive_on(self, descriptor: std::os::fd::OwnedFd) -> ucs::Result<Infallible> {
         use tokio::io::{Interest, unix::AsyncFd};
         /// A reply often comes sooner than a sleep would end.
         const IDLE_TURNS: u32 = 64;
 
         let failed = |cause| ucs::Error::os("wait on the worker's descriptor", cause);
-        let descriptor = self.descriptor()?.try_clone_to_owned().map_err(failed)?;
         // SAFETY: an owned descriptor stays open and the same until it is dropped.
         let descriptor = unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) };
         let descriptor = descriptor.map_err(|error| failed(error.into()))?;

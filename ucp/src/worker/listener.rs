@@ -43,7 +43,7 @@ impl<M: Mode> Worker<M> {
 
 impl<M: Mode> Listener<M> {
     /// Where it listens.
-    pub fn address(&self) -> SocketAddr {
+    pub fn local_addr(&self) -> SocketAddr {
         self.inner.address()
     }
 
@@ -86,7 +86,7 @@ pub struct ConnectionRequest<M: Mode = Single> {
 
 impl<M: Mode> ConnectionRequest<M> {
     /// The socket address that the client comes from.
-    pub fn client_address(&self) -> SocketAddr {
+    pub fn peer_addr(&self) -> SocketAddr {
         self.inner.from
     }
 

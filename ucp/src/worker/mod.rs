@@ -28,15 +28,14 @@ use crate::{Call, Context, Endpoint};
 
 /// How to make a worker.
 #[derive(Clone, Copy, Debug, Default)]
-#[non_exhaustive]
 pub struct WorkerOptions {
-    /// The worker can sleep: it has a descriptor, and waiting for an operation uses no CPU after a
-    /// short spin. Its shared-memory peers then pay a fence for each message to it.
-    pub wakeup: bool,
+    wakeup: bool,
 }
 
 impl WorkerOptions {
-    /// Sets [`wakeup`](Self::wakeup).
+    /// Whether the worker can sleep, which by default it cannot. If so, it has a descriptor, and waiting
+    /// for an operation uses no CPU after a short spin. Its shared-memory peers then pay a fence for
+    /// each message to it.
     #[must_use]
     pub fn wakeup(mut self, wakeup: bool) -> Self {
         self.wakeup = wakeup;

@@ -44,6 +44,8 @@ impl Buffer {
     }
 }
 
+impl ucp::Buffer for &Buffer {}
+
 // SAFETY: the window keeps the bytes, to which no reference ever exists, and the borrow keeps the list.
 unsafe impl Source for &Buffer {
     #[inline]
@@ -79,8 +81,8 @@ impl Buffers {
             .context("cannot allocate the buffers (lower -s, or -O with --verify)")?;
         // Untouched pages would all be the kernel's one page of zeros, which is always in the cache.
         let page = [FILLER; 4096];
-        for start in (0..memory.size()).step_by(page.len()) {
-            memory.write(start, &page[..page.len().min(memory.size() - start)])?;
+        for start in (0..memory.len()).step_by(page.len()) {
+            memory.write(start, &page[..page.len().min(memory.len() - start)])?;
         }
         let is_scattered = layout == UcpLayout::Iov;
         let buffer = |start: usize| {
@@ -93,7 +95,7 @@ impl Buffers {
             Ok(Buffer { window: memory.window(start..start + test.size())?, pieces, scatter })
         };
         let buffers = (0..count).map(|index| buffer(index * pitch)).collect::<Result<_>>()?;
-        let last = memory.size() - 1..memory.size();
+        let last = memory.len() - 1..memory.len();
         let spare_byte =
             Buffer { window: memory.window(last.clone())?, pieces: vec![last], scatter: None };
         Ok(Self { memory, buffers, spare_byte })

@@ -76,9 +76,9 @@ impl<'a, S: Style> Station<'a, S> {
 
     /// Gives the peer the key to `memory`, and returns the peer's.
     pub fn swap_keys(&self, memory: &Memory) -> Result<RemoteKey> {
-        let key = self.endpoint.unpack_key(&self.exchange(&memory.key())?)?;
+        let key = self.endpoint.unpack_key(&self.exchange(&memory.pack_key())?)?;
         if !self.run.test.progress_target && self.run.role != Role::Loopback {
-            key.as_ptr(key.address())
+            key.direct_ptr(key.address())
                 .context("-o cannot apply, since the target must progress to serve an access")?;
         }
         Ok(key)

@@ -63,7 +63,7 @@ impl<S: Style> Channel for Stream<'_, '_, S> {
             return station.check(number, length);
         }
         while self.taken < self.size {
-            let Some(bytes) = endpoint.stream_data()? else {
+            let Some(bytes) = endpoint.take_stream_data()? else {
                 station.idle()?;
                 continue;
             };

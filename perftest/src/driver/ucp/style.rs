@@ -48,7 +48,7 @@ macro_rules! style {
             }
 
             fn watch(endpoint: &Endpoint<$mode>, handler: impl FnOnce(Error) + Send + 'static) {
-                endpoint.on_error(handler);
+                endpoint.set_error_handler(handler);
             }
 
             fn deliver_to(worker: &Worker<$mode>, inbox: Arc<Inbox<$mode>>) {

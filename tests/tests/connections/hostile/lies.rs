@@ -150,7 +150,7 @@ fn lie_in_every_way(rank: &Rank) {
     let config = Config { cases: CASES, rng_seed, failure_persistence, ..Config::default() };
     let outcome = TestRunner::new(config).run(&prop::collection::vec(step(), 0..60), |steps| {
         let mut liar = Liar::new(&liars, &worker);
-        let key = liar.endpoint.unpack_key(&memory.key()).unwrap();
+        let key = liar.endpoint.unpack_key(&memory.pack_key()).unwrap();
         let (mut operations, mut receives) = (Vec::new(), Vec::new());
         for step in steps.into_iter().chain([Step::Say(NONSENSE, Vec::new(), 0)]) {
             let word = |field: &Field| match *field {
