@@ -3,8 +3,8 @@
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 
-use ucp::raw::AtomicOp::{self, Add, And, CompareSwap, Or, Swap, Xor};
 use ucp::RemoteKey;
+use ucp::raw::AtomicOp::{self, Add, And, CompareSwap, Or, Swap, Xor};
 use ucp::raw::{Action, Atomic, Width};
 use ucs::{Result, Status};
 

@@ -10,10 +10,13 @@ use clap_mangen::Man;
 /// The sections that a command line does not declare.
 fn ending(name: &str) -> String {
     let (status, page) = match name {
-        "ucx_info" => {
-            ("1 if the library fails or the doctor finds a problem, and 2 for a refused flag", "info")
+        "ucx_info" => (
+            "1 if the library fails or the doctor finds a problem, and 2 for a refused flag",
+            "info",
+        ),
+        _ => {
+            ("1 if a test is refused or either side fails, and 2 for a malformed flag", "perftest")
         }
-        _ => ("1 if a test is refused or either side fails, and 2 for a malformed flag", "perftest"),
     };
     let others: Vec<_> = (["rucx-run", "ucx_info", "ucx_perftest"].into_iter())
         .filter(|other| *other != name)
@@ -40,7 +43,8 @@ fn files(command: Command) -> Vec<(String, Vec<u8>)> {
     man.render_options_section(&mut page).unwrap();
     if let Some(text) = command.get_after_help() {
         let text = text.to_string();
-        let list = text.strip_prefix("Tests:\n").expect("what follows the flags is the list of tests");
+        let list =
+            text.strip_prefix("Tests:\n").expect("what follows the flags is the list of tests");
         page.extend(format!(".SH TESTS\n.nf\n{list}\n.fi\n").bytes());
     }
     page.extend(ending(&name).bytes());
@@ -65,7 +69,8 @@ fn files(command: Command) -> Vec<(String, Vec<u8>)> {
 #[test]
 fn the_pages_and_completions_follow_the_command_lines() {
     let share = Path::new(env!("CARGO_MANIFEST_DIR")).join("../share");
-    for (name, text) in [rucx_info::command(), rucx_perftest::command()].into_iter().flat_map(files) {
+    for (name, text) in [rucx_info::command(), rucx_perftest::command()].into_iter().flat_map(files)
+    {
         let path = share.join(&name);
         if std::env::var_os("RUCX_REGENERATE").is_some() {
             std::fs::write(&path, &text).unwrap();

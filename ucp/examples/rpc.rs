@@ -89,7 +89,8 @@ impl Client {
         let (worker, waiting) = (driven_worker()?, Waiting::default());
         let (answered, failed) = (waiting.clone(), waiting.clone());
         worker.set_am_handler(REPLY, move |reply| {
-            let caller = words(reply.header()).and_then(|[id]| answered.lock().unwrap().remove(&id));
+            let caller =
+                words(reply.header()).and_then(|[id]| answered.lock().unwrap().remove(&id));
             // A reply that nobody waits for any more is dropped, and large data then never moves.
             if let Some(caller) = caller {
                 let _ = caller.send(reply);
@@ -101,14 +102,17 @@ impl Client {
     }
 
     async fn call(&self, len: u64, millis: u64, patience: Duration) -> Result<Vec<u8>> {
-        let (id, deadline) = (self.next_id.fetch_add(1, Ordering::Relaxed), Instant::now() + patience);
+        let (id, deadline) =
+            (self.next_id.fetch_add(1, Ordering::Relaxed), Instant::now() + patience);
         let (caller, reply) = oneshot::channel();
         self.waiting.lock().unwrap().insert(id, caller);
         let reply = tokio::time::timeout_at(deadline.into(), async {
             let header = [id, len, millis].map(u64::to_le_bytes);
             let options = AmOptions::default().reply(true);
             self.endpoint.am_send_with(CALL, header.as_flattened(), "", options).await.0?;
-            reply.await.map_err(|_| -> Box<dyn Error + Send + Sync> { "the server has gone".into() })
+            reply
+                .await
+                .map_err(|_| -> Box<dyn Error + Send + Sync> { "the server has gone".into() })
         });
         let reply = reply.await;
         self.waiting.lock().unwrap().remove(&id);

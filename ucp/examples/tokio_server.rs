@@ -56,7 +56,8 @@ async fn client(server: SocketAddr, id: u8) -> Result<()> {
 
     // Nothing comes before the request, so this is withdrawn at its deadline.
     let early = endpoint.stream_recv(vec![0; LEN]).start();
-    let Timed::Withdrawn(buffer) = early.with_deadline(Instant::now() + Duration::from_millis(10)).await
+    let Timed::Withdrawn(buffer) =
+        early.with_deadline(Instant::now() + Duration::from_millis(10)).await
     else {
         panic!("the server spoke first, or failed");
     };

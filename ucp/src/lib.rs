@@ -57,8 +57,8 @@ pub use am::{ActiveMessage, AmOptions, MAX_AM_HEADER};
 pub use context::{Config, Context};
 pub use endpoint::Endpoint;
 pub use operation::{
-    Buffer, Call, Completion, Contiguous, ContiguousMut, Deadline, Generic, Operation, Outcome, Pack, Scope, Scoped,
-    Sink, Source, Timed, Unpack, Vectored,
+    Buffer, Call, Completion, Contiguous, ContiguousMut, Deadline, Generic, Operation, Outcome,
+    Pack, Scope, Scoped, Sink, Source, Timed, Unpack, Vectored,
 };
 pub use protocol::Delivery;
 pub use rma::{AtomicOp, Memory, RemoteKey, Window, Word};

@@ -85,7 +85,9 @@ impl From<Error> for io::Error {
             (Some(code), _) => Self::from_raw_os_error(code).kind(),
             (_, Status::NoResource) => Kind::WouldBlock,
             (_, Status::NoMemory) => Kind::OutOfMemory,
-            (_, Status::InvalidParam | Status::InvalidAddr | Status::OutOfRange) => Kind::InvalidInput,
+            (_, Status::InvalidParam | Status::InvalidAddr | Status::OutOfRange) => {
+                Kind::InvalidInput
+            }
             (_, Status::Unreachable) => Kind::HostUnreachable,
             (_, Status::Rejected) => Kind::ConnectionRefused,
             (_, Status::NotConnected) => Kind::NotConnected,

@@ -15,7 +15,8 @@ const MOST_WAITING: usize = 4096;
 /// Rank 0 listens.
 fn listen(rank: &Rank, worker: &Worker) -> (Option<Listener>, SocketAddr) {
     let listener = (rank.index == 0).then(|| worker.listen(([127, 0, 0, 1], 0).into()).unwrap());
-    let name = listener.as_ref().map(|listener| listener.local_addr().to_string()).unwrap_or_default();
+    let name =
+        listener.as_ref().map(|listener| listener.local_addr().to_string()).unwrap_or_default();
     (listener, String::from_utf8(rank.gather(name.as_bytes()).remove(0)).unwrap().parse().unwrap())
 }
 

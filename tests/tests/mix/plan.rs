@@ -123,7 +123,8 @@ pub fn plan(seed: u64, switches: &[usize]) -> Vec<Step> {
             8..12 => Act::Put(place),
             12..14 => Act::Get(place),
             14..17 => {
-                let op = pick(random, &[Some(Add), Some(And), Some(Or), Some(Xor), Some(Swap), None]);
+                let op =
+                    pick(random, &[Some(Add), Some(And), Some(Or), Some(Xor), Some(Swap), None]);
                 load.len = pick(random, &[4, 8]);
                 let place = Place { region, offset: place.offset / load.len * load.len };
                 let operand = load.seed >> (64 - 8 * load.len);

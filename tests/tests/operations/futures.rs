@@ -33,11 +33,8 @@ async fn converse(endpoint: Endpoint<Multi>, key: &RemoteKey, lane: u64) {
 }
 
 /// Runs three conversations as tasks, beside a driver.
-fn under_tokio<F>(
-    rank: &rucx_tests::Rank,
-    mut builder: Builder,
-    driver: fn(&Worker<Multi>) -> F,
-) where
+fn under_tokio<F>(rank: &rucx_tests::Rank, mut builder: Builder, driver: fn(&Worker<Multi>) -> F)
+where
     F: Future<Output: Send> + Send + 'static,
 {
     let side = Side::<Multi>::with(rank, true);

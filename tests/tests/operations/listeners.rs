@@ -13,7 +13,8 @@ use crate::support::{LARGE, status, until};
 fn open(rank: &Rank, at: &str) -> (Worker, Option<Listener>, SocketAddr) {
     let worker = rank.context().worker().unwrap();
     let listener = (rank.index == 0).then(|| worker.listen(at.parse().unwrap()).unwrap());
-    let name = listener.as_ref().map(|listener| listener.local_addr().to_string()).unwrap_or_default();
+    let name =
+        listener.as_ref().map(|listener| listener.local_addr().to_string()).unwrap_or_default();
     let server = String::from_utf8(rank.gather(name.as_bytes()).swap_remove(0)).unwrap();
     (worker, listener, server.parse().unwrap())
 }

@@ -86,7 +86,8 @@ impl<'a, M: Mode> Side<'a, M> {
     /// The sizes around each switch of protocol, and a few more.
     pub fn sizes(&self) -> Vec<usize> {
         let table = self.endpoint.describe().unwrap();
-        let switches = table.contiguous.iter().chain(&table.noncontiguous).map(|row| *row.sizes.start());
+        let switches =
+            table.contiguous.iter().chain(&table.noncontiguous).map(|row| *row.sizes.start());
         let switches = switches.filter(|&size| size < LARGE).chain([8, 4096]);
         let around = switches.flat_map(|size| size.saturating_sub(1)..=size + 1);
         let mut sizes: Vec<_> = around.chain([LARGE]).collect();

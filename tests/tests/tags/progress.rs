@@ -1,8 +1,8 @@
 //! What completion means, and what happens while one side does not call the library.
 
 use rucx_tests::{expect, jobs, pattern, until};
+use ucp::EXACT;
 use ucp::inspect::Protocol;
-use ucp::{EXACT};
 
 jobs! {
     fn a_synchronous_send_completes_only_with_its_receive(rank, ranks = 2) {

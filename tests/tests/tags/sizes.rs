@@ -7,8 +7,11 @@ use ucp::{EXACT, Endpoint, Worker};
 /// The sizes around each switch of an endpoint's protocol table, and a few more.
 fn boundary_sizes(endpoint: &Endpoint) -> Vec<usize> {
     let description = endpoint.describe().unwrap();
-    let switches =
-        description.contiguous.iter().chain(&description.noncontiguous).map(|row| *row.sizes.start());
+    let switches = description
+        .contiguous
+        .iter()
+        .chain(&description.noncontiguous)
+        .map(|row| *row.sizes.start());
     let around = |size: usize| size.saturating_sub(1)..=size + 1;
     let mut sizes: Vec<_> = switches
         .chain([8, 48, 64, 4096, 1 << 20])

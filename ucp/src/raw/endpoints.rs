@@ -7,9 +7,9 @@ use ucs::{Error, Result};
 use uct::{Address, ConnectionRequest, Listener};
 
 use super::{EndpointKey, Worker};
-use crate::engine::Event;
 use crate::RemoteKey;
 use crate::endpoint::Description;
+use crate::engine::Event;
 
 impl Worker {
     /// An endpoint to a worker, with one handle. It connects at its first use.

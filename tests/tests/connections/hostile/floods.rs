@@ -19,8 +19,9 @@ fn flood(rank: &Rank, limit: u64, message: impl Fn(u64, [u64; 2]) -> (u8, Vec<u6
     let (worker, memory) =
         (context.worker().unwrap(), context.register(vec![0; REGION], Access::ReadWrite).unwrap());
     worker.set_am_handler(0, drop);
-    let mut liar = Liar::new(&uct::Context::new(rank.config.as_ref()).unwrap(), &worker);
-    let region = [liar.endpoint.unpack_key(&memory.pack_key()).unwrap().region_id(), memory.address()];
+    let mut liar = Liar::new(&uct::Context::new(rank.config.as_ucs()).unwrap(), &worker);
+    let region =
+        [liar.endpoint.unpack_key(&memory.pack_key()).unwrap().region_id(), memory.address()];
     let (before, mut sent) = (Heap::bytes(), 0);
     // Over TCP, a sender that reads nothing does not get far.
     let listens = rank.setup.transport != "shm";

@@ -135,7 +135,7 @@ fn post(endpoint: &ucp::Endpoint, key: &RemoteKey, kind: usize, len: usize) -> P
 }
 
 fn lie_in_every_way(rank: &Rank) {
-    let (context, liars) = (rank.context(), uct::Context::new(rank.config.as_ref()).unwrap());
+    let (context, liars) = (rank.context(), uct::Context::new(rank.config.as_ucs()).unwrap());
     let (worker, mut ground) = (context.worker().unwrap(), vec![0; 3 * REGION]);
     // SAFETY: the memory outlives the region, and is not used until that is dropped.
     let memory =
