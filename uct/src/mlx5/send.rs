@@ -184,12 +184,12 @@ impl SendQueue {
         unsafe {
             self.push_to(Work { id, operation: Operation::Send, data, is_inline: true }, route)
         };
-        self.strike(signal);
+        self.ring_doorbell(signal);
     }
 
     /// Rings for the last WQE, which stands for all before it.
     #[inline(always)]
-    fn strike(&mut self, signal: bool) {
+    fn ring_doorbell(&mut self, signal: bool) {
         let Some((last, is_alone)) = self.unrung.take() else { return };
         let (wqe, blocks) = (self.ring.block(last), usize::from(self.head.wrapping_sub(last)));
         // SAFETY: the adapter has not been given this WQE yet.
@@ -239,7 +239,7 @@ impl Sends for SendQueue {
 
     #[inline]
     fn ring(&mut self, signal: bool) -> Result<(), Fault> {
-        self.strike(signal);
+        self.ring_doorbell(signal);
         Ok(())
     }
 

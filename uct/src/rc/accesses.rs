@@ -94,12 +94,12 @@ impl<B: Backend> Rail<B> {
         to @ Destination { address, key, .. }: Destination,
     ) -> Result<(), Status> {
         let outbox = &mut outboxes[self.queue.outbox];
-        let place = self.queue.reserve(outbox, source.len())?;
-        let work = (Operation::Write { address, key }, place.first(source.len()));
-        // SAFETY: the place has room for the source.
+        let buffer = self.queue.reserve(outbox, source.len())?;
+        let work = (Operation::Write { address, key }, buffer.first(source.len()));
+        // SAFETY: the buffer has room for the source.
         unsafe {
-            ucs::cpu::copy(source.cast(), place.start(), source.len());
-            self.queue.push(outbox, work, Some(place), Purpose::CopiedPut(to));
+            ucs::cpu::copy(source.cast(), buffer.start(), source.len());
+            self.queue.push(outbox, work, Some(buffer), Purpose::CopiedPut(to));
         }
         self.has_written = true;
         Ok(())
@@ -193,12 +193,12 @@ impl<B: Backend> Lane<B> {
     ) -> Result<Posted, Status> {
         let queue = &mut self.rails[rail].queue;
         let outbox = &mut outboxes[queue.outbox];
-        let place = queue.reserve(outbox, target.len())?;
+        let buffer = queue.reserve(outbox, target.len())?;
         let access = self.accesses.start(SmallVec::new(), &self.tally);
-        let work = (operation, place.first(target.len()));
-        // SAFETY: the result lands in the place.
+        let work = (operation, buffer.first(target.len()));
+        // SAFETY: the result lands in the buffer.
         unsafe {
-            queue.push(outbox, work, Some(place), Purpose::Fetch { access, target: target.cast() })
+            queue.push(outbox, work, Some(buffer), Purpose::Fetch { access, target: target.cast() })
         };
         self.ring_rails(outboxes);
         Ok(Milestone::Accessed(access).into())

@@ -7,7 +7,7 @@
 
 use std::cmp::Reverse;
 
-use super::station::Station;
+use super::resources::Resources;
 use super::terms::{MAX_ENDS, RailTerms, Terms};
 use crate::link::Network;
 use crate::verbs::queues::Backend;
@@ -33,7 +33,7 @@ fn ends_towards(port: &Port, theirs: &[&End], network: &Network) -> Vec<(Option<
     ends
 }
 
-impl<B: Backend> Station<B> {
+impl<B: Backend> Resources<B> {
     fn ports_up(&self) -> impl Iterator<Item = &Port> {
         self.ports.iter().filter(|port| !port.is_down())
     }

@@ -15,10 +15,10 @@ use zerocopy::FromZeros;
 
 use super::choice::Choice;
 use super::contact::{Contact, Far, Seat};
-use super::inlet::{Inlet, Share};
-use super::queue::{UNCOUNTED, Wire};
-use super::scout::watch;
-use super::station::{Landing, Station};
+use super::prober::watch;
+use super::queue::{QueuePair, UNCOUNTED};
+use super::receive_port::{BufferClaim, ReceivePort};
+use super::resources::{Landing, Resources};
 use super::terms::{RailTerms, Terms};
 use crate::link::{self, Repair};
 use crate::verbs::queues::{Backend, Segment, Sends, Work};
@@ -29,15 +29,15 @@ use crate::verbs::{MAX_RAILS, Path, Port, Qp, warn_once, with_room};
 pub(super) struct Own<B: Backend> {
     pub receives: Option<B::Receives>,
     pub qp: Arc<Qp>,
-    _share: Share<B>,
+    _claim: BufferClaim<B>,
 }
 
 /// Both halves of a new lane.
 pub(crate) struct Opened<B: Backend> {
     /// The queue pairs of its messages and then of its rails, if it has any.
-    pub(super) wires: Vec<Box<Wire<B>>>,
+    pub(super) queue_pairs: Vec<Box<QueuePair<B>>>,
     pub(super) own: Option<Box<Own<B>>>,
-    pub(super) inlet: Arc<Inlet<B>>,
+    pub(super) receive_port: Arc<ReceivePort<B>>,
     pub(super) first_packet: u32,
     /// A bit for each rail that failed its trial.
     pub(super) silent: u8,
@@ -46,62 +46,71 @@ pub(crate) struct Opened<B: Backend> {
 }
 
 /// This side of a rail, before it is connected.
-struct Leg<B: Backend> {
-    wire: Option<Box<Wire<B>>>,
+struct LocalRail<B: Backend> {
+    queue_pair: Option<Box<QueuePair<B>>>,
     port: Port,
     terms: RailTerms,
 }
 
 /// This side of a lane.
 pub(super) struct Proposal<B: Backend> {
-    messages: Option<Box<Wire<B>>>,
-    legs: Vec<Leg<B>>,
+    messages: Option<Box<QueuePair<B>>>,
+    local_rails: Vec<LocalRail<B>>,
     own: Option<Box<Own<B>>>,
-    inlet: Arc<Inlet<B>>,
+    receive_port: Arc<ReceivePort<B>>,
     seat: Seat<B>,
     /// `None` on the side that answers.
     first_packet: Option<u32>,
 }
 
-/// A leg with its path, the peer's terms for it, and the index of the peer's end.
-type Paired<'a, B> = (Leg<B>, Path, &'a RailTerms, usize);
+/// A rail with its path, the peer's terms for it, and the index of the peer's end.
+type Paired<'a, B> = (LocalRail<B>, Path, &'a RailTerms, usize);
 
 fn malformed() -> Error {
     Error::new(Status::IoError, "the peer's queue pairs do not answer those that were offered")
 }
 
-impl<B: Backend> Station<B> {
-    /// A queue pair that receives into `inlet`, or one for a rail. A dynamic transport has none.
-    fn wire(&self, port: &Port, inlet: Option<&Inlet<B>>) -> Result<Option<Box<Wire<B>>>> {
+impl<B: Backend> Resources<B> {
+    /// A queue pair that receives into `receive_port`, or one for a rail. A dynamic transport has none.
+    fn queue_pair(
+        &self,
+        port: &Port,
+        receive_port: Option<&ReceivePort<B>>,
+    ) -> Result<Option<Box<QueuePair<B>>>> {
         if B::IS_DYNAMIC {
             return Ok(None);
         }
-        let (outlet, depth) = (self.outlet(port)?, self.depth(port));
-        let srq = inlet.and_then(|inlet| Some(&inlet.shared.as_ref()?.1));
+        let (send_port, depth) = (self.send_port(port)?, self.depth(port));
+        let srq = receive_port.and_then(|receive_port| Some(&receive_port.shared.as_ref()?.1));
         let cap = ibv_qp_cap {
             max_send_wr: depth,
-            max_recv_wr: if srq.is_some() { 0 } else { inlet.map_or(1, Inlet::buffers_of_a_lane) },
+            max_recv_wr: if srq.is_some() {
+                0
+            } else {
+                receive_port.map_or(1, ReceivePort::buffers_of_a_lane)
+            },
             max_send_sge: port.device.attributes.max_sge.clamp(1, 2) as u32,
             max_recv_sge: 1,
             max_inline_data: self.settings.inline.0 as u32,
         };
         let cqs = [
-            &outlet.completions.cq,
-            inlet.map_or(&outlet.completions.cq, |inlet| &inlet.completions.cq),
+            &send_port.completions.cq,
+            receive_port
+                .map_or(&send_port.completions.cq, |receive_port| &receive_port.completions.cq),
         ];
-        let sends = with_room(|| B::send_queue(&outlet.doorbell, cqs, srq, cap))?;
+        let sends = with_room(|| B::send_queue(&send_port.doorbell, cqs, srq, cap))?;
         port.prepare(sends.qp())?;
-        Ok(Some(Wire::new(sends, depth)))
+        Ok(Some(QueuePair::new(sends, depth)))
     }
 
-    fn leg(
+    fn local_rail(
         &self,
         Choice { port, ends, answers }: Choice,
         seat: usize,
         mark: u64,
-    ) -> Result<Leg<B>> {
-        let (wire, outlet) = (self.wire(&port, None)?, self.outlet(&port)?);
-        let (words, key) = outlet.words(seat)?;
+    ) -> Result<LocalRail<B>> {
+        let (queue_pair, send_port) = (self.queue_pair(&port, None)?, self.send_port(&port)?);
+        let (words, key) = send_port.words(seat)?;
         words.revocations.store(mark, Ordering::Relaxed);
         words.mark.store(mark, Ordering::Release);
         let mut terms = RailTerms {
@@ -114,12 +123,12 @@ impl<B: Backend> Station<B> {
         };
         for (index, end) in ends.into_iter().enumerate() {
             terms.ends[index] = end;
-            terms.qps[index] = match &wire {
-                Some(wire) => wire.number,
-                None => self.inlet(&port)?.target(end, self.access_key)?,
+            terms.qps[index] = match &queue_pair {
+                Some(queue_pair) => queue_pair.number,
+                None => self.receive_port(&port)?.target(end, self.access_key)?,
             };
         }
-        Ok(Leg { wire, port, terms })
+        Ok(LocalRail { queue_pair, port, terms })
     }
 
     pub fn propose(
@@ -134,18 +143,19 @@ impl<B: Backend> Station<B> {
             });
             return Err(Error::new(Status::Unreachable, why));
         };
-        let (outlet, inlet) = (self.outlet(port)?, self.inlet(port)?);
-        let share = inlet.claim()?;
-        let messages = self.wire(port, Some(&inlet))?;
-        let own = match messages.as_ref().map(|wire| wire.sends.qp().clone()) {
-            Some(qp) => Some(Box::new(Own { receives: share.fill(&qp)?, qp, _share: share })),
+        let (send_port, receive_port) = (self.send_port(port)?, self.receive_port(port)?);
+        let claim = receive_port.claim()?;
+        let messages = self.queue_pair(port, Some(&receive_port))?;
+        let own = match messages.as_ref().map(|queue_pair| queue_pair.sends.qp().clone()) {
+            Some(qp) => Some(Box::new(Own { receives: claim.fill(&qp)?, qp, _claim: claim })),
             None => None,
         };
-        let (seat, mark, mut legs) = (self.take_seat(&outlet)?, link::random()?, Vec::new());
+        let (seat, mark, mut local_rails) =
+            (self.take_seat(&send_port)?, link::random()?, Vec::new());
         for choice in choices {
-            match self.leg(choice, seat.number(), mark) {
-                Ok(leg) => legs.push(leg),
-                Err(error) if legs.is_empty() => return Err(error),
+            match self.local_rail(choice, seat.number(), mark) {
+                Ok(local_rail) => local_rails.push(local_rail),
+                Err(error) if local_rails.is_empty() => return Err(error),
                 Err(error) => {
                     warn_once("rail", format_args!("{error}; large messages take fewer rails"))
                 }
@@ -153,34 +163,40 @@ impl<B: Backend> Station<B> {
         }
         let first_packet =
             offer.is_none().then(link::random).transpose()?.map(|random| random as u32);
-        Ok(Proposal { messages, legs, own, inlet, seat, first_packet })
+        Ok(Proposal { messages, local_rails, own, receive_port, seat, first_packet })
     }
 }
 
-/// Whether the peer's mark comes back in time, through a queue pair or else through the port's scout.
+/// Whether the peer's mark comes back in time, through a queue pair or else through the port's prober.
 fn passes_trial<B: Backend>(
-    (wire, far): (Option<&mut Wire<B>>, &Far<B>),
+    (queue_pair, far): (Option<&mut QueuePair<B>>, &Far<B>),
     theirs: &Terms,
     patience: Option<Duration>,
 ) -> bool {
-    let outlet = &far.way.outlet;
-    let Some(wire) = wire else {
-        let read =
-            |scout| lock::<super::scout::Scout<B>>(scout).try_out(far, theirs.access_key, patience);
-        return outlet.scout.as_ref().and_then(read) == Some(theirs.mark);
+    let send_port = &far.way.send_port;
+    let Some(queue_pair) = queue_pair else {
+        let read = |prober| {
+            lock::<super::prober::Prober<B>>(prober).try_out(far, theirs.access_key, patience)
+        };
+        return send_port.prober.as_ref().and_then(read) == Some(theirs.mark);
     };
     // The worker owns the completion queue, so this asks for no completion and watches the memory.
     let (landed, data) =
-        (outlet.landed(Landing::Trial), [outlet.landing(Landing::Trial), Segment::NONE]);
+        (send_port.landed(Landing::Trial), [send_port.landing(Landing::Trial), Segment::NONE]);
     landed.store(!theirs.mark, Ordering::Release);
-    // SAFETY: the queue is empty, and the outlet outlives it.
+    // SAFETY: the queue is empty, and the send port outlives it.
     unsafe {
-        wire.sends.push(Work { id: UNCOUNTED, operation: far.read_mark(), data, is_inline: false })
+        queue_pair.sends.push(Work {
+            id: UNCOUNTED,
+            operation: far.read_mark(),
+            data,
+            is_inline: false,
+        })
     };
     let has_landed = || (landed.load(Ordering::Acquire) == theirs.mark).then_some(());
-    let passes = wire.sends.ring(false).is_ok() && watch(patience, has_landed).is_some();
+    let passes = queue_pair.sends.ring(false).is_ok() && watch(patience, has_landed).is_some();
     if !passes {
-        wire.sends.qp().stop();
+        queue_pair.sends.qp().stop();
     }
     passes
 }
@@ -188,38 +204,46 @@ fn passes_trial<B: Backend>(
 impl<B: Backend> Proposal<B> {
     pub fn terms(&self) -> Terms {
         let mut rails = [RailTerms::new_zeroed(); MAX_RAILS];
-        rails.iter_mut().zip(&self.legs).for_each(|(terms, leg)| *terms = leg.terms);
+        rails
+            .iter_mut()
+            .zip(&self.local_rails)
+            .for_each(|(terms, local_rail)| *terms = local_rail.terms);
         Terms {
             mark: self.seat.words().mark.load(Ordering::Relaxed),
-            access_key: self.seat.station.access_key,
+            access_key: self.seat.resources.access_key,
             seat: self.seat.name,
             first_packet: self.first_packet.unwrap_or(0),
-            messages: self.messages.as_ref().map_or(0, |wire| wire.number),
-            window: self.inlet.window as u16,
-            rail_count: self.legs.len() as u16,
+            messages: self.messages.as_ref().map_or(0, |queue_pair| queue_pair.number),
+            window: self.receive_port.window as u16,
+            rail_count: self.local_rails.len() as u16,
             rails,
         }
     }
 
     /// Each of this side's rails that the peer has too.
     fn pair_rails<'a>(&mut self, theirs: &'a Terms) -> Option<Vec<Paired<'a, B>>> {
-        let join = |leg: Leg<B>, ours: u8, rail: &'a RailTerms, end: u8| {
-            let (ours, end) = (*leg.terms.ends().get(usize::from(ours))?, usize::from(end));
-            let path = Path { ours, theirs: *rail.ends().get(end)?, port: leg.port.clone() };
-            Some((leg, path, rail, end))
+        let join = |local_rail: LocalRail<B>, ours: u8, rail: &'a RailTerms, end: u8| {
+            let (ours, end) = (*local_rail.terms.ends().get(usize::from(ours))?, usize::from(end));
+            let path = Path { ours, theirs: *rail.ends().get(end)?, port: local_rail.port.clone() };
+            Some((local_rail, path, rail, end))
         };
-        let legs = std::mem::take(&mut self.legs).into_iter();
+        let local_rails = std::mem::take(&mut self.local_rails).into_iter();
         if self.first_packet.is_none() {
-            let answer = |leg: Leg<B>| {
-                let RailTerms { their_rail, their_end, .. } = leg.terms;
-                join(leg, 0, theirs.rails().get(usize::from(their_rail))?, their_end)
+            let answer = |local_rail: LocalRail<B>| {
+                let RailTerms { their_rail, their_end, .. } = local_rail.terms;
+                join(local_rail, 0, theirs.rails().get(usize::from(their_rail))?, their_end)
             };
-            return legs.map(answer).collect();
+            return local_rails.map(answer).collect();
         }
-        let mut legs: Vec<_> = legs.map(Some).collect();
+        let mut local_rails: Vec<_> = local_rails.map(Some).collect();
         theirs.rails().first().filter(|rail| rail.their_rail == 0)?;
         let answered = |rail: &'a RailTerms| {
-            join(legs.get_mut(usize::from(rail.their_rail))?.take()?, rail.their_end, rail, 0)
+            join(
+                local_rails.get_mut(usize::from(rail.their_rail))?.take()?,
+                rail.their_end,
+                rail,
+                0,
+            )
         };
         theirs.rails().iter().map(answered).collect()
     }
@@ -233,10 +257,10 @@ impl<B: Backend> Proposal<B> {
         let paired = self.pair_rails(theirs).filter(|_| (2..1 << 15).contains(&theirs.window));
         let paired = paired.filter(|paired| !paired.is_empty()).ok_or_else(malformed)?;
         let divisor = if HAS_FAILED.load(Ordering::Relaxed) { 20 } else { 1 };
-        let station = &self.seat.station;
-        let patience = station.settings.trial_timeout.0.map(|time| time / divisor);
-        let try_out = |wire: Option<&mut Wire<B>>, far: &Far<B>| {
-            if !is_first || passes_trial((wire, far), theirs, patience) {
+        let resources = &self.seat.resources;
+        let patience = resources.settings.trial_timeout.0.map(|time| time / divisor);
+        let try_out = |queue_pair: Option<&mut QueuePair<B>>, far: &Far<B>| {
+            if !is_first || passes_trial((queue_pair, far), theirs, patience) {
                 return Ok(());
             }
             HAS_FAILED.store(true, Ordering::Relaxed);
@@ -246,19 +270,19 @@ impl<B: Backend> Proposal<B> {
             );
             Err(Error::new(Status::Unreachable, why))
         };
-        let (mut wires, mut rails, mut silent) = (Vec::new(), Vec::new(), 0);
-        for (index, (mut leg, path, terms, end)) in paired.into_iter().enumerate() {
+        let (mut queue_pairs, mut rails, mut silent) = (Vec::new(), Vec::new(), 0);
+        for (index, (mut local_rail, path, terms, end)) in paired.into_iter().enumerate() {
             let (words, key, qp) = (terms.words.min(u64::MAX / 2), terms.key, terms.qps[end]);
-            let far = Far { way: station.way(path)?, words, key, qp };
-            if let Some(mut wire) = self.messages.take() {
-                far.way.path.connect(wire.sends.qp(), theirs.messages, first_packet)?;
-                try_out(Some(&mut wire), &far)?;
-                wires.push(wire);
+            let far = Far { way: resources.way(path)?, words, key, qp };
+            if let Some(mut queue_pair) = self.messages.take() {
+                far.way.path.connect(queue_pair.sends.qp(), theirs.messages, first_packet)?;
+                try_out(Some(&mut queue_pair), &far)?;
+                queue_pairs.push(queue_pair);
             }
-            leg.wire
-                .iter()
-                .try_for_each(|wire| far.way.path.connect(wire.sends.qp(), qp, first_packet))?;
-            match try_out(leg.wire.as_deref_mut(), &far) {
+            local_rail.queue_pair.iter().try_for_each(|queue_pair| {
+                far.way.path.connect(queue_pair.sends.qp(), qp, first_packet)
+            })?;
+            match try_out(local_rail.queue_pair.as_deref_mut(), &far) {
                 Ok(()) => {}
                 Err(error) if B::IS_DYNAMIC && index == 0 => return Err(error),
                 Err(error) => {
@@ -266,19 +290,19 @@ impl<B: Backend> Proposal<B> {
                     silent |= 1 << index;
                 }
             }
-            wires.extend(leg.wire);
+            queue_pairs.extend(local_rail.queue_pair);
             rails.push(far);
         }
         if is_first && silent == 0 {
             HAS_FAILED.store(false, Ordering::Relaxed);
         }
-        let (Self { own, inlet, seat, .. }, (probed, facts, session, link)) =
+        let (Self { own, receive_port, seat, .. }, (probed, facts, session, link)) =
             (self, Default::default());
         let contact = Arc::new(Contact {
             seat,
             their_seat: theirs.seat,
             their_window: theirs.window,
-            our_window: inlet.window as u16,
+            our_window: receive_port.window as u16,
             their_mark: theirs.mark,
             access_key: theirs.access_key,
             rails: rails.into(),
@@ -287,6 +311,6 @@ impl<B: Backend> Proposal<B> {
             session,
             link,
         });
-        Ok(Opened { wires, own, inlet, first_packet, silent, contact, repair: None })
+        Ok(Opened { queue_pairs, own, receive_port, first_packet, silent, contact, repair: None })
     }
 }

@@ -8,7 +8,7 @@ use socket2::Socket;
 use ucs::sync::lock;
 use ucs::{Error, Result, Status};
 
-use super::station::{Outlet, Station};
+use super::resources::{Resources, SendPort};
 use crate::PeerId;
 use crate::link::Session;
 use crate::verbs::Path;
@@ -30,7 +30,7 @@ pub(super) struct Words {
 pub(super) struct Way<B: Backend> {
     pub path: Path,
     pub vector: B::Vector,
-    pub outlet: Arc<Outlet<B>>,
+    pub send_port: Arc<SendPort<B>>,
 }
 
 /// The other end of a rail.
@@ -124,7 +124,7 @@ impl<B: Backend> Contact<B> {
         let Some(session) = self.session.get().filter(|_| self.note(Fact::Failed)) else { return };
         if self.is(Fact::Gone) {
             ucs::debug!("{cause}");
-        } else if self.seat.station.settings.fails_over {
+        } else if self.seat.resources.settings.fails_over {
             session.divert(cause, is_news);
         } else {
             if is_news {
@@ -179,10 +179,10 @@ pub(super) struct Seat<B: Backend> {
     pub name: u32,
     /// In the table of the first rail's port.
     words: *const Words,
-    pub station: Arc<Station<B>>,
+    pub resources: Arc<Resources<B>>,
 }
 
-// SAFETY: the words are atomic, and the station holds their table.
+// SAFETY: the words are atomic, and the resources hold their table.
 unsafe impl<B: Backend> Send for Seat<B> {}
 // SAFETY: as above.
 unsafe impl<B: Backend> Sync for Seat<B> {}
@@ -218,22 +218,22 @@ impl<B: Backend> Seats<B> {
     }
 }
 
-impl<B: Backend> Station<B> {
-    /// A seat whose words are on that outlet's port.
-    pub fn take_seat(self: &Arc<Self>, outlet: &Outlet<B>) -> Result<Seat<B>> {
+impl<B: Backend> Resources<B> {
+    /// A seat whose words are on that send port's port.
+    pub fn take_seat(self: &Arc<Self>, send_port: &SendPort<B>) -> Result<Seat<B>> {
         let seats = &mut *lock(&self.seats);
         let number = seats.free.front().map_or(seats.slots.len(), |&number| number as usize);
         if number >> NUMBER_BITS != 0 {
             let why = format!("a worker has at most {} RDMA peers", 1 << NUMBER_BITS);
             return Err(Error::new(Status::ExceedsLimit, why));
         }
-        let (words, _) = outlet.words(number)?;
+        let (words, _) = send_port.words(number)?;
         if seats.free.pop_front().is_none() {
             seats.slots.push(Slot { name: number as u32, is_new: false, contact: Weak::new() });
         }
         let slot = &mut seats.slots[number];
         (slot.name, slot.is_new) = (slot.name.wrapping_add(1 << NUMBER_BITS), true);
-        Ok(Seat { name: slot.name, words, station: self.clone() })
+        Ok(Seat { name: slot.name, words, resources: self.clone() })
     }
 
     /// The lane at a seat. It must not be dropped under the lock of the seats.
@@ -254,7 +254,7 @@ impl<B: Backend> Seat<B> {
     }
 
     pub fn words(&self) -> &Words {
-        // SAFETY: the station holds the table.
+        // SAFETY: the resources hold the table.
         unsafe { &*self.words }
     }
 
@@ -267,7 +267,7 @@ impl<B: Backend> Seat<B> {
 impl<B: Backend> Drop for Seat<B> {
     fn drop(&mut self) {
         self.unmark();
-        let seats = &mut *lock(&self.station.seats);
+        let seats = &mut *lock(&self.resources.seats);
         seats.slots[self.number()] = Slot { name: self.name, is_new: false, contact: Weak::new() };
         seats.free.push_back(self.number() as u32);
     }

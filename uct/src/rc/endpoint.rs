@@ -1,5 +1,5 @@
 //! A lane as its user holds it: the contract's checks, the waits that give memory back early, and the
-//! choice between the adapter and a [detour](Detour).
+//! choice between the adapter and a [fallback](Fallback).
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -8,12 +8,12 @@ use ucs::Status;
 use ucs::rcache::Access as Rights;
 
 use super::contact::{Contact, Fact};
-use super::desk::Desk;
-use super::detour::Detour;
-use super::hub::Tenant;
+use super::failover::PATIENCE;
+use super::fallback::Fallback;
+use super::handle::TransmitterHandle;
 use super::lane::Lane;
 use super::outbox::Outboxes;
-use super::replay::PATIENCE;
+use super::transmitter::LaneState;
 use super::{CACHED, MAX_MESSAGE, MAX_ZERO_COPY, SEGMENT, UNCACHED};
 use crate::contract::{self, Milestone};
 use crate::verbs::queues::Backend;
@@ -22,32 +22,32 @@ use crate::{
 };
 
 pub(crate) struct Endpoint<B: Backend> {
-    desk: Rc<Desk<B>>,
-    /// It was admitted to the hub.
+    handle: Rc<TransmitterHandle<B>>,
+    /// It was admitted to the transmitter.
     seat: usize,
-    /// Where that is in the hub's list, in bytes.
+    /// Where that is in the transmitter's list, in bytes.
     offset: usize,
     contact: Arc<Contact<B>>,
-    detour: Option<Box<Detour>>,
+    fallback: Option<Box<Fallback>>,
     capabilities: Rc<Capabilities>,
 }
 
 impl<B: Backend> Endpoint<B> {
     pub(super) fn new(
-        desk: Rc<Desk<B>>,
+        handle: Rc<TransmitterHandle<B>>,
         contact: Arc<Contact<B>>,
         capabilities: Rc<Capabilities>,
     ) -> Self {
         let seat = contact.seat.number();
-        let offset = seat * size_of::<Tenant<B>>();
-        Self { desk, seat, offset, contact, detour: None, capabilities }
+        let offset = seat * size_of::<LaneState<B>>();
+        Self { handle, seat, offset, contact, fallback: None, capabilities }
     }
 
     #[inline(never)]
     pub fn send_inline(&mut self, id: u8, len: usize, pack: impl FnOnce(&mut Slot<'_>)) -> bool {
-        let sent = self.desk.try_with(|hub| {
-            hub.make_way(self.seat);
-            hub.touch(self.seat, |lane, outboxes, _| {
+        let sent = self.handle.try_with(|transmitter| {
+            transmitter.make_way(self.seat);
+            transmitter.touch(self.seat, |lane, outboxes, _| {
                 // SAFETY: the length is prepared.
                 lane.prepare_express(outboxes, len) && unsafe { lane.send_express((id, len), pack) }
             })
@@ -64,12 +64,14 @@ impl<B: Backend> Endpoint<B> {
         len: usize,
         pack: impl FnOnce(&mut Slot<'_>),
     ) -> bool {
-        // SAFETY: the caller's promise, by which nothing else of the worker's has the hub. Its list of
+        // SAFETY: the caller's promise, by which nothing else of the worker's has the transmitter. Its list of
         // lanes never shrinks.
         unsafe {
-            let Some(mut hub) = (*self.desk.hub.as_ptr()).try_lock() else { return false };
-            let tenant = &mut *hub.lanes.as_mut_ptr().byte_add(self.offset);
-            let Tenant::Open(lane) = tenant else { return false };
+            let Some(mut transmitter) = (*self.handle.transmitter.as_ptr()).try_lock() else {
+                return false;
+            };
+            let state = &mut *transmitter.lanes.as_mut_ptr().byte_add(self.offset);
+            let LaneState::Open(lane) = state else { return false };
             lane.send_express((id, len), pack)
         }
     }
@@ -80,39 +82,41 @@ impl<B: Backend> Endpoint<B> {
         &mut self,
         action: impl FnOnce(&mut Lane<B>, &mut Outboxes<B>) -> Result<T, Status>,
     ) -> Result<T, Status> {
-        let posted = self.desk.try_with(|hub| {
-            hub.make_way(self.seat);
-            hub.with(self.seat, action)
+        let posted = self.handle.try_with(|transmitter| {
+            transmitter.make_way(self.seat);
+            transmitter.with(self.seat, action)
         });
         posted.flatten().unwrap_or(Err(Status::NoResource))
     }
 
     fn with<T>(&self, action: impl FnOnce(&mut Lane<B>, &mut Outboxes<B>) -> T) -> Option<T> {
-        self.desk.with(|hub| hub.with(self.seat, action))
+        self.handle.with(|transmitter| transmitter.with(self.seat, action))
     }
 
     #[inline(always)]
-    fn detour(&mut self) -> Option<&mut Detour> {
-        if self.contact.is(Fact::Diverted) { self.find_detour() } else { None }
+    fn fallback(&mut self) -> Option<&mut Fallback> {
+        if self.contact.is(Fact::Diverted) { self.find_fallback() } else { None }
     }
 
     /// It is used only once no earlier access is left to overtake.
     #[cold]
-    fn find_detour(&mut self) -> Option<&mut Detour> {
-        let is_drained =
-            |hub: &mut super::hub::Hub<B>| hub.lane(self.seat).is_none_or(|lane| lane.is_drained());
-        if self.detour.is_none() && self.desk.try_with(is_drained)? {
-            self.detour = self.desk.detours.borrow_mut().remove(&self.seat).map(Detour::new);
+    fn find_fallback(&mut self) -> Option<&mut Fallback> {
+        let is_drained = |transmitter: &mut super::transmitter::Transmitter<B>| {
+            transmitter.lane(self.seat).is_none_or(|lane| lane.is_drained())
+        };
+        if self.fallback.is_none() && self.handle.try_with(is_drained)? {
+            self.fallback =
+                self.handle.fallbacks.borrow_mut().remove(&self.seat).map(Fallback::new);
         }
-        self.detour.as_deref_mut()
+        self.fallback.as_deref_mut()
     }
 
     /// Waits until `verdict` is true, or else takes the adapter off the lane. Returns whether it was.
-    fn insist(
+    fn wait_or_break_off(
         &mut self,
         verdict: impl FnMut(&mut Lane<B>, &mut Outboxes<B>) -> Option<bool>,
     ) -> bool {
-        let is_done = self.desk.wait((&self.contact, PATIENCE), verdict, || ());
+        let is_done = self.handle.wait((&self.contact, PATIENCE), verdict, || ());
         if !is_done {
             self.with(|lane, outboxes| {
                 lane.break_off(lane.silence(format_args!("{PATIENCE:?}")));
@@ -139,9 +143,9 @@ impl<B: Backend> contract::Endpoint for Endpoint<B> {
     ) -> Result<Posted, Status> {
         if capacity > MAX_MESSAGE {
             return Err(Status::InvalidParam);
-        } else if let Some(detour) = self.detour() {
+        } else if let Some(fallback) = self.fallback() {
             let mut pack = Some(pack);
-            return detour
+            return fallback
                 .send((id, capacity, pace), &mut |slot| _ = pack.take().map(|pack| pack(slot)));
         }
         self.post(|lane, outboxes| lane.send(outboxes, (id, capacity, pace), pack))
@@ -158,8 +162,8 @@ impl<B: Backend> contract::Endpoint for Endpoint<B> {
         }
         // SAFETY: the caller's promise.
         unsafe {
-            match self.detour() {
-                Some(detour) => detour.send_zero_copy(id, header, payload),
+            match self.fallback() {
+                Some(fallback) => fallback.send_zero_copy(id, header, payload),
                 None => {
                     self.post(|lane, outboxes| lane.send_zero_copy(outboxes, id, header, payload))
                 }
@@ -229,7 +233,7 @@ impl<B: Backend> contract::Endpoint for Endpoint<B> {
 
     fn revoke(&mut self, count: u64) {
         let mut end = None;
-        let is_told = self.insist(|lane, outboxes| {
+        let is_told = self.wait_or_break_off(|lane, outboxes| {
             if lane.has_failed {
                 return Some(false);
             }
@@ -247,14 +251,14 @@ impl<B: Backend> contract::Endpoint for Endpoint<B> {
     }
 
     fn fence(&mut self) {
-        if self.detour().is_none() {
+        if self.fallback().is_none() {
             self.with(Lane::fence);
         }
     }
 
     fn flush(&mut self) -> Posted {
         let never = || Milestone::Delivered(Milestone::NEVER).into();
-        let Some(posted) = self.detour().map(Detour::flush) else {
+        let Some(posted) = self.fallback().map(Fallback::flush) else {
             return self.with(Lane::flush).unwrap_or_else(never);
         };
         let has_lost = |lane: &mut Lane<B>, _: &mut Outboxes<B>| lane.tally.lost.is_some();
@@ -269,25 +273,28 @@ impl<B: Backend> contract::Endpoint for Endpoint<B> {
     fn is_complete(&mut self, ticket: Ticket) -> bool {
         let (seat, milestone) = (self.seat, Milestone::from(ticket));
         let is_complete = ticket.unmarked().is_none()
-            && self.desk.with(|hub| {
+            && self.handle.with(|transmitter| {
                 let needs_adapter = !matches!(milestone, Milestone::Written(_));
-                if needs_adapter && !hub.is_complete(seat, ticket) && hub.reap() > 0 {
-                    hub.with(seat, Lane::pump);
+                if needs_adapter && !transmitter.is_complete(seat, ticket) && transmitter.reap() > 0
+                {
+                    transmitter.with(seat, Lane::pump);
                 }
-                hub.is_complete(seat, ticket)
+                transmitter.is_complete(seat, ticket)
             });
         is_complete
             || !matches!(milestone, Milestone::Accessed(_) | Milestone::Delivered(Milestone::NEVER))
-                && self.detour().is_some_and(|detour| detour.is_complete(ticket))
+                && self.fallback().is_some_and(|fallback| fallback.is_complete(ticket))
     }
 
     fn outcome(&mut self, ticket: Ticket) -> Result<(), Status> {
-        self.desk.with(|hub| hub.tally(self.seat).map_or(Ok(()), |tally| tally.outcome(ticket)))
+        self.handle.with(|transmitter| {
+            transmitter.tally(self.seat).map_or(Ok(()), |tally| tally.outcome(ticket))
+        })
     }
 
     fn detach(&mut self) {
-        self.detour.iter_mut().for_each(|detour| detour.lane().detach());
-        self.insist(|lane, _| {
+        self.fallback.iter_mut().for_each(|fallback| fallback.lane().detach());
+        self.wait_or_break_off(|lane, _| {
             lane.messages.detach();
             let is_back = lane.queue.completed >= lane.messages.last_borrowing;
             (lane.accesses.is_idle() && is_back).then_some(true)
@@ -295,15 +302,15 @@ impl<B: Backend> contract::Endpoint for Endpoint<B> {
     }
 
     fn arm(&mut self) -> Rest {
-        match (self.detour.is_some(), self.detour()) {
-            (true, Some(detour)) => detour.arm(),
+        match (self.fallback.is_some(), self.fallback()) {
+            (true, Some(fallback)) => fallback.arm(),
             (false, Some(_)) => Rest::No,
             (_, None) => Rest::Yes,
         }
     }
 
     fn trim(&mut self) {
-        self.detour.iter_mut().for_each(|detour| detour.lane().trim());
+        self.fallback.iter_mut().for_each(|fallback| fallback.lane().trim());
     }
 
     fn is_alive(&self) -> bool {
@@ -311,6 +318,6 @@ impl<B: Backend> contract::Endpoint for Endpoint<B> {
     }
 
     fn replayed(&mut self) -> u64 {
-        self.detour().map_or(0, |detour| detour.lane().replayed())
+        self.fallback().map_or(0, |fallback| fallback.lane().replayed())
     }
 }

@@ -6,11 +6,11 @@
 use super::header::{self, Kind};
 use super::lane::Lane;
 use super::outbox::Outboxes;
-use super::places::SMALL;
+use super::send_buffers::SMALL;
 use crate::Slot;
 use crate::verbs::queues::Backend;
 
-/// The most places that a lane takes ahead of their use.
+/// The most buffers that a lane takes ahead of their use.
 const SPARES_AT_ONCE: u64 = 16;
 
 impl<B: Backend> Lane<B> {
@@ -37,8 +37,8 @@ impl<B: Backend> Lane<B> {
         self.queue.allow_express(outbox, messages.credit());
         if messages.spare.is_empty() && self.queue.pushed < self.queue.express_end {
             let count = (1 + messages.sent - messages.acknowledged).min(SPARES_AT_ONCE);
-            let places = (0..count).map_while(|_| outbox.places.take(SMALL));
-            places.for_each(|place| messages.spare.push(place));
+            let buffers = (0..count).map_while(|_| outbox.buffers.take(SMALL));
+            buffers.for_each(|buffer| messages.spare.push(buffer));
         }
     }
 
@@ -56,15 +56,15 @@ impl<B: Backend> Lane<B> {
         if self.queue.pushed >= self.queue.express_end {
             return false;
         }
-        let Some(mut place) = self.messages.spare.pop() else { return false };
-        let start = place.start();
-        // SAFETY: a run has credit and room, in a queue that is all rung. The place holds the header
+        let Some(mut buffer) = self.messages.spare.pop() else { return false };
+        let start = buffer.start();
+        // SAFETY: a run has credit and room, in a queue that is all rung. The buffer holds the header
         // and the capacity, and the adapter takes that much inline.
         let outcome = unsafe {
             let len = header::LEN + Slot::fill(start.add(header::LEN), capacity, pack);
             start.cast::<u64>().write(self.messages.header(Kind::Message, id));
-            place.set_len(len);
-            self.messages.keep(place, self.queue.pushed + 1);
+            buffer.set_len(len);
+            self.messages.keep(buffer, self.queue.pushed + 1);
             self.queue.send_now(std::ptr::slice_from_raw_parts(start, len))
         };
         outcome.unwrap_or_else(|fault| self.fail_posting(fault));

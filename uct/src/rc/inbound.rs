@@ -14,8 +14,8 @@ use super::Interface;
 use super::connect::Own;
 use super::contact::{Contact, Fact, seat_number};
 use super::header::{Header, Kind, Piece};
-use super::inlet::{Chunk, Inlet, REPOSTED_AT_ONCE};
 use super::outbox::AFTERMATH;
+use super::receive_port::{Chunk, REPOSTED_AT_ONCE, ReceivePort};
 use crate::verbs::queues::{Backend, Completion, Completions, Receives, Segment};
 use crate::verbs::warn_once;
 use crate::{Flow, Handler, Payload, Token};
@@ -44,23 +44,31 @@ pub(super) struct Inbound<B: Backend> {
     pub contact: Arc<Contact<B>>,
 }
 
-/// The worker's side of an [`Inlet`].
+/// The worker's side of a [`ReceivePort`].
 pub(super) struct Inbox<B: Backend> {
     pub completions: B::Completions,
     /// Shared buffers that are free, and not posted yet.
     emptied: Vec<Segment>,
     pub failure: Option<Error>,
-    pub inlet: Arc<Inlet<B>>,
+    pub receive_port: Arc<ReceivePort<B>>,
 }
 
 /// A filled buffer, with the index of its [`Inbox`].
 pub(super) type Arrival = (usize, Completion);
 
 impl<B: Backend> Inbox<B> {
-    pub fn new(inlet: &Arc<Inlet<B>>) -> Result<Self> {
-        let mut completions = B::Completions::new(inlet.completions.cq.clone())?;
-        inlet.shared.iter().for_each(|(shared, _)| B::attach_receives(&mut completions, shared));
-        Ok(Self { completions, emptied: Vec::new(), failure: None, inlet: inlet.clone() })
+    pub fn new(receive_port: &Arc<ReceivePort<B>>) -> Result<Self> {
+        let mut completions = B::Completions::new(receive_port.completions.cq.clone())?;
+        receive_port
+            .shared
+            .iter()
+            .for_each(|(shared, _)| B::attach_receives(&mut completions, shared));
+        Ok(Self {
+            completions,
+            emptied: Vec::new(),
+            failure: None,
+            receive_port: receive_port.clone(),
+        })
     }
 
     #[inline(always)]
@@ -69,11 +77,11 @@ impl<B: Backend> Inbox<B> {
         address: u64,
         own: impl FnOnce() -> Option<&'a B::Receives>,
     ) -> Result<()> {
-        // SAFETY: a completion's id is a buffer of this inlet.
+        // SAFETY: a completion's id is a buffer of this receive port.
         let buffer = unsafe { Chunk::buffer_at(address) };
         // SAFETY: the buffers came from the queue that gets them, and nothing reads them any more.
         let posted = unsafe {
-            match &self.inlet.shared {
+            match &self.receive_port.shared {
                 Some((shared, _)) => {
                     self.emptied.push(buffer);
                     if self.emptied.len() < REPOSTED_AT_ONCE {
@@ -86,7 +94,7 @@ impl<B: Backend> Inbox<B> {
                 None => own().map_or(Ok(()), |own| own.post(&[buffer])),
             }
         };
-        posted.map_err(|_| self.inlet.cannot_post())
+        posted.map_err(|_| self.receive_port.cannot_post())
     }
 }
 
@@ -140,7 +148,7 @@ impl<B: Backend> Inbound<B> {
 #[inline(always)]
 fn open<'a>(Completion { id, outcome, .. }: Completion) -> (Option<Header>, Payload<'a>) {
     let start = std::ptr::with_exposed_provenance(id as usize);
-    // SAFETY: the id is a buffer of an inlet, of which the adapter has filled no more than that.
+    // SAFETY: the id is a buffer of a receive port, of which the adapter has filled no more than that.
     let mut bytes = unsafe { Payload::new(start, outcome.unwrap_or(0) as usize) };
     (bytes.take_word().and_then(Header::decode), bytes)
 }
@@ -160,9 +168,9 @@ impl<B: Backend> Interface<B> {
                 Ok(polled) => count += polled,
                 Err(_) if inbox.failure.is_some() => {}
                 Err(_) => {
-                    let port = &inbox.inlet.port;
+                    let port = &inbox.receive_port.port;
                     let why = format!("cannot poll for messages on {}", port.name);
-                    self.station.lose_port(
+                    self.resources.lose_port(
                         port,
                         inbox.failure.insert(Error::new(Status::IoError, why)),
                         true,
@@ -227,9 +235,11 @@ impl<B: Backend> Interface<B> {
         match self.inboxes[inbox].recycle(completion.id, own) {
             Ok(()) => {}
             Err(error) if own().is_some() => inbound.contact.fail(error, true),
-            Err(error) => self.station.lose_port(&self.inboxes[inbox].inlet.port, &error, true),
+            Err(error) => {
+                self.resources.lose_port(&self.inboxes[inbox].receive_port.port, &error, true)
+            }
         }
-        if flow.is_none() || !self.desk.with(|hub| hub.hear(header)) {
+        if flow.is_none() || !self.handle.with(|transmitter| transmitter.hear(header)) {
             inbound.refuse();
         }
         flow.unwrap_or(Flow::Continue)
@@ -240,10 +250,10 @@ impl<B: Backend> Interface<B> {
     fn set_aside(&mut self, arrival @ (inbox, completion): Arrival, header: Option<Header>) {
         let is_early = header.is_some_and(|Header { seat, .. }| {
             self.lanes.get(seat_number(seat)).is_none_or(Option::is_none)
-                && lock(&self.station.seats).awaits(seat)
+                && lock(&self.resources.seats).awaits(seat)
         });
         // Whichever queue has told first that its lane has stopped, only this one tells why.
-        let port = &self.inboxes[inbox].inlet.port.name;
+        let port = &self.inboxes[inbox].receive_port.port.name;
         if let Some(fault) = completion.outcome.err().filter(|fault| !fault.is_flush()) {
             let why = fault.explain(format_args!("a receive"), format_args!("on {port}"));
             warn_once(&why, &why);
@@ -252,7 +262,7 @@ impl<B: Backend> Interface<B> {
         match (lanes.find(|inbound| inbound.is_fed_by(&arrival)), completion.outcome) {
             (Some(inbound), Err(fault)) => {
                 // The failure of a send tells more than the receives that it has flushed.
-                self.desk.with(|hub| while hub.reap() > 0 {});
+                self.handle.with(|transmitter| while transmitter.reap() > 0 {});
                 let peer = inbound.contact.peer();
                 let work = format_args!("a receive from {peer}");
                 let cause = fault.explain(work, format_args!("on {port}"));
@@ -268,7 +278,7 @@ impl<B: Backend> Interface<B> {
     }
 
     /// Frees what closed lanes held. Returns whether that which is left could hold up other lanes.
-    pub(super) fn bury(&mut self) -> bool {
+    pub(super) fn reclaim(&mut self) -> bool {
         let old = self.closed.iter().take_while(|(since, _)| since.elapsed() > AFTERMATH).count();
         if old > 0 {
             while self.poll() > 0 {}
@@ -281,7 +291,7 @@ impl<B: Backend> Interface<B> {
             stale.into_iter().for_each(|arrival| self.set_aside(arrival, None));
             self.closed.drain(..old);
         }
-        self.desk.with(|hub| hub.bury())
+        self.handle.with(|transmitter| transmitter.reclaim())
     }
 
     /// A queue pair that is destroyed takes its completions with it, and so their shared buffers.

@@ -13,11 +13,11 @@ use ucs::sync::{Owner, lock};
 use ucs::{Result, Status};
 
 use super::contact::Fact;
-use super::desk::Desk;
-use super::hub::Hub;
+use super::handle::TransmitterHandle;
 use super::inbound::{Arrival, Hearing, Inbound, Inbox};
 use super::lane::Lane;
-use super::station::Station;
+use super::resources::Resources;
+use super::transmitter::Transmitter;
 use super::{Endpoint, Opened, capabilities};
 use crate::link::{Session, SessionId};
 use crate::verbs::queues::{Backend, Completions};
@@ -28,7 +28,7 @@ const LINGER: Duration = Duration::from_secs(2);
 
 pub(crate) struct Interface<B: Backend> {
     is_in_use: bool,
-    pub(super) desk: Rc<Desk<B>>,
+    pub(super) handle: Rc<TransmitterHandle<B>>,
     pub(super) arrivals: VecDeque<Arrival>,
     /// By seat.
     pub(super) lanes: Vec<Option<Inbound<B>>>,
@@ -40,17 +40,20 @@ pub(crate) struct Interface<B: Backend> {
     capabilities: Vec<Rc<Capabilities>>,
     /// Once the worker is being dropped: when it stops waiting.
     last_moment: Option<Instant>,
-    pub(super) station: Arc<Station<B>>,
+    pub(super) resources: Arc<Resources<B>>,
 }
 
 impl<B: Backend> Interface<B> {
-    pub(super) fn new(station: Arc<Station<B>>, hub: Owner<Hub<B>>) -> Self {
+    pub(super) fn new(resources: Arc<Resources<B>>, transmitter: Owner<Transmitter<B>>) -> Self {
         let (arrivals, lanes, seats, early, closed, inboxes, capabilities, last_moment) =
             Default::default();
-        let desk = Rc::new(Desk { hub: RefCell::new(hub), detours: RefCell::default() });
+        let handle = Rc::new(TransmitterHandle {
+            transmitter: RefCell::new(transmitter),
+            fallbacks: RefCell::default(),
+        });
         Self {
             is_in_use: false,
-            desk,
+            handle,
             arrivals,
             lanes,
             seats,
@@ -59,7 +62,7 @@ impl<B: Backend> Interface<B> {
             inboxes,
             capabilities,
             last_moment,
-            station,
+            resources,
         }
     }
 
@@ -74,13 +77,15 @@ impl<B: Backend> Interface<B> {
     }
 
     pub fn adopt(&mut self, opened: Opened<B>, session: &Session) -> Result<Endpoint<B>> {
-        let Opened { wires, own, inlet, first_packet, silent, contact, .. } = opened;
-        let inbox = self.inboxes.iter().position(|inbox| Arc::ptr_eq(&inbox.inlet, &inlet));
+        let Opened { queue_pairs, own, receive_port, first_packet, silent, contact, .. } = opened;
+        let inbox =
+            self.inboxes.iter().position(|inbox| Arc::ptr_eq(&inbox.receive_port, &receive_port));
         let inbox = inbox.unwrap_or(self.inboxes.len());
         if inbox == self.inboxes.len() {
-            self.inboxes.push(Inbox::new(&inlet)?);
+            self.inboxes.push(Inbox::new(&receive_port)?);
         }
-        self.desk.with(|hub| hub.admit(&contact, (wires, first_packet), silent))?;
+        self.handle
+            .with(|transmitter| transmitter.admit(&contact, (queue_pairs, first_packet), silent))?;
         self.inboxes[inbox].failure.iter().for_each(|cause| contact.fail(cause.clone(), false));
         let seat = contact.seat.number();
         if self.lanes.len() <= seat {
@@ -99,17 +104,17 @@ impl<B: Backend> Interface<B> {
         });
         self.seats.insert(session.id, seat as u32);
         self.is_in_use = true;
-        lock(&self.station.seats).settle(&contact.seat);
+        lock(&self.resources.seats).settle(&contact.seat);
         self.retry_early();
         let rails = (contact.rails.len() - silent.count_ones() as usize).max(1);
-        let own = capabilities::<B>(&inlet.port, rails);
+        let own = capabilities::<B>(&receive_port.port, rails);
         let shared = self.capabilities.iter().find(|other| ***other == own).cloned();
         let shared = shared.unwrap_or_else(|| {
             let new = Rc::new(own);
             self.capabilities.push(new.clone());
             new
         });
-        Ok(Endpoint::new(self.desk.clone(), contact, shared))
+        Ok(Endpoint::new(self.handle.clone(), contact, shared))
     }
 
     pub fn name(&mut self, session: SessionId, token: Token) {
@@ -135,7 +140,7 @@ impl<B: Backend> Interface<B> {
         inbound.hearing = Hearing::Diverted;
         match take_over(inbound.token, inbound.delivered) {
             Ok(lane) => {
-                self.desk.detours.borrow_mut().insert(seat, lane);
+                self.handle.fallbacks.borrow_mut().insert(seat, lane);
                 inbound.contact.note(Fact::Diverted);
                 handler.diverted(inbound.token, "tcp");
             }
@@ -152,20 +157,20 @@ impl<B: Backend> Interface<B> {
 
     fn part(&self, seat: usize) {
         if self.lanes[seat].as_ref().is_some_and(|inbound| !inbound.contact.is(Fact::Gone)) {
-            self.desk.with(|hub| hub.with(seat, Lane::part));
+            self.handle.with(|transmitter| transmitter.with(seat, Lane::part));
         }
     }
 
     #[cold]
     fn return_puts<H: Handler>(&mut self, handler: &mut H) -> usize {
         let mut events = 0;
-        while let Some((seat, puts)) = self.desk.with(Hub::take_returned) {
+        while let Some((seat, puts)) = self.handle.with(Transmitter::take_returned) {
             let token = self.lanes[seat].as_ref().map(|inbound| inbound.token);
             if !puts.is_empty() && token.is_some_and(|token| !handler.unlanded(token, puts)) {
                 let lose = |tally: &mut super::lane::Tally| {
                     _ = tally.lost.get_or_insert(Status::EndpointTimeout)
                 };
-                self.desk.with(|hub| hub.tally(seat).map(lose));
+                self.handle.with(|transmitter| transmitter.tally(seat).map(lose));
             }
             events += 1;
         }
@@ -176,9 +181,9 @@ impl<B: Backend> Interface<B> {
 impl<B: Backend> contract::Interface for Interface<B> {
     #[inline(never)]
     fn progress<H: Handler>(&mut self, handler: &mut H) -> usize {
-        self.desk.with(|hub| {
-            hub.begin_round();
-            hub.pump()
+        self.handle.with(|transmitter| {
+            transmitter.begin_round();
+            transmitter.pump()
         });
         if self.arrivals.is_empty() {
             self.poll();
@@ -190,41 +195,41 @@ impl<B: Backend> contract::Interface for Interface<B> {
                 break;
             }
         }
-        let has_returned = self.desk.with(|hub| {
-            if hub.reap() + events > 0 {
-                hub.pump();
+        let has_returned = self.handle.with(|transmitter| {
+            if transmitter.reap() + events > 0 {
+                transmitter.pump();
             }
-            events += std::mem::take(&mut hub.events);
-            !hub.returning.is_empty()
+            events += std::mem::take(&mut transmitter.events);
+            !transmitter.returning.is_empty()
         });
         events + if has_returned { self.return_puts(handler) } else { 0 }
     }
 
     fn tick(&mut self) {
-        let ticks = &self.station.ticks;
+        let ticks = &self.resources.ticks;
         ticks.store(ticks.load(Ordering::Relaxed).wrapping_add(1), Ordering::Relaxed);
-        self.bury();
-        self.desk.with(Hub::tick);
+        self.reclaim();
+        self.handle.with(Transmitter::tick);
         // The handshake of some may have failed.
         self.retry_early();
-        self.station.ports.iter().for_each(|port| port.device.cache.collect());
+        self.resources.ports.iter().for_each(|port| port.device.cache.collect());
         self.is_in_use =
             !self.seats.is_empty() || !self.closed.is_empty() || !self.arrivals.is_empty();
     }
 
     fn arm(&mut self) -> Rest {
-        let is_restless = self.bury();
-        let mut is_armed = self.desk.with(Hub::arm);
+        let is_restless = self.reclaim();
+        let mut is_armed = self.handle.with(Transmitter::arm);
         for inbox in &mut self.inboxes {
-            inbox.inlet.completions.channel.iter().for_each(|channel| channel.clear());
+            inbox.receive_port.completions.channel.iter().for_each(|channel| channel.clear());
             is_armed &= inbox.completions.arm().is_ok() || inbox.failure.is_some();
         }
         // Only a completion that comes from now on raises an event.
         self.poll();
-        let has_work = self.desk.with(|hub| {
-            hub.reap();
-            hub.pump();
-            std::mem::take(&mut hub.events) > 0 || !hub.returning.is_empty()
+        let has_work = self.handle.with(|transmitter| {
+            transmitter.reap();
+            transmitter.pump();
+            std::mem::take(&mut transmitter.events) > 0 || !transmitter.returning.is_empty()
         });
         if has_work || !self.arrivals.is_empty() {
             Rest::No
@@ -236,15 +241,15 @@ impl<B: Backend> contract::Interface for Interface<B> {
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        self.station.events.as_ref().map(AsFd::as_fd)
+        self.resources.events.as_ref().map(AsFd::as_fd)
     }
 
     fn drain<H: Handler>(&mut self, session: SessionId, handler: &mut H) -> bool {
         let Some(seat) = self.seat(session) else { return false };
         self.lanes[seat].iter().for_each(|inbound| _ = inbound.contact.note(Fact::Gone));
-        self.desk.with(|hub| {
-            while hub.reap() > 0 {}
-            hub.end(seat)
+        self.handle.with(|transmitter| {
+            while transmitter.reap() > 0 {}
+            transmitter.end(seat)
         });
         self.deliver_all(handler);
         self.lanes[seat].as_ref().is_some_and(|inbound| {
@@ -272,10 +277,10 @@ impl<B: Backend> contract::Interface for Interface<B> {
             is_flushed = lane.parting == super::lane::Parting::Flushed;
             (lane.has_parted() || lane.has_failed).then_some(!lane.has_failed)
         };
-        let desk = self.desk.clone();
+        let handle = self.handle.clone();
         let meanwhile = || self.notice_goodbyes(self.arrivals.len());
         let has_parted =
-            !contact.is(Fact::Gone) && desk.wait((&contact, patience), verdict, meanwhile);
+            !contact.is(Fact::Gone) && handle.wait((&contact, patience), verdict, meanwhile);
         if has_parted {
             contact.say_goodbye();
         } else if !contact.is(Fact::SaidGoodbye) {
@@ -286,8 +291,8 @@ impl<B: Backend> contract::Interface for Interface<B> {
             }
         }
         contact.note(Fact::Gone);
-        desk.with(|hub| hub.end(seat));
-        desk.detours.borrow_mut().remove(&seat);
+        handle.with(|transmitter| transmitter.end(seat));
+        handle.fallbacks.borrow_mut().remove(&seat);
         self.seats.remove(&session);
         self.lanes[seat].take().into_iter().for_each(|inbound| self.retire(inbound));
     }

@@ -12,11 +12,11 @@ use ucs::{Error, Status};
 use super::accesses::Accesses;
 use super::contact::Contact;
 use super::header::Kind;
-use super::hub::queue_name;
 use super::messages::{Counts, Messages};
 use super::outbox::Outboxes;
-use super::queue::{Queue, Wire};
+use super::queue::{Queue, QueuePair};
 use super::rail::Rail;
+use super::transmitter::queue_name;
 use crate::contract::Milestone;
 use crate::verbs::queues::{Backend, Completion, Sends};
 use crate::verbs::{Fault, MAX_RAILS};
@@ -51,8 +51,8 @@ impl Tally {
         let failure = match ticket.into() {
             Milestone::Delivered(_) => self.lost.take(),
             Milestone::Accessed(count) => {
-                let place = self.failures.iter().position(|failure| failure.0 == count);
-                place.and_then(|place| self.failures.remove(place)).map(|failure| failure.1)
+                let index = self.failures.iter().position(|failure| failure.0 == count);
+                index.and_then(|index| self.failures.remove(index)).map(|failure| failure.1)
             }
             _ => None,
         };
@@ -114,21 +114,24 @@ pub(super) struct Lane<B: Backend> {
 }
 
 impl<B: Backend> Lane<B> {
-    /// `wires` are the queue pairs of its messages and then of its rails, if it has any.
+    /// `queue_pairs` are the queue pairs of its messages and then of its rails, if it has any.
     pub fn new(
         Dormant { contact, base, counts, dead, written }: Dormant<B>,
-        (wires, first_packet): (Vec<Box<Wire<B>>>, u32),
+        (queue_pairs, first_packet): (Vec<Box<QueuePair<B>>>, u32),
         outboxes: &Outboxes<B>,
     ) -> Box<Self> {
-        let settings = &contact.seat.station.settings;
-        let max_inline = wires.first().map_or(settings.inline.0, |wire| wire.max_inline as usize);
-        let mut wires = wires.into_iter();
+        let settings = &contact.seat.resources.settings;
+        let max_inline = queue_pairs
+            .first()
+            .map_or(settings.inline.0, |queue_pair| queue_pair.max_inline as usize);
+        let mut queue_pairs = queue_pairs.into_iter();
         let mut queue = |number: usize, moderation| {
             let far = contact.rails[number.saturating_sub(1)].clone();
-            let outbox =
-                outboxes.iter().position(|outbox| Arc::ptr_eq(&outbox.outlet, &far.way.outlet));
-            let place = (outbox.unwrap_or(0), queue_name(contact.seat.number(), number));
-            Queue::new((wires.next(), far), place, (base, moderation), contact.access_key)
+            let outbox = outboxes
+                .iter()
+                .position(|outbox| Arc::ptr_eq(&outbox.send_port, &far.way.send_port));
+            let home = (outbox.unwrap_or(0), queue_name(contact.seat.number(), number));
+            Queue::new((queue_pairs.next(), far), home, (base, moderation), contact.access_key)
         };
         let messages = queue(0, settings.moderation);
         let rail = |index: usize| {
@@ -171,7 +174,7 @@ impl<B: Backend> Lane<B> {
         let is_idle = !self.has_failed
             && self.parting == Parting::No
             && self.is_drained()
-            && self.queues().all(|queue| queue.wire.is_none() && !queue.turn.is_waiting)
+            && self.queues().all(|queue| queue.queue_pair.is_none() && !queue.turn.is_waiting)
             && (flushes, failures.len(), lost) == (self.flushes.wanted, 0, None);
         let counts = self.messages.counts().filter(|_| is_idle)?;
         let base = self.queues().map(|queue| queue.pushed).chain([zero_copies, flushes, accesses]);
@@ -353,9 +356,9 @@ impl<B: Backend> Lane<B> {
     fn fail_message(&mut self, fault: Fault) {
         let (mut number, mut len) = (self.messages.acknowledged, 0);
         let failed = self.messages.sent - self.queue.messages_under_way();
-        self.messages.kept.exchange(|place| {
-            (len, number) = (if number == failed { place.bytes().len() } else { len }, number + 1);
-            place
+        self.messages.kept.exchange(|buffer| {
+            (len, number) = (if number == failed { buffer.bytes().len() } else { len }, number + 1);
+            buffer
         });
         self.fail(self.explain(fault, &self.queue, len));
     }
@@ -365,9 +368,10 @@ impl<B: Backend> Lane<B> {
     pub fn explain(&self, fault: Fault, queue: &Queue<B>, len: usize) -> Error {
         let (what, len) =
             queue.oldest().map_or(("a send", len), |entry| (entry.what, entry.len as usize));
-        let wire = queue.wire.as_ref();
-        let (qp, wqe) =
-            wire.map(|wire| (wire.number, wire.sends.describe(fault))).unwrap_or_default();
+        let queue_pair = queue.queue_pair.as_ref();
+        let (qp, wqe) = queue_pair
+            .map(|queue_pair| (queue_pair.number, queue_pair.sends.describe(fault)))
+            .unwrap_or_default();
         let peer = self.contact.peer();
         fault.explain(
             format_args!("{what} of {len} bytes for {peer} on queue pair {qp:#x}{wqe}"),

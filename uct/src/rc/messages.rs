@@ -4,8 +4,8 @@
 //! many its sender has consumed, and when half a window goes by without one, a message of its own
 //! does. So a receiver that does not progress stops its senders, and their adapters retry nothing.
 //!
-//! The same count is the acknowledgement. Until then a message stays in the place that it was sent
-//! from, for a [replay](super::replay). A sender that needs the count sooner asks for it, once at a time.
+//! The same count is the acknowledgement. Until then a message stays in the buffer that it was sent
+//! from, for a [replay](super::failover). A sender that needs the count sooner asks for it, once at a time.
 
 use std::collections::VecDeque;
 
@@ -16,8 +16,8 @@ use ucs::rcache::{Access, Lease};
 use super::header::{self, Header, Kind, Piece};
 use super::lane::Lane;
 use super::outbox::Outboxes;
-use super::places::{Line, Place, Places, Stack};
 use super::queue::Purpose;
+use super::send_buffers::{Fifo, SendBuffer, SendBuffers, Stack};
 use super::{MAX_MESSAGE, SEGMENT};
 use crate::contract::Milestone;
 use crate::verbs::Mr;
@@ -75,9 +75,9 @@ pub(super) struct Messages {
     /// How many work requests the queue had after the last message.
     pub last: u64,
     /// Those that are not acknowledged, and how many of them are not small.
-    pub kept: Line,
+    pub kept: Fifo,
     bulky: usize,
-    /// Small places for [express](super::express) sends.
+    /// Small buffers for [express](super::express) sends.
     pub spare: Stack,
     controls: VecDeque<(Kind, u8)>,
     pub lent: VecDeque<Lent>,
@@ -147,17 +147,17 @@ impl Messages {
 
     /// Counts a message that needs credit, after which the queue has that many work requests.
     #[inline(always)]
-    pub fn keep(&mut self, place: Place, pushed: u64) {
-        self.kept.push(place);
+    pub fn keep(&mut self, buffer: SendBuffer, pushed: u64) {
+        self.kept.push(buffer);
         (self.sent, self.last) = (self.sent + 1, pushed);
     }
 
     /// Counts a message that has arrived, and takes the acknowledgement that it brings. False if the
     /// peer claims to have consumed more than was sent.
     ///
-    /// An adapter may yet send a message again whose place is reused. The peer's ignores such a repeat.
+    /// An adapter may yet send a message again whose buffer is reused. The peer's ignores such a repeat.
     #[inline(always)]
-    fn hear(&mut self, header: Header, places: &mut Places) -> bool {
+    fn hear(&mut self, header: Header, buffers: &mut SendBuffers) -> bool {
         match header.kind {
             Kind::Message | Kind::Piece => self.consumed += 1,
             Kind::Ask => self.owed = self.consumed,
@@ -169,14 +169,14 @@ impl Messages {
         }
         self.acknowledged += count;
         for _ in 0..count {
-            let Some(mut place) = self.kept.pop() else { break };
-            self.whole += u64::from(!place.is_partial());
-            place.set_partial(false);
-            if place.is_small() {
-                self.spare.push(place);
+            let Some(mut buffer) = self.kept.pop() else { break };
+            self.whole += u64::from(!buffer.is_partial());
+            buffer.set_partial(false);
+            if buffer.is_small() {
+                self.spare.push(buffer);
             } else {
                 self.bulky -= 1;
-                places.release(place);
+                buffers.release(buffer);
             }
         }
         true
@@ -206,29 +206,29 @@ impl Messages {
         }
     }
 
-    pub fn return_spares(&mut self, places: &mut Places) {
-        std::iter::from_fn(|| self.spare.pop()).for_each(|place| places.release(place));
+    pub fn return_spares(&mut self, buffers: &mut SendBuffers) {
+        std::iter::from_fn(|| self.spare.pop()).for_each(|buffer| buffers.release(buffer));
     }
 
-    /// Frees the places of all kept messages but the last few, which the adapter has not finished.
-    pub fn spill(&mut self, places: &mut Places, under_way: u64) {
+    /// Frees the buffers of all kept messages but the last few, which the adapter has not finished.
+    pub fn spill(&mut self, buffers: &mut SendBuffers, under_way: u64) {
         let mut left = (self.sent - self.acknowledged).saturating_sub(under_way);
-        self.kept.exchange(|place| {
-            let Some(fewer) = left.checked_sub(1) else { return place };
-            let was_small = place.is_small();
-            let copy = places.spill(place);
+        self.kept.exchange(|buffer| {
+            let Some(fewer) = left.checked_sub(1) else { return buffer };
+            let was_small = buffer.is_small();
+            let copy = buffers.spill(buffer);
             (left, self.bulky) = (fewer, self.bulky + usize::from(was_small && !copy.is_small()));
             copy
         });
     }
 
     /// Forgets all that it keeps. No adapter reads it any more.
-    pub fn discard(&mut self, places: &mut Places) {
-        while let Some(mut place) = self.kept.pop() {
-            place.set_partial(false);
-            places.release(place);
+    pub fn discard(&mut self, buffers: &mut SendBuffers) {
+        while let Some(mut buffer) = self.kept.pop() {
+            buffer.set_partial(false);
+            buffers.release(buffer);
         }
-        self.return_spares(places);
+        self.return_spares(buffers);
         (self.lent, self.bulky) = (VecDeque::new(), 0);
     }
 }
@@ -240,7 +240,7 @@ impl<B: Backend> Lane<B> {
         if self.has_failed {
             return true;
         }
-        let makes_sense = self.messages.hear(header, &mut outboxes[self.queue.outbox].places);
+        let makes_sense = self.messages.hear(header, &mut outboxes[self.queue.outbox].buffers);
         if !self.messages.lent.is_empty() {
             self.tally.zero_copies += self.messages.release(self.queue.completed);
             self.ask_for_lent();
@@ -256,30 +256,30 @@ impl<B: Backend> Lane<B> {
         }
     }
 
-    /// Pushes the `len` bytes that follow the header in `place`, and then `more`.
+    /// Pushes the `len` bytes that follow the header in `buffer`, and then `more`.
     ///
     /// # Safety
-    /// The place was just reserved and filled, and `more` stays valid until the work is complete.
+    /// The buffer was just reserved and filled, and `more` stays valid until the work is complete.
     #[inline(always)]
     unsafe fn push_message(
         &mut self,
         outboxes: &mut Outboxes<B>,
         (kind, id): (Kind, u8),
-        (mut place, len): (Place, usize),
+        (mut buffer, len): (SendBuffer, usize),
         more: Segment,
     ) {
-        let work = (Operation::Send, [place.first(header::LEN + len), more]);
-        // SAFETY: the caller's promise. The place is kept for as long as the peer lacks the message.
+        let work = (Operation::Send, [buffer.first(header::LEN + len), more]);
+        // SAFETY: the caller's promise. The buffer is kept for as long as the peer lacks the message.
         unsafe {
-            place.start().cast::<u64>().write(self.messages.header(kind, id));
-            place.set_len(header::LEN + len);
+            buffer.start().cast::<u64>().write(self.messages.header(kind, id));
+            buffer.set_len(header::LEN + len);
             self.queue.push_unlogged(&mut outboxes[self.queue.outbox], work);
         }
-        if !place.is_small() {
-            // Only a place that the adapter is known to be done with can be spilled.
+        if !buffer.is_small() {
+            // Only a buffer that the adapter is known to be done with can be spilled.
             (self.messages.bulky, self.queue.wants_signal) = (self.messages.bulky + 1, true);
         }
-        self.messages.keep(place, self.queue.pushed);
+        self.messages.keep(buffer, self.queue.pushed);
     }
 
     #[inline(always)]
@@ -294,12 +294,13 @@ impl<B: Backend> Lane<B> {
         if self.is_held || self.messages.credit() == 0 || !self.queue.has_room(outbox) {
             return Err(Status::NoResource);
         }
-        let spare = (len <= super::places::SMALL).then(|| self.messages.spare.pop()).flatten();
-        let place = spare.or_else(|| outbox.places.take(len)).ok_or(Status::NoResource)?;
-        // SAFETY: the queue has room, and the place has for the header and the capacity.
+        let spare =
+            (len <= super::send_buffers::SMALL).then(|| self.messages.spare.pop()).flatten();
+        let buffer = spare.or_else(|| outbox.buffers.take(len)).ok_or(Status::NoResource)?;
+        // SAFETY: the queue has room, and the buffer has for the header and the capacity.
         unsafe {
-            let len = Slot::fill(place.start().add(header::LEN), capacity, pack);
-            self.push_message(outboxes, (Kind::Message, id), (place, len), Segment::NONE);
+            let len = Slot::fill(buffer.start().add(header::LEN), capacity, pack);
+            self.push_message(outboxes, (Kind::Message, id), (buffer, len), Segment::NONE);
         }
         let may_wait = std::mem::replace(&mut self.messages.in_burst, true) && pace == Pace::Burst;
         if !may_wait || self.queue.pushed - self.queue.rung >= self.messages.batch {
@@ -345,14 +346,14 @@ impl<B: Backend> Lane<B> {
         }
         let outbox = &mut outboxes[self.queue.outbox];
         while self.messages.owes_control()
-            && let Ok(place) = self.queue.reserve(outbox, header::LEN)
+            && let Ok(buffer) = self.queue.reserve(outbox, header::LEN)
         {
             let (kind, id) = self.messages.controls.pop_front().unwrap_or((Kind::Credit, 0));
-            let work = (Operation::Send, place.first(header::LEN));
-            // SAFETY: the place was just reserved.
+            let work = (Operation::Send, buffer.first(header::LEN));
+            // SAFETY: the buffer was just reserved.
             unsafe {
-                place.start().cast::<u64>().write(self.messages.header(kind, id));
-                self.queue.push(outbox, work, Some(place), Purpose::Control);
+                buffer.start().cast::<u64>().write(self.messages.header(kind, id));
+                self.queue.push(outbox, work, Some(buffer), Purpose::Control);
             }
         }
     }
@@ -368,17 +369,17 @@ impl<B: Backend> Lane<B> {
         let lease = lent.lease.as_ref().filter(|_| lent.copy.is_none());
         let (copied, more) =
             lease.map_or((len, Segment::NONE), |lease| (0, Segment::new(start, len, lease.lkey)));
-        let mut place =
+        let mut buffer =
             self.queue.reserve(&mut outboxes[self.queue.outbox], header::LEN + lead + copied)?;
-        place.set_partial(offset + len < total);
-        // SAFETY: the place has room for all three. The payload stays readable and registered until
+        buffer.set_partial(offset + len < total);
+        // SAFETY: the buffer has room for all three. The payload stays readable and registered until
         // the last of its pieces is complete.
         unsafe {
-            let body = place.start().add(header::LEN);
+            let body = buffer.start().add(header::LEN);
             body.cast::<u64>().write(Piece { header_len: header.len(), offset, total }.encode());
             ucs::cpu::copy(header.as_ptr(), body.add(size_of::<u64>()), header.len());
             ucs::cpu::copy(start, body.add(lead), copied);
-            self.push_message(outboxes, (Kind::Piece, id), (place, lead + copied), more);
+            self.push_message(outboxes, (Kind::Piece, id), (buffer, lead + copied), more);
         }
         self.queue.wants_signal = true;
         if lease.is_some() {
@@ -394,12 +395,12 @@ impl<B: Backend> Lane<B> {
     pub fn push_revocations(&mut self, outboxes: &mut Outboxes<B>, count: u64) -> Option<u64> {
         let (queue, len) = (&mut self.queue, size_of::<u64>());
         let outbox = &mut outboxes[queue.outbox];
-        let place = queue.reserve(outbox, len).ok()?;
+        let buffer = queue.reserve(outbox, len).ok()?;
         let write = Operation::Write { address: queue.far.words, key: queue.far.key };
-        // SAFETY: the place was just reserved, and is aligned.
+        // SAFETY: the buffer was just reserved, and is aligned.
         unsafe {
-            place.start().cast::<u64>().write(count ^ self.contact.their_mark);
-            queue.push(outbox, (write, place.first(len)), Some(place), Purpose::Control);
+            buffer.start().cast::<u64>().write(count ^ self.contact.their_mark);
+            queue.push(outbox, (write, buffer.first(len)), Some(buffer), Purpose::Control);
         }
         queue.wants_signal = true;
         Some(queue.pushed)

@@ -8,40 +8,40 @@
 //!
 //! Each line is a [queue], [agreed](connect) over the pair's link. A [rail] is apart from the
 //! messages because a refused key stops its queue, and must cost no message. It also keeps a large
-//! transfer from holding up small ones. When the queue of messages fails, they are [replayed](replay)
+//! transfer from holding up small ones. When the queue of messages fails, they are [replayed](failover)
 //! over TCP.
 //!
 //! All of it is generic over the [`Backend`] that posts and polls. On a *dynamic* one, a queue has no
-//! queue pair of its own but takes [turns] with others, and an idle lane shrinks to its [contact].
+//! queue pair of its own but takes [turns](initiator_pool) with others, and an idle lane shrinks to its [contact].
 
 mod accesses;
 mod choice;
 mod connect;
 mod contact;
-mod desk;
-mod detour;
-mod dock;
 mod endpoint;
 mod express;
+mod failover;
+mod fallback;
 #[cfg(any(fuzzing, all(test, not(loom))))]
 pub(crate) mod fuzz;
+mod handle;
 mod header;
-mod hub;
 mod inbound;
-mod inlet;
+mod initiator_pool;
 mod interface;
+mod keepalive;
 mod lane;
 mod messages;
 mod outbox;
-mod places;
-mod probes;
+mod prober;
 mod queue;
 mod rail;
-mod replay;
-mod scout;
-mod station;
+mod receive_port;
+mod resources;
+mod send_buffers;
+mod service;
 mod terms;
-mod turns;
+mod transmitter;
 mod upkeep;
 
 use std::marker::PhantomData;
@@ -53,9 +53,9 @@ pub(crate) use interface::Interface;
 use ucs::Result;
 use ucs::config::Config;
 
-use self::dock::Dock;
-use self::hub::Hub;
-use self::station::Station;
+use self::resources::Resources;
+use self::service::Service;
+use self::transmitter::Transmitter;
 use crate::context::Devices;
 use crate::transports::{self, Interfaces};
 use crate::verbs::queues::Backend;
@@ -134,16 +134,16 @@ impl<B: Listed> contract::Domain for Domain<B> {
         interfaces: &mut Interfaces,
         wakeup: bool,
     ) -> Result<Option<Arc<dyn contract::Port>>> {
-        let station = Arc::new(Station::<B>::new(&self.adapters, wakeup)?);
+        let resources = Arc::new(Resources::<B>::new(&self.adapters, wakeup)?);
         // It takes over from a lane that fails, whatever transports the settings allow.
         self.tcp.open_interface(interfaces, wakeup)?;
-        let (owner, visitor) = ucs::sync::biased(Hub::new());
-        *B::interface(interfaces) = Some(Box::new(Interface::new(station.clone(), owner)));
-        let dock = Dock::new(station, visitor, self.is_last_resort);
+        let (owner, visitor) = ucs::sync::biased(Transmitter::new());
+        *B::interface(interfaces) = Some(Box::new(Interface::new(resources.clone(), owner)));
+        let service = Service::new(resources, visitor, self.is_last_resort);
         self.adapters
             .devices
             .iter()
-            .for_each(|device| device.alarms.add(Arc::downgrade(&dock) as _));
-        Ok(Some(dock))
+            .for_each(|device| device.alarms.add(Arc::downgrade(&service) as _));
+        Ok(Some(service))
     }
 }

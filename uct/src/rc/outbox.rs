@@ -1,4 +1,4 @@
-//! The worker's side of an [`Outlet`]: what the send queues on one port share.
+//! The worker's side of a [`SendPort`]: what the send queues on one port share.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 use ucs::sync::lock;
 use ucs::{Result, Status};
 
-use super::places::Places;
-use super::queue::Wire;
-use super::station::Outlet;
+use super::queue::QueuePair;
+use super::resources::SendPort;
+use super::send_buffers::SendBuffers;
 use crate::verbs::queues::{Backend, Completions, Sends};
 
 /// By this time after a queue pair has stopped, its last completions have come.
@@ -17,9 +17,9 @@ pub(super) const AFTERMATH: Duration = Duration::from_millis(20);
 
 pub(super) type Outboxes<B> = [Outbox<B>];
 
-/// The initiators of a dynamic transport, which queues take [turns](super::turns) with.
-pub(super) struct Pool<B: Backend> {
-    pub free: Vec<Box<Wire<B>>>,
+/// The initiators of a dynamic transport, which queues take [turns](super::initiator_pool) with.
+pub(super) struct InitiatorPool<B: Backend> {
+    pub free: Vec<Box<QueuePair<B>>>,
     /// The names of the queues that have one, and of those that wait for one.
     pub holders: Vec<u32>,
     pub waiters: VecDeque<u32>,
@@ -42,24 +42,25 @@ pub(super) struct Outbox<B: Backend> {
     pub remains: VecDeque<(Instant, usize)>,
     /// It cannot be polled.
     pub has_failed: bool,
-    pub pool: Pool<B>,
-    pub places: Places,
-    pub outlet: Arc<Outlet<B>>,
+    pub pool: InitiatorPool<B>,
+    pub buffers: SendBuffers,
+    pub send_port: Arc<SendPort<B>>,
 }
 
 impl<B: Backend> Outbox<B> {
     /// # Safety
-    /// All outboxes and queues of the outlet's station are used by one thread at a time.
-    pub unsafe fn new(outlet: Arc<Outlet<B>>) -> Result<Self> {
+    /// All outboxes and queues of the send port's worker are used by one thread at a time.
+    pub unsafe fn new(send_port: Arc<SendPort<B>>) -> Result<Self> {
         // The rest is for the trials of new connections.
-        let room = outlet.completions.entries as usize / 16 * 15;
-        let mut completions = B::Completions::new(outlet.completions.cq.clone())?;
-        let (places, mut free) = lock(&outlet.stock).take().ok_or(Status::NoResource)?;
+        let room = send_port.completions.entries as usize / 16 * 15;
+        let mut completions = B::Completions::new(send_port.completions.cq.clone())?;
+        let (buffers, mut free) = lock(&send_port.stock).take().ok_or(Status::NoResource)?;
         // SAFETY: the caller's promise.
-        free.iter_mut().for_each(|wire| unsafe { B::attach(&mut completions, &mut wire.sends) });
+        free.iter_mut()
+            .for_each(|queue_pair| unsafe { B::attach(&mut completions, &mut queue_pair.sends) });
         let (holders, waiters, round, still_since, remains) = Default::default();
-        let quota = outlet.port.device.settings.quota.into();
-        let pool = Pool { free, holders, waiters, quota, round, still_since };
+        let quota = send_port.port.device.settings.quota.into();
+        let pool = InitiatorPool { free, holders, waiters, quota, round, still_since };
         Ok(Self {
             completions,
             room,
@@ -67,8 +68,8 @@ impl<B: Backend> Outbox<B> {
             remains,
             has_failed: false,
             pool,
-            places,
-            outlet,
+            buffers,
+            send_port,
         })
     }
 
@@ -78,15 +79,15 @@ impl<B: Backend> Outbox<B> {
     }
 
     /// Puts an initiator back into the pool. One that is broken is emptied and started again.
-    pub fn take_back(&mut self, mut wire: Box<Wire<B>>, holder: u32) {
+    pub fn take_back(&mut self, mut queue_pair: Box<QueuePair<B>>, holder: u32) {
         self.pool.holders.retain(|&name| name != holder);
-        if std::mem::take(&mut wire.is_broken) {
-            if let Err(error) = wire.sends.restart() {
+        if std::mem::take(&mut queue_pair.is_broken) {
+            if let Err(error) = queue_pair.sends.restart() {
                 return ucs::info!("an initiator is given up: {error}");
             }
             // SAFETY: the promise given to `new`.
-            unsafe { B::attach(&mut self.completions, &mut wire.sends) };
+            unsafe { B::attach(&mut self.completions, &mut queue_pair.sends) };
         }
-        self.pool.free.push(wire);
+        self.pool.free.push(queue_pair);
     }
 }

@@ -1,7 +1,7 @@
 //! One send queue of a lane: what it has posted, and what of that needs more than to be counted.
 //!
-//! The [wire](Wire) that carries it is a queue pair of its own, or on a dynamic transport an
-//! initiator that it has for a [turn](super::turns).
+//! The [`QueuePair`] that carries it is its own, or on a dynamic transport an
+//! initiator that it has for a [turn](super::initiator_pool).
 
 use std::collections::VecDeque;
 use std::time::Instant;
@@ -9,10 +9,10 @@ use std::time::Instant;
 use ucs::Status;
 
 use super::contact::Far;
+use super::initiator_pool::Turn;
 use super::outbox::Outbox;
-use super::places::Place;
-use super::station::Landing;
-use super::turns::Turn;
+use super::resources::Landing;
+use super::send_buffers::SendBuffer;
 use crate::verbs::Fault;
 use crate::verbs::queues::{Backend, Operation, Segment, Sends, Work};
 
@@ -48,10 +48,10 @@ pub(super) struct Entry {
     pub what: &'static str,
     pub is_read: bool,
     pub len: u32,
-    pub place: Option<Place>,
+    pub buffer: Option<SendBuffer>,
 }
 
-pub(super) struct Wire<B: Backend> {
+pub(super) struct QueuePair<B: Backend> {
     pub sends: B::Sends,
     /// How many work requests it holds.
     pub depth: u32,
@@ -60,7 +60,7 @@ pub(super) struct Wire<B: Backend> {
     pub is_broken: bool,
 }
 
-impl<B: Backend> Wire<B> {
+impl<B: Backend> QueuePair<B> {
     pub fn new(sends: B::Sends, depth: u32) -> Box<Self> {
         let (max_inline, number) = (sends.qp().max_inline as u32, sends.qp().number);
         Box::new(Self { sends, depth, max_inline, number, is_broken: false })
@@ -88,7 +88,7 @@ pub(super) struct Queue<B: Backend> {
     pub outbox: usize,
     log: VecDeque<Entry>,
     /// `None` between turns, and once it is retired.
-    pub wire: Option<Box<Wire<B>>>,
+    pub queue_pair: Option<Box<QueuePair<B>>>,
     pub turn: Turn,
     pub far: Far<B>,
 }
@@ -96,7 +96,7 @@ pub(super) struct Queue<B: Backend> {
 impl<B: Backend> Queue<B> {
     /// Its counts start at `base`.
     pub fn new(
-        (wire, far): (Option<Box<Wire<B>>>, Far<B>),
+        (queue_pair, far): (Option<Box<QueuePair<B>>>, Far<B>),
         (outbox, name): (usize, u32),
         (base, moderation): (u64, u32),
         access_key: u64,
@@ -111,11 +111,14 @@ impl<B: Backend> Queue<B> {
             next_signal: 0,
             wants_signal: false,
             // An initiator is free only when all its work is known to be complete.
-            moderation: wire.as_ref().map_or(1, |wire| moderation.min(wire.depth / 2)).into(),
+            moderation: queue_pair
+                .as_ref()
+                .map_or(1, |queue_pair| moderation.min(queue_pair.depth / 2))
+                .into(),
             name: u64::from(name) << 32,
             outbox,
             log: VecDeque::new(),
-            wire,
+            queue_pair,
             turn: Turn::new(access_key),
             far,
         }
@@ -128,11 +131,13 @@ impl<B: Backend> Queue<B> {
     /// One entry is left to the connection's trial, which gets no completion.
     #[inline(always)]
     fn free_entries(&self) -> u64 {
-        let free = |wire: &Wire<B>| u64::from(wire.depth) - 1 - (self.pushed - self.completed);
-        self.wire.as_deref().map_or(0, free)
+        let free = |queue_pair: &QueuePair<B>| {
+            u64::from(queue_pair.depth) - 1 - (self.pushed - self.completed)
+        };
+        self.queue_pair.as_deref().map_or(0, free)
     }
 
-    /// If not, a queue without a wire now waits for its turn.
+    /// If not, a queue without a queue pair now waits for its turn.
     #[inline(always)]
     pub fn has_room(&mut self, outbox: &mut Outbox<B>) -> bool {
         (!B::IS_DYNAMIC || self.has_turn(outbox))
@@ -151,8 +156,8 @@ impl<B: Backend> Queue<B> {
 
     /// Room for the next request and its data, which must then be pushed.
     #[inline(always)]
-    pub fn reserve(&mut self, outbox: &mut Outbox<B>, len: usize) -> Result<Place, Status> {
-        self.has_room(outbox).then(|| outbox.places.take(len)).flatten().ok_or(Status::NoResource)
+    pub fn reserve(&mut self, outbox: &mut Outbox<B>, len: usize) -> Result<SendBuffer, Status> {
+        self.has_room(outbox).then(|| outbox.buffers.take(len)).flatten().ok_or(Status::NoResource)
     }
 
     /// Pushes work that leaves nothing to do when it completes.
@@ -167,24 +172,24 @@ impl<B: Backend> Queue<B> {
     ) {
         let (id, len) = (self.name | self.pushed & 0xffff_ffff, data[0].len + data[1].len);
         let is_outbound = matches!(operation, Operation::Send | Operation::Write { .. });
-        // SAFETY: the caller's promise. A queue that has room has a wire.
+        // SAFETY: the caller's promise. A queue that has room has a queue pair.
         unsafe {
-            let wire = self.wire.as_deref_mut().unwrap_unchecked();
-            let is_inline = is_outbound && len <= wire.max_inline;
-            wire.sends.push(Work { id, operation, data, is_inline });
+            let queue_pair = self.queue_pair.as_deref_mut().unwrap_unchecked();
+            let is_inline = is_outbound && len <= queue_pair.max_inline;
+            queue_pair.sends.push(Work { id, operation, data, is_inline });
         }
         outbox.room -= usize::from(self.pushed >= self.paid);
         (self.pushed, self.express_end) = (self.pushed + 1, 0);
     }
 
     /// # Safety
-    /// The queue has room. The data lies in `place`, or stays valid until the work is complete.
+    /// The queue has room. The data lies in `buffer`, or stays valid until the work is complete.
     #[inline(always)]
     pub unsafe fn push(
         &mut self,
         outbox: &mut Outbox<B>,
         (operation, data): (Operation, Segment),
-        place: Option<Place>,
+        buffer: Option<SendBuffer>,
         purpose: Purpose,
     ) {
         let what = match operation {
@@ -194,7 +199,7 @@ impl<B: Backend> Queue<B> {
             Operation::Add { .. } | Operation::CompareSwap { .. } => "an atomic",
         };
         let (number, is_read) = (self.pushed, matches!(operation, Operation::Read { .. }));
-        self.log.push_back(Entry { number, purpose, what, is_read, len: data.len, place });
+        self.log.push_back(Entry { number, purpose, what, is_read, len: data.len, buffer });
         // SAFETY: the caller's promise.
         unsafe { self.push_unlogged(outbox, (operation, [data, Segment::NONE])) };
     }
@@ -204,8 +209,8 @@ impl<B: Backend> Queue<B> {
     pub fn push_echo(&mut self, outbox: &mut Outbox<B>) -> bool {
         let has_room = self.has_room(outbox);
         if has_room {
-            let work = (self.far.read_mark(), outbox.outlet.landing(Landing::Ignored));
-            // SAFETY: the outlet outlives the queue.
+            let work = (self.far.read_mark(), outbox.send_port.landing(Landing::Ignored));
+            // SAFETY: the send port outlives the queue.
             unsafe { self.push(outbox, work, None, Purpose::Control) };
             self.wants_signal = true;
         }
@@ -215,12 +220,12 @@ impl<B: Backend> Queue<B> {
     /// Gives the adapter what was pushed. After a failure, the queue is of no more use.
     #[inline(always)]
     pub fn ring(&mut self, outbox: &Outbox<B>) -> Result<(), Fault> {
-        let Some(wire) = self.wire.as_mut().filter(|_| self.rung != self.pushed) else {
+        let Some(queue_pair) = self.queue_pair.as_mut().filter(|_| self.rung != self.pushed) else {
             return Ok(());
         };
         let is_due = self.pushed - self.signalled >= self.moderation || outbox.is_short();
         let signal = std::mem::take(&mut self.wants_signal) || is_due;
-        wire.sends.ring(signal)?;
+        queue_pair.sends.ring(signal)?;
         self.rung = self.pushed;
         if signal {
             self.signalled = self.pushed;
@@ -261,9 +266,9 @@ impl<B: Backend> Queue<B> {
     pub unsafe fn send_now(&mut self, message: *const [u8]) -> Result<(), Fault> {
         let (id, next) = (self.name | self.pushed & 0xffff_ffff, self.pushed + 1);
         (self.pushed, self.rung) = (next, next);
-        // SAFETY: the caller's promise. Whatever takes the wire away ends the allowance.
+        // SAFETY: the caller's promise. Whatever takes the queue pair away ends the allowance.
         unsafe {
-            let sends = &mut self.wire.as_deref_mut().unwrap_unchecked().sends;
+            let sends = &mut self.queue_pair.as_deref_mut().unwrap_unchecked().sends;
             if !B::IS_DYNAMIC {
                 if next != self.next_signal {
                     return sends.send_now(id, message, false);
@@ -280,7 +285,7 @@ impl<B: Backend> Queue<B> {
     #[inline(always)]
     pub fn covered_by(&self, id: u64, qp: u32) -> u64 {
         let count = u64::from((id as u32).wrapping_sub(self.completed as u32)) + 1;
-        let is_its = self.wire.as_ref().is_some_and(|wire| wire.number == qp);
+        let is_its = self.queue_pair.as_ref().is_some_and(|queue_pair| queue_pair.number == qp);
         if is_its && count <= self.rung - self.completed { count } else { 0 }
     }
 
@@ -301,20 +306,20 @@ impl<B: Backend> Queue<B> {
     pub fn advance(&mut self, outbox: &mut Outbox<B>, count: u64) {
         (self.completed, outbox.room) = (self.completed + count, outbox.room + count as usize);
         while let Some(entry) = self.log.pop_front_if(|entry| entry.number < self.completed) {
-            entry.place.into_iter().for_each(|place| outbox.places.release(place));
+            entry.buffer.into_iter().for_each(|buffer| outbox.buffers.release(buffer));
         }
     }
 
-    /// Has its wire complete all work with errors, or be started again before another queue gets it.
+    /// Has its queue pair complete all work with errors, or be started again before another queue gets it.
     pub fn stop(&mut self) {
-        let Some(wire) = &mut self.wire else { return };
-        wire.is_broken = true;
+        let Some(queue_pair) = &mut self.queue_pair else { return };
+        queue_pair.is_broken = true;
         if !B::IS_DYNAMIC {
-            wire.sends.qp().stop();
+            queue_pair.sends.qp().stop();
         }
     }
 
-    /// Parts with its wire, so that the adapter touches none of its work's memory afterwards, and
+    /// Parts with its queue pair, so that the adapter touches none of its work's memory afterwards, and
     /// returns the entries of what was outstanding.
     pub fn retire(&mut self, outbox: &mut Outbox<B>) -> VecDeque<Entry> {
         if !self.is_idle() {
@@ -326,7 +331,7 @@ impl<B: Backend> Queue<B> {
         (self.rung, self.signalled, self.completed) = (self.pushed, self.pushed, self.pushed);
         self.turn.is_waiting = false;
         self.end_turn(outbox);
-        self.wire = None;
+        self.queue_pair = None;
         std::mem::take(&mut self.log)
     }
 }

@@ -177,14 +177,15 @@ impl<B: Backend> Lane<B> {
     #[cold]
     fn reconnect_rail(&mut self, index: usize) {
         let rail = &mut self.rails[index];
-        let Queue { wire: Some(wire), far, .. } = &mut rail.queue else { return };
+        let Queue { queue_pair: Some(queue_pair), far, .. } = &mut rail.queue else { return };
         // Both ends take the same step, to numbers that the old connection is unlikely to have used.
         rail.first_packet = rail.first_packet.wrapping_add(0x5b_7a91);
-        if let Err(error) = far.way.path.reconnect(wire.sends.qp(), far.qp, rail.first_packet) {
+        if let Err(error) = far.way.path.reconnect(queue_pair.sends.qp(), far.qp, rail.first_packet)
+        {
             ucs::warn!("a rail to {} is given up: {error}", self.contact.peer());
             return self.give_up_rail(index);
         }
-        wire.sends.reset();
+        queue_pair.sends.reset();
         (rail.state, rail.was_refused) = (State::Ready, false);
         if rail.theirs == State::Ready {
             (rail.state, rail.theirs) = (State::Up, State::Up);
@@ -228,13 +229,13 @@ impl<B: Backend> Lane<B> {
     fn finish_on_rail(
         &mut self,
         index: usize,
-        Entry { purpose, len, place, .. }: Entry,
+        Entry { purpose, len, buffer, .. }: Entry,
         outcome: Result<(), Status>,
         outboxes: &mut Outboxes<B>,
     ) {
-        // SAFETY: the place holds that many bytes until it is released.
+        // SAFETY: the buffer holds that many bytes until it is released.
         let bytes =
-            place.as_ref().map(|place| unsafe { Payload::new(place.start(), len as usize) });
+            buffer.as_ref().map(|buffer| unsafe { Payload::new(buffer.start(), len as usize) });
         match (purpose, outcome, bytes) {
             (Purpose::CopiedPut(_), Err(Status::InvalidAddr), _) => {
                 _ = self.tally.lost.get_or_insert(Status::InvalidAddr)
@@ -253,8 +254,8 @@ impl<B: Backend> Lane<B> {
             }
             _ => {}
         }
-        let places = &mut outboxes[self.rails[index].queue.outbox].places;
-        place.into_iter().for_each(|place| places.release(place));
+        let buffers = &mut outboxes[self.rails[index].queue.outbox].buffers;
+        buffer.into_iter().for_each(|buffer| buffers.release(buffer));
     }
 
     /// Deals with the failure of a rail's oldest work, and returns that work's status.

@@ -1,10 +1,10 @@
-//! The hub's rare work: taking back what idle and ended lanes hold. It looks only at lanes that were
+//! The transmitter's rare work: taking back what idle and ended lanes hold. It looks only at lanes that were
 //! used lately.
 
 use std::time::{Duration, Instant};
 
-use super::hub::{Hub, Tenant};
 use super::outbox::AFTERMATH;
+use super::transmitter::{LaneState, Transmitter};
 use crate::verbs::queues::Backend;
 
 /// After this long, an idle dynamic lane keeps no more than its counts.
@@ -12,9 +12,9 @@ const DORMANT_AFTER: Duration = Duration::from_millis(100);
 /// The lists of lanes keep room for this many.
 const USUAL_LANES: usize = 32;
 
-impl<B: Backend> Hub<B> {
+impl<B: Backend> Transmitter<B> {
     pub fn tick(&mut self) {
-        self.bury();
+        self.reclaim();
         let mut warm = std::mem::take(&mut self.warm);
         if !warm.is_empty() {
             let now = Instant::now();
@@ -32,7 +32,7 @@ impl<B: Backend> Hub<B> {
 
     /// Returns whether the next tick must look at the lane again, even if nothing happens to it.
     fn cool(&mut self, seat: usize, now: Instant) -> bool {
-        let Tenant::Open(lane) = &mut self.lanes[seat] else { return false };
+        let LaneState::Open(lane) = &mut self.lanes[seat] else { return false };
         let reading = lane.odometer() + lane.messages.consumed;
         if lane.has_failed {
             lane.is_warm = !lane.is_drained();
@@ -41,14 +41,14 @@ impl<B: Backend> Hub<B> {
             return true;
         } else {
             lane.queues_mut().for_each(|queue| queue.end_turn(&mut self.outboxes[queue.outbox]));
-            lane.messages.return_spares(&mut self.outboxes[lane.queue.outbox].places);
+            lane.messages.return_spares(&mut self.outboxes[lane.queue.outbox].buffers);
             if B::IS_DYNAMIC || lane.messages.keeps_much() {
                 lane.messages.ask();
             }
             if let Some(dormant) = B::IS_DYNAMIC.then(|| lane.dormant()).flatten() {
                 let stays = lane.is_active || now - lane.still_since < DORMANT_AFTER;
                 if !stays {
-                    self.lanes[seat] = Tenant::Dormant(dormant);
+                    self.lanes[seat] = LaneState::Dormant(dormant);
                 }
                 return stays;
             }
@@ -61,28 +61,28 @@ impl<B: Backend> Hub<B> {
         is_warm
     }
 
-    /// Frees places that only wait for a peer to progress, when no more can be had.
+    /// Frees buffers that only wait for a peer to progress, when no more can be had.
     #[cold]
     pub fn relieve(&mut self) {
         for seat in 0..self.lanes.len() {
-            let Tenant::Open(lane) = &mut self.lanes[seat] else { continue };
+            let LaneState::Open(lane) = &mut self.lanes[seat] else { continue };
             let (queue, messages) = (&mut lane.queue, &mut lane.messages);
             let outbox = &mut self.outboxes[queue.outbox];
-            if outbox.places.is_starved && !lane.has_failed {
-                messages.return_spares(&mut outbox.places);
-                messages.spill(&mut outbox.places, queue.messages_under_way());
+            if outbox.buffers.is_starved && !lane.has_failed {
+                messages.return_spares(&mut outbox.buffers);
+                messages.spill(&mut outbox.buffers, queue.messages_under_way());
                 if queue.signalled < queue.pushed && queue.push_echo(outbox) {
                     self.activate(seat);
                 }
             }
         }
-        self.outboxes.iter_mut().for_each(|outbox| outbox.places.is_starved = false);
+        self.outboxes.iter_mut().for_each(|outbox| outbox.buffers.is_starved = false);
         self.events += 1;
     }
 
     /// Frees the room that retired queues held. Returns whether a lane may wait for something that
     /// raises no event.
-    pub fn bury(&mut self) -> bool {
+    pub fn reclaim(&mut self) -> bool {
         for index in 0..self.outboxes.len() {
             let is_old = |(since, _): &mut (Instant, usize)| since.elapsed() > AFTERMATH;
             while let Some((_, room)) = self.outboxes[index].remains.pop_front_if(is_old) {

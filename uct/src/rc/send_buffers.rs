@@ -2,11 +2,11 @@
 //!
 //! ```text
 //! | Lead | data |
-//!        ^ a Place
+//!        ^ a SendBuffer
 //! ```
 //!
-//! A place is in one list at a time, which is linked through the leads. No adapter is given a lead.
-//! No chunk is freed before its [`Places`], which the hub drops after all its lanes.
+//! A buffer is in one list at a time, which is linked through the leads. No adapter is given a lead.
+//! No chunk is freed before its [`SendBuffers`], which the transmitter drops after all its lanes.
 
 use std::alloc::{self, Layout};
 use std::ptr::NonNull;
@@ -19,12 +19,12 @@ use crate::verbs::queues::Segment;
 use crate::verbs::{Pd, Pinned, warn_once};
 
 const LEAD: usize = size_of::<Lead>();
-/// For each size: the distance between its places, where in that the data starts, and how many come first.
+/// For each size: the distance between its buffers, where in that the data starts, and how many come first.
 const SIZES: [(usize, usize, usize); 3] =
     [(128, LEAD, 128), (1024, LEAD, 32), (SEGMENT + 64, 64, 32)];
-/// The room in a place of the smallest size.
+/// The room in a buffer of the smallest size.
 pub(super) const SMALL: usize = SIZES[0].0 - LEAD;
-/// The size of a place that is not registered, and holds just what it was made for.
+/// The size of a buffer that is not registered, and holds just what it was made for.
 const SPILLED: u8 = SIZES.len() as u8;
 /// The most bytes that one chunk adds, and that all of one size take.
 const LARGEST_CHUNK: usize = 2 << 20;
@@ -39,13 +39,13 @@ struct Lead {
     is_partial: bool,
 }
 
-/// The only handle on a place that is in no list.
-pub(super) struct Place(NonNull<Lead>);
+/// The only handle on a buffer that is in no list.
+pub(super) struct SendBuffer(NonNull<Lead>);
 
-impl Place {
+impl SendBuffer {
     #[inline(always)]
     fn lead(&self) -> &Lead {
-        // SAFETY: the lead lives, and only the holder of the place or of its list writes it.
+        // SAFETY: the lead lives, and only the holder of the buffer or of its list writes it.
         unsafe { self.0.as_ref() }
     }
 
@@ -100,21 +100,21 @@ impl Place {
     }
 }
 
-/// Places that hold nothing.
+/// Buffers that hold nothing.
 #[derive(Default)]
 pub(super) struct Stack(Option<NonNull<Lead>>);
 
 impl Stack {
     #[inline(always)]
-    pub fn push(&mut self, mut place: Place) {
-        place.lead_mut().next = self.0.replace(place.0);
+    pub fn push(&mut self, mut buffer: SendBuffer) {
+        buffer.lead_mut().next = self.0.replace(buffer.0);
     }
 
     #[inline(always)]
-    pub fn pop(&mut self) -> Option<Place> {
-        let place = Place(self.0?);
-        self.0 = place.lead().next;
-        Some(place)
+    pub fn pop(&mut self) -> Option<SendBuffer> {
+        let buffer = SendBuffer(self.0?);
+        self.0 = buffer.lead().next;
+        Some(buffer)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -122,43 +122,43 @@ impl Stack {
     }
 }
 
-/// Places in the order of their coming. The link of the last means nothing.
+/// Buffers in the order of their coming. The link of the last means nothing.
 #[derive(Default)]
-pub(super) struct Line {
+pub(super) struct Fifo {
     first: Option<NonNull<Lead>>,
     last: Option<NonNull<Lead>>,
 }
 
-impl Line {
+impl Fifo {
     #[inline(always)]
-    pub fn push(&mut self, place: Place) {
-        match self.last.replace(place.0) {
-            Some(last) => Place(last).lead_mut().next = Some(place.0),
+    pub fn push(&mut self, buffer: SendBuffer) {
+        match self.last.replace(buffer.0) {
+            Some(last) => SendBuffer(last).lead_mut().next = Some(buffer.0),
             None => {
                 ucs::cpu::cold_path();
-                self.first = Some(place.0);
+                self.first = Some(buffer.0);
             }
         }
     }
 
     #[inline(always)]
-    pub fn pop(&mut self) -> Option<Place> {
-        let place = Place(self.first?);
-        self.first = place.lead().next;
-        if self.last == Some(place.0) {
+    pub fn pop(&mut self) -> Option<SendBuffer> {
+        let buffer = SendBuffer(self.first?);
+        self.first = buffer.lead().next;
+        if self.last == Some(buffer.0) {
             *self = Self::default();
         }
-        Some(place)
+        Some(buffer)
     }
 
-    /// Gives each place to `exchange` in turn, and keeps what that returns.
-    pub fn exchange(&mut self, mut exchange: impl FnMut(Place) -> Place) {
+    /// Gives each buffer to `exchange` in turn, and keeps what that returns.
+    pub fn exchange(&mut self, mut exchange: impl FnMut(SendBuffer) -> SendBuffer) {
         let mut old = std::mem::take(self);
-        std::iter::from_fn(|| old.pop()).for_each(|place| self.push(exchange(place)));
+        std::iter::from_fn(|| old.pop()).for_each(|buffer| self.push(exchange(buffer)));
     }
 }
 
-pub(super) struct Places {
+pub(super) struct SendBuffers {
     free: [Stack; SIZES.len()],
     /// The bytes of each size.
     totals: [usize; SIZES.len()],
@@ -169,9 +169,9 @@ pub(super) struct Places {
 }
 
 // SAFETY: the lists lead into the chunks.
-unsafe impl Send for Places {}
+unsafe impl Send for SendBuffers {}
 
-impl Places {
+impl SendBuffers {
     pub fn new(pd: &Arc<Pd>) -> Result<Self> {
         let (free, totals, is_starved, chunks) = Default::default();
         let mut this = Self { free, totals, is_starved, chunks, pd: pd.clone() };
@@ -185,7 +185,7 @@ impl Places {
         let (mut start, key) = (chunk.start(), chunk.mr.lkey);
         for (size, (count, (stride, data, _))) in counts.into_iter().zip(SIZES).enumerate() {
             for _ in 0..count {
-                // SAFETY: the place lies in the chunk, and is aligned.
+                // SAFETY: the buffer lies in the chunk, and is aligned.
                 unsafe {
                     let lead = NonNull::new_unchecked(start.add(data - LEAD)).cast();
                     lead.write(Lead {
@@ -195,7 +195,7 @@ impl Places {
                         size: size as u8,
                         is_partial: false,
                     });
-                    self.free[size].push(Place(lead));
+                    self.free[size].push(SendBuffer(lead));
                     start = start.add(stride);
                 }
             }
@@ -205,50 +205,50 @@ impl Places {
         Ok(())
     }
 
-    /// A place for up to a [`SEGMENT`].
+    /// A buffer for up to a [`SEGMENT`].
     #[inline(always)]
-    pub fn take(&mut self, len: usize) -> Option<Place> {
+    pub fn take(&mut self, len: usize) -> Option<SendBuffer> {
         debug_assert!(len <= SEGMENT);
         let size = usize::from(len > SMALL) + usize::from(len > SIZES[1].0 - LEAD);
         self.free[size].pop().or_else(|| self.grow(size))
     }
 
     #[cold]
-    fn grow(&mut self, size: usize) -> Option<Place> {
+    fn grow(&mut self, size: usize) -> Option<SendBuffer> {
         let (mut counts, total) = ([0; SIZES.len()], self.totals[size]);
         counts[size] = (total / 2).min(LARGEST_CHUNK).div_ceil(SIZES[size].0);
         if total < MOST && !self.is_starved {
             let warn = |error| warn_once("buffers", format_args!("{error}; sends may be slow"));
             self.add(counts).unwrap_or_else(warn);
         }
-        let place = self.free[size].pop();
-        self.is_starved |= place.is_none();
-        place
+        let buffer = self.free[size].pop();
+        self.is_starved |= buffer.is_none();
+        buffer
     }
 
     #[inline(always)]
-    pub fn release(&mut self, place: Place) {
-        match self.free.get_mut(usize::from(place.lead().size)) {
-            Some(free) => free.push(place),
+    pub fn release(&mut self, buffer: SendBuffer) {
+        match self.free.get_mut(usize::from(buffer.lead().size)) {
+            Some(free) => free.push(buffer),
             // SAFETY: `spill` allocated it so, and this is its only handle.
-            None => unsafe { alloc::dealloc(place.0.as_ptr().cast(), place.layout()) },
+            None => unsafe { alloc::dealloc(buffer.0.as_ptr().cast(), buffer.layout()) },
         }
     }
 
-    /// Frees a place that no adapter needs any more, for a copy that is only to be read.
-    pub fn spill(&mut self, mut place: Place) -> Place {
-        if place.lead().size == SPILLED {
-            return place;
+    /// Frees a buffer that no adapter needs any more, for a copy that is only to be read.
+    pub fn spill(&mut self, mut buffer: SendBuffer) -> SendBuffer {
+        if buffer.lead().size == SPILLED {
+            return buffer;
         }
         // SAFETY: the layout is not empty, and is that of the lead and the bytes after it.
         let copy = unsafe {
-            let Some(copy) = NonNull::new(alloc::alloc(place.layout())) else { return place };
-            copy.copy_from_nonoverlapping(place.0.cast(), place.layout().size());
+            let Some(copy) = NonNull::new(alloc::alloc(buffer.layout())) else { return buffer };
+            copy.copy_from_nonoverlapping(buffer.0.cast(), buffer.layout().size());
             (*copy.cast::<Lead>().as_ptr()).size = SPILLED;
-            Place(copy.cast())
+            SendBuffer(copy.cast())
         };
-        place.set_partial(false);
-        self.release(place);
+        buffer.set_partial(false);
+        self.release(buffer);
         copy
     }
 }

@@ -1,7 +1,7 @@
 //! The sending halves of a worker's lanes. They share a completion queue on each port, so whichever
 //! of them polls it serves them all.
 //!
-//! The worker owns the hub, behind a biased lock. The service thread visits when a lane fails, and
+//! The worker owns the transmitter, behind a biased lock. The service thread visits when a lane fails, and
 //! now and then while the worker is away, so that what was reported sent arrives.
 
 use std::sync::Arc;
@@ -12,7 +12,7 @@ use super::contact::{Contact, Fact, seat_number};
 use super::header::Header;
 use super::lane::{Dormant, Lane, Tally};
 use super::outbox::{Outbox, Outboxes};
-use super::queue::{Queue, Wire};
+use super::queue::{Queue, QueuePair};
 use crate::tcp::Replay;
 use crate::verbs::MAX_RAILS;
 use crate::verbs::queues::{Backend, Completions, Sends};
@@ -30,7 +30,7 @@ fn queue_number(name: u32) -> usize {
 }
 
 #[derive(Default)]
-pub(super) enum Tenant<B: Backend> {
+pub(super) enum LaneState<B: Backend> {
     #[default]
     None,
     Open(Box<Lane<B>>),
@@ -39,9 +39,9 @@ pub(super) enum Tenant<B: Backend> {
     Ended(Box<Tally>),
 }
 
-pub(super) struct Hub<B: Backend> {
+pub(super) struct Transmitter<B: Backend> {
     /// By seat.
-    pub lanes: Vec<Tenant<B>>,
+    pub lanes: Vec<LaneState<B>>,
     /// The lanes that have sent since the last progress, or have something to post.
     pub active: Vec<usize>,
     /// Those that may hold what an idle lane should not.
@@ -53,10 +53,10 @@ pub(super) struct Hub<B: Backend> {
     pub outboxes: Vec<Outbox<B>>,
 }
 
-// SAFETY: its pointers lead to its own places, and to memory that the user keeps until a lane lets go of it.
-unsafe impl<B: Backend> Send for Hub<B> {}
+// SAFETY: its pointers lead to its own buffers, and to memory that the user keeps until a lane lets go of it.
+unsafe impl<B: Backend> Send for Transmitter<B> {}
 
-impl<B: Backend> Hub<B> {
+impl<B: Backend> Transmitter<B> {
     pub fn new() -> Self {
         let (lanes, active, warm, returning, events, outboxes) = Default::default();
         Self { lanes, active, warm, returning, events, outboxes }
@@ -70,24 +70,24 @@ impl<B: Backend> Hub<B> {
     pub fn admit(
         &mut self,
         contact: &Arc<Contact<B>>,
-        wires: (Vec<Box<Wire<B>>>, u32),
+        queue_pairs: (Vec<Box<QueuePair<B>>>, u32),
         silent: u8,
     ) -> Result<()> {
-        for outlet in contact.rails.iter().map(|far| &far.way.outlet) {
-            if !self.outboxes.iter().any(|outbox| Arc::ptr_eq(&outbox.outlet, outlet)) {
-                // SAFETY: the queues of a station's doorbells all come to its one hub.
-                self.outboxes.push(unsafe { Outbox::new(outlet.clone()) }?);
+        for send_port in contact.rails.iter().map(|far| &far.way.send_port) {
+            if !self.outboxes.iter().any(|outbox| Arc::ptr_eq(&outbox.send_port, send_port)) {
+                // SAFETY: the queues of a worker's doorbells all come to its one transmitter.
+                self.outboxes.push(unsafe { Outbox::new(send_port.clone()) }?);
             }
         }
         let (base, counts, dead, written) = Default::default();
         let new = Dormant { contact: contact.clone(), base, counts, dead, written };
-        let (seat, mut lane) = (contact.seat.number(), Lane::new(new, wires, &self.outboxes));
+        let (seat, mut lane) = (contact.seat.number(), Lane::new(new, queue_pairs, &self.outboxes));
         let mut failed = None;
         for queue in lane.queues_mut() {
             let outbox = &mut self.outboxes[queue.outbox];
-            if let Some(wire) = &mut queue.wire {
+            if let Some(queue_pair) = &mut queue.queue_pair {
                 // SAFETY: as above.
-                unsafe { B::attach(&mut outbox.completions, &mut wire.sends) };
+                unsafe { B::attach(&mut outbox.completions, &mut queue_pair.sends) };
             }
             failed = failed.or(outbox.has_failed.then(|| cannot_poll(outbox)));
         }
@@ -99,20 +99,20 @@ impl<B: Backend> Hub<B> {
             lane.halt();
         }
         if self.lanes.len() <= seat {
-            self.lanes.resize_with(seat + 1, Tenant::default);
+            self.lanes.resize_with(seat + 1, LaneState::default);
         }
-        self.lanes[seat] = Tenant::Open(lane);
+        self.lanes[seat] = LaneState::Open(lane);
         self.activate(seat);
         Ok(())
     }
 
     #[inline(always)]
     pub fn lane(&mut self, seat: usize) -> Option<&mut Lane<B>> {
-        if let Some(Tenant::Open(lane)) = self.lanes.get_mut(seat) { Some(lane) } else { None }
+        if let Some(LaneState::Open(lane)) = self.lanes.get_mut(seat) { Some(lane) } else { None }
     }
 
     pub fn queue(&mut self, name: u32) -> Option<(&mut Queue<B>, &mut Outbox<B>)> {
-        let Tenant::Open(lane) = self.lanes.get_mut(Self::seat_of(name))? else { return None };
+        let LaneState::Open(lane) = self.lanes.get_mut(Self::seat_of(name))? else { return None };
         let queue = lane.queues_mut().nth(queue_number(name))?;
         let outbox = &mut self.outboxes[queue.outbox];
         Some((queue, outbox))
@@ -121,7 +121,9 @@ impl<B: Backend> Hub<B> {
     #[cold]
     fn wake(&mut self, seat: usize) {
         self.lanes[seat] = match std::mem::take(&mut self.lanes[seat]) {
-            Tenant::Dormant(lane) => Tenant::Open(Lane::new(lane, (Vec::new(), 0), &self.outboxes)),
+            LaneState::Dormant(lane) => {
+                LaneState::Open(Lane::new(lane, (Vec::new(), 0), &self.outboxes))
+            }
             other => other,
         };
     }
@@ -133,10 +135,10 @@ impl<B: Backend> Hub<B> {
         seat: usize,
         action: impl FnOnce(&mut Lane<B>, &mut Outboxes<B>, &mut Vec<usize>) -> T,
     ) -> Option<T> {
-        if B::IS_DYNAMIC && matches!(self.lanes.get(seat)?, Tenant::Dormant(_)) {
+        if B::IS_DYNAMIC && matches!(self.lanes.get(seat)?, LaneState::Dormant(_)) {
             self.wake(seat);
         }
-        let Tenant::Open(lane) = self.lanes.get_mut(seat)? else { return None };
+        let LaneState::Open(lane) = self.lanes.get_mut(seat)? else { return None };
         if !std::mem::replace(&mut lane.is_warm, true) {
             self.warm.push(seat);
         }
@@ -173,7 +175,7 @@ impl<B: Backend> Hub<B> {
             |outbox: &Outbox<B>| outbox.pool.free.is_empty() && outbox.pool.waiters.is_empty();
         if B::IS_DYNAMIC
             && self.outboxes.iter().any(is_dry)
-            && self.lane(seat).is_none_or(|lane| lane.queue.wire.is_none())
+            && self.lane(seat).is_none_or(|lane| lane.queue.queue_pair.is_none())
         {
             self.reap();
             self.share();
@@ -184,9 +186,9 @@ impl<B: Backend> Hub<B> {
     #[inline]
     pub fn tally(&mut self, seat: usize) -> Option<&mut Tally> {
         match self.lanes.get_mut(seat)? {
-            Tenant::Open(lane) => Some(&mut lane.tally),
-            Tenant::Ended(tally) => Some(tally),
-            Tenant::None | Tenant::Dormant(_) => None,
+            LaneState::Open(lane) => Some(&mut lane.tally),
+            LaneState::Ended(tally) => Some(tally),
+            LaneState::None | LaneState::Dormant(_) => None,
         }
     }
 
@@ -221,11 +223,11 @@ impl<B: Backend> Hub<B> {
         if B::IS_DYNAMIC {
             self.share();
         }
-        if self.outboxes.iter().any(|outbox| outbox.places.is_starved) {
+        if self.outboxes.iter().any(|outbox| outbox.buffers.is_starved) {
             self.relieve();
         }
         self.active.retain(|&seat| {
-            let Tenant::Open(lane) = &mut self.lanes[seat] else { return false };
+            let LaneState::Open(lane) = &mut self.lanes[seat] else { return false };
             let before = lane.odometer();
             (lane.messages.in_burst, lane.is_active) = (false, lane.pump(&mut self.outboxes));
             self.events += usize::from(lane.odometer() != before);
@@ -277,21 +279,24 @@ impl<B: Backend> Hub<B> {
     fn fail_outbox(&mut self, index: usize) {
         let outbox = &mut self.outboxes[index];
         if !std::mem::replace(&mut outbox.has_failed, true) {
-            let (error, port) = (cannot_poll(outbox), outbox.outlet.port.clone());
-            let station = self.lanes.iter().find_map(|tenant| match tenant {
-                Tenant::Open(lane) => Some(&lane.contact.seat.station),
-                Tenant::Dormant(lane) => Some(&lane.contact.seat.station),
+            let (error, port) = (cannot_poll(outbox), outbox.send_port.port.clone());
+            let resources = self.lanes.iter().find_map(|state| match state {
+                LaneState::Open(lane) => Some(&lane.contact.seat.resources),
+                LaneState::Dormant(lane) => Some(&lane.contact.seat.resources),
                 _ => None,
             });
-            station.into_iter().for_each(|station| station.lose_port(&port, &error, true));
+            resources.into_iter().for_each(|resources| resources.lose_port(&port, &error, true));
         }
     }
 
     /// Fails the lane whose messages take the queue pair at that address, if there is one.
     pub fn fail_queue_pair(&mut self, address: usize, cause: impl Fn(&Contact<B>) -> Error) {
-        let is_it = |tenant: &Tenant<B>| {
-            let Tenant::Open(lane) = tenant else { return false };
-            lane.queue.wire.as_ref().is_some_and(|wire| wire.sends.qp().raw().addr() == address)
+        let is_it = |state: &LaneState<B>| {
+            let LaneState::Open(lane) = state else { return false };
+            lane.queue
+                .queue_pair
+                .as_ref()
+                .is_some_and(|queue_pair| queue_pair.sends.qp().raw().addr() == address)
         };
         // Its completions tell more.
         while self.reap() > 0 {}
@@ -303,7 +308,7 @@ impl<B: Backend> Hub<B> {
     /// Asks for an event at the next completion. False if that cannot be had.
     pub fn arm(&mut self) -> bool {
         self.outboxes.iter_mut().all(|outbox| {
-            outbox.outlet.completions.channel.iter().for_each(|channel| channel.clear());
+            outbox.send_port.completions.channel.iter().for_each(|channel| channel.clear());
             outbox.completions.arm().is_ok() || outbox.has_failed
         })
     }
@@ -321,16 +326,16 @@ impl<B: Backend> Hub<B> {
             lane.halt();
             lane.sever_rails(outboxes);
             lane.wind_down(outboxes);
-            lane.messages.discard(&mut outboxes[lane.queue.outbox].places);
+            lane.messages.discard(&mut outboxes[lane.queue.outbox].buffers);
             lane.contact.seat.unmark();
             std::mem::take(&mut lane.tally)
         });
         let Some(tally) = tally else { return };
-        self.lanes[seat] = Tenant::Ended(Box::new(tally));
+        self.lanes[seat] = LaneState::Ended(Box::new(tally));
     }
 }
 
 fn cannot_poll<B: Backend>(outbox: &Outbox<B>) -> Error {
-    let why = format!("cannot poll for completions on {}", outbox.outlet.port.name);
+    let why = format!("cannot poll for completions on {}", outbox.send_port.port.name);
     Error::new(Status::IoError, why)
 }

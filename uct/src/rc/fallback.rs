@@ -4,13 +4,13 @@ use ucs::Status;
 
 use crate::{Endpoint, Pace, Posted, Rest, Slot, Ticket, tcp};
 
-pub(super) struct Detour {
+pub(super) struct Fallback {
     lane: tcp::Endpoint,
     /// The flush of what was replayed, while it is pending. The failed lane's tickets complete with it.
     replay: Option<Ticket>,
 }
 
-impl Detour {
+impl Fallback {
     pub fn new(mut lane: tcp::Endpoint) -> Box<Self> {
         let replay = if let Posted::Pending(ticket) = lane.flush() { Some(ticket) } else { None };
         Box::new(Self { lane, replay })

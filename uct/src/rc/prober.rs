@@ -18,7 +18,7 @@ pub(super) const BATCH: usize = 256;
 /// How long a trial waits for a batch that is under way.
 const GRACE: Duration = Duration::from_millis(50);
 
-pub(super) struct Scout<B: Backend> {
+pub(super) struct Prober<B: Backend> {
     sends: B::Sends,
     completions: B::Completions,
     landings: Pinned,
@@ -44,7 +44,7 @@ pub(super) fn watch<T>(
     }
 }
 
-impl<B: Backend> Scout<B> {
+impl<B: Backend> Prober<B> {
     pub fn new(port: &Port, doorbell: &B::Doorbell) -> Result<Self> {
         let entries = 2 * BATCH as u32 - 1;
         let cq = Arc::new(with_room(|| B::completion_queue(&port.device, entries, None))?);

@@ -13,10 +13,10 @@ use ucs::sync::lock;
 use ucs::{Error, Result};
 
 use super::contact::{Fact, Seats, Way, Words};
-use super::inlet::Inlet;
-use super::places::Places;
-use super::queue::Wire;
-use super::scout::Scout;
+use super::prober::Prober;
+use super::queue::QueuePair;
+use super::receive_port::ReceivePort;
+use super::send_buffers::SendBuffers;
 use crate::link;
 use crate::verbs::queues::{Backend, Segment};
 use crate::verbs::{
@@ -28,7 +28,7 @@ const SEND_COMPLETIONS: u32 = (4 << 10) - 1;
 const WORDS_AT_ONCE: usize = 1024;
 
 /// A completion queue, with its channel in a worker that may sleep.
-pub(super) struct Watchable {
+pub(super) struct WatchedCq {
     pub cq: Arc<Cq>,
     pub entries: u32,
     pub channel: Option<Arc<Channel>>,
@@ -41,39 +41,39 @@ pub(super) enum Landing {
     Trial,
 }
 
-/// What a port's outbox starts with: places, so that no lane opens without any, and initiators.
-type Stock<B> = (Places, Vec<Box<Wire<B>>>);
+/// What a port's outbox starts with: buffers, so that no lane opens without any, and initiators.
+type Stock<B> = (SendBuffers, Vec<Box<QueuePair<B>>>);
 
 /// The sending side of a port.
-pub(super) struct Outlet<B: Backend> {
-    pub scout: Option<Mutex<Scout<B>>>,
+pub(super) struct SendPort<B: Backend> {
+    pub prober: Option<Mutex<Prober<B>>>,
     pub stock: Mutex<Option<Stock<B>>>,
     pub doorbell: B::Doorbell,
     pub port: Port,
-    pub completions: Watchable,
+    pub completions: WatchedCq,
     landings: Pinned,
     table: Mutex<Vec<Pinned>>,
 }
 
-impl<B: Backend> Outlet<B> {
-    fn new(station: &Station<B>, port: &Port) -> Result<Self> {
-        let (device, settings) = (&port.device, &station.settings);
+impl<B: Backend> SendPort<B> {
+    fn new(resources: &Resources<B>, port: &Port) -> Result<Self> {
+        let (device, settings) = (&port.device, &resources.settings);
         let doorbell = B::doorbell(device)?;
         let completions =
-            station.completion_queue(port, SEND_COMPLETIONS.max(2 * settings.send_queue))?;
-        let (depth, inline) = (station.depth(port), settings.inline.0 as u32);
+            resources.completion_queue(port, SEND_COMPLETIONS.max(2 * settings.send_queue))?;
+        let (depth, inline) = (resources.depth(port), settings.inline.0 as u32);
         let initiator = |_| {
             let sends =
                 with_room(|| B::initiator(port, &doorbell, &completions.cq, depth, inline))?;
-            Ok(Wire::new(sends, depth))
+            Ok(QueuePair::new(sends, depth))
         };
         let count = if B::IS_DYNAMIC { settings.initiators } else { 0 };
         let initiators = (0..count).map(initiator).collect::<Result<_>>()?;
         Ok(Self {
-            scout: B::IS_DYNAMIC
-                .then(|| Scout::new(port, &doorbell).map(Mutex::new))
+            prober: B::IS_DYNAMIC
+                .then(|| Prober::new(port, &doorbell).map(Mutex::new))
                 .transpose()?,
-            stock: Mutex::new(Some((Places::new(&device.pd)?, initiators))),
+            stock: Mutex::new(Some((SendBuffers::new(&device.pd)?, initiators))),
             landings: Pinned::new(&device.pd, 2 * size_of::<u64>())?,
             table: Mutex::default(),
             doorbell,
@@ -98,7 +98,7 @@ impl<B: Backend> Outlet<B> {
             table.push(Pinned::exposed(&self.port.device.pd, WORDS_AT_ONCE * size_of::<Words>())?);
         }
         let part = &table[seat / WORDS_AT_ONCE];
-        // SAFETY: they lie in the part, which is never freed before the outlet. Any bits are their value.
+        // SAFETY: they lie in the part, which is never freed before the send port. Any bits are their value.
         Ok((unsafe { &*part.start().cast::<Words>().add(seat % WORDS_AT_ONCE) }, part.mr.rkey))
     }
 }
@@ -107,7 +107,7 @@ impl<B: Backend> Outlet<B> {
 type Ways<B> = HashMap<(String, End, End), Weak<Way<B>>>;
 
 /// One worker's part of the adapters.
-pub(super) struct Station<B: Backend> {
+pub(super) struct Resources<B: Backend> {
     /// The best first.
     pub ports: Vec<Port>,
     pub settings: Arc<Settings>,
@@ -119,15 +119,15 @@ pub(super) struct Station<B: Backend> {
     /// What a worker that may sleep sleeps on.
     pub events: Option<EventSet>,
     ways: Mutex<Ways<B>>,
-    outlets: Mutex<Vec<Arc<Outlet<B>>>>,
-    inlets: Mutex<Vec<Arc<Inlet<B>>>>,
+    send_ports: Mutex<Vec<Arc<SendPort<B>>>>,
+    receive_ports: Mutex<Vec<Arc<ReceivePort<B>>>>,
 }
 
-impl<B: Backend> Station<B> {
+impl<B: Backend> Resources<B> {
     pub fn new(adapters: &Adapters, wakeup: bool) -> Result<Self> {
         let (mut ports, settings) = (adapters.ports_for_this_thread(), adapters.settings.clone());
         ports.retain(|port| B::drives(&port.device));
-        let (ticks, ways, outlets, inlets) = Default::default();
+        let (ticks, ways, send_ports, receive_ports) = Default::default();
         Ok(Self {
             ports,
             settings,
@@ -136,8 +136,8 @@ impl<B: Backend> Station<B> {
             ticks,
             events: wakeup.then(EventSet::new).transpose()?,
             ways,
-            outlets,
-            inlets,
+            send_ports,
+            receive_ports,
         })
     }
 
@@ -146,7 +146,7 @@ impl<B: Backend> Station<B> {
         1 << self.settings.send_queue.min(port.device.attributes.max_qp_wr as u32).max(2).ilog2()
     }
 
-    pub fn completion_queue(&self, port: &Port, entries: u32) -> Result<Watchable> {
+    pub fn completion_queue(&self, port: &Port, entries: u32) -> Result<WatchedCq> {
         let (pd, entries) = (&port.device.pd, entries.min(port.device.attributes.max_cqe as u32));
         let channel = self.events.as_ref().map(|_| Channel::new(pd).map(Arc::new)).transpose()?;
         let cq =
@@ -154,22 +154,26 @@ impl<B: Backend> Station<B> {
         if let (Some(events), Some(channel)) = (&self.events, &channel) {
             events.watch(channel.as_fd(), Interest::Read, 0)?;
         }
-        Ok(Watchable { cq, entries, channel })
+        Ok(WatchedCq { cq, entries, channel })
     }
 
-    pub fn outlet(&self, port: &Port) -> Result<Arc<Outlet<B>>> {
-        let mut outlets = lock(&self.outlets);
-        match outlets.iter().find(|outlet| outlet.port.name == port.name) {
-            Some(outlet) => Ok(outlet.clone()),
-            None => Outlet::new(self, port).map(Arc::new).inspect(|new| outlets.push(new.clone())),
+    pub fn send_port(&self, port: &Port) -> Result<Arc<SendPort<B>>> {
+        let mut send_ports = lock(&self.send_ports);
+        match send_ports.iter().find(|send_port| send_port.port.name == port.name) {
+            Some(send_port) => Ok(send_port.clone()),
+            None => {
+                SendPort::new(self, port).map(Arc::new).inspect(|new| send_ports.push(new.clone()))
+            }
         }
     }
 
-    pub fn inlet(&self, port: &Port) -> Result<Arc<Inlet<B>>> {
-        let mut inlets = lock(&self.inlets);
-        match inlets.iter().find(|inlet| inlet.port.name == port.name) {
-            Some(inlet) => Ok(inlet.clone()),
-            None => Inlet::new(self, port).map(Arc::new).inspect(|new| inlets.push(new.clone())),
+    pub fn receive_port(&self, port: &Port) -> Result<Arc<ReceivePort<B>>> {
+        let mut receive_ports = lock(&self.receive_ports);
+        match receive_ports.iter().find(|receive_port| receive_port.port.name == port.name) {
+            Some(receive_port) => Ok(receive_port.clone()),
+            None => ReceivePort::new(self, port)
+                .map(Arc::new)
+                .inspect(|new| receive_ports.push(new.clone())),
         }
     }
 
@@ -180,23 +184,26 @@ impl<B: Backend> Station<B> {
         } else if ways.len() == ways.capacity() {
             ways.retain(|_, way| way.strong_count() > 0);
         }
-        let way =
-            Arc::new(Way { vector: B::vector(&path)?, outlet: self.outlet(&path.port)?, path });
+        let way = Arc::new(Way {
+            vector: B::vector(&path)?,
+            send_port: self.send_port(&path.port)?,
+            path,
+        });
         ways.insert(key, Arc::downgrade(&way));
         Ok(way)
     }
 
     /// Whether the lanes on a port share the queue at that address.
     pub fn shares_queue(&self, port: &Port, queue: usize) -> bool {
-        let sends = |outlet: &Arc<Outlet<B>>| {
-            outlet.port.name == port.name && outlet.completions.cq.raw().addr() == queue
+        let sends = |send_port: &Arc<SendPort<B>>| {
+            send_port.port.name == port.name && send_port.completions.cq.raw().addr() == queue
         };
-        let receives = |inlet: &Arc<Inlet<B>>| {
-            let srq = inlet.shared.as_ref().map(|(_, srq)| srq.raw().addr());
-            inlet.port.name == port.name
-                && (inlet.completions.cq.raw().addr() == queue || srq == Some(queue))
+        let receives = |receive_port: &Arc<ReceivePort<B>>| {
+            let srq = receive_port.shared.as_ref().map(|(_, srq)| srq.raw().addr());
+            receive_port.port.name == port.name
+                && (receive_port.completions.cq.raw().addr() == queue || srq == Some(queue))
         };
-        lock(&self.outlets).iter().any(sends) || lock(&self.inlets).iter().any(receives)
+        lock(&self.send_ports).iter().any(sends) || lock(&self.receive_ports).iter().any(receives)
     }
 
     /// Fails all the lanes that use a port, on which nothing may complete any more.

@@ -1,6 +1,6 @@
 //! Finding the dynamic peers that have died, which have no link whose end would tell.
 //!
-//! Each patrol reads the marks of those whose turn it is, with the [scout](super::scout) of their port,
+//! Each patrol reads the marks of those whose turn it is, with the [prober](super::prober) of their port,
 //! and looks at the answers to the patrol before. A peer that gives none is only doubted: the
 //! verdict is that of a new link.
 
@@ -11,8 +11,8 @@ use std::time::Duration;
 use ucs::sync::lock;
 
 use super::contact::{Contact, Fact};
-use super::scout::BATCH;
-use super::station::Station;
+use super::prober::BATCH;
+use super::resources::Resources;
 use crate::link::PATROL_PERIOD;
 use crate::verbs::queues::Backend;
 
@@ -21,7 +21,7 @@ const SEATS_AT_ONCE: usize = 4096;
 /// The patrols from one probe of a peer on this host to the next.
 const NEAR_PERIOD: u16 = 2;
 
-pub(super) struct Probes<B: Backend> {
+pub(super) struct Keepalive<B: Backend> {
     patrol: u16,
     /// The seat at which the next patrol starts.
     next: usize,
@@ -32,16 +32,16 @@ pub(super) struct Probes<B: Backend> {
 }
 
 fn on_one_port<B: Backend>(one: &Arc<Contact<B>>, other: &Arc<Contact<B>>) -> bool {
-    Arc::ptr_eq(&one.rails[0].way.outlet, &other.rails[0].way.outlet)
+    Arc::ptr_eq(&one.rails[0].way.send_port, &other.rails[0].way.send_port)
 }
 
-impl<B: Backend> Probes<B> {
+impl<B: Backend> Keepalive<B> {
     pub fn new() -> Self {
         Self { patrol: 0, next: 0, asked: Vec::new(), doubted_along: 0 }
     }
 
     /// `keepalive` is how long a peer on another host may be silent.
-    pub fn patrol(&mut self, station: &Station<B>, keepalive: Option<Duration>) {
+    pub fn patrol(&mut self, resources: &Resources<B>, keepalive: Option<Duration>) {
         let patrols = |time: Duration| (time.div_duration_f32(PATROL_PERIOD) / 4.0).max(1.0) as u16;
         let period = |contact: &Contact<B>| match contact.is(Fact::Near) {
             true => Some(NEAR_PERIOD),
@@ -50,13 +50,13 @@ impl<B: Backend> Probes<B> {
         let mut due = self.judge(|contact| PATROL_PERIOD * period(contact).unwrap_or(0).into());
         self.patrol = self.patrol.wrapping_add(1);
         due.iter().for_each(|contact| contact.probed.store(self.patrol, Ordering::Relaxed));
-        let seats = lock(&station.seats).len();
+        let seats = lock(&resources.seats).len();
         for _ in 0..seats.min(SEATS_AT_ONCE) {
             if due.len() == BATCH {
                 break;
             }
             self.next = (self.next + 1) % seats;
-            let Some(contact) = station.contact(self.next) else { continue };
+            let Some(contact) = resources.contact(self.next) else { continue };
             let since = self.patrol.wrapping_sub(contact.probed.load(Ordering::Relaxed));
             let is_over = contact.is(Fact::Failed) || contact.is(Fact::Gone);
             if !is_over && period(&contact).is_some_and(|period| since >= period) {
@@ -66,11 +66,15 @@ impl<B: Backend> Probes<B> {
         }
         // Those that are likely to stay silent go last, where they hold up nobody.
         due.sort_by_key(|contact| {
-            (Arc::as_ptr(&contact.rails[0].way.outlet), contact.is(Fact::Doubted))
+            (Arc::as_ptr(&contact.rails[0].way.send_port), contact.is(Fact::Doubted))
         });
         for contact in &due {
             let far = &contact.rails[0];
-            far.way.outlet.scout.iter().for_each(|scout| lock(scout).ask(far, contact.access_key));
+            far.way
+                .send_port
+                .prober
+                .iter()
+                .for_each(|prober| lock(prober).ask(far, contact.access_key));
         }
         self.asked = due;
     }
@@ -79,8 +83,8 @@ impl<B: Backend> Probes<B> {
     fn judge(&mut self, silence: impl Fn(&Contact<B>) -> Duration) -> Vec<Arc<Contact<B>>> {
         let (mut held_up, mut has_found) = (Vec::new(), false);
         for batch in std::mem::take(&mut self.asked).chunk_by(on_one_port) {
-            let Some(scout) = &batch[0].rails[0].way.outlet.scout else { continue };
-            let marks = lock(scout).answers(Some(Duration::ZERO));
+            let Some(prober) = &batch[0].rails[0].way.send_port.prober else { continue };
+            let marks = lock(prober).answers(Some(Duration::ZERO));
             for (index, contact) in batch.iter().enumerate() {
                 let Some(session) = contact.session.get().filter(|_| !contact.is(Fact::Gone))
                 else {

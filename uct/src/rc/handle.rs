@@ -1,4 +1,4 @@
-//! The worker's hold on its [hub](Hub), which its interface and its endpoints share.
+//! The worker's hold on its [transmitter](Transmitter), which its interface and its endpoints share.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -7,34 +7,34 @@ use std::time::{Duration, Instant};
 use ucs::sync::Owner;
 
 use super::contact::{Contact, Fact};
-use super::hub::Hub;
 use super::lane::Lane;
 use super::outbox::Outboxes;
+use super::transmitter::Transmitter;
 use crate::tcp;
 use crate::verbs::queues::Backend;
 
 const SPIN: Duration = Duration::from_micros(50);
 
-pub(super) struct Desk<B: Backend> {
-    pub hub: RefCell<Owner<Hub<B>>>,
+pub(super) struct TransmitterHandle<B: Backend> {
+    pub transmitter: RefCell<Owner<Transmitter<B>>>,
     /// By seat: the TCP lanes that have taken over, until their endpoints fetch them.
-    pub detours: RefCell<HashMap<usize, tcp::Endpoint>>,
+    pub fallbacks: RefCell<HashMap<usize, tcp::Endpoint>>,
 }
 
-impl<B: Backend> Desk<B> {
+impl<B: Backend> TransmitterHandle<B> {
     #[inline(always)]
-    pub fn with<T>(&self, action: impl FnOnce(&mut Hub<B>) -> T) -> T {
-        action(&mut self.hub.borrow_mut().lock())
+    pub fn with<T>(&self, action: impl FnOnce(&mut Transmitter<B>) -> T) -> T {
+        action(&mut self.transmitter.borrow_mut().lock())
     }
 
     /// `None` while a message is being packed.
     #[inline(always)]
-    pub fn try_with<T>(&self, action: impl FnOnce(&mut Hub<B>) -> T) -> Option<T> {
-        Some(action(&mut self.hub.try_borrow_mut().ok()?.lock()))
+    pub fn try_with<T>(&self, action: impl FnOnce(&mut Transmitter<B>) -> T) -> Option<T> {
+        Some(action(&mut self.transmitter.try_borrow_mut().ok()?.lock()))
     }
 
     /// Waits for the adapter alone, until `verdict` gives one on a lane. It is false if the lane has
-    /// ended instead, or has stood still for `patience`. `meanwhile` runs outside the hub.
+    /// ended instead, or has stood still for `patience`. `meanwhile` runs outside the transmitter.
     pub fn wait(
         &self,
         (contact, patience): (&Contact<B>, Duration),
@@ -43,12 +43,12 @@ impl<B: Backend> Desk<B> {
     ) -> bool {
         let (mut odometer, mut since) = (None, Instant::now());
         loop {
-            let step = self.with(|hub| {
-                while hub.reap() > 0 {}
-                hub.begin_round();
-                hub.end_standstills();
-                hub.pump();
-                hub.with(contact.seat.number(), |lane, outboxes| {
+            let step = self.with(|transmitter| {
+                while transmitter.reap() > 0 {}
+                transmitter.begin_round();
+                transmitter.end_standstills();
+                transmitter.pump();
+                transmitter.with(contact.seat.number(), |lane, outboxes| {
                     lane.pump(outboxes);
                     (verdict(lane, outboxes), lane.pump(outboxes), lane.odometer())
                 })

@@ -7,7 +7,7 @@ use ucs::sync::lock;
 use ucs::{Error, Result, Status};
 
 use super::SEGMENT;
-use super::station::{Station, Watchable};
+use super::resources::{Resources, WatchedCq};
 use crate::verbs::queues::{Backend, Receives, Segment};
 use crate::verbs::{End, Pd, Pinned, Port, Qp, Srq, with_room};
 
@@ -52,18 +52,18 @@ fn key_of(buffer: u64) -> *mut u32 {
 }
 
 /// The receiving side of a port.
-pub(super) struct Inlet<B: Backend> {
+pub(super) struct ReceivePort<B: Backend> {
     /// Each with the index of the GID that it answers from.
     targets: Mutex<Vec<(u8, Qp)>>,
     pub shared: Option<(B::Receives, Arc<Srq>)>,
-    pub completions: Watchable,
+    pub completions: WatchedCq,
     pub port: Port,
     /// How many messages each peer may have in the buffers.
     pub window: u32,
     stock: Mutex<Stock>,
 }
 
-/// No chunk is freed before its inlet, so even a stale completion names valid memory.
+/// No chunk is freed before its receive port, so even a stale completion names valid memory.
 #[derive(Default)]
 struct Stock {
     chunks: Vec<Chunk>,
@@ -74,14 +74,14 @@ struct Stock {
 }
 
 /// A lane's claim on receive buffers. It must outlive its queue pair.
-pub(super) struct Share<B: Backend> {
-    pub inlet: Arc<Inlet<B>>,
+pub(super) struct BufferClaim<B: Backend> {
+    pub receive_port: Arc<ReceivePort<B>>,
     own: Vec<Segment>,
 }
 
-impl<B: Backend> Inlet<B> {
-    pub fn new(station: &Station<B>, port: &Port) -> Result<Self> {
-        let (device, settings) = (&port.device.attributes, &station.settings);
+impl<B: Backend> ReceivePort<B> {
+    pub fn new(resources: &Resources<B>, port: &Port) -> Result<Self> {
+        let (device, settings) = (&port.device.attributes, &resources.settings);
         let entries = settings.receive_buffers.min(device.max_srq_wr.min(device.max_cqe) as u32);
         let slack = RESERVE + REPOSTED_AT_ONCE as u32;
         let srq = if settings.shares_receives && device.max_srq > 0 && entries >= 2 * slack {
@@ -103,7 +103,7 @@ impl<B: Backend> Inlet<B> {
         Ok(Self {
             targets: Mutex::default(),
             shared: shared.transpose()?,
-            completions: station.completion_queue(port, entries)?,
+            completions: resources.completion_queue(port, entries)?,
             port: port.clone(),
             window: window.min(settings.window),
             stock: Mutex::default(),
@@ -127,7 +127,7 @@ impl<B: Backend> Inlet<B> {
         self.window + RESERVE
     }
 
-    pub fn claim(self: &Arc<Self>) -> Result<Share<B>> {
+    pub fn claim(self: &Arc<Self>) -> Result<BufferClaim<B>> {
         let (mut stock, each) = (lock(&self.stock), self.buffers_of_a_lane() as usize);
         let (pd, most) = (&self.port.device.pd, self.completions.entries as usize);
         let mut own = Vec::new();
@@ -166,7 +166,7 @@ impl<B: Backend> Inlet<B> {
             stock.count += each;
         }
         stock.lanes += 1;
-        Ok(Share { inlet: self.clone(), own })
+        Ok(BufferClaim { receive_port: self.clone(), own })
     }
 
     pub fn cannot_post(&self) -> Error {
@@ -174,22 +174,22 @@ impl<B: Backend> Inlet<B> {
     }
 }
 
-impl<B: Backend> Share<B> {
+impl<B: Backend> BufferClaim<B> {
     /// Fills the queue pair's own receive queue, if it has one.
     pub fn fill(&self, qp: &Arc<Qp>) -> Result<Option<B::Receives>> {
-        if self.inlet.shared.is_some() {
+        if self.receive_port.shared.is_some() {
             return Ok(None);
         }
         let queue = B::Receives::own(qp.clone())?;
-        // SAFETY: the queue was made for this many, and the share outlives it.
-        unsafe { queue.post(&self.own) }.map_err(|_| self.inlet.cannot_post())?;
+        // SAFETY: the queue was made for this many, and the claim outlives it.
+        unsafe { queue.post(&self.own) }.map_err(|_| self.receive_port.cannot_post())?;
         Ok(Some(queue))
     }
 }
 
-impl<B: Backend> Drop for Share<B> {
+impl<B: Backend> Drop for BufferClaim<B> {
     fn drop(&mut self) {
-        let mut stock = lock(&self.inlet.stock);
+        let mut stock = lock(&self.receive_port.stock);
         stock.lanes -= 1;
         stock.spare.extend(Some(std::mem::take(&mut self.own)).filter(|own| !own.is_empty()));
     }

@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 
 use ucs::{Error, Status};
 
-use super::hub::Hub;
 use super::outbox::Outbox;
 use super::queue::Queue;
+use super::transmitter::Transmitter;
 use crate::verbs::queues::Backend;
 
 /// For how long peers that take nothing may hold all initiators while others wait.
@@ -35,7 +35,7 @@ impl<B: Backend> Queue<B> {
     #[inline(always)]
     pub fn has_turn(&mut self, outbox: &mut Outbox<B>) -> bool {
         let pool = &outbox.pool;
-        match self.wire {
+        match self.queue_pair {
             Some(_) => pool.waiters.is_empty() || self.pushed - self.turn.start < pool.quota,
             None => self.ask_for_turn(outbox),
         }
@@ -48,15 +48,15 @@ impl<B: Backend> Queue<B> {
         } else if !std::mem::replace(&mut self.turn.is_waiting, true) {
             outbox.pool.waiters.push_back(self.name());
         }
-        self.wire.is_some()
+        self.queue_pair.is_some()
     }
 
     fn begin_turn(&mut self, outbox: &mut Outbox<B>) {
-        let Some(mut wire) = outbox.pool.free.pop() else { return };
-        B::aim(&mut wire.sends, &self.far.way.vector, self.far.qp, self.turn.access_key);
+        let Some(mut queue_pair) = outbox.pool.free.pop() else { return };
+        B::aim(&mut queue_pair.sends, &self.far.way.vector, self.far.qp, self.turn.access_key);
         outbox.pool.holders.push(self.name());
         (self.turn.start, self.turn.round) = (self.pushed, outbox.pool.round);
-        (self.wire, self.turn.is_waiting) = (Some(wire), false);
+        (self.queue_pair, self.turn.is_waiting) = (Some(queue_pair), false);
     }
 
     /// Gives back the room that it has not used, and its initiator if that has no work.
@@ -64,14 +64,14 @@ impl<B: Backend> Queue<B> {
         self.refund(outbox);
         if B::IS_DYNAMIC
             && self.is_idle()
-            && let Some(wire) = self.wire.take()
+            && let Some(queue_pair) = self.queue_pair.take()
         {
-            outbox.take_back(wire, self.name());
+            outbox.take_back(queue_pair, self.name());
         }
     }
 }
 
-impl<B: Backend> Hub<B> {
+impl<B: Backend> Transmitter<B> {
     #[inline(always)]
     pub fn begin_round(&mut self) {
         for pool in
@@ -94,8 +94,8 @@ impl<B: Backend> Hub<B> {
 
     #[inline(never)]
     fn share_pool(&mut self, index: usize) {
-        for place in (0..self.outboxes[index].pool.holders.len()).rev() {
-            let name = self.outboxes[index].pool.holders[place];
+        for holder in (0..self.outboxes[index].pool.holders.len()).rev() {
+            let name = self.outboxes[index].pool.holders[holder];
             let Some((queue, outbox)) = self.queue(name) else { continue };
             // Its user is given a whole progress to try again.
             let is_fresh = queue.pushed == queue.turn.start
@@ -113,7 +113,7 @@ impl<B: Backend> Hub<B> {
             let waiter = waiter.filter(|(queue, _)| queue.turn.is_waiting && queue.outbox == index);
             let Some((queue, outbox)) = waiter else { continue };
             queue.begin_turn(outbox);
-            let why = || format!("no initiator on {} works", outbox.outlet.port.name);
+            let why = || format!("no initiator on {} works", outbox.send_port.port.name);
             let error = is_lost.then(|| Error::new(Status::IoError, why()));
             self.with(Self::seat_of(name), |lane, _| error.map(|error| lane.break_off(error)));
             self.events += 1;

@@ -57,8 +57,8 @@ impl<B: Backend> Lane<B> {
     #[cold]
     pub fn wind_down(&mut self, outboxes: &mut Outboxes<B>) {
         let outbox = &mut outboxes[self.queue.outbox];
-        let places = self.queue.retire(outbox).into_iter().filter_map(|entry| entry.place);
-        places.for_each(|place| outbox.places.release(place));
+        let buffers = self.queue.retire(outbox).into_iter().filter_map(|entry| entry.buffer);
+        buffers.for_each(|buffer| outbox.buffers.release(buffer));
         self.accesses.abandon(Status::Canceled, &mut self.tally);
         self.ring_rails(outboxes);
         let is_hopeless = self.contact.is(Fact::Broken)
@@ -91,17 +91,17 @@ impl<B: Backend> Lane<B> {
                 unsafe { replay.zero_copy(lent.id, &lent.header, lent.payload) };
             }
         };
-        messages.kept.exchange(|place| {
-            let mut bytes = place.bytes();
+        messages.kept.exchange(|buffer| {
+            let mut bytes = buffer.bytes();
             match bytes.take_word().and_then(Header::decode) {
                 Some(Header { kind: Kind::Message, id, .. }) => replay.message(id, bytes),
-                _ if place.is_partial() => {}
+                _ if buffer.is_partial() => {}
                 _ => resend_lent(&mut replay, true),
             }
-            place
+            buffer
         });
         resend_lent(&mut replay, false);
-        messages.discard(&mut outboxes[self.queue.outbox].places);
+        messages.discard(&mut outboxes[self.queue.outbox].buffers);
         replay
     }
 }
