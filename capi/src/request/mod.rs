@@ -11,6 +11,7 @@
 mod options;
 mod pool;
 mod post;
+mod quick;
 
 use std::cell::{Cell, UnsafeCell};
 use std::ffi::{c_int, c_void};
@@ -20,7 +21,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 pub(crate) use options::{Notify, Options, Timing};
 pub(crate) use pool::{Area, Pool};
-pub(crate) use post::{Payload, post_on, post_quickly, receive_quickly, usual_receive, way_for};
+pub(crate) use post::{Payload, post_on};
+pub(crate) use quick::{post_quickly, receive_quickly, usual_receive, way_for};
 use ucp::raw::{Action, Request};
 use ucs::{Error, Status};
 

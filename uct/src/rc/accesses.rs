@@ -9,10 +9,11 @@ use ucs::rcache::{Access as Rights, Lease};
 
 use super::SEGMENT;
 use super::contact::Fact;
-use super::lane::{Lane, Tally};
+use super::lane::Lane;
 use super::outbox::Outboxes;
 use super::queue::{Destination, Purpose};
 use super::rail::Rail;
+use super::tally::Tally;
 use crate::contract::Milestone;
 use crate::verbs::queues::{Backend, Operation, Segment};
 use crate::verbs::{Mr, warn_once};

@@ -14,11 +14,13 @@ use ucs::{Error, Result, Status};
 use zerocopy::FromZeros;
 
 use super::choice::Choice;
-use super::contact::{Contact, Far, Seat};
+use super::contact::{Contact, Far};
 use super::prober::watch;
 use super::queue::{QueuePair, UNCOUNTED};
 use super::receive_port::{BufferClaim, ReceivePort};
-use super::resources::{Landing, Resources};
+use super::resources::Resources;
+use super::seats::Seat;
+use super::send_port::Landing;
 use super::terms::{RailTerms, Terms};
 use crate::link::{self, Repair};
 use crate::verbs::queues::{Backend, Segment, Sends, Work};

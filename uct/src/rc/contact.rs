@@ -1,30 +1,18 @@
 //! What a lane's worker and its service thread both know of it. Of an idle dynamic lane, little else is left.
 
-use std::collections::VecDeque;
-use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::atomic::{AtomicU8, AtomicU16, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use socket2::Socket;
+use ucs::Error;
 use ucs::sync::lock;
-use ucs::{Error, Result, Status};
 
-use super::resources::{Resources, SendPort};
+use super::seats::{Seat, Words};
+use super::send_port::SendPort;
 use crate::PeerId;
 use crate::link::Session;
 use crate::verbs::Path;
 use crate::verbs::queues::{Backend, Operation};
-
-/// The low bits of a seat's name are its number. The others tell it from the seat's earlier lanes.
-const NUMBER_BITS: u32 = 20;
-
-/// What the peer's adapter reads and writes. Each port has a table of them, by seat.
-#[repr(C)]
-pub(super) struct Words {
-    /// The peer's count of revocations, exclusive-or the mark.
-    pub revocations: AtomicU64,
-    /// A random number, which shows the peer that it has reached this lane. Zero once that has ended.
-    pub mark: AtomicU64,
-}
 
 /// From a port to a port of another host. The lanes to that host's workers share it.
 pub(super) struct Way<B: Backend> {
@@ -157,118 +145,5 @@ impl<B: Backend> Contact<B> {
     pub fn revocations(&self) -> u64 {
         let words = self.seat.words();
         words.revocations.load(Ordering::Acquire) ^ words.mark.load(Ordering::Relaxed)
-    }
-}
-
-struct Slot<B: Backend> {
-    name: u32,
-    /// It is taken, and the worker does not have its lane yet.
-    is_new: bool,
-    contact: Weak<Contact<B>>,
-}
-
-/// A worker's lanes, from before their peers can know of them.
-pub(super) struct Seats<B: Backend> {
-    slots: Vec<Slot<B>>,
-    /// The one that was left first is taken first, so that a name is slow to come again.
-    free: VecDeque<u32>,
-}
-
-/// A lane's place in its worker.
-pub(super) struct Seat<B: Backend> {
-    pub name: u32,
-    /// In the table of the first rail's port.
-    words: *const Words,
-    pub resources: Arc<Resources<B>>,
-}
-
-// SAFETY: the words are atomic, and the resources hold their table.
-unsafe impl<B: Backend> Send for Seat<B> {}
-// SAFETY: as above.
-unsafe impl<B: Backend> Sync for Seat<B> {}
-
-#[inline(always)]
-pub(super) fn seat_number(name: u32) -> usize {
-    (name & ((1 << NUMBER_BITS) - 1)) as usize
-}
-
-impl<B: Backend> Seats<B> {
-    pub fn new() -> Mutex<Self> {
-        Mutex::new(Self { slots: Vec::new(), free: VecDeque::new() })
-    }
-
-    pub fn len(&self) -> usize {
-        self.slots.len()
-    }
-
-    pub fn are_empty(&self) -> bool {
-        self.slots.len() == self.free.len()
-    }
-
-    pub fn awaits(&self, name: u32) -> bool {
-        self.slots.get(seat_number(name)).is_some_and(|slot| slot.is_new && slot.name == name)
-    }
-
-    pub fn settle(&mut self, seat: &Seat<B>) {
-        self.slots[seat.number()].is_new = false;
-    }
-
-    pub fn introduce(&mut self, contact: &Arc<Contact<B>>) {
-        self.slots[contact.seat.number()].contact = Arc::downgrade(contact);
-    }
-}
-
-impl<B: Backend> Resources<B> {
-    /// A seat whose words are on that send port's port.
-    pub fn take_seat(self: &Arc<Self>, send_port: &SendPort<B>) -> Result<Seat<B>> {
-        let seats = &mut *lock(&self.seats);
-        let number = seats.free.front().map_or(seats.slots.len(), |&number| number as usize);
-        if number >> NUMBER_BITS != 0 {
-            let why = format!("a worker has at most {} RDMA peers", 1 << NUMBER_BITS);
-            return Err(Error::new(Status::ExceedsLimit, why));
-        }
-        let (words, _) = send_port.words(number)?;
-        if seats.free.pop_front().is_none() {
-            seats.slots.push(Slot { name: number as u32, is_new: false, contact: Weak::new() });
-        }
-        let slot = &mut seats.slots[number];
-        (slot.name, slot.is_new) = (slot.name.wrapping_add(1 << NUMBER_BITS), true);
-        Ok(Seat { name: slot.name, words, resources: self.clone() })
-    }
-
-    /// The lane at a seat. It must not be dropped under the lock of the seats.
-    pub fn contact(&self, seat: usize) -> Option<Arc<Contact<B>>> {
-        lock(&self.seats).slots.get(seat)?.contact.upgrade()
-    }
-
-    pub fn contacts(&self) -> impl Iterator<Item = Arc<Contact<B>>> {
-        let count = lock(&self.seats).len();
-        (0..count).filter_map(|seat| self.contact(seat))
-    }
-}
-
-impl<B: Backend> Seat<B> {
-    #[inline(always)]
-    pub fn number(&self) -> usize {
-        seat_number(self.name)
-    }
-
-    pub fn words(&self) -> &Words {
-        // SAFETY: the resources hold the table.
-        unsafe { &*self.words }
-    }
-
-    /// Lets the peer's probes find that the lane has ended.
-    pub fn unmark(&self) {
-        self.words().mark.store(0, Ordering::Release);
-    }
-}
-
-impl<B: Backend> Drop for Seat<B> {
-    fn drop(&mut self) {
-        self.unmark();
-        let seats = &mut *lock(&self.resources.seats);
-        seats.slots[self.number()] = Slot { name: self.name, is_new: false, contact: Weak::new() };
-        seats.free.push_back(self.number() as u32);
     }
 }

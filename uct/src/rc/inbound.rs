@@ -12,10 +12,11 @@ use ucs::{Error, Result, Status};
 
 use super::Interface;
 use super::connect::Own;
-use super::contact::{Contact, Fact, seat_number};
+use super::contact::{Contact, Fact};
 use super::header::{Header, Kind, Piece};
 use super::outbox::AFTERMATH;
 use super::receive_port::{Chunk, REPOSTED_AT_ONCE, ReceivePort};
+use super::seats::seat_number;
 use crate::verbs::queues::{Backend, Completion, Completions, Receives, Segment};
 use crate::verbs::warn_once;
 use crate::{Flow, Handler, Payload, Token};

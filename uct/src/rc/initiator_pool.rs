@@ -4,17 +4,32 @@
 //! others wait, it may post only a quota, and they are served in the order of their coming. So an
 //! initiator holds the work of one peer at a time, and its failure costs no other peer anything.
 
+use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use ucs::{Error, Status};
 
 use super::outbox::Outbox;
-use super::queue::Queue;
+use super::queue::{Queue, QueuePair};
 use super::transmitter::Transmitter;
 use crate::verbs::queues::Backend;
 
 /// For how long peers that take nothing may hold all initiators while others wait.
 const STANDSTILL: Duration = Duration::from_secs(2);
+
+/// The initiators of a dynamic transport, which queues take turns with.
+pub(super) struct InitiatorPool<B: Backend> {
+    pub free: Vec<Box<QueuePair<B>>>,
+    /// The names of the queues that have one, and of those that wait for one.
+    pub holders: Vec<u32>,
+    pub waiters: VecDeque<u32>,
+    /// The work requests of one turn, while others wait.
+    pub quota: u64,
+    /// Counts the worker's progress calls.
+    pub round: u32,
+    /// Since when queues have waited with nothing completing.
+    pub still_since: Option<Instant>,
+}
 
 pub(super) struct Turn {
     /// The queue's count of work requests, and the pool's of rounds, when it began.

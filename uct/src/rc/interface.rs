@@ -15,8 +15,9 @@ use ucs::{Result, Status};
 use super::contact::Fact;
 use super::handle::TransmitterHandle;
 use super::inbound::{Arrival, Hearing, Inbound, Inbox};
-use super::lane::Lane;
+use super::lane::{Lane, Parting};
 use super::resources::Resources;
+use super::tally::Tally;
 use super::transmitter::Transmitter;
 use super::{Endpoint, Opened, capabilities};
 use crate::link::{Session, SessionId};
@@ -167,9 +168,8 @@ impl<B: Backend> Interface<B> {
         while let Some((seat, puts)) = self.handle.with(Transmitter::take_returned) {
             let token = self.lanes[seat].as_ref().map(|inbound| inbound.token);
             if !puts.is_empty() && token.is_some_and(|token| !handler.unlanded(token, puts)) {
-                let lose = |tally: &mut super::lane::Tally| {
-                    _ = tally.lost.get_or_insert(Status::EndpointTimeout)
-                };
+                let lose =
+                    |tally: &mut Tally| _ = tally.lost.get_or_insert(Status::EndpointTimeout);
                 self.handle.with(|transmitter| transmitter.tally(seat).map(lose));
             }
             events += 1;
@@ -274,7 +274,7 @@ impl<B: Backend> contract::Interface for Interface<B> {
         self.part(seat);
         let mut is_flushed = false;
         let verdict = |lane: &mut Lane<B>, _: &mut _| {
-            is_flushed = lane.parting == super::lane::Parting::Flushed;
+            is_flushed = lane.parting == Parting::Flushed;
             (lane.has_parted() || lane.has_failed).then_some(!lane.has_failed)
         };
         let handle = self.handle.clone();

@@ -9,37 +9,18 @@
 
 use std::collections::VecDeque;
 
-use smallvec::SmallVec;
 use ucs::Status;
-use ucs::rcache::{Access, Lease};
 
-use super::header::{self, Header, Kind, Piece};
+use super::MAX_MESSAGE;
+use super::header::{self, Header, Kind};
 use super::lane::Lane;
 use super::outbox::Outboxes;
 use super::queue::Purpose;
-use super::send_buffers::{Fifo, SendBuffer, SendBuffers, Stack};
-use super::{MAX_MESSAGE, SEGMENT};
+use super::send_buffers::{Fifo, SMALL, SendBuffer, SendBuffers, Stack};
+use super::zero_copy::Lent;
 use crate::contract::Milestone;
-use crate::verbs::Mr;
 use crate::verbs::queues::{Backend, Operation, Segment};
 use crate::{Pace, Posted, Slot};
-
-/// A shorter payload is copied sooner than its registration is found.
-const SHORTEST_REGISTERED: usize = 2048;
-
-/// A zero-copy message that is not complete.
-pub(super) struct Lent {
-    pub id: u8,
-    pub header: SmallVec<[u8; 32]>,
-    pub payload: *const [u8],
-    /// How much of that was posted.
-    posted: usize,
-    /// Once all is: how many work requests, and how many counted messages, end it.
-    pub ends: Option<(u64, u64)>,
-    lease: Option<Lease<Mr>>,
-    /// The payload, once the user's memory was given back.
-    copy: Option<Vec<u8>>,
-}
 
 /// What is left of a lane's counts while it has nothing under way.
 #[derive(Clone, Copy, Default)]
@@ -105,10 +86,6 @@ impl Messages {
             reported: self.reported as u16,
             unreported: (self.consumed - self.reported) as u16,
         })
-    }
-
-    pub fn has_backlog(&self) -> bool {
-        self.lent.back().is_some_and(|lent| lent.ends.is_none())
     }
 
     #[inline(always)]
@@ -182,30 +159,6 @@ impl Messages {
         true
     }
 
-    /// Lets go of the zero-copy messages that are complete, and returns how many.
-    #[inline]
-    pub fn release(&mut self, completed: u64) -> u64 {
-        let is_over = |(work, count)| work <= completed && count <= self.acknowledged;
-        let next = || self.lent.pop_front_if(|lent| lent.ends.is_some_and(is_over));
-        std::iter::from_fn(next).count() as u64
-    }
-
-    /// Copies the payloads of the zero-copy messages.
-    pub fn detach(&mut self) {
-        for lent in self.lent.iter_mut().filter(|lent| lent.copy.is_none()) {
-            // SAFETY: the payload is readable until now.
-            let copy = unsafe { crate::Payload::new(lent.payload.cast(), lent.payload.len()) };
-            lent.payload = &raw const **lent.copy.insert(copy.to_vec());
-        }
-    }
-
-    /// Posts no more of a zero-copy message, which never completes.
-    pub fn abandon(&mut self) {
-        if let Some(lent) = self.lent.back_mut() {
-            lent.ends.get_or_insert((u64::MAX, u64::MAX));
-        }
-    }
-
     pub fn return_spares(&mut self, buffers: &mut SendBuffers) {
         std::iter::from_fn(|| self.spare.pop()).for_each(|buffer| buffers.release(buffer));
     }
@@ -249,19 +202,12 @@ impl<B: Backend> Lane<B> {
             && (!header.kind.is_of_rail() || self.hear_of_rail(header.kind, header.id.into()))
     }
 
-    fn ask_for_lent(&mut self) {
-        let Messages { lent, acknowledged, .. } = &self.messages;
-        if lent.iter().rev().find_map(|lent| lent.ends).is_some_and(|ends| ends.1 > *acknowledged) {
-            self.messages.ask();
-        }
-    }
-
     /// Pushes the `len` bytes that follow the header in `buffer`, and then `more`.
     ///
     /// # Safety
     /// The buffer was just reserved and filled, and `more` stays valid until the work is complete.
     #[inline(always)]
-    unsafe fn push_message(
+    pub unsafe fn push_message(
         &mut self,
         outboxes: &mut Outboxes<B>,
         (kind, id): (Kind, u8),
@@ -294,8 +240,7 @@ impl<B: Backend> Lane<B> {
         if self.is_held || self.messages.credit() == 0 || !self.queue.has_room(outbox) {
             return Err(Status::NoResource);
         }
-        let spare =
-            (len <= super::send_buffers::SMALL).then(|| self.messages.spare.pop()).flatten();
+        let spare = (len <= SMALL).then(|| self.messages.spare.pop()).flatten();
         let buffer = spare.or_else(|| outbox.buffers.take(len)).ok_or(Status::NoResource)?;
         // SAFETY: the queue has room, and the buffer has for the header and the capacity.
         unsafe {
@@ -311,31 +256,6 @@ impl<B: Backend> Lane<B> {
         } else {
             Milestone::Written(self.queue.pushed).into()
         })
-    }
-
-    /// # Safety
-    /// As for [`Endpoint::send_zero_copy`](crate::Endpoint::send_zero_copy).
-    pub unsafe fn send_zero_copy(
-        &mut self,
-        outboxes: &mut Outboxes<B>,
-        id: u8,
-        header: &[u8],
-        payload: *const [u8],
-    ) -> Result<Posted, Status> {
-        if self.is_held || self.messages.credit() == 0 {
-            return Err(Status::NoResource);
-        }
-        let (device, start) =
-            (&self.contact.path().port.device, payload.cast::<u8>().expose_provenance());
-        // Memory that cannot be registered can still be copied.
-        let lease = (payload.len() >= SHORTEST_REGISTERED && device.attributes.max_sge > 1)
-            .then(|| device.cache.get(start..start + payload.len(), Access::LOCAL_READ).ok())
-            .flatten();
-        let (header, posted, ends, copy) = (header.into(), 0, None, None);
-        self.messages.lent.push_back(Lent { id, header, payload, posted, ends, lease, copy });
-        let number = self.tally.zero_copies + self.messages.lent.len() as u64;
-        self.pump(outboxes);
-        Ok(Milestone::Released(number).into())
     }
 
     pub fn pump_messages(&mut self, outboxes: &mut Outboxes<B>) {
@@ -356,38 +276,6 @@ impl<B: Backend> Lane<B> {
                 self.queue.push(outbox, work, Some(buffer), Purpose::Control);
             }
         }
-    }
-
-    fn push_piece(&mut self, outboxes: &mut Outboxes<B>, lent: &mut Lent) -> Result<(), Status> {
-        let Lent { id, ref header, payload, posted: offset, .. } = *lent;
-        if self.messages.credit() == 0 {
-            return Err(Status::NoResource);
-        }
-        let (lead, total) = (size_of::<u64>() + header.len(), payload.len());
-        let start = payload.cast::<u8>().wrapping_add(offset);
-        let len = (total - offset).min(SEGMENT - header::LEN - lead);
-        let lease = lent.lease.as_ref().filter(|_| lent.copy.is_none());
-        let (copied, more) =
-            lease.map_or((len, Segment::NONE), |lease| (0, Segment::new(start, len, lease.lkey)));
-        let mut buffer =
-            self.queue.reserve(&mut outboxes[self.queue.outbox], header::LEN + lead + copied)?;
-        buffer.set_partial(offset + len < total);
-        // SAFETY: the buffer has room for all three. The payload stays readable and registered until
-        // the last of its pieces is complete.
-        unsafe {
-            let body = buffer.start().add(header::LEN);
-            body.cast::<u64>().write(Piece { header_len: header.len(), offset, total }.encode());
-            ucs::cpu::copy(header.as_ptr(), body.add(size_of::<u64>()), header.len());
-            ucs::cpu::copy(start, body.add(lead), copied);
-            self.push_message(outboxes, (Kind::Piece, id), (buffer, lead + copied), more);
-        }
-        self.queue.wants_signal = true;
-        if lease.is_some() {
-            self.messages.last_borrowing = self.queue.pushed;
-        }
-        lent.posted += len;
-        lent.ends = (lent.posted == total).then_some((self.queue.pushed, self.messages.sent));
-        Ok(())
     }
 
     /// Pushes the write of a count of revocations to the peer. It needs no credit, so the peer need

@@ -38,11 +38,15 @@ mod queue;
 mod rail;
 mod receive_port;
 mod resources;
+mod seats;
 mod send_buffers;
+mod send_port;
 mod service;
+mod tally;
 mod terms;
 mod transmitter;
 mod upkeep;
+mod zero_copy;
 
 use std::marker::PhantomData;
 use std::sync::Arc;

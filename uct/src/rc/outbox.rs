@@ -7,29 +7,16 @@ use std::time::{Duration, Instant};
 use ucs::sync::lock;
 use ucs::{Result, Status};
 
+use super::initiator_pool::InitiatorPool;
 use super::queue::QueuePair;
-use super::resources::SendPort;
 use super::send_buffers::SendBuffers;
+use super::send_port::SendPort;
 use crate::verbs::queues::{Backend, Completions, Sends};
 
 /// By this time after a queue pair has stopped, its last completions have come.
 pub(super) const AFTERMATH: Duration = Duration::from_millis(20);
 
 pub(super) type Outboxes<B> = [Outbox<B>];
-
-/// The initiators of a dynamic transport, which queues take [turns](super::initiator_pool) with.
-pub(super) struct InitiatorPool<B: Backend> {
-    pub free: Vec<Box<QueuePair<B>>>,
-    /// The names of the queues that have one, and of those that wait for one.
-    pub holders: Vec<u32>,
-    pub waiters: VecDeque<u32>,
-    /// The work requests of one turn, while others wait.
-    pub quota: u64,
-    /// Counts the worker's progress calls.
-    pub round: u32,
-    /// Since when queues have waited with nothing completing.
-    pub still_since: Option<Instant>,
-}
 
 pub(super) struct Outbox<B: Backend> {
     pub completions: B::Completions,

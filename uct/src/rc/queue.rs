@@ -11,8 +11,8 @@ use ucs::Status;
 use super::contact::Far;
 use super::initiator_pool::Turn;
 use super::outbox::Outbox;
-use super::resources::Landing;
 use super::send_buffers::SendBuffer;
+use super::send_port::Landing;
 use crate::verbs::Fault;
 use crate::verbs::queues::{Backend, Operation, Segment, Sends, Work};
 

@@ -8,11 +8,13 @@ use std::sync::Arc;
 
 use ucs::{Error, Result, Status};
 
-use super::contact::{Contact, Fact, seat_number};
+use super::contact::{Contact, Fact};
 use super::header::Header;
-use super::lane::{Dormant, Lane, Tally};
+use super::lane::{Dormant, Lane};
 use super::outbox::{Outbox, Outboxes};
 use super::queue::{Queue, QueuePair};
+use super::seats::seat_number;
+use super::tally::Tally;
 use crate::tcp::Replay;
 use crate::verbs::MAX_RAILS;
 use crate::verbs::queues::{Backend, Completions, Sends};

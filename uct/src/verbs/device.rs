@@ -1,28 +1,21 @@
-//! An open RDMA device and its ports.
+//! An open RDMA device.
 
-use std::ffi::{CStr, c_char, c_int};
-use std::net::{IpAddr, Ipv6Addr};
-use std::path::{Path, PathBuf};
+use std::ffi::{CStr, c_char};
+use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
-use ucs::config::{Auto, Bytes};
+use ucs::Result;
 use ucs::rcache::Cache;
 use ucs::topology::Locality;
-use ucs::{Error, Result};
 
-use super::discovery::{Discovery, LOOK_AT_DRIVER};
+use super::discovery::Discovery;
 use super::events::Alarms;
 use super::executor::Executor;
 use super::objects::{Pd, check};
+use super::port::PortInfo;
 use super::registration::Registrar;
 use super::settings::{Settings, Wish};
 use super::sys::*;
-use crate::Omission;
-
-/// A table of GIDs is long, and nearly all of it is empty. A container's may start anywhere.
-const LONGEST_GID_GAP: u8 = 32;
-const FULL_MEMBER: u16 = 0x8000;
 
 /// An open adapter.
 pub(crate) struct Device {
@@ -36,50 +29,8 @@ pub(crate) struct Device {
     pub(super) executor: Executor,
     pub settings: Arc<Settings>,
     pub pd: Arc<Pd>,
-    locality: Locality,
-    path: PathBuf,
-}
-
-/// An entry of a port's GID table.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Gid {
-    pub index: u8,
-    pub value: Ipv6Addr,
-    /// It is of RoCE v2, whose packets are UDP.
-    pub is_routed: bool,
-}
-
-impl Gid {
-    pub fn ip(&self) -> IpAddr {
-        self.value.to_canonical()
-    }
-}
-
-pub(crate) struct PortInfo {
-    /// As `UCX_NET_DEVICES` spells it.
-    pub name: String,
-    pub number: u8,
-    pub attributes: ibv_port_attr,
-    /// Those that it may send from, the likeliest first.
-    pub gids: Vec<Gid>,
-    pub pkey: u16,
-    pub pkey_index: u16,
-    pub(super) is_down: AtomicBool,
-}
-
-/// A port with its device.
-#[derive(Clone)]
-pub(crate) struct Port {
-    pub device: Arc<Device>,
-    index: usize,
-}
-
-impl std::ops::Deref for Port {
-    type Target = PortInfo;
-
-    fn deref(&self) -> &PortInfo {
-        &self.device.ports[self.index]
-    }
+    pub(super) locality: Locality,
+    pub(super) path: PathBuf,
 }
 
 pub(super) fn text(characters: &[c_char]) -> String {
@@ -115,196 +66,5 @@ impl Device {
 
     pub fn has_atomics(&self) -> bool {
         self.attributes.atomic_cap != IBV_ATOMIC_NONE
-    }
-
-    pub fn open_ports(self: &Arc<Self>) -> impl Iterator<Item = Port> {
-        (0..self.ports.len()).map(|index| Port { device: self.clone(), index })
-    }
-}
-
-impl PortInfo {
-    fn query(pd: &Pd, number: u8, device: &Path, settings: &Settings) -> Result<Self, Omission> {
-        let (library, name) = (pd.library, format!("{}:{number}", pd.name));
-        let mut attributes = ibv_port_attr::zeroed();
-        // SAFETY: the call fills the struct.
-        check(unsafe { (library.ibv_query_port)(pd.context(), number, &mut attributes) }).map_err(
-            |cause| Omission::fault(&name, Error::os("read its state", cause), LOOK_AT_DRIVER),
-        )?;
-        if attributes.state != IBV_PORT_ACTIVE {
-            let remedy =
-                "check its cable and its switch, and on InfiniBand that a subnet manager runs";
-            return Err(Omission::usual(&name, "it is not active", remedy));
-        }
-        let is_roce = attributes.link_layer == IBV_LINK_LAYER_ETHERNET;
-        let gid = |index: u8| {
-            let mut words = [0u64; 2];
-            // SAFETY: the call writes one GID.
-            let code =
-                unsafe { (library.ibv_query_gid)(pd.context(), number, index.into(), &mut words) };
-            let value =
-                Ipv6Addr::from(<[u8; 16]>::try_from(zerocopy::IntoBytes::as_bytes(&words)).ok()?);
-            let kind =
-                || std::fs::read(device.join(format!("ports/{number}/gid_attrs/types/{index}")));
-            let is_routed =
-                || is_roce && kind().is_ok_and(|kind| kind.trim_ascii().ends_with(b"v2"));
-            (code == 0 && words[1] != 0).then(|| Gid { index, value, is_routed: is_routed() })
-        };
-        let mut gids = Vec::new();
-        match settings.gid_index {
-            Auto::Value(index) => gids.push(gid(index).ok_or_else(|| {
-                Omission::fault(
-                    &name,
-                    format!("it has no GID {index}"),
-                    "correct or unset UCX_IB_GID_INDEX",
-                )
-            })?),
-            Auto::Auto if is_roce => {
-                for index in (0..=u8::MAX).take(attributes.gid_tbl_len as usize) {
-                    if gids.last().is_some_and(|gid: &Gid| index - gid.index > LONGEST_GID_GAP) {
-                        break;
-                    }
-                    gids.extend(gid(index));
-                }
-            }
-            Auto::Auto => gids.extend(gid(0)),
-        }
-        gids.sort_by_key(|gid| {
-            (!gid.is_routed, gid.value.is_unicast_link_local(), !gid.ip().is_ipv4())
-        });
-        if gids.is_empty() {
-            return Err(Omission::usual(
-                &name,
-                "it has no GID",
-                "give its network device an IP address",
-            ));
-        }
-        let (pkey_index, pkey) = Self::find_pkey(pd, number, attributes.pkey_tbl_len, settings)
-            .map_err(|why| Omission::fault(&name, why, "correct or unset UCX_IB_PKEY"))?;
-        let is_down = AtomicBool::new(false);
-        Ok(Self { name, number, attributes, gids, pkey, pkey_index, is_down })
-    }
-
-    fn find_pkey(
-        pd: &Pd,
-        port: u8,
-        entries: u16,
-        settings: &Settings,
-    ) -> Result<(u16, u16), String> {
-        let read = |index: u16| {
-            let mut pkey = 0;
-            // SAFETY: the call writes one key.
-            let code = unsafe {
-                (pd.library.ibv_query_pkey)(pd.context(), port, c_int::from(index), &mut pkey)
-            };
-            Some((index, u16::from_be(pkey)))
-                .filter(|(_, pkey)| code == 0 && pkey & !FULL_MEMBER != 0)
-        };
-        let table = || (0..entries).filter_map(read);
-        match settings.pkey {
-            Auto::Value(wanted) => {
-                let found = table().find(|(_, pkey)| (pkey ^ wanted) & !FULL_MEMBER == 0);
-                found.ok_or_else(|| format!("it is not in partition {wanted:#x}"))
-            }
-            Auto::Auto => {
-                let full = table().find(|(_, pkey)| pkey & FULL_MEMBER != 0);
-                Ok(full.or_else(|| table().next()).unwrap_or((0, u16::MAX)))
-            }
-        }
-    }
-
-    pub fn is_roce(&self) -> bool {
-        self.attributes.link_layer == IBV_LINK_LAYER_ETHERNET
-    }
-
-    pub fn is_down(&self) -> bool {
-        self.is_down.load(Ordering::Relaxed)
-    }
-
-    /// The data rate, in gigabits a second.
-    pub fn gigabits(&self) -> f64 {
-        let lanes = match self.attributes.active_width {
-            2 => 4.0,
-            4 => 8.0,
-            8 => 12.0,
-            16 => 2.0,
-            _ => 1.0,
-        };
-        // The three slowest spend a fifth of their signal on its coding, on InfiniBand.
-        let coding = if self.is_roce() { 1.0 } else { 0.8 };
-        lanes
-            * match self.attributes.active_speed {
-                1 => 2.5 * coding,
-                2 => 5.0 * coding,
-                4 => 10.0 * coding,
-                8 => 10.0,
-                16 => 13.64,
-                64 => 50.0,
-                128 => 100.0,
-                _ => 25.0,
-            }
-    }
-}
-
-impl Port {
-    pub fn locality(&self) -> Locality {
-        self.device.locality.clone()
-    }
-
-    /// What `ucx_info -d` shows of it.
-    pub fn facts(&self) -> Vec<(&'static str, String)> {
-        let Device { attributes: device, locality, path, cache, .. } = &*self.device;
-        let bus = path.join("device").canonicalize().ok().filter(|bus| bus.join("vendor").exists());
-        let bus = bus.and_then(|bus| Some(bus.file_name()?.to_string_lossy().into_owned()));
-        let gids = self.gids.iter().map(|gid| {
-            let version = if gid.is_routed {
-                " (v2)"
-            } else if self.is_roce() {
-                " (v1)"
-            } else {
-                ""
-            };
-            format!("{}: {}{version}", gid.index, gid.ip())
-        });
-        let unknown = || "unknown".to_owned();
-        vec![
-            ("link layer", if self.is_roce() { "Ethernet (RoCE)" } else { "InfiniBand" }.into()),
-            ("speed", format!("{:.0} Gb/s", self.gigabits())),
-            ("MTU", (128u32 << self.attributes.active_mtu.clamp(1, 5)).to_string()),
-            ("LID", self.attributes.lid.to_string()),
-            ("GIDs", gids.collect::<Vec<_>>().join(", ")),
-            ("partition key", format!("{:#06x}", self.pkey)),
-            (
-                "adapter",
-                format!(
-                    "vendor {:#x}, part {}, firmware {}",
-                    device.vendor_id,
-                    device.vendor_part_id,
-                    text(&device.fw_ver)
-                ),
-            ),
-            ("PCI address", bus.unwrap_or_else(|| "none".into())),
-            ("NUMA node", locality.node.map_or_else(unknown, |node| node.to_string())),
-            ("nearest CPUs", locality.cpus.to_string()),
-            (
-                "queue pairs",
-                format!("<= {}, of <= {} work requests", device.max_qp, device.max_qp_wr),
-            ),
-            (
-                "shared receives",
-                if device.max_srq > 0 {
-                    format!("<= {}", device.max_srq_wr)
-                } else {
-                    "none".into()
-                },
-            ),
-            (
-                "registrations",
-                format!("<= {}, of <= {}", device.max_mr, Bytes(device.max_mr_size as usize)),
-            ),
-            (
-                "buffer cache",
-                if cache.source().is_some() { "on" } else { "only for allocated memory" }.into(),
-            ),
-        ]
     }
 }

@@ -11,6 +11,7 @@ mod failure;
 mod library;
 mod objects;
 mod path;
+mod port;
 mod portable;
 pub(crate) mod probe;
 pub(crate) mod queues;
@@ -20,13 +21,14 @@ pub(crate) mod sys;
 
 use std::sync::Arc;
 
-pub(crate) use device::{Device, Gid, Port};
+pub(crate) use device::Device;
 pub(crate) use discovery::kernel_lists_devices;
 pub(crate) use events::Alarm;
 pub(crate) use failure::{Fault, Origin, warn_once};
 pub(crate) use library::{functions, symbol};
 pub(crate) use objects::{Ah, Channel, Cq, Mr, Pd, Qp, Srq, ThreadDomain, check};
 pub(crate) use path::{End, Fit, Path};
+pub(crate) use port::{Gid, Port};
 pub(crate) use portable::Portable;
 pub use registration::{AdapterKeys, Exposure};
 pub(crate) use registration::{Pinned, Registered, with_room};

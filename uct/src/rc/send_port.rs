@@ -1,0 +1,91 @@
+//! The sending side of a port, as the service thread makes it: the completion queue, the doorbell, and
+//! the words that peers' adapters read and write. Its buffers and initiators go to the worker's
+//! [outbox](super::outbox).
+
+use std::sync::Mutex;
+use std::sync::atomic::AtomicU64;
+
+use ucs::Result;
+use ucs::sync::lock;
+
+use super::prober::Prober;
+use super::queue::QueuePair;
+use super::resources::{Resources, WatchedCq};
+use super::seats::Words;
+use super::send_buffers::SendBuffers;
+use crate::verbs::queues::{Backend, Segment};
+use crate::verbs::{Pinned, Port, with_room};
+
+const SEND_COMPLETIONS: u32 = (4 << 10) - 1;
+
+/// How many seats' words are registered together.
+const WORDS_AT_ONCE: usize = 1024;
+
+/// Where a read of a peer's mark ends up.
+#[derive(Clone, Copy)]
+pub(super) enum Landing {
+    Ignored,
+    Trial,
+}
+
+/// What a port's outbox starts with: buffers, so that no lane opens without any, and initiators.
+type Stock<B> = (SendBuffers, Vec<Box<QueuePair<B>>>);
+
+/// The sending side of a port.
+pub(super) struct SendPort<B: Backend> {
+    pub prober: Option<Mutex<Prober<B>>>,
+    pub stock: Mutex<Option<Stock<B>>>,
+    pub doorbell: B::Doorbell,
+    pub port: Port,
+    pub completions: WatchedCq,
+    landings: Pinned,
+    table: Mutex<Vec<Pinned>>,
+}
+
+impl<B: Backend> SendPort<B> {
+    pub fn new(resources: &Resources<B>, port: &Port) -> Result<Self> {
+        let (device, settings) = (&port.device, &resources.settings);
+        let doorbell = B::doorbell(device)?;
+        let completions =
+            resources.completion_queue(port, SEND_COMPLETIONS.max(2 * settings.send_queue))?;
+        let (depth, inline) = (resources.depth(port), settings.inline.0 as u32);
+        let initiator = |_| {
+            let sends =
+                with_room(|| B::initiator(port, &doorbell, &completions.cq, depth, inline))?;
+            Ok(QueuePair::new(sends, depth))
+        };
+        let count = if B::IS_DYNAMIC { settings.initiators } else { 0 };
+        let initiators = (0..count).map(initiator).collect::<Result<_>>()?;
+        Ok(Self {
+            prober: B::IS_DYNAMIC
+                .then(|| Prober::new(port, &doorbell).map(Mutex::new))
+                .transpose()?,
+            stock: Mutex::new(Some((SendBuffers::new(&device.pd)?, initiators))),
+            landings: Pinned::new(&device.pd, 2 * size_of::<u64>())?,
+            table: Mutex::default(),
+            doorbell,
+            port: port.clone(),
+            completions,
+        })
+    }
+
+    pub fn landed(&self, landing: Landing) -> &AtomicU64 {
+        // SAFETY: the memory has room for a word for each.
+        unsafe { &*self.landings.start().cast::<AtomicU64>().add(landing as usize) }
+    }
+
+    pub fn landing(&self, landing: Landing) -> Segment {
+        Segment::new(self.landed(landing).as_ptr().cast(), size_of::<u64>(), self.landings.mr.lkey)
+    }
+
+    /// The words of a seat, and the key with which a peer reaches them.
+    pub fn words(&self, seat: usize) -> Result<(&Words, u32)> {
+        let mut table = lock(&self.table);
+        while table.len() <= seat / WORDS_AT_ONCE {
+            table.push(Pinned::exposed(&self.port.device.pd, WORDS_AT_ONCE * size_of::<Words>())?);
+        }
+        let part = &table[seat / WORDS_AT_ONCE];
+        // SAFETY: they lie in the part, which is never freed before the send port. Any bits are their value.
+        Ok((unsafe { &*part.start().cast::<Words>().add(seat % WORDS_AT_ONCE) }, part.mr.rkey))
+    }
+}
