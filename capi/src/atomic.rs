@@ -14,6 +14,9 @@ use crate::datatype::{BYTES, Buffer, element_size};
 use crate::ffi::{self, as_pointer, as_status, live, pointer_of, present};
 use crate::request::{Notify, Options, Timing, detach, post_on, wait};
 
+/// By their numbers in `ucp_atomic_op_t`, and in `ucp_atomic_fetch_op_t`.
+const OPERATIONS: &[AtomicOp] = &[Add, Swap, CompareSwap, And, Or, Xor];
+
 /// A word of a peer's.
 #[derive(Clone, Copy)]
 struct Target(ucp_ep_h, u64, ucp_rkey_h);
@@ -130,7 +133,7 @@ pub unsafe extern "C" fn ucp_atomic_op_nbx(
     pointer_of(|| unsafe {
         let options = Options::read(param, Notify::of_send);
         options.check().and(present(buffer, "operand"))?;
-        let op = choose(&[Add, Swap, CompareSwap, And, Or, Xor], ffi::number(opcode))?;
+        let op = choose(OPERATIONS, ffi::number(opcode))?;
         let width = width(element_size(options.datatype).filter(|_| count == 1).unwrap_or(0))?;
         let result = has!((*param).op_attr_mask, UCP_OP_ATTR_FIELD_REPLY_BUFFER)
             .then(|| (*param).reply_buffer);
@@ -187,11 +190,7 @@ pub unsafe extern "C" fn ucp_atomic_fetch_nb(
     // SAFETY: the C contract.
     pointer_of(|| unsafe {
         present(result, "place for the result")?;
-        let operation = (
-            choose(&[Add, Swap, CompareSwap, And, Or, Xor], ffi::number(opcode))?,
-            width(op_size)?,
-            value,
-        );
+        let operation = (choose(OPERATIONS, ffi::number(opcode))?, width(op_size)?, value);
         Ok(apply(Target(ep, remote_addr, rkey), operation, result, Options::old(BYTES, cb)))
     })
 }

@@ -17,11 +17,10 @@ use super::receive::Tail;
 use super::send::Ids;
 use super::sys::*;
 use super::{SendQueue, SharedQueue};
-use crate::verbs::queues::{Completion, Completions, Sends};
+use crate::verbs::queues::{Completion, Completions, POLLED_AT_ONCE, Sends};
 use crate::verbs::sys::*;
 use crate::verbs::{Channel, Cq, Device, Fault, Origin};
 
-const POLLED_AT_ONCE: usize = 16;
 const CQE: usize = size_of::<mlx5_cqe64>();
 /// Queue pairs' numbers, and the adapter's count of CQEs, have 24 bits.
 const LOW_24: u32 = 0xff_ffff;

@@ -108,7 +108,7 @@ impl<B: Backend> Rail<B> {
 
     fn register(&self, memory: *const [u8], rights: Rights) -> Result<Lease<Mr>, Status> {
         let start = memory.cast::<u8>().expose_provenance();
-        self.queue.far.way.path.port.device.cache.get(start..start + memory.len(), rights).map_err(
+        self.queue.path().port.device.cache.get(start..start + memory.len(), rights).map_err(
             |error| {
                 warn_once("buffer", format_args!("{error}; such data is copied through messages"));
                 Status::Unsupported
@@ -125,9 +125,7 @@ impl<B: Backend> Lane<B> {
     ) -> Result<SmallVec<[(usize, u32); 4]>, Status> {
         let up = self.rails.iter().enumerate().filter(|(_, rail)| rail.is_up());
         let rails: SmallVec<_> = up
-            .filter_map(|(index, rail)| {
-                Some((index, key_on(rail.queue.far.way.path.theirs.device)?))
-            })
+            .filter_map(|(index, rail)| Some((index, key_on(rail.queue.path().theirs.device)?)))
             .collect();
         if rails.is_empty() || self.has_failed {
             Err(Status::Unsupported)
@@ -172,8 +170,7 @@ impl<B: Backend> Lane<B> {
             let rail = &self.rails[index];
             let lease = rail
                 .register(local, if is_put { Rights::LOCAL_READ } else { Rights::LOCAL_WRITE })?;
-            piece =
-                piece.min((rail.queue.far.way.path.port.attributes.max_msg_sz as usize).max(PAGE));
+            piece = piece.min((rail.queue.path().port.attributes.max_msg_sz as usize).max(PAGE));
             taken.push((index, lease.lkey, key));
             leases.push(lease);
         }
@@ -217,9 +214,8 @@ impl<B: Backend> Lane<B> {
     ) -> Result<Posted, Status> {
         Operation::atomic(atomic, target, 0).ok_or(Status::Unsupported)?;
         let rails = self.rails_for(|device| keys.for_atomics_on(device))?;
-        let can = |&(index, _): &(usize, u32)| {
-            self.rails[index].queue.far.way.path.port.device.has_atomics()
-        };
+        let can =
+            |&(index, _): &(usize, u32)| self.rails[index].queue.path().port.device.has_atomics();
         let (rail, key) = rails.into_iter().find(can).ok_or(Status::Unsupported)?;
         let operation = Operation::atomic(atomic, target, key).ok_or(Status::Unsupported)?;
         // SAFETY: the caller's promise.
@@ -279,7 +275,7 @@ impl<B: Backend> Lane<B> {
         };
         for rail in self.rails.iter().filter(|rail| rail.is_up()).take(count) {
             let lease = rail.register(memory, Rights::REMOTE_READ)?;
-            exposure.keys.set(&rail.queue.far.way.path.port.device, lease.rkey);
+            exposure.keys.set(&rail.queue.path().port.device, lease.rkey);
             exposure.leases.push(lease);
         }
         if B::IS_DYNAMIC && !self.contact.is(Fact::Exposed) {

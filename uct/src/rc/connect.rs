@@ -15,7 +15,7 @@ use zerocopy::FromZeros;
 
 use super::choice::Choice;
 use super::contact::{Contact, Far};
-use super::prober::watch;
+use super::prober::{Prober, watch};
 use super::queue::{QueuePair, UNCOUNTED};
 use super::receive_port::{BufferClaim, ReceivePort};
 use super::resources::Resources;
@@ -177,9 +177,7 @@ fn passes_trial<B: Backend>(
 ) -> bool {
     let send_port = &far.way.send_port;
     let Some(queue_pair) = queue_pair else {
-        let read = |prober| {
-            lock::<super::prober::Prober<B>>(prober).try_out(far, theirs.access_key, patience)
-        };
+        let read = |prober| lock::<Prober<B>>(prober).try_out(far, theirs.access_key, patience);
         return send_port.prober.as_ref().and_then(read) == Some(theirs.mark);
     };
     // The worker owns the completion queue, so this asks for no completion and watches the memory.

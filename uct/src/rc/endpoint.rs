@@ -13,7 +13,7 @@ use super::fallback::Fallback;
 use super::handle::TransmitterHandle;
 use super::lane::Lane;
 use super::outbox::Outboxes;
-use super::transmitter::LaneState;
+use super::transmitter::{LaneState, Transmitter};
 use super::{CACHED, MAX_MESSAGE, MAX_ZERO_COPY, SEGMENT, UNCACHED};
 use crate::contract::{self, Milestone};
 use crate::verbs::queues::Backend;
@@ -101,7 +101,7 @@ impl<B: Backend> Endpoint<B> {
     /// It is used only once no earlier access is left to overtake.
     #[cold]
     fn find_fallback(&mut self) -> Option<&mut Fallback> {
-        let is_drained = |transmitter: &mut super::transmitter::Transmitter<B>| {
+        let is_drained = |transmitter: &mut Transmitter<B>| {
             transmitter.lane(self.seat).is_none_or(|lane| lane.is_drained())
         };
         if self.fallback.is_none() && self.handle.try_with(is_drained)? {

@@ -12,6 +12,7 @@ use super::contact::Fact;
 use super::header::{Header, Kind};
 use super::lane::Lane;
 use super::outbox::Outboxes;
+use super::rail::Rail;
 use crate::tcp::Replay;
 use crate::verbs::Fault;
 use crate::verbs::queues::Backend;
@@ -63,7 +64,7 @@ impl<B: Backend> Lane<B> {
         self.ring_rails(outboxes);
         let is_hopeless = self.contact.is(Fact::Broken)
             || self.still_since.elapsed() > PATIENCE
-            || self.rails.iter().any(|rail| rail.queue.far.way.path.port.is_down());
+            || self.rails.iter().any(|rail| rail.queue.path().port.is_down());
         if is_hopeless {
             self.sever_rails(outboxes);
         }
@@ -72,7 +73,7 @@ impl<B: Backend> Lane<B> {
 
     /// Whether nothing is left that a later operation on another lane could overtake.
     pub fn is_drained(&self) -> bool {
-        let is_over = |rail: &super::rail::Rail<B>| rail.queue.is_idle() && !rail.has_backlog();
+        let is_over = |rail: &Rail<B>| rail.queue.is_idle() && !rail.has_backlog();
         self.accesses.is_idle() && self.returned.is_empty() && self.rails.iter().all(is_over)
     }
 

@@ -338,7 +338,7 @@ impl<B: Backend> Lane<B> {
         let peer = self.contact.peer();
         fault.explain(
             format_args!("{what} of {len} bytes for {peer} on queue pair {qp:#x}{wqe}"),
-            &queue.far.way.path,
+            queue.path(),
         )
     }
 }

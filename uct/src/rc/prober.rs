@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use ucs::Result;
 
 use super::contact::Far;
-use crate::verbs::queues::{Backend, Completions, Segment, Sends, Work};
+use crate::verbs::queues::{Backend, Completion, Completions, Segment, Sends, Work};
 use crate::verbs::{Pinned, Port, with_room};
 
 /// The most marks that are asked for together.
@@ -83,7 +83,7 @@ impl<B: Backend> Prober<B> {
         }
         let (asked, mut answered) = (std::mem::take(&mut self.asked), 0);
         watch(patience, || {
-            let mut count = |completion: crate::verbs::queues::Completion| {
+            let mut count = |completion: Completion| {
                 self.is_broken |= completion.outcome.is_err();
                 answered += usize::from(!self.is_broken);
             };

@@ -13,8 +13,8 @@ use super::initiator_pool::Turn;
 use super::outbox::Outbox;
 use super::send_buffers::SendBuffer;
 use super::send_port::Landing;
-use crate::verbs::Fault;
 use crate::verbs::queues::{Backend, Operation, Segment, Sends, Work};
+use crate::verbs::{Fault, Path};
 
 /// The id of work that no queue counts.
 pub(super) const UNCOUNTED: u64 = u64::MAX;
@@ -122,6 +122,11 @@ impl<B: Backend> Queue<B> {
             turn: Turn::new(access_key),
             far,
         }
+    }
+
+    #[inline(always)]
+    pub fn path(&self) -> &Path {
+        &self.far.way.path
     }
 
     pub fn name(&self) -> u32 {

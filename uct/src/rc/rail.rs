@@ -264,7 +264,7 @@ impl<B: Backend> Lane<B> {
         let rail = &self.rails[index];
         if !fault.is_flush() && !self.has_failed && !self.contact.is(Fact::Gone) {
             let (peer, what) = (self.contact.peer(), rail.queue.oldest().map(|entry| entry.what));
-            let port = &rail.queue.far.way.path.port.name;
+            let port = &rail.queue.path().port.name;
             let kind = format_args!("{peer} {port} {what:?} {}", fault.status);
             warn_once(kind, self.explain(fault, &rail.queue, 0));
         }

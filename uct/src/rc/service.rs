@@ -18,7 +18,7 @@ use crate::contract::{self, Completion};
 use crate::link::{Introduction, LinkInfo, Mailbox, Network, Session};
 use crate::tcp::{Primary, Replay, Standby};
 use crate::verbs::queues::Backend;
-use crate::verbs::{Alarm, Device, warn_once};
+use crate::verbs::{Alarm, Device, LOOK_AT_DRIVER, warn_once};
 
 /// A worker that stays away is visited at each of this many patrols, and then once in as many.
 const EAGER_VISITS: u32 = 5;
@@ -131,10 +131,7 @@ impl<B: Listed> contract::Port for Service<B> {
 
 impl<B: Backend> Alarm for Service<B> {
     fn sound(&self, device: &Device, queue: Option<usize>, what: &str) {
-        let why = format!(
-            "{what} on {}; look for errors of the adapter in the kernel's log",
-            device.pd.name
-        );
+        let why = format!("{what} on {}; {LOOK_AT_DRIVER}", device.pd.name);
         let (resources, cause) = (&self.resources, Error::new(Status::IoError, why));
         let mut is_shared = false;
         for port in resources.ports.iter().filter(|port| port.device.index == device.index) {

@@ -12,6 +12,7 @@ use ucs::topology::Topology;
 use ucs::{Error, Result, rcache};
 
 use super::device::text;
+use super::failure::LOOK_AT_DRIVER;
 use super::library::Library;
 use super::objects::{Pd, check};
 use super::probe::{self, Verdict};
@@ -20,7 +21,6 @@ use super::sys::*;
 use super::{AdapterKeys, Device};
 use crate::Omission;
 
-pub(super) const LOOK_AT_DRIVER: &str = "look for errors of the adapter in the kernel's log";
 const REINSTALL: &str = "install libibverbs and its providers from one release of rdma-core";
 
 /// A device that the kernel lists.

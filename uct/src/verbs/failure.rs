@@ -12,6 +12,9 @@ use ucs::{Error, Status};
 
 use super::sys::*;
 
+/// The remedy for a failure of the adapter itself.
+pub(crate) const LOOK_AT_DRIVER: &str = "look for errors of the adapter in the kernel's log";
+
 /// The most memory that this process may lock, unless it is privileged.
 pub(super) fn locked_memory_limit() -> Option<usize> {
     let limit = getrlimit(Resource::RLIMIT_MEMLOCK).ok()?.0;
@@ -91,10 +94,9 @@ impl Fault {
 
     /// `work` is what failed and for whom, and `path` both ends of its way.
     pub fn explain(self, work: impl Display, path: impl Display) -> Error {
-        const DEVICE: &str = "look for errors of the adapter in the kernel's log";
         let (cause, remedy) = match self.status {
-            IBV_WC_LOC_LEN_ERR => ("local length error", DEVICE),
-            IBV_WC_LOC_QP_OP_ERR => ("local QP operation error", DEVICE),
+            IBV_WC_LOC_LEN_ERR => ("local length error", LOOK_AT_DRIVER),
+            IBV_WC_LOC_QP_OP_ERR => ("local QP operation error", LOOK_AT_DRIVER),
             IBV_WC_LOC_PROT_ERR | IBV_WC_LOC_ACCESS_ERR => (
                 "local protection error",
                 "the buffer may have been unmapped while in use; try UCX_RCACHE_ENABLE=n",
@@ -102,7 +104,7 @@ impl Fault {
             IBV_WC_WR_FLUSH_ERR => {
                 ("the queue pair has stopped", "look for an earlier error, here or at the peer")
             }
-            IBV_WC_BAD_RESP_ERR => ("bad response", DEVICE),
+            IBV_WC_BAD_RESP_ERR => ("bad response", LOOK_AT_DRIVER),
             IBV_WC_REM_INV_REQ_ERR => {
                 ("remote invalid request", "check that UCX_IB_PATH_MTU is the same at both ends")
             }
@@ -121,7 +123,7 @@ impl Fault {
                 "the peer had no receive buffer for too long",
                 "set UCX_RC_RNR_RETRY_COUNT=7, or raise UCX_RC_RX_QUEUE_LEN there",
             ),
-            _ => ("the adapter has failed", DEVICE),
+            _ => ("the adapter has failed", LOOK_AT_DRIVER),
         };
         let Self { status, vendor, origin } = self;
         let code = match origin {

@@ -24,7 +24,7 @@ use std::sync::Arc;
 pub(crate) use device::Device;
 pub(crate) use discovery::kernel_lists_devices;
 pub(crate) use events::Alarm;
-pub(crate) use failure::{Fault, Origin, warn_once};
+pub(crate) use failure::{Fault, LOOK_AT_DRIVER, Origin, warn_once};
 pub(crate) use library::{functions, symbol};
 pub(crate) use objects::{Ah, Channel, Cq, Mr, Pd, Qp, Srq, ThreadDomain, check};
 pub(crate) use path::{End, Fit, Path};

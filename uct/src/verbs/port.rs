@@ -11,7 +11,7 @@ use ucs::topology::Locality;
 use ucs::{Error, Result};
 
 use super::device::{Device, text};
-use super::discovery::LOOK_AT_DRIVER;
+use super::failure::LOOK_AT_DRIVER;
 use super::objects::{Pd, check};
 use super::settings::Settings;
 use super::sys::*;

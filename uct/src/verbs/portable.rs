@@ -8,11 +8,11 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 use ucs::{Result, Status};
 
-use super::queues::{Backend, Completion, Completions, Operation, Receives, Segment, Sends, Work};
+use super::queues::{
+    Backend, Completion, Completions, Operation, POLLED_AT_ONCE, Receives, Segment, Sends, Work,
+};
 use super::sys::*;
 use super::{Channel, Cq, Device, Fault, Path, Pd, Qp, Srq};
-
-const POLLED_AT_ONCE: usize = 16;
 
 pub(crate) struct Portable;
 

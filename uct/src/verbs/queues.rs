@@ -11,6 +11,9 @@ use super::sys::ibv_qp_cap;
 use super::{Channel, Cq, Device, End, Fault, Path, Port, Qp, Srq};
 use crate::{Atomic, AtomicOp, Width};
 
+/// The most completions that one poll takes.
+pub(crate) const POLLED_AT_ONCE: usize = 16;
+
 /// A range of registered memory.
 #[derive(Clone, Copy)]
 pub(crate) struct Segment {
