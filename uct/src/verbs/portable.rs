@@ -1,7 +1,6 @@
 //! The data path that every adapter has: the provider's own functions, called through the context.
 
 use std::ffi::c_int;
-use std::mem::MaybeUninit;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
@@ -132,32 +131,30 @@ impl Sends for SendQueue {
 pub(crate) struct CompletionQueue {
     poll: unsafe extern "C" fn(*mut ibv_cq, c_int, *mut ibv_wc) -> c_int,
     arm: unsafe extern "C" fn(*mut ibv_cq, c_int) -> c_int,
+    /// They are zeroed once, since a provider need not write the length of a send.
+    entries: Box<[ibv_wc; POLLED_AT_ONCE]>,
     cq: Arc<Cq>,
 }
 
 impl Completions for CompletionQueue {
     fn new(cq: Arc<Cq>) -> Result<Self> {
         let (poll, arm) = provided(&cq.pd, |context| context.poll_cq.zip(context.req_notify_cq))?;
-        Ok(Self { poll, arm, cq })
+        Ok(Self { poll, arm, entries: Box::new([ibv_wc::zeroed(); POLLED_AT_ONCE]), cq })
     }
 
     #[inline(always)]
     fn poll(&mut self, mut each: impl FnMut(Completion)) -> Result<usize, Fault> {
-        let mut entries = [MaybeUninit::<ibv_wc>::uninit(); POLLED_AT_ONCE];
         // SAFETY: there is room for that many.
         let count = unsafe {
-            (self.poll)(self.cq.raw(), POLLED_AT_ONCE as c_int, entries.as_mut_ptr().cast())
+            (self.poll)(self.cq.raw(), POLLED_AT_ONCE as c_int, self.entries.as_mut_ptr())
         };
         let count = usize::try_from(count).map_err(|_| Fault::FATAL)?;
-        for entry in entries.iter().take(count).map(MaybeUninit::as_ptr) {
-            // SAFETY: the provider has written these fields for a completion with that status.
-            each(unsafe {
-                let outcome = match (*entry).status {
-                    IBV_WC_SUCCESS => Ok((&raw const (*entry).byte_len).read_volatile()),
-                    status => Err(Fault { status, vendor: (*entry).vendor_err, origin: None }),
-                };
-                Completion { id: (*entry).wr_id, qp: (*entry).qp_num, outcome }
-            });
+        for entry in self.entries.iter().take(count) {
+            let outcome = match entry.status {
+                IBV_WC_SUCCESS => Ok(entry.byte_len),
+                status => Err(Fault { status, vendor: entry.vendor_err, origin: None }),
+            };
+            each(Completion { id: entry.wr_id, qp: entry.qp_num, outcome });
         }
         Ok(count)
     }

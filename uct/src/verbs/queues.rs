@@ -70,7 +70,7 @@ pub(crate) struct Work {
 pub(crate) struct Completion {
     pub id: u64,
     pub qp: u32,
-    /// The length of what was received.
+    /// The length of what was received. For other work, the number means nothing.
     pub outcome: Result<u32, Fault>,
 }
 
