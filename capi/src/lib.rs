@@ -10,6 +10,8 @@
 //! - Any other pointer is null or points to what its type says. Of a structure with a mask, only the
 //!   mask and the fields that it names need to exist.
 //! - A buffer, and the memory of a request that the caller supplies, stay valid until completion.
+//!
+//! A private `unsafe fn` that states no contract of its own has this one.
 
 #![expect(non_camel_case_types, reason = "the names are C's")]
 #![expect(clippy::missing_safety_doc, reason = "all functions share one contract")]

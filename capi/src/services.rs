@@ -24,7 +24,7 @@ pub(crate) const MEMORY_TYPES: [&CStr; 11] = [
     c"unknown",
 ];
 
-/// A table of texts for C, which ends in nulls.
+/// A table of texts for C. Any entries that are left over are null.
 #[repr(transparent)]
 pub(crate) struct Names<const N: usize>([*const c_char; N]);
 

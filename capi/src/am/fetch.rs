@@ -51,7 +51,7 @@ unsafe fn fetched(request: NonNull<Request>) {
 
 impl ucp_worker {
     /// # Safety
-    /// The message came from this worker.
+    /// The message came from this worker, which is locked.
     #[inline(always)]
     pub(super) unsafe fn arrive(&self, handler: Handler, message: Message) {
         // SAFETY: the caller's promise.
@@ -64,6 +64,8 @@ impl ucp_worker {
         }
     }
 
+    /// # Safety
+    /// As for [`arrive`](Self::arrive).
     #[cold]
     unsafe fn arrive_in_turn(&self, message: Message) {
         let (mut queues, source) = (self.inbox.fetches.0.borrow_mut(), message.source());
@@ -77,6 +79,9 @@ impl ucp_worker {
     }
 
     /// Delivers a peer's messages until one has to be fetched.
+    ///
+    /// # Safety
+    /// The worker is locked.
     unsafe fn resume(&self, source: u64) {
         loop {
             let mut queues = self.inbox.fetches.0.borrow_mut();
@@ -107,6 +112,8 @@ impl ucp_worker {
         }
     }
 
+    /// # Safety
+    /// As for [`arrive`](Self::arrive).
     unsafe fn fetch(&self, mut offer: Message) {
         // SAFETY: the offer is this worker's. The box, and so the new message, lasts until `fetched`.
         unsafe {

@@ -148,7 +148,8 @@ impl ucp_worker {
             message.reply_endpoint().map_or(std::ptr::null_mut(), |key| self.named_endpoint(key));
         // The header must last for the call, which the message may not.
         let mut header = MaybeUninit::<[u64; ucp::MAX_HEADER / 8]>::uninit();
-        // SAFETY: the caller's promise; no header is longer, and the frame is unlinked before it ends.
+        // SAFETY: the caller's promise. The engine refuses a longer header, and the frame is unlinked
+        // before it ends.
         unsafe {
             ucs::cpu::copy(message.header().as_ptr(), header.as_mut_ptr().cast(), header_len);
             let data = match self.inbox.lend(message) {

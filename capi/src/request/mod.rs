@@ -61,9 +61,11 @@ pub(crate) struct Header {
 const _: () = assert!(align_of::<Header>() == 8);
 
 impl Header {
+    /// # Safety
+    /// The handle has a header's room before it.
     #[inline(always)]
-    fn before(handle: NonNull<c_void>) -> NonNull<Self> {
-        // SAFETY: a handle has a header's room before it.
+    unsafe fn before(handle: NonNull<c_void>) -> NonNull<Self> {
+        // SAFETY: the caller's promise.
         unsafe { handle.byte_sub(REQUEST_SIZE).cast() }
     }
 
@@ -73,12 +75,16 @@ impl Header {
     }
 
     /// The header of a request that was posted. NULL and a status are no requests.
+    ///
+    /// # Safety
+    /// The handle is one of those, or has a header's room before it.
     #[inline(always)]
-    fn of(handle: *mut c_void) -> Option<NonNull<Self>> {
+    unsafe fn of(handle: *mut c_void) -> Option<NonNull<Self>> {
         const LOWEST_STATUS: isize = -100;
         let above_lowest = handle.addr().wrapping_sub(LOWEST_STATUS as usize);
         let is_pointer = above_lowest > (Status::InProgress as isize - LOWEST_STATUS) as usize;
-        NonNull::new(handle).filter(|_| is_pointer).map(Self::before)
+        // SAFETY: the caller's promise.
+        NonNull::new(handle).filter(|_| is_pointer).map(|handle| unsafe { Self::before(handle) })
     }
 
     #[inline(always)]
@@ -153,9 +159,9 @@ unsafe fn complete(request: NonNull<Request>) {
 /// The C contract.
 #[inline(always)]
 unsafe fn release(handle: *mut c_void, keeps_callback: bool) {
-    let Some(place) = Header::of(handle) else { return };
     // SAFETY: the caller's promise, and without a lock no other thread uses the worker.
     unsafe {
+        let Some(place) = Header::of(handle) else { return };
         let header = place.as_ref();
         let worker = header.worker.as_ref();
         if worker.needs_lock()
@@ -171,6 +177,9 @@ unsafe fn release(handle: *mut c_void, keeps_callback: bool) {
 }
 
 /// It cannot unwind, so its caller needs no frame.
+///
+/// # Safety
+/// The C contract, and the header is that of a request that was posted.
 #[inline(never)]
 unsafe extern "C" fn release_slowly(place: NonNull<Header>, keeps_callback: bool) {
     // SAFETY: the caller's promise, and the lock keeps the request from completing meanwhile.
@@ -246,7 +255,7 @@ pub(crate) unsafe fn wait(started: ucs_status_ptr_t) -> Status {
 #[inline(always)]
 unsafe fn test(handle: *mut c_void, complete: impl FnOnce(&Header)) -> Status {
     // SAFETY: the caller's promise.
-    let Some(header) = Header::of(handle).map(|header| unsafe { header.as_ref() }) else {
+    let Some(header) = (unsafe { Header::of(handle).map(|header| header.as_ref()) }) else {
         return report_no_request();
     };
     let status = header.status();
@@ -341,10 +350,10 @@ pub unsafe extern "C" fn ucp_request_query(
 /// runs, inside the call. For any other request this does nothing. The request must still be freed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_request_cancel(worker: ucp_worker_h, request: *mut c_void) {
-    let Some(place) = Header::of(request) else { return };
     // SAFETY: the C contract, but for one breach: for some sends that it made itself, MPICH 5 passes a
     // pointer into its own memory. So the bytes count as a header only if they name the worker.
     unsafe {
+        let Some(place) = Header::of(request) else { return };
         if (&raw const (*place.as_ptr()).worker).cast::<ucp_worker_h>().read_unaligned() != worker {
             return;
         }

@@ -86,6 +86,9 @@ impl ucp_worker {
     }
 
     /// Of the operations that were not done inline, only a tagged send can be tried and leave no trace.
+    ///
+    /// # Safety
+    /// The C contract, and the worker is locked.
     #[cold]
     unsafe fn post_now_or_never(
         &self,
@@ -154,9 +157,15 @@ impl ucp_worker {
     }
 
     /// The request that the application supplies, or else one of the pool.
+    ///
+    /// # Safety
+    /// The C contract.
     #[inline(always)]
-    pub(crate) fn place_for(&self, options: &Options) -> Option<NonNull<Header>> {
-        NonNull::new(options.request).map(Header::before).or_else(|| self.requests.get())
+    pub(crate) unsafe fn place_for(&self, options: &Options) -> Option<NonNull<Header>> {
+        // SAFETY: the caller's promise.
+        NonNull::new(options.request)
+            .map(|handle| unsafe { Header::before(handle) })
+            .or_else(|| self.requests.get())
     }
 
     /// Starts an operation on plain memory, in the [place for it](Self::place_for).
@@ -181,6 +190,9 @@ impl ucp_worker {
     }
 
     /// Posts an operation whose header is prepared.
+    ///
+    /// # Safety
+    /// As for [`start`](Self::start), and the data stays valid until completion.
     #[inline(always)]
     unsafe fn launch(
         &self,
@@ -206,6 +218,9 @@ impl ucp_worker {
     }
 
     /// Writes all of a header but the engine's request.
+    ///
+    /// # Safety
+    /// The place has room for a header, and nothing else uses it.
     #[inline(always)]
     pub(super) unsafe fn prepare(
         &self,
@@ -214,7 +229,7 @@ impl ucp_worker {
         is_receive: bool,
     ) {
         let header = place.as_ptr();
-        // SAFETY: the place has room for a header, and nothing else uses it.
+        // SAFETY: the caller's promise.
         unsafe {
             (&raw mut (*header).worker).write(self.into());
             (&raw mut (*header).notify).write(Cell::new(options.notify));
@@ -228,6 +243,9 @@ impl ucp_worker {
     }
 
     /// Frees a prepared request that the application was never given.
+    ///
+    /// # Safety
+    /// The engine does not have the request, and it is not used again.
     #[inline(always)]
     unsafe fn give_back(&self, place: NonNull<Header>) {
         // SAFETY: the caller's promise.
@@ -239,6 +257,9 @@ impl ucp_worker {
     }
 
     /// Deals with a request that was complete when it had been posted.
+    ///
+    /// # Safety
+    /// The request is prepared and complete, and the worker is locked.
     #[inline(never)]
     unsafe fn finish_early(&self, place: NonNull<Header>, timing: Timing) -> *mut c_void {
         // SAFETY: the request is complete, and is not touched once its callback may have freed it.
@@ -271,9 +292,12 @@ impl ucp_worker {
     }
 
     /// Takes back a receive that had to be complete at once, unless it has got something.
+    ///
+    /// # Safety
+    /// The request is in progress, the application has not seen it, and the worker is locked.
     #[cold]
     unsafe fn withdraw(&self, place: NonNull<Header>) -> *mut c_void {
-        // SAFETY: the request is in progress, and the application has not seen it.
+        // SAFETY: the caller's promise.
         unsafe {
             let header = place.as_ref();
             header.request.set_callback(None);
@@ -293,13 +317,16 @@ impl ucp_worker {
 
     /// Fails an operation that cannot be posted. A request that the application supplied records
     /// that, since some callers look only there.
+    ///
+    /// # Safety
+    /// As for [`start`](Self::start).
     #[cold]
     unsafe fn refuse(&self, options: &Options, action: Action<'_>, error: Error) -> *mut c_void {
         let (status, mut scratch) = (ffi::report(error), MaybeUninit::<Header>::uninit());
-        let place = NonNull::new(options.request)
-            .map_or(NonNull::from(&mut scratch).cast(), Header::before);
         // SAFETY: either place has room for a header, and the request is complete at once.
         unsafe {
+            let place = NonNull::new(options.request)
+                .map_or(NonNull::from(&mut scratch).cast(), |handle| Header::before(handle));
             self.prepare(place, options, is_receive(&action));
             self.raw.refuse(action, place.cast(), status);
         }

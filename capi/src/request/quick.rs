@@ -96,7 +96,7 @@ pub(crate) unsafe fn receive_quickly<const PLAIN: bool>(
             buffer.contiguous(BYTES)?,
             #[inline(always)]
             || {
-                let supplied = NonNull::new(options.request).map(Header::before);
+                let supplied = NonNull::new(options.request).map(|handle| Header::before(handle));
                 let place = supplied.or_else(|| worker.requests.reuse())?;
                 worker.prepare(place, &options, true);
                 (&raw mut (*place.as_ptr()).is_hooked).write(AtomicBool::new(needs_hook));

@@ -171,6 +171,8 @@ impl SendQueue {
         }
     }
 
+    /// # Safety
+    /// As for [`send_now_to`](Self::send_now_to).
     #[inline(never)]
     unsafe fn send_long(
         &mut self,
@@ -180,7 +182,7 @@ impl SendQueue {
         route: Option<&Route>,
     ) {
         let data = [Segment::new(message.cast(), message.len(), 0), Segment::NONE];
-        // SAFETY: the promise of `send_now_to`'s caller.
+        // SAFETY: the caller's promise.
         unsafe {
             self.push_to(Work { id, operation: Operation::Send, data, is_inline: true }, route)
         };

@@ -97,7 +97,7 @@ impl<B: Backend> Rail<B> {
         let outbox = &mut outboxes[self.queue.outbox];
         let buffer = self.queue.reserve(outbox, source.len())?;
         let work = (Operation::Write { address, key }, buffer.first(source.len()));
-        // SAFETY: the buffer has room for the source.
+        // SAFETY: `reserve` has found room in the queue, and a buffer that holds the source.
         unsafe {
             ucs::cpu::copy(source.cast(), buffer.start(), source.len());
             self.queue.push(outbox, work, Some(buffer), Purpose::CopiedPut(to));
@@ -194,7 +194,7 @@ impl<B: Backend> Lane<B> {
         let buffer = queue.reserve(outbox, target.len())?;
         let access = self.accesses.start(SmallVec::new(), &self.tally);
         let work = (operation, buffer.first(target.len()));
-        // SAFETY: the result lands in the buffer.
+        // SAFETY: the queue has room, the result lands in the buffer, and the caller vouches for the target.
         unsafe {
             queue.push(outbox, work, Some(buffer), Purpose::Fetch { access, target: target.cast() })
         };
@@ -266,7 +266,10 @@ impl<B: Backend> Lane<B> {
     }
 
     /// Registers memory for the peer to read, on as many rails as its length is worth.
-    pub fn expose(&mut self, memory: *const [u8]) -> Result<Exposure, Status> {
+    ///
+    /// # Safety
+    /// As for [`Endpoint::expose`](crate::Endpoint::expose).
+    pub unsafe fn expose(&mut self, memory: *const [u8]) -> Result<Exposure, Status> {
         let mut exposure = Exposure { keys: AdapterKeys::default(), leases: SmallVec::new() };
         let count = if memory.is_empty() || self.has_failed {
             0

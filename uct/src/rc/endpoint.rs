@@ -218,7 +218,8 @@ impl<B: Backend> contract::Endpoint for Endpoint<B> {
     }
 
     unsafe fn expose(&mut self, memory: *const [u8]) -> Result<Exposure, Status> {
-        self.with(|lane, _| lane.expose(memory)).unwrap_or(Err(Status::Unsupported))
+        // SAFETY: the caller's promise.
+        self.with(|lane, _| unsafe { lane.expose(memory) }).unwrap_or(Err(Status::Unsupported))
     }
 
     fn surcharge(&self, memory: *const [u8], is_exposed: bool) -> Option<Costs> {

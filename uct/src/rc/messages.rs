@@ -242,7 +242,8 @@ impl<B: Backend> Lane<B> {
         }
         let spare = (len <= SMALL).then(|| self.messages.spare.pop()).flatten();
         let buffer = spare.or_else(|| outbox.buffers.take(len)).ok_or(Status::NoResource)?;
-        // SAFETY: the queue has room, and the buffer has for the header and the capacity.
+        // SAFETY: the queue has room, and the buffer holds the header and the capacity, which the
+        // endpoint has checked.
         unsafe {
             let len = Slot::fill(buffer.start().add(header::LEN), capacity, pack);
             self.push_message(outboxes, (Kind::Message, id), (buffer, len), Segment::NONE);

@@ -143,7 +143,7 @@ impl<B: Backend> Lane<B> {
             while rail.is_up()
                 && let Some((to, bytes)) = rail.unlanded.pop_front()
             {
-                // SAFETY: the bytes are a vector's.
+                // SAFETY: the bytes are a vector's, and came from a buffer of at most a segment.
                 if unsafe { rail.push_copied_put(outboxes, &*bytes, to) }.is_err() {
                     rail.unlanded.push_front((to, bytes));
                     break;

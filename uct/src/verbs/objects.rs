@@ -32,7 +32,11 @@ unsafe impl<T> Sync for Handle<T> {}
 
 impl<T> Handle<T> {
     /// Takes the result of a call that has just made an object, or has set `errno`.
-    fn new(raw: *mut T, destroy: unsafe extern "C" fn(*mut T) -> c_int) -> io::Result<Self> {
+    ///
+    /// # Safety
+    /// The object is null or has no other owner, and `destroy` is its destructor. Whatever it was made
+    /// from outlives the handle.
+    unsafe fn new(raw: *mut T, destroy: unsafe extern "C" fn(*mut T) -> c_int) -> io::Result<Self> {
         let raw = NonNull::new(raw).ok_or_else(io::Error::last_os_error)?;
         Ok(Self { raw, destroy, pid: std::process::id() })
     }
@@ -83,15 +87,13 @@ impl Pd {
     ) -> Result<Self> {
         let open = || {
             // SAFETY: the caller's promise.
-            let context = Handle::new(
-                unsafe { (library.ibv_open_device)(device) },
-                library.ibv_close_device,
-            )?;
+            let context = unsafe {
+                Handle::new((library.ibv_open_device)(device), library.ibv_close_device)
+            }?;
             // SAFETY: the context is open.
-            let pd = Handle::new(
-                unsafe { (library.ibv_alloc_pd)(context.raw()) },
-                library.ibv_dealloc_pd,
-            )?;
+            let pd = unsafe {
+                Handle::new((library.ibv_alloc_pd)(context.raw()), library.ibv_dealloc_pd)
+            }?;
             let this = Self { pd, context, library, name: name.into() };
             never_block(this.as_fd()).map(|()| this)
         };
@@ -170,7 +172,8 @@ impl Ah {
     pub fn new(pd: &Arc<Pd>, mut address: ibv_ah_attr) -> Result<Self> {
         // SAFETY: the handle holds the domain.
         let ah = unsafe { (pd.library.ibv_create_ah)(pd.raw(), &mut address) };
-        let ah = Handle::new(ah, pd.library.ibv_destroy_ah)
+        // SAFETY: it is new, and its owner holds what it was made from.
+        let ah = unsafe { Handle::new(ah, pd.library.ibv_destroy_ah) }
             .map_err(|cause| pd.failed("resolve a peer's address", cause))?;
         Ok(Self { ah, _pd: pd.clone() })
     }
@@ -202,7 +205,8 @@ impl Mr {
                 None => (library.ibv_reg_mr)(pd.pd.raw(), start, range.len(), strict),
             }
         };
-        let mr = Handle::new(mr, library.ibv_dereg_mr)
+        // SAFETY: it is new, and its owner holds what it was made from.
+        let mr = unsafe { Handle::new(mr, library.ibv_dereg_mr) }
             .map_err(|cause| pd.failed(format_args!("register {} bytes", range.len()), cause))?;
         // SAFETY: the library has filled it in.
         let ibv_mr { lkey, rkey, .. } = unsafe { *mr.raw() };
@@ -220,7 +224,8 @@ impl Channel {
     pub fn new(pd: &Arc<Pd>) -> Result<Self> {
         // SAFETY: the context is open.
         let channel = unsafe { (pd.library.ibv_create_comp_channel)(pd.context()) };
-        Handle::new(channel, pd.library.ibv_destroy_comp_channel)
+        // SAFETY: it is new, and its owner holds what it was made from.
+        unsafe { Handle::new(channel, pd.library.ibv_destroy_comp_channel) }
             .map(|channel| Self { channel, pd: pd.clone() })
             .and_then(|this| never_block(this.as_fd()).map(|()| this))
             .map_err(|cause| pd.failed("create a completion channel", cause))
@@ -284,7 +289,8 @@ impl Cq {
             channel: channel.map_or(null_mut(), |channel| channel.channel.raw()),
             ..Zeroed::zeroed()
         });
-        let cq = Handle::new(cq, pd.library.ibv_destroy_cq).map_err(|cause| {
+        // SAFETY: the caller's promise, and its owner holds what it was made from.
+        let cq = unsafe { Handle::new(cq, pd.library.ibv_destroy_cq) }.map_err(|cause| {
             pd.failed(format_args!("create a completion queue of {entries} entries"), cause)
         })?;
         Ok(Self { cq, events, _channel: channel.cloned(), pd: pd.clone() })
@@ -313,7 +319,8 @@ impl Srq {
         let mut wanted = ibv_srq_init_attr { max_wr: entries, max_sge: 1, ..Zeroed::zeroed() };
         // SAFETY: the queue holds the domain.
         let srq = unsafe { (pd.library.ibv_create_srq)(pd.pd.raw(), &mut wanted) };
-        let srq = Handle::new(srq, pd.library.ibv_destroy_srq)
+        // SAFETY: it is new, and its owner holds what it was made from.
+        let srq = unsafe { Handle::new(srq, pd.library.ibv_destroy_srq) }
             .map_err(|cause| pd.failed("create a shared receive queue", cause))?;
         Ok(Self { srq, entries, pd: pd.clone() })
     }
@@ -376,7 +383,8 @@ impl Qp {
         max_inline: u32,
     ) -> Result<Self> {
         let pd = &cqs[0].pd;
-        let qp = Handle::new(qp, pd.library.ibv_destroy_qp)
+        // SAFETY: the caller's promise, and its owner holds what it was made from.
+        let qp = unsafe { Handle::new(qp, pd.library.ibv_destroy_qp) }
             .map_err(|cause| pd.failed("create a queue pair", cause))?;
         // SAFETY: the library has filled it in.
         let number = unsafe { (*qp.raw()).qp_num };
