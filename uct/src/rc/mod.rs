@@ -13,6 +13,33 @@
 //!
 //! All of it is generic over the [`Backend`] that posts and polls. On a *dynamic* one, a queue has no
 //! queue pair of its own but takes [turns](initiator_pool) with others, and an idle lane shrinks to its [contact].
+//!
+//! # The way of a message
+//!
+//! The [endpoint] locks the [transmitter] and finds its [lane] there. That packs the message into one of
+//! the [send buffers](send_buffers), pushes it on its [queue], and rings. At the peer it lands in a buffer
+//! of the [receive port](receive_port). The [interface]'s progress polls for that, and [inbound] finds the
+//! lane by the [header] and calls the handler. The next header that goes back acknowledges the message,
+//! which frees its buffer and its credit.
+//!
+//! # Files
+//!
+//! | Part | File | Job |
+//! |---|---|---|
+//! | The contract | [`interface`], [`endpoint`] | A worker's lanes, and one lane, as their user holds them |
+//! | Connecting | [`service`] | All that the service thread does for a worker |
+//! | | [`choice`], [`terms`], [`connect`] | Choosing ports, telling the peer, and making the queue pairs |
+//! | Both threads' | [`resources`] | A worker's [`send_port`] and [`receive_port`] on each port |
+//! | | [`seats`], [`contact`] | A lane's number, and what is known of its peer |
+//! | Sending | [`transmitter`], [`handle`], [`upkeep`] | All lanes' sending halves, the lock on them, and their rare work |
+//! | | [`outbox`], [`send_buffers`] | The completion queue and the memory that lanes share on a port |
+//! | | [`lane`], [`queue`], [`tally`] | One lane, each of its send queues, and the counts behind its tickets |
+//! | | [`messages`], [`express`], [`zero_copy`] | Messages and their credit, the shortest, and the longest |
+//! | | [`accesses`], [`rail`] | Put, get and atomics, and the queues that carry them |
+//! | Receiving | [`inbound`], [`header`] | From a filled buffer to the handler, and a message's first word |
+//! | Failure | [`failover`], [`fallback`] | Winding a lane down, and the TCP lane that takes over |
+//! | Dynamic only | [`initiator_pool`] | The turns that queues take on a port's initiators |
+//! | | [`keepalive`], [`prober`] | Finding dead peers, and the initiator that reads from them |
 
 mod accesses;
 mod choice;

@@ -6,8 +6,8 @@
 //! ```
 //!
 //! Neither end is connected again before the other has stopped, so no old packet meets a new
-//! connection. A rail whose packets get no answer, or whose work keeps failing, is given up. All its work asks for a completion
-//! when it is rung, so a rail that has stopped is sure to become idle.
+//! connection. A rail whose packets get no answer, or whose work keeps failing, is given up. All its
+//! work asks for a completion when it is rung, so a rail that has stopped is sure to become idle.
 //!
 //! A dynamic rail stops only at the end that failed, and is up again once it has given back its initiator.
 
