@@ -1,5 +1,5 @@
 //! A lane as its user holds it: the contract's checks, the waits that give memory back early, and the
-//! choice between the adapter and a [fallback](Fallback).
+//! choice between the adapter and a [`Fallback`].
 
 use std::rc::Rc;
 use std::sync::Arc;

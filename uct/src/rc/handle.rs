@@ -1,4 +1,4 @@
-//! The worker's hold on its [transmitter](Transmitter), which its interface and its endpoints share.
+//! The worker's hold on its [`Transmitter`], which its interface and its endpoints share.
 
 use std::cell::RefCell;
 use std::collections::HashMap;

@@ -77,7 +77,7 @@ pub(super) struct Lane<B: Backend> {
 }
 
 impl<B: Backend> Lane<B> {
-    /// `queue_pairs` are the queue pairs of its messages and then of its rails, if it has any.
+    /// `queue_pairs` are those of its messages and then of its rails, if it has any.
     pub fn new(
         Dormant { contact, base, counts, dead, written }: Dormant<B>,
         (queue_pairs, first_packet): (Vec<Box<QueuePair<B>>>, u32),

@@ -12,7 +12,8 @@
 //! over TCP.
 //!
 //! All of it is generic over the [`Backend`] that posts and polls. On a *dynamic* one, a queue has no
-//! queue pair of its own but takes [turns](initiator_pool) with others, and an idle lane shrinks to its [contact].
+//! queue pair of its own but takes [turns](initiator_pool) with others, and an idle lane shrinks to
+//! its [contact].
 //!
 //! # The way of a message
 //!

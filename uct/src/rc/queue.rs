@@ -1,7 +1,7 @@
 //! One send queue of a lane: what it has posted, and what of that needs more than to be counted.
 //!
-//! The [`QueuePair`] that carries it is its own, or on a dynamic transport an
-//! initiator that it has for a [turn](super::initiator_pool).
+//! The [`QueuePair`] that carries it is its own, or on a dynamic transport an initiator that it
+//! has for a [turn](super::initiator_pool).
 
 use std::collections::VecDeque;
 use std::time::Instant;

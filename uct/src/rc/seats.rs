@@ -84,7 +84,7 @@ impl<B: Backend> Seats<B> {
 }
 
 impl<B: Backend> Resources<B> {
-    /// A seat whose words are on that send port's port.
+    /// A seat whose words are in that port's table.
     pub fn take_seat(self: &Arc<Self>, send_port: &SendPort<B>) -> Result<Seat<B>> {
         let seats = &mut *lock(&self.seats);
         let number = seats.free.front().map_or(seats.slots.len(), |&number| number as usize);

@@ -65,8 +65,7 @@ structs! {
         _node_type: c_int,
         transport_type: c_int,
         name: [c_char; 64],
-        _paths: [c_char; 64 + 256],
-        ibdev_path: [c_char; 256],
+        _paths: [c_char; 64 + 256 + 256],
     }
     prefix ibv_context {
         device: *mut ibv_device,
