@@ -6,13 +6,12 @@ use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use ucp::raw::{Action, Data, EndpointKey, Request, Way};
+use ucp::raw::{Action, Data, EndpointKey, Request};
 use ucs::{Error, Result, Status};
 
 use super::{Header, Held, Notify, Options, Timing, complete};
-use crate::abi::ucp_op_attr::*;
-use crate::abi::{ucp_ep_h, ucp_request_param_t, ucp_worker_h};
-use crate::datatype::{BYTES, Buffer, Generic};
+use crate::abi::ucp_ep_h;
+use crate::datatype::{Buffer, Generic};
 use crate::ffi::{self, as_pointer, live, pointer_of};
 use crate::worker::ucp_worker;
 
@@ -30,119 +29,6 @@ fn is_receive(action: &Action<'_>) -> bool {
         action,
         Action::Receive { .. } | Action::ReceiveMessage(_) | Action::StreamReceive { .. }
     )
-}
-
-const UNUSUAL: u32 = UCP_OP_ATTR_FLAG_NO_IMM_CMPL as u32
-    | UCP_OP_ATTR_FIELD_MEMORY_TYPE as u32
-    | UCP_OP_ATTR_FIELD_FLAGS as u32
-    | UCP_OP_ATTR_FIELD_REMOTE_DATATYPE as u32;
-
-/// The way for a buffer of bytes, if the call is of the usual kind and the length suits.
-///
-/// # Safety
-/// The C contract, and as for [`ucp::raw::Worker::way`].
-#[inline(always)]
-pub(crate) unsafe fn way_for<'a>(
-    ep: ucp_ep_h,
-    Buffer(start, count): Buffer,
-    param: *const ucp_request_param_t,
-) -> Option<Way<'a>> {
-    if !Way::LENGTHS.contains(&count) || start.is_null() {
-        return None;
-    }
-    // SAFETY: the caller's promise.
-    unsafe {
-        let (endpoint, mask) =
-            (ep.as_ref()?, NonNull::new(param.cast_mut()).map(|_| (*param).op_attr_mask)?);
-        if mask & (UNUSUAL | UCP_OP_ATTR_FIELD_DATATYPE as u32) != 0
-            && (mask & UNUSUAL != 0 || (*param).datatype != BYTES)
-        {
-            return None;
-        }
-        let worker = Some(endpoint.worker()).filter(|worker| !worker.needs_lock())?;
-        worker.raw.way(endpoint.way)
-    }
-}
-
-/// Does a whole operation if it is of the usual kind and only a few stores do it. A caller that tries
-/// this first, and calls out for all else, needs no stack frame.
-///
-/// # Safety
-/// The C contract.
-#[inline(always)]
-pub(crate) unsafe fn post_quickly<'a>(
-    ep: ucp_ep_h,
-    buffer: Buffer,
-    param: *const ucp_request_param_t,
-    action: impl FnOnce(EndpointKey) -> Action<'a>,
-) -> bool {
-    // SAFETY: the caller's promise.
-    unsafe {
-        let Some(endpoint) = ep.as_ref().filter(|_| !param.is_null()) else { return false };
-        let (worker, mask) = (endpoint.worker(), (*param).op_attr_mask);
-        let datatype =
-            if has!(mask, UCP_OP_ATTR_FIELD_DATATYPE) { (*param).datatype } else { BYTES };
-        match buffer.contiguous(datatype) {
-            Some(data) if mask & UNUSUAL == 0 && !worker.needs_lock() => {
-                worker.raw.post_inline(&action(endpoint.key), &data).is_some()
-            }
-            _ => false,
-        }
-    }
-}
-
-/// Starts an exact, tagged receive of bytes, if no message can be waiting for it, and returns its handle.
-/// With `PLAIN`, the parameters have neither a callback nor a request.
-///
-/// # Safety
-/// The C contract, and the worker and the parameters are [usual](usual_receive).
-#[inline(always)]
-pub(crate) unsafe fn receive_quickly<const PLAIN: bool>(
-    worker: &ucp_worker,
-    buffer: Buffer,
-    matching: (u64, u64),
-    param: *const ucp_request_param_t,
-) -> Option<*mut c_void> {
-    // SAFETY: the caller's promise. The header is whole once the engine has initialised its request.
-    unsafe {
-        let options = if PLAIN { Options::PLAIN } else { Options::read(param, Notify::of_tag) };
-        if options.datatype != BYTES || options.flaw.is_some() || buffer.0.is_null() {
-            return None;
-        }
-        let needs_hook = !matches!(options.notify, Notify::Nobody);
-        let request = worker.raw.post_receive_inline(
-            matching,
-            buffer.contiguous(BYTES)?,
-            #[inline(always)]
-            || {
-                let supplied = NonNull::new(options.request).map(Header::before);
-                let place = supplied.or_else(|| worker.requests.reuse())?;
-                worker.prepare(place, &options, true);
-                (&raw mut (*place.as_ptr()).is_hooked).write(AtomicBool::new(needs_hook));
-                Some(place.cast())
-            },
-            needs_hook.then_some(complete),
-        )?;
-        Some(Header::handle(request.cast()))
-    }
-}
-
-/// The worker of a receive that needs no lock and has no unusual parameter, and whether it is plain.
-///
-/// # Safety
-/// The C contract.
-#[inline(always)]
-pub(crate) unsafe fn usual_receive<'a>(
-    worker: ucp_worker_h,
-    param: *const ucp_request_param_t,
-) -> Option<(&'a ucp_worker, bool)> {
-    const ORDINARY: u32 = UCP_OP_ATTR_FLAG_NO_IMM_CMPL as u32 | UCP_OP_ATTR_FIELD_RECV_INFO as u32;
-    const REFUSED: u32 = UNUSUAL & !ORDINARY | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL as u32;
-    // SAFETY: the caller's promise.
-    let (worker, mask) = unsafe {
-        (worker.as_ref()?, NonNull::new(param.cast_mut()).map(|_| (*param).op_attr_mask)?)
-    };
-    (!worker.needs_lock() && mask & REFUSED == 0).then_some((worker, mask & !ORDINARY == 0))
 }
 
 /// Starts an operation of an endpoint.
@@ -200,6 +86,9 @@ impl ucp_worker {
     }
 
     /// Of the operations that were not done inline, only a tagged send can be tried and leave no trace.
+    ///
+    /// # Safety
+    /// The C contract, and the worker is locked.
     #[cold]
     unsafe fn post_now_or_never(
         &self,
@@ -268,9 +157,15 @@ impl ucp_worker {
     }
 
     /// The request that the application supplies, or else one of the pool.
+    ///
+    /// # Safety
+    /// The C contract.
     #[inline(always)]
-    pub(crate) fn place_for(&self, options: &Options) -> Option<NonNull<Header>> {
-        NonNull::new(options.request).map(Header::before).or_else(|| self.requests.get())
+    pub(crate) unsafe fn place_for(&self, options: &Options) -> Option<NonNull<Header>> {
+        // SAFETY: the caller's promise.
+        NonNull::new(options.request)
+            .map(|handle| unsafe { Header::before(handle) })
+            .or_else(|| self.requests.get())
     }
 
     /// Starts an operation on plain memory, in the [place for it](Self::place_for).
@@ -295,6 +190,9 @@ impl ucp_worker {
     }
 
     /// Posts an operation whose header is prepared.
+    ///
+    /// # Safety
+    /// As for [`start`](Self::start), and the data stays valid until completion.
     #[inline(always)]
     unsafe fn launch(
         &self,
@@ -320,10 +218,18 @@ impl ucp_worker {
     }
 
     /// Writes all of a header but the engine's request.
+    ///
+    /// # Safety
+    /// The place has room for a header, and nothing else uses it.
     #[inline(always)]
-    unsafe fn prepare(&self, place: NonNull<Header>, options: &Options, is_receive: bool) {
+    pub(super) unsafe fn prepare(
+        &self,
+        place: NonNull<Header>,
+        options: &Options,
+        is_receive: bool,
+    ) {
         let header = place.as_ptr();
-        // SAFETY: the place has room for a header, and nothing else uses it.
+        // SAFETY: the caller's promise.
         unsafe {
             (&raw mut (*header).worker).write(self.into());
             (&raw mut (*header).notify).write(Cell::new(options.notify));
@@ -337,6 +243,9 @@ impl ucp_worker {
     }
 
     /// Frees a prepared request that the application was never given.
+    ///
+    /// # Safety
+    /// The engine does not have the request, and it is not used again.
     #[inline(always)]
     unsafe fn give_back(&self, place: NonNull<Header>) {
         // SAFETY: the caller's promise.
@@ -348,6 +257,9 @@ impl ucp_worker {
     }
 
     /// Deals with a request that was complete when it had been posted.
+    ///
+    /// # Safety
+    /// The request is prepared and complete, and the worker is locked.
     #[inline(never)]
     unsafe fn finish_early(&self, place: NonNull<Header>, timing: Timing) -> *mut c_void {
         // SAFETY: the request is complete, and is not touched once its callback may have freed it.
@@ -380,9 +292,12 @@ impl ucp_worker {
     }
 
     /// Takes back a receive that had to be complete at once, unless it has got something.
+    ///
+    /// # Safety
+    /// The request is in progress, the application has not seen it, and the worker is locked.
     #[cold]
     unsafe fn withdraw(&self, place: NonNull<Header>) -> *mut c_void {
-        // SAFETY: the request is in progress, and the application has not seen it.
+        // SAFETY: the caller's promise.
         unsafe {
             let header = place.as_ref();
             header.request.set_callback(None);
@@ -402,13 +317,16 @@ impl ucp_worker {
 
     /// Fails an operation that cannot be posted. A request that the application supplied records
     /// that, since some callers look only there.
+    ///
+    /// # Safety
+    /// As for [`start`](Self::start).
     #[cold]
     unsafe fn refuse(&self, options: &Options, action: Action<'_>, error: Error) -> *mut c_void {
         let (status, mut scratch) = (ffi::report(error), MaybeUninit::<Header>::uninit());
-        let place = NonNull::new(options.request)
-            .map_or(NonNull::from(&mut scratch).cast(), Header::before);
         // SAFETY: either place has room for a header, and the request is complete at once.
         unsafe {
+            let place = NonNull::new(options.request)
+                .map_or(NonNull::from(&mut scratch).cast(), |handle| Header::before(handle));
             self.prepare(place, options, is_receive(&action));
             self.raw.refuse(action, place.cast(), status);
         }

@@ -171,6 +171,8 @@ impl SendQueue {
         }
     }
 
+    /// # Safety
+    /// As for [`send_now_to`](Self::send_now_to).
     #[inline(never)]
     unsafe fn send_long(
         &mut self,
@@ -180,16 +182,16 @@ impl SendQueue {
         route: Option<&Route>,
     ) {
         let data = [Segment::new(message.cast(), message.len(), 0), Segment::NONE];
-        // SAFETY: the promise of `send_now_to`'s caller.
+        // SAFETY: the caller's promise.
         unsafe {
             self.push_to(Work { id, operation: Operation::Send, data, is_inline: true }, route)
         };
-        self.strike(signal);
+        self.ring_doorbell(signal);
     }
 
     /// Rings for the last WQE, which stands for all before it.
     #[inline(always)]
-    fn strike(&mut self, signal: bool) {
+    fn ring_doorbell(&mut self, signal: bool) {
         let Some((last, is_alone)) = self.unrung.take() else { return };
         let (wqe, blocks) = (self.ring.block(last), usize::from(self.head.wrapping_sub(last)));
         // SAFETY: the adapter has not been given this WQE yet.
@@ -239,7 +241,7 @@ impl Sends for SendQueue {
 
     #[inline]
     fn ring(&mut self, signal: bool) -> Result<(), Fault> {
-        self.strike(signal);
+        self.ring_doorbell(signal);
         Ok(())
     }
 

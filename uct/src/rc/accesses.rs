@@ -9,10 +9,11 @@ use ucs::rcache::{Access as Rights, Lease};
 
 use super::SEGMENT;
 use super::contact::Fact;
-use super::lane::{Lane, Tally};
+use super::lane::Lane;
 use super::outbox::Outboxes;
 use super::queue::{Destination, Purpose};
 use super::rail::Rail;
+use super::tally::Tally;
 use crate::contract::Milestone;
 use crate::verbs::queues::{Backend, Operation, Segment};
 use crate::verbs::{Mr, warn_once};
@@ -94,12 +95,12 @@ impl<B: Backend> Rail<B> {
         to @ Destination { address, key, .. }: Destination,
     ) -> Result<(), Status> {
         let outbox = &mut outboxes[self.queue.outbox];
-        let place = self.queue.reserve(outbox, source.len())?;
-        let work = (Operation::Write { address, key }, place.first(source.len()));
-        // SAFETY: the place has room for the source.
+        let buffer = self.queue.reserve(outbox, source.len())?;
+        let work = (Operation::Write { address, key }, buffer.first(source.len()));
+        // SAFETY: `reserve` has found room in the queue, and a buffer that holds the source.
         unsafe {
-            ucs::cpu::copy(source.cast(), place.start(), source.len());
-            self.queue.push(outbox, work, Some(place), Purpose::CopiedPut(to));
+            ucs::cpu::copy(source.cast(), buffer.start(), source.len());
+            self.queue.push(outbox, work, Some(buffer), Purpose::CopiedPut(to));
         }
         self.has_written = true;
         Ok(())
@@ -107,7 +108,7 @@ impl<B: Backend> Rail<B> {
 
     fn register(&self, memory: *const [u8], rights: Rights) -> Result<Lease<Mr>, Status> {
         let start = memory.cast::<u8>().expose_provenance();
-        self.queue.far.way.path.port.device.cache.get(start..start + memory.len(), rights).map_err(
+        self.queue.path().port.device.cache.get(start..start + memory.len(), rights).map_err(
             |error| {
                 warn_once("buffer", format_args!("{error}; such data is copied through messages"));
                 Status::Unsupported
@@ -124,9 +125,7 @@ impl<B: Backend> Lane<B> {
     ) -> Result<SmallVec<[(usize, u32); 4]>, Status> {
         let up = self.rails.iter().enumerate().filter(|(_, rail)| rail.is_up());
         let rails: SmallVec<_> = up
-            .filter_map(|(index, rail)| {
-                Some((index, key_on(rail.queue.far.way.path.theirs.device)?))
-            })
+            .filter_map(|(index, rail)| Some((index, key_on(rail.queue.path().theirs.device)?)))
             .collect();
         if rails.is_empty() || self.has_failed {
             Err(Status::Unsupported)
@@ -171,8 +170,7 @@ impl<B: Backend> Lane<B> {
             let rail = &self.rails[index];
             let lease = rail
                 .register(local, if is_put { Rights::LOCAL_READ } else { Rights::LOCAL_WRITE })?;
-            piece =
-                piece.min((rail.queue.far.way.path.port.attributes.max_msg_sz as usize).max(PAGE));
+            piece = piece.min((rail.queue.path().port.attributes.max_msg_sz as usize).max(PAGE));
             taken.push((index, lease.lkey, key));
             leases.push(lease);
         }
@@ -193,12 +191,12 @@ impl<B: Backend> Lane<B> {
     ) -> Result<Posted, Status> {
         let queue = &mut self.rails[rail].queue;
         let outbox = &mut outboxes[queue.outbox];
-        let place = queue.reserve(outbox, target.len())?;
+        let buffer = queue.reserve(outbox, target.len())?;
         let access = self.accesses.start(SmallVec::new(), &self.tally);
-        let work = (operation, place.first(target.len()));
-        // SAFETY: the result lands in the place.
+        let work = (operation, buffer.first(target.len()));
+        // SAFETY: the queue has room, the result lands in the buffer, and the caller vouches for the target.
         unsafe {
-            queue.push(outbox, work, Some(place), Purpose::Fetch { access, target: target.cast() })
+            queue.push(outbox, work, Some(buffer), Purpose::Fetch { access, target: target.cast() })
         };
         self.ring_rails(outboxes);
         Ok(Milestone::Accessed(access).into())
@@ -216,9 +214,8 @@ impl<B: Backend> Lane<B> {
     ) -> Result<Posted, Status> {
         Operation::atomic(atomic, target, 0).ok_or(Status::Unsupported)?;
         let rails = self.rails_for(|device| keys.for_atomics_on(device))?;
-        let can = |&(index, _): &(usize, u32)| {
-            self.rails[index].queue.far.way.path.port.device.has_atomics()
-        };
+        let can =
+            |&(index, _): &(usize, u32)| self.rails[index].queue.path().port.device.has_atomics();
         let (rail, key) = rails.into_iter().find(can).ok_or(Status::Unsupported)?;
         let operation = Operation::atomic(atomic, target, key).ok_or(Status::Unsupported)?;
         // SAFETY: the caller's promise.
@@ -269,7 +266,10 @@ impl<B: Backend> Lane<B> {
     }
 
     /// Registers memory for the peer to read, on as many rails as its length is worth.
-    pub fn expose(&mut self, memory: *const [u8]) -> Result<Exposure, Status> {
+    ///
+    /// # Safety
+    /// As for [`Endpoint::expose`](crate::Endpoint::expose).
+    pub unsafe fn expose(&mut self, memory: *const [u8]) -> Result<Exposure, Status> {
         let mut exposure = Exposure { keys: AdapterKeys::default(), leases: SmallVec::new() };
         let count = if memory.is_empty() || self.has_failed {
             0
@@ -278,7 +278,7 @@ impl<B: Backend> Lane<B> {
         };
         for rail in self.rails.iter().filter(|rail| rail.is_up()).take(count) {
             let lease = rail.register(memory, Rights::REMOTE_READ)?;
-            exposure.keys.set(&rail.queue.far.way.path.port.device, lease.rkey);
+            exposure.keys.set(&rail.queue.path().port.device, lease.rkey);
             exposure.leases.push(lease);
         }
         if B::IS_DYNAMIC && !self.contact.is(Fact::Exposed) {

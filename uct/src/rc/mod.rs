@@ -8,41 +8,73 @@
 //!
 //! Each line is a [queue], [agreed](connect) over the pair's link. A [rail] is apart from the
 //! messages because a refused key stops its queue, and must cost no message. It also keeps a large
-//! transfer from holding up small ones. When the queue of messages fails, they are [replayed](replay)
+//! transfer from holding up small ones. When the queue of messages fails, they are [replayed](failover)
 //! over TCP.
 //!
 //! All of it is generic over the [`Backend`] that posts and polls. On a *dynamic* one, a queue has no
-//! queue pair of its own but takes [turns] with others, and an idle lane shrinks to its [contact].
+//! queue pair of its own but takes [turns](initiator_pool) with others, and an idle lane shrinks to
+//! its [contact].
+//!
+//! # The way of a message
+//!
+//! The [endpoint] locks the [transmitter] and finds its [lane] there. That packs the message into one of
+//! the [send buffers](send_buffers), pushes it on its [queue], and rings. At the peer it lands in a buffer
+//! of the [receive port](receive_port). The [interface]'s progress polls for that, and [inbound] finds the
+//! lane by the [header] and calls the handler. The next header that goes back acknowledges the message,
+//! which frees its buffer and its credit.
+//!
+//! # Files
+//!
+//! | Part | File | Job |
+//! |---|---|---|
+//! | The contract | [`interface`], [`endpoint`] | A worker's lanes, and one lane, as their user holds them |
+//! | Connecting | [`service`] | All that the service thread does for a worker |
+//! | | [`choice`], [`terms`], [`connect`] | Choosing ports, telling the peer, and making the queue pairs |
+//! | Both threads' | [`resources`] | A worker's [`send_port`] and [`receive_port`] on each port |
+//! | | [`seats`], [`contact`] | A lane's number, and what is known of its peer |
+//! | Sending | [`transmitter`], [`handle`], [`upkeep`] | All lanes' sending halves, the lock on them, and their rare work |
+//! | | [`outbox`], [`send_buffers`] | The completion queue and the memory that lanes share on a port |
+//! | | [`lane`], [`queue`], [`tally`] | One lane, each of its send queues, and the counts behind its tickets |
+//! | | [`messages`], [`express`], [`zero_copy`] | Messages and their credit, the shortest, and the longest |
+//! | | [`accesses`], [`rail`] | Put, get and atomics, and the queues that carry them |
+//! | Receiving | [`inbound`], [`header`] | From a filled buffer to the handler, and a message's first word |
+//! | Failure | [`failover`], [`fallback`] | Winding a lane down, and the TCP lane that takes over |
+//! | Dynamic only | [`initiator_pool`] | The turns that queues take on a port's initiators |
+//! | | [`keepalive`], [`prober`] | Finding dead peers, and the initiator that reads from them |
 
 mod accesses;
 mod choice;
 mod connect;
 mod contact;
-mod desk;
-mod detour;
-mod dock;
 mod endpoint;
 mod express;
+mod failover;
+mod fallback;
 #[cfg(any(fuzzing, all(test, not(loom))))]
 pub(crate) mod fuzz;
+mod handle;
 mod header;
-mod hub;
 mod inbound;
-mod inlet;
+mod initiator_pool;
 mod interface;
+mod keepalive;
 mod lane;
 mod messages;
 mod outbox;
-mod places;
-mod probes;
+mod prober;
 mod queue;
 mod rail;
-mod replay;
-mod scout;
-mod station;
+mod receive_port;
+mod resources;
+mod seats;
+mod send_buffers;
+mod send_port;
+mod service;
+mod tally;
 mod terms;
-mod turns;
+mod transmitter;
 mod upkeep;
+mod zero_copy;
 
 use std::marker::PhantomData;
 use std::sync::Arc;
@@ -53,9 +85,9 @@ pub(crate) use interface::Interface;
 use ucs::Result;
 use ucs::config::Config;
 
-use self::dock::Dock;
-use self::hub::Hub;
-use self::station::Station;
+use self::resources::Resources;
+use self::service::Service;
+use self::transmitter::Transmitter;
 use crate::context::Devices;
 use crate::transports::{self, Interfaces};
 use crate::verbs::queues::Backend;
@@ -134,16 +166,16 @@ impl<B: Listed> contract::Domain for Domain<B> {
         interfaces: &mut Interfaces,
         wakeup: bool,
     ) -> Result<Option<Arc<dyn contract::Port>>> {
-        let station = Arc::new(Station::<B>::new(&self.adapters, wakeup)?);
+        let resources = Arc::new(Resources::<B>::new(&self.adapters, wakeup)?);
         // It takes over from a lane that fails, whatever transports the settings allow.
         self.tcp.open_interface(interfaces, wakeup)?;
-        let (owner, visitor) = ucs::sync::biased(Hub::new());
-        *B::interface(interfaces) = Some(Box::new(Interface::new(station.clone(), owner)));
-        let dock = Dock::new(station, visitor, self.is_last_resort);
+        let (owner, visitor) = ucs::sync::biased(Transmitter::new());
+        *B::interface(interfaces) = Some(Box::new(Interface::new(resources.clone(), owner)));
+        let service = Service::new(resources, visitor, self.is_last_resort);
         self.adapters
             .devices
             .iter()
-            .for_each(|device| device.alarms.add(Arc::downgrade(&dock) as _));
-        Ok(Some(dock))
+            .for_each(|device| device.alarms.add(Arc::downgrade(&service) as _));
+        Ok(Some(service))
     }
 }

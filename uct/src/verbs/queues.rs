@@ -11,6 +11,9 @@ use super::sys::ibv_qp_cap;
 use super::{Channel, Cq, Device, End, Fault, Path, Port, Qp, Srq};
 use crate::{Atomic, AtomicOp, Width};
 
+/// The most completions that one poll takes.
+pub(crate) const POLLED_AT_ONCE: usize = 16;
+
 /// A range of registered memory.
 #[derive(Clone, Copy)]
 pub(crate) struct Segment {
@@ -67,7 +70,7 @@ pub(crate) struct Work {
 pub(crate) struct Completion {
     pub id: u64,
     pub qp: u32,
-    /// The length of what was received.
+    /// The length of what was received. For other work, the number means nothing.
     pub outcome: Result<u32, Fault>,
 }
 

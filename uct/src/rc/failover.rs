@@ -12,6 +12,7 @@ use super::contact::Fact;
 use super::header::{Header, Kind};
 use super::lane::Lane;
 use super::outbox::Outboxes;
+use super::rail::Rail;
 use crate::tcp::Replay;
 use crate::verbs::Fault;
 use crate::verbs::queues::Backend;
@@ -57,13 +58,13 @@ impl<B: Backend> Lane<B> {
     #[cold]
     pub fn wind_down(&mut self, outboxes: &mut Outboxes<B>) {
         let outbox = &mut outboxes[self.queue.outbox];
-        let places = self.queue.retire(outbox).into_iter().filter_map(|entry| entry.place);
-        places.for_each(|place| outbox.places.release(place));
+        let buffers = self.queue.retire(outbox).into_iter().filter_map(|entry| entry.buffer);
+        buffers.for_each(|buffer| outbox.buffers.release(buffer));
         self.accesses.abandon(Status::Canceled, &mut self.tally);
         self.ring_rails(outboxes);
         let is_hopeless = self.contact.is(Fact::Broken)
             || self.still_since.elapsed() > PATIENCE
-            || self.rails.iter().any(|rail| rail.queue.far.way.path.port.is_down());
+            || self.rails.iter().any(|rail| rail.queue.path().port.is_down());
         if is_hopeless {
             self.sever_rails(outboxes);
         }
@@ -72,7 +73,7 @@ impl<B: Backend> Lane<B> {
 
     /// Whether nothing is left that a later operation on another lane could overtake.
     pub fn is_drained(&self) -> bool {
-        let is_over = |rail: &super::rail::Rail<B>| rail.queue.is_idle() && !rail.has_backlog();
+        let is_over = |rail: &Rail<B>| rail.queue.is_idle() && !rail.has_backlog();
         self.accesses.is_idle() && self.returned.is_empty() && self.rails.iter().all(is_over)
     }
 
@@ -91,17 +92,17 @@ impl<B: Backend> Lane<B> {
                 unsafe { replay.zero_copy(lent.id, &lent.header, lent.payload) };
             }
         };
-        messages.kept.exchange(|place| {
-            let mut bytes = place.bytes();
+        messages.kept.exchange(|buffer| {
+            let mut bytes = buffer.bytes();
             match bytes.take_word().and_then(Header::decode) {
                 Some(Header { kind: Kind::Message, id, .. }) => replay.message(id, bytes),
-                _ if place.is_partial() => {}
+                _ if buffer.is_partial() => {}
                 _ => resend_lent(&mut replay, true),
             }
-            place
+            buffer
         });
         resend_lent(&mut replay, false);
-        messages.discard(&mut outboxes[self.queue.outbox].places);
+        messages.discard(&mut outboxes[self.queue.outbox].buffers);
         replay
     }
 }

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use ucs::Result;
 
 use super::contact::Far;
-use crate::verbs::queues::{Backend, Completions, Segment, Sends, Work};
+use crate::verbs::queues::{Backend, Completion, Completions, Segment, Sends, Work};
 use crate::verbs::{Pinned, Port, with_room};
 
 /// The most marks that are asked for together.
@@ -18,7 +18,7 @@ pub(super) const BATCH: usize = 256;
 /// How long a trial waits for a batch that is under way.
 const GRACE: Duration = Duration::from_millis(50);
 
-pub(super) struct Scout<B: Backend> {
+pub(super) struct Prober<B: Backend> {
     sends: B::Sends,
     completions: B::Completions,
     landings: Pinned,
@@ -44,7 +44,7 @@ pub(super) fn watch<T>(
     }
 }
 
-impl<B: Backend> Scout<B> {
+impl<B: Backend> Prober<B> {
     pub fn new(port: &Port, doorbell: &B::Doorbell) -> Result<Self> {
         let entries = 2 * BATCH as u32 - 1;
         let cq = Arc::new(with_room(|| B::completion_queue(&port.device, entries, None))?);
@@ -83,7 +83,7 @@ impl<B: Backend> Scout<B> {
         }
         let (asked, mut answered) = (std::mem::take(&mut self.asked), 0);
         watch(patience, || {
-            let mut count = |completion: crate::verbs::queues::Completion| {
+            let mut count = |completion: Completion| {
                 self.is_broken |= completion.outcome.is_err();
                 answered += usize::from(!self.is_broken);
             };
