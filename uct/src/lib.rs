@@ -50,6 +50,7 @@ compile_error!("rucx needs 64-bit little-endian Linux");
 
 mod address;
 mod alternatives;
+mod bed;
 mod cma;
 mod context;
 mod contract;

@@ -5,14 +5,13 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 use smallvec::SmallVec;
-use ucs::event::{EventSet, Interest};
 use ucs::packed::PackedMap;
 use ucs::time::{self, Ticks};
 use ucs::{Error, Result, Status};
 
 use crate::address::Secret;
+use crate::bed::Bed;
 use crate::contract::Interface;
 use crate::link::{
     self, Command, Established, Listener, Mailbox, Notice, Registration, Session, SessionId,
@@ -35,13 +34,6 @@ pub struct WorkerOptions {
     pub wakeup: bool,
     /// What to grant each new peer.
     pub greeter: Option<Arc<dyn Greeter>>,
-}
-
-/// What a worker that may sleep sleeps on.
-struct Bed {
-    events: EventSet,
-    timer: TimerFd,
-    timer_is_set: bool,
 }
 
 /// Wakes a sleeping worker from any thread.
@@ -348,32 +340,5 @@ impl Drop for Worker {
 impl std::fmt::Debug for Worker {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         self.id().fmt(f)
-    }
-}
-
-impl Bed {
-    fn new(mail: BorrowedFd<'_>, interfaces: &Interfaces) -> Result<Self> {
-        let flags = TimerFlags::TFD_CLOEXEC | TimerFlags::TFD_NONBLOCK;
-        let timer = TimerFd::new(ClockId::CLOCK_MONOTONIC, flags)
-            .map_err(|cause| Error::os("create a timer", cause))?;
-        let events = EventSet::new()?;
-        for fd in interfaces.descriptors().chain([mail, timer.as_fd()]) {
-            events.watch(fd, Interest::Read, 0)?;
-        }
-        Ok(Self { events, timer, timer_is_set: false })
-    }
-
-    /// Setting the timer also clears an expiry that was not read.
-    fn set_timer(&mut self, after: Option<Duration>) -> Result<()> {
-        const LONGEST: Duration = Duration::from_secs(1 << 30);
-        let was_set = std::mem::replace(&mut self.timer_is_set, after.is_some());
-        match after.map(|after| after.clamp(Duration::from_nanos(1), LONGEST)) {
-            Some(after) => {
-                self.timer.set(Expiration::OneShot(after.into()), TimerSetTimeFlags::empty())
-            }
-            None if was_set => self.timer.unset(),
-            None => Ok(()),
-        }
-        .map_err(|cause| Error::os("set a timer", cause))
     }
 }

@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicU64;
 
 use ucs::Status;
 
-use super::{Atomic, Capabilities, Costs, Slot};
+use super::{Atomic, Capabilities, Costs, Posted, Slot, Ticket};
 use crate::{Exposure, RemoteKey};
 
 /// Whether a message may wait for others, to share the cost of sending them.
@@ -21,78 +21,6 @@ pub enum Pace {
     Now,
     /// It is never pending: it is done, or refused.
     NowOrNever,
-}
-
-/// The state of an operation that has started.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[must_use]
-pub enum Posted {
-    /// It is complete. A message will arrive even if this worker never progresses again.
-    Done,
-    /// It is complete when [`Endpoint::is_complete`] says so.
-    Pending(Ticket),
-}
-
-/// Stands for a pending operation. Of copied messages, of zero-copy messages, of accesses and of
-/// flushes, the tickets each complete in order.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Ticket(u64);
-
-impl Ticket {
-    /// Tells the tickets of a lane that has taken over from those of the one before.
-    const MARK: u64 = 1 << 63;
-
-    pub(crate) fn marked(self) -> Self {
-        Self(self.0 | Self::MARK)
-    }
-
-    /// `None` if it has no mark.
-    #[inline]
-    pub(crate) fn unmarked(self) -> Option<Self> {
-        (self.0 & Self::MARK != 0).then_some(Self(self.0 & !Self::MARK))
-    }
-}
-
-/// How far a lane must have come for a ticket to be complete.
-#[derive(Clone, Copy)]
-pub(crate) enum Milestone {
-    /// It has passed on this much.
-    Written(u64),
-    /// It no longer needs this much for a replay.
-    Released(u64),
-    /// The peer's host has this much.
-    Delivered(u64),
-    /// It has finished this many puts, gets and atomics.
-    Accessed(u64),
-}
-
-impl Milestone {
-    /// An amount that no lane reaches.
-    pub const NEVER: u64 = u64::MAX >> 3;
-}
-
-impl From<Milestone> for Posted {
-    #[inline]
-    fn from(milestone: Milestone) -> Self {
-        Self::Pending(Ticket(match milestone {
-            Milestone::Written(amount) => amount << 2,
-            Milestone::Released(amount) => amount << 2 | 1,
-            Milestone::Delivered(amount) => amount << 2 | 2,
-            Milestone::Accessed(amount) => amount << 2 | 3,
-        }))
-    }
-}
-
-impl From<Ticket> for Milestone {
-    #[inline]
-    fn from(Ticket(bits): Ticket) -> Self {
-        match bits & 3 {
-            0 => Self::Written(bits >> 2),
-            1 => Self::Released(bits >> 2),
-            2 => Self::Delivered(bits >> 2),
-            _ => Self::Accessed(bits >> 2),
-        }
-    }
 }
 
 /// How long a worker may sleep. Of several answers, the least counts.

@@ -14,6 +14,7 @@ mod bytes;
 mod capabilities;
 mod endpoint;
 mod handler;
+mod ticket;
 
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
@@ -21,9 +22,10 @@ use std::sync::Arc;
 pub use atomic::{Atomic, AtomicOp, Width};
 pub use bytes::{Payload, Slot, Target};
 pub use capabilities::{Capabilities, Costs, Reach, Resource, Rma};
-pub(crate) use endpoint::Milestone;
-pub use endpoint::{Board, Endpoint, Pace, Posted, Rest, Ticket};
+pub use endpoint::{Board, Endpoint, Pace, Rest};
 pub use handler::{Connection, Flow, Greeter, Handler, Token, UnlandedPut};
+pub(crate) use ticket::Milestone;
+pub use ticket::{Posted, Ticket};
 use ucs::Result;
 
 use crate::link::{Introduction, LinkInfo, Mailbox, Network, SessionId};

@@ -1,0 +1,230 @@
+//! The sending side of any transport, as one type.
+
+use std::fmt;
+
+use ucs::{Result, Status};
+
+use crate::mlx5::{Direct, Dynamic};
+use crate::verbs::Portable;
+use crate::{
+    Atomic, Board, Capabilities, Endpoint, Exposure, Pace, Posted, RemoteKey, Rest, Slot, Ticket,
+    cma, loopback, rc, shm, tcp,
+};
+
+/// Every peer pays for the largest variant. With a tag of its own, finding shm takes one comparison.
+#[repr(u8)]
+pub(super) enum Kind {
+    Shm(shm::Endpoint),
+    Tcp(Box<tcp::Endpoint>),
+    Cma(cma::Endpoint),
+    Loopback(loopback::Endpoint),
+    RcVerbs(rc::Endpoint<Portable>),
+    RcMlx5(rc::Endpoint<Direct>),
+    DcMlx5(rc::Endpoint<Dynamic>),
+}
+
+/// One transport's path to one peer.
+pub struct Lane(pub(super) Kind);
+
+macro_rules! dispatch {
+    ($kind:expr, $name:ident => $call:expr) => {
+        match $kind {
+            Kind::Shm($name) => $call,
+            Kind::Tcp($name) => $call,
+            Kind::Cma($name) => $call,
+            Kind::Loopback($name) => $call,
+            Kind::RcVerbs($name) => $call,
+            Kind::RcMlx5($name) => $call,
+            Kind::DcMlx5($name) => $call,
+        }
+    };
+}
+
+impl Lane {
+    /// Sends like [`Endpoint::send`] if that takes only a few stores, and otherwise does nothing and
+    /// returns false. A caller that tries this first keeps its own fast path free of calls.
+    #[inline(always)]
+    pub fn send_inline(&mut self, id: u8, len: usize, pack: impl FnOnce(&mut Slot<'_>)) -> bool {
+        match &mut self.0 {
+            Kind::Shm(endpoint) => endpoint.send_inline(id, len, pack),
+            Kind::RcMlx5(endpoint) => endpoint.send_inline(id, len, pack),
+            Kind::DcMlx5(endpoint) => endpoint.send_inline(id, len, pack),
+            _ => false,
+        }
+    }
+
+    /// Whether [`send_inline`](Self::send_inline) makes no call either.
+    #[inline(always)]
+    pub fn is_light(&self) -> bool {
+        matches!(self.0, Kind::Shm(_))
+    }
+
+    /// Whether [`send_express`](Self::send_express) never makes a call, and so needs few registers.
+    #[inline(always)]
+    pub fn is_straight(&self) -> bool {
+        matches!(self.0, Kind::RcMlx5(_))
+    }
+
+    /// The longest message of [`send_express`](Self::send_express).
+    pub const MAX_EXPRESS: usize = 24;
+
+    /// The usual case of [`send_inline`](Self::send_inline) on a lane that is not
+    /// [light](Self::is_light), without the call. It may refuse what that would take.
+    ///
+    /// # Safety
+    /// The length is within the limit. This call is not inside another on the worker or one of its
+    /// lanes, and `pack` makes none.
+    #[inline(always)]
+    pub unsafe fn send_express(
+        &mut self,
+        id: u8,
+        len: usize,
+        pack: impl FnOnce(&mut Slot<'_>),
+    ) -> bool {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match &mut self.0 {
+                Kind::RcMlx5(endpoint) => endpoint.send_express(id, len, pack),
+                Kind::DcMlx5(endpoint) => endpoint.send_express(id, len, pack),
+                _ => false,
+            }
+        }
+    }
+}
+
+impl Endpoint for Lane {
+    #[inline]
+    fn capabilities(&self) -> &Capabilities {
+        dispatch!(&self.0, lane => lane.capabilities())
+    }
+
+    #[inline(always)]
+    fn send(
+        &mut self,
+        id: u8,
+        capacity: usize,
+        pace: Pace,
+        pack: impl FnOnce(&mut Slot<'_>),
+    ) -> Result<Posted, Status> {
+        dispatch!(&mut self.0, lane => lane.send(id, capacity, pace, pack))
+    }
+
+    unsafe fn send_zero_copy(
+        &mut self,
+        id: u8,
+        header: &[u8],
+        payload: *const [u8],
+    ) -> Result<Posted, Status> {
+        // SAFETY: the caller's promise.
+        unsafe { dispatch!(&mut self.0, lane => lane.send_zero_copy(id, header, payload)) }
+    }
+
+    #[inline]
+    unsafe fn put(
+        &mut self,
+        source: *const [u8],
+        target: u64,
+        key: Option<&RemoteKey>,
+    ) -> Result<Posted, Status> {
+        // SAFETY: the caller's promise.
+        unsafe { dispatch!(&mut self.0, lane => lane.put(source, target, key)) }
+    }
+
+    #[inline]
+    unsafe fn get(
+        &mut self,
+        target: *mut [u8],
+        source: u64,
+        key: Option<&RemoteKey>,
+    ) -> Result<Posted, Status> {
+        // SAFETY: the caller's promise.
+        unsafe { dispatch!(&mut self.0, lane => lane.get(target, source, key)) }
+    }
+
+    #[inline]
+    unsafe fn atomic(
+        &mut self,
+        atomic: Atomic,
+        target: u64,
+        key: &RemoteKey,
+        result: *mut u64,
+    ) -> Result<Posted, Status> {
+        // SAFETY: the caller's promise.
+        unsafe { dispatch!(&mut self.0, lane => lane.atomic(atomic, target, key, result)) }
+    }
+
+    fn attach(&mut self, key: &mut RemoteKey) -> Result<()> {
+        dispatch!(&mut self.0, lane => lane.attach(key))
+    }
+
+    unsafe fn expose(&mut self, memory: *const [u8]) -> Result<Exposure, Status> {
+        // SAFETY: the caller's promise.
+        unsafe { dispatch!(&mut self.0, lane => lane.expose(memory)) }
+    }
+
+    fn surcharge(&self, memory: *const [u8], is_exposed: bool) -> Option<crate::Costs> {
+        dispatch!(&self.0, lane => lane.surcharge(memory, is_exposed))
+    }
+
+    fn revoke(&mut self, count: u64) {
+        dispatch!(&mut self.0, lane => lane.revoke(count))
+    }
+
+    fn revocations(&self) -> Option<u64> {
+        dispatch!(&self.0, lane => lane.revocations())
+    }
+
+    #[inline(always)]
+    fn anticipate_reply(&self) {
+        dispatch!(&self.0, lane => lane.anticipate_reply())
+    }
+
+    #[inline]
+    fn fence(&mut self) {
+        dispatch!(&mut self.0, lane => lane.fence())
+    }
+
+    fn flush(&mut self) -> Posted {
+        dispatch!(&mut self.0, lane => lane.flush())
+    }
+
+    #[inline]
+    fn is_complete(&mut self, ticket: Ticket) -> bool {
+        dispatch!(&mut self.0, lane => lane.is_complete(ticket))
+    }
+
+    fn outcome(&mut self, ticket: Ticket) -> Result<(), Status> {
+        dispatch!(&mut self.0, lane => lane.outcome(ticket))
+    }
+
+    fn detach(&mut self) {
+        dispatch!(&mut self.0, lane => lane.detach())
+    }
+
+    fn arm(&mut self) -> Rest {
+        dispatch!(&mut self.0, lane => lane.arm())
+    }
+
+    fn trim(&mut self) {
+        dispatch!(&mut self.0, lane => lane.trim())
+    }
+
+    #[inline]
+    fn board(&self) -> Option<Board<'_>> {
+        dispatch!(&self.0, lane => lane.board())
+    }
+
+    fn is_alive(&self) -> bool {
+        dispatch!(&self.0, lane => lane.is_alive())
+    }
+
+    fn replayed(&mut self) -> u64 {
+        dispatch!(&mut self.0, lane => lane.replayed())
+    }
+}
+
+impl fmt::Debug for Lane {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Lane({})", self.capabilities().transport)
+    }
+}
