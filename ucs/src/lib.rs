@@ -10,6 +10,7 @@ pub mod fork;
 pub mod list;
 pub mod log;
 pub mod mmio;
+pub mod os;
 pub mod packed;
 pub mod pool;
 pub mod rcache;

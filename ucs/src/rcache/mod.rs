@@ -33,6 +33,7 @@ pub use process::{Owned, counters, expect_reports, release_idle, report_unmap};
 pub use settings::Settings;
 
 use crate::Result;
+use crate::os::page_size;
 
 /// Registers memory with one adapter.
 pub trait Registrar: Send + Sync + 'static {
@@ -112,9 +113,4 @@ fn overlaps(one: &Range<usize>, other: &Range<usize>) -> bool {
 fn pages(range: &Range<usize>) -> Range<usize> {
     let page = page_size();
     range.start / page * page..range.end.checked_next_multiple_of(page).unwrap_or(usize::MAX)
-}
-
-fn page_size() -> usize {
-    // SAFETY: the call takes no pointer. It cannot fail for this name.
-    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }

@@ -26,10 +26,10 @@ use std::{ptr, thread};
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::signal::{SigSet, SigmaskHow};
 
 use super::userfaultfd::Userfaultfd;
-use super::{journal, maps, page_size};
+use super::{journal, maps};
+use crate::os::{page_size, spawn_without_signals};
 use crate::sync::lock;
 use crate::{Error, Result, Status};
 
@@ -66,7 +66,8 @@ impl Monitor {
             watches: 0.into(),
             is_crowded: false.into(),
         }));
-        monitor.spawn().inspect_err(|_| monitor.close())?;
+        spawn_without_signals("rucx-unmaps", "the thread that hears of unmaps", || monitor.run())
+            .inspect_err(|_| monitor.close())?;
         // The thread allocates as it starts. The unmap waits for that, with no lock held, and
         // nothing else is watched before it returns.
         drop(page);
@@ -75,16 +76,6 @@ impl Monitor {
             return Err(Error::new(Status::Unsupported, why));
         }
         Ok(monitor)
-    }
-
-    fn spawn(&'static self) -> Result<()> {
-        // A new thread inherits the mask, so no handler can ever run on it.
-        let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK);
-        let mask = mask.map_err(|cause| Error::os("block signals", cause))?;
-        let thread = thread::Builder::new().name("rucx-unmaps".into()).spawn(|| self.run());
-        // Setting a mask that the kernel gave cannot fail.
-        let _ = mask.thread_set_mask();
-        thread.map(drop).map_err(|cause| Error::os("start the thread that hears of unmaps", cause))
     }
 
     fn run(&self) {

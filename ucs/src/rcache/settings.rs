@@ -1,7 +1,8 @@
 //! What users can set of the registration cache.
 
-use super::{Source, page_size};
+use super::Source;
 use crate::config::{Auto, Bytes, Count};
+use crate::os::page_size;
 
 crate::choice! {
     /// Whether registrations are kept.

@@ -10,10 +10,10 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use nix::sys::signal::{SigSet, SigmaskHow};
 use socket2::Socket;
 use ucs::event::Signal;
 use ucs::fork::Origin;
+use ucs::os::spawn_without_signals;
 use ucs::sync::lock;
 use ucs::{Error, Result};
 
@@ -210,13 +210,7 @@ impl Service {
         });
         let (place, _name) = self.listen_for_peers(&inbox)?;
         let reactor = Reactor::new(inbox.clone(), self.network.clone(), &self.watched)?;
-        // A new thread inherits the mask, so no signal can reach it even for a moment.
-        let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK);
-        let mask = mask.map_err(|cause| Error::os("block signals", cause))?;
-        let thread =
-            std::thread::Builder::new().name("rucx-service".into()).spawn(|| reactor.run());
-        mask.thread_set_mask().map_err(|cause| Error::os("unblock signals", cause))?;
-        let thread = thread.map_err(|cause| Error::os("start the service thread", cause))?;
+        let thread = spawn_without_signals("rucx-service", "the service thread", || reactor.run())?;
         Ok(Running { inbox, place, thread, _name })
     }
 

@@ -9,15 +9,11 @@ use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::resource::{Resource, getrlimit};
+use ucs::os::page_size;
 use ucs::{Error, Result, Status};
 
 /// A multiple of the page size of every supported system.
 pub(crate) const PAGE_ALIGN: usize = 64 << 10;
-
-fn page_size() -> usize {
-    // SAFETY: the call takes no pointer.
-    usize::try_from(unsafe { libc::sysconf(libc::_SC_PAGESIZE) }).unwrap_or(PAGE_ALIGN)
-}
 
 /// A zeroed file that can grow but never shrink. Its pages take memory only once they are touched.
 pub(crate) fn create_file(name: &CStr, len: usize) -> Result<OwnedFd> {

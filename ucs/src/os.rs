@@ -1,0 +1,28 @@
+//! What several parts ask of the operating system alike.
+
+use std::thread::{Builder, JoinHandle};
+
+use nix::sys::signal::{SigSet, SigmaskHow};
+
+use crate::{Error, Result};
+
+/// The size of a page, in bytes.
+pub fn page_size() -> usize {
+    // SAFETY: the call takes no pointer. It cannot fail for this name.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
+/// Starts a thread on which no signal handler ever runs. An error calls it by its `role`.
+pub fn spawn_without_signals(
+    name: &str,
+    role: &str,
+    body: impl FnOnce() + Send + 'static,
+) -> Result<JoinHandle<()>> {
+    // A new thread inherits the mask, so no signal can reach it even for a moment.
+    let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK);
+    let mask = mask.map_err(|cause| Error::os("block signals", cause))?;
+    let thread = Builder::new().name(name.into()).spawn(body);
+    // Setting a mask that the kernel gave cannot fail.
+    let _ = mask.thread_set_mask();
+    thread.map_err(|cause| Error::os(format_args!("start {role}"), cause))
+}
