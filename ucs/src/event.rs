@@ -47,8 +47,6 @@ impl Interest {
 pub struct Event {
     /// The token that the descriptor was added with.
     pub token: u64,
-    /// It can be written.
-    pub writable: bool,
     /// It has failed or hung up.
     pub ended: bool,
 }
@@ -104,7 +102,6 @@ impl EventSet {
         let ended = EpollFlags::EPOLLERR | EpollFlags::EPOLLHUP | EpollFlags::EPOLLRDHUP;
         Ok(events.into_iter().take(count).map(move |event| Event {
             token: event.data(),
-            writable: event.events().contains(EpollFlags::EPOLLOUT),
             ended: event.events().intersects(ended),
         }))
     }

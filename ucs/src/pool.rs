@@ -75,11 +75,6 @@ impl Pool {
         unsafe { self.recent.push(slot) }
     }
 
-    /// The memory that the pool holds, in bytes.
-    pub fn footprint(&self) -> usize {
-        self.chunks.len() * self.slots_per_chunk() * self.slot_size
-    }
-
     /// Releases the chunks of which no slot has been in use since the call before.
     pub fn trim(&mut self) {
         // One chunk is not worth releasing, and sparing it keeps a small pool free of allocation.
@@ -150,5 +145,33 @@ impl Drop for Pool {
             // SAFETY: every chunk was allocated with this layout.
             unsafe { alloc::dealloc(chunk.as_ptr(), layout) };
         }
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    fn cycle(pool: &mut Pool, count: usize) {
+        let slots: Vec<_> = (0..count).map(|_| pool.get().unwrap()).collect();
+        // SAFETY: the slots are from this pool.
+        slots.into_iter().for_each(|slot| unsafe { pool.put(slot) });
+    }
+
+    #[test]
+    fn a_pool_keeps_its_working_set_and_releases_the_rest() {
+        let mut pool = Pool::new(128);
+        cycle(&mut pool, 10_000);
+        let peak = pool.chunks.len();
+        for _ in 0..3 {
+            pool.trim();
+            assert_eq!(pool.chunks.len(), peak);
+            cycle(&mut pool, 10_000);
+        }
+        for _ in 0..3 {
+            pool.trim();
+            cycle(&mut pool, 10);
+        }
+        assert!(pool.chunks.len() <= peak / 20, "{} of {peak} chunks kept", pool.chunks.len());
     }
 }

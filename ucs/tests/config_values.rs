@@ -5,9 +5,7 @@ use std::time::Duration;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use ucs::config::{
-    AllowList, Auto, Bandwidth, Bytes, Count, Interval, PortRange, Threshold, Value,
-};
+use ucs::config::{AllowList, Auto, Bytes, Count, Interval, PortRange, Threshold, Value};
 
 #[track_caller]
 fn reads<T: Value + Debug + PartialEq>(spellings: &[&str], expected: T) {
@@ -66,13 +64,6 @@ fn a_bare_time_is_seconds_and_m_is_minutes() {
 }
 
 #[test]
-fn bandwidths_tell_bits_from_bytes() {
-    let expected = Bandwidth(1280.0 * 1024.0 * 1024.0);
-    reads(&["10Gbps", "10Gb/s", "1280MBs", "1280.00MBps", "1.25GB/s"], expected);
-    refuses::<Bandwidth>(&["", "1000", "10GB", "10Gs", "-1MBs", "MBs"]);
-}
-
-#[test]
 fn a_threshold_may_differ_within_and_between_hosts() {
     let size = |bytes| Auto::Value(Bytes(bytes));
     reads(&["8k"], Threshold { intra: size(8192), inter: size(8192) });
@@ -125,7 +116,6 @@ proptest! {
         let reasons = [
             Bytes::parse(&text).err(),
             Interval::parse(&text).err(),
-            Bandwidth::parse(&text).err(),
             Threshold::parse(&text).err(),
             PortRange::parse(&text).err(),
             AllowList::parse(&text).err(),

@@ -106,29 +106,6 @@ proptest! {
     }
 }
 
-fn cycle(pool: &mut Pool, count: usize) {
-    let slots: Vec<_> = (0..count).map(|_| pool.get().unwrap()).collect();
-    // SAFETY: the slots are from this pool.
-    slots.into_iter().for_each(|slot| unsafe { pool.put(slot) });
-}
-
-#[test]
-fn a_pool_keeps_its_working_set_and_releases_the_rest() {
-    let mut pool = Pool::new(128);
-    cycle(&mut pool, 10_000);
-    let peak = pool.footprint();
-    for _ in 0..3 {
-        pool.trim();
-        assert_eq!(pool.footprint(), peak);
-        cycle(&mut pool, 10_000);
-    }
-    for _ in 0..3 {
-        pool.trim();
-        cycle(&mut pool, 10);
-    }
-    assert!(pool.footprint() <= peak / 20, "{} of {peak} bytes kept", pool.footprint());
-}
-
 #[test]
 fn a_pool_of_impossible_slots_is_out_of_memory() {
     assert!(Pool::new(usize::MAX).get().is_none());

@@ -22,7 +22,6 @@ fn log_at_every_level() {
     ucs::warn!("w{}", number + 1);
     ucs::info!("i");
     ucs::debug!("d");
-    ucs::trace!("t");
 }
 
 fn messages(log: &str) -> Vec<&str> {
@@ -40,7 +39,7 @@ fn by_default_warnings_and_errors_go_to_standard_error() {
 fn every_level_of_ucx_is_understood() {
     let body = || {
         let levels = "FATAL error warn diag info debug trace req data async func poll";
-        for (level, expected) in levels.split(' ').zip([0, 1, 2, 2, 3, 4, 5, 5, 5, 5, 5, 5]) {
+        for (level, expected) in levels.split(' ').zip([0, 1, 2, 2, 3, 4, 4, 4, 4, 4, 4, 4]) {
             init(&[("LOG_LEVEL", level), ("LOG_FILE", level)]).unwrap();
             log_at_every_level();
             assert_eq!(messages(&fs::read_to_string(level).unwrap()).len(), expected, "{level}");

@@ -18,7 +18,7 @@ use std::path::PathBuf;
 pub use declare::Field;
 pub use declare::{Group, Table};
 pub use store::{Config, Entry};
-pub use units::{Bandwidth, Bytes, Count, Interval};
+pub use units::{Bytes, Count, Interval};
 pub use value::{AllowList, Auto, PortRange, Threshold, Value};
 
 /// What the name of every setting starts with.

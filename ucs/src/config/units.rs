@@ -1,4 +1,4 @@
-//! Values with units: sizes, times, counts and bandwidths. As in UCX, K, M, G and T are powers of
+//! Values with units: sizes, times and counts. As in UCX, K, M, G and T are powers of
 //! 1024 throughout, and `inf` means no limit.
 
 use std::fmt;
@@ -20,7 +20,7 @@ fn is_infinite(text: &str) -> bool {
     text.eq_ignore_ascii_case("inf")
 }
 
-/// Splits `1.5 GB/s` into `1.5` and `GB/s`.
+/// Splits `1.5 GB` into `1.5` and `GB`.
 fn split_unit(text: &str) -> (&str, &str) {
     let number = text.trim_end_matches(|c: char| !c.is_ascii_digit() && c != '.');
     (number, text[number.len()..].trim_start())
@@ -137,29 +137,5 @@ impl Value for Count {
 
     fn syntax() -> String {
         "a whole number, or inf".into()
-    }
-}
-
-/// Bytes a second: `2200MBs`, `2GB/s`, `10Gbps` or `inf`. `B` is bytes and `b` is bits.
-#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
-pub struct Bandwidth(pub f64);
-
-impl Value for Bandwidth {
-    fn parse(text: &str) -> Result<Self, String> {
-        if is_infinite(text) {
-            return Ok(Self(f64::INFINITY));
-        }
-        let (number, unit) = split_unit(text);
-        let bytes_a_second = || {
-            let unit =
-                ["ps", "/s", "s"].iter().find_map(|per_second| unit.strip_suffix(per_second))?;
-            let bits = if unit.ends_with('B') { 8.0 } else { 1.0 };
-            Some(quantity(number)? * multiple(unit.strip_suffix(['B', 'b'])?)? as f64 * bits / 8.0)
-        };
-        bytes_a_second().map(Self).ok_or_else(|| "not a bandwidth".into())
-    }
-
-    fn syntax() -> String {
-        "a bandwidth such as 2200MBs (bytes) or 10Gbps (bits), or inf".into()
     }
 }

@@ -1,4 +1,4 @@
-//! Logging, through the macros [`error!`](crate::error) to [`trace!`](crate::trace).
+//! Logging, through the macros [`error!`](crate::error) to [`debug!`](crate::debug).
 //!
 //! If the application has a `tracing` subscriber, events go to it and its filter decides. Otherwise
 //! they are printed here, by `UCX_LOG_LEVEL` and `UCX_LOG_FILE`. The choice is made for each event
@@ -37,7 +37,7 @@ crate::choice! {
         Info = "info",
         /// The steps of set-up and tear-down.
         Debug = "debug",
-        /// Everything. UCX's finer levels all mean this one.
+        /// The same as `Debug`. UCX's finer levels all mean this one.
         Trace = "trace" | "req" | "data" | "async" | "func" | "poll",
     }
 }
@@ -176,10 +176,4 @@ macro_rules! info {
 #[macro_export]
 macro_rules! debug {
     ($($message:tt)+) => { $crate::__log!(Debug, DEBUG, $($message)+) };
-}
-
-/// Logs a fine detail. Even unlogged it costs a call, so it does not belong on the fast path.
-#[macro_export]
-macro_rules! trace {
-    ($($message:tt)+) => { $crate::__log!(Trace, TRACE, $($message)+) };
 }
