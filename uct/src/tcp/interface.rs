@@ -374,13 +374,13 @@ impl contract::Interface for Interface {
     }
 
     fn drain<H: Handler>(&mut self, session: SessionId, handler: &mut H) -> bool {
-        let Some(mut inbound) = self.take(session) else { return false };
+        let Some(inbound) = self.take(session) else { return false };
+        // It stays where `close` finds it, even if the handler panics.
+        let inbound = self.quiet.entry(session).or_insert(inbound);
         // After this, reads end with what has arrived, even if the peer goes on sending.
         inbound.socket.iter().for_each(|socket| _ = socket.shutdown(Shutdown::Both));
         while inbound.poll(&mut self.common, handler) {}
-        let goodbye = inbound.receiver.goodbye;
-        self.quiet.insert(session, inbound);
-        goodbye
+        inbound.receiver.goodbye
     }
 
     fn close(&mut self, session: SessionId) {
