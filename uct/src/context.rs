@@ -151,7 +151,8 @@ impl Context {
     /// If it is `shared`, peers on this host can map it.
     ///
     /// # Safety
-    /// Nothing uses those addresses, up to the end of their last page.
+    /// Nothing else uses those addresses, up to the end of their last page. Dropping the region
+    /// unmaps them.
     pub unsafe fn allocate_at(
         &self,
         memory: *mut [u8],
@@ -167,7 +168,8 @@ impl Context {
     /// Makes a region of the caller's memory.
     ///
     /// # Safety
-    /// The memory allows `access` until the region is dropped and no peer uses its key any more.
+    /// The memory allows `access` until the region is dropped and no peer uses its key any more. No
+    /// reference to a part of it is in use while a peer writes that part.
     pub unsafe fn register(&self, memory: *mut [u8], access: Access) -> Result<Region> {
         self.0.origin.check()?;
         Region::register(memory, access).map(|region| self.publish(region))

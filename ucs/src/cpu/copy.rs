@@ -105,7 +105,8 @@ pub unsafe fn copy_with(stores: Stores, source: *const u8, target: *mut u8, len:
         };
     }
 
-    // SAFETY: each arm touches only the first `len` bytes.
+    // SAFETY: each arm touches only the first `len` bytes, for which the caller vouches. Stores other
+    // than the plain ones are made only on a CPU with AVX, and `SHORTEST` is more than three lines.
     unsafe {
         #[cfg(target_arch = "x86_64")]
         if len.wrapping_sub(8) <= 8 {

@@ -45,7 +45,7 @@ struct Shared<T> {
     value: UnsafeCell<T>,
 }
 
-// SAFETY: the two flags let one thread at a time reach the value.
+// SAFETY: the two flags let one thread at a time reach the value, which may move between threads.
 unsafe impl<T: Send> Sync for Shared<T> {}
 
 /// Puts a value behind a biased lock, and gives the only two handles to it.

@@ -62,7 +62,8 @@ impl Atomic {
     /// Executes it on this CPU, and returns what the word held before.
     ///
     /// # Safety
-    /// `word` is writable, and aligned to the width.
+    /// `word` is readable, writable and aligned to the width. Any access that races with this one is
+    /// an atomic of that width.
     #[inline]
     pub unsafe fn execute(&self, word: *mut u8) -> u64 {
         macro_rules! on {

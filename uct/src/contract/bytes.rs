@@ -18,7 +18,7 @@ impl Payload<'_> {
     /// A view of `len` bytes at `start`.
     ///
     /// # Safety
-    /// The range stays mapped for as long as the payload lives.
+    /// The range stays readable for as long as the payload lives.
     #[inline(always)]
     pub unsafe fn new(start: *const u8, len: usize) -> Self {
         Self { start, len, memory: PhantomData }
@@ -100,7 +100,7 @@ impl Slot<'_> {
     /// Lets `pack` fill a range, and returns the length that it wrote.
     ///
     /// # Safety
-    /// The range may be written during the call.
+    /// The range may be written during the call, and no reference to it is in use.
     #[inline(always)]
     pub unsafe fn fill(start: *mut u8, capacity: usize, pack: impl FnOnce(&mut Slot<'_>)) -> usize {
         // SAFETY: the caller's promise.
@@ -187,7 +187,8 @@ impl Target<'_> {
     /// A target in memory that others may be using too.
     ///
     /// # Safety
-    /// The range may be written for as long as the target lives.
+    /// The range may be written, and no reference to it is in use, until the worker next calls the
+    /// handler or returns from its progress.
     pub unsafe fn new(memory: *mut [u8]) -> Self {
         Self { memory, borrow: PhantomData }
     }

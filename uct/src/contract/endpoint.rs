@@ -127,8 +127,8 @@ pub trait Endpoint {
     /// Reads the peer's memory. With a key, the access is checked against it.
     ///
     /// # Safety
-    /// The target stays writable until completion. Unless the key is
-    /// [mapped](RemoteKey::is_mapped), the peer has exposed the source for reading.
+    /// The target stays writable until completion, and no reference to it is in use. Unless the key
+    /// is [mapped](RemoteKey::is_mapped), the peer has exposed the source for reading.
     #[inline]
     unsafe fn get(
         &mut self,
@@ -143,7 +143,7 @@ pub trait Endpoint {
     /// Applies an atomic operation to the peer's memory, and stores the word's old value in `result`.
     ///
     /// # Safety
-    /// `result` stays writable until completion. Unless the key is
+    /// `result` is aligned, and stays writable until completion. Unless the key is
     /// [mapped](RemoteKey::is_mapped), the peer has exposed the target for writing.
     #[inline]
     unsafe fn atomic(

@@ -33,7 +33,7 @@ impl Process {
         // SAFETY: the call takes no pointer.
         let handle = match Errno::result(unsafe { libc::syscall(libc::SYS_pidfd_open, self.id, 0) })
         {
-            // SAFETY: the descriptor is new.
+            // SAFETY: the descriptor is new, and nothing else owns it.
             Ok(fd) => unsafe { OwnedFd::from_raw_fd(fd as RawFd) },
             Err(cause) => return (cause == Errno::ESRCH).then_some(true),
         };

@@ -78,7 +78,8 @@ impl Mapping {
         let (start, end) =
             (range.start.next_multiple_of(page), range.end.min(self.len()) / page * page);
         if start < end {
-            // SAFETY: no reference to the memory exists. A failure only leaves the pages in use.
+            // SAFETY: the only references into a mapping are to atomics, which a peer could set to
+            // zero just as well. A failure only leaves the pages in use.
             let _ = unsafe {
                 self.0.unchecked_advise_range(UncheckedAdvice::Remove, start, end - start)
             };

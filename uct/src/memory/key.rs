@@ -219,7 +219,7 @@ impl RemoteKey {
     #[inline(always)]
     pub(crate) unsafe fn put(&self, source: *const [u8], target: u64) -> Result<Posted, Status> {
         let target = self.locate(target, source.len(), Access::Write)?;
-        // SAFETY: the target lies in this key's own mapping, so its addresses are not the source's.
+        // SAFETY: the target lies in this key's mapping, and the caller vouches for the source.
         unsafe { ucs::cpu::copy(source.cast(), target, source.len()) };
         Ok(Posted::Done)
     }
@@ -229,7 +229,7 @@ impl RemoteKey {
     #[inline(always)]
     pub(crate) unsafe fn get(&self, target: *mut [u8], source: u64) -> Result<Posted, Status> {
         let source = self.locate(source, target.len(), Access::Read)?;
-        // SAFETY: the source lies in this key's own mapping, so its addresses are not the target's.
+        // SAFETY: the source lies in this key's mapping, and the caller vouches for the target.
         unsafe { ucs::cpu::copy(source, target.cast(), target.len()) };
         Ok(Posted::Done)
     }
@@ -254,7 +254,7 @@ impl RemoteKey {
         if !word.addr().is_multiple_of(atomic.width as usize) {
             return Err(Status::InvalidParam);
         }
-        // SAFETY: the word is aligned and lies in the mapping.
+        // SAFETY: the word is aligned and lies in the mapping, and the caller vouches for the result.
         unsafe { result.write(atomic.execute(word)) };
         Ok(Posted::Done)
     }

@@ -61,7 +61,8 @@ impl Label {
     /// The label at the start of a mapping of the arena.
     #[inline(always)]
     pub fn of(mapping: &Mapping) -> &Self {
-        // SAFETY: a mapping is at least a page, aligned, and any bits are a label.
+        // SAFETY: the arena is mapped from a multiple of `PAGE_ALIGN` on, and for at least that
+        // many bytes. A label consists of atomics, for which any bits are valid.
         unsafe { &*mapping.start().cast() }
     }
 }
@@ -84,9 +85,9 @@ pub struct Region {
     origin: Origin,
 }
 
-// SAFETY: a region only describes its memory, which it hands out as a raw pointer.
+// SAFETY: its raw pointers are only handed out or unmapped, which any thread may do.
 unsafe impl Send for Region {}
-// SAFETY: as above.
+// SAFETY: through a shared reference, only atomics and what is behind the lock change.
 unsafe impl Sync for Region {}
 
 impl Region {

@@ -137,7 +137,7 @@ impl Inbound {
             (self.reader.memory.hatch().1, MaybeUninit::<[u8; SHORT]>::uninit());
         let talk = &self.bell.talk;
         if len <= SHORT {
-            // SAFETY: both are that long.
+            // SAFETY: the hatch and the copy each hold at least `SHORT` bytes.
             unsafe { ucs::cpu::copy(start, copy.as_mut_ptr().cast(), SHORT) };
             start = copy.as_mut_ptr().cast();
             talk.turn.take();
