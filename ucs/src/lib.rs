@@ -1,22 +1,38 @@
-//! Services under the transports and protocols of rucx: statuses, settings, logging, pools,
-//! intrusive queues, time, events, forks, topology, the registration cache, and everything that depends on
-//! the CPU.
+//! What the layers of rucx have in common: [`Error`] and [`Status`], the values of the
+//! [settings](config), and the machine's [topology].
+//!
+//! The crate also holds logging, pools, intrusive queues, time, events, the handling of forks, the
+//! registration cache, and everything that depends on the CPU. Those are hidden from this
+//! documentation. Whatever is hidden is internal to rucx's own crates, and may change in any release.
 
 pub mod config;
+#[doc(hidden)]
 pub mod cpu;
 mod error;
+#[doc(hidden)]
 pub mod event;
+#[doc(hidden)]
 pub mod fork;
+#[doc(hidden)]
 pub mod list;
+#[doc(hidden)]
 pub mod log;
+#[doc(hidden)]
 pub mod mmio;
+#[doc(hidden)]
 pub mod os;
+#[doc(hidden)]
 pub mod packed;
+#[doc(hidden)]
 pub mod pool;
+#[doc(hidden)]
 pub mod rcache;
 mod status;
+#[doc(hidden)]
 pub mod streams;
+#[doc(hidden)]
 pub mod sync;
+#[doc(hidden)]
 pub mod time;
 pub mod topology;
 

@@ -12,7 +12,8 @@ pub trait Group: Sized {
     fn read(config: &Config) -> Result<Self>;
 }
 
-/// The names, defaults and help of one [`Group`].
+/// The names, defaults and help of a group of settings. A crate that has settings lists its tables,
+/// to be passed to [`Config::load`].
 #[derive(Debug)]
 pub struct Table {
     #[doc(hidden)]
@@ -55,6 +56,7 @@ pub struct Field {
 /// # Ok::<(), ucs::Error>(())
 /// ```
 #[macro_export]
+#[doc(hidden)]
 macro_rules! settings {
     (@help doc = $text:expr) => { concat!($text, "\n") };
     (@help $($other:tt)*) => { "" };
@@ -118,6 +120,7 @@ macro_rules! settings {
 /// assert_eq!(Scheme::Get.to_string(), "get_zcopy");
 /// ```
 #[macro_export]
+#[doc(hidden)]
 macro_rules! choice {
     (
         $(#[$meta:meta])*

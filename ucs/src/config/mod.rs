@@ -1,4 +1,4 @@
-//! Typed settings, each declared once with its default and help by [`settings!`](crate::settings).
+//! Settings, each with its default and its help.
 //!
 //! A value comes from, in rising rank: its default, `ucx.conf` files, the environment, and code.
 //! Every value in a [`Config`] has passed its setting's parser and check.
@@ -14,18 +14,20 @@ mod value;
 use std::fmt;
 use std::path::PathBuf;
 
+pub use declare::Table;
 #[doc(hidden)]
-pub use declare::Field;
-pub use declare::{Group, Table};
+pub use declare::{Field, Group};
 pub use store::{Config, Entry};
+#[doc(hidden)]
 pub use units::{Bytes, Count, Interval};
+#[doc(hidden)]
 pub use value::{AllowList, Auto, PortRange, Threshold, Value};
 
 /// What the name of every setting starts with.
 const NAMESPACE: &str = "UCX_";
 
 /// Where a value came from.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Origin {
     /// Nothing set it.

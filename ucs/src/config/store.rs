@@ -41,6 +41,7 @@ impl Entry {
     }
 
     /// The setting as a line of `ucx.conf`, quoted if a reader would take a part of it for a comment.
+    #[doc(hidden)]
     pub fn assignment(&self) -> String {
         let (name, value) = (self.name(), self.value());
         match (value.contains('"'), value.contains(['#', ';', '\''])) {
@@ -197,6 +198,7 @@ impl Config {
     }
 
     /// The values of one group, whose table must be among those that this was made with.
+    #[doc(hidden)]
     pub fn get<G: Group>(&self) -> Result<G> {
         G::read(self)
     }

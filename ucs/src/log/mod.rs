@@ -156,24 +156,28 @@ macro_rules! __log {
 
 /// Logs a failure. Takes the arguments of `format!`, which are evaluated only if it is logged.
 #[macro_export]
+#[doc(hidden)]
 macro_rules! error {
     ($($message:tt)+) => { $crate::__log!(Error, ERROR, $($message)+) };
 }
 
 /// Logs something that works, but not as the user probably meant.
 #[macro_export]
+#[doc(hidden)]
 macro_rules! warn {
     ($($message:tt)+) => { $crate::__log!(Warn, WARN, $($message)+) };
 }
 
 /// Logs a choice made at set-up.
 #[macro_export]
+#[doc(hidden)]
 macro_rules! info {
     ($($message:tt)+) => { $crate::__log!(Info, INFO, $($message)+) };
 }
 
 /// Logs a step of set-up or tear-down.
 #[macro_export]
+#[doc(hidden)]
 macro_rules! debug {
     ($($message:tt)+) => { $crate::__log!(Debug, DEBUG, $($message)+) };
 }

@@ -21,7 +21,7 @@ const LOCAL_DISTANCE: u32 = 10;
 const REMOTE_DISTANCE: u32 = 20;
 
 /// A data or unified cache.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub struct Cache {
     /// 1 for the one nearest to the core.
@@ -33,7 +33,7 @@ pub struct Cache {
 }
 
 /// A NUMA node.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Node {
     /// The kernel's number for it. Numbers may have gaps.
@@ -45,7 +45,7 @@ pub struct Node {
 }
 
 /// Where a device is attached.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Locality {
     /// Its NUMA node, if the firmware names one.
@@ -55,7 +55,7 @@ pub struct Locality {
 }
 
 /// The online CPUs of a machine, and what they share.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Topology {
     cpus: CpuSet,
     cores: Vec<CpuSet>,
@@ -79,6 +79,12 @@ impl Topology {
     /// the calling thread's CPUs, as separate cores of one package and one node.
     pub fn from_sysfs(root: impl AsRef<Path>) -> Self {
         sysfs::read(root.as_ref()).completed()
+    }
+
+    /// What a source starts from. It has no node yet, so users never see it.
+    fn empty() -> Self {
+        let (cpus, cores, packages, caches, nodes) = Default::default();
+        Self { cpus, cores, packages, caches, nodes }
     }
 
     fn completed(mut self) -> Self {

@@ -23,9 +23,9 @@ fn numbered(dir: &Path, stem: &str) -> Vec<usize> {
 
 pub(super) fn read(root: &Path) -> Topology {
     let cpu_root = root.join("devices/system/cpu");
-    let Some(online) = attribute::<CpuSet>(&cpu_root, "online") else { return Topology::default() };
+    let Some(online) = attribute::<CpuSet>(&cpu_root, "online") else { return Topology::empty() };
     let cpus_in = |dir: &Path, name| Some(attribute::<CpuSet>(dir, name)?.intersection(&online));
-    let mut topology = Topology::default();
+    let mut topology = Topology::empty();
 
     for cpu in online.iter() {
         // The threads of a core share everything, so the first speaks for the rest.
