@@ -69,12 +69,13 @@ struct Header {
 }
 
 /// What a peer needs to connect to a worker. Whoever holds it may talk to that worker.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Address(ThinArc<(), u8>);
 
 impl Address {
     /// The bytes at the start of an address from which [`len_from_prefix`](Self::len_from_prefix)
     /// tells its length.
+    #[doc(hidden)]
     pub const PREFIX_LEN: usize = 8;
 
     /// There is room for 400 IPv4 addresses, or 120 of IPv6.
@@ -106,6 +107,7 @@ impl Address {
     }
 
     /// The length of the address that starts with these bytes.
+    #[doc(hidden)]
     pub fn len_from_prefix(prefix: [u8; Self::PREFIX_LEN]) -> Result<usize> {
         let [magic @ .., version, _, len_low, len_high] = prefix;
         let len = usize::from(u16::from_le_bytes([len_low, len_high]));
@@ -143,11 +145,13 @@ impl Address {
     }
 
     /// The worker that it names.
+    #[doc(hidden)]
     pub fn id(&self) -> PeerId {
         PeerId(self.header().worker)
     }
 
     /// The address without the transports that stay on this host.
+    #[doc(hidden)]
     pub fn network_only(&self) -> Self {
         let transports = self.transports().with_reach(crate::Reach::Network);
         Self::new(self.id(), self.secret(), transports, &self.place())

@@ -153,6 +153,7 @@ impl Context {
     /// # Safety
     /// Nothing else uses those addresses, up to the end of their last page. Dropping the region
     /// unmaps them.
+    #[doc(hidden)]
     pub unsafe fn allocate_at(
         &self,
         memory: *mut [u8],

@@ -5,6 +5,9 @@
 //! works between them. A lane sends, through the [`Endpoint`] trait. What arrives goes to the
 //! [`Handler`] that is passed to [`Worker::progress`].
 //!
+//! Whatever is hidden from this documentation is internal to rucx's own crates, and may change in any
+//! release.
+//!
 //! ```
 //! use uct::{Connection, Endpoint, Flow, Handler, Pace, Payload, PeerId, Token};
 //!
@@ -56,6 +59,7 @@ mod context;
 mod contract;
 mod fallback;
 #[cfg(any(fuzzing, all(test, not(loom))))]
+#[doc(hidden)]
 pub mod fuzz;
 mod link;
 mod loopback;
@@ -75,13 +79,15 @@ mod worker;
 pub use address::{Address, PeerId};
 pub use context::Context;
 pub use contract::{
-    Atomic, AtomicOp, Board, Capabilities, Connection, Costs, Endpoint, Flow, Greeter, Handler,
-    Pace, Payload, Posted, Reach, Resource, Rest, Rma, Slot, Target, Ticket, Token, UnlandedPut,
-    Width,
+    Atomic, AtomicOp, Capabilities, Connection, Costs, Endpoint, Flow, Handler, Pace, Payload,
+    Posted, Reach, Resource, Rest, Rma, Slot, Target, Ticket, Token, Width,
 };
+#[doc(hidden)]
+pub use contract::{Board, Greeter, UnlandedPut};
 pub use link::{Admission, ConnectionRequest, Listener};
 pub use memory::{Access, Region, RemoteKey};
 pub use omission::Omission;
 pub use transports::{Lane, SETTINGS};
+#[doc(hidden)]
 pub use verbs::{AdapterKeys, Exposure};
 pub use worker::{Waker, Worker, WorkerOptions};

@@ -3,7 +3,7 @@
 use std::fmt::{self, Display};
 
 /// A device, port or transport that the settings allow, and that is not used.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Omission {
     /// What is not used.

@@ -1,5 +1,6 @@
 //! The worker: one thread's interfaces, its connections, and the loop that serves them.
 
+use std::fmt;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
@@ -33,7 +34,14 @@ pub struct WorkerOptions {
     /// The worker may sleep. Its shared-memory peers then pay a fence for each message.
     pub wakeup: bool,
     /// What to grant each new peer.
+    #[doc(hidden)]
     pub greeter: Option<Arc<dyn Greeter>>,
+}
+
+impl fmt::Debug for WorkerOptions {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("WorkerOptions").field("wakeup", &self.wakeup).finish_non_exhaustive()
+    }
 }
 
 /// Wakes a sleeping worker from any thread.
@@ -44,6 +52,12 @@ impl Waker {
     /// Makes the worker's descriptor readable, or its next [`Worker::arm`] fail.
     pub fn wake(&self) {
         self.0.wake();
+    }
+}
+
+impl fmt::Debug for Waker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Waker").finish_non_exhaustive()
     }
 }
 
@@ -139,6 +153,7 @@ impl Worker {
 
     /// Checks, without any traffic, that a transport is open on both sides that may reach the peer.
     /// Returns the reach of the nearest.
+    #[doc(hidden)]
     pub fn can_reach(&self, peer: &Address) -> Result<Reach> {
         if peer.id() == self.id() && self.interfaces.loopback.is_some() {
             return Ok(Reach::Worker);
@@ -147,6 +162,7 @@ impl Worker {
     }
 
     /// Every transport, with why a connected peer has no lane on it; `None` if it has one.
+    #[doc(hidden)]
     pub fn passed_over(&self, peer: PeerId) -> Vec<(&'static str, Option<String>)> {
         self.sessions.get(&peer).map(Session::explain).unwrap_or_default()
     }
@@ -162,6 +178,7 @@ impl Worker {
 
     /// Puts a matter to the [`Greeter`] of a connected peer, whose worker need not progress. If that
     /// upholds it, the handler is told. It replaces an earlier appeal to the peer.
+    #[doc(hidden)]
     pub fn appeal(&mut self, peer: PeerId, matter: u64) {
         self.sessions.get(&peer).into_iter().for_each(|session| session.appeal(matter));
     }
@@ -337,8 +354,8 @@ impl Drop for Worker {
     }
 }
 
-impl std::fmt::Debug for Worker {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.id().fmt(f)
+impl fmt::Debug for Worker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(&self.id(), f)
     }
 }

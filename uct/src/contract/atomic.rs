@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::AcqRel, Ordering::Acquire};
 
 /// What an atomic operation does to its word.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 #[repr(u8)]
 pub enum AtomicOp {
@@ -23,12 +23,13 @@ pub enum AtomicOp {
 
 impl AtomicOp {
     /// Every operation, each at the index of its value.
+    #[doc(hidden)]
     pub const ALL: &[Self] =
         &[Self::Add, Self::Swap, Self::CompareSwap, Self::And, Self::Or, Self::Xor];
 }
 
 /// The size of an atomic word. Its value is the size in bytes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 #[repr(u8)]
 pub enum Width {
@@ -39,7 +40,7 @@ pub enum Width {
 }
 
 /// An atomic operation with its operands.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Atomic {
     /// What it does.
@@ -65,6 +66,7 @@ impl Atomic {
     /// `word` is readable, writable and aligned to the width. Any access that races with this one is
     /// an atomic of that width.
     #[inline]
+    #[doc(hidden)]
     pub unsafe fn execute(&self, word: *mut u8) -> u64 {
         macro_rules! on {
             ($atomic:ty, $int:ty) => {{

@@ -20,6 +20,7 @@ impl Payload<'_> {
     /// # Safety
     /// The range stays readable for as long as the payload lives.
     #[inline(always)]
+    #[doc(hidden)]
     pub unsafe fn new(start: *const u8, len: usize) -> Self {
         Self { start, len, memory: PhantomData }
     }
@@ -102,6 +103,7 @@ impl Slot<'_> {
     /// # Safety
     /// The range may be written during the call, and no reference to it is in use.
     #[inline(always)]
+    #[doc(hidden)]
     pub unsafe fn fill(start: *mut u8, capacity: usize, pack: impl FnOnce(&mut Slot<'_>)) -> usize {
         // SAFETY: the caller's promise.
         unsafe { Self::fill_with(Stores::PLAIN, start, capacity, pack) }
@@ -162,6 +164,7 @@ impl Slot<'_> {
 
     /// Where the next byte goes.
     #[inline(always)]
+    #[doc(hidden)]
     pub fn spare(&mut self) -> *mut u8 {
         self.start.wrapping_add(self.len)
     }
@@ -171,6 +174,7 @@ impl Slot<'_> {
     /// # Safety
     /// `len` bytes were written, and `len` is at most [`room`](Self::room).
     #[inline(always)]
+    #[doc(hidden)]
     pub unsafe fn advance(&mut self, len: usize) {
         self.len += len;
     }

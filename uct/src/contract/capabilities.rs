@@ -1,7 +1,7 @@
 //! What a transport can do and what that costs: all that a protocol needs to know of it.
 
 /// Which peers a transport reaches.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum Reach {
     /// Only the worker itself.
@@ -13,15 +13,14 @@ pub enum Reach {
 }
 
 /// Which of a peer's memory an operation can access.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum Rma {
     /// None.
     None,
     /// Memory that the peer's context allocated, with its key.
     Allocated,
-    /// Memory that the peer has registered with its adapter, with its key: a region, or what it
-    /// has [exposed](super::Endpoint::expose).
+    /// Memory that the peer has registered with its adapter, with its key.
     Registered,
     /// Any memory, with or without a key.
     Any,

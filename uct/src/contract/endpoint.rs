@@ -1,8 +1,4 @@
 //! The sending side of a lane.
-//!
-//! Messages of one lane arrive once and in order. An operation that cannot start returns
-//! [`Status::NoResource`] and has no effect: progress, then try again. The loss of the peer is
-//! reported to the [`Handler`](super::Handler), and not by each operation.
 
 use std::sync::atomic::AtomicU64;
 
@@ -12,7 +8,7 @@ use super::{Atomic, Capabilities, Costs, Posted, Slot, Ticket};
 use crate::{Exposure, RemoteKey};
 
 /// Whether a message may wait for others, to share the cost of sending them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Pace {
     /// The first message since the last progress goes at once. Later ones may be pending until the next.
@@ -24,7 +20,8 @@ pub enum Pace {
 }
 
 /// How long a worker may sleep. Of several answers, the least counts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
 pub enum Rest {
     /// Not at all: there is work to do.
     No,
@@ -50,12 +47,21 @@ impl Board<'_> {
     pub const WORDS: usize = 128;
 }
 
-/// The operations of a lane. Those that its [`Capabilities`] lack return [`Status::Unsupported`].
+/// Other crates cannot name this, so [`Endpoint`] can gain methods.
+pub trait Sealed {}
+
+/// The operations of a lane. Only rucx implements this trait.
+///
+/// Messages of one lane arrive once and in order. An operation that cannot start returns
+/// [`Status::NoResource`] and has no effect: progress, then try again. The loss of the peer is
+/// reported to the [`Handler`](super::Handler), and not by each operation.
+///
+/// An operation that the lane's [`Capabilities`] lack returns [`Status::Unsupported`].
 ///
 /// So does an access to [registered](super::Rma::Registered) memory that the adapters cannot do, or
 /// not just now: the key is not for them, the buffer cannot be registered, the atomic is not theirs
 /// to execute, or the way has failed. Messages may still get there.
-pub trait Endpoint {
+pub trait Endpoint: Sealed {
     /// What the lane can do.
     fn capabilities(&self) -> &Capabilities;
 
@@ -96,8 +102,7 @@ pub trait Endpoint {
     /// [places](super::Handler::place) it. It is complete when the peer has acknowledged it.
     ///
     /// # Safety
-    /// The payload stays readable until then, until [`detach`](Self::detach), or until the
-    /// connection has ended.
+    /// The payload stays readable until then, or until the connection has ended.
     unsafe fn send_zero_copy(
         &mut self,
         id: u8,
@@ -169,6 +174,7 @@ pub trait Endpoint {
     /// # Safety
     /// The memory stays readable for as long as the result lives. Its keys may outlive it, and may
     /// admit the peer to the neighbouring bytes.
+    #[doc(hidden)]
     unsafe fn expose(&mut self, memory: *const [u8]) -> Result<Exposure, Status> {
         let _ = memory;
         Err(Status::Unsupported)
@@ -176,6 +182,7 @@ pub trait Endpoint {
 
     /// What it is known to cost, beyond the usual [`registration`](Capabilities::registration), to
     /// expose this memory, or else to get into it.
+    #[doc(hidden)]
     fn surcharge(&self, memory: *const [u8], is_exposed: bool) -> Option<Costs> {
         let _ = (memory, is_exposed);
         None
@@ -183,17 +190,20 @@ pub trait Endpoint {
 
     /// On such a lane, sets the peer's [`revocations`](Self::revocations) to `count`. When this
     /// returns, a get of the peer's that has not completed is sure to fail, or to find that count.
+    #[doc(hidden)]
     fn revoke(&mut self, count: u64) {
         let _ = count;
     }
 
     /// The count that the peer has [set](Self::revoke) last, if the lane has one.
+    #[doc(hidden)]
     fn revocations(&self) -> Option<u64> {
         None
     }
 
     /// A hint that a reply to the peer's last message may follow in a few dozen nanoseconds.
     #[inline]
+    #[doc(hidden)]
     fn anticipate_reply(&self) {}
 
     /// Makes later operations take effect after earlier ones.
@@ -226,7 +236,8 @@ pub trait Endpoint {
     }
 
     /// Stops using the user's memory: copies the payloads of pending zero-copy messages, and waits
-    /// for the adapter to finish what it has begun.
+    /// for the adapter to finish what it has begun. No earlier operation then needs its buffer.
+    #[doc(hidden)]
     fn detach(&mut self) {}
 
     /// Before the worker sleeps: asks to be woken when a refused operation may start, or a pending
@@ -236,21 +247,25 @@ pub trait Endpoint {
     }
 
     /// Gives back the memory that the lane has not needed since the call before.
+    #[doc(hidden)]
     fn trim(&mut self) {}
 
     /// Words shared with the peer, if the lane has shared memory.
     #[inline]
+    #[doc(hidden)]
     fn board(&self) -> Option<Board<'_>> {
         None
     }
 
     /// False once the peer can no longer be running operations of its own on this lane. This may
     /// be known before the handler is told.
+    #[doc(hidden)]
     fn is_alive(&self) -> bool {
         true
     }
 
     /// How many messages were sent again after the lane was repaired, or had failed over.
+    #[doc(hidden)]
     fn replayed(&mut self) -> u64 {
         0
     }

@@ -10,7 +10,8 @@ use crate::{Address, Admission, ConnectionRequest, Lane, PeerId};
 pub type Token = usize;
 
 /// Whether the handler wants more messages of this lane in this progress.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Flow {
     /// Yes.
     Continue,
@@ -29,8 +30,10 @@ pub struct Connection {
     /// A lane for each transport that works between the two.
     pub lanes: SmallVec<[Lane; 2]>,
     /// What this worker's [`Greeter`] granted the peer.
+    #[doc(hidden)]
     pub granted: u64,
     /// What the peer's [`Greeter`] granted this worker.
+    #[doc(hidden)]
     pub received: u64,
 }
 
@@ -73,6 +76,7 @@ pub trait Handler {
     /// Whether messages with this id take long to be acted on, as when they are only queued here. The
     /// lane then leaves it to the user to [anticipate a reply](super::Endpoint::anticipate_reply).
     #[inline(always)]
+    #[doc(hidden)]
     fn defers(id: u8) -> bool {
         let _ = id;
         false
@@ -81,6 +85,7 @@ pub trait Handler {
     /// What is given several messages of one connection in a row, in place of
     /// [`message`](Self::message). A handler can look its connection up once for all of them.
     #[inline(always)]
+    #[doc(hidden)]
     fn recipient(&mut self, token: Token) -> impl FnMut(u8, Payload<'_>) -> Flow {
         move |id, payload| self.message(token, id, payload)
     }
@@ -105,12 +110,14 @@ pub trait Handler {
 
     /// A connection's lane has failed, and another transport carries its messages behind the same
     /// endpoint. That takes no more puts, gets or atomics.
+    #[doc(hidden)]
     fn diverted(&mut self, token: Token, transport: &'static str) {
         let _ = (token, transport);
     }
 
     /// Some puts are given back, oldest first, before any flush that covers them is complete. Returns
     /// whether the handler takes them another way; if not, that flush fails.
+    #[doc(hidden)]
     fn unlanded(&mut self, token: Token, puts: Vec<UnlandedPut>) -> bool {
         let _ = (token, puts);
         false
@@ -131,10 +138,12 @@ pub trait Handler {
     }
 
     /// The greeter of a peer has upheld an [appeal](crate::Worker::appeal).
+    #[doc(hidden)]
     fn upheld(&mut self, peer: PeerId, matter: u64) {
         let _ = (peer, matter);
     }
 
     /// About 10 ms have passed while the worker progressed.
+    #[doc(hidden)]
     fn tick(&mut self) {}
 }

@@ -22,6 +22,7 @@ use std::sync::Arc;
 pub use atomic::{Atomic, AtomicOp, Width};
 pub use bytes::{Payload, Slot, Target};
 pub use capabilities::{Capabilities, Costs, Reach, Resource, Rma};
+pub(crate) use endpoint::Sealed;
 pub use endpoint::{Board, Endpoint, Pace, Rest};
 pub use handler::{Connection, Flow, Greeter, Handler, Token, UnlandedPut};
 pub(crate) use ticket::Milestone;

@@ -1,7 +1,7 @@
 //! How a lane names an operation that is not complete yet.
 
 /// The state of an operation that has started.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[must_use]
 pub enum Posted {
     /// It is complete. A message will arrive even if this worker never progresses again.
@@ -12,7 +12,7 @@ pub enum Posted {
 
 /// Stands for a pending operation. Of copied messages, of zero-copy messages, of accesses and of
 /// flushes, the tickets each complete in order.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Ticket(u64);
 
 impl Ticket {

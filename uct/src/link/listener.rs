@@ -47,7 +47,7 @@ impl std::fmt::Debug for Listener {
 }
 
 /// What a client learns when the server has accepted it.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Admission {
     /// The address of the server's worker.

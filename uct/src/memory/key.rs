@@ -63,6 +63,7 @@ pub struct RemoteKey {
 
 impl RemoteKey {
     /// The length of a packed key, in bytes.
+    #[doc(hidden)]
     pub const PACKED_LEN: usize = size_of::<Packed>();
 
     /// Reads a key from the start of `bytes`.
@@ -98,6 +99,7 @@ impl RemoteKey {
 
     /// A key for all that the adapters' keys allow in a range, such as one that the peer has
     /// [exposed](crate::Endpoint::expose).
+    #[doc(hidden)]
     pub fn of_adapters(adapters: AdapterKeys, address: u64, len: usize) -> Self {
         let (len, access) = ((len as u64).min(u64::MAX - address), Access::ReadWrite);
         Self {
@@ -114,18 +116,21 @@ impl RemoteKey {
 
     /// The same key under the [id](Self::id) of its region.
     #[inline]
+    #[doc(hidden)]
     pub fn with_id(self, id: u64) -> Self {
         Self { id, ..self }
     }
 
     /// What admits this process's adapters to the region.
     #[inline]
+    #[doc(hidden)]
     pub fn adapter_keys(&self) -> &AdapterKeys {
         &self.adapters
     }
 
     /// Whether a CPU's atomics of this width are atomic with those of the region's other users.
     #[inline(always)]
+    #[doc(hidden)]
     pub fn allows_cpu_atomics(&self, width: Width) -> bool {
         self.atomic_access(width) == Access::ReadWrite
     }
@@ -137,6 +142,7 @@ impl RemoteKey {
 
     /// The [id](super::Region::id) of the region.
     #[inline]
+    #[doc(hidden)]
     pub fn id(&self) -> u64 {
         self.id
     }
@@ -166,6 +172,7 @@ impl RemoteKey {
 
     /// Checks an access against the key's bounds and rights, and returns its offset in the region.
     #[inline(always)]
+    #[doc(hidden)]
     pub fn check(&self, address: u64, len: usize, needed: Access) -> Result<usize, Status> {
         let offset = address.wrapping_sub(self.address);
         if offset > self.len || len as u64 > self.len - offset {
@@ -179,6 +186,7 @@ impl RemoteKey {
 
     /// Where a range of a mapped and live region is in this process, for as long as the key lives.
     #[inline(always)]
+    #[doc(hidden)]
     pub fn locate(&self, address: u64, len: usize, needed: Access) -> Result<*mut u8, Status> {
         let mapping = self.mapping.as_ref().ok_or(Status::Unsupported)?;
         let offset = self.check(address, len, needed)?;

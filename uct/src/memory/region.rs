@@ -23,8 +23,9 @@ use crate::verbs::{Adapters, Registered};
 use crate::{AdapterKeys, Atomic, Width, link};
 
 /// What peers may do with a region.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[repr(u8)]
+#[non_exhaustive]
 pub enum Access {
     /// Nothing.
     None = 0,
@@ -165,6 +166,7 @@ impl Region {
     /// Whether a CPU's atomics of this width are atomic with those of peers. If not, an adapter
     /// executes those.
     #[inline]
+    #[doc(hidden)]
     pub fn allows_cpu_atomics(&self, width: Width) -> bool {
         width != Width::U64 || !self.keys.excludes_cpu()
     }
@@ -174,6 +176,7 @@ impl Region {
     /// # Safety
     /// The word is aligned and lies in the region, which allows writing.
     #[inline]
+    #[doc(hidden)]
     pub unsafe fn execute(&self, atomic: Atomic, word: *mut u8) -> Result<u64> {
         if self.allows_cpu_atomics(atomic.width) {
             // SAFETY: the caller's promise.
@@ -187,6 +190,7 @@ impl Region {
 
     /// A random number, which no other region has and which only holders of the key know.
     #[inline]
+    #[doc(hidden)]
     pub fn id(&self) -> u64 {
         self.id
     }
@@ -205,6 +209,7 @@ impl Region {
 
     /// The process that made it. The child of a fork shares an allocated region with its parent.
     #[inline]
+    #[doc(hidden)]
     pub fn origin(&self) -> Origin {
         self.origin
     }
@@ -216,6 +221,7 @@ impl Region {
 
     /// Makes later accesses through mapped keys and adapters fail, as dropping the region does, and
     /// keeps the memory.
+    #[doc(hidden)]
     pub fn revoke(&self) {
         if self.origin.is_inherited() {
             return;

@@ -4,8 +4,10 @@ use std::fmt;
 
 use ucs::{Result, Status};
 
+use crate::contract::Sealed;
 use crate::mlx5::{Direct, Dynamic};
 use crate::verbs::Portable;
+use crate::verbs::queues::Backend;
 use crate::{
     Atomic, Board, Capabilities, Endpoint, Exposure, Pace, Posted, RemoteKey, Rest, Slot, Ticket,
     cma, loopback, rc, shm, tcp,
@@ -23,8 +25,15 @@ pub(super) enum Kind {
     DcMlx5(rc::Endpoint<Dynamic>),
 }
 
-/// One transport's path to one peer.
+/// One transport's path to one peer. Its operations are those of [`Endpoint`].
 pub struct Lane(pub(super) Kind);
+
+impl Sealed for Lane {}
+impl Sealed for shm::Endpoint {}
+impl Sealed for tcp::Endpoint {}
+impl Sealed for cma::Endpoint {}
+impl Sealed for loopback::Endpoint {}
+impl<B: Backend> Sealed for rc::Endpoint<B> {}
 
 macro_rules! dispatch {
     ($kind:expr, $name:ident => $call:expr) => {
@@ -44,6 +53,7 @@ impl Lane {
     /// Sends like [`Endpoint::send`] if that takes only a few stores, and otherwise does nothing and
     /// returns false. A caller that tries this first keeps its own fast path free of calls.
     #[inline(always)]
+    #[doc(hidden)]
     pub fn send_inline(&mut self, id: u8, len: usize, pack: impl FnOnce(&mut Slot<'_>)) -> bool {
         match &mut self.0 {
             Kind::Shm(endpoint) => endpoint.send_inline(id, len, pack),
@@ -55,17 +65,20 @@ impl Lane {
 
     /// Whether [`send_inline`](Self::send_inline) makes no call either.
     #[inline(always)]
+    #[doc(hidden)]
     pub fn is_light(&self) -> bool {
         matches!(self.0, Kind::Shm(_))
     }
 
     /// Whether [`send_express`](Self::send_express) never makes a call, and so needs few registers.
     #[inline(always)]
+    #[doc(hidden)]
     pub fn is_straight(&self) -> bool {
         matches!(self.0, Kind::RcMlx5(_))
     }
 
     /// The longest message of [`send_express`](Self::send_express).
+    #[doc(hidden)]
     pub const MAX_EXPRESS: usize = 24;
 
     /// The usual case of [`send_inline`](Self::send_inline) on a lane that is not
@@ -75,6 +88,7 @@ impl Lane {
     /// The length is within the limit. This call is not inside another on the worker or one of its
     /// lanes, and `pack` makes none.
     #[inline(always)]
+    #[doc(hidden)]
     pub unsafe fn send_express(
         &mut self,
         id: u8,
@@ -157,24 +171,29 @@ impl Endpoint for Lane {
         dispatch!(&mut self.0, lane => lane.attach(key))
     }
 
+    #[doc(hidden)]
     unsafe fn expose(&mut self, memory: *const [u8]) -> Result<Exposure, Status> {
         // SAFETY: the caller's promise.
         unsafe { dispatch!(&mut self.0, lane => lane.expose(memory)) }
     }
 
+    #[doc(hidden)]
     fn surcharge(&self, memory: *const [u8], is_exposed: bool) -> Option<crate::Costs> {
         dispatch!(&self.0, lane => lane.surcharge(memory, is_exposed))
     }
 
+    #[doc(hidden)]
     fn revoke(&mut self, count: u64) {
         dispatch!(&mut self.0, lane => lane.revoke(count))
     }
 
+    #[doc(hidden)]
     fn revocations(&self) -> Option<u64> {
         dispatch!(&self.0, lane => lane.revocations())
     }
 
     #[inline(always)]
+    #[doc(hidden)]
     fn anticipate_reply(&self) {
         dispatch!(&self.0, lane => lane.anticipate_reply())
     }
@@ -197,6 +216,7 @@ impl Endpoint for Lane {
         dispatch!(&mut self.0, lane => lane.outcome(ticket))
     }
 
+    #[doc(hidden)]
     fn detach(&mut self) {
         dispatch!(&mut self.0, lane => lane.detach())
     }
@@ -205,19 +225,23 @@ impl Endpoint for Lane {
         dispatch!(&mut self.0, lane => lane.arm())
     }
 
+    #[doc(hidden)]
     fn trim(&mut self) {
         dispatch!(&mut self.0, lane => lane.trim())
     }
 
     #[inline]
+    #[doc(hidden)]
     fn board(&self) -> Option<Board<'_>> {
         dispatch!(&self.0, lane => lane.board())
     }
 
+    #[doc(hidden)]
     fn is_alive(&self) -> bool {
         dispatch!(&self.0, lane => lane.is_alive())
     }
 
+    #[doc(hidden)]
     fn replayed(&mut self) -> u64 {
         dispatch!(&mut self.0, lane => lane.replayed())
     }
