@@ -1,18 +1,18 @@
 //! The worker: one thread's interfaces, its connections, and the loop that serves them.
 
+use std::fmt;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 use smallvec::SmallVec;
-use ucs::event::{EventSet, Interest};
 use ucs::packed::PackedMap;
 use ucs::time::{self, Ticks};
 use ucs::{Error, Result, Status};
 
 use crate::address::Secret;
+use crate::bed::Bed;
 use crate::contract::Interface;
 use crate::link::{
     self, Command, Established, Listener, Mailbox, Notice, Registration, Session, SessionId,
@@ -34,14 +34,14 @@ pub struct WorkerOptions {
     /// The worker may sleep. Its shared-memory peers then pay a fence for each message.
     pub wakeup: bool,
     /// What to grant each new peer.
+    #[doc(hidden)]
     pub greeter: Option<Arc<dyn Greeter>>,
 }
 
-/// What a worker that may sleep sleeps on.
-struct Bed {
-    events: EventSet,
-    timer: TimerFd,
-    timer_is_set: bool,
+impl fmt::Debug for WorkerOptions {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("WorkerOptions").field("wakeup", &self.wakeup).finish_non_exhaustive()
+    }
 }
 
 /// Wakes a sleeping worker from any thread.
@@ -52,6 +52,12 @@ impl Waker {
     /// Makes the worker's descriptor readable, or its next [`Worker::arm`] fail.
     pub fn wake(&self) {
         self.0.wake();
+    }
+}
+
+impl fmt::Debug for Waker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Waker").finish_non_exhaustive()
     }
 }
 
@@ -147,6 +153,7 @@ impl Worker {
 
     /// Checks, without any traffic, that a transport is open on both sides that may reach the peer.
     /// Returns the reach of the nearest.
+    #[doc(hidden)]
     pub fn can_reach(&self, peer: &Address) -> Result<Reach> {
         if peer.id() == self.id() && self.interfaces.loopback.is_some() {
             return Ok(Reach::Worker);
@@ -155,6 +162,7 @@ impl Worker {
     }
 
     /// Every transport, with why a connected peer has no lane on it; `None` if it has one.
+    #[doc(hidden)]
     pub fn passed_over(&self, peer: PeerId) -> Vec<(&'static str, Option<String>)> {
         self.sessions.get(&peer).map(Session::explain).unwrap_or_default()
     }
@@ -170,6 +178,7 @@ impl Worker {
 
     /// Puts a matter to the [`Greeter`] of a connected peer, whose worker need not progress. If that
     /// upholds it, the handler is told. It replaces an earlier appeal to the peer.
+    #[doc(hidden)]
     pub fn appeal(&mut self, peer: PeerId, matter: u64) {
         self.sessions.get(&peer).into_iter().for_each(|session| session.appeal(matter));
     }
@@ -345,35 +354,8 @@ impl Drop for Worker {
     }
 }
 
-impl std::fmt::Debug for Worker {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.id().fmt(f)
-    }
-}
-
-impl Bed {
-    fn new(mail: BorrowedFd<'_>, interfaces: &Interfaces) -> Result<Self> {
-        let flags = TimerFlags::TFD_CLOEXEC | TimerFlags::TFD_NONBLOCK;
-        let timer = TimerFd::new(ClockId::CLOCK_MONOTONIC, flags)
-            .map_err(|cause| Error::os("create a timer", cause))?;
-        let events = EventSet::new()?;
-        for fd in interfaces.descriptors().chain([mail, timer.as_fd()]) {
-            events.watch(fd, Interest::Read, 0)?;
-        }
-        Ok(Self { events, timer, timer_is_set: false })
-    }
-
-    /// Setting the timer also clears an expiry that was not read.
-    fn set_timer(&mut self, after: Option<Duration>) -> Result<()> {
-        const LONGEST: Duration = Duration::from_secs(1 << 30);
-        let was_set = std::mem::replace(&mut self.timer_is_set, after.is_some());
-        match after.map(|after| after.clamp(Duration::from_nanos(1), LONGEST)) {
-            Some(after) => {
-                self.timer.set(Expiration::OneShot(after.into()), TimerSetTimeFlags::empty())
-            }
-            None if was_set => self.timer.unset(),
-            None => Ok(()),
-        }
-        .map_err(|cause| Error::os("set a timer", cause))
+impl fmt::Debug for Worker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(&self.id(), f)
     }
 }

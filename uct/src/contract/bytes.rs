@@ -18,8 +18,9 @@ impl Payload<'_> {
     /// A view of `len` bytes at `start`.
     ///
     /// # Safety
-    /// The range stays mapped for as long as the payload lives.
+    /// The range stays readable for as long as the payload lives.
     #[inline(always)]
+    #[doc(hidden)]
     pub unsafe fn new(start: *const u8, len: usize) -> Self {
         Self { start, len, memory: PhantomData }
     }
@@ -100,8 +101,9 @@ impl Slot<'_> {
     /// Lets `pack` fill a range, and returns the length that it wrote.
     ///
     /// # Safety
-    /// The range may be written during the call.
+    /// The range may be written during the call, and no reference to it is in use.
     #[inline(always)]
+    #[doc(hidden)]
     pub unsafe fn fill(start: *mut u8, capacity: usize, pack: impl FnOnce(&mut Slot<'_>)) -> usize {
         // SAFETY: the caller's promise.
         unsafe { Self::fill_with(Stores::PLAIN, start, capacity, pack) }
@@ -162,6 +164,7 @@ impl Slot<'_> {
 
     /// Where the next byte goes.
     #[inline(always)]
+    #[doc(hidden)]
     pub fn spare(&mut self) -> *mut u8 {
         self.start.wrapping_add(self.len)
     }
@@ -171,6 +174,7 @@ impl Slot<'_> {
     /// # Safety
     /// `len` bytes were written, and `len` is at most [`room`](Self::room).
     #[inline(always)]
+    #[doc(hidden)]
     pub unsafe fn advance(&mut self, len: usize) {
         self.len += len;
     }
@@ -187,7 +191,8 @@ impl Target<'_> {
     /// A target in memory that others may be using too.
     ///
     /// # Safety
-    /// The range may be written for as long as the target lives.
+    /// The range may be written, and no reference to it is in use, until the worker next calls the
+    /// handler or returns from its progress.
     pub unsafe fn new(memory: *mut [u8]) -> Self {
         Self { memory, borrow: PhantomData }
     }

@@ -9,15 +9,11 @@ use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::resource::{Resource, getrlimit};
+use ucs::os::page_size;
 use ucs::{Error, Result, Status};
 
 /// A multiple of the page size of every supported system.
 pub(crate) const PAGE_ALIGN: usize = 64 << 10;
-
-fn page_size() -> usize {
-    // SAFETY: the call takes no pointer.
-    usize::try_from(unsafe { libc::sysconf(libc::_SC_PAGESIZE) }).unwrap_or(PAGE_ALIGN)
-}
 
 /// A zeroed file that can grow but never shrink. Its pages take memory only once they are touched.
 pub(crate) fn create_file(name: &CStr, len: usize) -> Result<OwnedFd> {
@@ -82,7 +78,8 @@ impl Mapping {
         let (start, end) =
             (range.start.next_multiple_of(page), range.end.min(self.len()) / page * page);
         if start < end {
-            // SAFETY: no reference to the memory exists. A failure only leaves the pages in use.
+            // SAFETY: the only references into a mapping are to atomics, which a peer could set to
+            // zero just as well. A failure only leaves the pages in use.
             let _ = unsafe {
                 self.0.unchecked_advise_range(UncheckedAdvice::Remove, start, end - start)
             };

@@ -23,8 +23,9 @@ use crate::verbs::{Adapters, Registered};
 use crate::{AdapterKeys, Atomic, Width, link};
 
 /// What peers may do with a region.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[repr(u8)]
+#[non_exhaustive]
 pub enum Access {
     /// Nothing.
     None = 0,
@@ -61,7 +62,8 @@ impl Label {
     /// The label at the start of a mapping of the arena.
     #[inline(always)]
     pub fn of(mapping: &Mapping) -> &Self {
-        // SAFETY: a mapping is at least a page, aligned, and any bits are a label.
+        // SAFETY: the arena is mapped from a multiple of `PAGE_ALIGN` on, and for at least that
+        // many bytes. A label consists of atomics, for which any bits are valid.
         unsafe { &*mapping.start().cast() }
     }
 }
@@ -84,9 +86,9 @@ pub struct Region {
     origin: Origin,
 }
 
-// SAFETY: a region only describes its memory, which it hands out as a raw pointer.
+// SAFETY: its raw pointers are only handed out or unmapped, which any thread may do.
 unsafe impl Send for Region {}
-// SAFETY: as above.
+// SAFETY: through a shared reference, only atomics and what is behind the lock change.
 unsafe impl Sync for Region {}
 
 impl Region {
@@ -164,6 +166,7 @@ impl Region {
     /// Whether a CPU's atomics of this width are atomic with those of peers. If not, an adapter
     /// executes those.
     #[inline]
+    #[doc(hidden)]
     pub fn allows_cpu_atomics(&self, width: Width) -> bool {
         width != Width::U64 || !self.keys.excludes_cpu()
     }
@@ -173,6 +176,7 @@ impl Region {
     /// # Safety
     /// The word is aligned and lies in the region, which allows writing.
     #[inline]
+    #[doc(hidden)]
     pub unsafe fn execute(&self, atomic: Atomic, word: *mut u8) -> Result<u64> {
         if self.allows_cpu_atomics(atomic.width) {
             // SAFETY: the caller's promise.
@@ -186,6 +190,7 @@ impl Region {
 
     /// A random number, which no other region has and which only holders of the key know.
     #[inline]
+    #[doc(hidden)]
     pub fn id(&self) -> u64 {
         self.id
     }
@@ -204,6 +209,7 @@ impl Region {
 
     /// The process that made it. The child of a fork shares an allocated region with its parent.
     #[inline]
+    #[doc(hidden)]
     pub fn origin(&self) -> Origin {
         self.origin
     }
@@ -215,6 +221,7 @@ impl Region {
 
     /// Makes later accesses through mapped keys and adapters fail, as dropping the region does, and
     /// keeps the memory.
+    #[doc(hidden)]
     pub fn revoke(&self) {
         if self.origin.is_inherited() {
             return;
