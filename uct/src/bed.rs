@@ -18,7 +18,7 @@ pub(crate) struct Bed {
 impl Bed {
     pub fn new(mail: BorrowedFd<'_>, interfaces: &Interfaces) -> Result<Self> {
         let flags = TimerFlags::TFD_CLOEXEC | TimerFlags::TFD_NONBLOCK;
-        let timer = TimerFd::new(ClockId::CLOCK_MONOTONIC, flags)
+        let timer = ucs::streams::avoid(|| TimerFd::new(ClockId::CLOCK_MONOTONIC, flags))
             .map_err(|cause| Error::os("create a timer", cause))?;
         let events = EventSet::new()?;
         for fd in interfaces.descriptors().chain([mail, timer.as_fd()]) {

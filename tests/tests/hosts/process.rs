@@ -141,7 +141,8 @@ scenes! {
         };
         let mut config = ucp::Config::default();
         config.set("LOG_LEVEL", "trace").unwrap();
-        for (setting, transport) in [("all", "shm"), ("tcp", "tcp")] {
+        for (setting, transport, log) in [("all", "shm", ""), ("tcp", "tcp", ""), ("all", "shm", "/run/log")] {
+            config.set("LOG_FILE", log).unwrap();
             let side = Side::with(rank, config.set("TLS", setting).unwrap(), true);
             let _endpoint = side.pair(&[transport]);
             // SAFETY: the call reads one byte of a constant.

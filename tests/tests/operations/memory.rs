@@ -17,6 +17,8 @@ jobs! {
                 let (memory, key) = side.regions(kind, len, access);
                 assert_eq!((memory.len(), memory.access()), (len, access));
                 assert_eq!((key.len(), key.access()), (len, access));
+                let shown = format!("{key:?} {key:x?}");
+                assert!([format!("{}", key.region_id()), format!("{:x}", key.region_id())].iter().all(|id| !shown.contains(id)));
                 assert_eq!(side.swap(&memory.address().to_le_bytes()), key.address().to_le_bytes());
                 assert_eq!(memory.pack_key().len(), RemoteKey::PACKED_LEN);
                 assert_eq!(contents(&memory), vec![0; len]);

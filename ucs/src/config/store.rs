@@ -214,7 +214,7 @@ impl Config {
     }
 
     /// Every setting, group by group, in the order of declaration.
-    pub fn entries(&self) -> std::slice::Iter<'_, Entry> {
+    pub fn entries(&self) -> impl Iterator<Item = &Entry> + Clone {
         self.entries.iter()
     }
 

@@ -38,8 +38,8 @@ impl Destination {
         let failure = |cause| Error::os(format_args!("open the file {path} ({setting})"), cause);
         // Appending lets the ranks of a job share a file. A FIFO with no reader must fail, not wait.
         let flags = libc::O_NONBLOCK | libc::O_NOCTTY;
-        let file = OpenOptions::new().create(true).append(true).custom_flags(flags).open(&path);
-        let file = file.map_err(failure)?;
+        let open = || OpenOptions::new().create(true).append(true).custom_flags(flags).open(&path);
+        let file = crate::streams::avoid(open).map_err(failure)?;
         fcntl(&file, FcntlArg::F_SETFL(OFlag::O_APPEND)).map_err(|cause| failure(cause.into()))?;
         Ok(Self(Stream::File(file)))
     }

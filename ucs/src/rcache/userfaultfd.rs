@@ -43,8 +43,9 @@ impl Userfaultfd {
     pub fn open() -> Result<Self> {
         let flags = libc::O_CLOEXEC | libc::O_NONBLOCK | USER_MODE_ONLY;
         // SAFETY: the call takes no pointer.
-        let fd = Errno::result(unsafe { libc::syscall(libc::SYS_userfaultfd, flags) })
-            .map_err(|cause| Error::os("open a userfaultfd", cause))?;
+        let open = || Errno::result(unsafe { libc::syscall(libc::SYS_userfaultfd, flags) });
+        let fd =
+            crate::streams::avoid(open).map_err(|cause| Error::os("open a userfaultfd", cause))?;
         // SAFETY: the descriptor is new, and nothing else owns it.
         let this = Self(unsafe { OwnedFd::from_raw_fd(fd as i32) });
         let events = FEATURE_EVENT_REMAP | FEATURE_EVENT_REMOVE | FEATURE_EVENT_UNMAP;

@@ -48,7 +48,6 @@ impl Packed {
 }
 
 /// The right to access a region of a peer.
-#[derive(Debug)]
 pub struct RemoteKey {
     id: u64,
     address: u64,
@@ -59,6 +58,17 @@ pub struct RemoteKey {
     pub(super) arena_offset: u64,
     mapping: Option<Mapping>,
     adapters: AdapterKeys,
+}
+
+/// It leaves out the id and the adapters' keys, which are credentials.
+impl std::fmt::Debug for RemoteKey {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("RemoteKey")
+            .field("range", &self.range())
+            .field("access", &self.access())
+            .field("is_mapped", &self.is_mapped())
+            .finish_non_exhaustive()
+    }
 }
 
 impl RemoteKey {

@@ -69,7 +69,6 @@ impl Label {
 }
 
 /// Memory that peers may access with its key, until it is dropped.
-#[derive(Debug)]
 pub struct Region {
     id: u64,
     memory: *mut [u8],
@@ -90,6 +89,16 @@ pub struct Region {
 unsafe impl Send for Region {}
 // SAFETY: through a shared reference, only atomics and what is behind the lock change.
 unsafe impl Sync for Region {}
+
+/// It leaves out the id and the adapters' keys, which are credentials.
+impl std::fmt::Debug for Region {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Region")
+            .field("memory", &self.memory)
+            .field("access", &self.access)
+            .finish_non_exhaustive()
+    }
+}
 
 impl Region {
     pub(crate) fn allocate(arena: &Arena, len: usize, access: Access) -> Result<Self> {
@@ -156,7 +165,8 @@ impl Region {
 
     /// Lets peers reach it through the adapters. `is_mappable` is whether any could map it instead.
     pub(crate) fn with_adapters(mut self, adapters: &Adapters, is_mappable: bool) -> Self {
-        let registered = adapters.register(self.memory, self.access, is_mappable);
+        // SAFETY: a region's memory allows its access for as long as it lives, and it owns the result.
+        let registered = unsafe { adapters.register(self.memory, self.access, is_mappable) };
         self.keys =
             registered.as_ref().map(|registered| registered.exposure.keys).unwrap_or_default();
         self.registered = registered.into();

@@ -177,7 +177,10 @@ impl Executing {
 
 impl Adapters {
     /// Registers a region with every device that takes it. Through the others, peers ask by message.
-    pub fn register(
+    ///
+    /// # Safety
+    /// The memory allows `access`, at any moment, until the result is dropped.
+    pub unsafe fn register(
         &self,
         memory: *mut [u8],
         access: Access,
