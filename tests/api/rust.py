@@ -11,7 +11,7 @@ from pathlib import Path
 
 MEMBER = re.compile(
     r'<h2 id="(?P<part>[^"]+)"'
-    r'|<section id="(?P<id>[^"]+)"(?:(?!</section>).)*?<h\d class="code-header">(?P<code>.*?)</h\d>'
+    r'|<section id="(?!main-content)(?P<id>[^"]+)"(?:(?!</section>).)*?<h\d class="code-header">(?P<code>.*?)</h\d>'
     r'|<span id="structfield\.[^"]+".*?<code>(?P<field>.*?)</code>',
     re.S,
 )
@@ -26,8 +26,9 @@ def text(markup):
 
 def facts(page):
     declaration = text(re.search(r'<pre class="rust item-decl">(.*?)</pre>', page, re.S)[1])
+    head = re.split(r" \{|\(/\*|; //", declaration)[0].replace("]pub", "] pub")
     # A limit may rise.
-    yield re.split(r" \{|\(/\*|; //", declaration)[0].split(" = ")[0] if " type " not in declaration else declaration
+    yield head.split(" = ")[0] if head.startswith("pub const") else head
     part, owner, closed = "", "", []
     for found in MEMBER.finditer(page):
         if found["part"]:
@@ -46,7 +47,7 @@ def facts(page):
         elif part in ("implementations", "trait-implementations", "foreign-impls", "implementors"):
             if is_header:
                 owner = code
-                if part != "implementations" and "StructuralPartialEq" not in code:
+                if part != "implementations" and not re.search(r"(StructuralPartialEq|Drop) for", code):
                     yield code
             elif part == "implementations" or code.startswith("type "):
                 yield f"{owner} {{ {code} }}"

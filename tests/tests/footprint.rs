@@ -60,7 +60,7 @@ fn exchange(worker: &Worker, peer: &ucp::Endpoint) {
 
 /// What the transports keep for each of these peers, without its address.
 fn share_of_transports(rank: &Rank, addresses: &[Address]) -> usize {
-    let context = uct::Context::new(rank.config.as_ref()).unwrap();
+    let context = uct::Context::new(rank.config.as_ucs()).unwrap();
     let mut worker = context.worker(uct::WorkerOptions::default()).unwrap();
     let mut lanes = Lanes(Vec::with_capacity(2 * PEERS), 0);
     let [first, all] = [&addresses[..FIRST], &addresses[FIRST..]].map(|addresses| {

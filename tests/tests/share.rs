@@ -34,7 +34,7 @@ fn ending(name: &str) -> String {
 
 /// Each file's path below `share/`, with its contents.
 fn files(command: Command) -> Vec<(String, Vec<u8>)> {
-    let (name, mut page) = (command.get_name().to_owned(), Vec::new());
+    let (name, mut page): (&str, _) = (command.get_name().to_owned().leak(), Vec::new());
     let man = Man::new(command.clone()).source("rucx").manual("rucx manual");
     man.render_title(&mut page).unwrap();
     man.render_name_section(&mut page).unwrap();
@@ -47,15 +47,15 @@ fn files(command: Command) -> Vec<(String, Vec<u8>)> {
             text.strip_prefix("Tests:\n").expect("what follows the flags is the list of tests");
         page.extend(format!(".SH TESTS\n.nf\n{list}\n.fi\n").bytes());
     }
-    page.extend(ending(&name).bytes());
+    page.extend(ending(name).bytes());
 
     // Completions would offer the hidden flags too, which are internal or only there to be refused.
     let shown = command.get_arguments().filter(|flag| !flag.is_hide_set());
     let bare = |flag: &clap::Arg| flag.clone().group(clap::builder::Resettable::Reset);
-    let command = Command::new(command.get_name().to_owned()).args(shown.map(bare));
+    let command = Command::new(name).args(shown.map(bare));
     let completion = |shell: Shell| {
         let mut text = Vec::new();
-        clap_complete::generate(shell, &mut command.clone(), &name, &mut text);
+        clap_complete::generate(shell, &mut command.clone(), name, &mut text);
         text
     };
     vec![

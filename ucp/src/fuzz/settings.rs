@@ -15,7 +15,8 @@ fn read(bytes: &[u8]) -> Result<Config> {
     let mut file = File::from(memfd_create(c"ucx.conf", MFdFlags::MFD_CLOEXEC).unwrap());
     file.write_all(bytes).unwrap();
     let mut config = Config::default();
-    config.read_file(format!("/proc/self/fd/{}", file.as_raw_fd())).map(|()| config)
+    config.read_file(format!("/proc/self/fd/{}", file.as_raw_fd()))?;
+    Ok(config)
 }
 
 pub(super) fn samples() -> Vec<Vec<u8>> {
@@ -32,8 +33,8 @@ pub(super) fn check(bytes: &[u8]) {
         Ok(config) => config,
         Err(error) => return assert!(error.to_string().contains("/proc/self/fd/"), "{error}"),
     };
-    config.as_ref().get::<Settings>().unwrap();
-    assert!(!config.as_ref().warnings().concat().contains(char::is_control));
+    config.as_ucs().get::<Settings>().unwrap();
+    assert!(!config.as_ucs().warnings().concat().contains(char::is_control));
     let changed = || config.entries().filter(|entry| entry.value() != entry.default());
     let printed: String = changed().map(|entry| entry.assignment() + "\n").collect();
     let again = read(printed.as_bytes()).unwrap();

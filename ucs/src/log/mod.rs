@@ -1,4 +1,4 @@
-//! Logging, through the macros [`error!`](crate::error) to [`debug!`](crate::debug).
+//! Logging, through the macros `error!` to `debug!`.
 //!
 //! If the application has a `tracing` subscriber, events go to it and its filter decides. Otherwise
 //! they are printed here, by `UCX_LOG_LEVEL` and `UCX_LOG_FILE`. The choice is made for each event
