@@ -29,7 +29,7 @@ fn write(entry: &Entry, options: &Options, report: &mut Report) {
     if options.full {
         report.comment(entry.help());
         report.comment(format_args!("\nsyntax:    {}", entry.syntax()));
-        report.comment(format_args!("default:   {}", entry.default()));
+        report.comment(format_args!("default:   {}", entry.default_value()));
     }
     let is_default = *entry.origin() == Origin::Default;
     let mark = if options.comment_defaults && is_default { "# " } else { "" };
@@ -48,7 +48,7 @@ fn object(entry: &Entry, is_full: bool) -> Value {
     let mut object = json!({
         "name": entry.name(),
         "value": entry.value(),
-        "default": entry.default(),
+        "default": entry.default_value(),
         "origin": entry.origin().to_string(),
         "group": entry.group(),
     });

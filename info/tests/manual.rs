@@ -20,7 +20,7 @@ fn tables() -> String {
         writeln!(page, "\n## {}\n", group[0].group()).unwrap();
         page += "| Setting | Default | Meaning | Values |\n|---|---|---|---|\n";
         for entry in group {
-            let default = match entry.default() {
+            let default = match entry.default_value() {
                 "" => "empty".into(),
                 value => format!("`{value}`"),
             };

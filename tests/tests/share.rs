@@ -35,10 +35,11 @@ fn ending(name: &str) -> String {
 /// Each file's path below `share/`, with its contents.
 fn files(command: Command) -> Vec<(String, Vec<u8>)> {
     let (name, mut page): (&str, _) = (command.get_name().to_owned().leak(), Vec::new());
-    let man = Man::new(command.clone()).source("rucx").manual("rucx manual");
-    man.render_title(&mut page).unwrap();
+    let man = Man::new(command.clone());
+    page.extend(format!(".TH {name} 1 \"\" rucx \"rucx manual\"\n").bytes());
     man.render_name_section(&mut page).unwrap();
-    man.render_synopsis_section(&mut page).unwrap();
+    let usage = command.clone().render_usage().to_string().replace("Usage: ", "");
+    page.extend(format!(".SH SYNOPSIS\n{usage}\n").bytes());
     man.render_description_section(&mut page).unwrap();
     man.render_options_section(&mut page).unwrap();
     if let Some(text) = command.get_after_help() {
@@ -52,7 +53,8 @@ fn files(command: Command) -> Vec<(String, Vec<u8>)> {
     // Completions would offer the hidden flags too, which are internal or only there to be refused.
     let shown = command.get_arguments().filter(|flag| !flag.is_hide_set());
     let bare = |flag: &clap::Arg| flag.clone().group(clap::builder::Resettable::Reset);
-    let command = Command::new(name).args(shown.map(bare));
+    let command =
+        Command::new(name).version("any").disable_version_flag(true).args(shown.map(bare));
     let completion = |shell: Shell| {
         let mut text = Vec::new();
         clap_complete::generate(shell, &mut command.clone(), name, &mut text);

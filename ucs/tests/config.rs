@@ -67,7 +67,7 @@ fn mentions(text: impl ToString, parts: &[&str]) {
 fn an_entry_describes_its_setting() {
     let config = &defaults();
     let tls = entry(config, "UCX_TLS");
-    assert_eq!((tls.value(), tls.default(), tls.group()), ("all", "all", "Sample"));
+    assert_eq!((tls.value(), tls.default_value(), tls.group()), ("all", "all", "Sample"));
     assert_eq!((tls.help().as_str(), tls.origin()), ("The transports\nto use.", &Origin::Default));
     assert_eq!(entry(config, "UCX_RNDV_SCHEME").syntax(), "one of auto, get_zcopy");
     assert_eq!(entry(config, "UCX_LOG_LEVEL").value(), "warn");

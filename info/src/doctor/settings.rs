@@ -107,7 +107,7 @@ pub fn check_values(config: &Config, findings: &mut Findings) {
     for (name, is_doubtful, effect) in DOUBTS {
         for entry in set.iter().filter(|entry| entry.name() == *name && is_doubtful(entry.value()))
         {
-            let remedy = format!("unset it; the default is {}", entry.default());
+            let remedy = format!("unset it; the default is {}", entry.default_value());
             findings.warning(Area::Settings, format!("{} {effect}", quote(entry)), remedy);
         }
     }

@@ -35,7 +35,7 @@ pub(super) fn check(bytes: &[u8]) {
     };
     config.as_ucs().get::<Settings>().unwrap();
     assert!(!config.as_ucs().warnings().concat().contains(char::is_control));
-    let changed = || config.entries().filter(|entry| entry.value() != entry.default());
+    let changed = || config.entries().filter(|entry| entry.value() != entry.default_value());
     let printed: String = changed().map(|entry| entry.assignment() + "\n").collect();
     let again = read(printed.as_bytes()).unwrap();
     for (entry, again) in config.entries().zip(again.entries()) {

@@ -53,7 +53,7 @@ impl Entry {
     }
 
     /// The value when nothing sets it.
-    pub fn default(&self) -> &'static str {
+    pub fn default_value(&self) -> &'static str {
         self.field.default
     }
 
