@@ -1,7 +1,8 @@
 # Builds and installs the C libraries and the tools: make install PREFIX=DIR [DESTDIR=DIR]
 # make dist packs the same files into an archive that works wherever it is unpacked.
 
-PREFIX ?= /usr/local
+# Not /usr/local, where these files would replace or hide UCX's.
+PREFIX ?= /opt/rucx
 PROFILE ?= release
 CARGO ?= cargo
 CARGO_TARGET_DIR ?= target
@@ -14,6 +15,9 @@ export root := $(DESTDIR)$(PREFIX)
 forwarding := ucp/api/ucp_compat.h ucp/api/ucp_def.h ucp/api/ucp_version.h ucs/config/types.h \
 	ucs/memory/memory_type.h ucs/sys/compiler_def.h ucs/type/cpu_set.h ucs/type/status.h \
 	ucs/type/thread_mode.h
+
+# The manual, and what it links to.
+documents := docs api ucp/examples capi/examples
 
 version := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 release := rucx-$(version)-$(shell uname -m)-linux
@@ -41,12 +45,13 @@ install: all
 	install -D -m 644 -t "$$root/lib/pkgconfig" capi/packaging/ucx.pc
 	install -D -m 644 -t "$$root/lib/cmake/ucx" capi/packaging/*.cmake
 	for file in $$(find share -type f); do install -D -m 644 $$file "$$root/$$file" || exit; done
+	for folder in $(documents); do install -D -m 644 -t "$$root/share/doc/rucx/$$folder" $$folder/* || exit; done
 	install -D -m 644 -t "$$root/share/doc/rucx" LICENSE README.md
-	install -D -m 644 -t "$$root/share/doc/rucx/docs" docs/*
 
 dist:
 	rm -rf "$(dist)/$(release)"
 	$(MAKE) install DESTDIR= PREFIX="$(dist)/$(release)"
+	CARGO="$(CARGO)" capi/packaging/licences "$(dist)/$(release)/share/doc/rucx/licences"
 	tar -C "$(dist)" -czf "$(dist)/$(release).tar.gz" --sort=name --owner=0 --group=0 --mode=go-w,a+rX $(release)
 	rm -rf "$(dist)/$(release)"
 	@echo "$(dist)/$(release).tar.gz"

@@ -89,7 +89,7 @@ pub unsafe extern "C" fn ucp_listener_query(
     use ucp_listener_attr_field::*;
     // SAFETY: the C contract.
     status_of(|| unsafe {
-        let address = live(listener, "listener")?.inner.address();
+        let address = live(listener, "listener")?.inner.local_addr();
         present(attr, "query")?;
         answer!(attr.sockaddr if UCP_LISTENER_ATTR_FIELD_SOCKADDR => ffi::socket_storage(address));
         Ok(())

@@ -123,7 +123,8 @@ fn each_doubtful_setting_is_named_with_its_effect() {
 #[test]
 fn a_setting_with_which_nothing_starts_is_a_problem() {
     for (setting, text) in [
-        ("UCX_TLS=rc_v", "cannot open any transport"),
+        ("UCX_TLS=rc_v", "cannot open any transport: UCX_TLS=rc_v"),
+        ("UCX_TLS=cma", "carries no messages"),
         ("UCX_LOG_FILE=/nonexistent/log", "UCX_LOG_FILE"),
         ("UCX_RNDV_THRESH=lots", "UCX_RNDV_THRESH"),
     ] {

@@ -17,9 +17,9 @@ impl Pack for Column<&[[u8; SIDE]]> {
         self.matrix.len()
     }
 
-    fn pack(&mut self, offset: usize, target: &mut [u8]) -> usize {
+    fn pack(&mut self, offset: usize, target: &mut [u8]) -> Result<usize> {
         let pairs = target.iter_mut().zip(&self.matrix[offset..]);
-        pairs.map(|(byte, row)| *byte = row[self.index]).count()
+        Ok(pairs.map(|(byte, row)| *byte = row[self.index]).count())
     }
 }
 

@@ -7,7 +7,7 @@
 //! | Form | Buffer | Returns |
 //! |---|---|---|
 //! | [`wait`](Call::wait) | borrowed or owned | when the operation is complete |
-//! | [`start_in`](Call::start_in) a [`Scope`] | borrowed | at once; the scope waits for it |
+//! | [`start_in`](Call::start_in) a [`Scope`] | borrowed or owned | at once; the scope waits for it |
 //! | [`start`](Call::start), or `.await` | owned, and handed back | at once, with an [`Operation`] |
 //!
 //! ```

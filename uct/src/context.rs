@@ -3,14 +3,14 @@
 use std::cell::OnceCell;
 use std::sync::Arc;
 
-use ucs::config::Config;
+use ucs::config::{Config, Entry};
 use ucs::fork::Origin;
 use ucs::{Error, Result, Status};
 
 use crate::contract::Domain;
 use crate::link::{Network, Service, Watched};
 use crate::memory::Arena;
-use crate::transports::{TRANSPORTS, TransportSet};
+use crate::transports::TRANSPORTS;
 use crate::verbs::Adapters;
 use crate::{Access, Omission, Region, Resource, Rma, Worker, WorkerOptions, fallback, selection};
 
@@ -106,14 +106,14 @@ impl Context {
             Omission::fault("RDMA", why, "ucx_info --doctor tells more").log();
         }
         if domains.is_empty() {
-            let all = TransportSet::ALL;
-            return Err(Error::new(
-                Status::NoDevice,
-                format!(
-                    "cannot open any transport: UCX_TLS and UCX_NET_DEVICES leave none of {all} \
-                     (ucx_info -d lists the devices)"
-                ),
-            ));
+            let chooses = |entry: &&Entry| ["UCX_TLS", "UCX_NET_DEVICES"].contains(&entry.name());
+            let chosen: Vec<_> = config.entries().filter(chooses).map(Entry::assignment).collect();
+            let why = format!(
+                "cannot open any transport: {} select none that works here; add tcp or shm to \
+                 UCX_TLS (ucx_info -d lists what this machine has)",
+                chosen.join(" and ")
+            );
+            return Err(Error::new(Status::NoDevice, why));
         }
         let arena = Arc::new(Arena::default());
         let transports = domains.iter().map(|&(number, _)| number).collect();

@@ -1,12 +1,12 @@
 //! The worker: one thread's interfaces, its connections, and the loop that serves them.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use smallvec::SmallVec;
 use ucs::packed::PackedMap;
 use ucs::time::{self, Ticks};
 use ucs::{Error, Result, Status};
@@ -26,6 +26,20 @@ use crate::{
 const PROGRESS_CALLS_PER_CLOCK_READING: u32 = 256;
 const TICK_NANOS: u64 = 10_000_000;
 const BRIEF_REST: Duration = Duration::from_millis(1);
+
+fn name_listener(error: Error, listener: Option<SocketAddr>) -> Error {
+    let Some(listener) = listener else { return error };
+    let remedy = match error.status() {
+        Status::Unreachable | Status::EndpointTimeout => {
+            "; check that a server listens there, and that no firewall is in the way"
+        }
+        _ => "",
+    };
+    Error::new(
+        error.status(),
+        format!("no connection to the server at {listener}: {error}{remedy}"),
+    )
+}
 
 /// How to make a worker.
 #[derive(Clone, Default)]
@@ -68,6 +82,8 @@ pub struct Worker {
     calls_until_clock_reading: u32,
     last_tick: Ticks,
     sessions: PackedMap<PeerId, Session>,
+    /// The listener of each call that has no answer yet.
+    calls: BTreeMap<u64, SocketAddr>,
     registration: Arc<Registration>,
     address: Option<Address>,
     bed: Option<Bed>,
@@ -113,6 +129,7 @@ impl Worker {
             calls_until_clock_reading: PROGRESS_CALLS_PER_CLOCK_READING,
             last_tick: Ticks::now(),
             sessions: PackedMap::default(),
+            calls: BTreeMap::new(),
             registration,
             address: None,
             bed,
@@ -200,6 +217,7 @@ impl Worker {
     ) -> Result<u64> {
         self.address()?;
         let call = link::random()?;
+        self.calls.insert(call, listener);
         self.command(Command::Call { worker: self.id(), listener, from, call, client_id });
         Ok(call)
     }
@@ -219,6 +237,13 @@ impl Worker {
             events += self.do_rare_work(handler);
         }
         events
+    }
+
+    /// Whether the next progress has something to tell of connections, such as a peer's death.
+    #[doc(hidden)]
+    #[inline]
+    pub fn has_news(&self) -> bool {
+        self.mailbox.has_mail()
     }
 
     /// The descriptor that becomes readable at the first event after [`arm`](Self::arm). Only a
@@ -279,7 +304,10 @@ impl Worker {
                 Notice::Unreachable(peer, error) => handler.disconnected(peer, Err(error)),
                 Notice::Upheld(peer, matter) => handler.upheld(peer, matter),
                 Notice::Requested(request) => handler.requested(request),
-                Notice::Answered(call, answer) => handler.answered(call, answer),
+                Notice::Answered(call, answer) => {
+                    let listener = self.calls.remove(&call);
+                    handler.answered(call, answer.map_err(|error| name_listener(error, listener)))
+                }
             }
         }
         events
@@ -308,7 +336,7 @@ impl Worker {
     fn announce<H: Handler>(
         &mut self,
         session: Session,
-        lanes: Result<SmallVec<[Lane; 2]>>,
+        lanes: Result<Vec<Lane>>,
         (granted, received): (u64, u64),
         handler: &mut H,
     ) {

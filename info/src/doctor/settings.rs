@@ -148,8 +148,16 @@ pub fn check_selection(
         if !lost.is_empty() && !selected.iter().any(is_of_kind) {
             let lost = transports(&lost).join(", ");
             let text = format!("UCX_TLS and UCX_NET_DEVICES leave out {lost}, so {effect}");
-            findings.warning(Area::Settings, text, "add it and its devices to them, or unset them");
+            let remedy = format!("add {lost} to UCX_TLS, and any device of it to UCX_NET_DEVICES");
+            findings.warning(Area::Settings, text, remedy);
         }
+    }
+    if !selected.is_empty() && !selected.iter().any(|found| found.capabilities.carries_messages()) {
+        let text = format!(
+            "only {} is selected, which carries no messages",
+            transports(selected).join(", ")
+        );
+        findings.problem(Area::Settings, text, "add shm or tcp to UCX_TLS");
     }
     let Some(entry) = config.entries().find(|entry| entry.name() == "UCX_NET_DEVICES") else {
         return;

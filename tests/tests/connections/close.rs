@@ -28,7 +28,7 @@ impl Pack for Fatal<'_> {
         LARGE
     }
 
-    fn pack(&mut self, _: usize, _: &mut [u8]) -> usize {
+    fn pack(&mut self, _: usize, _: &mut [u8]) -> ucp::Result<usize> {
         self.0.die()
     }
 }

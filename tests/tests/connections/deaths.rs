@@ -111,6 +111,29 @@ jobs! {
         rank.barrier();
     }
 
+    /// Nothing here progresses, since accesses to mapped memory are complete at once.
+    fn a_flush_tells_of_the_death_of_a_mapped_region_s_owner(rank, ranks = 2) on [shm] {
+        let context = rank.context();
+        let (worker, pid) = (context.worker().unwrap(), victim(rank));
+        let memory = context.allocate(8, Access::ReadWrite).unwrap();
+        let (address, key) = (rank.addresses(&worker).remove(1), rank.gather(&memory.pack_key()).remove(1));
+        if rank.index == 1 {
+            rank.await_kill();
+        }
+        let to = worker.endpoint(&address).unwrap();
+        let key = to.unpack_key(&key).unwrap();
+        let round = || {
+            to.compare_swap(1u64, 2, key.address(), &key).wait()?;
+            to.put("", key.address(), &key).wait()?;
+            to.flush().wait()
+        };
+        round().unwrap();
+        rank.barrier();
+        kill(pid);
+        let error = std::iter::repeat_with(round).find_map(Result::err).unwrap();
+        assert_eq!(error.status(), Status::ConnectionReset);
+    }
+
     fn a_kill_fails_every_kind_of_request_within_a_second_and_frees_all(rank, ranks = 2) {
         let context = rank.context();
         let (worker, pid) = (context.worker().unwrap(), victim(rank));

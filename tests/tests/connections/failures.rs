@@ -17,11 +17,11 @@ impl Pack for Fatal<'_> {
         LEN
     }
 
-    fn pack(&mut self, offset: usize, target: &mut [u8]) -> usize {
+    fn pack(&mut self, offset: usize, target: &mut [u8]) -> ucp::Result<usize> {
         if offset > LEN / 2 {
             self.0.die();
         }
-        target.len()
+        Ok(target.len())
     }
 }
 

@@ -24,12 +24,12 @@ impl Pack for Tape {
         self.bytes.len()
     }
 
-    fn pack(&mut self, offset: usize, target: &mut [u8]) -> usize {
+    fn pack(&mut self, offset: usize, target: &mut [u8]) -> ucp::Result<usize> {
         assert_eq!(offset, self.next);
         let len = target.len().min(self.bytes.len() - offset).min(3001);
         target[..len].copy_from_slice(&self.bytes[offset..][..len]);
         self.next += len;
-        len
+        Ok(len)
     }
 }
 
@@ -83,7 +83,7 @@ impl Buffer {
     }
 }
 
-impl ucp::Buffer for Buffer {}
+impl ucp::raw::Sealed for Buffer {}
 
 // SAFETY: each variant keeps the terms.
 unsafe impl Source for Buffer {

@@ -32,8 +32,14 @@ impl Pack for Faulty {
         self.len
     }
 
-    fn pack(&mut self, offset: usize, target: &mut [u8]) -> usize {
-        if self.fails_at(offset + target.len()) { 0 } else { target.len() }
+    fn pack(&mut self, offset: usize, target: &mut [u8]) -> ucp::Result<usize> {
+        match self.fails_at(offset + target.len()) {
+            true if self.len == SIZES[2] || self.len == SIZES[4] => {
+                Err(Status::InvalidParam.into())
+            }
+            true => Ok(0),
+            false => Ok(target.len()),
+        }
     }
 }
 

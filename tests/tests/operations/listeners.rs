@@ -96,6 +96,8 @@ jobs! {
         let flush = worker.flush().start();
         let error = send.wait().0.unwrap_err();
         assert_eq!([status(read.wait().0), status(flush.wait().0)], [error.status(); 2]);
+        let server = port.local_addr().unwrap().as_socket().unwrap().to_string();
+        assert!([&*server, "check that a server"].iter().all(|part| error.to_string().contains(part)), "{error}");
         assert_eq!(endpoint.status(), Err(error.clone()));
         assert_eq!(endpoint.close().wait(), Err(error));
     }

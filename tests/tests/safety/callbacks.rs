@@ -34,10 +34,10 @@ impl Pack for Hooked {
         self.len
     }
 
-    fn pack(&mut self, offset: usize, target: &mut [u8]) -> usize {
+    fn pack(&mut self, offset: usize, target: &mut [u8]) -> ucp::Result<usize> {
         (self.at_piece)(offset + target.len());
         target.fill(SENT);
-        target.len()
+        Ok(target.len())
     }
 }
 

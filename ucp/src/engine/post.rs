@@ -72,7 +72,12 @@ impl Engine {
             Action::Atomic { endpoint, address, key, atomic, fetch } => {
                 self.post_atomic(request, endpoint, (address, key), atomic, fetch)
             }
-            Action::Flush(endpoint) => self.core.post_flush(request, endpoint, FlushKind::Flush),
+            Action::Flush(endpoint) => {
+                if self.transport.has_news() {
+                    self.hear_of_owner(endpoint);
+                }
+                self.core.post_flush(request, endpoint, FlushKind::Flush)
+            }
             Action::Nothing => self.core.state.complete(request),
             Action::FlushAll => self.core.post_flush_all(request),
             Action::Close(endpoint) => self.core.post_flush(request, endpoint, FlushKind::Close),

@@ -26,9 +26,16 @@ pub unsafe trait ContiguousMut: Contiguous {
 }
 
 /// A [`Source`] or a [`Sink`]. An awaited [`Call`](crate::Call) that has one hands it back.
-pub trait Buffer {}
+///
+/// It is sealed, and so are they: another type joins them by implementing [`Contiguous`].
+pub trait Buffer: Sealed {}
 
-impl<B: Contiguous> Buffer for B {}
+impl<B: Sealed> Buffer for B {}
+
+/// Only rucx's own crates can name it.
+pub trait Sealed {}
+
+impl<B: Contiguous> Sealed for B {}
 
 /// What an operation can send from: anything [`Contiguous`], such as `&[u8]`, `Vec<u8>` or `&str`; a
 /// [`Vectored`](crate::Vectored) list of those; or a [`Generic`](crate::Generic) datatype.

@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 
 use ucs::{Result, Status};
 
-use super::{Buffer, Contiguous, ContiguousMut, Sink, Source};
+use super::{Contiguous, ContiguousMut, Sealed, Sink, Source};
 use crate::raw::{Data, Packer, Payload, Unpacker};
 
 /// The most that one call of [`Pack::pack`] or [`Unpack::unpack`] is given.
@@ -76,8 +76,8 @@ pub trait Pack {
     fn packed_len(&self) -> usize;
 
     /// Writes the bytes from `offset` on, and returns how many. It is called in order. `target` holds
-    /// all the bytes that are left, or at least 16; writing none fails the operation.
-    fn pack(&mut self, offset: usize, target: &mut [u8]) -> usize;
+    /// all the bytes that are left, or at least 16. An error, or writing none, fails the operation.
+    fn pack(&mut self, offset: usize, target: &mut [u8]) -> Result<usize>;
 }
 
 /// A value that takes in bytes piece by piece, as they arrive.
@@ -125,8 +125,11 @@ impl<T> std::ops::DerefMut for Generic<T> {
 }
 
 /// Runs the user's code, which must not unwind through the engine.
-fn guarded<T>(code: impl FnOnce() -> Result<T, Status>) -> Result<T, Status> {
-    catch_unwind(AssertUnwindSafe(code)).unwrap_or_else(|panic| {
+fn guarded<T>(code: impl FnOnce() -> Result<T>) -> Result<T, Status> {
+    let failure = |error: ucs::Error| {
+        Some(error.status()).filter(|status| status.is_error()).unwrap_or(Status::InvalidParam)
+    };
+    catch_unwind(AssertUnwindSafe(|| code().map_err(failure))).unwrap_or_else(|panic| {
         // Dropping the payload could panic again.
         std::mem::forget(panic);
         Err(Status::InvalidParam)
@@ -145,7 +148,7 @@ unsafe impl<T: Pack> Packer for Adapter<T> {
         let (mut piece, mut done) = ([0; PIECE], 0);
         while done == 0 || room - done >= PIECE {
             let piece = &mut piece[..PIECE.min(room - done)];
-            let len = guarded(|| Ok(self.0.pack(offset + done, piece)))?;
+            let len = guarded(|| self.0.pack(offset + done, piece))?;
             let bytes =
                 piece.get(..len).filter(|bytes| !bytes.is_empty()).ok_or(Status::InvalidParam)?;
             // SAFETY: the bytes fit in what is left of the room.
@@ -162,10 +165,7 @@ unsafe impl<T: Unpack> Unpacker for Adapter<T> {
         let mut piece = [0; PIECE];
         while !bytes.is_empty() {
             let len = bytes.copy_to(&mut piece);
-            let failure = |error: ucs::Error| {
-                Some(error.status()).filter(|s| s.is_error()).unwrap_or(Status::InvalidParam)
-            };
-            guarded(|| self.0.unpack(offset, &piece[..len]).map_err(failure))?;
+            guarded(|| self.0.unpack(offset, &piece[..len]))?;
             bytes.take(len);
             offset += len;
         }
@@ -199,10 +199,10 @@ unsafe impl<T: Unpack> Sink for Generic<T> {
     }
 }
 
-impl<B> Buffer for Vectored<B> {}
-impl<B> Buffer for &mut Vectored<B> {}
-impl<T> Buffer for Generic<T> {}
-impl<T> Buffer for &mut Generic<T> {}
+impl<B> Sealed for Vectored<B> {}
+impl<B> Sealed for &mut Vectored<B> {}
+impl<T> Sealed for Generic<T> {}
+impl<T> Sealed for &mut Generic<T> {}
 
 macro_rules! by_reference {
     ($($trait:ident :: $method:ident for $type:ident<$bound:ident>),*) => {$(

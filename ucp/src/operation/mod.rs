@@ -15,7 +15,7 @@ mod owned;
 mod scope;
 mod slot;
 
-pub use buffer::{Buffer, Contiguous, ContiguousMut, Sink, Source};
+pub use buffer::{Buffer, Contiguous, ContiguousMut, Sealed, Sink, Source};
 pub use call::{Call, Outcome};
 pub use datatype::{Generic, Pack, Unpack, Vectored};
 pub use deadline::{Deadline, Timed};

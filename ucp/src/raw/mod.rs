@@ -19,4 +19,5 @@ pub use way::Way;
 pub use worker::Worker;
 
 pub use crate::engine::{Action, EndpointKey, WayKey};
+pub use crate::operation::Sealed;
 pub use crate::request::{Callback, Data, Packer, Request, Unpacker};

@@ -29,6 +29,8 @@ pub(crate) struct Accesses {
     pub fences: u32,
     /// One of them awaits the peer, which an adapter would overtake.
     pub is_fence_out: bool,
+    /// We have mapped a region of the peer's, whose accesses succeed whether or not it lives.
+    pub is_mapped: bool,
     /// Why the peer refused one of ours, until a flush reports it.
     pub failure: Option<Status>,
     /// Why we refused one of the peer's that gets no answer, until its flush asks.
@@ -161,8 +163,23 @@ impl Engine {
                 }
                 _ => {}
             }
+            if let Some(peer) = self.core.peers.get_mut(key) {
+                peer.accesses.is_mapped |= inner.is_mapped();
+            }
         }
         Ok(RemoteKey { inner, owner })
+    }
+
+    /// Mapped accesses and their flushes are complete at once, so a program of only those never
+    /// progresses. Its flushes must take the news of the peer's death themselves.
+    #[cold]
+    pub fn hear_of_owner(&mut self, endpoint: EndpointKey) {
+        let peer = self.core.state.endpoints.check_open(endpoint).map(|record| record.peer);
+        if peer
+            .is_ok_and(|key| self.core.peers.get(key).is_some_and(|peer| peer.accesses.is_mapped))
+        {
+            self.progress();
+        }
     }
 
     /// Checks an access against its key, and returns where it is in this process if it can be done there.

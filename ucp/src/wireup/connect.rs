@@ -162,7 +162,7 @@ impl Core {
         (peer.credit, peer.allowance) =
             (Credit::new(received as usize), Allowance::new(granted as usize));
         let tables = state.tables.len();
-        (peer.link, peer.dial) = (state.choose_lanes(lanes.into_vec()), Dial::No);
+        (peer.link, peer.dial) = (state.choose_lanes(lanes), Dial::No);
         if state.tables.len() > tables && state.context.0.settings.print_protocols == Report::Yes {
             state.unreported.push(key);
         }

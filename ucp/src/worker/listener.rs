@@ -44,7 +44,7 @@ impl<M: Mode> Worker<M> {
 impl<M: Mode> Listener<M> {
     /// Where it listens.
     pub fn local_addr(&self) -> SocketAddr {
-        self.inner.address()
+        self.inner.local_addr()
     }
 
     /// The next client, if one is waiting.

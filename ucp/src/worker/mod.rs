@@ -27,7 +27,7 @@ use crate::raw::{self, Action};
 use crate::{Call, Context, Endpoint};
 
 /// How to make a worker.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct WorkerOptions {
     wakeup: bool,
 }

@@ -64,6 +64,7 @@ pub struct Capabilities {
 
 impl Capabilities {
     /// The longest header of a zero-copy message, in bytes.
+    #[doc(hidden)]
     pub const MAX_ZERO_COPY_HEADER: usize = 128;
 
     /// Whether it carries messages.

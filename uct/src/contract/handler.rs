@@ -1,6 +1,5 @@
 //! What a worker tells its user while it progresses.
 
-use smallvec::SmallVec;
 use ucs::Result;
 
 use super::{Payload, Target};
@@ -28,7 +27,7 @@ pub struct Connection {
     /// The peer's address.
     pub address: Address,
     /// A lane for each transport that works between the two.
-    pub lanes: SmallVec<[Lane; 2]>,
+    pub lanes: Vec<Lane>,
     /// What this worker's [`Greeter`] granted the peer.
     #[doc(hidden)]
     pub granted: u64,

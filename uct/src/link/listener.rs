@@ -24,7 +24,7 @@ impl Listener {
     }
 
     /// Where it listens, with the port that the system picked if it was asked to.
-    pub fn address(&self) -> SocketAddr {
+    pub fn local_addr(&self) -> SocketAddr {
         self.address
     }
 }

@@ -26,10 +26,10 @@ fn answer(node: &mut Node, call: u64) -> ucs::Result<Address> {
 }
 
 fn request(rig: &mut Rig, listener: &Listener) -> ConnectionRequest {
-    let call = rig.far(listener.address().port().into(), call);
+    let call = rig.far(listener.local_addr().port().into(), call);
     rig.near.until(|near| !near.inbox.requests.is_empty());
     let request = rig.near.inbox.requests.remove(0);
-    assert_eq!((request.listener, request.to), (listener.id(), listener.address()));
+    assert_eq!((request.listener, request.to), (listener.id(), listener.local_addr()));
     assert_eq!((request.call, request.client_id), (call, CLIENT_ID));
     assert_eq!((request.from.ip(), &request.address), (request.to.ip(), &rig.far_address()));
     request
@@ -70,7 +70,7 @@ pub fn a_rejected_client_is_told_and_may_call_again(rig: &mut Rig) {
 
 pub fn a_port_can_be_bound_again_at_once_but_not_twice(rig: &mut Rig) {
     let listener = listen(&mut rig.near);
-    let at = listener.address();
+    let at = listener.local_addr();
     assert_eq!(rig.near.worker.listen(at).unwrap_err().status(), Status::Busy);
     accept(rig, &listener);
     // Bound but not listening, this keeps other tests from being given the port in between.

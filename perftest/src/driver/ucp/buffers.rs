@@ -44,7 +44,7 @@ impl Buffer {
     }
 }
 
-impl ucp::Buffer for &Buffer {}
+impl ucp::raw::Sealed for &Buffer {}
 
 // SAFETY: the window keeps the bytes, to which no reference ever exists, and the borrow keeps the list.
 unsafe impl Source for &Buffer {
