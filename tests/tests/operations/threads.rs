@@ -109,7 +109,7 @@ jobs! {
         let memory = Kind::Registered.region(&context, 8, Access::ReadWrite);
         let key = &rank.gather(&memory.pack_key())[1 - rank.index];
         let options = ucp::WorkerOptions::default().wakeup(true);
-        let workers = [0; 3].map(|_| ucp::Worker::<Serialized>::new(&context, options).unwrap());
+        let workers = [0; 3].map(|_| ucp::Worker::<Serialized>::new(&context, options.clone()).unwrap());
         let peers =
             workers.each_ref().map(|worker| rank.addresses(worker).swap_remove(1 - rank.index));
         let add = |worker: ucp::Worker<Serialized>, peer: Address| {
