@@ -53,8 +53,10 @@ fn has_vectors() -> bool {
     false
 }
 
-/// The standard library keeps the answer, and no other maker has this extension.
-fn is_amd() -> bool {
+/// Whether AMD has made this CPU.
+#[inline]
+pub fn is_amd() -> bool {
+    // The standard library keeps the answer, and no other maker has this extension.
     #[cfg(target_arch = "x86_64")]
     return std::arch::is_x86_feature_detected!("sse4a");
     #[cfg(not(target_arch = "x86_64"))]

@@ -6,7 +6,7 @@ mod copy;
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 use std::arch::asm;
 
-pub use copy::{Stores, copy, copy_with};
+pub use copy::{Stores, copy, copy_with, is_amd};
 
 /// The unit in which cores exchange memory, in bytes.
 pub const CACHE_LINE: usize = 64;

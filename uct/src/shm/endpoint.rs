@@ -12,10 +12,14 @@ use super::ring::{HEADER, Memory, PREFETCH_DISTANCE, SHORT, Writer, record_size}
 use super::segment::Ring;
 use super::talk::MOST_AHEAD;
 use super::width::Width;
-use super::{CAPABILITIES, MAX_MESSAGE};
+use super::{MAX_MESSAGE, capabilities};
 use crate::{
     Address, Atomic, Board, Capabilities, Pace, Posted, RemoteKey, Rest, Slot, contract, link,
 };
+
+/// The most lines of a stream's next record that are fetched ahead of the C library's copy: a page, with its
+/// headers. On a Xeon that makes a stream of 2 KiB twice as fast.
+const MOST_AHEAD_PLAIN: usize = 66;
 
 pub(crate) struct Endpoint {
     writer: Writer<Ring>,
@@ -105,7 +109,11 @@ impl Endpoint {
         let is_streamed = size > Stores::SHORTEST && self.stores.is_streaming();
         self.bell.talk.note_record(if is_streamed { 2 * LINE } else { size }, next);
         // The next record is likely to be as long. The reader polls its first line, and has left the others.
-        if size > LINE && size <= MOST_AHEAD * LINE && size <= self.writer.room() {
+        if size > LINE
+            && (size <= MOST_AHEAD * LINE
+                || size <= MOST_AHEAD_PLAIN * LINE && self.stores == Stores::PLAIN)
+            && size <= self.writer.room()
+        {
             let lines = (next + LINE..next + size).step_by(LINE);
             lines.for_each(|line| prefetch_for_write(self.writer.memory.at(line)));
         }
@@ -135,7 +143,7 @@ impl Endpoint {
 impl contract::Endpoint for Endpoint {
     #[inline]
     fn capabilities(&self) -> &Capabilities {
-        &CAPABILITIES
+        capabilities()
     }
 
     #[inline(always)]

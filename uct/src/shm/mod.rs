@@ -68,8 +68,17 @@ const CAPABILITIES: Capabilities = Capabilities {
     atomics: Rma::Allocated,
     rails: 1,
     registration: None,
-    costs: Costs { latency: 100.0, overhead: 10.0, bandwidth: 17.0 },
+    costs: Costs { latency: 100.0, overhead: 10.0, bandwidth: 7.0 },
 };
+
+/// A ring moves 7 bytes a nanosecond between the cores of a Xeon, and 17 between those of an EPYC. Other
+/// CPUs are taken for the slower, and so turn to a single copy sooner.
+#[inline]
+fn capabilities() -> &'static Capabilities {
+    const ON_AMD: Capabilities =
+        Capabilities { costs: Costs { bandwidth: 17.0, ..CAPABILITIES.costs }, ..CAPABILITIES };
+    if ucs::cpu::is_amd() { &ON_AMD } else { &CAPABILITIES }
+}
 
 const _: () = assert!(MAX_MESSAGE <= ring::max_payload(segment::MIN_RING));
 const _: () = assert!(ring::fits_narrow(MAX_MESSAGE));
@@ -85,7 +94,7 @@ pub(crate) fn open(config: &Config, _: &Devices) -> Result<Arc<dyn contract::Dom
 
 impl contract::Domain for Domain {
     fn resources(&self) -> Vec<Resource> {
-        Resource::in_memory(CAPABILITIES)
+        Resource::in_memory(*capabilities())
     }
 
     fn open(
