@@ -98,7 +98,9 @@ jobs! {
         converse(rank, 12, |turn| lens.into_iter().cycle().skip(turn as usize).take(9).collect());
     }
 
-    fn every_byte_arrives_past_the_caches(rank, ranks = 2, SHM_STREAMING_STORES = "y") on [shm] {
+    fn every_byte_arrives_past_the_caches(
+        rank, ranks = 2, SHM_STREAMING_STORES = "y", RNDV_THRESH = "80k"
+    ) on [shm] {
         assert!(between_two(rank).contains(&Protocol::Fragmented));
     }
 
