@@ -148,7 +148,8 @@ pub fn check_selection(
         if !lost.is_empty() && !selected.iter().any(is_of_kind) {
             let lost = transports(&lost).join(", ");
             let text = format!("UCX_TLS and UCX_NET_DEVICES leave out {lost}, so {effect}");
-            let remedy = format!("add {lost} to UCX_TLS, and any device of it to UCX_NET_DEVICES");
+            let remedy =
+                format!("unset both, or add {lost} to UCX_TLS and any device to UCX_NET_DEVICES");
             findings.warning(Area::Settings, text, remedy);
         }
     }
