@@ -114,6 +114,16 @@ CHECK(a_syndrome_ends_the_chosen_receive, "--fault receive-syndrome=0x04,after=1
     EQUAL(completion(b).status, IBV_WC_LOC_PROT_ERR);
 }
 
+CHECK(a_receive_completes_after_its_send, "--fault late=1000000000,after=1") {
+    pair(&a, &b, (struct shape){});
+    receive(b, 0, 8);
+    receive(b, 0, 8);
+    EQUAL(perform(a, SEND()), 0);
+    EQUAL(perform(a, SEND()), 0);
+    EQUAL(completion(b).status, 0);
+    EQUAL(idle(b), true);
+}
+
 static enum ibv_port_state port(struct end *end) {
     struct ibv_port_attr attributes;
     EQUAL(ibv_query_port(end->context, 1, &attributes), 0);

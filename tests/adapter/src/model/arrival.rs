@@ -7,6 +7,7 @@ use crate::completion::Entry;
 use crate::counters::Counter;
 use crate::device::{Link, Path};
 use crate::fabric::Fabric;
+use crate::fault::Effect;
 use crate::memory::{DmaError, Keyed};
 use crate::qp::{Qp, Transport};
 use crate::receive::Receive;
@@ -39,13 +40,17 @@ impl Fabric {
             });
         };
         match self.strike_receive(owner, transport, arrival.request) {
-            Some(fault) => Err(self.fail_receive(
+            Some(Effect::Receive(fault)) => Err(self.fail_receive(
                 arrival.to,
                 &receive,
                 (fault.code, fault.vendor),
                 "injected".into(),
             )),
-            None => Ok(receive),
+            Some(Effect::Late(delay)) => {
+                self.hold_up_receive(arrival.to, delay);
+                Ok(receive)
+            }
+            _ => Ok(receive),
         }
     }
 

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::rc::Rc;
+use std::time::Duration;
 
 use zerocopy::{IntoBytes, transmute};
 
@@ -38,6 +39,8 @@ pub struct Progress {
     /// The value of `produced` just after the last solicited entry.
     solicited: Option<u32>,
     delayed: VecDeque<Entry>,
+    /// What a fault has set for the next entry.
+    next_delay: Option<Duration>,
     overrun: bool,
     /// The arm command that waits for an entry, and the one that caused the last event.
     armed: Option<u32>,
@@ -153,11 +156,20 @@ impl Fabric {
         self.complete(qp.created.recv_cq_handle, entry);
     }
 
+    /// Delays the CQE of the receive that a QP has just taken.
+    pub fn hold_up_receive(&mut self, number: u32, delay: Duration) {
+        let cq = self.qps[&number].created.recv_cq_handle;
+        self.cqs.entry(cq).and_modify(|cq| cq.progress.next_delay = Some(delay));
+    }
+
     /// Entries keep their order within a CQ, but not with those of another, or with later RDMA writes.
     fn complete(&mut self, number: u32, entry: Entry) {
         let cq = self.cqs.get_mut(&number).expect("a CQ outlives its QPs");
+        let injected = cq.progress.next_delay.take();
         if cq.progress.delayed.is_empty() {
-            let Some(delay) = cq.jitter.delay(16) else { return self.produce(number, &entry) };
+            let Some(delay) = injected.or_else(|| cq.jitter.delay(16)) else {
+                return self.produce(number, &entry);
+            };
             self.timers.set(delay, Timer::Release(number));
         }
         cq.progress.delayed.push_back(entry);

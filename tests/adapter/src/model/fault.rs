@@ -1,6 +1,7 @@
 //! The faults that can be injected, as they are written: `syndrome=0x13,op=read,after=100`.
 
 use std::str::FromStr;
+use std::time::Duration;
 
 use clap::ValueEnum;
 use nix::unistd::Pid;
@@ -44,6 +45,8 @@ pub enum Effect {
     Call(Call, i32),
     Send(Syndrome),
     Receive(Syndrome),
+    /// A receive's CQE is written this long after its message was acknowledged.
+    Late(Duration),
     Port {
         down: bool,
     },
@@ -119,9 +122,10 @@ impl Fault {
             ("qp", _) => self.transport = Some(name(value)?),
             ("op", _) if !on_call => self.class = Some(name(value)?),
             ("min-length", _) if !on_call => self.min_length = number(value)?,
-            ("times", Effect::Call(..) | Effect::Send(_) | Effect::Receive(_)) => {
-                self.times = number(value)?
-            }
+            (
+                "times",
+                Effect::Call(..) | Effect::Send(_) | Effect::Receive(_) | Effect::Late(_),
+            ) => self.times = number(value)?,
             ("errno", Effect::Call(_, status @ 1..)) => {
                 *status = number::<u8>(value)?.max(1).into()
             }
@@ -173,12 +177,13 @@ impl FromStr for Fault {
             ("hang", call) => Effect::Call(name(call)?, wire::HANG),
             ("syndrome", code) => Effect::Send(syndrome(code)?),
             ("receive-syndrome", code) => Effect::Receive(syndrome(code)?),
+            ("late", micros) => Effect::Late(Duration::from_micros(number::<u32>(micros)?.into())),
             ("port-down", "") => Effect::Port { down: true },
             ("port-up", "") => Effect::Port { down: false },
             ("fatal", "") => Effect::Fatal,
             _ => {
                 return Err("a fault starts with fail=CALL, crash=CALL, hang=CALL, syndrome=N, receive-syndrome=N, \
-                            port-down, port-up or fatal"
+                            late=N, port-down, port-up or fatal"
                     .into());
             }
         };

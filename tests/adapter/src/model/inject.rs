@@ -138,7 +138,7 @@ impl Fabric {
         request: &Request,
     ) -> Option<Syndrome> {
         let suits = |fault: &Fault| {
-            !matches!(fault.effect, Effect::Call(..) | Effect::Receive(_))
+            !matches!(fault.effect, Effect::Call(..) | Effect::Receive(_) | Effect::Late(_))
                 && fault.chooses_request(request)
         };
         let mut first = None;
@@ -156,13 +156,11 @@ impl Fabric {
         owner: Owner,
         transport: Transport,
         request: &Request,
-    ) -> Option<Syndrome> {
+    ) -> Option<Effect> {
         let suits = |fault: &Fault| {
-            matches!(fault.effect, Effect::Receive(_)) && fault.chooses_request(request)
+            matches!(fault.effect, Effect::Receive(_) | Effect::Late(_))
+                && fault.chooses_request(request)
         };
-        match self.strike(owner, Some(transport), suits).first()?.effect {
-            Effect::Receive(syndrome) => Some(syndrome),
-            _ => None,
-        }
+        Some(self.strike(owner, Some(transport), suits).first()?.effect)
     }
 }
