@@ -296,7 +296,7 @@ impl<B: Backend> Proposal<B> {
         if is_first && silent == 0 {
             HAS_FAILED.store(false, Ordering::Relaxed);
         }
-        let (Self { own, receive_port, seat, .. }, (probed, facts, session, link)) =
+        let (Self { own, receive_port, seat, .. }, (probed, facts, their_total, session, link)) =
             (self, Default::default());
         let contact = Arc::new(Contact {
             seat,
@@ -308,6 +308,7 @@ impl<B: Backend> Proposal<B> {
             rails: rails.into(),
             probed,
             facts,
+            their_total,
             session,
             link,
         });

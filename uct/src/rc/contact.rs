@@ -1,6 +1,6 @@
 //! What a lane's worker and its service thread both know of it. Of an idle dynamic lane, little else is left.
 
-use std::sync::atomic::{AtomicU8, AtomicU16, Ordering};
+use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use socket2::Socket;
@@ -78,6 +78,8 @@ pub(super) struct Contact<B: Backend> {
     /// The number of the patrol that last probed it.
     pub probed: AtomicU16,
     pub facts: AtomicU8,
+    /// The low bits of the count of messages that a goodbye on the link has given.
+    pub their_total: AtomicU32,
     pub session: OnceLock<Session>,
     /// The pair's link, for as long as a goodbye may be written there.
     pub link: Mutex<Option<Arc<Socket>>>,
@@ -122,9 +124,9 @@ impl<B: Backend> Contact<B> {
         }
     }
 
-    /// Tells the peer that the lane has ended in good order, if it has a link.
-    pub fn say_goodbye(&self) {
-        lock(&self.link).take().iter().for_each(|socket| crate::tcp::say_goodbye(socket));
+    /// Tells the peer that the lane has ended in good order after that many messages, if it has a link.
+    pub fn say_goodbye(&self, messages: u64) {
+        lock(&self.link).take().iter().for_each(|socket| crate::tcp::say_goodbye(socket, messages));
     }
 
     pub fn end(&self, why: Error) {

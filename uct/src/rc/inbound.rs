@@ -5,6 +5,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use ucs::sync::lock;
@@ -110,6 +111,31 @@ impl<B: Backend> Inbound<B> {
         self.name == header.seat
             && self.hearing == Hearing::Open
             && (B::IS_DYNAMIC || self.is_fed_by(arrival))
+    }
+
+    /// A device that has failed may have lost messages that its sender counts as flushed.
+    fn is_sound(&self) -> bool {
+        self.hearing == Hearing::Open && !self.contact.is(Fact::Broken)
+    }
+
+    /// Whether the peer has said goodbye, and all that it sent before was delivered.
+    pub fn has_all(&self) -> bool {
+        // A dynamic lane's goodbye comes by the adapter, behind its messages.
+        let total = || self.contact.their_total.load(Ordering::Relaxed);
+        self.is_sound()
+            && self.contact.is(Fact::SaidGoodbye)
+            && (B::IS_DYNAMIC || self.delivered as u32 == total())
+    }
+
+    /// Whether a session that has ended is likely to have completions on their way. An adapter
+    /// acknowledges a message before it writes the completion, so news by TCP can overtake that.
+    pub fn expects_more(&self) -> bool {
+        let has_left_in_order = match B::IS_DYNAMIC {
+            // A peer that dies falls silent first, unlike one that has closed and dials again.
+            true => !self.contact.is(Fact::Doubted) && !self.contact.is(Fact::Failed),
+            false => self.contact.is(Fact::SaidGoodbye),
+        };
+        has_left_in_order && self.is_sound() && !self.has_all()
     }
 
     /// `None` if the piece does not go on from the last.

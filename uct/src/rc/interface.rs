@@ -26,6 +26,9 @@ use crate::{Capabilities, Flow, Handler, Rest, Token, contract, tcp};
 
 /// How long a lane that is closed waits for what it sent to reach the peer's host.
 const LINGER: Duration = Duration::from_secs(2);
+/// How long a lane that its peer has closed waits for completions that are late, and how often it looks.
+const LATENESS: Duration = Duration::from_millis(200);
+const LOOK_AGAIN: Duration = Duration::from_micros(50);
 
 pub(crate) struct Interface<B: Backend> {
     is_in_use: bool,
@@ -251,12 +254,15 @@ impl<B: Backend> contract::Interface for Interface<B> {
             while transmitter.reap() > 0 {}
             transmitter.end(seat)
         });
+        let start = Instant::now();
         self.deliver_all(handler);
-        self.lanes[seat].as_ref().is_some_and(|inbound| {
-            // A device that has failed may have lost messages that its sender counts as flushed.
-            let is_whole = inbound.hearing == Hearing::Open && !inbound.contact.is(Fact::Broken);
-            is_whole && inbound.contact.is(Fact::SaidGoodbye)
-        })
+        while self.lanes[seat].as_ref().is_some_and(Inbound::expects_more)
+            && start.elapsed() < LATENESS
+        {
+            std::thread::sleep(LOOK_AGAIN);
+            self.deliver_all(handler);
+        }
+        self.lanes[seat].as_ref().is_some_and(Inbound::has_all)
     }
 
     fn close(&mut self, session: SessionId) {
@@ -282,7 +288,8 @@ impl<B: Backend> contract::Interface for Interface<B> {
         let has_parted =
             !contact.is(Fact::Gone) && handle.wait((&contact, patience), verdict, meanwhile);
         if has_parted {
-            contact.say_goodbye();
+            let total = handle.with(|transmitter| Some(transmitter.lane(seat)?.messages.total()));
+            total.into_iter().for_each(|total| contact.say_goodbye(total));
         } else if !contact.is(Fact::SaidGoodbye) {
             contact.withdraw_keys();
             if !is_flushed && !contact.is(Fact::Gone) && !contact.is(Fact::Diverted) {

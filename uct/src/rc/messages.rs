@@ -107,6 +107,16 @@ impl Messages {
         }
     }
 
+    /// How many whole messages it has sent.
+    pub fn total(&mut self) -> u64 {
+        let mut total = self.whole;
+        self.kept.exchange(|buffer| {
+            total += u64::from(!buffer.is_partial());
+            buffer
+        });
+        total
+    }
+
     pub fn keeps_much(&self) -> bool {
         self.bulky > 0
     }

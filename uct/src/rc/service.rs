@@ -173,7 +173,8 @@ impl<B: Backend> Primary for ServiceLane<B> {
         *lock(&self.contact.link) = socket;
     }
 
-    fn hear_goodbye(&self) {
+    fn hear_goodbye(&self, messages: u64) {
+        self.contact.their_total.store(messages as u32, Ordering::Relaxed);
         self.contact.note(Fact::SaidGoodbye);
     }
 

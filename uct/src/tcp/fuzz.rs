@@ -82,7 +82,7 @@ impl Primary for Idle {
 
     fn set_link(&self, _: Option<Arc<Socket>>) {}
 
-    fn hear_goodbye(&self) {}
+    fn hear_goodbye(&self, _: u64) {}
 
     fn surrender(&self) -> Option<Replay> {
         Some(Replay::after(0))

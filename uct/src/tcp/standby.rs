@@ -33,19 +33,20 @@ pub(crate) trait Primary: Send {
     /// Says where the lane may [say goodbye](say_goodbye).
     fn set_link(&self, socket: Option<Arc<Socket>>);
 
-    fn hear_goodbye(&self);
+    /// The peer has sent that many messages in all.
+    fn hear_goodbye(&self, messages: u64);
 
     /// Stops the lane's messages for good. `None` if the lane is out of reach.
     fn surrender(&self) -> Option<Replay>;
 }
 
-fn say(socket: &Socket, control: Control) {
+fn say(socket: &Socket, control: Control, value: u64) {
     // Little was written before, so there is room. If this fails, the link's reader finds out why.
-    let _ = socket.send_with_flags(&control.encode(0), libc::MSG_NOSIGNAL | libc::MSG_DONTWAIT);
+    let _ = socket.send_with_flags(&control.encode(value), libc::MSG_NOSIGNAL | libc::MSG_DONTWAIT);
 }
 
-pub(crate) fn say_goodbye(socket: &Socket) {
-    say(socket, Control::Goodbye);
+pub(crate) fn say_goodbye(socket: &Socket, messages: u64) {
+    say(socket, Control::Goodbye, messages);
 }
 
 /// Copies of the messages that a lane has sent and that its peer has not acknowledged.
@@ -182,8 +183,8 @@ impl<P: Primary> StandingBy for Standby<P> {
                 Ok(Some((Control::Restart, count))) => self
                     .take_over(count)
                     .map_or_else(Heard::End, |lane| Heard::Takeover(lane.into())),
-                Ok(Some((Control::Goodbye, _))) => {
-                    self.primary.hear_goodbye();
+                Ok(Some((Control::Goodbye, messages))) => {
+                    self.primary.hear_goodbye(messages);
                     Heard::End(Status::ConnectionReset.into())
                 }
                 Ok(Some(_)) => {
@@ -206,7 +207,7 @@ impl<P: Primary> Repair for Standby<P> {
         match &mut self.switch {
             Some(switch) => return switch.visitor.resume(socket),
             None if P::NEEDS_LINK => self.primary.set_link(Some(socket)),
-            None => say(&socket, Control::Park),
+            None => say(&socket, Control::Park, 0),
         }
         Ok(())
     }

@@ -181,6 +181,25 @@ pub fn a_goodbye_does_not_count_at_an_adapter_that_has_died(rig: &mut Rig) {
     assert!(rig.near.ending().is_err());
 }
 
+pub fn a_connection_does_not_end_before_its_late_completions(rig: &mut Rig) {
+    // Whatever its last message is, the news of its end comes by TCP, and so comes first.
+    for (len, is_zero_copy) in [(8, false), (5000, false), (50_000, true)] {
+        rig.renew(false);
+        rig.connect();
+        rig.exchange();
+        rig.far((), |_, ()| inject("late=20000"));
+        _ = match is_zero_copy {
+            true => rig.near.insist(|near| near.try_send_zero_copy(len)),
+            false => rig.near.send(len, Pace::Now),
+        };
+        rig.near.flush();
+        let (sent, address) = (rig.near.sent, rig.far_address());
+        rig.near.disconnect();
+        rig.near.worker.connect(&address).unwrap();
+        rig.far(sent, |far, sent| assert_eq!((far.ending(), far.inbox.received), (Ok(()), sent)));
+    }
+}
+
 pub fn without_failover_both_sides_are_told(rig: &mut Rig) {
     rig.near.reopen(&[("FAILOVER", "n")]);
     rig.connect();

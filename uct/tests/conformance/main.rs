@@ -163,6 +163,7 @@ macro_rules! failover {
                 an_atomic_counts_as_not_executed_only_behind_a_refused_write,
                 a_peer_that_dies_during_the_move_is_reported_once,
                 a_goodbye_does_not_count_at_an_adapter_that_has_died,
+                a_connection_does_not_end_before_its_late_completions,
                 without_failover_both_sides_are_told,
                 what_is_kept_for_peers_that_do_not_progress_holds_up_no_other,
             ]
@@ -228,6 +229,15 @@ mod dc_mlx5_plain {
 mod model {
     mod verbs {
         failover!(RcVerbs);
+    }
+
+    /// Without a shared queue, a queue pair that is stopped may still have completions to come.
+    mod bare {
+        tests! { #[ignore = "it needs the adapter model"] RcVerbsBare
+            failover: [
+                a_connection_does_not_end_before_its_late_completions,
+            ]
+        }
     }
 
     mod mlx5 {
