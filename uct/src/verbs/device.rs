@@ -67,4 +67,11 @@ impl Device {
     pub fn has_atomics(&self) -> bool {
         self.attributes.atomic_cap != IBV_ATOMIC_NONE
     }
+
+    /// How often a queue pair sends again. Soft-RoCE takes seven to mean without end, so that work
+    /// for a peer that has fallen silent would never complete.
+    pub fn retries(&self) -> u8 {
+        const SOFT_ROCE: u32 = 0xff_ffff;
+        self.settings.retries.min(if self.attributes.vendor_id == SOFT_ROCE { 6 } else { 7 })
+    }
 }

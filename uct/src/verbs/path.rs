@@ -172,7 +172,7 @@ impl Path {
                 .min(device.attributes.max_qp_init_rd_atom.clamp(0, 255) as u8),
             min_rnr_timer: settings.rnr_timer_code(),
             timeout: settings.timeout_code(),
-            retry_cnt: settings.retries,
+            retry_cnt: device.retries(),
             rnr_retry: settings.rnr_retries,
             ah_attr: ibv_ah_attr {
                 dgid: zerocopy::transmute!(self.theirs.gid),
