@@ -1,6 +1,6 @@
 //! The worker: one thread's interfaces, its connections, and the loop that serves them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -47,6 +47,10 @@ fn name_listener(error: Error, listener: Option<SocketAddr>) -> Error {
 pub struct WorkerOptions {
     /// The worker may sleep. Its shared-memory peers then pay a fence for each message.
     pub wakeup: bool,
+    /// For how long a peer whose host does not answer is dialed, if that is longer than the keepalive
+    /// time. The connection goes on afterwards with nothing lost or repeated. [`Handler::silent`] is
+    /// called when the keepalive time is over. The two sides of a connection may differ in this.
+    pub silence_limit: Option<Duration>,
     /// What to grant each new peer.
     #[doc(hidden)]
     pub greeter: Option<Arc<dyn Greeter>>,
@@ -54,7 +58,10 @@ pub struct WorkerOptions {
 
 impl fmt::Debug for WorkerOptions {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("WorkerOptions").field("wakeup", &self.wakeup).finish_non_exhaustive()
+        f.debug_struct("WorkerOptions")
+            .field("wakeup", &self.wakeup)
+            .field("silence_limit", &self.silence_limit)
+            .finish_non_exhaustive()
     }
 }
 
@@ -82,6 +89,8 @@ pub struct Worker {
     calls_until_clock_reading: u32,
     last_tick: Ticks,
     sessions: PackedMap<PeerId, Session>,
+    /// The connected peers that the handler has been told are silent. They may have come back since.
+    reported_silent: BTreeSet<PeerId>,
     /// The listener of each call that has no answer yet.
     calls: BTreeMap<u64, SocketAddr>,
     registration: Arc<Registration>,
@@ -120,6 +129,7 @@ impl Worker {
             carries_messages: interfaces.carry_messages(),
             ports,
             greeter: options.greeter,
+            silence_limit: options.silence_limit,
             mailbox: mailbox.clone(),
             home: Default::default(),
         });
@@ -129,6 +139,7 @@ impl Worker {
             calls_until_clock_reading: PROGRESS_CALLS_PER_CLOCK_READING,
             last_tick: Ticks::now(),
             sessions: PackedMap::default(),
+            reported_silent: BTreeSet::new(),
             calls: BTreeMap::new(),
             registration,
             address: None,
@@ -157,7 +168,7 @@ impl Worker {
     /// handler.
     pub fn connect(&mut self, peer: &Address) -> Result<()> {
         self.address()?;
-        if self.sessions.contains_key(&peer.id()) {
+        if self.sessions.contains_key(&peer.id()) && !self.reported_silent.remove(&peer.id()) {
             return Ok(());
         }
         if peer.id() == self.id() && self.interfaces.loopback.is_some() {
@@ -188,6 +199,7 @@ impl Worker {
     /// hears no more of it.
     pub fn disconnect(&mut self, peer: PeerId) {
         if let Some(session) = self.sessions.remove(&peer) {
+            self.reported_silent.remove(&peer);
             self.interfaces.close(session.id);
             session.release();
         }
@@ -302,6 +314,9 @@ impl Worker {
                 Notice::Down(peer, session, error) => self.end(peer, session, error, handler),
                 Notice::Unreachable(peer, _) if self.sessions.contains_key(&peer) => {}
                 Notice::Unreachable(peer, error) => handler.disconnected(peer, Err(error)),
+                Notice::Silent(peer, session, why) => {
+                    self.report_silence(peer, session, why, handler)
+                }
                 Notice::Upheld(peer, matter) => handler.upheld(peer, matter),
                 Notice::Requested(request) => handler.requested(request),
                 Notice::Answered(call, answer) => {
@@ -353,6 +368,19 @@ impl Worker {
                 self.disconnect(peer);
                 handler.disconnected(peer, Err(error));
             }
+        }
+    }
+
+    fn report_silence<H: Handler>(
+        &mut self,
+        peer: PeerId,
+        id: Option<SessionId>,
+        why: Error,
+        handler: &mut H,
+    ) {
+        if self.sessions.get(&peer).map(|session| session.id) == id {
+            self.reported_silent.extend(id.and(Some(peer)));
+            handler.silent(peer, why);
         }
     }
 

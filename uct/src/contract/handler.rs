@@ -1,6 +1,6 @@
 //! What a worker tells its user while it progresses.
 
-use ucs::Result;
+use ucs::{Error, Result};
 
 use super::{Payload, Target};
 use crate::{Address, Admission, ConnectionRequest, Lane, PeerId};
@@ -125,6 +125,17 @@ pub trait Handler {
     /// A connection has ended, after its last message, or could not be made. `why` is `Ok` if the
     /// peer disconnected in good order, which only a lane that carries messages can tell.
     fn disconnected(&mut self, peer: PeerId, why: Result<()>);
+
+    /// A peer cannot be reached, and is dialed on because of
+    /// [`WorkerOptions::silence_limit`](crate::WorkerOptions::silence_limit). `why` is the error that
+    /// [`disconnected`](Self::disconnected) would have been given now without that option.
+    ///
+    /// It is called once for each outage, also if the two have no connection yet. If
+    /// [`Worker::connect`](crate::Worker::connect) names the peer while the outage lasts, it is called
+    /// again when the next attempt has failed.
+    fn silent(&mut self, peer: PeerId, why: Error) {
+        let _ = (peer, why);
+    }
 
     /// A client has reached a [`Listener`](crate::Listener). Dropping the request rejects it.
     fn requested(&mut self, request: ConnectionRequest) {

@@ -32,6 +32,8 @@ pub(crate) enum Notice {
     /// The error holds unless the peer turns out to have said goodbye.
     Down(PeerId, SessionId, Error),
     Unreachable(PeerId, Error),
+    /// The peer does not answer, and is still being dialed. A first connection has no session.
+    Silent(PeerId, Option<SessionId>, Error),
     Upheld(PeerId, u64),
     Requested(ConnectionRequest),
     Answered(u64, Result<Admission>),

@@ -5,6 +5,10 @@
 //! host's kernel says that the peer's process has ended. Where the kernel cannot say, it ends on the
 //! word of the *witness*: the peer's own port, at the IP address that the broken link really led to.
 //! Any other address may belong to another host.
+//!
+//! A worker with a [silence limit](crate::WorkerOptions::silence_limit) is only told when the keepalive
+//! time is over, and the repair goes on until that limit. So does a first connection, for as long as
+//! nothing answers on any route.
 
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
@@ -29,14 +33,30 @@ const REFUSAL_ON_THIS_HOST: Duration = Duration::from_millis(500);
 const REFUSAL_ELSEWHERE: Duration = Duration::from_secs(3);
 const REFUSAL_OF_THE_HANDSHAKE: Duration = Duration::from_millis(100);
 
+/// A longer silence limit counts as this, so that it can be added to any time.
+const LONGEST_LIMIT: Duration = Duration::from_secs(1 << 30);
+
+/// How far an outage has got.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Outage {
+    #[default]
+    WithinKeepalive,
+    /// Only the silence limit keeps the dialing going, and the worker has yet to be told.
+    Unreported,
+    Reported,
+}
+
 #[derive(Default)]
 pub(super) struct Redial {
     peer: Place,
     witness: Option<SocketAddr>,
     /// When the peer's host last answered, or else when the repair began.
     since: Option<Instant>,
+    outage: Outage,
     refused_since: Option<Instant>,
     round_began: Option<Instant>,
+    /// The rounds of a first connection whose handshake was cut off.
+    cut_off_rounds: u32,
     /// The witness is on this host, and has refused.
     is_closed_here: bool,
     /// The peer's process was seen here. A machine restored from the same snapshot passes for this one.
@@ -44,7 +64,7 @@ pub(super) struct Redial {
 }
 
 impl Redial {
-    /// For a session that was parked.
+    /// For a first connection, or for a session that was parked.
     pub fn new(peer: Place, witness: Option<Route>, sees_process: bool) -> Self {
         let witness = if let Some(Route::Tcp(at)) = witness { Some(at) } else { None };
         Self { peer, witness, sees_process, ..Self::default() }
@@ -61,7 +81,7 @@ impl Redial {
         let mut witness = plain_address(channel.socket.peer_addr());
         witness.iter_mut().for_each(|address| address.set_port(self.peer.port));
         (self.witness, self.since, self.refused_since) = (witness, None, None);
-        self.is_closed_here = false;
+        (self.is_closed_here, self.outage) = (false, Outage::WithinKeepalive);
     }
 
     /// Notes the end of that link.
@@ -72,6 +92,23 @@ impl Redial {
     /// Notes that a peer without a link has not been heard from for that long.
     pub fn note_silence(&mut self, silence: Duration) {
         (self.since, self.round_began) = (Instant::now().checked_sub(silence), None);
+        self.outage = Outage::WithinKeepalive;
+    }
+
+    /// Whether the worker is to be told of the outage now.
+    pub fn take_report(&mut self) -> bool {
+        let is_due = self.outage == Outage::Unreported;
+        if is_due {
+            self.outage = Outage::Reported;
+        }
+        is_due
+    }
+
+    /// Has the worker told once more, if it has been told of an outage that still lasts.
+    pub fn report_again(&mut self) {
+        if self.outage == Outage::Reported {
+            self.outage = Outage::Unreported;
+        }
     }
 
     pub fn sees_process(&self) -> bool {
@@ -95,20 +132,32 @@ impl Redial {
         Target { secret: session.address.secret(), routes: routes.into() }
     }
 
-    /// How long a route of a repair may take to connect, after these have failed in its round.
-    pub fn connect_time(&mut self, network: &Network, failures: &[Failure]) -> Duration {
+    /// How long a route may take to connect, after these have failed in its round. The first attempt
+    /// at a first connection is left to `UCX_TCP_SYN_CNT`.
+    pub fn connect_time(
+        &mut self,
+        network: &Network,
+        repairs: bool,
+        failures: &[Failure],
+    ) -> Option<Duration> {
+        let is_extended = self.outage != Outage::WithinKeepalive;
+        if !repairs {
+            return is_extended.then_some(CONNECT_TIME);
+        }
         self.round_began.get_or_insert_with(Instant::now);
         let left = self.end(network).saturating_duration_since(Instant::now());
-        match self.refusal(network, failures) {
+        Some(match self.refusal(network, failures) {
+            None if is_extended => CONNECT_TIME,
             None if !self.sees_process => left.clamp(SHORTEST_CONNECT_TIME, CONNECT_TIME),
             _ => SHORTEST_CONNECT_TIME,
-        }
+        })
     }
 
     /// The pause after a round of a repair in which all routes have failed, unless it was the last.
     pub fn pause(
         &mut self,
         network: &Network,
+        limit: Option<Duration>,
         round: u32,
         failures: &[Failure],
     ) -> Option<Duration> {
@@ -118,9 +167,47 @@ impl Redial {
         self.since = self.since.map(|since| since + held.unwrap_or_default());
         let refusal = self.refusal(network, failures);
         self.refused_since = self.refused_since.filter(|_| refusal.is_some());
-        let end = refusal.into_iter().fold(self.end(network), Instant::min);
-        let left = end.checked_duration_since(Instant::now()).filter(|left| !left.is_zero())?;
-        Some(backoff(round).min(left))
+        let mut end = self.end(network);
+        if let Some(limit) = limit.filter(|_| end <= Instant::now()) {
+            end = self.extend(limit);
+        }
+        pause_until(refusal.map_or(end, |refusal| refusal.min(end)), round)
+    }
+
+    /// The same for a first connection. One that was cut off is worth a few more rounds: the link was
+    /// reset, or the peer took this side for a silent stranger.
+    pub fn first_pause(
+        &mut self,
+        network: &Network,
+        limit: Option<Duration>,
+        round: u32,
+        failures: &[Failure],
+    ) -> Option<Duration> {
+        if failures.iter().any(|(_, error)| error.status() == Status::ConnectionReset) {
+            self.cut_off_rounds += 1;
+            return (self.cut_off_rounds < FIRST_ROUNDS).then(|| backoff(round));
+        }
+        let limit = limit?;
+        // The Unix socket of a peer in another network namespace refuses although the peer lives.
+        let mut remote =
+            failures.iter().filter(|(route, _)| !matches!(route, Some(Route::Local(_))));
+        let is_outage =
+            remote.clone().next().is_some() && remote.all(|(_, error)| is_silence(error));
+        let has_ended =
+            || network.sees_process(&self.peer) && self.peer.process.has_ended() == Some(true);
+        if !is_outage || has_ended() {
+            return None;
+        }
+        pause_until(self.extend(limit), round)
+    }
+
+    /// Goes on past the time at which a worker without a silence limit is given an error. Returns
+    /// when the limit is over.
+    fn extend(&mut self, limit: Duration) -> Instant {
+        if self.outage == Outage::WithinKeepalive {
+            self.outage = Outage::Unreported;
+        }
+        *self.since.get_or_insert_with(Instant::now) + limit.min(LONGEST_LIMIT)
     }
 
     /// Whether the witness refused in the last round.
@@ -172,11 +259,23 @@ fn is_an_answer(error: &Error) -> bool {
     matches!(error.status(), Status::Unreachable | Status::IoError | Status::Unsupported)
 }
 
-/// The pause after a round of a first connection. Only one that was cut off is worth another: the
-/// link was reset, or the peer took this side for a silent stranger.
-pub(super) fn first_pause(round: u32, failures: &[Failure]) -> Option<Duration> {
-    let was_cut_off = failures.iter().any(|(_, error)| error.status() == Status::ConnectionReset);
-    (was_cut_off && round + 1 < FIRST_ROUNDS).then(|| backoff(round))
+/// Whether a route has failed as it does in an outage, with no word from the peer's host.
+fn is_silence(error: &Error) -> bool {
+    use libc::{EADDRNOTAVAIL, EHOSTDOWN, EHOSTUNREACH, ENETDOWN, ENETUNREACH, ETIMEDOUT};
+    match error.os_code() {
+        Some(code) => {
+            matches!(
+                code,
+                EADDRNOTAVAIL | EHOSTDOWN | EHOSTUNREACH | ENETDOWN | ENETUNREACH | ETIMEDOUT
+            )
+        }
+        None => error.status() == Status::EndpointTimeout,
+    }
+}
+
+fn pause_until(end: Instant, round: u32) -> Option<Duration> {
+    let left = end.checked_duration_since(Instant::now()).filter(|left| !left.is_zero())?;
+    Some(backoff(round).min(left))
 }
 
 fn backoff(round: u32) -> Duration {

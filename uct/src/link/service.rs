@@ -37,6 +37,7 @@ pub(crate) struct Registration {
     /// Each with its transport's number.
     pub ports: Vec<(u8, Arc<dyn Port>)>,
     pub greeter: Option<Arc<dyn Greeter>>,
+    pub silence_limit: Option<Duration>,
     pub mailbox: Arc<Mailbox>,
     pub home: OnceLock<Arc<Home>>,
 }

@@ -6,6 +6,7 @@ use std::collections::VecDeque;
 use ucs::{Error, Status};
 
 use super::{Candidate, Environment, Failure, Pair, Route, Stage, Target};
+use crate::PeerId;
 use crate::link::message::{Hello, Message};
 
 /// Once this many links are slow, each wait doubles their number.
@@ -31,6 +32,31 @@ impl Dialing {
     pub fn new(target: Target, cause: Option<Error>) -> Self {
         let (tried, round, is_paused, may_widen, failures) = Default::default();
         Self { target, tried, round, is_paused, may_widen, cause, failures }
+    }
+
+    /// Why the peer was not reached in this round.
+    fn error(&self, peer: PeerId, was_refused: bool) -> Error {
+        let describe = |(route, error): &Failure| match route {
+            Some(route) => format!("at {route}: {error}"),
+            None => error.to_string(),
+        };
+        let mut tried: Vec<_> = self.failures.iter().take(FAILURES_TOLD).map(describe).collect();
+        match self.failures.len() {
+            0 => tried.push("no route leads there".into()),
+            1..=FAILURES_TOLD => {}
+            all => tried.push(format!("{} more routes failed", all - FAILURES_TOLD)),
+        }
+        let tried = tried.join("; ");
+        if let Some(cause) = &self.cause {
+            let timed_out = cause.status() == Status::EndpointTimeout && !was_refused;
+            let status = if timed_out { Status::EndpointTimeout } else { Status::ConnectionReset };
+            let why = format!("{peer} is gone: {cause}, and a new connection failed ({tried})");
+            Error::new(status, why)
+        } else {
+            let is_limit = self.failures.iter().any(|(_, e)| e.status() == Status::ExceedsLimit);
+            let status = if is_limit { Status::ExceedsLimit } else { Status::Unreachable };
+            Error::new(status, format!("cannot reach {peer} ({tried})"))
+        }
     }
 }
 
@@ -64,6 +90,9 @@ impl Pair {
                 dialing.is_paused = env.redial_soon(repairs, dialing.round, &dialing.failures);
                 if !dialing.is_paused {
                     self.give_up(env);
+                } else if env.is_silence_due() {
+                    let why = dialing.error(self.peer, env.was_refused());
+                    env.report_silence(repairs, why);
                 }
             }
             return false;
@@ -83,9 +112,7 @@ impl Pair {
                 };
                 env.send(link, Message::Hello(hello));
                 env.widen_soon();
-                if dialing.cause.is_some() {
-                    env.hurry(link, &dialing.failures);
-                }
+                env.hurry(link, dialing.cause.is_some(), &dialing.failures);
                 let stage = Stage::Dialed { proof: secret.acceptor };
                 self.candidates.push(Candidate {
                     link,
@@ -104,29 +131,12 @@ impl Pair {
     }
 
     fn give_up(&mut self, env: &mut impl Environment) {
-        let Some(Dialing { cause, failures, .. }) = self.dialing.take() else { return };
-        let describe = |(route, error): &Failure| match route {
-            Some(route) => format!("at {route}: {error}"),
-            None => error.to_string(),
-        };
-        let mut tried: Vec<_> = failures.iter().take(FAILURES_TOLD).map(describe).collect();
-        match failures.len() {
-            0 => tried.push("no route leads there".into()),
-            1..=FAILURES_TOLD => {}
-            all => tried.push(format!("{} more routes failed", all - FAILURES_TOLD)),
-        }
-        let tried = tried.join("; ");
-        let any = |status| failures.iter().any(|(_, error)| error.status() == status);
-        if let Some(cause) = cause {
-            let timed_out = cause.status() == Status::EndpointTimeout && !env.was_refused();
-            let status = if timed_out { Status::EndpointTimeout } else { Status::ConnectionReset };
-            let why =
-                format!("{} is gone: {cause}, and a new connection failed ({tried})", self.peer);
-            self.end_session(Some(Error::new(status, why)), env);
+        let Some(dialing) = self.dialing.take() else { return };
+        let error = dialing.error(self.peer, env.was_refused());
+        if dialing.cause.is_some() {
+            self.end_session(Some(error), env);
         } else {
-            let status =
-                if any(Status::ExceedsLimit) { Status::ExceedsLimit } else { Status::Unreachable };
-            env.lose(None, Error::new(status, format!("cannot reach {} ({tried})", self.peer)));
+            env.lose(None, error);
         }
     }
 }

@@ -51,13 +51,19 @@ pub(in crate::link) trait Environment {
     }
     /// Calls [`Pair::widen`](super::Pair::widen) after a moment.
     fn widen_soon(&mut self);
-    /// Fails a link of a repair if its route stays silent, so that it does not hold up the next round.
-    fn hurry(&mut self, _link: LinkId, _failures: &[Failure]) {}
+    /// If there may be another round, fails a link whose route stays silent, so that it holds up none.
+    fn hurry(&mut self, _link: LinkId, _repairs: bool, _failures: &[Failure]) {}
     /// Every route has failed in this round, of which the first is 0. Returns whether there is to be
     /// another, and then calls [`Pair::redial`](super::Pair::redial) after a pause.
     fn redial_soon(&mut self, _repairs: bool, _round: u32, _failures: &[Failure]) -> bool {
         false
     }
+    /// Whether the worker is to be told now that the peer is silent, although the dialing goes on.
+    fn is_silence_due(&mut self) -> bool {
+        false
+    }
+    /// Tells it that.
+    fn report_silence(&mut self, _repairs: bool, _why: Error) {}
     /// Whether the repair that was just given up has shown that the peer is gone, and not only silent.
     fn was_refused(&self) -> bool {
         false

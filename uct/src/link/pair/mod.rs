@@ -97,9 +97,14 @@ impl Pair {
         self.session.as_ref()?.link
     }
 
+    /// Whether it has a session, or is dialing for one.
+    pub fn is_engaged(&self) -> bool {
+        self.session.is_some() || self.dialing.is_some()
+    }
+
     /// The worker wants a connection.
     pub fn connect(&mut self, target: Target, env: &mut impl Environment) {
-        if self.session.is_some() || self.dialing.is_some() {
+        if self.is_engaged() {
             close_open_routes(&target, env);
         } else {
             self.dialing = Some(Dialing::new(target, None));

@@ -9,7 +9,7 @@ use super::links::{Link, Links, Owner, Timer};
 use crate::link::message::{Message, Terms};
 use crate::link::negotiate::Negotiation;
 use crate::link::pair::{Environment, Failure, Route, Target};
-use crate::link::redial::{self, Redial};
+use crate::link::redial::Redial;
 use crate::link::service::PairKey;
 use crate::link::session::Record;
 use crate::link::{
@@ -102,20 +102,32 @@ impl Environment for Effects<'_> {
     }
 
     fn keep(&mut self, link: LinkId) -> bool {
-        self.links.strand(link)
+        self.links.strand(link, self.worker.silence_limit)
     }
 
-    fn hurry(&mut self, link: LinkId, failures: &[Failure]) {
-        let time = self.redial.connect_time(&self.links.network, failures);
-        self.links.set_timer(time, Timer::Connected(link));
+    fn hurry(&mut self, link: LinkId, repairs: bool, failures: &[Failure]) {
+        if let Some(time) = self.redial.connect_time(&self.links.network, repairs, failures) {
+            self.links.set_timer(time, Timer::Connected(link));
+        }
     }
 
     fn redial_soon(&mut self, repairs: bool, round: u32, failures: &[Failure]) -> bool {
+        let (network, limit) = (&self.links.network, self.worker.silence_limit);
         let pause = match repairs {
-            true => self.redial.pause(&self.links.network, round, failures),
-            false => redial::first_pause(round, failures),
+            true => self.redial.pause(network, limit, round, failures),
+            false => self.redial.first_pause(network, limit, round, failures),
         };
         pause.map(|pause| self.links.set_timer(pause, Timer::Redial(self.key))).is_some()
+    }
+
+    fn is_silence_due(&mut self) -> bool {
+        self.redial.take_report()
+    }
+
+    fn report_silence(&mut self, repairs: bool, why: Error) {
+        ucs::info!("{} is dialed on: {why}", self.key.peer);
+        let session = repairs.then(|| self.handle());
+        self.worker.mailbox.post(Notice::Silent(self.key.peer, session, why));
     }
 
     fn was_refused(&self) -> bool {

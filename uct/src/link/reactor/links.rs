@@ -205,7 +205,8 @@ impl Links {
     }
 
     /// Ends a TCP link, but keeps its negotiation until its deadline. Returns whether it is one.
-    pub fn strand(&mut self, id: LinkId) -> bool {
+    /// If it fell silent, the peer cannot dial before the outage is over, so the silence limit holds.
+    pub fn strand(&mut self, id: LinkId, silence_limit: Option<Duration>) -> bool {
         let Some(link) = self.links.get_mut(&id).filter(|link| !link.channel.local) else {
             return false;
         };
@@ -215,7 +216,8 @@ impl Links {
         let _ = socket.shutdown(Shutdown::Both);
         let _ = std::io::copy(&mut socket, &mut std::io::sink());
         link.is_stranded = true;
-        self.set_deadline(id, Some(STRANDED_TIME));
+        let time = silence_limit.filter(|_| link.channel.pulse.lost_at.is_some());
+        self.set_deadline(id, time.max(Some(STRANDED_TIME)));
         true
     }
 

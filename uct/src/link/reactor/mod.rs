@@ -137,7 +137,14 @@ impl Reactor {
             return registration.mailbox.post(Notice::Unreachable(peer.id(), error));
         }
         let target = Target { secret: peer.secret(), routes: routes.into() };
-        self.drive(key, |pair, effects| pair.connect(target, effects));
+        self.drive(key, |pair, effects| {
+            if pair.is_engaged() {
+                effects.redial.report_again();
+            } else {
+                *effects.redial = Redial::new(peer.place(), None, false);
+            }
+            pair.connect(target, effects)
+        });
     }
 
     fn obey(&mut self, command: Command) {

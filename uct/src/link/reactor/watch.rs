@@ -45,7 +45,7 @@ impl Reactor {
         // If it was refused, that is the better reason.
         self.read(id);
         if self.links.get(id).is_ok_and(|link| link.channel.socket.peer_addr().is_err()) {
-            self.lose(id, Error::new(Status::TimedOut, "nothing answers"));
+            self.lose(id, Error::new(Status::EndpointTimeout, "nothing answers"));
         }
     }
 
