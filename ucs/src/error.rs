@@ -27,13 +27,33 @@ pub struct Error {
 struct Detail {
     message: String,
     os_code: Option<i32>,
+    received_len: usize,
 }
 
 impl Error {
     /// An error whose message says what failed, on what, why, and what the user can do.
     #[cold]
     pub fn new(status: Status, message: impl Into<String>) -> Self {
-        Self { status, detail: Some(Arc::new(Detail { message: message.into(), os_code: None })) }
+        Self::with(status, Detail { message: message.into(), os_code: None, received_len: 0 })
+    }
+
+    fn with(status: Status, detail: Detail) -> Self {
+        Self { status, detail: Some(Arc::new(detail)) }
+    }
+
+    /// The same failure, of a stream receive that had taken `received_len` bytes.
+    #[cold]
+    #[doc(hidden)]
+    #[must_use]
+    pub fn after_receiving(self, received_len: usize) -> Self {
+        let message = format!("{self}, after the receive had taken {received_len} bytes");
+        Self::with(self.status, Detail { message, os_code: self.os_code(), received_len })
+    }
+
+    /// How many bytes a stream receive had taken when it failed. They are at the start of its buffer.
+    /// For any other failure this is zero.
+    pub fn received_len(&self) -> usize {
+        self.detail.as_ref().map_or(0, |detail| detail.received_len)
     }
 
     /// The failure of a system call, as `cannot {action}: {cause}`, with a remedy where one is known.
@@ -56,7 +76,7 @@ impl Error {
             _ => (Status::IoError, ""),
         };
         let message = format!("cannot {action}: {cause}{remedy}");
-        Self { status, detail: Some(Arc::new(Detail { message, os_code: cause.raw_os_error() })) }
+        Self::with(status, Detail { message, os_code: cause.raw_os_error(), received_len: 0 })
     }
 
     /// The system's number for the cause, if a system call has failed.

@@ -35,6 +35,8 @@ pub mod sync;
 #[doc(hidden)]
 pub mod time;
 pub mod topology;
+#[doc(hidden)]
+pub mod unwind;
 
 pub use error::{Error, Result};
 pub use status::Status;

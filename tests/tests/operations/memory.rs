@@ -51,6 +51,26 @@ jobs! {
         assert_eq!(status(memory.window(std::ops::Range { start: 9, end: 8 })), Status::OutOfRange);
     }
 
+    fn no_byte_is_lent_as_atomics_of_two_widths(rank, ranks = 1) on [shm] {
+        let context = rank.context();
+        let mut words = [0u64; 9];
+        let unaligned = std::ptr::slice_from_raw_parts_mut(words.as_mut_ptr().cast::<u8>().wrapping_add(4), 64);
+        // SAFETY: the bytes lie in `words`, which outlives the region and is not used otherwise.
+        let raw = unsafe { context.register_raw(unaligned, Access::ReadWrite) }.unwrap();
+        let [allocated, registered] = KINDS.map(|kind| kind.region(&context, 1 << 20, Access::ReadWrite));
+        for (memory, start) in [(allocated, 0), (registered, (1 << 20) - 32), (raw, 28)] {
+            let (wide, narrow) = (memory.atomic_u64(start).unwrap(), memory.atomic_u32(start + 12).unwrap());
+            assert_eq!(status(memory.atomic_u32(start)), Status::InvalidParam);
+            assert_eq!(status(memory.atomic_u32(start + 4)), Status::InvalidParam);
+            assert_eq!(status(memory.atomic_u64(start + 8)), Status::InvalidParam);
+            assert!(std::ptr::eq(wide, memory.atomic_u64(start).unwrap()));
+            assert!(std::ptr::eq(narrow, memory.atomic_u32(start + 12).unwrap()));
+            memory.atomic_u32(start + 8).and(memory.atomic_u64(start + 16)).unwrap();
+            memory.atomic_u32(0).map(drop).or(memory.atomic_u64(0).map(drop)).unwrap();
+            memory.atomic_u32(memory.len() - 4).unwrap();
+        }
+    }
+
     fn a_window_is_a_buffer_that_outlives_its_region(rank, ranks = 2) on [shm] {
         let Side { context, worker, endpoint, .. } = &Side::new(rank);
         let [source, target] = KINDS.map(|kind| kind.region(context, 300_000, Access::None));

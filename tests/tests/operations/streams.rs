@@ -63,6 +63,32 @@ jobs! {
         side.meet();
     }
 
+    fn a_receive_of_all_that_fails_says_how_many_bytes_it_took(rank, ranks = 2) on [shm, tcp] {
+        let side @ Side { worker, .. } = &Side::new(rank);
+        let address = rank.addresses(worker).swap_remove(1 - rank.index);
+        for (form, len) in (0..4).flat_map(|form| [0, 5, LARGE].map(|len| (form, len))) {
+            let (endpoint, mut room) = (worker.endpoint(&address).unwrap(), vec![0; len + 1]);
+            if side.is_first {
+                endpoint.stream_send(pattern(1, len)).wait().and(endpoint.close().wait()).unwrap();
+            } else {
+                let result;
+                (result, room) = match form {
+                    0 => (endpoint.stream_recv_all(&mut room).wait(), room),
+                    1 => worker.block_on(endpoint.stream_recv_all(room)),
+                    2 => worker.scope(|scope| Ok(endpoint.stream_recv_all(room).start_in(scope).wait())).unwrap(),
+                    _ => (worker.scope(|scope| {
+                        endpoint.stream_recv_all(&mut room).start_in(scope);
+                        Ok(0)
+                    }), room),
+                };
+                let error = result.unwrap_err();
+                assert_eq!((error.status(), error.received_len()), (Status::ConnectionReset, len));
+                check(1, &room[..len]);
+            }
+            side.meet();
+        }
+    }
+
     fn endpoints_are_paired_in_the_order_of_their_making(rank, ranks = 2) on [shm, tcp] {
         let worker = rank.context().worker().unwrap();
         let address = rank.addresses(&worker).swap_remove(1 - rank.index);

@@ -8,4 +8,6 @@ mod buffers;
 mod callbacks;
 mod endings;
 mod lifetimes;
+mod locks;
 mod operations;
+mod panics;

@@ -13,7 +13,8 @@ use ucs::{Error, Result};
 use crate::raw::{Action, EndpointKey};
 use crate::{Call, Fits, Mode, Single, Worker};
 
-/// The way to another worker. Clones are handles to the same endpoint.
+/// The way to another worker. Clones are handles to the same endpoint. Cloning and dropping them never
+/// waits for the lock under which handlers run.
 ///
 /// Dropping the last handle closes it in the background, as the worker progresses. To know that
 /// everything has arrived before the program ends, wait for [`close`](Self::close).
@@ -30,7 +31,8 @@ impl<M: Mode> Endpoint<M> {
 
     /// Counts a new handle.
     pub(crate) fn retain(worker: &Worker<M>, key: EndpointKey) -> Self {
-        worker.lock().raw.retain_endpoint(key);
+        // SAFETY: the closure holds only a key.
+        unsafe { worker.without_waiting(move |worker| worker.raw.retain_endpoint(key)) };
         Self::new(worker.clone(), key)
     }
 
@@ -104,7 +106,9 @@ impl<M: Mode> Clone for Endpoint<M> {
 
 impl<M: Mode> Drop for Endpoint<M> {
     fn drop(&mut self) {
-        self.worker.lock().raw.release_endpoint(self.key);
+        let key = self.key;
+        // SAFETY: the closure holds only a key.
+        unsafe { self.worker.without_waiting(move |worker| worker.raw.release_endpoint(key)) }
     }
 }
 

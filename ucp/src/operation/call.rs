@@ -4,6 +4,7 @@ use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 
+use ucs::unwind::forbid;
 use ucs::{Result, Status};
 
 use super::buffer::Lent;
@@ -197,8 +198,13 @@ unsafe fn block<T: Outcome, M: Mode>(
     let mut memory = MaybeUninit::<Request>::uninit();
     let pointer = NonNull::from(&mut memory).cast::<Request>();
     // SAFETY: the request is complete before its memory goes, also when unwinding.
-    let (status, request) =
-        unsafe { (worker.lock().raw.post(action, data, pointer, None), pointer.as_ref()) };
+    let (status, request) = unsafe {
+        let status = forbid(
+            #[inline(always)]
+            || worker.lock().raw.post(action, data, pointer, None),
+        );
+        (status, pointer.as_ref())
+    };
     if status == Status::InProgress {
         let guard = OnUnwind(worker, pointer);
         slot::wait_for(worker, request);
@@ -213,13 +219,15 @@ unsafe fn block<T: Outcome, M: Mode>(
 /// The request was posted on this worker without a callback, and is valid.
 #[cold]
 pub(super) unsafe fn abandon<M: Mode>(worker: &Worker<M>, request: NonNull<Request>) {
-    // SAFETY: the caller's promise.
-    let (_, request) = unsafe { (worker.lock().raw.cancel(request), request.as_ref()) };
-    while request.status() == Status::InProgress {
-        if worker.lock().raw.progress_without_callbacks() == 0 {
-            std::thread::yield_now();
+    forbid(|| {
+        // SAFETY: the request is valid and this worker's, as this function requires.
+        let (_, request) = unsafe { (worker.lock().raw.cancel(request), request.as_ref()) };
+        while request.status() == Status::InProgress {
+            if worker.lock().raw.progress_without_callbacks() == 0 {
+                std::thread::yield_now();
+            }
         }
-    }
+    });
 }
 
 impl<T, B, M: Mode> std::fmt::Debug for Call<'_, T, B, M> {

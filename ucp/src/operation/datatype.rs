@@ -1,6 +1,5 @@
 //! Buffers that are not in one piece. The two sides of an operation need not use the same kind.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::NonNull;
 
 use ucs::{Result, Status};
@@ -129,11 +128,7 @@ fn guarded<T>(code: impl FnOnce() -> Result<T>) -> Result<T, Status> {
     let failure = |error: ucs::Error| {
         Some(error.status()).filter(|status| status.is_error()).unwrap_or(Status::InvalidParam)
     };
-    catch_unwind(AssertUnwindSafe(|| code().map_err(failure))).unwrap_or_else(|panic| {
-        // Dropping the payload could panic again.
-        std::mem::forget(panic);
-        Err(Status::InvalidParam)
-    })
+    ucs::unwind::contain(|| code().map_err(failure)).unwrap_or(Err(Status::InvalidParam))
 }
 
 // SAFETY: it writes what it reports, and catches panics. The user's code sees only a copy, never

@@ -8,6 +8,7 @@ use ucs::{Error, Result, Status};
 
 use super::slot::Started;
 use super::{Operation, Outcome};
+use crate::worker::Locked;
 use crate::{Mode, Single};
 
 /// What had become of an operation by its deadline.
@@ -67,7 +68,11 @@ impl<T: Outcome, B, M: Mode> Operation<T, B, M> {
             return Timed::Unknown(self);
         }
         match self.take() {
-            (Err(error), buffer) if error.status() == Status::Canceled => Timed::Withdrawn(buffer),
+            (Err(error), buffer)
+                if error.status() == Status::Canceled && error.received_len() == 0 =>
+            {
+                Timed::Withdrawn(buffer)
+            }
             (result, buffer) => Timed::Done(result, buffer),
         }
     }
@@ -89,20 +94,23 @@ impl<T: Outcome, B, M: Mode> Deadline<T, B, M> {
         else {
             return;
         };
-        let (key, waker, worker) =
-            ((self.deadline, slot.addr().get()), waker.cloned(), worker.lock());
-        let mut timers = worker.timers.borrow_mut();
-        let is_earliest =
-            waker.is_some() && timers.first_key_value().is_none_or(|(first, _)| key < *first);
-        let _old = match waker {
-            Some(waker) => timers.insert(key, waker),
-            None => timers.remove(&key),
+        let (key, waker) = ((self.deadline, slot.addr().get()), waker.cloned());
+        let set = move |worker: &Locked| {
+            let mut timers = worker.timers.borrow_mut();
+            let is_earliest =
+                waker.is_some() && timers.first_key_value().is_none_or(|(first, _)| key < *first);
+            let _old = match waker {
+                Some(waker) => timers.insert(key, waker),
+                None => timers.remove(&key),
+            };
+            worker.has_timers.set(!timers.is_empty());
+            drop(timers);
+            if is_earliest {
+                worker.raw.wake_sleepers();
+            }
         };
-        worker.has_timers.set(!timers.is_empty());
-        drop(timers);
-        if is_earliest {
-            worker.raw.wake_sleepers();
-        }
+        // SAFETY: the key and the waker are `Send`.
+        unsafe { worker.without_waiting(set) }
     }
 }
 

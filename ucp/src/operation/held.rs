@@ -43,7 +43,10 @@ impl<M: Mode> std::ops::Deref for Held<M> {
 impl<M: Mode> Drop for Held<M> {
     #[inline]
     fn drop(&mut self) {
-        // SAFETY: the message is taken once, and goes to the worker that it came from.
-        unsafe { self.worker.lock().raw.drop_message(ManuallyDrop::take(&mut self.message)) }
+        // SAFETY: the message is taken once, and goes to the worker that it came from, under its lock.
+        unsafe {
+            let message = ManuallyDrop::take(&mut self.message);
+            self.worker.without_waiting(move |worker| worker.raw.drop_message(message));
+        }
     }
 }

@@ -2,14 +2,15 @@
 
 use std::marker::PhantomData;
 use std::pin::Pin;
+use std::ptr::NonNull;
 use std::task::{Context, Poll};
 
 use ucs::{Result, Status};
 
 use super::buffer::Lent;
-use super::slot::{self, Started, Waiter};
+use super::slot::{self, Slot, Started, Waiter};
 use super::{Buffer, Call, Outcome};
-use crate::worker::Threaded;
+use crate::worker::{Locked, Threaded};
 use crate::{Fits, Mode, Received, Single, Worker};
 
 /// An operation in progress. It gives its result and its buffer back, on success and on failure.
@@ -202,25 +203,43 @@ impl<T, B, M: Mode> Drop for Operation<T, B, M> {
 impl<T, B, M: Mode> Operation<T, B, M> {
     #[cold]
     fn leave(&mut self) {
-        let Some((started @ Started::Posted(slot), buffer)) = self.state.take() else { return };
-        let worker = self.worker.lock();
-        // SAFETY: it was started on this worker, whose lock is held. The slot is freed once, after
-        // completion, and the buffer is dropped after that.
+        let Some((Started::Posted(slot), buffer)) = self.state.take() else { return };
+        let is_receive = self.is_receive;
+        // SAFETY: the slot is this worker's, and has left `state`. The buffer fits the worker's mode,
+        // as `start` has required.
         unsafe {
-            if self.is_receive {
-                started.cancel(&self.worker);
-            }
-            if started.is_complete() {
-                return worker.slots.free(slot);
-            }
-            let slots = worker.slots.clone();
-            let free = move || {
-                slots.free(slot);
-                drop(buffer);
-            };
-            slot.cast::<crate::raw::Request>().as_ref().set_callback(Some(slot::notify));
-            (*slot.as_ptr()).waiter.set(Some(Waiter::Orphan(Box::new(free))));
+            self.worker.without_waiting(move |worker| orphan(worker, slot, buffer, is_receive))
         }
+    }
+}
+
+/// Withdraws a receive that has lost its handle, and frees the slot and then the buffer at completion.
+///
+/// # Safety
+/// The slot's request was posted on this worker, and nothing else frees the slot.
+unsafe fn orphan<B: 'static>(
+    worker: &Locked,
+    slot: NonNull<Slot>,
+    buffer: Lent<B>,
+    is_receive: bool,
+) {
+    // SAFETY: the slot is valid until it is freed here, which is once and after completion. The
+    // worker's lock is held.
+    unsafe {
+        if is_receive {
+            // Inside a pack function this is refused, and the operation goes on.
+            let _ = ucs::unwind::forbid(|| worker.raw.cancel(slot.cast()));
+        }
+        if Started::Posted(slot).is_complete() {
+            return worker.slots.free(slot);
+        }
+        let slots = worker.slots.clone();
+        let free = move || {
+            slots.free(slot);
+            drop(buffer);
+        };
+        slot.cast::<crate::raw::Request>().as_ref().set_callback(Some(slot::notify));
+        (*slot.as_ptr()).waiter.set(Some(Waiter::Orphan(Box::new(free))));
     }
 }
 

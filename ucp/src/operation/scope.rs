@@ -244,6 +244,12 @@ impl<'scope, T, B: 'scope, M: Mode> Drop for Scoped<'scope, T, B, M> {
         unsafe {
             let buffer = ManuallyDrop::take(&mut self.buffer);
             match self.started {
+                // A failure's cause is read under the lock. If that is taken, the scope's end does it.
+                started @ Started::Posted(_) if started.is_complete() => {
+                    if let Some(_lock) = self.pending.worker.try_lock() {
+                        self.pending.reap(started);
+                    }
+                }
                 started if started.is_complete() => self.pending.reap(started),
                 Started::Posted(slot) if std::mem::needs_drop::<B>() => {
                     let keep: Box<dyn FnOnce() + 'scope> = Box::new(move || drop(buffer));

@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 use std::task::Waker;
 
 use ucs::pool::Pool;
-use ucs::{Result, Status};
+use ucs::{Error, Result, Status};
 
 use super::Outcome;
 use crate::raw::{Action, Data, EndpointKey, Request};
@@ -147,7 +147,10 @@ impl Started {
             let Some(slot) = slot() else {
                 return Self::refuse(worker, action, Status::NoMemory);
             };
-            worker.raw.post(action, data, slot.cast(), None);
+            ucs::unwind::forbid(
+                #[inline(always)]
+                || worker.raw.post(action, data, slot.cast(), None),
+            );
             Self::Posted(slot)
         }
     }
@@ -243,7 +246,16 @@ pub(super) fn wait_for<M: Mode>(worker: &Worker<M>, request: &Request) {
 pub(super) fn result<T: Outcome, M: Mode>(worker: &Worker<M>, request: &Request) -> Result<T> {
     match request.success() {
         Some((value, len)) => Ok(T::from_parts(value, len)),
-        None => Err(worker.lock().raw.error(request)),
+        None => Err(error(worker, request)),
+    }
+}
+
+#[cold]
+fn error<M: Mode>(worker: &Worker<M>, request: &Request) -> Error {
+    let error = worker.lock().raw.error(request);
+    match request.taken_from_stream() {
+        0 => error,
+        len => error.after_receiving(len),
     }
 }
 

@@ -57,6 +57,8 @@ pub(crate) struct Body {
     pub len: usize,
     /// The status that it will end with, unless something worse happens.
     pub outcome: Status,
+    /// It is a stream receive that has taken `len` bytes, which it reports even if it fails.
+    pub has_stream_bytes: bool,
     /// Which recorded failure ended it, if not zero.
     pub cause: u32,
     pub task: Task,
@@ -97,6 +99,11 @@ impl Request {
         Some((body.tag, body.len))
     }
 
+    /// Once it is complete: the bytes that it took from a stream, if it was a stream receive.
+    pub(crate) fn taken_from_stream(&self) -> usize {
+        self.finished().filter(|body| body.has_stream_bytes).map_or(0, |body| body.len)
+    }
+
     pub(crate) fn cause(&self) -> u32 {
         self.finished().map_or(0, |body| body.cause)
     }
@@ -121,7 +128,15 @@ impl Active {
     #[inline(always)]
     pub unsafe fn new(memory: NonNull<Request>, data: Data, tag: u64, task: Task) -> Self {
         let request = memory.as_ptr();
-        let body = Body { data, tag, len: 0, outcome: Status::Ok, cause: 0, task };
+        let body = Body {
+            data,
+            tag,
+            len: 0,
+            outcome: Status::Ok,
+            has_stream_bytes: false,
+            cause: 0,
+            task,
+        };
         // SAFETY: the caller's promise. The link is written when the request is queued.
         unsafe {
             (&raw mut (*request).status).write(AtomicI8::new(Status::InProgress.code()));

@@ -12,6 +12,7 @@ use ucs::{Error, Result, Status};
 use uct::{Access, Region, Rma};
 
 use super::Exposed;
+use super::widths::Widths;
 use crate::{Context, Contiguous, ContiguousMut};
 
 /// A region that peers can access with its [key](Self::pack_key), through any worker of its context.
@@ -19,6 +20,7 @@ use crate::{Context, Contiguous, ContiguousMut};
 pub struct Memory {
     exposed: Arc<Exposed>,
     context: Context,
+    widths: Widths,
 }
 
 impl Context {
@@ -84,7 +86,8 @@ impl Context {
     }
 
     fn expose(&self, region: Region, owner: Option<Box<dyn Any + Send>>) -> Memory {
-        Memory { exposed: self.0.regions.expose(region, owner), context: self.clone() }
+        let exposed = self.0.regions.expose(region, owner);
+        Memory { exposed, context: self.clone(), widths: Widths::default() }
     }
 }
 
@@ -166,24 +169,38 @@ impl Memory {
     }
 
     /// The aligned 32-bit word at `offset`. Operations on it are atomic with those of peers.
+    ///
+    /// # Errors
+    /// Also if it is half of a word that [`atomic_u64`](Self::atomic_u64) has given.
     pub fn atomic_u32(&self, offset: usize) -> Result<&AtomicU32> {
-        // SAFETY: the word is aligned, and lies in the region.
+        // SAFETY: the word is aligned, lies in the region, and is lent at no other width.
         self.word(offset).map(|word| unsafe { AtomicU32::from_ptr(word) })
     }
 
     /// The aligned 64-bit word at `offset`. Changes through it are atomic with those of peers only
     /// if the region [has CPU atomics](Self::has_cpu_atomics).
+    ///
+    /// # Errors
+    /// Also if [`atomic_u32`](Self::atomic_u32) has given either half of it.
     pub fn atomic_u64(&self, offset: usize) -> Result<&AtomicU64> {
-        // SAFETY: the word is aligned, and lies in the region.
+        // SAFETY: the word is aligned, lies in the region, and is lent at no other width.
         self.word(offset).map(|word| unsafe { AtomicU64::from_ptr(word) })
     }
 
     fn word<W>(&self, offset: usize) -> Result<*mut W> {
-        let word = Some(self.at(offset, size_of::<W>())?)
-            .filter(|word| word.addr().is_multiple_of(size_of::<W>()));
-        word.map(<*mut u8>::cast).ok_or_else(|| {
-            Error::new(Status::InvalidParam, format!("the word at offset {offset} is not aligned"))
-        })
+        let (word, width) = (self.at(offset, size_of::<W>())?, size_of::<W>());
+        let refuse = |why: &str| {
+            Err(Error::new(Status::InvalidParam, format!("the word at offset {offset} {why}")))
+        };
+        if !word.addr().is_multiple_of(width) {
+            return refuse("is not aligned");
+        }
+        // The region may start and end within a word.
+        let (index, count) = (word.addr() / 8 - self.as_ptr().addr() / 8, self.len() / 8 + 2);
+        if usize::from(self.widths.claim(index, count, width as u8)?) != width {
+            return refuse("overlaps an atomic of the other width; give each width its own words");
+        }
+        Ok(word.cast())
     }
 
     /// A range of the region, as a buffer for any operation.

@@ -4,6 +4,7 @@ mod initiator;
 mod memory;
 mod regions;
 mod target;
+mod widths;
 
 use std::ptr::NonNull;
 

@@ -57,7 +57,7 @@ fn is_satisfied_by(request: &Active, len: usize) -> bool {
 fn fill(request: &mut Active, bytes: Payload<'_>) -> usize {
     let len = bytes.len().min(request.data.remaining());
     request.store(bytes);
-    request.len = request.data.done();
+    (request.len, request.has_stream_bytes) = (request.data.done(), true);
     len
 }
 

@@ -32,7 +32,8 @@ impl<M: Mode> Endpoint<M> {
     }
 
     /// Like [`stream_recv`](Self::stream_recv), but it is complete only when the buffer is full. Once
-    /// it has some bytes, it can no longer be withdrawn.
+    /// it has some bytes, it can no longer be withdrawn. If it fails,
+    /// [`Error::received_len`](crate::Error::received_len) says how many it took.
     #[inline(always)]
     pub fn stream_recv_all<B: Sink>(&self, buffer: B) -> Call<'_, usize, B, M> {
         Call::writing(
@@ -58,7 +59,9 @@ impl<M: Mode> Worker<M> {
     /// An endpoint whose stream has unread data. Each is reported once, and again when more arrives.
     pub fn next_readable(&self) -> Option<Endpoint<M>> {
         let worker = self.lock();
-        worker.raw.next_readable().map(|key| Endpoint::retain(self, key))
+        let key = worker.raw.next_readable()?;
+        worker.raw.retain_endpoint(key);
+        Some(Endpoint::new(self.clone(), key))
     }
 }
 

@@ -40,7 +40,7 @@ async fn yield_now() {
 impl<M: Mode> Worker<M> {
     /// Runs a future on this thread, and progresses the worker while it waits.
     pub fn block_on<F: IntoFuture>(&self, future: F) -> F::Output {
-        let worker = self.lock().raw.waker().clone();
+        let worker = self.inner.waker.clone();
         let alarm = Arc::new(Alarm {
             has_rung: AtomicBool::new(false),
             thread: thread::current().id(),
@@ -59,15 +59,24 @@ impl<M: Mode> Worker<M> {
     }
 
     /// A task for any executor that progresses the worker, and keeps it alive, until the task is dropped.
-    /// It never sleeps, and lets the other tasks run after each progress.
+    /// It never sleeps, and lets the other tasks run after each progress. If a handler panics, the
+    /// panic hook reports that, and the task goes on.
     pub fn spin(&self) -> impl Future<Output = Infallible> + use<M> {
         let worker = self.clone();
         async move {
             loop {
-                worker.progress();
+                worker.progress_for_task();
                 yield_now().await;
             }
         }
+    }
+
+    /// A panic would end the task, and leave every future that depends on it waiting.
+    fn progress_for_task(&self) -> usize {
+        ucs::unwind::contain(|| self.progress()).unwrap_or_else(|| {
+            ucs::error!("a handler, waker or destructor has panicked in {self:?}, which goes on");
+            1
+        })
     }
 
     /// Like [`spin`](Self::spin), for tokio: the task sleeps on the worker's descriptor when nothing
@@ -94,7 +103,8 @@ impl<M: Mode> Worker<M> {
         let descriptor = descriptor.map_err(|error| failed(error.into()))?;
         let mut idle_turns = 0;
         loop {
-            idle_turns = if self.progress() > 0 { 0 } else { u32::saturating_add(idle_turns, 1) };
+            idle_turns =
+                if self.progress_for_task() > 0 { 0 } else { u32::saturating_add(idle_turns, 1) };
             let sleeper = if idle_turns > IDLE_TURNS { self.lie_down(|| false)? } else { None };
             match sleeper {
                 Some(_sleeper) => descriptor.readable().await.map_err(failed)?.clear_ready(),

@@ -1,6 +1,7 @@
 //! Serving clients that connect by socket address.
 
 use std::collections::VecDeque;
+use std::mem::ManuallyDrop;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 use std::task::{Poll, Waker};
@@ -20,7 +21,7 @@ struct Waiting {
 /// Takes in clients at a socket address, until it is dropped. Their requests arrive while the worker
 /// progresses.
 pub struct Listener<M: Mode = Single> {
-    inner: uct::Listener,
+    inner: ManuallyDrop<uct::Listener>,
     waiting: Arc<Mutex<Waiting>>,
     worker: Worker<M>,
 }
@@ -35,9 +36,11 @@ impl<M: Mode> Worker<M> {
             waiting.requests.push_back(request);
             let waker = waiting.waker.take();
             drop(waiting);
-            waker.into_iter().for_each(Waker::wake);
+            if let Some(waker) = waker {
+                waker.wake();
+            }
         })?;
-        Ok(Listener { inner, waiting, worker: self.clone() })
+        Ok(Listener { inner: ManuallyDrop::new(inner), waiting, worker: self.clone() })
     }
 }
 
@@ -67,7 +70,11 @@ impl<M: Mode> Listener<M> {
 
 impl<M: Mode> Drop for Listener<M> {
     fn drop(&mut self) {
-        self.worker.lock().raw.stop_listening(&self.inner);
+        // SAFETY: the field is taken once, here, and its type is `Send`.
+        unsafe {
+            let inner = ManuallyDrop::take(&mut self.inner);
+            self.worker.without_waiting(move |worker| worker.raw.stop_listening(&inner));
+        }
     }
 }
 

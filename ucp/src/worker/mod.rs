@@ -3,6 +3,7 @@
 mod drive;
 mod listener;
 mod mode;
+mod release;
 mod sleep;
 
 use std::cell::{Cell, RefCell};
@@ -18,6 +19,7 @@ use std::time::Instant;
 pub use listener::{ConnectionRequest, Listener};
 pub(crate) use mode::sealed::Threaded;
 pub use mode::{Fits, Mode, Multi, Serialized, Single};
+use release::Releases;
 pub use sleep::Signal;
 use ucs::Result;
 use uct::Address;
@@ -58,11 +60,25 @@ pub(crate) struct Locked {
 pub struct Inner<M: Mode> {
     locked: Locked,
     lock: M::Lock,
+    releases: Releases,
+    waker: uct::Waker,
     is_signalled: Arc<AtomicBool>,
+    /// What `Debug` prints, which takes no lock.
+    name: String,
+}
+
+impl<M: Mode> Drop for Inner<M> {
+    fn drop(&mut self) {
+        self.releases.run(&self.locked);
+        // A waker or a buffer's destructor that panics must not keep the other requests from ending.
+        while !self.locked.raw.is_inherited()
+            && ucs::unwind::contain(|| self.locked.raw.shut_down()).is_none()
+        {}
+    }
 }
 
 // SAFETY: everything in `Locked` is reached only under the lock, none of its `Rc`s is ever outside it,
-// and what it holds of the user's is `Send`.
+// and what it holds of the user's is `Send`. Releases, too, run only under the lock.
 unsafe impl<M: Mode + Threaded> Send for Inner<M> {}
 // SAFETY: as above.
 unsafe impl<M: Mode + Threaded> Sync for Inner<M> {}
@@ -103,10 +119,13 @@ impl<M: Mode> Worker<M> {
         let (raw, slots) = (raw::Worker::new(context, options.wakeup)?, Rc::<Slots>::default());
         let trimmed = slots.clone();
         raw.on_trim(move || trimmed.trim());
-        let (timers, has_timers, sleepers, lock, is_signalled) = Default::default();
+        let (timers, has_timers, sleepers, lock, releases, is_signalled) = Default::default();
         let inner = Inner {
+            waker: raw.waker().clone(),
+            name: format!("{raw:?}"),
             locked: Locked { raw, slots, timers, has_timers, sleepers },
             lock,
+            releases,
             is_signalled,
         };
         let inner = M::share(inner);
@@ -117,7 +136,17 @@ impl<M: Mode> Worker<M> {
 
     #[inline(always)]
     pub(crate) fn lock(&self) -> Guard<'_, M> {
-        Guard { _lock: M::lock(&self.inner.lock), locked: &self.inner.locked }
+        self.enter(M::lock(&self.inner.lock))
+    }
+
+    /// Does the [releases](release) that have waited for the lock, which is now held.
+    #[inline(always)]
+    fn enter<'a>(&'a self, lock: M::Guard<'a>) -> Guard<'a, M> {
+        let Inner { locked, releases, .. } = &*self.inner;
+        if M::IS_THREADED && releases.any() {
+            releases.run(locked);
+        }
+        Guard { _lock: lock, locked }
     }
 
     /// A way to get the worker back, for what the worker itself keeps.
@@ -173,15 +202,17 @@ impl<M: Mode> Worker<M> {
 }
 
 impl Locked {
+    /// Takes one timer at a time, so that a waker's panic leaves the others for the next progress.
     #[cold]
     fn fire_timers(&self) -> usize {
         let now = Instant::now();
-        let mut timers = self.timers.borrow_mut();
-        let later = timers.split_off(&(now, usize::MAX));
-        let due = std::mem::replace(&mut *timers, later);
-        self.has_timers.set(!timers.is_empty());
-        drop(timers);
-        due.into_values().map(Waker::wake).count()
+        let next = || {
+            let mut timers = self.timers.borrow_mut();
+            let waker = timers.first_entry().filter(|timer| timer.key().0 <= now)?.remove();
+            self.has_timers.set(!timers.is_empty());
+            Some(waker)
+        };
+        std::iter::from_fn(next).map(Waker::wake).count()
     }
 }
 
@@ -205,6 +236,6 @@ impl<M: Mode> Unpin for Worker<M> {}
 
 impl<M: Mode> std::fmt::Debug for Worker<M> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.lock().raw.fmt(f)
+        f.write_str(&self.inner.name)
     }
 }

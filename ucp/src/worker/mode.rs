@@ -19,10 +19,14 @@ pub(crate) mod sealed {
         /// Decides whether handles are `Sync`.
         type Marker: Copy + Default + Unpin;
 
+        /// Whether another thread may have the lock.
+        const IS_THREADED: bool = size_of::<Self::Lock>() > 0;
+
         fn share<T>(value: T) -> Self::Shared<T>;
         fn downgrade<T>(shared: &Self::Shared<T>) -> Self::Weak<T>;
         fn upgrade<T>(weak: &Self::Weak<T>) -> Option<Self::Shared<T>>;
         fn lock(lock: &Self::Lock) -> Self::Guard<'_>;
+        fn try_lock(lock: &Self::Lock) -> Option<Self::Guard<'_>>;
     }
 
     /// A mode whose workers lock.
@@ -42,7 +46,7 @@ pub enum Single {}
 pub enum Serialized {}
 
 /// Any number of threads may use the worker at once. Each call takes its lock, and callbacks run
-/// under it.
+/// under it. Cloning or dropping a handle never waits for that lock.
 #[derive(Debug)]
 pub enum Multi {}
 
@@ -61,7 +65,7 @@ unsafe impl<T: Send + ?Sized> Fits<Serialized> for T {}
 unsafe impl<T: Send + ?Sized> Fits<Multi> for T {}
 
 macro_rules! mode {
-    ($mode:ty, $shared:ident, $($weak:ident)::+, $lock:ty, $guard:ty, $take:expr, $marker:ty) => {
+    ($mode:ty, $shared:ident, $($weak:ident)::+, $lock:ty, $guard:ty, $take:expr, $try:expr, $marker:ty) => {
         impl Mode for $mode {}
 
         impl sealed::Sharing for $mode {
@@ -88,15 +92,21 @@ macro_rules! mode {
             fn lock(lock: &$lock) -> Self::Guard<'_> {
                 $take(lock)
             }
+
+            #[inline(always)]
+            fn try_lock(lock: &$lock) -> Option<Self::Guard<'_>> {
+                $try(lock)
+            }
         }
     };
 }
 
 type Lock = ReentrantMutex<()>;
+type Guard<'a> = ReentrantMutexGuard<'a, ()>;
 
-mode!(Single, Rc, std::rc::Weak, (), (), |_| (), ());
-mode!(Serialized, Arc, std::sync::Weak, Lock, ReentrantMutexGuard<'a, ()>, Lock::lock, Cell<()>);
-mode!(Multi, Arc, std::sync::Weak, Lock, ReentrantMutexGuard<'a, ()>, Lock::lock, ());
+mode!(Single, Rc, std::rc::Weak, (), (), |_| (), |_| Some(()), ());
+mode!(Serialized, Arc, std::sync::Weak, Lock, Guard<'a>, Lock::lock, Lock::try_lock, Cell<()>);
+mode!(Multi, Arc, std::sync::Weak, Lock, Guard<'a>, Lock::lock, Lock::try_lock, ());
 
 impl sealed::Threaded for Serialized {}
 impl sealed::Threaded for Multi {}

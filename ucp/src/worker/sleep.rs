@@ -45,13 +45,17 @@ pub(super) struct Sleeper<M: Mode>(Worker<M>);
 
 impl<M: Mode> Drop for Sleeper<M> {
     fn drop(&mut self) {
-        let worker = self.0.lock();
-        worker.sleepers.set(worker.sleepers.get() - 1);
-        if worker.sleepers.get() == 0 { worker.raw.disarm() } else { worker.raw.wake_sleepers() }
+        // SAFETY: the function holds nothing.
+        unsafe { self.0.without_waiting(Locked::remove_sleeper) }
     }
 }
 
 impl Locked {
+    fn remove_sleeper(&self) {
+        self.sleepers.set(self.sleepers.get() - 1);
+        if self.sleepers.get() == 0 { self.raw.disarm() } else { self.raw.wake_sleepers() }
+    }
+
     fn arm(&self) -> Result<bool> {
         if self.sleepers.get() > 0 {
             return Ok(self.raw.is_armed());
@@ -73,7 +77,7 @@ impl<M: Mode> Worker<M> {
     /// Prepares to sleep on the descriptor. If it returns false, progress and try again. If it returns
     /// true, no event can be missed, nor any operation that is started meanwhile.
     pub fn arm(&self) -> Result<bool> {
-        Ok(self.lock().arm()? && !self.take_signal())
+        Ok(self.lock().arm()? && !self.inner.releases.any() && !self.take_signal())
     }
 
     /// Sleeps until there may be something to progress, a [`Signal`] is raised, or the time is up.
@@ -90,10 +94,7 @@ impl<M: Mode> Worker<M> {
 
     /// A handle with which other threads end a [`wait`](Self::wait).
     pub fn signal(&self) -> Signal {
-        Signal {
-            is_raised: self.inner.is_signalled.clone(),
-            waker: self.lock().raw.waker().clone(),
-        }
+        Signal { is_raised: self.inner.is_signalled.clone(), waker: self.inner.waker.clone() }
     }
 
     fn take_signal(&self) -> bool {
@@ -104,7 +105,7 @@ impl<M: Mode> Worker<M> {
     pub(super) fn lie_down(&self, mut is_done: impl FnMut() -> bool) -> Result<Option<Sleeper<M>>> {
         let worker = self.lock();
         // The second look sees what came with a wake-up that arming has cleared.
-        if is_done() || !worker.arm()? || is_done() {
+        if is_done() || !worker.arm()? || is_done() || self.inner.releases.any() {
             return Ok(None);
         }
         worker.sleepers.set(worker.sleepers.get() + 1);

@@ -3,7 +3,8 @@
 //! If the application has a `tracing` subscriber, events go to it and its filter decides. Otherwise
 //! they are printed here, by `UCX_LOG_LEVEL` and `UCX_LOG_FILE`. The choice is made for each event
 //! and no subscriber is ever installed, so the application may install its own at any time.
-//! Printing takes no lock of its own, so it also works in the child of a fork.
+//! Printing takes no lock of its own, so it also works in the child of a fork. A subscriber's panic
+//! loses that event and goes no further, since the engine and the service thread log too.
 
 mod destination;
 
@@ -102,7 +103,8 @@ pub fn host() -> String {
 
 #[doc(hidden)]
 pub fn application_subscribes() -> bool {
-    tracing::dispatcher::get_default(|current| !current.is::<tracing::subscriber::NoSubscriber>())
+    let is_real = |current: &tracing::Dispatch| !current.is::<tracing::subscriber::NoSubscriber>();
+    crate::unwind::contain(|| tracing::dispatcher::get_default(is_real)).unwrap_or(false)
 }
 
 #[doc(hidden)]
@@ -145,9 +147,9 @@ impl Write for OneLine {
 macro_rules! __log {
     ($ours:ident, $theirs:ident, $($message:tt)+) => {
         if $crate::log::application_subscribes() {
-            $crate::log::tracing::event!(
+            $crate::unwind::contain(|| $crate::log::tracing::event!(
                 $crate::log::tracing::Level::$theirs, "{}", format_args!($($message)+)
-            );
+            ));
         } else if $crate::log::prints($crate::log::Level::$ours) {
             $crate::log::print($crate::log::Level::$ours, format_args!($($message)+));
         }
