@@ -16,6 +16,8 @@ passed=0 failed=0
 limit=120
 
 export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 UCX_NET_DEVICES=lo
+# MPICH would otherwise keep the traffic of these jobs, which run on one host, in its own shared memory.
+export MPIR_CVAR_NOLOCAL=1
 
 # among MPI...: prints those that the command line has not left out.
 among() {
