@@ -85,6 +85,20 @@ jobs! {
         });
     }
 
+    fn a_segment_that_is_attached_over_the_buffer_is_noticed(rank, ranks = 2, RNDV_THRESH = "8k", RNDV_SCHEME = "get_zcopy") on [rc_verbs] {
+        survives(rank, Source::Userfaultfd, 2, |transfer| {
+            // SAFETY: no operation uses the buffer, and the segment is as long.
+            unsafe {
+                let segment = libc::shmget(libc::IPC_PRIVATE, LEN, 0o600);
+                assert_eq!(libc::shmat(segment, ADDRESS, libc::SHM_REMAP), ADDRESS);
+                libc::shmctl(segment, libc::IPC_RMID, std::ptr::null_mut());
+            }
+            transfer();
+            unmap();
+            map();
+        });
+    }
+
     fn the_kernel_tells_of_a_remap_by_another_thread(rank, ranks = 2, RNDV_THRESH = "8k", RNDV_SCHEME = "get_zcopy") on [rc_verbs] {
         survives(rank, Source::Userfaultfd, 2, |transfer| {
             std::thread::spawn(|| (unmap(), map())).join().unwrap();

@@ -9,6 +9,7 @@ use std::sync::{Arc, PoisonError};
 
 use crossbeam_utils::sync::{ShardedLock, ShardedLockReadGuard};
 
+use super::frames::Snapshot;
 use super::index::Index;
 use super::monitor::Monitor;
 use super::process::{Member, Process};
@@ -104,7 +105,7 @@ impl<R: Registrar> Cache<R> {
     /// for it. This is for memory whose bounds and lifetime the adapter is to enforce.
     pub fn get_exact(&self, range: Range<usize>, access: Access) -> Result<Lease<Registration<R>>> {
         self.check(&range)?;
-        Ok(Lease::new(self.insist(&range, access)?, range, None, self.process))
+        Ok(Lease::new(self.insist(&range, access)?, range, None, Snapshot::default(), self.process))
     }
 
     /// Whether no source covered some of `range` when its mapping was last registered, so that a
@@ -153,13 +154,19 @@ impl<R: Registrar> Cache<R> {
             return Some(lease);
         }
         // The other sources write the journal before the address is free. This one may be behind.
-        if !self.monitor?.catch_up() {
-            return None;
-        }
-        if journal::end() == position {
+        let (monitor, pages) = (self.monitor?, pages(range));
+        let is_watched = monitor.is_watched(&pages)?;
+        let lease =
+            if journal::end() == position { lease } else { self.store.find(range, access)?.0 };
+        if lease.source() != Some(Source::Userfaultfd)
+            || is_watched
+                && monitor.frames.are_unchanged(&pages, lease.range().start, lease.frames())
+        {
             return Some(lease);
         }
-        self.store.find(range, access).map(|(lease, _)| lease)
+        // The pages have gone without an event.
+        journal::write(pages);
+        None
     }
 
     #[cold]
@@ -167,14 +174,11 @@ impl<R: Registrar> Cache<R> {
         // An earlier unmap of this address, heard of late, would end the new registration.
         self.monitor.map(Monitor::catch_up);
         self.store.collect();
-        let (wide, since) = {
-            let (index, pages) = (self.store.read(), pages(&asked));
-            let most = pages.len().saturating_mul(WIDENING).min(self.limits.bytes);
-            (index.widen(pages, access, most), self.store.position.load(Ordering::Relaxed))
-        };
+        let most = pages(&asked).len().saturating_mul(WIDENING).min(self.limits.bytes);
+        let wide = self.store.read().widen(pages(&asked), access, most);
         // The source is in place before the pages are pinned, so no unmap falls between the two.
         let cover = (wide.len() <= self.limits.bytes).then(|| self.cover(&wide));
-        let source = cover.clone().and_then(Result::ok);
+        let (source, since) = (cover.clone().and_then(Result::ok), journal::end());
         // The wider range may hold a hole, or pages with other rights, or be too much to pin.
         let widely =
             source.filter(|_| wide != asked).map(|_| self.registrar.register(wide.clone(), access));
@@ -182,6 +186,11 @@ impl<R: Registrar> Cache<R> {
             Some(Ok(registration)) => (registration, wide),
             _ => (self.insist(&asked, access)?, asked),
         };
+        let frames = match (source, self.monitor) {
+            (Some(Source::Userfaultfd), Some(monitor)) => monitor.frames.snapshot(&pages(&range)),
+            _ => Some(Snapshot::default()),
+        };
+        let source = source.filter(|_| frames.is_some());
         Ok(self.store.change(|index, retired| {
             let meanwhile = since..self.store.position.load(Ordering::Relaxed);
             let source = source.filter(|_| {
@@ -192,7 +201,8 @@ impl<R: Registrar> Cache<R> {
             if let Some(Err(mapping)) = cover {
                 index.uncovered.remember(mapping);
             }
-            let lease = Lease::new(registration, range, source, self.process);
+            let lease =
+                Lease::new(registration, range, source, frames.unwrap_or_default(), self.process);
             match source {
                 Some(source) => {
                     index.counters.of_mut(source).misses += 1;

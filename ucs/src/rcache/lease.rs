@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use super::Source;
+use super::frames::Snapshot;
 use super::process::Process;
 
 /// Keeps a registration alive, also after the cache has given it up. Hold it for as long as the
@@ -19,6 +20,8 @@ struct Region<T> {
     registration: Option<T>,
     range: Range<usize>,
     source: Option<Source>,
+    /// Empty unless the source is userfaultfd.
+    frames: Snapshot,
     process: &'static Process,
     hits: AtomicU64,
     was_used: AtomicBool,
@@ -29,10 +32,11 @@ impl<T> Lease<T> {
         registration: T,
         range: Range<usize>,
         source: Option<Source>,
+        frames: Snapshot,
         process: &'static Process,
     ) -> Self {
         let (registration, hits, was_used) = (Some(registration), 0.into(), false.into());
-        Self(Arc::new(Region { registration, range, source, process, hits, was_used }))
+        Self(Arc::new(Region { registration, range, source, frames, process, hits, was_used }))
     }
 
     /// What is registered, which includes what was asked for.
@@ -45,6 +49,11 @@ impl<T> Lease<T> {
     #[inline]
     pub fn source(&self) -> Option<Source> {
         self.0.source
+    }
+
+    #[inline]
+    pub(super) fn frames(&self) -> &[u64] {
+        &self.0.frames
     }
 
     #[inline]

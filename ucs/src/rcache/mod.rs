@@ -10,10 +10,13 @@
 //!  Owned, fork ─────────────┘
 //! ```
 //!
+//! The kernel sends no event for `shmat` or `MADV_GUARD_INSTALL`, so a hit also asks it about the range.
+//!
 //! Nothing runs, and no handler is installed, until the first [`Cache`] is made.
 
 mod cache;
 mod counters;
+mod frames;
 mod index;
 mod journal;
 mod lease;

@@ -15,6 +15,9 @@
 //! ```
 //!
 //! The two spans overlap, so [`Monitor::catch_up`] waits for the end of one and then of the other.
+//!
+//! `shmat` with `SHM_REMAP` replaces a mapping and sends no event. But the new mapping is not watched,
+//! which [`Monitor::is_watched`] sees, and before it comes to be, its addresses go in the journal.
 
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd};
@@ -27,6 +30,7 @@ use std::{ptr, thread};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
+use super::frames::Frames;
 use super::userfaultfd::Userfaultfd;
 use super::{journal, maps};
 use crate::os::{page_size, spawn_without_signals};
@@ -40,6 +44,7 @@ const WATCHES_PER_COUNT: usize = 1024;
 
 pub(super) struct Monitor {
     events: Userfaultfd,
+    pub frames: Frames,
     /// Held from before events are read until they are in the journal.
     reading: Mutex<()>,
     /// The same, for those who need not wait.
@@ -56,9 +61,18 @@ impl Monitor {
     pub fn start() -> Result<&'static Self> {
         let events = Userfaultfd::open()?;
         let page = TrialPage::map()?;
+        let before = events.is_in_watched_mapping(&page.0);
         events.watch(&page.0).map_err(|cause| Error::os("watch memory with userfaultfd", cause))?;
+        if (before, events.is_in_watched_mapping(&page.0)) != (Some(false), Some(true)) {
+            // With the descriptor closed, the page's unmap waits for no reader.
+            drop(events);
+            let why =
+                "cannot rely on userfaultfd: the kernel does not show which memory it watches";
+            return Err(Error::new(Status::Unsupported, why));
+        }
         let monitor = &*Box::leak(Box::new(Self {
             events,
+            frames: Frames::open(),
             reading: Mutex::new(()),
             is_reading: false.into(),
             is_proven: false.into(),
@@ -104,11 +118,15 @@ impl Monitor {
         }
     }
 
-    /// Closes the descriptor where no thread reads it, as in the child of a fork.
+    /// Closes the descriptors where no thread reads the events, as in the child of a fork.
     pub fn close(&self) {
         if !self.has_ended.swap(true, SeqCst) {
             // SAFETY: the monitor is never dropped, and does not use the descriptor once it has ended.
             unsafe { libc::close(self.events.as_fd().as_raw_fd()) };
+            if let Some(pagemap) = self.frames.descriptor() {
+                // SAFETY: frames are read only while the monitor runs.
+                unsafe { libc::close(pagemap) };
+            }
         }
     }
 
@@ -125,27 +143,64 @@ impl Monitor {
         if self.watches.fetch_add(1, Relaxed).is_multiple_of(WATCHES_PER_COUNT) {
             self.is_crowded.store(maps::are_many(), Relaxed);
         }
-        self.is_running() && !self.is_crowded.load(Relaxed) && self.events.watch(mappings).is_ok()
+        if !self.is_running() || self.is_crowded.load(Relaxed) {
+            return false;
+        }
+        if self.is_watched(mappings) != Some(true) {
+            // They may have replaced watched memory without an event, which no hit could tell afterwards.
+            journal::write(mappings.clone());
+        }
+        self.events.watch(mappings).is_ok()
+    }
+
+    /// [Catches up](Self::catch_up), and says whether all of a range of whole pages is watched. It is
+    /// `None` if it could not catch up.
+    #[inline]
+    pub fn is_watched(&self, pages: &Range<usize>) -> Option<bool> {
+        if !self.is_running() {
+            return None;
+        }
+        let ask = || self.events.is_in_watched_mapping(pages);
+        let is_in_one = ask().or_else(|| retry(ask))?;
+        self.await_reader();
+        if is_in_one { Some(true) } else { self.are_halves_watched(pages) }
+    }
+
+    /// The range may span several mappings, so this halves it until each part lies in one.
+    #[cold]
+    fn are_halves_watched(&self, pages: &Range<usize>) -> Option<bool> {
+        let middle = pages.start + pages.len() / page_size() / 2 * page_size();
+        Some(
+            middle > pages.start
+                && self.is_watched(&(pages.start..middle))?
+                && self.is_watched(&(middle..pages.end))?,
+        )
     }
 
     /// Waits until the journal has every unmap that began before this call, and says whether it has.
     #[inline]
     pub fn catch_up(&self) -> bool {
-        let is_quiet = self.is_running() && (self.events.is_quiet() || self.await_quiet());
-        if self.is_reading.load(SeqCst) {
-            drop(lock(&self.reading));
-        }
+        let ask = || self.events.is_quiet().then_some(());
+        let is_quiet = self.is_running() && ask().or_else(|| retry(ask)).is_some();
+        self.await_reader();
         is_quiet
     }
 
-    /// Other threads may unmap without a pause, so this wait is bounded.
-    #[cold]
-    fn await_quiet(&self) -> bool {
-        (0..YIELDS).any(|_| {
-            thread::yield_now();
-            self.events.is_quiet()
-        })
+    #[inline]
+    fn await_reader(&self) {
+        if self.is_reading.load(SeqCst) {
+            drop(lock(&self.reading));
+        }
     }
+}
+
+/// Asks again until the kernel is quiet. Other threads may unmap without a pause, so this is bounded.
+#[cold]
+fn retry<T>(ask: impl Fn() -> Option<T>) -> Option<T> {
+    (0..YIELDS).find_map(|_| {
+        thread::yield_now();
+        ask()
+    })
 }
 
 /// A page that is unmapped when it is dropped.

@@ -22,6 +22,7 @@ const REGISTER_MODE_WP: u64 = 1 << 1;
 
 const REQUEST_REGISTER: u32 = 0x00;
 const REQUEST_WRITEPROTECT: u32 = 0x06;
+const REQUEST_CONTINUE: u32 = 0x07;
 const REQUEST_API: u32 = 0x3f;
 
 const EVENT_REMAP: u8 = 0x14;
@@ -85,6 +86,20 @@ impl Userfaultfd {
         self.request(REQUEST_WRITEPROTECT, [0; 3]) == Err(Errno::EINVAL)
     }
 
+    /// Whether a range of whole pages lies in one mapping that is watched. It is `None` unless the kernel
+    /// [is quiet](Self::is_quiet).
+    ///
+    /// The request maps pages from a file's cache, so on anonymous memory it fails and does nothing. The
+    /// kernel looks for the mapping first, and says `ENOENT` if there is none or it is not registered.
+    #[inline]
+    pub fn is_in_watched_mapping(&self, range: &Range<usize>) -> Option<bool> {
+        match self.request(REQUEST_CONTINUE, [range.start as u64, range.len() as u64, 0, 0]) {
+            Err(Errno::EAGAIN) => None,
+            // The second is the answer for whole huge pages.
+            outcome => Some(matches!(outcome, Err(Errno::EINVAL | Errno::EFAULT))),
+        }
+    }
+
     /// Reads the events that wait, which lets their callers go on, and passes on each range that
     /// loses its pages.
     pub fn read(&self, mut lost: impl FnMut(Range<usize>)) -> nix::Result<()> {
@@ -95,7 +110,11 @@ impl Userfaultfd {
         for message in messages.iter().take(len as usize / size_of::<Message>()) {
             match (message.event, message.arguments) {
                 (EVENT_UNMAP | EVENT_REMOVE, [start, end, _]) => lost(start..end),
-                (EVENT_REMAP, [from, _, len]) => lost(from..from.saturating_add(len)),
+                (EVENT_REMAP, [from, to, len]) => {
+                    lost(from..from.saturating_add(len));
+                    // What was there may have gone without an event, and the place is watched again.
+                    lost(to..to.saturating_add(len));
+                }
                 _ => {}
             }
         }

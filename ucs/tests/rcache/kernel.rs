@@ -9,13 +9,13 @@ use ucs::rcache::Source::Userfaultfd;
 
 use crate::rig::*;
 
-fn advise(numbers: Range<usize>, advice: i32) {
+pub fn advise(numbers: Range<usize>, advice: i32) {
     let range = pages(numbers);
     // SAFETY: nothing refers to the area.
     assert_eq!(unsafe { libc::madvise(pointer(&range), range.len(), advice) }, 0);
 }
 
-fn remap(from: Range<usize>, to: Range<usize>, flags: i32) {
+pub fn remap(from: Range<usize>, to: Range<usize>, flags: i32) {
     let (from, to) = (pages(from), pages(to));
     let flags =
         flags | if from.start == to.start { 0 } else { libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED };

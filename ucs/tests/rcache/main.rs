@@ -11,3 +11,4 @@ mod rig;
 #[path = "../sandbox/mod.rs"]
 mod sandbox;
 mod sources;
+mod unreported;

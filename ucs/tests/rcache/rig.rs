@@ -47,6 +47,10 @@ unsafe impl GlobalAlloc for Heap {
 
 /// Runs `body` in a process of its own, as an ordinary user.
 pub fn alone(body: impl FnOnce()) -> Option<Finished> {
+    alone_as(true, body)
+}
+
+fn alone_as(is_ordinary: bool, body: impl FnOnce()) -> Option<Finished> {
     in_child(
         |_, _| {},
         || {
@@ -54,7 +58,7 @@ pub fn alone(body: impl FnOnce()) -> Option<Finished> {
             unsafe {
                 libc::alarm(TIME_LIMIT_SECONDS);
                 // In a user namespace root may be the only user, and has no rights over the host.
-                if libc::geteuid() == 0 && libc::setuid(NOBODY) != 0 {
+                if is_ordinary && libc::geteuid() == 0 && libc::setuid(NOBODY) != 0 {
                     assert_eq!(*libc::__errno_location(), libc::EINVAL);
                 }
             }
@@ -65,13 +69,18 @@ pub fn alone(body: impl FnOnce()) -> Option<Finished> {
 
 /// The same, if the machine has userfaultfd. The library is not asked, so that its faults cannot hide.
 pub fn with_userfaultfd(body: impl FnOnce()) {
+    with_userfaultfd_as(true, body);
+}
+
+/// The same, as an ordinary user or else as the one who runs the tests.
+pub fn with_userfaultfd_as(is_ordinary: bool, body: impl FnOnce()) {
     let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
     let version: Vec<u32> = release.split('.').map_while(|part| part.parse().ok()).collect();
     let needed = if cfg!(target_arch = "x86_64") { [5, 15] } else { [6, 10] };
     // SAFETY: the calls take no pointer, and the descriptor is new.
     let opens = unsafe { libc::close(libc::syscall(libc::SYS_userfaultfd, 1) as i32) == 0 };
     if opens && version[..] >= needed[..] {
-        alone(body);
+        alone_as(is_ordinary, body);
     } else {
         assert!(std::env::var_os("CI").is_none(), "this machine has no userfaultfd");
         eprintln!("the test does not apply: this machine has no userfaultfd");
