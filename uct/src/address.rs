@@ -44,12 +44,15 @@ impl fmt::Display for PeerId {
     }
 }
 
-/// Each side of a handshake shows one half, so neither can pass by echoing the other.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+/// The key with which both sides of a handshake prove themselves. It is never sent in the clear.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(crate) struct Secret {
-    pub dialer: u64,
-    pub acceptor: u64,
+pub(crate) struct Secret(pub [u8; 16]);
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Secret").finish_non_exhaustive()
+    }
 }
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]

@@ -32,7 +32,7 @@ pub const PROBE: Target = (verbs::probe::fuzz::check, verbs::probe::fuzz::sample
 pub(crate) fn sample_address() -> Address {
     let ips = vec![[192, 0, 2, 1].into(), Ipv6Addr::LOCALHOST.into()];
     let place = Place { context: 1, host: 2, network: 3, port: 4, ips, ..Place::default() };
-    Address::new(PeerId(6), Secret { dialer: 7, acceptor: 8 }, TransportSet(0x1f), &place)
+    Address::new(PeerId(6), Secret([7; 16]), TransportSet(0x1f), &place)
 }
 
 /// An address is refused or usable.

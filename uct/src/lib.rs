@@ -66,6 +66,7 @@ mod loopback;
 mod memory;
 mod mlx5;
 mod omission;
+mod per_process;
 mod rc;
 mod selection;
 mod shm;

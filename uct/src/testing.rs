@@ -28,13 +28,15 @@ pub fn damaged(valid: impl Strategy<Value = Vec<u8>>) -> impl Strategy<Value = V
 
 pub fn address() -> impl Strategy<Value = crate::Address> {
     let ips = prop::collection::vec(any::<std::net::IpAddr>(), 0..16);
-    (any::<([u64; 6], u8, u16)>(), ips).prop_map(|((words, transports, port), ips)| {
-        let [id, dialer, acceptor, context, host, network] = words;
-        crate::Address::new(
-            crate::PeerId(id).worker(),
-            crate::address::Secret { dialer, acceptor },
-            crate::transports::TransportSet(transports),
-            &crate::link::Place { context, host, network, port, ips, ..Default::default() },
-        )
-    })
+    (any::<([u64; 4], [u8; 16], u8, u16)>(), ips).prop_map(
+        |((words, secret, transports, port), ips)| {
+            let [id, context, host, network] = words;
+            crate::Address::new(
+                crate::PeerId(id).worker(),
+                crate::address::Secret(secret),
+                crate::transports::TransportSet(transports),
+                &crate::link::Place { context, host, network, port, ips, ..Default::default() },
+            )
+        },
+    )
 }

@@ -124,7 +124,7 @@ impl Worker {
         let bed = mailbox.descriptor().map(|mail| Bed::new(mail, &interfaces)).transpose()?;
         let registration = Arc::new(Registration {
             id: PeerId(link::random()?).worker(),
-            secret: Secret { dialer: link::random()?, acceptor: link::random()? },
+            secret: Secret(link::random_bytes()?),
             transports: TransportSet::from_iter(transports),
             carries_messages: interfaces.carry_messages(),
             ports,

@@ -5,6 +5,7 @@
 //! and no policy forbids the calls.
 
 mod filter;
+mod yama;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -41,15 +42,6 @@ struct Domain;
 
 pub(crate) fn open(_: &Config, _: &Devices) -> Result<Arc<dyn contract::Domain>> {
     let _ = MARK.compare_exchange(0, link::random()? | 1, Ordering::Relaxed, Ordering::Relaxed);
-    // At this level Yama lets only ancestors attach, unless the process allows more. Peers are usually
-    // siblings. The kernel's own rule, that they belong to the same user, still holds. The child of a
-    // fork does not inherit the leave, so each context gives it anew.
-    if std::fs::read("/proc/sys/kernel/yama/ptrace_scope")
-        .is_ok_and(|level| level.starts_with(b"1"))
-    {
-        // SAFETY: the call takes no pointer. If it fails, so does the probe of each lane.
-        unsafe { libc::prctl(libc::PR_SET_PTRACER, libc::PR_SET_PTRACER_ANY, 0, 0, 0) };
-    }
     Ok(Arc::new(Domain))
 }
 
@@ -81,6 +73,11 @@ impl contract::Port for Domain {
         if !link.is_local() {
             return Ok(None);
         }
+        // The calls would reach all of either side's memory, whatever the keys allow.
+        if !link::is_same_user(&link.socket) {
+            return Err(refusal(Status::Unsupported, "the peer is another user's"));
+        }
+        yama::admit(pid);
         let terms =
             Terms { mark_address: MARK.as_ptr().addr() as u64, mark: MARK.load(Ordering::Relaxed) };
         let endpoint = Endpoint { pid, alive: link.alive.clone(), was_denied: false };
@@ -144,8 +141,8 @@ impl Endpoint {
     /// Why the last call was refused.
     fn denial(&self) -> Error {
         let why = format!(
-            "cannot access the memory of process {}: {}; the peer is another user's, or Yama or \
-             seccomp forbids it",
+            "cannot access the memory of process {}: {}; seccomp forbids it, or Yama does, \
+             which admits only the processes of one launcher",
             self.pid,
             Errno::last().desc(),
         );

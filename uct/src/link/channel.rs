@@ -2,6 +2,8 @@
 //!
 //! It reads no byte past the end of a message, because a transport may take the socket over. Files
 //! are first peeked at: a process at its open-file limit would otherwise have them dropped.
+//!
+//! After the first message of each side, all are [sealed](super::auth).
 
 use std::collections::VecDeque;
 use std::io::{ErrorKind, IoSlice};
@@ -15,6 +17,7 @@ use nix::sys::socket::{self, ControlMessage, MsgFlags};
 use socket2::{SockAddr, Socket};
 use ucs::{Error, Result, Status};
 
+use super::auth::{Cipher, Opening};
 use super::keepalive::Pulse;
 use super::message::{self, Files, HEADER_LEN, MAX_FILES, Message};
 
@@ -29,6 +32,12 @@ pub(super) enum Stall {
     Files,
 }
 
+enum Protection {
+    /// This side has dialed. The messages are held until the answer brings the key.
+    Opening(Opening, Vec<Message>),
+    Sealed(Cipher),
+}
+
 pub(super) struct Channel {
     pub socket: Arc<Socket>,
     pub local: bool,
@@ -41,8 +50,10 @@ pub(super) struct Channel {
     pub is_crowded_out: bool,
     /// The names still to be tried.
     connect_to: VecDeque<SockAddr>,
-    /// Files that come with a stranger's first message are dropped, so that it cannot make us hold any.
+    /// Files that come before a dialer has proved itself are dropped, so that it cannot make us hold any.
     takes_files: bool,
+    /// `None` before the first message, and after the handshake.
+    protection: Option<Box<Protection>>,
     partial: Vec<u8>,
     files: Files,
     outbox: VecDeque<(Vec<u8>, Files)>,
@@ -62,6 +73,7 @@ impl Channel {
             is_crowded_out: false,
             takes_files: local && !connect_to.is_empty(),
             connect_to: connect_to.into(),
+            protection: None,
             partial: Vec::new(),
             files: Files::new(),
             outbox: VecDeque::new(),
@@ -70,7 +82,51 @@ impl Channel {
     }
 
     pub fn queue(&mut self, message: &Message) {
-        self.outbox.push_back(message.encode());
+        match self.protection.as_deref_mut() {
+            None => self.outbox.push_back(message.encode()),
+            Some(Protection::Opening(_, held)) => held.push(message.clone()),
+            Some(Protection::Sealed(cipher)) => {
+                let (bytes, files) = message.encode();
+                match cipher.seal(&bytes) {
+                    Ok(sealed) => self.outbox.push_back((sealed, files)),
+                    Err(error) => _ = self.failure.get_or_insert(error),
+                }
+            }
+        }
+    }
+
+    /// Queues the first message of the side that has dialed.
+    pub fn open(mut self, (opening, first): (Opening, Message)) -> Self {
+        self.queue(&first);
+        self.protection = Some(Box::new(Protection::Opening(opening, Vec::new())));
+        self
+    }
+
+    /// Queues the answer to that message.
+    pub fn answer(&mut self, (cipher, answer): (Cipher, Message)) {
+        self.queue(&answer);
+        self.protection = Some(Box::new(Protection::Sealed(cipher)));
+    }
+
+    /// Decodes a whole message. The answer to this side's first releases those that were held.
+    fn decode(&mut self, bytes: &[u8], files: Files) -> Result<Message> {
+        match self.protection.as_deref_mut() {
+            None => Message::decode(bytes, files),
+            Some(Protection::Sealed(cipher)) => {
+                let bytes = cipher.open(bytes)?;
+                self.takes_files = self.local;
+                Message::decode(&bytes, files)
+            }
+            Some(Protection::Opening(opening, held)) => {
+                let answer = Message::decode(bytes, files)?;
+                if !matches!(answer, Message::Refuse(_)) {
+                    let (cipher, held) = (opening.finish(&answer)?, std::mem::take(held));
+                    self.protection = Some(Box::new(Protection::Sealed(cipher)));
+                    held.iter().for_each(|message| self.queue(message));
+                }
+                Ok(answer)
+            }
+        }
     }
 
     /// Whether all that was queued is with the kernel.
@@ -78,8 +134,9 @@ impl Channel {
         self.outbox.is_empty() && self.failure.is_none()
     }
 
-    /// Gives back the room of its queues, once the handshake is over.
+    /// Gives back its key and the room of its queues, once the handshake is over.
     pub fn shrink(&mut self) {
+        self.protection = None;
         self.connect_to.shrink_to_fit();
         self.outbox.shrink_to_fit();
     }
@@ -150,8 +207,8 @@ impl Channel {
             if have == want {
                 let (bytes, files) =
                     (std::mem::take(&mut self.partial), std::mem::take(&mut self.files));
-                (self.takes_files, self.lacks_files_since) = (self.local, None);
-                return Message::decode(&bytes, files).map(Ok);
+                self.lacks_files_since = None;
+                return self.decode(&bytes, files).map(Ok);
             }
             self.partial.resize(want, 0);
             let read = self.read(have);

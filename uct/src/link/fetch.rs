@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use nix::poll::{PollFd, PollFlags, poll};
 use ucs::{Error, Result, Status};
 
+use super::auth::Opening;
 use super::channel::Stall;
 use super::message::Message;
 use super::{Network, malformed, sockets};
@@ -15,9 +16,11 @@ use crate::Address;
 /// The peer's service thread answers, so only a stopped peer takes this long.
 const PATIENCE: Duration = Duration::from_secs(5);
 
-pub(crate) fn fetch_arena(peer: &Address, network: &Network) -> Result<Arc<OwnedFd>> {
-    let mut channel = sockets::dial_locally(peer.place().context, network)?;
-    channel.queue(&Message::FetchArena { to: peer.id(), proof: peer.secret().dialer });
+/// `None` if the peer is another user's.
+pub(crate) fn fetch_arena(peer: &Address, network: &Network) -> Result<Option<Arc<OwnedFd>>> {
+    let challenge = Opening::challenge(peer.id(), peer.secret())?;
+    let mut channel = sockets::dial_locally(peer.place().context, network)?.open(challenge);
+    channel.queue(&Message::FetchArena);
     let start = Instant::now();
     while start.elapsed() < PATIENCE {
         if channel.flush().is_err() {
@@ -25,6 +28,7 @@ pub(crate) fn fetch_arena(peer: &Address, network: &Network) -> Result<Arc<Owned
             continue;
         }
         match channel.receive()? {
+            Ok(Message::Response(_)) => {}
             Ok(Message::Arena(file)) => return Ok(file),
             Ok(Message::Refuse(why)) => return Err(Error::new(Status::InvalidAddr, why)),
             Ok(_) => return Err(malformed()),

@@ -4,6 +4,7 @@
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, LazyLock};
 
+use super::auth::Proof;
 use super::message::{
     Epoch, HEADER_LEN, Hello, MAX_BODY_LEN, MAX_FILES, Message, Terms, len_from_header,
 };
@@ -18,18 +19,22 @@ pub(crate) fn samples() -> Vec<Vec<u8>> {
     let (address, epoch) = (sample_address(), Epoch::new(1, 2));
     let lane = Introduction { bytes: vec![3; 24], files: vec![FILE.clone()] };
     let terms = Terms { address: address.clone(), grant: 4, lanes: vec![(1, lane)] };
+    let proof = Proof { nonce: [5; 32], tag: [6; 32] };
     let messages = [
-        Message::Hello(Hello { to: address.id(), proof: 5, from: address.id(), repairs: None }),
-        Message::Welcome { proof: 5, holds: Some(epoch) },
+        Message::Challenge(address.id(), proof),
+        Message::Response(proof),
+        Message::KeyShare(proof.nonce),
+        Message::Hello(Hello { from: address.id(), repairs: None }),
+        Message::Welcome { holds: Some(epoch) },
         Message::Offer(epoch, Some(terms.clone())),
         Message::Answer(Some(terms)),
         Message::Ready(TransportSet(3)),
         Message::Forgotten(1),
         Message::Admit(address.clone()),
-        Message::FetchArena { to: address.id(), proof: 5 },
-        Message::Arena(FILE.clone()),
-        Message::Appeal { to: address.id(), proof: 5, matter: 8 },
-        Message::Ruling { proof: 5, is_upheld: true },
+        Message::FetchArena,
+        Message::Arena(Some(FILE.clone())),
+        Message::Appeal(8),
+        Message::Ruling { is_upheld: true },
         Message::Refuse("a ≠ b".into()),
         Message::Knock { call: 6, client_id: 7, address },
     ];

@@ -6,6 +6,7 @@
 //! of the peer's death; the `tcp` transport also sends its data on it. Only a transport that watches
 //! its peers by itself lets the link go, until it needs another.
 
+mod auth;
 mod channel;
 mod devices;
 mod directory;
@@ -41,7 +42,7 @@ pub(crate) use process::Process;
 pub(crate) use service::{Command, Registration, Service, Watched};
 pub(crate) use session::{Heard, Repair, Session, SessionId, StandingBy};
 use socket2::Socket;
-pub(crate) use sockets::plain_address;
+pub(crate) use sockets::{is_same_user, plain_address};
 use ucs::{Error, Result, Status};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -95,6 +96,11 @@ fn malformed() -> Error {
 
 /// A random number that is not zero, and that nobody can guess.
 pub(crate) fn random() -> Result<u64> {
+    Ok(u64::from_le_bytes(random_bytes()?).max(2))
+}
+
+pub(crate) fn random_bytes<const N: usize>() -> Result<[u8; N]> {
     let failed = |cause| Error::new(Status::IoError, format!("cannot get random numbers: {cause}"));
-    Ok(getrandom::u64().map_err(failed)?.max(2))
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).map(|()| bytes).map_err(failed)
 }

@@ -5,6 +5,7 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
+use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use socket2::{Domain, SockAddr, Socket, Type};
 use ucs::config::Auto;
 use ucs::{Error, Result};
@@ -54,6 +55,18 @@ pub(super) fn dial_locally(context: u64, network: &Network) -> Result<Channel> {
     let names = local_address(context).into_iter().chain(shared).collect();
     let socket = new_socket(Domain::UNIX).map_err(|cause| Error::os("create a socket", cause))?;
     Ok(Channel::new(socket, true, names))
+}
+
+/// Whether the kernel says that the other end of a Unix socket is a process of this one's user.
+pub(crate) fn is_same_user(socket: &Socket) -> bool {
+    let user = nix::unistd::geteuid().as_raw();
+    let read = |path| std::fs::read_to_string(path).unwrap_or_default();
+    // Every user that this process's namespace does not map appears under the overflow id.
+    let is_ambiguous = || {
+        user == read("/proc/sys/kernel/overflowuid").trim().parse().unwrap_or(65534)
+            && !read("/proc/self/uid_map").split_whitespace().eq(["0", "0", "4294967295"])
+    };
+    getsockopt(socket, PeerCredentials).is_ok_and(|peer| peer.uid() == user) && !is_ambiguous()
 }
 
 /// Accepted connections inherit these options from their listener.

@@ -1,7 +1,9 @@
 //! Links that belong to no pair yet: accepting them, checking what they claim, and calls to listeners.
 //!
 //! A stranger is told nothing and may cost little: it has one short message, a deadline, and a place
-//! among a bounded number of others.
+//! among a bounded number of others. One whose [challenge](super::auth) holds, or that is the client of
+//! a listener, needs a round trip for its next message. It is counted apart, so that a storm of
+//! connections does not push it out meanwhile.
 
 use std::collections::{HashMap, VecDeque};
 use std::io::ErrorKind;
@@ -14,11 +16,14 @@ use socket2::Socket;
 use ucs::event::Interest;
 use ucs::{Error, Status};
 
+use super::auth::{self, Block, Cipher, Opening, Proof};
 use super::channel::Channel;
 use super::message::{Hello, Message};
-use super::reactor::{Links, Owner, Reactor, Timer};
+use super::reactor::{Link, Links, Owner, Reactor, Timer};
 use super::service::PairKey;
-use super::{ConnectionRequest, LinkId, Notice, Registration, malformed, plain_address, sockets};
+use super::{
+    ConnectionRequest, LinkId, Notice, USUAL_BURST, is_same_user, malformed, plain_address, sockets,
+};
 use crate::{Address, Admission, PeerId};
 
 /// A peer speaks as soon as it has connected, and dials again if it was too slow.
@@ -30,11 +35,16 @@ const MAX_KNOCKING: usize = 4096;
 /// So that those accepted are heard before later ones push them out.
 const ACCEPTS_PER_EVENT: usize = 8;
 
+const NOT_HERE: &str = "that worker is not here";
+const NO_LISTENER: &str = "nothing listens for clients here";
+
 #[derive(Default)]
 pub(super) struct Acceptors {
     /// Each with the worker whose clients it accepts, if it is a listener.
     sockets: HashMap<LinkId, (Arc<Socket>, Option<PeerId>)>,
     strangers: VecDeque<LinkId>,
+    /// Each with the nonce of its challenge.
+    challenged: Vec<(LinkId, Block)>,
     knocking: Vec<LinkId>,
     has_warned_of_versions: bool,
 }
@@ -107,28 +117,26 @@ impl Reactor {
 
     pub(super) fn hear_stranger(&mut self, link: LinkId, owner: Owner, message: Message) {
         match (owner, message) {
-            (Owner::Stranger(_), Message::Hello(hello)) => self.hello(link, hello),
-            (Owner::Admitted(PairKey { worker, peer }), Message::Hello(hello))
-                if (hello.to, hello.from) == (worker, peer) =>
-            {
-                self.hello(link, hello);
+            (Owner::Stranger(_), Message::Challenge(to, proof)) => self.respond(link, to, proof),
+            (Owner::Stranger(listener), Message::KeyShare(key)) => {
+                self.share_key(link, listener, key)
             }
-            (Owner::Stranger(listener), Message::Knock { call, client_id, address }) => {
+            (Owner::Challenged(worker), _) if !self.workers.contains_key(&worker) => {
+                self.turn_away(link, NOT_HERE)
+            }
+            (Owner::Challenged(worker), Message::Hello(hello)) => self.hello(link, worker, hello),
+            (Owner::Admitted(PairKey { worker, peer }), Message::Hello(hello))
+                if hello.from == peer =>
+            {
+                self.hello(link, worker, hello);
+            }
+            (Owner::Client(listener), Message::Knock { call, client_id, address }) => {
                 self.knock(link, listener, (call, client_id), address);
             }
-            (Owner::Stranger(_), Message::FetchArena { to, proof }) => {
-                match self.authenticate(to, proof).and(self.links.inbox.arena.file()) {
-                    Some(file) => {
-                        self.links.send(link, &Message::Arena(file));
-                        self.links.set_deadline(link, self.patience());
-                    }
-                    None => self
-                        .turn_away(link, "cannot use the remote key: the peer has no such region"),
-                }
-            }
-            (Owner::Stranger(_), Message::Appeal { to, proof, matter }) => {
-                self.rule(link, to, proof, matter)
-            }
+            (Owner::Challenged(_), Message::FetchArena) => self.send_arena(link),
+            (Owner::Challenged(worker), Message::Appeal(matter)) => self.rule(link, worker, matter),
+            // The knock goes out now, and the server's application may take any time to answer it.
+            (Owner::Calling(..), Message::KeyShare(_)) => self.links.set_deadline(link, None),
             (Owner::Calling(worker, call), Message::Admit(server)) => {
                 self.admitted(link, worker, call, server)
             }
@@ -173,18 +181,79 @@ impl Reactor {
         }
     }
 
-    fn authenticate(&self, worker: PeerId, proof: u64) -> Option<&Registration> {
-        self.workers.get(&worker).map(|(worker, _)| &**worker).filter(|w| w.secret.dialer == proof)
+    /// Answers the first message of a link, and gives it a limited time for its second.
+    fn answer(&mut self, link: LinkId, owner: Owner, answer: (Cipher, Message)) {
+        let Ok(accepted) = self.links.get(link) else { return };
+        accepted.channel.answer(answer);
+        self.links.set_owner(link, owner);
+        self.links.set_deadline(link, self.patience());
     }
 
-    fn hello(&mut self, link: LinkId, hello: Hello) {
-        let Some(proof) = self.authenticate(hello.to, hello.proof).map(|w| w.secret.acceptor)
-        else {
-            return self.turn_away(link, "that worker is not here");
+    fn respond(&mut self, link: LinkId, to: PeerId, proof: Proof) {
+        let secret = self.workers.get(&to).map(|(worker, _)| worker.secret);
+        let Some(response) = secret.and_then(|secret| auth::respond(to, secret, proof)) else {
+            return self.turn_away(link, NOT_HERE);
         };
-        let key = PairKey { worker: hello.to, peer: hello.from };
+        let challenged = &mut self.acceptors.challenged;
+        challenged
+            .retain(|&(link, _)| matches!(self.links.owner(link), Some(Owner::Challenged(_))));
+        challenged.shrink_to(USUAL_BURST.max(4 * challenged.len()));
+        // Whoever replays a challenge can hold one link with it, and no more.
+        if challenged.iter().any(|(_, nonce)| *nonce == proof.nonce) {
+            return self.turn_away(link, NOT_HERE);
+        }
+        challenged.push((link, proof.nonce));
+        self.answer(link, Owner::Challenged(to), response);
+    }
+
+    fn share_key(&mut self, link: LinkId, listener: LinkId, key: Block) {
+        let Some((_, Some(_))) = self.acceptors.sockets.get(&listener) else {
+            return self.turn_away(link, NO_LISTENER);
+        };
+        if !self.make_room_for_client() {
+            return self.turn_away(link, "too many clients are waiting for the server");
+        }
+        self.acceptors.knocking.push(link);
+        match auth::share_key(key) {
+            Ok(answer) => self.answer(link, Owner::Client(listener), answer),
+            Err(error) => self.turn_away(link, &error.to_string()),
+        }
+    }
+
+    /// At the limit it drops the oldest client that has not knocked, since the application cannot.
+    fn make_room_for_client(&mut self) -> bool {
+        let (knocking, links) = (&mut self.acceptors.knocking, &mut self.links);
+        if knocking.len() >= MAX_KNOCKING {
+            knocking.retain(|&link| {
+                matches!(links.owner(link), Some(Owner::Client(_) | Owner::Knocking(_)))
+            });
+        }
+        if knocking.len() >= MAX_KNOCKING
+            && let Some(oldest) = knocking
+                .iter()
+                .position(|&link| matches!(links.owner(link), Some(Owner::Client(_))))
+        {
+            links.close(knocking.remove(oldest));
+        }
+        knocking.len() < MAX_KNOCKING
+    }
+
+    /// The file opens all regions for reading and writing, whatever their keys allow. So a peer of
+    /// another user gets none, and accesses them by messages.
+    fn send_arena(&mut self, link: LinkId) {
+        let Some(file) = self.links.inbox.arena.file() else {
+            return self.turn_away(link, "cannot use the remote key: the peer has no such region");
+        };
+        let may_map = |link: &mut Link| link.channel.local && is_same_user(&link.channel.socket);
+        let file = self.links.get(link).is_ok_and(may_map).then_some(file);
+        self.links.send(link, &Message::Arena(file));
+        self.links.set_deadline(link, self.patience());
+    }
+
+    fn hello(&mut self, link: LinkId, worker: PeerId, hello: Hello) {
+        let key = PairKey { worker, peer: hello.from };
         self.links.set_owner(link, Owner::Pair(key));
-        self.drive(key, |pair, effects| pair.hello(link, hello, proof, effects));
+        self.drive(key, |pair, effects| pair.hello(link, hello, effects));
     }
 
     fn knock(
@@ -195,16 +264,8 @@ impl Reactor {
         address: Address,
     ) {
         let Some(&(_, Some(worker))) = self.acceptors.sockets.get(&listener) else {
-            return self.turn_away(link, "nothing listens for clients here");
+            return self.turn_away(link, NO_LISTENER);
         };
-        let knocking = &mut self.acceptors.knocking;
-        if knocking.len() >= MAX_KNOCKING {
-            knocking.retain(|&link| matches!(self.links.owner(link), Some(Owner::Knocking(_))));
-        }
-        if knocking.len() >= MAX_KNOCKING {
-            return self.turn_away(link, "too many clients are waiting for the server");
-        }
-        knocking.push(link);
         let Some((to, from)) = self.socket_addresses(link) else {
             return self.links.close(link);
         };
@@ -239,13 +300,14 @@ impl Reactor {
         client_id: u64,
     ) {
         let Some((_, address)) = self.workers.get(&worker) else { return };
+        let open = |channel: Channel| Ok(channel.open(Opening::key_share()?));
         let bind = |channel: Channel| match from
             .map(|from| (from, channel.socket.bind(&from.into())))
         {
             Some((from, Err(cause))) => Err(Error::os(format_args!("connect from {from}"), cause)),
             _ => Ok(channel),
         };
-        match sockets::dial(listener, &self.links.network).and_then(bind) {
+        match sockets::dial(listener, &self.links.network).and_then(bind).and_then(open) {
             Ok(channel) => {
                 let link = self.links.add(channel, Owner::Calling(worker, call));
                 self.links

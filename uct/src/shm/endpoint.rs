@@ -198,8 +198,10 @@ impl contract::Endpoint for Endpoint {
     }
 
     fn attach(&mut self, key: &mut RemoteKey) -> Result<()> {
-        if key.can_be_mapped() {
-            key.map(link::fetch_arena(&self.far.address, &self.bell.network)?.as_fd())?;
+        if key.can_be_mapped()
+            && let Some(arena) = link::fetch_arena(&self.far.address, &self.bell.network)?
+        {
+            key.map(arena.as_fd())?;
         }
         Ok(())
     }

@@ -3,12 +3,15 @@
 //! ```text
 //! | "RUCX" | version (8 bits) | kind (8) | length of the body (16) | body |
 //! ```
+//!
+//! The body is [sealed](super::auth) in every message after the first of each side.
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use ucs::{Error, Result, Status};
 
+use super::auth::{Block, Proof};
 use super::{Introduction, SessionId, malformed};
 use crate::transports::TransportSet;
 use crate::{Address, PeerId};
@@ -18,7 +21,7 @@ pub(super) const MAX_FILES: usize = 8;
 pub(super) const MAX_BODY_LEN: usize = 4096;
 const MAGIC: [u8; 4] = *b"RUCX";
 /// Covers the handshake, the shared-memory layouts, TCP frames and the protocols on top of them.
-const VERSION: u8 = 5;
+const VERSION: u8 = 6;
 
 pub(super) type Files = Vec<Arc<OwnedFd>>;
 
@@ -39,8 +42,6 @@ impl Epoch {
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Hello {
-    pub to: PeerId,
-    pub proof: u64,
     pub from: PeerId,
     /// The epoch whose link has broken, if this one is to replace it.
     pub repairs: Option<Epoch>,
@@ -57,9 +58,13 @@ pub(super) struct Terms {
 
 #[derive(Clone, Debug)]
 pub(super) enum Message {
+    /// The first message to the worker that it names.
+    Challenge(PeerId, Proof),
+    Response(Proof),
+    /// The first message to a listener, and its answer.
+    KeyShare(Block),
     Hello(Hello),
     Welcome {
-        proof: u64,
         /// The session that keeps the decider from making an offer.
         holds: Option<Epoch>,
     },
@@ -75,19 +80,12 @@ pub(super) enum Message {
         address: Address,
     },
     Admit(Address),
-    FetchArena {
-        to: PeerId,
-        proof: u64,
-    },
-    Arena(Arc<OwnedFd>),
-    /// To a worker's greeter, which answers with a ruling.
-    Appeal {
-        to: PeerId,
-        proof: u64,
-        matter: u64,
-    },
+    FetchArena,
+    /// A peer of another user is given no file.
+    Arena(Option<Arc<OwnedFd>>),
+    /// A matter for a worker's greeter, which answers with a ruling.
+    Appeal(u64),
     Ruling {
-        proof: u64,
         is_upheld: bool,
     },
     /// The dialer has ended the session that the decider holds.
@@ -111,14 +109,20 @@ pub(super) fn len_from_header(header: [u8; HEADER_LEN]) -> Result<usize> {
     }
 }
 
+pub(super) fn with_body_len(mut header: [u8; HEADER_LEN], len: usize) -> [u8; HEADER_LEN] {
+    header[HEADER_LEN - 2..].copy_from_slice(&(len as u16).to_le_bytes());
+    header
+}
+
 impl Message {
     pub fn encode(&self) -> (Vec<u8>, Files) {
         let mut body = Encoder::default();
         let (kind, _) = match self {
-            Self::Hello(Hello { to, proof, from, repairs }) => {
-                (0, body.words(&[to.0, *proof, from.0]).epoch(*repairs))
-            }
-            Self::Welcome { proof, holds } => (1, body.words(&[*proof]).epoch(*holds)),
+            Self::Challenge(to, proof) => (11, body.words(&[to.0]).proof(proof)),
+            Self::Response(proof) => (12, body.proof(proof)),
+            Self::KeyShare(key) => (13, body.block(key)),
+            Self::Hello(Hello { from, repairs }) => (0, body.words(&[from.0]).epoch(*repairs)),
+            Self::Welcome { holds } => (1, body.epoch(*holds)),
             Self::Offer(epoch, terms) => (2, body.epoch(Some(*epoch)).terms(terms)),
             Self::Answer(terms) => (3, body.terms(terms)),
             Self::Ready(lanes) => (4, body.words(&[lanes.0.into()])),
@@ -127,10 +131,10 @@ impl Message {
                 (6, body.words(&[*call, *client_id]).blob(address.as_bytes()))
             }
             Self::Admit(address) => (7, body.blob(address.as_bytes())),
-            Self::FetchArena { to, proof } => (8, body.words(&[to.0, *proof])),
-            Self::Appeal { to, proof, matter } => (16, body.words(&[to.0, *proof, *matter])),
-            Self::Ruling { proof, is_upheld } => (17, body.words(&[*proof, (*is_upheld).into()])),
-            Self::Arena(file) => (9, body.files(std::slice::from_ref(file))),
+            Self::FetchArena => (8, &mut body),
+            Self::Appeal(matter) => (16, body.words(&[*matter])),
+            Self::Ruling { is_upheld } => (17, body.words(&[(*is_upheld).into()])),
+            Self::Arena(file) => (9, body.words(&[file.is_some().into()]).files(file.as_slice())),
             Self::Forgotten(session) => (10, body.words(&[*session])),
         };
         let len = (body.bytes.len() as u16).to_le_bytes();
@@ -162,6 +166,15 @@ impl Encoder {
         self.words(&epoch.map_or([0; 3], |e| [e.session, e.generation, e.lanes.0.into()]))
     }
 
+    fn block(&mut self, block: &Block) -> &mut Self {
+        self.bytes.extend(block);
+        self
+    }
+
+    fn proof(&mut self, proof: &Proof) -> &mut Self {
+        self.block(&proof.nonce).block(&proof.tag)
+    }
+
     fn blob(&mut self, blob: &[u8]) -> &mut Self {
         self.words(&[blob.len() as u64]).bytes.extend(blob);
         self
@@ -190,16 +203,14 @@ struct Decoder<'a> {
 impl<'a> Decoder<'a> {
     fn message(&mut self, kind: u8) -> Option<Message> {
         Some(match kind {
+            11 => Message::Challenge(PeerId(self.word()?), self.proof()?),
+            12 => Message::Response(self.proof()?),
+            13 => Message::KeyShare(self.block()?),
             0 => Message::Hello(Hello {
-                to: PeerId(self.word()?),
-                proof: self.word()?,
                 from: PeerId(self.word()?),
                 repairs: Some(self.epoch()?).filter(|epoch| epoch.session != 0),
             }),
-            1 => Message::Welcome {
-                proof: self.word()?,
-                holds: Some(self.epoch()?).filter(|epoch| epoch.session != 0),
-            },
+            1 => Message::Welcome { holds: Some(self.epoch()?).filter(|epoch| epoch.session != 0) },
             2 => Message::Offer(self.epoch()?, self.terms()?),
             3 => Message::Answer(self.terms()?),
             4 => Message::Ready(self.lanes()?),
@@ -212,23 +223,27 @@ impl<'a> Decoder<'a> {
                 address: self.address()?,
             },
             7 => Message::Admit(self.address()?),
-            8 => Message::FetchArena { to: PeerId(self.word()?), proof: self.word()? },
-            16 => Message::Appeal {
-                to: PeerId(self.word()?),
-                proof: self.word()?,
-                matter: self.word()?,
-            },
-            17 => Message::Ruling { proof: self.word()?, is_upheld: self.word()? != 0 },
-            9 => Message::Arena(self.files.next()?),
+            8 => Message::FetchArena,
+            16 => Message::Appeal(self.word()?),
+            17 => Message::Ruling { is_upheld: self.word()? != 0 },
+            9 => Message::Arena(if self.word()? == 0 { None } else { Some(self.files.next()?) }),
             10 => Message::Forgotten(self.word()?),
             _ => return None,
         })
     }
 
     fn word(&mut self) -> Option<u64> {
-        let word;
-        (word, self.bytes) = self.bytes.split_first_chunk()?;
-        Some(u64::from_le_bytes(*word))
+        self.block().map(u64::from_le_bytes)
+    }
+
+    fn block<const N: usize>(&mut self) -> Option<[u8; N]> {
+        let block;
+        (block, self.bytes) = self.bytes.split_first_chunk()?;
+        Some(*block)
+    }
+
+    fn proof(&mut self) -> Option<Proof> {
+        Some(Proof { nonce: self.block()?, tag: self.block()? })
     }
 
     fn blob(&mut self) -> Option<&'a [u8]> {

@@ -20,26 +20,30 @@ fn terms() -> impl Strategy<Value = Option<Terms>> {
 }
 
 fn message() -> impl Strategy<Value = Message> {
-    let parts = (any::<[u64; 4]>(), 1..u64::MAX, any::<bool>(), terms(), address(), 0..13usize);
-    parts.prop_map(|([to, proof, from, generation], session, flag, terms, address, kind)| {
+    let parts = (any::<[u64; 4]>(), 1..u64::MAX, any::<bool>(), terms(), address(), 0..16usize);
+    parts.prop_map(|([to, word, from, generation], session, flag, terms, address, kind)| {
         let (to, from, epoch) = (
             PeerId(to),
             PeerId(from),
-            Epoch { session, generation, lanes: TransportSet(proof as u8) },
+            Epoch { session, generation, lanes: TransportSet(word as u8) },
         );
+        let proof = Proof { nonce: [word as u8; 32], tag: [generation as u8; 32] };
         let all = [
-            Message::Hello(Hello { to, proof, from, repairs: flag.then_some(epoch) }),
-            Message::Welcome { proof, holds: flag.then_some(epoch) },
+            Message::Challenge(to, proof),
+            Message::Response(proof),
+            Message::KeyShare(proof.nonce),
+            Message::Hello(Hello { from, repairs: flag.then_some(epoch) }),
+            Message::Welcome { holds: flag.then_some(epoch) },
             Message::Offer(epoch, terms.clone()),
             Message::Answer(terms),
-            Message::Ready(TransportSet(proof as u8)),
-            Message::Refuse(format!("{proof} ≠ {session}")),
-            Message::Knock { call: proof, client_id: generation, address: address.clone() },
+            Message::Ready(TransportSet(word as u8)),
+            Message::Refuse(format!("{word} ≠ {session}")),
+            Message::Knock { call: word, client_id: generation, address: address.clone() },
             Message::Admit(address),
-            Message::FetchArena { to, proof },
-            Message::Appeal { to, proof, matter: generation },
-            Message::Ruling { proof, is_upheld: flag },
-            Message::Arena(file()),
+            Message::FetchArena,
+            Message::Appeal(generation),
+            Message::Ruling { is_upheld: flag },
+            Message::Arena(flag.then(file)),
             Message::Forgotten(session),
         ];
         all[kind].clone()

@@ -100,23 +100,15 @@ impl Pair {
         dialing.tried.extend(Some(route).filter(|route| !matches!(route, Route::Open(_))));
         let slow = self.candidates.len();
         dialing.may_widen = slow >= MANY_SLOW && !(slow + 1).is_power_of_two();
-        match env.dial(route) {
+        match env.dial(route, dialing.target.secret) {
             Ok(link) => {
-                let (secret, repairs) =
-                    (dialing.target.secret, self.session.as_ref().map(|s| s.epoch));
-                let hello = Hello {
-                    to: self.peer.worker(),
-                    proof: secret.dialer,
-                    from: self.name,
-                    repairs,
-                };
-                env.send(link, Message::Hello(hello));
+                let repairs = self.session.as_ref().map(|session| session.epoch);
+                env.send(link, Message::Hello(Hello { from: self.name, repairs }));
                 env.widen_soon();
                 env.hurry(link, dialing.cause.is_some(), &dialing.failures);
-                let stage = Stage::Dialed { proof: secret.acceptor };
                 self.candidates.push(Candidate {
                     link,
-                    stage,
+                    stage: Stage::Dialed,
                     route: Some(route),
                     repairs: repairs.is_some(),
                     named: None,

@@ -41,7 +41,8 @@ pub(in crate::link) struct Target {
 }
 
 pub(in crate::link) trait Environment {
-    fn dial(&mut self, route: Route) -> Result<LinkId>;
+    /// The first message on the link reaches the peer only if that knows the secret too.
+    fn dial(&mut self, route: Route, secret: Secret) -> Result<LinkId>;
     fn send(&mut self, link: LinkId, message: Message);
     fn close(&mut self, link: LinkId);
     /// Keeps the lanes that were opened on a broken link, and returns whether it does. After a while

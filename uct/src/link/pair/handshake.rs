@@ -21,9 +21,7 @@ impl Pair {
                 self.drop_candidate(link, Error::new(Status::Unreachable, why), env);
                 return Ok(());
             }
-            (Stage::Dialed { proof }, Message::Welcome { proof: shown, holds })
-                if shown == proof =>
-            {
+            (Stage::Dialed, Message::Welcome { holds }) => {
                 holds.into_iter().for_each(|epoch| self.confirm(epoch, env));
                 if let Some(epoch) = holds.filter(|epoch| !self.knows(epoch.session)) {
                     env.send(link, Message::Forgotten(epoch.session));

@@ -2,16 +2,16 @@
 //! here: every effect goes through an [`Environment`].
 //!
 //! ```text
-//! dialer   Hello   ->  acceptor     proves that it holds the address
-//!          <- Welcome               proves that it is that worker
+//! dialer   Hello   ->  acceptor     names itself, and the session that it repairs
+//!          <- Welcome               names the session that it holds
 //! decider  Offer   ->  other        chooses this link, and proposes lanes
 //!          <- Answer                the lanes that opened there
 //!          Ready   ->               the lanes that opened on both sides; or another offer
 //! ```
 //!
-//! Either side may dial, several routes at once. The side with the lower name is the decider, and
-//! offers on one verified link at a time, so both end up with the same one. Whoever dialed a link
-//! that is not needed closes it.
+//! The link has been [authenticated](super::auth) before. Either side may dial, several routes at
+//! once. The side with the lower name is the decider, and offers on one verified link at a time, so
+//! both end up with the same one. Whoever dialed a link that is not needed closes it.
 //!
 //! A decider that has a session cannot tell a late dial from the dial of a peer that has ended that
 //! session, since the end of a TCP link waits behind data that only the worker reads. So its welcome
@@ -37,9 +37,7 @@ use crate::PeerId;
 enum Stage {
     /// A client that was admitted may say hello on it.
     Expected,
-    Dialed {
-        proof: u64,
-    },
+    Dialed,
     Verified,
     Offered(Epoch),
     Answered(Epoch),
@@ -129,8 +127,8 @@ impl Pair {
         self.settle(env);
     }
 
-    /// The peer has dialed, and shown the secret's first half. `proof` is the second.
-    pub fn hello(&mut self, link: LinkId, hello: Hello, proof: u64, env: &mut impl Environment) {
+    /// The peer has dialed, and proved that it holds this worker's address.
+    pub fn hello(&mut self, link: LinkId, hello: Hello, env: &mut impl Environment) {
         self.candidates.retain(|candidate| candidate.link != link);
         hello.repairs.into_iter().for_each(|epoch| self.hear_of_repair(epoch, env));
         let ours = self.session.as_ref().map(|session| session.epoch);
@@ -154,7 +152,7 @@ impl Pair {
         let holds = self.session.as_ref().filter(|_| self.decides() && !repairs);
         let holds = holds.map(|session| session.epoch);
         let named = holds.map(|epoch| epoch.session);
-        env.send(link, Message::Welcome { proof, holds });
+        env.send(link, Message::Welcome { holds });
         self.candidates.push(Candidate {
             link,
             stage: Stage::Verified,

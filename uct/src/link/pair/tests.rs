@@ -15,7 +15,7 @@ use crate::testing::seeded;
 use crate::transports::TransportSet;
 
 const NAMES: [PeerId; 2] = [PeerId(2), PeerId(4)];
-const SECRET: Secret = Secret { dialer: 5, acceptor: 6 };
+const SECRET: Secret = Secret([5; 16]);
 
 /// The rounds of a repair. No schedule has as many steps, so only a refusal outlasts them.
 const ROUNDS: u32 = 160;
@@ -121,7 +121,7 @@ fn terms() -> Terms {
 }
 
 impl Environment for World {
-    fn dial(&mut self, _: Route) -> Result<LinkId> {
+    fn dial(&mut self, _: Route, _: Secret) -> Result<LinkId> {
         if self.workers[1 - self.side].is_dead {
             return Err(Status::Unreachable.into());
         }
@@ -289,7 +289,7 @@ impl Simulation {
                 let (end, link) = (&mut world.links[id].ends[side], id as LinkId);
                 match (end.arriving.pop_front(), std::mem::replace(&mut end.known, true)) {
                     (Some(Item::Message(Message::Hello(hello))), false) => {
-                        pair.hello(link, hello, SECRET.acceptor, world);
+                        pair.hello(link, hello, world);
                     }
                     (Some(Item::Message(message)), _) => {
                         assert_ne!(pair.link(), Some(link), "{message:?} is among a lane's bytes");

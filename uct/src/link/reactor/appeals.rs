@@ -7,6 +7,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use super::{Owner, Reactor, Timer};
+use crate::link::auth::Opening;
 use crate::link::message::Message;
 use crate::link::pair::Route;
 use crate::link::service::PairKey;
@@ -47,7 +48,6 @@ impl Reactor {
         if appeal.round == 0 && matches!(routes.first(), Some(Route::Local(_))) {
             routes.truncate(1);
         }
-        let (to, proof, matter) = (appeal.to.id(), appeal.to.secret().dialer, appeal.matter);
         for route in routes {
             let network = &self.links.network;
             let (channel, patience) = match route {
@@ -57,10 +57,11 @@ impl Reactor {
                 }
                 Route::Open(_) => continue,
             };
-            let Ok(channel) = channel else { continue };
-            let link = self.links.add(channel, Owner::Appealing(key));
+            let challenge = Opening::challenge(appeal.to.id(), appeal.to.secret());
+            let (Ok(channel), Ok(challenge)) = (channel, challenge) else { continue };
+            let link = self.links.add(channel.open(challenge), Owner::Appealing(key));
             self.links.set_deadline(link, patience);
-            self.links.send(link, &Message::Appeal { to, proof, matter });
+            self.links.send(link, &Message::Appeal(appeal.matter));
             appeal.links.push(link);
         }
         self.end_round(key);
@@ -88,9 +89,8 @@ impl Reactor {
 
     pub(super) fn hear_ruling(&mut self, key: PairKey, link: LinkId, message: Message) {
         match (self.appeals.get(&key), message) {
-            (Some(Appeal { to, matter, .. }), Message::Ruling { proof, is_upheld })
-                if proof == to.secret().acceptor =>
-            {
+            (Some(_), Message::Response(_)) => {}
+            (Some(Appeal { matter, .. }), Message::Ruling { is_upheld }) => {
                 if let Some((worker, _)) = self.workers.get(&key.worker).filter(|_| is_upheld) {
                     worker.mailbox.post(Notice::Upheld(key.peer, *matter));
                 }
@@ -105,14 +105,11 @@ impl Reactor {
         links.for_each(|link| self.links.close(link));
     }
 
-    /// Answers a stranger's appeal to a worker of this context.
-    pub(in crate::link) fn rule(&mut self, link: LinkId, to: PeerId, proof: u64, matter: u64) {
-        let worker = self.workers.get(&to).filter(|(worker, _)| worker.secret.dialer == proof);
-        let Some((worker, _)) = worker else {
-            return self.turn_away(link, "that worker is not here");
-        };
-        let is_upheld = worker.greeter.as_ref().is_some_and(|greeter| greeter.uphold(matter));
-        self.links.send(link, &Message::Ruling { proof: worker.secret.acceptor, is_upheld });
+    /// Answers a peer's appeal to a worker of this context.
+    pub(in crate::link) fn rule(&mut self, link: LinkId, to: PeerId, matter: u64) {
+        let greeter = self.workers.get(&to).and_then(|(worker, _)| worker.greeter.as_ref());
+        let is_upheld = greeter.is_some_and(|greeter| greeter.uphold(matter));
+        self.links.send(link, &Message::Ruling { is_upheld });
         self.links.close(link);
     }
 }

@@ -6,6 +6,8 @@ use std::time::Duration;
 use ucs::{Error, Result, Status};
 
 use super::links::{Link, Links, Owner, Timer};
+use crate::address::Secret;
+use crate::link::auth::Opening;
 use crate::link::message::{Message, Terms};
 use crate::link::negotiate::Negotiation;
 use crate::link::pair::{Environment, Failure, Route, Target};
@@ -69,7 +71,7 @@ impl Effects<'_> {
 }
 
 impl Environment for Effects<'_> {
-    fn dial(&mut self, route: Route) -> Result<LinkId> {
+    fn dial(&mut self, route: Route, secret: Secret) -> Result<LinkId> {
         let (owner, network) = (Owner::Pair(self.key), &self.links.network);
         let warn = |error: &Error| {
             if !fallback::passes(error) {
@@ -85,7 +87,8 @@ impl Environment for Effects<'_> {
             }
             Route::Tcp(address) => (sockets::dial(address, network)?, patience),
         };
-        let link = self.links.add(channel, owner);
+        let challenge = Opening::challenge(self.key.peer.worker(), secret)?;
+        let link = self.links.add(channel.open(challenge), owner);
         self.links.set_deadline(link, patience);
         Ok(link)
     }

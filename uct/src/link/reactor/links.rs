@@ -30,6 +30,10 @@ const STRANDED_TIME: Duration = Duration::from_secs(2);
 pub(in crate::link) enum Owner {
     /// It was accepted, by the listener with this id, and has proved nothing.
     Stranger(LinkId),
+    /// It was answered a challenge to this worker. Whatever it sends from now on proves it.
+    Challenged(PeerId),
+    /// A client of the listener with this id, which has its key and has not knocked yet.
+    Client(LinkId),
     /// A client that waits for this worker's answer.
     Knocking(PeerId),
     /// A client that may now say hello.
@@ -223,7 +227,7 @@ impl Links {
 
     pub fn close_all_of(&mut self, worker: PeerId) {
         let is_its = |link: &Link| match link.owner {
-            Owner::Stranger(_) => false,
+            Owner::Stranger(_) | Owner::Challenged(_) | Owner::Client(_) => false,
             Owner::Appealing(key) => key.worker == worker,
             Owner::Knocking(id) | Owner::Calling(id, _) => id == worker,
             Owner::Admitted(key) | Owner::Pair(key) | Owner::Carrier(key) => key.worker == worker,

@@ -17,7 +17,8 @@ use ucs::packed::PackedMap;
 use ucs::{Error, Result};
 
 use self::effects::Effects;
-pub(super) use self::links::{Links, Owner, Timer};
+pub(super) use self::links::{Link, Links, Owner, Timer};
+use super::message::Message;
 use super::pair::{Pair, Route, Target};
 use super::redial::Redial;
 use super::service::{Inbox, PairKey};
@@ -247,6 +248,8 @@ impl Reactor {
                 Err(error) => return self.lose(link, error),
             };
             match self.links.owner(link) {
+                // The channel has checked it, and the next turn sends the hello.
+                Some(Owner::Pair(_)) if matches!(message, Message::Response(_)) => {}
                 Some(Owner::Pair(key)) => {
                     self.drive(key, |pair, effects| pair.message(link, message, effects))
                 }
