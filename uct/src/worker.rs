@@ -399,7 +399,7 @@ impl Drop for Worker {
             // The connections are the parent's.
             return std::mem::forget(std::mem::take(&mut self.interfaces));
         }
-        self.interfaces.linger();
+        self.context.0.service.leave(self.registration.id, self.interfaces.linger());
         for session in self.sessions.values() {
             self.interfaces.close(session.id);
         }

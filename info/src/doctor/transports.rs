@@ -96,8 +96,8 @@ impl Transport {
             }
             _ => {
                 "set kernel.yama.ptrace_scope to 0 or 1, let a seccomp profile allow process_vm_readv \
-                 and process_vm_writev, and run the processes as one user in one PID namespace; until \
-                 then large messages are copied through shared memory"
+                 and process_vm_writev, and run the processes as one user in one PID namespace, from \
+                 one launcher; until then large messages are copied through shared memory"
             }
         }
     }

@@ -1,13 +1,13 @@
 //! At the open-file limit there is an error that names it, or a wait. Nothing spins, and all recovers.
 
 use std::fs::File;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rucx_tests::{Rank, descriptors, expect, pattern};
 use ucp::{Context, Error, Status, Worker, WorkerOptions};
 
-use crate::steps::{SECOND, Side, at, limit};
-use crate::world::warnings;
+use crate::steps::{SECOND, Side, at, limit, pids, signal};
+use crate::world::{log, one_warning, warnings};
 
 /// Takes all descriptors but `spare`, until the result is dropped.
 fn exhaust(spare: usize) -> Vec<File> {
@@ -92,7 +92,71 @@ fn answer_at_the_limit(rank: &Rank, spare: usize) -> usize {
     only_warnings_of_the_limit()
 }
 
+/// Waits until this rank has logged a warning.
+fn await_warning(side: &Side) {
+    let start = Instant::now();
+    while !log().contains("] rucx WARN") {
+        assert!(start.elapsed() < 40 * SECOND, "the limit was not named");
+        side.worker.progress();
+        std::thread::sleep(SECOND / 20);
+    }
+}
+
+/// Rank 0 dials twelve workers of rank 1, which is stopped until a warning has these words.
+fn dial_a_stopped_rank(rank: &Rank, open_files: u64, words: &[&str]) {
+    let side = Side::new(rank);
+    let workers: Vec<_> = (0..12 * rank.index).map(|_| side.context.worker().unwrap()).collect();
+    let address = |at| rank.addresses(workers.get(at).unwrap_or(&side.worker)).swap_remove(1);
+    let (addresses, peer) = ((0..12).map(address).collect::<Vec<_>>(), pids(rank)[1]);
+    if rank.index == 0 {
+        signal(peer, libc::SIGSTOP);
+        crate::world::sh(&format!(
+            "while grep -q '^State:.[^T]' /proc/{peer}/task/*/status; do sleep 0.01; done"
+        ));
+        limit(libc::RLIMIT_NOFILE, open_files);
+        let endpoints: Vec<_> =
+            addresses.iter().map(|it| side.worker.endpoint(it).unwrap()).collect();
+        let sends: Vec<_> =
+            endpoints.iter().map(|it| it.send(50, pattern(50, 8)).start()).collect();
+        await_warning(&side);
+        limit(libc::RLIMIT_NOFILE, 256);
+        signal(peer, libc::SIGCONT);
+        sends.into_iter().for_each(|send| send.wait().0.unwrap());
+        one_warning(words);
+    }
+    rank.gather_while(&[], || workers.iter().for_each(|worker| _ = worker.progress()));
+    workers.iter().for_each(|worker| expect(worker, 50, 8));
+    side.meet();
+}
+
 scenes! {
+    fn connections_that_wait_long_for_their_turn_name_the_limit(rank, TLS = "tcp") in "", ["here", "here"] => {
+        dial_a_stopped_rank(rank, 40, &["2 new connections are waiting", "ulimit -n"]);
+    }
+
+    fn so_do_those_that_a_full_queue_holds_up(rank) in "sysctl -qw net.core.somaxconn=2", ["here", "here"] => {
+        dial_a_stopped_rank(rank, 256, &["net.core.somaxconn"]);
+    }
+
+    fn so_do_those_whose_descriptors_cannot_be_sent(rank, TLS = "posix,tcp")
+        in "", ["here $own_users", "here $own_users"] =>
+    {
+        let side = Side::new(rank);
+        let endpoint = rank.endpoints(&side.worker).swap_remove(1 - rank.index);
+        let queue = (rank.index == 0).then(clog);
+        rank.barrier();
+        let send = endpoint.send(50, pattern(50, 8)).start();
+        if let Some(queue) = queue {
+            await_warning(&side);
+            drop(queue);
+            one_warning(&["ulimit -n"]);
+        }
+        expect(&side.worker, 50, 8);
+        send.wait().0.unwrap();
+        assert_eq!(endpoint.describe().unwrap().transports[0], "shm");
+        side.meet();
+    }
+
     fn a_dial_fails_and_the_rest_goes_on(rank) in "", ["here", "here", "here"] => {
         dial_at_the_limit(rank);
     }

@@ -10,6 +10,7 @@ mod deaths;
 mod descriptors;
 mod fork;
 mod networks;
+mod outages;
 mod policies;
 mod ports;
 mod process;

@@ -46,6 +46,8 @@ pub(super) struct Channel {
     pub pulse: Pulse,
     /// Since when no message could pass for lack of descriptors.
     pub lacks_files_since: Option<Instant>,
+    /// Since when the peer's queue of connections has been full.
+    pub backlog_full_since: Option<Instant>,
     /// What it last lacked was room among the descriptors that all the user's processes have in flight.
     pub is_crowded_out: bool,
     /// The names still to be tried.
@@ -70,6 +72,7 @@ impl Channel {
             dialed: connect_to.first().and_then(SockAddr::as_socket),
             pulse: Pulse::default(),
             lacks_files_since: None,
+            backlog_full_since: None,
             is_crowded_out: false,
             takes_files: local && !connect_to.is_empty(),
             connect_to: connect_to.into(),
@@ -141,6 +144,12 @@ impl Channel {
         self.outbox.shrink_to_fit();
     }
 
+    /// The bytes that the peer's host does not have yet.
+    pub fn unsent(&self) -> usize {
+        let queued: usize = self.outbox.iter().map(|(bytes, _)| bytes.len()).sum();
+        queued + super::sockets::unacknowledged(&self.socket).unwrap_or(0)
+    }
+
     pub fn has_failed(&self) -> bool {
         self.failure.is_some()
     }
@@ -149,7 +158,10 @@ impl Channel {
     pub fn flush(&mut self) -> Result<(), Stall> {
         while let Some(address) = self.connect_to.front() {
             match self.socket.connect(address) {
-                Err(cause) if cause.kind() == ErrorKind::WouldBlock => return Err(Stall::Backlog),
+                Err(cause) if cause.kind() == ErrorKind::WouldBlock => {
+                    self.backlog_full_since.get_or_insert_with(Instant::now);
+                    return Err(Stall::Backlog);
+                }
                 Err(cause) if cause.raw_os_error() != Some(libc::EINPROGRESS) => {
                     self.connect_to.pop_front();
                     if self.connect_to.is_empty() {
@@ -159,6 +171,7 @@ impl Channel {
                 _ => self.connect_to.clear(),
             }
         }
+        self.backlog_full_since = None;
         while let Some((bytes, files)) = self.outbox.front_mut() {
             let fds: Vec<RawFd> = files.iter().map(|file| file.as_raw_fd()).collect();
             let rights = [ControlMessage::ScmRights(&fds)];

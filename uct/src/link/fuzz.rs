@@ -6,7 +6,7 @@ use std::sync::{Arc, LazyLock};
 
 use super::auth::Proof;
 use super::message::{
-    Epoch, HEADER_LEN, Hello, MAX_BODY_LEN, MAX_FILES, Message, Terms, len_from_header,
+    Epoch, HEADER_LEN, Hello, MAX_BODY_LEN, MAX_FILES, Message, Piece, Terms, len_from_header,
 };
 use super::{Introduction, malformed};
 use crate::fuzz::sample_address;
@@ -31,6 +31,13 @@ pub(crate) fn samples() -> Vec<Vec<u8>> {
         Message::Ready(TransportSet(3)),
         Message::Forgotten(1),
         Message::Admit(address.clone()),
+        Message::Remainder(Piece {
+            from: address.id(),
+            session: 1,
+            offset: 0,
+            is_last: true,
+            bytes: vec![2; 40],
+        }),
         Message::FetchArena,
         Message::Arena(Some(FILE.clone())),
         Message::Appeal(8),

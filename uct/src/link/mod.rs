@@ -10,6 +10,7 @@ mod auth;
 mod channel;
 mod devices;
 mod directory;
+mod exit;
 mod fetch;
 #[cfg(any(fuzzing, all(test, not(loom))))]
 pub(crate) mod fuzz;
@@ -40,9 +41,9 @@ pub(crate) use mailbox::{Established, Mailbox, Notice};
 pub(crate) use network::{Network, Place, Settings};
 pub(crate) use process::Process;
 pub(crate) use service::{Command, Registration, Service, Watched};
-pub(crate) use session::{Heard, Repair, Session, SessionId, StandingBy};
+pub(crate) use session::{Delivery, Heard, Repair, Session, SessionId, StandingBy};
 use socket2::Socket;
-pub(crate) use sockets::{is_same_user, plain_address};
+pub(crate) use sockets::{is_same_user, plain_address, unacknowledged};
 use ucs::{Error, Result, Status};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -50,6 +51,12 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 pub(crate) const PATROL_PERIOD: Duration = Duration::from_millis(200);
 /// After a burst, the queues between the threads keep room for this many entries.
 const USUAL_BURST: usize = 32;
+
+/// The most that a worker keeps of what a departing peer could not send on its link.
+const MAX_REMAINDER: usize = 64 << 20;
+
+/// Marks a lane's end as orderly, if that takes nothing but a store. It may be called on any thread.
+pub(crate) type Goodbye = Box<dyn Fn() + Send>;
 
 /// The name of a socket on the service thread. None is used twice.
 type LinkId = u64;

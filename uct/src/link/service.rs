@@ -5,7 +5,7 @@
 
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -18,6 +18,7 @@ use ucs::sync::lock;
 use ucs::{Error, Result};
 
 use super::directory::Name;
+use super::exit::{self, Heartbeat};
 use super::reactor::Reactor;
 use super::session::{Home, Record};
 use super::{LinkId, Listener, Mailbox, Network, Place, Session, SessionId, random, sockets};
@@ -87,6 +88,8 @@ pub(crate) enum Command {
         server: Address,
     },
     Reject(LinkId),
+    /// The sockets of these pairs, or else of all, are about to be closed.
+    Leave(Option<Vec<PairKey>>, Heartbeat),
     Stop,
 }
 
@@ -96,6 +99,7 @@ pub(crate) struct Inbox {
     pub(super) signal: Signal,
     pub(super) arena: Arc<Arena>,
     last_id: AtomicU64,
+    has_stopped: AtomicBool,
     pub(super) origin: Origin,
 }
 
@@ -114,6 +118,11 @@ impl Inbox {
         self.signal.clear();
         empty.shrink_to(super::USUAL_BURST);
         std::mem::swap(&mut *lock(&self.commands), empty);
+    }
+
+    /// Whether the thread was told to stop. A listener keeps the inbox for longer than that.
+    pub(super) fn has_stopped(&self) -> bool {
+        self.has_stopped.load(Ordering::Relaxed)
     }
 
     pub(super) fn new_id(&self) -> LinkId {
@@ -168,6 +177,14 @@ impl Service {
         }
     }
 
+    /// Waits until the hosts of these peers have all that a worker has sent them.
+    pub fn leave(&self, worker: PeerId, peers: Vec<PeerId>) {
+        if let Some(running) = self.running.get().filter(|_| !peers.is_empty()) {
+            let pairs = peers.into_iter().map(|peer| PairKey { worker, peer }).collect();
+            exit::leave(std::slice::from_ref(&running.inbox), Some(pairs));
+        }
+    }
+
     pub fn listen(&self, worker: PeerId, at: SocketAddr) -> Result<Listener> {
         let inbox = self.running()?.inbox.clone();
         let socket = sockets::listen(at, &self.network)
@@ -201,17 +218,19 @@ impl Service {
     }
 
     fn start(&self) -> Result<Running> {
-        let (commands, last_id, origin) = Default::default();
+        let (commands, last_id, has_stopped, origin) = Default::default();
         let inbox = Arc::new(Inbox {
             commands,
             signal: Signal::new()?,
             arena: self.arena.clone(),
             last_id,
+            has_stopped,
             origin,
         });
         let (place, _name) = self.listen_for_peers(&inbox)?;
         let reactor = Reactor::new(inbox.clone(), self.network.clone(), &self.watched)?;
         let thread = spawn_without_signals("rucx-service", "the service thread", || reactor.run())?;
+        exit::enroll(&inbox);
         Ok(Running { inbox, place, thread, _name })
     }
 
@@ -256,6 +275,7 @@ impl Service {
 impl Drop for Service {
     fn drop(&mut self) {
         let Some(running) = self.running.take() else { return };
+        running.inbox.has_stopped.store(true, Ordering::Relaxed);
         running.inbox.send(Command::Stop);
         let _ = running.thread.join();
     }

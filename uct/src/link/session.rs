@@ -1,15 +1,18 @@
 //! A session: one connection between two workers, which may outlive several links.
 
+use std::collections::HashMap;
 use std::ops::Deref;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use socket2::Socket;
 use ucs::Error;
+use ucs::sync::lock;
 
+use super::message::Piece;
 use super::pair::Route;
 use super::service::{Inbox, PairKey};
-use super::{Command, Mailbox, Network, Notice, Registration};
+use super::{Command, MAX_REMAINDER, Mailbox, Network, Notice, Registration};
 use crate::memory::Arena;
 use crate::tcp::Takeover;
 use crate::transports::{TRANSPORTS, TransportSet};
@@ -43,13 +46,39 @@ pub(crate) struct Home {
     transports: TransportSet,
     pub(super) mailbox: Arc<Mailbox>,
     inbox: Arc<Inbox>,
+    /// By peer: what those that are departing could not send on their links.
+    remainders: Mutex<HashMap<PeerId, Remainder>>,
+}
+
+#[derive(Default)]
+struct Remainder {
+    /// The name of the session that both sides know.
+    session: SessionId,
+    bytes: Vec<u8>,
+    is_whole: bool,
+}
+
+impl Home {
+    pub(super) fn drop_remainder(&self, peer: PeerId, agreed: SessionId) {
+        let mut remainders = lock(&self.remainders);
+        if remainders.get(&peer).is_some_and(|remainder| remainder.session == agreed) {
+            remainders.remove(&peer);
+        }
+    }
 }
 
 impl Registration {
     pub(super) fn home(&self, inbox: &Arc<Inbox>) -> Arc<Home> {
         let new = || {
             let (mailbox, inbox) = (self.mailbox.clone(), inbox.clone());
-            Arc::new(Home { worker: self.id, transports: self.transports, mailbox, inbox })
+            let remainders = Mutex::default();
+            Arc::new(Home {
+                worker: self.id,
+                transports: self.transports,
+                mailbox,
+                inbox,
+                remainders,
+            })
         };
         self.home.get_or_init(new).clone()
     }
@@ -107,6 +136,37 @@ impl Session {
         self.home.inbox.send(Command::Trust((self.key(), self.id)));
     }
 
+    /// Returns false if the piece does not go on from the last, or if there is no room for it.
+    pub(super) fn add_to_remainder(&self, piece: &Piece) -> bool {
+        let mut remainders = lock(&self.home.remainders);
+        let remainder = remainders.entry(self.peer).or_default();
+        if piece.offset == 0 {
+            *remainder = Remainder { session: self.agreed, ..Remainder::default() };
+        }
+        let Remainder { session, bytes, is_whole } = remainder;
+        let fits = (*session, bytes.len() as u64) == (self.agreed, piece.offset)
+            && bytes.len() + piece.bytes.len() <= MAX_REMAINDER
+            && bytes.try_reserve(piece.bytes.len()).is_ok();
+        if fits {
+            bytes.extend(&piece.bytes);
+            *is_whole = piece.is_last;
+        }
+        fits
+    }
+
+    /// Whether the peer is departing, and has sent its lane's last bytes apart from the link.
+    pub fn has_remainder(&self) -> bool {
+        let remainders = lock(&self.home.remainders);
+        remainders.get(&self.peer).is_some_and(|it| it.session == self.agreed && it.is_whole)
+    }
+
+    /// Those bytes. They start as those of a new link would.
+    pub fn take_remainder(&self) -> Option<Vec<u8>> {
+        let mut remainders = lock(&self.home.remainders);
+        remainders.get(&self.peer).filter(|it| it.session == self.agreed && it.is_whole)?;
+        remainders.remove(&self.peer).map(|remainder| remainder.bytes)
+    }
+
     /// The routes on which a broken link is replaced.
     pub(super) fn routes(&self, network: &Network) -> Vec<Route> {
         network.routes(self.home.transports.with_reach(Reach::Network), &self.address)
@@ -151,7 +211,7 @@ impl Session {
         self.home.inbox.arena.clone()
     }
 
-    fn key(&self) -> PairKey {
+    pub(super) fn key(&self) -> PairKey {
         PairKey { worker: self.home.worker, peer: self.peer }
     }
 }
@@ -164,10 +224,26 @@ pub(crate) trait Repair: Send {
     /// Writes what is waiting, and returns whether some is left.
     fn push(&mut self) -> bool;
 
+    /// Tells the peer that this side is about to go, and moves on what was sent. It is called again
+    /// for as long as the delivery is not complete. It never waits for the worker.
+    fn leave(&mut self) -> Delivery;
+
+    /// What a new link would be sent, unless that is over `limit` or the lane has no such bytes.
+    fn remainder(&mut self, limit: usize) -> Option<Vec<u8>>;
+
     /// `None` unless the lane only stands by for another, in which case the service thread reads its link.
     fn standby(&mut self) -> Option<&mut dyn StandingBy> {
         None
     }
+}
+
+/// How far the messages of a lane that is being left have come.
+pub(crate) enum Delivery {
+    /// Some have not reached the peer's host. The number grows as they do.
+    At(u64),
+    /// All have, but the goodbye after them has not.
+    GoodbyeLeft,
+    Complete,
 }
 
 /// A lane that waits on the link for an adapter's lane to fail.

@@ -92,6 +92,14 @@ pub(super) fn set_tcp_option(socket: &Socket, option: libc::c_int, value: libc::
     unsafe { libc::setsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, option, place, len) };
 }
 
+/// The bytes that were written to a socket and that the peer's host has not acknowledged.
+pub(crate) fn unacknowledged(socket: &Socket) -> Option<usize> {
+    let mut bytes: libc::c_int = 0;
+    // SAFETY: the request writes one int, which lives through the call.
+    let outcome = unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) };
+    usize::try_from(bytes).ok().filter(|_| outcome == 0)
+}
+
 pub(super) fn listen(address: SocketAddr, network: &Network) -> io::Result<Arc<Socket>> {
     listen_with(new_tcp_socket(address, network)?, address)
 }

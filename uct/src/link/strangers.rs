@@ -135,6 +135,9 @@ impl Reactor {
             }
             (Owner::Challenged(_), Message::FetchArena) => self.send_arena(link),
             (Owner::Challenged(worker), Message::Appeal(matter)) => self.rule(link, worker, matter),
+            (Owner::Challenged(worker), Message::Remainder(piece)) => {
+                self.keep_remainder(link, worker, piece)
+            }
             // The knock goes out now, and the server's application may take any time to answer it.
             (Owner::Calling(..), Message::KeyShare(_)) => self.links.set_deadline(link, None),
             (Owner::Calling(worker, call), Message::Admit(server)) => {

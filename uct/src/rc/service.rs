@@ -11,11 +11,12 @@ use ucs::{Error, Result, Status};
 use super::Listed;
 use super::contact::{Contact, Fact};
 use super::keepalive::Keepalive;
+use super::lane::Parting;
 use super::resources::Resources;
 use super::terms::Terms;
 use super::transmitter::Transmitter;
 use crate::contract::{self, Completion};
-use crate::link::{Introduction, LinkInfo, Mailbox, Network, Session};
+use crate::link::{Delivery, Introduction, LinkInfo, Mailbox, Network, Session};
 use crate::tcp::{Primary, Replay, Standby};
 use crate::verbs::queues::Backend;
 use crate::verbs::{Alarm, Device, LOOK_AT_DRIVER, warn_once};
@@ -176,6 +177,32 @@ impl<B: Backend> Primary for ServiceLane<B> {
     fn hear_goodbye(&self, messages: u64) {
         self.contact.their_total.store(messages as u32, Ordering::Relaxed);
         self.contact.note(Fact::SaidGoodbye);
+    }
+
+    fn leave(&self) -> Delivery {
+        let mut visitor = lock(&self.service.transmitter);
+        let Some(mut transmitter) = visitor.try_lock() else { return Delivery::At(0) };
+        while transmitter.reap() > 0 {}
+        transmitter.begin_round();
+        transmitter.end_standstills();
+        transmitter.pump();
+        let delivery = transmitter.with(self.contact.seat.number(), |lane, outboxes| {
+            lane.part(outboxes);
+            lane.pump(outboxes);
+            if lane.has_parted() && !lane.has_failed {
+                self.contact.say_goodbye(lane.messages.total());
+                Delivery::Complete
+            } else if lane.parting == Parting::Flushed {
+                Delivery::GoodbyeLeft
+            } else {
+                Delivery::At(lane.odometer())
+            }
+        });
+        // A lane that the worker has not taken up yet has sent nothing.
+        delivery.unwrap_or_else(|| {
+            self.contact.say_goodbye(0);
+            Delivery::Complete
+        })
     }
 
     fn surrender(&self) -> Option<Replay> {

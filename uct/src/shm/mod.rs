@@ -24,6 +24,7 @@ use std::sync::Arc;
 pub(crate) use endpoint::Endpoint;
 pub(crate) use interface::Interface;
 use ucs::config::{Auto, Bytes, Config};
+use ucs::sync::atomic::Ordering;
 use ucs::{Error, Result, Status};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -33,7 +34,7 @@ use self::segment::Ring;
 use self::talk::Talk;
 use crate::context::Devices;
 use crate::contract::{self, Completion};
-use crate::link::{Introduction, LinkInfo};
+use crate::link::{Goodbye, Introduction, LinkInfo};
 use crate::transports::{self, Interfaces};
 use crate::{Capabilities, Costs, Reach, Resource, Rma};
 
@@ -134,6 +135,14 @@ pub(crate) struct Opened {
     number: Number,
     bell: Bell,
     peer_may_sleep: bool,
+}
+
+impl Opened {
+    /// The peer reads the flag only once the link has ended, so the lane can still be used after it.
+    pub fn goodbye(&self) -> Goodbye {
+        let ring = self.outbound.clone();
+        Box::new(move || ring.signals().goodbye.store(1, Ordering::Release))
+    }
 }
 
 impl contract::Port for Port {

@@ -25,6 +25,9 @@ pub(super) enum Control {
     Goodbye,
     /// The link of a lane that [stands by](super::standby) may be closed.
     Park,
+    /// If the stream ends after this many messages, its sender has left in good order. Until then the
+    /// lane goes on, since a process may still communicate while it exits.
+    Leaving,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -71,6 +74,7 @@ impl Frame {
             4 => Control::Restart,
             5 => Control::Goodbye,
             6 => Control::Park,
+            7 => Control::Leaving,
             _ => return None,
         };
         (len == size_of::<u64>()).then_some(Self::Control(control))
@@ -129,7 +133,7 @@ mod tests {
         #[test]
         fn no_header_makes_the_receiver_wait_for_more_than_a_message(
             len in prop_oneof![0..20u32, any::<u32>()],
-            kind in 0..8u64,
+            kind in 0..9u64,
             rest in prop_oneof![0..1u64 << 16, 0..1u64 << 24],
         ) {
             let frame = Frame::decode((u64::from(len) | kind << 32 | rest << 40).to_le_bytes());

@@ -84,6 +84,10 @@ impl Primary for Idle {
 
     fn hear_goodbye(&self, _: u64) {}
 
+    fn leave(&self) -> crate::link::Delivery {
+        crate::link::Delivery::Complete
+    }
+
     fn surrender(&self) -> Option<Replay> {
         Some(Replay::after(0))
     }

@@ -11,7 +11,7 @@ use std::net::Shutdown;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use socket2::Socket;
 use ucs::event::{EventSet, Interest};
@@ -23,7 +23,7 @@ use super::frame::Control;
 use super::receiver::{Malformed, Read, Receiver};
 use super::{Endpoint, Opened, Takeover};
 use crate::link::{Session, SessionId};
-use crate::{Handler, Rest, Token, contract};
+use crate::{Handler, PeerId, Rest, Token, contract};
 
 const MAX_HOT: usize = 2;
 const TICKS_PER_LOAN: u32 = 10;
@@ -31,8 +31,6 @@ const TICKS_PER_LOAN: u32 = 10;
 /// kernel's delivery of the next packet waits for that.
 const HOT_REST_NANOS: u64 = 400;
 const QUIET_POLL_NANOS: u64 = 3_000;
-/// How long a worker that is dropped waits for what it sent to reach its peers' hosts.
-const LINGER: Duration = Duration::from_secs(2);
 
 /// The receiving half of a lane.
 struct Inbound {
@@ -113,12 +111,12 @@ impl Inbound {
         self.receiver.paused = false;
         let (socket, session) = (self.drop_socket(events), &self.shared.session);
         if malformed {
-            self.receiver.goodbye = false;
+            self.receiver.distrust();
             session.end(Error::new(
                 Status::IoError,
                 format!("{} sent a malformed frame", session.peer),
             ));
-        } else if self.receiver.goodbye {
+        } else if self.receiver.is_complete() || session.has_remainder() {
             session.end(Status::ConnectionReset.into());
         } else if let Some(socket) = socket {
             // The service thread sees this, and finds out whether the peer still lives.
@@ -235,30 +233,16 @@ impl Interface {
         self.quiet.insert(session, inbound);
     }
 
-    /// Waits, for a bounded time, until the peers' hosts have all that was sent.
-    pub fn linger(&mut self) {
-        let start = Instant::now();
-        let mut lanes: Vec<_> = self.hot.iter().chain(self.quiet.values()).collect();
-        loop {
-            lanes.retain(|lane| {
-                lane.shared.with(|sender| {
-                    sender.write();
-                    let has_ended =
-                        sender.socket.as_ref().is_none_or(|socket| socket.peer_addr().is_err());
-                    !has_ended && !sender.is_delivered()
-                })
-            });
-            if lanes.is_empty() || start.elapsed() > LINGER {
-                break;
-            }
-            std::thread::sleep(Duration::from_micros(200));
-        }
-        for lane in lanes {
-            let peer = lane.shared.session.peer;
-            ucs::warn!(
-                "messages to {peer} may be lost: close or flush its endpoint before the worker is dropped"
-            );
-        }
+    /// Writes what is waiting, and returns the peers whose hosts do not have all that was sent.
+    pub fn undelivered(&mut self) -> Vec<PeerId> {
+        let is_undelivered = |lane: &&Inbound| {
+            lane.shared.with(|sender| {
+                sender.write();
+                !sender.is_delivered()
+            })
+        };
+        let lanes = self.hot.iter().chain(self.quiet.values()).filter(is_undelivered);
+        lanes.map(|lane| lane.shared.session.peer).collect()
     }
 
     fn take(&mut self, session: SessionId) -> Option<Inbound> {
@@ -380,7 +364,11 @@ impl contract::Interface for Interface {
         // After this, reads end with what has arrived, even if the peer goes on sending.
         inbound.socket.iter().for_each(|socket| _ = socket.shutdown(Shutdown::Both));
         while inbound.poll(&mut self.common, handler) {}
-        inbound.receiver.goodbye
+        if let Some(bytes) = inbound.shared.session.take_remainder() {
+            inbound.receiver.deliver_remainder(bytes, handler);
+            inbound.shared.session.end(Status::ConnectionReset.into());
+        }
+        inbound.receiver.is_complete()
     }
 
     fn close(&mut self, session: SessionId) {

@@ -58,6 +58,8 @@ pub(super) struct Receiver {
     /// The peer's last acknowledgement, until it is passed on.
     pub peer_has: Option<u64>,
     pub goodbye: bool,
+    /// The count of the peer's last `Leaving`.
+    leaves_after: Option<u64>,
 }
 
 impl Receiver {
@@ -75,6 +77,29 @@ impl Receiver {
         (self.consumed, self.direct, self.paused) = (0, None, false);
         // The last acknowledgement may have been lost, and the peer may be waiting for it.
         self.request_ack();
+    }
+
+    /// Whether an end of the stream at this point is an orderly one.
+    pub fn is_complete(&self) -> bool {
+        self.goodbye || self.leaves_after == Some(self.messages)
+    }
+
+    /// Takes back whatever the peer has said of its leaving, since it has broken the framing.
+    pub fn distrust(&mut self) {
+        (self.goodbye, self.leaves_after) = (false, None);
+    }
+
+    /// Delivers bytes that have come apart from the socket, as if they were all of a new one.
+    pub fn deliver_remainder<H: Handler>(&mut self, bytes: Vec<u8>, handler: &mut H) {
+        self.restart();
+        (self.buffer, self.paused) = (bytes, true);
+        while self.paused {
+            if self.deliver(handler).is_err() {
+                self.distrust();
+            }
+        }
+        self.restart();
+        self.buffer = Vec::new();
     }
 
     fn request_ack(&mut self) {
@@ -191,6 +216,7 @@ impl Receiver {
             Control::AckRequest => self.request_ack(),
             Control::Restart => self.repeats = self.messages.checked_sub(value).ok_or(Malformed)?,
             Control::Goodbye => self.goodbye = true,
+            Control::Leaving => self.leaves_after = Some(value),
             Control::Park => {}
         }
         Ok(())

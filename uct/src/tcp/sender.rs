@@ -13,9 +13,9 @@ use socket2::Socket;
 use ucs::sync::Visitor;
 use ucs::{Error, Result, Status};
 
-use super::frame::Control;
+use super::frame::{Control, HEADER};
 use super::log::Log;
-use crate::link::Repair;
+use crate::link::{Delivery, Repair, unacknowledged};
 
 const MAX_PARTS: usize = 32;
 
@@ -26,17 +26,19 @@ pub(super) struct Sender {
     /// The end of the log at the last try to write.
     pub tried: u64,
     pub replayed: u64,
+    /// The messages and the end of the log that a departure waits for.
+    leaving_at: Option<(u64, u64)>,
     closed: bool,
 }
 
 impl Sender {
     pub fn new(socket: Arc<Socket>) -> Self {
-        Self { log: Log::default(), socket: Some(socket), tried: 0, replayed: 0, closed: false }
+        Self { socket: Some(socket), ..Self::resuming(Log::default()) }
     }
 
     /// One that waits for a socket, with what another lane has left.
     pub fn resuming(log: Log) -> Self {
-        Self { log, socket: None, tried: 0, replayed: 0, closed: false }
+        Self { log, socket: None, tried: 0, replayed: 0, leaving_at: None, closed: false }
     }
 
     pub fn control(&mut self, control: Control, value: u64) {
@@ -93,17 +95,29 @@ impl Sender {
 
     /// Whether the peer's host has everything that was sent.
     pub fn is_delivered(&self) -> bool {
-        let on_its_way = |socket: &Arc<Socket>| {
-            let mut bytes: libc::c_int = 0;
-            // SAFETY: the request writes one int.
-            unsafe {
-                libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) != 0 || bytes != 0
-            }
-        };
         !self.closed
             && (self.log.acknowledged == self.log.messages
-                || self.log.backlog() == 0
-                    && self.socket.as_ref().is_some_and(|socket| !on_its_way(socket)))
+                || self.delivered() == Some(self.log.end))
+    }
+
+    /// The position in the log up to which the peer's host has taken the present socket's bytes.
+    fn delivered(&self) -> Option<u64> {
+        Some(self.log.cursor.saturating_sub(unacknowledged(self.socket.as_ref()?)? as u64))
+    }
+
+    fn leave(&mut self) -> Delivery {
+        // What another thread sends from now on is not waited for.
+        let (messages, end) = self.leaving_at.unwrap_or((self.log.messages, self.log.end));
+        if self.leaving_at.replace((messages, end)).is_none() {
+            self.control(Control::Leaving, messages);
+        }
+        self.write();
+        let delivered = self.delivered();
+        if self.closed || self.log.acknowledged >= messages || delivered >= Some(end) {
+            self.leaving_at = None;
+            return Delivery::Complete;
+        }
+        Delivery::At(delivered.unwrap_or(0))
     }
 
     /// Lets go of the socket and of all the user's memory.
@@ -131,5 +145,15 @@ impl Repair for Visitor<Sender> {
 
     fn push(&mut self) -> bool {
         self.lock().is_some_and(|mut sender| !sender.write() && sender.socket.is_some())
+    }
+
+    fn leave(&mut self) -> Delivery {
+        self.try_lock().map_or(Delivery::At(0), |mut sender| sender.leave())
+    }
+
+    fn remainder(&mut self, limit: usize) -> Option<Vec<u8>> {
+        let sender = self.try_lock()?;
+        let (before, kept) = sender.log.copy(limit - 2 * HEADER)?;
+        Some([&Control::Restart.encode(before)[..], &kept].concat())
     }
 }

@@ -21,7 +21,7 @@ use super::frame::{Control, Frame, HEADER};
 use super::log::Log;
 use super::sender::Sender;
 use crate::Payload;
-use crate::link::{Heard, Repair, Session, StandingBy};
+use crate::link::{Delivery, Heard, Repair, Session, StandingBy};
 
 /// The service thread's hold on the lane that carries a session while it works.
 pub(crate) trait Primary: Send {
@@ -35,6 +35,9 @@ pub(crate) trait Primary: Send {
 
     /// The peer has sent that many messages in all.
     fn hear_goodbye(&self, messages: u64);
+
+    /// Flushes the lane and says goodbye, as [`Repair::leave`] asks.
+    fn leave(&self) -> Delivery;
 
     /// Stops the lane's messages for good. `None` if the lane is out of reach.
     fn surrender(&self) -> Option<Replay>;
@@ -214,6 +217,17 @@ impl<P: Primary> Repair for Standby<P> {
 
     fn push(&mut self) -> bool {
         self.switch.as_mut().is_some_and(|switch| switch.visitor.push())
+    }
+
+    fn leave(&mut self) -> Delivery {
+        match &mut self.switch {
+            Some(switch) => switch.visitor.leave(),
+            None => self.primary.leave(),
+        }
+    }
+
+    fn remainder(&mut self, limit: usize) -> Option<Vec<u8>> {
+        self.switch.as_mut()?.visitor.remainder(limit)
     }
 
     fn standby(&mut self) -> Option<&mut dyn StandingBy> {

@@ -7,10 +7,10 @@ use ucs::{Result, Status};
 
 use super::lane::{Kind, Lane};
 use crate::contract::Interface;
-use crate::link::{self, Repair, SessionId};
+use crate::link::{self, Goodbye, Repair, SessionId};
 use crate::mlx5::{Direct, Dynamic};
 use crate::verbs::Portable;
-use crate::{Handler, Rest, Token, cma, loopback, rc, shm, tcp};
+use crate::{Handler, PeerId, Rest, Token, cma, loopback, rc, shm, tcp};
 
 /// A lane that the service thread has agreed on, on its way to the worker.
 pub(crate) enum Opened {
@@ -43,6 +43,11 @@ list!(Dynamic, dc_mlx5, DcMlx5);
 impl Opened {
     pub fn carries_messages(&self) -> bool {
         !matches!(self, Self::Cma(_))
+    }
+
+    /// The means to say goodbye when the process exits, if the lane has no [`Repair`] to do that.
+    pub fn goodbye(&self) -> Option<Goodbye> {
+        if let Self::Shm(opened) = self { Some(opened.goodbye()) } else { None }
     }
 
     /// The means to move the lane to a new link, if it depends on its link, or fails over to it.
@@ -138,10 +143,11 @@ impl Interfaces {
         self.shm.is_some() || self.tcp.is_some()
     }
 
-    /// Before the worker goes: gives what it has sent a bounded time to reach the peers' hosts.
-    pub fn linger(&mut self) {
+    /// Before the worker goes: starts to flush the adapters' lanes, and returns the peers whose hosts
+    /// lack some of what was sent over TCP.
+    pub fn linger(&mut self) -> Vec<PeerId> {
         each_adapter!(self, interface => interface.linger());
-        self.tcp.iter_mut().for_each(tcp::Interface::linger);
+        self.tcp.as_mut().map(tcp::Interface::undelivered).unwrap_or_default()
     }
 
     /// The lane from the worker to itself, if that transport is open.

@@ -102,7 +102,10 @@ pub fn flushed_messages_outlive_their_sender(rig: &mut Rig) {
         crate::rig::spin(|| (!far.is_complete(flush)).then_some(false));
         far.sent
     });
-    _ = rig.start::<(), ()>((), |_, ()| std::process::exit(0));
+    _ = rig.start::<(), ()>((), |_, ()| {
+        // SAFETY: the process ends here, and runs none of its destructors.
+        unsafe { libc::_exit(0) }
+    });
     rig.reap_far();
     assert!(rig.near.ending().is_err());
     assert_eq!(rig.near.inbox.received, sent);

@@ -8,6 +8,7 @@
 
 mod adapters;
 mod connections;
+mod departures;
 mod dynamic;
 mod failover;
 mod flow;
@@ -16,7 +17,9 @@ mod memory;
 mod messages;
 mod repair;
 mod rig;
+mod secrets;
 mod strangers;
+mod users;
 mod wakeup;
 
 /// Makes a test of each function of each topic. One that is not listed is reported as dead code.
@@ -61,6 +64,17 @@ macro_rules! contract {
                 a_send_that_completed_behind_the_workers_back_keeps_it_awake,
                 a_flush_does_not_need_the_peer_to_progress,
                 flushed_messages_outlive_their_sender,
+            ]
+            departures: [
+                an_exit_loses_no_done_message_to_a_peer_that_does_not_progress,
+                an_exit_loses_no_done_message_to_a_peer_that_progresses,
+                a_dropped_worker_loses_no_done_message,
+                an_exit_handler_can_still_send,
+                the_exit_of_a_forked_child_leaves_the_connection_alone,
+                an_exit_does_not_wait_for_good_for_a_stopped_peer,
+            ]
+            users: [
+                a_peer_of_another_user_maps_nothing,
             ]
             memory: [
                 put_and_get_move_exactly_their_bytes,
@@ -116,6 +130,10 @@ macro_rules! tcp {
                 sleepers_finish_a_zero_copy_message_across_a_break,
                 a_peer_that_breaks_the_framing_is_dropped,
                 acknowledgements_do_not_use_up_the_room_for_messages,
+            ]
+            secrets: [
+                no_secret_crosses_the_wire_and_a_replay_gets_nowhere,
+                no_secret_crosses_the_wire_between_a_listener_and_its_client,
             ]
             strangers: [
                 garbage_is_dropped_without_a_word,

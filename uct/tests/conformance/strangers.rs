@@ -7,9 +7,7 @@ use ucs::Status;
 use uct::Address;
 
 use crate::rig::{Node, Rig, pattern, tcp_sockets};
-
-/// Where an address has the two halves of its secret.
-const SECRET: [usize; 2] = [16, 24];
+use crate::secrets::SECRET;
 
 fn visit_far(rig: &mut Rig) -> TcpStream {
     let port = rig.far((), |far, ()| {
@@ -48,9 +46,9 @@ pub fn another_wire_version_is_told_why_it_is_dropped(rig: &mut Rig) {
 }
 
 pub fn a_wrong_secret_makes_no_connection(rig: &mut Rig) {
-    for half in SECRET {
+    for at in [SECRET.start, SECRET.end - 1] {
         let mut bytes = rig.far_address().as_bytes().to_vec();
-        bytes[half] ^= 1;
+        bytes[at] ^= 1;
         let mut stranger = Node::new(rig.near.transport);
         stranger.worker.connect(&Address::from_bytes(&bytes).unwrap()).unwrap();
         assert_eq!(stranger.ending().unwrap_err().status(), Status::Unreachable);

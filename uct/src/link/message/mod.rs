@@ -56,6 +56,21 @@ pub(super) struct Terms {
     pub lanes: Vec<(u8, Introduction)>,
 }
 
+/// A part of what a departing peer could not send on its session's link.
+#[derive(Clone, Debug)]
+pub(super) struct Piece {
+    pub from: PeerId,
+    pub session: SessionId,
+    pub offset: u64,
+    pub is_last: bool,
+    pub bytes: Vec<u8>,
+}
+
+impl Piece {
+    /// It leaves room for the other fields and for the seal.
+    pub const MAX_LEN: usize = MAX_BODY_LEN - 64;
+}
+
 #[derive(Clone, Debug)]
 pub(super) enum Message {
     /// The first message to the worker that it names.
@@ -85,6 +100,8 @@ pub(super) enum Message {
     Arena(Option<Arc<OwnedFd>>),
     /// A matter for a worker's greeter, which answers with a ruling.
     Appeal(u64),
+    /// The last piece is answered with a ruling too.
+    Remainder(Piece),
     Ruling {
         is_upheld: bool,
     },
@@ -133,6 +150,9 @@ impl Message {
             Self::Admit(address) => (7, body.blob(address.as_bytes())),
             Self::FetchArena => (8, &mut body),
             Self::Appeal(matter) => (16, body.words(&[*matter])),
+            Self::Remainder(Piece { from, session, offset, is_last, bytes }) => {
+                (18, body.words(&[from.0, *session, *offset, (*is_last).into()]).blob(bytes))
+            }
             Self::Ruling { is_upheld } => (17, body.words(&[(*is_upheld).into()])),
             Self::Arena(file) => (9, body.words(&[file.is_some().into()]).files(file.as_slice())),
             Self::Forgotten(session) => (10, body.words(&[*session])),
@@ -226,6 +246,13 @@ impl<'a> Decoder<'a> {
             8 => Message::FetchArena,
             16 => Message::Appeal(self.word()?),
             17 => Message::Ruling { is_upheld: self.word()? != 0 },
+            18 => Message::Remainder(Piece {
+                from: PeerId(self.word()?),
+                session: self.word()?,
+                offset: self.word()?,
+                is_last: self.word()? != 0,
+                bytes: self.blob()?.to_vec(),
+            }),
             9 => Message::Arena(if self.word()? == 0 { None } else { Some(self.files.next()?) }),
             10 => Message::Forgotten(self.word()?),
             _ => return None,

@@ -20,7 +20,7 @@ fn terms() -> impl Strategy<Value = Option<Terms>> {
 }
 
 fn message() -> impl Strategy<Value = Message> {
-    let parts = (any::<[u64; 4]>(), 1..u64::MAX, any::<bool>(), terms(), address(), 0..16usize);
+    let parts = (any::<[u64; 4]>(), 1..u64::MAX, any::<bool>(), terms(), address(), 0..17usize);
     parts.prop_map(|([to, word, from, generation], session, flag, terms, address, kind)| {
         let (to, from, epoch) = (
             PeerId(to),
@@ -40,6 +40,13 @@ fn message() -> impl Strategy<Value = Message> {
             Message::Refuse(format!("{word} ≠ {session}")),
             Message::Knock { call: word, client_id: generation, address: address.clone() },
             Message::Admit(address),
+            Message::Remainder(Piece {
+                from,
+                session,
+                offset: word,
+                is_last: flag,
+                bytes: vec![3; word as u8 as usize],
+            }),
             Message::FetchArena,
             Message::Appeal(generation),
             Message::Ruling { is_upheld: flag },

@@ -90,6 +90,17 @@ impl Pair {
             && self.session.is_none()
     }
 
+    /// This side's name, as the peer knows it.
+    pub fn name(&self) -> PeerId {
+        self.name
+    }
+
+    /// The routes on which the session's link is replaced.
+    pub fn routes(&self) -> impl Iterator<Item = Route> {
+        let target = self.session.as_ref().and_then(|session| session.redial.as_ref());
+        target.map(|target| target.routes.clone()).unwrap_or_default().into_iter()
+    }
+
     /// The link that carries the session.
     pub fn link(&self) -> Option<LinkId> {
         self.session.as_ref()?.link
@@ -194,7 +205,7 @@ impl Pair {
         self.settle(env);
     }
 
-    fn has_session(&self, session: SessionId) -> bool {
+    pub fn has_session(&self, session: SessionId) -> bool {
         self.session.as_ref().is_some_and(|ours| ours.epoch.session == session)
     }
 

@@ -1,18 +1,20 @@
-//! Appeals: a worker asks the [`Greeter`](crate::Greeter) of a peer that may not be progressing.
+//! Appeals: a request to the service thread of a peer that may not be progressing. It is a matter for
+//! that worker's [`Greeter`](crate::Greeter), or the remainder of a [departure](super::departures).
 //!
 //! The pair's own link belongs to its lane, so an appeal has links of its own. Hearing one twice
-//! changes nothing, so all routes are tried at once, and again if none brings an answer.
+//! changes nothing, so all routes are tried at once, and again if none brings an answer. The request
+//! goes on the first link that is authenticated.
 
 use std::collections::HashMap;
 use std::time::Duration;
 
 use super::{Owner, Reactor, Timer};
 use crate::link::auth::Opening;
-use crate::link::message::Message;
+use crate::link::message::{Message, Piece};
 use crate::link::pair::Route;
 use crate::link::service::PairKey;
-use crate::link::{LinkId, Notice, sockets};
-use crate::{Address, PeerId};
+use crate::link::{LinkId, Notice, SessionId, sockets};
+use crate::{Address, PeerId, fallback};
 
 /// The pause after the first round. It doubles with each of the others.
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
@@ -23,15 +25,38 @@ pub(super) type Appeals = HashMap<PairKey, Appeal>;
 
 pub(super) struct Appeal {
     to: Address,
-    matter: u64,
+    request: Request,
     links: Vec<LinkId>,
+    /// The link on which the request was sent.
+    chosen: Option<LinkId>,
     round: u32,
 }
 
+pub(super) enum Request {
+    Matter(u64),
+    Remainder { from: PeerId, session: SessionId, bytes: Vec<u8> },
+}
+
+impl Request {
+    fn send(&self, mut send: impl FnMut(&Message)) {
+        match *self {
+            Self::Matter(matter) => send(&Message::Appeal(matter)),
+            Self::Remainder { from, session, ref bytes } => {
+                for (index, piece) in bytes.chunks(Piece::MAX_LEN).enumerate() {
+                    let offset = index * Piece::MAX_LEN;
+                    let is_last = offset + piece.len() == bytes.len();
+                    let (offset, bytes) = (offset as u64, piece.to_vec());
+                    send(&Message::Remainder(Piece { from, session, offset, is_last, bytes }));
+                }
+            }
+        }
+    }
+}
+
 impl Reactor {
-    pub(super) fn appeal(&mut self, key: PairKey, to: Address, matter: u64) {
+    pub(super) fn appeal(&mut self, key: PairKey, to: Address, request: Request) {
         self.drop_appeal(key);
-        self.appeals.insert(key, Appeal { to, matter, links: Vec::new(), round: 0 });
+        self.appeals.insert(key, Appeal { to, request, links: Vec::new(), chosen: None, round: 0 });
         self.dial_appeal(key);
     }
 
@@ -44,6 +69,12 @@ impl Reactor {
             return;
         };
         let mut routes = self.links.network.routes(worker.transports, &appeal.to);
+        // A listener's port may be the only one that a firewall admits.
+        if let Some(state) = self.pairs.get(&key) {
+            let dialed: Vec<_> =
+                state.pair.routes().filter(|route| !routes.contains(route)).collect();
+            routes.extend(dialed);
+        }
         // Where a Unix socket may reach the peer, the first round needs no other.
         if appeal.round == 0 && matches!(routes.first(), Some(Route::Local(_))) {
             routes.truncate(1);
@@ -58,10 +89,13 @@ impl Reactor {
                 Route::Open(_) => continue,
             };
             let challenge = Opening::challenge(appeal.to.id(), appeal.to.secret());
+            if channel.as_ref().is_err_and(fallback::passes) {
+                self.links.warn_of_files();
+            }
             let (Ok(channel), Ok(challenge)) = (channel, challenge) else { continue };
             let link = self.links.add(channel.open(challenge), Owner::Appealing(key));
             self.links.set_deadline(link, patience);
-            self.links.send(link, &Message::Appeal(appeal.matter));
+            self.links.flush(link);
             appeal.links.push(link);
         }
         self.end_round(key);
@@ -88,16 +122,32 @@ impl Reactor {
     }
 
     pub(super) fn hear_ruling(&mut self, key: PairKey, link: LinkId, message: Message) {
-        match (self.appeals.get(&key), message) {
-            (Some(_), Message::Response(_)) => {}
-            (Some(Appeal { matter, .. }), Message::Ruling { is_upheld }) => {
-                if let Some((worker, _)) = self.workers.get(&key.worker).filter(|_| is_upheld) {
-                    worker.mailbox.post(Notice::Upheld(key.peer, *matter));
+        match (self.appeals.get_mut(&key), message) {
+            (Some(appeal), Message::Response(_)) if appeal.chosen != Some(link) => {
+                appeal.chosen = Some(link);
+                let others = appeal.links.extract_if(.., |&mut other| other != link);
+                others.for_each(|other| self.links.close(other));
+                appeal.request.send(|message| self.links.send(link, message));
+            }
+            (Some(Appeal { request, .. }), Message::Ruling { is_upheld }) => {
+                match (request, self.workers.get(&key.worker)) {
+                    (Request::Matter(matter), Some((worker, _))) if is_upheld => {
+                        worker.mailbox.post(Notice::Upheld(key.peer, *matter))
+                    }
+                    (Request::Matter(_), _) => {}
+                    // The peer has it, or has ended the session.
+                    (Request::Remainder { .. }, _) => _ = self.departures.remove(&key),
                 }
                 self.drop_appeal(key);
             }
             _ => self.lose_appeal(key, link),
         }
+    }
+
+    /// How much of a pair's request has yet to reach the peer's host, if it is on its way.
+    pub(super) fn unsent_of_appeal(&mut self, key: PairKey) -> Option<usize> {
+        let link = self.appeals.get(&key)?.chosen?;
+        Some(self.links.get(link).ok()?.channel.unsent())
     }
 
     pub(super) fn drop_appeal(&mut self, key: PairKey) {

@@ -15,10 +15,10 @@ use crate::link::redial::Redial;
 use crate::link::service::PairKey;
 use crate::link::session::Record;
 use crate::link::{
-    Established, LinkId, Notice, PATROL_PERIOD, Registration, Repair, Session, SessionId,
+    Established, Goodbye, LinkId, Notice, PATROL_PERIOD, Registration, Repair, Session, SessionId,
     StandingBy, malformed, random, sockets,
 };
-use crate::transports::TransportSet;
+use crate::transports::{Opened, TransportSet};
 use crate::{Address, fallback};
 
 /// How long a route has to itself before the next is tried beside it.
@@ -31,6 +31,7 @@ pub(in crate::link) struct Effects<'a> {
     pub address: &'a Address,
     pub session: &'a mut Option<Session>,
     pub repair: &'a mut Option<Box<dyn Repair>>,
+    pub goodbye: &'a mut Option<Goodbye>,
     pub redial: &'a mut Redial,
 }
 
@@ -115,6 +116,13 @@ impl Environment for Effects<'_> {
     }
 
     fn redial_soon(&mut self, repairs: bool, round: u32, failures: &[Failure]) -> bool {
+        // A peer that has sent its remainder is about to close its sockets.
+        if repairs && self.session.as_ref().is_some_and(Session::has_remainder) {
+            return false;
+        }
+        if repairs && failures.iter().any(|(_, error)| fallback::passes(error)) {
+            self.links.warn_of_files();
+        }
         let (network, limit) = (&self.links.network, self.worker.silence_limit);
         let pause = match repairs {
             true => self.redial.pause(network, limit, round, failures),
@@ -198,6 +206,7 @@ impl Environment for Effects<'_> {
             repair.resume(socket)?;
         }
         (*self.repair, *self.session) = (repair, Some(session.clone()));
+        *self.goodbye = lanes.iter().find_map(Opened::goodbye);
         self.redial.meet(&self.links.network, place);
         self.carry(link, false);
         let redial = self.repair.is_some().then(|| {
@@ -226,7 +235,7 @@ impl Environment for Effects<'_> {
     }
 
     fn lose(&mut self, session: Option<SessionId>, error: Error) {
-        *self.repair = None;
+        (*self.repair, *self.goodbye) = (None, None);
         self.worker.mailbox.post(match session {
             Some(_) => Notice::Down(self.key.peer, self.handle(), error),
             None => Notice::Unreachable(self.key.peer, error),

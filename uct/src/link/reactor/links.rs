@@ -66,6 +66,8 @@ pub(in crate::link) enum Timer {
     Redial(PairKey),
     Sweep,
     Patrol,
+    Departures,
+    Pacing,
 }
 
 pub(in crate::link) struct Link {
@@ -110,6 +112,7 @@ pub(in crate::link) struct Links {
     handshakes: usize,
     timers: BTreeSet<(Instant, Timer)>,
     has_warned_of_files: bool,
+    has_warned_of_backlog: bool,
 }
 
 impl Links {
@@ -126,6 +129,7 @@ impl Links {
             handshakes: 0,
             timers,
             has_warned_of_files,
+            has_warned_of_backlog: false,
         })
     }
 
@@ -240,6 +244,12 @@ impl Links {
     pub fn send(&mut self, id: LinkId, message: &Message) {
         let Some(link) = self.links.get_mut(&id) else { return };
         link.channel.queue(message);
+        self.flush(id);
+    }
+
+    /// Writes what a link has queued.
+    pub fn flush(&mut self, id: LinkId) {
+        let Some(link) = self.links.get_mut(&id) else { return };
         let flushed = link.channel.flush();
         if link.channel.has_failed() {
             self.failed.push(id);
@@ -282,6 +292,15 @@ impl Links {
         if !std::mem::replace(&mut self.has_warned_of_files, true) {
             ucs::warn!(
                 "new connections are waiting: the open-file limit is reached (raise it with ulimit -n)"
+            );
+        }
+    }
+
+    pub fn warn_of_backlog(&mut self) {
+        if !std::mem::replace(&mut self.has_warned_of_backlog, true) {
+            ucs::warn!(
+                "new connections are waiting: a peer on this host accepts none, and its queue is full \
+                 (see net.core.somaxconn)"
             );
         }
     }

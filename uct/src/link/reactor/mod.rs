@@ -2,6 +2,7 @@
 //! [pairs](super::pair), and carries out their effects.
 
 mod appeals;
+mod departures;
 mod effects;
 mod links;
 mod pacing;
@@ -23,7 +24,9 @@ use super::pair::{Pair, Route, Target};
 use super::redial::Redial;
 use super::service::{Inbox, PairKey};
 use super::strangers::Acceptors;
-use super::{Command, LinkId, Network, Notice, Registration, Repair, Session, Watched, network};
+use super::{
+    Command, Goodbye, LinkId, Network, Notice, Registration, Repair, Session, Watched, network,
+};
 use crate::{Address, PeerId};
 
 /// No link has this id.
@@ -33,6 +36,7 @@ struct PairState {
     pair: Pair,
     session: Option<Session>,
     repair: Option<Box<dyn Repair>>,
+    goodbye: Option<Goodbye>,
     redial: Redial,
 }
 
@@ -44,8 +48,10 @@ pub(super) struct Reactor {
     pairs: HashMap<PairKey, Box<PairState>>,
     parked: PackedMap<PairKey, standby::Parked>,
     appeals: appeals::Appeals,
+    departures: departures::Departures,
     /// The workers and peers whose turn has not come.
     to_connect: VecDeque<(PeerId, Address)>,
+    pacing: pacing::Pacing,
     watched: HashMap<LinkId, Arc<dyn Watched>>,
 }
 
@@ -63,7 +69,19 @@ impl Reactor {
             links.events.watch(device.descriptor(), Interest::Read, token)?;
         }
         let (acceptors, workers, pairs, parked, appeals, to_connect) = Default::default();
-        Ok(Self { links, acceptors, workers, pairs, parked, appeals, to_connect, watched })
+        let (departures, pacing) = Default::default();
+        Ok(Self {
+            links,
+            acceptors,
+            workers,
+            pairs,
+            parked,
+            appeals,
+            departures,
+            pacing,
+            to_connect,
+            watched,
+        })
     }
 
     pub fn run(mut self) {
@@ -101,12 +119,14 @@ impl Reactor {
         let state = self.pairs.entry(key).or_insert_with(|| match self.parked.remove(&key) {
             Some(parked) => parked.thaw(key, &self.links.network).into(),
             None => {
-                let (session, repair, redial) = Default::default();
-                PairState { pair: Pair::new(key.worker, key.peer), session, repair, redial }.into()
+                let (session, repair, goodbye, redial) = Default::default();
+                let pair = Pair::new(key.worker, key.peer);
+                PairState { pair, session, repair, goodbye, redial }.into()
             }
         });
-        let (PairState { pair, session, repair, redial }, links) = (&mut **state, &mut self.links);
-        input(pair, &mut Effects { links, key, worker, address, session, repair, redial });
+        let (PairState { pair, session, repair, goodbye, redial }, links) =
+            (&mut **state, &mut self.links);
+        input(pair, &mut Effects { links, key, worker, address, session, repair, goodbye, redial });
         if pair.is_idle() {
             self.pairs.remove(&key);
         } else if pair.parked().is_some()
@@ -164,10 +184,17 @@ impl Reactor {
                 self.to_connect.push_back((worker, peer));
                 self.start_connections();
             }
-            Command::Appeal(key, to, matter) => self.appeal(key, to, matter),
+            Command::Appeal(key, to, matter) => {
+                self.appeal(key, to, appeals::Request::Matter(matter))
+            }
             Command::Release(key, session) => {
                 self.drop_appeal(key);
-                self.drive(key, |pair, effects| pair.release(session, effects))
+                self.drive(key, |pair, effects| {
+                    if let Some(home) = effects.worker.home.get() {
+                        home.drop_remainder(key.peer, session);
+                    }
+                    pair.release(session, effects)
+                })
             }
             Command::Divert(session, cause, is_news) => self.divert(session, cause, is_news),
             Command::Doubt(session, silence) => self.doubt(session, silence),
@@ -188,6 +215,7 @@ impl Reactor {
             }
             Command::Admit { link, client, server } => self.admit(link, client, server),
             Command::Reject(link) => self.turn_away(link, "the server rejected the connection"),
+            Command::Leave(pairs, waiter) => self.leave(pairs, waiter),
             Command::Stop => {}
         }
     }
@@ -235,6 +263,8 @@ impl Reactor {
             Timer::Connected(link) => self.check_connected(link),
             Timer::Redial(key) => self.drive(key, |pair, effects| pair.redial(effects)),
             Timer::Sweep => self.sweep(),
+            Timer::Departures => self.check_departures(),
+            Timer::Pacing => self.check_pacing(),
             Timer::Patrol => self.patrol(),
         }
     }

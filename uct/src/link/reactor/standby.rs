@@ -13,8 +13,8 @@ use crate::link::{Heard, LinkId, Network, Notice, PATROL_PERIOD, Repair, Session
 
 /// All that is kept of a pair while it has no link. The rest is worked out again from the address.
 pub(super) struct Parked {
-    repair: Box<dyn Repair>,
-    session: Session,
+    pub repair: Box<dyn Repair>,
+    pub session: Session,
     /// A route that is known to work, and that the address does not give.
     dialed: Option<Box<Route>>,
     generation: u32,
@@ -53,7 +53,7 @@ impl Parked {
         let target = redial.target(&session, routes, dialed.map(|route| *route));
         let epoch = Epoch::new(session.agreed, generation.into());
         let pair = Pair::new(key.worker, key.peer).with_parked(epoch, target);
-        PairState { pair, session: Some(session), repair: Some(repair), redial }
+        PairState { pair, session: Some(session), repair: Some(repair), goodbye: None, redial }
     }
 }
 

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use ucs::{Error, Status};
 
+use super::pacing::WARNING_TIME;
 use super::{Owner, Reactor, Timer};
 use crate::link::LinkId;
 use crate::link::message::Message;
@@ -62,6 +63,9 @@ impl Reactor {
     pub(super) fn retry(&mut self, id: LinkId) {
         self.read(id);
         let Ok(link) = self.links.get(id) else { return };
+        if link.channel.backlog_full_since.is_some_and(|since| since.elapsed() > WARNING_TIME) {
+            return self.links.warn_of_backlog();
+        }
         let (Owner::Pair(key), Some(since)) = (link.owner, link.channel.lacks_files_since) else {
             return;
         };
@@ -75,6 +79,8 @@ impl Reactor {
             fallback::warn("shm", format_args!("with {}", key.peer), &error);
             self.links.send(id, &Message::Refuse(error.to_string()));
             self.lose(id, error);
+        } else if since.elapsed() > WARNING_TIME {
+            self.links.warn_of_files();
         }
     }
 }

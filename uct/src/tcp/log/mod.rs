@@ -208,6 +208,21 @@ impl Log {
         self.released_messages
     }
 
+    /// The number of messages before what is kept, and a copy of that. `None` if it is over `limit`.
+    pub fn copy(&self, limit: usize) -> Option<(u64, Vec<u8>)> {
+        let (len, mut bytes) = ((self.end - self.start) as usize, Vec::new());
+        if len > limit || bytes.try_reserve_exact(len).is_err() {
+            return None;
+        }
+        for part in self.segments.iter().flat_map(Segment::parts).filter(|part| !part.is_empty()) {
+            let start = bytes.len();
+            bytes.resize(start + part.len(), 0);
+            // SAFETY: the part is a segment's own bytes, or readable by the promise given to `borrow`.
+            unsafe { ucs::cpu::copy(part.cast(), bytes[start..].as_mut_ptr(), part.len()) };
+        }
+        Some((self.released_messages, bytes))
+    }
+
     /// Replaces the user's memory by copies.
     pub fn detach(&mut self) {
         for segment in &mut self.segments {

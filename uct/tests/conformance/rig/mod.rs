@@ -17,7 +17,7 @@ pub use crowd::Member;
 pub use inbox::{Inbox, Random, Tally, header, pattern};
 pub use model::inject;
 pub use node::{Node, spin};
-pub use process::run;
+pub use process::{exit_near, run};
 pub use transport::Transport;
 use ucs::Status;
 use uct::{Address, Capabilities, Endpoint, Pace, Reach};
@@ -93,6 +93,10 @@ impl Rig {
     /// Waits for the far process to exit by itself.
     pub fn reap_far(&mut self) {
         assert!(self.far.take().unwrap().0.wait().unwrap().success());
+    }
+
+    pub fn far_pid(&self) -> libc::pid_t {
+        self.far.as_ref().unwrap().0.id() as libc::pid_t
     }
 
     pub fn far_address(&mut self) -> Address {

@@ -31,6 +31,12 @@ pub fn run(transport: Transport, module: &str, name: &str, test: fn(&mut Rig)) {
     }
 }
 
+/// Ends a test by an exit of the near side, which drops nothing. The far side is killed after it.
+pub fn exit_near() -> ! {
+    println!("{FINISHED}");
+    std::process::exit(0)
+}
+
 fn supervise(name: &str) {
     let output = command(name, "near").output().unwrap();
     let [out, errors] = [&output.stdout, &output.stderr].map(|text| String::from_utf8_lossy(text));
