@@ -73,9 +73,6 @@ macro_rules! contract {
                 the_exit_of_a_forked_child_leaves_the_connection_alone,
                 an_exit_does_not_wait_for_good_for_a_stopped_peer,
             ]
-            users: [
-                a_peer_of_another_user_maps_nothing,
-            ]
             memory: [
                 put_and_get_move_exactly_their_bytes,
                 registered_memory_is_reached_only_by_lanes_that_say_so,
@@ -195,10 +192,22 @@ mod loopback {
 
 mod shm {
     contract!(Shm);
+
+    tests! { #[cfg(test)] Shm
+        users: [
+            a_peer_of_another_user_maps_nothing,
+        ]
+    }
 }
 
 mod cma {
     contract!(Cma);
+
+    tests! { #[cfg(test)] Cma
+        users: [
+            a_peer_of_another_user_gets_no_lane_whatever_its_privileges,
+        ]
+    }
 }
 
 mod tcp4 {
