@@ -80,6 +80,16 @@ pub fn no_secret_crosses_the_wire_and_a_replay_gets_nowhere(rig: &mut Rig) {
         assert_eq!((far.inbox.connections.len(), far.inbox.ended.len()), (1, 0));
     });
 
+    // The first message alone holds one connection open, however often it is repeated.
+    let challenge = &recorded[..8 + usize::from(u16::from_le_bytes([recorded[6], recorded[7]]))];
+    let [mut first, mut second] = [(); 2].map(|()| TcpStream::connect(target).unwrap());
+    first.write_all(challenge).unwrap();
+    first.read_exact(&mut vec![0; response]).unwrap();
+    second.write_all(challenge).unwrap();
+    reply.clear();
+    second.read_to_end(&mut reply).unwrap();
+    assert!(String::from_utf8_lossy(&reply).contains("not here"));
+
     // Nor does the other side's part make a dialer take an impostor for the worker.
     let impostor = TcpListener::bind((target.ip(), 0)).unwrap();
     bytes[PORT].copy_from_slice(&impostor.local_addr().unwrap().port().to_le_bytes());
