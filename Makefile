@@ -46,7 +46,7 @@ install: all
 	install -D -m 644 -t "$$root/lib/cmake/ucx" capi/packaging/*.cmake
 	for file in $$(find share -type f); do install -D -m 644 $$file "$$root/$$file" || exit; done
 	for folder in $(documents); do install -D -m 644 -t "$$root/share/doc/rucx/$$folder" $$folder/* || exit; done
-	install -D -m 644 -t "$$root/share/doc/rucx" LICENSE README.md
+	install -D -m 644 -t "$$root/share/doc/rucx" LICENSE README.md CHANGELOG.md
 
 dist:
 	rm -rf "$(dist)/$(release)"

@@ -54,9 +54,11 @@ pub unsafe extern "C" fn ucp_listener_create(
                 })
             }
             (None, Some(ucp_listener_accept_handler { cb: Some(handler), arg })) => {
-                worker.raw.listen(at, move |client| match worker.raw.accept(client) {
-                    Ok(key) => handler(worker.adopt_endpoint(key), arg),
-                    Err(error) => _ = ffi::report(error),
+                worker.raw.listen(at, move |client| {
+                    match worker.raw.accept(client).and_then(|key| worker.adopt_endpoint(key)) {
+                        Ok(endpoint) => handler(endpoint, arg),
+                        Err(error) => _ = ffi::report(error),
+                    }
                 })
             }
             _ => Err(ffi::invalid("a listener needs either a conn_handler or an accept_handler")),

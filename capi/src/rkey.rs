@@ -6,6 +6,7 @@ use ucp::RemoteKey;
 use ucs::Status;
 
 use crate::abi::*;
+use crate::endpoint::Endpoint;
 use crate::ffi::{self, live, place, present, status_of};
 
 /// The right to access a peer's region.
@@ -85,12 +86,12 @@ pub unsafe extern "C" fn ucp_ep_rkey_unpack(
 ) -> Status {
     // SAFETY: the C contract, by which the bytes are a whole key.
     status_of(|| unsafe {
-        let (endpoint, result) = (live(ep, "endpoint")?, place(rkey_p)?);
+        let (endpoint, result) = (Endpoint::of(ep)?, place(rkey_p)?);
         present(rkey_buffer, "packed key")?;
         let bytes = std::slice::from_raw_parts(rkey_buffer.cast(), RemoteKey::PACKED_LEN);
-        let _lock = endpoint.worker().lock();
+        let _lock = endpoint.worker.lock();
         result.write(Box::into_raw(Box::new(ucp_rkey(
-            endpoint.worker().raw.unpack_key(endpoint.key, bytes)?,
+            endpoint.worker.raw.unpack_key(endpoint.key, bytes)?,
         ))));
         Ok(())
     })

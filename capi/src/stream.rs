@@ -8,6 +8,7 @@ use ucp::raw::{Action, Message};
 use crate::abi::ucp_stream_recv_flags::UCP_STREAM_RECV_FLAG_WAITALL;
 use crate::abi::*;
 use crate::datatype::{Buffer, element_size};
+use crate::endpoint::Endpoint;
 use crate::ffi::{self, live, place, pointer_of, present};
 use crate::request::{Notify, Options, post_on};
 
@@ -56,16 +57,18 @@ unsafe fn receive(
         if waits_for_all { usize::MAX } else { element_size(options.datatype).unwrap_or(1) };
     // SAFETY: the C contract.
     pointer_of(|| unsafe {
-        let endpoint = live(ep, "endpoint")?;
+        let endpoint = Endpoint::of(ep)?;
         let action = Action::StreamReceive { endpoint: endpoint.key, multiple };
         Ok(endpoint
-            .worker()
+            .worker
             .post(options, action, buffer, |done| ffi::store(length, done.received_len())))
     })
 }
 
 /// Receives the next bytes of the endpoint's stream: whole elements, at least one, or with
-/// `UCP_STREAM_RECV_FLAG_WAITALL` all `count`. If it returns NULL, `length` has the number of bytes.
+/// `UCP_STREAM_RECV_FLAG_WAITALL` all `count`. If it returns no request, `length` has the number of
+/// bytes, also after an error. After the last byte it fails: with `UCS_ERR_CONNECTION_RESET` if the writer
+/// closed its endpoint in order, and with another status, usually `UCS_ERR_NOT_CONNECTED`, if it did not.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_stream_recv_nbx(
     ep: ucp_ep_h,
@@ -108,9 +111,9 @@ pub unsafe extern "C" fn ucp_stream_recv_data_nb(
 ) -> ucs_status_ptr_t {
     // SAFETY: the C contract, by which the bytes are not used after their worker.
     pointer_of(|| unsafe {
-        let (endpoint, length) = (live(ep, "endpoint")?, place(length)?);
-        let _lock = endpoint.worker().lock();
-        let piece = endpoint.worker().raw.take_stream_data(endpoint.key)?;
+        let (endpoint, length) = (Endpoint::of(ep)?, place(length)?);
+        let _lock = endpoint.worker.lock();
+        let piece = endpoint.worker.raw.take_stream_data(endpoint.key)?;
         length.write(piece.as_ref().map_or(0, Message::payload_len));
         Ok(piece.map_or(std::ptr::null_mut(), |piece| piece.into_raw().as_ptr().cast()))
     })
@@ -121,9 +124,9 @@ pub unsafe extern "C" fn ucp_stream_recv_data_nb(
 pub unsafe extern "C" fn ucp_stream_data_release(ep: ucp_ep_h, data: *mut c_void) {
     // SAFETY: the C contract; the data came from `into_raw`.
     unsafe {
-        let (Some(endpoint), Some(data)) = (ep.as_ref(), NonNull::new(data)) else { return };
-        let _lock = endpoint.worker().lock();
-        endpoint.worker().raw.drop_message(Message::from_raw(data.cast()));
+        let (Ok(endpoint), Some(data)) = (Endpoint::of(ep), NonNull::new(data)) else { return };
+        let _lock = endpoint.worker.lock();
+        endpoint.worker.raw.drop_message(Message::from_raw(data.cast()));
     }
 }
 

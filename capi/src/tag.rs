@@ -6,6 +6,7 @@ use std::ptr::NonNull;
 use ucp::raw::{Action, Message, Way};
 use ucs::Status;
 
+use crate::abi::ucp_op_attr::UCP_OP_ATTR_FLAG_FAST_CMPL;
 use crate::abi::*;
 use crate::datatype::{BYTES, Buffer};
 use crate::ffi::{self, as_status, live, pointer_of};
@@ -21,18 +22,30 @@ pub struct ucp_recv_desc;
 /// What a probe gives for a message that it leaves in place. Such a handle cannot be received.
 const SEEN: ucp_tag_message_h = NonNull::dangling().as_ptr();
 
+/// When a tagged send may complete.
+#[derive(Clone, Copy)]
+enum Mode {
+    Standard,
+    /// Its caller blocks, so it had better not wait for a receive.
+    Fast,
+    Synchronous,
+}
+
 #[inline(never)]
 unsafe fn send(
     ep: ucp_ep_h,
     buffer: Buffer,
     tag: u64,
-    synchronous: bool,
+    mode: Mode,
     options: &Options,
 ) -> *mut c_void {
+    let action = |endpoint| match mode {
+        Mode::Standard => Ok(Action::Send { endpoint, tag, synchronous: false }),
+        Mode::Fast => Ok(Action::FastSend { endpoint, tag }),
+        Mode::Synchronous => Ok(Action::Send { endpoint, tag, synchronous: true }),
+    };
     // SAFETY: the C contract.
-    unsafe {
-        post_on(ep, options, buffer, |endpoint| Ok(Action::Send { endpoint, tag, synchronous }))
-    }
+    unsafe { post_on(ep, options, buffer, action) }
 }
 
 /// This and the next two are reached by jumps, so each saves only the registers that it needs.
@@ -45,7 +58,11 @@ unsafe extern "C" fn send_slowly(
     param: *const ucp_request_param_t,
 ) -> *mut c_void {
     // SAFETY: the C contract.
-    unsafe { send(ep, Buffer(buffer, count), tag, false, &Options::read(param, Notify::of_send)) }
+    unsafe {
+        let is_fast = !param.is_null() && has!((*param).op_attr_mask, UCP_OP_ATTR_FLAG_FAST_CMPL);
+        let mode = if is_fast { Mode::Fast } else { Mode::Standard };
+        send(ep, Buffer(buffer, count), tag, mode, &Options::read(param, Notify::of_send))
+    }
 }
 
 #[inline(never)]
@@ -93,7 +110,8 @@ unsafe extern "C" fn send_words<const STRAIGHT: bool>(
 }
 
 /// Sends a tagged message. It is complete when the buffer can be used again. The messages from one
-/// worker to another are matched in the order of their sending.
+/// worker to another are matched in the order of their sending. With `UCP_OP_ATTR_FLAG_FAST_CMPL`, one
+/// below `UCX_RNDV_SEND_NBR_THRESH` completes whether or not its receive is posted.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_tag_send_nbx(
     ep: ucp_ep_h,
@@ -127,7 +145,15 @@ pub unsafe extern "C" fn ucp_tag_send_sync_nbx(
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     // SAFETY: the C contract.
-    unsafe { send(ep, Buffer(buffer, count), tag, true, &Options::read(param, Notify::of_send)) }
+    unsafe {
+        send(
+            ep,
+            Buffer(buffer, count),
+            tag,
+            Mode::Synchronous,
+            &Options::read(param, Notify::of_send),
+        )
+    }
 }
 
 /// The older form of `ucp_tag_send_nbx`.
@@ -141,7 +167,7 @@ pub unsafe extern "C" fn ucp_tag_send_nb(
     cb: ucp_send_callback_t,
 ) -> ucs_status_ptr_t {
     // SAFETY: the C contract.
-    unsafe { send(ep, Buffer(buffer, count), tag, false, &Options::old(datatype, cb)) }
+    unsafe { send(ep, Buffer(buffer, count), tag, Mode::Standard, &Options::old(datatype, cb)) }
 }
 
 /// The older form of `ucp_tag_send_sync_nbx`.
@@ -155,7 +181,7 @@ pub unsafe extern "C" fn ucp_tag_send_sync_nb(
     cb: ucp_send_callback_t,
 ) -> ucs_status_ptr_t {
     // SAFETY: the C contract.
-    unsafe { send(ep, Buffer(buffer, count), tag, true, &Options::old(datatype, cb)) }
+    unsafe { send(ep, Buffer(buffer, count), tag, Mode::Synchronous, &Options::old(datatype, cb)) }
 }
 
 /// An older send, in a request that the application supplies. After `UCS_INPROGRESS`, poll that.
@@ -170,7 +196,7 @@ pub unsafe extern "C" fn ucp_tag_send_nbr(
 ) -> Status {
     // SAFETY: the C contract.
     as_status(unsafe {
-        send(ep, Buffer(buffer, count), tag, false, &Options::supplied(datatype, req))
+        send(ep, Buffer(buffer, count), tag, Mode::Fast, &Options::supplied(datatype, req))
     })
 }
 

@@ -101,7 +101,7 @@ pub unsafe extern "C" fn ucp_worker_create(
         let inbox = Inbox::new(
             given!(params.am_alignment if UCP_WORKER_PARAM_FIELD_AM_ALIGNMENT).unwrap_or(1),
         )?;
-        let raw = raw::Worker::new(&context.inner, context.has_wakeup)?;
+        let raw = raw::Worker::for_api(&context.inner, context.has_wakeup, raw::Api::C)?;
         raw.on_unhandled_failure(|error| ucs::error!("{error}"));
         let event_fd = given!(params.event_fd if UCP_WORKER_PARAM_FIELD_EVENT_FD)
             .filter(|_| context.has_wakeup);
@@ -126,6 +126,7 @@ pub unsafe extern "C" fn ucp_worker_create(
             context,
         }));
         (*worker).raw.guard_against_forks();
+        (*worker).raw.on_trim(move || (*worker).free_departed_endpoints());
         result.write(worker);
         Ok(())
     })

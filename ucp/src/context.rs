@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ucs::Result;
-use ucs::config::{Entry, Group, Table};
+use ucs::config::{Entry, Group, Origin, Table};
 
 use crate::rma::Regions;
 use crate::settings::Settings;
@@ -78,6 +78,8 @@ pub(crate) struct Shared {
     pub transport: uct::Context,
     pub settings: Settings,
     pub regions: Regions,
+    /// The user has set `UCX_UNEXPECTED_BUDGET`, so it never grows.
+    pub has_fixed_budget: bool,
 }
 
 /// The open transports, and the memory that peers may access. Clones share them, and any thread may
@@ -97,7 +99,11 @@ impl Context {
         config.0.log_warnings();
         let (settings, transport) = (config.0.get::<Settings>()?, uct::Context::new(&config.0)?);
         crate::statistics::report_at_exit(&settings.statistics)?;
-        Ok(Self(Arc::new(Shared { transport, settings, regions: Regions::default() })))
+        let has_fixed_budget = config.entries().any(|entry| {
+            entry.name() == "UCX_UNEXPECTED_BUDGET" && *entry.origin() != Origin::Default
+        });
+        let regions = Regions::default();
+        Ok(Self(Arc::new(Shared { transport, settings, regions, has_fixed_budget })))
     }
 
     /// Each open transport, on each of its devices.

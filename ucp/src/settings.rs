@@ -23,13 +23,17 @@ ucs::settings! {
         /// (eager). With auto the cost model decides. intra: and inter: set it apart for peers on
         /// this host and on others.
         pub(crate) rendezvous_threshold: Threshold = ("RNDV_THRESH", "auto"),
+        /// The size from which a send with UCP_OP_ATTR_FLAG_FAST_CMPL, such as MPI_Send, or one by
+        /// ucp_tag_send_nbr waits for its receive. It applies only if UCX_RNDV_THRESH is auto.
+        pub(crate) fast_send_threshold: Auto<Bytes> = ("RNDV_SEND_NBR_THRESH", "256k"),
         /// How the data of a rendezvous moves: get_zcopy (the receiver reads it), split (both sides
         /// copy a part) or am (as messages). Where the choice is not possible, am serves.
         pub(crate) scheme: Scheme = ("RNDV_SCHEME", "auto"),
         /// The size from which the data of a rendezvous goes to the network without a copy.
         pub(crate) zero_copy_threshold: Auto<Bytes> = ("ZCOPY_THRESH", "auto"),
         /// The most memory that a worker holds for messages that nothing has received yet. Past it,
-        /// senders keep their data until it is asked for.
+        /// senders keep their data until it is asked for. If it is not set, it grows when that is the
+        /// only way for the job to go on.
         pub(crate) unexpected_budget: Bytes = ("UNEXPECTED_BUDGET", "256m"),
         /// Where the memory that the library allocates comes from. If the list starts with heap,
         /// mmap, thp or huge, it is private to the process. Otherwise peers on this host can map it.
@@ -53,6 +57,13 @@ ucs::choice! {
 }
 
 impl Settings {
+    pub(crate) fn fast_send_threshold(&self) -> usize {
+        match self.fast_send_threshold {
+            Auto::Value(Bytes(threshold)) => threshold,
+            Auto::Auto => 0,
+        }
+    }
+
     pub(crate) fn allocates_privately(&self) -> bool {
         let is_private = |method: &String| {
             ["heap", "mmap", "thp", "huge"].iter().any(|m| method.eq_ignore_ascii_case(m))

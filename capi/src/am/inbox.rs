@@ -6,7 +6,6 @@
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::ffi::{c_uint, c_void};
-use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 use std::rc::Rc;
 
@@ -141,20 +140,25 @@ impl ucp_worker {
     /// # Safety
     /// The message came from this worker, and has its payload if the handler is an older one.
     #[inline(always)]
-    pub(super) unsafe fn deliver(&self, handler: Handler, message: Message) {
-        let (len, header_len, is_here) =
-            (message.payload_len(), message.header().len(), message.payload().is_some());
-        let reply_ep =
-            message.reply_endpoint().map_or(std::ptr::null_mut(), |key| self.named_endpoint(key));
-        // The header must last for the call, which the message may not.
-        let mut header = MaybeUninit::<[u64; ucp::MAX_AM_HEADER / 8]>::uninit();
-        // SAFETY: the caller's promise. The engine refuses a longer header, and the frame is unlinked
-        // before it ends.
+    pub(super) unsafe fn deliver(&self, handler: Handler, mut message: Message) {
+        let (len, is_here) = (message.payload_len(), message.payload().is_some());
+        let (header, header_len) = (message.header().as_ptr(), message.header().len());
+        // SAFETY: the message is this worker's. The frame is unlinked, and the pin ended, before this returns.
         unsafe {
-            ucs::cpu::copy(message.header().as_ptr(), header.as_mut_ptr().cast(), header_len);
+            let reply_ep = match message.reply_endpoint().map(|key| self.named_endpoint(key)) {
+                None => std::ptr::null_mut(),
+                Some(Ok(handle)) => handle,
+                Some(Err(error)) => return self.lose(message, error.status()),
+            };
+            // The header lasts as long as the message, and at least for the call.
+            let pin = (header_len > 0).then(|| message.pin());
+            let unpin = || pin.into_iter().for_each(|pin| self.raw.unpin(pin));
             let data = match self.inbox.lend(message) {
                 Ok(data) => data,
-                Err(message) => return self.lose(message, Status::NoMemory),
+                Err(message) => {
+                    unpin();
+                    return self.lose(message, Status::NoMemory);
+                }
             };
             let frame =
                 Frame { data, is_taken: Cell::new(false), outer: self.inbox.innermost.get() };
@@ -176,10 +180,11 @@ impl ucp_worker {
                     let reply =
                         if reply_ep.is_null() { 0 } else { UCP_AM_RECV_ATTR_FIELD_REPLY_EP as u64 };
                     let param = ucp_am_recv_param { recv_attr: kind as u64 | reply, reply_ep };
-                    handler(arg, header.as_ptr().cast(), header_len, data, len, &param)
+                    handler(arg, header.cast(), header_len, data, len, &param)
                 }
             }
             .status();
+            unpin();
             if status != Status::InProgress
                 && !frame.is_taken.get()
                 && let Ok(message) = self.inbox.take(data)

@@ -4,26 +4,29 @@ use std::ffi::{c_uint, c_void};
 
 use ucp::raw::Action;
 
+use super::Endpoint;
 use crate::abi::ucp_ep_close_flags::UCP_EP_CLOSE_FLAG_FORCE;
 use crate::abi::ucp_ep_close_mode::*;
 use crate::abi::*;
-use crate::ffi::{self, live, pointer_of};
+use crate::ffi::{self, pointer_of, present};
 use crate::request::{Notify, Options, Payload};
 
 /// # Safety
 /// The C contract.
 unsafe fn close(handle: ucp_ep_h, options: &Options, is_forced: bool) -> *mut c_void {
-    // SAFETY: the caller's promise. The endpoint came from a box, which leaves the table here.
+    // SAFETY: the caller's promise. The handle leaves the table here, so it is freed once.
     pointer_of(|| unsafe {
-        let (worker, key) =
-            live(handle, "endpoint").map(|endpoint| (endpoint.worker(), endpoint.key))?;
-        options.check()?;
+        present(handle, "endpoint").and(options.check())?;
+        // An endpoint for replies that has gone with its peer is closed already.
+        let Ok(Endpoint { worker, key }) = Endpoint::of(handle) else {
+            return Ok(std::ptr::null_mut());
+        };
         let _lock = worker.lock();
         if worker.endpoints.get(key) != Some(handle) {
             return Err(ffi::invalid("the endpoint is being closed already"));
         }
         worker.raw.set_error_handler(key, None);
-        worker.endpoints.0.borrow_mut().remove(key);
+        worker.endpoints.open.borrow_mut().remove(key);
         if is_forced {
             worker.raw.abort_endpoint(key);
             worker.raw.run_completions();
@@ -35,10 +38,11 @@ unsafe fn close(handle: ucp_ep_h, options: &Options, is_forced: bool) -> *mut c_
     })
 }
 
-/// Closes and frees an endpoint, once all that was posted on it is complete and flushed. That needs no
-/// progress of the peer's unless accesses or large messages are under way, and succeeds if the peer has
-/// left in good order. With `UCP_EP_CLOSE_FLAG_FORCE` it closes at once: its requests complete as
-/// cancelled, and their callbacks run, inside the call.
+/// Closes and frees an endpoint, once all that was posted on it is flushed. That needs no progress of the
+/// peer's unless accesses or transfers are under way, and succeeds if the peer has left in good order and
+/// nothing was lost. A send that no receive has matched does not hold it up, and can still be received for
+/// as long as the worker lives. With `UCP_EP_CLOSE_FLAG_FORCE` it closes at once: its requests, and the
+/// receives that have matched its peer's messages, complete as cancelled inside the call.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_ep_close_nbx(
     ep: ucp_ep_h,

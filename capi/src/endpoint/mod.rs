@@ -1,86 +1,75 @@
 //! Endpoints, and the table that gives each of the engine's one address for C.
 
 pub mod close;
+mod handles;
 pub mod query;
 
-use std::cell::{Cell, RefCell};
-use std::ffi::c_void;
-use std::ptr::NonNull;
+use std::cell::RefCell;
 
+pub(crate) use handles::Endpoint;
+use handles::Handles;
+pub use handles::ucp_ep;
 use slotmap::SecondaryMap;
 use ucp::raw::EndpointKey;
 use ucs::{Result, Status};
 
 use crate::abi::ucp_ep_params_field::*;
 use crate::abi::ucp_ep_params_flags_field::*;
+use crate::abi::ucp_err_handling_mode::*;
 use crate::abi::*;
 use crate::ffi::{self, Name, live, place, pointer_of, present, status_of};
 use crate::worker::{read_address, ucp_worker};
 
-/// An endpoint.
-pub struct ucp_ep {
-    worker: NonNull<ucp_worker>,
-    pub(crate) key: EndpointKey,
-    pub(crate) way: ucp::raw::WayKey,
-    pub(crate) user_data: Cell<*mut c_void>,
-    name: Cell<Name>,
-}
-
-impl ucp_ep {
-    /// The result outlives the endpoint, which a callback may close.
-    #[inline(always)]
-    pub(crate) fn worker<'a>(&self) -> &'a ucp_worker {
-        // SAFETY: an endpoint is used only inside calls on its worker, which is live for those.
-        unsafe { self.worker.as_ref() }
-    }
-}
-
 /// The endpoints that C has been given and has not closed. Each holds one of the engine's handles.
 #[derive(Default)]
-pub(crate) struct Endpoints(RefCell<SecondaryMap<EndpointKey, ucp_ep_h>>);
+pub(crate) struct Endpoints {
+    open: RefCell<SecondaryMap<EndpointKey, ucp_ep_h>>,
+    pub handles: Handles,
+}
 
 impl Endpoints {
     pub fn get(&self, key: EndpointKey) -> Option<ucp_ep_h> {
-        self.0.borrow().get(key).copied()
-    }
-}
-
-impl Drop for Endpoints {
-    fn drop(&mut self) {
-        // SAFETY: each came from a box, and ends with its worker.
-        self.0
-            .take()
-            .into_iter()
-            .for_each(|(_, endpoint)| drop(unsafe { Box::from_raw(endpoint) }));
+        self.open.borrow().get(key).copied()
     }
 }
 
 impl ucp_worker {
-    /// The address of an endpoint, for a handle that the caller gives up.
-    pub(crate) fn adopt_endpoint(&self, key: EndpointKey) -> ucp_ep_h {
+    /// The address of an endpoint, for a handle of the engine's that the caller gives up.
+    pub(crate) fn adopt_endpoint(&self, key: EndpointKey) -> Result<ucp_ep_h> {
         if let Some(known) = self.endpoints.get(key) {
             self.raw.release_endpoint(key);
-            return known;
+            return Ok(known);
         }
-        let (user_data, name) = Default::default();
-        let endpoint = Box::into_raw(Box::new(ucp_ep {
-            worker: self.into(),
-            key,
-            way: key.into(),
-            user_data,
-            name,
-        }));
-        self.endpoints.0.borrow_mut().insert(key, endpoint);
-        endpoint
+        let made = self.endpoints.handles.make(self, key);
+        match made {
+            Ok(handle) => _ = self.endpoints.open.borrow_mut().insert(key, handle),
+            Err(_) => self.raw.release_endpoint(key),
+        }
+        made
     }
 
     /// The address of an endpoint that a message has named.
     #[inline]
-    pub(crate) fn named_endpoint(&self, key: EndpointKey) -> ucp_ep_h {
-        self.endpoints.get(key).unwrap_or_else(|| {
-            self.raw.retain_endpoint(key);
-            self.adopt_endpoint(key)
-        })
+    pub(crate) fn named_endpoint(&self, key: EndpointKey) -> Result<ucp_ep_h> {
+        self.endpoints.get(key).map_or_else(
+            || {
+                self.raw.retain_endpoint(key);
+                self.adopt_endpoint(key)
+            },
+            Ok,
+        )
+    }
+
+    /// Frees the endpoints for replies whose peers have gone. Applications do not close those.
+    pub(crate) fn free_departed_endpoints(&self) {
+        for key in self.raw.take_departed() {
+            let handle = self.endpoints.open.borrow_mut().remove(key);
+            if let Some(handle) = handle {
+                self.raw.release_endpoint(key);
+                // SAFETY: the handle is this worker's, and has just left the table.
+                unsafe { self.endpoints.handles.free(handle) };
+            }
+        }
     }
 }
 
@@ -91,11 +80,15 @@ unsafe fn connect(worker: &ucp_worker, params: *const ucp_ep_params_t) -> Result
     unsafe {
         let client = given!(params.conn_request if UCP_EP_PARAM_FIELD_CONN_REQUEST);
         let client = client.map(|client| crate::listener::take_request(client)).transpose()?;
-        check_error_mode(params)?;
+        let handles_errors = handles_errors(params)?;
         let flags = given!(params.flags if UCP_EP_PARAM_FIELD_FLAGS).unwrap_or(0);
         let listener = given!(params.sockaddr if UCP_EP_PARAM_FIELD_SOCK_ADDR)
             .filter(|_| has!(flags, UCP_EP_PARAMS_FLAGS_CLIENT_SERVER));
-        match (client, listener, given!(params.address if UCP_EP_PARAM_FIELD_REMOTE_ADDRESS)) {
+        let key = match (
+            client,
+            listener,
+            given!(params.address if UCP_EP_PARAM_FIELD_REMOTE_ADDRESS),
+        ) {
             (Some(client), ..) => worker.raw.accept(client),
             (_, Some(listener), _) => {
                 let from = given!(params.local_sockaddr if UCP_EP_PARAM_FIELD_LOCAL_SOCK_ADDR);
@@ -114,22 +107,28 @@ unsafe fn connect(worker: &ucp_worker, params: *const ucp_ep_params_t) -> Result
             _ => Err(ffi::invalid(
                 "an endpoint needs an address, a conn_request, or a sockaddr with UCP_EP_PARAMS_FLAGS_CLIENT_SERVER",
             )),
+        }?;
+        if handles_errors {
+            worker.raw.handle_errors(key);
         }
+        Ok(key)
     }
 }
 
+/// Whether the error-handling mode is other than `UCP_ERR_HANDLING_MODE_NONE`.
+///
 /// # Safety
 /// The C contract, and `params` is not null.
-unsafe fn check_error_mode(params: *const ucp_ep_params_t) -> Result<()> {
+unsafe fn handles_errors(params: *const ucp_ep_params_t) -> Result<bool> {
     // SAFETY: the caller's promise.
     match unsafe {
         given!(params.err_mode if UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE)
             .map(|mode| ffi::number(mode))
     } {
-        Some(mode) if mode > ucp_err_handling_mode::UCP_ERR_HANDLING_MODE_FAILOVER as u32 => {
+        Some(mode) if mode > UCP_ERR_HANDLING_MODE_FAILOVER as u32 => {
             Err(ffi::invalid(format!("there is no error-handling mode {mode}")))
         }
-        _ => Ok(()),
+        mode => Ok(mode.is_some_and(|mode| mode != UCP_ERR_HANDLING_MODE_NONE as u32)),
     }
 }
 
@@ -137,7 +136,11 @@ unsafe fn check_error_mode(params: *const ucp_ep_params_t) -> Result<()> {
 ///
 /// # Safety
 /// The C contract, neither pointer is null, and the worker is locked.
-unsafe fn configure(handle: ucp_ep_h, params: *const ucp_ep_params_t) {
+unsafe fn configure(
+    Endpoint { worker, key }: Endpoint<'_>,
+    handle: ucp_ep_h,
+    params: *const ucp_ep_params_t,
+) {
     // SAFETY: the caller's promise. Closing the endpoint removes the handler that refers to it.
     unsafe {
         let endpoint = &*handle;
@@ -151,7 +154,7 @@ unsafe fn configure(handle: ucp_ep_h, params: *const ucp_ep_params_t) {
                 }) as Box<dyn FnOnce(_)>
             });
             endpoint.user_data.set(arg);
-            endpoint.worker().raw.set_error_handler(endpoint.key, handler);
+            worker.raw.set_error_handler(key, handler);
         }
         given!(params.user_data if UCP_EP_PARAM_FIELD_USER_DATA)
             .into_iter()
@@ -162,7 +165,8 @@ unsafe fn configure(handle: ucp_ep_h, params: *const ucp_ep_params_t) {
     }
 }
 
-/// Makes an endpoint, which can be used at once. It never waits for the peer. An address that UCX made
+/// Makes an endpoint, which can be used at once. It never waits for the peer. With error handling it
+/// starts to connect, and otherwise it does that at its first use. An address that UCX made
 /// is refused with `UCS_ERR_INVALID_ADDR`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_ep_create(
@@ -175,7 +179,8 @@ pub unsafe extern "C" fn ucp_ep_create(
         let (worker, result) = (live(worker, "worker")?, place(ep_p)?);
         present(params, "endpoint's parameter block")?;
         let _lock = worker.lock();
-        configure(*result.write(worker.adopt_endpoint(connect(worker, params)?)), params);
+        let key = connect(worker, params)?;
+        configure(Endpoint { worker, key }, *result.write(worker.adopt_endpoint(key)?), params);
         Ok(())
     })
 }
@@ -188,7 +193,8 @@ pub unsafe extern "C" fn ucp_ep_modify_nb(
 ) -> ucs_status_ptr_t {
     // SAFETY: the C contract.
     pointer_of(|| unsafe {
-        let _lock = live(ep, "endpoint")?.worker().lock();
+        let endpoint = Endpoint::of(ep)?;
+        let _lock = endpoint.worker.lock();
         present(params, "endpoint's parameter block")?;
         let fixed = [
             UCP_EP_PARAM_FIELD_REMOTE_ADDRESS,
@@ -201,7 +207,7 @@ pub unsafe extern "C" fn ucp_ep_modify_nb(
                 "an endpoint's peer and error-handling mode cannot be changed",
             ));
         }
-        configure(ep, params);
+        configure(endpoint, ep, params);
         Ok(std::ptr::null_mut())
     })
 }

@@ -6,17 +6,17 @@ use std::time::{Duration, Instant};
 use ucp::inspect::Description;
 use ucs::{Error, Result, Status};
 
-use super::ucp_ep;
+use super::Endpoint;
 use crate::abi::ucp_ep_attr_field::*;
 use crate::abi::*;
-use crate::ffi::{self, live, present, status_of};
+use crate::ffi::{self, present, status_of};
 
 /// How long a query waits for the connection. A listener's answer may take for ever.
 const PATIENCE: Duration = Duration::from_secs(5);
 
 /// Connects, without running callbacks, and describes the connection.
-fn describe(endpoint: &ucp_ep) -> Result<Description> {
-    let (worker, start) = (endpoint.worker(), Instant::now());
+fn describe(endpoint: Endpoint<'_>) -> Result<Description> {
+    let (worker, start) = (endpoint.worker, Instant::now());
     let _lock = worker.lock();
     while start.elapsed() < PATIENCE {
         if let Some(description) = worker.raw.describe(endpoint.key)? {
@@ -31,9 +31,9 @@ fn describe(endpoint: &ucp_ep) -> Result<Description> {
 
 /// # Safety
 /// The C contract.
-unsafe fn list_transports(endpoint: &ucp_ep, list: &mut ucp_transports) -> Result<()> {
+unsafe fn list_transports(endpoint: Endpoint<'_>, list: &mut ucp_transports) -> Result<()> {
     present(list.entries, "array of transports")?;
-    let (transports, context) = (describe(endpoint)?.transports, &endpoint.worker().context);
+    let (transports, context) = (describe(endpoint)?.transports, &endpoint.worker.context);
     let names = transports.into_iter().filter_map(|transport| context.names(transport));
     let room = std::mem::take(&mut list.num_entries);
     for (transport, devices) in names.take(room as usize) {
@@ -62,13 +62,13 @@ unsafe fn list_transports(endpoint: &ucp_ep, list: &mut ucp_transports) -> Resul
 pub unsafe extern "C" fn ucp_ep_query(ep: ucp_ep_h, attr: *mut ucp_ep_attr_t) -> Status {
     // SAFETY: the C contract.
     status_of(|| unsafe {
-        let endpoint = live(ep, "endpoint")?;
+        let endpoint = Endpoint::of(ep)?;
         present(attr, "query")?;
-        let _lock = endpoint.worker().lock();
+        let _lock = endpoint.worker.lock();
         let sockets =
-            endpoint.worker().raw.socket_addresses(endpoint.key).ok_or(Status::NotConnected);
-        answer!(attr.name if UCP_EP_ATTR_FIELD_NAME => endpoint.name.get().or_address(ep));
-        answer!(attr.user_data if UCP_EP_ATTR_FIELD_USER_DATA => endpoint.user_data.get());
+            endpoint.worker.raw.socket_addresses(endpoint.key).ok_or(Status::NotConnected);
+        answer!(attr.name if UCP_EP_ATTR_FIELD_NAME => (*ep).name.get().or_address(ep));
+        answer!(attr.user_data if UCP_EP_ATTR_FIELD_USER_DATA => (*ep).user_data.get());
         answer!(attr.local_sockaddr if UCP_EP_ATTR_FIELD_LOCAL_SOCKADDR => ffi::socket_storage(sockets?.0));
         answer!(attr.remote_sockaddr if UCP_EP_ATTR_FIELD_REMOTE_SOCKADDR => ffi::socket_storage(sockets?.1));
         if has!((*attr).field_mask, UCP_EP_ATTR_FIELD_TRANSPORTS) {
@@ -83,7 +83,7 @@ pub unsafe extern "C" fn ucp_ep_query(ep: ucp_ep_h, attr: *mut ucp_ep_attr_t) ->
 pub unsafe extern "C" fn ucp_ep_print_info(ep: ucp_ep_h, stream: *mut libc::FILE) {
     // SAFETY: the C contract.
     unsafe {
-        let Some(endpoint) = ep.as_ref() else { return };
+        let Ok(endpoint) = Endpoint::of(ep) else { return };
         let text =
             describe(endpoint).map_or_else(|error| error.to_string(), |found| found.to_string());
         ffi::print_comment(stream, format_args!("\nUCP endpoint\n\n{text}\n\n"));
@@ -101,7 +101,7 @@ pub unsafe extern "C" fn ucp_ep_evaluate_perf(
     use ucp_ep_perf_param_field::*;
     // SAFETY: the C contract.
     status_of(|| unsafe {
-        let endpoint = live(ep, "endpoint")?;
+        let endpoint = Endpoint::of(ep)?;
         present(param, "parameter block").and(present(attr, "query"))?;
         let size = given!(param.message_size if UCP_EP_PERF_PARAM_FIELD_MESSAGE_SIZE);
         let size = size.ok_or_else(|| ffi::invalid("an estimate needs a message size"))?;

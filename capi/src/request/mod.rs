@@ -101,11 +101,11 @@ impl Header {
     /// The request is complete in the engine.
     #[inline(always)]
     unsafe fn let_go(&self) {
-        // SAFETY: the engine no longer uses what was held, and an endpoint came from a box.
+        // SAFETY: the engine no longer uses what was held, and the close is what frees an endpoint.
         unsafe {
             if !matches!(*self.held.get(), Held::Nothing) {
                 match self.held.get().replace(Held::Nothing) {
-                    Held::Endpoint(endpoint) => drop(Box::from_raw(endpoint)),
+                    Held::Endpoint(handle) => self.worker.as_ref().endpoints.handles.free(handle),
                     Held::Cursor(cursor) => drop(cursor),
                     Held::Nothing => {}
                 }
@@ -204,6 +204,7 @@ unsafe extern "C" fn release_slowly(place: NonNull<Header>, keeps_callback: bool
         header.is_released.set(true);
         header.is_hooked.store(true, Ordering::Relaxed);
         header.request.set_callback(Some(complete));
+        worker.raw.abandon(place.cast());
     }
 }
 

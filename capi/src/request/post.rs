@@ -12,7 +12,8 @@ use ucs::{Error, Result, Status};
 use super::{Header, Held, Notify, Options, Timing, complete};
 use crate::abi::ucp_ep_h;
 use crate::datatype::{Buffer, Generic};
-use crate::ffi::{self, as_pointer, live, pointer_of};
+use crate::endpoint::Endpoint;
+use crate::ffi::{self, as_pointer, pointer_of};
 use crate::worker::ucp_worker;
 
 /// What an operation works on.
@@ -44,8 +45,8 @@ pub(crate) unsafe fn post_on<'a>(
 ) -> *mut c_void {
     // SAFETY: the caller's promise.
     pointer_of(|| unsafe {
-        let endpoint = live(ep, "endpoint")?;
-        Ok(endpoint.worker().post(options, action(endpoint.key)?, buffer, |_| {}))
+        let endpoint = Endpoint::of(ep)?;
+        Ok(endpoint.worker.post(options, action(endpoint.key)?, buffer, |_| {}))
     })
 }
 
@@ -99,7 +100,8 @@ impl ucp_worker {
         let len = buffer.contiguous(options.datatype).map(|data| data.remaining());
         let outcome = match (action, len) {
             (
-                &Action::Send { endpoint, tag, synchronous: false },
+                &(Action::Send { endpoint, tag, synchronous: false }
+                | Action::FastSend { endpoint, tag }),
                 Some(len @ ..=ucp::MAX_TRY_SEND),
             ) => {
                 let bytes = if len == 0 {

@@ -11,6 +11,7 @@ use super::{Header, Notify, Options, complete};
 use crate::abi::ucp_op_attr::*;
 use crate::abi::{ucp_ep_h, ucp_request_param_t, ucp_worker_h};
 use crate::datatype::{BYTES, Buffer};
+use crate::endpoint::Endpoint;
 use crate::worker::ucp_worker;
 
 const UNUSUAL: u32 = UCP_OP_ATTR_FLAG_NO_IMM_CMPL as u32
@@ -40,8 +41,7 @@ pub(crate) unsafe fn way_for<'a>(
         {
             return None;
         }
-        let worker = Some(endpoint.worker()).filter(|worker| !worker.needs_lock())?;
-        worker.raw.way(endpoint.way)
+        endpoint.without_lock()?.worker.raw.way(endpoint.way())
     }
 }
 
@@ -60,12 +60,13 @@ pub(crate) unsafe fn post_quickly<'a>(
     // SAFETY: the caller's promise.
     unsafe {
         let Some(endpoint) = ep.as_ref().filter(|_| !param.is_null()) else { return false };
-        let (worker, mask) = (endpoint.worker(), (*param).op_attr_mask);
+        let Some(Endpoint { worker, key }) = endpoint.without_lock() else { return false };
+        let mask = (*param).op_attr_mask;
         let datatype =
             if has!(mask, UCP_OP_ATTR_FIELD_DATATYPE) { (*param).datatype } else { BYTES };
         match buffer.contiguous(datatype) {
-            Some(data) if mask & UNUSUAL == 0 && !worker.needs_lock() => {
-                worker.raw.post_inline(&action(endpoint.key), &data).is_some()
+            Some(data) if mask & UNUSUAL == 0 => {
+                worker.raw.post_inline(&action(key), &data).is_some()
             }
             _ => false,
         }

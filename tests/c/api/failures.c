@@ -61,8 +61,10 @@ TEST(in_each_mode_a_kill_calls_every_callback_and_the_handler_once, .only_rucx =
         STATUS(failures[mode].status, UCS_ERR_CONNECTION_RESET);
         for (int kind = 0; kind < KINDS; kind++) {
             EQUAL(ends[mode][kind].calls, 1);
-            STATUS(ends[mode][kind].status, UCS_ERR_CONNECTION_RESET);
-            STATUS(finish(requests[mode][kind]), UCS_ERR_CONNECTION_RESET);
+            /* A stream that is cut short must not look like one that was closed. */
+            ucs_status_t expected = kind == 0 ? UCS_ERR_NOT_CONNECTED : UCS_ERR_CONNECTION_RESET;
+            STATUS(ends[mode][kind].status, expected);
+            STATUS(finish(requests[mode][kind]), expected);
         }
         STATUS(finish(ucp_ep_close_nbx(endpoints[mode], &plain)), UCS_ERR_CONNECTION_RESET);
     }

@@ -91,6 +91,9 @@ impl Conversation {
         });
         if let Err(error) = outcome.await {
             // A call that is reset before its answer fails, and the server's side must end with it.
+            // A stream that this cuts short has an error of its own.
+            let is_cut_short = error.status() == Status::NotConnected;
+            let error = endpoint.status().err().filter(|_| is_cut_short).unwrap_or(error);
             let is_unanswered = match name.client == home.life {
                 true => endpoint.peer_addr().is_none(),
                 false => doing.get().0 == 0 && error.to_string().contains("closed its endpoint"),

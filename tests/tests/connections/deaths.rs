@@ -171,7 +171,9 @@ jobs! {
         assert!(start.elapsed() < Duration::from_secs(1), "it took {:?}", start.elapsed());
         let error = to.status().unwrap_err();
         assert_eq!(error.status(), Status::ConnectionReset, "{error}");
-        assert_eq!((read.wait().0, fetch.wait().0), (Err(error.clone()), Err(error.clone())));
+        let cut = read.wait().0.unwrap_err();
+        assert!(cut.status() == Status::NotConnected && cut.to_string().contains(&error.to_string()));
+        assert_eq!(fetch.wait().0, Err(error.clone()));
         let outcomes = with_data.map(|each| each.wait().0).into_iter().chain(bare.map(|each| each.wait().0));
         outcomes.for_each(|outcome| assert_eq!(outcome, Err(error.clone())));
         // An adapter needs nothing of the peer's process for a get, and may have finished it.

@@ -106,7 +106,9 @@ fn outlive_each(rank: &Rank) {
         until(&worker, || calls.get() > 0);
         assert!(part.is_over(), "a request has outlived its peer");
         for error in part.outcomes.drain(..).filter_map(Result::err) {
-            assert_eq!(error.status(), Status::ConnectionReset, "{error}");
+            let is_read = matches!(kind, Kind::Stream) && !initiates;
+            let expected = if is_read { Status::NotConnected } else { Status::ConnectionReset };
+            assert_eq!(error.status(), expected, "{error}");
             failures += 1;
         }
         drop((part, peer, key, memory));

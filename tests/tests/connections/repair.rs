@@ -29,7 +29,8 @@ jobs! {
         let accepted = request.accept().unwrap();
         let bytes = accepted.stream_recv(vec![0]).start();
         until(&server, || client.progress() == 0 && bytes.is_complete());
-        assert_eq!(bytes.wait().0.unwrap_err().status(), Status::ConnectionReset);
+        assert_eq!(bytes.wait().0.unwrap_err().status(), Status::NotConnected);
+        assert_eq!(accepted.status().unwrap_err().status(), Status::ConnectionReset);
     }
 
     fn traffic_of_every_protocol_survives_many_breaks(

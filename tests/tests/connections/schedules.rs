@@ -3,7 +3,7 @@
 //! threads and the kernel add chance of their own.
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{self, Waker};
@@ -35,6 +35,9 @@ struct Ledger {
     sent: BTreeMap<u64, Result<()>>,
     last_matched: Option<u64>,
     received: BTreeMap<u64, Result<()>>,
+    /// The messages that were under way when their receiver aborted an endpoint, which ends the
+    /// transfers from its counterpart.
+    exposed: BTreeSet<u64>,
 }
 
 struct Side {
@@ -92,6 +95,10 @@ impl Side {
             if is_closing { self.closing.pop() } else { self.open.take() }
         {
             fate.is_aborted.set(true);
+            let inbound = &mut *self.inbound.borrow_mut();
+            inbound
+                .exposed
+                .extend(inbound.posted.keys().filter(|tag| !inbound.received.contains_key(tag)));
             endpoint.abort();
         }
     }
@@ -164,7 +171,11 @@ impl World {
             None => *ledger.posted[tag].close.borrow() == Some(Ok(())) && !self.was_reset,
         };
         let mut owed = ledger.posted.keys().filter(|tag| is_owed(tag));
-        self.sides[1 - from].is_none() || owed.all(|tag| ledger.received.get(tag) == Some(&Ok(())))
+        let has_arrived = |tag: &u64| match ledger.received.get(tag) {
+            Some(Err(error)) => error.status() == Status::Canceled && ledger.exposed.contains(tag),
+            received => received.is_some(),
+        };
+        self.sides[1 - from].is_none() || owed.all(has_arrived)
     }
 
     /// Both receive and close all, and then nothing may be left of their connection.
@@ -196,7 +207,11 @@ impl World {
             for outcome in ledger.sent.get(tag).into_iter().chain(&*fate.close.borrow()) {
                 match outcome.as_ref().map_err(ucp::Error::status) {
                     Ok(()) => {}
-                    Err(Status::Canceled) if fate.is_aborted.get() => counts.cancelled += 1,
+                    Err(Status::Canceled)
+                        if fate.is_aborted.get() || ledger.exposed.contains(tag) =>
+                    {
+                        counts.cancelled += 1
+                    }
                     Err(_) if has_peer_left => counts.cut_off += 1,
                     Err(_) => panic!("{outcome:?} for message {tag}: {ledger:?}"),
                 }

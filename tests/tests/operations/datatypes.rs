@@ -104,12 +104,14 @@ jobs! {
         let regions = KINDS.map(|kind| side.regions(kind, SIZES[4], Access::Write));
         for Faulty { len, panics } in Faulty::all() {
             let faulty = || Generic::new(Faulty { len, panics });
+            // A send that fails part of the way breaks its stream.
+            let stream = rank.endpoints(worker).swap_remove(1 - rank.index);
             if side.is_first {
                 let mut results = vec![
                     endpoint.send(0, faulty()).wait(),
                     endpoint.send_sync(0, faulty()).wait(),
                     endpoint.am_send(0, &[], faulty()).wait(),
-                    endpoint.stream_send(faulty()).wait(),
+                    stream.stream_send(faulty()).wait(),
                 ];
                 for (_, key) in &regions {
                     results.push(endpoint.put(faulty(), key.address(), key).wait());
@@ -119,6 +121,7 @@ jobs! {
                     results.into_iter().map(status).collect::<Vec<_>>(),
                     [Status::InvalidParam; 8]
                 );
+                assert_eq!(status(endpoint.flush().wait()), Status::InvalidParam);
                 endpoint.send(1, pattern(1, len)).wait().and(endpoint.flush().wait()).unwrap();
             } else {
                 // A message that is matched before it breaks off fails its receive.

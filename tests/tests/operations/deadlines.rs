@@ -103,9 +103,9 @@ jobs! {
         });
     }
 
-    fn what_is_up_to_the_peer_is_unknown_and_ends_later(rank, ranks = 2, RNDV_THRESH = "1k")
-        on [shm, tcp]
-    {
+    fn what_is_up_to_the_peer_is_unknown_and_ends_later(
+        rank, ranks = 2, RNDV_THRESH = "1k", ZCOPY_THRESH = "1k"
+    ) on [shm, tcp] {
         with_each_clock(rank, |side @ Side { endpoint, worker, .. }, clock| {
             let inbox = side.inbox(0);
             let (memory, key) = side.regions(Kind::Registered, 4096, Access::ReadWrite);

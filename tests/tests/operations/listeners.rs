@@ -125,19 +125,29 @@ jobs! {
         }
     }
 
-    fn a_close_waits_for_its_sends_though_the_peer_has_closed_first(rank, ranks = 2) on [shm, tcp] {
+    fn a_close_waits_for_its_matched_sends_though_the_peer_has_closed_first(
+        rank, ranks = 2
+    ) on [shm, tcp] {
         let (worker, endpoint, _) = connect(rank, "127.0.0.1:0");
         if rank.index == 0 {
             until(&worker, || worker.probe(0, EXACT));
+            rank.barrier();
+            let receive = worker.recv(0, EXACT, vec![0; 20 * LARGE]).start();
             endpoint.close().wait().unwrap();
-            rank.progress_barrier(&worker);
-            check(1, &worker.recv(0, EXACT, vec![0; LARGE]).start().wait().1);
+            rank.barrier();
+            rank.barrier();
+            check(1, &receive.wait().1);
         } else {
-            let send = endpoint.send_sync(0, pattern(1, LARGE)).start();
+            let mut bytes = pattern(1, 20 * LARGE);
+            let parts = ucp::Vectored::new([bytes.drain(..1).collect(), bytes]);
+            let send = endpoint.send_sync(0, parts).start();
+            endpoint.flush().wait().unwrap();
+            rank.barrier();
+            rank.barrier();
             until(&worker, || endpoint.status().err());
             let close = endpoint.close().start();
             assert!(!close.is_complete());
-            rank.progress_barrier(&worker);
+            rank.barrier();
             close.wait().0.and(send.wait().0).unwrap();
         }
         rank.progress_barrier(&worker);

@@ -5,7 +5,7 @@ use uct::{Endpoint, Flow, Payload};
 
 use super::MAX_AM_HEADER;
 use crate::engine::{EndpointKey, Engine, Peer, State, Stored};
-use crate::protocol::{Delivery, Envelope, Fault, Heard};
+use crate::protocol::{Delivery, Envelope, Fault, Heard, Reason};
 use crate::request::{Active, What};
 
 impl Engine {
@@ -28,7 +28,8 @@ impl Engine {
         if copy.is_none() && !header.is_empty() {
             return state.finish(request, Status::NoMemory);
         }
-        self.submit(request, endpoint, What::Am { id, reply, header: copy }, delivery);
+        let what = What::Am { id, reply, header_len: header.len() as u16, header: copy };
+        self.submit(request, endpoint, what, delivery);
     }
 }
 
@@ -54,7 +55,7 @@ impl Peer {
         envelope: &Envelope,
         id: u16,
         header: Payload<'_>,
-        reply: Option<u64>,
+        reply: bool,
         state: &mut State,
     ) -> Heard<Stored> {
         if header.len() > MAX_AM_HEADER {
@@ -62,8 +63,11 @@ impl Peer {
         }
         let mut message = self.record(envelope, header, state)?;
         message.tag = id.into();
-        if let Some(channel) = reply {
-            message.reply = self.counterpart(channel, true, state).unwrap_or_default();
+        if let Some(offer) = envelope.offer().filter(|offer| offer.reason == Reason::NoCredit) {
+            state.deposits.track(self.key, offer);
+        }
+        if reply {
+            message.reply = self.counterpart(envelope.channel, true, state).unwrap_or_default();
             // The message holds the endpoint for as long as it exists.
             state.endpoints.retain(message.reply);
         }
@@ -74,7 +78,6 @@ impl Peer {
 impl State {
     #[inline]
     pub fn deliver_am(&mut self, message: Stored) {
-        self.upcalls.messages.push_back(message);
-        self.upcalls.any = true;
+        self.upcalls.push_message(message);
     }
 }

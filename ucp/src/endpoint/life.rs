@@ -1,19 +1,16 @@
-//! Making, closing and failing endpoints.
+//! Making, freeing and failing endpoints.
 
 use std::net::SocketAddr;
 
-use ucs::{Error, Result, Status};
+use ucs::{Error, Result};
 use uct::{Address, ConnectionRequest, PeerId};
 
-use super::table::{ACCEPTED, CALLED, Condition, counterpart};
+use super::close::stream_end;
+use super::table::{ACCEPTED, Condition, Record, counterpart};
 use crate::engine::internal::{self, Purpose};
 use crate::engine::{Core, EndpointKey, Engine, Event, Peer, PeerKey, State};
 use crate::protocol::Note;
 use crate::request::{FlushKind, Task};
-
-fn closed_by_peer() -> Error {
-    Error::new(Status::ConnectionReset, "the peer has closed its endpoint")
-}
 
 impl Engine {
     pub fn create_endpoint(&mut self, address: &Address, loopback: bool) -> Result<EndpointKey> {
@@ -25,11 +22,27 @@ impl Engine {
             }
             None => self.transport.can_reach(address).map(|_| address)?,
         };
-        let key = state.endpoints.create(address, !loopback && address.id() == self.transport.id());
-        if state.endpoints.get(key).is_some_and(|record| record.is_widowed) {
-            state.end_stream(key, &closed_by_peer());
+        let is_crossed = !loopback && address.id() == self.transport.id();
+        let (key, early_close) = state.endpoints.create(address, is_crossed);
+        if let Some(is_aborted) = early_close {
+            state.end_stream(key, &stream_end(is_aborted));
         }
         Ok(key)
+    }
+
+    /// Has an endpoint learn of its peer's failure even if it never sends, which takes a connection.
+    pub fn handle_errors(&mut self, key: EndpointKey) {
+        if let Some(record) = self.core.state.endpoints.get_mut(key) {
+            record.handles_errors = true;
+            // If it cannot connect, it fails like any other endpoint.
+            let peer = self.bind(key).ok().and_then(|peer| self.core.peers.get(peer));
+            // If the peer is silent already, naming it has that reported again.
+            if let Some(address) =
+                peer.filter(|peer| peer.link.is_some()).and_then(|peer| peer.address())
+            {
+                let _ = self.transport.connect(address);
+            }
+        }
     }
 
     pub fn call(
@@ -83,49 +96,19 @@ impl Core {
         let Some(record) = self.state.endpoints.get(key) else { return };
         if let Some(peer) = record.particulars.as_ref().and_then(|p| self.peers.get_mut(p.acceptor))
         {
-            peer.note(Note::Closed(record.channel), &mut self.state);
-        }
-    }
-
-    /// Closes an endpoint at once. Its requests complete as cancelled.
-    pub fn abort_endpoint(&mut self, key: EndpointKey) {
-        let Self { peers, state, .. } = self;
-        match state
-            .endpoints
-            .get(key)
-            .filter(|record| !matches!(record.condition, Condition::Closed))
-            .and_then(|record| peers.get_mut(record.peer))
-        {
-            Some(peer) => {
-                peer.abort_endpoint(key, Status::Canceled, 0, state);
-                peer.announce_close(key, state);
-            }
-            None => self.close_unused_endpoint(key),
-        }
-    }
-
-    /// Closes an endpoint that has nothing under way. Its counterpart may be reading the stream, so it
-    /// is told if there is a connection.
-    pub fn close_unused_endpoint(&mut self, key: EndpointKey) {
-        let Self { peers, state, by_id, .. } = self;
-        let record = state.endpoints.get(key).filter(|r| !matches!(r.condition, Condition::Closed));
-        let peer = record.and_then(|record| by_id.get(&record.address.as_ref()?.id()));
-        match peer.and_then(|&peer| peers.get_mut(peer)).filter(|peer| !peer.release.holds_sends())
-        {
-            Some(peer) => peer.announce_close(key, state),
-            None => state.close_endpoint(key),
+            peer.note(Note::Closed { channel: record.channel, is_aborted: true }, &mut self.state);
         }
     }
 }
 
 impl Peer {
-    /// Closes an endpoint that has nothing more to send, and tells its counterpart.
-    pub fn announce_close(&mut self, key: EndpointKey, state: &mut State) {
-        let channel = state.endpoints.channel(key);
-        state.close_endpoint(key);
-        self.note(Note::Closed(channel), state);
-        self.release.endpoint_closed();
-        state.attend(self);
+    /// The endpoints that use this connection, and are not closed.
+    pub fn endpoints<'a>(
+        &self,
+        state: &'a State,
+    ) -> impl Iterator<Item = (EndpointKey, &'a Record)> + use<'a> {
+        let (key, all) = (self.key, self.id().map(|id| state.endpoints.of_peer(id)));
+        all.into_iter().flatten().filter(move |(_, record)| record.peer == key)
     }
 
     /// Tells a client of the endpoint that has accepted it, if this is one.
@@ -141,27 +124,9 @@ impl Peer {
         let key = self.id().and_then(|id| state.endpoints.paired(id, channel));
         match key.and_then(|key| state.endpoints.get_mut(key)) {
             Some(record) => record.particulars.get_or_insert_default().acceptor = self.key,
-            None => self.note(Note::Closed(counterpart(channel)), state),
-        }
-    }
-
-    /// The peer has closed an endpoint. That ends its counterpart's stream, and ends the counterpart
-    /// itself if the two were made as one connection.
-    pub fn hear_closed(&mut self, channel: u64, state: &mut State) {
-        let Some(id) = self.id() else { return };
-        state.endpoints.note_close(id, channel);
-        let Some(key) = state.endpoints.paired(id, channel) else { return };
-        let error = closed_by_peer();
-        if channel & CALLED != 0 {
-            self.release.endpoint_closed();
-            state.fail_endpoint(key, &error, true);
-        } else {
-            state.end_stream(key, &error);
-            state.endpoints.get_mut(key).into_iter().for_each(|record| record.is_widowed = true);
-            // If this turns out to be its only handle, releasing it closes the endpoint.
-            state.endpoints.retain(key);
-            state.released.push(key);
-            state.has_work = true;
+            None => {
+                self.note(Note::Closed { channel: counterpart(channel), is_aborted: true }, state)
+            }
         }
     }
 }
@@ -170,6 +135,7 @@ impl State {
     /// Frees what an endpoint holds, and the endpoint itself once it has no handle.
     pub fn close_endpoint(&mut self, key: EndpointKey) {
         self.drop_stream(key);
+        self.failures.close(key);
         let endpoints = &mut self.endpoints;
         endpoints.shortcuts.forget(key);
         let Some(record) = endpoints.records.get_mut(key) else { return };
@@ -221,18 +187,23 @@ impl State {
         id.into_iter().for_each(|id| self.endpoints.forget(id));
     }
 
-    fn fail_endpoint(&mut self, key: EndpointKey, error: &Error, is_orderly: bool) {
+    /// Fails an endpoint whose requests have been ended. A stream that has not ended by now is cut short.
+    pub(super) fn fail_endpoint(&mut self, key: EndpointKey, error: &Error, is_orderly: bool) {
         self.endpoints.shortcuts.forget(key);
         let Some(record) = self.endpoints.get_mut(key) else { return };
         match record.condition {
             Condition::Open if record.handles > 0 || record.has_data() => {
                 record.condition = Condition::Failed(is_orderly);
                 record.particulars.get_or_insert_default().failure = Some(error.clone());
-                self.end_stream(key, error);
+                if !record.is_owned {
+                    self.endpoints.departed.push(key);
+                }
+                self.cut_stream(key, error);
                 self.announce(Event::Failed(key, error.clone()));
             }
             Condition::Open | Condition::Closed => self.close_endpoint(key),
-            Condition::Failed(..) | Condition::Closing => {}
+            Condition::Closing => self.cut_stream(key, error),
+            Condition::Failed(..) => {}
         }
     }
 }

@@ -1,5 +1,7 @@
 //! Endpoints: the safe handle here, and the engine's side in the submodules.
 
+mod abort;
+mod close;
 mod description;
 mod life;
 mod table;
@@ -7,7 +9,7 @@ mod table;
 use std::net::SocketAddr;
 
 pub use description::Description;
-pub(crate) use table::Endpoints;
+pub(crate) use table::{CALLED, Endpoints};
 use ucs::{Error, Result};
 
 use crate::raw::{Action, EndpointKey};

@@ -16,6 +16,8 @@ use ucs::{Error, Result, Status};
 use uct::{Address, PeerId};
 
 use crate::engine::{EndpointKey, PeerKey, Shortcuts};
+use crate::protocol::NO_CHANNEL;
+use crate::request::Remote;
 use crate::stream::Stream;
 
 /// Marks the channels of connections made by socket address, which are random and not counted.
@@ -64,6 +66,14 @@ pub(crate) struct Record {
     pub is_owned: bool,
     /// Its counterpart is closed.
     pub is_widowed: bool,
+    /// The two were made as one connection by a listener, which that close has ended.
+    pub is_peer_closed: bool,
+    /// A send on its stream has failed part of the way, so no more can follow.
+    pub has_broken_stream: bool,
+    /// It has asked to be told of its peer's failure.
+    pub handles_errors: bool,
+    /// It has posted a put, a get or an atomic that was not done in place.
+    pub has_accessed: bool,
     /// The worker at its address is gone for good.
     pub is_orphaned: bool,
     /// Its requests that have a name on the wire.
@@ -90,6 +100,12 @@ impl Record {
         self.is_owned || self.is_widowed && !self.has_data()
     }
 
+    /// Whether bytes that are sent on its stream can still be read.
+    #[inline(always)]
+    pub fn has_reader(&self) -> bool {
+        !self.is_widowed && !self.has_broken_stream
+    }
+
     pub fn has_data(&self) -> bool {
         self.stream.as_ref().is_some_and(|stream| !stream.is_drained())
     }
@@ -105,13 +121,14 @@ pub(crate) struct Endpoints {
     made: BTreeMap<PeerId, u64>,
     /// How many crossed ones were made besides.
     crossed: u64,
-    early_closes: VecDeque<(PeerId, RangeInclusive<u64>)>,
+    /// Each with whether they were aborted.
+    early_closes: VecDeque<(PeerId, RangeInclusive<u64>, bool)>,
     /// The endpoints that wait for a listener, by their channels.
     pub(super) calls: HashMap<u64, EndpointKey>,
     /// The endpoints whose streams have come to hold data.
     pub readable: VecDeque<EndpointKey>,
-    /// Why puts or atomics will never be confirmed, until a flush of the worker reports it.
-    pub lost_accesses: Option<Error>,
+    /// The endpoints that the worker made by itself, and whose peers have gone.
+    pub(super) departed: Vec<EndpointKey>,
 }
 
 impl Endpoints {
@@ -131,7 +148,69 @@ impl Endpoints {
 
     #[inline(always)]
     pub fn channel(&self, key: EndpointKey) -> u64 {
-        self.get(key).map_or(0, |record| record.channel)
+        self.get(key).map_or(NO_CHANNEL, |record| record.channel)
+    }
+
+    /// The channel of an endpoint that posts an access.
+    #[inline(always)]
+    pub fn note_access(&mut self, key: EndpointKey) -> u64 {
+        let Some(record) = self.get_mut(key) else { return NO_CHANNEL };
+        record.has_accessed = true;
+        record.channel
+    }
+
+    /// This worker's endpoint to a peer on one of its own channels.
+    pub fn on(&self, peer: PeerId, channel: u64) -> Option<EndpointKey> {
+        self.by_channel.get(&(peer.worker(), channel)).copied()
+    }
+
+    /// The key itself, or the null key if its endpoint is closed.
+    pub fn if_not_closed(&self, key: EndpointKey) -> EndpointKey {
+        let is_closed = self.get(key).is_none_or(|record| record.condition == Condition::Closed);
+        if is_closed { EndpointKey::default() } else { key }
+    }
+
+    #[inline]
+    pub fn is_peer_closed(&self, key: EndpointKey) -> bool {
+        self.get(key).is_some_and(|record| record.is_peer_closed)
+    }
+
+    /// Takes a request from its endpoint, which no longer waits for it.
+    pub fn disown(&mut self, remote: &mut Remote) {
+        if remote.id != 0 {
+            self.count_request(remote.endpoint, -1);
+        }
+        remote.disown();
+    }
+
+    pub fn has_calls(&self) -> bool {
+        !self.calls.is_empty()
+    }
+
+    /// Takes those endpoints of departed peers that the worker made by itself, and of which the
+    /// application has only one handle and nothing left to read.
+    pub fn take_departed(&mut self) -> Vec<EndpointKey> {
+        let is_unused = |key: &mut EndpointKey| {
+            let record = self.records.get(*key);
+            record
+                .is_some_and(|record| !record.is_owned && record.handles == 1 && !record.has_data())
+        };
+        self.departed.extract_if(.., is_unused).collect()
+    }
+
+    /// The stream of an endpoint, unless it has none yet or is closed.
+    #[inline]
+    pub fn open_stream(&mut self, key: EndpointKey) -> Option<&mut Stream> {
+        self.get_mut(key)?.stream.as_deref_mut()
+    }
+
+    /// The endpoints that have streams.
+    pub fn with_streams(&self) -> impl Iterator<Item = (EndpointKey, &Stream)> {
+        self.records.iter().filter_map(|(key, record)| Some((key, record.stream.as_deref()?)))
+    }
+
+    pub fn has_stream_receives(&self) -> bool {
+        self.with_streams().any(|(_, stream)| !stream.receives.is_empty())
     }
 
     #[inline]
@@ -275,7 +354,9 @@ impl Endpoints {
     }
 
     /// The application's next endpoint to a worker. Only one to this worker may be crossed.
-    pub fn create(&mut self, address: &Address, is_crossed: bool) -> EndpointKey {
+    ///
+    /// If its counterpart is closed already, the result also says whether that was aborted.
+    pub fn create(&mut self, address: &Address, is_crossed: bool) -> (EndpointKey, Option<bool>) {
         let channel = match is_crossed {
             true => CROSSED | self.crossed,
             false => self.made(address.id()),
@@ -286,21 +367,24 @@ impl Endpoints {
             _ => _ = self.made.insert(address.id(), channel + 1),
         }
         let (key, theirs) = (self.on_channel(address, channel), counterpart(channel));
-        let covers =
-            |(id, run): &(_, RangeInclusive<_>)| *id == address.id() && run.contains(&theirs);
-        self.records[key].is_widowed |= self.early_closes.iter().any(covers);
-        self.hand_out(key)
+        let mut closes = self.early_closes.iter();
+        let close = closes.find(|(id, run, _)| *id == address.id() && run.contains(&theirs));
+        let is_aborted = close.map(|close| close.2);
+        self.records[key].is_widowed |= is_aborted.is_some();
+        (self.hand_out(key), is_aborted)
     }
 
     /// Remembers that a peer has closed a channel, if the application may yet make an endpoint on it.
-    pub fn note_close(&mut self, peer: PeerId, channel: u64) {
+    pub fn note_close(&mut self, peer: PeerId, channel: u64, is_aborted: bool) {
         let peer = peer.worker();
         if self.was_made(peer, channel) {
             return;
         }
-        match self.early_closes.iter_mut().rfind(|(id, _)| *id == peer) {
-            Some((_, run)) if *run.end() + 1 == channel => *run = *run.start()..=channel,
-            _ => self.early_closes.push_back((peer, channel..=channel)),
+        match self.early_closes.iter_mut().rfind(|(id, ..)| *id == peer) {
+            Some((_, run, how)) if *run.end() + 1 == channel && *how == is_aborted => {
+                *run = *run.start()..=channel
+            }
+            _ => self.early_closes.push_back((peer, channel..=channel, is_aborted)),
         }
         if self.early_closes.len() > EARLY_CLOSES_KEPT {
             self.early_closes.pop_front();
@@ -376,16 +460,18 @@ impl Endpoints {
         Some(key)
     }
 
-    /// Forgets the readable endpoints that were closed before anyone asked.
+    /// Forgets the readable and the departed endpoints that were closed before anyone asked.
     pub fn trim(&mut self) {
         self.readable.retain(|&key| self.records.contains_key(key));
+        self.departed.retain(|&key| self.records.get(key).is_some_and(|record| !record.is_owned));
+        self.departed.shrink_to(2 * self.departed.len());
     }
 
     /// A worker is gone for good, so its count is no longer needed.
     pub fn forget(&mut self, peer: PeerId) {
         if self.of_peer(peer).next().is_none() {
             self.made.remove(&peer);
-            self.early_closes.retain(|(id, _)| *id != peer);
+            self.early_closes.retain(|(id, ..)| *id != peer);
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use uct::Atomic;
 
-use super::EndpointKey;
+use super::{EndpointKey, Role};
 use crate::protocol::Delivery;
 use crate::raw::Message;
 use crate::rma::RemoteKey;
@@ -19,6 +19,14 @@ pub enum Action<'a> {
         tag: u64,
         /// It is complete only once a receive has matched it.
         synchronous: bool,
+    },
+    /// Sends it with a tag for a caller that blocks until it is complete. Below
+    /// `UCX_RNDV_SEND_NBR_THRESH`, that does not depend on a receive.
+    FastSend {
+        /// Where to.
+        endpoint: EndpointKey,
+        /// The tag.
+        tag: u64,
     },
     /// Receives the first message whose tag equals `tag` in the bits of `mask`.
     Receive {
@@ -102,9 +110,15 @@ impl Action<'_> {
         if let Self::ReceiveMessage(message) = self { Some(message) } else { None }
     }
 
-    /// Whether it waits for something that a peer has not sent yet.
+    /// What it is if it is dropped. A message that is received from a handle may or may not have a tag.
     #[inline(always)]
-    pub(crate) fn is_receive(&self) -> bool {
-        matches!(self, Self::Receive { .. } | Self::StreamReceive { .. })
+    pub(crate) fn role(&self, is_tagged: bool) -> Role {
+        match self {
+            Self::Receive { .. } => Role::TagReceive,
+            Self::ReceiveMessage(_) if is_tagged => Role::TagReceive,
+            Self::StreamReceive { .. } => Role::StreamReceive,
+            Self::Put { .. } | Self::Get { .. } | Self::Atomic { .. } => Role::Access,
+            _ => Role::Other,
+        }
     }
 }

@@ -1,11 +1,11 @@
-//! Withdrawing requests: one that has not been matched, or all those of an endpoint or a peer.
+//! Withdrawing requests: one that has not been matched, or any selection of a peer's.
 
 use std::ptr::NonNull;
 
 use ucs::Status;
 use uct::Endpoint;
 
-use super::{Core, EndpointKey, Peer, State};
+use super::{Core, Peer, State};
 use crate::protocol::Note;
 use crate::request::{Active, FlushKind, Remote, Request, Stage, TagKind, Task, What};
 
@@ -46,18 +46,19 @@ impl Core {
                     (Stage::Queued, _) => {
                         // SAFETY: that stage says that it is in the queue of its endpoint's peer.
                         let mut request = unsafe { peer.sends.remove(request) };
-                        request.outcome = Status::Canceled;
+                        (request.outcome, request.remote().is_withdrawn) = (Status::Canceled, true);
                         peer.conclude(request, state);
                         peer.refresh();
                     }
                     (Stage::Offered, What::Tag(_)) => {
-                        remote.stage = Stage::Waiting;
+                        remote.stage = Stage::Canceling;
                         peer.note(Note::Cancel { id: remote.id, tag }, state);
+                        peer.reconsider_close(remote, state);
                     }
                     _ => {}
                 }
             }
-            Task::Committed | Task::Streaming { .. } => {}
+            _ => {}
         }
     }
 }
@@ -88,12 +89,8 @@ impl Peer {
                 std::mem::take(queue).into_iter().partition(|(_, request)| selected(request));
             taken.extend(picked.into_iter().map(|(_, request)| request));
         }
-        if !taken.is_empty() {
-            if self.has_adapter() {
-                self.revoke_exposures(&taken)
-            } else {
-                self.revoke_offers()
-            }
+        if taken.iter().any(|request| request.is_message()) {
+            self.revoke(&taken);
             self.link.iter_mut().for_each(|link| link.messages.detach());
         }
         for request in &mut taken {
@@ -113,21 +110,8 @@ impl Peer {
         taken
     }
 
-    /// Ends all the requests of an endpoint at once. Other endpoints to the peer are not affected.
-    pub fn abort_endpoint(
-        &mut self,
-        endpoint: EndpointKey,
-        status: Status,
-        cause: u32,
-        state: &mut State,
-    ) {
-        self.redeem_tickets(state);
-        self.serve_offloads(state);
-        self.disown_stuck_pulls(endpoint, (status, cause));
-        for mut request in self.extract(|request| request.belongs_to(endpoint), state) {
-            (request.outcome, request.cause) = (status, cause);
-            self.conclude(request, state);
-        }
-        self.refresh();
+    /// Keeps the peer from trusting whatever it reads of these sends' buffers from now on.
+    pub fn revoke(&mut self, sends: &[Active]) {
+        if self.has_adapter() { self.revoke_exposures(sends) } else { self.revoke_offers() }
     }
 }

@@ -1,7 +1,7 @@
 //! Where the transports call the engine. A connection's token is its peer's key.
 
 use slotmap::KeyData;
-use ucs::Result;
+use ucs::{Error, Result};
 use uct::{
     Admission, Connection, ConnectionRequest, Flow, Payload, PeerId, Target, Token, UnlandedPut,
 };
@@ -17,6 +17,11 @@ fn key(token: Token) -> PeerKey {
 /// The request and the offset that a zero-copy message is for.
 fn data_header(kind: u8, mut header: Payload<'_>) -> Option<(u64, usize)> {
     (kind == Kind::DATA).then_some((header.take_word()?, header.take_word()? as usize))
+}
+
+/// The channel, the region and the address of a zero-copy put.
+fn put_header(kind: u8, mut header: Payload<'_>) -> Option<[u64; 3]> {
+    (kind == Kind::PUT).then_some([header.take_word()?, header.take_word()?, header.take_word()?])
 }
 
 impl Peer {
@@ -75,12 +80,21 @@ impl uct::Handler for Core {
         header: Payload<'_>,
         len: usize,
     ) -> Option<Target<'_>> {
+        let peer = self.peers.get_mut(key(token)).filter(|peer| !peer.is_doomed)?;
+        if let Some(header) = put_header(kind, header) {
+            return self.state.place_put(header, len);
+        }
         let (id, offset) = data_header(kind, header)?;
-        self.peers.get_mut(key(token))?.place_data(id, offset, len)
+        peer.place_data(id, offset, len)
     }
 
     fn placed(&mut self, token: Token, kind: u8, header: Payload<'_>, len: usize) {
-        let Some(peer) = self.peers.get_mut(key(token)) else { return };
+        let Some(peer) = self.peers.get_mut(key(token)).filter(|peer| !peer.is_doomed) else {
+            return;
+        };
+        if let Some(header) = put_header(kind, header) {
+            return peer.hear_placed_put(header, len, &mut self.state);
+        }
         let header = data_header(kind, header).ok_or(Fault::Malformed);
         if let Err(fault) =
             header.and_then(|(id, offset)| peer.hear_data(id, offset, len, None, &mut self.state))
@@ -108,6 +122,10 @@ impl uct::Handler for Core {
         }
     }
 
+    fn silent(&mut self, peer: PeerId, why: Error) {
+        self.hear_silence(peer, why);
+    }
+
     fn requested(&mut self, request: ConnectionRequest) {
         self.state.announce(Event::Requested(request));
     }
@@ -124,6 +142,7 @@ impl uct::Handler for Core {
     }
 
     fn tick(&mut self) {
+        self.check_timers();
         self.trim();
     }
 }

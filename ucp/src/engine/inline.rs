@@ -3,7 +3,7 @@
 
 use uct::{Endpoint, Lane, Slot};
 
-use super::{Action, Core, Peer};
+use super::{Action, Core, EndpointKey, Peer};
 use crate::am::MAX_AM_HEADER;
 use crate::protocol::{Delivery, Kind, Protocol, charge};
 use crate::request::Data;
@@ -103,6 +103,23 @@ unsafe fn appending(memory: *const [u8]) -> impl Fn(&mut Slot<'_>) {
 }
 
 impl Core {
+    /// The peer of an endpoint that writes to mapped memory. The next flush fails if that peer dies.
+    #[inline(always)]
+    fn written_peer(&mut self, endpoint: EndpointKey) -> Option<&mut Peer> {
+        match self.open_peer(endpoint)?.accesses.has_written {
+            true => self.open_peer(endpoint),
+            false => self.note_first_write(endpoint),
+        }
+    }
+
+    #[inline(never)]
+    fn note_first_write(&mut self, endpoint: EndpointKey) -> Option<&mut Peer> {
+        let peer = self.peers.get_mut(self.state.endpoints.get(endpoint)?.peer)?;
+        peer.accesses.has_written = true;
+        peer.mark_unflushed(&mut self.state);
+        Some(peer)
+    }
+
     /// Does the whole operation if that is quick and needs no request. Returns the value that an
     /// atomic fetched, or zero.
     ///
@@ -116,7 +133,8 @@ impl Core {
         // SAFETY: the caller vouches for the memory, and each slot below is made to hold it.
         let payload = unsafe { appending(memory) };
         let is_done = match *action {
-            Action::Send { endpoint, tag, synchronous: false } => {
+            Action::Send { endpoint, tag, synchronous: false }
+            | Action::FastSend { endpoint, tag } => {
                 // SAFETY: the caller vouches for the memory.
                 unsafe { self.open_peer(endpoint)?.send_tagged::<false>(tag, memory) }
             }
@@ -141,7 +159,8 @@ impl Core {
                 )
             }
             Action::StreamSend(endpoint) if len > 0 => {
-                let channel = self.state.endpoints.channel(endpoint);
+                let channel =
+                    self.state.endpoints.get(endpoint).filter(|e| e.has_reader())?.channel;
                 self.open_peer(endpoint)?.send_single(
                     Kind::STREAM,
                     WORD,
@@ -155,6 +174,7 @@ impl Core {
             }
             Action::Put { endpoint, address, key, notify: None } if !key.inner.is_mapped() => {
                 key.inner.check(address, len, uct::Access::Write).ok()?;
+                let channel = self.state.endpoints.note_access(endpoint);
                 let peer = self
                     .open_peer(endpoint)
                     .filter(|peer| peer.is_unflushed && peer.id() == key.owner)
@@ -162,31 +182,32 @@ impl Core {
                     .filter(|peer| key.inner.adapter_keys().is_empty() || !peer.has_adapter())?;
                 let is_sent = peer.send_single(
                     Kind::PUT,
-                    2 * WORD,
+                    3 * WORD,
                     len,
                     #[inline(always)]
                     |slot| {
+                        slot.push_word(channel);
                         slot.push_word(key.inner.id());
                         slot.push_word(address);
                         payload(slot);
                     },
                 );
-                peer.accesses.unconfirmed |= is_sent;
+                peer.accesses.posted += u64::from(is_sent);
                 peer.accesses.unfenced |= is_sent;
                 is_sent
             }
             // SAFETY: the caller vouches for the local memory, and the key is mapped.
             Action::Put { endpoint, address, key, notify: None } => unsafe {
                 let put = |lane: &mut Lane| lane.put(memory, address, Some(&key.inner));
-                self.open_peer(endpoint)?.access_directly(key, len, put)
+                self.written_peer(endpoint)?.access_directly(key, len, put)
             },
             // SAFETY: the caller vouches for the local memory, and the key is mapped.
             Action::Get { endpoint, address, key } => unsafe {
                 let get = |lane: &mut Lane| lane.get(memory, address, Some(&key.inner));
                 self.open_peer(endpoint)?.access_directly(key, len, get)
             },
-            Action::Atomic { endpoint, address, key, atomic, .. } => {
-                let (peer, mut old) = (self.open_peer(endpoint)?, 0u64);
+            Action::Atomic { endpoint, address, key, atomic, .. } if key.inner.is_mapped() => {
+                let (peer, mut old) = (self.written_peer(endpoint)?, 0u64);
                 // SAFETY: the key is mapped, the result is a local, and the caller vouches for the memory.
                 unsafe {
                     let apply =

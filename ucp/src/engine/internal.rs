@@ -4,7 +4,9 @@ use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use super::{Core, DepositKey, EndpointKey, GroupKey, PeerKey, Stored};
+use ucs::Status;
+
+use super::{Core, DepositKey, EndpointKey, GroupKey, PeerKey, State, Stored};
 use crate::request::{Active, Data, Handle, Request, Task};
 use crate::rma::Exposed;
 
@@ -19,8 +21,8 @@ pub(crate) enum Purpose {
     Background,
     /// It reads or writes a region for a peer, and keeps the memory alive meanwhile.
     Access(PeerKey, #[expect(dead_code, reason = "it is only held")] Arc<Exposed>),
-    /// It sends a put again, from this copy.
-    Resend(#[expect(dead_code, reason = "it is only held")] Vec<u8>),
+    /// It sends from this copy: a put for a second time, or a send that has outlasted its endpoint.
+    Copy(#[expect(dead_code, reason = "it is only held")] Vec<u8>),
     /// It fills the next piece of an endpoint's stream.
     StreamPiece(EndpointKey, Stored),
     /// It fills the message of a deposit.
@@ -53,20 +55,43 @@ pub(crate) fn empty_request(purpose: Purpose, task: Task) -> Active {
     unsafe { request(purpose, Data::EMPTY, task) }
 }
 
+impl State {
+    /// A message that a request of the engine's own was to fill, if that has succeeded.
+    fn keep_if_filled(&mut self, mut message: Stored, outcome: Status) -> Option<Stored> {
+        if outcome.is_error() {
+            self.discard(message);
+            return None;
+        }
+        // SAFETY: the request had all of the payload as its data, and has succeeded.
+        unsafe { message.assume_filled() };
+        Some(message)
+    }
+}
+
 impl Core {
     pub fn finish_internal(&mut self, request: Active) {
+        if !self.state.dropped_receives.is_empty()
+            && let Some(dropped) = self.state.dropped_receives.remove(&request.address())
+        {
+            return self.state.finish_dropped_receive(request, dropped);
+        }
         let (outcome, cause) = (request.outcome, request.cause);
-        // SAFETY: only `request` makes requests that end up here.
+        // SAFETY: apart from dropped receives, only `request` makes requests that end up here.
         let Internal { purpose, .. } =
             *unsafe { Box::from_raw(request.into_raw().cast::<Internal>().as_ptr()) };
         match purpose {
-            Purpose::Background | Purpose::Resend(_) => {}
+            Purpose::Background | Purpose::Copy(_) => {}
             Purpose::Access(peer, _) => {
                 self.peers.get_mut(peer).into_iter().for_each(|peer| peer.held -= 1)
             }
-            Purpose::Deposit(key, whole) => self.state.settle_deposit(key, whole, (outcome, cause)),
+            Purpose::Deposit(key, whole) => {
+                let whole = self.state.keep_if_filled(whole, outcome);
+                self.state.settle_deposit(key, (whole, (outcome, cause)));
+                self.state.stir_streams_that_wait();
+            }
             Purpose::StreamPiece(endpoint, piece) => {
-                self.finish_stream_piece(endpoint, piece, outcome)
+                let piece = self.state.keep_if_filled(piece, outcome);
+                self.finish_stream_piece(endpoint, piece)
             }
             Purpose::FlushPart(key) => {
                 let Some(group) = self.state.flush_groups.get_mut(key) else { return };
@@ -77,6 +102,7 @@ impl Core {
                 if group.waiting == 0
                     && let Some(group) = self.state.flush_groups.remove(key)
                 {
+                    self.state.failures.note_completion(&group.request);
                     self.state.complete(group.request);
                 }
             }

@@ -1,13 +1,15 @@
 //! The protocol engine of one worker.
 //!
 //! It runs no code of the user's, apart from pack and unpack functions. Completions with callbacks,
-//! active messages and errors queue up as [`Upcalls`](state::Upcalls), which
+//! active messages and errors queue up as [`Upcalls`](upcalls::Upcalls), which
 //! [`raw::Worker`](crate::raw::Worker) runs once the engine is no longer borrowed. So callbacks may
 //! re-enter freely, and the engine is ordinary code over `&mut`.
 
 mod action;
 mod cancel;
+mod failures;
 mod flush;
+mod give_back;
 mod handler;
 mod inline;
 pub(crate) mod internal;
@@ -16,20 +18,26 @@ mod peers;
 mod post;
 mod state;
 mod stored;
+mod timers;
+mod upcalls;
 mod work;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub use action::Action;
+pub use give_back::Role;
 pub(crate) use peer::{Link, Peer};
 pub use peers::WayKey;
 pub(crate) use peers::{Peers, Shortcuts};
-pub(crate) use state::{Event, State};
+pub use state::Api;
+pub(crate) use state::State;
+pub use stored::Pin;
 pub(crate) use stored::{ByTag, DATA_OFFSET, Meta, Sender, Store, Stored};
 use ucs::packed::PackedMap;
 use ucs::{Result, Status};
 use uct::{PeerId, Rest};
+pub(crate) use upcalls::{Event, Upcall};
 pub(crate) use work::{RequestId, Work, Workload};
 
 use crate::Context;
@@ -45,6 +53,10 @@ slotmap::new_key_type! {
 
 /// Memory is given back when it has been unused for between one and two of these.
 const TRIM_INTERVAL: Duration = Duration::from_secs(1);
+/// A sleep outlasts a timer by this much, so that the timer has expired when it ends.
+const TIMER_SLACK: Duration = Duration::from_millis(1);
+/// How long an endpoint without error handling waits for a silent host, as the kernel's TCP does.
+const SILENCE_LIMIT: Duration = Duration::from_secs(15 * 60);
 const PEERS_TRIMMED_PER_TICK: usize = 16;
 
 /// The engine without its transports, which call it back while they are borrowed.
@@ -64,11 +76,12 @@ pub(crate) struct Engine {
 }
 
 impl Engine {
-    pub fn new(context: &Context, wakeup: bool) -> Result<Self> {
-        let state = State::new(context.clone());
+    pub fn new(context: &Context, wakeup: bool, api: Api) -> Result<Self> {
+        let state = State::new(context.clone(), api);
         let mut options = uct::WorkerOptions::default();
         let greeter = Greeter { credit: state.budget.free(), docket: state.docket.clone() };
         options.wakeup = wakeup;
+        options.silence_limit = (api == Api::C).then_some(SILENCE_LIMIT);
         options.greeter = Some(Arc::new(greeter));
         let transport = context.0.transport.worker(options)?;
         let (peers, by_id, to_trim) = Default::default();
@@ -114,6 +127,9 @@ impl Engine {
         if !self.core.state.unreported.is_empty() {
             self.report_tables();
         }
+        if self.core.state.deadlines.is_due {
+            self.core.run_timers();
+        }
         let (mut events, mut index) = (0, 0);
         while let Some(&key) = self.core.state.attended.get(index) {
             if self.core.peers.get(key).is_some_and(|peer| peer.needs_wireup()) {
@@ -140,9 +156,12 @@ impl Engine {
 
     /// Makes the descriptor readable at the next event, or after `limit`.
     pub fn arm(&mut self, limit: Option<Duration>) -> Result<()> {
-        if self.core.state.upcalls.any || self.core.state.has_work && self.serve() > 0 {
+        self.core.check_timers();
+        if self.core.state.has_work && self.serve() > 0 || self.core.state.upcalls.any {
             return Err(Status::Busy.into());
         }
+        let timer = self.core.deadline().map(|at| at.saturating_duration_since(Instant::now()));
+        let limit = limit.into_iter().chain(timer.map(|left| left + TIMER_SLACK)).min();
         let Core { peers, state, .. } = &mut self.core;
         let rest = state.attended.iter().filter_map(|&key| Some(peers.get_mut(key)?.arm())).min();
         self.transport.arm(rest.unwrap_or(Rest::Yes), limit)?;
@@ -164,7 +183,7 @@ impl Core {
             } else if let Some(key) = self.state.stirred_streams.pop() {
                 self.feed_stream(key);
             } else if let Some(message) = self.state.unwanted.pop_front() {
-                self.drop_held(message, Status::Ok);
+                self.drop_held(message, Status::ConnectionReset);
             } else if let Some(endpoint) = self.state.released.pop() {
                 self.release_endpoint(endpoint);
             } else {
@@ -181,6 +200,8 @@ impl Core {
             self.last_trim = Instant::now();
             self.state.store.trim();
             self.state.matcher.trim();
+            self.state.upcalls.trim();
+            self.state.shortage.give_back(self.state.budget.shrink());
             self.state.regions.trim();
             self.state.endpoints.trim();
             self.state.unflushed.retain(|&key| self.peers.contains_key(key));

@@ -7,11 +7,12 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
+use slotmap::Key;
 use uct::{Address, Endpoint, Lane, Pace, PeerId, Posted, Rest};
 
-use super::{PeerKey, RequestId, State, Work, Workload};
-use crate::protocol::{Allowance, Credit, Kind, Note, Protocol, Step, Table};
-use crate::request::{Active, Queue, Stage, Task, What};
+use super::{EndpointKey, PeerKey, RequestId, State, Work, Workload};
+use crate::protocol::{Allowance, Credit, Kind, Note, Protocol, Step, Table, Window};
+use crate::request::{Active, FlushKind, Queue, Stage, Task, What};
 use crate::rma::Accesses;
 use crate::statistics::Counters;
 use crate::wireup::{Dial, Release};
@@ -43,6 +44,7 @@ pub(crate) struct Peer {
     pub single_limit: u32,
     pub credit: Credit,
     pub allowance: Allowance,
+    pub window: Window,
     pub link: Option<Link>,
     pub key: PeerKey,
     /// Its name among the connections, which is its address's unless it is the far end of a loop.
@@ -61,7 +63,9 @@ pub(crate) struct Peer {
     pub held: u32,
     /// How many endpoints the worker has made by itself for it, wrapping around.
     pub channels: u16,
-    /// Its work has a doom.
+    /// This worker has used an endpoint to it that was made from its address, and not by a listener.
+    pub is_addressed: bool,
+    /// An error is pending: the next progress ends the connection with it.
     pub is_doomed: bool,
     pub wants_top_up: bool,
     pub is_attended: bool,
@@ -165,7 +169,7 @@ impl Peer {
     }
 
     /// Whether the notes so far arrive even if this worker never progresses again.
-    fn has_said_all(&mut self) -> bool {
+    pub fn has_said_all(&mut self) -> bool {
         let Some(work) = self.work.get_mut() else { return true };
         if let Some(link) = &mut self.link {
             work.last_note.take_if(|ticket| link.messages.is_complete(*ticket));
@@ -285,15 +289,28 @@ impl Peer {
 
     /// Completes a request whose last message has been posted, now or with its ticket.
     pub fn settle(&mut self, mut request: Active, posted: Posted, state: &mut State) {
-        let Posted::Pending(ticket) = posted else { return self.conclude(request, state) };
+        let Posted::Pending(ticket) = posted else { return self.conclude_sent(request, state) };
         let (remote, tickets) = (request.remote(), &mut self.work.make().tickets);
-        let queue = match (std::mem::replace(&mut remote.stage, Stage::Waiting), &remote.what) {
-            (Stage::Sending { zero_copy: true, .. }, _) => &mut tickets.in_place,
+        let queue = match (remote.stage, &remote.what) {
+            (Stage::Sending { zero_copy: true, .. } | Stage::InPlace, _) => &mut tickets.in_place,
             (_, What::Flush(_)) => &mut tickets.flushes,
             _ => &mut tickets.copied,
         };
+        if remote.stage != Stage::Announced {
+            remote.stage = Stage::Waiting;
+        }
         queue.push_back((ticket, request));
         state.attend(self);
+    }
+
+    /// Completes a request that the lane is done with. A process may exit after a close, and only
+    /// the note tells the stream's reader that it has ended in order.
+    #[inline]
+    fn conclude_sent(&mut self, mut request: Active, state: &mut State) {
+        match request.remote().stage {
+            Stage::Announced => self.conclude_after_notes(request, state),
+            _ => self.conclude(request, state),
+        }
     }
 
     pub fn redeem_tickets(&mut self, state: &mut State) -> usize {
@@ -303,7 +320,7 @@ impl Peer {
                 && let Some((_, request)) = work.tickets.queues()[index]
                     .pop_front_if(|(ticket, _)| link.messages.is_complete(*ticket))
             {
-                self.conclude(request, state);
+                self.conclude_sent(request, state);
                 events += 1;
             }
         }
@@ -317,6 +334,9 @@ impl Peer {
             let serial = self.next_serial();
             remote.id = self.work.make().awaiting.add(serial);
             self.accesses.in_flight += u32::from(remote.what.is_access());
+            if let What::Am { header_len, .. } = remote.what {
+                self.window.headers += Window::places(header_len);
+            }
             state.endpoints.count_request(remote.endpoint, 1);
         }
         remote.id
@@ -329,15 +349,23 @@ impl Peer {
         };
         if work.awaiting.remove(std::mem::take(&mut remote.id)) {
             self.accesses.in_flight -= u32::from(remote.what.is_access());
+            if let What::Am { header_len, .. } = remote.what {
+                self.window.headers -= Window::places(header_len);
+            }
             if state.endpoints.count_request(remote.endpoint, -1) && !work.closers.is_empty() {
-                let endpoint = remote.endpoint;
-                work.closers
-                    .extract_if(.., |close| close.belongs_to(endpoint))
-                    .for_each(|close| self.sends.push_back(close));
-                self.single_limit = 0;
-                state.attend(self);
+                self.resume_close(remote.endpoint, state);
             }
         }
+    }
+
+    /// Puts the close of an endpoint back in the queue, if it was waiting for the endpoint's requests.
+    pub fn resume_close(&mut self, endpoint: EndpointKey, state: &mut State) {
+        let closers = &mut self.work.make().closers;
+        closers
+            .extract_if(.., |close| close.belongs_to(endpoint))
+            .for_each(|close| self.sends.push_back(close));
+        self.single_limit = 0;
+        state.attend(self);
     }
 
     /// Keeps a request until the peer answers it. A close has no name, and waits for its endpoint.
@@ -362,12 +390,25 @@ impl Peer {
     pub fn conclude(&mut self, mut request: Active, state: &mut State) {
         self.unname(&mut request, state);
         self.work.get_mut().into_iter().for_each(|work| work.offloads.release(&request));
+        let end = (request.outcome, request.cause);
         if let Task::Remote(remote) = &mut request.task {
             match &mut remote.what {
                 What::Am { header, .. } => {
                     header.take().into_iter().for_each(|header| state.store.put(header))
                 }
-                &mut What::Flush(kind) => self.finish_flush(&mut request, kind),
+                What::Flush(FlushKind::Fence) => {
+                    self.accesses.fences -= 1;
+                    self.accesses.is_fence_out = false;
+                }
+                // The part of a worker's flush belongs to no endpoint, and completes with its group.
+                What::Flush(_) if !remote.endpoint.is_null() => {
+                    state.failures.note_completion(&request)
+                }
+                What::Put { .. } | What::Get { .. } | What::Atomic { .. }
+                    if end.0.is_error() && !remote.is_withdrawn =>
+                {
+                    self.lose_accesses(remote.endpoint, end, state)
+                }
                 _ => {}
             }
         }
@@ -386,6 +427,10 @@ impl Peer {
         let Some(link) = &mut self.link else { return };
         link.messages.trim();
         self.return_idle_credit(state);
+        self.return_idle_window(state);
+        if let (0, Some(work)) = (self.held, self.work.get_mut()) {
+            work.aborted.clear();
+        }
         self.propose_release(state);
         // This forgets the ticket of a note that has left.
         self.has_said_all();

@@ -95,6 +95,14 @@ impl std::ops::IndexMut<PeerKey> for Peers {
 #[derive(Clone, Copy, Debug)]
 pub struct WayKey(u64);
 
+impl WayKey {
+    /// From the word that an endpoint's key converts to, which is never zero.
+    #[inline(always)]
+    pub fn from_ffi(key: u64) -> Self {
+        Self(key)
+    }
+}
+
 impl From<EndpointKey> for WayKey {
     #[inline(always)]
     fn from(endpoint: EndpointKey) -> Self {

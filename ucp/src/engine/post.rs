@@ -2,6 +2,7 @@
 
 use std::ptr::NonNull;
 
+use slotmap::Key;
 use ucs::{Error, Status};
 use uct::{Endpoint, Pace};
 
@@ -28,8 +29,8 @@ impl Engine {
             Action::StreamReceive { endpoint, multiple } if data.remaining() > 0 => {
                 match self.core.waiting_receives(endpoint) {
                     Some(receives) => {
-                        return receives
-                            .push_back(request(0, Task::Streaming { endpoint, multiple }));
+                        let task = Task::Streaming { endpoint, multiple };
+                        return receives.push_back(request(endpoint.data().as_ffi(), task));
                     }
                     None => action,
                 }
@@ -51,6 +52,9 @@ impl Engine {
             Action::Send { endpoint, tag, synchronous } => {
                 let kind = if synchronous { TagKind::Synchronous } else { TagKind::Plain };
                 self.post_tagged(request, endpoint, tag, kind);
+            }
+            Action::FastSend { endpoint, tag } => {
+                self.post_tagged(request, endpoint, tag, TagKind::Fast)
             }
             Action::Receive { .. } => self.core.state.finish(request, Status::InvalidParam),
             Action::ReceiveMessage(message) => self.post_held(request, message.0),
@@ -74,12 +78,19 @@ impl Engine {
             }
             Action::Flush(endpoint) => {
                 if self.transport.has_news() {
-                    self.hear_of_owner(endpoint);
+                    self.hear_of_owner(Some(endpoint));
                 }
+                // A flush is how programs check a new endpoint. One that cannot be bound fails it below.
+                let _ = self.bind(endpoint);
                 self.core.post_flush(request, endpoint, FlushKind::Flush)
             }
             Action::Nothing => self.core.state.complete(request),
-            Action::FlushAll => self.core.post_flush_all(request),
+            Action::FlushAll => {
+                if self.transport.has_news() {
+                    self.hear_of_owner(None);
+                }
+                self.core.post_flush_all(request)
+            }
             Action::Close(endpoint) => self.core.post_flush(request, endpoint, FlushKind::Close),
         }
         self.disturb();
@@ -135,8 +146,13 @@ impl Engine {
         self.disturb();
         let (peer, state, cost) =
             (&mut self.core.peers[key], &mut self.core.state, charge(bytes.len()));
-        if !peer.is_clear() || peer.funds(cost, state) != Funds::Enough {
-            return Err(Status::NoResource.into());
+        match peer.is_clear().then(|| peer.funds(cost, state)) {
+            Some(Funds::Enough) => {}
+            Some(Funds::Denied) => {
+                peer.report_denial(state);
+                return Err(Status::NoResource.into());
+            }
+            Some(Funds::Asked) | None => return Err(Status::NoResource.into()),
         }
         let lane = &mut peer.link.as_mut().ok_or(Status::NoResource)?.messages;
         let _done = lane.send_short(Kind::TAG, tag, bytes, Pace::NowOrNever)?;

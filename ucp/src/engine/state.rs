@@ -1,42 +1,38 @@
 //! What a worker's protocols share, apart from the peers. It is a separate struct so that a protocol
 //! can borrow it together with one peer.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::rc::Rc;
 use std::sync::Arc;
 
 use slotmap::{Key, SlotMap};
 use ucs::Error;
 
+use super::failures::Failures;
 use super::internal::FlushGroup;
+use super::timers::Deadlines;
+use super::upcalls::{Event, Upcalls};
 use super::{DepositKey, EndpointKey, GroupKey, Peer, PeerKey, Store, Stored};
 use crate::Context;
 use crate::endpoint::Endpoints;
-use crate::protocol::{Budget, Table, charge};
-use crate::request::{Active, Hook, Queue, Task};
+use crate::protocol::{Budget, Deposits, Shortage, Table, charge};
+use crate::request::{Active, Callback, Hook, Queue, Task};
 use crate::rma::RegionCache;
-use crate::tag::{Deposit, Matcher};
+use crate::tag::Matcher;
 use crate::wireup::Docket;
 
 /// How many failures are remembered, so that a request's error can name its cause.
 const CAUSES_KEPT: usize = 64;
 
-/// Something to tell the user that is neither a completion nor an active message.
-pub(crate) enum Event {
-    Failed(EndpointKey, Error),
-    Requested(uct::ConnectionRequest),
-    /// It is time for the layer above to shrink its own pools.
-    Trim,
-}
-
-/// What waits until the engine is no longer borrowed, since it runs the user's code.
-#[derive(Default)]
-pub(crate) struct Upcalls {
-    /// One of the queues may hold something.
-    pub any: bool,
-    pub completions: Queue<Active>,
-    pub messages: Queue<Stored>,
-    pub events: VecDeque<Event>,
+/// Which API a worker serves. The two differ in what their programs have been promised.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Api {
+    /// Every operation returns its errors, so every endpoint counts as handling them. A close waits
+    /// for the peer to take its sends. Active messages count against the budget until they are dropped.
+    Rust,
+    /// As in UCX: an endpoint has error handling only if it asks for that, a close does not depend on
+    /// the peer's receives, and an active message is the application's once its handler is called.
+    C,
 }
 
 pub(crate) struct State {
@@ -54,12 +50,23 @@ pub(crate) struct State {
     pub unflushed: Vec<PeerKey>,
     /// The engine's own requests that are complete.
     pub internal: Queue<Active>,
-    /// Held messages that nobody will receive, whose senders are still to be told.
+    /// Pieces of streams that nobody will read, whose senders are still to be told.
     pub unwanted: Queue<Stored>,
     /// The streams whose receives may be able to go on.
     pub stirred_streams: Vec<EndpointKey>,
+    /// The streams whose next bytes are in a deposit that has not settled.
+    pub awaiting_deposits: Vec<EndpointKey>,
     pub flush_groups: SlotMap<GroupKey, FlushGroup>,
-    pub deposits: SlotMap<DepositKey, Deposit>,
+    pub deposits: Deposits,
+    /// The dropped receives that are still being filled, by their addresses. Each fills a deposit
+    /// when it completes, and then runs its callback.
+    pub dropped_receives: HashMap<usize, (DepositKey, Callback)>,
+    pub failures: Failures,
+    pub shortage: Shortage,
+    pub deadlines: Deadlines,
+    pub api: Api,
+    /// The application has asked for the worker's address, so any peer may have it.
+    pub is_published: bool,
     pub regions: RegionCache,
     pub tables: Vec<Rc<Table>>,
     /// The first peer of each table that is still to be logged.
@@ -73,12 +80,12 @@ pub(crate) struct State {
 }
 
 impl State {
-    pub fn new(context: Context) -> Self {
+    pub fn new(context: Context, api: Api) -> Self {
         Self {
             matcher: Matcher::default(),
             has_work: false,
             is_progressing: false,
-            upcalls: Upcalls { events: VecDeque::with_capacity(4), ..Upcalls::default() },
+            upcalls: Upcalls::default(),
             endpoints: Endpoints::default(),
             budget: Budget::new(context.0.settings.unexpected_budget.0),
             store: Store::default(),
@@ -87,8 +94,15 @@ impl State {
             internal: Queue::default(),
             unwanted: Queue::default(),
             stirred_streams: Vec::new(),
+            awaiting_deposits: Vec::new(),
             flush_groups: SlotMap::default(),
-            deposits: SlotMap::default(),
+            deposits: Deposits::default(),
+            dropped_receives: HashMap::new(),
+            failures: Failures::default(),
+            shortage: Shortage::default(),
+            deadlines: Deadlines::default(),
+            api,
+            is_published: false,
             regions: RegionCache::default(),
             tables: Vec::new(),
             unreported: Vec::new(),
@@ -115,9 +129,8 @@ impl State {
         match request.hook() {
             Hook::None => _ = request.publish(),
             Hook::Callback(_) => {
-                request.task = Task::Committed;
-                self.upcalls.completions.push_back(request);
-                self.upcalls.any = true;
+                request.task = Task::Completed;
+                self.upcalls.push_completion(request);
             }
             Hook::Internal => {
                 self.internal.push_back(request);
@@ -140,8 +153,7 @@ impl State {
     }
 
     pub fn announce(&mut self, event: Event) {
-        self.upcalls.events.push_back(event);
-        self.upcalls.any = true;
+        self.upcalls.push_event(event);
     }
 
     /// Takes a message off the budget, since it is the application's now or about to be freed.

@@ -1,7 +1,7 @@
 //! Messages that the worker holds: unexpected ones, active messages, and pieces of streams.
 //!
 //! ```text
-//! | Meta, padded to DATA_OFFSET | payload | header of an active message |
+//! | Meta, padded to DATA_OFFSET | payload, padded to a word | header of an active message |
 //! ```
 
 use std::mem::MaybeUninit;
@@ -19,6 +19,9 @@ use crate::request::{Data, Handle};
 pub(crate) const DATA_OFFSET: usize = 128;
 /// Larger messages are allocated one by one.
 const LARGEST_POOLED: usize = 1 << 20;
+/// In place of the class of a message that is [pinned](Stored::pin), and of one that was freed since.
+const PINNED: u8 = u8::MAX;
+const FREED_WHILE_PINNED: u8 = u8::MAX - 1;
 
 /// What the sender is waiting for.
 #[derive(Clone, Copy, Debug)]
@@ -47,10 +50,10 @@ pub(crate) struct Meta {
     pub sender: Sender,
     /// It counts against the worker's budget.
     pub is_charged: bool,
-    /// If it is an offer of an active message, it is one only for lack of credit.
-    pub wants_eager: bool,
     class: u8,
-    header_len: u32,
+    header_len: u16,
+    /// Its place in the worker's order of arrival, or in its stream. Both wrap around.
+    pub arrival: u32,
     /// The payload that is here is `start..end`.
     start: usize,
     end: usize,
@@ -114,7 +117,8 @@ impl Stored {
     pub fn header(&self) -> &[u8] {
         // SAFETY: the header was written when the message was made.
         unsafe {
-            std::slice::from_raw_parts(self.data().add(self.capacity), self.header_len as usize)
+            let start = self.data().add(header_offset(self.capacity));
+            std::slice::from_raw_parts(start, self.header_len as usize)
         }
     }
 
@@ -139,6 +143,12 @@ impl Stored {
         self.end = self.capacity;
     }
 
+    /// Keeps its memory from being reused, even if it is freed, until it is [unpinned](Store::unpin).
+    #[inline]
+    pub fn pin(&mut self) -> Pin {
+        Pin(self.0, std::mem::replace(&mut self.class, PINNED))
+    }
+
     /// Drops bytes from the front.
     #[inline]
     pub fn consume(&mut self, len: usize) {
@@ -153,6 +163,23 @@ impl Stored {
             (self.start, self.end) = (0, self.end - self.start);
         }
     }
+}
+
+/// A message whose memory must stay as it is, with its class.
+#[must_use]
+pub struct Pin(NonNull<Meta>, u8);
+
+/// Programs read the header of an active message as a struct, so it is aligned.
+#[inline(always)]
+fn header_offset(capacity: usize) -> usize {
+    capacity.wrapping_add(7) & !7
+}
+
+/// The bytes that a message takes, or `None` if no allocation can be that large.
+#[inline(always)]
+fn footprint(capacity: usize, header_len: usize) -> Option<usize> {
+    let padding = if header_len == 0 { 0 } else { capacity.wrapping_neg() & 7 };
+    capacity.checked_add(DATA_OFFSET + padding + header_len)
 }
 
 impl Deref for Stored {
@@ -192,7 +219,7 @@ unsafe impl Handle for Stored {
 #[derive(Default)]
 pub(crate) struct Store(Vec<Pool>);
 
-/// The index of the pool for this many bytes, which are at least `DATA_OFFSET`. It is below 256, and
+/// The index of the pool for this many bytes, which are at least `DATA_OFFSET`. It is below 254, and
 /// past that of every pool for a size above `LARGEST_POOLED`.
 #[inline(always)]
 fn class_of(size: usize) -> usize {
@@ -215,14 +242,14 @@ impl Store {
     #[inline(always)]
     pub fn get(&mut self, capacity: usize, header: Payload<'_>) -> Option<Stored> {
         let (size, header_len) =
-            (capacity.checked_add(DATA_OFFSET + header.len())?, header.len().try_into().ok()?);
+            (footprint(capacity, header.len())?, header.len().try_into().ok()?);
         let class = class_of(size);
         let memory = match self.0.get_mut(class) {
             Some(pool) => pool.get()?,
             None => self.allocate(size)?,
         };
         let (stored, class) = (Stored(memory.cast()), class as u8);
-        let (tag, peer, reply, is_charged, wants_eager, start, end) = Default::default();
+        let (tag, peer, reply, is_charged, arrival, start, end) = Default::default();
         let (link, by_tag, sender) =
             (MaybeUninit::uninit(), MaybeUninit::uninit(), Sender::Nothing);
         // SAFETY: the memory is aligned, and has room for all three parts.
@@ -235,7 +262,7 @@ impl Store {
                 reply,
                 sender,
                 is_charged,
-                wants_eager,
+                arrival,
                 class,
                 header_len,
                 start,
@@ -243,7 +270,8 @@ impl Store {
                 capacity,
             });
             if !header.is_empty() {
-                stored.data().add(capacity).copy_from_nonoverlapping(header.as_ptr(), header.len());
+                let start = stored.data().add(header_offset(capacity));
+                start.copy_from_nonoverlapping(header.as_ptr(), header.len());
             }
         }
         Some(stored)
@@ -263,13 +291,31 @@ impl Store {
     /// Takes back a message. Each engine has one store, and its messages never leave it.
     #[inline(always)]
     pub fn put(&mut self, stored: Stored) {
-        // SAFETY: `get` took the memory from this pool, or allocated it with this layout.
-        unsafe {
-            if let Some(pool) = self.0.get_mut(usize::from(stored.class)) {
-                pool.put(stored.0.cast());
-            } else if let Some(layout) = layout(DATA_OFFSET + stored.size()) {
-                std::alloc::dealloc(stored.0.as_ptr().cast(), layout);
-            }
+        match self.0.get_mut(usize::from(stored.class)) {
+            // SAFETY: `get` took the memory from this pool.
+            Some(pool) => unsafe { pool.put(stored.0.cast()) },
+            None => Self::put_unpooled(stored),
+        }
+    }
+
+    #[inline(never)]
+    fn put_unpooled(mut stored: Stored) {
+        if stored.class == PINNED {
+            stored.class = FREED_WHILE_PINNED;
+        } else if let Some(layout) =
+            footprint(stored.capacity, stored.header_len.into()).and_then(layout)
+        {
+            // SAFETY: `get` allocated the memory with this layout.
+            unsafe { std::alloc::dealloc(stored.0.as_ptr().cast(), layout) };
+        }
+    }
+
+    /// Ends a pin, and takes back its message if that was freed meanwhile.
+    #[inline]
+    pub fn unpin(&mut self, Pin(meta, class): Pin) {
+        // SAFETY: the pin has kept the memory, and whoever holds the message never reads its class.
+        if unsafe { (&raw mut (*meta.as_ptr()).class).replace(class) } == FREED_WHILE_PINNED {
+            self.put(Stored(meta));
         }
     }
 

@@ -1,7 +1,7 @@
 //! What is under way with a peer. A peer has this only while it needs it, and for a second or two
 //! after that, so that an idle one stays small. Nothing here may have to outlast that.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 
 use slab::Slab;
 use ucs::Error;
@@ -86,6 +86,10 @@ pub(crate) struct Work {
     pub offloads: Offloads,
     /// The stream that was heard from last.
     pub last_stream: Option<(u64, EndpointKey)>,
+    /// The peer's channels that were told of a refused access since its last flush.
+    pub refused: HashSet<u64>,
+    /// The peer's channels that it has aborted, for as long as the worker holds offers of the peer's.
+    pub aborted: HashSet<u64>,
     /// Why the connection must end, until the engine gets to it.
     pub doom: Option<Error>,
     /// What the peer has done to bring that about.
@@ -110,11 +114,20 @@ impl Work {
         self.awaiting.count() > 0 || self.assembly.is_some()
     }
 
+    /// Whether ending the connection would fail a request that is not an answer to the peer.
+    pub fn has_own_requests(&self) -> bool {
+        self.awaiting.count() > 0
+            || matches!(self.assembly, Some(Assembly::Receive { .. }))
+            || !(self.tickets.copied.is_empty() && self.tickets.flushes.is_empty())
+            || !(self.answered.is_empty() && self.pulls.is_empty() && self.offloads.is_idle())
+    }
+
     fn is_empty(&self) -> bool {
         !self.is_running()
             && !self.awaits_peer()
             && self.last_note.is_none()
             && self.closers.is_empty()
+            && self.aborted.is_empty()
             && self.offloads.is_empty()
             && self.doom.is_none()
     }

@@ -3,7 +3,7 @@
 use ucs::Status;
 use uct::{Atomic, AtomicOp, Slot, Width};
 
-use crate::protocol::{Class, Envelope, Fault, Note, Offer};
+use crate::protocol::{Class, Envelope, Fault, Limit, NO_CHANNEL, Note, Offer, Reason, Source};
 use crate::wireup::ReleaseNote;
 
 pub(crate) fn to_bytes(words: &[u64]) -> Vec<u8> {
@@ -27,7 +27,14 @@ pub(crate) fn notes([a, b, c, d, e]: [u64; 5], in_place: bool, last: bool) -> Ve
         Note::Send { id, receiver: b, len, in_place, last },
         Note::Help { id, target: b, len, claim: d },
         Note::Cancel { id, tag: b },
-        Note::Deposit { id, tag: b },
+        Note::Deposit(a),
+        Note::Matched(id),
+        Note::Stalled(Limit::ALL[len % Limit::ALL.len()]),
+        Note::GrowWindow(a as u32),
+        Note::ShrinkWindow(a as u32),
+        Note::StreamBroken(a),
+        Note::Refused { channel: a, status: Status::InvalidAddr },
+        Note::Executed(a),
         Note::Expel(Fault::ALL[len % Fault::ALL.len()]),
         Note::Accepted(a),
         Note::Abort,
@@ -35,20 +42,31 @@ pub(crate) fn notes([a, b, c, d, e]: [u64; 5], in_place: bool, last: bool) -> Ve
         Note::Need(len),
         Note::Deny,
         Note::Return(len),
-        Note::Closed(a),
+        Note::Closed { channel: a, is_aborted: last },
         Note::Release(ReleaseNote::Propose(a)),
         Note::Release(ReleaseNote::Agree(a)),
         Note::Release(ReleaseNote::Keep),
         Note::Get { id, region: b, address: d, len, in_place },
-        Note::Atomic { id, region: b, address: c, atomic },
-        Note::Flush { id },
-        Note::Readable { id, offer: Offer { id: b, len, address: d, revocations: e } },
+        Note::Atomic { id, channel: e, region: b, address: c, atomic },
+        Note::Flush { id, posted: b },
+        Note::Readable {
+            id,
+            offer: Offer {
+                id: b,
+                len,
+                address: d,
+                revocations: e as u32,
+                channel: NO_CHANNEL,
+                reason: Reason::Size,
+            },
+        },
     ]
 }
 
 pub(super) fn samples() -> Vec<Vec<u8>> {
     let class = Class::Put { region: 1, address: 2 };
-    let envelope = written(&Envelope { class, len: 3, id: 4, source: Some((5, 6)) });
+    let source = Some(Source { address: 5, revocations: 6, reason: Reason::Size });
+    let envelope = written(&Envelope { class, channel: 7, len: 3, id: 4, source });
     let notes = notes([1, 2, 3, 4, 5], true, false).into_iter();
     notes.map(|note| to_bytes(&note.words())).chain([envelope]).collect()
 }

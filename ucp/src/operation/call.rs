@@ -14,6 +14,9 @@ use crate::{Fits, Mode, Single, Worker};
 
 mod sealed {
     pub trait FromParts {
+        /// Whether it is the result of a tagged receive.
+        const IS_TAGGED: bool = false;
+
         fn from_parts(value: u64, len: usize) -> Self;
     }
 }
@@ -39,7 +42,17 @@ outcomes! {
     usize = |_, len| len;
     u32 = |value, _| value as u32;
     u64 = |value, _| value;
-    crate::Received = |tag, len| Self { tag, len };
+}
+
+impl Outcome for crate::Received {}
+
+impl sealed::FromParts for crate::Received {
+    const IS_TAGGED: bool = true;
+
+    #[inline(always)]
+    fn from_parts(tag: u64, len: usize) -> Self {
+        Self { tag, len }
+    }
 }
 
 pub(super) enum Plan<'a, M: Mode> {

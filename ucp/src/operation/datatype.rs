@@ -94,13 +94,14 @@ pub trait Unpack {
 #[derive(Debug)]
 pub struct Generic<T>(Box<Adapter<T>>);
 
+/// The value, and a copy of what it has unpacked for a receive that may be dropped.
 #[derive(Debug)]
-struct Adapter<T>(T);
+struct Adapter<T>(T, Option<Vec<u8>>);
 
 impl<T> Generic<T> {
     /// A buffer of this value.
     pub fn new(value: T) -> Self {
-        Self(Box::new(Adapter(value)))
+        Self(Box::new(Adapter(value, None)))
     }
 
     /// Gives the value back.
@@ -161,10 +162,22 @@ unsafe impl<T: Unpack> Unpacker for Adapter<T> {
         while !bytes.is_empty() {
             let len = bytes.copy_to(&mut piece);
             guarded(|| self.0.unpack(offset, &piece[..len]))?;
+            self.1.take_if(|copy| copy.try_reserve(len).is_err());
+            if let Some(copy) = &mut self.1 {
+                copy.extend_from_slice(&piece[..len]);
+            }
             bytes.take(len);
             offset += len;
         }
         Ok(())
+    }
+
+    fn keep_copy(&mut self) {
+        self.1 = Some(Vec::new());
+    }
+
+    fn copy(&self) -> Option<&[u8]> {
+        self.1.as_deref()
     }
 }
 
@@ -183,6 +196,7 @@ unsafe impl<T: Pack> Source for Generic<T> {
 // SAFETY: the adapter is boxed, and only this value can reach it.
 unsafe impl<T: Unpack> Sink for Generic<T> {
     fn sink(&mut self) -> Data {
+        self.0.1 = None;
         let (len, unpacker) = (self.capacity(), NonNull::from(&mut *self.0 as &mut dyn Unpacker));
         // SAFETY: only the lifetime is erased. The pointer is used while this value is lent.
         Data::unpacked(

@@ -26,7 +26,8 @@ pub enum Timed<T: Outcome, B: 'static, M: Mode = Single> {
 
 impl<T: Outcome, B, M: Mode> Timed<T, B, M> {
     /// The outcome and the buffer, for a caller that gives up on any failure. A deadline that has
-    /// passed is [`Status::TimedOut`], and an operation that goes on is dropped.
+    /// passed is [`Status::TimedOut`], and an operation that goes on is dropped. If that is a receive,
+    /// the next one gets its message or bytes.
     pub fn into_result(self) -> Result<(T, B)> {
         let fate = match self {
             Self::Done(result, buffer) => return result.map(|outcome| (outcome, buffer)),

@@ -10,6 +10,7 @@ use ucs::{Result, Status};
 use super::buffer::Lent;
 use super::slot::{self, Slot, Started, Waiter};
 use super::{Buffer, Call, Outcome};
+use crate::raw::Role;
 use crate::worker::{Locked, Threaded};
 use crate::{Fits, Mode, Received, Single, Worker};
 
@@ -18,14 +19,15 @@ use crate::{Fits, Mode, Received, Single, Worker};
 /// As a future it needs a driver: [`Worker::block_on`], [`Worker::spin`], tokio's `Worker::drive`, or
 /// any other caller of [`Worker::progress`].
 ///
-/// Dropping it never blocks. A receive that nothing has matched is withdrawn. Anything else goes on,
-/// and the worker drops the buffer at completion; a message that was matched is lost with it.
+/// Dropping it never blocks, and loses nothing. A tagged or stream receive is withdrawn, and the next
+/// one gets whatever message or bytes it had got. Anything else goes on, and the worker drops the
+/// buffer at completion; if an access then fails, the next flush says so.
 #[must_use = "dropping an operation withdraws it if it is a receive, and ignores its result"]
 pub struct Operation<T, B: 'static, M: Mode = Single> {
     /// `None` once the result has been taken.
     pub(super) state: Option<(Started, Lent<B>)>,
     pub(super) worker: Worker<M>,
-    is_receive: bool,
+    role: Role,
     outcome: PhantomData<fn() -> T>,
 }
 
@@ -42,16 +44,19 @@ impl<T: Outcome, B: Fits<M> + 'static, M: Mode> Call<'_, T, B, M> {
         plan.run(
             #[inline(always)]
             |worker, action| {
-                let is_receive = action.is_receive();
+                let role = action.role(T::IS_TAGGED);
                 // SAFETY: the buffer borrows nothing, and is kept until completion or leaked.
                 let started = unsafe {
+                    if matches!(role, Role::TagReceive | Role::StreamReceive) {
+                        data.keep_readable();
+                    }
                     let worker = worker.lock();
                     Started::new(&worker, action, data, || worker.slots.take())
                 };
                 Operation {
                     state: Some((started, buffer)),
                     worker: worker.clone(),
-                    is_receive,
+                    role,
                     outcome: PhantomData,
                 }
             },
@@ -204,33 +209,22 @@ impl<T, B, M: Mode> Operation<T, B, M> {
     #[cold]
     fn leave(&mut self) {
         let Some((Started::Posted(slot), buffer)) = self.state.take() else { return };
-        let is_receive = self.is_receive;
+        let role = self.role;
         // SAFETY: the slot is this worker's, and has left `state`. The buffer fits the worker's mode,
         // as `start` has required.
-        unsafe {
-            self.worker.without_waiting(move |worker| orphan(worker, slot, buffer, is_receive))
-        }
+        unsafe { self.worker.without_waiting(move |worker| orphan(worker, slot, buffer, role)) }
     }
 }
 
-/// Withdraws a receive that has lost its handle, and frees the slot and then the buffer at completion.
+/// Gives back an operation that has lost its handle, and frees the slot and then the buffer at completion.
 ///
 /// # Safety
 /// The slot's request was posted on this worker, and nothing else frees the slot.
-unsafe fn orphan<B: 'static>(
-    worker: &Locked,
-    slot: NonNull<Slot>,
-    buffer: Lent<B>,
-    is_receive: bool,
-) {
+unsafe fn orphan<B: 'static>(worker: &Locked, slot: NonNull<Slot>, buffer: Lent<B>, role: Role) {
     // SAFETY: the slot is valid until it is freed here, which is once and after completion. The
     // worker's lock is held.
     unsafe {
-        if is_receive {
-            // Inside a pack function this is refused, and the operation goes on.
-            let _ = ucs::unwind::forbid(|| worker.raw.cancel(slot.cast()));
-        }
-        if Started::Posted(slot).is_complete() {
+        if ucs::unwind::forbid(|| worker.raw.give_back(slot.cast(), role, slot::notify)) {
             return worker.slots.free(slot);
         }
         let slots = worker.slots.clone();
@@ -238,7 +232,6 @@ unsafe fn orphan<B: 'static>(
             slots.free(slot);
             drop(buffer);
         };
-        slot.cast::<crate::raw::Request>().as_ref().set_callback(Some(slot::notify));
         (*slot.as_ptr()).waiter.set(Some(Waiter::Orphan(Box::new(free))));
     }
 }

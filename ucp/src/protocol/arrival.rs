@@ -6,19 +6,25 @@
 use ucs::Status;
 use uct::{Flow, Payload};
 
-use super::{Class, Envelope, Fault, Heard, Kind, Note, charge};
+use super::{Class, Envelope, Fault, Heard, Kind, Note, Reason, charge};
 use crate::engine::{Peer, Sender, State, Stored};
 use crate::request::{Active, Stage, Task, What};
 use crate::rma::Landing;
 
 /// Where the fragments of an eager message go.
 pub(crate) enum Assembly {
-    /// Into a receive, which awaits this many more bytes.
-    Receive(Active, usize),
+    /// Into a receive, which awaits `missing` more bytes from the endpoint on `channel`.
+    Receive {
+        request: Active,
+        missing: usize,
+        channel: u64,
+    },
     Tagged(Stored),
     Am(Stored),
     /// Into a region, or nowhere if the put has failed.
     Put(Option<Landing>, usize),
+    /// Nowhere, because the receive has ended with its endpoint. This many bytes are still to come.
+    Discard(usize),
 }
 
 impl Peer {
@@ -28,8 +34,8 @@ impl Peer {
         let mut word = || bytes.take_word().ok_or(Fault::Malformed);
         match kind {
             Kind::PUT => {
-                let (region, address) = (word()?, word()?);
-                self.hear_whole_put(region, address, bytes, state);
+                let header = [word()?, word()?, word()?];
+                self.hear_whole_put(header, bytes, state);
             }
             Kind::START => {
                 let envelope = Envelope::read(&mut bytes).ok_or(Fault::Malformed)?;
@@ -74,6 +80,7 @@ impl Peer {
         let mut message = state.store.get(self.keys_len(&offer), header).ok_or(Fault::NoMemory)?;
         (message.peer, message.sender) = (self.key, Sender::Offer(offer));
         self.hold_one(state);
+        state.shortage.note_offer(offer.reason == Reason::NoCredit);
         Ok(message)
     }
 
@@ -86,17 +93,25 @@ impl Peer {
         if self.work.has(|work| work.assembly.is_some()) {
             return Err(Fault::Malformed);
         }
+        if envelope.id != 0 {
+            self.window.is_peer_stalled = false;
+        }
+        if envelope.source.is_some()
+            && !matches!(envelope.class, Class::Put { .. })
+            && !self.admits_offer(envelope.channel, state)
+        {
+            self.note(Note::done(envelope.id, Status::ConnectionReset), state);
+            return Ok(());
+        }
         let assembly = match envelope.class {
             Class::Tag { tag, guarded } => {
                 self.hear_tag_start(&envelope, (tag, guarded), bytes, state)?
             }
-            Class::Am { id, header_len, reply, eager } => {
+            Class::Am { id, header_len, reply } => {
                 let header = bytes.take(header_len.into()).ok_or(Fault::Malformed)?;
-                let mut message = self.hear_am_start(&envelope, id, header, reply, state)?;
-                message.wants_eager = eager;
-                Some(Assembly::Am(message))
+                Some(Assembly::Am(self.hear_am_start(&envelope, id, header, reply, state)?))
             }
-            Class::Stream { channel } => return self.hear_stream_offer(&envelope, channel, state),
+            Class::Stream => return self.hear_stream_offer(&envelope, state),
             Class::Put { region, address } => {
                 self.hear_put_start(&envelope, region, address, state)
             }
@@ -114,8 +129,9 @@ impl Peer {
             missing.checked_sub(bytes.len()).map(|rest| *missing = rest).ok_or(Fault::Malformed)
         };
         let assembly = &mut self.work.get_mut().ok_or(Fault::Malformed)?.assembly;
+        let mut refused = None;
         let missing = match assembly.as_mut().ok_or(Fault::Malformed)? {
-            Assembly::Receive(request, missing) => {
+            Assembly::Receive { request, missing, .. } => {
                 count(missing)?;
                 request.store(bytes);
                 *missing
@@ -128,14 +144,21 @@ impl Peer {
             Assembly::Put(landing, missing) => {
                 count(missing)?;
                 if let Some(Err(status)) = landing.as_mut().map(|landing| landing.write(bytes)) {
-                    *landing = None;
-                    self.accesses.refuse_put(status);
+                    refused = landing.take().map(|landing| (landing.channel, status));
                 }
                 *missing
             }
+            Assembly::Discard(missing) => {
+                count(missing)?;
+                *missing
+            }
         };
-        match assembly.take_if(|_| missing == 0) {
-            Some(Assembly::Receive(request, _)) => {
+        let whole = assembly.take_if(|_| missing == 0);
+        if let Some((channel, status)) = refused {
+            self.refuse_put(channel, status, state);
+        }
+        match whole {
+            Some(Assembly::Receive { request, .. }) => {
                 state.matcher.note_match();
                 match request.task {
                     // It has answered a synchronous send.
@@ -145,7 +168,8 @@ impl Peer {
             }
             Some(Assembly::Tagged(message)) => self.match_held(message, state),
             Some(Assembly::Am(message)) => state.deliver_am(message),
-            Some(Assembly::Put(..)) | None => {}
+            Some(Assembly::Put(..)) => self.accesses.executed += 1,
+            Some(Assembly::Discard(_)) | None => {}
         }
         Ok(())
     }
@@ -153,7 +177,7 @@ impl Peer {
     /// Ends the assembly of a message that will never be whole.
     pub fn abandon_assembly(&mut self, status: Status, cause: u32, state: &mut State) {
         match self.work.get_mut().and_then(|work| work.assembly.take()) {
-            Some(Assembly::Receive(mut request, _)) => {
+            Some(Assembly::Receive { mut request, .. }) => {
                 (request.outcome, request.cause) = (status, cause);
                 state.complete(request);
             }
@@ -161,7 +185,23 @@ impl Peer {
                 self.held -= u32::from(matches!(message.sender, Sender::Offer(_)));
                 state.discard(message);
             }
-            Some(Assembly::Put(..)) | None => {}
+            Some(Assembly::Put(..) | Assembly::Discard(_)) | None => {}
+        }
+    }
+
+    /// Ends the receive that is being filled from a channel. The rest of its message is dropped.
+    pub fn cancel_assembly(
+        &mut self,
+        from: u64,
+        (status, cause): (Status, u32),
+        state: &mut State,
+    ) {
+        if let Some(&Assembly::Receive { missing, channel, .. }) =
+            self.work.get().and_then(|work| work.assembly.as_ref())
+            && channel == from
+        {
+            self.abandon_assembly(status, cause, state);
+            self.work.make().assembly = Some(Assembly::Discard(missing));
         }
     }
 
@@ -173,7 +213,8 @@ impl Peer {
             }
             Note::Help { id, target, len, claim } => self.hear_help(id, target, len, claim, state),
             Note::Cancel { id, tag } => self.hear_cancel(id, tag, state),
-            Note::Deposit { id, tag } => _ = self.hear_deposit(id, tag, state),
+            Note::Deposit(channel) => self.hear_deposit(channel, state),
+            Note::Matched(id) => self.hear_matched(id),
             Note::Expel(fault) => self.hear_expulsion(fault, state),
             Note::Accepted(channel) => self.hear_accepted(channel, state),
             Note::Abort => self.abandon_assembly(Status::Canceled, 0, state),
@@ -181,21 +222,33 @@ impl Peer {
             Note::Need(charge) => self.hear_need(charge, state),
             Note::Deny => self.hear_denial(),
             Note::Return(amount) => self.hear_return(amount, state)?,
-            Note::Closed(channel) => self.hear_closed(channel, state),
+            Note::Stalled(limit) => self.hear_stall(limit, state),
+            Note::GrowWindow(count) => self.hear_window_growth(count),
+            Note::ShrinkWindow(count) => self.hear_window_return(count, state)?,
+            Note::Closed { channel, is_aborted } => self.hear_closed(channel, is_aborted, state),
+            Note::StreamBroken(channel) => self.hear_broken_stream(channel, state),
             Note::Release(note) => self.hear_release(note, state),
             Note::Get { id, region, address, len, in_place } => {
                 self.hear_get(id, region, address, (len, in_place), state)
             }
-            Note::Atomic { id, region, address, atomic } => {
-                self.hear_atomic(id, region, address, atomic, state)
+            Note::Atomic { id, channel, region, address, atomic } => {
+                self.hear_atomic((id, channel), region, address, atomic, state)
             }
-            Note::Flush { id } => {
-                let status = std::mem::take(&mut self.accesses.refused).unwrap_or(Status::Ok);
-                self.note(Note::done(id, status), state);
-            }
+            Note::Flush { id, posted } => self.hear_flush(id, posted, state),
+            Note::Refused { channel, status } => self.hear_refusal(channel, status, state),
+            Note::Executed(count) => self.accesses.confirm(count),
             Note::Readable { id, offer } => self.hear_readable(id, offer, state)?,
         }
         Ok(())
+    }
+
+    /// A receive has matched an offer, so the peer is no longer waited for in vain.
+    pub fn hear_matched(&mut self, id: u64) {
+        if let Some(remote) = self.awaiting_mut(id).map(|request| request.remote())
+            && remote.stage.is_unmatched()
+        {
+            remote.stage = Stage::Waiting;
+        }
     }
 
     /// An id that names nothing is that of a request that was given up, so it is no fault.
@@ -205,7 +258,7 @@ impl Peer {
             matches!(request.remote().stage, Stage::Receiving { .. }) && status == Status::Ok;
         match &request.task {
             Task::Remote(remote) if matches!(remote.what, What::Flush(_)) => {
-                self.confirm_flush(request, status, state);
+                self.confirm_flush(request, state);
                 return Ok(());
             }
             Task::Remote(remote) if matches!(remote.what, What::Atomic { .. }) => {

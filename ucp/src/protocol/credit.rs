@@ -3,12 +3,13 @@
 //!
 //! The receiver grants more when half is spent, whether or not the messages were received. A sender
 //! that runs out says how much it needs, and waits. If the budget cannot cover that, the answer is a
-//! denial, and its messages are rendezvous until credit comes again.
+//! denial, and its messages are rendezvous until credit comes again. If that holds the job still, the
+//! budget may [grow](super::shortage).
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use super::{Fault, Heard, Note};
+use super::{Fault, Heard, Limit, Note};
 use crate::engine::{Peer, PeerKey, Peers, State};
 
 /// What a held message costs beside its bytes.
@@ -83,6 +84,29 @@ impl Budget {
         !self.starved.is_empty()
     }
 
+    /// The memory that it stands for now.
+    pub fn memory(&self) -> usize {
+        self.total.saturating_add(self.total / 4)
+    }
+
+    /// Adds this much memory.
+    pub fn grow(&mut self, memory: usize) {
+        self.total += memory - memory / 5;
+        self.free.take_back(memory - memory / 5);
+    }
+
+    /// Takes back as much of its growth as is free, once the messages would fit without that.
+    /// Returns the memory by which it has shrunk.
+    pub fn shrink(&mut self) -> usize {
+        let (before, growth) = (self.memory(), self.total - self.free.total);
+        if growth > 0 && self.held < self.free.total / 2 {
+            self.settle();
+            let spare = |free: usize| growth.min(free.saturating_sub(self.free.total / 4));
+            self.total -= self.free.take(spare).unwrap_or(0);
+        }
+        before - self.memory()
+    }
+
     /// Takes back the credit of a connection that has ended.
     pub fn reclaim(&mut self, allowance: &Allowance) {
         self.spent += allowance.counted;
@@ -142,6 +166,8 @@ pub(crate) struct Allowance {
     counted: usize,
     window: u32,
     is_starved: bool,
+    /// The peer has a message that can only be eager, and waits for credit.
+    pub is_stalled: bool,
 }
 
 impl Allowance {
@@ -163,6 +189,7 @@ impl Allowance {
             counted: granted,
             window: granted.min(LARGEST_WINDOW) as u32,
             is_starved: false,
+            is_stalled: false,
         }
     }
 }
@@ -173,6 +200,8 @@ pub(crate) struct Credit {
     pub left: usize,
     is_asking: bool,
     is_denied: bool,
+    /// The peer knows that a message waits for the denial to end.
+    has_reported: bool,
     /// The low half of what was left at the last trim.
     left_at_trim: u32,
 }
@@ -205,6 +234,13 @@ impl Peer {
             self.note(Note::Need(charge), state);
         }
         Funds::Asked
+    }
+
+    /// A message that cannot become a rendezvous was denied credit. The peer is told of that once.
+    pub fn report_denial(&mut self, state: &mut State) {
+        if !std::mem::replace(&mut self.credit.has_reported, true) {
+            self.note(Note::Stalled(Limit::Budget), state);
+        }
     }
 
     /// Counts an eager message that has arrived.
@@ -248,9 +284,19 @@ impl Peer {
         }
     }
 
+    /// A limit of this worker's keeps the peer from sending.
+    pub fn hear_stall(&mut self, limit: Limit, state: &mut State) {
+        match limit {
+            Limit::Budget => self.allowance.is_stalled = self.allowance.is_starved,
+            Limit::Window => self.window.is_peer_stalled = true,
+        }
+        state.shortage.note_offer(true);
+    }
+
     pub fn hear_grant(&mut self, amount: usize) {
         self.credit.left = self.credit.left.saturating_add(amount);
         (self.credit.is_asking, self.credit.is_denied) = (false, false);
+        self.credit.has_reported = false;
     }
 
     pub fn hear_denial(&mut self) {
@@ -297,7 +343,7 @@ impl State {
                 let missing = least.saturating_sub(peer.allowance.left);
                 let grant = || self.budget.grant(&mut peer.allowance, missing, self.connections);
                 let Some(amount) = is_worth_it.then(grant).flatten() else { return };
-                peer.allowance.is_starved = false;
+                (peer.allowance.is_starved, peer.allowance.is_stalled) = (false, false);
                 peer.note(Note::Grant(amount), self);
             }
             self.budget.starved.pop();

@@ -1,21 +1,53 @@
 //! What a peer can make a worker hold beside its budget, and what becomes of one that asks for more.
 //!
-//! A sender keeps well within the limits, so only a peer that breaks the protocol meets them.
+//! A sender keeps within a *window* of offers that await their receives, and the receiver grows that
+//! window when a [shortage](super::shortage) calls for it. So only a peer that breaks the protocol
+//! meets the limits here.
 
 use ucs::{Error, Status};
 use uct::Flow;
 
-use super::Fault;
-use crate::engine::{EndpointKey, Peer, Sender, State};
+use super::{Fault, Heard, Limit, Note};
+use crate::engine::{DATA_OFFSET, EndpointKey, Peer, Sender, State};
 
-/// The requests to one peer that await its answer. Later ones wait in the queue.
-const MOST_OUTSTANDING: usize = 1 << 18;
-/// The most offers and accesses that are held for one peer, and the most notes that it has not read.
-const MOST_HELD: usize = 2 * MOST_OUTSTANDING;
+/// The offers and synchronous sends that may await one peer's receives, until the window grows.
+pub(super) const FIRST_WINDOW: u32 = 1 << 18;
+/// The accesses that await one peer's answer. Later ones wait in the queue.
+const MOST_ACCESSES: u32 = 1 << 17;
+/// The most offers and accesses that are held for one peer, and the most notes that it has not read,
+/// while no window has grown.
+const MOST_HELD: usize = 2 * FIRST_WINDOW as usize;
 /// The endpoints that a worker makes by itself for one peer's streams and replies.
 const MOST_CHANNELS: usize = 1 << 16;
 /// They are counted each time that this many more were made.
 const CHANNELS_PER_COUNT: u16 = 1 << 10;
+
+/// The two windows of a connection.
+#[derive(Default)]
+pub(crate) struct Window {
+    /// What the peer has added to this worker's window.
+    received: u32,
+    /// What this worker has added to the peer's window.
+    pub granted: u32,
+    /// The places that the headers of this worker's offered active messages take, beyond one each.
+    pub headers: u32,
+    /// The peer knows that this worker's next send waits for the window.
+    pub has_reported: bool,
+    /// The peer's next send waits for its window.
+    pub is_peer_stalled: bool,
+}
+
+impl Window {
+    /// The receiver's memory for this many places.
+    pub fn memory(places: u32) -> usize {
+        places as usize * DATA_OFFSET
+    }
+
+    /// The places that the header of an active message takes.
+    pub fn places(header_len: u16) -> u32 {
+        u32::from(header_len) / DATA_OFFSET as u32
+    }
+}
 
 impl Fault {
     /// What one worker, the culprit, has done to another.
@@ -82,10 +114,41 @@ impl Peer {
         state.attend(self);
     }
 
-    /// Whether one more request may await the peer's answer.
+    /// Whether one more access may await the peer's answer.
     #[inline]
-    pub fn may_ask(&self) -> bool {
-        !self.work.has(|work| work.awaiting.count() >= MOST_OUTSTANDING)
+    pub fn may_access(&self) -> bool {
+        self.accesses.in_flight < MOST_ACCESSES
+    }
+
+    /// Whether one more send may await a receive. If not, the peer is told.
+    #[inline]
+    pub fn may_offer(&mut self, state: &mut State) -> bool {
+        let named = self.work.get().map_or(0, |work| work.awaiting.count());
+        let used = named - self.accesses.in_flight as usize + self.window.headers as usize;
+        let has_room = used < FIRST_WINDOW as usize + self.window.received as usize;
+        if !std::mem::replace(&mut self.window.has_reported, !has_room) && !has_room {
+            self.note(Note::Stalled(Limit::Window), state);
+        }
+        has_room
+    }
+
+    pub fn hear_window_growth(&mut self, count: u32) {
+        self.window.received = self.window.received.saturating_add(count);
+        self.window.has_reported = false;
+    }
+
+    /// Gives back what the window has grown by, once no send awaits a receive.
+    pub fn return_idle_window(&mut self, state: &mut State) {
+        if self.window.received > 0 && self.is_idle() {
+            let count = std::mem::take(&mut self.window.received);
+            self.note(Note::ShrinkWindow(count), state);
+        }
+    }
+
+    pub fn hear_window_return(&mut self, count: u32, state: &mut State) -> Heard {
+        self.window.granted = self.window.granted.checked_sub(count).ok_or(Fault::Malformed)?;
+        state.shortage.give_back(Window::memory(count));
+        Ok(())
     }
 
     /// Counts in an offer or an access that is held for the peer.
@@ -97,7 +160,7 @@ impl Peer {
 
     #[inline]
     pub fn check_held(&mut self, count: usize, state: &mut State) {
-        if count > MOST_HELD {
+        if count > MOST_HELD + self.window.granted as usize + self.window.received as usize {
             self.condemn(Fault::Excess, state);
         }
     }
@@ -128,11 +191,8 @@ impl Peer {
         if self.fault() != Some(Fault::Excess) {
             return;
         }
-        for message in state.matcher.take_unexpected() {
-            match message.sender {
-                Sender::Offer(_) if message.peer == self.key => state.discard(message),
-                _ => state.matcher.keep(message),
-            }
-        }
+        let is_offer = |sender| matches!(sender, Sender::Offer(_));
+        let offers = state.matcher.take_all(|held| held.peer == self.key && is_offer(held.sender));
+        offers.for_each(|offer| state.discard(offer));
     }
 }

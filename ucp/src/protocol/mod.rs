@@ -8,24 +8,30 @@
 
 mod arrival;
 mod credit;
+mod deposit;
 mod limits;
+mod memory_limit;
 mod offload;
 mod pull;
 mod rendezvous;
 mod send;
+mod shortage;
 mod split;
 mod table;
 mod wire;
 
 pub(crate) use arrival::Assembly;
 pub(crate) use credit::{Allowance, Budget, Credit, Free, Funds, charge};
+pub(crate) use deposit::{Deposits, Fetched};
+pub(crate) use limits::Window;
 pub(crate) use offload::Offloads;
 pub(crate) use pull::Pulls;
-pub(crate) use rendezvous::Offer;
+pub(crate) use rendezvous::{Offer, Reason};
 pub(crate) use send::Step;
+pub(crate) use shortage::{Limit, Shortage};
 pub(crate) use table::Table;
 pub use table::{Protocol, ProtocolRange};
-pub(crate) use wire::{Class, Envelope, Kind, Note};
+pub(crate) use wire::{Class, Envelope, Kind, NO_CHANNEL, Note, Source};
 
 /// Whether a message waits for its receiver.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

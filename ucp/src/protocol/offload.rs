@@ -40,6 +40,12 @@ impl Offloads {
         self.is_idle() && self.exposures.is_empty() && self.flush.is_none()
     }
 
+    /// The receives that the adapter is reading into, or is about to.
+    pub fn receives(&self) -> impl Iterator<Item = &Offer> {
+        let running = self.running.iter().filter_map(|(_, _, offer)| offer.as_ref());
+        running.chain(self.waiting.iter().map(|(_, offer, _)| offer))
+    }
+
     /// Lets go of a send's registration, before its buffer goes back to its owner.
     #[inline(always)]
     pub fn release(&mut self, request: &Active) {
@@ -166,7 +172,7 @@ impl Peer {
         state: &mut State,
     ) {
         let revocations = self.link.as_ref().and_then(|link| link.messages.revocations());
-        if is_whole && revocations == Some(offer.revocations) {
+        if is_whole && revocations == Some(offer.revocations.into()) {
             request.data.skip(offer.len);
             self.count(Protocol::Get, offer.len);
             self.note(Note::done(offer.id, Status::Ok), state);
@@ -279,19 +285,20 @@ impl Peer {
             let task = Task::Remote(Remote::new(EndpointKey::default(), what, Delivery::Eager));
             let data = Data::contiguous(bytes.as_mut_ptr(), bytes.len());
             // SAFETY: the purpose holds the bytes.
-            self.retry(unsafe { internal::request(Purpose::Resend(bytes), data, task) }, state);
+            self.retry(unsafe { internal::request(Purpose::Copy(bytes), data, task) }, state);
         }
     }
 
     /// Whether all the puts that the adapter has taken have landed or failed. If not, it is asked.
-    pub fn flush_offloads(&mut self) -> bool {
+    pub fn flush_offloads(&mut self, state: &mut State) -> bool {
         while self.has_unflushed_puts()
             && let Some(Link { messages: lane, .. }) = &mut self.link
         {
             let flush = &mut self.work.make().offloads.flush;
             if let Some(ticket) = flush.take_if(|ticket| lane.is_complete(*ticket)) {
-                let failure = lane.outcome(ticket).err();
-                self.accesses.failure = self.accesses.failure.or(failure);
+                if let Err(status) = lane.outcome(ticket) {
+                    self.lose_accesses(EndpointKey::default(), (status, 0), state);
+                }
             } else if flush.is_some() {
                 return false;
             } else {

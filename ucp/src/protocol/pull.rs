@@ -14,8 +14,8 @@ use uct::{Board, Endpoint, Posted};
 
 use super::split::{self, Claim, Pieces};
 use super::{Note, Offer, Protocol};
-use crate::engine::{EndpointKey, Link, Peer, State, Work};
-use crate::request::{Active, Stage};
+use crate::engine::{Link, Peer, State, Work};
+use crate::request::Active;
 
 /// The pulls that are under way at once, each with a word of the board.
 const WORDS: usize = 64;
@@ -62,6 +62,11 @@ impl Pulls {
         self.running.is_empty() && self.helps.is_empty()
     }
 
+    /// The offers that are being pulled, or are about to be.
+    pub fn offers(&self) -> impl Iterator<Item = &Offer> {
+        self.running.iter().chain(&self.waiting).map(|pull| &pull.offer)
+    }
+
     pub fn shrink(&mut self) {
         self.waiting.shrink_to(self.waiting.len() * 2);
     }
@@ -89,7 +94,7 @@ impl Pull {
         // Orders the reads of the sender's memory before this look at its count.
         fence(Ordering::Acquire);
         self.is_abandoned |=
-            board.theirs[REVOCATIONS].load(Ordering::Acquire) != self.offer.revocations;
+            board.theirs[REVOCATIONS].load(Ordering::Acquire) != u64::from(self.offer.revocations);
         match claim {
             _ if self.is_abandoned && word.is_some_and(split::close) => Progress::Waiting,
             _ if self.is_abandoned => Progress::Failed,
@@ -216,6 +221,7 @@ impl Peer {
 
     pub fn hear_help(&mut self, id: u64, target: u64, len: usize, claim: u64, state: &mut State) {
         let help = Help { id, target, len, word: (claim & 0xff) as usize, generation: claim >> 8 };
+        self.hear_matched(id);
         // The peer has that many pulls at most, so the oldest of more is over.
         let helps = &mut self.work.make().pulls.helps;
         if helps.len() >= WORDS {
@@ -248,7 +254,7 @@ impl Peer {
     fn write_piece(&mut self, help: Help, has_predecessor: bool) -> Option<()> {
         let Help { id, target, len, word, generation } = help;
         let request = self.awaiting_mut(id)?;
-        let is_offer = matches!(request.remote().stage, Stage::Offered | Stage::Waiting);
+        let is_offer = request.remote().stage.awaits_receiver();
         let start = request
             .data
             .as_contiguous()
@@ -278,19 +284,24 @@ impl Peer {
         }
     }
 
-    /// Parts an endpoint from its pulls whose helper is stopped in the middle of a write. They end with
-    /// `outcome` once that is over, and the endpoint need not wait for it.
-    pub fn disown_stuck_pulls(&mut self, endpoint: EndpointKey, outcome: (Status, u32)) {
+    /// Takes the selected pulls from their endpoint if their helper is stopped in the middle of a write.
+    /// They end with `outcome` once that is over, and the endpoint need not wait for it.
+    pub fn disown_stuck_pulls(
+        &mut self,
+        selected: impl Fn(&Active) -> bool,
+        outcome: (Status, u32),
+        state: &mut State,
+    ) {
         let Some(board) = self.link.as_ref().and_then(|link| link.messages.board()) else { return };
         let Some(Work { pulls, .. }) = self.work.get_mut() else { return };
         let start = Instant::now();
-        for pull in pulls.running.iter_mut().filter(|pull| pull.request.belongs_to(endpoint)) {
+        for pull in pulls.running.iter_mut().filter(|pull| selected(&pull.request)) {
             let is_writing = || pull.word.is_some_and(|word| split::close(&board.ours[word]));
             while is_writing() && start.elapsed() < HELPER_PATIENCE {
                 std::thread::sleep(HELPER_POLL);
             }
             if is_writing() {
-                pull.request.remote().endpoint = EndpointKey::default();
+                state.endpoints.disown(pull.request.remote());
                 (pull.request.outcome, pull.request.cause) = outcome;
                 (pull.is_abandoned, pull.is_disowned) = (true, true);
             }

@@ -11,12 +11,35 @@
 use ucs::Status;
 use uct::{AdapterKeys, Endpoint, Payload, Posted, Target};
 
-use super::{Class, Envelope, Fault, Heard, Kind, Note, Protocol, Step};
+use super::{Class, Envelope, Fault, Heard, Kind, Note, Protocol, Source, Step};
 use crate::engine::{Peer, State};
 use crate::request::{Active, Stage, What};
 
 /// The most in one zero-copy message. Other messages to the peer wait for as long as one takes.
 const ZERO_COPY_PIECE: usize = 1 << 20;
+
+/// Why a message is a rendezvous, which says when its receiver may [take](super::deposit) the data
+/// without a receive.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Reason {
+    /// The send is synchronous, so never.
+    Synchronous,
+    /// It is large, so only when its sender closes the endpoint.
+    Size,
+    /// A rendezvous is faster if the receive is posted, but the sender expects not to wait for one.
+    Speed,
+    /// It would have been eager if the receiver had had room.
+    NoCredit,
+}
+
+impl Reason {
+    pub const ALL: [Self; 4] = [Self::Synchronous, Self::Size, Self::Speed, Self::NoCredit];
+
+    /// Whether the sender may count on its send completing before a receive is posted.
+    pub fn expects_buffering(self) -> bool {
+        matches!(self, Self::Speed | Self::NoCredit)
+    }
+}
 
 /// A message whose data is still with its sender.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,15 +47,18 @@ pub(crate) struct Offer {
     /// The sender's request.
     pub id: u64,
     pub len: usize,
+    /// The channel of the sender's endpoint.
+    pub channel: u64,
     /// Where the data may be read, or zero.
     pub address: u64,
     /// The address holds only for as long as the sender's count of revocations is this.
-    pub revocations: u64,
+    pub revocations: u32,
+    pub reason: Reason,
 }
 
 impl Peer {
     /// Names a send, and describes its remaining data.
-    pub fn describe(&mut self, request: &mut Active, state: &mut State) -> Offer {
+    pub fn describe(&mut self, request: &mut Active, reason: Reason, state: &mut State) -> Offer {
         let is_readable = self.link.as_ref().is_some_and(|link| link.table.bulk.is_some());
         let memory = request
             .data
@@ -42,15 +68,28 @@ impl Peer {
             id: self.name(request, state),
             len: request.data.remaining(),
             address: memory.map_or(0, |memory| memory.cast::<u8>().expose_provenance() as u64),
-            revocations: self.revocations.into(),
+            revocations: self.revocations,
+            channel: state.endpoints.channel(request.remote().endpoint),
+            reason,
         }
     }
 
-    pub fn offer(&mut self, request: &mut Active, class: Class, state: &mut State) -> Step {
-        if !self.may_ask() {
+    pub fn offer(
+        &mut self,
+        request: &mut Active,
+        class: Class,
+        reason: Reason,
+        state: &mut State,
+    ) -> Step {
+        let may_go = match class {
+            Class::Put { .. } => self.may_access(),
+            _ => self.may_offer(state),
+        };
+        if !may_go {
             return Step::Blocked;
         }
-        let Offer { id, len, address, revocations } = self.describe(request, state);
+        let Offer { id, len, channel, address, revocations, .. } =
+            self.describe(request, reason, state);
         let keys = self.has_adapter().then(|| self.expose(request).map(AdapterKeys::to_bytes));
         let (address, keys) = match &keys {
             None => (address, &[][..]),
@@ -58,7 +97,8 @@ impl Peer {
             Some(None) => (0, &[][..]),
             Some(Some(keys)) => (address, &keys[..]),
         };
-        let envelope = Envelope { class, len, id, source: Some((address, revocations)) };
+        let source = Some(Source { address, revocations, reason });
+        let envelope = Envelope { class, channel, len, id, source };
         if self.put_envelope(request, envelope, (keys, 0), state).is_none() {
             return Step::Blocked;
         }
@@ -118,7 +158,7 @@ impl Peer {
             return Ok(());
         };
         let remote = request.remote();
-        let is_offer = matches!(remote.stage, Stage::Offered | Stage::Waiting)
+        let is_offer = remote.stage.awaits_receiver()
             && matches!(
                 remote.what,
                 What::Tag(_) | What::Am { .. } | What::Stream | What::Put { .. } | What::Reply
@@ -128,7 +168,7 @@ impl Peer {
             return Err(Fault::Malformed);
         }
         // A put ends here once its data has left, so a flush must ask whether that has landed.
-        self.accesses.unconfirmed |= matches!(request.remote().what, What::Put { .. });
+        self.accesses.posted += u64::from(matches!(request.remote().what, What::Put { .. }));
         self.start_transfer(request, receiver, len, (in_place, last), state);
         Ok(())
     }
@@ -163,7 +203,7 @@ impl Peer {
         let (left, header) =
             (end - request.data.done(), [receiver, (request.data.done() - start) as u64]);
         let posted = if zero_copy {
-            self.put_in_place(request, header, left)
+            self.put_in_place(request, Kind::DATA, header, left)
         } else {
             let len = left.min(self.fragment());
             self.put_message(Kind::DATA, size_of_val(&header) + len, |slot| {
@@ -177,16 +217,18 @@ impl Peer {
         } else if request.data.done() < end {
             return Step::Partial;
         } else if !last {
-            request.remote().stage = Stage::Waiting;
+            request.remote().stage = Stage::Offered;
             return Step::Awaits;
         }
         Step::Sent(posted)
     }
 
-    fn put_in_place(
+    /// Sends the next piece of the `left` bytes of a contiguous buffer without a copy.
+    pub fn put_in_place<const WORDS: usize>(
         &mut self,
         request: &mut Active,
-        header: [u64; 2],
+        kind: u8,
+        header: [u64; WORDS],
         left: usize,
     ) -> Option<Posted> {
         let link = self.link.as_mut()?;
@@ -197,8 +239,7 @@ impl Peer {
         // SAFETY: the request completes only with the ticket of its last piece, after the lane was
         // detached from it, or after the connection has ended.
         let posted =
-            unsafe { link.messages.send_zero_copy(Kind::DATA, header.as_flattened(), payload) }
-                .ok()?;
+            unsafe { link.messages.send_zero_copy(kind, header.as_flattened(), payload) }.ok()?;
         request.data.skip(len);
         Some(posted)
     }

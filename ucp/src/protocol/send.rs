@@ -3,7 +3,7 @@
 use uct::{Endpoint, Pace, Posted, Slot, Ticket};
 
 use super::credit::Funds;
-use super::{Class, Delivery, Envelope, Kind, Note, Protocol, charge};
+use super::{Class, Delivery, Envelope, Kind, Note, Protocol, Reason, charge};
 use crate::engine::{Peer, State};
 use crate::request::{Active, Stage, TagKind, What};
 
@@ -40,6 +40,7 @@ impl Peer {
                 Step::Sent(posted) => Some(posted),
                 other => return other,
             },
+            Stage::InPlace => return self.send_put_piece(request, state),
             _ => {
                 let len = request.data.remaining().min(self.fragment());
                 self.put_message(Kind::MORE, len, |slot| request.load(slot, len))
@@ -66,11 +67,9 @@ impl Peer {
         let (len, contiguous, tag) =
             (request.data.remaining(), request.data.as_contiguous().is_some(), request.tag);
         let remote = request.remote();
-        let (mut class, header_len) = match remote.what {
-            What::Am { id, reply, ref header } => {
-                let header_len = header.as_ref().map_or(0, |header| header.header().len());
-                let reply = reply.then(|| state.endpoints.channel(remote.endpoint));
-                (Class::Am { id, header_len: header_len as u16, reply, eager: false }, header_len)
+        let (class, header_len) = match remote.what {
+            What::Am { id, reply, header_len, .. } => {
+                (Class::Am { id, header_len, reply }, header_len.into())
             }
             What::Put { region, address, .. } => (Class::Put { region, address }, 0),
             What::Tag(kind) => {
@@ -80,13 +79,24 @@ impl Peer {
         };
         let room = (table.fragment - header_len) / 16 * 16;
         let is_single = contiguous && len <= room;
+        let is_put = matches!(class, Class::Put { .. });
         let is_synchronous = matches!(remote.what, What::Tag(TagKind::Synchronous));
+        let large = match remote.what {
+            What::Tag(kind) if table.is_buffered(len, kind == TagKind::Fast) => Reason::Speed,
+            _ => Reason::Size,
+        };
         let wants_eager = match remote.delivery {
             // The answer to a synchronous send must not come while it is still in the queue.
             _ if is_synchronous && !is_single => false,
             _ if matches!(remote.what, What::Put { notify: true, .. }) => true,
             Delivery::Auto if table.is_eager(len, contiguous) => true,
-            Delivery::Auto if !self.has_adapter() || matches!(class, Class::Put { .. }) => false,
+            // A put that goes through the lane needs no answer first, and later messages follow it.
+            Delivery::Auto if is_put => match table.transfer(len) {
+                Protocol::Get | Protocol::Split if contiguous && !self.has_adapter() => false,
+                Protocol::ZeroCopy if contiguous => return self.start_put_in_place(request, state),
+                _ => true,
+            },
+            Delivery::Auto if !self.has_adapter() => false,
             Delivery::Auto => {
                 // The choice holds for as long as the send waits for credit or room.
                 let is_copied = self.would_copy(request, len, Protocol::Fragmented, true);
@@ -97,21 +107,21 @@ impl Peer {
             Delivery::Eager => true,
             Delivery::Rendezvous => false,
         };
-        if let Class::Am { eager, .. } = &mut class {
-            *eager = wants_eager;
-        }
         // A put is never held, so it needs no credit.
-        let cost = if matches!(class, Class::Put { .. }) {
-            0
-        } else {
-            charge(len.saturating_add(header_len))
-        };
+        let cost = if is_put { 0 } else { charge(len.saturating_add(header_len)) };
         let may_be_eager = wants_eager && !(request.remote().is_denied && cost > 0);
         match if may_be_eager { self.funds(cost, state) } else { Funds::Denied } {
-            Funds::Enough if is_synchronous && !self.may_ask() => return Step::Blocked,
+            Funds::Enough if is_synchronous && !self.may_offer(state) => return Step::Blocked,
             Funds::Enough => {}
             Funds::Asked => return Step::Blocked,
-            Funds::Denied => return self.offer(request, class, state),
+            Funds::Denied => {
+                let reason = match (is_synchronous, wants_eager) {
+                    (true, _) => Reason::Synchronous,
+                    (false, true) => Reason::NoCredit,
+                    (false, false) => large,
+                };
+                return self.offer(request, class, reason, state);
+            }
         }
         let posted =
             if is_single && !is_synchronous && class == (Class::Tag { tag, guarded: false }) {
@@ -121,9 +131,10 @@ impl Peer {
                 })
             } else {
                 let id = if is_synchronous { self.name(request, state) } else { 0 };
+                let channel = state.endpoints.channel(request.remote().endpoint);
                 self.put_envelope(
                     request,
-                    Envelope { class, len, id, source: None },
+                    Envelope { class, channel, len, id, source: None },
                     (&[], len.min(room)),
                     state,
                 )
@@ -132,7 +143,7 @@ impl Peer {
         self.credit.left -= cost;
         let protocol = if len <= room { Protocol::Eager } else { Protocol::Fragmented };
         self.count(protocol, len + header_len);
-        self.accesses.unconfirmed |= matches!(class, Class::Put { .. });
+        self.accesses.posted += u64::from(is_put);
         if is_synchronous {
             request.remote().stage = Stage::Offered;
             return Step::Awaits;

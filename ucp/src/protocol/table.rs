@@ -19,6 +19,9 @@ const COPY_BANDWIDTH: f64 = 25.0;
 const UNEXPECTED_SHARE: f64 = 0.25;
 /// Programs count on a send of this size not to wait for its receive.
 const ALWAYS_EAGER: usize = 8 << 10;
+/// Where the receiver cannot read the sender's memory, programs written for UCX count on a tagged
+/// send below this size not to wait for its receive.
+const BUFFERED_WITHOUT_GET: usize = 640 << 10;
 /// How much faster two cores copy than one.
 const SPLIT_SPEEDUP: f64 = 1.8;
 
@@ -96,6 +99,8 @@ pub(crate) struct Table {
     pub fragment: usize,
     /// The least size that is a rendezvous, as in `rows`.
     rendezvous_from: [usize; 2],
+    /// The least size of a tagged send that waits for its receive: a plain one, and a fast one.
+    waits_from: [usize; 2],
     pub counters: Arc<Counters>,
 }
 
@@ -127,7 +132,13 @@ impl Table {
             Protocol::Pipeline => settings.scheme == Scheme::Auto,
             _ => false,
         };
+        let plain = if bulk.is_none() { BUFFERED_WITHOUT_GET } else { 0 };
+        let waits_from = match threshold {
+            Auto::Auto => [plain, settings.fast_send_threshold()],
+            Auto::Value(_) => [0; 2],
+        };
         Self {
+            waits_from,
             messages,
             bulk,
             rows,
@@ -142,6 +153,11 @@ impl Table {
     #[inline]
     pub fn is_eager(&self, len: usize, contiguous: bool) -> bool {
         len < self.rendezvous_from[usize::from(!contiguous)]
+    }
+
+    /// Whether a tagged rendezvous of this size completes without a receive, by being buffered.
+    pub fn is_buffered(&self, len: usize, is_fast: bool) -> bool {
+        len < self.waits_from[usize::from(is_fast)]
     }
 
     /// The sizes below this go eagerly in one message.

@@ -6,9 +6,9 @@ use std::rc::Rc;
 use ucs::{Error, Result};
 use uct::{Address, ConnectionRequest, Listener};
 
-use super::{EndpointKey, Worker};
+use super::{Api, EndpointKey, Worker};
 use crate::RemoteKey;
-use crate::endpoint::Description;
+use crate::endpoint::{CALLED, Description};
 use crate::engine::Event;
 
 impl Worker {
@@ -74,15 +74,36 @@ impl Worker {
 
     /// Closes an endpoint at once. Its requests complete as cancelled.
     pub fn abort_endpoint(&self, endpoint: EndpointKey) {
-        self.eventually(move |engine| engine.core.abort_endpoint(endpoint));
+        self.eventually(move |engine| engine.abort_endpoint(endpoint));
     }
 
-    /// Sets or removes what is called, once, when an endpoint fails.
+    /// Gives an endpoint error handling: it connects now, and so learns of its peer's failure even if
+    /// it never sends.
+    pub fn handle_errors(&self, endpoint: EndpointKey) {
+        self.eventually(move |engine| engine.handle_errors(endpoint));
+    }
+
+    /// Takes the endpoints for replies whose peers have gone, and that have one handle left.
+    pub fn take_departed(&self) -> Vec<EndpointKey> {
+        self.engine()
+            .map(|mut engine| engine.core.state.endpoints.take_departed())
+            .unwrap_or_default()
+    }
+
+    /// Sets or removes what is called, once, when an endpoint fails. For the Rust API, setting it
+    /// gives the endpoint [error handling](Self::handle_errors).
     pub fn set_error_handler(
         &self,
         endpoint: EndpointKey,
         handler: Option<Box<dyn FnOnce(Error)>>,
     ) {
+        if handler.is_some() {
+            self.eventually(move |engine| {
+                if engine.core.state.api == Api::Rust {
+                    engine.handle_errors(endpoint);
+                }
+            });
+        }
         let failure =
             self.engine().ok().and_then(|engine| engine.core.state.endpoints.failure(endpoint));
         if let (Some(error), Some(_)) = (failure, &handler) {
@@ -146,15 +167,19 @@ impl Worker {
     }
 
     pub(super) fn report_failure(&self, endpoint: EndpointKey, error: Error) {
-        let is_orderly = self
-            .engine()
-            .ok()
-            .and_then(|engine| engine.core.state.endpoints.left_in_order(endpoint));
+        let Ok(engine) = self.engine() else { return };
+        let state = &engine.core.state;
+        let is_orderly = state.endpoints.left_in_order(endpoint);
+        // As in UCX, an endpoint made from an address hears of an orderly exit only if it asked to.
+        let is_told = state.endpoints.get(endpoint).is_some_and(|record| {
+            is_orderly == Some(false) || record.handles_errors || record.channel & CALLED != 0
+        });
+        drop(engine);
         let mut handlers = self.handlers.borrow_mut();
         let (handler, fallback) = (handlers.failures.remove(&endpoint), handlers.unhandled_failure);
         drop(handlers);
         match (is_orderly, handler, fallback) {
-            (Some(_), Some(handler), _) => handler(error),
+            (Some(_), Some(handler), _) if is_told => handler(error),
             (Some(false), None, Some(fallback)) => fallback(&error),
             _ => {}
         }

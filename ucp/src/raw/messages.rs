@@ -7,7 +7,8 @@ use slotmap::Key;
 use ucs::{Result, Status};
 
 use super::{Data, EndpointKey, Worker};
-use crate::engine::{DATA_OFFSET, Sender, Stored};
+use crate::engine::{DATA_OFFSET, Pin, Sender, Stored};
+use crate::protocol::Reason;
 use crate::request::Handle;
 
 /// A message in its worker's memory. It must go back to that worker, to be received or dropped.
@@ -36,7 +37,7 @@ impl Message {
     /// Whether an active message's payload is with the sender only because this worker had no room.
     #[inline]
     pub fn is_postponed(&self) -> bool {
-        self.0.wants_eager && self.payload().is_none()
+        matches!(self.0.sender, Sender::Offer(offer) if offer.reason == Reason::NoCredit)
     }
 
     /// A number that the messages of one connection share.
@@ -55,6 +56,12 @@ impl Message {
     #[inline]
     pub fn reply_endpoint(&self) -> Option<EndpointKey> {
         Some(self.0.reply).filter(|key| !key.is_null())
+    }
+
+    /// Keeps its header where it is, even once it is received or dropped, until [`Worker::unpin`].
+    #[inline]
+    pub fn pin(&mut self) -> Pin {
+        self.0.pin()
     }
 
     /// Turns the message into the address of its payload, which is aligned to 64 bytes.
@@ -85,7 +92,10 @@ impl std::fmt::Debug for Message {
 impl Worker {
     /// The tag and the length of the oldest unexpected message that matches.
     pub fn probe(&self, tag: u64, mask: u64) -> Option<(u64, usize)> {
-        self.engine().ok()?.core.state.matcher.peek(tag, mask)
+        let state = &mut self.engine().ok()?.core.state;
+        let found = state.matcher.peek(tag, mask);
+        state.shortage.has_probed |= found.is_none();
+        found
     }
 
     /// Takes the oldest unexpected message that matches, so that no other receive can.
@@ -93,7 +103,10 @@ impl Worker {
     /// # Safety
     /// The message is not used after this worker is dropped.
     pub unsafe fn take_message(&self, tag: u64, mask: u64) -> Option<Message> {
-        self.engine().ok()?.core.state.matcher.take(tag, mask).map(Message)
+        let state = &mut self.engine().ok()?.core.state;
+        let found = state.matcher.take(tag, mask);
+        state.shortage.has_probed |= found.is_none();
+        found.map(Message)
     }
 
     /// Takes the next bytes of an endpoint's stream, if there are any and no receive waits for them.
@@ -148,6 +161,15 @@ impl Worker {
     #[inline]
     pub unsafe fn refuse_message(&self, message: Message, status: Status) {
         self.eventually(move |engine| engine.core.drop_held(message.0, status));
+    }
+
+    /// Ends what [`Message::pin`] began.
+    ///
+    /// # Safety
+    /// The message came from this worker, and was not pinned already.
+    #[inline]
+    pub unsafe fn unpin(&self, pin: Pin) {
+        self.eventually(move |engine| engine.core.state.store.unpin(pin));
     }
 
     /// Sets or removes the handler of the active messages with this id.

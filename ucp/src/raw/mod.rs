@@ -18,6 +18,6 @@ pub use uct::{Atomic, AtomicOp, ConnectionRequest, Listener, Payload, Waker, Wid
 pub use way::Way;
 pub use worker::Worker;
 
-pub use crate::engine::{Action, EndpointKey, WayKey};
+pub use crate::engine::{Action, Api, EndpointKey, Pin, Role, WayKey};
 pub use crate::operation::Sealed;
 pub use crate::request::{Callback, Data, Packer, Request, Unpacker};

@@ -7,7 +7,7 @@ use std::ptr::NonNull;
 
 use ucs::{Error, Result, Status, fork};
 
-use super::{Action, Callback, Data, Message, Request, Worker};
+use super::{Action, Callback, Data, Message, Request, Role, Worker};
 use crate::request::{Active, Task};
 
 impl Worker {
@@ -148,6 +148,50 @@ impl Worker {
         unsafe { engine.core.cancel(request) };
         engine.disturb();
         Ok(())
+    }
+
+    /// Lets go of an operation whose result nobody will look at. A receive is withdrawn, and gives
+    /// whatever it has got or will get to the next one. An access leaves its failure to the next flush.
+    /// Returns whether the request is complete. If it is not, `callback` runs when it is.
+    ///
+    /// # Safety
+    /// The request was posted on this worker in this role. It and its buffer stay valid until it is
+    /// complete.
+    pub unsafe fn give_back(
+        &self,
+        request: NonNull<Request>,
+        role: Role,
+        callback: Callback,
+    ) -> bool {
+        // SAFETY: the request is this worker's and is valid, as this function requires.
+        unsafe {
+            match self.engine.try_borrow_mut() {
+                Ok(mut engine) => {
+                    engine.core.give_back(request, role, callback);
+                    engine.disturb();
+                }
+                // In the child of a fork this ends it. Inside a pack function it goes on.
+                Err(_) => {
+                    let _ = self.cancel(request);
+                    if request.as_ref().status() == Status::InProgress {
+                        request.as_ref().set_callback(Some(callback));
+                    }
+                }
+            }
+            request.as_ref().status() != Status::InProgress
+        }
+    }
+
+    /// Says that the application has freed the request of a send that is in progress. A close may then
+    /// complete it early, and go on from a copy of its data.
+    ///
+    /// # Safety
+    /// The request was posted on this worker, and is still valid.
+    pub unsafe fn abandon(&self, request: NonNull<Request>) {
+        if let Ok(mut engine) = self.engine.try_borrow_mut() {
+            // SAFETY: the request is this worker's and is valid, as this function requires.
+            unsafe { engine.core.abandon(request) };
+        }
     }
 
     /// The error of a request that has failed, with its cause in words where that is known.

@@ -6,15 +6,8 @@
 use std::rc::Rc;
 
 use super::{Message, Worker};
-use crate::engine::Event;
+use crate::engine::{Api, Event, Upcall};
 use crate::request::{Active, Hook};
-
-/// What progress must do next, once the engine is released.
-enum Upcall {
-    Completion(Active),
-    Message(Message),
-    Event,
-}
 
 #[inline(always)]
 fn run_callback(request: Active) {
@@ -43,7 +36,7 @@ impl Worker {
 
     /// Runs the callbacks of the requests that have ended, such as by being cancelled, and nothing else.
     pub fn run_completions(&self) {
-        let next = || self.engine.try_borrow_mut().ok()?.core.state.upcalls.completions.pop_front();
+        let next = || self.engine.try_borrow_mut().ok()?.core.state.upcalls.pop_completion();
         std::iter::from_fn(next).for_each(run_callback);
     }
 
@@ -68,15 +61,11 @@ impl Worker {
     #[inline(always)]
     fn next_upcall(&self) -> Option<Upcall> {
         let state = &mut self.engine.try_borrow_mut().ok()?.core.state;
-        if let Some(request) = state.upcalls.completions.pop_front() {
-            return Some(Upcall::Completion(request));
+        let mut upcall = state.upcalls.pop()?;
+        if let (Upcall::Message(message), Api::C) = (&mut upcall, state.api) {
+            state.uncharge(message);
         }
-        if let Some(mut message) = state.upcalls.messages.pop_front() {
-            state.uncharge(&mut message);
-            return Some(Upcall::Message(Message(message)));
-        }
-        state.upcalls.any = !state.upcalls.events.is_empty();
-        state.upcalls.any.then_some(Upcall::Event)
+        Some(upcall)
     }
 
     #[inline(never)]
@@ -89,7 +78,7 @@ impl Worker {
                     1
                 }
                 Upcall::Message(message) => {
-                    self.deliver(message);
+                    self.deliver(Message(message));
                     1
                 }
                 Upcall::Event => self.run_event(),
@@ -100,15 +89,17 @@ impl Worker {
 
     #[cold]
     fn run_deferred(&self) -> usize {
-        self.has_deferred.set(false);
-        self.deferred.take().into_iter().map(|action| self.eventually(action)).count()
+        let Ok(mut engine) = self.engine.try_borrow_mut() else { return 0 };
+        let count = self.run_deferred_on(&mut engine);
+        engine.disturb();
+        count
     }
 
     /// Returns the number of events that count for the caller of progress.
     #[cold]
     fn run_event(&self) -> usize {
         let event =
-            self.engine().ok().and_then(|mut engine| engine.core.state.upcalls.events.pop_front());
+            self.engine().ok().and_then(|mut engine| engine.core.state.upcalls.take_event());
         match event {
             Some(Event::Failed(endpoint, error)) => self.report_failure(endpoint, error),
             Some(Event::Requested(request)) => self.report_request(request),

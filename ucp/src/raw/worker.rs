@@ -10,7 +10,7 @@ use ucs::fork::{Origin, Seal};
 use ucs::{Error, Result, Status};
 use uct::{Address, ConnectionRequest, Waker};
 
-use super::{EndpointKey, Message};
+use super::{Api, EndpointKey, Message};
 use crate::Context;
 use crate::engine::Engine;
 
@@ -43,9 +43,14 @@ pub struct Worker {
 }
 
 impl Worker {
-    /// A worker of `context`. With `wakeup` it can sleep.
+    /// A worker of `context` for the Rust API. With `wakeup` it can sleep.
     pub fn new(context: &Context, wakeup: bool) -> Result<Self> {
-        let engine = Engine::new(context, wakeup)?;
+        Self::for_api(context, wakeup, Api::Rust)
+    }
+
+    /// The same for either API.
+    pub fn for_api(context: &Context, wakeup: bool, api: Api) -> Result<Self> {
+        let engine = Engine::new(context, wakeup, api)?;
         let (descriptor, waker) =
             (engine.transport.descriptor().map(|fd| fd.as_raw_fd()), engine.transport.waker());
         let (handlers, deferred, has_deferred, is_shut_down) = Default::default();
@@ -101,6 +106,9 @@ impl Worker {
     pub(super) fn eventually(&self, action: impl FnOnce(&mut Engine) + 'static) {
         match self.engine.try_borrow_mut() {
             Ok(mut engine) => {
+                if self.has_deferred.get() {
+                    self.run_deferred_on(&mut engine);
+                }
                 action(&mut engine);
                 engine.disturb();
             }
@@ -111,6 +119,13 @@ impl Worker {
         }
     }
 
+    /// Does what was put off, in the order in which it was asked for.
+    #[cold]
+    pub(super) fn run_deferred_on(&self, engine: &mut Engine) -> usize {
+        self.has_deferred.set(false);
+        self.deferred.take().into_iter().map(|action| action(engine)).count()
+    }
+
     /// Whether this call comes from inside a pack or unpack function, where progress does nothing.
     pub fn is_busy(&self) -> bool {
         self.engine.try_borrow_mut().is_err()
@@ -118,7 +133,9 @@ impl Worker {
 
     /// The worker's address.
     pub fn address(&self) -> Result<Address> {
-        self.engine()?.transport.address()
+        let mut engine = self.engine()?;
+        engine.core.state.is_published = true;
+        engine.transport.address()
     }
 }
 

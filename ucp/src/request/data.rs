@@ -25,6 +25,14 @@ pub unsafe trait Packer {
 pub unsafe trait Unpacker {
     /// Takes the bytes from `offset` on.
     fn unpack(&mut self, offset: usize, bytes: Payload<'_>) -> Result<(), Status>;
+
+    /// From now on, keeps a copy of the bytes that it takes, because its receive may be dropped.
+    fn keep_copy(&mut self) {}
+
+    /// That copy, if it is whole.
+    fn copy(&self) -> Option<&[u8]> {
+        None
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -124,6 +132,59 @@ impl Data {
     pub(crate) fn skip(&mut self, len: usize) {
         debug_assert!(self.as_contiguous().is_some());
         self.done += len.min(self.remaining());
+    }
+
+    /// Makes sure that the bytes which a receive stores can be [read back](Self::read_back).
+    ///
+    /// # Safety
+    /// The unpacker, if it has one, is valid and not in use.
+    #[inline(always)]
+    pub(crate) unsafe fn keep_readable(&self) {
+        if let Shape::Unpacked(mut unpacker) = self.shape {
+            // SAFETY: the unpacker is valid and not in use, as this function requires.
+            unsafe { unpacker.as_mut() }.keep_copy();
+        }
+    }
+
+    /// The bytes that it has in all.
+    pub(crate) fn capacity(&self) -> usize {
+        self.len
+    }
+
+    /// Moves the cursor back to the start. Returns false, and does nothing, for a generic datatype.
+    ///
+    /// # Safety
+    /// The scatter list, if it is one, is valid.
+    pub(crate) unsafe fn rewind(&mut self) -> bool {
+        match &mut self.shape {
+            Shape::Contiguous(_) => {}
+            Shape::Vectored(entry, within) => {
+                let mut behind = self.done - std::mem::take(within);
+                while behind > 0 {
+                    *entry = entry.wrapping_sub(1);
+                    // SAFETY: the cursor has passed bytes of this entry or of one before it.
+                    behind -= unsafe { entry.read() }.iov_len;
+                }
+            }
+            Shape::Packed(_) | Shape::Unpacked(_) => return false,
+        }
+        self.done = 0;
+        true
+    }
+
+    /// Copies out the first `len` bytes that a receive has stored. Returns whether it could.
+    ///
+    /// # Safety
+    /// The memory that it describes is valid and has those bytes, and `target` has room for them.
+    pub(crate) unsafe fn read_back(mut self, target: *mut u8, len: usize) -> bool {
+        // SAFETY: both sides have `len` bytes, as this function requires.
+        unsafe {
+            if let Shape::Unpacked(unpacker) = self.shape {
+                let copy = unpacker.as_ref().copy().filter(|copy| copy.len() == len);
+                return copy.map(|copy| ucs::cpu::copy(copy.as_ptr(), target, len)).is_some();
+            }
+            self.rewind() && Slot::fill(target, len, |slot| _ = self.pack(slot, len)) == len
+        }
     }
 
     /// Calls `visit` with each piece of the next `len` bytes of a scatter list, and its offset in them.

@@ -61,6 +61,8 @@ pub(crate) struct Body {
     pub has_stream_bytes: bool,
     /// Which recorded failure ended it, if not zero.
     pub cause: u32,
+    /// The place of what a receive has got: in the worker's order of arrival, or in its stream.
+    pub arrival: u32,
     pub task: Task,
 }
 
@@ -104,8 +106,21 @@ impl Request {
         self.finished().filter(|body| body.has_stream_bytes).map_or(0, |body| body.len)
     }
 
+    /// The results, and the description of the buffer, once it is complete.
+    pub(crate) fn results(&self) -> Option<&Body> {
+        self.finished()
+    }
+
     pub(crate) fn cause(&self) -> u32 {
         self.finished().map_or(0, |body| body.cause)
+    }
+
+    /// Sends the request to the engine's own completion queue, when it completes.
+    ///
+    /// # Safety
+    /// As for [`set_callback`](Self::set_callback), and the engine knows what to do with it then.
+    pub(crate) unsafe fn intercept(&self) {
+        self.hook.set(Hook::Internal);
     }
 
     /// Sets or removes what is called at completion.
@@ -135,6 +150,7 @@ impl Active {
             outcome: Status::Ok,
             has_stream_bytes: false,
             cause: 0,
+            arrival: 0,
             task,
         };
         // SAFETY: the caller's promise. The link is written when the request is queued.
@@ -190,6 +206,10 @@ impl Active {
     pub fn value_address(&self) -> *mut u64 {
         // SAFETY: the body is valid. The pointer is not made from a reference, so it outlasts those.
         unsafe { &raw mut (*UnsafeCell::raw_get(&raw const (*self.0.as_ptr()).body)).tag }
+    }
+
+    pub fn set_callback(&self, callback: Callback) {
+        self.request().hook.set(Hook::Callback(callback));
     }
 
     pub fn mark_internal(&self) {

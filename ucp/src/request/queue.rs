@@ -87,6 +87,21 @@ impl<H: Handle> Queue<H> {
         }
     }
 
+    /// Shows each element to `update`, in order.
+    pub fn update(&mut self, mut update: impl FnMut(&mut H)) {
+        for mut handle in std::mem::take(self) {
+            update(&mut handle);
+            self.push_back(handle);
+        }
+    }
+
+    /// Puts an element behind those at the front for which `is_ahead` holds.
+    pub fn insert(&mut self, handle: H, is_ahead: impl Fn(&H) -> bool) {
+        let ahead: Vec<_> = std::iter::from_fn(|| self.pop_front_if(&is_ahead)).collect();
+        self.push_front(handle);
+        ahead.into_iter().rev().for_each(|handle| self.push_front(handle));
+    }
+
     /// Moves the elements that `selected` picks to a new queue.
     pub fn extract(&mut self, mut selected: impl FnMut(&H) -> bool) -> Self {
         // SAFETY: the queue owns the element, and lends it only by shared reference.

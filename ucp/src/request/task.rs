@@ -4,22 +4,28 @@ use ucs::Status;
 use uct::{AdapterKeys, Atomic, Payload, Slot};
 
 use super::Body;
-use crate::engine::{EndpointKey, RequestId, Stored};
-use crate::protocol::Delivery;
+use crate::engine::{DepositKey, EndpointKey, RequestId, Stored};
+use crate::protocol::{Delivery, NO_CHANNEL};
 
 pub(crate) enum Task {
     /// Past the point where it could be withdrawn.
     Committed,
+    /// It has ended, and waits for its callback to run.
+    Completed,
+    /// An access that failed when it was posted. Its tag is its endpoint's key.
+    Refused,
     /// A receive in the matcher.
     Posted { mask: u64, sequence: u64 },
     /// A receive in its endpoint's stream, complete at the next multiple of this many bytes.
     Streaming { endpoint: EndpointKey, multiple: usize },
+    /// A receive that has matched a deposit whose data is on its way.
+    Claiming(DepositKey),
     /// In one of a peer's queues, or in its table of requests that await an answer.
     Remote(Remote),
 }
 
 pub(crate) struct Remote {
-    /// Null for a receive, and for what a peer asked for.
+    /// Null for a receive, for what a peer asked for, and for a send that has outlasted its endpoint.
     pub endpoint: EndpointKey,
     /// Its name on the wire, once it has one.
     pub id: RequestId,
@@ -28,11 +34,17 @@ pub(crate) struct Remote {
     pub delivery: Delivery,
     /// It has asked for credit in vain, so it will be offered whatever its delivery.
     pub is_denied: bool,
+    /// The application has let go of it, and will not learn when it completes.
+    pub is_abandoned: bool,
+    /// The application has cancelled it or aborted its endpoint, so no later flush covers it.
+    pub is_withdrawn: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum TagKind {
     Plain,
+    /// Its caller is blocked until it completes, so up to a greater size it waits for no receive.
+    Fast,
     Synchronous,
     /// It announces a put. If it is guarded, the target drops it when that put failed.
     Notice {
@@ -53,6 +65,7 @@ pub(crate) enum What {
     Am {
         id: u16,
         reply: bool,
+        header_len: u16,
         header: Option<Stored>,
     },
     Stream,
@@ -76,8 +89,10 @@ pub(crate) enum What {
         keys: AdapterKeys,
     },
     Flush(FlushKind),
-    /// The receiving end of a rendezvous.
-    Receive,
+    /// The receiving end of a rendezvous, which ends with the endpoint that is paired with `channel`.
+    Receive {
+        channel: u64,
+    },
     /// The data that a peer's get asked for.
     Reply,
 }
@@ -88,6 +103,10 @@ impl What {
         if let Self::Put { keys, .. } | Self::Get { keys, .. } | Self::Atomic { keys, .. } = self {
             *keys = AdapterKeys::default();
         }
+    }
+
+    pub fn is_flush(&self) -> bool {
+        matches!(self, Self::Flush(_))
     }
 
     /// Whether a fence or flush must wait for its answer.
@@ -102,17 +121,49 @@ pub(crate) enum Stage {
     Queued,
     /// At the head of that queue, and some of it has left.
     Started,
+    /// A put at the head of that queue, which leaves in zero-copy pieces; or one that has left so.
+    InPlace,
     /// The peer knows of it, and has not matched it as far as is known here.
     Offered,
+    /// The same, and the peer has been asked to withdraw it.
+    Canceling,
     /// It awaits an answer, a ticket or its turn, and cannot be withdrawn.
     Waiting,
+    /// A close that has been announced, and is complete once that has left.
+    Announced,
     /// It sends the data that the peer's request `receiver` asked for, between these offsets.
     Sending { receiver: u64, start: usize, end: usize, zero_copy: bool, last: bool },
     /// It awaits data messages, and has this many of their bytes.
     Receiving { arrived: usize, expected: usize },
 }
 
+impl Stage {
+    /// Whether a send may wait for good, because no receive is known to have matched it.
+    pub fn is_unmatched(self) -> bool {
+        matches!(self, Self::Offered | Self::Canceling)
+    }
+
+    /// Whether the receiver may pull a send's data, or ask for it.
+    pub fn awaits_receiver(self) -> bool {
+        self.is_unmatched() || self == Self::Waiting
+    }
+}
+
 impl Remote {
+    /// From here on it belongs to no endpoint, and no flush covers it.
+    pub fn disown(&mut self) {
+        (self.endpoint, self.is_withdrawn) = (EndpointKey::default(), true);
+        if let What::Receive { channel } = &mut self.what {
+            *channel = NO_CHANNEL;
+        }
+    }
+
+    /// Whether a flush of its endpoint answers for it: it does not for a send that awaits a receive.
+    pub fn is_covered_by_flush(&self) -> bool {
+        let is_own = !matches!(self.what, What::Flush(_) | What::Receive { .. } | What::Reply);
+        is_own && !self.is_withdrawn && (self.id == 0 || self.what.is_access())
+    }
+
     pub fn new(endpoint: EndpointKey, what: What, delivery: Delivery) -> Self {
         Self {
             endpoint,
@@ -121,6 +172,8 @@ impl Remote {
             stage: Stage::Queued,
             delivery,
             is_denied: false,
+            is_abandoned: false,
+            is_withdrawn: false,
         }
     }
 }
@@ -130,13 +183,27 @@ impl Body {
     #[inline]
     pub fn remote(&mut self) -> &mut Remote {
         if !matches!(self.task, Task::Remote(_)) {
-            self.task =
-                Task::Remote(Remote::new(EndpointKey::default(), What::Receive, Delivery::Auto));
+            self.receive_from(NO_CHANNEL);
         }
         match &mut self.task {
             Task::Remote(remote) => remote,
             _ => unreachable!("it was just made remote"),
         }
+    }
+
+    /// Makes it the receiving end of a message from the peer's endpoint on `channel`.
+    #[inline]
+    pub fn receive_from(&mut self, channel: u64) {
+        let what = What::Receive { channel };
+        self.task = Task::Remote(Remote::new(EndpointKey::default(), what, Delivery::Auto));
+    }
+
+    pub fn is_receive_from(&self, from: u64) -> bool {
+        matches!(self.task, Task::Remote(Remote { what: What::Receive { channel }, .. }) if channel == from)
+    }
+
+    pub fn as_remote(&self) -> Option<&Remote> {
+        if let Task::Remote(remote) = &self.task { Some(remote) } else { None }
     }
 
     /// Whether it carries something of the application's, and is no flush.

@@ -3,24 +3,38 @@
 
 use std::time::{Duration, Instant};
 
+use slotmap::Key;
 use ucs::{Error, Result, Status};
 use uct::{Access, AdapterKeys, Atomic, Endpoint, Lane, Pace, Posted, Reach};
 
 use super::RemoteKey;
-use crate::engine::{EndpointKey, Engine, Peer, State};
-use crate::protocol::{Delivery, Fault, Heard, Note, Offer, Protocol, Step};
-use crate::request::{Active, Stage, TagKind, What};
+use crate::engine::{Core, EndpointKey, Engine, Peer, State};
+use crate::protocol::{Delivery, Fault, Heard, Kind, NO_CHANNEL, Note, Offer, Protocol, Step};
+use crate::request::{Active, Stage, TagKind, Task, What};
 
 /// How long unpacking a key waits for the connection that lets it map the region.
 const CONNECT_PATIENCE: Duration = Duration::from_secs(5);
+
+fn refusal(status: Status) -> &'static str {
+    match status {
+        Status::InvalidAddr => "it has freed the region",
+        Status::OutOfRange => "the region does not cover it",
+        Status::Rejected => "the region does not allow it",
+        _ => "it could not be executed",
+    }
+}
 
 /// The accesses that travel between this worker and a peer.
 #[derive(Default)]
 pub(crate) struct Accesses {
     /// Those of ours that await an answer.
     pub in_flight: u32,
-    /// Some of ours have left that get no answer.
-    pub unconfirmed: bool,
+    /// How many puts and atomics of ours have left that get no answer.
+    pub posted: u64,
+    /// How many of those the peer is known to have executed or refused.
+    pub confirmed: u64,
+    /// How many such puts and atomics of the peer's we have executed or refused.
+    pub executed: u64,
     /// An adapter has completed puts of ours that may not have landed.
     pub has_put: bool,
     /// Some of ours were posted since the last fence.
@@ -31,17 +45,21 @@ pub(crate) struct Accesses {
     pub is_fence_out: bool,
     /// We have mapped a region of the peer's, whose accesses succeed whether or not it lives.
     pub is_mapped: bool,
-    /// Why the peer refused one of ours, until a flush reports it.
-    pub failure: Option<Status>,
-    /// Why we refused one of the peer's that gets no answer, until its flush asks.
-    pub refused: Option<Status>,
+    /// We have written to such a region since the last flush.
+    pub has_written: bool,
+    /// Why we refused the peer's last put, if we did. A notice that follows it is dropped.
     pub last_put_refused: Option<Status>,
 }
 
 impl Accesses {
-    pub fn refuse_put(&mut self, status: Status) {
-        self.last_put_refused = Some(status);
-        self.refused.get_or_insert(status);
+    #[inline]
+    pub fn is_unconfirmed(&self) -> bool {
+        self.confirmed < self.posted
+    }
+
+    /// The peer has dealt with the first `count` of those that were posted.
+    pub fn confirm(&mut self, count: u64) {
+        self.confirmed = count.clamp(self.confirmed, self.posted);
     }
 }
 
@@ -68,7 +86,7 @@ impl Peer {
     }
 
     pub fn send_access(&mut self, request: &mut Active, state: &mut State) -> Step {
-        if !self.may_ask() {
+        if !self.may_access() {
             return Step::Blocked;
         }
         let (len, in_place) = (request.data.remaining(), request.data.as_contiguous().is_some());
@@ -78,6 +96,7 @@ impl Peer {
             }
             What::Atomic { region, address, atomic, fetch, .. } => Note::Atomic {
                 id: if fetch { self.name(request, state) } else { 0 },
+                channel: state.endpoints.channel(request.remote().endpoint),
                 region,
                 address,
                 atomic,
@@ -93,13 +112,49 @@ impl Peer {
         }
         request.remote().stage = match note {
             Note::Atomic { id: 0, .. } => {
-                self.accesses.unconfirmed = true;
+                self.accesses.posted += 1;
                 return Step::Sent(posted);
             }
             Note::Get { .. } => Stage::Receiving { arrived: 0, expected: len },
             _ => Stage::Waiting,
         };
         Step::Awaits
+    }
+
+    /// Starts a put that leaves in zero-copy pieces, each of which is a whole put to its target. It
+    /// counts as in flight until the lane is done with its buffer.
+    pub fn start_put_in_place(&mut self, request: &mut Active, state: &mut State) -> Step {
+        if !self.may_access() {
+            return Step::Blocked;
+        }
+        self.name(request, state);
+        self.count(Protocol::ZeroCopy, request.data.remaining());
+        request.remote().stage = Stage::InPlace;
+        Step::Partial
+    }
+
+    pub fn send_put_piece(&mut self, request: &mut Active, state: &mut State) -> Step {
+        let (offset, left) = (request.data.done() as u64, request.data.remaining());
+        let remote = request.remote();
+        let What::Put { region, address, .. } = remote.what else { return Step::Blocked };
+        let header = [state.endpoints.channel(remote.endpoint), region, address + offset];
+        let Some(posted) = self.put_in_place(request, Kind::PUT, header, left) else {
+            return Step::Blocked;
+        };
+        self.accesses.posted += 1;
+        if request.data.remaining() > 0 { Step::Partial } else { Step::Sent(posted) }
+    }
+
+    /// The target has refused a put or an atomic from this worker's endpoint on `channel`.
+    #[cold]
+    pub fn hear_refusal(&mut self, channel: u64, status: Status, state: &mut State) {
+        let why = format!("the peer has refused a put or an atomic: {}", refusal(status));
+        let end = (status, state.record(&Error::new(status, why)));
+        match self.id().and_then(|id| state.endpoints.on(id, channel)) {
+            Some(endpoint) => self.lose_accesses(endpoint, end, state),
+            None if channel == NO_CHANNEL => self.lose_accesses(EndpointKey::default(), end, state),
+            None => state.failures.record(EndpointKey::default(), self.key, end),
+        }
     }
 
     /// The target lets a get pull its data.
@@ -171,14 +226,35 @@ impl Engine {
     }
 
     /// Mapped accesses and their flushes are complete at once, so a program of only those never
-    /// progresses. Its flushes must take the news of the peer's death themselves.
+    /// progresses. Its flushes must take the news of the peer's death themselves. A flush of the worker
+    /// has no endpoint.
     #[cold]
-    pub fn hear_of_owner(&mut self, endpoint: EndpointKey) {
-        let peer = self.core.state.endpoints.check_open(endpoint).map(|record| record.peer);
-        if peer
-            .is_ok_and(|key| self.core.peers.get(key).is_some_and(|peer| peer.accesses.is_mapped))
-        {
+    pub fn hear_of_owner(&mut self, endpoint: Option<EndpointKey>) {
+        let Core { peers, state, .. } = &self.core;
+        let is_mapped = |key| peers.get(key).is_some_and(|peer| peer.accesses.is_mapped);
+        let is_covered = match endpoint {
+            Some(endpoint) => {
+                state.endpoints.get(endpoint).is_some_and(|record| is_mapped(record.peer))
+            }
+            None => state.unflushed.iter().copied().any(is_mapped),
+        };
+        if is_covered {
             self.progress();
+        }
+    }
+
+    /// Fails an access as it is posted. A flush reports that only if the caller does not look.
+    #[cold]
+    fn refuse_access(&mut self, mut request: Active, endpoint: EndpointKey, error: &Error) {
+        (request.task, request.tag) = (Task::Refused, endpoint.data().as_ffi());
+        self.core.state.fail(request, error);
+    }
+
+    /// Completes a put or a get on mapped memory, which fails only if its datatype does.
+    fn finish_direct(&mut self, request: Active, endpoint: EndpointKey) {
+        match request.outcome {
+            Status::Ok => self.core.state.complete(request),
+            failure => self.refuse_access(request, endpoint, &failure.into()),
         }
     }
 
@@ -205,7 +281,13 @@ impl Engine {
             key.inner.check(address, len, needed).map(|_| std::ptr::null_mut())
         };
         let memory = checked.map_err(|status| super::explain(status, &key.inner, address, len))?;
-        peer.accesses.unfenced |= !is_direct;
+        if is_direct && needed != Access::Read {
+            peer.accesses.has_written = true;
+            peer.mark_unflushed(&mut self.core.state);
+        } else if !is_direct {
+            peer.accesses.unfenced = true;
+            self.core.state.endpoints.note_access(endpoint);
+        }
         peer.link.iter().filter(|_| is_direct).for_each(|link| link.counters.count_direct(len));
         Ok(is_direct.then_some(memory))
     }
@@ -220,7 +302,7 @@ impl Engine {
     ) {
         let len = request.data.remaining();
         match self.check_access(endpoint, (key, true), (address, len), Access::Write) {
-            Err(error) => self.core.state.fail(request, &error),
+            Err(error) => self.refuse_access(request, endpoint, &error),
             Ok(Some(target)) => {
                 // SAFETY: the range lies in the key's mapping.
                 unsafe { request.load_into(target) };
@@ -228,7 +310,7 @@ impl Engine {
                     Some(tag) => {
                         self.post_tagged(request, endpoint, tag, TagKind::Notice { guarded: false })
                     }
-                    None => self.core.state.complete(request),
+                    None => self.finish_direct(request, endpoint),
                 }
             }
             Ok(None) => {
@@ -258,7 +340,7 @@ impl Engine {
     ) {
         let len = request.data.remaining();
         match self.check_access(endpoint, (key, true), (address, len), Access::Read) {
-            Err(error) => self.core.state.fail(request, &error),
+            Err(error) => self.refuse_access(request, endpoint, &error),
             Ok(None) if len > 0 => self.submit(
                 request,
                 endpoint,
@@ -270,7 +352,7 @@ impl Engine {
                 source
                     .into_iter()
                     .for_each(|source| request.store(unsafe { uct::Payload::new(source, len) }));
-                self.core.state.complete(request);
+                self.finish_direct(request, endpoint);
             }
         }
     }
@@ -288,7 +370,7 @@ impl Engine {
             let why = format!(
                 "cannot apply an atomic at {address:#x}: the address is not a multiple of {width}"
             );
-            return self.core.state.fail(request, &Error::new(Status::InvalidParam, why));
+            return self.refuse_access(request, endpoint, &Error::new(Status::InvalidParam, why));
         }
         let what = What::Atomic {
             region: key.inner.id(),
@@ -299,7 +381,7 @@ impl Engine {
         };
         let may_map = key.inner.allows_cpu_atomics(atomic.width);
         match self.check_access(endpoint, (key, may_map), (address, width), Access::ReadWrite) {
-            Err(error) => self.core.state.fail(request, &error),
+            Err(error) => self.refuse_access(request, endpoint, &error),
             Ok(None) => self.submit(request, endpoint, what, Delivery::Auto),
             Ok(Some(word)) => {
                 request.remote().what = what;

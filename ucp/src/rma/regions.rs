@@ -63,6 +63,8 @@ impl Regions {
 pub(crate) struct RegionCache {
     last: (u64, Weak<Exposed>),
     others: HashMap<u64, Weak<Exposed>>,
+    /// The region that a transport is reading a put into, which must outlast that read.
+    pub placing: Option<Arc<Exposed>>,
 }
 
 impl RegionCache {
@@ -92,6 +94,7 @@ impl RegionCache {
     }
 
     pub fn trim(&mut self) {
+        self.placing = None;
         self.others.retain(|_, exposed| exposed.strong_count() > 0);
     }
 }
@@ -100,6 +103,8 @@ impl RegionCache {
 pub(crate) struct Landing {
     pub exposed: Arc<Exposed>,
     pub address: u64,
+    /// The channel that is told if the put fails.
+    pub channel: u64,
 }
 
 impl Landing {

@@ -4,12 +4,12 @@
 use std::sync::Arc;
 
 use ucs::Status;
-use uct::{Access, Atomic, Payload};
+use uct::{Access, Atomic, Payload, Target};
 
 use super::{Exposed, Landing};
 use crate::engine::internal::{self, Purpose};
 use crate::engine::{EndpointKey, Peer, State};
-use crate::protocol::{Assembly, Delivery, Envelope, Kind, Note, Protocol};
+use crate::protocol::{Assembly, Delivery, Envelope, Kind, Note, Protocol, Reason};
 use crate::request::{Data, Remote, Stage, Task, What};
 
 impl State {
@@ -22,6 +22,15 @@ impl State {
     ) -> Result<(Arc<Exposed>, *mut u8), Status> {
         self.regions.locate(&self.context.0.regions, region, range, needed)
     }
+
+    /// Where a zero-copy put goes, if its region lives and allows it.
+    pub fn place_put(&mut self, [_, region, address]: [u64; 3], len: usize) -> Option<Target<'_>> {
+        let (exposed, target) = self.locate(region, (address, len), Access::Write).ok()?;
+        self.regions.placing = Some(exposed);
+        // SAFETY: the range lies in a region that allows writing, which `placing` keeps until the
+        // transport has made its next call.
+        Some(unsafe { Target::new(std::ptr::slice_from_raw_parts_mut(target, len)) })
+    }
 }
 
 impl Peer {
@@ -30,17 +39,70 @@ impl Peer {
         Purpose::Access(self.key, exposed)
     }
 
+    /// Tells the peer that an access which gets no answer has failed. Once is enough for each flush.
+    #[cold]
+    fn refuse(&mut self, channel: u64, status: Status, state: &mut State) {
+        let refused = &mut self.work.make().refused;
+        if refused.insert(channel) {
+            let count = refused.len();
+            self.check_held(count, state);
+            self.note(Note::Refused { channel, status }, state);
+        }
+    }
+
+    pub fn refuse_put(&mut self, channel: u64, status: Status, state: &mut State) {
+        self.accesses.last_put_refused = Some(status);
+        self.refuse(channel, status, state);
+    }
+
+    /// Answers a flush that follows `posted` puts and atomics.
+    pub fn hear_flush(&mut self, id: u64, posted: u64, state: &mut State) {
+        self.accesses.executed = posted.min(u64::MAX / 2);
+        self.forget_refusals();
+        self.note(Note::done(id, Status::Ok), state);
+    }
+
+    /// Tells the peer how far this worker has come with its puts and atomics, unasked. A flush of the
+    /// peer's can then end truthfully although this worker never answers again.
+    pub fn report_executed(&mut self, state: &mut State) {
+        if self.accesses.executed > 0 && self.link.is_some() {
+            self.forget_refusals();
+            self.note(Note::Executed(self.accesses.executed), state);
+        }
+    }
+
+    fn forget_refusals(&mut self) {
+        if let Some(work) = self.work.get_mut() {
+            work.refused.clear();
+        }
+    }
+
     pub fn hear_whole_put(
         &mut self,
-        region: u64,
-        address: u64,
+        [channel, region, address]: [u64; 3],
         bytes: Payload<'_>,
         state: &mut State,
     ) {
+        self.accesses.executed += 1;
         match state.locate(region, (address, bytes.len()), Access::Write) {
             // SAFETY: the range lies in a live region that allows writing, and is never a slice.
             Ok((_alive, target)) => unsafe { ucs::cpu::copy(bytes.as_ptr(), target, bytes.len()) },
-            Err(status) => self.accesses.refuse_put(status),
+            Err(status) => self.refuse_put(channel, status, state),
+        }
+    }
+
+    /// A zero-copy put has arrived. A region never comes back, so if it allows the put now, it has
+    /// taken every piece.
+    pub fn hear_placed_put(
+        &mut self,
+        [channel, region, address]: [u64; 3],
+        len: usize,
+        state: &mut State,
+    ) {
+        self.accesses.executed += 1;
+        state.regions.placing = None;
+        if let Err(status) = state.locate(region, (address, len), Access::Write) {
+            self.refuse_put(channel, status, state);
         }
     }
 
@@ -66,10 +128,11 @@ impl Peer {
             }
             (Err(status), Some(offer)) => self.note(Note::done(offer.id, status), state),
             (Ok((exposed, _)), None) => {
-                return Some(Assembly::Put(Some(Landing { exposed, address }), envelope.len));
+                let landing = Landing { exposed, address, channel: envelope.channel };
+                return Some(Assembly::Put(Some(landing), envelope.len));
             }
             (Err(status), None) => {
-                self.accesses.refuse_put(status);
+                self.refuse_put(envelope.channel, status, state);
                 return Some(Assembly::Put(None, envelope.len));
             }
         }
@@ -113,7 +176,7 @@ impl Peer {
         let mut request =
             unsafe { internal::request(purpose, Data::contiguous(source, len), task) };
         if is_pulled {
-            let offer = self.describe(&mut request, state);
+            let offer = self.describe(&mut request, Reason::Size, state);
             request.remote().stage = Stage::Waiting;
             self.await_answer(request);
             self.note(Note::Readable { id, offer }, state);
@@ -124,7 +187,7 @@ impl Peer {
 
     pub fn hear_atomic(
         &mut self,
-        id: u64,
+        (id, channel): (u64, u64),
         region: u64,
         address: u64,
         atomic: Atomic,
@@ -140,9 +203,10 @@ impl Peer {
                 unsafe { exposed.region.execute(atomic, word) }.map_err(|error| error.status())
             },
         );
+        self.accesses.executed += u64::from(id == 0);
         match (id, outcome) {
             (0, Ok(_)) => {}
-            (0, Err(status)) => _ = self.accesses.refused.get_or_insert(status),
+            (0, Err(status)) => self.refuse(channel, status, state),
             (id, Ok(value)) => self.note(Note::Done { id, status: Status::Ok, value }, state),
             (id, Err(status)) => self.note(Note::done(id, status), state),
         }

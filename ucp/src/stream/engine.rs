@@ -2,23 +2,33 @@
 //!
 //! A stream is sent eagerly, piece by piece, for as long as there is credit. Without credit, the
 //! rest of a send becomes an offer, which the receiver fetches a piece at a time as it reads.
+//!
+//! After its last byte, a stream that its writer closed gives `ConnectionReset`. No other end does.
 
+use slotmap::Key;
 use ucs::{Error, Status};
 use uct::{Flow, Payload};
 
 use crate::engine::internal::{self, Purpose};
-use crate::engine::{Core, EndpointKey, Peer, Peers, Sender, State, Stored};
-use crate::protocol::{Class, Envelope, Fault, Funds, Heard, Kind, Note, Protocol, Step, charge};
+use crate::engine::{Core, EndpointKey, Peer, PeerKey, Peers, Sender, State, Stored};
+use crate::protocol::{
+    Class, Envelope, Fault, Funds, Heard, Kind, Note, Protocol, Reason, Step, charge,
+};
 use crate::request::{Active, Data, Queue, Stage, Task};
 
 /// The most of an offer that is fetched at once.
 const FETCH_PIECE: usize = 256 << 10;
 const NO_HEADER: &[u8] = &[];
+const SENDER_IS_GONE: &str = "its sender gave up or is gone";
 
-/// The receiving end of an endpoint's stream. While it holds bytes, no receive waits.
+/// The receiving end of an endpoint's stream. While it holds bytes, no receive waits past the next progress.
 #[derive(Default)]
 pub(crate) struct Stream {
-    /// Bytes and offers, in order.
+    /// The bytes that dropped receives have given back, by position. They come before all others.
+    returned: Queue<Stored>,
+    /// How many bytes receives have been given for the first time, wrapping around.
+    position: u32,
+    /// Bytes, offers and deposits, in order.
     pieces: Queue<Stored>,
     pub receives: Queue<Active>,
     /// A piece that comes before all those in the queue is on its way.
@@ -31,7 +41,15 @@ pub(crate) struct Stream {
 
 impl Stream {
     pub fn is_drained(&self) -> bool {
-        self.pieces.is_empty() && !self.is_fetching
+        self.pieces.is_empty() && self.returned.is_empty() && !self.is_fetching
+    }
+
+    /// Moves new bytes into a receive, and returns how many it took.
+    #[inline]
+    fn fill(&mut self, request: &mut Active, bytes: Payload<'_>) -> usize {
+        let len = fill(request, bytes, self.position);
+        self.position = self.position.wrapping_add(len as u32);
+        len
     }
 }
 
@@ -52,9 +70,12 @@ fn is_satisfied_by(request: &Active, len: usize) -> bool {
         && (len == request.data.remaining() || takes_any && len > 0)
 }
 
-/// Moves bytes into a receive, and returns how many it took.
+/// Moves the bytes at a position of the stream into a receive, and returns how many it took.
 #[inline]
-fn fill(request: &mut Active, bytes: Payload<'_>) -> usize {
+fn fill(request: &mut Active, bytes: Payload<'_>, position: u32) -> usize {
+    if request.len == 0 {
+        request.arrival = position;
+    }
     let len = bytes.len().min(request.data.remaining());
     request.store(bytes);
     (request.len, request.has_stream_bytes) = (request.data.done(), true);
@@ -70,6 +91,19 @@ impl Peer {
         if len == 0 {
             return Step::Sent(uct::Posted::Done);
         }
+        if let Some(record) =
+            state.endpoints.get(request.remote().endpoint).filter(|r| !r.has_reader())
+        {
+            let error = match record.has_broken_stream {
+                true => Error::new(Status::NotConnected, "an earlier send has broken the stream"),
+                false => Error::new(
+                    Status::ConnectionReset,
+                    "the stream's reader has closed its endpoint",
+                ),
+            };
+            (request.outcome, request.cause) = (error.status(), state.record(&error));
+            return Step::Sent(uct::Posted::Done);
+        }
         match if request.remote().is_denied {
             Funds::Denied
         } else {
@@ -77,7 +111,7 @@ impl Peer {
         } {
             Funds::Enough => {}
             Funds::Asked => return Step::Blocked,
-            Funds::Denied => return self.offer(request, Class::Stream { channel }, state),
+            Funds::Denied => return self.offer(request, Class::Stream, Reason::NoCredit, state),
         }
         let before = request.data.done();
         let Some(posted) = self.put_message(Kind::STREAM, size_of::<u64>() + len, |slot| {
@@ -89,10 +123,24 @@ impl Peer {
         self.credit.left -= charge(request.data.done() - before);
         self.count(Protocol::Eager, request.data.done() - before);
         request.remote().stage = Stage::Started;
-        if request.data.remaining() > 0 && !request.outcome.is_error() {
-            Step::Partial
-        } else {
-            Step::Sent(posted)
+        if request.outcome.is_error() {
+            // What follows must not be read as if it came next.
+            if let Some(record) =
+                state.endpoints.get_mut(request.remote().endpoint).filter(|_| before > 0)
+            {
+                record.has_broken_stream = true;
+                self.note(Note::StreamBroken(channel), state);
+            }
+        } else if request.data.remaining() > 0 {
+            return Step::Partial;
+        }
+        Step::Sent(posted)
+    }
+
+    pub fn hear_broken_stream(&mut self, channel: u64, state: &mut State) {
+        if let Some(key) = self.stream_of(channel, state) {
+            let why = "the stream was cut short: a send has failed part of the way";
+            state.end_stream(key, &Error::new(Status::NotConnected, why));
         }
     }
 
@@ -124,6 +172,8 @@ impl Peer {
                 stream.receives.pop_front_if(|request| is_satisfied_by(request, bytes.len()))
         {
             let flow = if stream.receives.is_empty() { Flow::Pause } else { Flow::Continue };
+            request.arrival = stream.position;
+            stream.position = stream.position.wrapping_add(bytes.len() as u32);
             request.store_whole(bytes);
             state.complete(request);
             return Ok(flow);
@@ -144,7 +194,7 @@ impl Peer {
             && let Some(stream) = state.endpoints.stream(key).filter(|stream| stream.is_drained())
             && let Some(mut request) = stream.receives.pop_front()
         {
-            bytes.take(fill(&mut request, bytes));
+            bytes.take(stream.fill(&mut request, bytes));
             if is_satisfied(&request) {
                 // As with tags, what follows is better left in the transport until the next receive.
                 flow = if stream.receives.is_empty() { Flow::Pause } else { Flow::Continue };
@@ -161,15 +211,10 @@ impl Peer {
         Ok(flow)
     }
 
-    pub fn hear_stream_offer(
-        &mut self,
-        envelope: &Envelope,
-        channel: u64,
-        state: &mut State,
-    ) -> Heard {
+    pub fn hear_stream_offer(&mut self, envelope: &Envelope, state: &mut State) -> Heard {
         let offer = envelope.offer().filter(|offer| offer.len > 0).ok_or(Fault::Malformed)?;
-        let Some(key) = self.stream_of(channel, state) else {
-            self.note(Note::done(offer.id, Status::Ok), state);
+        let Some(key) = self.stream_of(offer.channel, state) else {
+            self.note(Note::done(offer.id, Status::ConnectionReset), state);
             return Ok(());
         };
         let piece = self.record(envelope, NO_HEADER.into(), state)?;
@@ -182,9 +227,62 @@ impl Peer {
 
 impl State {
     fn keep_piece(&mut self, key: EndpointKey, piece: Stored) {
-        let Some(stream) = self.endpoints.stream(key) else { return self.discard(piece) };
-        stream.pieces.push_back(piece);
+        match self.endpoints.stream(key) {
+            Some(stream) if stream.end.is_none() => stream.pieces.push_back(piece),
+            _ => return self.refuse_piece(piece),
+        }
         self.list_readable(key);
+    }
+
+    fn refuse_piece(&mut self, piece: Stored) {
+        self.unwanted.push_back(piece);
+        self.has_work = true;
+    }
+
+    /// Takes back the bytes that a dropped receive had at a position, or `None` if they are lost.
+    /// Receives get them at the next progress, by when others may have been dropped too.
+    pub fn unread(&mut self, key: EndpointKey, bytes: Option<Stored>, position: u32) {
+        match (self.endpoints.open_stream(key), bytes) {
+            (Some(stream), Some(mut piece)) => {
+                let age = |position: u32| stream.position.wrapping_sub(position).wrapping_sub(1);
+                piece.arrival = position;
+                stream.returned.insert(piece, |other| age(other.arrival) > age(position));
+                self.list_readable(key);
+            }
+            (Some(_), None) => {
+                self.break_stream(key, "there was no memory for the bytes of a dropped receive")
+            }
+            (None, bytes) => return bytes.into_iter().for_each(|bytes| self.discard(bytes)),
+        }
+        self.stirred_streams.push(key);
+        self.has_work = true;
+    }
+
+    /// Lets `update` change what the sender of each piece of each stream waits for.
+    pub fn update_stream_senders(
+        &mut self,
+        mut update: impl FnMut(PeerKey, &mut Sender, &mut Self),
+    ) {
+        let holding = self.endpoints.with_streams().filter(|(_, stream)| !stream.is_fetching);
+        for key in holding.map(|(key, _)| key).collect::<Vec<_>>() {
+            let Some(stream) = self.endpoints.open_stream(key) else { continue };
+            let mut pieces = std::mem::take(&mut stream.pieces);
+            pieces.update(|piece| update(piece.peer, &mut piece.sender, self));
+            match self.endpoints.open_stream(key) {
+                Some(stream) => stream.pieces = pieces,
+                None => pieces.for_each(|piece| self.refuse_piece(piece)),
+            }
+        }
+    }
+
+    /// A deposit has settled, so the streams that were waiting for one may go on.
+    pub fn stir_streams_that_wait(&mut self) {
+        while let Some(key) = self.awaiting_deposits.pop() {
+            self.stirred_streams.push(key);
+            if self.endpoints.open_stream(key).is_some() {
+                self.list_readable(key);
+            }
+        }
     }
 
     fn list_readable(&mut self, key: EndpointKey) {
@@ -206,6 +304,13 @@ impl State {
         }
     }
 
+    /// The same, for a failure of the endpoint, which must not look like the writer's close.
+    pub fn cut_stream(&mut self, key: EndpointKey, why: &Error) {
+        let cut = || Error::new(Status::NotConnected, format!("the stream was cut short: {why}"));
+        let why = if why.status() == Status::ConnectionReset { cut() } else { why.clone() };
+        self.end_stream(key, &why);
+    }
+
     /// Cancels a stream's receives, and drops what it holds.
     pub fn drop_stream(&mut self, key: EndpointKey) {
         let Some(stream) = self.endpoints.get_mut(key).and_then(|record| record.stream.take())
@@ -213,27 +318,47 @@ impl State {
             return;
         };
         stream.receives.for_each(|request| self.finish(request, Status::Canceled));
-        stream.pieces.for_each(|piece| self.unwanted.push_back(piece));
+        stream.returned.chain(stream.pieces).for_each(|piece| self.refuse_piece(piece));
         self.has_work = true;
     }
 
-    /// The next bytes of a stream. If those are an offer's, this starts to fetch them and gives `None`.
+    /// The next new bytes of a stream. If those are an offer's, this starts to fetch them and gives `None`.
     fn next_piece(&mut self, key: EndpointKey, peers: &mut Peers) -> Option<Stored> {
         let stream = self.endpoints.stream(key).filter(|stream| !stream.is_fetching)?;
         let mut next = stream.pieces.pop_front()?;
-        let Sender::Offer(offer) = next.sender else { return Some(next) };
+        let offer = match next.sender {
+            Sender::Offer(offer) => offer,
+            Sender::Deposit(deposit, _) => {
+                let Some((whole, _)) = self.deposits.take_settled(deposit) else {
+                    stream.pieces.push_front(next);
+                    if !self.awaiting_deposits.contains(&key) {
+                        self.awaiting_deposits.push(key);
+                    }
+                    return None;
+                };
+                self.discard(next);
+                if whole.is_none() {
+                    self.break_stream(key, SENDER_IS_GONE);
+                }
+                return whole;
+            }
+            _ => return Some(next),
+        };
         let len = offer.len.min(FETCH_PIECE);
-        let (Some(peer), Some(piece)) =
-            (peers.get_mut(next.peer), self.store.get(len, NO_HEADER.into()))
+        let peer = peers.get_mut(next.peer).filter(|peer| !peer.has_ended(offer.channel, self));
+        let Some((peer, piece)) =
+            peer.and_then(|peer| Some((peer, self.store.get(len, NO_HEADER.into())?)))
         else {
-            self.unwanted.push_back(next);
-            self.break_stream(key, Status::ConnectionReset);
+            self.refuse_piece(next);
+            self.break_stream(key, SENDER_IS_GONE);
             return None;
         };
+        self.shortage.note_offer(false);
         let data = Data::contiguous(piece.data(), len);
         // SAFETY: the data is the piece's, which the purpose keeps.
-        let request =
+        let mut request =
             unsafe { internal::request(Purpose::StreamPiece(key, piece), data, Task::Committed) };
+        request.receive_from(offer.channel);
         peer.ask_for_data(request, offer.id, len, len == offer.len, self);
         peer.held -= u32::from(len == offer.len);
         let stream = self.endpoints.stream(key)?;
@@ -248,10 +373,10 @@ impl State {
     }
 
     /// Bytes of a stream are lost, so those after them must not be read either.
-    fn break_stream(&mut self, key: EndpointKey, status: Status) {
+    fn break_stream(&mut self, key: EndpointKey, why: &str) {
         let Some(stream) = self.endpoints.stream(key) else { return };
         stream.end =
-            Some(Error::new(status, "the stream broke off: its sender gave up or is gone"));
+            Some(Error::new(Status::NotConnected, format!("the stream was cut short: {why}")));
         std::mem::take(&mut stream.pieces).for_each(|piece| self.unwanted.push_back(piece));
         self.has_work = true;
     }
@@ -274,7 +399,8 @@ impl Core {
             (false, Some(error)) => self.state.fail(request, &error),
             _ if request.data.remaining() == 0 => self.state.complete(request),
             _ => {
-                request.task = Task::Streaming { endpoint: key, multiple };
+                (request.task, request.tag) =
+                    (Task::Streaming { endpoint: key, multiple }, key.data().as_ffi());
                 let Some(stream) = self.state.endpoints.stream(key) else {
                     return self.state.finish(request, Status::NotConnected);
                 };
@@ -289,7 +415,7 @@ impl Core {
     fn watch_stream(&mut self, key: EndpointKey) {
         let is_unwatched = self.state.endpoints.get(key).is_some_and(|record| {
             let is_awaited = record.stream.as_ref().is_some_and(|s| !s.receives.is_empty());
-            is_awaited && slotmap::Key::is_null(&record.peer)
+            is_awaited && record.peer.is_null()
         });
         if is_unwatched {
             // It fails only for an endpoint that is closing, which ends the receives anyway.
@@ -305,13 +431,32 @@ impl Core {
             .get_mut(key)
             .and_then(|record| record.stream.as_mut()?.receives.pop_front())
         {
-            while request.data.remaining() > 0
+            // Bytes that were given back need not be next to those behind them, so they end a receive.
+            while !is_satisfied(&request)
+                && let Some(stream) = state.endpoints.open_stream(key)
+                && let Some(mut piece) = stream.returned.pop_front()
+            {
+                let len = fill(&mut request, piece.bytes().into(), piece.arrival);
+                piece.consume(len);
+                piece.arrival = piece.arrival.wrapping_add(len as u32);
+                match piece.bytes() {
+                    [] => state.discard(piece),
+                    _ => stream.returned.push_front(piece),
+                }
+            }
+            let wants_more = !is_satisfied(&request);
+            while wants_more
+                && request.data.remaining() > 0
                 && let Some(mut piece) = state.next_piece(key, peers)
             {
-                piece.consume(fill(&mut request, piece.bytes().into()));
-                match state.endpoints.stream(key) {
-                    Some(stream) if !piece.bytes().is_empty() => stream.pieces.push_front(piece),
-                    _ => state.discard(piece),
+                let Some(stream) = state.endpoints.open_stream(key) else {
+                    state.discard(piece);
+                    break;
+                };
+                piece.consume(stream.fill(&mut request, piece.bytes().into()));
+                match piece.bytes() {
+                    [] => state.discard(piece),
+                    _ => stream.pieces.push_front(piece),
                 }
             }
             match state.endpoints.stream(key).filter(|_| !is_satisfied(&request)) {
@@ -332,7 +477,10 @@ impl Core {
         }
         let has_receives =
             state.endpoints.stream(key).is_some_and(|stream| !stream.receives.is_empty());
-        if !has_receives && let Some(mut piece) = state.next_piece(key, peers) {
+        let returned = |state: &mut State| state.endpoints.open_stream(key)?.returned.pop_front();
+        if !has_receives
+            && let Some(mut piece) = returned(state).or_else(|| state.next_piece(key, peers))
+        {
             state.uncharge(&mut piece);
             piece.compact();
             return Ok(Some(piece));
@@ -358,21 +506,18 @@ impl Core {
         None
     }
 
-    pub fn finish_stream_piece(&mut self, key: EndpointKey, mut piece: Stored, outcome: Status) {
-        let Some(stream) =
-            self.state.endpoints.get_mut(key).and_then(|record| record.stream.as_mut())
-        else {
-            return self.state.discard(piece);
+    /// The fetch of a piece has ended, with the piece if it has succeeded.
+    pub fn finish_stream_piece(&mut self, key: EndpointKey, piece: Option<Stored>) {
+        let Some(stream) = self.state.endpoints.open_stream(key) else {
+            return piece.into_iter().for_each(|piece| self.state.discard(piece));
         };
         stream.is_fetching = false;
-        if outcome.is_error() {
-            self.state.discard(piece);
-            self.state.break_stream(key, outcome);
-        } else {
-            // SAFETY: the request that filled it has succeeded.
-            unsafe { piece.assume_filled() };
-            stream.pieces.push_front(piece);
-            self.state.list_readable(key);
+        match piece {
+            Some(piece) => {
+                stream.pieces.push_front(piece);
+                self.state.list_readable(key);
+            }
+            None => self.state.break_stream(key, SENDER_IS_GONE),
         }
         self.feed_stream(key);
     }

@@ -4,7 +4,7 @@ use ucs::{Error, Status};
 use uct::{Flow, Payload};
 
 use crate::engine::{Core, Peer, Sender, State, Stored};
-use crate::protocol::{Assembly, Envelope, Fault, Heard, Note, charge};
+use crate::protocol::{Assembly, Envelope, Fault, Heard, Note, Reason, charge};
 use crate::request::{Active, Stage, Task};
 
 const NO_HEADER: &[u8] = &[];
@@ -69,6 +69,7 @@ impl Peer {
             message.tag = tag;
             if offer.is_none() && envelope.id != 0 {
                 message.sender = Sender::Match(envelope.id);
+                state.shortage.note_offer(false);
             }
             return Ok(Some(Assembly::Tagged(message)));
         };
@@ -76,6 +77,8 @@ impl Peer {
         request.matched(tag, envelope.len);
         if let Some(offer) = offer {
             state.matcher.note_match();
+            state.shortage.note_offer(false);
+            request.receive_from(offer.channel);
             self.accept_with_keys(request, offer, rest, state);
             return Ok(None);
         }
@@ -83,15 +86,21 @@ impl Peer {
             self.note(Note::done(envelope.id, Status::Ok), state);
             request.remote().stage = Stage::Waiting;
         }
-        Ok(Some(Assembly::Receive(request, envelope.len)))
+        Ok(Some(Assembly::Receive { request, missing: envelope.len, channel: envelope.channel }))
     }
 
     /// A message that had no receive when it began is whole. One may have been posted since.
-    pub fn match_held(&mut self, message: Stored, state: &mut State) {
-        match state.matcher.claim(message.tag) {
-            Some(request) => receive(request, message, Some(self), state),
-            None => state.matcher.keep(message),
+    pub fn match_held(&mut self, mut message: Stored, state: &mut State) {
+        if let Some(request) = state.matcher.claim(message.tag) {
+            message.arrival = request.arrival;
+            return receive(request, message, Some(self), state);
         }
+        if matches!(message.sender, Sender::Offer(offer) if offer.reason == Reason::Speed)
+            && !self.deposit_if_expected(&mut message.sender, state)
+        {
+            state.shortage.note_offer(true);
+        }
+        state.matcher.keep(message);
     }
 
     pub fn hear_cancel(&mut self, id: u64, tag: u64, state: &mut State) {
@@ -102,7 +111,7 @@ impl Peer {
     }
 
     /// Tells a sender that waits that its message ends with `status`.
-    fn refuse_held(&mut self, message: &Stored, status: Status, state: &mut State) {
+    pub fn refuse_held(&mut self, message: &Stored, status: Status, state: &mut State) {
         self.held -= u32::from(matches!(message.sender, Sender::Offer(_)));
         message.sender.id().into_iter().for_each(|id| self.note(Note::done(id, status), state));
     }
@@ -113,7 +122,7 @@ impl Core {
     #[inline(always)]
     pub fn receive_held(&mut self, mut request: Active, message: Stored) {
         if message.is_ready_for(&request.data) {
-            request.tag = message.tag;
+            (request.tag, request.arrival) = (message.tag, message.arrival);
             request.store_whole(message.bytes().into());
             self.state.complete(request);
             return self.state.discard(message);
@@ -124,13 +133,15 @@ impl Core {
 
     /// Drops a message that the application will not receive. A sender that waits is told `status`.
     #[inline]
-    pub fn drop_held(&mut self, message: Stored, status: Status) {
+    pub fn drop_held(&mut self, mut message: Stored, status: Status) {
+        self.state.deposits.refresh(&mut message);
         match message.sender {
             Sender::Nothing => {}
             Sender::Deposit(key, _) => self.state.drop_deposit(key),
             Sender::Match(_) | Sender::Offer(_) => {
                 let peer = self.peers.get_mut(message.peer).into_iter();
                 peer.for_each(|peer| peer.refuse_held(&message, status, &mut self.state));
+                self.state.shortage.note_offer(false);
             }
         }
         self.state.discard(message);
@@ -138,20 +149,27 @@ impl Core {
 }
 
 #[inline(never)]
-fn receive(mut request: Active, message: Stored, peer: Option<&mut Peer>, state: &mut State) {
-    request.task = Task::Committed;
+fn receive(mut request: Active, mut message: Stored, peer: Option<&mut Peer>, state: &mut State) {
+    state.deposits.refresh(&mut message);
+    (request.task, request.arrival) = (Task::Committed, message.arrival);
     request.matched(message.tag, message.len());
     match (message.sender, peer) {
-        (Sender::Offer(offer), Some(peer)) => {
+        (Sender::Offer(offer), Some(peer)) if !peer.has_ended(offer.channel, state) => {
             peer.held -= 1;
+            state.shortage.note_offer(false);
+            request.receive_from(offer.channel);
             peer.accept_with_keys(request, offer, message.bytes().into(), state)
         }
-        (Sender::Offer(_), None) => {
+        (Sender::Offer(_), peer) => {
+            if let Some(peer) = peer {
+                peer.refuse_held(&message, Status::ConnectionReset, state);
+            }
             let why = "the message's sender is gone, and its data with it";
             state.fail(request, &Error::new(Status::ConnectionReset, why));
         }
         (Sender::Deposit(key, _), _) => state.claim_deposit(key, request),
         (Sender::Match(id), Some(peer)) => {
+            state.shortage.note_offer(false);
             peer.note(Note::done(id, Status::Ok), state);
             request.store(message.bytes().into());
             peer.conclude_after_notes(request, state);

@@ -82,6 +82,8 @@ pub(crate) struct Matcher {
     /// Each mask but the exact one that is posted, with the number of receives that have it.
     wildcards: Vec<(u64, usize)>,
     sequence: u64,
+    /// Numbers the messages as they arrive, so that one which is given back finds its place again.
+    arrivals: u32,
     /// The last receive that was posted has just been matched.
     is_satisfied: bool,
     /// It owns the messages.
@@ -91,13 +93,29 @@ pub(crate) struct Matcher {
 
 impl Default for Matcher {
     fn default() -> Self {
-        let (wildcards, sequence, is_satisfied, unexpected) = Default::default();
+        let (wildcards, sequence, arrivals, is_satisfied, unexpected) = Default::default();
         let (posted, by_tag) = (Buckets::new(FEWEST_BUCKETS), Buckets::new(FEWEST_BUCKETS));
-        Self { posted, wildcards, sequence, is_satisfied, unexpected, by_tag }
+        Self { posted, wildcards, sequence, arrivals, is_satisfied, unexpected, by_tag }
     }
 }
 
 impl Matcher {
+    /// How many receives have been posted so far.
+    pub fn receives(&self) -> u64 {
+        self.sequence
+    }
+
+    pub fn has_receives(&self) -> bool {
+        self.posted.len > 0
+    }
+
+    /// The next place in the order of arrival.
+    #[inline(always)]
+    fn next_arrival(&mut self) -> u32 {
+        self.arrivals = self.arrivals.wrapping_add(1);
+        self.arrivals
+    }
+
     /// The unexpected message that a new receive gets, if there is one.
     #[inline(always)]
     pub fn take_for_receive(&mut self, tag: u64, mask: u64) -> Option<Stored> {
@@ -166,8 +184,9 @@ impl Matcher {
         if !self.wildcards.is_empty() {
             return None;
         }
-        let request =
+        let mut request =
             self.posted.of(tag).pop_front_if(|request| request.tag == tag && is_simple(request))?;
+        request.arrival = self.next_arrival();
         self.posted.len -= 1;
         Some(request)
     }
@@ -182,7 +201,9 @@ impl Matcher {
         }
         let (request, _) = oldest?;
         // SAFETY: it was just found among the posted receives.
-        Some(unsafe { self.withdraw(request) })
+        let mut request = unsafe { self.withdraw(request) };
+        request.arrival = self.next_arrival();
+        Some(request)
     }
 
     /// # Safety
@@ -223,12 +244,34 @@ impl Matcher {
 
     /// Keeps a message that no receive matches.
     #[inline(always)]
-    pub fn keep(&mut self, message: Stored) {
+    pub fn keep(&mut self, mut message: Stored) {
+        message.arrival = self.next_arrival();
         let (tag, message) = (message.tag, message.into_raw());
         // SAFETY: the queue owns the message from here on, and gives it up only with this link.
         unsafe {
             self.by_tag.of(tag).push_back(message);
             self.unexpected.push_back(Stored::from_raw(message));
+        }
+        if let Some(count) = self.by_tag.count_in() {
+            self.rehash_unexpected(count);
+        }
+    }
+
+    /// Keeps a message that a receive has given back, in its place among the others.
+    #[cold]
+    pub fn restore(&mut self, message: Stored) {
+        let (tag, arrival, message) = (message.tag, message.arrival, message.into_raw());
+        let age = |arrival: u32| self.arrivals.wrapping_sub(arrival);
+        let is_ahead = |other: &Meta| age(other.arrival) > age(arrival);
+        let (bucket, mut ahead) = (self.by_tag.of(tag), Vec::new());
+        // SAFETY: the matcher owns every message in its buckets, and from here on this one too. Each
+        // that is put on the bucket's list has just left it, or is new.
+        unsafe {
+            while bucket.front().is_some_and(|other| is_ahead(other.as_ref())) {
+                ahead.extend(bucket.pop_front());
+            }
+            ahead.into_iter().chain([message]).rev().for_each(|message| bucket.push_front(message));
+            self.unexpected.insert(Stored::from_raw(message), |other| is_ahead(other));
         }
         if let Some(count) = self.by_tag.count_in() {
             self.rehash_unexpected(count);
@@ -280,11 +323,24 @@ impl Matcher {
         self.take_where(tag, EXACT, |message| message.is_sent_by(peer, id))
     }
 
-    /// What the sender of that message is waiting for.
-    pub fn sender_of(&mut self, peer: PeerKey, id: u64, tag: u64) -> Option<&mut Sender> {
-        let message = self.find(tag, EXACT, |message| message.is_sent_by(peer, id))?;
-        // SAFETY: the matcher owns the message.
-        Some(unsafe { &mut (*message.as_ptr()).sender })
+    /// Lets `update` change what the sender of each unexpected message waits for, oldest first.
+    pub fn update_senders(&mut self, mut update: impl FnMut(PeerKey, &mut Sender)) {
+        self.unexpected.update(|message| update(message.peer, &mut message.sender));
+    }
+
+    /// Takes every unexpected message that is selected.
+    pub fn take_all(&mut self, selected: impl Fn(&Meta) -> bool) -> Queue<Stored> {
+        let mut taken = Queue::default();
+        for message in self.unexpected.extract(|message| selected(message)) {
+            let (tag, message) = (message.tag, message.into_raw());
+            self.by_tag.len -= 1;
+            // SAFETY: an unexpected message is in the bucket of its tag, and its handle was just given up.
+            unsafe {
+                self.by_tag.of(tag).remove(message);
+                taken.push_back(Stored::from_raw(message));
+            }
+        }
+        taken
     }
 
     #[inline]
@@ -312,11 +368,6 @@ impl Matcher {
             .lists
             .into_iter()
             .flatten()
-    }
-
-    pub fn take_unexpected(&mut self) -> Queue<Stored> {
-        self.by_tag = Buckets::new(FEWEST_BUCKETS);
-        std::mem::take(&mut self.unexpected)
     }
 
     #[cold]

@@ -1,10 +1,8 @@
 //! Tagged messages: the safe calls here, and the engine's side in the submodules.
 
 mod arrival;
-mod deposit;
 mod matcher;
 
-pub(crate) use deposit::Deposit;
 pub(crate) use matcher::Matcher;
 use ucs::Result;
 

@@ -1,18 +1,22 @@
 //! Getting a peer its lanes: dialing at first use, and choosing among the lanes that opened.
 
 use std::rc::Rc;
+use std::time::Duration;
 
 use ucs::{Error, Result, Status};
 use uct::{Address, Admission, Connection, Endpoint, Lane, Pace, PeerId, Rma};
 
 use super::release::{Reaction, ReleaseNote};
-use crate::endpoint::Description;
-use crate::engine::{Core, EndpointKey, Engine, Link, Peer, PeerKey, State};
+use crate::endpoint::{CALLED, Description};
+use crate::engine::{Core, EndpointKey, Engine, Link, Peer, PeerKey, State, Work};
 use crate::protocol::{Allowance, Credit, Note, Table};
 use crate::settings::Report;
 
 /// The size at which lanes are compared for messages.
 const TYPICAL_MESSAGE: f64 = 1024.0;
+
+/// How long a peer that a listener connected has to agree to the end of the connection.
+const RELEASE_PATIENCE: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Dial {
@@ -47,6 +51,14 @@ impl Peer {
             && let Some(note) = self.release.propose(&state.docket)
         {
             self.note(Note::Release(note), state);
+        }
+    }
+
+    /// An endpoint that a listener made is closed. The peer may have stopped progressing, and must not
+    /// keep the connection's descriptors in use for that.
+    pub fn expect_release(&mut self, is_aborted: bool, state: &mut State) {
+        if !self.is_addressed && !state.is_published {
+            state.deadlines.releases.start((self.key, is_aborted), RELEASE_PATIENCE);
         }
     }
 
@@ -146,8 +158,27 @@ impl Core {
             self.state.endpoints.check_open(key)?.address.clone().ok_or(Status::NotConnected)?;
         let peer = self.peer_named(address.id(), &address);
         self.state.endpoints.attach(key, peer);
+        self.peers[peer].is_addressed |= self.state.endpoints.channel(key) & CALLED == 0;
         self.peers[peer].want_connection(&mut self.state);
         Ok(peer)
+    }
+
+    /// Ends a connection without the peer's agreement, if the peer can have no use for it. It has no
+    /// endpoint that is not paired with one here, since it was never given this worker's address.
+    pub fn release_unanswered(&mut self, key: PeerKey, is_aborted: bool) {
+        let (Some(peer), state) = (self.peers.get_mut(key), &mut self.state) else { return };
+        let is_needed =
+            |work: &Work| work.has_own_requests() || !is_aborted && !work.notes.is_empty();
+        if peer.link.as_ref().is_some_and(|link| link.table.messages.reach != uct::Reach::Worker)
+            && peer.dial == Dial::No
+            && !(peer.is_addressed || state.is_published || state.endpoints.has_calls())
+            && peer.id().is_some_and(|id| state.endpoints.of_peer(id).next().is_none())
+            && peer.sends.is_empty()
+            && !peer.work.has(is_needed)
+        {
+            peer.dial = Dial::HangUp;
+            state.attend(peer);
+        }
     }
 
     /// Takes a new connection into use.

@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 
 use ucs::{Error, Result, Status};
 
-use crate::engine::{Core, Engine, Peer, PeerKey, State};
+use crate::engine::{Core, EndpointKey, Engine, Peer, PeerKey, State};
+use crate::protocol::Window;
 use crate::request::{FlushKind, What};
 use crate::rma::Accesses;
 
@@ -17,6 +18,7 @@ impl Core {
     pub fn lose_connection(&mut self, key: PeerKey, why: Result<()>) {
         let (Some(peer), state) = (self.peers.get_mut(key), &mut self.state) else { return };
         state.budget.reclaim(&std::mem::take(&mut peer.allowance));
+        state.shortage.give_back(Window::memory(peer.window.granted));
         state.has_work |= state.budget.has_starved();
         state.connections -= usize::from(peer.link.is_some());
         peer.redeem_tickets(state);
@@ -34,8 +36,13 @@ impl Core {
         if was_agreed && (has_users || !peer.sends.is_empty()) {
             return self.start_over(key, &error, is_orderly);
         }
-        if (peer.accesses.unconfirmed || peer.has_unflushed_puts()) && !is_orderly {
-            state.endpoints.lost_accesses = Some(error.clone());
+        let is_in_doubt = peer.accesses.is_unconfirmed() || peer.has_unflushed_puts();
+        if !was_agreed && is_in_doubt || !is_orderly && peer.accesses.has_written {
+            peer.lose_accesses(
+                EndpointKey::default(),
+                (error.status(), state.record(&error)),
+                state,
+            );
         }
         peer.fail_all(&error, is_orderly, state);
         peer.drop_excess(state);
@@ -56,8 +63,9 @@ impl Core {
         peer.sends = std::mem::take(&mut old.sends);
         // The other side may have sent more after it proposed the end, and then died.
         old.fail_all(error, is_orderly, state);
-        (peer.identity, peer.accesses) =
-            (old.identity, Accesses { has_put: false, ..old.accesses });
+        let Accesses { fences, unfenced, is_mapped, .. } = old.accesses;
+        peer.accesses = Accesses { fences, unfenced, is_mapped, ..Accesses::default() };
+        (peer.identity, peer.is_addressed) = (old.identity, old.is_addressed);
         if let Some(id) = peer.id() {
             self.by_id.insert(id, key);
             let users = state.endpoints.of_peer(id).filter(|(_, record)| record.peer == old_key);
@@ -76,12 +84,24 @@ impl Peer {
     fn fail_all(&mut self, error: &Error, is_orderly: bool, state: &mut State) {
         let cause = state.record(error);
         self.abandon_assembly(error.status(), cause, state);
-        let requests = self.extract(|_| true, state);
+        let (end, requests) = ((error.status(), cause), self.extract(|_| true, state));
+        let (messages, flushes): (Vec<_>, Vec<_>) =
+            requests.into_iter().partition(|r| r.is_message());
         // A peer that left in good order had all that it wanted, unless something was still under way.
-        let lost_nothing = is_orderly && !requests.iter().any(|request| request.is_message());
-        for mut request in requests {
+        let mut lost_nothing = is_orderly;
+        for mut request in messages {
+            (request.outcome, request.cause) = end;
+            let remote = request.remote();
+            lost_nothing &= remote.is_withdrawn;
+            if remote.is_covered_by_flush() {
+                self.lose_accesses(remote.endpoint, end, state);
+            }
+            self.conclude(request, state);
+        }
+        for mut request in flushes {
+            self.report_failures(&mut request, state);
             if !lost_nothing {
-                (request.outcome, request.cause) = (error.status(), cause);
+                (request.outcome, request.cause) = end;
             }
             if let What::Flush(FlushKind::Close) = request.remote().what {
                 state.close_endpoint(request.remote().endpoint);
@@ -94,6 +114,8 @@ impl Peer {
 impl Engine {
     /// Ends every connection and completes every request, before the worker is dropped.
     pub fn shut_down(&mut self) {
+        let Core { peers, state, .. } = &mut self.core;
+        peers.values_mut().for_each(|peer| peer.report_executed(state));
         let start = Instant::now();
         while self.core.peers.values().any(|peer| peer.link.is_some() && peer.has_notes())
             && start.elapsed() < LINGER
@@ -114,11 +136,10 @@ impl Engine {
         }
         state.close_all_endpoints();
         state.matcher.take_posted().for_each(|request| state.fail(request, &error));
-        state.matcher.take_unexpected().for_each(|message| state.discard(message));
-        std::mem::take(&mut state.upcalls.messages).for_each(|message| state.discard(message));
-        state.upcalls.events.clear();
+        state.matcher.take_all(|_| true).for_each(|message| state.discard(message));
+        state.upcalls.take_messages().into_iter().for_each(|message| state.discard(message));
         self.core.tidy();
-        let deposits: Vec<_> = self.core.state.deposits.keys().collect();
-        deposits.into_iter().for_each(|key| self.core.state.drop_deposit(key));
+        let state = &mut self.core.state;
+        state.deposits.keys().into_iter().for_each(|key| state.drop_deposit(key));
     }
 }

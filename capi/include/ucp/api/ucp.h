@@ -2768,12 +2768,11 @@ void ucp_dt_destroy(ucp_datatype_t datatype);
 ucs_status_t ucp_dt_query(ucp_datatype_t datatype, ucp_datatype_attr_t *attr);
 
 /**
- * Makes an endpoint, which can be used at once. It never waits for the peer. An address that UCX made
+ * Makes an endpoint, which can be used at once. It never waits for the peer. With error handling it
+ * starts to connect, and otherwise it does that at its first use. An address that UCX made
  * is refused with `UCS_ERR_INVALID_ADDR`.
  */
-ucs_status_t ucp_ep_create(ucp_worker_h worker,
-                           const ucp_ep_params_t *params,
-                           ucp_ep_h *ep_p);
+ucs_status_t ucp_ep_create(ucp_worker_h worker, const ucp_ep_params_t *params, ucp_ep_h *ep_p);
 
 /**
  * Changes an endpoint's error handler, `user_data` or name. It is complete at once.
@@ -2781,10 +2780,11 @@ ucs_status_t ucp_ep_create(ucp_worker_h worker,
 ucs_status_ptr_t ucp_ep_modify_nb(ucp_ep_h ep, const ucp_ep_params_t *params);
 
 /**
- * Closes and frees an endpoint, once all that was posted on it is complete and flushed. That needs no
- * progress of the peer's unless accesses or large messages are under way, and succeeds if the peer has
- * left in good order. With `UCP_EP_CLOSE_FLAG_FORCE` it closes at once: its requests complete as
- * cancelled, and their callbacks run, inside the call.
+ * Closes and frees an endpoint, once all that was posted on it is flushed. That needs no progress of the
+ * peer's unless accesses or transfers are under way, and succeeds if the peer has left in good order and
+ * nothing was lost. A send that no receive has matched does not hold it up, and can still be received for
+ * as long as the worker lives. With `UCP_EP_CLOSE_FLAG_FORCE` it closes at once: its requests, and the
+ * receives that have matched its peer's messages, complete as cancelled inside the call.
  */
 ucs_status_ptr_t ucp_ep_close_nbx(ucp_ep_h ep,
                                   const ucp_request_param_t *param);
@@ -3169,7 +3169,9 @@ ucs_status_ptr_t ucp_stream_send_nb(ucp_ep_h ep,
 
 /**
  * Receives the next bytes of the endpoint's stream: whole elements, at least one, or with
- * `UCP_STREAM_RECV_FLAG_WAITALL` all `count`. If it returns NULL, `length` has the number of bytes.
+ * `UCP_STREAM_RECV_FLAG_WAITALL` all `count`. If it returns no request, `length` has the number of
+ * bytes, also after an error. After the last byte it fails: with `UCS_ERR_CONNECTION_RESET` if the writer
+ * closed its endpoint in order, and with another status, usually `UCS_ERR_NOT_CONNECTED`, if it did not.
  */
 ucs_status_ptr_t ucp_stream_recv_nbx(ucp_ep_h ep,
                                      void *buffer,
@@ -3210,7 +3212,8 @@ ssize_t ucp_stream_worker_poll(ucp_worker_h worker,
 
 /**
  * Sends a tagged message. It is complete when the buffer can be used again. The messages from one
- * worker to another are matched in the order of their sending.
+ * worker to another are matched in the order of their sending. With `UCP_OP_ATTR_FLAG_FAST_CMPL`, one
+ * below `UCX_RNDV_SEND_NBR_THRESH` completes whether or not its receive is posted.
  */
 ucs_status_ptr_t ucp_tag_send_nbx(ucp_ep_h ep,
                                   const void *buffer,

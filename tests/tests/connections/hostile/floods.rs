@@ -41,17 +41,18 @@ fn flood(rank: &Rank, limit: u64, message: impl Fn(u64, [u64; 2]) -> (u8, Vec<u6
     assert_still_works(rank, &worker);
 }
 
-fn offer(class: u64, selector: u64, id: u64, address: &[u64]) -> (u8, Vec<u64>) {
-    (START, [&[class | IS_RENDEZVOUS, selector, REGION as u64, id], address, &[0, 0]].concat())
+/// `target` is the tag, or the region and the address, if the class has those.
+fn offer(class: u64, channel: u64, id: u64, target: &[u64]) -> (u8, Vec<u64>) {
+    (START, [&[class | IS_RENDEZVOUS, channel, REGION as u64, id], target, &[0, 0]].concat())
 }
 
 jobs! {
     fn answers_that_are_never_read(rank, ranks = 1) on [shm] {
-        flood(rank, MOST_HELD, |id, _| (NOTE, vec![FLUSH.into(), id]));
+        flood(rank, MOST_HELD, |id, _| (NOTE, vec![FLUSH.into(), id, 0]));
     }
 
     fn offers_that_are_never_received(rank, ranks = 1) on [tcp, shm] {
-        flood(rank, MOST_HELD, |id, _| offer(0, id, id, &[]));
+        flood(rank, MOST_HELD, |id, _| offer(0, 0, id, &[id]));
     }
 
     fn offers_on_a_stream_that_is_never_read(rank, ranks = 1) on [shm] {
@@ -59,7 +60,7 @@ jobs! {
     }
 
     fn puts_whose_data_never_comes(rank, ranks = 1) on [shm] {
-        flood(rank, MOST_HELD - 1, |id, [region, address]| offer(3, region, id, &[address]));
+        flood(rank, MOST_HELD - 1, |id, target| offer(3, 0, id, &target));
     }
 
     fn gets_whose_data_is_never_read(rank, ranks = 1) on [shm_without_cma] {

@@ -56,10 +56,10 @@ fn step() -> impl Strategy<Value = Step> {
         fields.insert(0, one_of(&flags.iter().map(|flag| code | flag << 8).collect::<Vec<_>>()));
         (NOTE, fields)
     };
-    let offer = |first: &[u64], selector, mut rest: Vec<_>| {
+    let offer = |first: &[u64], mut rest: Vec<_>| {
         let first: Vec<_> = first.iter().map(|first| first | IS_RENDEZVOUS).collect();
-        rest.splice(0..0, [one_of(&first), selector, len(), small()]);
-        (START, [rest, vec![address(), zero()]].concat())
+        rest.splice(0..0, [one_of(&first), small(), len(), small()]);
+        (START, [rest, vec![address(), field(one_of(&[0, 1 << 32, 2 << 32, 3 << 32]))]].concat())
     };
     let atomics: Vec<_> = (0..6).flat_map(|op| [op | 4 << 8, op | 8 << 8]).collect();
     let (none, canceled) = (&[0][..], u64::from(Status::Canceled.code() as u8));
@@ -68,9 +68,10 @@ fn step() -> impl Strategy<Value = Step> {
         (6, (TAG, vec![small()])),
         (3, (AM, vec![zero()])),
         (6, (STREAM, vec![small()])),
-        (6, (PUT, vec![region(), address()])),
-        (2, (START, vec![one_of(&[0, 1, HAS_OPTION, 1 | HAS_OPTION]), small(), len(), small()])),
-        (1, (START, vec![one_of(&[3]), region(), len(), zero(), address()])),
+        (6, (PUT, vec![small(), region(), address()])),
+        (1, (START, vec![one_of(&[0, HAS_OPTION]), small(), len(), small(), small()])),
+        (1, (START, vec![one_of(&[1, 1 | HAS_OPTION]), small(), len(), small()])),
+        (1, (START, vec![one_of(&[3]), small(), len(), zero(), region(), address()])),
         (1, (MORE, vec![])),
         (4, (DATA, vec![name(), zero()])),
         (6, note(0, &[0, canceled], vec![name(), small()])),
@@ -82,22 +83,29 @@ fn step() -> impl Strategy<Value = Step> {
         (2, note(6, none, vec![len()])),
         (2, note(7, none, vec![])),
         (1, note(8, none, vec![len()])),
-        (2, note(9, none, vec![small()])),
+        (2, note(9, &[0, 1], vec![small()])),
         (2, note(10, &[0], vec![small()])),
         (2, note(11, none, vec![small()])),
         (1, note(12, none, vec![])),
         (5, note(13, &[0, 1], vec![small(), region(), address(), len()])),
-        (5, note(14, &atomics, vec![small(), region(), address(), small(), small()])),
-        (2, note(15, none, vec![small()])),
+        (5, note(14, &atomics, vec![small(), small(), region(), address(), small(), small()])),
+        (2, note(15, none, vec![small(), small()])),
         (2, note(16, none, vec![name(), small(), len(), address(), zero()])),
-        (4, note(17, none, vec![small(), small()])),
+        (4, note(17, none, vec![small()])),
         (1, note(19, none, vec![small()])),
+        (2, note(20, none, vec![name()])),
+        (1, note(21, &[0, 1], vec![])),
+        (1, note(22, none, vec![len()])),
+        (1, note(23, none, vec![zero()])),
+        (1, note(24, none, vec![small()])),
+        (2, note(25, &[canceled], vec![small()])),
+        (2, note(26, none, vec![small()])),
     ];
     let offers = [
-        (8, offer(&[0, HAS_OPTION], small(), vec![])),
-        (3, offer(&[1, 1 | HAS_OPTION], small(), vec![])),
-        (2, offer(&[2], small(), vec![])),
-        (3, offer(&[3], region(), vec![address()])),
+        (8, offer(&[0, HAS_OPTION], vec![small()])),
+        (3, offer(&[1, 1 | HAS_OPTION], vec![])),
+        (2, offer(&[2], vec![])),
+        (3, offer(&[3], vec![region(), address()])),
     ];
     let say = |(weight, (kind, fields)): (u32, (u8, Vec<_>)), payloads: &[usize]| {
         let parts = (fields, prop::sample::select(payloads.to_vec()));

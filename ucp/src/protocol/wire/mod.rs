@@ -5,8 +5,11 @@ use smallvec::{SmallVec, smallvec};
 use ucs::Status;
 use uct::{Atomic, AtomicOp, Payload, Slot, Width};
 
-use super::{Fault, Offer};
+use super::{Fault, Limit, Offer, Reason};
 use crate::wireup::ReleaseNote;
+
+/// Stands for the channel of a request that belongs to no endpoint.
+pub(crate) const NO_CHANNEL: u64 = u64::MAX >> 1;
 
 /// The ids of a lane's messages.
 pub(crate) struct Kind;
@@ -18,7 +21,7 @@ impl Kind {
     pub const AM: u8 = 1;
     /// A piece of a stream: the channel, then the bytes.
     pub const STREAM: u8 = 2;
-    /// A whole put: the region and the address, then the bytes.
+    /// A whole put, copied or zero-copy: the channel, the region and the address, then the bytes.
     pub const PUT: u8 = 3;
     /// Any message: an [`Envelope`], an active message's header, then the first of an eager payload
     /// or the keys by which an adapter reads an offer.
@@ -39,91 +42,106 @@ pub(crate) enum Class {
         tag: u64,
         guarded: bool,
     },
-    /// With the channel to reply on, if any. One that is `eager` is offered only for lack of credit.
     Am {
         id: u16,
         header_len: u16,
-        reply: Option<u64>,
-        eager: bool,
+        reply: bool,
     },
-    Stream {
-        channel: u64,
-    },
+    Stream,
     Put {
         region: u64,
         address: u64,
     },
 }
 
+/// What the envelope of a rendezvous says about the data that stays with the sender.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Source {
+    /// Where the payload may be read, or zero.
+    pub address: u64,
+    /// The sender's revocations so far.
+    pub revocations: u32,
+    pub reason: Reason,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Envelope {
     pub class: Class,
+    /// The channel of the sender's endpoint.
+    pub channel: u64,
     pub len: usize,
     /// The sender's request, if it awaits an answer; otherwise zero.
     pub id: u64,
-    /// For a rendezvous: where the payload may be read (or zero), and the sender's revocations so far.
-    pub source: Option<(u64, u64)>,
+    /// It is present in a rendezvous.
+    pub source: Option<Source>,
 }
 
 const HAS_OPTION: u64 = 1 << 8;
 const IS_RENDEZVOUS: u64 = 1 << 9;
-const WANTS_EAGER: u64 = 1 << 10;
+
+impl Source {
+    fn words(self) -> [u64; 2] {
+        [self.address, u64::from(self.revocations) | (self.reason as u64) << 32]
+    }
+
+    fn read(address: u64, rest: u64) -> Option<Self> {
+        let reason = *Reason::ALL.get((rest >> 32) as usize)?;
+        Some(Self { address, revocations: rest as u32, reason })
+    }
+}
 
 impl Envelope {
-    pub const MAX_LEN: usize = 7 * size_of::<u64>();
+    pub const MAX_LEN: usize = size_of::<[u64; 8]>();
 
     #[inline]
     pub fn write(&self, slot: &mut Slot<'_>) {
         let option = |present: bool| if present { HAS_OPTION } else { 0 };
-        let (first, selector, address) = match self.class {
-            Class::Tag { tag, guarded } => (option(guarded), tag, None),
-            Class::Am { id, header_len, reply, eager } => {
-                let first =
-                    1 | option(reply.is_some()) | u64::from(id) << 16 | u64::from(header_len) << 32;
-                (first | if eager { WANTS_EAGER } else { 0 }, reply.unwrap_or(0), None)
+        let first = match self.class {
+            Class::Tag { guarded, .. } => option(guarded),
+            Class::Am { id, header_len, reply } => {
+                1 | option(reply) | u64::from(id) << 16 | u64::from(header_len) << 32
             }
-            Class::Stream { channel } => (2, channel, None),
-            Class::Put { region, address } => (3, region, Some(address)),
+            Class::Stream => 2,
+            Class::Put { .. } => 3,
         };
         let first = first | if self.source.is_some() { IS_RENDEZVOUS } else { 0 };
-        [first, selector, self.len as u64, self.id]
-            .into_iter()
-            .for_each(|word| slot.push_word(word));
-        address.into_iter().for_each(|word| slot.push_word(word));
-        if let Some((address, revocations)) = self.source {
-            slot.push_word(address);
-            slot.push_word(revocations);
+        let mut push = |words: &[u64]| words.iter().for_each(|&word| slot.push_word(word));
+        push(&[first, self.channel, self.len as u64, self.id]);
+        match self.class {
+            Class::Tag { tag, .. } => push(&[tag]),
+            Class::Put { region, address } => push(&[region, address]),
+            Class::Am { .. } | Class::Stream => {}
+        }
+        if let Some(source) = self.source {
+            push(&source.words());
         }
     }
 
     #[inline]
     pub fn read(bytes: &mut Payload<'_>) -> Option<Self> {
         let mut word = || bytes.take_word();
-        let (first, selector, len, id) = (word()?, word()?, word()? as usize, word()?);
+        let (first, channel, len, id) = (word()?, word()?, word()? as usize, word()?);
         let option = first & HAS_OPTION != 0;
         let class = match first as u8 {
-            0 => Class::Tag { tag: selector, guarded: option },
+            0 => Class::Tag { tag: word()?, guarded: option },
             1 => Class::Am {
                 id: (first >> 16) as u16,
                 header_len: (first >> 32) as u16,
-                reply: option.then_some(selector),
-                eager: first & WANTS_EAGER != 0,
+                reply: option,
             },
-            2 => Class::Stream { channel: selector },
-            3 => Class::Put { region: selector, address: word()? },
+            2 => Class::Stream,
+            3 => Class::Put { region: word()?, address: word()? },
             _ => return None,
         };
-        let source = if first & IS_RENDEZVOUS != 0 { Some((word()?, word()?)) } else { None };
-        (len <= isize::MAX as usize).then_some(Self { class, len, id, source })
+        let source =
+            if first & IS_RENDEZVOUS != 0 { Some(Source::read(word()?, word()?)?) } else { None };
+        (len <= isize::MAX as usize).then_some(Self { class, channel, len, id, source })
     }
 
     pub fn offer(&self) -> Option<Offer> {
-        self.source.map(|(address, revocations)| Offer {
-            id: self.id,
-            len: self.len,
-            address,
-            revocations,
-        })
+        let Source { address, revocations, reason } = self.source?;
+        let Self { id, len, channel, .. } = *self;
+        Some(Offer { id, len, channel, address, revocations, reason })
     }
 }
 
@@ -156,11 +174,11 @@ pub(crate) enum Note {
         id: u64,
         tag: u64,
     },
-    /// The sender closes the endpoint of its offer `id`, and does not want to wait for a match.
-    Deposit {
-        id: u64,
-        tag: u64,
-    },
+    /// The sender is closing its endpoint on this channel, and asks the receiver to take the data of
+    /// that endpoint's offers without waiting for receives.
+    Deposit(u64),
+    /// A receive has matched the offer with this id, which must therefore outlast a close.
+    Matched(u64),
     /// The sender ends the connection, for this fault of the receiver's.
     Expel(Fault),
     /// The sender has accepted a call, with an endpoint on this channel.
@@ -173,8 +191,19 @@ pub(crate) enum Note {
     Deny,
     /// Credit that the sender has no use for.
     Return(usize),
-    /// The sender's endpoint on this channel is closed.
-    Closed(u64),
+    /// A limit keeps the sender from sending its next message.
+    Stalled(Limit),
+    /// The receiver of the note may have this many more offers outstanding.
+    GrowWindow(u32),
+    /// The sender gives back that much of what its window has grown by.
+    ShrinkWindow(u32),
+    /// The sender's endpoint on this channel is closed: in order, or by force.
+    Closed {
+        channel: u64,
+        is_aborted: bool,
+    },
+    /// A send on the stream of this channel has failed part of the way, so the stream ends there.
+    StreamBroken(u64),
     Release(ReleaseNote),
     /// `id` is the sender's here and in the next two.
     Get {
@@ -187,13 +216,23 @@ pub(crate) enum Note {
     /// `id` is zero if no answer is wanted.
     Atomic {
         id: u64,
+        channel: u64,
         region: u64,
         address: u64,
         atomic: Atomic,
     },
+    /// It follows this many puts and atomics that get no answer.
     Flush {
         id: u64,
+        posted: u64,
     },
+    /// A put or an atomic that gets no answer has failed. It came from this channel.
+    Refused {
+        channel: u64,
+        status: Status,
+    },
+    /// The sender has dealt with this many of those, and may not answer a flush any more.
+    Executed(u64),
     /// The data of a get may be pulled.
     Readable {
         id: u64,
@@ -208,7 +247,7 @@ impl Note {
 
     /// The first word has the variant in its low byte, and small fields in the bytes above.
     #[inline]
-    pub fn words(&self) -> SmallVec<[u64; 6]> {
+    pub fn words(&self) -> SmallVec<[u64; 7]> {
         let first = |code: u8, a: u8, b: u8| u64::from_le_bytes([code, a, b, 0, 0, 0, 0, 0]);
         match *self {
             Self::Done { id, status, value } => {
@@ -224,24 +263,42 @@ impl Note {
             Self::Need(amount) => smallvec![6, amount as u64],
             Self::Deny => smallvec![7],
             Self::Return(amount) => smallvec![8, amount as u64],
-            Self::Closed(channel) => smallvec![9, channel],
+            Self::Closed { channel, is_aborted } => {
+                smallvec![first(9, is_aborted.into(), 0), channel]
+            }
             Self::Release(ReleaseNote::Propose(serial)) => smallvec![10, serial],
             Self::Release(ReleaseNote::Agree(serial)) => smallvec![11, serial],
             Self::Release(ReleaseNote::Keep) => smallvec![12],
             Self::Get { id, region, address, len, in_place } => {
                 smallvec![first(13, in_place.into(), 0), id, region, address, len as u64]
             }
-            Self::Atomic { id, region, address, atomic } => {
+            Self::Atomic { id, channel, region, address, atomic } => {
                 let first = first(14, atomic.op as u8, atomic.width as u8);
-                smallvec![first, id, region, address, atomic.operand, atomic.comparand]
+                smallvec![first, id, channel, region, address, atomic.operand, atomic.comparand]
             }
-            Self::Flush { id } => smallvec![15, id],
+            Self::Flush { id, posted } => smallvec![15, id, posted],
             Self::Readable { id, offer } => {
-                smallvec![16, id, offer.id, offer.len as u64, offer.address, offer.revocations]
+                smallvec![
+                    16,
+                    id,
+                    offer.id,
+                    offer.len as u64,
+                    offer.address,
+                    offer.revocations.into()
+                ]
             }
-            Self::Deposit { id, tag } => smallvec![17, id, tag],
+            Self::Deposit(channel) => smallvec![17, channel],
             Self::Expel(fault) => smallvec![first(18, fault as u8, 0)],
             Self::Accepted(channel) => smallvec![19, channel],
+            Self::Matched(id) => smallvec![20, id],
+            Self::Stalled(limit) => smallvec![first(21, limit as u8, 0)],
+            Self::GrowWindow(count) => smallvec![22, count.into()],
+            Self::ShrinkWindow(count) => smallvec![23, count.into()],
+            Self::StreamBroken(channel) => smallvec![24, channel],
+            Self::Refused { channel, status } => {
+                smallvec![first(25, status.code() as u8, 0), channel]
+            }
+            Self::Executed(count) => smallvec![26, count],
         }
     }
 
@@ -269,7 +326,7 @@ impl Note {
             6 => Self::Need(word()? as usize),
             7 => Self::Deny,
             8 => Self::Return(word()? as usize),
-            9 => Self::Closed(word()?),
+            9 => Self::Closed { channel: word()?, is_aborted: a != 0 },
             10 => Self::Release(ReleaseNote::Propose(word()?)),
             11 => Self::Release(ReleaseNote::Agree(word()?)),
             12 => Self::Release(ReleaseNote::Keep),
@@ -283,30 +340,40 @@ impl Note {
             14 => {
                 let op = *AtomicOp::ALL.get(usize::from(a))?;
                 let width = [Width::U32, Width::U64].into_iter().find(|&width| width as u8 == b)?;
-                let (id, region, address) = (word()?, word()?, word()?);
+                let (id, channel, region, address) = (word()?, word()?, word()?, word()?);
                 Self::Atomic {
                     id,
+                    channel,
                     region,
                     address,
                     atomic: Atomic::new(op, width, word()?, word()?),
                 }
             }
-            15 => Self::Flush { id: word()? },
-            16 => {
-                let id = word()?;
-                Self::Readable {
-                    id,
-                    offer: Offer {
-                        id: word()?,
-                        len: word()? as usize,
-                        address: word()?,
-                        revocations: word()?,
-                    },
-                }
-            }
-            17 => Self::Deposit { id: word()?, tag: word()? },
+            15 => Self::Flush { id: word()?, posted: word()? },
+            16 => Self::Readable {
+                id: word()?,
+                offer: Offer {
+                    id: word()?,
+                    len: word()? as usize,
+                    address: word()?,
+                    revocations: word()? as u32,
+                    channel: NO_CHANNEL,
+                    reason: Reason::Size,
+                },
+            },
+            17 => Self::Deposit(word()?),
             18 => Self::Expel(*Fault::ALL.get(usize::from(a))?),
             19 => Self::Accepted(word()?),
+            20 => Self::Matched(word()?),
+            21 => Self::Stalled(*Limit::ALL.get(usize::from(a))?),
+            22 => Self::GrowWindow(word()? as u32),
+            23 => Self::ShrinkWindow(word()? as u32),
+            24 => Self::StreamBroken(word()?),
+            25 => {
+                let status = Status::from_code(a as i8).filter(|status| status.is_error())?;
+                Self::Refused { channel: word()?, status }
+            }
+            26 => Self::Executed(word()?),
             _ => return None,
         })
     }

@@ -9,10 +9,12 @@ use crate::fuzz::wire::{check, notes, to_bytes, written};
 fn class() -> impl Strategy<Value = Class> {
     prop_oneof![
         any::<(u64, bool)>().prop_map(|(tag, guarded)| Class::Tag { tag, guarded }),
-        any::<(u16, u16, Option<u64>, bool)>().prop_map(|(id, header_len, reply, eager)| {
-            Class::Am { id, header_len, reply, eager }
+        any::<(u16, u16, bool)>().prop_map(|(id, header_len, reply)| Class::Am {
+            id,
+            header_len,
+            reply
         }),
-        any::<u64>().prop_map(|channel| Class::Stream { channel }),
+        Just(Class::Stream),
         any::<(u64, u64)>().prop_map(|(region, address)| Class::Put { region, address }),
     ]
 }
@@ -33,9 +35,11 @@ proptest! {
 
     #[test]
     fn an_envelope_reads_back_unless_it_is_cut_short(
-        class in class(), len in 0..=isize::MAX as usize, id: u64, source: Option<(u64, u64)>,
+        class in class(), len in 0..=isize::MAX as usize, id: u64, channel: u64,
+        source: Option<(u64, u32)>, reason in prop::sample::select(&Reason::ALL[..]),
     ) {
-        let envelope = Envelope { class, len, id, source };
+        let source = source.map(|(address, revocations)| Source { address, revocations, reason });
+        let envelope = Envelope { class, channel, len, id, source };
         let bytes = written(&envelope);
         let mut payload = bytes[..].into();
         prop_assert_eq!(Envelope::read(&mut payload), Some(envelope));
@@ -45,7 +49,7 @@ proptest! {
 
     #[test]
     fn garbage_is_refused_or_reads_as_something_that_could_be_written(
-        code in 0..20u8, rest in prop::collection::vec(prop_oneof![0..10u8, any::<u8>()], 0..64),
+        code in 0..28u8, rest in prop::collection::vec(prop_oneof![0..10u8, any::<u8>()], 0..64),
     ) {
         check(&[&[code], &rest[..]].concat());
     }

@@ -1,0 +1,155 @@
+//! The memory that the handles of endpoints point to.
+//!
+//! An application is never told that an endpoint for replies has gone with its peer, so it may use
+//! that handle at any later time. No address is therefore used twice. A handle that is freed reads as
+//! zeros, and a page of such handles is given back to the system, after which it still does.
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::ffi::c_void;
+use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering};
+
+use memmap2::{Advice, MmapMut, MmapOptions, UncheckedAdvice};
+use slotmap::{Key, KeyData};
+use ucp::raw::{EndpointKey, WayKey};
+use ucs::{Error, Result, Status};
+
+use crate::abi::ucp_ep_h;
+use crate::ffi::{Name, live};
+use crate::worker::ucp_worker;
+
+/// The pages of the first mapping and of the largest. Each has twice those of the one before.
+const FIRST_PAGES: usize = 16;
+const MOST_PAGES: usize = 1 << 14;
+
+/// An endpoint.
+pub struct ucp_ep {
+    /// It is null once the endpoint is gone. Another thread's progress may make it so at any time.
+    worker: AtomicPtr<ucp_worker>,
+    /// The same if that worker has no lock, and otherwise null.
+    lockless: Cell<*const ucp_worker>,
+    key: AtomicU64,
+    pub(crate) user_data: Cell<*mut c_void>,
+    pub(super) name: Cell<Name>,
+}
+
+/// An endpoint as a call has found it. The worker outlives the call, and a callback may close the endpoint.
+#[derive(Clone, Copy)]
+pub(crate) struct Endpoint<'a> {
+    pub worker: &'a ucp_worker,
+    pub key: EndpointKey,
+}
+
+impl ucp_ep {
+    #[inline(always)]
+    fn key(&self) -> EndpointKey {
+        KeyData::from_ffi(self.key.load(Ordering::Relaxed)).into()
+    }
+
+    #[inline(always)]
+    pub(crate) fn way(&self) -> WayKey {
+        WayKey::from_ffi(self.key.load(Ordering::Relaxed))
+    }
+
+    /// The endpoint, if it exists and its worker has no lock.
+    #[inline(always)]
+    pub(crate) fn without_lock<'a>(&self) -> Option<Endpoint<'a>> {
+        // SAFETY: an endpoint is used only inside calls on its worker, which is live for those.
+        Some(Endpoint { worker: unsafe { self.lockless.get().as_ref() }?, key: self.key() })
+    }
+}
+
+impl Endpoint<'_> {
+    /// # Safety
+    /// The handle is null, or came from a worker that is live for as long as the result is used.
+    #[inline(always)]
+    pub unsafe fn of(handle: ucp_ep_h) -> Result<Self> {
+        // SAFETY: a handle stays readable for as long as its worker is live.
+        let endpoint = unsafe { live(handle, "endpoint") }?;
+        // SAFETY: the worker is live, as this function requires.
+        match unsafe { endpoint.worker.load(Ordering::Relaxed).as_ref() } {
+            Some(worker) => Ok(Self { worker, key: endpoint.key() }),
+            None => Err(gone()),
+        }
+    }
+}
+
+#[cold]
+fn gone() -> Error {
+    Error::new(Status::ConnectionReset, "the endpoint is closed, or has gone with its peer")
+}
+
+/// A worker's handles.
+#[derive(Default)]
+pub(crate) struct Handles(RefCell<Pages>);
+
+#[derive(Default)]
+struct Pages {
+    mappings: Vec<MmapMut>,
+    /// Where the next handle goes in the last mapping.
+    next: usize,
+    /// For each page that is in use, by its address: how many of its handles are still to be freed,
+    /// counting those that have not been given out yet.
+    unfreed: HashMap<usize, usize>,
+}
+
+impl Handles {
+    pub fn make(&self, worker: &ucp_worker, key: EndpointKey) -> Result<ucp_ep_h> {
+        let (pages, page) = (&mut *self.0.borrow_mut(), ucs::os::page_size());
+        if page - pages.next % page < size_of::<ucp_ep>() {
+            pages.next = pages.next.next_multiple_of(page);
+        }
+        let last = pages.mappings.last().map_or(0, |mapping| mapping.len());
+        if pages.next == last {
+            let len = (2 * last).clamp(FIRST_PAGES * page, MOST_PAGES * page);
+            let mapping = MmapOptions::new().len(len).no_reserve_swap().map_anon();
+            let mapping = mapping.map_err(|cause| Error::os("allocate an endpoint", cause))?;
+            // A huge page could not be given back in parts. Where there are none, this fails.
+            let _ = mapping.advise(Advice::NoHugePage);
+            pages.mappings.push(mapping);
+            pages.next = 0;
+        }
+        let start = pages.mappings.last().ok_or(Status::NoMemory)?.as_ptr().cast_mut();
+        let handle = start.wrapping_add(pages.next).cast::<ucp_ep>();
+        pages.next += size_of::<ucp_ep>();
+        pages.unfreed.entry(handle.addr() / page * page).or_insert(page / size_of::<ucp_ep>());
+        let pointer = std::ptr::from_ref(worker);
+        let endpoint = ucp_ep {
+            worker: AtomicPtr::new(pointer.cast_mut()),
+            lockless: Cell::new(if worker.needs_lock() { std::ptr::null() } else { pointer }),
+            key: AtomicU64::new(key.data().as_ffi()),
+            user_data: Cell::default(),
+            name: Cell::default(),
+        };
+        // SAFETY: the place lies in the mapping, is aligned like every handle before it, and is unused.
+        unsafe { handle.write(endpoint) };
+        Ok(handle)
+    }
+
+    /// # Safety
+    /// The handle came from [`make`](Self::make) here, and is freed once.
+    pub unsafe fn free(&self, handle: ucp_ep_h) {
+        // SAFETY: the handle lies in one of the mappings.
+        let endpoint = unsafe { &*handle };
+        if !endpoint.lockless.get().is_null() {
+            endpoint.lockless.set(std::ptr::null());
+        }
+        endpoint.worker.store(std::ptr::null_mut(), Ordering::Relaxed);
+        let (pages, page) = (&mut *self.0.borrow_mut(), ucs::os::page_size());
+        let start = handle.addr() / page * page;
+        let Some(unfreed) = pages.unfreed.get_mut(&start) else { return };
+        *unfreed -= 1;
+        if *unfreed == 0 {
+            pages.unfreed.remove(&start);
+            for mapping in &pages.mappings {
+                let offset = start.wrapping_sub(mapping.as_ptr().addr());
+                if offset < mapping.len() {
+                    // SAFETY: every handle of the page is freed, and zeros are a handle that is freed.
+                    let _ = unsafe {
+                        mapping.unchecked_advise_range(UncheckedAdvice::DontNeed, offset, page)
+                    };
+                }
+            }
+        }
+    }
+}

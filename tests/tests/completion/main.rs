@@ -1,0 +1,8 @@
+//! The rules of completion: a success has happened, every request ends with its owner, no limit holds a
+//! job still, and a dropped receive loses nothing.
+
+mod dropped;
+mod flushes;
+mod owners;
+mod shortages;
+mod support;

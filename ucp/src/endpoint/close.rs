@@ -1,0 +1,223 @@
+//! Closing an endpoint, and what that does to its counterpart.
+//!
+//! A close in order waits for the endpoint's requests. A send that no receive has matched could keep
+//! it waiting for good, so the peer is asked to [deposit](crate::protocol::Deposits) its data. A send
+//! that the close does not wait for is *detached*: it stays on offer for as long as the connection lasts.
+
+use std::time::Duration;
+
+use ucs::{Error, Status};
+use uct::Endpoint;
+
+use super::table::{CALLED, Condition, counterpart};
+use crate::engine::internal::{self, Purpose};
+use crate::engine::{Api, Core, EndpointKey, Peer, PeerKey, State};
+use crate::protocol::Note;
+use crate::request::{Active, Data, Remote, Stage, TagKind, Task, What};
+
+/// How long a close in C waits for the peer to take the sends that it has not received.
+const DEPOSIT_PATIENCE: Duration = Duration::from_millis(250);
+
+pub(super) fn closed_by_peer() -> Error {
+    Error::new(Status::ConnectionReset, "the peer has closed its endpoint")
+}
+
+/// What the reader of a stream is told after the last byte, when the writer has closed its endpoint.
+pub(super) fn stream_end(is_aborted: bool) -> Error {
+    match is_aborted {
+        true => Error::new(
+            Status::NotConnected,
+            "the stream was cut short: the peer has aborted its endpoint",
+        ),
+        false => closed_by_peer(),
+    }
+}
+
+impl Core {
+    /// Closes an endpoint that has nothing under way. Its counterpart may be reading the stream, so it
+    /// is told if there is a connection.
+    pub fn close_unused_endpoint(&mut self, key: EndpointKey, is_aborted: bool) {
+        match self.peer_at(key).and_then(|peer| self.peers.get_mut(peer)) {
+            Some(peer) if !peer.release.holds_sends() => {
+                peer.announce_close(key, is_aborted, &mut self.state)
+            }
+            _ => self.state.close_endpoint(key),
+        }
+    }
+
+    /// The peer at the address of an endpoint that is not closed, whether or not that has used it.
+    pub(super) fn peer_at(&self, key: EndpointKey) -> Option<PeerKey> {
+        let record = self.state.endpoints.get(key).filter(|r| r.condition != Condition::Closed)?;
+        match self.peers.contains_key(record.peer) {
+            true => Some(record.peer),
+            false => self.by_id.get(&record.address.as_ref()?.id()).copied(),
+        }
+    }
+
+    /// A close has waited long enough for the peer to take its sends.
+    pub fn stop_waiting_for_receives(&mut self, key: EndpointKey) {
+        let Some(peer) = self.peer_at(key).and_then(|peer| self.peers.get_mut(peer)) else {
+            return;
+        };
+        let state = &mut self.state;
+        peer.detach_sends(key, |_| true, state);
+        match state.endpoints.has_requests(key) {
+            true => state.deadlines.closes.start(key, DEPOSIT_PATIENCE),
+            false => peer.resume_close(key, state),
+        }
+    }
+}
+
+impl Peer {
+    /// Whether a close that has come to its turn must wait for requests of its endpoint.
+    pub fn must_delay_close(&mut self, key: EndpointKey, state: &mut State) -> bool {
+        if state.endpoints.has_requests(key) {
+            self.detach_unwanted_sends(key, state);
+        }
+        if !state.endpoints.has_requests(key) {
+            return false;
+        }
+        self.note(Note::Deposit(state.endpoints.channel(key)), state);
+        if state.api == Api::C {
+            state.deadlines.closes.start(key, DEPOSIT_PATIENCE);
+        }
+        true
+    }
+
+    /// A send was cancelled or abandoned, so a close that waits for it may go on.
+    pub fn reconsider_close(&mut self, send: &mut Remote, state: &mut State) {
+        let key = send.endpoint;
+        let is_waited_for =
+            self.work.has(|work| work.closers.iter().any(|close| close.belongs_to(key)));
+        if is_waited_for && is_unwanted(send, state.api) {
+            state.endpoints.disown(send);
+            if !state.endpoints.has_requests(key) {
+                self.resume_close(key, state);
+            }
+        }
+    }
+
+    fn detach_unwanted_sends(&mut self, key: EndpointKey, state: &mut State) {
+        let api = state.api;
+        self.detach_sends(key, |send| is_unwanted(send, api), state);
+    }
+
+    /// Takes the selected ones of an endpoint's unmatched sends from it.
+    fn detach_sends(
+        &mut self,
+        key: EndpointKey,
+        selected: impl Fn(&Remote) -> bool,
+        state: &mut State,
+    ) {
+        let Some(work) = self.work.get_mut() else { return };
+        let mut to_copy = Vec::new();
+        for place in work.awaiting.places() {
+            let Some(send) = place.as_mut().map(|send| send.remote()) else { continue };
+            if send.endpoint == key
+                && send.stage.is_unmatched()
+                && !send.what.is_access()
+                && selected(send)
+            {
+                state.endpoints.disown(send);
+                // A program in C that has freed the request may take the close to free the buffer.
+                if send.is_abandoned && state.api == Api::C {
+                    to_copy.extend(place.take_if(|send| send.data.remaining() > 0));
+                }
+            }
+        }
+        if !to_copy.is_empty() {
+            self.revoke(&to_copy);
+            self.link.iter_mut().for_each(|link| link.messages.detach());
+        }
+        to_copy.into_iter().for_each(|send| self.offer_copy(send, state));
+    }
+
+    /// Ends a send, and keeps a copy of its data on offer under the same name.
+    fn offer_copy(&mut self, mut send: Active, state: &mut State) {
+        let (len, mut bytes) = (send.data.remaining(), Vec::<u8>::new());
+        match bytes.try_reserve_exact(len) {
+            // SAFETY: the vector has room for `len` bytes.
+            Ok(()) => unsafe { send.load_into(bytes.as_mut_ptr()) },
+            Err(_) => send.outcome = Status::NoMemory,
+        }
+        if send.outcome.is_error() {
+            self.note(Note::Cancel { id: send.remote().id, tag: send.tag }, state);
+            return self.conclude(send, state);
+        }
+        self.work.make().offloads.release(&send);
+        let (data, task) = (
+            Data::contiguous(bytes.as_mut_ptr(), len),
+            std::mem::replace(&mut send.task, Task::Committed),
+        );
+        // SAFETY: the purpose holds the bytes.
+        let mut copy = unsafe { internal::request(Purpose::Copy(bytes), data, task) };
+        copy.tag = send.tag;
+        self.await_answer(copy);
+        state.finish(send, Status::Canceled);
+    }
+
+    /// Closes an endpoint that has nothing more to send, and tells its counterpart.
+    pub fn announce_close(&mut self, key: EndpointKey, is_aborted: bool, state: &mut State) {
+        let channel = state.endpoints.channel(key);
+        state.close_endpoint(key);
+        self.tell_of_close(channel, is_aborted, state);
+    }
+
+    pub(super) fn tell_of_close(&mut self, channel: u64, is_aborted: bool, state: &mut State) {
+        if channel & CALLED != 0 {
+            self.end_incoming(counterpart(channel), state);
+            self.report_executed(state);
+            self.expect_release(is_aborted, state);
+        }
+        self.note(Note::Closed { channel, is_aborted }, state);
+        self.release.endpoint_closed();
+        state.attend(self);
+    }
+
+    /// The peer's endpoint on `channel` ends with this side's, and will end its sends when it hears
+    /// of that. So this says which of them are matched and go on, and drops the offers of the others.
+    fn end_incoming(&mut self, channel: u64, state: &mut State) {
+        let moving =
+            self.work.get().map(|work| work.pulls.offers().chain(work.offloads.receives()));
+        let matched = moving.into_iter().flatten().filter(|offer| offer.channel == channel);
+        for id in matched.map(|offer| offer.id).collect::<Vec<_>>() {
+            self.note(Note::Matched(id), state);
+        }
+        self.drop_offers(channel, state);
+    }
+
+    /// The peer has closed an endpoint. That ends its counterpart's stream, and ends the counterpart
+    /// itself if the two were made as one connection.
+    pub fn hear_closed(&mut self, channel: u64, is_aborted: bool, state: &mut State) {
+        let Some(id) = self.id() else { return };
+        if is_aborted {
+            self.hear_abort(channel, state);
+        }
+        state.endpoints.note_close(id, channel, is_aborted);
+        let Some(key) = state.endpoints.paired(id, channel) else { return };
+        let (error, is_connection) = (closed_by_peer(), channel & CALLED != 0);
+        state.end_stream(key, &stream_end(is_aborted));
+        let Some(record) = state.endpoints.get_mut(key) else { return };
+        (record.is_widowed, record.is_peer_closed) = (true, is_connection);
+        // The far end of a loop hears of a close, and the near end has the requests.
+        if record.peer == self.key {
+            self.end_unwanted_requests(key, (is_connection, is_aborted), &error, state);
+        }
+        if is_connection {
+            self.release.endpoint_closed();
+            state.fail_endpoint(key, &error, true);
+        } else {
+            // If this turns out to be its only handle, releasing it closes the endpoint.
+            state.endpoints.retain(key);
+            state.released.push(key);
+            state.has_work = true;
+        }
+    }
+}
+
+/// Whether a close does not wait for an unmatched send at all. Only a receive could complete it, and
+/// nobody has asked to wait for that.
+fn is_unwanted(send: &Remote, api: Api) -> bool {
+    let is_synchronous = matches!(send.what, What::Tag(TagKind::Synchronous));
+    send.stage == Stage::Canceling || is_synchronous && (send.is_abandoned || api == Api::C)
+}
