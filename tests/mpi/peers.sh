@@ -71,11 +71,11 @@ compile() {
 # Prints the path of the preload that makes idle ranks give up their cores.
 yielding() { compile "$target/mpi/yield.so" yield.c gcc -shared -fPIC; }
 
-# program MPI NAME: prints the path of src/NAME.c as built for that MPI.
+# program MPI NAME [FLAG]...: prints the path of src/NAME.c as built for that MPI.
 program() {
     local wrapper=mpicc flags=()
     [[ $2 == shmem ]] && wrapper=oshcc
     # As in conda-forge's own programs, the search path outranks LD_LIBRARY_PATH and leads to UCX.
     [[ $1 == *-5 ]] && flags=("-Wl,--disable-new-dtags,-rpath,$peers/$1/lib")
-    compile "$target/mpi/$1/$2" "$2.c" "$(tool "$1" $wrapper)" "${flags[@]}"
+    compile "$target/mpi/$1/$2" "$2.c" "$(tool "$1" $wrapper)" "${flags[@]}" "${@:3}"
 }
