@@ -39,15 +39,13 @@ pub fn read(path: &Path) -> Result<Vec<Line>> {
         .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
         .with_context(|| format!("cannot read the batch file {shown}"))?;
     ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "the batch file {shown} is over 1 MiB; split it");
-    let text = String::from_utf8(bytes)
-        .with_context(|| format!("the batch file {shown} is not text; save it as UTF-8"))?;
-    parse(&shown, &text)
+    parse(&shown, &encoding_rs::UTF_8.decode(&bytes).0)
 }
 
 pub fn parse(file: &str, text: &str) -> Result<Vec<Line>> {
     let mut lines = Vec::new();
     let text = text.replace("\r\n", "\n").replace('\r', "\n");
-    for (line, number) in text.trim_start_matches('\u{feff}').lines().zip(1..) {
+    for (line, number) in text.lines().zip(1..) {
         let mut words = line.split_whitespace().take_while(|word| !word.starts_with('#'));
         let Some(name) = words.next() else { continue };
         let origin = format!("{file} line {number}");
@@ -81,7 +79,7 @@ mod tests {
 
     #[test]
     fn marks_comments_blank_lines_and_any_line_ends_are_tolerated() {
-        let text = "\u{feff}a -t tag_lat -n 1 -n 2\r\n\r\n  # note\r\n\tb\t-n 5 # five\rc";
+        let text = "a -t tag_lat -n 1 -n 2\r\n\r\n  # note\r\n\tb\t-n 5 # five\rc";
         let lines = parse("f", text).unwrap();
         let seen: Vec<_> =
             lines.iter().map(|l| (&*l.name, &*l.origin, l.flags.iterations)).collect();

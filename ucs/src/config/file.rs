@@ -50,21 +50,9 @@ pub(super) fn read(path: &Path) -> Result<String> {
         let why = format!("it is larger than the limit of {}", Bytes(MAX_SIZE));
         return Err(refuse(Status::ExceedsLimit, &why));
     }
-    let text = decode(&bytes);
+    // It is lossy, so a comment in a legacy encoding does no harm. A damaged value is refused later.
+    let text = encoding_rs::UTF_8.decode(&bytes).0.into_owned();
     Ok(if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text })
-}
-
-/// Lossy, so that a comment in a legacy encoding does no harm. A damaged value is refused later.
-fn decode(bytes: &[u8]) -> String {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<u16> = bytes.chunks_exact(2).map(|pair| unit([pair[0], pair[1]])).collect();
-        String::from_utf16_lossy(&units)
-    };
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        _ => String::from_utf8_lossy(bytes).into_owned(),
-    }
 }
 
 /// A line that says something.
