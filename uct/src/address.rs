@@ -11,7 +11,7 @@ use triomphe::ThinArc;
 use ucs::{Error, Result, Status};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::link::{Place, Process};
+use crate::cm::{Place, Process};
 use crate::transports::TransportSet;
 
 const MAGIC: [u8; 4] = *b"rucx";

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use ucs::Result;
 
 use crate::Resource;
+use crate::cm::{Introduction, LinkInfo, Mailbox, Network};
 use crate::contract::{Completion, Domain, Port};
-use crate::link::{Introduction, LinkInfo, Mailbox, Network};
 use crate::transports::Interfaces;
 
 /// The best first.

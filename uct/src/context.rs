@@ -7,8 +7,8 @@ use ucs::config::{Config, Entry};
 use ucs::fork::Origin;
 use ucs::{Error, Result, Status};
 
+use crate::cm::{Network, Service, Watched};
 use crate::contract::Domain;
-use crate::link::{Network, Service, Watched};
 use crate::memory::Arena;
 use crate::transports::TRANSPORTS;
 use crate::verbs::Adapters;

@@ -6,9 +6,9 @@ use std::net::Ipv6Addr;
 use ucs::Status;
 
 use crate::address::Secret;
-use crate::link::Place;
+use crate::cm::Place;
 use crate::transports::TransportSet;
-use crate::{Address, PeerId, link, memory, rc, shm, tcp, verbs};
+use crate::{Address, PeerId, cm, memory, rc, shm, tcp, verbs};
 
 /// A check that panics at what must not happen, and some valid inputs to start from.
 pub type Target = (fn(&[u8]), fn() -> Vec<Vec<u8>>);
@@ -19,7 +19,7 @@ pub const ADDRESS: Target = (
     || vec![sample_address().as_bytes().to_vec(), memory::fuzz::sample()],
 );
 /// The messages of a link.
-pub const HANDSHAKE: Target = (link::fuzz::check, link::fuzz::samples);
+pub const HANDSHAKE: Target = (cm::fuzz::check, cm::fuzz::samples);
 /// The bytes of a TCP lane.
 pub const TCP: Target = (tcp::fuzz::check, tcp::fuzz::samples);
 /// The header of an RDMA message, and the terms of a lane.

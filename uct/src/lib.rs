@@ -53,7 +53,7 @@ compile_error!("rucx needs 64-bit little-endian Linux");
 
 mod address;
 mod alternatives;
-mod bed;
+mod cm;
 mod cma;
 mod context;
 mod contract;
@@ -61,7 +61,6 @@ mod fallback;
 #[cfg(any(fuzzing, all(test, not(loom))))]
 #[doc(hidden)]
 pub mod fuzz;
-mod link;
 mod loopback;
 mod memory;
 mod mlx5;
@@ -75,20 +74,21 @@ mod tcp;
 mod testing;
 mod transports;
 mod verbs;
+mod wait_set;
 mod worker;
 
 pub use address::{Address, PeerId};
+pub use cm::{Admission, ConnectionRequest, Listener};
 pub use context::Context;
 pub use contract::{
     Atomic, AtomicOp, Capabilities, Connection, Costs, Endpoint, Flow, Handler, Pace, Payload,
     Posted, Reach, Resource, Rest, Rma, Slot, Target, Ticket, Token, Width,
 };
 #[doc(hidden)]
-pub use contract::{Board, Greeter, UnlandedPut};
-pub use link::{Admission, ConnectionRequest, Listener};
+pub use contract::{ControlWords, HandshakeHooks, UnlandedPut};
 pub use memory::{Access, Region, RemoteKey};
 pub use omission::Omission;
 pub use transports::{Lane, SETTINGS};
 #[doc(hidden)]
-pub use verbs::{AdapterKeys, Exposure};
+pub use verbs::{Exposure, Rkeys};
 pub use worker::{Waker, Worker, WorkerOptions};

@@ -35,7 +35,7 @@ pub fn address() -> impl Strategy<Value = crate::Address> {
                 crate::PeerId(id).worker(),
                 crate::address::Secret(secret),
                 crate::transports::TransportSet(transports),
-                &crate::link::Place { context, host, network, port, ips, ..Default::default() },
+                &crate::cm::Place { context, host, network, port, ips, ..Default::default() },
             )
         },
     )

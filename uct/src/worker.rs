@@ -12,15 +12,15 @@ use ucs::time::{self, Ticks};
 use ucs::{Error, Result, Status};
 
 use crate::address::Secret;
-use crate::bed::Bed;
-use crate::contract::Interface;
-use crate::link::{
+use crate::cm::{
     self, Command, Established, Listener, Mailbox, Notice, Registration, Session, SessionId,
 };
+use crate::contract::Interface;
 use crate::transports::{Interfaces, TRANSPORTS, TransportSet};
+use crate::wait_set::WaitSet;
 use crate::{
-    Address, Connection, ConnectionRequest, Context, Greeter, Handler, Lane, PeerId, Reach, Rest,
-    fallback,
+    Address, Connection, ConnectionRequest, Context, Handler, HandshakeHooks, Lane, PeerId, Reach,
+    Rest, fallback,
 };
 
 const PROGRESS_CALLS_PER_CLOCK_READING: u32 = 256;
@@ -53,7 +53,7 @@ pub struct WorkerOptions {
     pub silence_limit: Option<Duration>,
     /// What to grant each new peer.
     #[doc(hidden)]
-    pub greeter: Option<Arc<dyn Greeter>>,
+    pub hooks: Option<Arc<dyn HandshakeHooks>>,
 }
 
 impl fmt::Debug for WorkerOptions {
@@ -95,7 +95,7 @@ pub struct Worker {
     calls: BTreeMap<u64, SocketAddr>,
     registration: Arc<Registration>,
     address: Option<Address>,
-    bed: Option<Bed>,
+    wait_set: Option<WaitSet>,
     context: Context,
 }
 
@@ -121,14 +121,15 @@ impl Worker {
             fallback::warn(name, "by this worker", &error);
         }
         let mailbox = Arc::new(Mailbox::new(options.wakeup)?);
-        let bed = mailbox.descriptor().map(|mail| Bed::new(mail, &interfaces)).transpose()?;
+        let wait_set =
+            mailbox.descriptor().map(|mail| WaitSet::new(mail, &interfaces)).transpose()?;
         let registration = Arc::new(Registration {
-            id: PeerId(link::random()?).worker(),
-            secret: Secret(link::random_bytes()?),
+            id: PeerId(cm::random()?).worker(),
+            secret: Secret(cm::random_bytes()?),
             transports: TransportSet::from_iter(transports),
             carries_messages: interfaces.carry_messages(),
             ports,
-            greeter: options.greeter,
+            hooks: options.hooks,
             silence_limit: options.silence_limit,
             mailbox: mailbox.clone(),
             home: Default::default(),
@@ -143,7 +144,7 @@ impl Worker {
             calls: BTreeMap::new(),
             registration,
             address: None,
-            bed,
+            wait_set,
             context,
         })
     }
@@ -205,11 +206,11 @@ impl Worker {
         }
     }
 
-    /// Puts a matter to the [`Greeter`] of a connected peer, whose worker need not progress. If that
+    /// Puts a matter to the [`HandshakeHooks`] of a connected peer, whose worker need not progress. If that
     /// upholds it, the handler is told. It replaces an earlier appeal to the peer.
     #[doc(hidden)]
-    pub fn appeal(&mut self, peer: PeerId, matter: u64) {
-        self.sessions.get(&peer).into_iter().for_each(|session| session.appeal(matter));
+    pub fn request_cancel_disconnect(&mut self, peer: PeerId, subject: u64) {
+        self.sessions.get(&peer).into_iter().for_each(|session| session.request_service(subject));
     }
 
     /// Accepts clients at a socket address, until the listener is dropped.
@@ -228,7 +229,7 @@ impl Worker {
         client_id: u64,
     ) -> Result<u64> {
         self.address()?;
-        let call = link::random()?;
+        let call = cm::random()?;
         self.calls.insert(call, listener);
         self.command(Command::Call { worker: self.id(), listener, from, call, client_id });
         Ok(call)
@@ -261,7 +262,7 @@ impl Worker {
     /// The descriptor that becomes readable at the first event after [`arm`](Self::arm). Only a
     /// worker made with [`WorkerOptions::wakeup`] has one.
     pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        self.bed.as_ref().map(|bed| bed.events.as_fd())
+        self.wait_set.as_ref().map(|wait_set| wait_set.events.as_fd())
     }
 
     /// A handle with which other threads end this worker's sleep.
@@ -274,7 +275,7 @@ impl Worker {
     /// Fails with [`Status::Busy`] if there is work to do: then progress, and try again.
     pub fn arm(&mut self, lanes: Rest, limit: Option<Duration>) -> Result<()> {
         self.context.0.origin.check()?;
-        let Some(bed) = &mut self.bed else {
+        let Some(wait_set) = &mut self.wait_set else {
             let why = "cannot sleep: the worker was made without wake-up";
             return Err(Error::new(Status::Unsupported, why));
         };
@@ -283,8 +284,10 @@ impl Worker {
         }
         match lanes.min(self.interfaces.arm()) {
             Rest::No => Err(Status::Busy.into()),
-            Rest::Briefly => bed.set_timer(Some(limit.map_or(BRIEF_REST, |l| l.min(BRIEF_REST)))),
-            Rest::Yes => bed.set_timer(limit),
+            Rest::Briefly => {
+                wait_set.set_timer(Some(limit.map_or(BRIEF_REST, |l| l.min(BRIEF_REST))))
+            }
+            Rest::Yes => wait_set.set_timer(limit),
         }
     }
 
@@ -307,17 +310,19 @@ impl Worker {
             match notice {
                 Notice::Loopback => self.connect_to_self(handler),
                 Notice::Up(established) => self.adopt(*established, handler),
-                Notice::Relinked(session, socket) => {
-                    self.interfaces.relink(session, socket, handler)
+                Notice::Reconnected(session, socket) => {
+                    self.interfaces.reconnect(session, socket, handler)
                 }
-                Notice::Diverted(session, lane) => self.interfaces.divert(&session, *lane, handler),
+                Notice::FailedOver(session, lane) => {
+                    self.interfaces.fail_over(&session, *lane, handler)
+                }
                 Notice::Down(peer, session, error) => self.end(peer, session, error, handler),
                 Notice::Unreachable(peer, _) if self.sessions.contains_key(&peer) => {}
                 Notice::Unreachable(peer, error) => handler.disconnected(peer, Err(error)),
                 Notice::Silent(peer, session, why) => {
                     self.report_silence(peer, session, why, handler)
                 }
-                Notice::Upheld(peer, matter) => handler.upheld(peer, matter),
+                Notice::Granted(peer, subject) => handler.disconnect_canceled(peer, subject),
                 Notice::Requested(request) => handler.requested(request),
                 Notice::Answered(call, answer) => {
                     let listener = self.calls.remove(&call);
@@ -338,7 +343,7 @@ impl Worker {
             return;
         };
         let lanes = self.interfaces.adopt_loopback(&session).into_iter().collect();
-        let credit = self.registration.greeter.as_ref().map_or(0, |greeter| greeter.grant());
+        let credit = self.registration.hooks.as_ref().map_or(0, |hooks| hooks.grant());
         self.announce(session, lanes, (credit, credit), handler);
     }
 
@@ -364,7 +369,7 @@ impl Worker {
                 self.interfaces.name(id, token);
             }
             Err(error) => {
-                self.registration.greeter.iter().for_each(|greeter| greeter.revoke(granted));
+                self.registration.hooks.iter().for_each(|hooks| hooks.revoke(granted));
                 self.disconnect(peer);
                 handler.disconnected(peer, Err(error));
             }

@@ -5,7 +5,7 @@ use uct::{Endpoint, Flow, Payload};
 
 use super::MAX_AM_HEADER;
 use crate::engine::{EndpointKey, Engine, Peer, State, Stored};
-use crate::protocol::{Delivery, Envelope, Fault, Heard, Reason};
+use crate::protocol::{Delivery, Envelope, Fault, Handled, Reason};
 use crate::request::{Active, What};
 
 impl Engine {
@@ -35,7 +35,7 @@ impl Engine {
 
 impl Peer {
     #[inline(always)]
-    pub fn hear_whole_am(&mut self, mut bytes: Payload<'_>, state: &mut State) -> Heard<Flow> {
+    pub fn handle_whole_am(&mut self, mut bytes: Payload<'_>, state: &mut State) -> Handled<Flow> {
         let first = bytes.take_word().ok_or(Fault::Malformed)?;
         let header_len = Some((first >> 16) as usize).filter(|&len| len <= MAX_AM_HEADER);
         let header = header_len.and_then(|len| bytes.take(len)).ok_or(Fault::Malformed)?;
@@ -43,28 +43,28 @@ impl Peer {
         message.tag = (first as u16).into();
         message.append(bytes);
         state.deliver_am(message);
-        if let Some(link) = &self.link {
-            link.messages.anticipate_reply();
+        if let Some(lanes) = &self.lanes {
+            lanes.messages.anticipate_reply();
         }
         Ok(Flow::Continue)
     }
 
     /// Makes the record of an active message that has begun.
-    pub fn hear_am_start(
+    pub fn handle_am_start(
         &mut self,
         envelope: &Envelope,
         id: u16,
         header: Payload<'_>,
         reply: bool,
         state: &mut State,
-    ) -> Heard<Stored> {
+    ) -> Handled<Stored> {
         if header.len() > MAX_AM_HEADER {
             return Err(Fault::Malformed);
         }
         let mut message = self.record(envelope, header, state)?;
         message.tag = id.into();
-        if let Some(offer) = envelope.offer().filter(|offer| offer.reason == Reason::NoCredit) {
-            state.deposits.track(self.key, offer);
+        if let Some(rts) = envelope.rts().filter(|rts| rts.reason == Reason::NoCredit) {
+            state.deposits.track(self.key, rts);
         }
         if reply {
             message.reply = self.counterpart(envelope.channel, true, state).unwrap_or_default();

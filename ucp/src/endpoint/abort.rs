@@ -25,7 +25,7 @@ impl Engine {
         }
         peer.announce_close(key, true, &mut core.state);
         // If the lane is full, only the end of the connection can tell the peer without more progress.
-        if !peer.has_said_all() {
+        if !peer.is_control_sent() {
             core.release_unanswered(peer_key, true);
             if core.peers[peer_key].needs_wireup() {
                 self.wire_up(peer_key);
@@ -37,7 +37,7 @@ impl Engine {
 impl Core {
     /// A peer has been silent for the keepalive time. Its endpoints with error handling fail, and if
     /// it has no others, its connection ends.
-    pub fn hear_silence(&mut self, id: PeerId, error: Error) {
+    pub fn handle_silence(&mut self, id: PeerId, error: Error) {
         let Some(peer) = self.by_id.get(&id).and_then(|&key| self.peers.get_mut(key)) else {
             return;
         };
@@ -95,7 +95,7 @@ impl Peer {
         end: (Status, u32),
         state: &mut State,
     ) -> Option<bool> {
-        self.redeem_tickets(state);
+        self.complete_tickets(state);
         self.serve_offloads(state);
         self.disown_stuck_pulls(&selected, end, state);
         let mut is_covered = None;
@@ -161,11 +161,11 @@ impl Peer {
     }
 
     /// The peer has aborted its endpoint on `channel`, so no more data of its messages will come.
-    pub(super) fn hear_abort(&mut self, channel: u64, state: &mut State) {
+    pub(super) fn handle_abort(&mut self, channel: u64, state: &mut State) {
         let why = "the message's sender has aborted its endpoint";
         let end = (Status::Canceled, state.record(&Error::new(Status::Canceled, why)));
         self.end_selected(|request| request.is_receive_from(channel), end, state);
-        self.drop_offers(channel, state);
+        self.drop_unmatched_rts(channel, state);
         if self.held > 0 {
             let aborted = &mut self.work.make().aborted;
             aborted.insert(channel);
@@ -175,14 +175,14 @@ impl Peer {
     }
 
     /// Drops the unexpected messages from the peer's endpoint on `channel` whose data has not come.
-    pub(super) fn drop_offers(&mut self, channel: u64, state: &mut State) {
+    pub(super) fn drop_unmatched_rts(&mut self, channel: u64, state: &mut State) {
         if self.held == 0 {
             return;
         }
-        let is_from = |sender| matches!(sender, Sender::Offer(offer) if offer.channel == channel);
-        for offer in state.matcher.take_all(|held| held.peer == self.key && is_from(held.sender)) {
-            self.refuse_held(&offer, Status::ConnectionReset, state);
-            state.discard(offer);
+        let is_from = |sender| matches!(sender, Sender::Rts(rts) if rts.channel == channel);
+        for rts in state.matcher.take_all(|held| held.peer == self.key && is_from(held.sender)) {
+            self.refuse_held(&rts, Status::ConnectionReset, state);
+            state.discard(rts);
         }
     }
 
@@ -195,7 +195,7 @@ impl Peer {
 
     /// Whether the data of an offer from the peer's endpoint on `channel` may yet be fetched.
     #[inline]
-    pub fn admits_offer(&mut self, channel: u64, state: &State) -> bool {
+    pub fn admits_rts(&mut self, channel: u64, state: &State) -> bool {
         // An endpoint for replies may take the channel of one that was aborted.
         if let Some(work) = self.work.get_mut().filter(|work| !work.aborted.is_empty()) {
             work.aborted.remove(&channel);

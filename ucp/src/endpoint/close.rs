@@ -12,7 +12,7 @@ use uct::Endpoint;
 use super::table::{CALLED, Condition, counterpart};
 use crate::engine::internal::{self, Purpose};
 use crate::engine::{Api, Core, EndpointKey, Peer, PeerKey, State};
-use crate::protocol::Note;
+use crate::protocol::ControlMessage;
 use crate::request::{Active, Data, Remote, Stage, TagKind, Task, What};
 
 /// How long a close in C waits for the peer to take the sends that it has not received.
@@ -77,7 +77,7 @@ impl Peer {
         if !state.endpoints.has_requests(key) {
             return false;
         }
-        self.note(Note::Deposit(state.endpoints.channel(key)), state);
+        self.send_control(ControlMessage::Deposit(state.endpoints.channel(key)), state);
         if state.api == Api::C {
             state.deadlines.closes.start(key, DEPOSIT_PATIENCE);
         }
@@ -127,13 +127,13 @@ impl Peer {
         }
         if !to_copy.is_empty() {
             self.revoke(&to_copy);
-            self.link.iter_mut().for_each(|link| link.messages.detach());
+            self.lanes.iter_mut().for_each(|lanes| lanes.messages.detach());
         }
-        to_copy.into_iter().for_each(|send| self.offer_copy(send, state));
+        to_copy.into_iter().for_each(|send| self.send_from_copy(send, state));
     }
 
     /// Ends a send, and keeps a copy of its data on offer under the same name.
-    fn offer_copy(&mut self, mut send: Active, state: &mut State) {
+    fn send_from_copy(&mut self, mut send: Active, state: &mut State) {
         let (len, mut bytes) = (send.data.remaining(), Vec::<u8>::new());
         match bytes.try_reserve_exact(len) {
             // SAFETY: the vector has room for `len` bytes.
@@ -141,7 +141,10 @@ impl Peer {
             Err(_) => send.outcome = Status::NoMemory,
         }
         if send.outcome.is_error() {
-            self.note(Note::Cancel { id: send.remote().id, tag: send.tag }, state);
+            self.send_control(
+                ControlMessage::Cancel { id: send.remote().id, tag: send.tag },
+                state,
+            );
             return self.conclude(send, state);
         }
         self.work.make().offloads.release(&send);
@@ -169,36 +172,36 @@ impl Peer {
             self.report_executed(state);
             self.expect_release(is_aborted, state);
         }
-        self.note(Note::Closed { channel, is_aborted }, state);
+        self.send_control(ControlMessage::Closed { channel, is_aborted }, state);
         self.release.endpoint_closed();
-        state.attend(self);
+        state.schedule(self);
     }
 
     /// The peer's endpoint on `channel` ends with this side's, and will end its sends when it hears
     /// of that. So this says which of them are matched and go on, and drops the offers of the others.
     fn end_incoming(&mut self, channel: u64, state: &mut State) {
         let moving =
-            self.work.get().map(|work| work.pulls.offers().chain(work.offloads.receives()));
-        let matched = moving.into_iter().flatten().filter(|offer| offer.channel == channel);
-        for id in matched.map(|offer| offer.id).collect::<Vec<_>>() {
-            self.note(Note::Matched(id), state);
+            self.work.get().map(|work| work.pulls.rts_list().chain(work.offloads.receives()));
+        let matched = moving.into_iter().flatten().filter(|rts| rts.channel == channel);
+        for id in matched.map(|rts| rts.id).collect::<Vec<_>>() {
+            self.send_control(ControlMessage::Matched(id), state);
         }
-        self.drop_offers(channel, state);
+        self.drop_unmatched_rts(channel, state);
     }
 
     /// The peer has closed an endpoint. That ends its counterpart's stream, and ends the counterpart
     /// itself if the two were made as one connection.
-    pub fn hear_closed(&mut self, channel: u64, is_aborted: bool, state: &mut State) {
+    pub fn handle_closed(&mut self, channel: u64, is_aborted: bool, state: &mut State) {
         let Some(id) = self.id() else { return };
         if is_aborted {
-            self.hear_abort(channel, state);
+            self.handle_abort(channel, state);
         }
         state.endpoints.note_close(id, channel, is_aborted);
         let Some(key) = state.endpoints.paired(id, channel) else { return };
         let (error, is_connection) = (closed_by_peer(), channel & CALLED != 0);
         state.end_stream(key, &stream_end(is_aborted));
         let Some(record) = state.endpoints.get_mut(key) else { return };
-        (record.is_widowed, record.is_peer_closed) = (true, is_connection);
+        (record.is_counterpart_closed, record.is_peer_closed) = (true, is_connection);
         // The far end of a loop hears of a close, and the near end has the requests.
         if record.peer == self.key {
             self.end_unwanted_requests(key, (is_connection, is_aborted), &error, state);

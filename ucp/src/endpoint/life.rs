@@ -9,7 +9,7 @@ use super::close::stream_end;
 use super::table::{ACCEPTED, Condition, Record, counterpart};
 use crate::engine::internal::{self, Purpose};
 use crate::engine::{Core, EndpointKey, Engine, Event, Peer, PeerKey, State};
-use crate::protocol::Note;
+use crate::protocol::ControlMessage;
 use crate::request::{FlushKind, Task};
 
 impl Engine {
@@ -38,7 +38,7 @@ impl Engine {
             let peer = self.bind(key).ok().and_then(|peer| self.core.peers.get(peer));
             // If the peer is silent already, naming it has that reported again.
             if let Some(address) =
-                peer.filter(|peer| peer.link.is_some()).and_then(|peer| peer.address())
+                peer.filter(|peer| peer.lanes.is_some()).and_then(|peer| peer.address())
             {
                 let _ = self.transport.connect(address);
             }
@@ -66,7 +66,7 @@ impl Engine {
         if let Ok(peer) = self.bind(key) {
             self.core.peers[peer].announce_acceptance(key, &mut self.core.state);
         }
-        self.disturb();
+        self.notify_sleepers();
         Ok(key)
     }
 }
@@ -94,9 +94,11 @@ impl Core {
     /// A call has failed. If the server has accepted it all the same, it must not wait for this side.
     pub fn disown_call(&mut self, key: EndpointKey) {
         let Some(record) = self.state.endpoints.get(key) else { return };
-        if let Some(peer) = record.particulars.as_ref().and_then(|p| self.peers.get_mut(p.acceptor))
-        {
-            peer.note(Note::Closed { channel: record.channel, is_aborted: true }, &mut self.state);
+        if let Some(peer) = record.details.as_ref().and_then(|p| self.peers.get_mut(p.acceptor)) {
+            peer.send_control(
+                ControlMessage::Closed { channel: record.channel, is_aborted: true },
+                &mut self.state,
+            );
         }
     }
 }
@@ -115,18 +117,19 @@ impl Peer {
     pub fn announce_acceptance(&mut self, key: EndpointKey, state: &mut State) {
         let channel = state.endpoints.channel(key);
         if channel & ACCEPTED == ACCEPTED {
-            self.note(Note::Accepted(channel), state);
+            self.send_control(ControlMessage::Accepted(channel), state);
         }
     }
 
     /// The peer has accepted a call, whose own link may break before it brings that answer.
-    pub fn hear_accepted(&mut self, channel: u64, state: &mut State) {
+    pub fn handle_accepted(&mut self, channel: u64, state: &mut State) {
         let key = self.id().and_then(|id| state.endpoints.paired(id, channel));
         match key.and_then(|key| state.endpoints.get_mut(key)) {
-            Some(record) => record.particulars.get_or_insert_default().acceptor = self.key,
-            None => {
-                self.note(Note::Closed { channel: counterpart(channel), is_aborted: true }, state)
-            }
+            Some(record) => record.details.get_or_insert_default().acceptor = self.key,
+            None => self.send_control(
+                ControlMessage::Closed { channel: counterpart(channel), is_aborted: true },
+                state,
+            ),
         }
     }
 }
@@ -140,12 +143,13 @@ impl State {
         endpoints.shortcuts.forget(key);
         let Some(record) = endpoints.records.get_mut(key) else { return };
         record.condition = Condition::Closed;
-        let (channel, handles, is_orphaned) = (record.channel, record.handles, record.is_orphaned);
+        let (channel, handles, is_peer_gone) =
+            (record.channel, record.handles, record.is_peer_gone);
         if let Some(id) = record.address.as_ref().map(Address::id)
             && endpoints.by_channel.get(&(id, channel)) == Some(&key)
         {
             endpoints.vacate((id, channel));
-            if is_orphaned {
+            if is_peer_gone {
                 endpoints.forget(id);
             }
         }
@@ -181,7 +185,7 @@ impl State {
             ucs::info!("{error}");
         }
         for key in keys {
-            self.endpoints.get_mut(key).into_iter().for_each(|record| record.is_orphaned = true);
+            self.endpoints.get_mut(key).into_iter().for_each(|record| record.is_peer_gone = true);
             self.fail_endpoint(key, error, is_orderly);
         }
         id.into_iter().for_each(|id| self.endpoints.forget(id));
@@ -194,7 +198,7 @@ impl State {
         match record.condition {
             Condition::Open if record.handles > 0 || record.has_data() => {
                 record.condition = Condition::Failed(is_orderly);
-                record.particulars.get_or_insert_default().failure = Some(error.clone());
+                record.details.get_or_insert_default().failure = Some(error.clone());
                 if !record.is_owned {
                     self.endpoints.departed.push(key);
                 }

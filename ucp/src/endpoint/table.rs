@@ -42,7 +42,7 @@ pub(crate) enum Condition {
 
 /// What few endpoints have.
 #[derive(Default)]
-pub(crate) struct Particulars {
+pub(crate) struct Details {
     /// Why it has failed.
     pub failure: Option<Error>,
     /// The peer that has said that it accepted its call, which the listener's answer has not confirmed.
@@ -65,7 +65,7 @@ pub(crate) struct Record {
     /// The application asked for it, so its last handle closes it.
     pub is_owned: bool,
     /// Its counterpart is closed.
-    pub is_widowed: bool,
+    pub is_counterpart_closed: bool,
     /// The two were made as one connection by a listener, which that close has ended.
     pub is_peer_closed: bool,
     /// A send on its stream has failed part of the way, so no more can follow.
@@ -75,11 +75,11 @@ pub(crate) struct Record {
     /// It has posted a put, a get or an atomic that was not done in place.
     pub has_accessed: bool,
     /// The worker at its address is gone for good.
-    pub is_orphaned: bool,
+    pub is_peer_gone: bool,
     /// Its requests that have a name on the wire.
     requests: u32,
     pub stream: Option<Box<Stream>>,
-    pub particulars: Option<Box<Particulars>>,
+    pub details: Option<Box<Details>>,
 }
 
 impl Record {
@@ -91,19 +91,19 @@ impl Record {
 
     fn failure(&self) -> Option<Error> {
         let is_failed = matches!(self.condition, Condition::Failed(_));
-        self.particulars.as_ref().filter(|_| is_failed)?.failure.clone()
+        self.details.as_ref().filter(|_| is_failed)?.failure.clone()
     }
 
     /// Whether it closes once it has no handle. One that the worker made by itself stays for as long
     /// as its counterpart does, or its stream holds data.
     pub fn ends_with_its_handles(&self) -> bool {
-        self.is_owned || self.is_widowed && !self.has_data()
+        self.is_owned || self.is_counterpart_closed && !self.has_data()
     }
 
     /// Whether bytes that are sent on its stream can still be read.
     #[inline(always)]
     pub fn has_reader(&self) -> bool {
-        !self.is_widowed && !self.has_broken_stream
+        !self.is_counterpart_closed && !self.has_broken_stream
     }
 
     pub fn has_data(&self) -> bool {
@@ -286,7 +286,7 @@ impl Endpoints {
 
     pub fn set_sockets(&mut self, key: EndpointKey, local: SocketAddr, remote: SocketAddr) {
         if let Some(record) = self.get_mut(key) {
-            record.particulars.get_or_insert_default().sockets = Some((local, remote));
+            record.details.get_or_insert_default().sockets = Some((local, remote));
         }
     }
 
@@ -370,7 +370,7 @@ impl Endpoints {
         let mut closes = self.early_closes.iter();
         let close = closes.find(|(id, run, _)| *id == address.id() && run.contains(&theirs));
         let is_aborted = close.map(|close| close.2);
-        self.records[key].is_widowed |= is_aborted.is_some();
+        self.records[key].is_counterpart_closed |= is_aborted.is_some();
         (self.hand_out(key), is_aborted)
     }
 
@@ -456,7 +456,7 @@ impl Endpoints {
         }
         let key = self.on_channel(address, counterpart(theirs));
         // A connection made by a call has ended with its first close, and no second one will come.
-        self.records[key].is_widowed |= theirs & CALLED != 0;
+        self.records[key].is_counterpart_closed |= theirs & CALLED != 0;
         Some(key)
     }
 

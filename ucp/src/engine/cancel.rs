@@ -6,7 +6,7 @@ use ucs::Status;
 use uct::Endpoint;
 
 use super::{Core, Peer, State};
-use crate::protocol::Note;
+use crate::protocol::ControlMessage;
 use crate::request::{Active, FlushKind, Remote, Request, Stage, TagKind, Task, What};
 
 impl Core {
@@ -50,9 +50,9 @@ impl Core {
                         peer.conclude(request, state);
                         peer.refresh();
                     }
-                    (Stage::Offered, What::Tag(_)) => {
+                    (Stage::RtsSent, What::Tag(_)) => {
                         remote.stage = Stage::Canceling;
-                        peer.note(Note::Cancel { id: remote.id, tag }, state);
+                        peer.send_control(ControlMessage::Cancel { id: remote.id, tag }, state);
                         peer.reconsider_close(remote, state);
                     }
                     _ => {}
@@ -91,18 +91,18 @@ impl Peer {
         }
         if taken.iter().any(|request| request.is_message()) {
             self.revoke(&taken);
-            self.link.iter_mut().for_each(|link| link.messages.detach());
+            self.lanes.iter_mut().for_each(|lanes| lanes.messages.detach());
         }
         for request in &mut taken {
             let (tag, remote) = (request.tag, request.remote());
             match (remote.stage, &remote.what) {
                 (Stage::Started, What::Stream) => {}
-                (Stage::Started, _) => self.note(Note::Abort, state),
-                (Stage::Offered, What::Tag(_)) => {
-                    self.note(Note::Cancel { id: remote.id, tag }, state)
+                (Stage::Started, _) => self.send_control(ControlMessage::Abort, state),
+                (Stage::RtsSent, What::Tag(_)) => {
+                    self.send_control(ControlMessage::Cancel { id: remote.id, tag }, state)
                 }
                 (Stage::Sending { receiver, .. }, _) => {
-                    self.note(Note::done(receiver, Status::Canceled), state)
+                    self.send_control(ControlMessage::ats(receiver, Status::Canceled), state)
                 }
                 _ => {}
             }
@@ -112,6 +112,6 @@ impl Peer {
 
     /// Keeps the peer from trusting whatever it reads of these sends' buffers from now on.
     pub fn revoke(&mut self, sends: &[Active]) {
-        if self.has_adapter() { self.revoke_exposures(sends) } else { self.revoke_offers() }
+        if self.has_adapter() { self.revoke_exposures(sends) } else { self.revoke_addresses() }
     }
 }

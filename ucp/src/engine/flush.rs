@@ -12,7 +12,7 @@ use uct::{Endpoint, Pace, Posted};
 
 use super::internal::{self, FlushGroup, Purpose};
 use super::{Core, EndpointKey, Peer, State};
-use crate::protocol::{Delivery, Note, Step};
+use crate::protocol::{ControlMessage, Delivery, Step};
 use crate::request::{Active, FlushKind, Hook, Remote, Stage, Task, What};
 
 fn task(endpoint: EndpointKey, kind: FlushKind) -> Task {
@@ -37,7 +37,7 @@ impl Peer {
             return self.settle(request, posted, state);
         }
         if is_close && self.window.has_reported {
-            self.note(Note::Deposit(state.endpoints.channel(endpoint)), state);
+            self.send_control(ControlMessage::Deposit(state.endpoints.channel(endpoint)), state);
         }
         self.enqueue(request, state);
     }
@@ -67,7 +67,7 @@ impl Peer {
         // A peer that has closed its side has said what it executed, and need not progress again.
         if self.accesses.is_unconfirmed() && !state.endpoints.is_peer_closed(endpoint) {
             let (id, posted) = (self.name(request, state), self.accesses.posted);
-            if self.put_note(Note::Flush { id, posted }, Pace::Burst).is_none() {
+            if self.try_send_control(ControlMessage::Flush { id, posted }, Pace::Burst).is_none() {
                 self.unname(request, state);
                 return Step::Blocked;
             }
@@ -92,8 +92,8 @@ impl Peer {
         self.accesses.has_written &= kind != FlushKind::Flush;
         let endpoint = request.remote().endpoint;
         let has_reader = kind != FlushKind::Fence && !state.endpoints.is_peer_closed(endpoint);
-        let link = self.link.as_mut().filter(|_| has_reader);
-        let posted = link.map_or(Posted::Done, |link| link.messages.flush());
+        let lanes = self.lanes.as_mut().filter(|_| has_reader);
+        let posted = lanes.map_or(Posted::Done, |lanes| lanes.messages.flush());
         if kind == FlushKind::Close {
             self.announce_close(endpoint, false, state);
             if has_reader {
@@ -131,8 +131,8 @@ impl Peer {
             && !self.accesses.is_unconfirmed()
             && !self.has_unflushed_puts()
             && self.sends.is_empty()
-            && !self.has_notes()
-            && self.link.as_mut().is_none_or(|link| link.messages.flush() == Posted::Done)
+            && !self.has_pending_control()
+            && self.lanes.as_mut().is_none_or(|lanes| lanes.messages.flush() == Posted::Done)
     }
 }
 

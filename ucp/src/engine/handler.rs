@@ -7,7 +7,7 @@ use uct::{
 };
 
 use super::{Core, Event, Peer, PeerKey, State};
-use crate::protocol::{Fault, Heard, Kind};
+use crate::protocol::{Fault, Handled, MessageId};
 
 #[inline(always)]
 fn key(token: Token) -> PeerKey {
@@ -16,26 +16,30 @@ fn key(token: Token) -> PeerKey {
 
 /// The request and the offset that a zero-copy message is for.
 fn data_header(kind: u8, mut header: Payload<'_>) -> Option<(u64, usize)> {
-    (kind == Kind::DATA).then_some((header.take_word()?, header.take_word()? as usize))
+    (kind == MessageId::DATA).then_some((header.take_word()?, header.take_word()? as usize))
 }
 
 /// The channel, the region and the address of a zero-copy put.
 fn put_header(kind: u8, mut header: Payload<'_>) -> Option<[u64; 3]> {
-    (kind == Kind::PUT).then_some([header.take_word()?, header.take_word()?, header.take_word()?])
+    (kind == MessageId::PUT).then_some([
+        header.take_word()?,
+        header.take_word()?,
+        header.take_word()?,
+    ])
 }
 
 impl Peer {
-    /// Runs `hear`. Each use of this is a function of its own, so none pays for another's stack frame.
+    /// Runs `handle`. Each use of this is a function of its own, so none pays for another's stack frame.
     #[inline(never)]
     fn guard(
         &mut self,
         state: &mut State,
-        hear: impl FnOnce(&mut Self, &mut State) -> Heard<Flow>,
+        handle: impl FnOnce(&mut Self, &mut State) -> Handled<Flow>,
     ) -> Flow {
-        if self.is_doomed {
+        if self.has_pending_error {
             return Flow::Continue;
         }
-        hear(self, state).unwrap_or_else(|fault| self.condemn(fault, state))
+        handle(self, state).unwrap_or_else(|fault| self.reject(fault, state))
     }
 }
 
@@ -56,21 +60,21 @@ impl uct::Handler for Core {
         move |kind, payload| {
             let Some(peer) = &mut peer else { return Flow::Continue };
             match kind {
-                Kind::TAG => peer.hear_tagged(payload, state),
-                Kind::AM => {
-                    peer.guard(state, move |peer, state| peer.hear_whole_am(payload, state))
+                MessageId::TAG => peer.handle_tagged(payload, state),
+                MessageId::AM => {
+                    peer.guard(state, move |peer, state| peer.handle_whole_am(payload, state))
                 }
-                Kind::STREAM => {
-                    peer.guard(state, move |peer, state| peer.hear_stream(payload, state))
+                MessageId::STREAM => {
+                    peer.guard(state, move |peer, state| peer.handle_stream(payload, state))
                 }
-                _ => peer.guard(state, move |peer, state| peer.hear(kind, payload, state)),
+                _ => peer.guard(state, move |peer, state| peer.handle(kind, payload, state)),
             }
         }
     }
 
     #[inline(always)]
     fn defers(kind: u8) -> bool {
-        kind == Kind::AM
+        kind == MessageId::AM
     }
 
     fn place(
@@ -80,7 +84,7 @@ impl uct::Handler for Core {
         header: Payload<'_>,
         len: usize,
     ) -> Option<Target<'_>> {
-        let peer = self.peers.get_mut(key(token)).filter(|peer| !peer.is_doomed)?;
+        let peer = self.peers.get_mut(key(token)).filter(|peer| !peer.has_pending_error)?;
         if let Some(header) = put_header(kind, header) {
             return self.state.place_put(header, len);
         }
@@ -89,23 +93,24 @@ impl uct::Handler for Core {
     }
 
     fn placed(&mut self, token: Token, kind: u8, header: Payload<'_>, len: usize) {
-        let Some(peer) = self.peers.get_mut(key(token)).filter(|peer| !peer.is_doomed) else {
+        let Some(peer) = self.peers.get_mut(key(token)).filter(|peer| !peer.has_pending_error)
+        else {
             return;
         };
         if let Some(header) = put_header(kind, header) {
-            return peer.hear_placed_put(header, len, &mut self.state);
+            return peer.handle_placed_put(header, len, &mut self.state);
         }
         let header = data_header(kind, header).ok_or(Fault::Malformed);
         if let Err(fault) =
-            header.and_then(|(id, offset)| peer.hear_data(id, offset, len, None, &mut self.state))
+            header.and_then(|(id, offset)| peer.handle_data(id, offset, len, None, &mut self.state))
         {
-            peer.condemn(fault, &mut self.state);
+            peer.reject(fault, &mut self.state);
         }
     }
 
-    fn diverted(&mut self, token: Token, transport: &'static str) {
+    fn failed_over(&mut self, token: Token, transport: &'static str) {
         let Some(peer) = self.peers.get_mut(key(token)) else { return };
-        peer.link.iter_mut().for_each(|link| self.state.divert(link, transport));
+        peer.lanes.iter_mut().for_each(|lanes| self.state.fail_over(lanes, transport));
         peer.refresh();
     }
 
@@ -123,7 +128,7 @@ impl uct::Handler for Core {
     }
 
     fn silent(&mut self, peer: PeerId, why: Error) {
-        self.hear_silence(peer, why);
+        self.handle_silence(peer, why);
     }
 
     fn requested(&mut self, request: ConnectionRequest) {
@@ -131,13 +136,13 @@ impl uct::Handler for Core {
     }
 
     fn answered(&mut self, call: u64, answer: Result<Admission>) {
-        self.hear_answer(call, answer);
+        self.handle_answer(call, answer);
     }
 
-    fn upheld(&mut self, peer: PeerId, serial: u64) {
+    fn disconnect_canceled(&mut self, peer: PeerId, serial: u64) {
         if let Some(peer) = self.by_id.get(&peer).and_then(|&key| self.peers.get_mut(key)) {
-            peer.release.upheld(serial);
-            self.state.attend(peer);
+            peer.release.disconnect_canceled(serial);
+            self.state.schedule(peer);
         }
     }
 

@@ -5,7 +5,7 @@ use uct::{Endpoint, Lane, Slot};
 
 use super::{Action, Core, EndpointKey, Peer};
 use crate::am::MAX_AM_HEADER;
-use crate::protocol::{Delivery, Kind, Protocol, charge};
+use crate::protocol::{Delivery, MessageId, Protocol, charge};
 use crate::request::Data;
 
 impl Peer {
@@ -25,11 +25,13 @@ impl Peer {
         if len >= self.single_limit as usize {
             return false;
         }
-        let cost = if kind == Kind::PUT { 0 } else { charge(len) };
-        let (Some(left), Some(link)) = (self.credit.left.checked_sub(cost), &mut self.link) else {
+        let cost = if kind == MessageId::PUT { 0 } else { charge(len) };
+        let (Some(left), Some(lanes)) = (self.credit.left.checked_sub(cost), &mut self.lanes)
+        else {
             return false;
         };
-        let (credit, counters, lane) = (&mut self.credit.left, &link.counters, &mut link.messages);
+        let (credit, counters, lane) =
+            (&mut self.credit.left, &lanes.counters, &mut lanes.messages);
         let pack = inlined(
             #[inline(always)]
             move |slot| {
@@ -70,7 +72,7 @@ impl Peer {
         unsafe {
             let payload = appending(memory);
             self.send_by::<EXPRESS>(
-                Kind::TAG,
+                MessageId::TAG,
                 size_of::<u64>(),
                 memory.len(),
                 #[inline(always)]
@@ -147,7 +149,7 @@ impl Core {
             } if header.len() <= MAX_AM_HEADER => {
                 let total = len.checked_add(header.len())?;
                 self.open_peer(endpoint)?.send_single(
-                    Kind::AM,
+                    MessageId::AM,
                     WORD,
                     total,
                     #[inline(always)]
@@ -162,7 +164,7 @@ impl Core {
                 let channel =
                     self.state.endpoints.get(endpoint).filter(|e| e.has_reader())?.channel;
                 self.open_peer(endpoint)?.send_single(
-                    Kind::STREAM,
+                    MessageId::STREAM,
                     WORD,
                     len,
                     #[inline(always)]
@@ -179,9 +181,9 @@ impl Core {
                     .open_peer(endpoint)
                     .filter(|peer| peer.is_unflushed && peer.id() == key.owner)
                     // An adapter writes without the owner's progress, which a message would need.
-                    .filter(|peer| key.inner.adapter_keys().is_empty() || !peer.has_adapter())?;
+                    .filter(|peer| key.inner.rkeys().is_empty() || !peer.has_adapter())?;
                 let is_sent = peer.send_single(
-                    Kind::PUT,
+                    MessageId::PUT,
                     3 * WORD,
                     len,
                     #[inline(always)]

@@ -87,7 +87,7 @@ impl Core {
             Purpose::Deposit(key, whole) => {
                 let whole = self.state.keep_if_filled(whole, outcome);
                 self.state.settle_deposit(key, (whole, (outcome, cause)));
-                self.state.stir_streams_that_wait();
+                self.state.resume_waiting_streams();
             }
             Purpose::StreamPiece(endpoint, piece) => {
                 let piece = self.state.keep_if_filled(piece, outcome);

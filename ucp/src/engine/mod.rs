@@ -27,7 +27,7 @@ use std::time::{Duration, Instant};
 
 pub use action::Action;
 pub use give_back::Role;
-pub(crate) use peer::{Link, Peer};
+pub(crate) use peer::{Lanes, Peer};
 pub use peers::WayKey;
 pub(crate) use peers::{Peers, Shortcuts};
 pub use state::Api;
@@ -41,7 +41,7 @@ pub(crate) use upcalls::{Event, Upcall};
 pub(crate) use work::{RequestId, Work, Workload};
 
 use crate::Context;
-use crate::wireup::Greeter;
+use crate::wireup::HandshakeHooks;
 
 slotmap::new_key_type! {
     pub(crate) struct PeerKey;
@@ -79,10 +79,13 @@ impl Engine {
     pub fn new(context: &Context, wakeup: bool, api: Api) -> Result<Self> {
         let state = State::new(context.clone(), api);
         let mut options = uct::WorkerOptions::default();
-        let greeter = Greeter { credit: state.budget.free(), docket: state.docket.clone() };
+        let hooks = HandshakeHooks {
+            credit: state.budget.free(),
+            pending_disconnects: state.pending_disconnects.clone(),
+        };
         options.wakeup = wakeup;
         options.silence_limit = (api == Api::C).then_some(SILENCE_LIMIT);
-        options.greeter = Some(Arc::new(greeter));
+        options.hooks = Some(Arc::new(hooks));
         let transport = context.0.transport.worker(options)?;
         let (peers, by_id, to_trim) = Default::default();
         Ok(Self {
@@ -102,14 +105,14 @@ impl Engine {
             events += self.serve();
         }
         if events > 0 {
-            self.disturb();
+            self.notify_sleepers();
         }
         events
     }
 
     /// Something has changed that a sleeper on another thread or task has to see.
     #[inline(always)]
-    pub fn disturb(&mut self) {
+    pub fn notify_sleepers(&mut self) {
         if self.is_armed {
             self.wake_sleepers();
         }
@@ -131,26 +134,26 @@ impl Engine {
             self.core.run_timers();
         }
         let (mut events, mut index) = (0, 0);
-        while let Some(&key) = self.core.state.attended.get(index) {
+        while let Some(&key) = self.core.state.scheduled.get(index) {
             if self.core.peers.get(key).is_some_and(|peer| peer.needs_wireup()) {
                 events += self.wire_up(key);
             }
             let Core { peers, state, .. } = &mut self.core;
             let has_work = peers.get_mut(key).is_some_and(|peer| {
                 events += peer.serve(state);
-                peer.is_attended = peer.has_work() || peer.needs_wireup();
-                peer.is_attended
+                peer.is_scheduled = peer.has_work() || peer.needs_wireup();
+                peer.is_scheduled
             });
             if has_work {
                 index += 1;
             } else {
-                state.attended.swap_remove(index);
+                state.scheduled.swap_remove(index);
             }
         }
-        events += self.core.tidy();
+        events += self.core.run_deferred_work();
         let Core { peers, state, .. } = &mut self.core;
         state.feed_starved(peers);
-        state.has_work = !state.attended.is_empty();
+        state.has_work = !state.scheduled.is_empty();
         events
     }
 
@@ -163,7 +166,7 @@ impl Engine {
         let timer = self.core.deadline().map(|at| at.saturating_duration_since(Instant::now()));
         let limit = limit.into_iter().chain(timer.map(|left| left + TIMER_SLACK)).min();
         let Core { peers, state, .. } = &mut self.core;
-        let rest = state.attended.iter().filter_map(|&key| Some(peers.get_mut(key)?.arm())).min();
+        let rest = state.scheduled.iter().filter_map(|&key| Some(peers.get_mut(key)?.arm())).min();
         self.transport.arm(rest.unwrap_or(Rest::Yes), limit)?;
         // Arming may have written what a ticket was waiting for.
         if self.core.state.has_work && self.serve() > 0 {
@@ -176,11 +179,11 @@ impl Engine {
 
 impl Core {
     /// Does what could not be done while one peer was borrowed. Returns the number of events.
-    pub fn tidy(&mut self) -> usize {
+    pub fn run_deferred_work(&mut self) -> usize {
         for events in 0.. {
             if let Some(request) = self.state.internal.pop_front() {
                 self.finish_internal(request);
-            } else if let Some(key) = self.state.stirred_streams.pop() {
+            } else if let Some(key) = self.state.ready_streams.pop() {
                 self.feed_stream(key);
             } else if let Some(message) = self.state.unwanted.pop_front() {
                 self.drop_held(message, Status::ConnectionReset);
@@ -205,7 +208,7 @@ impl Core {
             self.state.regions.trim();
             self.state.endpoints.trim();
             self.state.unflushed.retain(|&key| self.peers.contains_key(key));
-            self.state.attended.shrink_to(KEPT.max(2 * self.state.attended.len()));
+            self.state.scheduled.shrink_to(KEPT.max(2 * self.state.scheduled.len()));
             self.to_trim.reserve(self.peers.len());
             self.to_trim.extend(self.peers.keys());
             self.state.announce(Event::Trim);

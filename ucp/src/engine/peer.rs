@@ -11,7 +11,9 @@ use slotmap::Key;
 use uct::{Address, Endpoint, Lane, Pace, PeerId, Posted, Rest};
 
 use super::{EndpointKey, PeerKey, RequestId, State, Work, Workload};
-use crate::protocol::{Allowance, Credit, Kind, Note, Protocol, Step, Table, Window};
+use crate::protocol::{
+    Allowance, ControlMessage, Credit, MessageId, Protocol, Step, Table, Window,
+};
 use crate::request::{Active, FlushKind, Queue, Stage, Task, What};
 use crate::rma::Accesses;
 use crate::statistics::Counters;
@@ -21,7 +23,7 @@ use crate::wireup::{Dial, Release};
 const MESSAGES_PER_TURN: usize = 256;
 
 /// The lanes that are in use.
-pub(crate) struct Link {
+pub(crate) struct Lanes {
     pub messages: Lane,
     /// A second lane that reaches any memory, if the first does not.
     pub bulk: Option<Box<Lane>>,
@@ -30,7 +32,7 @@ pub(crate) struct Link {
     pub counters: Arc<Counters>,
 }
 
-impl Link {
+impl Lanes {
     /// The lane for put and get on any memory.
     pub fn bulk(&mut self) -> &mut Lane {
         self.bulk.as_deref_mut().unwrap_or(&mut self.messages)
@@ -45,7 +47,7 @@ pub(crate) struct Peer {
     pub credit: Credit,
     pub allowance: Allowance,
     pub window: Window,
-    pub link: Option<Link>,
+    pub lanes: Option<Lanes>,
     pub key: PeerKey,
     /// Its name among the connections, which is its address's unless it is the far end of a loop.
     /// `None` while a listener has not answered.
@@ -66,9 +68,9 @@ pub(crate) struct Peer {
     /// This worker has used an endpoint to it that was made from its address, and not by a listener.
     pub is_addressed: bool,
     /// An error is pending: the next progress ends the connection with it.
-    pub is_doomed: bool,
+    pub has_pending_error: bool,
     pub wants_top_up: bool,
-    pub is_attended: bool,
+    pub is_scheduled: bool,
     pub is_unflushed: bool,
 }
 
@@ -90,44 +92,44 @@ impl Peer {
 
     /// Whether notes wait for room in the lane.
     #[inline(always)]
-    pub fn has_notes(&self) -> bool {
-        self.work.has(|work| !work.notes.is_empty())
+    pub fn has_pending_control(&self) -> bool {
+        self.work.has(|work| !work.control_queue.is_empty())
     }
 
     #[inline]
     pub fn fragment(&self) -> usize {
-        self.link.as_ref().map_or(0, |link| link.table.fragment)
+        self.lanes.as_ref().map_or(0, |lanes| lanes.table.fragment)
     }
 
     /// Counts a message whose data this worker moves.
     #[inline(always)]
     pub fn count(&self, protocol: Protocol, len: usize) {
-        self.link.iter().for_each(|link| link.counters.count(protocol, len));
+        self.lanes.iter().for_each(|lanes| lanes.counters.count(protocol, len));
     }
 
     /// Whether a new send may go to the lane without overtaking anything.
     #[inline]
     pub fn is_clear(&self) -> bool {
-        self.sends.is_empty() && !self.has_notes() && self.may_send()
+        self.sends.is_empty() && !self.has_pending_control() && self.may_send()
     }
 
     #[inline]
     fn may_send(&self) -> bool {
-        self.link.is_some() && !self.release.holds_sends() && !self.is_doomed
+        self.lanes.is_some() && !self.release.holds_sends() && !self.has_pending_error
     }
 
     #[inline]
     pub fn refresh(&mut self) {
         self.single_limit = self
-            .link
+            .lanes
             .as_ref()
             .filter(|_| self.is_clear())
-            .map_or(0, |link| link.table.single_limit() as u32);
+            .map_or(0, |lanes| lanes.table.single_limit() as u32);
     }
 
     /// Whether each progress must look at it.
     pub fn has_work(&self) -> bool {
-        self.link.is_some() && (!self.sends.is_empty() || self.work.has(Work::is_running))
+        self.lanes.is_some() && (!self.sends.is_empty() || self.work.has(Work::is_running))
     }
 
     /// Whether nothing is under way in either direction.
@@ -144,47 +146,47 @@ impl Peer {
     }
 
     /// Sends a note, now if the lane has room.
-    pub fn note(&mut self, note: Note, state: &mut State) {
+    pub fn send_control(&mut self, control: ControlMessage, state: &mut State) {
         // Outside progress, nothing may come later to finish a burst.
         let pace = if state.is_progressing { Pace::Burst } else { Pace::Now };
-        if self.has_notes() || self.put_note(note, pace).is_none() {
-            let notes = &mut self.work.make().notes;
-            notes.push_back(note);
-            let count = notes.len();
+        if self.has_pending_control() || self.try_send_control(control, pace).is_none() {
+            let control_queue = &mut self.work.make().control_queue;
+            control_queue.push_back(control);
+            let count = control_queue.len();
             self.single_limit = 0;
             self.check_held(count, state);
-            state.attend(self);
+            state.schedule(self);
         }
         self.mark_unflushed(state);
     }
 
-    pub fn put_note(&mut self, note: Note, pace: Pace) -> Option<Posted> {
-        let (lane, words) = (&mut self.link.as_mut()?.messages, note.words());
+    pub fn try_send_control(&mut self, control: ControlMessage, pace: Pace) -> Option<Posted> {
+        let (lane, words) = (&mut self.lanes.as_mut()?.messages, control.words());
         let pack = |slot: &mut uct::Slot<'_>| words.iter().for_each(|&word| slot.push_word(word));
-        let posted = lane.send(Kind::NOTE, size_of_val(&*words), pace, pack).ok()?;
+        let posted = lane.send(MessageId::CONTROL, size_of_val(&*words), pace, pack).ok()?;
         if let Posted::Pending(ticket) = posted {
-            self.work.make().last_note = Some(ticket);
+            self.work.make().last_control = Some(ticket);
         }
         Some(posted)
     }
 
     /// Whether the notes so far arrive even if this worker never progresses again.
-    pub fn has_said_all(&mut self) -> bool {
+    pub fn is_control_sent(&mut self) -> bool {
         let Some(work) = self.work.get_mut() else { return true };
-        if let Some(link) = &mut self.link {
-            work.last_note.take_if(|ticket| link.messages.is_complete(*ticket));
+        if let Some(lanes) = &mut self.lanes {
+            work.last_control.take_if(|ticket| lanes.messages.is_complete(*ticket));
         }
-        work.notes.is_empty() && work.last_note.is_none()
+        work.control_queue.is_empty() && work.last_control.is_none()
     }
 
     /// Completes a receive whose sender waits for a note. Until that has left, the receive is what
     /// keeps the application progressing.
-    pub fn conclude_after_notes(&mut self, request: Active, state: &mut State) {
-        if self.has_said_all() {
+    pub fn conclude_after_control(&mut self, request: Active, state: &mut State) {
+        if self.is_control_sent() {
             return self.conclude(request, state);
         }
         self.work.make().answered.push_back(request);
-        state.attend(self);
+        state.schedule(self);
     }
 
     /// Takes a new send, and gets it as far as it can go.
@@ -195,11 +197,11 @@ impl Peer {
         if was_clear {
             self.run_sends(state);
         } else {
-            self.regret_release(state);
+            self.cancel_release(state);
         }
         self.refresh();
-        if self.has_work() || self.link.is_none() {
-            state.attend(self);
+        if self.has_work() || self.lanes.is_none() {
+            state.schedule(self);
         }
     }
 
@@ -211,11 +213,11 @@ impl Peer {
         }
         // The last note ends the burst, since this may be the worker's last progress.
         let pace = |left| if left > 1 { Pace::Burst } else { Pace::Now };
-        while let Some(Work { notes, .. }) = self.work.get()
-            && let (Some(&note), left) = (notes.front(), notes.len())
-            && self.put_note(note, pace(left)).is_some()
+        while let Some(Work { control_queue, .. }) = self.work.get()
+            && let (Some(&control), left) = (control_queue.front(), control_queue.len())
+            && self.try_send_control(control, pace(left)).is_some()
         {
-            self.work.make().notes.pop_front();
+            self.work.make().control_queue.pop_front();
             events += 1;
         }
         if self.work.has(|work| !work.offloads.is_idle()) {
@@ -230,8 +232,8 @@ impl Peer {
         if self.work.has(|work| !work.pulls.is_empty()) {
             events += self.pull(state);
         }
-        events += self.redeem_tickets(state);
-        if self.work.has(|work| !work.answered.is_empty()) && self.has_said_all() {
+        events += self.complete_tickets(state);
+        if self.work.has(|work| !work.answered.is_empty()) && self.is_control_sent() {
             let answered = std::mem::take(&mut self.work.make().answered);
             events += answered.map(|request| self.conclude(request, state)).count();
         }
@@ -269,7 +271,7 @@ impl Peer {
     ) -> usize {
         let mut events = 0;
         while events < MESSAGES_PER_TURN
-            && !self.has_notes()
+            && !self.has_pending_control()
             && let Some(mut request) = queue(self).pop_front()
         {
             match step(self, &mut request, state) {
@@ -300,7 +302,7 @@ impl Peer {
             remote.stage = Stage::Waiting;
         }
         queue.push_back((ticket, request));
-        state.attend(self);
+        state.schedule(self);
     }
 
     /// Completes a request that the lane is done with. A process may exit after a close, and only
@@ -308,17 +310,17 @@ impl Peer {
     #[inline]
     fn conclude_sent(&mut self, mut request: Active, state: &mut State) {
         match request.remote().stage {
-            Stage::Announced => self.conclude_after_notes(request, state),
+            Stage::Announced => self.conclude_after_control(request, state),
             _ => self.conclude(request, state),
         }
     }
 
-    pub fn redeem_tickets(&mut self, state: &mut State) -> usize {
+    pub fn complete_tickets(&mut self, state: &mut State) -> usize {
         let mut events = 0;
         for index in 0..if self.work.has(|work| !work.tickets.is_empty()) { 3 } else { 0 } {
-            while let (Some(link), Some(work)) = (&mut self.link, self.work.get_mut())
+            while let (Some(lanes), Some(work)) = (&mut self.lanes, self.work.get_mut())
                 && let Some((_, request)) = work.tickets.queues()[index]
-                    .pop_front_if(|(ticket, _)| link.messages.is_complete(*ticket))
+                    .pop_front_if(|(ticket, _)| lanes.messages.is_complete(*ticket))
             {
                 self.conclude_sent(request, state);
                 events += 1;
@@ -365,7 +367,7 @@ impl Peer {
             .extract_if(.., |close| close.belongs_to(endpoint))
             .for_each(|close| self.sends.push_back(close));
         self.single_limit = 0;
-        state.attend(self);
+        state.schedule(self);
     }
 
     /// Keeps a request until the peer answers it. A close has no name, and waits for its endpoint.
@@ -417,15 +419,15 @@ impl Peer {
 
     /// How long the worker may sleep as far as this peer's work goes.
     pub fn arm(&mut self) -> Rest {
-        let rest = self.link.as_mut().map_or(Rest::Yes, |link| link.messages.arm());
+        let rest = self.lanes.as_mut().map_or(Rest::Yes, |lanes| lanes.messages.arm());
         // No event says that a helper has finished its piece.
         if self.work.has(|work| !work.pulls.is_empty()) { rest.min(Rest::Briefly) } else { rest }
     }
 
     /// Gives back what a busy spell has left behind.
     pub fn trim(&mut self, state: &mut State) {
-        let Some(link) = &mut self.link else { return };
-        link.messages.trim();
+        let Some(lanes) = &mut self.lanes else { return };
+        lanes.messages.trim();
         self.return_idle_credit(state);
         self.return_idle_window(state);
         if let (0, Some(work)) = (self.held, self.work.get_mut()) {
@@ -433,7 +435,7 @@ impl Peer {
         }
         self.propose_release(state);
         // This forgets the ticket of a note that has left.
-        self.has_said_all();
+        self.is_control_sent();
         self.work.trim();
     }
 }

@@ -7,7 +7,7 @@ use ucs::{Error, Status};
 use uct::{Endpoint, Pace};
 
 use super::{Action, EndpointKey, Engine, Stored};
-use crate::protocol::{Delivery, Funds, Kind, Protocol, charge};
+use crate::protocol::{CreditCheck, Delivery, MessageId, Protocol, charge};
 use crate::request::{Active, Data, FlushKind, Remote, Request, TagKind, Task, What};
 
 impl Engine {
@@ -43,7 +43,7 @@ impl Engine {
     #[inline(never)]
     fn post_held(&mut self, request: Active, message: Stored) {
         self.core.receive_held(request, message);
-        self.disturb();
+        self.notify_sleepers();
     }
 
     #[inline(never)]
@@ -78,7 +78,7 @@ impl Engine {
             }
             Action::Flush(endpoint) => {
                 if self.transport.has_news() {
-                    self.hear_of_owner(Some(endpoint));
+                    self.notice_dead_owner(Some(endpoint));
                 }
                 // A flush is how programs check a new endpoint. One that cannot be bound fails it below.
                 let _ = self.bind(endpoint);
@@ -87,13 +87,13 @@ impl Engine {
             Action::Nothing => self.core.state.complete(request),
             Action::FlushAll => {
                 if self.transport.has_news() {
-                    self.hear_of_owner(None);
+                    self.notice_dead_owner(None);
                 }
                 self.core.post_flush_all(request)
             }
             Action::Close(endpoint) => self.core.post_flush(request, endpoint, FlushKind::Close),
         }
-        self.disturb();
+        self.notify_sleepers();
     }
 
     pub fn post_tagged(
@@ -143,19 +143,19 @@ impl Engine {
             return Err(Error::new(Status::ExceedsLimit, why));
         }
         let key = self.bind(endpoint)?;
-        self.disturb();
+        self.notify_sleepers();
         let (peer, state, cost) =
             (&mut self.core.peers[key], &mut self.core.state, charge(bytes.len()));
-        match peer.is_clear().then(|| peer.funds(cost, state)) {
-            Some(Funds::Enough) => {}
-            Some(Funds::Denied) => {
+        match peer.is_clear().then(|| peer.check_credit(cost, state)) {
+            Some(CreditCheck::Enough) => {}
+            Some(CreditCheck::Denied) => {
                 peer.report_denial(state);
                 return Err(Status::NoResource.into());
             }
-            Some(Funds::Asked) | None => return Err(Status::NoResource.into()),
+            Some(CreditCheck::Asked) | None => return Err(Status::NoResource.into()),
         }
-        let lane = &mut peer.link.as_mut().ok_or(Status::NoResource)?.messages;
-        let _done = lane.send_short(Kind::TAG, tag, bytes, Pace::NowOrNever)?;
+        let lane = &mut peer.lanes.as_mut().ok_or(Status::NoResource)?.messages;
+        let _done = lane.send_short(MessageId::TAG, tag, bytes, Pace::NowOrNever)?;
         peer.credit.left -= cost;
         peer.count(Protocol::Eager, bytes.len());
         peer.mark_unflushed(state);

@@ -19,7 +19,7 @@ use crate::protocol::{Budget, Deposits, Shortage, Table, charge};
 use crate::request::{Active, Callback, Hook, Queue, Task};
 use crate::rma::RegionCache;
 use crate::tag::Matcher;
-use crate::wireup::Docket;
+use crate::wireup::PendingDisconnects;
 
 /// How many failures are remembered, so that a request's error can name its cause.
 const CAUSES_KEPT: usize = 64;
@@ -45,7 +45,7 @@ pub(crate) struct State {
     pub budget: Budget,
     pub store: Store,
     /// The peers that have work.
-    pub attended: Vec<PeerKey>,
+    pub scheduled: Vec<PeerKey>,
     /// The peers that a flush of the worker must include.
     pub unflushed: Vec<PeerKey>,
     /// The engine's own requests that are complete.
@@ -53,7 +53,7 @@ pub(crate) struct State {
     /// Pieces of streams that nobody will read, whose senders are still to be told.
     pub unwanted: Queue<Stored>,
     /// The streams whose receives may be able to go on.
-    pub stirred_streams: Vec<EndpointKey>,
+    pub ready_streams: Vec<EndpointKey>,
     /// The streams whose next bytes are in a deposit that has not settled.
     pub awaiting_deposits: Vec<EndpointKey>,
     pub flush_groups: SlotMap<GroupKey, FlushGroup>,
@@ -74,7 +74,7 @@ pub(crate) struct State {
     /// Endpoints whose last handle was a message that is gone.
     pub released: Vec<EndpointKey>,
     pub connections: usize,
-    pub docket: Arc<Docket>,
+    pub pending_disconnects: Arc<PendingDisconnects>,
     causes: VecDeque<(u32, Error)>,
     pub context: Context,
 }
@@ -89,11 +89,11 @@ impl State {
             endpoints: Endpoints::default(),
             budget: Budget::new(context.0.settings.unexpected_budget.0),
             store: Store::default(),
-            attended: Vec::new(),
+            scheduled: Vec::new(),
             unflushed: Vec::new(),
             internal: Queue::default(),
             unwanted: Queue::default(),
-            stirred_streams: Vec::new(),
+            ready_streams: Vec::new(),
             awaiting_deposits: Vec::new(),
             flush_groups: SlotMap::default(),
             deposits: Deposits::default(),
@@ -108,7 +108,7 @@ impl State {
             unreported: Vec::new(),
             released: Vec::new(),
             connections: 0,
-            docket: Arc::default(),
+            pending_disconnects: Arc::default(),
             causes: VecDeque::new(),
             context,
         }
@@ -116,9 +116,9 @@ impl State {
 
     /// Makes progress look at a peer until it has no work.
     #[inline]
-    pub fn attend(&mut self, peer: &mut Peer) {
-        if !std::mem::replace(&mut peer.is_attended, true) {
-            self.attended.push(peer.key);
+    pub fn schedule(&mut self, peer: &mut Peer) {
+        if !std::mem::replace(&mut peer.is_scheduled, true) {
+            self.scheduled.push(peer.key);
         }
         self.has_work = true;
     }

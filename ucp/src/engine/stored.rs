@@ -13,7 +13,7 @@ use ucs::pool::Pool;
 use uct::Payload;
 
 use super::{DepositKey, EndpointKey, PeerKey};
-use crate::protocol::Offer;
+use crate::protocol::Rts;
 use crate::request::{Data, Handle};
 
 pub(crate) const DATA_OFFSET: usize = 128;
@@ -30,7 +30,7 @@ pub(crate) enum Sender {
     /// To hear that its request with this id was matched.
     Match(u64),
     /// To be asked for the payload, which is not here. In its place are the keys to it, if any.
-    Offer(Offer),
+    Rts(Rts),
     /// Nothing any more. The payload, of this length, is in a deposit.
     Deposit(DepositKey, usize),
 }
@@ -77,7 +77,7 @@ impl Meta {
     #[inline]
     pub fn len(&self) -> usize {
         match self.sender {
-            Sender::Offer(offer) => offer.len,
+            Sender::Rts(rts) => rts.len,
             Sender::Deposit(_, len) => len,
             _ => self.end - self.start,
         }

@@ -8,7 +8,7 @@ use ucs::Error;
 use uct::Ticket;
 
 use super::EndpointKey;
-use crate::protocol::{Assembly, Fault, Note, Offloads, Pulls};
+use crate::protocol::{Assembly, ControlMessage, Fault, Offloads, Pulls};
 use crate::request::{Active, Queue};
 
 /// Requests that wait for the lane, in three queues whose tickets each complete in order.
@@ -71,9 +71,9 @@ impl Names {
 
 #[derive(Default)]
 pub(crate) struct Work {
-    pub notes: VecDeque<Note>,
+    pub control_queue: VecDeque<ControlMessage>,
     /// The ticket of the last note that the lane did not pass on at once.
-    pub last_note: Option<Ticket>,
+    pub last_control: Option<Ticket>,
     /// Receives that have their data, and wait for the notes that say so to leave.
     pub answered: Queue<Active>,
     pub transfers: Queue<Active>,
@@ -91,7 +91,7 @@ pub(crate) struct Work {
     /// The peer's channels that it has aborted, for as long as the worker holds offers of the peer's.
     pub aborted: HashSet<u64>,
     /// Why the connection must end, until the engine gets to it.
-    pub doom: Option<Error>,
+    pub pending_error: Option<Error>,
     /// What the peer has done to bring that about.
     pub fault: Option<Fault>,
     /// It was [needed](Workload::make) since the last trim.
@@ -102,7 +102,7 @@ impl Work {
     /// Whether some of it moves on without a word from the peer.
     #[inline]
     pub fn is_running(&self) -> bool {
-        !self.notes.is_empty()
+        !self.control_queue.is_empty()
             || !self.transfers.is_empty()
             || !self.tickets.is_empty()
             || !self.answered.is_empty()
@@ -125,11 +125,11 @@ impl Work {
     fn is_empty(&self) -> bool {
         !self.is_running()
             && !self.awaits_peer()
-            && self.last_note.is_none()
+            && self.last_control.is_none()
             && self.closers.is_empty()
             && self.aborted.is_empty()
             && self.offloads.is_empty()
-            && self.doom.is_none()
+            && self.pending_error.is_none()
     }
 }
 
@@ -172,7 +172,7 @@ impl Workload {
         self.0.take_if(|work| !std::mem::take(&mut work.was_needed) && work.is_empty());
         let Some(work) = self.get_mut() else { return };
         work.pulls.shrink();
-        work.notes.shrink_to(KEPT);
+        work.control_queue.shrink_to(KEPT);
         for queue in work.tickets.queues() {
             queue.shrink_to(KEPT.max(2 * queue.len()));
         }

@@ -22,4 +22,4 @@ pub use deadline::{Deadline, Timed};
 pub(crate) use held::Held;
 pub use owned::{Completion, Operation};
 pub use scope::{Scope, Scoped};
-pub(crate) use slot::Slots;
+pub(crate) use slot::RequestSlots;

@@ -8,7 +8,7 @@ use std::task::{Context, Poll};
 use ucs::{Result, Status};
 
 use super::buffer::Lent;
-use super::slot::{self, Slot, Started, Waiter};
+use super::slot::{self, RequestSlot, Started, Waiter};
 use super::{Buffer, Call, Outcome};
 use crate::raw::Role;
 use crate::worker::{Locked, Threaded};
@@ -220,7 +220,12 @@ impl<T, B, M: Mode> Operation<T, B, M> {
 ///
 /// # Safety
 /// The slot's request was posted on this worker, and nothing else frees the slot.
-unsafe fn orphan<B: 'static>(worker: &Locked, slot: NonNull<Slot>, buffer: Lent<B>, role: Role) {
+unsafe fn orphan<B: 'static>(
+    worker: &Locked,
+    slot: NonNull<RequestSlot>,
+    buffer: Lent<B>,
+    role: Role,
+) {
     // SAFETY: the slot is valid until it is freed here, which is once and after completion. The
     // worker's lock is held.
     unsafe {

@@ -9,7 +9,7 @@ use std::ptr::NonNull;
 use ucs::{Error, Result, Status};
 
 use super::buffer::Lent;
-use super::slot::{Slot, Started, Waiter};
+use super::slot::{RequestSlot, Started, Waiter};
 use super::{Call, Outcome, call};
 use crate::{Fits, Mode, Received, Single, Worker};
 
@@ -23,8 +23,8 @@ pub struct Scope<'scope, 'env: 'scope, M: Mode = Single> {
 struct Pending<'w, M: Mode> {
     worker: &'w Worker<M>,
     /// The heads of the list of all its slots, and of those that are free.
-    newest: Cell<Option<NonNull<Slot>>>,
-    free: Cell<Option<NonNull<Slot>>>,
+    newest: Cell<Option<NonNull<RequestSlot>>>,
+    free: Cell<Option<NonNull<RequestSlot>>>,
     /// A failure of an operation whose handle did not take its result.
     unseen: RefCell<Option<Error>>,
 }
@@ -75,18 +75,18 @@ impl<M: Mode> Worker<M> {
 }
 
 impl<M: Mode> Pending<'_, M> {
-    fn slots(&self) -> impl Iterator<Item = NonNull<Slot>> + use<M> {
+    fn slots(&self) -> impl Iterator<Item = NonNull<RequestSlot>> + use<M> {
         // SAFETY: the scope's slots are valid until it ends, and each is read before it is yielded.
         std::iter::successors(self.newest.get(), |slot| unsafe { (*slot.as_ptr()).older })
     }
 
-    fn in_use(&self) -> impl Iterator<Item = NonNull<Slot>> + use<M> {
+    fn in_use(&self) -> impl Iterator<Item = NonNull<RequestSlot>> + use<M> {
         // SAFETY: the scope's slots are valid until it ends.
         self.slots().filter(|slot| unsafe { !(*slot.as_ptr()).is_free })
     }
 
     #[inline(always)]
-    fn take_slot(&self) -> Option<NonNull<Slot>> {
+    fn take_slot(&self) -> Option<NonNull<RequestSlot>> {
         // SAFETY: the slot is the scope's, or becomes so here.
         unsafe {
             let slot = match self.free.get() {

@@ -23,24 +23,24 @@ pub(super) enum Waiter {
 /// The request, apart from its status, and an owned operation's waiter are used only under the
 /// worker's lock. The rest belongs to the scope that has the slot.
 #[repr(C)]
-pub(super) struct Slot {
+pub(super) struct RequestSlot {
     request: MaybeUninit<Request>,
     pub waiter: Cell<Option<Waiter>>,
     /// In a scope: the slot that the scope took before this one, and the next that it has free.
-    pub older: Option<NonNull<Slot>>,
-    pub next_free: Option<NonNull<Slot>>,
+    pub older: Option<NonNull<RequestSlot>>,
+    pub next_free: Option<NonNull<RequestSlot>>,
     pub is_free: bool,
 }
 
-pub(crate) struct Slots(UnsafeCell<Pool>);
+pub(crate) struct RequestSlots(UnsafeCell<Pool>);
 
-impl Default for Slots {
+impl Default for RequestSlots {
     fn default() -> Self {
-        Self(UnsafeCell::new(Pool::new(size_of::<Slot>())))
+        Self(UnsafeCell::new(Pool::new(size_of::<RequestSlot>())))
     }
 }
 
-impl Slots {
+impl RequestSlots {
     #[inline(always)]
     fn with<T>(&self, action: impl FnOnce(&mut Pool) -> T) -> T {
         // SAFETY: the type is not `Sync`, and no action below reaches the pool a second time.
@@ -49,8 +49,8 @@ impl Slots {
 
     /// A slot that has no waiter.
     #[inline(always)]
-    pub(super) fn take(&self) -> Option<NonNull<Slot>> {
-        let slot = self.with(Pool::get)?.cast::<Slot>();
+    pub(super) fn take(&self) -> Option<NonNull<RequestSlot>> {
+        let slot = self.with(Pool::get)?.cast::<RequestSlot>();
         // SAFETY: the pool's slots are large and aligned enough.
         unsafe { (&raw mut (*slot.as_ptr()).waiter).write(Cell::new(None)) };
         Some(slot)
@@ -63,7 +63,7 @@ impl Slots {
     /// # Safety
     /// The slot is from this pool, its request is complete, and it is not used again.
     #[inline(always)]
-    pub(super) unsafe fn free(&self, slot: NonNull<Slot>) {
+    pub(super) unsafe fn free(&self, slot: NonNull<RequestSlot>) {
         // SAFETY: the caller's promise.
         unsafe {
             let waiter = (*slot.as_ptr()).waiter.get_mut();
@@ -76,7 +76,7 @@ impl Slots {
 
     /// Dropping the waiter runs the user's code, so it comes last.
     #[cold]
-    unsafe fn free_with(&self, slot: NonNull<Slot>, _waiter: Option<Waiter>) {
+    unsafe fn free_with(&self, slot: NonNull<RequestSlot>, _waiter: Option<Waiter>) {
         // SAFETY: as for `free`.
         unsafe {
             self.with(|pool| pool.put(slot.cast()));
@@ -91,7 +91,7 @@ pub(super) enum Started {
     Done(u64),
     /// With the code of a status. A whole word keeps the value in two registers when it moves.
     Refused(i64),
-    Posted(NonNull<Slot>),
+    Posted(NonNull<RequestSlot>),
 }
 
 impl Started {
@@ -103,7 +103,7 @@ impl Started {
         worker: &Locked,
         action: Action<'_>,
         data: Data,
-        slot: impl FnOnce() -> Option<NonNull<Slot>>,
+        slot: impl FnOnce() -> Option<NonNull<RequestSlot>>,
     ) -> Self {
         // SAFETY: the caller's promise.
         unsafe {
@@ -124,7 +124,7 @@ impl Started {
         endpoint: EndpointKey,
         tag: u64,
         data: Data,
-        slot: impl FnOnce() -> Option<NonNull<Slot>>,
+        slot: impl FnOnce() -> Option<NonNull<RequestSlot>>,
     ) -> Self {
         // SAFETY: the promise of `new`'s caller.
         unsafe {
@@ -137,7 +137,7 @@ impl Started {
         worker: &Locked,
         action: Action<'_>,
         data: Data,
-        slot: impl FnOnce() -> Option<NonNull<Slot>>,
+        slot: impl FnOnce() -> Option<NonNull<RequestSlot>>,
     ) -> Self {
         // SAFETY: the promise of `new`'s caller, and the slot is valid until it is freed.
         unsafe {
@@ -214,7 +214,7 @@ impl Started {
     pub unsafe fn finish<T: Outcome, M: Mode>(
         self,
         worker: &Worker<M>,
-        free: impl FnOnce(NonNull<Slot>),
+        free: impl FnOnce(NonNull<RequestSlot>),
     ) -> Result<T> {
         match self {
             Self::Done(value) => Ok(T::from_parts(value, 0)),
@@ -265,7 +265,7 @@ fn error<M: Mode>(worker: &Worker<M>, request: &Request) -> Error {
 /// The request is a slot's.
 pub(super) unsafe fn notify(request: NonNull<Request>) {
     // SAFETY: a slot is freed only under the worker's lock, which is held during callbacks.
-    match unsafe { (*request.cast::<Slot>().as_ptr()).waiter.take() } {
+    match unsafe { (*request.cast::<RequestSlot>().as_ptr()).waiter.take() } {
         Some(Waiter::Task(waker)) => waker.wake(),
         Some(Waiter::Orphan(free)) => free(),
         None => {}

@@ -6,7 +6,7 @@
 use ucs::Status;
 use uct::{Flow, Payload};
 
-use super::{Class, Envelope, Fault, Heard, Kind, Note, Reason, charge};
+use super::{Class, ControlMessage, Envelope, Fault, Handled, MessageId, Reason, charge};
 use crate::engine::{Peer, Sender, State, Stored};
 use crate::request::{Active, Stage, Task, What};
 use crate::rma::Landing;
@@ -30,23 +30,25 @@ pub(crate) enum Assembly {
 impl Peer {
     /// Deals with the messages that have no path of their own.
     #[inline]
-    pub fn hear(&mut self, kind: u8, mut bytes: Payload<'_>, state: &mut State) -> Heard<Flow> {
+    pub fn handle(&mut self, kind: u8, mut bytes: Payload<'_>, state: &mut State) -> Handled<Flow> {
         let mut word = || bytes.take_word().ok_or(Fault::Malformed);
         match kind {
-            Kind::PUT => {
+            MessageId::PUT => {
                 let header = [word()?, word()?, word()?];
-                self.hear_whole_put(header, bytes, state);
+                self.handle_whole_put(header, bytes, state);
             }
-            Kind::START => {
+            MessageId::START => {
                 let envelope = Envelope::read(&mut bytes).ok_or(Fault::Malformed)?;
-                self.hear_start(envelope, bytes, state)?;
+                self.handle_start(envelope, bytes, state)?;
             }
-            Kind::MORE => self.assemble(bytes, state)?,
-            Kind::DATA => {
+            MessageId::MORE => self.assemble(bytes, state)?,
+            MessageId::DATA => {
                 let (id, offset) = (word()?, word()? as usize);
-                self.hear_data(id, offset, bytes.len(), Some(bytes), state)?;
+                self.handle_data(id, offset, bytes.len(), Some(bytes), state)?;
             }
-            Kind::NOTE => self.hear_note(Note::read(bytes).ok_or(Fault::Malformed)?, state)?,
+            MessageId::CONTROL => {
+                self.handle_control(ControlMessage::read(bytes).ok_or(Fault::Malformed)?, state)?
+            }
             _ => return Err(Fault::Malformed),
         }
         Ok(state.matcher.flow())
@@ -54,14 +56,14 @@ impl Peer {
 
     /// Spends the peer's credit on room for an eager message.
     #[inline(always)]
-    pub fn hold(&mut self, len: usize, header: Payload<'_>, state: &mut State) -> Heard<Stored> {
+    pub fn hold(&mut self, len: usize, header: Payload<'_>, state: &mut State) -> Handled<Stored> {
         self.spend(charge(len + header.len()), state)?;
         self.hold_paid(len, header, state)
     }
 
     /// Makes room for an eager message whose credit is spent.
     #[inline(always)]
-    pub fn hold_paid(&self, len: usize, header: Payload<'_>, state: &mut State) -> Heard<Stored> {
+    pub fn hold_paid(&self, len: usize, header: Payload<'_>, state: &mut State) -> Handled<Stored> {
         let mut message = state.store.get(len, header).ok_or(Fault::NoMemory)?;
         (message.peer, message.is_charged) = (self.key, true);
         state.budget.held += charge(message.size());
@@ -75,21 +77,21 @@ impl Peer {
         envelope: &Envelope,
         header: Payload<'_>,
         state: &mut State,
-    ) -> Heard<Stored> {
-        let Some(offer) = envelope.offer() else { return self.hold(envelope.len, header, state) };
-        let mut message = state.store.get(self.keys_len(&offer), header).ok_or(Fault::NoMemory)?;
-        (message.peer, message.sender) = (self.key, Sender::Offer(offer));
+    ) -> Handled<Stored> {
+        let Some(rts) = envelope.rts() else { return self.hold(envelope.len, header, state) };
+        let mut message = state.store.get(self.keys_len(&rts), header).ok_or(Fault::NoMemory)?;
+        (message.peer, message.sender) = (self.key, Sender::Rts(rts));
         self.hold_one(state);
-        state.shortage.note_offer(offer.reason == Reason::NoCredit);
+        state.shortage.count_rts(rts.reason == Reason::NoCredit);
         Ok(message)
     }
 
-    fn hear_start(
+    fn handle_start(
         &mut self,
         envelope: Envelope,
         mut bytes: Payload<'_>,
         state: &mut State,
-    ) -> Heard {
+    ) -> Handled {
         if self.work.has(|work| work.assembly.is_some()) {
             return Err(Fault::Malformed);
         }
@@ -98,22 +100,22 @@ impl Peer {
         }
         if envelope.source.is_some()
             && !matches!(envelope.class, Class::Put { .. })
-            && !self.admits_offer(envelope.channel, state)
+            && !self.admits_rts(envelope.channel, state)
         {
-            self.note(Note::done(envelope.id, Status::ConnectionReset), state);
+            self.send_control(ControlMessage::ats(envelope.id, Status::ConnectionReset), state);
             return Ok(());
         }
         let assembly = match envelope.class {
             Class::Tag { tag, guarded } => {
-                self.hear_tag_start(&envelope, (tag, guarded), bytes, state)?
+                self.handle_tag_start(&envelope, (tag, guarded), bytes, state)?
             }
             Class::Am { id, header_len, reply } => {
                 let header = bytes.take(header_len.into()).ok_or(Fault::Malformed)?;
-                Some(Assembly::Am(self.hear_am_start(&envelope, id, header, reply, state)?))
+                Some(Assembly::Am(self.handle_am_start(&envelope, id, header, reply, state)?))
             }
-            Class::Stream => return self.hear_stream_offer(&envelope, state),
+            Class::Stream => return self.handle_stream_rts(&envelope, state),
             Class::Put { region, address } => {
-                self.hear_put_start(&envelope, region, address, state)
+                self.handle_put_start(&envelope, region, address, state)
             }
         };
         if assembly.is_none() {
@@ -124,7 +126,7 @@ impl Peer {
     }
 
     /// Adds a fragment to the assembly, and passes the message on if that was the last.
-    fn assemble(&mut self, bytes: Payload<'_>, state: &mut State) -> Heard {
+    fn assemble(&mut self, bytes: Payload<'_>, state: &mut State) -> Handled {
         let count = |missing: &mut usize| {
             missing.checked_sub(bytes.len()).map(|rest| *missing = rest).ok_or(Fault::Malformed)
         };
@@ -162,7 +164,7 @@ impl Peer {
                 state.matcher.note_match();
                 match request.task {
                     // It has answered a synchronous send.
-                    Task::Remote(_) => self.conclude_after_notes(request, state),
+                    Task::Remote(_) => self.conclude_after_control(request, state),
                     _ => state.complete(request),
                 }
             }
@@ -182,7 +184,7 @@ impl Peer {
                 state.complete(request);
             }
             Some(Assembly::Tagged(message) | Assembly::Am(message)) => {
-                self.held -= u32::from(matches!(message.sender, Sender::Offer(_)));
+                self.held -= u32::from(matches!(message.sender, Sender::Rts(_)));
                 state.discard(message);
             }
             Some(Assembly::Put(..) | Assembly::Discard(_)) | None => {}
@@ -205,45 +207,53 @@ impl Peer {
         }
     }
 
-    fn hear_note(&mut self, note: Note, state: &mut State) -> Heard {
-        match note {
-            Note::Done { id, status, value } => self.hear_done(id, status, value, state)?,
-            Note::Send { id, receiver, len, in_place, last } => {
-                self.hear_send(id, receiver, len, (in_place, last), state)?
+    fn handle_control(&mut self, control: ControlMessage, state: &mut State) -> Handled {
+        match control {
+            ControlMessage::Ats { id, status, value } => {
+                self.handle_ats(id, status, value, state)?
             }
-            Note::Help { id, target, len, claim } => self.hear_help(id, target, len, claim, state),
-            Note::Cancel { id, tag } => self.hear_cancel(id, tag, state),
-            Note::Deposit(channel) => self.hear_deposit(channel, state),
-            Note::Matched(id) => self.hear_matched(id),
-            Note::Expel(fault) => self.hear_expulsion(fault, state),
-            Note::Accepted(channel) => self.hear_accepted(channel, state),
-            Note::Abort => self.abandon_assembly(Status::Canceled, 0, state),
-            Note::Grant(amount) => self.hear_grant(amount),
-            Note::Need(charge) => self.hear_need(charge, state),
-            Note::Deny => self.hear_denial(),
-            Note::Return(amount) => self.hear_return(amount, state)?,
-            Note::Stalled(limit) => self.hear_stall(limit, state),
-            Note::GrowWindow(count) => self.hear_window_growth(count),
-            Note::ShrinkWindow(count) => self.hear_window_return(count, state)?,
-            Note::Closed { channel, is_aborted } => self.hear_closed(channel, is_aborted, state),
-            Note::StreamBroken(channel) => self.hear_broken_stream(channel, state),
-            Note::Release(note) => self.hear_release(note, state),
-            Note::Get { id, region, address, len, in_place } => {
-                self.hear_get(id, region, address, (len, in_place), state)
+            ControlMessage::Rtr { id, receiver, len, in_place, last } => {
+                self.handle_rtr(id, receiver, len, (in_place, last), state)?
             }
-            Note::Atomic { id, channel, region, address, atomic } => {
-                self.hear_atomic((id, channel), region, address, atomic, state)
+            ControlMessage::Help { id, target, len, claim } => {
+                self.handle_help(id, target, len, claim, state)
             }
-            Note::Flush { id, posted } => self.hear_flush(id, posted, state),
-            Note::Refused { channel, status } => self.hear_refusal(channel, status, state),
-            Note::Executed(count) => self.accesses.confirm(count),
-            Note::Readable { id, offer } => self.hear_readable(id, offer, state)?,
+            ControlMessage::Cancel { id, tag } => self.handle_cancel(id, tag, state),
+            ControlMessage::Deposit(channel) => self.handle_deposit(channel, state),
+            ControlMessage::Matched(id) => self.handle_matched(id),
+            ControlMessage::FaultReport(fault) => self.handle_fault_report(fault, state),
+            ControlMessage::Accepted(channel) => self.handle_accepted(channel, state),
+            ControlMessage::Abort => self.abandon_assembly(Status::Canceled, 0, state),
+            ControlMessage::Grant(amount) => self.handle_grant(amount),
+            ControlMessage::Need(charge) => self.handle_need(charge, state),
+            ControlMessage::Deny => self.handle_denial(),
+            ControlMessage::Return(amount) => self.handle_return(amount, state)?,
+            ControlMessage::Stalled(limit) => self.handle_stall(limit, state),
+            ControlMessage::GrowWindow(count) => self.handle_window_growth(count),
+            ControlMessage::ShrinkWindow(count) => self.handle_window_return(count, state)?,
+            ControlMessage::Closed { channel, is_aborted } => {
+                self.handle_closed(channel, is_aborted, state)
+            }
+            ControlMessage::StreamBroken(channel) => self.handle_broken_stream(channel, state),
+            ControlMessage::Release(control) => self.handle_release(control, state),
+            ControlMessage::Get { id, region, address, len, in_place } => {
+                self.handle_get(id, region, address, (len, in_place), state)
+            }
+            ControlMessage::Atomic { id, channel, region, address, atomic } => {
+                self.handle_atomic((id, channel), region, address, atomic, state)
+            }
+            ControlMessage::Flush { id, posted } => self.handle_flush(id, posted, state),
+            ControlMessage::Refused { channel, status } => {
+                self.handle_refusal(channel, status, state)
+            }
+            ControlMessage::Executed(count) => self.accesses.confirm(count),
+            ControlMessage::Readable { id, rts } => self.handle_readable(id, rts, state)?,
         }
         Ok(())
     }
 
     /// A receive has matched an offer, so the peer is no longer waited for in vain.
-    pub fn hear_matched(&mut self, id: u64) {
+    pub fn handle_matched(&mut self, id: u64) {
         if let Some(remote) = self.awaiting_mut(id).map(|request| request.remote())
             && remote.stage.is_unmatched()
         {
@@ -252,7 +262,7 @@ impl Peer {
     }
 
     /// An id that names nothing is that of a request that was given up, so it is no fault.
-    fn hear_done(&mut self, id: u64, status: Status, value: u64, state: &mut State) -> Heard {
+    fn handle_ats(&mut self, id: u64, status: Status, value: u64, state: &mut State) -> Handled {
         let Some(mut request) = self.take_awaiting(id) else { return Ok(()) };
         let lacks_data =
             matches!(request.remote().stage, Stage::Receiving { .. }) && status == Status::Ok;

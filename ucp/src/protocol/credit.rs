@@ -9,7 +9,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use super::{Fault, Heard, Limit, Note};
+use super::{ControlMessage, Fault, Handled, Limit};
 use crate::engine::{Peer, PeerKey, Peers, State};
 
 /// What a held message costs beside its bytes.
@@ -214,7 +214,7 @@ impl Credit {
 
 /// Whether an eager message can go.
 #[derive(PartialEq, Eq)]
-pub(crate) enum Funds {
+pub(crate) enum CreditCheck {
     Enough,
     Asked,
     Denied,
@@ -223,35 +223,35 @@ pub(crate) enum Funds {
 impl Peer {
     /// Checks the credit for a send, and asks for more if that is worth it.
     #[inline]
-    pub fn funds(&mut self, charge: usize, state: &mut State) -> Funds {
+    pub fn check_credit(&mut self, charge: usize, state: &mut State) -> CreditCheck {
         if charge <= self.credit.left {
-            return Funds::Enough;
+            return CreditCheck::Enough;
         }
         if self.credit.is_denied {
-            return Funds::Denied;
+            return CreditCheck::Denied;
         }
         if !std::mem::replace(&mut self.credit.is_asking, true) {
-            self.note(Note::Need(charge), state);
+            self.send_control(ControlMessage::Need(charge), state);
         }
-        Funds::Asked
+        CreditCheck::Asked
     }
 
     /// A message that cannot become a rendezvous was denied credit. The peer is told of that once.
     pub fn report_denial(&mut self, state: &mut State) {
         if !std::mem::replace(&mut self.credit.has_reported, true) {
-            self.note(Note::Stalled(Limit::Budget), state);
+            self.send_control(ControlMessage::Stalled(Limit::Budget), state);
         }
     }
 
     /// Counts an eager message that has arrived.
     #[inline(always)]
-    pub fn spend(&mut self, charge: usize, state: &mut State) -> Heard {
+    pub fn spend(&mut self, charge: usize, state: &mut State) -> Handled {
         self.allowance.left = self.allowance.left.checked_sub(charge).ok_or(Fault::Malformed)?;
         if self.allowance.left < self.allowance.low {
             // The message may be about to be held, so the budget must not be settled yet.
             self.allowance.low = 0;
             self.wants_top_up = true;
-            state.attend(self);
+            state.schedule(self);
         }
         Ok(())
     }
@@ -265,16 +265,16 @@ impl Peer {
         } else if let Some(amount @ 1..) =
             state.budget.grant(&mut self.allowance, 0, state.connections)
         {
-            self.note(Note::Grant(amount), state);
+            self.send_control(ControlMessage::Grant(amount), state);
         }
     }
 
-    pub fn hear_need(&mut self, charge: usize, state: &mut State) {
+    pub fn handle_need(&mut self, charge: usize, state: &mut State) {
         let missing = charge.saturating_sub(self.allowance.left);
         match state.budget.grant(&mut self.allowance, missing, state.connections) {
-            Some(amount) => self.note(Note::Grant(amount), state),
+            Some(amount) => self.send_control(ControlMessage::Grant(amount), state),
             None => {
-                self.note(Note::Deny, state);
+                self.send_control(ControlMessage::Deny, state);
                 self.allowance.low = self.allowance.left;
                 state.has_work = true;
                 if !std::mem::replace(&mut self.allowance.is_starved, true) {
@@ -285,21 +285,21 @@ impl Peer {
     }
 
     /// A limit of this worker's keeps the peer from sending.
-    pub fn hear_stall(&mut self, limit: Limit, state: &mut State) {
+    pub fn handle_stall(&mut self, limit: Limit, state: &mut State) {
         match limit {
             Limit::Budget => self.allowance.is_stalled = self.allowance.is_starved,
             Limit::Window => self.window.is_peer_stalled = true,
         }
-        state.shortage.note_offer(true);
+        state.shortage.count_rts(true);
     }
 
-    pub fn hear_grant(&mut self, amount: usize) {
+    pub fn handle_grant(&mut self, amount: usize) {
         self.credit.left = self.credit.left.saturating_add(amount);
         (self.credit.is_asking, self.credit.is_denied) = (false, false);
         self.credit.has_reported = false;
     }
 
-    pub fn hear_denial(&mut self) {
+    pub fn handle_denial(&mut self) {
         (self.credit.is_asking, self.credit.is_denied) = (false, true);
         // A grant may follow at once, and still not be enough for the message that asked.
         if let Some(mut asker) = self.sends.pop_front() {
@@ -308,7 +308,7 @@ impl Peer {
         }
     }
 
-    pub fn hear_return(&mut self, amount: usize, state: &mut State) -> Heard {
+    pub fn handle_return(&mut self, amount: usize, state: &mut State) -> Handled {
         let allowance = &mut self.allowance;
         let left = allowance.left.checked_sub(amount).ok_or(Fault::Malformed)?;
         state.budget.spent += allowance.counted - left;
@@ -324,7 +324,7 @@ impl Peer {
         let was_idle = std::mem::replace(&mut self.credit.left_at_trim, left) == left;
         if was_idle && self.credit.left > FIRST_WINDOW && self.sends.is_empty() {
             let amount = std::mem::replace(&mut self.credit.left, FIRST_WINDOW) - FIRST_WINDOW;
-            self.note(Note::Return(amount), state);
+            self.send_control(ControlMessage::Return(amount), state);
         }
     }
 }
@@ -344,7 +344,7 @@ impl State {
                 let grant = || self.budget.grant(&mut peer.allowance, missing, self.connections);
                 let Some(amount) = is_worth_it.then(grant).flatten() else { return };
                 (peer.allowance.is_starved, peer.allowance.is_stalled) = (false, false);
-                peer.note(Note::Grant(amount), self);
+                peer.send_control(ControlMessage::Grant(amount), self);
             }
             self.budget.starved.pop();
         }

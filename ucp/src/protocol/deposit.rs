@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use slotmap::SlotMap;
 use ucs::Status;
 
-use super::{Offer, Reason, charge};
+use super::{Reason, Rts, charge};
 use crate::engine::internal::{self, Purpose};
 use crate::engine::{Core, DepositKey, Peer, PeerKey, Sender, State, Stored};
 use crate::request::{Active, Data, Task};
@@ -42,22 +42,22 @@ impl Deposits {
     }
 
     /// Lets the offer of an active message be deposited while the application holds its record.
-    pub fn track(&mut self, peer: PeerKey, offer: Offer) {
-        self.messages.insert((peer, offer.id), Sender::Offer(offer));
+    pub fn track(&mut self, peer: PeerKey, rts: Rts) {
+        self.messages.insert((peer, rts.id), Sender::Rts(rts));
     }
 
     /// Brings the record of a message up to date, as it comes back from the application.
     #[inline]
     pub fn refresh(&mut self, message: &mut Stored) {
-        if let Sender::Offer(offer) = message.sender
-            && let Some(sender) = self.messages.remove(&(message.peer, offer.id))
+        if let Sender::Rts(rts) = message.sender
+            && let Some(sender) = self.messages.remove(&(message.peer, rts.id))
         {
             message.sender = sender;
         }
     }
 
     pub fn has_waiting_messages(&self) -> bool {
-        self.messages.values().any(|sender| matches!(sender, Sender::Offer(_)))
+        self.messages.values().any(|sender| matches!(sender, Sender::Rts(_)))
     }
 
     /// Takes a deposit's data, unless that is still on its way.
@@ -80,28 +80,28 @@ impl Deposits {
 impl Peer {
     /// Starts to fetch an offer that the worker holds, if the budget has room for it. Returns what
     /// stands for the offer from now on.
-    pub fn deposit(&mut self, offer: Offer, state: &mut State) -> Option<Sender> {
-        if self.has_ended(offer.channel, state) || !state.budget.reserve(charge(offer.len)) {
+    pub fn deposit(&mut self, rts: Rts, state: &mut State) -> Option<Sender> {
+        if self.has_ended(rts.channel, state) || !state.budget.reserve(charge(rts.len)) {
             return None;
         }
-        let whole = self.hold_paid(offer.len, [][..].into(), state).ok()?;
-        let (key, data) = (state.deposits.open(), Data::contiguous(whole.data(), offer.len));
+        let whole = self.hold_paid(rts.len, [][..].into(), state).ok()?;
+        let (key, data) = (state.deposits.open(), Data::contiguous(whole.data(), rts.len));
         // SAFETY: the data is that of the message, which the purpose keeps.
         let mut request =
             unsafe { internal::request(Purpose::Deposit(key, whole), data, Task::Committed) };
-        request.receive_from(offer.channel);
+        request.receive_from(rts.channel);
         self.held -= 1;
-        self.accept(request, offer, state);
-        Some(Sender::Deposit(key, offer.len))
+        self.accept(request, rts, state);
+        Some(Sender::Deposit(key, rts.len))
     }
 
     /// Deposits a held message if its sender expects that. Returns false if there is no room for it.
     pub fn deposit_if_expected(&mut self, sender: &mut Sender, state: &mut State) -> bool {
         match *sender {
-            Sender::Offer(offer)
-                if offer.reason.expects_buffering() && !self.has_ended(offer.channel, state) =>
+            Sender::Rts(rts)
+                if rts.reason.expects_buffering() && !self.has_ended(rts.channel, state) =>
             {
-                self.deposit(offer, state).map(|deposit| *sender = deposit).is_some()
+                self.deposit(rts, state).map(|deposit| *sender = deposit).is_some()
             }
             _ => true,
         }
@@ -109,28 +109,28 @@ impl Peer {
 
     /// The peer is closing its endpoint on `channel`, and may exit when that is done.
     #[cold]
-    pub fn hear_deposit(&mut self, channel: u64, state: &mut State) {
+    pub fn handle_deposit(&mut self, channel: u64, state: &mut State) {
         let (mut matcher, mut has_room) = (std::mem::take(&mut state.matcher), true);
         matcher.update_senders(|peer, sender| {
-            if let Sender::Offer(offer) = sender
-                && (peer, offer.channel) == (self.key, channel)
-                && offer.reason != Reason::Synchronous
+            if let Sender::Rts(rts) = sender
+                && (peer, rts.channel) == (self.key, channel)
+                && rts.reason != Reason::Synchronous
             {
-                offer.reason = Reason::NoCredit;
+                rts.reason = Reason::NoCredit;
                 has_room &= self.deposit_if_expected(sender, state);
             }
         });
         state.matcher = matcher;
         if !has_room || state.shortage.deadline().is_some() {
             state.shortage.is_closing = true;
-            state.shortage.note_offer(true);
+            state.shortage.count_rts(true);
         }
     }
 }
 
 impl Core {
     /// Deposits every offer whose sender expects that. Returns whether there was room for them all.
-    pub fn deposit_waiting_offers(&mut self) -> bool {
+    pub fn deposit_waiting_sends(&mut self) -> bool {
         let (Self { peers, state, .. }, mut has_room) = (self, true);
         let mut update = |peer: PeerKey, sender: &mut Sender, state: &mut State| {
             if let Some(peer) = peers.get_mut(peer) {

@@ -7,7 +7,7 @@
 use ucs::{Error, Status};
 use uct::Flow;
 
-use super::{Fault, Heard, Limit, Note};
+use super::{ControlMessage, Fault, Handled, Limit};
 use crate::engine::{DATA_OFFSET, EndpointKey, Peer, Sender, State};
 
 /// The offers and synchronous sends that may await one peer's receives, until the window grows.
@@ -78,8 +78,8 @@ impl Peer {
 
     /// Has the connection ended, once the transports are no longer borrowed.
     #[cold]
-    pub fn condemn(&mut self, fault: Fault, state: &mut State) -> Flow {
-        if !self.is_doomed {
+    pub fn reject(&mut self, fault: Fault, state: &mut State) -> Flow {
+        if !self.has_pending_error {
             let error = fault.explain(&self.title(), "this worker");
             ucs::warn!("{error}; the connection is ended");
             self.work.make().fault = Some(fault);
@@ -90,15 +90,15 @@ impl Peer {
 
     /// The peer ends the connection, for what this worker has sent.
     #[cold]
-    pub fn hear_expulsion(&mut self, fault: Fault, state: &mut State) {
+    pub fn handle_fault_report(&mut self, fault: Fault, state: &mut State) {
         let why = fault.explain("this worker", "it");
         let text = format!("{} has ended the connection: {why}", self.title());
         self.fail_soon(Error::new(why.status(), text), state);
     }
 
     /// Why the connection must end, if it must.
-    pub fn doom(&self) -> Option<Error> {
-        self.work.get()?.doom.clone()
+    pub fn pending_error(&self) -> Option<Error> {
+        self.work.get()?.pending_error.clone()
     }
 
     /// What the peer has done to bring that about.
@@ -107,11 +107,11 @@ impl Peer {
     }
 
     pub fn fail_soon(&mut self, error: Error, state: &mut State) {
-        (self.work.make().doom, self.is_doomed) = (Some(error), true);
+        (self.work.make().pending_error, self.has_pending_error) = (Some(error), true);
         // Without credit, whatever else it has sent is refused too.
         state.budget.reclaim(&std::mem::take(&mut self.allowance));
         self.single_limit = 0;
-        state.attend(self);
+        state.schedule(self);
     }
 
     /// Whether one more access may await the peer's answer.
@@ -122,17 +122,17 @@ impl Peer {
 
     /// Whether one more send may await a receive. If not, the peer is told.
     #[inline]
-    pub fn may_offer(&mut self, state: &mut State) -> bool {
+    pub fn may_send_rts(&mut self, state: &mut State) -> bool {
         let named = self.work.get().map_or(0, |work| work.awaiting.count());
         let used = named - self.accesses.in_flight as usize + self.window.headers as usize;
         let has_room = used < FIRST_WINDOW as usize + self.window.received as usize;
         if !std::mem::replace(&mut self.window.has_reported, !has_room) && !has_room {
-            self.note(Note::Stalled(Limit::Window), state);
+            self.send_control(ControlMessage::Stalled(Limit::Window), state);
         }
         has_room
     }
 
-    pub fn hear_window_growth(&mut self, count: u32) {
+    pub fn handle_window_growth(&mut self, count: u32) {
         self.window.received = self.window.received.saturating_add(count);
         self.window.has_reported = false;
     }
@@ -141,11 +141,11 @@ impl Peer {
     pub fn return_idle_window(&mut self, state: &mut State) {
         if self.window.received > 0 && self.is_idle() {
             let count = std::mem::take(&mut self.window.received);
-            self.note(Note::ShrinkWindow(count), state);
+            self.send_control(ControlMessage::ShrinkWindow(count), state);
         }
     }
 
-    pub fn hear_window_return(&mut self, count: u32, state: &mut State) -> Heard {
+    pub fn handle_window_return(&mut self, count: u32, state: &mut State) -> Handled {
         self.window.granted = self.window.granted.checked_sub(count).ok_or(Fault::Malformed)?;
         state.shortage.give_back(Window::memory(count));
         Ok(())
@@ -161,7 +161,7 @@ impl Peer {
     #[inline]
     pub fn check_held(&mut self, count: usize, state: &mut State) {
         if count > MOST_HELD + self.window.granted as usize + self.window.received as usize {
-            self.condemn(Fault::Excess, state);
+            self.reject(Fault::Excess, state);
         }
     }
 
@@ -177,10 +177,11 @@ impl Peer {
         if state.endpoints.count() > before {
             self.channels = self.channels.wrapping_add(1);
             let all = state.endpoints.of_peer(address.id());
-            let uninvited = all.filter(|(_, record)| !record.is_owned && !record.is_widowed);
+            let uninvited =
+                all.filter(|(_, record)| !record.is_owned && !record.is_counterpart_closed);
             if self.channels.is_multiple_of(CHANNELS_PER_COUNT) && uninvited.count() > MOST_CHANNELS
             {
-                self.condemn(Fault::Excess, state);
+                self.reject(Fault::Excess, state);
             }
         }
         Some(key)
@@ -191,8 +192,8 @@ impl Peer {
         if self.fault() != Some(Fault::Excess) {
             return;
         }
-        let is_offer = |sender| matches!(sender, Sender::Offer(_));
-        let offers = state.matcher.take_all(|held| held.peer == self.key && is_offer(held.sender));
-        offers.for_each(|offer| state.discard(offer));
+        let is_rts = |sender| matches!(sender, Sender::Rts(_));
+        let rts_list = state.matcher.take_all(|held| held.peer == self.key && is_rts(held.sender));
+        rts_list.for_each(|rts| state.discard(rts));
     }
 }

@@ -21,17 +21,17 @@ mod table;
 mod wire;
 
 pub(crate) use arrival::Assembly;
-pub(crate) use credit::{Allowance, Budget, Credit, Free, Funds, charge};
+pub(crate) use credit::{Allowance, Budget, Credit, CreditCheck, Free, charge};
 pub(crate) use deposit::{Deposits, Fetched};
 pub(crate) use limits::Window;
 pub(crate) use offload::Offloads;
 pub(crate) use pull::Pulls;
-pub(crate) use rendezvous::{Offer, Reason};
+pub(crate) use rendezvous::{Reason, Rts};
 pub(crate) use send::Step;
 pub(crate) use shortage::{Limit, Shortage};
 pub(crate) use table::Table;
 pub use table::{Protocol, ProtocolRange};
-pub(crate) use wire::{Class, Envelope, Kind, NO_CHANNEL, Note, Source};
+pub(crate) use wire::{Class, ControlMessage, Envelope, MessageId, NO_CHANNEL, Source};
 
 /// Whether a message waits for its receiver.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -59,4 +59,4 @@ impl Fault {
     pub const ALL: [Self; 3] = [Self::Malformed, Self::NoMemory, Self::Excess];
 }
 
-pub(crate) type Heard<T = ()> = Result<T, Fault>;
+pub(crate) type Handled<T = ()> = Result<T, Fault>;

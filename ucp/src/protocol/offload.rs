@@ -9,22 +9,20 @@
 use std::collections::{HashMap, VecDeque};
 
 use ucs::Status;
-use uct::{
-    AdapterKeys, Endpoint, Exposure, Lane, Payload, Posted, RemoteKey, Rma, Ticket, UnlandedPut,
-};
+use uct::{Endpoint, Exposure, Lane, Payload, Posted, RemoteKey, Rkeys, Rma, Ticket, UnlandedPut};
 
-use super::{Delivery, Note, Offer, Protocol, Step};
+use super::{ControlMessage, Delivery, Protocol, Rts, Step};
 use crate::engine::internal::{self, Purpose};
-use crate::engine::{EndpointKey, Link, Peer, State};
+use crate::engine::{EndpointKey, Lanes, Peer, State};
 use crate::request::{Active, Data, Remote, Stage, Task, What};
 
 /// It is used for a peer whose lane reaches registered memory.
 #[derive(Default)]
 pub(crate) struct Offloads {
     /// In the order in which they complete. A receive has the offer that it reads.
-    running: VecDeque<(Ticket, Active, Option<Offer>)>,
+    running: VecDeque<(Ticket, Active, Option<Rts>)>,
     /// Receives for which the lane had no room.
-    waiting: VecDeque<(Active, Offer, AdapterKeys)>,
+    waiting: VecDeque<(Active, Rts, Rkeys)>,
     /// By the address of the send, with `None` if it is not to be read. It is kept while the offer
     /// waits for room, so it is made once.
     exposures: HashMap<usize, Option<Exposure>>,
@@ -41,9 +39,9 @@ impl Offloads {
     }
 
     /// The receives that the adapter is reading into, or is about to.
-    pub fn receives(&self) -> impl Iterator<Item = &Offer> {
-        let running = self.running.iter().filter_map(|(_, _, offer)| offer.as_ref());
-        running.chain(self.waiting.iter().map(|(_, offer, _)| offer))
+    pub fn receives(&self) -> impl Iterator<Item = &Rts> {
+        let running = self.running.iter().filter_map(|(_, _, rts)| rts.as_ref());
+        running.chain(self.waiting.iter().map(|(_, rts, _)| rts))
     }
 
     /// Lets go of a send's registration, before its buffer goes back to its owner.
@@ -64,7 +62,7 @@ impl Peer {
     /// Whether its lane reaches registered memory.
     #[inline]
     pub fn has_adapter(&self) -> bool {
-        self.link.as_ref().is_some_and(|link| link.table.messages.rma == Rma::Registered)
+        self.lanes.as_ref().is_some_and(|lanes| lanes.table.messages.rma == Rma::Registered)
     }
 
     pub fn has_unflushed_puts(&self) -> bool {
@@ -73,112 +71,106 @@ impl Peer {
 
     /// What the adapter has been given, if the peer has any work.
     fn offloading(&mut self) -> Option<(&mut Offloads, &mut Lane)> {
-        Some((&mut self.work.get_mut()?.offloads, &mut self.link.as_mut()?.messages))
+        Some((&mut self.work.get_mut()?.offloads, &mut self.lanes.as_mut()?.messages))
     }
 
     /// Whether the first `len` bytes of a send's or a receive's buffer are so costly to register that
     /// they had better move by `copy`.
     #[inline(never)]
     pub fn would_copy(&self, request: &Active, len: usize, copy: Protocol, is_send: bool) -> bool {
-        let (Some(link), Some(memory)) = (&self.link, request.data.as_contiguous()) else {
+        let (Some(lanes), Some(memory)) = (&self.lanes, request.data.as_contiguous()) else {
             return false;
         };
         let memory = std::ptr::slice_from_raw_parts(memory.cast(), len);
-        let surcharge = link.messages.surcharge(memory, is_send);
-        surcharge.is_some_and(|surcharge| link.table.is_cheaper(copy, len, surcharge))
+        let surcharge = lanes.messages.surcharge(memory, is_send);
+        surcharge.is_some_and(|surcharge| lanes.table.is_cheaper(copy, len, surcharge))
     }
 
     /// The keys with which the receiver may read a send's buffer, if that is how it is to move.
-    pub fn expose(&mut self, request: &mut Active) -> Option<AdapterKeys> {
+    pub fn expose(&mut self, request: &mut Active) -> Option<Rkeys> {
         let memory = request.data.as_contiguous()?;
-        let is_read = self.link.as_ref()?.table.transfer(memory.len()) == Protocol::Get
+        let is_read = self.lanes.as_ref()?.table.transfer(memory.len()) == Protocol::Get
             && matches!(request.remote().what, What::Tag(_) | What::Am { .. });
         is_read.then_some(())?;
         let exposure = match self.work.make().offloads.exposures.remove(&request.address()) {
             Some(exposure) => exposure,
             None if self.would_copy(request, memory.len(), Protocol::Pipeline, true) => None,
             // SAFETY: the buffer is readable until the send is concluded, which drops the exposure.
-            None => unsafe { self.link.as_mut()?.messages.expose(memory) }.ok(),
+            None => unsafe { self.lanes.as_mut()?.messages.expose(memory) }.ok(),
         };
         let exposures = &mut self.work.make().offloads.exposures;
         exposures.entry(request.address()).or_insert(exposure).as_ref().map(Exposure::keys)
     }
 
     /// The length of the keys that follow an offer.
-    pub fn keys_len(&self, offer: &Offer) -> usize {
-        if self.has_adapter() && offer.address != 0 { AdapterKeys::LEN } else { 0 }
+    pub fn keys_len(&self, rts: &Rts) -> usize {
+        if self.has_adapter() && rts.address != 0 { Rkeys::LEN } else { 0 }
     }
 
     /// Like [`accept`](Self::accept), for an offer that `keys` may have followed.
     pub fn accept_with_keys(
         &mut self,
         mut request: Active,
-        offer: Offer,
+        rts: Rts,
         keys: Payload<'_>,
         state: &mut State,
     ) {
-        let (len, mut bytes) = (offer.len.min(request.data.remaining()), [0; AdapterKeys::LEN]);
-        let is_read = self.keys_len(&offer) > 0
-            && keys.copy_to(&mut bytes) == AdapterKeys::LEN
+        let (len, mut bytes) = (rts.len.min(request.data.remaining()), [0; Rkeys::LEN]);
+        let is_read = self.keys_len(&rts) > 0
+            && keys.copy_to(&mut bytes) == Rkeys::LEN
             && len > 0
             && request.data.as_contiguous().is_some()
-            && self.link.as_ref().is_some_and(|link| link.table.transfer(len) == Protocol::Get)
+            && self.lanes.as_ref().is_some_and(|lanes| lanes.table.transfer(len) == Protocol::Get)
             && !self.would_copy(&request, len, Protocol::Pipeline, false);
         if !is_read {
-            return self.accept(request, offer, state);
+            return self.accept(request, rts, state);
         }
         request.remote().stage = Stage::Waiting;
         self.work.make().offloads.waiting.push_back((
             request,
-            Offer { len, ..offer },
-            AdapterKeys::from_bytes(bytes),
+            Rts { len, ..rts },
+            Rkeys::from_bytes(bytes),
         ));
         self.start_reads(state);
-        state.attend(self);
+        state.schedule(self);
     }
 
     fn start_reads(&mut self, state: &mut State) -> usize {
         let mut events = 0;
         while let Some((offloads, lane)) = self.offloading()
-            && let Some((request, offer, keys)) = offloads.waiting.pop_front()
+            && let Some((request, rts, keys)) = offloads.waiting.pop_front()
         {
             let start =
                 request.data.as_contiguous().map_or(std::ptr::null_mut(), <*mut [u8]>::cast);
             let (target, key) = (
-                std::ptr::slice_from_raw_parts_mut(start, offer.len),
-                RemoteKey::of_adapters(keys, offer.address, offer.len),
+                std::ptr::slice_from_raw_parts_mut(start, rts.len),
+                RemoteKey::of_adapters(keys, rts.address, rts.len),
             );
             // SAFETY: the receive has room for the offer, and is held until the lane is done with it.
-            match unsafe { lane.get(target, offer.address, Some(&key)) } {
+            match unsafe { lane.get(target, rts.address, Some(&key)) } {
                 Ok(Posted::Pending(ticket)) => {
-                    offloads.running.push_back((ticket, request, Some(offer)))
+                    offloads.running.push_back((ticket, request, Some(rts)))
                 }
                 Err(Status::NoResource) => {
-                    offloads.waiting.push_front((request, offer, keys));
+                    offloads.waiting.push_front((request, rts, keys));
                     break;
                 }
-                outcome => self.finish_read(request, offer, outcome.is_ok(), state),
+                outcome => self.finish_read(request, rts, outcome.is_ok(), state),
             }
             events += 1;
         }
         events
     }
 
-    fn finish_read(
-        &mut self,
-        mut request: Active,
-        offer: Offer,
-        is_whole: bool,
-        state: &mut State,
-    ) {
-        let revocations = self.link.as_ref().and_then(|link| link.messages.revocations());
-        if is_whole && revocations == Some(offer.revocations.into()) {
-            request.data.skip(offer.len);
-            self.count(Protocol::Get, offer.len);
-            self.note(Note::done(offer.id, Status::Ok), state);
-            self.conclude_after_notes(request, state);
+    fn finish_read(&mut self, mut request: Active, rts: Rts, is_whole: bool, state: &mut State) {
+        let revocations = self.lanes.as_ref().and_then(|lanes| lanes.messages.revocations());
+        if is_whole && revocations == Some(rts.revocations.into()) {
+            request.data.skip(rts.len);
+            self.count(Protocol::Get, rts.len);
+            self.send_control(ControlMessage::ats(rts.id, Status::Ok), state);
+            self.conclude_after_control(request, state);
         } else {
-            self.ask_for_data(request, offer.id, offer.len, true, state);
+            self.ask_for_data(request, rts.id, rts.len, true, state);
         }
     }
 
@@ -188,7 +180,7 @@ impl Peer {
         let (memory, result, is_fenced) =
             (request.data.as_contiguous(), request.value_address(), self.accesses.is_fence_out);
         self.has_adapter().then_some(())?;
-        let (lane, remote) = (&mut self.link.as_mut()?.messages, request.remote());
+        let (lane, remote) = (&mut self.lanes.as_mut()?.messages, request.remote());
         let (What::Put { region, address, keys, .. }
         | What::Get { region, address, keys }
         | What::Atomic { region, address, keys, .. }) = remote.what
@@ -225,7 +217,7 @@ impl Peer {
             }
         };
         self.accesses.has_put |= matches!(request.remote().what, What::Put { .. });
-        self.link.iter().for_each(|link| link.counters.count_direct(len));
+        self.lanes.iter().for_each(|lanes| lanes.counters.count_direct(len));
         let Posted::Pending(ticket) = posted else { return Some(Step::Sent(posted)) };
         self.name(request, state);
         request.remote().stage = Stage::Waiting;
@@ -241,13 +233,13 @@ impl Peer {
     pub fn serve_offloads(&mut self, state: &mut State) -> usize {
         let mut events = 0;
         while let Some((offloads, lane)) = self.offloading()
-            && let Some((ticket, mut request, offer)) =
+            && let Some((ticket, mut request, rts)) =
                 offloads.running.pop_front_if(|(ticket, ..)| lane.is_complete(*ticket))
         {
             let (outcome, is_atomic) =
                 (lane.outcome(ticket), matches!(request.remote().what, What::Atomic { .. }));
-            match (offer, outcome) {
-                (Some(offer), _) => self.finish_read(request, offer, outcome.is_ok(), state),
+            match (rts, outcome) {
+                (Some(rts), _) => self.finish_read(request, rts, outcome.is_ok(), state),
                 (None, Err(status))
                     if !is_atomic || matches!(status, Status::Canceled | Status::InvalidAddr) =>
                 {
@@ -275,13 +267,13 @@ impl Peer {
         self.sends.push_front(request);
         started.into_iter().for_each(|head| self.sends.push_front(head));
         self.single_limit = 0;
-        state.attend(self);
+        state.schedule(self);
     }
 
     /// Sends puts as messages that the adapter had reported done, and has given back.
     pub fn retry_unlanded(&mut self, puts: Vec<UnlandedPut>, state: &mut State) {
         for UnlandedPut { region, address, mut bytes, .. } in puts.into_iter().rev() {
-            let what = What::Put { region, address, notify: false, keys: AdapterKeys::default() };
+            let what = What::Put { region, address, notify: false, keys: Rkeys::default() };
             let task = Task::Remote(Remote::new(EndpointKey::default(), what, Delivery::Eager));
             let data = Data::contiguous(bytes.as_mut_ptr(), bytes.len());
             // SAFETY: the purpose holds the bytes.
@@ -292,7 +284,7 @@ impl Peer {
     /// Whether all the puts that the adapter has taken have landed or failed. If not, it is asked.
     pub fn flush_offloads(&mut self, state: &mut State) -> bool {
         while self.has_unflushed_puts()
-            && let Some(Link { messages: lane, .. }) = &mut self.link
+            && let Some(Lanes { messages: lane, .. }) = &mut self.lanes
         {
             let flush = &mut self.work.make().offloads.flush;
             if let Some(ticket) = flush.take_if(|ticket| lane.is_complete(*ticket)) {
@@ -329,15 +321,15 @@ impl Peer {
             lane.detach();
         }
         running.iter().for_each(|&(ticket, ..)| _ = lane.outcome(ticket));
-        let running = running.into_iter().map(|(_, request, offer)| (request, offer));
-        let stop = |(request, offer): (Active, Option<Offer>)| {
-            offer
-                .into_iter()
-                .for_each(|offer| self.note(Note::done(offer.id, Status::Canceled), state));
+        let running = running.into_iter().map(|(_, request, rts)| (request, rts));
+        let stop = |(request, rts): (Active, Option<Rts>)| {
+            rts.into_iter().for_each(|rts| {
+                self.send_control(ControlMessage::ats(rts.id, Status::Canceled), state)
+            });
             request
         };
         running
-            .chain(waiting.into_iter().map(|(request, offer, _)| (request, Some(offer))))
+            .chain(waiting.into_iter().map(|(request, rts, _)| (request, Some(rts))))
             .map(stop)
             .collect()
     }

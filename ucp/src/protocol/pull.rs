@@ -10,23 +10,23 @@ use std::sync::atomic::{Ordering, fence};
 use std::time::{Duration, Instant};
 
 use ucs::Status;
-use uct::{Board, Endpoint, Posted};
+use uct::{ControlWords, Endpoint, Posted};
 
 use super::split::{self, Claim, Pieces};
-use super::{Note, Offer, Protocol};
-use crate::engine::{Link, Peer, State, Work};
+use super::{ControlMessage, Protocol, Rts};
+use crate::engine::{Lanes, Peer, State, Work};
 use crate::request::Active;
 
 /// The pulls that are under way at once, each with a word of the board.
 const WORDS: usize = 64;
-const REVOCATIONS: usize = Board::WORDS - 1;
+const REVOCATIONS: usize = ControlWords::WORDS - 1;
 /// A helper that takes this long over one piece is not running.
 const HELPER_PATIENCE: Duration = Duration::from_millis(100);
 const HELPER_POLL: Duration = Duration::from_micros(50);
 
 struct Pull {
     request: Active,
-    offer: Offer,
+    rts: Rts,
     wants_help: bool,
     /// Its word of the board, if the sender was asked to help.
     word: Option<usize>,
@@ -63,8 +63,8 @@ impl Pulls {
     }
 
     /// The offers that are being pulled, or are about to be.
-    pub fn offers(&self) -> impl Iterator<Item = &Offer> {
-        self.running.iter().chain(&self.waiting).map(|pull| &pull.offer)
+    pub fn rts_list(&self) -> impl Iterator<Item = &Rts> {
+        self.running.iter().chain(&self.waiting).map(|pull| &pull.rts)
     }
 
     pub fn shrink(&mut self) {
@@ -81,10 +81,10 @@ enum Progress {
 
 impl Pull {
     /// With `has_successor`, the sender has a later pull to help with.
-    fn step(&mut self, link: &mut Link, has_successor: bool) -> Progress {
-        let pieces = Pieces::new(self.offer.len, self.word.is_some());
-        let Some(board) = link.messages.board() else { return Progress::Failed };
-        let word = self.word.map(|word| &board.ours[word]);
+    fn step(&mut self, lanes: &mut Lanes, has_successor: bool) -> Progress {
+        let pieces = Pieces::new(self.rts.len, self.word.is_some());
+        let Some(control_words) = lanes.messages.control_words() else { return Progress::Failed };
+        let word = self.word.map(|word| &control_words.ours[word]);
         let claim = match word {
             _ if self.is_abandoned => Claim::Finished,
             Some(word) => split::claim_front(word, pieces.step(has_successor)),
@@ -93,8 +93,8 @@ impl Pull {
         };
         // Orders the reads of the sender's memory before this look at its count.
         fence(Ordering::Acquire);
-        self.is_abandoned |=
-            board.theirs[REVOCATIONS].load(Ordering::Acquire) != u64::from(self.offer.revocations);
+        self.is_abandoned |= control_words.theirs[REVOCATIONS].load(Ordering::Acquire)
+            != u64::from(self.rts.revocations);
         match claim {
             _ if self.is_abandoned && word.is_some_and(split::close) => Progress::Waiting,
             _ if self.is_abandoned => Progress::Failed,
@@ -106,10 +106,10 @@ impl Pull {
                     start.wrapping_add(bytes.start),
                     bytes.len(),
                 );
-                let source = self.offer.address.wrapping_add(bytes.start as u64);
+                let source = self.rts.address.wrapping_add(bytes.start as u64);
                 // SAFETY: the piece lies in the receive's buffer, and the peer has offered the source.
                 self.is_abandoned =
-                    unsafe { link.bulk().get(target, source, None) } != Ok(Posted::Done);
+                    unsafe { lanes.bulk().get(target, source, None) } != Ok(Posted::Done);
                 self.next += 1;
                 Progress::Copied
             }
@@ -122,17 +122,11 @@ impl Pull {
 }
 
 impl Peer {
-    /// Queues a pull of `offer.len` bytes into a contiguous receive that has room for them.
-    pub fn start_pull(
-        &mut self,
-        request: Active,
-        offer: Offer,
-        wants_help: bool,
-        state: &mut State,
-    ) {
+    /// Queues a pull of `rts.len` bytes into a contiguous receive that has room for them.
+    pub fn start_pull(&mut self, request: Active, rts: Rts, wants_help: bool, state: &mut State) {
         self.work.make().pulls.waiting.push_back(Pull {
             request,
-            offer,
+            rts,
             wants_help,
             word: None,
             next: 0,
@@ -140,7 +134,7 @@ impl Peer {
             is_disowned: false,
         });
         self.admit_pulls(state);
-        state.attend(self);
+        state.schedule(self);
     }
 
     fn admit_pulls(&mut self, state: &mut State) {
@@ -150,21 +144,20 @@ impl Peer {
         {
             let serial = self.next_serial();
             let pulls = &mut self.work.make().pulls;
-            if let Some(board) = self
-                .link
+            if let Some(control_words) = self
+                .lanes
                 .as_ref()
-                .and_then(|link| link.messages.board())
+                .and_then(|lanes| lanes.messages.control_words())
                 .filter(|_| pull.wants_help)
             {
-                let (word, Offer { id, len, .. }) =
-                    (pulls.words.trailing_ones() as usize, pull.offer);
+                let (word, Rts { id, len, .. }) = (pulls.words.trailing_ones() as usize, pull.rts);
                 pulls.words |= 1 << word;
                 let generation =
-                    split::open(&board.ours[word], serial.into(), Pieces::new(len, true));
+                    split::open(&control_words.ours[word], serial.into(), Pieces::new(len, true));
                 pull.word = Some(word);
                 let target = pull.start().expose_provenance() as u64;
-                self.note(
-                    Note::Help { id, target, len, claim: generation << 8 | word as u64 },
+                self.send_control(
+                    ControlMessage::Help { id, target, len, claim: generation << 8 | word as u64 },
                     state,
                 );
             }
@@ -175,11 +168,11 @@ impl Peer {
     /// Copies one piece, and finishes the pulls that are whole. Returns the number of events.
     pub fn pull(&mut self, state: &mut State) -> usize {
         let (mut index, mut events) = (0, 0);
-        while let (Some(Work { pulls, .. }), Some(link)) = (self.work.get_mut(), &mut self.link)
+        while let (Some(Work { pulls, .. }), Some(lanes)) = (self.work.get_mut(), &mut self.lanes)
             && let has_successor = index + 1 < pulls.running.len()
             && let Some(pull) = pulls.running.get_mut(index)
         {
-            let progress = match pull.step(link, has_successor) {
+            let progress = match pull.step(lanes, has_successor) {
                 Progress::Waiting => {
                     index += 1;
                     continue;
@@ -192,7 +185,7 @@ impl Peer {
                 Progress::Copied => break,
                 progress => progress,
             };
-            let Some(Pull { mut request, offer, word, is_disowned, .. }) =
+            let Some(Pull { mut request, rts, word, is_disowned, .. }) =
                 pulls.running.remove(index)
             else {
                 break;
@@ -200,18 +193,18 @@ impl Peer {
             pulls.words &= !word.map_or(0, |word| 1 << word);
             if let Progress::Finished = progress {
                 if let Some(room) = request.data.as_contiguous() {
-                    let filled = std::ptr::slice_from_raw_parts(room.cast(), offer.len);
+                    let filled = std::ptr::slice_from_raw_parts(room.cast(), rts.len);
                     ucs::cpu::note_foreign_write(filled);
                 }
-                request.data.skip(offer.len);
-                self.count(if word.is_some() { Protocol::Split } else { Protocol::Get }, offer.len);
-                self.note(Note::done(offer.id, Status::Ok), state);
-                self.conclude_after_notes(request, state);
+                request.data.skip(rts.len);
+                self.count(if word.is_some() { Protocol::Split } else { Protocol::Get }, rts.len);
+                self.send_control(ControlMessage::ats(rts.id, Status::Ok), state);
+                self.conclude_after_control(request, state);
             } else if is_disowned {
-                self.note(Note::done(offer.id, Status::Canceled), state);
+                self.send_control(ControlMessage::ats(rts.id, Status::Canceled), state);
                 self.conclude(request, state);
             } else {
-                self.ask_for_data(request, offer.id, offer.len, true, state);
+                self.ask_for_data(request, rts.id, rts.len, true, state);
             }
             self.admit_pulls(state);
             return 1;
@@ -219,25 +212,28 @@ impl Peer {
         events.max(self.help())
     }
 
-    pub fn hear_help(&mut self, id: u64, target: u64, len: usize, claim: u64, state: &mut State) {
+    pub fn handle_help(&mut self, id: u64, target: u64, len: usize, claim: u64, state: &mut State) {
         let help = Help { id, target, len, word: (claim & 0xff) as usize, generation: claim >> 8 };
-        self.hear_matched(id);
+        self.handle_matched(id);
         // The peer has that many pulls at most, so the oldest of more is over.
         let helps = &mut self.work.make().pulls.helps;
         if helps.len() >= WORDS {
             helps.pop_front();
         }
         helps.push_back(help);
-        state.attend(self);
+        state.schedule(self);
     }
 
     /// Writes one piece of a send that the peer is pulling. Returns the number of events.
     fn help(&mut self) -> usize {
-        while let (Some(Work { pulls: Pulls { helps, .. }, .. }), Some(link)) =
-            (self.work.get_mut(), &self.link)
+        while let (Some(Work { pulls: Pulls { helps, .. }, .. }), Some(lanes)) =
+            (self.work.get_mut(), &self.lanes)
         {
             let is_open = |help: &Help| {
-                let word = link.messages.board().and_then(|board| board.theirs.get(help.word));
+                let word = lanes
+                    .messages
+                    .control_words()
+                    .and_then(|control_words| control_words.theirs.get(help.word));
                 word.is_some_and(|word| split::has_unclaimed(word, help.generation))
             };
             // The receiver works from the oldest on, so the two meet as late as can be.
@@ -254,32 +250,38 @@ impl Peer {
     fn write_piece(&mut self, help: Help, has_predecessor: bool) -> Option<()> {
         let Help { id, target, len, word, generation } = help;
         let request = self.awaiting_mut(id)?;
-        let is_offer = request.remote().stage.awaits_receiver();
+        let is_rts = request.remote().stage.awaits_receiver();
         let start = request
             .data
             .as_contiguous()
-            .filter(|memory| is_offer && len <= memory.len())?
+            .filter(|memory| is_rts && len <= memory.len())?
             .cast::<u8>();
-        let link = self.link.as_mut().filter(|link| word < WORDS && link.bulk.is_some())?;
+        let lanes = self.lanes.as_mut().filter(|lanes| word < WORDS && lanes.bulk.is_some())?;
         let pieces = Pieces::new(len, true);
         let most = pieces.step(has_predecessor);
-        let indices = split::claim_back(&link.messages.board()?.theirs[word], generation, most)?;
+        let indices =
+            split::claim_back(&lanes.messages.control_words()?.theirs[word], generation, most)?;
         let (count, bytes) = (indices.end - indices.start, pieces.bytes(indices));
         let source = std::ptr::slice_from_raw_parts(start.wrapping_add(bytes.start), bytes.len());
         // SAFETY: the piece lies in the send's buffer, and the peer has exposed the target.
         let written =
-            unsafe { link.bulk().put(source, target.wrapping_add(bytes.start as u64), None) }
+            unsafe { lanes.bulk().put(source, target.wrapping_add(bytes.start as u64), None) }
                 == Ok(Posted::Done);
-        split::release_back(&link.messages.board()?.theirs[word], if written { 0 } else { count });
+        split::release_back(
+            &lanes.messages.control_words()?.theirs[word],
+            if written { 0 } else { count },
+        );
         written.then_some(())
     }
 
     /// Tells the peer that the addresses of all offers so far may no longer hold.
-    pub fn revoke_offers(&mut self) {
+    pub fn revoke_addresses(&mut self) {
         self.revocations = self.revocations.wrapping_add(1);
-        if let Some(board) = self.link.as_ref().and_then(|link| link.messages.board()) {
+        if let Some(control_words) =
+            self.lanes.as_ref().and_then(|lanes| lanes.messages.control_words())
+        {
             // It is visible before the owners of the buffers can change them.
-            board.ours[REVOCATIONS].store(self.revocations.into(), Ordering::SeqCst);
+            control_words.ours[REVOCATIONS].store(self.revocations.into(), Ordering::SeqCst);
             fence(Ordering::SeqCst);
         }
     }
@@ -292,11 +294,16 @@ impl Peer {
         outcome: (Status, u32),
         state: &mut State,
     ) {
-        let Some(board) = self.link.as_ref().and_then(|link| link.messages.board()) else { return };
+        let Some(control_words) =
+            self.lanes.as_ref().and_then(|lanes| lanes.messages.control_words())
+        else {
+            return;
+        };
         let Some(Work { pulls, .. }) = self.work.get_mut() else { return };
         let start = Instant::now();
         for pull in pulls.running.iter_mut().filter(|pull| selected(&pull.request)) {
-            let is_writing = || pull.word.is_some_and(|word| split::close(&board.ours[word]));
+            let is_writing =
+                || pull.word.is_some_and(|word| split::close(&control_words.ours[word]));
             while is_writing() && start.elapsed() < HELPER_PATIENCE {
                 std::thread::sleep(HELPER_POLL);
             }
@@ -324,17 +331,19 @@ impl Peer {
             stopped.extend(picked);
         }
         for pull in &stopped {
-            if let (Some(word), Some(Link { messages, bulk: Some(bulk), .. })) =
-                (pull.word, &self.link)
+            if let (Some(word), Some(Lanes { messages, bulk: Some(bulk), .. })) =
+                (pull.word, &self.lanes)
             {
-                while messages.board().is_some_and(|board| split::close(&board.ours[word]))
+                while messages
+                    .control_words()
+                    .is_some_and(|control_words| split::close(&control_words.ours[word]))
                     && bulk.is_alive()
                 {
                     std::thread::sleep(HELPER_POLL);
                 }
                 self.work.make().pulls.words &= !(1 << word);
             }
-            self.note(Note::done(pull.offer.id, Status::Canceled), state);
+            self.send_control(ControlMessage::ats(pull.rts.id, Status::Canceled), state);
         }
         self.admit_pulls(state);
         stopped.into_iter().map(|pull| pull.request).collect()

@@ -9,9 +9,9 @@
 //! ```
 
 use ucs::Status;
-use uct::{AdapterKeys, Endpoint, Payload, Posted, Target};
+use uct::{Endpoint, Payload, Posted, Rkeys, Target};
 
-use super::{Class, Envelope, Fault, Heard, Kind, Note, Protocol, Source, Step};
+use super::{Class, ControlMessage, Envelope, Fault, Handled, MessageId, Protocol, Source, Step};
 use crate::engine::{Peer, State};
 use crate::request::{Active, Stage, What};
 
@@ -43,7 +43,7 @@ impl Reason {
 
 /// A message whose data is still with its sender.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Offer {
+pub(crate) struct Rts {
     /// The sender's request.
     pub id: u64,
     pub len: usize,
@@ -58,13 +58,13 @@ pub(crate) struct Offer {
 
 impl Peer {
     /// Names a send, and describes its remaining data.
-    pub fn describe(&mut self, request: &mut Active, reason: Reason, state: &mut State) -> Offer {
-        let is_readable = self.link.as_ref().is_some_and(|link| link.table.bulk.is_some());
+    pub fn describe(&mut self, request: &mut Active, reason: Reason, state: &mut State) -> Rts {
+        let is_readable = self.lanes.as_ref().is_some_and(|lanes| lanes.table.bulk.is_some());
         let memory = request
             .data
             .as_contiguous()
             .filter(|_| is_readable && !matches!(request.remote().what, What::Stream));
-        Offer {
+        Rts {
             id: self.name(request, state),
             len: request.data.remaining(),
             address: memory.map_or(0, |memory| memory.cast::<u8>().expose_provenance() as u64),
@@ -74,7 +74,7 @@ impl Peer {
         }
     }
 
-    pub fn offer(
+    pub fn send_rts(
         &mut self,
         request: &mut Active,
         class: Class,
@@ -83,14 +83,14 @@ impl Peer {
     ) -> Step {
         let may_go = match class {
             Class::Put { .. } => self.may_access(),
-            _ => self.may_offer(state),
+            _ => self.may_send_rts(state),
         };
         if !may_go {
             return Step::Blocked;
         }
-        let Offer { id, len, channel, address, revocations, .. } =
+        let Rts { id, len, channel, address, revocations, .. } =
             self.describe(request, reason, state);
-        let keys = self.has_adapter().then(|| self.expose(request).map(AdapterKeys::to_bytes));
+        let keys = self.has_adapter().then(|| self.expose(request).map(Rkeys::to_bytes));
         let (address, keys) = match &keys {
             None => (address, &[][..]),
             // An address is of no use to an adapter without keys.
@@ -102,30 +102,25 @@ impl Peer {
         if self.put_envelope(request, envelope, (keys, 0), state).is_none() {
             return Step::Blocked;
         }
-        request.remote().stage = Stage::Offered;
+        request.remote().stage = Stage::RtsSent;
         Step::Awaits
     }
 
     /// Starts to move an offer's data into a receive, as much as that has room for.
-    pub fn accept(&mut self, mut request: Active, offer: Offer, state: &mut State) {
-        let len = offer.len.min(request.data.remaining());
+    pub fn accept(&mut self, mut request: Active, rts: Rts, state: &mut State) {
+        let len = rts.len.min(request.data.remaining());
         request.remote().stage = Stage::Waiting;
         let can_pull =
-            offer.address != 0 && !self.has_adapter() && request.data.as_contiguous().is_some();
-        match self.link.as_ref().map(|link| link.table.transfer(len)) {
+            rts.address != 0 && !self.has_adapter() && request.data.as_contiguous().is_some();
+        match self.lanes.as_ref().map(|lanes| lanes.table.transfer(len)) {
             _ if len == 0 => {
-                self.note(Note::done(offer.id, Status::Ok), state);
-                self.conclude_after_notes(request, state);
+                self.send_control(ControlMessage::ats(rts.id, Status::Ok), state);
+                self.conclude_after_control(request, state);
             }
             Some(protocol @ (Protocol::Get | Protocol::Split)) if can_pull => {
-                self.start_pull(
-                    request,
-                    Offer { len, ..offer },
-                    protocol == Protocol::Split,
-                    state,
-                );
+                self.start_pull(request, Rts { len, ..rts }, protocol == Protocol::Split, state);
             }
-            _ => self.ask_for_data(request, offer.id, len, true, state),
+            _ => self.ask_for_data(request, rts.id, len, true, state),
         }
     }
 
@@ -142,28 +137,28 @@ impl Peer {
             (self.name(&mut request, state), request.data.as_contiguous().is_some());
         request.remote().stage = Stage::Receiving { arrived: 0, expected: len };
         self.await_answer(request);
-        self.note(Note::Send { id, receiver, len, in_place, last }, state);
+        self.send_control(ControlMessage::Rtr { id, receiver, len, in_place, last }, state);
     }
 
-    pub fn hear_send(
+    pub fn handle_rtr(
         &mut self,
         id: u64,
         receiver: u64,
         len: usize,
         (in_place, last): (bool, bool),
         state: &mut State,
-    ) -> Heard {
+    ) -> Handled {
         let Some(mut request) = self.take_awaiting(id) else {
-            self.note(Note::done(receiver, Status::Canceled), state);
+            self.send_control(ControlMessage::ats(receiver, Status::Canceled), state);
             return Ok(());
         };
         let remote = request.remote();
-        let is_offer = remote.stage.awaits_receiver()
+        let is_rts = remote.stage.awaits_receiver()
             && matches!(
                 remote.what,
                 What::Tag(_) | What::Am { .. } | What::Stream | What::Put { .. } | What::Reply
             );
-        if !is_offer || len == 0 || len > request.data.remaining() {
+        if !is_rts || len == 0 || len > request.data.remaining() {
             self.await_answer(request);
             return Err(Fault::Malformed);
         }
@@ -182,8 +177,10 @@ impl Peer {
         (in_place, last): (bool, bool),
         state: &mut State,
     ) {
-        let is_cheaper =
-            self.link.as_ref().is_some_and(|link| link.table.transfer(len) == Protocol::ZeroCopy);
+        let is_cheaper = self
+            .lanes
+            .as_ref()
+            .is_some_and(|lanes| lanes.table.transfer(len) == Protocol::ZeroCopy);
         let (start, zero_copy) =
             (request.data.done(), is_cheaper && in_place && request.data.as_contiguous().is_some());
         request.remote().stage =
@@ -191,7 +188,7 @@ impl Peer {
         self.work.make().transfers.push_back(request);
         self.count(if zero_copy { Protocol::ZeroCopy } else { Protocol::Pipeline }, len);
         self.mark_unflushed(state);
-        state.attend(self);
+        state.schedule(self);
     }
 
     /// Sends the next message of a transfer.
@@ -203,21 +200,21 @@ impl Peer {
         let (left, header) =
             (end - request.data.done(), [receiver, (request.data.done() - start) as u64]);
         let posted = if zero_copy {
-            self.put_in_place(request, Kind::DATA, header, left)
+            self.put_in_place(request, MessageId::DATA, header, left)
         } else {
             let len = left.min(self.fragment());
-            self.put_message(Kind::DATA, size_of_val(&header) + len, |slot| {
+            self.put_message(MessageId::DATA, size_of_val(&header) + len, |slot| {
                 header.into_iter().for_each(|word| slot.push_word(word));
                 request.load(slot, len);
             })
         };
         let Some(posted) = posted else { return Step::Blocked };
         if request.outcome.is_error() {
-            self.note(Note::done(receiver, Status::Canceled), state);
+            self.send_control(ControlMessage::ats(receiver, Status::Canceled), state);
         } else if request.data.done() < end {
             return Step::Partial;
         } else if !last {
-            request.remote().stage = Stage::Offered;
+            request.remote().stage = Stage::RtsSent;
             return Step::Awaits;
         }
         Step::Sent(posted)
@@ -231,15 +228,15 @@ impl Peer {
         header: [u64; WORDS],
         left: usize,
     ) -> Option<Posted> {
-        let link = self.link.as_mut()?;
-        let len = left.min(ZERO_COPY_PIECE).min(link.table.messages.max_zero_copy);
+        let lanes = self.lanes.as_mut()?;
+        let len = left.min(ZERO_COPY_PIECE).min(lanes.table.messages.max_zero_copy);
         let payload =
             std::ptr::slice_from_raw_parts(request.data.as_contiguous()?.cast::<u8>(), len);
         let header = header.map(u64::to_le_bytes);
         // SAFETY: the request completes only with the ticket of its last piece, after the lane was
         // detached from it, or after the connection has ended.
         let posted =
-            unsafe { link.messages.send_zero_copy(kind, header.as_flattened(), payload) }.ok()?;
+            unsafe { lanes.messages.send_zero_copy(kind, header.as_flattened(), payload) }.ok()?;
         request.data.skip(len);
         Some(posted)
     }
@@ -255,14 +252,14 @@ impl Peer {
     }
 
     /// Counts `len` bytes of data: those in `bytes`, or else those that were placed.
-    pub fn hear_data(
+    pub fn handle_data(
         &mut self,
         id: u64,
         offset: usize,
         len: usize,
         bytes: Option<Payload<'_>>,
         state: &mut State,
-    ) -> Heard {
+    ) -> Handled {
         let Some(request) = self.awaiting_mut(id) else { return Ok(()) };
         let Stage::Receiving { arrived, expected } = request.remote().stage else {
             return Err(Fault::Malformed);

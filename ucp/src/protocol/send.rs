@@ -2,8 +2,8 @@
 
 use uct::{Endpoint, Pace, Posted, Slot, Ticket};
 
-use super::credit::Funds;
-use super::{Class, Delivery, Envelope, Kind, Note, Protocol, Reason, charge};
+use super::credit::CreditCheck;
+use super::{Class, ControlMessage, Delivery, Envelope, MessageId, Protocol, Reason, charge};
 use crate::engine::{Peer, State};
 use crate::request::{Active, Stage, TagKind, What};
 
@@ -30,7 +30,7 @@ impl Peer {
         capacity: usize,
         pack: impl FnOnce(&mut Slot<'_>),
     ) -> Option<Posted> {
-        self.link.as_mut()?.messages.send(kind, capacity, Pace::Burst, pack).ok()
+        self.lanes.as_mut()?.messages.send(kind, capacity, Pace::Burst, pack).ok()
     }
 
     /// Sends the next message of a tagged or active message, or of a put.
@@ -43,13 +43,13 @@ impl Peer {
             Stage::InPlace => return self.send_put_piece(request, state),
             _ => {
                 let len = request.data.remaining().min(self.fragment());
-                self.put_message(Kind::MORE, len, |slot| request.load(slot, len))
+                self.put_message(MessageId::MORE, len, |slot| request.load(slot, len))
             }
         };
         let Some(posted) = posted else { return Step::Blocked };
         request.remote().stage = Stage::Started;
         if request.outcome.is_error() {
-            self.note(Note::Abort, state);
+            self.send_control(ControlMessage::Abort, state);
         } else if request.data.remaining() > 0 {
             return Step::Partial;
         } else if let What::Put { notify: true, .. } = request.remote().what {
@@ -63,7 +63,9 @@ impl Peer {
     }
 
     fn start_message(&mut self, request: &mut Active, state: &mut State) -> Step {
-        let Some(table) = self.link.as_ref().map(|link| &*link.table) else { return Step::Blocked };
+        let Some(table) = self.lanes.as_ref().map(|lanes| &*lanes.table) else {
+            return Step::Blocked;
+        };
         let (len, contiguous, tag) =
             (request.data.remaining(), request.data.as_contiguous().is_some(), request.tag);
         let remote = request.remote();
@@ -110,22 +112,24 @@ impl Peer {
         // A put is never held, so it needs no credit.
         let cost = if is_put { 0 } else { charge(len.saturating_add(header_len)) };
         let may_be_eager = wants_eager && !(request.remote().is_denied && cost > 0);
-        match if may_be_eager { self.funds(cost, state) } else { Funds::Denied } {
-            Funds::Enough if is_synchronous && !self.may_offer(state) => return Step::Blocked,
-            Funds::Enough => {}
-            Funds::Asked => return Step::Blocked,
-            Funds::Denied => {
+        match if may_be_eager { self.check_credit(cost, state) } else { CreditCheck::Denied } {
+            CreditCheck::Enough if is_synchronous && !self.may_send_rts(state) => {
+                return Step::Blocked;
+            }
+            CreditCheck::Enough => {}
+            CreditCheck::Asked => return Step::Blocked,
+            CreditCheck::Denied => {
                 let reason = match (is_synchronous, wants_eager) {
                     (true, _) => Reason::Synchronous,
                     (false, true) => Reason::NoCredit,
                     (false, false) => large,
                 };
-                return self.offer(request, class, reason, state);
+                return self.send_rts(request, class, reason, state);
             }
         }
         let posted =
             if is_single && !is_synchronous && class == (Class::Tag { tag, guarded: false }) {
-                self.put_message(Kind::TAG, size_of::<u64>() + len, |slot| {
+                self.put_message(MessageId::TAG, size_of::<u64>() + len, |slot| {
                     slot.push_word(tag);
                     request.load(slot, len);
                 })
@@ -145,7 +149,7 @@ impl Peer {
         self.count(protocol, len + header_len);
         self.accesses.posted += u64::from(is_put);
         if is_synchronous {
-            request.remote().stage = Stage::Offered;
+            request.remote().stage = Stage::RtsSent;
             return Step::Awaits;
         }
         Step::Sent(posted)
@@ -166,7 +170,7 @@ impl Peer {
         };
         let header_bytes = header.as_ref().map_or(&[][..], |header| header.header());
         let posted = self.put_message(
-            Kind::START,
+            MessageId::START,
             Envelope::MAX_LEN + header_bytes.len() + keys.len() + len,
             |slot| {
                 envelope.write(slot);

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use super::limits::FIRST_WINDOW;
 use super::memory_limit::memory_limit;
-use super::{Note, Window};
+use super::{ControlMessage, Window};
 use crate::engine::{Core, Work};
 
 /// How often a shortage is looked at.
@@ -55,7 +55,7 @@ pub(crate) struct Shortage {
     /// It is present while a sender may be held back.
     standstill: Option<Standstill>,
     /// Counts the offers that have arrived or were received.
-    offers: u64,
+    rts_count: u64,
     /// A probe has found nothing since the last look.
     pub has_probed: bool,
     /// A peer cannot close an endpoint until this worker takes its messages.
@@ -69,8 +69,8 @@ pub(crate) struct Shortage {
 impl Shortage {
     /// An offer has arrived or was received. With `is_held_back`, a limit makes its sender wait.
     #[inline]
-    pub fn note_offer(&mut self, is_held_back: bool) {
-        self.offers += 1;
+    pub fn count_rts(&mut self, is_held_back: bool) {
+        self.rts_count += 1;
         if is_held_back && self.standstill.is_none() {
             self.begin();
         }
@@ -119,7 +119,7 @@ impl Core {
     pub fn watch_shortage(&mut self, now: Instant) {
         let state = &mut self.state;
         let has_probed = std::mem::take(&mut state.shortage.has_probed);
-        let headway = (state.budget.held, state.shortage.offers);
+        let headway = (state.budget.held, state.shortage.rts_count);
         let Some(standstill) = &mut state.shortage.standstill else { return };
         // A longer gap is time in which the application was away.
         let elapsed = (now - std::mem::replace(&mut standstill.last_look, now)).min(2 * INTERVAL);
@@ -137,7 +137,7 @@ impl Core {
         if stuck < INTERVAL {
             return;
         }
-        let lacks_room = lacks_room.unwrap_or_else(|| !self.deposit_waiting_offers());
+        let lacks_room = lacks_room.unwrap_or_else(|| !self.deposit_waiting_sends());
         let needs_budget = lacks_room || self.peers.values().any(|peer| peer.allowance.is_stalled);
         let needs_window = self.peers.values().any(|peer| peer.window.is_peer_stalled);
         let shortage = &mut self.state.shortage;
@@ -179,7 +179,7 @@ impl Core {
         let memory = state.shortage.take(state.budget.memory());
         state.budget.grow(memory);
         if memory > 0 {
-            self.deposit_waiting_offers();
+            self.deposit_waiting_sends();
         }
         memory > 0
     }
@@ -194,7 +194,7 @@ impl Core {
             if count > 0 {
                 peer.window.granted += count;
                 (peer.window.is_peer_stalled, has_grown) = (false, true);
-                peer.note(Note::GrowWindow(count), state);
+                peer.send_control(ControlMessage::GrowWindow(count), state);
             }
         }
         has_grown
@@ -202,7 +202,7 @@ impl Core {
 
     fn report_growth(&mut self) {
         let shortage = &mut self.state.shortage;
-        shortage.note_offer(true);
+        shortage.count_rts(true);
         if !std::mem::replace(&mut shortage.has_warned_of_growth, true) {
             ucs::warn!(
                 "the application waits for a message behind more unreceived ones than \

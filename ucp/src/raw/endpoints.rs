@@ -144,14 +144,14 @@ impl Worker {
 
     /// The local and the remote socket address of an endpoint that was connected or accepted by one.
     pub fn socket_addresses(&self, endpoint: EndpointKey) -> Option<(SocketAddr, SocketAddr)> {
-        self.engine().ok()?.core.state.endpoints.get(endpoint)?.particulars.as_ref()?.sockets
+        self.engine().ok()?.core.state.endpoints.get(endpoint)?.details.as_ref()?.sockets
     }
 
     /// Starts to connect an endpoint, and describes it once it is connected.
     pub fn describe(&self, endpoint: EndpointKey) -> Result<Option<Description>> {
         let mut engine = self.engine()?;
         let key = engine.bind(endpoint)?;
-        engine.disturb();
+        engine.notify_sleepers();
         Ok(engine.describe(key))
     }
 

@@ -31,13 +31,13 @@ impl Message {
     /// The payload, unless it is still with the sender.
     #[inline]
     pub fn payload(&self) -> Option<&[u8]> {
-        (!matches!(self.0.sender, Sender::Offer(_) | Sender::Deposit(..))).then(|| self.0.bytes())
+        (!matches!(self.0.sender, Sender::Rts(_) | Sender::Deposit(..))).then(|| self.0.bytes())
     }
 
     /// Whether an active message's payload is with the sender only because this worker had no room.
     #[inline]
     pub fn is_postponed(&self) -> bool {
-        matches!(self.0.sender, Sender::Offer(offer) if offer.reason == Reason::NoCredit)
+        matches!(self.0.sender, Sender::Rts(rts) if rts.reason == Reason::NoCredit)
     }
 
     /// A number that the messages of one connection share.
@@ -117,7 +117,7 @@ impl Worker {
         let mut engine = self.engine()?;
         let piece = engine.core.take_stream_piece(endpoint);
         if engine.core.state.has_work {
-            engine.disturb();
+            engine.notify_sleepers();
         }
         Ok(piece?.map(Message))
     }
@@ -127,17 +127,17 @@ impl Worker {
         self.engine().ok()?.core.next_readable()
     }
 
-    /// Makes an active message that takes the place of `offer`, header and reply endpoint included,
+    /// Makes an active message that takes the place of `rts`, header and reply endpoint included,
     /// once the offer has been received into the [`Data`] that comes with it.
     ///
     /// # Safety
     /// The offer came from this worker. The new message is not used after this worker is dropped, nor
     /// its payload before that receive has succeeded.
-    pub unsafe fn make_room_for(&self, offer: &mut Message) -> Option<(Message, Data)> {
-        let len = offer.payload_len();
-        let mut whole = self.engine().ok()?.core.state.store.get(len, offer.header().into())?;
+    pub unsafe fn make_room_for(&self, rts: &mut Message) -> Option<(Message, Data)> {
+        let len = rts.payload_len();
+        let mut whole = self.engine().ok()?.core.state.store.get(len, rts.header().into())?;
         (whole.tag, whole.peer, whole.reply) =
-            (offer.0.tag, offer.0.peer, std::mem::take(&mut offer.0.reply));
+            (rts.0.tag, rts.0.peer, std::mem::take(&mut rts.0.reply));
         // SAFETY: the caller's promise.
         unsafe { whole.assume_filled() };
         let data = Data::contiguous(whole.data(), len);

@@ -93,7 +93,7 @@ impl Worker {
         // SAFETY: the caller's promise.
         unsafe { data.unpack_whole(message.bytes().into()) };
         state.discard(message);
-        engine.disturb();
+        engine.notify_sleepers();
         Some(len)
     }
 
@@ -146,7 +146,7 @@ impl Worker {
         let mut engine = self.engine()?;
         // SAFETY: the caller's promise.
         unsafe { engine.core.cancel(request) };
-        engine.disturb();
+        engine.notify_sleepers();
         Ok(())
     }
 
@@ -168,7 +168,7 @@ impl Worker {
             match self.engine.try_borrow_mut() {
                 Ok(mut engine) => {
                     engine.core.give_back(request, role, callback);
-                    engine.disturb();
+                    engine.notify_sleepers();
                 }
                 // In the child of a fork this ends it. Inside a pack function it goes on.
                 Err(_) => {
@@ -219,7 +219,7 @@ impl Worker {
         let mut engine = self.engine()?;
         engine.core.fence();
         if engine.core.state.has_work {
-            engine.disturb();
+            engine.notify_sleepers();
         }
         Ok(())
     }

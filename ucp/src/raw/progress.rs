@@ -91,7 +91,7 @@ impl Worker {
     fn run_deferred(&self) -> usize {
         let Ok(mut engine) = self.engine.try_borrow_mut() else { return 0 };
         let count = self.run_deferred_on(&mut engine);
-        engine.disturb();
+        engine.notify_sleepers();
         count
     }
 

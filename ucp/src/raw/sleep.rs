@@ -48,7 +48,7 @@ impl Worker {
 
     /// Wakes whoever sleeps on the armed descriptor.
     pub fn wake_sleepers(&self) {
-        self.engine().into_iter().for_each(|mut engine| engine.disturb());
+        self.engine().into_iter().for_each(|mut engine| engine.notify_sleepers());
     }
 
     /// A handle with which any thread ends the worker's sleep.

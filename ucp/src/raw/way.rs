@@ -55,14 +55,14 @@ impl Way<'_> {
     #[inline(always)]
     pub fn is_light(&self) -> bool {
         // SAFETY: the worker has been left alone, so the peer is there and is not borrowed.
-        unsafe { self.0.as_ref() }.link.as_ref().is_some_and(|link| link.messages.is_light())
+        unsafe { self.0.as_ref() }.lanes.as_ref().is_some_and(|lanes| lanes.messages.is_light())
     }
 
     /// Whether it is not light, but is shorter in a function that serves no other kind of lane.
     #[inline(always)]
     pub fn is_straight(&self) -> bool {
         // SAFETY: as for `is_light`.
-        unsafe { self.0.as_ref() }.link.as_ref().is_some_and(|link| link.messages.is_straight())
+        unsafe { self.0.as_ref() }.lanes.as_ref().is_some_and(|lanes| lanes.messages.is_straight())
     }
 
     /// Does the whole send, or nothing, and says which. `LIGHT` had better be [`is_light`](Self::is_light).

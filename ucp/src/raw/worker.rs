@@ -110,7 +110,7 @@ impl Worker {
                     self.run_deferred_on(&mut engine);
                 }
                 action(&mut engine);
-                engine.disturb();
+                engine.notify_sleepers();
             }
             Err(_) => {
                 self.deferred.borrow_mut().push(Box::new(action));

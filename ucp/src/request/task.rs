@@ -1,7 +1,7 @@
 //! What a request is doing, which also says where the engine keeps it.
 
 use ucs::Status;
-use uct::{AdapterKeys, Atomic, Payload, Slot};
+use uct::{Atomic, Payload, Rkeys, Slot};
 
 use super::Body;
 use crate::engine::{DepositKey, EndpointKey, RequestId, Stored};
@@ -74,19 +74,19 @@ pub(crate) enum What {
         region: u64,
         address: u64,
         notify: bool,
-        keys: AdapterKeys,
+        keys: Rkeys,
     },
     Get {
         region: u64,
         address: u64,
-        keys: AdapterKeys,
+        keys: Rkeys,
     },
     Atomic {
         region: u64,
         address: u64,
         atomic: Atomic,
         fetch: bool,
-        keys: AdapterKeys,
+        keys: Rkeys,
     },
     Flush(FlushKind),
     /// The receiving end of a rendezvous, which ends with the endpoint that is paired with `channel`.
@@ -101,7 +101,7 @@ impl What {
     /// Leaves an access to messages alone.
     pub fn forget_keys(&mut self) {
         if let Self::Put { keys, .. } | Self::Get { keys, .. } | Self::Atomic { keys, .. } = self {
-            *keys = AdapterKeys::default();
+            *keys = Rkeys::default();
         }
     }
 
@@ -124,7 +124,7 @@ pub(crate) enum Stage {
     /// A put at the head of that queue, which leaves in zero-copy pieces; or one that has left so.
     InPlace,
     /// The peer knows of it, and has not matched it as far as is known here.
-    Offered,
+    RtsSent,
     /// The same, and the peer has been asked to withdraw it.
     Canceling,
     /// It awaits an answer, a ticket or its turn, and cannot be withdrawn.
@@ -140,7 +140,7 @@ pub(crate) enum Stage {
 impl Stage {
     /// Whether a send may wait for good, because no receive is known to have matched it.
     pub fn is_unmatched(self) -> bool {
-        matches!(self, Self::Offered | Self::Canceling)
+        matches!(self, Self::RtsSent | Self::Canceling)
     }
 
     /// Whether the receiver may pull a send's data, or ask for it.

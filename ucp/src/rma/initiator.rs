@@ -5,11 +5,13 @@ use std::time::{Duration, Instant};
 
 use slotmap::Key;
 use ucs::{Error, Result, Status};
-use uct::{Access, AdapterKeys, Atomic, Endpoint, Lane, Pace, Posted, Reach};
+use uct::{Access, Atomic, Endpoint, Lane, Pace, Posted, Reach, Rkeys};
 
 use super::RemoteKey;
 use crate::engine::{Core, EndpointKey, Engine, Peer, State};
-use crate::protocol::{Delivery, Fault, Heard, Kind, NO_CHANNEL, Note, Offer, Protocol, Step};
+use crate::protocol::{
+    ControlMessage, Delivery, Fault, Handled, MessageId, NO_CHANNEL, Protocol, Rts, Step,
+};
 use crate::request::{Active, Stage, TagKind, Task, What};
 
 /// How long unpacking a key waits for the connection that lets it map the region.
@@ -69,7 +71,7 @@ impl Peer {
     pub fn direct_lane(&mut self, key: &RemoteKey) -> Option<&mut Lane> {
         let is_allowed =
             key.inner.is_mapped() && self.accesses.fences == 0 && self.id() == key.owner;
-        Some(&mut self.link.as_mut().filter(|_| is_allowed)?.messages)
+        Some(&mut self.lanes.as_mut().filter(|_| is_allowed)?.messages)
     }
 
     /// Runs an access of `len` bytes on the direct lane, and returns whether that has done it.
@@ -81,7 +83,7 @@ impl Peer {
         access: impl FnOnce(&mut Lane) -> Result<Posted, Status>,
     ) -> bool {
         let is_done = self.direct_lane(key).is_some_and(|lane| access(lane) == Ok(Posted::Done));
-        self.link.iter().filter(|_| is_done).for_each(|link| link.counters.count_direct(len));
+        self.lanes.iter().filter(|_| is_done).for_each(|lanes| lanes.counters.count_direct(len));
         is_done
     }
 
@@ -90,11 +92,15 @@ impl Peer {
             return Step::Blocked;
         }
         let (len, in_place) = (request.data.remaining(), request.data.as_contiguous().is_some());
-        let note = match request.remote().what {
-            What::Get { region, address, .. } => {
-                Note::Get { id: self.name(request, state), region, address, len, in_place }
-            }
-            What::Atomic { region, address, atomic, fetch, .. } => Note::Atomic {
+        let control = match request.remote().what {
+            What::Get { region, address, .. } => ControlMessage::Get {
+                id: self.name(request, state),
+                region,
+                address,
+                len,
+                in_place,
+            },
+            What::Atomic { region, address, atomic, fetch, .. } => ControlMessage::Atomic {
                 id: if fetch { self.name(request, state) } else { 0 },
                 channel: state.endpoints.channel(request.remote().endpoint),
                 region,
@@ -103,19 +109,19 @@ impl Peer {
             },
             _ => return Step::Blocked,
         };
-        let Some(posted) = self.put_note(note, Pace::Burst) else {
+        let Some(posted) = self.try_send_control(control, Pace::Burst) else {
             self.unname(request, state);
             return Step::Blocked;
         };
-        if let Note::Atomic { atomic, .. } = note {
+        if let ControlMessage::Atomic { atomic, .. } = control {
             self.count(Protocol::Eager, atomic.width as usize);
         }
-        request.remote().stage = match note {
-            Note::Atomic { id: 0, .. } => {
+        request.remote().stage = match control {
+            ControlMessage::Atomic { id: 0, .. } => {
                 self.accesses.posted += 1;
                 return Step::Sent(posted);
             }
-            Note::Get { .. } => Stage::Receiving { arrived: 0, expected: len },
+            ControlMessage::Get { .. } => Stage::Receiving { arrived: 0, expected: len },
             _ => Stage::Waiting,
         };
         Step::Awaits
@@ -138,7 +144,7 @@ impl Peer {
         let remote = request.remote();
         let What::Put { region, address, .. } = remote.what else { return Step::Blocked };
         let header = [state.endpoints.channel(remote.endpoint), region, address + offset];
-        let Some(posted) = self.put_in_place(request, Kind::PUT, header, left) else {
+        let Some(posted) = self.put_in_place(request, MessageId::PUT, header, left) else {
             return Step::Blocked;
         };
         self.accesses.posted += 1;
@@ -147,7 +153,7 @@ impl Peer {
 
     /// The target has refused a put or an atomic from this worker's endpoint on `channel`.
     #[cold]
-    pub fn hear_refusal(&mut self, channel: u64, status: Status, state: &mut State) {
+    pub fn handle_refusal(&mut self, channel: u64, status: Status, state: &mut State) {
         let why = format!("the peer has refused a put or an atomic: {}", refusal(status));
         let end = (status, state.record(&Error::new(status, why)));
         match self.id().and_then(|id| state.endpoints.on(id, channel)) {
@@ -158,19 +164,19 @@ impl Peer {
     }
 
     /// The target lets a get pull its data.
-    pub fn hear_readable(&mut self, id: u64, offer: Offer, state: &mut State) -> Heard {
+    pub fn handle_readable(&mut self, id: u64, rts: Rts, state: &mut State) -> Handled {
         let Some(mut request) = self.take_awaiting(id) else {
-            self.note(Note::done(offer.id, Status::Canceled), state);
+            self.send_control(ControlMessage::ats(rts.id, Status::Canceled), state);
             return Ok(());
         };
         let remote = request.remote();
         if !matches!(remote.what, What::Get { .. })
-            || remote.stage != (Stage::Receiving { arrived: 0, expected: offer.len })
+            || remote.stage != (Stage::Receiving { arrived: 0, expected: rts.len })
         {
             self.await_answer(request);
             return Err(Fault::Malformed);
         }
-        self.accept(request, offer, state);
+        self.accept(request, rts, state);
         Ok(())
     }
 }
@@ -197,7 +203,7 @@ impl Engine {
             })
         {
             let (key, start) = (self.bind(endpoint)?, Instant::now());
-            while self.core.peers.get(key).is_some_and(|peer| peer.link.is_none())
+            while self.core.peers.get(key).is_some_and(|peer| peer.lanes.is_none())
                 && start.elapsed() < CONNECT_PATIENCE
             {
                 if self.progress() == 0 {
@@ -209,8 +215,8 @@ impl Engine {
                 .core
                 .peers
                 .get_mut(key)
-                .and_then(|peer| peer.link.as_mut())
-                .map(|link| link.messages.attach(&mut inner))
+                .and_then(|peer| peer.lanes.as_mut())
+                .map(|lanes| lanes.messages.attach(&mut inner))
             {
                 Some(Err(error)) if error.status() == Status::InvalidAddr => return Err(error),
                 Some(Err(error)) => {
@@ -229,7 +235,7 @@ impl Engine {
     /// progresses. Its flushes must take the news of the peer's death themselves. A flush of the worker
     /// has no endpoint.
     #[cold]
-    pub fn hear_of_owner(&mut self, endpoint: Option<EndpointKey>) {
+    pub fn notice_dead_owner(&mut self, endpoint: Option<EndpointKey>) {
         let Core { peers, state, .. } = &self.core;
         let is_mapped = |key| peers.get(key).is_some_and(|peer| peer.accesses.is_mapped);
         let is_covered = match endpoint {
@@ -288,7 +294,7 @@ impl Engine {
             peer.accesses.unfenced = true;
             self.core.state.endpoints.note_access(endpoint);
         }
-        peer.link.iter().filter(|_| is_direct).for_each(|link| link.counters.count_direct(len));
+        peer.lanes.iter().filter(|_| is_direct).for_each(|lanes| lanes.counters.count_direct(len));
         Ok(is_direct.then_some(memory))
     }
 
@@ -316,11 +322,7 @@ impl Engine {
             Ok(None) => {
                 request.tag = notify.unwrap_or(0);
                 // A notice is guarded by its target, which must see the put for that.
-                let keys = if notify.is_some() {
-                    AdapterKeys::default()
-                } else {
-                    *key.inner.adapter_keys()
-                };
+                let keys = if notify.is_some() { Rkeys::default() } else { *key.inner.rkeys() };
                 self.submit(
                     request,
                     endpoint,
@@ -344,7 +346,7 @@ impl Engine {
             Ok(None) if len > 0 => self.submit(
                 request,
                 endpoint,
-                What::Get { region: key.inner.id(), address, keys: *key.inner.adapter_keys() },
+                What::Get { region: key.inner.id(), address, keys: *key.inner.rkeys() },
                 Delivery::Auto,
             ),
             Ok(source) => {
@@ -377,7 +379,7 @@ impl Engine {
             address,
             atomic,
             fetch,
-            keys: *key.inner.adapter_keys(),
+            keys: *key.inner.rkeys(),
         };
         let may_map = key.inner.allows_cpu_atomics(atomic.width);
         match self.check_access(endpoint, (key, may_map), (address, width), Access::ReadWrite) {

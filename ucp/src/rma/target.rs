@@ -9,7 +9,7 @@ use uct::{Access, Atomic, Payload, Target};
 use super::{Exposed, Landing};
 use crate::engine::internal::{self, Purpose};
 use crate::engine::{EndpointKey, Peer, State};
-use crate::protocol::{Assembly, Delivery, Envelope, Kind, Note, Protocol, Reason};
+use crate::protocol::{Assembly, ControlMessage, Delivery, Envelope, MessageId, Protocol, Reason};
 use crate::request::{Data, Remote, Stage, Task, What};
 
 impl State {
@@ -46,7 +46,7 @@ impl Peer {
         if refused.insert(channel) {
             let count = refused.len();
             self.check_held(count, state);
-            self.note(Note::Refused { channel, status }, state);
+            self.send_control(ControlMessage::Refused { channel, status }, state);
         }
     }
 
@@ -56,18 +56,18 @@ impl Peer {
     }
 
     /// Answers a flush that follows `posted` puts and atomics.
-    pub fn hear_flush(&mut self, id: u64, posted: u64, state: &mut State) {
+    pub fn handle_flush(&mut self, id: u64, posted: u64, state: &mut State) {
         self.accesses.executed = posted.min(u64::MAX / 2);
         self.forget_refusals();
-        self.note(Note::done(id, Status::Ok), state);
+        self.send_control(ControlMessage::ats(id, Status::Ok), state);
     }
 
     /// Tells the peer how far this worker has come with its puts and atomics, unasked. A flush of the
     /// peer's can then end truthfully although this worker never answers again.
     pub fn report_executed(&mut self, state: &mut State) {
-        if self.accesses.executed > 0 && self.link.is_some() {
+        if self.accesses.executed > 0 && self.lanes.is_some() {
             self.forget_refusals();
-            self.note(Note::Executed(self.accesses.executed), state);
+            self.send_control(ControlMessage::Executed(self.accesses.executed), state);
         }
     }
 
@@ -77,7 +77,7 @@ impl Peer {
         }
     }
 
-    pub fn hear_whole_put(
+    pub fn handle_whole_put(
         &mut self,
         [channel, region, address]: [u64; 3],
         bytes: Payload<'_>,
@@ -93,7 +93,7 @@ impl Peer {
 
     /// A zero-copy put has arrived. A region never comes back, so if it allows the put now, it has
     /// taken every piece.
-    pub fn hear_placed_put(
+    pub fn handle_placed_put(
         &mut self,
         [channel, region, address]: [u64; 3],
         len: usize,
@@ -107,7 +107,7 @@ impl Peer {
     }
 
     /// A longer put has begun. Returns where its payload goes, if that follows.
-    pub fn hear_put_start(
+    pub fn handle_put_start(
         &mut self,
         envelope: &Envelope,
         region: u64,
@@ -115,18 +115,20 @@ impl Peer {
         state: &mut State,
     ) -> Option<Assembly> {
         self.accesses.last_put_refused = None;
-        match (state.locate(region, (address, envelope.len), Access::Write), envelope.offer()) {
-            (Ok((exposed, target)), Some(offer)) => {
-                let data = Data::contiguous(target, offer.len);
+        match (state.locate(region, (address, envelope.len), Access::Write), envelope.rts()) {
+            (Ok((exposed, target)), Some(rts)) => {
+                let data = Data::contiguous(target, rts.len);
                 let purpose = self.hold_access(exposed, state);
                 // SAFETY: the data lies in the region, which the purpose keeps.
                 self.accept(
                     unsafe { internal::request(purpose, data, Task::Committed) },
-                    offer,
+                    rts,
                     state,
                 );
             }
-            (Err(status), Some(offer)) => self.note(Note::done(offer.id, status), state),
+            (Err(status), Some(rts)) => {
+                self.send_control(ControlMessage::ats(rts.id, status), state)
+            }
             (Ok((exposed, _)), None) => {
                 let landing = Landing { exposed, address, channel: envelope.channel };
                 return Some(Assembly::Put(Some(landing), envelope.len));
@@ -139,7 +141,7 @@ impl Peer {
         None
     }
 
-    pub fn hear_get(
+    pub fn handle_get(
         &mut self,
         id: u64,
         region: u64,
@@ -150,11 +152,13 @@ impl Peer {
         let (exposed, source) = match state.locate(region, (address, len), Access::Read) {
             Ok(found) if len > 0 => found,
             found => {
-                return self
-                    .note(Note::done(id, found.err().unwrap_or(Status::InvalidParam)), state);
+                return self.send_control(
+                    ControlMessage::ats(id, found.err().unwrap_or(Status::InvalidParam)),
+                    state,
+                );
             }
         };
-        let Some(table) = self.link.as_ref().map(|link| &link.table) else { return };
+        let Some(table) = self.lanes.as_ref().map(|lanes| &lanes.table) else { return };
         let is_pulled = !self.has_adapter()
             && !table.is_eager(len, true)
             && matches!(table.transfer(len), Protocol::Get | Protocol::Split);
@@ -166,7 +170,7 @@ impl Peer {
         };
         if !is_pulled
             && len <= table.fragment
-            && self.put_message(Kind::DATA, 2 * size_of::<u64>() + len, pack).is_some()
+            && self.put_message(MessageId::DATA, 2 * size_of::<u64>() + len, pack).is_some()
         {
             return self.count(Protocol::Eager, len);
         }
@@ -176,16 +180,16 @@ impl Peer {
         let mut request =
             unsafe { internal::request(purpose, Data::contiguous(source, len), task) };
         if is_pulled {
-            let offer = self.describe(&mut request, Reason::Size, state);
+            let rts = self.describe(&mut request, Reason::Size, state);
             request.remote().stage = Stage::Waiting;
             self.await_answer(request);
-            self.note(Note::Readable { id, offer }, state);
+            self.send_control(ControlMessage::Readable { id, rts }, state);
         } else {
             self.start_transfer(request, id, len, (in_place, true), state);
         }
     }
 
-    pub fn hear_atomic(
+    pub fn handle_atomic(
         &mut self,
         (id, channel): (u64, u64),
         region: u64,
@@ -207,8 +211,10 @@ impl Peer {
         match (id, outcome) {
             (0, Ok(_)) => {}
             (0, Err(status)) => self.refuse(channel, status, state),
-            (id, Ok(value)) => self.note(Note::Done { id, status: Status::Ok, value }, state),
-            (id, Err(status)) => self.note(Note::done(id, status), state),
+            (id, Ok(value)) => {
+                self.send_control(ControlMessage::Ats { id, status: Status::Ok, value }, state)
+            }
+            (id, Err(status)) => self.send_control(ControlMessage::ats(id, status), state),
         }
     }
 }

@@ -12,7 +12,8 @@ use uct::{Flow, Payload};
 use crate::engine::internal::{self, Purpose};
 use crate::engine::{Core, EndpointKey, Peer, PeerKey, Peers, Sender, State, Stored};
 use crate::protocol::{
-    Class, Envelope, Fault, Funds, Heard, Kind, Note, Protocol, Reason, Step, charge,
+    Class, ControlMessage, CreditCheck, Envelope, Fault, Handled, MessageId, Protocol, Reason,
+    Step, charge,
 };
 use crate::request::{Active, Data, Queue, Stage, Task};
 
@@ -105,16 +106,18 @@ impl Peer {
             return Step::Sent(uct::Posted::Done);
         }
         match if request.remote().is_denied {
-            Funds::Denied
+            CreditCheck::Denied
         } else {
-            self.funds(charge(len), state)
+            self.check_credit(charge(len), state)
         } {
-            Funds::Enough => {}
-            Funds::Asked => return Step::Blocked,
-            Funds::Denied => return self.offer(request, Class::Stream, Reason::NoCredit, state),
+            CreditCheck::Enough => {}
+            CreditCheck::Asked => return Step::Blocked,
+            CreditCheck::Denied => {
+                return self.send_rts(request, Class::Stream, Reason::NoCredit, state);
+            }
         }
         let before = request.data.done();
-        let Some(posted) = self.put_message(Kind::STREAM, size_of::<u64>() + len, |slot| {
+        let Some(posted) = self.put_message(MessageId::STREAM, size_of::<u64>() + len, |slot| {
             slot.push_word(channel);
             request.load(slot, len);
         }) else {
@@ -129,7 +132,7 @@ impl Peer {
                 state.endpoints.get_mut(request.remote().endpoint).filter(|_| before > 0)
             {
                 record.has_broken_stream = true;
-                self.note(Note::StreamBroken(channel), state);
+                self.send_control(ControlMessage::StreamBroken(channel), state);
             }
         } else if request.data.remaining() > 0 {
             return Step::Partial;
@@ -137,7 +140,7 @@ impl Peer {
         Step::Sent(posted)
     }
 
-    pub fn hear_broken_stream(&mut self, channel: u64, state: &mut State) {
+    pub fn handle_broken_stream(&mut self, channel: u64, state: &mut State) {
         if let Some(key) = self.stream_of(channel, state) {
             let why = "the stream was cut short: a send has failed part of the way";
             state.end_stream(key, &Error::new(Status::NotConnected, why));
@@ -160,7 +163,7 @@ impl Peer {
 
     /// The usual case is here: the bytes are all that the first receive waits for.
     #[inline(always)]
-    pub fn hear_stream(&mut self, mut bytes: Payload<'_>, state: &mut State) -> Heard<Flow> {
+    pub fn handle_stream(&mut self, mut bytes: Payload<'_>, state: &mut State) -> Handled<Flow> {
         let channel = bytes.take_word().ok_or(Fault::Malformed)?;
         self.spend(charge(bytes.len()), state)?;
         if let Some((last, key)) = self.work.get().and_then(|work| work.last_stream)
@@ -178,16 +181,16 @@ impl Peer {
             state.complete(request);
             return Ok(flow);
         }
-        self.hear_any_stream(channel, bytes, state)
+        self.handle_any_stream(channel, bytes, state)
     }
 
     #[inline(never)]
-    fn hear_any_stream(
+    fn handle_any_stream(
         &mut self,
         channel: u64,
         mut bytes: Payload<'_>,
         state: &mut State,
-    ) -> Heard<Flow> {
+    ) -> Handled<Flow> {
         let Some(key) = self.stream_of(channel, state) else { return Ok(Flow::Continue) };
         let mut flow = Flow::Continue;
         while !bytes.is_empty()
@@ -211,15 +214,15 @@ impl Peer {
         Ok(flow)
     }
 
-    pub fn hear_stream_offer(&mut self, envelope: &Envelope, state: &mut State) -> Heard {
-        let offer = envelope.offer().filter(|offer| offer.len > 0).ok_or(Fault::Malformed)?;
-        let Some(key) = self.stream_of(offer.channel, state) else {
-            self.note(Note::done(offer.id, Status::ConnectionReset), state);
+    pub fn handle_stream_rts(&mut self, envelope: &Envelope, state: &mut State) -> Handled {
+        let rts = envelope.rts().filter(|rts| rts.len > 0).ok_or(Fault::Malformed)?;
+        let Some(key) = self.stream_of(rts.channel, state) else {
+            self.send_control(ControlMessage::ats(rts.id, Status::ConnectionReset), state);
             return Ok(());
         };
         let piece = self.record(envelope, NO_HEADER.into(), state)?;
         state.keep_piece(key, piece);
-        state.stirred_streams.push(key);
+        state.ready_streams.push(key);
         state.has_work = true;
         Ok(())
     }
@@ -254,7 +257,7 @@ impl State {
             }
             (None, bytes) => return bytes.into_iter().for_each(|bytes| self.discard(bytes)),
         }
-        self.stirred_streams.push(key);
+        self.ready_streams.push(key);
         self.has_work = true;
     }
 
@@ -276,9 +279,9 @@ impl State {
     }
 
     /// A deposit has settled, so the streams that were waiting for one may go on.
-    pub fn stir_streams_that_wait(&mut self) {
+    pub fn resume_waiting_streams(&mut self) {
         while let Some(key) = self.awaiting_deposits.pop() {
-            self.stirred_streams.push(key);
+            self.ready_streams.push(key);
             if self.endpoints.open_stream(key).is_some() {
                 self.list_readable(key);
             }
@@ -299,7 +302,7 @@ impl State {
     pub fn end_stream(&mut self, key: EndpointKey, why: &Error) {
         if let Some(stream) = self.endpoints.stream(key) {
             stream.end.get_or_insert_with(|| why.clone());
-            self.stirred_streams.push(key);
+            self.ready_streams.push(key);
             self.has_work = true;
         }
     }
@@ -326,8 +329,8 @@ impl State {
     fn next_piece(&mut self, key: EndpointKey, peers: &mut Peers) -> Option<Stored> {
         let stream = self.endpoints.stream(key).filter(|stream| !stream.is_fetching)?;
         let mut next = stream.pieces.pop_front()?;
-        let offer = match next.sender {
-            Sender::Offer(offer) => offer,
+        let rts = match next.sender {
+            Sender::Rts(rts) => rts,
             Sender::Deposit(deposit, _) => {
                 let Some((whole, _)) = self.deposits.take_settled(deposit) else {
                     stream.pieces.push_front(next);
@@ -344,8 +347,8 @@ impl State {
             }
             _ => return Some(next),
         };
-        let len = offer.len.min(FETCH_PIECE);
-        let peer = peers.get_mut(next.peer).filter(|peer| !peer.has_ended(offer.channel, self));
+        let len = rts.len.min(FETCH_PIECE);
+        let peer = peers.get_mut(next.peer).filter(|peer| !peer.has_ended(rts.channel, self));
         let Some((peer, piece)) =
             peer.and_then(|peer| Some((peer, self.store.get(len, NO_HEADER.into())?)))
         else {
@@ -353,18 +356,18 @@ impl State {
             self.break_stream(key, SENDER_IS_GONE);
             return None;
         };
-        self.shortage.note_offer(false);
+        self.shortage.count_rts(false);
         let data = Data::contiguous(piece.data(), len);
         // SAFETY: the data is the piece's, which the purpose keeps.
         let mut request =
             unsafe { internal::request(Purpose::StreamPiece(key, piece), data, Task::Committed) };
-        request.receive_from(offer.channel);
-        peer.ask_for_data(request, offer.id, len, len == offer.len, self);
-        peer.held -= u32::from(len == offer.len);
+        request.receive_from(rts.channel);
+        peer.ask_for_data(request, rts.id, len, len == rts.len, self);
+        peer.held -= u32::from(len == rts.len);
         let stream = self.endpoints.stream(key)?;
         stream.is_fetching = true;
-        if len < offer.len {
-            next.sender = Sender::Offer(crate::protocol::Offer { len: offer.len - len, ..offer });
+        if len < rts.len {
+            next.sender = Sender::Rts(crate::protocol::Rts { len: rts.len - len, ..rts });
             stream.pieces.push_front(next);
         } else {
             self.discard(next);

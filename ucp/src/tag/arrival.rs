@@ -4,7 +4,7 @@ use ucs::{Error, Status};
 use uct::{Flow, Payload};
 
 use crate::engine::{Core, Peer, Sender, State, Stored};
-use crate::protocol::{Assembly, Envelope, Fault, Heard, Note, Reason, charge};
+use crate::protocol::{Assembly, ControlMessage, Envelope, Fault, Handled, Reason, charge};
 use crate::request::{Active, Stage, Task};
 
 const NO_HEADER: &[u8] = &[];
@@ -12,8 +12,8 @@ const NO_HEADER: &[u8] = &[];
 impl Peer {
     /// A whole message has arrived. The usual case is here, and all others are one call away.
     #[inline(always)]
-    pub fn hear_tagged(&mut self, mut bytes: Payload<'_>, state: &mut State) -> Flow {
-        let Some(tag) = bytes.take_word() else { return self.condemn(Fault::Malformed, state) };
+    pub fn handle_tagged(&mut self, mut bytes: Payload<'_>, state: &mut State) -> Flow {
+        let Some(tag) = bytes.take_word() else { return self.reject(Fault::Malformed, state) };
         if self.allowance.can_spare(bytes.len())
             && let Some(mut request) = state
                 .matcher
@@ -24,12 +24,12 @@ impl Peer {
             state.complete(request);
             return state.matcher.flow_after_match();
         }
-        self.hear_any_tagged(tag, bytes, state)
+        self.handle_any_tagged(tag, bytes, state)
     }
 
     #[inline(never)]
-    fn hear_any_tagged(&mut self, tag: u64, bytes: Payload<'_>, state: &mut State) -> Flow {
-        let heard = self.spend(charge(bytes.len()), state).and_then(|()| {
+    fn handle_any_tagged(&mut self, tag: u64, bytes: Payload<'_>, state: &mut State) -> Flow {
+        let handled = self.spend(charge(bytes.len()), state).and_then(|()| {
             if let Some(mut request) = state.matcher.claim(tag) {
                 request.matched(tag, bytes.len());
                 request.store(bytes);
@@ -42,48 +42,49 @@ impl Peer {
             state.matcher.keep(message);
             Ok(Flow::Continue)
         });
-        heard.unwrap_or_else(|fault| self.condemn(fault, state))
+        handled.unwrap_or_else(|fault| self.reject(fault, state))
     }
 
     /// Any other message has begun. Returns where its payload goes, if that follows.
-    pub fn hear_tag_start(
+    pub fn handle_tag_start(
         &mut self,
         envelope: &Envelope,
         (tag, guarded): (u64, bool),
         rest: Payload<'_>,
         state: &mut State,
-    ) -> Heard<Option<Assembly>> {
-        let offer = envelope.offer();
-        if offer.is_none() {
+    ) -> Handled<Option<Assembly>> {
+        let rts = envelope.rts();
+        if rts.is_none() {
             self.spend(charge(envelope.len), state)?;
         }
         if let Some(status) = self.accesses.last_put_refused.filter(|_| guarded) {
-            offer.into_iter().for_each(|offer| self.note(Note::done(offer.id, status), state));
+            rts.into_iter()
+                .for_each(|rts| self.send_control(ControlMessage::ats(rts.id, status), state));
             return Ok(None);
         }
         let Some(mut request) = state.matcher.claim(tag) else {
-            let mut message = match offer {
+            let mut message = match rts {
                 Some(_) => self.record(envelope, NO_HEADER.into(), state)?,
                 None => self.hold_paid(envelope.len, NO_HEADER.into(), state)?,
             };
             message.tag = tag;
-            if offer.is_none() && envelope.id != 0 {
+            if rts.is_none() && envelope.id != 0 {
                 message.sender = Sender::Match(envelope.id);
-                state.shortage.note_offer(false);
+                state.shortage.count_rts(false);
             }
             return Ok(Some(Assembly::Tagged(message)));
         };
         request.task = Task::Committed;
         request.matched(tag, envelope.len);
-        if let Some(offer) = offer {
+        if let Some(rts) = rts {
             state.matcher.note_match();
-            state.shortage.note_offer(false);
-            request.receive_from(offer.channel);
-            self.accept_with_keys(request, offer, rest, state);
+            state.shortage.count_rts(false);
+            request.receive_from(rts.channel);
+            self.accept_with_keys(request, rts, rest, state);
             return Ok(None);
         }
         if envelope.id != 0 {
-            self.note(Note::done(envelope.id, Status::Ok), state);
+            self.send_control(ControlMessage::ats(envelope.id, Status::Ok), state);
             request.remote().stage = Stage::Waiting;
         }
         Ok(Some(Assembly::Receive { request, missing: envelope.len, channel: envelope.channel }))
@@ -95,15 +96,15 @@ impl Peer {
             message.arrival = request.arrival;
             return receive(request, message, Some(self), state);
         }
-        if matches!(message.sender, Sender::Offer(offer) if offer.reason == Reason::Speed)
+        if matches!(message.sender, Sender::Rts(rts) if rts.reason == Reason::Speed)
             && !self.deposit_if_expected(&mut message.sender, state)
         {
-            state.shortage.note_offer(true);
+            state.shortage.count_rts(true);
         }
         state.matcher.keep(message);
     }
 
-    pub fn hear_cancel(&mut self, id: u64, tag: u64, state: &mut State) {
+    pub fn handle_cancel(&mut self, id: u64, tag: u64, state: &mut State) {
         if let Some(message) = state.matcher.take_sent_by(self.key, id, tag) {
             self.refuse_held(&message, Status::Canceled, state);
             state.discard(message);
@@ -112,8 +113,12 @@ impl Peer {
 
     /// Tells a sender that waits that its message ends with `status`.
     pub fn refuse_held(&mut self, message: &Stored, status: Status, state: &mut State) {
-        self.held -= u32::from(matches!(message.sender, Sender::Offer(_)));
-        message.sender.id().into_iter().for_each(|id| self.note(Note::done(id, status), state));
+        self.held -= u32::from(matches!(message.sender, Sender::Rts(_)));
+        message
+            .sender
+            .id()
+            .into_iter()
+            .for_each(|id| self.send_control(ControlMessage::ats(id, status), state));
     }
 }
 
@@ -138,10 +143,10 @@ impl Core {
         match message.sender {
             Sender::Nothing => {}
             Sender::Deposit(key, _) => self.state.drop_deposit(key),
-            Sender::Match(_) | Sender::Offer(_) => {
+            Sender::Match(_) | Sender::Rts(_) => {
                 let peer = self.peers.get_mut(message.peer).into_iter();
                 peer.for_each(|peer| peer.refuse_held(&message, status, &mut self.state));
-                self.state.shortage.note_offer(false);
+                self.state.shortage.count_rts(false);
             }
         }
         self.state.discard(message);
@@ -154,13 +159,13 @@ fn receive(mut request: Active, mut message: Stored, peer: Option<&mut Peer>, st
     (request.task, request.arrival) = (Task::Committed, message.arrival);
     request.matched(message.tag, message.len());
     match (message.sender, peer) {
-        (Sender::Offer(offer), Some(peer)) if !peer.has_ended(offer.channel, state) => {
+        (Sender::Rts(rts), Some(peer)) if !peer.has_ended(rts.channel, state) => {
             peer.held -= 1;
-            state.shortage.note_offer(false);
-            request.receive_from(offer.channel);
-            peer.accept_with_keys(request, offer, message.bytes().into(), state)
+            state.shortage.count_rts(false);
+            request.receive_from(rts.channel);
+            peer.accept_with_keys(request, rts, message.bytes().into(), state)
         }
-        (Sender::Offer(_), peer) => {
+        (Sender::Rts(_), peer) => {
             if let Some(peer) = peer {
                 peer.refuse_held(&message, Status::ConnectionReset, state);
             }
@@ -169,10 +174,10 @@ fn receive(mut request: Active, mut message: Stored, peer: Option<&mut Peer>, st
         }
         (Sender::Deposit(key, _), _) => state.claim_deposit(key, request),
         (Sender::Match(id), Some(peer)) => {
-            state.shortage.note_offer(false);
-            peer.note(Note::done(id, Status::Ok), state);
+            state.shortage.count_rts(false);
+            peer.send_control(ControlMessage::ats(id, Status::Ok), state);
             request.store(message.bytes().into());
-            peer.conclude_after_notes(request, state);
+            peer.conclude_after_control(request, state);
         }
         (Sender::Nothing | Sender::Match(_), _) => {
             request.store(message.bytes().into());

@@ -406,7 +406,7 @@ impl Sender {
         match self {
             Self::Nothing | Self::Deposit(..) => None,
             Self::Match(id) => Some(id),
-            Self::Offer(offer) => Some(offer.id),
+            Self::Rts(rts) => Some(rts.id),
         }
     }
 }

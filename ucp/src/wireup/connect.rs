@@ -6,10 +6,10 @@ use std::time::Duration;
 use ucs::{Error, Result, Status};
 use uct::{Address, Admission, Connection, Endpoint, Lane, Pace, PeerId, Rma};
 
-use super::release::{Reaction, ReleaseNote};
+use super::release::{Reaction, ReleaseMessage};
 use crate::endpoint::{CALLED, Description};
-use crate::engine::{Core, EndpointKey, Engine, Link, Peer, PeerKey, State, Work};
-use crate::protocol::{Allowance, Credit, Note, Table};
+use crate::engine::{Core, EndpointKey, Engine, Lanes, Peer, PeerKey, State, Work};
+use crate::protocol::{Allowance, ControlMessage, Credit, Table};
 use crate::settings::Report;
 
 /// The size at which lanes are compared for messages.
@@ -26,16 +26,17 @@ pub(crate) enum Dial {
     Wanted,
     Started,
     /// It has agreed to end the connection, and must ask to be let off.
-    Appeal,
+    CancelDisconnect,
     /// Both sides have agreed to end the connection.
-    HangUp,
+    Disconnect,
 }
 
 impl Peer {
     /// Whether the engine must do something for it with the transports.
     #[inline]
     pub fn needs_wireup(&self) -> bool {
-        matches!(self.dial, Dial::Wanted | Dial::Appeal | Dial::HangUp) || self.is_doomed
+        matches!(self.dial, Dial::Wanted | Dial::CancelDisconnect | Dial::Disconnect)
+            || self.has_pending_error
     }
 
     fn is_unused(&self, state: &State) -> bool {
@@ -43,14 +44,16 @@ impl Peer {
     }
 
     pub fn propose_release(&mut self, state: &mut State) {
-        let is_loop =
-            self.link.as_ref().is_none_or(|link| link.table.messages.reach == uct::Reach::Worker);
+        let is_loop = self
+            .lanes
+            .as_ref()
+            .is_none_or(|lanes| lanes.table.messages.reach == uct::Reach::Worker);
         if self.release.is_due()
             && !is_loop
             && self.is_unused(state)
-            && let Some(note) = self.release.propose(&state.docket)
+            && let Some(control) = self.release.propose(&state.pending_disconnects)
         {
-            self.note(Note::Release(note), state);
+            self.send_control(ControlMessage::Release(control), state);
         }
     }
 
@@ -64,21 +67,21 @@ impl Peer {
 
     /// There is something to send, which must not wait for the peer to end the connection.
     #[inline]
-    pub fn regret_release(&mut self, state: &mut State) {
-        if self.release.regret() {
-            self.dial = Dial::Appeal;
-            state.attend(self);
+    pub fn cancel_release(&mut self, state: &mut State) {
+        if self.release.needs_connection() {
+            self.dial = Dial::CancelDisconnect;
+            state.schedule(self);
         }
     }
 
-    pub fn hear_release(&mut self, note: ReleaseNote, state: &mut State) {
-        match self.release.hear(note, self.is_unused(state), &state.docket) {
+    pub fn handle_release(&mut self, control: ReleaseMessage, state: &mut State) {
+        match self.release.handle(control, self.is_unused(state), &state.pending_disconnects) {
             Reaction::Nothing => {}
-            Reaction::Send(note) => self.note(Note::Release(note), state),
-            Reaction::Disconnect => self.dial = Dial::HangUp,
+            Reaction::Send(control) => self.send_control(ControlMessage::Release(control), state),
+            Reaction::Disconnect => self.dial = Dial::Disconnect,
         }
         self.refresh();
-        state.attend(self);
+        state.schedule(self);
     }
 }
 
@@ -95,7 +98,7 @@ impl Engine {
     #[cold]
     fn bind_slowly(&mut self, endpoint: EndpointKey) -> Result<PeerKey> {
         let key = self.core.attach_endpoint(endpoint)?;
-        if matches!(self.core.peers[key].dial, Dial::Wanted | Dial::Appeal) {
+        if matches!(self.core.peers[key].dial, Dial::Wanted | Dial::CancelDisconnect) {
             self.wire_up(key);
         }
         self.core.state.endpoints.check_open(endpoint).map(|_| key)
@@ -105,13 +108,15 @@ impl Engine {
     #[cold]
     pub fn wire_up(&mut self, key: PeerKey) -> usize {
         let (peer, state) = (&mut self.core.peers[key], &mut self.core.state);
-        let why = match (peer.doom(), peer.dial, peer.address()) {
+        let why = match (peer.pending_error(), peer.dial, peer.address()) {
             (Some(error), ..) => Err(error),
-            (None, Dial::HangUp, _) => Ok(()),
-            (None, Dial::Appeal, _) => {
+            (None, Dial::Disconnect, _) => Ok(()),
+            (None, Dial::CancelDisconnect, _) => {
                 peer.dial = Dial::No;
-                let appeal = peer.id().zip(peer.release.appeal());
-                appeal.into_iter().for_each(|(id, serial)| self.transport.appeal(id, serial));
+                let cancel_request = peer.id().zip(peer.release.cancel_request());
+                cancel_request
+                    .into_iter()
+                    .for_each(|(id, serial)| self.transport.request_cancel_disconnect(id, serial));
                 return 0;
             }
             (None, _, address) => {
@@ -129,7 +134,8 @@ impl Engine {
             peer.work.make().closers.push(request);
         }
         // If the lane has no room for this, the peer learns only that this worker has left.
-        peer.fault().and_then(|fault| peer.put_note(Note::Expel(fault), Pace::Now));
+        peer.fault()
+            .and_then(|fault| peer.try_send_control(ControlMessage::FaultReport(fault), Pace::Now));
         peer.id().into_iter().for_each(|id| self.transport.disconnect(id));
         self.core.lose_connection(key, why);
         1
@@ -168,16 +174,16 @@ impl Core {
     pub fn release_unanswered(&mut self, key: PeerKey, is_aborted: bool) {
         let (Some(peer), state) = (self.peers.get_mut(key), &mut self.state) else { return };
         let is_needed =
-            |work: &Work| work.has_own_requests() || !is_aborted && !work.notes.is_empty();
-        if peer.link.as_ref().is_some_and(|link| link.table.messages.reach != uct::Reach::Worker)
+            |work: &Work| work.has_own_requests() || !is_aborted && !work.control_queue.is_empty();
+        if peer.lanes.as_ref().is_some_and(|lanes| lanes.table.messages.reach != uct::Reach::Worker)
             && peer.dial == Dial::No
             && !(peer.is_addressed || state.is_published || state.endpoints.has_calls())
             && peer.id().is_some_and(|id| state.endpoints.of_peer(id).next().is_none())
             && peer.sends.is_empty()
             && !peer.work.has(is_needed)
         {
-            peer.dial = Dial::HangUp;
-            state.attend(peer);
+            peer.dial = Dial::Disconnect;
+            state.schedule(peer);
         }
     }
 
@@ -193,11 +199,11 @@ impl Core {
         (peer.credit, peer.allowance) =
             (Credit::new(received as usize), Allowance::new(granted as usize));
         let tables = state.tables.len();
-        (peer.link, peer.dial) = (state.choose_lanes(lanes), Dial::No);
+        (peer.lanes, peer.dial) = (state.choose_lanes(lanes), Dial::No);
         if state.tables.len() > tables && state.context.0.settings.print_protocols == Report::Yes {
             state.unreported.push(key);
         }
-        match peer.link {
+        match peer.lanes {
             Some(_) => state.connections += 1,
             None => {
                 let why = format!(
@@ -207,12 +213,12 @@ impl Core {
             }
         }
         peer.refresh();
-        state.attend(peer);
+        state.schedule(peer);
         key
     }
 
     /// A listener has answered an endpoint's call. What the endpoint has queued moves to its real peer.
-    pub fn hear_answer(&mut self, call: u64, answer: Result<Admission>) {
+    pub fn handle_answer(&mut self, call: u64, answer: Result<Admission>) {
         let Some((endpoint, waiting)) = self.state.endpoints.take_call(call) else { return };
         let Admission { address, from, to, .. } = match answer {
             Ok(admission) => admission,
@@ -230,26 +236,31 @@ impl Core {
         peer.accesses.fences += waiting.accesses.fences;
         peer.accesses.unfenced |= waiting.accesses.unfenced;
         waiting.sends.for_each(|request| peer.enqueue(request, state));
-        waiting.work.make().notes.drain(..).for_each(|note| peer.note(note, state));
+        waiting
+            .work
+            .make()
+            .control_queue
+            .drain(..)
+            .for_each(|control| peer.send_control(control, state));
     }
 }
 
 impl Peer {
     pub fn want_connection(&mut self, state: &mut State) {
-        if let Some(note) = self.release.withdraw() {
-            self.note(Note::Release(note), state);
+        if let Some(control) = self.release.withdraw() {
+            self.send_control(ControlMessage::Release(control), state);
         }
-        self.regret_release(state);
-        if self.link.is_none() && self.dial == Dial::No {
+        self.cancel_release(state);
+        if self.lanes.is_none() && self.dial == Dial::No {
             self.dial = Dial::Wanted;
-            state.attend(self);
+            state.schedule(self);
         }
     }
 }
 
 impl State {
     /// The fastest lane for messages, and the fastest that reaches any memory.
-    fn choose_lanes(&mut self, mut lanes: Vec<Lane>) -> Option<Link> {
+    fn choose_lanes(&mut self, mut lanes: Vec<Lane>) -> Option<Lanes> {
         let mut take_best = |price: fn(&uct::Capabilities) -> Option<f64>| {
             let prices = lanes
                 .iter()
@@ -263,7 +274,7 @@ impl State {
                 .then(|| costs.latency + costs.overhead + TYPICAL_MESSAGE / costs.bandwidth)
         })?;
         // A pull needs the board to learn of revocations.
-        let can_pull = messages.board().is_some();
+        let can_pull = messages.control_words().is_some();
         let bulk = take_best(|lane| (lane.rma == Rma::Any).then(|| 1.0 / lane.costs.bandwidth))
             .filter(|_| can_pull);
         let own = Some(*messages.capabilities())
@@ -272,16 +283,16 @@ impl State {
             *messages.capabilities(),
             bulk.as_ref().map(|lane| *lane.capabilities()).or(own),
         );
-        Some(Link { messages, bulk: bulk.map(Box::new), counters: table.counters.clone(), table })
+        Some(Lanes { messages, bulk: bulk.map(Box::new), counters: table.counters.clone(), table })
     }
 
     /// Gives a link whose adapter has failed the protocols that need only messages. Offers keep
     /// their layout, since some are on their way.
-    pub fn divert(&mut self, link: &mut Link, transport: &'static str) {
-        let mut messages = link.table.messages;
+    pub fn fail_over(&mut self, lanes: &mut Lanes, transport: &'static str) {
+        let mut messages = lanes.table.messages;
         messages.transport = transport;
-        link.table = self.table_for(messages, None);
-        link.counters = link.table.counters.clone();
+        lanes.table = self.table_for(messages, None);
+        lanes.counters = lanes.table.counters.clone();
     }
 
     fn table_for(
@@ -304,7 +315,7 @@ impl Engine {
     /// What a peer uses, once it is connected.
     pub fn describe(&self, key: PeerKey) -> Option<Description> {
         let peer = self.core.peers.get(key)?;
-        Some(Description::new(&peer.link.as_ref()?.table, self.transport.passed_over(peer.id()?)))
+        Some(Description::new(&peer.lanes.as_ref()?.table, self.transport.passed_over(peer.id()?)))
     }
 
     /// Logs the tables that are new, if the settings ask for that.

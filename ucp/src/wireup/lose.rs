@@ -20,14 +20,14 @@ impl Core {
         state.budget.reclaim(&std::mem::take(&mut peer.allowance));
         state.shortage.give_back(Window::memory(peer.window.granted));
         state.has_work |= state.budget.has_starved();
-        state.connections -= usize::from(peer.link.is_some());
-        peer.redeem_tickets(state);
+        state.connections -= usize::from(peer.lanes.is_some());
+        peer.complete_tickets(state);
         peer.serve_offloads(state);
-        peer.release.end(&state.docket);
-        let was_agreed = peer.release.holds_sends() && !peer.is_doomed;
+        peer.release.end(&state.pending_disconnects);
+        let was_agreed = peer.release.holds_sends() && !peer.has_pending_error;
         let has_users =
             peer.id().is_some_and(|id| state.endpoints.of_peer(id).any(|(_, e)| e.peer == key));
-        let why = peer.doom().map_or(why, Err);
+        let why = peer.pending_error().map_or(why, Err);
         let (id, is_orderly) = (peer.id(), why.is_ok());
         let error = why.err().unwrap_or_else(|| {
             let peer = id.map(|id| id.to_string()).unwrap_or_default();
@@ -117,7 +117,11 @@ impl Engine {
         let Core { peers, state, .. } = &mut self.core;
         peers.values_mut().for_each(|peer| peer.report_executed(state));
         let start = Instant::now();
-        while self.core.peers.values().any(|peer| peer.link.is_some() && peer.has_notes())
+        while self
+            .core
+            .peers
+            .values()
+            .any(|peer| peer.lanes.is_some() && peer.has_pending_control())
             && start.elapsed() < LINGER
         {
             if self.progress() == 0 {
@@ -138,7 +142,7 @@ impl Engine {
         state.matcher.take_posted().for_each(|request| state.fail(request, &error));
         state.matcher.take_all(|_| true).for_each(|message| state.discard(message));
         state.upcalls.take_messages().into_iter().for_each(|message| state.discard(message));
-        self.core.tidy();
+        self.core.run_deferred_work();
         let state = &mut self.core.state;
         state.deposits.keys().into_iter().for_each(|key| state.drop_deposit(key));
     }

@@ -2,10 +2,10 @@
 //! worker, and ended when it fails or [neither side needs it](release).
 
 mod connect;
-mod greeter;
+mod hooks;
 mod lose;
 mod release;
 
 pub(crate) use connect::Dial;
-pub(crate) use greeter::Greeter;
-pub(crate) use release::{Docket, Release, ReleaseNote};
+pub(crate) use hooks::HandshakeHooks;
+pub(crate) use release::{PendingDisconnects, Release, ReleaseMessage};

@@ -24,7 +24,7 @@ pub use sleep::Signal;
 use ucs::Result;
 use uct::Address;
 
-use crate::operation::Slots;
+use crate::operation::RequestSlots;
 use crate::raw::{self, Action};
 use crate::{Call, Context, Endpoint};
 
@@ -49,7 +49,7 @@ impl WorkerOptions {
 pub(crate) struct Locked {
     /// It is first, so that it is dropped while the slots of its requests still exist.
     pub raw: raw::Worker,
-    pub slots: Rc<Slots>,
+    pub slots: Rc<RequestSlots>,
     /// Each with a number that tells apart those of one instant.
     pub timers: RefCell<BTreeMap<(Instant, usize), Waker>>,
     pub has_timers: Cell<bool>,
@@ -116,7 +116,8 @@ impl Context {
 impl<M: Mode> Worker<M> {
     /// A worker of this mode.
     pub fn new(context: &Context, options: WorkerOptions) -> Result<Self> {
-        let (raw, slots) = (raw::Worker::new(context, options.wakeup)?, Rc::<Slots>::default());
+        let (raw, slots) =
+            (raw::Worker::new(context, options.wakeup)?, Rc::<RequestSlots>::default());
         let trimmed = slots.clone();
         raw.on_trim(move || trimmed.trim());
         let (timers, has_timers, sleepers, lock, releases, is_signalled) = Default::default();

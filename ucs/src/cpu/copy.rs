@@ -5,11 +5,11 @@ use std::arch::asm;
 
 /// How a long copy stores its bytes. Only those that this CPU can do are ever made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Stores(Kind);
+pub struct Stores(CopyMethod);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
-enum Kind {
+enum CopyMethod {
     Plain,
     Lines,
     Streaming,
@@ -17,7 +17,7 @@ enum Kind {
 
 impl Stores {
     /// As the C library sees fit.
-    pub const PLAIN: Self = Self(Kind::Plain);
+    pub const PLAIN: Self = Self(CopyMethod::Plain);
     /// The length from which the choice matters.
     pub const SHORTEST: usize = 2048;
 
@@ -25,18 +25,18 @@ impl Stores {
     /// lines: the string instruction that C libraries use there is five times slower when the two
     /// ranges start a few bytes apart within their pages, as a buffer and a record often do.
     pub fn cached() -> Self {
-        if is_amd() && has_vectors() { Self(Kind::Lines) } else { Self::PLAIN }
+        if is_amd() && has_vectors() { Self(CopyMethod::Lines) } else { Self::PLAIN }
     }
 
     /// Straight to memory, past the caches, if this CPU can.
     pub fn streaming() -> Option<Self> {
-        has_vectors().then_some(Self(Kind::Streaming))
+        has_vectors().then_some(Self(CopyMethod::Streaming))
     }
 
     /// Whether they go past the caches.
     #[inline(always)]
     pub fn is_streaming(self) -> bool {
-        self.0 == Kind::Streaming
+        self.0 == CopyMethod::Streaming
     }
 
     /// The best for a reader that shares no cache with this core. Between the dies of AMD's CPUs, lines
@@ -126,8 +126,8 @@ pub unsafe fn copy_with(stores: Stores, source: *const u8, target: *mut u8, len:
             return;
         }
         #[cfg(target_arch = "x86_64")]
-        if stores.0 != Kind::Plain && len >= Stores::SHORTEST {
-            return copy_lines(source, target, len, stores.0 == Kind::Streaming);
+        if stores.0 != CopyMethod::Plain && len >= Stores::SHORTEST {
+            return copy_lines(source, target, len, stores.0 == CopyMethod::Streaming);
         }
         let _ = stores;
         if len > 0 {

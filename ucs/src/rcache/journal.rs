@@ -16,7 +16,7 @@ const BUSY: u64 = u64::MAX;
 /// How often a reader looks at an entry that is not finished.
 const LOOKS: usize = 200;
 
-struct Slot {
+struct JournalEntry {
     /// One more than the position of the entry that the slot holds.
     stamp: AtomicU64,
     start: AtomicUsize,
@@ -24,8 +24,8 @@ struct Slot {
 }
 
 static END: AtomicU64 = AtomicU64::new(0);
-static RING: [Slot; SLOTS as usize] = [const {
-    Slot { stamp: AtomicU64::new(0), start: AtomicUsize::new(0), end: AtomicUsize::new(0) }
+static RING: [JournalEntry; SLOTS as usize] = [const {
+    JournalEntry { stamp: AtomicU64::new(0), start: AtomicUsize::new(0), end: AtomicUsize::new(0) }
 }; SLOTS as usize];
 
 /// The position of the next entry.

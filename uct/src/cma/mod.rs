@@ -16,9 +16,9 @@ use ucs::config::Config;
 use ucs::{Error, Result, Status};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use crate::cm::{self, Introduction, LinkInfo};
 use crate::context::Devices;
 use crate::contract::{self, Completion};
-use crate::link::{self, Introduction, LinkInfo};
 use crate::transports::{Interfaces, Opened};
 use crate::{Access, Capabilities, Costs, Posted, Reach, RemoteKey, Resource, Rma, fallback};
 
@@ -41,7 +41,7 @@ static MARK: AtomicU64 = AtomicU64::new(0);
 struct Domain;
 
 pub(crate) fn open(_: &Config, _: &Devices) -> Result<Arc<dyn contract::Domain>> {
-    let _ = MARK.compare_exchange(0, link::random()? | 1, Ordering::Relaxed, Ordering::Relaxed);
+    let _ = MARK.compare_exchange(0, cm::random()? | 1, Ordering::Relaxed, Ordering::Relaxed);
     Ok(Arc::new(Domain))
 }
 
@@ -57,7 +57,7 @@ impl contract::Domain for Domain {
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct Terms {
+struct CmaParams {
     mark_address: u64,
     mark: u64,
 }
@@ -74,12 +74,14 @@ impl contract::Port for Domain {
             return Ok(None);
         }
         // The calls would reach all of either side's memory, whatever the keys allow.
-        if !link::is_same_user(&link.socket) {
+        if !cm::is_same_user(&link.socket) {
             return Err(refusal(Status::Unsupported, "the peer is another user's"));
         }
         yama::admit(pid);
-        let terms =
-            Terms { mark_address: MARK.as_ptr().addr() as u64, mark: MARK.load(Ordering::Relaxed) };
+        let terms = CmaParams {
+            mark_address: MARK.as_ptr().addr() as u64,
+            mark: MARK.load(Ordering::Relaxed),
+        };
         let endpoint = Endpoint { pid, alive: link.alive.clone(), was_denied: false };
         let complete = move |theirs: Introduction| {
             endpoint.probe(&theirs.read()?).map(|()| Opened::Cma(endpoint))
@@ -110,7 +112,7 @@ fn refusal(status: Status, why: &str) -> Error {
 }
 
 impl Endpoint {
-    fn probe(&self, theirs: &Terms) -> Result<()> {
+    fn probe(&self, theirs: &CmaParams) -> Result<()> {
         if self.pid <= 0 {
             return Err(refusal(Status::Unreachable, "the peer is in another PID namespace"));
         }

@@ -35,14 +35,14 @@ pub enum Rest {
 /// They start as zeros.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
-pub struct Board<'a> {
+pub struct ControlWords<'a> {
     /// The words that are the peer's `theirs`.
-    pub ours: &'a [AtomicU64; Board::WORDS],
+    pub ours: &'a [AtomicU64; ControlWords::WORDS],
     /// The words that are the peer's `ours`.
-    pub theirs: &'a [AtomicU64; Board::WORDS],
+    pub theirs: &'a [AtomicU64; ControlWords::WORDS],
 }
 
-impl Board<'_> {
+impl ControlWords<'_> {
     /// The number of words of each side.
     pub const WORDS: usize = 128;
 }
@@ -253,7 +253,7 @@ pub trait Endpoint: Sealed {
     /// Words shared with the peer, if the lane has shared memory.
     #[inline]
     #[doc(hidden)]
-    fn board(&self) -> Option<Board<'_>> {
+    fn control_words(&self) -> Option<ControlWords<'_>> {
         None
     }
 

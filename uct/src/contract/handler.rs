@@ -28,10 +28,10 @@ pub struct Connection {
     pub address: Address,
     /// A lane for each transport that works between the two.
     pub lanes: Vec<Lane>,
-    /// What this worker's [`Greeter`] granted the peer.
+    /// What this worker's [`HandshakeHooks`] granted the peer.
     #[doc(hidden)]
     pub granted: u64,
-    /// What the peer's [`Greeter`] granted this worker.
+    /// What the peer's [`HandshakeHooks`] granted this worker.
     #[doc(hidden)]
     pub received: u64,
 }
@@ -50,16 +50,16 @@ pub struct UnlandedPut {
 
 /// Grants each new peer an amount, such as credit, as part of the handshake. The peer then has it
 /// without waiting for this worker to progress. It is called on the service thread.
-pub trait Greeter: Send + Sync {
+pub trait HandshakeHooks: Send + Sync {
     /// The amount for a new peer.
     fn grant(&self) -> u64;
 
     /// Takes back an amount whose handshake failed.
     fn revoke(&self, amount: u64);
 
-    /// Rules on a peer's [appeal](crate::Worker::appeal), which may come more than once.
-    fn uphold(&self, matter: u64) -> bool {
-        let _ = matter;
+    /// Rules on a peer's [appeal](crate::Worker::request_service), which may come more than once.
+    fn cancel_disconnect(&self, subject: u64) -> bool {
+        let _ = subject;
         false
     }
 }
@@ -110,7 +110,7 @@ pub trait Handler {
     /// A connection's lane has failed, and another transport carries its messages behind the same
     /// endpoint. That takes no more puts, gets or atomics.
     #[doc(hidden)]
-    fn diverted(&mut self, token: Token, transport: &'static str) {
+    fn failed_over(&mut self, token: Token, transport: &'static str) {
         let _ = (token, transport);
     }
 
@@ -147,10 +147,10 @@ pub trait Handler {
         let _ = (call, answer);
     }
 
-    /// The greeter of a peer has upheld an [appeal](crate::Worker::appeal).
+    /// The greeter of a peer has upheld an [appeal](crate::Worker::request_service).
     #[doc(hidden)]
-    fn upheld(&mut self, peer: PeerId, matter: u64) {
-        let _ = (peer, matter);
+    fn disconnect_canceled(&mut self, peer: PeerId, subject: u64) {
+        let _ = (peer, subject);
     }
 
     /// About 10 ms have passed while the worker progressed.

@@ -23,13 +23,13 @@ pub use atomic::{Atomic, AtomicOp, Width};
 pub use bytes::{Payload, Slot, Target};
 pub use capabilities::{Capabilities, Costs, Reach, Resource, Rma};
 pub(crate) use endpoint::Sealed;
-pub use endpoint::{Board, Endpoint, Pace, Rest};
-pub use handler::{Connection, Flow, Greeter, Handler, Token, UnlandedPut};
+pub use endpoint::{ControlWords, Endpoint, Pace, Rest};
+pub use handler::{Connection, Flow, Handler, HandshakeHooks, Token, UnlandedPut};
 pub(crate) use ticket::Milestone;
 pub use ticket::{Posted, Ticket};
 use ucs::Result;
 
-use crate::link::{Introduction, LinkInfo, Mailbox, Network, SessionId};
+use crate::cm::{Introduction, LinkInfo, Mailbox, Network, SessionId};
 use crate::transports::{Interfaces, Opened};
 
 /// A transport's part of a context.

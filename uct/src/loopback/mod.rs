@@ -7,14 +7,14 @@ use std::sync::Arc;
 use ucs::config::Config;
 use ucs::{Result, Status};
 
+use crate::cm::{Session, SessionId};
 use crate::context::Devices;
-use crate::link::{Session, SessionId};
 use crate::memory::Arena;
 use crate::shm::ring::{self, Reader, Writer};
 use crate::shm::segment::Ring;
 use crate::transports::Interfaces;
 use crate::{
-    Access, Atomic, Board, Capabilities, Costs, Flow, Handler, Pace, Payload, Posted, Reach,
+    Access, Atomic, Capabilities, ControlWords, Costs, Flow, Handler, Pace, Payload, Posted, Reach,
     RemoteKey, Resource, Rest, Rma, Slot, Token, contract,
 };
 
@@ -217,8 +217,8 @@ impl contract::Endpoint for Endpoint {
         Ok(())
     }
 
-    fn board(&self) -> Option<Board<'_>> {
-        let words = self.writer.memory.board();
-        Some(Board { ours: words, theirs: words })
+    fn control_words(&self) -> Option<ControlWords<'_>> {
+        let words = self.writer.memory.control_words();
+        Some(ControlWords { ours: words, theirs: words })
     }
 }

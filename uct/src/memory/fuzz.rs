@@ -23,7 +23,7 @@ pub(crate) fn check(bytes: &[u8]) {
     assert!(key.check(range.start, (range.end - range.start) as usize, Access::None).is_ok());
     assert!(key.check(range.end, 1, Access::None).is_err());
     assert!(key.check(range.start.wrapping_sub(1), 1, Access::None).is_err());
-    let adapters = key.adapter_keys();
+    let adapters = key.rkeys();
     assert_eq!((0..=u8::MAX).all(|device| adapters.on(device).is_none()), adapters.is_empty());
 
     let (arena, regions) = &*REGIONS;

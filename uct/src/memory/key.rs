@@ -11,7 +11,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::region::Label;
 use super::{Access, Mapping, PAGE_ALIGN};
-use crate::{AdapterKeys, Atomic, Posted, Width};
+use crate::{Atomic, Posted, Rkeys, Width};
 
 const MAGIC: [u8; 4] = *b"rkey";
 const VERSION: u8 = 2;
@@ -28,7 +28,7 @@ pub(super) struct Packed {
     address: u64,
     len: u64,
     arena_offset: u64,
-    pub adapters: AdapterKeys,
+    pub adapters: Rkeys,
 }
 
 impl Packed {
@@ -42,7 +42,7 @@ impl Packed {
             address: memory.addr() as u64,
             len: memory.len() as u64,
             arena_offset: arena_offset.unwrap_or(NOT_ALLOCATED),
-            adapters: AdapterKeys::default(),
+            adapters: Rkeys::default(),
         }
     }
 }
@@ -57,7 +57,7 @@ pub struct RemoteKey {
     wide_access: Access,
     pub(super) arena_offset: u64,
     mapping: Option<Mapping>,
-    adapters: AdapterKeys,
+    adapters: Rkeys,
 }
 
 /// It leaves out the id and the adapters' keys, which are credentials.
@@ -110,7 +110,7 @@ impl RemoteKey {
     /// A key for all that the adapters' keys allow in a range, such as one that the peer has
     /// [exposed](crate::Endpoint::expose).
     #[doc(hidden)]
-    pub fn of_adapters(adapters: AdapterKeys, address: u64, len: usize) -> Self {
+    pub fn of_adapters(adapters: Rkeys, address: u64, len: usize) -> Self {
         let (len, access) = ((len as u64).min(u64::MAX - address), Access::ReadWrite);
         Self {
             id: 0,
@@ -134,7 +134,7 @@ impl RemoteKey {
     /// What admits this process's adapters to the region.
     #[inline]
     #[doc(hidden)]
-    pub fn adapter_keys(&self) -> &AdapterKeys {
+    pub fn rkeys(&self) -> &Rkeys {
         &self.adapters
     }
 

@@ -20,7 +20,7 @@ use super::file::Placed;
 use super::key::Packed;
 use super::{Arena, Mapping, PAGE_ALIGN};
 use crate::verbs::{Adapters, Registered};
-use crate::{AdapterKeys, Atomic, Width, link};
+use crate::{Atomic, Rkeys, Width, cm};
 
 /// What peers may do with a region.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -79,7 +79,7 @@ pub struct Region {
     owned: Option<Owned>,
     /// The memory, if the application chose its address.
     placed: Option<Placed>,
-    keys: AdapterKeys,
+    keys: Rkeys,
     /// `None` once it is revoked.
     registered: RwLock<Option<Registered>>,
     origin: Origin,
@@ -151,7 +151,7 @@ impl Region {
             .ok_or(Status::InvalidAddr)?;
         let (allocation, owned, placed, keys, registered, origin) = Default::default();
         Ok(Self {
-            id: link::random()? | 1,
+            id: cm::random()? | 1,
             memory,
             access,
             allocation,

@@ -9,15 +9,15 @@ use ucs::rcache::{Access as Rights, Lease};
 
 use super::SEGMENT;
 use super::contact::Fact;
+use super::counters::CompletionCounters;
 use super::lane::Lane;
-use super::outbox::Outboxes;
 use super::queue::{Destination, Purpose};
 use super::rail::Rail;
-use super::tally::Tally;
+use super::tx_context::TxContexts;
 use crate::contract::Milestone;
 use crate::verbs::queues::{Backend, Operation, Segment};
 use crate::verbs::{Mr, warn_once};
-use crate::{AdapterKeys, Atomic, Exposure, Posted, RemoteKey};
+use crate::{Atomic, Exposure, Posted, RemoteKey, Rkeys};
 
 /// Longer pieces gain nothing, and delay what shares their rail.
 const LONGEST_PIECE: usize = 1 << 20;
@@ -62,25 +62,32 @@ impl Accesses {
         self.running.is_empty()
     }
 
-    fn start(&mut self, leases: SmallVec<[Lease<Mr>; 2]>, tally: &Tally) -> u64 {
+    fn start(&mut self, leases: SmallVec<[Lease<Mr>; 2]>, counters: &CompletionCounters) -> u64 {
         self.running.push_back(Running { parts: 1, outcome: Ok(()), _leases: leases });
-        tally.accesses + self.running.len() as u64
+        counters.accesses + self.running.len() as u64
     }
 
-    pub fn finish_part(&mut self, number: u64, outcome: Result<(), Status>, tally: &mut Tally) {
-        if let Some(access) = self.running.get_mut((number - tally.accesses - 1) as usize) {
+    pub fn finish_part(
+        &mut self,
+        number: u64,
+        outcome: Result<(), Status>,
+        counters: &mut CompletionCounters,
+    ) {
+        if let Some(access) = self.running.get_mut((number - counters.accesses - 1) as usize) {
             (access.parts, access.outcome) = (access.parts - 1, access.outcome.and(outcome));
         }
         while let Some(access) = self.running.pop_front_if(|access| access.parts == 0) {
-            tally.accesses += 1;
-            tally.failures.extend(access.outcome.err().map(|status| (tally.accesses, status)));
+            counters.accesses += 1;
+            counters
+                .failures
+                .extend(access.outcome.err().map(|status| (counters.accesses, status)));
         }
     }
 
     /// Posts no more of the newest access, which fails.
-    pub fn abandon(&mut self, status: Status, tally: &mut Tally) {
+    pub fn abandon(&mut self, status: Status, counters: &mut CompletionCounters) {
         if self.unposted.take().is_some() {
-            self.finish_part(tally.accesses + self.running.len() as u64, Err(status), tally);
+            self.finish_part(counters.accesses + self.running.len() as u64, Err(status), counters);
         }
     }
 }
@@ -90,17 +97,17 @@ impl<B: Backend> Rail<B> {
     /// The source is readable, and no longer than a [`SEGMENT`].
     pub unsafe fn push_copied_put(
         &mut self,
-        outboxes: &mut Outboxes<B>,
+        tx_contexts: &mut TxContexts<B>,
         source: *const [u8],
         to @ Destination { address, key, .. }: Destination,
     ) -> Result<(), Status> {
-        let outbox = &mut outboxes[self.queue.outbox];
-        let buffer = self.queue.reserve(outbox, source.len())?;
+        let tx_context = &mut tx_contexts[self.queue.tx_context];
+        let buffer = self.queue.reserve(tx_context, source.len())?;
         let work = (Operation::Write { address, key }, buffer.first(source.len()));
         // SAFETY: `reserve` has found room in the queue, and a buffer that holds the source.
         unsafe {
             ucs::cpu::copy(source.cast(), buffer.start(), source.len());
-            self.queue.push(outbox, work, Some(buffer), Purpose::CopiedPut(to));
+            self.queue.push(tx_context, work, Some(buffer), Purpose::CopiedPut(to));
         }
         self.has_written = true;
         Ok(())
@@ -140,7 +147,7 @@ impl<B: Backend> Lane<B> {
     /// As for [`Endpoint::put`](crate::Endpoint::put) or [`Endpoint::get`](crate::Endpoint::get).
     pub unsafe fn transfer(
         &mut self,
-        outboxes: &mut Outboxes<B>,
+        tx_contexts: &mut TxContexts<B>,
         is_put: bool,
         local: *mut [u8],
         remote: u64,
@@ -149,18 +156,18 @@ impl<B: Backend> Lane<B> {
         if local.is_empty() {
             return Ok(Posted::Done);
         }
-        let rails = self.rails_for(|device| region.adapter_keys().on(device))?;
+        let rails = self.rails_for(|device| region.rkeys().on(device))?;
         let (first, key) = rails[0];
         if local.len() <= SEGMENT && is_put {
             let to = Destination { region: region.id(), address: remote, key };
             // SAFETY: the caller's promise.
-            unsafe { self.rails[first].push_copied_put(outboxes, local, to) }?;
-            self.ring_rails(outboxes);
+            unsafe { self.rails[first].push_copied_put(tx_contexts, local, to) }?;
+            self.ring_rails(tx_contexts);
             return Ok(Posted::Done);
         } else if local.len() <= SEGMENT {
             // SAFETY: the caller's promise.
             return unsafe {
-                self.fetch(outboxes, first, Operation::Read { address: remote, key }, local)
+                self.fetch(tx_contexts, first, Operation::Read { address: remote, key }, local)
             };
         }
         let count = (local.len() / self.accesses.stripe).clamp(1, rails.len());
@@ -174,9 +181,9 @@ impl<B: Backend> Lane<B> {
             taken.push((index, lease.lkey, key));
             leases.push(lease);
         }
-        let number = self.accesses.start(leases, &self.tally);
+        let number = self.accesses.start(leases, &self.counters);
         self.accesses.unposted = Some(Unposted { is_put, local, remote, piece, rails: taken });
-        self.pump(outboxes);
+        self.pump(tx_contexts);
         Ok(Milestone::Accessed(number).into())
     }
 
@@ -184,21 +191,26 @@ impl<B: Backend> Lane<B> {
     /// The target stays writable until completion, and is no longer than a [`SEGMENT`].
     unsafe fn fetch(
         &mut self,
-        outboxes: &mut Outboxes<B>,
+        tx_contexts: &mut TxContexts<B>,
         rail: usize,
         operation: Operation,
         target: *mut [u8],
     ) -> Result<Posted, Status> {
         let queue = &mut self.rails[rail].queue;
-        let outbox = &mut outboxes[queue.outbox];
-        let buffer = queue.reserve(outbox, target.len())?;
-        let access = self.accesses.start(SmallVec::new(), &self.tally);
+        let tx_context = &mut tx_contexts[queue.tx_context];
+        let buffer = queue.reserve(tx_context, target.len())?;
+        let access = self.accesses.start(SmallVec::new(), &self.counters);
         let work = (operation, buffer.first(target.len()));
         // SAFETY: the queue has room, the result lands in the buffer, and the caller vouches for the target.
         unsafe {
-            queue.push(outbox, work, Some(buffer), Purpose::Fetch { access, target: target.cast() })
+            queue.push(
+                tx_context,
+                work,
+                Some(buffer),
+                Purpose::Fetch { access, target: target.cast() },
+            )
         };
-        self.ring_rails(outboxes);
+        self.ring_rails(tx_contexts);
         Ok(Milestone::Accessed(access).into())
     }
 
@@ -206,10 +218,10 @@ impl<B: Backend> Lane<B> {
     /// `result` stays writable until completion.
     pub unsafe fn atomic(
         &mut self,
-        outboxes: &mut Outboxes<B>,
+        tx_contexts: &mut TxContexts<B>,
         atomic: Atomic,
         target: u64,
-        keys: &AdapterKeys,
+        keys: &Rkeys,
         result: *mut u64,
     ) -> Result<Posted, Status> {
         Operation::atomic(atomic, target, 0).ok_or(Status::Unsupported)?;
@@ -221,7 +233,7 @@ impl<B: Backend> Lane<B> {
         // SAFETY: the caller's promise.
         unsafe {
             self.fetch(
-                outboxes,
+                tx_contexts,
                 rail,
                 operation,
                 std::ptr::slice_from_raw_parts_mut(result.cast(), size_of::<u64>()),
@@ -229,19 +241,19 @@ impl<B: Backend> Lane<B> {
         }
     }
 
-    pub fn pump_accesses(&mut self, outboxes: &mut Outboxes<B>) {
-        let number = self.tally.accesses + self.accesses.running.len() as u64;
+    pub fn pump_accesses(&mut self, tx_contexts: &mut TxContexts<B>) {
+        let number = self.counters.accesses + self.accesses.running.len() as u64;
         while let (Some(rest), Some(access)) =
             (&mut self.accesses.unposted, self.accesses.running.back_mut())
         {
             let (index, local_key, key) = rest.rails[0];
             let (rail, start, address) =
                 (&mut self.rails[index], rest.local.cast::<u8>(), rest.remote);
-            let (outbox, len) =
-                (&mut outboxes[rail.queue.outbox], rest.local.len().min(rest.piece));
+            let (tx_context, len) =
+                (&mut tx_contexts[rail.queue.tx_context], rest.local.len().min(rest.piece));
             if !rail.is_up() || access.outcome.is_err() {
-                return self.accesses.abandon(Status::Canceled, &mut self.tally);
-            } else if !rail.queue.has_room(outbox) {
+                return self.accesses.abandon(Status::Canceled, &mut self.counters);
+            } else if !rail.queue.has_room(tx_context) {
                 return;
             }
             let operation = if rest.is_put {
@@ -251,7 +263,7 @@ impl<B: Backend> Lane<B> {
             };
             let work = (operation, Segment::new(start, len, local_key));
             // SAFETY: the access holds the registration, and its user the memory, until it is complete.
-            unsafe { rail.queue.push(outbox, work, None, Purpose::Part(number)) };
+            unsafe { rail.queue.push(tx_context, work, None, Purpose::Part(number)) };
             rail.has_written |= rest.is_put;
             rest.rails.rotate_left(1);
             rest.local =
@@ -270,7 +282,7 @@ impl<B: Backend> Lane<B> {
     /// # Safety
     /// As for [`Endpoint::expose`](crate::Endpoint::expose).
     pub unsafe fn expose(&mut self, memory: *const [u8]) -> Result<Exposure, Status> {
-        let mut exposure = Exposure { keys: AdapterKeys::default(), leases: SmallVec::new() };
+        let mut exposure = Exposure { keys: Rkeys::default(), leases: SmallVec::new() };
         let count = if memory.is_empty() || self.has_failed {
             0
         } else {

@@ -7,9 +7,9 @@
 
 use std::cmp::Reverse;
 
+use super::params::{LaneParams, MAX_ENDS, RailParams};
 use super::resources::Resources;
-use super::terms::{MAX_ENDS, RailTerms, Terms};
-use crate::link::Network;
+use crate::cm::Network;
 use crate::verbs::queues::Backend;
 use crate::verbs::{End, Fit, MAX_RAILS, Port};
 
@@ -46,8 +46,8 @@ impl<B: Backend> Resources<B> {
     }
 
     /// What to offer, given the answer to an earlier offer if there was one.
-    pub fn choose_offer(&self, earlier: Option<&Terms>, network: &Network) -> Vec<Choice> {
-        let rails = earlier.map_or(&[][..], Terms::rails);
+    pub fn choose_offer(&self, earlier: Option<&LaneParams>, network: &Network) -> Vec<Choice> {
+        let rails = earlier.map_or(&[][..], LaneParams::rails);
         let theirs: Vec<_> = rails.iter().filter_map(|rail| rail.ends().first()).collect();
         let routed = theirs.first().and_then(|theirs| self.port_towards(theirs, network));
         let Some(best) = routed.or_else(|| self.ports_up().next()) else { return Vec::new() };
@@ -69,8 +69,8 @@ impl<B: Backend> Resources<B> {
     }
 
     /// Whether an answer has taken a GID of the offer's where this side's routes name another.
-    pub fn is_off_route(&self, offer: &Terms, answer: &Terms, network: &Network) -> bool {
-        let is_off = |(index, rail): (usize, &RailTerms)| {
+    pub fn is_off_route(&self, offer: &LaneParams, answer: &LaneParams, network: &Network) -> bool {
+        let is_off = |(index, rail): (usize, &RailParams)| {
             let offered = offer.rails().get(usize::from(rail.their_rail))?;
             let (ours, theirs) =
                 (offered.ends().get(usize::from(rail.their_end))?, rail.ends().first()?);
@@ -85,7 +85,7 @@ impl<B: Backend> Resources<B> {
         answer.rails().iter().enumerate().any(|rail| is_off(rail) == Some(true))
     }
 
-    pub fn choose_answer(&self, offer: &Terms, network: &Network) -> Vec<Choice> {
+    pub fn choose_answer(&self, offer: &LaneParams, network: &Network) -> Vec<Choice> {
         let mut choices: Vec<Choice> = Vec::new();
         for (rail, offered) in offer.rails().iter().enumerate().take(self.settings.rails) {
             let is_free = |port: &&Port| {

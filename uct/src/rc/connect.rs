@@ -1,7 +1,7 @@
 //! Agreeing on a lane's queues, on the service threads.
 //!
 //! Each side makes what the peer must know of on the ports of its [choice](super::choice), and tells
-//! it in its [terms](super::terms). Messages take the way of the first rail. Before the lane is used,
+//! it in its [terms](super::params). Messages take the way of the first rail. Before the lane is used,
 //! the first side reads a word through each queue, so a way that the network does not carry is never
 //! relied on.
 
@@ -14,15 +14,15 @@ use ucs::{Error, Result, Status};
 use zerocopy::FromZeros;
 
 use super::choice::Choice;
+use super::conn_table::ConnectionIndex;
 use super::contact::{Contact, Far};
+use super::params::{LaneParams, RailParams};
 use super::prober::{Prober, watch};
 use super::queue::{QueuePair, UNCOUNTED};
 use super::receive_port::{BufferClaim, ReceivePort};
 use super::resources::Resources;
-use super::seats::Seat;
 use super::send_port::Landing;
-use super::terms::{RailTerms, Terms};
-use crate::link::{self, Repair};
+use crate::cm::{self, Repair};
 use crate::verbs::queues::{Backend, Segment, Sends, Work};
 use crate::verbs::sys::ibv_qp_cap;
 use crate::verbs::{MAX_RAILS, Path, Port, Qp, warn_once, with_room};
@@ -51,7 +51,7 @@ pub(crate) struct Opened<B: Backend> {
 struct LocalRail<B: Backend> {
     queue_pair: Option<Box<QueuePair<B>>>,
     port: Port,
-    terms: RailTerms,
+    params: RailParams,
 }
 
 /// This side of a lane.
@@ -60,13 +60,13 @@ pub(super) struct Proposal<B: Backend> {
     local_rails: Vec<LocalRail<B>>,
     own: Option<Box<Own<B>>>,
     receive_port: Arc<ReceivePort<B>>,
-    seat: Seat<B>,
+    conn_index: ConnectionIndex<B>,
     /// `None` on the side that answers.
     first_packet: Option<u32>,
 }
 
 /// A rail with its path, the peer's terms for it, and the index of the peer's end.
-type Paired<'a, B> = (LocalRail<B>, Path, &'a RailTerms, usize);
+type Paired<'a, B> = (LocalRail<B>, Path, &'a RailParams, usize);
 
 fn malformed() -> Error {
     Error::new(Status::IoError, "the peer's queue pairs do not answer those that were offered")
@@ -108,35 +108,35 @@ impl<B: Backend> Resources<B> {
     fn local_rail(
         &self,
         Choice { port, ends, answers }: Choice,
-        seat: usize,
+        conn_index: usize,
         mark: u64,
     ) -> Result<LocalRail<B>> {
         let (queue_pair, send_port) = (self.queue_pair(&port, None)?, self.send_port(&port)?);
-        let (words, key) = send_port.words(seat)?;
+        let (words, key) = send_port.words(conn_index)?;
         words.revocations.store(mark, Ordering::Relaxed);
         words.mark.store(mark, Ordering::Release);
-        let mut terms = RailTerms {
+        let mut params = RailParams {
             words: std::ptr::from_ref(words).addr() as u64,
             key,
             end_count: ends.len() as u16,
             their_rail: answers.0 as u8,
             their_end: answers.1 as u8,
-            ..RailTerms::new_zeroed()
+            ..RailParams::new_zeroed()
         };
         for (index, end) in ends.into_iter().enumerate() {
-            terms.ends[index] = end;
-            terms.qps[index] = match &queue_pair {
+            params.ends[index] = end;
+            params.qps[index] = match &queue_pair {
                 Some(queue_pair) => queue_pair.number,
                 None => self.receive_port(&port)?.target(end, self.access_key)?,
             };
         }
-        Ok(LocalRail { queue_pair, port, terms })
+        Ok(LocalRail { queue_pair, port, params })
     }
 
     pub fn propose(
         self: &Arc<Self>,
         choices: Vec<Choice>,
-        offer: Option<&Terms>,
+        offer: Option<&LaneParams>,
     ) -> Result<Proposal<B>> {
         let Some(Choice { port, .. }) = choices.first() else {
             let theirs = offer.and_then(|offer| offer.rails().first()?.ends().first());
@@ -152,10 +152,10 @@ impl<B: Backend> Resources<B> {
             Some(qp) => Some(Box::new(Own { receives: claim.fill(&qp)?, qp, _claim: claim })),
             None => None,
         };
-        let (seat, mark, mut local_rails) =
-            (self.take_seat(&send_port)?, link::random()?, Vec::new());
+        let (conn_index, mark, mut local_rails) =
+            (self.take_conn_index(&send_port)?, cm::random()?, Vec::new());
         for choice in choices {
-            match self.local_rail(choice, seat.number(), mark) {
+            match self.local_rail(choice, conn_index.number(), mark) {
                 Ok(local_rail) => local_rails.push(local_rail),
                 Err(error) if local_rails.is_empty() => return Err(error),
                 Err(error) => {
@@ -164,15 +164,15 @@ impl<B: Backend> Resources<B> {
             }
         }
         let first_packet =
-            offer.is_none().then(link::random).transpose()?.map(|random| random as u32);
-        Ok(Proposal { messages, local_rails, own, receive_port, seat, first_packet })
+            offer.is_none().then(cm::random).transpose()?.map(|random| random as u32);
+        Ok(Proposal { messages, local_rails, own, receive_port, conn_index, first_packet })
     }
 }
 
 /// Whether the peer's mark comes back in time, through a queue pair or else through the port's prober.
 fn passes_trial<B: Backend>(
     (queue_pair, far): (Option<&mut QueuePair<B>>, &Far<B>),
-    theirs: &Terms,
+    theirs: &LaneParams,
     patience: Option<Duration>,
 ) -> bool {
     let send_port = &far.way.send_port;
@@ -202,16 +202,16 @@ fn passes_trial<B: Backend>(
 }
 
 impl<B: Backend> Proposal<B> {
-    pub fn terms(&self) -> Terms {
-        let mut rails = [RailTerms::new_zeroed(); MAX_RAILS];
+    pub fn params(&self) -> LaneParams {
+        let mut rails = [RailParams::new_zeroed(); MAX_RAILS];
         rails
             .iter_mut()
             .zip(&self.local_rails)
-            .for_each(|(terms, local_rail)| *terms = local_rail.terms);
-        Terms {
-            mark: self.seat.words().mark.load(Ordering::Relaxed),
-            access_key: self.seat.resources.access_key,
-            seat: self.seat.name,
+            .for_each(|(params, local_rail)| *params = local_rail.params);
+        LaneParams {
+            mark: self.conn_index.words().mark.load(Ordering::Relaxed),
+            access_key: self.conn_index.resources.access_key,
+            conn_index: self.conn_index.name,
             first_packet: self.first_packet.unwrap_or(0),
             messages: self.messages.as_ref().map_or(0, |queue_pair| queue_pair.number),
             window: self.receive_port.window as u16,
@@ -221,23 +221,23 @@ impl<B: Backend> Proposal<B> {
     }
 
     /// Each of this side's rails that the peer has too.
-    fn pair_rails<'a>(&mut self, theirs: &'a Terms) -> Option<Vec<Paired<'a, B>>> {
-        let join = |local_rail: LocalRail<B>, ours: u8, rail: &'a RailTerms, end: u8| {
-            let (ours, end) = (*local_rail.terms.ends().get(usize::from(ours))?, usize::from(end));
+    fn pair_rails<'a>(&mut self, theirs: &'a LaneParams) -> Option<Vec<Paired<'a, B>>> {
+        let join = |local_rail: LocalRail<B>, ours: u8, rail: &'a RailParams, end: u8| {
+            let (ours, end) = (*local_rail.params.ends().get(usize::from(ours))?, usize::from(end));
             let path = Path { ours, theirs: *rail.ends().get(end)?, port: local_rail.port.clone() };
             Some((local_rail, path, rail, end))
         };
         let local_rails = std::mem::take(&mut self.local_rails).into_iter();
         if self.first_packet.is_none() {
             let answer = |local_rail: LocalRail<B>| {
-                let RailTerms { their_rail, their_end, .. } = local_rail.terms;
+                let RailParams { their_rail, their_end, .. } = local_rail.params;
                 join(local_rail, 0, theirs.rails().get(usize::from(their_rail))?, their_end)
             };
             return local_rails.map(answer).collect();
         }
         let mut local_rails: Vec<_> = local_rails.map(Some).collect();
         theirs.rails().first().filter(|rail| rail.their_rail == 0)?;
-        let answered = |rail: &'a RailTerms| {
+        let answered = |rail: &'a RailParams| {
             join(
                 local_rails.get_mut(usize::from(rail.their_rail))?.take()?,
                 rail.their_end,
@@ -248,7 +248,7 @@ impl<B: Backend> Proposal<B> {
         theirs.rails().iter().map(answered).collect()
     }
 
-    pub fn connect(mut self, theirs: &Terms) -> Result<Opened<B>> {
+    pub fn connect(mut self, theirs: &LaneParams) -> Result<Opened<B>> {
         /// A network that has failed one trial is likely to fail them all, and each holds up the
         /// service thread.
         static HAS_FAILED: AtomicBool = AtomicBool::new(false);
@@ -257,7 +257,7 @@ impl<B: Backend> Proposal<B> {
         let paired = self.pair_rails(theirs).filter(|_| (2..1 << 15).contains(&theirs.window));
         let paired = paired.filter(|paired| !paired.is_empty()).ok_or_else(malformed)?;
         let divisor = if HAS_FAILED.load(Ordering::Relaxed) { 20 } else { 1 };
-        let resources = &self.seat.resources;
+        let resources = &self.conn_index.resources;
         let patience = resources.settings.trial_timeout.0.map(|time| time / divisor);
         let try_out = |queue_pair: Option<&mut QueuePair<B>>, far: &Far<B>| {
             if !is_first || passes_trial((queue_pair, far), theirs, patience) {
@@ -271,8 +271,8 @@ impl<B: Backend> Proposal<B> {
             Err(Error::new(Status::Unreachable, why))
         };
         let (mut queue_pairs, mut rails, mut silent) = (Vec::new(), Vec::new(), 0);
-        for (index, (mut local_rail, path, terms, end)) in paired.into_iter().enumerate() {
-            let (words, key, qp) = (terms.words.min(u64::MAX / 2), terms.key, terms.qps[end]);
+        for (index, (mut local_rail, path, params, end)) in paired.into_iter().enumerate() {
+            let (words, key, qp) = (params.words.min(u64::MAX / 2), params.key, params.qps[end]);
             let far = Far { way: resources.way(path)?, words, key, qp };
             if let Some(mut queue_pair) = self.messages.take() {
                 far.way.path.connect(queue_pair.sends.qp(), theirs.messages, first_packet)?;
@@ -296,11 +296,13 @@ impl<B: Backend> Proposal<B> {
         if is_first && silent == 0 {
             HAS_FAILED.store(false, Ordering::Relaxed);
         }
-        let (Self { own, receive_port, seat, .. }, (probed, facts, their_total, session, link)) =
-            (self, Default::default());
+        let (
+            Self { own, receive_port, conn_index, .. },
+            (probed, facts, their_total, session, link),
+        ) = (self, Default::default());
         let contact = Arc::new(Contact {
-            seat,
-            their_seat: theirs.seat,
+            conn_index,
+            their_conn_index: theirs.conn_index,
             their_window: theirs.window,
             our_window: receive_port.window as u16,
             their_mark: theirs.mark,

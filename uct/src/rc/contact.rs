@@ -7,10 +7,10 @@ use socket2::Socket;
 use ucs::Error;
 use ucs::sync::lock;
 
-use super::seats::{Seat, Words};
+use super::conn_table::{ConnectionIndex, Words};
 use super::send_port::SendPort;
 use crate::PeerId;
-use crate::link::Session;
+use crate::cm::Session;
 use crate::verbs::Path;
 use crate::verbs::queues::{Backend, Operation};
 
@@ -53,7 +53,7 @@ pub(super) enum Fact {
     /// Its accesses will never complete either.
     Broken = 1 << 1,
     /// The worker has a TCP lane in its place.
-    Diverted = 1 << 2,
+    FailedOver = 1 << 2,
     /// The session has ended, or is about to.
     Gone = 1 << 3,
     SaidGoodbye = 1 << 4,
@@ -66,8 +66,8 @@ pub(super) enum Fact {
 }
 
 pub(super) struct Contact<B: Backend> {
-    pub seat: Seat<B>,
-    pub their_seat: u32,
+    pub conn_index: ConnectionIndex<B>,
+    pub their_conn_index: u32,
     /// How many messages the peer's buffers take, and this side's.
     pub their_window: u16,
     pub our_window: u16,
@@ -114,8 +114,8 @@ impl<B: Backend> Contact<B> {
         let Some(session) = self.session.get().filter(|_| self.note(Fact::Failed)) else { return };
         if self.is(Fact::Gone) {
             ucs::debug!("{cause}");
-        } else if self.seat.resources.settings.fails_over {
-            session.divert(cause, is_news);
+        } else if self.conn_index.resources.settings.fails_over {
+            session.fail_over(cause, is_news);
         } else {
             if is_news {
                 ucs::error!("{cause}");
@@ -145,7 +145,7 @@ impl<B: Backend> Contact<B> {
 
     /// The count that the peer has set last. What a stale peer writes matches no count of this one's.
     pub fn revocations(&self) -> u64 {
-        let words = self.seat.words();
+        let words = self.conn_index.words();
         words.revocations.load(Ordering::Acquire) ^ words.mark.load(Ordering::Relaxed)
     }
 }

@@ -12,8 +12,8 @@ use super::failover::PATIENCE;
 use super::fallback::Fallback;
 use super::handle::TransmitterHandle;
 use super::lane::Lane;
-use super::outbox::Outboxes;
 use super::transmitter::{LaneState, Transmitter};
+use super::tx_context::TxContexts;
 use super::{CACHED, MAX_MESSAGE, MAX_ZERO_COPY, SEGMENT, UNCACHED};
 use crate::contract::{self, Milestone};
 use crate::verbs::queues::Backend;
@@ -24,7 +24,7 @@ use crate::{
 pub(crate) struct Endpoint<B: Backend> {
     handle: Rc<TransmitterHandle<B>>,
     /// It was admitted to the transmitter.
-    seat: usize,
+    conn_index: usize,
     /// Where that is in the transmitter's list, in bytes.
     offset: usize,
     contact: Arc<Contact<B>>,
@@ -38,18 +38,19 @@ impl<B: Backend> Endpoint<B> {
         contact: Arc<Contact<B>>,
         capabilities: Rc<Capabilities>,
     ) -> Self {
-        let seat = contact.seat.number();
-        let offset = seat * size_of::<LaneState<B>>();
-        Self { handle, seat, offset, contact, fallback: None, capabilities }
+        let conn_index = contact.conn_index.number();
+        let offset = conn_index * size_of::<LaneState<B>>();
+        Self { handle, conn_index, offset, contact, fallback: None, capabilities }
     }
 
     #[inline(never)]
     pub fn send_inline(&mut self, id: u8, len: usize, pack: impl FnOnce(&mut Slot<'_>)) -> bool {
         let sent = self.handle.try_with(|transmitter| {
-            transmitter.make_way(self.seat);
-            transmitter.touch(self.seat, |lane, outboxes, _| {
+            transmitter.make_way(self.conn_index);
+            transmitter.touch(self.conn_index, |lane, tx_contexts, _| {
                 // SAFETY: the length is prepared.
-                lane.prepare_express(outboxes, len) && unsafe { lane.send_express((id, len), pack) }
+                lane.prepare_express(tx_contexts, len)
+                    && unsafe { lane.send_express((id, len), pack) }
             })
         });
         sent == Some(Some(true))
@@ -80,33 +81,33 @@ impl<B: Backend> Endpoint<B> {
     #[inline(always)]
     fn post<T>(
         &mut self,
-        action: impl FnOnce(&mut Lane<B>, &mut Outboxes<B>) -> Result<T, Status>,
+        action: impl FnOnce(&mut Lane<B>, &mut TxContexts<B>) -> Result<T, Status>,
     ) -> Result<T, Status> {
         let posted = self.handle.try_with(|transmitter| {
-            transmitter.make_way(self.seat);
-            transmitter.with(self.seat, action)
+            transmitter.make_way(self.conn_index);
+            transmitter.with(self.conn_index, action)
         });
         posted.flatten().unwrap_or(Err(Status::NoResource))
     }
 
-    fn with<T>(&self, action: impl FnOnce(&mut Lane<B>, &mut Outboxes<B>) -> T) -> Option<T> {
-        self.handle.with(|transmitter| transmitter.with(self.seat, action))
+    fn with<T>(&self, action: impl FnOnce(&mut Lane<B>, &mut TxContexts<B>) -> T) -> Option<T> {
+        self.handle.with(|transmitter| transmitter.with(self.conn_index, action))
     }
 
     #[inline(always)]
     fn fallback(&mut self) -> Option<&mut Fallback> {
-        if self.contact.is(Fact::Diverted) { self.find_fallback() } else { None }
+        if self.contact.is(Fact::FailedOver) { self.find_fallback() } else { None }
     }
 
     /// It is used only once no earlier access is left to overtake.
     #[cold]
     fn find_fallback(&mut self) -> Option<&mut Fallback> {
         let is_drained = |transmitter: &mut Transmitter<B>| {
-            transmitter.lane(self.seat).is_none_or(|lane| lane.is_drained())
+            transmitter.lane(self.conn_index).is_none_or(|lane| lane.is_drained())
         };
         if self.fallback.is_none() && self.handle.try_with(is_drained)? {
             self.fallback =
-                self.handle.fallbacks.borrow_mut().remove(&self.seat).map(Fallback::new);
+                self.handle.fallbacks.borrow_mut().remove(&self.conn_index).map(Fallback::new);
         }
         self.fallback.as_deref_mut()
     }
@@ -114,13 +115,13 @@ impl<B: Backend> Endpoint<B> {
     /// Waits until `verdict` is true, or else takes the adapter off the lane. Returns whether it was.
     fn wait_or_break_off(
         &mut self,
-        verdict: impl FnMut(&mut Lane<B>, &mut Outboxes<B>) -> Option<bool>,
+        verdict: impl FnMut(&mut Lane<B>, &mut TxContexts<B>) -> Option<bool>,
     ) -> bool {
         let is_done = self.handle.wait((&self.contact, PATIENCE), verdict, || ());
         if !is_done {
-            self.with(|lane, outboxes| {
+            self.with(|lane, tx_contexts| {
                 lane.break_off(lane.silence(format_args!("{PATIENCE:?}")));
-                lane.pump(outboxes)
+                lane.pump(tx_contexts)
             });
         }
         is_done
@@ -148,7 +149,7 @@ impl<B: Backend> contract::Endpoint for Endpoint<B> {
             return fallback
                 .send((id, capacity, pace), &mut |slot| _ = pack.take().map(|pack| pack(slot)));
         }
-        self.post(|lane, outboxes| lane.send(outboxes, (id, capacity, pace), pack))
+        self.post(|lane, tx_contexts| lane.send(tx_contexts, (id, capacity, pace), pack))
     }
 
     unsafe fn send_zero_copy(
@@ -164,9 +165,9 @@ impl<B: Backend> contract::Endpoint for Endpoint<B> {
         unsafe {
             match self.fallback() {
                 Some(fallback) => fallback.send_zero_copy(id, header, payload),
-                None => {
-                    self.post(|lane, outboxes| lane.send_zero_copy(outboxes, id, header, payload))
-                }
+                None => self.post(|lane, tx_contexts| {
+                    lane.send_zero_copy(tx_contexts, id, header, payload)
+                }),
             }
         }
     }
@@ -181,8 +182,8 @@ impl<B: Backend> contract::Endpoint for Endpoint<B> {
         let key = key.ok_or(Status::Unsupported)?;
         key.check(target, source.len(), Access::Write)?;
         // SAFETY: the caller's promise. The source is only read.
-        self.post(|lane, outboxes| unsafe {
-            lane.transfer(outboxes, true, source.cast_mut(), target, key)
+        self.post(|lane, tx_contexts| unsafe {
+            lane.transfer(tx_contexts, true, source.cast_mut(), target, key)
         })
     }
 
@@ -196,7 +197,9 @@ impl<B: Backend> contract::Endpoint for Endpoint<B> {
         let key = key.ok_or(Status::Unsupported)?;
         key.check(source, target.len(), Access::Read)?;
         // SAFETY: the caller's promise.
-        self.post(|lane, outboxes| unsafe { lane.transfer(outboxes, false, target, source, key) })
+        self.post(|lane, tx_contexts| unsafe {
+            lane.transfer(tx_contexts, false, target, source, key)
+        })
     }
 
     #[inline(never)]
@@ -212,8 +215,8 @@ impl<B: Backend> contract::Endpoint for Endpoint<B> {
             return Err(Status::InvalidParam);
         }
         // SAFETY: the caller's promise.
-        self.post(|lane, outboxes| unsafe {
-            lane.atomic(outboxes, atomic, target, key.adapter_keys(), result)
+        self.post(|lane, tx_contexts| unsafe {
+            lane.atomic(tx_contexts, atomic, target, key.rkeys(), result)
         })
     }
 
@@ -234,11 +237,11 @@ impl<B: Backend> contract::Endpoint for Endpoint<B> {
 
     fn revoke(&mut self, count: u64) {
         let mut end = None;
-        let is_told = self.wait_or_break_off(|lane, outboxes| {
+        let is_told = self.wait_or_break_off(|lane, tx_contexts| {
             if lane.has_failed {
                 return Some(false);
             }
-            end = end.or_else(|| lane.push_revocations(outboxes, count));
+            end = end.or_else(|| lane.push_revocations(tx_contexts, count));
             end.is_some_and(|end| lane.queue.completed >= end).then_some(true)
         });
         if !is_told {
@@ -262,7 +265,7 @@ impl<B: Backend> contract::Endpoint for Endpoint<B> {
         let Some(posted) = self.fallback().map(Fallback::flush) else {
             return self.with(Lane::flush).unwrap_or_else(never);
         };
-        let has_lost = |lane: &mut Lane<B>, _: &mut Outboxes<B>| lane.tally.lost.is_some();
+        let has_lost = |lane: &mut Lane<B>, _: &mut TxContexts<B>| lane.counters.lost.is_some();
         match posted {
             // Only a ticket has an outcome.
             Posted::Done if self.with(has_lost) == Some(true) => Milestone::Delivered(0).into(),
@@ -272,15 +275,17 @@ impl<B: Backend> contract::Endpoint for Endpoint<B> {
 
     #[inline(never)]
     fn is_complete(&mut self, ticket: Ticket) -> bool {
-        let (seat, milestone) = (self.seat, Milestone::from(ticket));
+        let (conn_index, milestone) = (self.conn_index, Milestone::from(ticket));
         let is_complete = ticket.unmarked().is_none()
             && self.handle.with(|transmitter| {
                 let needs_adapter = !matches!(milestone, Milestone::Written(_));
-                if needs_adapter && !transmitter.is_complete(seat, ticket) && transmitter.reap() > 0
+                if needs_adapter
+                    && !transmitter.is_complete(conn_index, ticket)
+                    && transmitter.reap() > 0
                 {
-                    transmitter.with(seat, Lane::pump);
+                    transmitter.with(conn_index, Lane::pump);
                 }
-                transmitter.is_complete(seat, ticket)
+                transmitter.is_complete(conn_index, ticket)
             });
         is_complete
             || !matches!(milestone, Milestone::Accessed(_) | Milestone::Delivered(Milestone::NEVER))
@@ -289,7 +294,9 @@ impl<B: Backend> contract::Endpoint for Endpoint<B> {
 
     fn outcome(&mut self, ticket: Ticket) -> Result<(), Status> {
         self.handle.with(|transmitter| {
-            transmitter.tally(self.seat).map_or(Ok(()), |tally| tally.outcome(ticket))
+            transmitter
+                .counters(self.conn_index)
+                .map_or(Ok(()), |counters| counters.outcome(ticket))
         })
     }
 

@@ -3,10 +3,10 @@
 //! Credit, and room in the queue and in the completion queue, are checked once for a run of such
 //! sends. Any other work of the queue ends the run, as does whatever holds the lane.
 
-use super::header::{self, Kind};
+use super::header::{self, MessageKind};
 use super::lane::Lane;
-use super::outbox::Outboxes;
 use super::send_buffers::SMALL;
+use super::tx_context::TxContexts;
 use crate::Slot;
 use crate::verbs::queues::Backend;
 
@@ -16,10 +16,10 @@ const SPARES_AT_ONCE: u64 = 16;
 impl<B: Backend> Lane<B> {
     /// Whether an express send of that length may follow, for which it prepares what it can.
     #[inline(always)]
-    pub fn prepare_express(&mut self, outboxes: &mut Outboxes<B>, capacity: usize) -> bool {
+    pub fn prepare_express(&mut self, tx_contexts: &mut TxContexts<B>, capacity: usize) -> bool {
         let fits = capacity < self.express_limit && !self.is_held;
         if fits && (self.queue.pushed >= self.queue.express_end || self.messages.spare.is_empty()) {
-            self.renew(outboxes);
+            self.renew(tx_contexts);
         }
         fits
     }
@@ -32,12 +32,12 @@ impl<B: Backend> Lane<B> {
     }
 
     #[inline(never)]
-    fn renew(&mut self, outboxes: &mut Outboxes<B>) {
-        let (messages, outbox) = (&mut self.messages, &mut outboxes[self.queue.outbox]);
-        self.queue.allow_express(outbox, messages.credit());
+    fn renew(&mut self, tx_contexts: &mut TxContexts<B>) {
+        let (messages, tx_context) = (&mut self.messages, &mut tx_contexts[self.queue.tx_context]);
+        self.queue.allow_express(tx_context, messages.credit());
         if messages.spare.is_empty() && self.queue.pushed < self.queue.express_end {
             let count = (1 + messages.sent - messages.acknowledged).min(SPARES_AT_ONCE);
-            let buffers = (0..count).map_while(|_| outbox.buffers.take(SMALL));
+            let buffers = (0..count).map_while(|_| tx_context.buffers.take(SMALL));
             buffers.for_each(|buffer| messages.spare.push(buffer));
         }
     }
@@ -62,7 +62,7 @@ impl<B: Backend> Lane<B> {
         // and the capacity, and the adapter takes that much inline.
         let outcome = unsafe {
             let len = header::LEN + Slot::fill(start.add(header::LEN), capacity, pack);
-            start.cast::<u64>().write(self.messages.header(Kind::Message, id));
+            start.cast::<u64>().write(self.messages.header(MessageKind::Message, id));
             buffer.set_len(len);
             self.messages.keep(buffer, self.queue.pushed + 1);
             self.queue.send_now(std::ptr::slice_from_raw_parts(start, len))

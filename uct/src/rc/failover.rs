@@ -9,10 +9,10 @@ use std::time::{Duration, Instant};
 use ucs::{Error, Status};
 
 use super::contact::Fact;
-use super::header::{Header, Kind};
+use super::header::{Header, MessageKind};
 use super::lane::Lane;
-use super::outbox::Outboxes;
 use super::rail::Rail;
+use super::tx_context::TxContexts;
 use crate::tcp::Replay;
 use crate::verbs::Fault;
 use crate::verbs::queues::Backend;
@@ -56,19 +56,19 @@ impl<B: Backend> Lane<B> {
     }
 
     #[cold]
-    pub fn wind_down(&mut self, outboxes: &mut Outboxes<B>) {
-        let outbox = &mut outboxes[self.queue.outbox];
-        let buffers = self.queue.retire(outbox).into_iter().filter_map(|entry| entry.buffer);
-        buffers.for_each(|buffer| outbox.buffers.release(buffer));
-        self.accesses.abandon(Status::Canceled, &mut self.tally);
-        self.ring_rails(outboxes);
+    pub fn wind_down(&mut self, tx_contexts: &mut TxContexts<B>) {
+        let tx_context = &mut tx_contexts[self.queue.tx_context];
+        let buffers = self.queue.retire(tx_context).into_iter().filter_map(|entry| entry.buffer);
+        buffers.for_each(|buffer| tx_context.buffers.release(buffer));
+        self.accesses.abandon(Status::Canceled, &mut self.counters);
+        self.ring_rails(tx_contexts);
         let is_hopeless = self.contact.is(Fact::Broken)
             || self.still_since.elapsed() > PATIENCE
             || self.rails.iter().any(|rail| rail.queue.path().port.is_down());
         if is_hopeless {
-            self.sever_rails(outboxes);
+            self.sever_rails(tx_contexts);
         }
-        self.wind_down_rails(outboxes);
+        self.wind_down_rails(tx_contexts);
     }
 
     /// Whether nothing is left that a later operation on another lane could overtake.
@@ -79,9 +79,9 @@ impl<B: Backend> Lane<B> {
 
     /// Gives up the messages that the peer has not acknowledged. Each is whole again, however many
     /// of its pieces had arrived.
-    pub fn surrender(&mut self, outboxes: &mut Outboxes<B>) -> Replay {
+    pub fn surrender(&mut self, tx_contexts: &mut TxContexts<B>) -> Replay {
         self.halt();
-        self.wind_down(outboxes);
+        self.wind_down(tx_contexts);
         let messages = &mut self.messages;
         let (mut replay, acknowledged) = (Replay::after(messages.whole), messages.acknowledged);
         let mut lent =
@@ -95,14 +95,14 @@ impl<B: Backend> Lane<B> {
         messages.kept.exchange(|buffer| {
             let mut bytes = buffer.bytes();
             match bytes.take_word().and_then(Header::decode) {
-                Some(Header { kind: Kind::Message, id, .. }) => replay.message(id, bytes),
+                Some(Header { kind: MessageKind::Message, id, .. }) => replay.message(id, bytes),
                 _ if buffer.is_partial() => {}
                 _ => resend_lent(&mut replay, true),
             }
             buffer
         });
         resend_lent(&mut replay, false);
-        messages.discard(&mut outboxes[self.queue.outbox].buffers);
+        messages.discard(&mut tx_contexts[self.queue.tx_context].buffers);
         replay
     }
 }

@@ -1,13 +1,13 @@
 //! Any bytes as the words that start a message, and as the terms of a lane.
 
 use super::header::{Header, Piece};
-use super::terms::Terms;
-use crate::link::Introduction;
+use super::params::LaneParams;
+use crate::cm::Introduction;
 use crate::verbs::MAX_RAILS;
 
 pub(crate) fn samples() -> Vec<Vec<u8>> {
     let piece = Piece { header_len: 16, offset: 8192, total: 1 << 20 };
-    vec![piece.encode().to_le_bytes().into(), [1, 0, 0, 0].repeat(size_of::<Terms>() / 4)]
+    vec![piece.encode().to_le_bytes().into(), [1, 0, 0, 0].repeat(size_of::<LaneParams>() / 4)]
 }
 
 pub(crate) fn check(bytes: &[u8]) {
@@ -18,11 +18,11 @@ pub(crate) fn check(bytes: &[u8]) {
             assert!(piece.offset <= piece.total && piece.total <= super::MAX_ZERO_COPY);
         }
     }
-    let terms = Introduction { bytes: bytes.to_vec(), files: Vec::new() }.read::<Terms>();
-    assert_eq!(terms.is_ok(), bytes.len() == size_of::<Terms>());
-    let Ok(terms) = terms else { return };
-    assert!(terms.rails().len() <= MAX_RAILS);
-    for end in terms.rails().iter().flat_map(|rail| rail.ends()) {
+    let params = Introduction { bytes: bytes.to_vec(), files: Vec::new() }.read::<LaneParams>();
+    assert_eq!(params.is_ok(), bytes.len() == size_of::<LaneParams>());
+    let Ok(params) = params else { return };
+    assert!(params.rails().len() <= MAX_RAILS);
+    for end in params.rails().iter().flat_map(|rail| rail.ends()) {
         assert!(!end.to_string().contains(char::is_control));
     }
 }

@@ -8,8 +8,8 @@ use ucs::sync::Owner;
 
 use super::contact::{Contact, Fact};
 use super::lane::Lane;
-use super::outbox::Outboxes;
 use super::transmitter::Transmitter;
+use super::tx_context::TxContexts;
 use crate::tcp;
 use crate::verbs::queues::Backend;
 
@@ -38,7 +38,7 @@ impl<B: Backend> TransmitterHandle<B> {
     pub fn wait(
         &self,
         (contact, patience): (&Contact<B>, Duration),
-        mut verdict: impl FnMut(&mut Lane<B>, &mut Outboxes<B>) -> Option<bool>,
+        mut verdict: impl FnMut(&mut Lane<B>, &mut TxContexts<B>) -> Option<bool>,
         mut meanwhile: impl FnMut(),
     ) -> bool {
         let (mut odometer, mut since) = (None, Instant::now());
@@ -48,9 +48,9 @@ impl<B: Backend> TransmitterHandle<B> {
                 transmitter.begin_round();
                 transmitter.end_standstills();
                 transmitter.pump();
-                transmitter.with(contact.seat.number(), |lane, outboxes| {
-                    lane.pump(outboxes);
-                    (verdict(lane, outboxes), lane.pump(outboxes), lane.odometer())
+                transmitter.with(contact.conn_index.number(), |lane, tx_contexts| {
+                    lane.pump(tx_contexts);
+                    (verdict(lane, tx_contexts), lane.pump(tx_contexts), lane.odometer())
                 })
             });
             meanwhile();

@@ -9,7 +9,7 @@ pub(super) const LEN: usize = size_of::<u64>();
 /// Only the first two need credit, and are counted. Of the others, few are ever on their way.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
-pub(super) enum Kind {
+pub(super) enum MessageKind {
     Message,
     /// A [`Piece`], the header of its zero-copy message, then some of the payload.
     Piece,
@@ -27,7 +27,7 @@ pub(super) enum Kind {
     Goodbye,
 }
 
-impl Kind {
+impl MessageKind {
     #[inline(always)]
     pub fn is_of_rail(self) -> bool {
         matches!(self, Self::Stopped | Self::Ready | Self::Dead)
@@ -37,11 +37,11 @@ impl Kind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Header {
     pub id: u8,
-    pub kind: Kind,
+    pub kind: MessageKind,
     /// The low bits of the number of messages that the sender has taken from its receive buffers.
     pub consumed: u16,
     /// The name of the lane's seat at the receiver.
-    pub seat: u32,
+    pub conn_index: u32,
 }
 
 impl Header {
@@ -50,19 +50,19 @@ impl Header {
         u64::from(self.id)
             | (self.kind as u64) << 8
             | u64::from(self.consumed) << 16
-            | u64::from(self.seat) << 32
+            | u64::from(self.conn_index) << 32
     }
 
     #[inline(always)]
     pub fn decode(word: u64) -> Option<Self> {
-        use Kind::*;
+        use MessageKind::*;
         let kinds = [Message, Piece, Credit, Stopped, Ready, Dead, Ask, Goodbye];
         let kind = *kinds.get(usize::from((word >> 8) as u8))?;
         Some(Self {
             id: word as u8,
             kind,
             consumed: (word >> 16) as u16,
-            seat: (word >> 32) as u32,
+            conn_index: (word >> 32) as u32,
         })
     }
 }

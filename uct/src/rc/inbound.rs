@@ -12,21 +12,21 @@ use ucs::sync::lock;
 use ucs::{Error, Result, Status};
 
 use super::Interface;
+use super::conn_table::conn_number;
 use super::connect::Own;
 use super::contact::{Contact, Fact};
-use super::header::{Header, Kind, Piece};
-use super::outbox::AFTERMATH;
+use super::header::{Header, MessageKind, Piece};
 use super::receive_port::{Chunk, REPOSTED_AT_ONCE, ReceivePort};
-use super::seats::seat_number;
+use super::tx_context::AFTERMATH;
 use crate::verbs::queues::{Backend, Completion, Completions, Receives, Segment};
 use crate::verbs::warn_once;
 use crate::{Flow, Handler, Payload, Token};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Hearing {
+pub(super) enum ReceiveMode {
     Open,
     /// What still comes by the adapter comes again by TCP.
-    Diverted,
+    FailedOver,
     Malformed,
 }
 
@@ -36,7 +36,7 @@ pub(super) struct Inbound<B: Backend> {
     /// Its queue pair. A dynamic lane has none, and takes what any target gets under its name.
     pub qp: u32,
     pub inbox: u8,
-    pub hearing: Hearing,
+    pub receive_mode: ReceiveMode,
     /// How much of the current zero-copy message has come.
     pub placed: u32,
     /// How many whole messages the handler was given.
@@ -108,14 +108,14 @@ impl<B: Backend> Inbound<B> {
 
     #[inline(always)]
     fn takes(&self, arrival: &Arrival, header: Header) -> bool {
-        self.name == header.seat
-            && self.hearing == Hearing::Open
+        self.name == header.conn_index
+            && self.receive_mode == ReceiveMode::Open
             && (B::IS_DYNAMIC || self.is_fed_by(arrival))
     }
 
     /// A device that has failed may have lost messages that its sender counts as flushed.
     fn is_sound(&self) -> bool {
-        self.hearing == Hearing::Open && !self.contact.is(Fact::Broken)
+        self.receive_mode == ReceiveMode::Open && !self.contact.is(Fact::Broken)
     }
 
     /// Whether the peer has said goodbye, and all that it sent before was delivered.
@@ -163,7 +163,7 @@ impl<B: Backend> Inbound<B> {
 
     #[cold]
     fn refuse(&mut self) {
-        if std::mem::replace(&mut self.hearing, Hearing::Malformed) == Hearing::Open {
+        if std::mem::replace(&mut self.receive_mode, ReceiveMode::Malformed) == ReceiveMode::Open {
             let why = format!("{} sent a malformed message", self.contact.peer());
             ucs::error!("{why}");
             self.contact.end(Error::new(Status::IoError, why));
@@ -220,8 +220,8 @@ impl<B: Backend> Interface<B> {
     pub(super) fn notice_goodbyes(&mut self, from: usize) {
         while self.poll() > 0 {}
         for arrival in self.arrivals.range(from..) {
-            if let (Some(header @ Header { kind: Kind::Goodbye, .. }), _) = open(arrival.1)
-                && let Some(Some(inbound)) = self.lanes.get(seat_number(header.seat))
+            if let (Some(header @ Header { kind: MessageKind::Goodbye, .. }), _) = open(arrival.1)
+                && let Some(Some(inbound)) = self.lanes.get(conn_number(header.conn_index))
                 && inbound.takes(arrival, header)
             {
                 inbound.contact.note(Fact::Gone);
@@ -237,7 +237,7 @@ impl<B: Backend> Interface<B> {
     ) -> Flow {
         let (header, bytes) = open(completion);
         let inbound = header.and_then(|header| {
-            let inbound = self.lanes.get_mut(seat_number(header.seat))?.as_mut()?;
+            let inbound = self.lanes.get_mut(conn_number(header.conn_index))?.as_mut()?;
             inbound.takes(&arrival, header).then_some(inbound)
         });
         let (Some(header), Some(inbound)) = (header, inbound) else {
@@ -245,12 +245,12 @@ impl<B: Backend> Interface<B> {
             return Flow::Continue;
         };
         let flow = match header.kind {
-            Kind::Message => {
+            MessageKind::Message => {
                 inbound.delivered += 1;
                 Some(handler.message(inbound.token, header.id, bytes))
             }
-            Kind::Piece => inbound.place(header.id, bytes, handler).map(|()| Flow::Continue),
-            Kind::Goodbye => {
+            MessageKind::Piece => inbound.place(header.id, bytes, handler).map(|()| Flow::Continue),
+            MessageKind::Goodbye => {
                 inbound.contact.note(Fact::SaidGoodbye);
                 inbound.contact.end(Status::ConnectionReset.into());
                 Some(Flow::Continue)
@@ -275,9 +275,9 @@ impl<B: Backend> Interface<B> {
     /// Deals with a completion that is not a message of a lane that is open.
     #[cold]
     fn set_aside(&mut self, arrival @ (inbox, completion): Arrival, header: Option<Header>) {
-        let is_early = header.is_some_and(|Header { seat, .. }| {
-            self.lanes.get(seat_number(seat)).is_none_or(Option::is_none)
-                && lock(&self.resources.seats).awaits(seat)
+        let is_early = header.is_some_and(|Header { conn_index, .. }| {
+            self.lanes.get(conn_number(conn_index)).is_none_or(Option::is_none)
+                && lock(&self.resources.conn_table).awaits(conn_index)
         });
         // Whichever queue has told first that its lane has stopped, only this one tells why.
         let port = &self.inboxes[inbox].receive_port.port.name;
@@ -295,7 +295,7 @@ impl<B: Backend> Interface<B> {
                 let cause = fault.explain(work, format_args!("on {port}"));
                 inbound.contact.fail(cause, fault.is_flush());
             }
-            (Some(inbound), Ok(_)) if inbound.hearing == Hearing::Open => inbound.refuse(),
+            (Some(inbound), Ok(_)) if inbound.receive_mode == ReceiveMode::Open => inbound.refuse(),
             (None, Ok(_)) if is_early => return self.early.push(arrival),
             // A dynamic sender is told of its failure, which cannot be traced to it here.
             _ => {}

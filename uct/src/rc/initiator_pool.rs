@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 
 use ucs::{Error, Status};
 
-use super::outbox::Outbox;
 use super::queue::{Queue, QueuePair};
 use super::transmitter::Transmitter;
+use super::tx_context::TxContext;
 use crate::verbs::queues::Backend;
 
 /// For how long peers that take nothing may hold all initiators while others wait.
@@ -48,40 +48,40 @@ impl Turn {
 
 impl<B: Backend> Queue<B> {
     #[inline(always)]
-    pub fn has_turn(&mut self, outbox: &mut Outbox<B>) -> bool {
-        let pool = &outbox.pool;
+    pub fn has_turn(&mut self, tx_context: &mut TxContext<B>) -> bool {
+        let pool = &tx_context.pool;
         match self.queue_pair {
             Some(_) => pool.waiters.is_empty() || self.pushed - self.turn.start < pool.quota,
-            None => self.ask_for_turn(outbox),
+            None => self.ask_for_turn(tx_context),
         }
     }
 
     #[inline(never)]
-    fn ask_for_turn(&mut self, outbox: &mut Outbox<B>) -> bool {
-        if outbox.pool.waiters.is_empty() && !outbox.pool.free.is_empty() {
-            self.begin_turn(outbox);
+    fn ask_for_turn(&mut self, tx_context: &mut TxContext<B>) -> bool {
+        if tx_context.pool.waiters.is_empty() && !tx_context.pool.free.is_empty() {
+            self.begin_turn(tx_context);
         } else if !std::mem::replace(&mut self.turn.is_waiting, true) {
-            outbox.pool.waiters.push_back(self.name());
+            tx_context.pool.waiters.push_back(self.name());
         }
         self.queue_pair.is_some()
     }
 
-    fn begin_turn(&mut self, outbox: &mut Outbox<B>) {
-        let Some(mut queue_pair) = outbox.pool.free.pop() else { return };
+    fn begin_turn(&mut self, tx_context: &mut TxContext<B>) {
+        let Some(mut queue_pair) = tx_context.pool.free.pop() else { return };
         B::aim(&mut queue_pair.sends, &self.far.way.vector, self.far.qp, self.turn.access_key);
-        outbox.pool.holders.push(self.name());
-        (self.turn.start, self.turn.round) = (self.pushed, outbox.pool.round);
+        tx_context.pool.holders.push(self.name());
+        (self.turn.start, self.turn.round) = (self.pushed, tx_context.pool.round);
         (self.queue_pair, self.turn.is_waiting) = (Some(queue_pair), false);
     }
 
     /// Gives back the room that it has not used, and its initiator if that has no work.
-    pub fn end_turn(&mut self, outbox: &mut Outbox<B>) {
-        self.refund(outbox);
+    pub fn end_turn(&mut self, tx_context: &mut TxContext<B>) {
+        self.refund(tx_context);
         if B::IS_DYNAMIC
             && self.is_idle()
             && let Some(queue_pair) = self.queue_pair.take()
         {
-            outbox.take_back(queue_pair, self.name());
+            tx_context.take_back(queue_pair, self.name());
         }
     }
 }
@@ -89,8 +89,11 @@ impl<B: Backend> Queue<B> {
 impl<B: Backend> Transmitter<B> {
     #[inline(always)]
     pub fn begin_round(&mut self) {
-        for pool in
-            self.outboxes.iter_mut().map(|outbox| &mut outbox.pool).filter(|_| B::IS_DYNAMIC)
+        for pool in self
+            .tx_contexts
+            .iter_mut()
+            .map(|tx_context| &mut tx_context.pool)
+            .filter(|_| B::IS_DYNAMIC)
         {
             pool.round = pool.round.wrapping_add(1);
         }
@@ -99,8 +102,8 @@ impl<B: Backend> Transmitter<B> {
     /// Passes idle initiators on, where there are none to spare.
     #[inline]
     pub fn share(&mut self) {
-        for index in 0..self.outboxes.len() {
-            let pool = &self.outboxes[index].pool;
+        for index in 0..self.tx_contexts.len() {
+            let pool = &self.tx_contexts[index].pool;
             if pool.free.is_empty() || !pool.waiters.is_empty() {
                 self.share_pool(index);
             }
@@ -109,36 +112,39 @@ impl<B: Backend> Transmitter<B> {
 
     #[inline(never)]
     fn share_pool(&mut self, index: usize) {
-        for holder in (0..self.outboxes[index].pool.holders.len()).rev() {
-            let name = self.outboxes[index].pool.holders[holder];
-            let Some((queue, outbox)) = self.queue(name) else { continue };
+        for holder in (0..self.tx_contexts[index].pool.holders.len()).rev() {
+            let name = self.tx_contexts[index].pool.holders[holder];
+            let Some((queue, tx_context)) = self.queue(name) else { continue };
             // Its user is given a whole progress to try again.
             let is_fresh = queue.pushed == queue.turn.start
-                && outbox.pool.round.wrapping_sub(queue.turn.round) < 2;
+                && tx_context.pool.round.wrapping_sub(queue.turn.round) < 2;
             if queue.is_idle() && !is_fresh {
-                queue.end_turn(outbox);
+                queue.end_turn(tx_context);
             }
         }
         loop {
-            let pool = &mut self.outboxes[index].pool;
+            let pool = &mut self.tx_contexts[index].pool;
             let is_lost = pool.free.is_empty() && pool.holders.is_empty();
             let is_due = is_lost || !pool.free.is_empty();
             let Some(name) = pool.waiters.pop_front_if(|_| is_due) else { return };
             let waiter = self.queue(name);
-            let waiter = waiter.filter(|(queue, _)| queue.turn.is_waiting && queue.outbox == index);
-            let Some((queue, outbox)) = waiter else { continue };
-            queue.begin_turn(outbox);
-            let why = || format!("no initiator on {} works", outbox.send_port.port.name);
+            let waiter =
+                waiter.filter(|(queue, _)| queue.turn.is_waiting && queue.tx_context == index);
+            let Some((queue, tx_context)) = waiter else { continue };
+            queue.begin_turn(tx_context);
+            let why = || format!("no initiator on {} works", tx_context.send_port.port.name);
             let error = is_lost.then(|| Error::new(Status::IoError, why()));
-            self.with(Self::seat_of(name), |lane, _| error.map(|error| lane.break_off(error)));
+            self.with(Self::conn_index_of(name), |lane, _| {
+                error.map(|error| lane.break_off(error))
+            });
             self.events += 1;
         }
     }
 
     /// Takes an initiator from a peer that is stopped or dead, if it has held up others for too long.
     pub fn end_standstills(&mut self) {
-        for index in 0..self.outboxes.len() {
-            let pool = &mut self.outboxes[index].pool;
+        for index in 0..self.tx_contexts.len() {
+            let pool = &mut self.tx_contexts[index].pool;
             if pool.waiters.is_empty() {
                 pool.still_since = None;
                 pool.waiters.shrink_to(pool.free.capacity());
@@ -146,7 +152,7 @@ impl<B: Backend> Transmitter<B> {
                 && let Some(&name) = pool.holders.first()
                 && self.queue(name).is_some_and(|(queue, _)| !queue.is_idle())
             {
-                self.with(Self::seat_of(name), |lane, _| {
+                self.with(Self::conn_index_of(name), |lane, _| {
                     lane.break_off(lane.silence(format_args!("{STANDSTILL:?} while others wait")))
                 });
             }

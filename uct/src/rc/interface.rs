@@ -13,14 +13,14 @@ use ucs::sync::{Owner, lock};
 use ucs::{Result, Status};
 
 use super::contact::Fact;
+use super::counters::CompletionCounters;
 use super::handle::TransmitterHandle;
-use super::inbound::{Arrival, Hearing, Inbound, Inbox};
+use super::inbound::{Arrival, Inbound, Inbox, ReceiveMode};
 use super::lane::{Lane, Parting};
 use super::resources::Resources;
-use super::tally::Tally;
 use super::transmitter::Transmitter;
 use super::{Endpoint, Opened, capabilities};
-use crate::link::{Session, SessionId};
+use crate::cm::{Session, SessionId};
 use crate::verbs::queues::{Backend, Completions};
 use crate::{Capabilities, Flow, Handler, Rest, Token, contract, tcp};
 
@@ -36,7 +36,7 @@ pub(crate) struct Interface<B: Backend> {
     pub(super) arrivals: VecDeque<Arrival>,
     /// By seat.
     pub(super) lanes: Vec<Option<Inbound<B>>>,
-    seats: PackedMap<SessionId, u32>,
+    conn_table: PackedMap<SessionId, u32>,
     pub(super) early: Vec<Arrival>,
     pub(super) closed: VecDeque<(Instant, Inbound<B>)>,
     pub(super) inboxes: Vec<Inbox<B>>,
@@ -49,7 +49,7 @@ pub(crate) struct Interface<B: Backend> {
 
 impl<B: Backend> Interface<B> {
     pub(super) fn new(resources: Arc<Resources<B>>, transmitter: Owner<Transmitter<B>>) -> Self {
-        let (arrivals, lanes, seats, early, closed, inboxes, capabilities, last_moment) =
+        let (arrivals, lanes, conn_table, early, closed, inboxes, capabilities, last_moment) =
             Default::default();
         let handle = Rc::new(TransmitterHandle {
             transmitter: RefCell::new(transmitter),
@@ -60,7 +60,7 @@ impl<B: Backend> Interface<B> {
             handle,
             arrivals,
             lanes,
-            seats,
+            conn_table,
             early,
             closed,
             inboxes,
@@ -76,8 +76,8 @@ impl<B: Backend> Interface<B> {
         self.is_in_use
     }
 
-    fn seat(&self, session: SessionId) -> Option<usize> {
-        self.seats.get(&session).map(|&seat| seat as usize)
+    fn conn_index(&self, session: SessionId) -> Option<usize> {
+        self.conn_table.get(&session).map(|&conn_index| conn_index as usize)
     }
 
     pub fn adopt(&mut self, opened: Opened<B>, session: &Session) -> Result<Endpoint<B>> {
@@ -91,24 +91,24 @@ impl<B: Backend> Interface<B> {
         self.handle
             .with(|transmitter| transmitter.admit(&contact, (queue_pairs, first_packet), silent))?;
         self.inboxes[inbox].failure.iter().for_each(|cause| contact.fail(cause.clone(), false));
-        let seat = contact.seat.number();
-        if self.lanes.len() <= seat {
-            self.lanes.resize_with(seat + 1, || None);
+        let conn_index = contact.conn_index.number();
+        if self.lanes.len() <= conn_index {
+            self.lanes.resize_with(conn_index + 1, || None);
         }
-        self.lanes[seat] = Some(Inbound {
-            name: contact.seat.name,
+        self.lanes[conn_index] = Some(Inbound {
+            name: contact.conn_index.name,
             qp: own.as_ref().map_or(0, |own| own.qp.number),
             inbox: inbox as u8,
-            hearing: Hearing::Open,
+            receive_mode: ReceiveMode::Open,
             placed: 0,
             delivered: 0,
             token: 0,
             own,
             contact: contact.clone(),
         });
-        self.seats.insert(session.id, seat as u32);
+        self.conn_table.insert(session.id, conn_index as u32);
         self.is_in_use = true;
-        lock(&self.resources.seats).settle(&contact.seat);
+        lock(&self.resources.conn_table).settle(&contact.conn_index);
         self.retry_early();
         let rails = (contact.rails.len() - silent.count_ones() as usize).max(1);
         let own = capabilities::<B>(&receive_port.port, rails);
@@ -122,31 +122,34 @@ impl<B: Backend> Interface<B> {
     }
 
     pub fn name(&mut self, session: SessionId, token: Token) {
-        if let Some(inbound) = self.seat(session).and_then(|seat| self.lanes[seat].as_mut()) {
+        if let Some(inbound) =
+            self.conn_index(session).and_then(|conn_index| self.lanes[conn_index].as_mut())
+        {
             inbound.token = token;
         }
     }
 
     /// Delivers what the adapter has brought of a session's messages, and leaves the rest to the TCP
     /// lane that `take_over` makes from the token and the number of those.
-    pub fn divert<H: Handler>(
+    pub fn fail_over<H: Handler>(
         &mut self,
         session: SessionId,
         handler: &mut H,
         take_over: impl FnOnce(Token, u64) -> Result<tcp::Endpoint>,
     ) {
-        let Some(seat) = self.seat(session) else { return };
+        let Some(conn_index) = self.conn_index(session) else { return };
         self.deliver_all(handler);
-        let inbound = self.lanes[seat].as_mut();
-        let Some(inbound) = inbound.filter(|inbound| inbound.hearing == Hearing::Open) else {
+        let inbound = self.lanes[conn_index].as_mut();
+        let Some(inbound) = inbound.filter(|inbound| inbound.receive_mode == ReceiveMode::Open)
+        else {
             return;
         };
-        inbound.hearing = Hearing::Diverted;
+        inbound.receive_mode = ReceiveMode::FailedOver;
         match take_over(inbound.token, inbound.delivered) {
             Ok(lane) => {
-                self.handle.fallbacks.borrow_mut().insert(seat, lane);
-                inbound.contact.note(Fact::Diverted);
-                handler.diverted(inbound.token, "tcp");
+                self.handle.fallbacks.borrow_mut().insert(conn_index, lane);
+                inbound.contact.note(Fact::FailedOver);
+                handler.failed_over(inbound.token, "tcp");
             }
             Err(error) => inbound.contact.end(error),
         }
@@ -156,24 +159,25 @@ impl<B: Backend> Interface<B> {
     pub fn linger(&mut self) {
         self.last_moment = Some(Instant::now() + LINGER);
         self.notice_goodbyes(0);
-        self.seats.values().for_each(|&seat| self.part(seat as usize));
+        self.conn_table.values().for_each(|&conn_index| self.part(conn_index as usize));
     }
 
-    fn part(&self, seat: usize) {
-        if self.lanes[seat].as_ref().is_some_and(|inbound| !inbound.contact.is(Fact::Gone)) {
-            self.handle.with(|transmitter| transmitter.with(seat, Lane::part));
+    fn part(&self, conn_index: usize) {
+        if self.lanes[conn_index].as_ref().is_some_and(|inbound| !inbound.contact.is(Fact::Gone)) {
+            self.handle.with(|transmitter| transmitter.with(conn_index, Lane::part));
         }
     }
 
     #[cold]
     fn return_puts<H: Handler>(&mut self, handler: &mut H) -> usize {
         let mut events = 0;
-        while let Some((seat, puts)) = self.handle.with(Transmitter::take_returned) {
-            let token = self.lanes[seat].as_ref().map(|inbound| inbound.token);
+        while let Some((conn_index, puts)) = self.handle.with(Transmitter::take_returned) {
+            let token = self.lanes[conn_index].as_ref().map(|inbound| inbound.token);
             if !puts.is_empty() && token.is_some_and(|token| !handler.unlanded(token, puts)) {
-                let lose =
-                    |tally: &mut Tally| _ = tally.lost.get_or_insert(Status::EndpointTimeout);
-                self.handle.with(|transmitter| transmitter.tally(seat).map(lose));
+                let lose = |counters: &mut CompletionCounters| {
+                    _ = counters.lost.get_or_insert(Status::EndpointTimeout)
+                };
+                self.handle.with(|transmitter| transmitter.counters(conn_index).map(lose));
             }
             events += 1;
         }
@@ -217,7 +221,7 @@ impl<B: Backend> contract::Interface for Interface<B> {
         self.retry_early();
         self.resources.ports.iter().for_each(|port| port.device.cache.collect());
         self.is_in_use =
-            !self.seats.is_empty() || !self.closed.is_empty() || !self.arrivals.is_empty();
+            !self.conn_table.is_empty() || !self.closed.is_empty() || !self.arrivals.is_empty();
     }
 
     fn arm(&mut self) -> Rest {
@@ -248,26 +252,27 @@ impl<B: Backend> contract::Interface for Interface<B> {
     }
 
     fn drain<H: Handler>(&mut self, session: SessionId, handler: &mut H) -> bool {
-        let Some(seat) = self.seat(session) else { return false };
-        self.lanes[seat].iter().for_each(|inbound| _ = inbound.contact.note(Fact::Gone));
+        let Some(conn_index) = self.conn_index(session) else { return false };
+        self.lanes[conn_index].iter().for_each(|inbound| _ = inbound.contact.note(Fact::Gone));
         self.handle.with(|transmitter| {
             while transmitter.reap() > 0 {}
-            transmitter.end(seat)
+            transmitter.end(conn_index)
         });
         let start = Instant::now();
         self.deliver_all(handler);
-        while self.lanes[seat].as_ref().is_some_and(Inbound::expects_more)
+        while self.lanes[conn_index].as_ref().is_some_and(Inbound::expects_more)
             && start.elapsed() < LATENESS
         {
             std::thread::sleep(LOOK_AGAIN);
             self.deliver_all(handler);
         }
-        self.lanes[seat].as_ref().is_some_and(Inbound::has_all)
+        self.lanes[conn_index].as_ref().is_some_and(Inbound::has_all)
     }
 
     fn close(&mut self, session: SessionId) {
-        let Some(seat) = self.seat(session) else { return };
-        let Some(contact) = self.lanes[seat].as_ref().map(|inbound| inbound.contact.clone()) else {
+        let Some(conn_index) = self.conn_index(session) else { return };
+        let Some(contact) = self.lanes[conn_index].as_ref().map(|inbound| inbound.contact.clone())
+        else {
             return;
         };
         let patience = match self.last_moment {
@@ -277,7 +282,7 @@ impl<B: Backend> contract::Interface for Interface<B> {
                 LINGER
             }
         };
-        self.part(seat);
+        self.part(conn_index);
         let mut is_flushed = false;
         let verdict = |lane: &mut Lane<B>, _: &mut _| {
             is_flushed = lane.parting == Parting::Flushed;
@@ -288,19 +293,20 @@ impl<B: Backend> contract::Interface for Interface<B> {
         let has_parted =
             !contact.is(Fact::Gone) && handle.wait((&contact, patience), verdict, meanwhile);
         if has_parted {
-            let total = handle.with(|transmitter| Some(transmitter.lane(seat)?.messages.total()));
+            let total =
+                handle.with(|transmitter| Some(transmitter.lane(conn_index)?.messages.total()));
             total.into_iter().for_each(|total| contact.say_goodbye(total));
         } else if !contact.is(Fact::SaidGoodbye) {
             contact.withdraw_keys();
-            if !is_flushed && !contact.is(Fact::Gone) && !contact.is(Fact::Diverted) {
+            if !is_flushed && !contact.is(Fact::Gone) && !contact.is(Fact::FailedOver) {
                 let peer = contact.peer();
                 ucs::warn!("messages to {peer} may be lost: its adapter has not acknowledged them");
             }
         }
         contact.note(Fact::Gone);
-        handle.with(|transmitter| transmitter.end(seat));
-        handle.fallbacks.borrow_mut().remove(&seat);
-        self.seats.remove(&session);
-        self.lanes[seat].take().into_iter().for_each(|inbound| self.retire(inbound));
+        handle.with(|transmitter| transmitter.end(conn_index));
+        handle.fallbacks.borrow_mut().remove(&conn_index);
+        self.conn_table.remove(&session);
+        self.lanes[conn_index].take().into_iter().for_each(|inbound| self.retire(inbound));
     }
 }

@@ -13,11 +13,11 @@ use ucs::sync::lock;
 use super::contact::{Contact, Fact};
 use super::prober::BATCH;
 use super::resources::Resources;
-use crate::link::PATROL_PERIOD;
+use crate::cm::PATROL_PERIOD;
 use crate::verbs::queues::Backend;
 
 /// The most seats that one patrol looks at.
-const SEATS_AT_ONCE: usize = 4096;
+const INDICES_AT_ONCE: usize = 4096;
 /// The patrols from one probe of a peer on this host to the next.
 const NEAR_PERIOD: u16 = 2;
 
@@ -50,12 +50,12 @@ impl<B: Backend> Keepalive<B> {
         let mut due = self.judge(|contact| PATROL_PERIOD * period(contact).unwrap_or(0).into());
         self.patrol = self.patrol.wrapping_add(1);
         due.iter().for_each(|contact| contact.probed.store(self.patrol, Ordering::Relaxed));
-        let seats = lock(&resources.seats).len();
-        for _ in 0..seats.min(SEATS_AT_ONCE) {
+        let conn_table = lock(&resources.conn_table).len();
+        for _ in 0..conn_table.min(INDICES_AT_ONCE) {
             if due.len() == BATCH {
                 break;
             }
-            self.next = (self.next + 1) % seats;
+            self.next = (self.next + 1) % conn_table;
             let Some(contact) = resources.contact(self.next) else { continue };
             let since = self.patrol.wrapping_sub(contact.probed.load(Ordering::Relaxed));
             let is_over = contact.is(Fact::Failed) || contact.is(Fact::Gone);

@@ -11,13 +11,13 @@ use ucs::{Error, Status};
 
 use super::accesses::Accesses;
 use super::contact::Contact;
-use super::header::Kind;
+use super::counters::CompletionCounters;
+use super::header::MessageKind;
 use super::messages::{Counts, Messages};
-use super::outbox::Outboxes;
 use super::queue::{Queue, QueuePair};
 use super::rail::Rail;
-use super::tally::Tally;
 use super::transmitter::queue_name;
+use super::tx_context::TxContexts;
 use crate::contract::Milestone;
 use crate::verbs::queues::{Backend, Completion, Sends};
 use crate::verbs::{Fault, MAX_RAILS};
@@ -67,7 +67,7 @@ pub(super) struct Lane<B: Backend> {
     /// Its odometer at the last tick, and when that last moved or else the lane failed.
     pub reading: u64,
     pub still_since: Instant,
-    pub tally: Tally,
+    pub counters: CompletionCounters,
     pub rails: Vec<Rail<B>>,
     pub accesses: Accesses,
     /// Puts that were reported done and that no rail can carry, until the handler has them.
@@ -81,19 +81,19 @@ impl<B: Backend> Lane<B> {
     pub fn new(
         Dormant { contact, base, counts, dead, written }: Dormant<B>,
         (queue_pairs, first_packet): (Vec<Box<QueuePair<B>>>, u32),
-        outboxes: &Outboxes<B>,
+        tx_contexts: &TxContexts<B>,
     ) -> Box<Self> {
-        let settings = &contact.seat.resources.settings;
+        let settings = &contact.conn_index.resources.settings;
         let max_inline = queue_pairs
             .first()
             .map_or(settings.inline.0, |queue_pair| queue_pair.max_inline as usize);
         let mut queue_pairs = queue_pairs.into_iter();
         let mut queue = |number: usize, moderation| {
             let far = contact.rails[number.saturating_sub(1)].clone();
-            let outbox = outboxes
+            let tx_context = tx_contexts
                 .iter()
-                .position(|outbox| Arc::ptr_eq(&outbox.send_port, &far.way.send_port));
-            let home = (outbox.unwrap_or(0), queue_name(contact.seat.number(), number));
+                .position(|tx_context| Arc::ptr_eq(&tx_context.send_port, &far.way.send_port));
+            let home = (tx_context.unwrap_or(0), queue_name(contact.conn_index.number(), number));
             Queue::new((queue_pairs.next(), far), home, (base, moderation), contact.access_key)
         };
         let messages = queue(0, settings.moderation);
@@ -105,7 +105,7 @@ impl<B: Backend> Lane<B> {
         let (written, zero_copies, flushes, accesses) = (base, base, base, base);
         Box::new(Self {
             queue: messages,
-            messages: Messages::new(contact.their_seat, limits, counts),
+            messages: Messages::new(contact.their_conn_index, limits, counts),
             express_limit: Self::express_limit_with(max_inline),
             is_held: false,
             is_active: false,
@@ -114,7 +114,13 @@ impl<B: Backend> Lane<B> {
             parting: Parting::No,
             reading: 0,
             still_since: Instant::now(),
-            tally: Tally { written, zero_copies, flushes, accesses, ..Tally::default() },
+            counters: CompletionCounters {
+                written,
+                zero_copies,
+                flushes,
+                accesses,
+                ..CompletionCounters::default()
+            },
             rails: (0..contact.rails.len()).map(rail).collect(),
             accesses: Accesses::new(settings.stripe.0),
             returned: Vec::new(),
@@ -133,7 +139,8 @@ impl<B: Backend> Lane<B> {
 
     /// All that it need remember, if it has nothing under way.
     pub fn dormant(&self) -> Option<Dormant<B>> {
-        let Tally { zero_copies, flushes, accesses, ref failures, lost, .. } = self.tally;
+        let CompletionCounters { zero_copies, flushes, accesses, ref failures, lost, .. } =
+            self.counters;
         let is_idle = !self.has_failed
             && self.parting == Parting::No
             && self.is_drained()
@@ -149,7 +156,7 @@ impl<B: Backend> Lane<B> {
     }
 
     pub fn is_fenced(&self) -> bool {
-        self.has_failed || self.tally.flushes < self.flushes.fence
+        self.has_failed || self.counters.flushes < self.flushes.fence
     }
 
     pub fn refresh(&mut self) {
@@ -161,27 +168,27 @@ impl<B: Backend> Lane<B> {
 
     /// Gives the adapter the messages that were pushed.
     #[inline(always)]
-    pub fn ring(&mut self, outboxes: &Outboxes<B>) {
-        match self.queue.ring(&outboxes[self.queue.outbox]) {
-            Ok(()) => self.tally.written = self.queue.rung,
+    pub fn ring(&mut self, tx_contexts: &TxContexts<B>) {
+        match self.queue.ring(&tx_contexts[self.queue.tx_context]) {
+            Ok(()) => self.counters.written = self.queue.rung,
             Err(fault) => self.fail_posting(fault),
         }
     }
 
     /// Posts what is waiting, as far as there is room. Returns whether to try again at the next progress.
-    pub fn pump(&mut self, outboxes: &mut Outboxes<B>) -> bool {
+    pub fn pump(&mut self, tx_contexts: &mut TxContexts<B>) -> bool {
         if !self.has_failed {
-            self.pump_rails(outboxes);
-            self.pump_accesses(outboxes);
+            self.pump_rails(tx_contexts);
+            self.pump_accesses(tx_contexts);
             self.pump_parting();
-            self.pump_messages(outboxes);
-            self.pump_flush(outboxes);
-            self.ring(outboxes);
-            self.ring_rails(outboxes);
+            self.pump_messages(tx_contexts);
+            self.pump_flush(tx_contexts);
+            self.ring(tx_contexts);
+            self.ring_rails(tx_contexts);
             self.count_flushes();
         }
         if self.has_failed {
-            self.wind_down(outboxes);
+            self.wind_down(tx_contexts);
             return false;
         }
         let has_more = self.has_backlog()
@@ -201,24 +208,24 @@ impl<B: Backend> Lane<B> {
 
     /// Changes whenever something is posted or completes.
     pub fn odometer(&self) -> u64 {
-        self.queues().map(|queue| queue.rung + queue.completed).sum::<u64>() + self.tally.flushes
+        self.queues().map(|queue| queue.rung + queue.completed).sum::<u64>() + self.counters.flushes
     }
 
     /// Begins nothing more, and flushes. A lane without a link then says goodbye by itself.
-    pub fn part(&mut self, outboxes: &mut Outboxes<B>) {
+    pub fn part(&mut self, tx_contexts: &mut TxContexts<B>) {
         if self.parting == Parting::No {
             self.messages.abandon();
-            self.accesses.abandon(Status::Canceled, &mut self.tally);
-            let _ = self.flush(outboxes);
+            self.accesses.abandon(Status::Canceled, &mut self.counters);
+            let _ = self.flush(tx_contexts);
             self.parting = Parting::Flushing(self.flushes.wanted);
         }
     }
 
     fn pump_parting(&mut self) {
-        if matches!(self.parting, Parting::Flushing(flush) if self.tally.flushes >= flush) {
+        if matches!(self.parting, Parting::Flushing(flush) if self.counters.flushes >= flush) {
             self.parting = Parting::Flushed;
             if B::IS_DYNAMIC {
-                self.messages.tell(Kind::Goodbye, 0);
+                self.messages.tell(MessageKind::Goodbye, 0);
             }
         }
     }
@@ -228,33 +235,33 @@ impl<B: Backend> Lane<B> {
         self.parting == Parting::Flushed && (!B::IS_DYNAMIC || has_said_all)
     }
 
-    pub fn flush(&mut self, outboxes: &mut Outboxes<B>) -> Posted {
+    pub fn flush(&mut self, tx_contexts: &mut TxContexts<B>) -> Posted {
         let is_flushed = !self.has_backlog()
             && self.messages.last <= self.queue.completed
             && self.rails.iter().all(|rail| rail.queue.is_idle() && !rail.has_written);
-        if is_flushed && self.tally.lost.is_none() && !self.has_failed {
+        if is_flushed && self.counters.lost.is_none() && !self.has_failed {
             return Posted::Done;
         }
         self.flushes.wanted += 1;
-        self.pump(outboxes);
+        self.pump(tx_contexts);
         Milestone::Delivered(self.flushes.wanted).into()
     }
 
-    pub fn fence(&mut self, outboxes: &mut Outboxes<B>) {
-        if self.flush(outboxes) != Posted::Done {
+    pub fn fence(&mut self, tx_contexts: &mut TxContexts<B>) {
+        if self.flush(tx_contexts) != Posted::Done {
             self.flushes.fence = self.flushes.wanted;
             self.refresh();
         }
     }
 
-    fn pump_flush(&mut self, outboxes: &mut Outboxes<B>) {
+    fn pump_flush(&mut self, tx_contexts: &mut TxContexts<B>) {
         if self.flushes.posted == self.flushes.wanted || self.has_backlog() {
             return;
         }
         let (queue, mut marks) = (&mut self.queue, [0; 1 + MAX_RAILS]);
         if self.messages.last > queue.signalled {
             queue.wants_signal = true;
-            if queue.rung == queue.pushed && !queue.push_echo(&mut outboxes[queue.outbox]) {
+            if queue.rung == queue.pushed && !queue.push_echo(&mut tx_contexts[queue.tx_context]) {
                 return;
             }
         }
@@ -262,7 +269,7 @@ impl<B: Backend> Lane<B> {
         for (rail, mark) in self.rails.iter_mut().zip(&mut marks[1..]) {
             if rail.has_written
                 && rail.is_up()
-                && !rail.queue.push_echo(&mut outboxes[rail.queue.outbox])
+                && !rail.queue.push_echo(&mut tx_contexts[rail.queue.tx_context])
             {
                 return;
             }
@@ -275,14 +282,14 @@ impl<B: Backend> Lane<B> {
     /// Has the flushes that are under way wait for work that is to be posted again.
     pub fn restart_flushes(&mut self) {
         self.flushes.running.clear();
-        self.flushes.posted = self.tally.flushes;
+        self.flushes.posted = self.counters.flushes;
     }
 
     fn count_flushes(&mut self) {
         while let Some(&(number, marks)) = self.flushes.running.front()
             && self.queues().zip(marks).all(|(queue, mark)| queue.completed >= mark)
         {
-            self.tally.flushes = number;
+            self.counters.flushes = number;
             self.flushes.running.pop_front();
         }
         self.refresh();
@@ -294,17 +301,17 @@ impl<B: Backend> Lane<B> {
         &mut self,
         queue: usize,
         Completion { id, qp, outcome }: Completion,
-        outboxes: &mut Outboxes<B>,
+        tx_contexts: &mut TxContexts<B>,
     ) {
         match queue.checked_sub(1) {
-            Some(rail) => self.complete_on_rail(rail, (id, qp), outcome.err(), outboxes),
+            Some(rail) => self.complete_on_rail(rail, (id, qp), outcome.err(), tx_contexts),
             None if self.has_failed => {}
             None => {
-                let (count, outbox) =
-                    (self.queue.covered_by(id, qp), &mut outboxes[self.queue.outbox]);
+                let (count, tx_context) =
+                    (self.queue.covered_by(id, qp), &mut tx_contexts[self.queue.tx_context]);
                 // What has failed stays in the queue, as does all that follows it.
-                self.queue.advance(outbox, count.saturating_sub(outcome.is_err().into()));
-                self.tally.zero_copies += self.messages.release(self.queue.completed);
+                self.queue.advance(tx_context, count.saturating_sub(outcome.is_err().into()));
+                self.counters.zero_copies += self.messages.release(self.queue.completed);
                 if let (Err(fault), 1..) = (outcome, count) {
                     self.fail_message(fault);
                 }

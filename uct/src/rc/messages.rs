@@ -12,11 +12,11 @@ use std::collections::VecDeque;
 use ucs::Status;
 
 use super::MAX_MESSAGE;
-use super::header::{self, Header, Kind};
+use super::header::{self, Header, MessageKind};
 use super::lane::Lane;
-use super::outbox::Outboxes;
 use super::queue::Purpose;
 use super::send_buffers::{Fifo, SMALL, SendBuffer, SendBuffers, Stack};
+use super::tx_context::TxContexts;
 use super::zero_copy::Lent;
 use crate::contract::Milestone;
 use crate::verbs::queues::{Backend, Operation, Segment};
@@ -60,18 +60,24 @@ pub(super) struct Messages {
     bulky: usize,
     /// Small buffers for [express](super::express) sends.
     pub spare: Stack,
-    controls: VecDeque<(Kind, u8)>,
+    controls: VecDeque<(MessageKind, u8)>,
     pub lent: VecDeque<Lent>,
     /// How many work requests the queue had after the last that reads the user's memory.
     pub last_borrowing: u64,
 }
 
 impl Messages {
-    pub fn new(their_seat: u32, [window, our_window, batch]: [u32; 3], counts: Counts) -> Self {
+    pub fn new(
+        their_conn_index: u32,
+        [window, our_window, batch]: [u32; 3],
+        counts: Counts,
+    ) -> Self {
         let (window, report_after, batch) = (window.into(), (our_window / 2).into(), batch.into());
         let (whole, sent, reported) = (counts.whole, counts.sent.into(), counts.reported.into());
         let (acknowledged, consumed) = (sent, reported + u64::from(counts.unreported));
-        let address = Header { id: 0, kind: Kind::Message, consumed: 0, seat: their_seat }.encode();
+        let address =
+            Header { id: 0, kind: MessageKind::Message, consumed: 0, conn_index: their_conn_index }
+                .encode();
         let rest = Self { window, report_after, address, batch, ..Self::default() };
         Self { whole, sent, acknowledged, consumed, reported, ..rest }
     }
@@ -95,7 +101,7 @@ impl Messages {
             || !self.controls.is_empty()
     }
 
-    pub fn tell(&mut self, kind: Kind, rail: usize) {
+    pub fn tell(&mut self, kind: MessageKind, rail: usize) {
         self.controls.push_back((kind, rail as u8));
     }
 
@@ -103,7 +109,7 @@ impl Messages {
     pub fn ask(&mut self) {
         if self.asked <= self.acknowledged && self.acknowledged < self.sent {
             self.asked = self.sent;
-            self.tell(Kind::Ask, 0);
+            self.tell(MessageKind::Ask, 0);
         }
     }
 
@@ -127,9 +133,9 @@ impl Messages {
     }
 
     #[inline(always)]
-    pub fn header(&mut self, kind: Kind, id: u8) -> u64 {
+    pub fn header(&mut self, kind: MessageKind, id: u8) -> u64 {
         self.reported = self.consumed;
-        Header { id, kind, consumed: self.consumed as u16, seat: 0 }.encode() | self.address
+        Header { id, kind, consumed: self.consumed as u16, conn_index: 0 }.encode() | self.address
     }
 
     /// Counts a message that needs credit, after which the queue has that many work requests.
@@ -146,8 +152,8 @@ impl Messages {
     #[inline(always)]
     fn hear(&mut self, header: Header, buffers: &mut SendBuffers) -> bool {
         match header.kind {
-            Kind::Message | Kind::Piece => self.consumed += 1,
-            Kind::Ask => self.owed = self.consumed,
+            MessageKind::Message | MessageKind::Piece => self.consumed += 1,
+            MessageKind::Ask => self.owed = self.consumed,
             _ => {}
         }
         let count = u64::from(header.consumed.wrapping_sub(self.acknowledged as u16));
@@ -199,17 +205,19 @@ impl Messages {
 impl<B: Backend> Lane<B> {
     /// Takes the header of a message that has arrived. False if it makes no sense.
     #[inline(always)]
-    pub fn hear(&mut self, header: Header, outboxes: &mut Outboxes<B>) -> bool {
+    pub fn hear(&mut self, header: Header, tx_contexts: &mut TxContexts<B>) -> bool {
         if self.has_failed {
             return true;
         }
-        let makes_sense = self.messages.hear(header, &mut outboxes[self.queue.outbox].buffers);
+        let makes_sense =
+            self.messages.hear(header, &mut tx_contexts[self.queue.tx_context].buffers);
         if !self.messages.lent.is_empty() {
-            self.tally.zero_copies += self.messages.release(self.queue.completed);
+            self.counters.zero_copies += self.messages.release(self.queue.completed);
             self.ask_for_lent();
         }
         makes_sense
-            && (!header.kind.is_of_rail() || self.hear_of_rail(header.kind, header.id.into()))
+            && (!header.kind.is_of_rail()
+                || self.handle_rail_message(header.kind, header.id.into()))
     }
 
     /// Pushes the `len` bytes that follow the header in `buffer`, and then `more`.
@@ -219,8 +227,8 @@ impl<B: Backend> Lane<B> {
     #[inline(always)]
     pub unsafe fn push_message(
         &mut self,
-        outboxes: &mut Outboxes<B>,
-        (kind, id): (Kind, u8),
+        tx_contexts: &mut TxContexts<B>,
+        (kind, id): (MessageKind, u8),
         (mut buffer, len): (SendBuffer, usize),
         more: Segment,
     ) {
@@ -229,7 +237,7 @@ impl<B: Backend> Lane<B> {
         unsafe {
             buffer.start().cast::<u64>().write(self.messages.header(kind, id));
             buffer.set_len(header::LEN + len);
-            self.queue.push_unlogged(&mut outboxes[self.queue.outbox], work);
+            self.queue.push_unlogged(&mut tx_contexts[self.queue.tx_context], work);
         }
         if !buffer.is_small() {
             // Only a buffer that the adapter is known to be done with can be spilled.
@@ -241,65 +249,70 @@ impl<B: Backend> Lane<B> {
     #[inline(always)]
     pub fn send(
         &mut self,
-        outboxes: &mut Outboxes<B>,
+        tx_contexts: &mut TxContexts<B>,
         (id, capacity, pace): (u8, usize, Pace),
         pack: impl FnOnce(&mut Slot<'_>),
     ) -> Result<Posted, Status> {
         debug_assert!(capacity <= MAX_MESSAGE);
-        let (outbox, len) = (&mut outboxes[self.queue.outbox], header::LEN + capacity);
-        if self.is_held || self.messages.credit() == 0 || !self.queue.has_room(outbox) {
+        let (tx_context, len) = (&mut tx_contexts[self.queue.tx_context], header::LEN + capacity);
+        if self.is_held || self.messages.credit() == 0 || !self.queue.has_room(tx_context) {
             return Err(Status::NoResource);
         }
         let spare = (len <= SMALL).then(|| self.messages.spare.pop()).flatten();
-        let buffer = spare.or_else(|| outbox.buffers.take(len)).ok_or(Status::NoResource)?;
+        let buffer = spare.or_else(|| tx_context.buffers.take(len)).ok_or(Status::NoResource)?;
         // SAFETY: the queue has room, and the buffer holds the header and the capacity, which the
         // endpoint has checked.
         unsafe {
             let len = Slot::fill(buffer.start().add(header::LEN), capacity, pack);
-            self.push_message(outboxes, (Kind::Message, id), (buffer, len), Segment::NONE);
+            self.push_message(
+                tx_contexts,
+                (MessageKind::Message, id),
+                (buffer, len),
+                Segment::NONE,
+            );
         }
         let may_wait = std::mem::replace(&mut self.messages.in_burst, true) && pace == Pace::Burst;
         if !may_wait || self.queue.pushed - self.queue.rung >= self.messages.batch {
-            self.ring(outboxes);
+            self.ring(tx_contexts);
         }
-        Ok(if self.tally.written == self.queue.pushed || pace == Pace::NowOrNever {
+        Ok(if self.counters.written == self.queue.pushed || pace == Pace::NowOrNever {
             Posted::Done
         } else {
             Milestone::Written(self.queue.pushed).into()
         })
     }
 
-    pub fn pump_messages(&mut self, outboxes: &mut Outboxes<B>) {
+    pub fn pump_messages(&mut self, tx_contexts: &mut TxContexts<B>) {
         if let Some(mut lent) = self.messages.lent.pop_back_if(|lent| lent.ends.is_none()) {
-            while lent.ends.is_none() && self.push_piece(outboxes, &mut lent).is_ok() {}
+            while lent.ends.is_none() && self.push_piece(tx_contexts, &mut lent).is_ok() {}
             self.messages.lent.push_back(lent);
             self.ask_for_lent();
         }
-        let outbox = &mut outboxes[self.queue.outbox];
+        let tx_context = &mut tx_contexts[self.queue.tx_context];
         while self.messages.owes_control()
-            && let Ok(buffer) = self.queue.reserve(outbox, header::LEN)
+            && let Ok(buffer) = self.queue.reserve(tx_context, header::LEN)
         {
-            let (kind, id) = self.messages.controls.pop_front().unwrap_or((Kind::Credit, 0));
+            let (kind, id) = self.messages.controls.pop_front().unwrap_or((MessageKind::Credit, 0));
             let work = (Operation::Send, buffer.first(header::LEN));
             // SAFETY: the buffer was just reserved.
             unsafe {
                 buffer.start().cast::<u64>().write(self.messages.header(kind, id));
-                self.queue.push(outbox, work, Some(buffer), Purpose::Control);
+                self.queue.push(tx_context, work, Some(buffer), Purpose::Control);
             }
         }
     }
 
     /// Pushes the write of a count of revocations to the peer. It needs no credit, so the peer need
     /// not progress. Returns how many work requests end it.
-    pub fn push_revocations(&mut self, outboxes: &mut Outboxes<B>, count: u64) -> Option<u64> {
+    pub fn push_revocations(&mut self, tx_contexts: &mut TxContexts<B>, count: u64) -> Option<u64> {
         let (queue, len) = (&mut self.queue, size_of::<u64>());
-        let outbox = &mut outboxes[queue.outbox];
-        let buffer = queue.reserve(outbox, len).ok()?;
+        let tx_context = &mut tx_contexts[queue.tx_context];
+        let buffer = queue.reserve(tx_context, len).ok()?;
         let write = Operation::Write { address: queue.far.words, key: queue.far.key };
         // SAFETY: the buffer was just reserved, and is aligned.
         unsafe {
             buffer.start().cast::<u64>().write(count ^ self.contact.their_mark);
-            queue.push(outbox, (write, buffer.first(len)), Some(buffer), Purpose::Control);
+            queue.push(tx_context, (write, buffer.first(len)), Some(buffer), Purpose::Control);
         }
         queue.wants_signal = true;
         Some(queue.pushed)

@@ -29,12 +29,12 @@
 //! |---|---|---|
 //! | The contract | [`interface`], [`endpoint`] | A worker's lanes, and one lane, as their user holds them |
 //! | Connecting | [`service`] | All that the service thread does for a worker |
-//! | | [`choice`], [`terms`], [`connect`] | Choosing ports, telling the peer, and making the queue pairs |
+//! | | [`choice`], [`params`], [`connect`] | Choosing ports, telling the peer, and making the queue pairs |
 //! | Both threads' | [`resources`] | A worker's [`send_port`] and [`receive_port`] on each port |
-//! | | [`seats`], [`contact`] | A lane's number, and what is known of its peer |
+//! | | [`conn_table`], [`contact`] | A lane's number, and what is known of its peer |
 //! | Sending | [`transmitter`], [`handle`], [`upkeep`] | All lanes' sending halves, the lock on them, and their rare work |
-//! | | [`outbox`], [`send_buffers`] | The completion queue and the memory that lanes share on a port |
-//! | | [`lane`], [`queue`], [`tally`] | One lane, each of its send queues, and the counts behind its tickets |
+//! | | [`tx_context`], [`send_buffers`] | The completion queue and the memory that lanes share on a port |
+//! | | [`lane`], [`queue`], [`counters`] | One lane, each of its send queues, and the counts behind its tickets |
 //! | | [`messages`], [`express`], [`zero_copy`] | Messages and their credit, the shortest, and the longest |
 //! | | [`accesses`], [`rail`] | Put, get and atomics, and the queues that carry them |
 //! | Receiving | [`inbound`], [`header`] | From a filled buffer to the handler, and a message's first word |
@@ -44,8 +44,10 @@
 
 mod accesses;
 mod choice;
+mod conn_table;
 mod connect;
 mod contact;
+mod counters;
 mod endpoint;
 mod express;
 mod failover;
@@ -60,19 +62,17 @@ mod interface;
 mod keepalive;
 mod lane;
 mod messages;
-mod outbox;
+mod params;
 mod prober;
 mod queue;
 mod rail;
 mod receive_port;
 mod resources;
-mod seats;
 mod send_buffers;
 mod send_port;
 mod service;
-mod tally;
-mod terms;
 mod transmitter;
+mod tx_context;
 mod upkeep;
 mod zero_copy;
 

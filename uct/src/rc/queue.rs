@@ -10,9 +10,9 @@ use ucs::Status;
 
 use super::contact::Far;
 use super::initiator_pool::Turn;
-use super::outbox::Outbox;
 use super::send_buffers::SendBuffer;
 use super::send_port::Landing;
+use super::tx_context::TxContext;
 use crate::verbs::queues::{Backend, Operation, Segment, Sends, Work};
 use crate::verbs::{Fault, Path};
 
@@ -84,8 +84,8 @@ pub(super) struct Queue<B: Backend> {
     moderation: u64,
     /// The high half of its work's ids.
     name: u64,
-    /// The index of its [`Outbox`].
-    pub outbox: usize,
+    /// The index of its [`TxContext`].
+    pub tx_context: usize,
     log: VecDeque<Entry>,
     /// `None` between turns, and once it is retired.
     pub queue_pair: Option<Box<QueuePair<B>>>,
@@ -97,7 +97,7 @@ impl<B: Backend> Queue<B> {
     /// Its counts start at `base`.
     pub fn new(
         (queue_pair, far): (Option<Box<QueuePair<B>>>, Far<B>),
-        (outbox, name): (usize, u32),
+        (tx_context, name): (usize, u32),
         (base, moderation): (u64, u32),
         access_key: u64,
     ) -> Self {
@@ -116,7 +116,7 @@ impl<B: Backend> Queue<B> {
                 .map_or(1, |queue_pair| moderation.min(queue_pair.depth / 2))
                 .into(),
             name: u64::from(name) << 32,
-            outbox,
+            tx_context,
             log: VecDeque::new(),
             queue_pair,
             turn: Turn::new(access_key),
@@ -144,10 +144,10 @@ impl<B: Backend> Queue<B> {
 
     /// If not, a queue without a queue pair now waits for its turn.
     #[inline(always)]
-    pub fn has_room(&mut self, outbox: &mut Outbox<B>) -> bool {
-        (!B::IS_DYNAMIC || self.has_turn(outbox))
+    pub fn has_room(&mut self, tx_context: &mut TxContext<B>) -> bool {
+        (!B::IS_DYNAMIC || self.has_turn(tx_context))
             && self.free_entries() > 0
-            && (outbox.room > 0 || self.pushed < self.paid)
+            && (tx_context.room > 0 || self.pushed < self.paid)
     }
 
     pub fn is_idle(&self) -> bool {
@@ -161,8 +161,15 @@ impl<B: Backend> Queue<B> {
 
     /// Room for the next request and its data, which must then be pushed.
     #[inline(always)]
-    pub fn reserve(&mut self, outbox: &mut Outbox<B>, len: usize) -> Result<SendBuffer, Status> {
-        self.has_room(outbox).then(|| outbox.buffers.take(len)).flatten().ok_or(Status::NoResource)
+    pub fn reserve(
+        &mut self,
+        tx_context: &mut TxContext<B>,
+        len: usize,
+    ) -> Result<SendBuffer, Status> {
+        self.has_room(tx_context)
+            .then(|| tx_context.buffers.take(len))
+            .flatten()
+            .ok_or(Status::NoResource)
     }
 
     /// Pushes work that leaves nothing to do when it completes.
@@ -172,7 +179,7 @@ impl<B: Backend> Queue<B> {
     #[inline(always)]
     pub unsafe fn push_unlogged(
         &mut self,
-        outbox: &mut Outbox<B>,
+        tx_context: &mut TxContext<B>,
         (operation, data): (Operation, [Segment; 2]),
     ) {
         let (id, len) = (self.name | self.pushed & 0xffff_ffff, data[0].len + data[1].len);
@@ -183,7 +190,7 @@ impl<B: Backend> Queue<B> {
             let is_inline = is_outbound && len <= queue_pair.max_inline;
             queue_pair.sends.push(Work { id, operation, data, is_inline });
         }
-        outbox.room -= usize::from(self.pushed >= self.paid);
+        tx_context.room -= usize::from(self.pushed >= self.paid);
         (self.pushed, self.express_end) = (self.pushed + 1, 0);
     }
 
@@ -192,7 +199,7 @@ impl<B: Backend> Queue<B> {
     #[inline(always)]
     pub unsafe fn push(
         &mut self,
-        outbox: &mut Outbox<B>,
+        tx_context: &mut TxContext<B>,
         (operation, data): (Operation, Segment),
         buffer: Option<SendBuffer>,
         purpose: Purpose,
@@ -206,17 +213,17 @@ impl<B: Backend> Queue<B> {
         let (number, is_read) = (self.pushed, matches!(operation, Operation::Read { .. }));
         self.log.push_back(Entry { number, purpose, what, is_read, len: data.len, buffer });
         // SAFETY: the caller's promise.
-        unsafe { self.push_unlogged(outbox, (operation, [data, Segment::NONE])) };
+        unsafe { self.push_unlogged(tx_context, (operation, [data, Segment::NONE])) };
     }
 
     /// Pushes a read of the peer's mark, if there is room. Its completion also shows that all earlier
     /// writes are in the peer's memory, which their own does not.
-    pub fn push_echo(&mut self, outbox: &mut Outbox<B>) -> bool {
-        let has_room = self.has_room(outbox);
+    pub fn push_echo(&mut self, tx_context: &mut TxContext<B>) -> bool {
+        let has_room = self.has_room(tx_context);
         if has_room {
-            let work = (self.far.read_mark(), outbox.send_port.landing(Landing::Ignored));
+            let work = (self.far.read_mark(), tx_context.send_port.landing(Landing::Ignored));
             // SAFETY: the send port outlives the queue.
-            unsafe { self.push(outbox, work, None, Purpose::Control) };
+            unsafe { self.push(tx_context, work, None, Purpose::Control) };
             self.wants_signal = true;
         }
         has_room
@@ -224,11 +231,11 @@ impl<B: Backend> Queue<B> {
 
     /// Gives the adapter what was pushed. After a failure, the queue is of no more use.
     #[inline(always)]
-    pub fn ring(&mut self, outbox: &Outbox<B>) -> Result<(), Fault> {
+    pub fn ring(&mut self, tx_context: &TxContext<B>) -> Result<(), Fault> {
         let Some(queue_pair) = self.queue_pair.as_mut().filter(|_| self.rung != self.pushed) else {
             return Ok(());
         };
-        let is_due = self.pushed - self.signalled >= self.moderation || outbox.is_short();
+        let is_due = self.pushed - self.signalled >= self.moderation || tx_context.is_short();
         let signal = std::mem::take(&mut self.wants_signal) || is_due;
         queue_pair.sends.ring(signal)?;
         self.rung = self.pushed;
@@ -239,17 +246,17 @@ impl<B: Backend> Queue<B> {
     }
 
     /// Allows as many express sends as it may, of at most `credit`.
-    pub fn allow_express(&mut self, outbox: &mut Outbox<B>, credit: u64) {
-        self.refund(outbox);
-        if self.rung == self.pushed && self.has_room(outbox) {
+    pub fn allow_express(&mut self, tx_context: &mut TxContext<B>, credit: u64) {
+        self.refund(tx_context);
+        if self.rung == self.pushed && self.has_room(tx_context) {
             let due = (self.signalled + self.moderation).saturating_sub(self.pushed).max(1);
-            let share = outbox.room.saturating_sub(outbox.scarce).max(1);
+            let share = tx_context.room.saturating_sub(tx_context.scarce).max(1);
             let run = match B::IS_DYNAMIC {
-                true => outbox.pool.quota,
+                true => tx_context.pool.quota,
                 false => due.max((share / RUN_SHARES) as u64),
             };
             let count = share.min(credit.min(run).min(self.free_entries()) as usize);
-            outbox.room -= count;
+            tx_context.room -= count;
             (self.express_end, self.paid) =
                 (self.pushed + count as u64, self.pushed + count as u64);
             self.next_signal = self.express_end.min(self.pushed + due);
@@ -257,8 +264,8 @@ impl<B: Backend> Queue<B> {
     }
 
     /// Gives back the room of the express sends that were not made.
-    pub fn refund(&mut self, outbox: &mut Outbox<B>) {
-        outbox.room += std::mem::take(&mut self.paid).saturating_sub(self.pushed) as usize;
+    pub fn refund(&mut self, tx_context: &mut TxContext<B>) {
+        tx_context.room += std::mem::take(&mut self.paid).saturating_sub(self.pushed) as usize;
         self.express_end = 0;
     }
 
@@ -301,17 +308,18 @@ impl<B: Backend> Queue<B> {
 
     /// Counts the oldest request as complete, and returns its entry.
     #[inline]
-    pub fn pop(&mut self, outbox: &mut Outbox<B>) -> Option<Entry> {
-        (self.completed, outbox.room) = (self.completed + 1, outbox.room + 1);
+    pub fn pop(&mut self, tx_context: &mut TxContext<B>) -> Option<Entry> {
+        (self.completed, tx_context.room) = (self.completed + 1, tx_context.room + 1);
         self.log.pop_front_if(|entry| entry.number < self.completed)
     }
 
     /// Counts that many as complete, and frees what they held.
     #[inline]
-    pub fn advance(&mut self, outbox: &mut Outbox<B>, count: u64) {
-        (self.completed, outbox.room) = (self.completed + count, outbox.room + count as usize);
+    pub fn advance(&mut self, tx_context: &mut TxContext<B>, count: u64) {
+        (self.completed, tx_context.room) =
+            (self.completed + count, tx_context.room + count as usize);
         while let Some(entry) = self.log.pop_front_if(|entry| entry.number < self.completed) {
-            entry.buffer.into_iter().for_each(|buffer| outbox.buffers.release(buffer));
+            entry.buffer.into_iter().for_each(|buffer| tx_context.buffers.release(buffer));
         }
     }
 
@@ -326,16 +334,16 @@ impl<B: Backend> Queue<B> {
 
     /// Parts with its queue pair, so that the adapter touches none of its work's memory afterwards, and
     /// returns the entries of what was outstanding.
-    pub fn retire(&mut self, outbox: &mut Outbox<B>) -> VecDeque<Entry> {
+    pub fn retire(&mut self, tx_context: &mut TxContext<B>) -> VecDeque<Entry> {
         if !self.is_idle() {
-            outbox.remains.push_back((Instant::now(), (self.pushed - self.completed) as usize));
+            tx_context.remains.push_back((Instant::now(), (self.pushed - self.completed) as usize));
         }
         if !self.is_idle() || !B::IS_DYNAMIC {
             self.stop();
         }
         (self.rung, self.signalled, self.completed) = (self.pushed, self.pushed, self.pushed);
         self.turn.is_waiting = false;
-        self.end_turn(outbox);
+        self.end_turn(tx_context);
         self.queue_pair = None;
         std::mem::take(&mut self.log)
     }

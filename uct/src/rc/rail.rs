@@ -16,10 +16,10 @@ use std::collections::VecDeque;
 use ucs::Status;
 
 use super::contact::Fact;
-use super::header::Kind;
+use super::header::MessageKind;
 use super::lane::Lane;
-use super::outbox::Outboxes;
 use super::queue::{Destination, Entry, Purpose, Queue};
+use super::tx_context::TxContexts;
 use crate::verbs::queues::{Backend, Sends};
 use crate::verbs::{Fault, warn_once};
 use crate::{Payload, UnlandedPut};
@@ -92,7 +92,7 @@ impl<B: Backend> Lane<B> {
             rail.queue.stop();
             rail.state = State::Stopped;
             if !B::IS_DYNAMIC {
-                self.messages.tell(Kind::Stopped, index);
+                self.messages.tell(MessageKind::Stopped, index);
             }
         }
     }
@@ -101,36 +101,36 @@ impl<B: Backend> Lane<B> {
         let rail = &mut self.rails[index];
         if std::mem::replace(&mut rail.state, State::Dead) != State::Dead {
             rail.queue.stop();
-            self.messages.tell(Kind::Dead, index);
+            self.messages.tell(MessageKind::Dead, index);
         }
     }
 
     /// Takes the peer's word on a rail. False if that makes no sense.
     #[cold]
-    pub fn hear_of_rail(&mut self, kind: Kind, index: usize) -> bool {
+    pub fn handle_rail_message(&mut self, kind: MessageKind, index: usize) -> bool {
         let Some(rail) = self.rails.get_mut(index) else { return false };
         match (kind, rail.theirs, rail.state) {
-            (Kind::Dead, ..) | (.., State::Dead) => self.give_up_rail(index),
+            (MessageKind::Dead, ..) | (.., State::Dead) => self.give_up_rail(index),
             _ if B::IS_DYNAMIC => return false,
-            (Kind::Stopped, State::Up, _) => {
+            (MessageKind::Stopped, State::Up, _) => {
                 rail.theirs = State::Stopped;
                 self.stop_rail(index);
             }
-            (Kind::Ready, State::Stopped, State::Ready) => {
+            (MessageKind::Ready, State::Stopped, State::Ready) => {
                 (rail.state, rail.theirs) = (State::Up, State::Up)
             }
-            (Kind::Ready, State::Stopped, _) => rail.theirs = State::Ready,
+            (MessageKind::Ready, State::Stopped, _) => rail.theirs = State::Ready,
             _ => return false,
         }
         true
     }
 
-    pub fn pump_rails(&mut self, outboxes: &mut Outboxes<B>) {
+    pub fn pump_rails(&mut self, tx_contexts: &mut TxContexts<B>) {
         for index in 0..self.rails.len() {
             let rail = &mut self.rails[index];
             if rail.state == State::Stopped && rail.queue.is_idle() {
                 if B::IS_DYNAMIC {
-                    rail.queue.end_turn(&mut outboxes[rail.queue.outbox]);
+                    rail.queue.end_turn(&mut tx_contexts[rail.queue.tx_context]);
                     (rail.state, rail.was_refused) = (State::Up, false);
                 } else if rail.theirs != State::Up {
                     self.reconnect_rail(index);
@@ -144,7 +144,7 @@ impl<B: Backend> Lane<B> {
                 && let Some((to, bytes)) = rail.unlanded.pop_front()
             {
                 // SAFETY: the bytes are a vector's, and came from a buffer of at most a segment.
-                if unsafe { rail.push_copied_put(outboxes, &*bytes, to) }.is_err() {
+                if unsafe { rail.push_copied_put(tx_contexts, &*bytes, to) }.is_err() {
                     rail.unlanded.push_front((to, bytes));
                     break;
                 }
@@ -153,23 +153,23 @@ impl<B: Backend> Lane<B> {
     }
 
     /// The rails of a lane that has failed post nothing again.
-    pub fn wind_down_rails(&mut self, outboxes: &mut Outboxes<B>) {
+    pub fn wind_down_rails(&mut self, tx_contexts: &mut TxContexts<B>) {
         for rail in self.rails.iter_mut().filter(|rail| rail.queue.is_idle()) {
             rail.queue.turn.is_waiting = false;
-            rail.queue.end_turn(&mut outboxes[rail.queue.outbox]);
+            rail.queue.end_turn(&mut tx_contexts[rail.queue.tx_context]);
             self.returned.extend(rail.take_unlanded());
         }
     }
 
     /// Fails the accesses that are under way. This side's adapter touches none of their memory
     /// afterwards, and on queue pairs of the lane's own, neither does the peer's.
-    pub fn sever_rails(&mut self, outboxes: &mut Outboxes<B>) {
-        self.accesses.abandon(Status::Canceled, &mut self.tally);
+    pub fn sever_rails(&mut self, tx_contexts: &mut TxContexts<B>) {
+        self.accesses.abandon(Status::Canceled, &mut self.counters);
         for index in 0..self.rails.len() {
             let rail = &mut self.rails[index];
             rail.state = State::Dead;
-            for entry in rail.queue.retire(&mut outboxes[rail.queue.outbox]) {
-                self.finish_on_rail(index, entry, Err(Status::ConnectionReset), outboxes);
+            for entry in rail.queue.retire(&mut tx_contexts[rail.queue.tx_context]) {
+                self.finish_on_rail(index, entry, Err(Status::ConnectionReset), tx_contexts);
             }
         }
     }
@@ -190,14 +190,14 @@ impl<B: Backend> Lane<B> {
         if rail.theirs == State::Ready {
             (rail.state, rail.theirs) = (State::Up, State::Up);
         }
-        self.messages.tell(Kind::Ready, index);
+        self.messages.tell(MessageKind::Ready, index);
     }
 
-    pub fn ring_rails(&mut self, outboxes: &Outboxes<B>) {
+    pub fn ring_rails(&mut self, tx_contexts: &TxContexts<B>) {
         for index in 0..self.rails.len() {
             let queue = &mut self.rails[index].queue;
             queue.wants_signal = true;
-            if let Err(fault) = queue.ring(&outboxes[queue.outbox]) {
+            if let Err(fault) = queue.ring(&tx_contexts[queue.tx_context]) {
                 self.fail_posting(fault);
             }
         }
@@ -208,7 +208,7 @@ impl<B: Backend> Lane<B> {
         index: usize,
         (id, qp): (u64, u32),
         fault: Option<Fault>,
-        outboxes: &mut Outboxes<B>,
+        tx_contexts: &mut TxContexts<B>,
     ) {
         let count = self.rails.get(index).map_or(0, |rail| rail.queue.covered_by(id, qp));
         for left in (0..count).rev() {
@@ -216,11 +216,11 @@ impl<B: Backend> Lane<B> {
                 .filter(|_| left == 0)
                 .map_or(Ok(()), |fault| Err(self.fail_rail(index, fault)));
             let Rail { queue, faults, .. } = &mut self.rails[index];
-            if let Some(entry) = queue.pop(&mut outboxes[queue.outbox]) {
+            if let Some(entry) = queue.pop(&mut tx_contexts[queue.tx_context]) {
                 if outcome.is_ok() && !matches!(entry.purpose, Purpose::Control) {
                     *faults = 0;
                 }
-                self.finish_on_rail(index, entry, outcome, outboxes);
+                self.finish_on_rail(index, entry, outcome, tx_contexts);
             }
         }
     }
@@ -231,14 +231,14 @@ impl<B: Backend> Lane<B> {
         index: usize,
         Entry { purpose, len, buffer, .. }: Entry,
         outcome: Result<(), Status>,
-        outboxes: &mut Outboxes<B>,
+        tx_contexts: &mut TxContexts<B>,
     ) {
         // SAFETY: the buffer holds that many bytes until it is released.
         let bytes =
             buffer.as_ref().map(|buffer| unsafe { Payload::new(buffer.start(), len as usize) });
         match (purpose, outcome, bytes) {
             (Purpose::CopiedPut(_), Err(Status::InvalidAddr), _) => {
-                _ = self.tally.lost.get_or_insert(Status::InvalidAddr)
+                _ = self.counters.lost.get_or_insert(Status::InvalidAddr)
             }
             (Purpose::CopiedPut(to), Err(_), Some(bytes)) => {
                 self.rails[index].unlanded.push_back((to, bytes.to_vec()));
@@ -247,14 +247,14 @@ impl<B: Backend> Lane<B> {
             (Purpose::Fetch { access, target }, Ok(()), Some(bytes)) => {
                 // SAFETY: the target stays writable until its access is complete.
                 unsafe { ucs::cpu::copy(bytes.as_ptr(), target, bytes.len()) };
-                self.accesses.finish_part(access, outcome, &mut self.tally);
+                self.accesses.finish_part(access, outcome, &mut self.counters);
             }
             (Purpose::Fetch { access, .. } | Purpose::Part(access), ..) => {
-                self.accesses.finish_part(access, outcome, &mut self.tally)
+                self.accesses.finish_part(access, outcome, &mut self.counters)
             }
             _ => {}
         }
-        let buffers = &mut outboxes[self.rails[index].queue.outbox].buffers;
+        let buffers = &mut tx_contexts[self.rails[index].queue.tx_context].buffers;
         buffer.into_iter().for_each(|buffer| buffers.release(buffer));
     }
 

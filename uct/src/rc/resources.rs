@@ -13,11 +13,11 @@ use ucs::event::{EventSet, Interest};
 use ucs::sync::lock;
 use ucs::{Error, Result};
 
+use super::conn_table::ConnectionTable;
 use super::contact::{Fact, Far, Way};
 use super::receive_port::ReceivePort;
-use super::seats::Seats;
 use super::send_port::SendPort;
-use crate::link;
+use crate::cm;
 use crate::verbs::queues::Backend;
 use crate::verbs::{Adapters, Channel, Cq, End, Path, Port, Settings, warn_once, with_room};
 
@@ -36,7 +36,7 @@ pub(super) struct Resources<B: Backend> {
     /// The best first.
     pub ports: Vec<Port>,
     pub settings: Arc<Settings>,
-    pub seats: Mutex<Seats<B>>,
+    pub conn_table: Mutex<ConnectionTable<B>>,
     /// What its targets ask of a peer.
     pub access_key: u64,
     /// Counts the worker's ticks, which shows the service thread whether it is there.
@@ -56,8 +56,8 @@ impl<B: Backend> Resources<B> {
         Ok(Self {
             ports,
             settings,
-            seats: Seats::new(),
-            access_key: link::random()?,
+            conn_table: ConnectionTable::new(),
+            access_key: cm::random()?,
             ticks,
             events: wakeup.then(EventSet::new).transpose()?,
             ways,

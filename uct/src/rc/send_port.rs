@@ -1,6 +1,6 @@
 //! The sending side of a port, as the service thread makes it: the completion queue, the doorbell, and
 //! the words that peers' adapters read and write. Its buffers and initiators go to the worker's
-//! [outbox](super::outbox).
+//! [outbox](super::tx_context).
 
 use std::sync::Mutex;
 use std::sync::atomic::AtomicU64;
@@ -8,10 +8,10 @@ use std::sync::atomic::AtomicU64;
 use ucs::Result;
 use ucs::sync::lock;
 
+use super::conn_table::Words;
 use super::prober::Prober;
 use super::queue::QueuePair;
 use super::resources::{Resources, WatchedCq};
-use super::seats::Words;
 use super::send_buffers::SendBuffers;
 use crate::verbs::queues::{Backend, Segment};
 use crate::verbs::{Pinned, Port, with_room};
@@ -79,13 +79,16 @@ impl<B: Backend> SendPort<B> {
     }
 
     /// The words of a seat, and the key with which a peer reaches them.
-    pub fn words(&self, seat: usize) -> Result<(&Words, u32)> {
+    pub fn words(&self, conn_index: usize) -> Result<(&Words, u32)> {
         let mut table = lock(&self.table);
-        while table.len() <= seat / WORDS_AT_ONCE {
+        while table.len() <= conn_index / WORDS_AT_ONCE {
             table.push(Pinned::exposed(&self.port.device.pd, WORDS_AT_ONCE * size_of::<Words>())?);
         }
-        let part = &table[seat / WORDS_AT_ONCE];
+        let part = &table[conn_index / WORDS_AT_ONCE];
         // SAFETY: they lie in the part, which is never freed before the send port. Any bits are their value.
-        Ok((unsafe { &*part.start().cast::<Words>().add(seat % WORDS_AT_ONCE) }, part.mr.rkey))
+        Ok((
+            unsafe { &*part.start().cast::<Words>().add(conn_index % WORDS_AT_ONCE) },
+            part.mr.rkey,
+        ))
     }
 }

@@ -12,12 +12,12 @@ use super::Listed;
 use super::contact::{Contact, Fact};
 use super::keepalive::Keepalive;
 use super::lane::Parting;
+use super::params::LaneParams;
 use super::resources::Resources;
-use super::terms::Terms;
 use super::transmitter::Transmitter;
+use crate::cm::{Delivery, Introduction, LinkInfo, Mailbox, Network, Session};
 use crate::contract::{self, Completion};
-use crate::link::{Delivery, Introduction, LinkInfo, Mailbox, Network, Session};
-use crate::tcp::{Primary, Replay, Standby};
+use crate::tcp::{BackupLane, Primary, Replay};
 use crate::verbs::queues::Backend;
 use crate::verbs::{Alarm, Device, LOOK_AT_DRIVER, warn_once};
 
@@ -73,8 +73,8 @@ impl<B: Listed> contract::Port for Service<B> {
                 format_args!("{} is not used with some peers: {error}", B::NAME),
             );
         };
-        let offer = offer.map(Introduction::read::<Terms>).transpose()?;
-        let earlier = link.answer.as_ref().map(Introduction::read::<Terms>).transpose()?;
+        let offer = offer.map(Introduction::read::<LaneParams>).transpose()?;
+        let earlier = link.answer.as_ref().map(Introduction::read::<LaneParams>).transpose()?;
         let choices = match &offer {
             Some(offer) => self.resources.choose_answer(offer, &link.network),
             None => self.resources.choose_offer(earlier.as_ref(), &link.network),
@@ -82,16 +82,16 @@ impl<B: Listed> contract::Port for Service<B> {
         let proposal = self.resources.propose(choices, offer.as_ref()).inspect_err(warn)?;
         let is_guess = offer.is_none() && earlier.is_none();
         let network = link.network.clone();
-        let ours = Introduction::of(&proposal.terms());
+        let ours = Introduction::of(&proposal.params());
         let complete = move |theirs: Introduction| {
             let theirs = theirs.read()?;
-            if is_guess && service.resources.is_off_route(&proposal.terms(), &theirs, &network) {
+            if is_guess && service.resources.is_off_route(&proposal.params(), &theirs, &network) {
                 let why = "the route to its GID starts from another than the one that it took";
                 return Err(Error::new(Status::Canceled, why));
             }
             let mut opened = proposal.connect(&theirs).inspect_err(warn)?;
             let lane = ServiceLane { service, contact: opened.contact.clone() };
-            opened.repair = Some(Box::new(Standby::new(lane)));
+            opened.repair = Some(Box::new(BackupLane::new(lane)));
             Ok(B::opened(opened.into()))
         };
         Ok(Some((ours, Box::new(complete))))
@@ -106,7 +106,7 @@ impl<B: Listed> contract::Port for Service<B> {
         if B::IS_DYNAMIC {
             rounds.keepalive.patrol(&self.resources, network.keepalive_time());
         }
-        if lock(&self.resources.seats).are_empty() {
+        if lock(&self.resources.conn_table).are_empty() {
             return false;
         }
         let ticks = self.resources.ticks.load(Ordering::Relaxed);
@@ -142,7 +142,7 @@ impl<B: Backend> Alarm for Service<B> {
                 is_shared = true;
             }
         }
-        let has_queue_pairs = !B::IS_DYNAMIC && !lock(&resources.seats).are_empty();
+        let has_queue_pairs = !B::IS_DYNAMIC && !lock(&resources.conn_table).are_empty();
         if let Some(queue) = queue.filter(|_| has_queue_pairs && !is_shared)
             && let Some(mut transmitter) = lock(&self.transmitter).lock()
         {
@@ -167,14 +167,14 @@ impl<B: Backend> Primary for ServiceLane<B> {
         if is_near {
             self.contact.note(Fact::Near);
         }
-        lock(&self.service.resources.seats).introduce(&self.contact);
+        lock(&self.service.resources.conn_table).introduce(&self.contact);
     }
 
     fn set_link(&self, socket: Option<Arc<Socket>>) {
         *lock(&self.contact.link) = socket;
     }
 
-    fn hear_goodbye(&self, messages: u64) {
+    fn handle_goodbye(&self, messages: u64) {
         self.contact.their_total.store(messages as u32, Ordering::Relaxed);
         self.contact.note(Fact::SaidGoodbye);
     }
@@ -186,9 +186,9 @@ impl<B: Backend> Primary for ServiceLane<B> {
         transmitter.begin_round();
         transmitter.end_standstills();
         transmitter.pump();
-        let delivery = transmitter.with(self.contact.seat.number(), |lane, outboxes| {
-            lane.part(outboxes);
-            lane.pump(outboxes);
+        let delivery = transmitter.with(self.contact.conn_index.number(), |lane, tx_contexts| {
+            lane.part(tx_contexts);
+            lane.pump(tx_contexts);
             if lane.has_parted() && !lane.has_failed {
                 self.contact.say_goodbye(lane.messages.total());
                 Delivery::Complete

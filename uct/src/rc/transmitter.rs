@@ -8,13 +8,13 @@ use std::sync::Arc;
 
 use ucs::{Error, Result, Status};
 
+use super::conn_table::conn_number;
 use super::contact::{Contact, Fact};
+use super::counters::CompletionCounters;
 use super::header::Header;
 use super::lane::{Dormant, Lane};
-use super::outbox::{Outbox, Outboxes};
 use super::queue::{Queue, QueuePair};
-use super::seats::seat_number;
-use super::tally::Tally;
+use super::tx_context::{TxContext, TxContexts};
 use crate::tcp::Replay;
 use crate::verbs::MAX_RAILS;
 use crate::verbs::queues::{Backend, Completions, Sends};
@@ -23,8 +23,8 @@ use crate::{Ticket, UnlandedPut};
 /// The low bits of a queue's name tell it from the others of its lane.
 const QUEUE_BITS: u32 = (MAX_RAILS + 1).next_power_of_two().ilog2();
 
-pub(super) fn queue_name(seat: usize, queue: usize) -> u32 {
-    (seat << QUEUE_BITS | queue) as u32
+pub(super) fn queue_name(conn_index: usize, queue: usize) -> u32 {
+    (conn_index << QUEUE_BITS | queue) as u32
 }
 
 fn queue_number(name: u32) -> usize {
@@ -38,7 +38,7 @@ pub(super) enum LaneState<B: Backend> {
     Open(Box<Lane<B>>),
     Dormant(Dormant<B>),
     /// Its endpoint may still ask about tickets.
-    Ended(Box<Tally>),
+    Ended(Box<CompletionCounters>),
 }
 
 pub(super) struct Transmitter<B: Backend> {
@@ -52,7 +52,7 @@ pub(super) struct Transmitter<B: Backend> {
     pub returning: Vec<usize>,
     /// What has happened that no progress has reported yet.
     pub events: usize,
-    pub outboxes: Vec<Outbox<B>>,
+    pub tx_contexts: Vec<TxContext<B>>,
 }
 
 // SAFETY: its pointers lead to its own buffers, and to memory that the user keeps until a lane lets go of it.
@@ -60,11 +60,11 @@ unsafe impl<B: Backend> Send for Transmitter<B> {}
 
 impl<B: Backend> Transmitter<B> {
     pub fn new() -> Self {
-        let (lanes, active, warm, returning, events, outboxes) = Default::default();
-        Self { lanes, active, warm, returning, events, outboxes }
+        let (lanes, active, warm, returning, events, tx_contexts) = Default::default();
+        Self { lanes, active, warm, returning, events, tx_contexts }
     }
 
-    pub fn seat_of(queue: u32) -> usize {
+    pub fn conn_index_of(queue: u32) -> usize {
         (queue >> QUEUE_BITS) as usize
     }
 
@@ -76,22 +76,27 @@ impl<B: Backend> Transmitter<B> {
         silent: u8,
     ) -> Result<()> {
         for send_port in contact.rails.iter().map(|far| &far.way.send_port) {
-            if !self.outboxes.iter().any(|outbox| Arc::ptr_eq(&outbox.send_port, send_port)) {
+            if !self
+                .tx_contexts
+                .iter()
+                .any(|tx_context| Arc::ptr_eq(&tx_context.send_port, send_port))
+            {
                 // SAFETY: the queues of a worker's doorbells all come to its one transmitter.
-                self.outboxes.push(unsafe { Outbox::new(send_port.clone()) }?);
+                self.tx_contexts.push(unsafe { TxContext::new(send_port.clone()) }?);
             }
         }
         let (base, counts, dead, written) = Default::default();
         let new = Dormant { contact: contact.clone(), base, counts, dead, written };
-        let (seat, mut lane) = (contact.seat.number(), Lane::new(new, queue_pairs, &self.outboxes));
+        let (conn_index, mut lane) =
+            (contact.conn_index.number(), Lane::new(new, queue_pairs, &self.tx_contexts));
         let mut failed = None;
         for queue in lane.queues_mut() {
-            let outbox = &mut self.outboxes[queue.outbox];
+            let tx_context = &mut self.tx_contexts[queue.tx_context];
             if let Some(queue_pair) = &mut queue.queue_pair {
                 // SAFETY: as above.
-                unsafe { B::attach(&mut outbox.completions, &mut queue_pair.sends) };
+                unsafe { B::attach(&mut tx_context.completions, &mut queue_pair.sends) };
             }
-            failed = failed.or(outbox.has_failed.then(|| cannot_poll(outbox)));
+            failed = failed.or(tx_context.has_failed.then(|| cannot_poll(tx_context)));
         }
         (0..lane.rails.len())
             .filter(|rail| silent >> rail & 1 != 0)
@@ -100,31 +105,37 @@ impl<B: Backend> Transmitter<B> {
         if contact.is(Fact::Failed) {
             lane.halt();
         }
-        if self.lanes.len() <= seat {
-            self.lanes.resize_with(seat + 1, LaneState::default);
+        if self.lanes.len() <= conn_index {
+            self.lanes.resize_with(conn_index + 1, LaneState::default);
         }
-        self.lanes[seat] = LaneState::Open(lane);
-        self.activate(seat);
+        self.lanes[conn_index] = LaneState::Open(lane);
+        self.activate(conn_index);
         Ok(())
     }
 
     #[inline(always)]
-    pub fn lane(&mut self, seat: usize) -> Option<&mut Lane<B>> {
-        if let Some(LaneState::Open(lane)) = self.lanes.get_mut(seat) { Some(lane) } else { None }
+    pub fn lane(&mut self, conn_index: usize) -> Option<&mut Lane<B>> {
+        if let Some(LaneState::Open(lane)) = self.lanes.get_mut(conn_index) {
+            Some(lane)
+        } else {
+            None
+        }
     }
 
-    pub fn queue(&mut self, name: u32) -> Option<(&mut Queue<B>, &mut Outbox<B>)> {
-        let LaneState::Open(lane) = self.lanes.get_mut(Self::seat_of(name))? else { return None };
+    pub fn queue(&mut self, name: u32) -> Option<(&mut Queue<B>, &mut TxContext<B>)> {
+        let LaneState::Open(lane) = self.lanes.get_mut(Self::conn_index_of(name))? else {
+            return None;
+        };
         let queue = lane.queues_mut().nth(queue_number(name))?;
-        let outbox = &mut self.outboxes[queue.outbox];
-        Some((queue, outbox))
+        let tx_context = &mut self.tx_contexts[queue.tx_context];
+        Some((queue, tx_context))
     }
 
     #[cold]
-    fn wake(&mut self, seat: usize) {
-        self.lanes[seat] = match std::mem::take(&mut self.lanes[seat]) {
+    fn wake(&mut self, conn_index: usize) {
+        self.lanes[conn_index] = match std::mem::take(&mut self.lanes[conn_index]) {
             LaneState::Dormant(lane) => {
-                LaneState::Open(Lane::new(lane, (Vec::new(), 0), &self.outboxes))
+                LaneState::Open(Lane::new(lane, (Vec::new(), 0), &self.tx_contexts))
             }
             other => other,
         };
@@ -134,50 +145,51 @@ impl<B: Backend> Transmitter<B> {
     #[inline(always)]
     pub fn touch<T>(
         &mut self,
-        seat: usize,
-        action: impl FnOnce(&mut Lane<B>, &mut Outboxes<B>, &mut Vec<usize>) -> T,
+        conn_index: usize,
+        action: impl FnOnce(&mut Lane<B>, &mut TxContexts<B>, &mut Vec<usize>) -> T,
     ) -> Option<T> {
-        if B::IS_DYNAMIC && matches!(self.lanes.get(seat)?, LaneState::Dormant(_)) {
-            self.wake(seat);
+        if B::IS_DYNAMIC && matches!(self.lanes.get(conn_index)?, LaneState::Dormant(_)) {
+            self.wake(conn_index);
         }
-        let LaneState::Open(lane) = self.lanes.get_mut(seat)? else { return None };
+        let LaneState::Open(lane) = self.lanes.get_mut(conn_index)? else { return None };
         if !std::mem::replace(&mut lane.is_warm, true) {
-            self.warm.push(seat);
+            self.warm.push(conn_index);
         }
-        Some(action(lane, &mut self.outboxes, &mut self.active))
+        Some(action(lane, &mut self.tx_contexts, &mut self.active))
     }
 
     /// The same, and has the next progress pump it.
     #[inline(always)]
     pub fn with<T>(
         &mut self,
-        seat: usize,
-        action: impl FnOnce(&mut Lane<B>, &mut Outboxes<B>) -> T,
+        conn_index: usize,
+        action: impl FnOnce(&mut Lane<B>, &mut TxContexts<B>) -> T,
     ) -> Option<T> {
         self.touch(
-            seat,
+            conn_index,
             #[inline(always)]
-            |lane, outboxes, active| {
+            |lane, tx_contexts, active| {
                 if !std::mem::replace(&mut lane.is_active, true) {
-                    active.push(seat);
+                    active.push(conn_index);
                 }
-                action(lane, outboxes)
+                action(lane, tx_contexts)
             },
         )
     }
 
-    pub fn activate(&mut self, seat: usize) {
-        self.with(seat, |_, _| ());
+    pub fn activate(&mut self, conn_index: usize) {
+        self.with(conn_index, |_, _| ());
     }
 
     /// Before new work of a lane: frees an initiator for it, if one only seems busy.
     #[inline(always)]
-    pub fn make_way(&mut self, seat: usize) {
-        let is_dry =
-            |outbox: &Outbox<B>| outbox.pool.free.is_empty() && outbox.pool.waiters.is_empty();
+    pub fn make_way(&mut self, conn_index: usize) {
+        let is_dry = |tx_context: &TxContext<B>| {
+            tx_context.pool.free.is_empty() && tx_context.pool.waiters.is_empty()
+        };
         if B::IS_DYNAMIC
-            && self.outboxes.iter().any(is_dry)
-            && self.lane(seat).is_none_or(|lane| lane.queue.queue_pair.is_none())
+            && self.tx_contexts.iter().any(is_dry)
+            && self.lane(conn_index).is_none_or(|lane| lane.queue.queue_pair.is_none())
         {
             self.reap();
             self.share();
@@ -186,32 +198,32 @@ impl<B: Backend> Transmitter<B> {
 
     /// `None` for a lane that is dormant, of which all tickets are complete.
     #[inline]
-    pub fn tally(&mut self, seat: usize) -> Option<&mut Tally> {
-        match self.lanes.get_mut(seat)? {
-            LaneState::Open(lane) => Some(&mut lane.tally),
-            LaneState::Ended(tally) => Some(tally),
+    pub fn counters(&mut self, conn_index: usize) -> Option<&mut CompletionCounters> {
+        match self.lanes.get_mut(conn_index)? {
+            LaneState::Open(lane) => Some(&mut lane.counters),
+            LaneState::Ended(counters) => Some(counters),
             LaneState::None | LaneState::Dormant(_) => None,
         }
     }
 
     #[inline]
-    pub fn is_complete(&mut self, seat: usize, ticket: Ticket) -> bool {
-        self.tally(seat).is_none_or(|tally| tally.is_complete(ticket))
+    pub fn is_complete(&mut self, conn_index: usize, ticket: Ticket) -> bool {
+        self.counters(conn_index).is_none_or(|counters| counters.is_complete(ticket))
     }
 
     /// Tells a lane of a message that has arrived. False if its header makes no sense.
     #[inline(always)]
     pub fn hear(&mut self, header: Header) -> bool {
-        let seat = seat_number(header.seat);
+        let conn_index = conn_number(header.conn_index);
         let heard = self.touch(
-            seat,
+            conn_index,
             #[inline(always)]
-            |lane, outboxes, active| {
-                let makes_sense = lane.hear(header, outboxes);
+            |lane, tx_contexts, active| {
+                let makes_sense = lane.hear(header, tx_contexts);
                 if (header.kind.is_of_rail() || lane.messages.owes_control())
                     && !std::mem::replace(&mut lane.is_active, true)
                 {
-                    active.push(seat);
+                    active.push(conn_index);
                 }
                 makes_sense
             },
@@ -225,16 +237,16 @@ impl<B: Backend> Transmitter<B> {
         if B::IS_DYNAMIC {
             self.share();
         }
-        if self.outboxes.iter().any(|outbox| outbox.buffers.is_starved) {
+        if self.tx_contexts.iter().any(|tx_context| tx_context.buffers.is_starved) {
             self.relieve();
         }
-        self.active.retain(|&seat| {
-            let LaneState::Open(lane) = &mut self.lanes[seat] else { return false };
+        self.active.retain(|&conn_index| {
+            let LaneState::Open(lane) = &mut self.lanes[conn_index] else { return false };
             let before = lane.odometer();
-            (lane.messages.in_burst, lane.is_active) = (false, lane.pump(&mut self.outboxes));
+            (lane.messages.in_burst, lane.is_active) = (false, lane.pump(&mut self.tx_contexts));
             self.events += usize::from(lane.odometer() != before);
-            if !lane.returned.is_empty() && !self.returning.contains(&seat) {
-                self.returning.push(seat);
+            if !lane.returned.is_empty() && !self.returning.contains(&conn_index) {
+                self.returning.push(conn_index);
             }
             lane.is_active
         });
@@ -242,34 +254,34 @@ impl<B: Backend> Transmitter<B> {
 
     /// The puts of some lane that no rail can carry, with its seat.
     pub fn take_returned(&mut self) -> Option<(usize, Vec<UnlandedPut>)> {
-        let seat = self.returning.pop()?;
-        let puts = self.with(seat, |lane, _| std::mem::take(&mut lane.returned));
-        Some((seat, puts.unwrap_or_default()))
+        let conn_index = self.returning.pop()?;
+        let puts = self.with(conn_index, |lane, _| std::mem::take(&mut lane.returned));
+        Some((conn_index, puts.unwrap_or_default()))
     }
 
     /// Takes some completions from each port, and returns how many.
     #[inline]
     pub fn reap(&mut self) -> usize {
         let mut count = 0;
-        for index in 0..self.outboxes.len() {
-            let (outbox, mut reaped) =
-                (&mut self.outboxes[index], smallvec::SmallVec::<[_; 16]>::new());
-            if outbox.completions.poll(|completion| reaped.push(completion)).is_err() {
-                self.fail_outbox(index);
+        for index in 0..self.tx_contexts.len() {
+            let (tx_context, mut reaped) =
+                (&mut self.tx_contexts[index], smallvec::SmallVec::<[_; 16]>::new());
+            if tx_context.completions.poll(|completion| reaped.push(completion)).is_err() {
+                self.fail_tx_context(index);
             } else if B::IS_DYNAMIC && !reaped.is_empty() {
-                outbox.pool.still_since = None;
+                tx_context.pool.still_since = None;
             }
             count += reaped.len();
             for completion in reaped {
                 let name = (completion.id >> 32) as u32;
-                let (seat, queue) = (Self::seat_of(name), queue_number(name));
-                let needs_pump = self.touch(seat, |lane, outboxes, _| {
-                    lane.complete(queue, completion, outboxes);
+                let (conn_index, queue) = (Self::conn_index_of(name), queue_number(name));
+                let needs_pump = self.touch(conn_index, |lane, tx_contexts, _| {
+                    lane.complete(queue, completion, tx_contexts);
                     // A rail that has stopped waits for its last completion.
                     lane.has_failed || queue > 0 && lane.rails.iter().any(|rail| !rail.is_up())
                 });
                 if needs_pump == Some(true) {
-                    self.activate(seat);
+                    self.activate(conn_index);
                 }
             }
         }
@@ -278,13 +290,13 @@ impl<B: Backend> Transmitter<B> {
     }
 
     #[cold]
-    fn fail_outbox(&mut self, index: usize) {
-        let outbox = &mut self.outboxes[index];
-        if !std::mem::replace(&mut outbox.has_failed, true) {
-            let (error, port) = (cannot_poll(outbox), outbox.send_port.port.clone());
+    fn fail_tx_context(&mut self, index: usize) {
+        let tx_context = &mut self.tx_contexts[index];
+        if !std::mem::replace(&mut tx_context.has_failed, true) {
+            let (error, port) = (cannot_poll(tx_context), tx_context.send_port.port.clone());
             let resources = self.lanes.iter().find_map(|state| match state {
-                LaneState::Open(lane) => Some(&lane.contact.seat.resources),
-                LaneState::Dormant(lane) => Some(&lane.contact.seat.resources),
+                LaneState::Open(lane) => Some(&lane.contact.conn_index.resources),
+                LaneState::Dormant(lane) => Some(&lane.contact.conn_index.resources),
                 _ => None,
             });
             resources.into_iter().for_each(|resources| resources.lose_port(&port, &error, true));
@@ -302,16 +314,16 @@ impl<B: Backend> Transmitter<B> {
         };
         // Its completions tell more.
         while self.reap() > 0 {}
-        if let Some(seat) = self.lanes.iter().position(is_it) {
-            self.with(seat, |lane, _| lane.fail(cause(&lane.contact)));
+        if let Some(conn_index) = self.lanes.iter().position(is_it) {
+            self.with(conn_index, |lane, _| lane.fail(cause(&lane.contact)));
         }
     }
 
     /// Asks for an event at the next completion. False if that cannot be had.
     pub fn arm(&mut self) -> bool {
-        self.outboxes.iter_mut().all(|outbox| {
-            outbox.send_port.completions.channel.iter().for_each(|channel| channel.clear());
-            outbox.completions.arm().is_ok() || outbox.has_failed
+        self.tx_contexts.iter_mut().all(|tx_context| {
+            tx_context.send_port.completions.channel.iter().for_each(|channel| channel.clear());
+            tx_context.completions.arm().is_ok() || tx_context.has_failed
         })
     }
 
@@ -319,25 +331,25 @@ impl<B: Backend> Transmitter<B> {
     /// the lane yet.
     pub fn surrender(&mut self, contact: &Contact<B>) -> Replay {
         contact.note(Fact::Failed);
-        self.with(contact.seat.number(), Lane::surrender).unwrap_or_else(|| Replay::after(0))
+        self.with(contact.conn_index.number(), Lane::surrender).unwrap_or_else(|| Replay::after(0))
     }
 
     /// Stops a lane for good. No adapter touches the user's memory for it afterwards.
-    pub fn end(&mut self, seat: usize) {
-        let tally = self.touch(seat, |lane, outboxes, _| {
+    pub fn end(&mut self, conn_index: usize) {
+        let counters = self.touch(conn_index, |lane, tx_contexts, _| {
             lane.halt();
-            lane.sever_rails(outboxes);
-            lane.wind_down(outboxes);
-            lane.messages.discard(&mut outboxes[lane.queue.outbox].buffers);
-            lane.contact.seat.unmark();
-            std::mem::take(&mut lane.tally)
+            lane.sever_rails(tx_contexts);
+            lane.wind_down(tx_contexts);
+            lane.messages.discard(&mut tx_contexts[lane.queue.tx_context].buffers);
+            lane.contact.conn_index.unmark();
+            std::mem::take(&mut lane.counters)
         });
-        let Some(tally) = tally else { return };
-        self.lanes[seat] = LaneState::Ended(Box::new(tally));
+        let Some(counters) = counters else { return };
+        self.lanes[conn_index] = LaneState::Ended(Box::new(counters));
     }
 }
 
-fn cannot_poll<B: Backend>(outbox: &Outbox<B>) -> Error {
-    let why = format!("cannot poll for completions on {}", outbox.send_port.port.name);
+fn cannot_poll<B: Backend>(tx_context: &TxContext<B>) -> Error {
+    let why = format!("cannot poll for completions on {}", tx_context.send_port.port.name);
     Error::new(Status::IoError, why)
 }

@@ -6,10 +6,10 @@ use ucs::Status;
 use ucs::rcache::{Access, Lease};
 
 use super::SEGMENT;
-use super::header::{self, Kind, Piece};
+use super::header::{self, MessageKind, Piece};
 use super::lane::Lane;
 use super::messages::Messages;
-use super::outbox::Outboxes;
+use super::tx_context::TxContexts;
 use crate::Posted;
 use crate::contract::Milestone;
 use crate::verbs::Mr;
@@ -67,7 +67,7 @@ impl<B: Backend> Lane<B> {
     /// As for [`Endpoint::send_zero_copy`](crate::Endpoint::send_zero_copy).
     pub unsafe fn send_zero_copy(
         &mut self,
-        outboxes: &mut Outboxes<B>,
+        tx_contexts: &mut TxContexts<B>,
         id: u8,
         header: &[u8],
         payload: *const [u8],
@@ -83,14 +83,14 @@ impl<B: Backend> Lane<B> {
             .flatten();
         let (header, posted, ends, copy) = (header.into(), 0, None, None);
         self.messages.lent.push_back(Lent { id, header, payload, posted, ends, lease, copy });
-        let number = self.tally.zero_copies + self.messages.lent.len() as u64;
-        self.pump(outboxes);
+        let number = self.counters.zero_copies + self.messages.lent.len() as u64;
+        self.pump(tx_contexts);
         Ok(Milestone::Released(number).into())
     }
 
     pub fn push_piece(
         &mut self,
-        outboxes: &mut Outboxes<B>,
+        tx_contexts: &mut TxContexts<B>,
         lent: &mut Lent,
     ) -> Result<(), Status> {
         let Lent { id, ref header, payload, posted: offset, .. } = *lent;
@@ -103,8 +103,9 @@ impl<B: Backend> Lane<B> {
         let lease = lent.lease.as_ref().filter(|_| lent.copy.is_none());
         let (copied, more) =
             lease.map_or((len, Segment::NONE), |lease| (0, Segment::new(start, len, lease.lkey)));
-        let mut buffer =
-            self.queue.reserve(&mut outboxes[self.queue.outbox], header::LEN + lead + copied)?;
+        let mut buffer = self
+            .queue
+            .reserve(&mut tx_contexts[self.queue.tx_context], header::LEN + lead + copied)?;
         buffer.set_partial(offset + len < total);
         // SAFETY: the buffer has room for all three. The payload stays readable and registered until
         // the last of its pieces is complete.
@@ -113,7 +114,7 @@ impl<B: Backend> Lane<B> {
             body.cast::<u64>().write(Piece { header_len: header.len(), offset, total }.encode());
             ucs::cpu::copy(header.as_ptr(), body.add(size_of::<u64>()), header.len());
             ucs::cpu::copy(start, body.add(lead), copied);
-            self.push_message(outboxes, (Kind::Piece, id), (buffer, lead + copied), more);
+            self.push_message(tx_contexts, (MessageKind::Piece, id), (buffer, lead + copied), more);
         }
         self.queue.wants_signal = true;
         if lease.is_some() {

@@ -8,8 +8,8 @@ use ucs::Result;
 use ucs::sync::lock;
 
 use super::doorbell::Doorbell;
-use super::talk::Talk;
-use crate::link::Network;
+use super::prefetch_state::PrefetchState;
+use crate::cm::Network;
 use crate::memory::{Mapping, create_file};
 
 /// A mapped doorbell.
@@ -68,7 +68,7 @@ pub(super) struct Bell {
     pub link: Arc<Socket>,
     /// Says where the peer's context can be dialed.
     pub network: Arc<Network>,
-    pub talk: Talk,
+    pub prefetch_state: PrefetchState,
 }
 
 impl Bell {

@@ -7,14 +7,14 @@ use ucs::cpu::{CACHE_LINE as LINE, Stores, prefetch_for_write};
 use ucs::{Result, Status};
 
 use super::bell::Bell;
-use super::hatch::Parcel;
+use super::ping_pong::SlotRecord;
+use super::prefetch_state::MOST_AHEAD;
 use super::ring::{HEADER, Memory, PREFETCH_DISTANCE, SHORT, Writer, record_size};
 use super::segment::Ring;
-use super::talk::MOST_AHEAD;
 use super::width::Width;
 use super::{MAX_MESSAGE, capabilities};
 use crate::{
-    Address, Atomic, Board, Capabilities, Pace, Posted, RemoteKey, Rest, Slot, contract, link,
+    Address, Atomic, Capabilities, ControlWords, Pace, Posted, RemoteKey, Rest, Slot, cm, contract,
 };
 
 /// The most lines of a stream's next record that are fetched ahead of the C library's copy: a page, with its
@@ -49,15 +49,16 @@ impl Endpoint {
         width: Width,
     ) -> Self {
         let (far, stores) =
-            (Box::new(Far { width, inbound, address: peer }), bell.talk.gauge.stores());
+            (Box::new(Far { width, inbound, address: peer }), bell.prefetch_state.gauge.stores());
         Self { writer: Writer::new(outbound), peer_may_sleep, blocked: false, stores, bell, far }
     }
 
     #[inline(always)]
     pub fn send_inline(&mut self, id: u8, len: usize, pack: impl FnOnce(&mut Slot<'_>)) -> bool {
-        if self.bell.talk.turn.is_ours() && self.bell.talk.suits_hatch(len) {
+        if self.bell.prefetch_state.turn.is_ours() && self.bell.prefetch_state.suits_ping_pong(len)
+        {
             // SAFETY: as was just checked.
-            unsafe { self.write_parcel(id, len, pack) };
+            unsafe { self.write_slot_record(id, len, pack) };
         } else {
             if len <= SHORT && self.writer.room() > PREFETCH_DISTANCE {
                 ucs::cpu::prefetch_ahead_for_write::<PREFETCH_DISTANCE>(self.next_record());
@@ -86,12 +87,21 @@ impl Endpoint {
     /// # Safety
     /// It is this side's turn, and `capacity` bytes fit the hatch.
     #[inline(always)]
-    unsafe fn write_parcel(&mut self, id: u8, capacity: usize, pack: impl FnOnce(&mut Slot<'_>)) {
+    unsafe fn write_slot_record(
+        &mut self,
+        id: u8,
+        capacity: usize,
+        pack: impl FnOnce(&mut Slot<'_>),
+    ) {
         // SAFETY: the caller's promise, and the peer leaves the hatch alone during this side's turn.
-        let len = unsafe { Slot::fill(self.writer.memory.hatch().1, capacity, pack) };
-        let (sequence, talk) = (self.writer.skip(), &self.bell.talk);
-        talk.turn.pass(self.writer.memory.hatch().0, sequence, Parcel { id, len });
-        talk.note_parcel(record_size(len), self.writer.cursor());
+        let len = unsafe { Slot::fill(self.writer.memory.ping_pong().1, capacity, pack) };
+        let (sequence, prefetch_state) = (self.writer.skip(), &self.bell.prefetch_state);
+        prefetch_state.turn.pass(
+            self.writer.memory.ping_pong().0,
+            sequence,
+            SlotRecord { id, len },
+        );
+        prefetch_state.note_slot_record(record_size(len), self.writer.cursor());
     }
 
     /// # Safety
@@ -107,7 +117,7 @@ impl Endpoint {
         let next = offset - HEADER + size;
         // Lines that will be stored past the caches are better not fetched.
         let is_streamed = size > Stores::SHORTEST && self.stores.is_streaming();
-        self.bell.talk.note_record(if is_streamed { 2 * LINE } else { size }, next);
+        self.bell.prefetch_state.note_record(if is_streamed { 2 * LINE } else { size }, next);
         // The next record is likely to be as long. The reader polls its first line, and has left the others.
         if size > LINE
             && (size <= MOST_AHEAD * LINE
@@ -124,8 +134,8 @@ impl Endpoint {
     #[inline(never)]
     fn make_room(&mut self, len: usize) {
         if len > SHORT {
-            self.bell.talk.gauge.sample(self.writer.memory.position());
-            self.stores = self.bell.talk.gauge.stores();
+            self.bell.prefetch_state.gauge.sample(self.writer.memory.position());
+            self.stores = self.bell.prefetch_state.gauge.stores();
         }
         self.blocked |= self.writer.reserve_asking(len, |end| self.far.width.widen(end)).is_none();
     }
@@ -199,7 +209,7 @@ impl contract::Endpoint for Endpoint {
 
     fn attach(&mut self, key: &mut RemoteKey) -> Result<()> {
         if key.can_be_mapped()
-            && let Some(arena) = link::fetch_arena(&self.far.address, &self.bell.network)?
+            && let Some(arena) = cm::fetch_arena(&self.far.address, &self.bell.network)?
         {
             key.map(arena.as_fd())?;
         }
@@ -208,7 +218,7 @@ impl contract::Endpoint for Endpoint {
 
     #[inline(always)]
     fn anticipate_reply(&self) {
-        self.bell.talk.anticipate_reply(&self.writer.memory, false);
+        self.bell.prefetch_state.anticipate_reply(&self.writer.memory, false);
     }
 
     fn arm(&mut self) -> Rest {
@@ -233,7 +243,10 @@ impl contract::Endpoint for Endpoint {
     }
 
     #[inline]
-    fn board(&self) -> Option<Board<'_>> {
-        Some(Board { ours: self.writer.memory.board(), theirs: self.far.inbound.board() })
+    fn control_words(&self) -> Option<ControlWords<'_>> {
+        Some(ControlWords {
+            ours: self.writer.memory.control_words(),
+            theirs: self.far.inbound.control_words(),
+        })
     }
 }

@@ -19,13 +19,13 @@ use ucs::{Error, Result, Status};
 
 use super::bell::{Bell, Number, Page};
 use super::doorbell::BITS;
-use super::hatch::{self, Parcel};
+use super::ping_pong::{self, SlotRecord};
+use super::prefetch_state::MOST_AHEAD;
 use super::ring::{Corrupt, End, HEADER, Memory, Reader, Record, SHORT, record_size};
 use super::segment::Ring;
-use super::talk::MOST_AHEAD;
 use super::width::{Permits, Width};
 use super::{Endpoint, Opened, Settings};
-use crate::link::{Session, SessionId};
+use crate::cm::{Session, SessionId};
 use crate::{Flow, Handler, Payload, Rest, Token, contract};
 
 /// What one progress takes from one ring.
@@ -78,20 +78,20 @@ impl Inbound {
             // A caller may take zero to mean that nothing has arrived.
             return 1;
         }
-        let talk = &self.bell.talk;
+        let prefetch_state = &self.bell.prefetch_state;
         let Some(Record { id, offset, len }) = self.reader.peek() else {
-            let is_resting = talk.is_resting(&self.outbound);
-            let Some(parcel) = (!is_resting).then(|| self.parcel()).flatten() else {
+            let is_resting = prefetch_state.is_resting(&self.outbound);
+            let Some(slot_record) = (!is_resting).then(|| self.slot_record()).flatten() else {
                 self.was_waiting = true;
                 return is_resting.into();
             };
-            if !H::defers(parcel.id) {
-                talk.anticipate_reply(&self.outbound, true);
+            if !H::defers(slot_record.id) {
+                prefetch_state.anticipate_reply(&self.outbound, true);
             }
             self.was_waiting = false;
-            return self.open(parcel, handler);
+            return self.open(slot_record, handler);
         };
-        let rhythm = match (talk.has_sent(), std::mem::take(&mut self.was_waiting)) {
+        let rhythm = match (prefetch_state.has_sent(), std::mem::take(&mut self.was_waiting)) {
             (false, _) => Rhythm::Stream,
             (true, true) => Rhythm::Conversation,
             (true, false) => Rhythm::Mixed,
@@ -102,7 +102,7 @@ impl Inbound {
                 (record_size(len) / LINE - 1).min(MOST_AHEAD),
             );
             if !H::defers(id) {
-                talk.anticipate_reply(&self.outbound, false);
+                prefetch_state.anticipate_reply(&self.outbound, false);
             }
         }
         self.consume(handler, rhythm)
@@ -110,18 +110,18 @@ impl Inbound {
 
     /// The next record, if it is in the hatch.
     #[inline(always)]
-    fn parcel(&self) -> Option<Parcel> {
-        self.bell.talk.turn.peek(self.reader.memory.hatch().0, self.reader.sequence())
+    fn slot_record(&self) -> Option<SlotRecord> {
+        self.bell.prefetch_state.turn.peek(self.reader.memory.ping_pong().0, self.reader.sequence())
     }
 
     fn has_record(&self) -> bool {
-        self.reader.has_record() || self.parcel().is_some()
+        self.reader.has_record() || self.slot_record().is_some()
     }
 
     /// Delivers what has arrived by either way, or some of it.
     fn collect<H: Handler>(&mut self, handler: &mut H) -> usize {
-        match self.parcel() {
-            Some(parcel) => self.open(parcel, handler),
+        match self.slot_record() {
+            Some(slot_record) => self.open(slot_record, handler),
             None => self.consume(handler, Rhythm::Mixed),
         }
     }
@@ -129,18 +129,18 @@ impl Inbound {
     /// Delivers the record in the hatch. A short one is copied first, which frees the hatch for the
     /// handler's own answer.
     #[inline(never)]
-    fn open<H: Handler>(&mut self, Parcel { id, len }: Parcel, handler: &mut H) -> usize {
-        if len > hatch::ROOM {
+    fn open<H: Handler>(&mut self, SlotRecord { id, len }: SlotRecord, handler: &mut H) -> usize {
+        if len > ping_pong::ROOM {
             return self.give_up();
         }
         let (mut start, mut copy) =
-            (self.reader.memory.hatch().1, MaybeUninit::<[u8; SHORT]>::uninit());
-        let talk = &self.bell.talk;
+            (self.reader.memory.ping_pong().1, MaybeUninit::<[u8; SHORT]>::uninit());
+        let prefetch_state = &self.bell.prefetch_state;
         if len <= SHORT {
             // SAFETY: the hatch and the copy each hold at least `SHORT` bytes.
             unsafe { ucs::cpu::copy(start, copy.as_mut_ptr().cast(), SHORT) };
             start = copy.as_mut_ptr().cast();
-            talk.turn.take();
+            prefetch_state.turn.take();
         } else {
             fetch_lines(start, record_size(len) / LINE - 1);
         }
@@ -148,7 +148,7 @@ impl Inbound {
         // SAFETY: the bytes lie in the hatch, which stays mapped during the call, or in the copy.
         _ = handler.message(self.token, id, unsafe { Payload::new(start, len) });
         if len > SHORT {
-            talk.turn.take();
+            prefetch_state.turn.take();
         }
         1
     }

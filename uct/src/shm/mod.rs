@@ -1,6 +1,6 @@
 //! Shared memory between workers of one host.
 //!
-//! Each pair has a [segment] with a single-writer [ring] for each direction, and a [hatch]. A worker polls the rings
+//! Each pair has a [segment] with a single-writer [ring] for each direction, and a [ping_pong]. A worker polls the rings
 //! of a few busy peers; all others ring its [doorbell]. Memory that the peer's context allocated is
 //! mapped, so put, get and atomics on it are loads and stores.
 
@@ -9,13 +9,13 @@ mod bell;
 mod distance;
 mod doorbell;
 mod endpoint;
-mod hatch;
 mod interface;
 #[cfg(all(test, loom))]
 mod model;
+mod ping_pong;
+mod prefetch_state;
 pub(crate) mod ring;
 pub(crate) mod segment;
-mod talk;
 mod width;
 
 use std::os::fd::AsFd;
@@ -30,11 +30,11 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use self::bell::{Bell, Door, Number, Page};
 use self::distance::Gauge;
+use self::prefetch_state::PrefetchState;
 use self::segment::Ring;
-use self::talk::Talk;
+use crate::cm::{Goodbye, Introduction, LinkInfo};
 use crate::context::Devices;
 use crate::contract::{self, Completion};
-use crate::link::{Goodbye, Introduction, LinkInfo};
 use crate::transports::{self, Interfaces};
 use crate::{Capabilities, Costs, Reach, Resource, Rma};
 
@@ -107,7 +107,7 @@ impl contract::Domain for Domain {
         interfaces.shm = Some(Interface::new(page, &self.0, wakeup)?);
         let Settings { ring_size, streaming_stores, .. } = self.0;
         let capacity = ring_size.0.next_power_of_two();
-        Ok(Some(Arc::new(Port { door, capacity, streaming_stores, wakeup })))
+        Ok(Some(Arc::new(ShmConnector { door, capacity, streaming_stores, wakeup })))
     }
 }
 
@@ -115,13 +115,13 @@ impl contract::Domain for Domain {
 /// the side that speaks first.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct Terms {
+struct ShmParams {
     capacity: u64,
     bell_number: u32,
     may_sleep: u32,
 }
 
-struct Port {
+struct ShmConnector {
     door: Arc<Door>,
     capacity: usize,
     streaming_stores: Auto<bool>,
@@ -145,7 +145,7 @@ impl Opened {
     }
 }
 
-impl contract::Port for Port {
+impl contract::Port for ShmConnector {
     fn propose(
         &self,
         link: &LinkInfo,
@@ -155,7 +155,7 @@ impl contract::Port for Port {
             return Ok(None);
         }
         let number = self.door.take_number();
-        let terms = Terms {
+        let terms = ShmParams {
             capacity: self.capacity as u64,
             bell_number: number.value as u32,
             may_sleep: self.wakeup.into(),
@@ -170,9 +170,9 @@ impl contract::Port for Port {
             rings = Some(created);
         }
         let (network, link) = (link.network.clone(), link.socket.clone());
-        let talk = Talk::new(offer.is_none(), Gauge::new(self.streaming_stores));
+        let prefetch_state = PrefetchState::new(offer.is_none(), Gauge::new(self.streaming_stores));
         let complete = move |theirs: Introduction| {
-            let terms: Terms = theirs.read()?;
+            let terms: ShmParams = theirs.read()?;
             let (doorbell, [outbound, inbound]) = match (&theirs.files[..], rings) {
                 ([doorbell], Some(rings)) => (doorbell, rings),
                 ([doorbell, file], None) => {
@@ -182,7 +182,8 @@ impl contract::Port for Port {
                 _ => return Err(Error::new(Status::ShmemSegment, "the peer sent the wrong files")),
             };
             let page = Page::map(doorbell.as_fd())?;
-            let bell = Bell { page, number: terms.bell_number as usize, link, network, talk };
+            let bell =
+                Bell { page, number: terms.bell_number as usize, link, network, prefetch_state };
             let peer_may_sleep = terms.may_sleep != 0;
             Ok(transports::Opened::Shm(Opened { outbound, inbound, number, bell, peer_may_sleep }))
         };

@@ -11,7 +11,7 @@ use ucs::cpu::CACHE_LINE as LINE;
 
 use super::attention::Attention;
 use super::doorbell::Doorbell;
-use super::hatch::{Parcel, Turn};
+use super::ping_pong::{SlotRecord, Turn};
 use super::ring::{HEADER, Memory, Reader, Writer};
 
 /// The smallest ring that takes a record: three fit, and the fourth wraps around.
@@ -137,27 +137,27 @@ fn records_are_whole_and_in_order_as_the_ring_wraps_and_is_reused() {
 fn records_are_whole_and_in_order_whichever_take_the_hatch() {
     #[allow(clippy::arc_with_non_send_sync, reason = "loom's threads share one real thread")]
     model(|| {
-        let (hatch, rings) =
+        let (ping_pong, rings) =
             (Arc::new((AtomicU64::new(0), UnsafeCell::new(0))), [segment(), segment()]);
         // Each side sends, reads what the other has sent, and sends again.
         let side = |index: usize| {
-            let (hatch, turn) = (hatch.clone(), Turn::new(index == 0));
+            let (ping_pong, turn) = (ping_pong.clone(), Turn::new(index == 0));
             let (mut writer, mut reader) =
                 (Writer::new(rings[index].clone()), Reader::new(rings[1 - index].clone()));
             move || {
                 for value in 1..=2 {
                     if turn.is_ours() {
                         // SAFETY: loom checks that nobody else is using it.
-                        hatch.1.with_mut(|payload| unsafe { *payload = value });
-                        turn.pass(&hatch.0, writer.skip(), Parcel { id: value, len: 1 });
+                        ping_pong.1.with_mut(|payload| unsafe { *payload = value });
+                        turn.pass(&ping_pong.0, writer.skip(), SlotRecord { id: value, len: 1 });
                     } else {
                         assert!(write(&mut writer, value));
                     }
                     while !read(&mut reader, value) {
-                        if let Some(parcel) = turn.peek(&hatch.0, reader.sequence()) {
+                        if let Some(slot_record) = turn.peek(&ping_pong.0, reader.sequence()) {
                             // SAFETY: loom checks that nobody is writing it.
-                            let payload = hatch.1.with(|payload| unsafe { *payload });
-                            assert_eq!((parcel.id, payload), (value, value));
+                            let payload = ping_pong.1.with(|payload| unsafe { *payload });
+                            assert_eq!((slot_record.id, payload), (value, value));
                             reader.skip();
                             turn.take();
                             break;

@@ -12,9 +12,9 @@ use ucs::sync::atomic::{AtomicU32, AtomicU64};
 use ucs::{Error, Result, Status};
 
 use super::attention::Attention;
-use super::hatch;
+use super::ping_pong;
 use super::ring::Memory;
-use crate::Board;
+use crate::ControlWords;
 use crate::memory::{Mapping, PAGE_ALIGN, create_file};
 
 pub(super) const MIN_RING: usize = 64 << 10;
@@ -37,13 +37,13 @@ pub(super) struct Signals {
 struct Side {
     signals: Apart<Signals>,
     reader_position: Apart<AtomicU64>,
-    board: Apart<[std::sync::atomic::AtomicU64; Board::WORDS]>,
+    control_words: Apart<[std::sync::atomic::AtomicU64; ControlWords::WORDS]>,
 }
 
 #[repr(C, align(4096))]
 struct Head {
-    /// The header of the [hatch](super::hatch), and its payload.
-    hatch: Apart<[AtomicU64; 1 + hatch::ROOM / 8]>,
+    /// The header of the [hatch](super::ping_pong), and its payload.
+    ping_pong: Apart<[AtomicU64; 1 + ping_pong::ROOM / 8]>,
     sides: [Side; 2],
 }
 
@@ -109,17 +109,17 @@ impl Ring {
 
     /// The header of the pair's hatch, and where its payload is.
     #[inline(always)]
-    pub(super) fn hatch(&self) -> (&AtomicU64, *mut u8) {
+    pub(super) fn ping_pong(&self) -> (&AtomicU64, *mut u8) {
         let head = self.side.map_addr(|side| side & !(align_of::<Head>() - 1)).cast::<Head>();
         // SAFETY: the side lies in the head, which is one aligned block of atomics.
-        let [header, payload @ ..] = unsafe { &(*head).hatch.0 };
+        let [header, payload @ ..] = unsafe { &(*head).ping_pong.0 };
         (header, payload.as_ptr().cast_mut().cast())
     }
 
     /// The board words of the ring's writer.
     #[inline]
-    pub fn board(&self) -> &[std::sync::atomic::AtomicU64; Board::WORDS] {
-        &self.side().board.0
+    pub fn control_words(&self) -> &[std::sync::atomic::AtomicU64; ControlWords::WORDS] {
+        &self.side().control_words.0
     }
 
     #[inline(always)]

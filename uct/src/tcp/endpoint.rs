@@ -8,8 +8,8 @@ use ucs::sync::Owner;
 
 use super::frame::{Control, Frame, HEADER, MAX_MESSAGE, MAX_ZERO_COPY};
 use super::sender::Sender;
+use crate::cm::Session;
 use crate::contract::{self, Milestone};
-use crate::link::Session;
 use crate::{Capabilities, Pace, Posted, Rest, Slot, Ticket};
 
 /// A burst is written whenever this much of it has gathered.

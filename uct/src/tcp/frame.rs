@@ -23,7 +23,7 @@ pub(super) enum Control {
     /// The next message is the one after this many.
     Restart,
     Goodbye,
-    /// The link of a lane that [stands by](super::standby) may be closed.
+    /// The link of a lane that [stands by](super::backup_lane) may be closed.
     Park,
     /// If the stream ends after this many messages, its sender has left in good order. Until then the
     /// lane goes on, since a process may still communicate while it exits.

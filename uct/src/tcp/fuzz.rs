@@ -9,10 +9,10 @@ use std::sync::Arc;
 
 use socket2::Socket;
 
+use super::backup_lane::{BackupLane, Primary, Replay};
 use super::frame::{Control, Frame, HEADER};
 use super::receiver::{Read, Receiver};
-use super::standby::{Primary, Replay, Standby};
-use crate::link::{Heard, Repair, Session, StandingBy};
+use crate::cm::{Heard, Repair, Session, StandingBy};
 use crate::{Connection, Flow, Handler, Payload, PeerId, Target, Token};
 
 /// Longer zero-copy messages are discarded.
@@ -82,10 +82,10 @@ impl Primary for Idle {
 
     fn set_link(&self, _: Option<Arc<Socket>>) {}
 
-    fn hear_goodbye(&self, _: u64) {}
+    fn handle_goodbye(&self, _: u64) {}
 
-    fn leave(&self) -> crate::link::Delivery {
-        crate::link::Delivery::Complete
+    fn leave(&self) -> crate::cm::Delivery {
+        crate::cm::Delivery::Complete
     }
 
     fn surrender(&self) -> Option<Replay> {
@@ -96,12 +96,12 @@ impl Primary for Idle {
 fn stand_by(bytes: &[u8], piece: usize) {
     let (mut theirs, ours) = UnixStream::pair().unwrap();
     ours.set_nonblocking(true).unwrap();
-    let (mut standby, mut written) = (Standby::new(Idle), 0);
-    standby.resume(Arc::new(ours.into())).unwrap();
+    let (mut backup_lane, mut written) = (BackupLane::new(Idle), 0);
+    backup_lane.resume(Arc::new(ours.into())).unwrap();
     let heard = bytes.chunks(piece).find_map(|piece| {
         theirs.write_all(piece).unwrap();
         written += piece.len();
-        Some(standby.listen()).filter(|heard| !matches!(heard, Heard::Nothing))
+        Some(backup_lane.listen()).filter(|heard| !matches!(heard, Heard::Nothing))
     });
     let frames = bytes.as_chunks::<{ 2 * HEADER }>().0.iter();
     let frames = frames.map(|frame| {

@@ -22,7 +22,7 @@ use super::endpoint::{ActiveLanes, Shared};
 use super::frame::Control;
 use super::receiver::{Malformed, Read, Receiver};
 use super::{Endpoint, Opened, Takeover};
-use crate::link::{Session, SessionId};
+use crate::cm::{Session, SessionId};
 use crate::{Handler, PeerId, Rest, Token, contract};
 
 const MAX_HOT: usize = 2;
@@ -221,7 +221,12 @@ impl Interface {
         self.quiet.entry(session).and_modify(|inbound| inbound.receiver.token = token);
     }
 
-    pub fn relink<H: Handler>(&mut self, session: SessionId, socket: Arc<Socket>, handler: &mut H) {
+    pub fn reconnect<H: Handler>(
+        &mut self,
+        session: SessionId,
+        socket: Arc<Socket>,
+        handler: &mut H,
+    ) {
         // What a flush has delivered to the old socket is not sent again if the peer exits now.
         contract::Interface::drain(self, session, handler);
         let Some(mut inbound) = self.take(session) else { return };

@@ -3,8 +3,9 @@
 //! The lane runs on the pair's link. Its [sender] keeps every message in a [log] until the peer's
 //! [receiver] has acknowledged it, so when the connection breaks and the peer lives, the lane goes on
 //! over a new one with nothing lost, repeated or reordered. In the same way it takes over from
-//! an adapter's lane, for which it [stands by](standby).
+//! an adapter's lane, for which it [stands by](backup_lane).
 
+mod backup_lane;
 mod endpoint;
 mod frame;
 #[cfg(any(fuzzing, all(test, not(loom))))]
@@ -13,24 +14,23 @@ mod interface;
 mod log;
 mod receiver;
 mod sender;
-mod standby;
 mod syscalls;
 
 use std::net::IpAddr;
 use std::sync::Arc;
 
+pub(crate) use backup_lane::{BackupLane, Primary, Replay, Takeover, say_goodbye};
 pub(crate) use endpoint::Endpoint;
 pub(crate) use interface::Interface;
 use socket2::Socket;
-pub(crate) use standby::{Primary, Replay, Standby, Takeover, say_goodbye};
 use ucs::Result;
 use ucs::config::{Bytes, Config};
 use ucs::sync::{Owner, Visitor};
 
 use self::sender::Sender;
+use crate::cm::{Introduction, LinkInfo, Network, Repair, plain_address};
 use crate::context::Devices;
 use crate::contract::{self, Completion};
-use crate::link::{Introduction, LinkInfo, Network, Repair, plain_address};
 use crate::transports::{self, Interfaces};
 use crate::{Capabilities, Costs, Reach, Resource, Rma};
 
@@ -95,7 +95,7 @@ impl contract::Domain for Domain {
         let mut ports: Vec<_> = self.network.ports.iter().filter(|port| port.allowed).collect();
         ports.sort_by_key(|port| &port.device);
         ports.dedup_by_key(|port| &port.device);
-        let resource = |port: &&crate::link::Port| Resource {
+        let resource = |port: &&crate::cm::Port| Resource {
             device: port.device.clone(),
             capabilities: capabilities(port.ip, port.speed()),
             facts: Vec::new(),
@@ -138,7 +138,7 @@ impl contract::Port for Domain {
             return Ok(None);
         };
         let is_its =
-            |port: &&crate::link::Port| port.ip == ip || port.ip.is_loopback() && ip.is_loopback();
+            |port: &&crate::cm::Port| port.ip == ip || port.ip.is_loopback() && ip.is_loopback();
         let port = self.network.ports.iter().find(is_its);
         if port.is_some_and(|port| !port.allowed) {
             return Ok(None);

@@ -15,7 +15,7 @@ use ucs::{Error, Result, Status};
 
 use super::frame::{Control, HEADER};
 use super::log::Log;
-use crate::link::{Delivery, Repair, unacknowledged};
+use crate::cm::{Delivery, Repair, unacknowledged};
 
 const MAX_PARTS: usize = 32;
 

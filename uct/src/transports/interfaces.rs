@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use ucs::{Result, Status};
 
-use super::lane::{Kind, Lane};
+use super::lane::{AnyLane, Lane};
+use crate::cm::{self, Goodbye, Repair, SessionId};
 use crate::contract::Interface;
-use crate::link::{self, Goodbye, Repair, SessionId};
 use crate::mlx5::{Direct, Dynamic};
 use crate::verbs::Portable;
 use crate::{Handler, PeerId, Rest, Token, cma, loopback, rc, shm, tcp};
@@ -108,24 +108,24 @@ macro_rules! each {
 
 impl Interfaces {
     /// Gives the receiving half of a lane to its interface, and returns the sending half.
-    pub fn adopt(&mut self, opened: Opened, session: &link::Session) -> Result<Lane> {
+    pub fn adopt(&mut self, opened: Opened, session: &cm::Session) -> Result<Lane> {
         let lane = match (opened, &mut *self) {
             (Opened::Shm(opened), Self { shm: Some(shm), .. }) => {
-                Kind::Shm(shm.adopt(opened, session)?)
+                AnyLane::Shm(shm.adopt(opened, session)?)
             }
             (Opened::Tcp(opened), Self { tcp: Some(tcp), .. }) => {
-                Kind::Tcp(Box::new(tcp.adopt(opened, session)?))
+                AnyLane::Tcp(Box::new(tcp.adopt(opened, session)?))
             }
             (Opened::RcVerbs(opened), Self { rc_verbs: Some(rc), .. }) => {
-                Kind::RcVerbs(rc.adopt(*opened, session)?)
+                AnyLane::RcVerbs(rc.adopt(*opened, session)?)
             }
             (Opened::RcMlx5(opened), Self { rc_mlx5: Some(rc), .. }) => {
-                Kind::RcMlx5(rc.adopt(*opened, session)?)
+                AnyLane::RcMlx5(rc.adopt(*opened, session)?)
             }
             (Opened::DcMlx5(opened), Self { dc_mlx5: Some(dc), .. }) => {
-                Kind::DcMlx5(dc.adopt(*opened, session)?)
+                AnyLane::DcMlx5(dc.adopt(*opened, session)?)
             }
-            (Opened::Cma(endpoint), _) => Kind::Cma(endpoint),
+            (Opened::Cma(endpoint), _) => AnyLane::Cma(endpoint),
             _ => return Err(Status::Unreachable.into()),
         };
         self.review();
@@ -151,9 +151,9 @@ impl Interfaces {
     }
 
     /// The lane from the worker to itself, if that transport is open.
-    pub fn adopt_loopback(&mut self, session: &link::Session) -> Option<Result<Lane>> {
+    pub fn adopt_loopback(&mut self, session: &cm::Session) -> Option<Result<Lane>> {
         let endpoint = self.loopback.as_mut()?.connect(session);
-        Some(endpoint.map(|endpoint| Lane(Kind::Loopback(endpoint))))
+        Some(endpoint.map(|endpoint| Lane(AnyLane::Loopback(endpoint))))
     }
 
     /// Says under which token the session's messages are delivered.
@@ -162,21 +162,21 @@ impl Interfaces {
     }
 
     /// Moves the session's lanes to the link that replaces their broken one.
-    pub fn relink<H: Handler>(
+    pub fn reconnect<H: Handler>(
         &mut self,
         session: SessionId,
         socket: Arc<socket2::Socket>,
         handler: &mut H,
     ) {
         if let Some(tcp) = &mut self.tcp {
-            tcp.relink(session, socket, handler);
+            tcp.reconnect(session, socket, handler);
         }
     }
 
     /// Moves a session's messages from its adapter to the TCP lane that has taken over.
-    pub fn divert<H: Handler>(
+    pub fn fail_over<H: Handler>(
         &mut self,
-        session: &link::Session,
+        session: &cm::Session,
         lane: tcp::Takeover,
         handler: &mut H,
     ) {
@@ -185,7 +185,7 @@ impl Interfaces {
             let (tcp, lane) = parts.take().ok_or(Status::Unreachable)?;
             tcp.take_over(lane, session, (token, delivered))
         };
-        each_adapter!(self, interface => interface.divert(session.id, handler, &mut take_over));
+        each_adapter!(self, interface => interface.fail_over(session.id, handler, &mut take_over));
     }
 
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {

@@ -9,13 +9,13 @@ use crate::mlx5::{Direct, Dynamic};
 use crate::verbs::Portable;
 use crate::verbs::queues::Backend;
 use crate::{
-    Atomic, Board, Capabilities, Endpoint, Exposure, Pace, Posted, RemoteKey, Rest, Slot, Ticket,
-    cma, loopback, rc, shm, tcp,
+    Atomic, Capabilities, ControlWords, Endpoint, Exposure, Pace, Posted, RemoteKey, Rest, Slot,
+    Ticket, cma, loopback, rc, shm, tcp,
 };
 
 /// Every peer pays for the largest variant. With a tag of its own, finding shm takes one comparison.
 #[repr(u8)]
-pub(super) enum Kind {
+pub(super) enum AnyLane {
     Shm(shm::Endpoint),
     Tcp(Box<tcp::Endpoint>),
     Cma(cma::Endpoint),
@@ -26,7 +26,7 @@ pub(super) enum Kind {
 }
 
 /// One transport's path to one peer. Its operations are those of [`Endpoint`].
-pub struct Lane(pub(super) Kind);
+pub struct Lane(pub(super) AnyLane);
 
 impl Sealed for Lane {}
 impl Sealed for shm::Endpoint {}
@@ -38,13 +38,13 @@ impl<B: Backend> Sealed for rc::Endpoint<B> {}
 macro_rules! dispatch {
     ($kind:expr, $name:ident => $call:expr) => {
         match $kind {
-            Kind::Shm($name) => $call,
-            Kind::Tcp($name) => $call,
-            Kind::Cma($name) => $call,
-            Kind::Loopback($name) => $call,
-            Kind::RcVerbs($name) => $call,
-            Kind::RcMlx5($name) => $call,
-            Kind::DcMlx5($name) => $call,
+            AnyLane::Shm($name) => $call,
+            AnyLane::Tcp($name) => $call,
+            AnyLane::Cma($name) => $call,
+            AnyLane::Loopback($name) => $call,
+            AnyLane::RcVerbs($name) => $call,
+            AnyLane::RcMlx5($name) => $call,
+            AnyLane::DcMlx5($name) => $call,
         }
     };
 }
@@ -56,9 +56,9 @@ impl Lane {
     #[doc(hidden)]
     pub fn send_inline(&mut self, id: u8, len: usize, pack: impl FnOnce(&mut Slot<'_>)) -> bool {
         match &mut self.0 {
-            Kind::Shm(endpoint) => endpoint.send_inline(id, len, pack),
-            Kind::RcMlx5(endpoint) => endpoint.send_inline(id, len, pack),
-            Kind::DcMlx5(endpoint) => endpoint.send_inline(id, len, pack),
+            AnyLane::Shm(endpoint) => endpoint.send_inline(id, len, pack),
+            AnyLane::RcMlx5(endpoint) => endpoint.send_inline(id, len, pack),
+            AnyLane::DcMlx5(endpoint) => endpoint.send_inline(id, len, pack),
             _ => false,
         }
     }
@@ -67,14 +67,14 @@ impl Lane {
     #[inline(always)]
     #[doc(hidden)]
     pub fn is_light(&self) -> bool {
-        matches!(self.0, Kind::Shm(_))
+        matches!(self.0, AnyLane::Shm(_))
     }
 
     /// Whether [`send_express`](Self::send_express) never makes a call, and so needs few registers.
     #[inline(always)]
     #[doc(hidden)]
     pub fn is_straight(&self) -> bool {
-        matches!(self.0, Kind::RcMlx5(_))
+        matches!(self.0, AnyLane::RcMlx5(_))
     }
 
     /// The longest message of [`send_express`](Self::send_express).
@@ -98,8 +98,8 @@ impl Lane {
         // SAFETY: the caller's promise.
         unsafe {
             match &mut self.0 {
-                Kind::RcMlx5(endpoint) => endpoint.send_express(id, len, pack),
-                Kind::DcMlx5(endpoint) => endpoint.send_express(id, len, pack),
+                AnyLane::RcMlx5(endpoint) => endpoint.send_express(id, len, pack),
+                AnyLane::DcMlx5(endpoint) => endpoint.send_express(id, len, pack),
                 _ => false,
             }
         }
@@ -232,8 +232,8 @@ impl Endpoint for Lane {
 
     #[inline]
     #[doc(hidden)]
-    fn board(&self) -> Option<Board<'_>> {
-        dispatch!(&self.0, lane => lane.board())
+    fn control_words(&self) -> Option<ControlWords<'_>> {
+        dispatch!(&self.0, lane => lane.control_words())
     }
 
     #[doc(hidden)]

@@ -20,12 +20,12 @@ use crate::context::Devices;
 use crate::contract::Domain;
 use crate::mlx5::{Direct, Dynamic};
 use crate::verbs::{self, Portable};
-use crate::{Reach, cma, link, loopback, rc, selection, shm, tcp};
+use crate::{Reach, cm, cma, loopback, rc, selection, shm, tcp};
 
 /// The settings of all transports, for [`Config::load`].
 pub const SETTINGS: &[&Table] = &[
     selection::Settings::TABLE,
-    link::Settings::TABLE,
+    cm::Settings::TABLE,
     shm::Settings::TABLE,
     tcp::Settings::TABLE,
     verbs::Settings::TABLE,

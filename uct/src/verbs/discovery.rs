@@ -18,7 +18,7 @@ use super::objects::{Pd, check};
 use super::probe::{self, Verdict};
 use super::settings::{Settings, Wish};
 use super::sys::*;
-use super::{AdapterKeys, Device};
+use super::{Device, Rkeys};
 use crate::Omission;
 
 const REINSTALL: &str = "install libibverbs and its providers from one release of rdma-core";
@@ -173,8 +173,8 @@ impl Discovery<'_> {
                 Some((_, device)) if device.transport_type != IBV_TRANSPORT_IB => {
                     Omission::usual(&name, "it is neither InfiniBand nor RoCE", "use tcp on it")
                 }
-                Some(_) if devices.len() == AdapterKeys::DEVICES => {
-                    let why = format!("the limit is {} adapters", AdapterKeys::DEVICES);
+                Some(_) if devices.len() == Rkeys::DEVICES => {
+                    let why = format!("the limit is {} adapters", Rkeys::DEVICES);
                     Omission::fault(&name, why, "choose with UCX_NET_DEVICES")
                 }
                 Some((raw, _)) => {

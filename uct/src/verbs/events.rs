@@ -10,7 +10,7 @@ use ucs::sync::lock;
 use super::Device;
 use super::failure::{warn_again, warn_once};
 use super::sys::*;
-use crate::link::Watched;
+use crate::cm::Watched;
 
 /// Whoever has queues on a device.
 pub(crate) trait Alarm: Send + Sync {

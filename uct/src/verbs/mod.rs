@@ -30,7 +30,7 @@ pub(crate) use objects::{Ah, Channel, Cq, Mr, Pd, Qp, Srq, ThreadDomain, check};
 pub(crate) use path::{End, Fit, Path};
 pub(crate) use port::{Gid, Port};
 pub(crate) use portable::Portable;
-pub use registration::{AdapterKeys, Exposure};
+pub use registration::{Exposure, Rkeys};
 pub(crate) use registration::{Pinned, Registered, with_room};
 pub(crate) use settings::{MAX_RAILS, MmioMode, Settings};
 use ucs::Result;

@@ -10,7 +10,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use super::settings::{Addressing, Mtu};
 use super::sys::*;
 use super::{Gid, Port, Qp};
-use crate::link::Network;
+use crate::cm::Network;
 
 /// A port and one of its GIDs, as a peer is told of them.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable)]

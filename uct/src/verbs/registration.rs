@@ -76,7 +76,7 @@ impl Pinned {
 /// The keys by which its owner's adapters admit a peer to some memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct AdapterKeys {
+pub struct Rkeys {
     /// By the devices' places in the owner's context.
     keys: [u32; Self::DEVICES],
     /// A bit for each device that has a key.
@@ -88,7 +88,7 @@ pub struct AdapterKeys {
     _padding: [u8; 5],
 }
 
-impl AdapterKeys {
+impl Rkeys {
     /// The most devices of a context.
     pub(crate) const DEVICES: usize = 8;
 
@@ -131,13 +131,13 @@ impl AdapterKeys {
 
 /// Memory that a peer may read with these keys, for at least as long as this lives.
 pub struct Exposure {
-    pub(crate) keys: AdapterKeys,
+    pub(crate) keys: Rkeys,
     pub(crate) leases: SmallVec<[Lease<Mr>; 2]>,
 }
 
 impl Exposure {
     /// What the peer needs, beside the address.
-    pub fn keys(&self) -> AdapterKeys {
+    pub fn keys(&self) -> Rkeys {
         self.keys
     }
 }
@@ -168,7 +168,7 @@ impl std::fmt::Debug for Executing {
 impl Executing {
     /// # Safety
     /// The word is aligned, and lies in the region of `keys`.
-    pub unsafe fn execute(&self, atomic: Atomic, word: *mut u8, keys: &AdapterKeys) -> Result<u64> {
+    pub unsafe fn execute(&self, atomic: Atomic, word: *mut u8, keys: &Rkeys) -> Result<u64> {
         let key = keys.on(self.0.index).unwrap_or_default();
         // SAFETY: the caller's promise.
         unsafe { self.0.execute(atomic, word.addr() as u64, key) }
@@ -198,7 +198,7 @@ impl Adapters {
         let wants_atomics = access == Access::ReadWrite && mode != AtomicMode::Cpu;
         let may_exclude_cpu = mode == AtomicMode::Device || !is_mappable;
         let (mut exposure, mut executor) =
-            (Exposure { keys: AdapterKeys::default(), leases: SmallVec::new() }, None);
+            (Exposure { keys: Rkeys::default(), leases: SmallVec::new() }, None);
         let is_coherent = |device: &Arc<Device>| device.attributes.atomic_cap == IBV_ATOMIC_GLOB;
         let all_are_coherent = self.devices.iter().all(is_coherent);
         for device in &self.devices {

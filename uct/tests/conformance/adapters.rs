@@ -1,7 +1,7 @@
 //! What only lanes on an RDMA adapter do: registration, refusals by the peer's adapter, and rails.
 
 use ucs::Status;
-use uct::{Access, AdapterKeys, Endpoint, Pace, Posted, RemoteKey};
+use uct::{Access, Endpoint, Pace, Posted, RemoteKey, Rkeys};
 
 use crate::memory::{far_bytes, far_region, get, post_put, put};
 use crate::rig::{Node, Rig, pattern};
@@ -42,7 +42,7 @@ fn expose_far(rig: &mut Rig) -> RemoteKey {
             pattern(3, LEN).as_ptr().addr() as u64,
         )
     });
-    RemoteKey::of_adapters(AdapterKeys::from_bytes(keys.try_into().unwrap()), address, LEN)
+    RemoteKey::of_adapters(Rkeys::from_bytes(keys.try_into().unwrap()), address, LEN)
 }
 
 pub fn exposed_memory_can_be_read_until_it_is_revoked(rig: &mut Rig) {
@@ -67,7 +67,7 @@ pub fn a_constant_can_be_sent_and_put(rig: &mut Rig) {
     unsafe {
         assert!(!rig.near.lane().expose(&CONSTANT).unwrap().keys().is_empty());
         let region = rig.near.context.register((&raw const CONSTANT[..]).cast_mut(), Access::Read);
-        assert!(!RemoteKey::from_bytes(&region.unwrap().key()).unwrap().adapter_keys().is_empty());
+        assert!(!RemoteKey::from_bytes(&region.unwrap().key()).unwrap().rkeys().is_empty());
     }
 }
 

@@ -51,7 +51,7 @@ pub fn simultaneous_connects_give_one_connection_and_one_grant(rig: &mut Rig) {
     }
 }
 
-pub fn each_side_learns_what_the_others_greeter_granted(rig: &mut Rig) {
+pub fn each_side_learns_what_the_other_granted_in_the_handshake(rig: &mut Rig) {
     rig.connect();
     let grants = |node: &mut Node, ()| {
         let connection = &node.inbox.connections[0];

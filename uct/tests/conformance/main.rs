@@ -98,7 +98,7 @@ macro_rules! contract {
                 a_connection_has_the_chosen_lane_and_names_its_peer,
                 a_peer_need_not_progress_to_be_connected_to,
                 simultaneous_connects_give_one_connection_and_one_grant,
-                each_side_learns_what_the_others_greeter_granted,
+                each_side_learns_what_the_other_granted_in_the_handshake,
                 a_worker_connects_to_itself,
                 a_disconnect_comes_after_the_last_message_and_allows_a_new_connection,
                 a_peer_need_not_progress_to_be_connected_to_again,

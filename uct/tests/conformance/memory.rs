@@ -1,9 +1,9 @@
-//! Put, get and atomics with their keys, fences, and the board.
+//! Put, get and atomics with their keys, fences, and the words.
 
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 use ucs::Status;
-use uct::{Access, Atomic, AtomicOp, Board, Endpoint, Posted, RemoteKey, Rma, Width};
+use uct::{Access, Atomic, AtomicOp, ControlWords, Endpoint, Posted, RemoteKey, Rma, Width};
 
 use crate::rig::{Node, Rig, Transport, pattern};
 
@@ -270,19 +270,19 @@ pub fn a_put_after_a_fence_is_never_seen_before_an_earlier_one(rig: &mut Rig) {
 
 pub fn the_board_starts_as_zeros_and_shows_each_side_the_others_words(rig: &mut Rig) {
     // The lanes whose atomics are the CPU's are those with shared memory.
-    let has_board = ![Rma::None, Rma::Registered].contains(&rig.connect().atomics);
-    assert_eq!(rig.near.lane().board().is_some(), has_board);
-    let Some(board) = rig.near.lane().board() else { return };
-    assert!(board.ours.iter().chain(board.theirs).all(|word| word.load(Acquire) == 0));
-    (1..).zip(board.ours).for_each(|(value, word)| word.store(value, Release));
+    let has_control_words = ![Rma::None, Rma::Registered].contains(&rig.connect().atomics);
+    assert_eq!(rig.near.lane().control_words().is_some(), has_control_words);
+    let Some(words) = rig.near.lane().control_words() else { return };
+    assert!(words.ours.iter().chain(words.theirs).all(|word| word.load(Acquire) == 0));
+    (1..).zip(words.ours).for_each(|(value, word)| word.store(value, Release));
     rig.exchange();
     rig.far((), |far, ()| {
-        let Board { ours, theirs, .. } = far.lane().board().unwrap();
+        let ControlWords { ours, theirs, .. } = far.lane().control_words().unwrap();
         for (value, (ours, theirs)) in (1..).zip(ours.iter().zip(theirs)) {
             assert_eq!(theirs.load(Acquire), value);
             ours.store(!value, Release);
         }
     });
-    let theirs = rig.near.lane().board().unwrap().theirs;
+    let theirs = rig.near.lane().control_words().unwrap().theirs;
     assert!((1..).zip(theirs).all(|(value, word): (u64, _)| word.load(Acquire) == !value));
 }

@@ -34,7 +34,7 @@ const EXPEL: u8 = 18;
 /// Grants enough credit for the victim's sends to get out.
 struct Generous;
 
-impl uct::Greeter for Generous {
+impl uct::HandshakeHooks for Generous {
     fn grant(&self) -> u64 {
         1 << 20
     }
@@ -86,7 +86,7 @@ struct Liar {
 impl Liar {
     fn new(context: &uct::Context, victim: &Worker) -> Self {
         let mut options = uct::WorkerOptions::default();
-        options.greeter = Some(Arc::new(Generous));
+        options.hooks = Some(Arc::new(Generous));
         let (mut worker, mut ear) = (context.worker(options).unwrap(), Ear::default());
         let endpoint = victim.endpoint(&worker.address().unwrap()).unwrap();
         endpoint.describe().unwrap();

@@ -5,16 +5,16 @@ use smallvec::{SmallVec, smallvec};
 use ucs::Status;
 use uct::{Atomic, AtomicOp, Payload, Slot, Width};
 
-use super::{Fault, Limit, Offer, Reason};
-use crate::wireup::ReleaseNote;
+use super::{Fault, Limit, Reason, Rts};
+use crate::wireup::ReleaseMessage;
 
 /// Stands for the channel of a request that belongs to no endpoint.
 pub(crate) const NO_CHANNEL: u64 = u64::MAX >> 1;
 
 /// The ids of a lane's messages.
-pub(crate) struct Kind;
+pub(crate) struct MessageId;
 
-impl Kind {
+impl MessageId {
     /// A whole tagged message: the tag, then the payload.
     pub const TAG: u8 = 0;
     /// A whole active message: its id and the header's length, the header, then the payload.
@@ -30,8 +30,8 @@ impl Kind {
     pub const MORE: u8 = 5;
     /// Data that was asked for: the receiver's request and the offset, then the bytes.
     pub const DATA: u8 = 6;
-    /// A [`Note`].
-    pub const NOTE: u8 = 7;
+    /// A [`ControlMessage`].
+    pub const CONTROL: u8 = 7;
 }
 
 /// What a message is for.
@@ -138,24 +138,24 @@ impl Envelope {
         (len <= isize::MAX as usize).then_some(Self { class, channel, len, id, source })
     }
 
-    pub fn offer(&self) -> Option<Offer> {
+    pub fn rts(&self) -> Option<Rts> {
         let Source { address, revocations, reason } = self.source?;
         let Self { id, len, channel, .. } = *self;
-        Some(Offer { id, len, channel, address, revocations, reason })
+        Some(Rts { id, len, channel, address, revocations, reason })
     }
 }
 
 /// A message without a payload. Unless it says otherwise, `id` names a request of the note's receiver.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Note {
+pub(crate) enum ControlMessage {
     /// The request has ended, with the value that it fetched if it is an atomic.
-    Done {
+    Ats {
         id: u64,
         status: Status,
         value: u64,
     },
     /// Send the next `len` bytes of an offer to the request `receiver`.
-    Send {
+    Rtr {
         id: u64,
         receiver: u64,
         len: usize,
@@ -180,7 +180,7 @@ pub(crate) enum Note {
     /// A receive has matched the offer with this id, which must therefore outlast a close.
     Matched(u64),
     /// The sender ends the connection, for this fault of the receiver's.
-    Expel(Fault),
+    FaultReport(Fault),
     /// The sender has accepted a call, with an endpoint on this channel.
     Accepted(u64),
     /// The message that was started last will not be finished.
@@ -204,7 +204,7 @@ pub(crate) enum Note {
     },
     /// A send on the stream of this channel has failed part of the way, so the stream ends there.
     StreamBroken(u64),
-    Release(ReleaseNote),
+    Release(ReleaseMessage),
     /// `id` is the sender's here and in the next two.
     Get {
         id: u64,
@@ -236,13 +236,13 @@ pub(crate) enum Note {
     /// The data of a get may be pulled.
     Readable {
         id: u64,
-        offer: Offer,
+        rts: Rts,
     },
 }
 
-impl Note {
-    pub fn done(id: u64, status: Status) -> Self {
-        Self::Done { id, status, value: 0 }
+impl ControlMessage {
+    pub fn ats(id: u64, status: Status) -> Self {
+        Self::Ats { id, status, value: 0 }
     }
 
     /// The first word has the variant in its low byte, and small fields in the bytes above.
@@ -250,10 +250,10 @@ impl Note {
     pub fn words(&self) -> SmallVec<[u64; 7]> {
         let first = |code: u8, a: u8, b: u8| u64::from_le_bytes([code, a, b, 0, 0, 0, 0, 0]);
         match *self {
-            Self::Done { id, status, value } => {
+            Self::Ats { id, status, value } => {
                 smallvec![first(0, status.code() as u8, 0), id, value]
             }
-            Self::Send { id, receiver, len, in_place, last } => {
+            Self::Rtr { id, receiver, len, in_place, last } => {
                 smallvec![first(1, in_place.into(), last.into()), id, receiver, len as u64]
             }
             Self::Help { id, target, len, claim } => smallvec![2, id, target, len as u64, claim],
@@ -266,9 +266,9 @@ impl Note {
             Self::Closed { channel, is_aborted } => {
                 smallvec![first(9, is_aborted.into(), 0), channel]
             }
-            Self::Release(ReleaseNote::Propose(serial)) => smallvec![10, serial],
-            Self::Release(ReleaseNote::Agree(serial)) => smallvec![11, serial],
-            Self::Release(ReleaseNote::Keep) => smallvec![12],
+            Self::Release(ReleaseMessage::Propose(serial)) => smallvec![10, serial],
+            Self::Release(ReleaseMessage::Agree(serial)) => smallvec![11, serial],
+            Self::Release(ReleaseMessage::Keep) => smallvec![12],
             Self::Get { id, region, address, len, in_place } => {
                 smallvec![first(13, in_place.into(), 0), id, region, address, len as u64]
             }
@@ -277,18 +277,11 @@ impl Note {
                 smallvec![first, id, channel, region, address, atomic.operand, atomic.comparand]
             }
             Self::Flush { id, posted } => smallvec![15, id, posted],
-            Self::Readable { id, offer } => {
-                smallvec![
-                    16,
-                    id,
-                    offer.id,
-                    offer.len as u64,
-                    offer.address,
-                    offer.revocations.into()
-                ]
+            Self::Readable { id, rts } => {
+                smallvec![16, id, rts.id, rts.len as u64, rts.address, rts.revocations.into()]
             }
             Self::Deposit(channel) => smallvec![17, channel],
-            Self::Expel(fault) => smallvec![first(18, fault as u8, 0)],
+            Self::FaultReport(fault) => smallvec![first(18, fault as u8, 0)],
             Self::Accepted(channel) => smallvec![19, channel],
             Self::Matched(id) => smallvec![20, id],
             Self::Stalled(limit) => smallvec![first(21, limit as u8, 0)],
@@ -310,9 +303,9 @@ impl Note {
             0 => {
                 let status =
                     Status::from_code(a as i8).filter(|&status| status != Status::InProgress)?;
-                Self::Done { id: word()?, status, value: word()? }
+                Self::Ats { id: word()?, status, value: word()? }
             }
-            1 => Self::Send {
+            1 => Self::Rtr {
                 id: word()?,
                 receiver: word()?,
                 len: word()? as usize,
@@ -327,9 +320,9 @@ impl Note {
             7 => Self::Deny,
             8 => Self::Return(word()? as usize),
             9 => Self::Closed { channel: word()?, is_aborted: a != 0 },
-            10 => Self::Release(ReleaseNote::Propose(word()?)),
-            11 => Self::Release(ReleaseNote::Agree(word()?)),
-            12 => Self::Release(ReleaseNote::Keep),
+            10 => Self::Release(ReleaseMessage::Propose(word()?)),
+            11 => Self::Release(ReleaseMessage::Agree(word()?)),
+            12 => Self::Release(ReleaseMessage::Keep),
             13 => Self::Get {
                 id: word()?,
                 region: word()?,
@@ -352,7 +345,7 @@ impl Note {
             15 => Self::Flush { id: word()?, posted: word()? },
             16 => Self::Readable {
                 id: word()?,
-                offer: Offer {
+                rts: Rts {
                     id: word()?,
                     len: word()? as usize,
                     address: word()?,
@@ -362,7 +355,7 @@ impl Note {
                 },
             },
             17 => Self::Deposit(word()?),
-            18 => Self::Expel(*Fault::ALL.get(usize::from(a))?),
+            18 => Self::FaultReport(*Fault::ALL.get(usize::from(a))?),
             19 => Self::Accepted(word()?),
             20 => Self::Matched(word()?),
             21 => Self::Stalled(*Limit::ALL.get(usize::from(a))?),

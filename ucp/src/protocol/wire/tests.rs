@@ -4,7 +4,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
-use crate::fuzz::wire::{check, notes, to_bytes, written};
+use crate::fuzz::wire::{check, control_messages, to_bytes, written};
 
 fn class() -> impl Strategy<Value = Class> {
     prop_oneof![
@@ -26,10 +26,10 @@ proptest! {
 
     #[test]
     fn a_note_reads_back_unless_it_is_cut_short(words: [u64; 5], in_place: bool, last: bool) {
-        for note in notes(words, in_place, last) {
-            let bytes = to_bytes(&note.words());
-            prop_assert_eq!(Note::read(bytes[..].into()), Some(note));
-            prop_assert_eq!(Note::read(bytes[..bytes.len() - 1].into()), None);
+        for control in control_messages(words, in_place, last) {
+            let bytes = to_bytes(&control.words());
+            prop_assert_eq!(ControlMessage::read(bytes[..].into()), Some(control));
+            prop_assert_eq!(ControlMessage::read(bytes[..bytes.len() - 1].into()), None);
         }
     }
 

@@ -8,7 +8,7 @@
 //! ```
 //!
 //! A may not progress for a long time after it has proposed. So when B has something to send, it
-//! appeals to A's service thread. The [`Docket`] decides who came first: either the proposal is void
+//! appeals to A's service thread. The [`PendingDisconnects`] decides who came first: either the proposal is void
 //! and B goes on, or A is disconnecting and B makes a new connection.
 //!
 //! This is a state machine without I/O.
@@ -22,7 +22,7 @@ use ucs::sync::lock;
 type Serial = u64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum ReleaseNote {
+pub(crate) enum ReleaseMessage {
     Propose(Serial),
     Agree(Serial),
     Keep,
@@ -31,16 +31,16 @@ pub(crate) enum ReleaseNote {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Reaction {
     Nothing,
-    Send(ReleaseNote),
+    Send(ReleaseMessage),
     Disconnect,
 }
 
 /// A worker's proposals, which it shares with its service thread.
 #[derive(Default)]
-pub(crate) struct Docket(Mutex<Cases>);
+pub(crate) struct PendingDisconnects(Mutex<Proposals>);
 
 #[derive(Default)]
-struct Cases {
+struct Proposals {
     last_connection: u32,
     /// Each connection that has had a proposal and is not ending, with the proposal that stands.
     open: HashMap<u32, Option<Serial>>,
@@ -50,34 +50,34 @@ fn connection_of(serial: Serial) -> u32 {
     (serial >> 32) as u32
 }
 
-impl Docket {
+impl PendingDisconnects {
     /// Enters the proposal that follows a connection's `last`.
     fn enter(&self, last: Option<Serial>) -> Serial {
-        let mut cases = lock(&self.0);
+        let mut proposals = lock(&self.0);
         let (connection, count) = match last {
             Some(last) => (connection_of(last), (last as u32).wrapping_add(1)),
             None => {
-                cases.last_connection = cases.last_connection.wrapping_add(1);
-                (cases.last_connection, 0)
+                proposals.last_connection = proposals.last_connection.wrapping_add(1);
+                (proposals.last_connection, 0)
             }
         };
         let serial = u64::from(connection) << 32 | u64::from(count);
-        cases.open.insert(connection, Some(serial));
+        proposals.open.insert(connection, Some(serial));
         serial
     }
 
     /// Makes sure that a proposal does not end its connection. Returns false if it is too late.
-    pub fn void(&self, serial: Serial) -> bool {
-        let mut cases = lock(&self.0);
-        let standing = cases.open.get_mut(&connection_of(serial));
+    pub fn withdraw_proposal(&self, serial: Serial) -> bool {
+        let mut proposals = lock(&self.0);
+        let standing = proposals.open.get_mut(&connection_of(serial));
         standing.map(|standing| standing.take_if(|standing| *standing == serial)).is_some()
     }
 
     /// Decides that a proposal ends its connection. Returns false if it is void.
-    fn carry(&self, serial: Serial) -> bool {
-        let mut cases = lock(&self.0);
-        cases.open.get(&connection_of(serial)) == Some(&Some(serial))
-            && cases.open.remove(&connection_of(serial)).is_some()
+    fn commit_proposal(&self, serial: Serial) -> bool {
+        let mut proposals = lock(&self.0);
+        proposals.open.get(&connection_of(serial)) == Some(&Some(serial))
+            && proposals.open.remove(&connection_of(serial)).is_some()
     }
 }
 
@@ -89,13 +89,13 @@ enum Promise {
     /// The peer may end the connection at any moment.
     Agreed(Serial),
     /// The same, until the appeal is upheld.
-    Appealed(Serial),
+    Canceling(Serial),
     /// This side ends it.
     Leaving,
 }
 
 #[derive(Debug, Default)]
-struct Talks {
+struct Negotiation {
     promise: Promise,
     /// An endpoint was closed or a release came to nothing, and no proposal has been made since.
     is_due: bool,
@@ -106,15 +106,15 @@ struct Talks {
 
 /// It takes no memory until one of the two has closed an endpoint.
 #[derive(Debug, Default)]
-pub(crate) struct Release(Option<Box<Talks>>);
+pub(crate) struct Release(Option<Box<Negotiation>>);
 
 impl Release {
     #[inline]
     fn promise(&self) -> Promise {
-        self.0.as_ref().map_or(Promise::None, |talks| talks.promise)
+        self.0.as_ref().map_or(Promise::None, |negotiation| negotiation.promise)
     }
 
-    fn talks(&mut self) -> &mut Talks {
+    fn negotiation(&mut self) -> &mut Negotiation {
         self.0.get_or_insert_default()
     }
 
@@ -125,82 +125,93 @@ impl Release {
     }
 
     pub fn endpoint_closed(&mut self) {
-        self.talks().is_due = true;
+        self.negotiation().is_due = true;
     }
 
     pub fn is_due(&self) -> bool {
-        self.0.as_ref().is_some_and(|talks| talks.is_due)
+        self.0.as_ref().is_some_and(|negotiation| negotiation.is_due)
     }
 
     /// To be called when it is due, and the connection is unused.
-    pub fn propose(&mut self, docket: &Docket) -> Option<ReleaseNote> {
-        let talks = self.talks();
-        talks.is_due = false;
-        if talks.promise == Promise::Leaving {
+    pub fn propose(&mut self, pending_disconnects: &PendingDisconnects) -> Option<ReleaseMessage> {
+        let negotiation = self.negotiation();
+        negotiation.is_due = false;
+        if negotiation.promise == Promise::Leaving {
             return None;
         }
-        talks.is_proposed = true;
-        Some(ReleaseNote::Propose(*talks.last.insert(docket.enter(talks.last))))
+        negotiation.is_proposed = true;
+        Some(ReleaseMessage::Propose(
+            *negotiation.last.insert(pending_disconnects.enter(negotiation.last)),
+        ))
     }
 
     /// Takes back this side's proposal, if it has made one. That comes before any use of the connection.
-    pub fn withdraw(&mut self) -> Option<ReleaseNote> {
-        let talks = self.0.as_mut()?;
-        talks.is_due |= talks.is_proposed;
-        std::mem::take(&mut talks.is_proposed).then_some(ReleaseNote::Keep)
+    pub fn withdraw(&mut self) -> Option<ReleaseMessage> {
+        let negotiation = self.0.as_mut()?;
+        negotiation.is_due |= negotiation.is_proposed;
+        std::mem::take(&mut negotiation.is_proposed).then_some(ReleaseMessage::Keep)
     }
 
-    /// There is something to send. Returns whether that takes a new [appeal](Self::appeal).
-    pub fn regret(&mut self) -> bool {
+    /// There is something to send. Returns whether that takes a new [appeal](Self::cancel_request).
+    pub fn needs_connection(&mut self) -> bool {
         let Promise::Agreed(serial) = self.promise() else { return false };
-        self.talks().promise = Promise::Appealed(serial);
+        self.negotiation().promise = Promise::Canceling(serial);
         true
     }
 
-    /// The proposal that the peer's service thread is to [void](Docket::void).
-    pub fn appeal(&self) -> Option<Serial> {
-        if let Promise::Appealed(serial) = self.promise() { Some(serial) } else { None }
+    /// The proposal that the peer's service thread is to [void](PendingDisconnects::withdraw_proposal).
+    pub fn cancel_request(&self) -> Option<Serial> {
+        if let Promise::Canceling(serial) = self.promise() { Some(serial) } else { None }
     }
 
     /// The peer's service thread has voided a proposal.
-    pub fn upheld(&mut self, serial: Serial) {
-        if self.promise() == Promise::Appealed(serial) {
-            self.talks().promise = Promise::None;
+    pub fn disconnect_canceled(&mut self, serial: Serial) {
+        if self.promise() == Promise::Canceling(serial) {
+            self.negotiation().promise = Promise::None;
         }
     }
 
-    pub fn hear(&mut self, note: ReleaseNote, is_unused: bool, docket: &Docket) -> Reaction {
-        let talks = self.talks();
-        match note {
-            _ if talks.promise == Promise::Leaving => Reaction::Nothing,
-            ReleaseNote::Propose(serial) if is_unused => {
-                talks.promise = Promise::Agreed(serial);
-                Reaction::Send(ReleaseNote::Agree(serial))
+    pub fn handle(
+        &mut self,
+        control: ReleaseMessage,
+        is_unused: bool,
+        pending_disconnects: &PendingDisconnects,
+    ) -> Reaction {
+        let negotiation = self.negotiation();
+        match control {
+            _ if negotiation.promise == Promise::Leaving => Reaction::Nothing,
+            ReleaseMessage::Propose(serial) if is_unused => {
+                negotiation.promise = Promise::Agreed(serial);
+                Reaction::Send(ReleaseMessage::Agree(serial))
             }
-            ReleaseNote::Propose(_) => {
+            ReleaseMessage::Propose(_) => {
                 // The peer will not ask again, so this side proposes once it is out of the way.
-                (talks.promise, talks.is_due) = (Promise::None, true);
+                (negotiation.promise, negotiation.is_due) = (Promise::None, true);
                 Reaction::Nothing
             }
-            ReleaseNote::Agree(serial) if !talks.is_proposed || talks.last != Some(serial) => {
+            ReleaseMessage::Agree(serial)
+                if !negotiation.is_proposed || negotiation.last != Some(serial) =>
+            {
                 Reaction::Nothing
             }
-            ReleaseNote::Agree(serial) if is_unused && docket.carry(serial) => {
-                (talks.promise, talks.is_proposed) = (Promise::Leaving, false);
+            ReleaseMessage::Agree(serial)
+                if is_unused && pending_disconnects.commit_proposal(serial) =>
+            {
+                (negotiation.promise, negotiation.is_proposed) = (Promise::Leaving, false);
                 Reaction::Disconnect
             }
-            ReleaseNote::Agree(_) => self.withdraw().map_or(Reaction::Nothing, Reaction::Send),
-            ReleaseNote::Keep => {
-                talks.promise = Promise::None;
+            ReleaseMessage::Agree(_) => self.withdraw().map_or(Reaction::Nothing, Reaction::Send),
+            ReleaseMessage::Keep => {
+                negotiation.promise = Promise::None;
                 Reaction::Nothing
             }
         }
     }
 
     /// The connection has ended, for whatever reason.
-    pub fn end(&self, docket: &Docket) {
-        if let Some(last) = self.0.as_ref().and_then(|talks| talks.last) {
-            lock(&docket.0).open.remove(&connection_of(last));
+    pub fn end(&self, pending_disconnects: &PendingDisconnects) {
+        if let Some(last) = self.0.as_ref().and_then(|negotiation| negotiation.last) {
+            lock(&pending_disconnects.0).open.remove(&connection_of(last));
         }
     }
 }

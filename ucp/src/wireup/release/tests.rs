@@ -44,13 +44,13 @@ enum Fate {
 #[derive(Clone, Copy, Debug)]
 enum Frame {
     Data(u32),
-    Note(ReleaseNote),
+    ControlMessage(ReleaseMessage),
     End,
 }
 
 #[derive(Default)]
 struct Side {
-    docket: Docket,
+    pending_disconnects: PendingDisconnects,
     /// The number of its connection, and its part in the agreement on that.
     connection: Option<(usize, Release)>,
     /// The connections that it has left.
@@ -67,7 +67,7 @@ struct Side {
 
 #[derive(Debug, Default)]
 struct Counts {
-    upheld: u32,
+    disconnect_canceled: u32,
     too_late: u32,
     reconnections: u32,
     resets: u32,
@@ -95,7 +95,7 @@ impl World {
         self.write(me, Frame::End);
         let side = &mut self.sides[me];
         let (number, release) = side.connection.take().unwrap();
-        release.end(&side.docket);
+        release.end(&side.pending_disconnects);
         side.left = number + 1;
     }
 
@@ -122,9 +122,10 @@ impl World {
         self.sides[me].has_endpoint = true;
         self.connect(me);
         let Some((_, release)) = &mut self.sides[me].connection else { return };
-        let (keep, appeal) = (release.withdraw(), release.regret().then(|| release.appeal()));
-        keep.into_iter().for_each(|note| self.write(me, Frame::Note(note)));
-        self.sides[1 - me].appeals.extend(appeal.flatten());
+        let (keep, cancel_request) =
+            (release.withdraw(), release.needs_connection().then(|| release.cancel_request()));
+        keep.into_iter().for_each(|control| self.write(me, Frame::ControlMessage(control)));
+        self.sides[1 - me].appeals.extend(cancel_request.flatten());
     }
 
     fn send_what_may_go(&mut self, me: usize) {
@@ -142,17 +143,19 @@ impl World {
         let is_peer_dead = self.sides[1 - me].is_dead;
         let side = &mut self.sides[me];
         let Some((number, release)) = &mut side.connection else { return };
-        side.rulings.pop_front().into_iter().for_each(|serial| release.upheld(serial));
+        side.rulings.pop_front().into_iter().for_each(|serial| release.disconnect_canceled(serial));
         match self.lanes[*number][me].pop_front_if(|_| !self.is_broken) {
             Some(Frame::Data(count)) => {
                 assert_eq!(count, side.received, "a message was lost or repeated");
                 side.received += 1;
             }
-            Some(Frame::Note(note)) => match release.hear(note, !side.has_endpoint, &side.docket) {
-                Reaction::Send(note) => self.write(me, Frame::Note(note)),
-                Reaction::Disconnect => self.leave(me),
-                Reaction::Nothing => {}
-            },
+            Some(Frame::ControlMessage(control)) => {
+                match release.handle(control, !side.has_endpoint, &side.pending_disconnects) {
+                    Reaction::Send(control) => self.write(me, Frame::ControlMessage(control)),
+                    Reaction::Disconnect => self.leave(me),
+                    Reaction::Nothing => {}
+                }
+            }
             Some(Frame::End) => {
                 assert!(release.holds_sends() || is_peer_dead, "a live peer was taken for dead");
                 self.leave(me);
@@ -160,12 +163,13 @@ impl World {
             None => {}
         }
         self.send_what_may_go(me);
-        if let Side { connection: Some((_, release)), has_endpoint: false, docket, .. } =
-            &mut self.sides[me]
+        if let Side {
+            connection: Some((_, release)), has_endpoint: false, pending_disconnects, ..
+        } = &mut self.sides[me]
             && release.is_due()
-            && let Some(note) = release.propose(docket)
+            && let Some(control) = release.propose(pending_disconnects)
         {
-            self.write(me, Frame::Note(note));
+            self.write(me, Frame::ControlMessage(control));
         }
     }
 
@@ -174,10 +178,10 @@ impl World {
         let next = if newest { side.appeals.pop_back() } else { side.appeals.pop_front() };
         let Some(serial) = next else { return };
         side.appeals.extend((fate != Fate::Arrives).then_some(serial));
-        if !side.docket.void(serial) {
+        if !side.pending_disconnects.withdraw_proposal(serial) {
             self.counts.too_late += 1;
         } else if fate != Fate::Reset {
-            self.counts.upheld += 1;
+            self.counts.disconnect_canceled += 1;
             self.sides[1 - me].rulings.push_back(serial);
         }
     }
@@ -246,7 +250,7 @@ impl World {
             let has_all = side.received == self.sides[1 - me].sent;
             assert!(has_all || self.has_dropped, "a completed send did not arrive");
             assert!(side.connection.is_none() && !side.has_endpoint, "the connection is left");
-            assert!(lock(&side.docket.0).open.is_empty());
+            assert!(lock(&side.pending_disconnects.0).open.is_empty());
         }
     }
 }
@@ -279,7 +283,8 @@ fn no_schedule_loses_a_message_strands_a_send_or_leaves_a_connection() {
         Ok(())
     });
     outcome.unwrap();
-    let counts @ Counts { upheld, too_late, reconnections, resets, deaths } = counts.take();
-    let all = [upheld, too_late, reconnections, resets, deaths];
+    let counts @ Counts { disconnect_canceled, too_late, reconnections, resets, deaths } =
+        counts.take();
+    let all = [disconnect_canceled, too_late, reconnections, resets, deaths];
     assert!(all.iter().all(|&n| n > 500), "{counts:?}");
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use ucs::Status;
-use uct::{Context, Endpoint, Greeter, Lane, Pace, Posted, Region, Worker, WorkerOptions};
+use uct::{Context, Endpoint, HandshakeHooks, Lane, Pace, Posted, Region, Worker, WorkerOptions};
 
 use super::{Inbox, Tally, Transport, header, pattern};
 
@@ -31,7 +31,7 @@ pub fn spin(mut step: impl FnMut() -> Option<bool>) {
 #[derive(Default)]
 pub struct Bank(pub AtomicU64);
 
-impl Greeter for Bank {
+impl HandshakeHooks for Bank {
     fn grant(&self) -> u64 {
         self.0.fetch_add(std::process::id().into(), Relaxed);
         std::process::id().into()
@@ -62,7 +62,7 @@ impl Node {
     pub fn on(transport: Transport, context: Context, wakeup: bool) -> Self {
         let (mut options, bank) = (WorkerOptions::default(), Arc::<Bank>::default());
         options.wakeup = wakeup;
-        options.greeter = Some(bank.clone());
+        options.hooks = Some(bank.clone());
         let worker = context.worker(options).unwrap();
         let (inbox, sent, regions) = Default::default();
         Self { transport, context, worker, inbox, sent, bank, regions, frozen: false }

@@ -1,0 +1,286 @@
+//! Messages over a socket that never blocks.
+//!
+//! It reads no byte past the end of a message, because a transport may take the socket over. Files
+//! are first peeked at: a process at its open-file limit would otherwise have them dropped.
+//!
+//! After the first message of each side, all are [sealed](super::auth).
+
+use std::collections::VecDeque;
+use std::io::{ErrorKind, IoSlice};
+use std::net::SocketAddr;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::sync::Arc;
+use std::time::Instant;
+
+use nix::errno::Errno;
+use nix::sys::socket::{self, ControlMessage, MsgFlags};
+use socket2::{SockAddr, Socket};
+use ucs::{Error, Result, Status};
+
+use super::auth::{Cipher, Opening};
+use super::keepalive::Pulse;
+use super::message::{self, Files, HEADER_LEN, MAX_FILES, Message};
+
+/// Why a channel cannot go on now.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Stall {
+    /// The socket will report when it can.
+    Socket,
+    /// The peer's queue of connections is full, which no event reports.
+    Backlog,
+    /// The open-file limit is reached, which no event reports.
+    Files,
+}
+
+enum Protection {
+    /// This side has dialed. The messages are held until the answer brings the key.
+    Opening(Opening, Vec<Message>),
+    Sealed(Cipher),
+}
+
+pub(super) struct Channel {
+    pub socket: Arc<Socket>,
+    pub local: bool,
+    /// Where this side has dialed, if that was over TCP.
+    pub dialed: Option<SocketAddr>,
+    pub pulse: Pulse,
+    /// Since when no message could pass for lack of descriptors.
+    pub lacks_files_since: Option<Instant>,
+    /// Since when the peer's queue of connections has been full.
+    pub backlog_full_since: Option<Instant>,
+    /// What it last lacked was room among the descriptors that all the user's processes have in flight.
+    pub is_crowded_out: bool,
+    /// The names still to be tried.
+    connect_to: VecDeque<SockAddr>,
+    /// Files that come before a dialer has proved itself are dropped, so that it cannot make us hold any.
+    takes_files: bool,
+    /// `None` before the first message, and after the handshake.
+    protection: Option<Box<Protection>>,
+    partial: Vec<u8>,
+    files: Files,
+    tx_context: VecDeque<(Vec<u8>, Files)>,
+    /// Reported once all that the peer said before was read, since that may be the reason.
+    failure: Option<Error>,
+}
+
+impl Channel {
+    /// It connects to the first of the names that takes it. An accepted socket has none.
+    pub fn new(socket: Arc<Socket>, local: bool, connect_to: Vec<SockAddr>) -> Self {
+        Self {
+            socket,
+            local,
+            dialed: connect_to.first().and_then(SockAddr::as_socket),
+            pulse: Pulse::default(),
+            lacks_files_since: None,
+            backlog_full_since: None,
+            is_crowded_out: false,
+            takes_files: local && !connect_to.is_empty(),
+            connect_to: connect_to.into(),
+            protection: None,
+            partial: Vec::new(),
+            files: Files::new(),
+            tx_context: VecDeque::new(),
+            failure: None,
+        }
+    }
+
+    pub fn queue(&mut self, message: &Message) {
+        match self.protection.as_deref_mut() {
+            None => self.tx_context.push_back(message.encode()),
+            Some(Protection::Opening(_, held)) => held.push(message.clone()),
+            Some(Protection::Sealed(cipher)) => {
+                let (bytes, files) = message.encode();
+                match cipher.seal(&bytes) {
+                    Ok(sealed) => self.tx_context.push_back((sealed, files)),
+                    Err(error) => _ = self.failure.get_or_insert(error),
+                }
+            }
+        }
+    }
+
+    /// Queues the first message of the side that has dialed.
+    pub fn open(mut self, (opening, first): (Opening, Message)) -> Self {
+        self.queue(&first);
+        self.protection = Some(Box::new(Protection::Opening(opening, Vec::new())));
+        self
+    }
+
+    /// Queues the answer to that message.
+    pub fn answer(&mut self, (cipher, answer): (Cipher, Message)) {
+        self.queue(&answer);
+        self.protection = Some(Box::new(Protection::Sealed(cipher)));
+    }
+
+    /// Decodes a whole message. The answer to this side's first releases those that were held.
+    fn decode(&mut self, bytes: &[u8], files: Files) -> Result<Message> {
+        match self.protection.as_deref_mut() {
+            None => Message::decode(bytes, files),
+            Some(Protection::Sealed(cipher)) => {
+                let bytes = cipher.open(bytes)?;
+                self.takes_files = self.local;
+                Message::decode(&bytes, files)
+            }
+            Some(Protection::Opening(opening, held)) => {
+                let answer = Message::decode(bytes, files)?;
+                if !matches!(answer, Message::Refuse(_)) {
+                    let (cipher, held) = (opening.finish(&answer)?, std::mem::take(held));
+                    self.protection = Some(Box::new(Protection::Sealed(cipher)));
+                    held.iter().for_each(|message| self.queue(message));
+                }
+                Ok(answer)
+            }
+        }
+    }
+
+    /// Whether all that was queued is with the kernel.
+    pub fn is_flushed(&self) -> bool {
+        self.tx_context.is_empty() && self.failure.is_none()
+    }
+
+    /// Gives back its key and the room of its queues, once the handshake is over.
+    pub fn shrink(&mut self) {
+        self.protection = None;
+        self.connect_to.shrink_to_fit();
+        self.tx_context.shrink_to_fit();
+    }
+
+    /// The bytes that the peer's host does not have yet.
+    pub fn unsent(&self) -> usize {
+        let queued: usize = self.tx_context.iter().map(|(bytes, _)| bytes.len()).sum();
+        queued + super::sockets::unacknowledged(&self.socket).unwrap_or(0)
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.failure.is_some()
+    }
+
+    /// Connects if need be, and writes what is queued. A failure is reported by `receive`.
+    pub fn flush(&mut self) -> Result<(), Stall> {
+        while let Some(address) = self.connect_to.front() {
+            match self.socket.connect(address) {
+                Err(cause) if cause.kind() == ErrorKind::WouldBlock => {
+                    self.backlog_full_since.get_or_insert_with(Instant::now);
+                    return Err(Stall::Backlog);
+                }
+                Err(cause) if cause.raw_os_error() != Some(libc::EINPROGRESS) => {
+                    self.connect_to.pop_front();
+                    if self.connect_to.is_empty() {
+                        self.fail(cause);
+                    }
+                }
+                _ => self.connect_to.clear(),
+            }
+        }
+        self.backlog_full_since = None;
+        while let Some((bytes, files)) = self.tx_context.front_mut() {
+            let fds: Vec<RawFd> = files.iter().map(|file| file.as_raw_fd()).collect();
+            let rights = [ControlMessage::ScmRights(&fds)];
+            let control = if fds.is_empty() { &[][..] } else { &rights };
+            let data = [IoSlice::new(bytes)];
+            match socket::sendmsg::<()>(
+                self.socket.as_raw_fd(),
+                &data,
+                control,
+                MsgFlags::MSG_NOSIGNAL,
+                None,
+            ) {
+                Ok(sent) if sent == bytes.len() => {
+                    self.tx_context.pop_front();
+                    self.lacks_files_since = None;
+                }
+                Ok(sent) => (*bytes, *files) = (bytes.split_off(sent), Files::new()),
+                Err(Errno::EINTR) => {}
+                Err(Errno::EAGAIN) => return Err(Stall::Socket),
+                Err(cause @ Errno::ETOOMANYREFS) => return Err(self.lack_files(cause)),
+                Err(cause) => self.fail(cause),
+            }
+        }
+        Ok(())
+    }
+
+    fn lack_files(&mut self, cause: Errno) -> Stall {
+        self.is_crowded_out = cause == Errno::ETOOMANYREFS;
+        self.lacks_files_since.get_or_insert_with(Instant::now);
+        Stall::Files
+    }
+
+    fn fail(&mut self, cause: impl Into<std::io::Error>) {
+        self.tx_context.clear();
+        self.failure.get_or_insert_with(|| Error::os("connect", cause));
+    }
+
+    /// The next message, or why there is none yet.
+    pub fn receive(&mut self) -> Result<Result<Message, Stall>> {
+        loop {
+            let have = self.partial.len();
+            let want = self
+                .partial
+                .first_chunk()
+                .map_or(Ok(HEADER_LEN), |&h| message::len_from_header(h))?;
+            if have == want {
+                let (bytes, files) =
+                    (std::mem::take(&mut self.partial), std::mem::take(&mut self.files));
+                self.lacks_files_since = None;
+                return self.decode(&bytes, files).map(Ok);
+            }
+            self.partial.resize(want, 0);
+            let read = self.read(have);
+            self.partial.truncate(have + read.unwrap_or(0));
+            let failure = match read {
+                Ok(1..) | Err(Errno::EINTR) => continue,
+                Err(Errno::EAGAIN) if self.failure.is_none() => return Ok(Err(Stall::Socket)),
+                Err(cause @ Errno::EMFILE) => return Ok(Err(self.lack_files(cause))),
+                Ok(0) => {
+                    Error::new(Status::ConnectionReset, "the other side closed the connection")
+                }
+                Err(cause) => Error::os("connect", cause),
+            };
+            return Err(self.failure.take().unwrap_or(failure));
+        }
+    }
+
+    /// Reads into `partial` from `start` on. Files come only with a message's first byte.
+    fn read(&mut self, start: usize) -> nix::Result<usize> {
+        let mut end = self.partial.len();
+        if self.takes_files && start == 0 {
+            (end, self.files) =
+                ucs::streams::avoid(|| peek_files(&self.socket, &mut self.partial))?;
+        }
+        if end == start {
+            return Ok(0);
+        }
+        socket::recv(self.socket.as_raw_fd(), &mut self.partial[start..end], MsgFlags::empty())
+    }
+}
+
+/// Copies the files that come with the next bytes, and counts those bytes, but leaves both queued.
+/// nix cannot be used, since it hides the descriptors of a cut-off list, which would then leak.
+fn peek_files(socket: &Socket, buffer: &mut [u8]) -> nix::Result<(usize, Files)> {
+    #[repr(C)]
+    struct Rights {
+        header: libc::cmsghdr,
+        fds: [RawFd; MAX_FILES],
+    }
+
+    let mut data = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
+    // SAFETY: zeros are valid for both C structures.
+    let (mut rights, mut header): (Rights, libc::msghdr) = unsafe { std::mem::zeroed() };
+    (header.msg_iov, header.msg_iovlen) = (&raw mut data, 1);
+    (header.msg_control, header.msg_controllen) =
+        ((&raw mut rights).cast(), size_of::<Rights>() as _);
+    let flags = libc::MSG_PEEK | libc::MSG_CMSG_CLOEXEC;
+    // SAFETY: the header describes buffers that live through the call.
+    let len = Errno::result(unsafe { libc::recvmsg(socket.as_raw_fd(), &mut header, flags) })?;
+    let is_rights =
+        (rights.header.cmsg_level, rights.header.cmsg_type) == (libc::SOL_SOCKET, libc::SCM_RIGHTS);
+    #[allow(clippy::unnecessary_cast, reason = "the field's type depends on the C library")]
+    let bytes = (rights.header.cmsg_len as usize).saturating_sub(size_of::<libc::cmsghdr>());
+    let fds = rights.fds.iter().take(if is_rights { bytes / size_of::<RawFd>() } else { 0 });
+    // SAFETY: the kernel has just made these descriptors for this call.
+    let files: Files = fds.map(|&fd| Arc::new(unsafe { OwnedFd::from_raw_fd(fd) })).collect();
+    match (header.msg_flags & libc::MSG_CTRUNC, files.len()) {
+        (0, _) => Ok((len as usize, files)),
+        (_, MAX_FILES) => Err(Errno::EPROTO),
+        _ => Err(Errno::EMFILE),
+    }
+}

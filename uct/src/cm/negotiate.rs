@@ -1,0 +1,242 @@
+//! Agreeing on the lanes of a new session. A transport that fails on either side is left out.
+//!
+//! Queues on an adapter are costly, so an offer has only the best such transport. If that does not
+//! open on both sides, the next offer has the next. A transport may also amend its offer, once.
+
+use std::sync::Arc;
+
+use ucs::{Error, Result, Status};
+
+use super::message::HandshakeParams;
+use super::{Introduction, LinkInfo, Registration, malformed};
+use crate::contract::{Completion, Port};
+use crate::transports::{Opened, TRANSPORTS, TransportSet};
+use crate::{Address, HandshakeHooks, PeerId, fallback};
+
+/// What a greeter has granted. It is taken back unless it is kept.
+pub(crate) struct Grant {
+    amount: u64,
+    hooks: Option<Arc<dyn HandshakeHooks>>,
+}
+
+impl Grant {
+    pub fn keep(mut self) -> u64 {
+        self.hooks = None;
+        self.amount
+    }
+}
+
+impl Drop for Grant {
+    fn drop(&mut self) {
+        self.hooks.iter().for_each(|hooks| hooks.revoke(self.amount));
+    }
+}
+
+/// What one link's earlier offers have shown.
+#[derive(Default)]
+pub(super) struct Rounds {
+    count: usize,
+    /// The adapters' transports that have had their chance, and those that the peer lacks.
+    tried: TransportSet,
+    lacking: TransportSet,
+    /// Those that have withdrawn an offer, and the one whose next is due, with the answer that it got.
+    amended: TransportSet,
+    withdrawn: Option<(u8, Introduction)>,
+    /// Nothing else carries messages.
+    is_desperate: bool,
+    /// Why transports were left out, each with its number.
+    pub failures: Vec<(u8, Error)>,
+}
+
+impl Rounds {
+    /// The adapter's transport to offer next.
+    fn next<'a>(&self, worker: &'a Registration) -> Option<&'a (u8, Arc<dyn Port>)> {
+        let shared = worker.transports.adapters().without(self.lacking);
+        let mut ports = worker.ports.iter().filter(|(number, _)| shared.contains(*number));
+        if let Some((withdrawn, _)) = self.withdrawn {
+            return ports.find(|(number, _)| *number == withdrawn);
+        }
+        let takes_any = self.is_desperate || ports.clone().all(|(_, port)| port.is_last_resort());
+        ports.find(|(number, port)| {
+            !self.tried.contains(*number) && (takes_any || !port.is_last_resort())
+        })
+    }
+}
+
+/// One side's lanes, from when they are proposed until both sides have them.
+pub(super) struct Negotiation {
+    pub grant: Grant,
+    proposed: Vec<(u8, Introduction, Completion)>,
+    pub opened: Vec<(u8, Opened)>,
+    /// The peer's address and grant.
+    pub peer: Option<(Address, u64)>,
+    needs_messages: bool,
+    may_amend: TransportSet,
+    pub rounds: Rounds,
+}
+
+impl Negotiation {
+    fn new(worker: &Registration, conn: &LinkInfo, mut rounds: Rounds) -> Self {
+        let hooks = worker.hooks.clone();
+        if conn.is_local() {
+            rounds.tried = worker.transports.adapters();
+        }
+        rounds.count += 1;
+        Self {
+            grant: Grant { amount: hooks.as_ref().map_or(0, |hooks| hooks.grant()), hooks },
+            proposed: Vec::new(),
+            opened: Vec::new(),
+            peer: None,
+            needs_messages: worker.carries_messages,
+            may_amend: TransportSet::default(),
+            rounds,
+        }
+    }
+
+    /// Starts a lane on each of the worker's transports that suits the link, but only on one of those
+    /// that need an adapter.
+    pub fn offer(worker: &Registration, conn: &LinkInfo, rounds: Rounds) -> Self {
+        let (mut this, adapters) = (Self::new(worker, conn, rounds), worker.transports.adapters());
+        for port in worker.ports.iter().filter(|(number, _)| !adapters.contains(*number)) {
+            this.propose(port, conn, None);
+        }
+        while let Some(port) = this.rounds.next(worker) {
+            let mut conn = conn.clone();
+            conn.answer = this.rounds.withdrawn.take().map(|(_, answer)| answer);
+            if this.propose(port, &conn, None) {
+                this.may_amend = TransportSet::from_iter([port.0]).without(this.rounds.amended);
+                break;
+            }
+        }
+        this
+    }
+
+    /// Starts a lane on each of the worker's transports that is in the peer's offer.
+    pub fn answer(
+        worker: &Registration,
+        conn: &LinkInfo,
+        offer: &HandshakeParams,
+        rounds: Rounds,
+    ) -> Result<Self> {
+        if rounds.count >= TRANSPORTS.len() {
+            return Err(malformed());
+        }
+        let mut this = Self::new(worker, conn, rounds);
+        for port in &worker.ports {
+            if let Some((_, theirs)) = offer.lanes.iter().find(|lane| lane.0 == port.0) {
+                this.propose(port, conn, Some(theirs));
+            }
+        }
+        Ok(this)
+    }
+
+    /// Returns whether a lane was started.
+    fn propose(
+        &mut self,
+        (number, port): &(u8, Arc<dyn Port>),
+        conn: &LinkInfo,
+        theirs: Option<&Introduction>,
+    ) -> bool {
+        self.rounds.tried.0 |= 1 << number;
+        match port.propose(conn, theirs) {
+            Ok(Some((ours, complete))) => self.proposed.push((*number, ours, complete)),
+            Ok(None) => {}
+            Err(error) => self.fail(*number, "with a peer", error),
+        }
+        self.proposed.last().is_some_and(|lane| lane.0 == *number)
+    }
+
+    /// Drops the lanes, to make way for another round.
+    pub fn into_rounds(self) -> Rounds {
+        self.rounds
+    }
+
+    /// This side's terms. They take the files with them, so that those close once they are sent.
+    pub fn params(&mut self, address: &Address) -> HandshakeParams {
+        let lanes =
+            self.proposed.iter_mut().map(|(number, ours, _)| (*number, std::mem::take(ours)));
+        HandshakeParams {
+            address: address.clone(),
+            grant: self.grant.amount,
+            lanes: lanes.collect(),
+        }
+    }
+
+    /// Finishes the lanes that the peer has too.
+    pub fn complete(&mut self, peer: PeerId, mut theirs: HandshakeParams) -> Result<()> {
+        if theirs.address.id() != peer.worker() {
+            return Err(malformed());
+        }
+        for (number, _, complete) in std::mem::take(&mut self.proposed) {
+            let Some((_, introduction)) = theirs.lanes.iter_mut().find(|lane| lane.0 == number)
+            else {
+                continue;
+            };
+            let answer = self.may_amend.contains(number).then(|| introduction.clone());
+            match (complete(std::mem::take(introduction)), answer) {
+                (Ok(opened), _) => self.opened.push((number, opened)),
+                (Err(error), Some(answer)) if error.status() == Status::Canceled => {
+                    ucs::debug!("the offer to {peer} is made again: {error}");
+                    self.rounds.amended.0 |= 1 << number;
+                    self.rounds.withdrawn = Some((number, answer));
+                }
+                (Err(error), _) => self.fail(number, format_args!("with {peer}"), error),
+            }
+        }
+        self.rounds.lacking = TransportSet::ALL.without(theirs.address.transports());
+        self.rounds.is_desperate = !self.opened.iter().any(|(_, lane)| lane.carries_messages());
+        self.peer = Some((theirs.address, theirs.grant));
+        Ok(())
+    }
+
+    fn lanes(&self) -> TransportSet {
+        self.opened.iter().map(|&(number, _)| number).collect()
+    }
+
+    /// The lanes to answer with. They need be of no use if the peer has more to offer.
+    pub fn answered(&mut self, worker: &Registration) -> Result<TransportSet> {
+        match self.rounds.next(worker) {
+            Some(_) => Ok(self.lanes()),
+            None => self.keep(TransportSet::ALL),
+        }
+    }
+
+    /// The lanes that both sides have, or `None` if another offer may bring one on an adapter.
+    pub fn conclude(&mut self, worker: &Registration) -> Result<Option<TransportSet>> {
+        if self.lanes().adapters() == TransportSet(0) && self.rounds.next(worker).is_some() {
+            return Ok(None);
+        }
+        self.keep(TransportSet::ALL).map(Some)
+    }
+
+    fn fail(&mut self, number: u8, scope: impl std::fmt::Display, error: Error) {
+        let transport = &TRANSPORTS[usize::from(number)];
+        // An adapter's transport gives its own warnings.
+        if transport.needs_adapter {
+            ucs::info!("{} is not used {scope}: {error}", transport.name);
+        } else {
+            fallback::warn(transport.name, scope, &error);
+        }
+        self.rounds.failures.push((number, error));
+    }
+
+    /// Keeps the lanes that both sides have. Of those that cross the network it keeps only an
+    /// adapter's, if there is one: an idle socket would cost each progress a system call.
+    pub fn settle(&mut self, agreed: TransportSet) -> Result<TransportSet> {
+        let opened = self.keep(agreed)?;
+        let adapter = (0..u8::BITS as u8).find(|&number| opened.adapters().contains(number));
+        self.keep(adapter.map_or(opened, |number| [number].into_iter().collect()))
+    }
+
+    /// Drops the lanes that are not in `agreed`, and checks that the rest are of use.
+    fn keep(&mut self, agreed: TransportSet) -> Result<TransportSet> {
+        self.opened.retain(|&(number, _)| agreed.contains(number));
+        if self.opened.iter().any(|(_, lane)| lane.carries_messages() || !self.needs_messages) {
+            return Ok(self.lanes());
+        }
+        Err(self.rounds.failures.first().map(|(_, error)| error.clone()).unwrap_or_else(|| {
+            let why = "the two workers have no transport in common there; check UCX_TLS and UCX_NET_DEVICES";
+            Error::new(Status::Unreachable, why)
+        }))
+    }
+}

@@ -1,0 +1,89 @@
+//! What a pair needs of the world: routes to its peer, and the effects that it can ask for.
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::net::SocketAddr;
+
+use ucs::{Error, Result};
+
+use crate::address::Secret;
+use crate::cm::message::{HandshakeParams, Message};
+use crate::cm::{ConnId, SessionId};
+use crate::transports::TransportSet;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::cm) enum Route {
+    /// The Unix socket of a context.
+    Local(u64),
+    Tcp(SocketAddr),
+    /// The connection that this side made to the peer's listener.
+    Open(ConnId),
+}
+
+impl fmt::Display for Route {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Local(_) => f.write_str("this host"),
+            Self::Tcp(address) => address.fmt(f),
+            Self::Open(_) => f.write_str("its listener"),
+        }
+    }
+}
+
+/// Why a link failed, with its route if this side dialed it.
+pub(in crate::cm) type Failure = (Option<Route>, Error);
+
+/// What it takes to dial a peer.
+#[derive(Clone, Debug)]
+pub(in crate::cm) struct Target {
+    pub secret: Secret,
+    pub routes: VecDeque<Route>,
+}
+
+pub(in crate::cm) trait Environment {
+    /// The first message on the link reaches the peer only if that knows the secret too.
+    fn dial(&mut self, route: Route, secret: Secret) -> Result<ConnId>;
+    fn send(&mut self, conn: ConnId, message: Message);
+    fn close(&mut self, conn: ConnId);
+    /// Keeps the lanes that were opened on a broken link, and returns whether it does. After a while
+    /// the link is reported as lost again.
+    fn keep(&mut self, _link: ConnId) -> bool {
+        false
+    }
+    /// Calls [`Pair::widen`](super::Pair::widen) after a moment.
+    fn widen_soon(&mut self);
+    /// If there may be another round, fails a link whose route stays silent, so that it holds up none.
+    fn hurry(&mut self, _link: ConnId, _repairs: bool, _failures: &[Failure]) {}
+    /// Every route has failed in this round, of which the first is 0. Returns whether there is to be
+    /// another, and then calls [`Pair::redial`](super::Pair::redial) after a pause.
+    fn redial_soon(&mut self, _repairs: bool, _round: u32, _failures: &[Failure]) -> bool {
+        false
+    }
+    /// Whether the worker is to be told now that the peer is silent, although the dialing goes on.
+    fn is_silence_due(&mut self) -> bool {
+        false
+    }
+    /// Tells it that.
+    fn report_silence(&mut self, _repairs: bool, _why: Error) {}
+    /// Whether the repair that was just given up has shown that the peer is gone, and not only silent.
+    fn was_refused(&self) -> bool {
+        false
+    }
+    /// Starts lanes as the decider, and names their session.
+    fn propose(&mut self, conn: ConnId) -> Result<(SessionId, HandshakeParams)>;
+    /// Opens lanes as the other side.
+    fn answer(&mut self, conn: ConnId, offer: HandshakeParams) -> Result<HandshakeParams>;
+    /// Finishes the decider's lanes, and returns those that opened, unless another offer may do better.
+    fn conclude(&mut self, conn: ConnId, answer: HandshakeParams) -> Result<Option<TransportSet>>;
+    /// Gives the lanes to the worker. Returns how to dial again, if they can be repaired.
+    fn establish(
+        &mut self,
+        conn: ConnId,
+        session: SessionId,
+        lanes: TransportSet,
+    ) -> Result<Option<Target>>;
+    /// Moves the session's lanes to a new link.
+    fn resume(&mut self, conn: ConnId, session: SessionId) -> Result<()>;
+    /// Tells the worker that its session has ended, or that none could be made.
+    fn lose(&mut self, session: Option<SessionId>, error: Error);
+}

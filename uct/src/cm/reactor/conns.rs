@@ -1,0 +1,365 @@
+//! The service thread's sockets and timers.
+
+use std::collections::{BTreeSet, HashMap};
+use std::net::Shutdown;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use ucs::event::{EventSet, Interest};
+use ucs::{Error, Result, Status};
+
+use crate::PeerId;
+use crate::cm::channel::{Channel, Stall};
+use crate::cm::message::Message;
+use crate::cm::negotiate::Negotiation;
+use crate::cm::service::{Inbox, PairKey};
+use crate::cm::{ConnId, LinkInfo, Network};
+
+/// How soon to try again when no event will say that it is worth it.
+const RETRY_INTERVAL: Duration = Duration::from_millis(20);
+
+/// How long a worker that reads a link itself may go without saying so again.
+const LOAN: Duration = Duration::from_millis(250);
+
+/// How long the lanes of a handshake that was cut off are kept. A peer that has them dials at once.
+const STRANDED_TIME: Duration = Duration::from_secs(2);
+
+/// Whose business a link is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::cm) enum Owner {
+    /// It was accepted, by the listener with this id, and has proved nothing.
+    Unauthenticated(ConnId),
+    /// It was answered a challenge to this worker. Whatever it sends from now on proves it.
+    Challenged(PeerId),
+    /// A client of the listener with this id, which has its key and has not knocked yet.
+    Client(ConnId),
+    /// A client that waits for this worker's answer.
+    Knocking(PeerId),
+    /// A client that may now say hello.
+    Admitted(PairKey),
+    /// This worker's call to a listener.
+    Calling(PeerId, u64),
+    /// It carries this worker's appeal to a peer.
+    Requesting(PairKey),
+    /// In a handshake.
+    Pair(PairKey),
+    /// It carries a session. Its bytes are its lane's.
+    Carrier(PairKey),
+}
+
+impl Owner {
+    fn handshakes(self) -> usize {
+        matches!(self, Self::Pair(_)).into()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(in crate::cm) enum Timer {
+    Widen(PairKey),
+    Reclaim(PairKey),
+    ServiceRequest(PairKey),
+    Accept(ConnId),
+    Retry(ConnId),
+    Deadline(ConnId),
+    Connected(ConnId),
+    Redial(PairKey),
+    Sweep,
+    Patrol,
+    Departures,
+    Pacing,
+}
+
+pub(in crate::cm) struct ControlConnection {
+    pub channel: Channel,
+    pub owner: Owner,
+    pub negotiation: Option<Box<Negotiation>>,
+    /// A lane sends its data on it.
+    pub has_lane: bool,
+    /// That lane only stands by, and the service thread reads for it.
+    pub stands_by: bool,
+    alive: Arc<AtomicBool>,
+    deadline: Option<Instant>,
+    retry_is_set: bool,
+    is_stranded: bool,
+    has_backlog: bool,
+    lent_until: Option<Instant>,
+}
+
+impl ControlConnection {
+    pub fn info(&self, network: Arc<Network>) -> LinkInfo {
+        LinkInfo {
+            socket: self.channel.socket.clone(),
+            alive: self.alive.clone(),
+            network,
+            answer: None,
+            local: self.channel.local,
+        }
+    }
+}
+
+pub(in crate::cm) struct ControlConnections {
+    pub events: EventSet,
+    pub inbox: Arc<Inbox>,
+    pub network: Arc<Network>,
+    /// Links whose failure was seen in the middle of something else, and is still to be reported.
+    pub failed: Vec<ConnId>,
+    pub sweep_is_set: bool,
+    pub patrol_is_set: bool,
+    /// Boxed, since half of a table may be empty.
+    conns: HashMap<ConnId, Box<ControlConnection>>,
+    /// How many of them are a pair's, and carry no session yet.
+    handshakes: usize,
+    timers: BTreeSet<(Instant, Timer)>,
+    has_warned_of_files: bool,
+    has_warned_of_backlog: bool,
+}
+
+impl ControlConnections {
+    pub fn new(inbox: Arc<Inbox>, network: Arc<Network>) -> Result<Self> {
+        let (failed, conns, timers, has_warned_of_files) = Default::default();
+        Ok(Self {
+            events: EventSet::new()?,
+            inbox,
+            network,
+            failed,
+            sweep_is_set: false,
+            patrol_is_set: false,
+            conns,
+            handshakes: 0,
+            timers,
+            has_warned_of_files,
+            has_warned_of_backlog: false,
+        })
+    }
+
+    pub fn add(&mut self, channel: Channel, owner: Owner) -> ConnId {
+        let (id, alive) = (self.inbox.new_id(), Arc::new(AtomicBool::new(true)));
+        if !channel.local && !std::mem::replace(&mut self.sweep_is_set, true) {
+            self.set_timer(Duration::ZERO, Timer::Sweep);
+        }
+        self.handshakes += owner.handshakes();
+        self.conns.insert(
+            id,
+            Box::new(ControlConnection {
+                channel,
+                owner,
+                negotiation: None,
+                has_lane: true,
+                stands_by: false,
+                alive,
+                deadline: None,
+                retry_is_set: false,
+                is_stranded: false,
+                has_backlog: false,
+                lent_until: None,
+            }),
+        );
+        id
+    }
+
+    /// Gives back the room that a burst of handshakes has taken.
+    pub fn shrink(&mut self) {
+        self.conns.shrink_to(4 * self.conns.len());
+    }
+
+    pub fn get(&mut self, id: ConnId) -> Result<&mut ControlConnection> {
+        self.conns
+            .get_mut(&id)
+            .map(Box::as_mut)
+            .ok_or_else(|| Error::new(Status::ConnectionReset, "the connection was closed"))
+    }
+
+    pub fn channels(&mut self) -> impl Iterator<Item = (ConnId, &mut Channel)> {
+        self.conns.iter_mut().map(|(&id, conn)| (id, &mut conn.channel))
+    }
+
+    pub fn is_overdue(&self, id: ConnId) -> bool {
+        self.conns.get(&id).and_then(|conn| conn.deadline).is_some_and(|due| due <= Instant::now())
+    }
+
+    pub fn owner(&self, id: ConnId) -> Option<Owner> {
+        self.conns.get(&id).map(|conn| conn.owner)
+    }
+
+    pub fn set_owner(&mut self, id: ConnId, owner: Owner) {
+        let Some(conn) = self.conns.get_mut(&id) else { return };
+        self.handshakes += owner.handshakes();
+        self.handshakes -= std::mem::replace(&mut conn.owner, owner).handshakes();
+    }
+
+    pub fn handshakes(&self) -> usize {
+        self.handshakes
+    }
+
+    /// Limits the time until the link's next message.
+    pub fn set_deadline(&mut self, id: ConnId, after: Option<Duration>) {
+        let Some(conn) = self.conns.get_mut(&id) else { return };
+        let deadline = after.and_then(|after| Instant::now().checked_add(after));
+        if let Some(old) = std::mem::replace(&mut conn.deadline, deadline) {
+            self.timers.remove(&(old, Timer::Deadline(id)));
+        }
+        self.timers.extend(deadline.map(|deadline| (deadline, Timer::Deadline(id))));
+    }
+
+    pub fn close(&mut self, id: ConnId) {
+        self.set_deadline(id, None);
+        let Some(conn) = self.conns.remove(&id) else { return };
+        self.handshakes -= conn.owner.handshakes();
+        conn.alive.store(false, Ordering::Release);
+        self.events.forget(&*conn.channel.socket);
+        // A lane may hold the socket for a while yet, but the peer is to know now.
+        let _ = conn.channel.socket.shutdown(Shutdown::Write);
+    }
+
+    /// Ends a TCP link, but keeps its negotiation until its deadline. Returns whether it is one.
+    /// If it fell silent, the peer cannot dial before the outage is over, so the silence limit holds.
+    pub fn strand(&mut self, id: ConnId, silence_limit: Option<Duration>) -> bool {
+        let Some(conn) = self.conns.get_mut(&id).filter(|conn| !conn.channel.local) else {
+            return false;
+        };
+        let mut socket = &*conn.channel.socket;
+        self.events.forget(socket);
+        // A lane must not find the rest of the handshake. What followed that is sent again.
+        let _ = socket.shutdown(Shutdown::Both);
+        let _ = std::io::copy(&mut socket, &mut std::io::sink());
+        conn.is_stranded = true;
+        let time = silence_limit.filter(|_| conn.channel.pulse.lost_at.is_some());
+        self.set_deadline(id, time.max(Some(STRANDED_TIME)));
+        true
+    }
+
+    pub fn close_all_of(&mut self, worker: PeerId) {
+        let is_its = |conn: &ControlConnection| match conn.owner {
+            Owner::Unauthenticated(_) | Owner::Challenged(_) | Owner::Client(_) => false,
+            Owner::Requesting(key) => key.worker == worker,
+            Owner::Knocking(id) | Owner::Calling(id, _) => id == worker,
+            Owner::Admitted(key) | Owner::Pair(key) | Owner::Carrier(key) => key.worker == worker,
+        };
+        let ids: Vec<_> =
+            self.conns.iter().filter(|(_, conn)| is_its(conn)).map(|(&id, _)| id).collect();
+        ids.into_iter().for_each(|id| self.close(id));
+    }
+
+    pub fn send(&mut self, id: ConnId, message: &Message) {
+        let Some(conn) = self.conns.get_mut(&id) else { return };
+        conn.channel.queue(message);
+        self.flush(id);
+    }
+
+    /// Writes what a link has queued.
+    pub fn flush(&mut self, id: ConnId) {
+        let Some(conn) = self.conns.get_mut(&id) else { return };
+        let flushed = conn.channel.flush();
+        if conn.channel.has_failed() {
+            self.failed.push(id);
+        }
+        self.wait(id, flushed.err(), None);
+    }
+
+    /// The link's next message. If there is none, the link waits for whatever it needs.
+    pub fn receive(&mut self, id: ConnId) -> Result<Option<Message>> {
+        let is_read = |conn: &&mut ControlConnection| {
+            !conn.is_stranded && !matches!(conn.owner, Owner::Carrier(_))
+        };
+        let conn = self.conns.get_mut(&id).map(Box::as_mut).filter(is_read);
+        let Some(ControlConnection { channel, .. }) = conn else { return Ok(None) };
+        let writing = channel.flush().err();
+        let received =
+            if writing == Some(Stall::Backlog) { Err(Stall::Socket) } else { channel.receive()? };
+        let patience = self.network.settings.handshake_timeout.0.filter(|_| !channel.local);
+        match received {
+            Ok(_) => self.set_deadline(id, patience),
+            Err(reading) => self.wait(id, writing, Some(reading)),
+        }
+        Ok(received.ok())
+    }
+
+    /// Waits for the socket, or for a moment if its events would not tell when to go on.
+    pub fn wait(&mut self, id: ConnId, writing: Option<Stall>, reading: Option<Stall>) {
+        let Some(conn) = self.conns.get_mut(&id) else { return };
+        let interest = if writing.is_some() { Interest::ReadWrite } else { Interest::Read };
+        let has_events = [writing, reading].iter().flatten().all(|&stall| stall == Stall::Socket);
+        if has_events && self.events.watch(&*conn.channel.socket, interest, id).is_ok() {
+            return;
+        }
+        self.events.forget(&*conn.channel.socket);
+        if !std::mem::replace(&mut conn.retry_is_set, true) {
+            self.retry_soon(Timer::Retry(id));
+        }
+    }
+
+    pub fn warn_of_files(&mut self) {
+        if !std::mem::replace(&mut self.has_warned_of_files, true) {
+            ucs::warn!(
+                "new connections are waiting: the open-file limit is reached (raise it with ulimit -n)"
+            );
+        }
+    }
+
+    pub fn warn_of_backlog(&mut self) {
+        if !std::mem::replace(&mut self.has_warned_of_backlog, true) {
+            ucs::warn!(
+                "new connections are waiting: a peer on this host accepts none, and its queue is full \
+                 (see net.core.somaxconn)"
+            );
+        }
+    }
+
+    /// Watches a session's link for its end, and for room if its lane has a backlog.
+    pub fn watch_carrier(&mut self, id: ConnId, has_backlog: bool) {
+        let Some(conn) = self.conns.get_mut(&id) else { return };
+        conn.has_backlog = has_backlog;
+        let channel = &conn.channel;
+        let interest = match (conn.has_lane, has_backlog) {
+            (false, _) => Interest::HangUp,
+            (true, false) if conn.stands_by => Interest::Read,
+            (true, true) if conn.stands_by => Interest::ReadWrite,
+            // The end of a TCP stream is for the lane to judge, which knows of a goodbye before it.
+            (true, false) => Interest::Failure,
+            (true, true) => Interest::Write,
+        };
+        if let Err(error) = self.events.watch(&*channel.socket, interest, id) {
+            ucs::warn!("{error}; the death of a peer may go unnoticed");
+        }
+    }
+
+    /// Leaves a session's link to its worker for a while, after which it is watched again.
+    pub fn lend_carrier(&mut self, id: ConnId, key: PairKey) {
+        let Some(conn) = self.conns.get_mut(&id).filter(|conn| !conn.has_backlog) else { return };
+        self.events.forget(&*conn.channel.socket);
+        let until = Instant::now() + LOAN;
+        if let Some(old) = conn.lent_until.replace(until) {
+            self.timers.remove(&(old, Timer::Reclaim(key)));
+        }
+        self.timers.insert((until, Timer::Reclaim(key)));
+    }
+
+    pub fn why_ended(&self, id: ConnId) -> Error {
+        match self.conns.get(&id).and_then(|conn| conn.channel.socket.take_error().ok()?) {
+            Some(cause) => Error::os("use the connection", cause),
+            None => Error::new(Status::ConnectionReset, "the connection ended"),
+        }
+    }
+
+    pub fn set_timer(&mut self, after: Duration, timer: Timer) {
+        self.timers.insert((Instant::now() + after, timer));
+    }
+
+    pub fn retry_soon(&mut self, timer: Timer) {
+        self.set_timer(RETRY_INTERVAL, timer);
+    }
+
+    pub fn time_to_next_timer(&self) -> Option<Duration> {
+        self.timers.first().map(|(due, _)| due.saturating_duration_since(Instant::now()))
+    }
+
+    pub fn take_due_timer(&mut self, now: Instant) -> Option<Timer> {
+        self.timers.first().filter(|(due, _)| *due <= now)?;
+        let (_, timer) = self.timers.pop_first()?;
+        if let Timer::Retry(id) = timer {
+            self.conns.entry(id).and_modify(|conn| conn.retry_is_set = false);
+        }
+        Some(timer)
+    }
+}

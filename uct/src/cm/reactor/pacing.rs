@@ -1,0 +1,68 @@
+//! Holding new connections back while many handshakes are under way.
+//!
+//! A pair on a dynamic transport needs its socket only for the handshake. So a worker can have far
+//! more such peers than descriptors, as long as it does not dial them all at once.
+
+use std::time::{Duration, Instant};
+
+use nix::sys::resource::{Resource, getrlimit};
+
+use super::{Reactor, Timer};
+use crate::cm::USUAL_BURST;
+
+/// A limit that has held connections back for this long is named in the log.
+pub(super) const WARNING_TIME: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+pub(super) struct Pacing {
+    /// Since when connections have been waiting without any of them starting.
+    held_since: Option<Instant>,
+    timer_is_set: bool,
+}
+
+/// A quarter of the open-file limit.
+fn max_handshakes() -> usize {
+    let limit = getrlimit(Resource::RLIMIT_NOFILE).map_or(u64::MAX, |(limit, _)| limit);
+    (limit / 4).max(8) as usize
+}
+
+impl Reactor {
+    /// Starts the connections that were asked for, in order, as far as there is room.
+    pub(super) fn start_connections(&mut self) {
+        if self.to_connect.is_empty() {
+            return;
+        }
+        let most = max_handshakes();
+        while self.conns.handshakes() < most
+            && let Some((worker, peer)) = self.to_connect.pop_front()
+        {
+            self.pacing.held_since = None;
+            self.connect(worker, &peer, None);
+        }
+        if !self.to_connect.is_empty() {
+            self.pacing.held_since.get_or_insert_with(Instant::now);
+            if !std::mem::replace(&mut self.pacing.timer_is_set, true) {
+                self.conns.set_timer(WARNING_TIME, Timer::Pacing);
+            }
+        }
+        self.to_connect.shrink_to(USUAL_BURST.max(4 * self.to_connect.len()));
+    }
+
+    /// Warns, once for a context, if no waiting connection has had its turn for a long time.
+    pub(super) fn check_pacing(&mut self) {
+        let Some(since) = self.pacing.held_since else {
+            self.pacing.timer_is_set = false;
+            return;
+        };
+        match WARNING_TIME.checked_sub(since.elapsed()) {
+            Some(left) => self.conns.set_timer(left, Timer::Pacing),
+            // The timer stays marked as set, so there is no second warning.
+            None => ucs::warn!(
+                "{} new connections are waiting: {} handshakes have not ended in {WARNING_TIME:?}, \
+                 and they may take only a quarter of the open-file limit (raise it with ulimit -n)",
+                self.to_connect.len(),
+                self.conns.handshakes(),
+            ),
+        }
+    }
+}

@@ -1,0 +1,240 @@
+//! A TCP lane that waits on its link for another lane to fail.
+//!
+//! Until then, the service thread reads the link, on which each frame is a control frame:
+//!
+//! | Frame | Says | Then |
+//! |---|---|---|
+//! | `Restart` | the peer's messages go on here | this side's do too, and the worker is given the lane |
+//! | `Park` | the peer needs no link for now | the link is closed, unless this side needs it |
+//! | `Goodbye` | the peer has left | the session ends |
+//!
+//! Both lanes count whole messages alike, so the switch is to the TCP lane what any repair is.
+
+use std::io::ErrorKind;
+use std::sync::Arc;
+
+use socket2::Socket;
+use ucs::sync::{Owner, Visitor};
+use ucs::{Error, Result, Status};
+
+use super::frame::{Control, Frame, HEADER};
+use super::log::Log;
+use super::sender::Sender;
+use crate::Payload;
+use crate::cm::{Delivery, Heard, Repair, Session, StandingBy};
+
+/// The service thread's hold on the lane that carries a session while it works.
+pub(crate) trait Primary: Send {
+    /// Otherwise the link is parked.
+    const NEEDS_LINK: bool;
+
+    fn begin(&self, session: &Session, is_near: bool);
+
+    /// Says where the lane may [say goodbye](say_goodbye).
+    fn set_link(&self, socket: Option<Arc<Socket>>);
+
+    /// The peer has sent that many messages in all.
+    fn handle_goodbye(&self, messages: u64);
+
+    /// Flushes the lane and says goodbye, as [`Repair::leave`] asks.
+    fn leave(&self) -> Delivery;
+
+    /// Stops the lane's messages for good. `None` if the lane is out of reach.
+    fn surrender(&self) -> Option<Replay>;
+}
+
+fn say(socket: &Socket, control: Control, value: u64) {
+    // Little was written before, so there is room. If this fails, the link's reader finds out why.
+    let _ = socket.send_with_flags(&control.encode(value), libc::MSG_NOSIGNAL | libc::MSG_DONTWAIT);
+}
+
+pub(crate) fn say_goodbye(socket: &Socket, messages: u64) {
+    say(socket, Control::Goodbye, messages);
+}
+
+/// Copies of the messages that a lane has sent and that its peer has not acknowledged.
+pub(crate) struct Replay(Log);
+
+impl Replay {
+    /// One whose first message follows that many.
+    pub fn after(messages: u64) -> Self {
+        Self(Log::after(messages))
+    }
+
+    pub fn message(&mut self, id: u8, bytes: Payload<'_>) {
+        self.0.append_bytes(
+            &[&Frame::Message { id, len: bytes.len() }.encode(), &bytes.to_vec()],
+            true,
+        );
+    }
+
+    /// # Safety
+    /// The payload is readable.
+    pub unsafe fn zero_copy(&mut self, id: u8, header: &[u8], payload: *const [u8]) {
+        let frame = Frame::Direct { id, header_len: header.len(), len: payload.len() };
+        self.0.append_bytes(&[&frame.encode(), header], true);
+        // SAFETY: the caller's promise, and the log lets go of it at once.
+        unsafe { self.0.borrow(payload) };
+        self.0.detach();
+    }
+}
+
+/// The lane, on its way to the worker.
+pub(crate) struct Takeover {
+    pub(super) socket: Arc<Socket>,
+    pub(super) sender: Owner<Sender>,
+    /// The peer's first message on it follows that many.
+    pub(super) restart: u64,
+}
+
+/// The link, with what has come of its next frame.
+struct Ear {
+    socket: Arc<Socket>,
+    frame: Vec<u8>,
+}
+
+struct Switch {
+    visitor: Visitor<Sender>,
+    /// Until the peer has switched too.
+    owner: Option<Owner<Sender>>,
+    /// A failure that is worth a word only if the peer turns out to be alive.
+    cause: Option<Error>,
+}
+
+pub(crate) struct BackupLane<P> {
+    primary: P,
+    ear: Option<Box<Ear>>,
+    switch: Option<Box<Switch>>,
+}
+
+fn report(cause: &Error) {
+    ucs::warn!("{cause}; the traffic moves to tcp");
+}
+
+impl<P: Primary> BackupLane<P> {
+    pub fn new(primary: P) -> Self {
+        Self { primary, ear: None, switch: None }
+    }
+
+    /// The next frame, if all of it has come.
+    fn read(&mut self) -> Result<Option<(Control, u64)>> {
+        let Some(Ear { socket, frame }) = self.ear.as_deref_mut() else { return Ok(None) };
+        let mut bytes = [0; 2 * HEADER];
+        match std::io::Read::read(&mut &**socket, &mut bytes[frame.len()..]) {
+            Ok(0) => return Err(Error::new(Status::ConnectionReset, "the connection ended")),
+            Ok(len) => frame.extend_from_slice(&bytes[frame.len()..][..len]),
+            Err(cause)
+                if matches!(cause.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
+            Err(cause) => return Err(Error::os("use the connection", cause)),
+        }
+        let ([header, value], []) = frame.as_chunks() else { return Ok(None) };
+        let (decoded, value) = (Frame::decode(*header), u64::from_le_bytes(*value));
+        frame.clear();
+        // No peer sends this one here, so it stands for all that makes no sense.
+        Ok(Some((
+            if let Some(Frame::Control(control)) = decoded { control } else { Control::Ack },
+            value,
+        )))
+    }
+
+    fn take_over(&mut self, restart: u64) -> Result<Takeover> {
+        self.fail_over(None)?;
+        let (Some(ear), Some(switch)) = (self.ear.take(), &mut self.switch) else {
+            return Err(Status::ConnectionReset.into());
+        };
+        switch.cause.take().iter().for_each(report);
+        let sender = switch.owner.take().ok_or(Status::ConnectionReset)?;
+        Ok(Takeover { socket: ear.socket, sender, restart })
+    }
+}
+
+impl<P: Primary> StandingBy for BackupLane<P> {
+    fn begin(&mut self, session: &Session, is_near: bool) {
+        self.primary.begin(session, is_near);
+    }
+
+    fn fail_over(&mut self, cause: Option<Error>) -> Result<()> {
+        let may_be_death = |cause: &Error| {
+            matches!(cause.status(), Status::EndpointTimeout | Status::ConnectionReset)
+        };
+        cause.iter().filter(|cause| !may_be_death(cause)).for_each(report);
+        if self.switch.is_some() {
+            return Ok(());
+        }
+        self.primary.set_link(None);
+        let why = "cannot fail over: the kernel refuses membarrier";
+        let Replay(log) =
+            self.primary.surrender().ok_or_else(|| Error::new(Status::IoError, why))?;
+        let (owner, mut visitor) = ucs::sync::biased(Sender::resuming(log));
+        // If this fails the link is broken, which its reader finds out.
+        self.ear.iter().for_each(|ear| _ = visitor.resume(ear.socket.clone()));
+        let (owner, cause) = (Some(owner), cause.filter(may_be_death));
+        self.switch = Some(Box::new(Switch { visitor, owner, cause }));
+        Ok(())
+    }
+
+    fn has_failed_over(&self) -> bool {
+        self.switch.is_some()
+    }
+
+    fn listen(&mut self) -> Heard {
+        let heard = loop {
+            break match self.read() {
+                Ok(None) => return Heard::Nothing,
+                Ok(Some((Control::Park, _))) if self.has_failed_over() || P::NEEDS_LINK => continue,
+                Ok(Some((Control::Park, _))) => Heard::Park,
+                Ok(Some((Control::Restart, count))) => self
+                    .take_over(count)
+                    .map_or_else(Heard::End, |lane| Heard::Takeover(lane.into())),
+                Ok(Some((Control::Goodbye, messages))) => {
+                    self.primary.handle_goodbye(messages);
+                    Heard::End(Status::ConnectionReset.into())
+                }
+                Ok(Some(_)) => {
+                    Heard::End(Error::new(Status::IoError, "the peer sent a malformed frame"))
+                }
+                Err(error) => Heard::Broken(error),
+            };
+        };
+        self.ear = None;
+        self.primary.set_link(None);
+        heard
+    }
+}
+
+impl<P: Primary> Repair for BackupLane<P> {
+    fn resume(&mut self, socket: Arc<Socket>) -> Result<()> {
+        if self.backup_lane().is_some() {
+            self.ear = Some(Box::new(Ear { socket: socket.clone(), frame: Vec::new() }));
+        }
+        match &mut self.switch {
+            Some(switch) => return switch.visitor.resume(socket),
+            None if P::NEEDS_LINK => self.primary.set_link(Some(socket)),
+            None => say(&socket, Control::Park, 0),
+        }
+        Ok(())
+    }
+
+    fn push(&mut self) -> bool {
+        self.switch.as_mut().is_some_and(|switch| switch.visitor.push())
+    }
+
+    fn leave(&mut self) -> Delivery {
+        match &mut self.switch {
+            Some(switch) => switch.visitor.leave(),
+            None => self.primary.leave(),
+        }
+    }
+
+    fn remainder(&mut self, limit: usize) -> Option<Vec<u8>> {
+        self.switch.as_mut()?.visitor.remainder(limit)
+    }
+
+    fn backup_lane(&mut self) -> Option<&mut dyn StandingBy> {
+        if self.switch.as_ref().is_none_or(|switch| switch.owner.is_some()) {
+            Some(self)
+        } else {
+            None
+        }
+    }
+}
