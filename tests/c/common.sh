@@ -1,4 +1,5 @@
 # What the scripts of this folder share. `run` sets PREFIX, UCX122, UCX113 and SCRATCH for them.
+# shellcheck shell=bash
 set -euo pipefail
 cd "$(dirname "$0")"
 

@@ -1,5 +1,6 @@
 # Runs jobs through rucx-run, and checks rucx's own count of what it carried. To be sourced by a part,
 # whose arguments are PREFIX [MPI]...: where rucx is installed, and the MPIs if not all of them.
+# shellcheck shell=bash
 
 set -euo pipefail
 shopt -s inherit_errexit nullglob

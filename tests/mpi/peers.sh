@@ -1,5 +1,6 @@
 # Installs the MPIs and UCX that rucx is tested with, and builds the checked programs. To be sourced.
 # Debian's go where apt puts them, and the rest under the target folder.
+# shellcheck shell=bash
 
 here=$(realpath "$(dirname "${BASH_SOURCE[0]}")")
 target=$(realpath -m "${CARGO_TARGET_DIR:-$here/../../target}")

@@ -1,4 +1,6 @@
 # Checked jobs of unmodified Open MPI on the adapter model. Every job must end with the right result.
+# shellcheck shell=bash
+# shellcheck disable=SC2034 # The scripts that follow this one use its variables.
 . "$(dirname "${BASH_SOURCE[0]}")/rig.sh"
 
 # The last stands for all of them at once.

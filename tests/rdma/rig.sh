@@ -1,5 +1,6 @@
 # What the parts of .ci/faults share. Each takes the arguments of tests/mpi/jobs.sh, and runs as the
 # first process of namespaces of its own, where it may hide files and make devices.
+# shellcheck shell=bash
 tests=$(realpath "$(dirname "${BASH_SOURCE[0]}")/..")
 . "$tests/mpi/jobs.sh"
 

@@ -1,4 +1,7 @@
 # What scenes are built of. A node is a network namespace, and all of them end with the scene.
+# shellcheck shell=bash
+# shellcheck disable=SC2016 # What is in single quotes is for another program to expand.
+# shellcheck disable=SC2034 # The scripts that follow this one use its variables.
 set -euo pipefail
 
 node() {
