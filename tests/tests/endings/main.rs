@@ -7,8 +7,8 @@
 //! | Variable | Runs |
 //! |---|---|
 //! | none | one ending at each step of a few scripts |
-//! | `RUCX_FULL` | every ending, on either side, at each step |
-//! | `RUCX_ENDINGS_SEEDS=FIRST..END` | those scripts |
+//! | `RUCX_FULL` | also every ending, on either side, at each step of the first, except on adapters |
+//! | `RUCX_ENDINGS_SEEDS=FIRST..END` | those scripts; with `RUCX_FULL`, every ending of each, on every transport |
 //! | `RUCX_ENDINGS_CASE=SEED,STEP,ENDING,SIDE` | one case, as a failure names it |
 
 mod line;
@@ -17,28 +17,33 @@ mod player;
 mod script;
 mod supervisor;
 
-use rucx_tests::{Rank, jobs};
+use rucx_tests::{Rank, Setup, jobs};
 
 use crate::script::{Case, Ending, Script};
 use crate::supervisor::Supervisor;
 
 const SEEDS: &str = "0..12";
+/// With `RUCX_FULL`, so many of them get every ending, except on adapters, where a case is slow.
+const WHOLE_SCRIPTS: u64 = 1;
 /// A run stops after this many cases have failed.
 const MOST_FAILURES: usize = 3;
 const SECONDS_FOR_A_CASE: u32 = 120;
 
-fn cases() -> Vec<Case> {
+fn cases(setup: Setup) -> Vec<Case> {
     if let Ok(case) = std::env::var("RUCX_ENDINGS_CASE") {
         return vec![Case::parse(&case).expect("a case is SEED,STEP,ENDING,SIDE")];
     }
-    let seeds = std::env::var("RUCX_ENDINGS_SEEDS").unwrap_or(SEEDS.into());
+    let is_full = std::env::var_os("RUCX_FULL").is_some_and(|full| !full.is_empty());
+    let chosen = std::env::var("RUCX_ENDINGS_SEEDS").ok();
+    let seeds = chosen.as_deref().unwrap_or(SEEDS);
     let (first, end) = seeds.split_once("..").expect("seeds are FIRST..END");
-    let (is_full, choices) = (std::env::var_os("RUCX_FULL").is_some(), 2 * Ending::ALL.len());
+    let choices = 2 * Ending::ALL.len();
     let mut cases = Vec::new();
     for seed in first.parse().unwrap()..end.parse().unwrap() {
+        let is_whole = is_full && (chosen.is_some() || seed < WHOLE_SCRIPTS && !setup.is_rdma());
         for step in 0..=Script::new(seed).steps.len() {
             let sampled = (7 * seed as usize + step) % choices;
-            for choice in (0..choices).filter(|&choice| is_full || choice == sampled) {
+            for choice in (0..choices).filter(|&choice| is_whole || choice == sampled) {
                 cases.push(Case { seed, step, ending: Ending::ALL[choice / 2], side: choice % 2 });
             }
         }
@@ -58,7 +63,9 @@ fn run(rank: &Rank) {
         players = [None, None];
         Some(format!("RUCX_ENDINGS_CASE={case} fails: {why}"))
     };
-    let failures: Vec<_> = cases().into_iter().filter_map(failure).take(MOST_FAILURES).collect();
+    let cases = cases(rank.setup);
+    assert!(!cases.is_empty(), "RUCX_ENDINGS_SEEDS selects no script");
+    let failures: Vec<_> = cases.into_iter().filter_map(failure).take(MOST_FAILURES).collect();
     assert!(failures.is_empty(), "{}", failures.join("\n\n"));
 }
 
