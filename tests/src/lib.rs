@@ -27,8 +27,9 @@ pub use steps::{allow_descriptors, descriptors, expect, until};
 /// ```
 ///
 /// The setups are those of [`Setup`]. Without a list they are `shm`, `shm_without_cma`, `tcp` and `tcp6`.
-/// What runs on both `shm` and `tcp` also runs on `rdma`, which stands for each transport of
+/// What runs on both `shm` and `tcp`, in any order, also runs on `rdma`, which stands for each transport of
 /// adapters. Those tests are ignored unless they are asked for, and then fail without a device.
+/// A list that begins with `no_rdma` gets none of them, and the test's comment says why.
 #[macro_export]
 macro_rules! jobs {
     ($($(#[$doc:meta])* fn $name:ident $arguments:tt $(on [$($setup:ident),+])? { $($body:tt)* })*) => {
@@ -55,13 +56,19 @@ macro_rules! jobs {
     (@tests rc_verbs) => {
         $crate::jobs!(@test #[ignore = "it needs an RDMA device"] rc_verbs);
     };
+    (@tests no_rdma $($setup:ident)+) => {
+        $($crate::jobs!(@test $setup);)+
+    };
     (@tests $($setup:ident)+) => {
         $($crate::jobs!(@test $setup);)+
-        $crate::jobs!(@rdma $($setup)+);
+        $crate::jobs!(@rdma [] [] $($setup)+);
     };
-    (@rdma shm tcp $($other:ident)*) => { $crate::jobs!(@tests rdma); };
-    (@rdma shm shm_without_cma tcp $($other:ident)*) => { $crate::jobs!(@tests rdma); };
-    (@rdma $($other:ident)*) => {};
+    // It reads the list from the left, and notes in the brackets whether it has met `shm` and `tcp`.
+    (@rdma [shm] [tcp] $($rest:ident)*) => { $crate::jobs!(@tests rdma); };
+    (@rdma $shm:tt $tcp:tt shm $($rest:ident)*) => { $crate::jobs!(@rdma [shm] $tcp $($rest)*); };
+    (@rdma $shm:tt $tcp:tt tcp $($rest:ident)*) => { $crate::jobs!(@rdma $shm [tcp] $($rest)*); };
+    (@rdma $shm:tt $tcp:tt $other:ident $($rest:ident)*) => { $crate::jobs!(@rdma $shm $tcp $($rest)*); };
+    (@rdma $shm:tt $tcp:tt) => {};
     (@one $(#[$doc:meta])* $name:ident ($rank:ident, ranks = $size:expr $(, $key:ident = $value:expr)*) [$($setup:ident)+] $body:block) => {
         $(#[$doc])*
         mod $name {

@@ -63,7 +63,7 @@ fn over_4_gib_goes_every_way_on_tcp() {
 
 jobs! {
     /// Only a few pages are touched. An adapter would pin them all, so none is among the setups.
-    fn an_access_reaches_past_32_bits(rank, ranks = 2) on [tcp, shm, shm_without_cma] {
+    fn an_access_reaches_past_32_bits(rank, ranks = 2) on [no_rdma, tcp, shm, shm_without_cma] {
         let side @ Side { endpoint, .. } = &Side::new(rank);
         for kind in KINDS {
             let (memory, key) = side.regions(kind, LEN, Access::ReadWrite);

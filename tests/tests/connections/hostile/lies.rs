@@ -205,9 +205,11 @@ fn lie_in_every_way(rank: &Rank) {
 }
 
 jobs! {
+    /// The liar has no region, so the victim accesses it with a key of the victim's own. An adapter refuses
+    /// that key before the liar can answer. A thousand connections are also too slow on the adapter model.
     fn any_messages_end_in_a_clear_error_that_completes_every_request(
         rank, ranks = 1, RNDV_THRESH = "50k", UNEXPECTED_BUDGET = "16m", LOG_LEVEL = "error"
-    ) on [tcp, shm] {
+    ) on [no_rdma, tcp, shm] {
         lie_in_every_way(rank);
     }
 }
