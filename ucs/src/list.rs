@@ -138,6 +138,36 @@ impl<T: Linked<Role>, Role> List<T, Role> {
         })
     }
 
+    /// Puts an element in its place in a sorted list: behind those for which `is_ahead` holds. It
+    /// searches from both ends at once.
+    ///
+    /// # Safety
+    /// As for [`push_back`](Self::push_back).
+    pub unsafe fn insert(&mut self, element: NonNull<T>, is_ahead: impl Fn(NonNull<T>) -> bool) {
+        // SAFETY: the element is on no list, as this function requires, and all others are on this one.
+        unsafe {
+            let Some(head) = self.head.filter(|&head| is_ahead(head)) else {
+                return self.push_front(element);
+            };
+            let (mut forward, mut backward) = (head, head);
+            // The search from the back ends at the head at the latest.
+            let next = loop {
+                if is_ahead((*Self::link(backward)).previous) {
+                    break backward;
+                }
+                (forward, backward) =
+                    ((*Self::link(forward)).next, (*Self::link(backward)).previous);
+                if !is_ahead(forward) {
+                    break forward;
+                }
+            };
+            // The list is circular, so the back of the one that starts at `next` is the place.
+            self.head = Some(next);
+            self.push_back(element);
+            self.head = Some(head);
+        }
+    }
+
     /// Moves the elements that `selected` picks to a new list, keeping their order.
     pub fn extract(&mut self, mut selected: impl FnMut(NonNull<T>) -> bool) -> Self {
         let (mut rest, mut picked) = (std::mem::take(self), Self::default());

@@ -366,6 +366,10 @@ pub unsafe extern "C" fn ucp_request_cancel(worker: ucp_worker_h, request: *mut 
                 Ok(()) => worker.raw.run_completions(),
                 Err(error) => _ = ffi::report(error),
             }
+        } else if header.status() == Status::InProgress {
+            let worker = header.worker.as_ref();
+            let _lock = worker.lock();
+            worker.raw.disregard(place.cast());
         }
     }
 }

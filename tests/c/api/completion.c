@@ -79,6 +79,72 @@ TEST(sends_that_are_kept_complete_after_the_close, .only_rucx = true)
     close_with_unreceived_sends(false);
 }
 
+TEST(a_close_delivers_a_send_that_ucx_would_send_eagerly, .ends_a_rank = true, .only_rucx = true)
+{
+    enum { LENGTH = 200 << 10 };
+    warm_up();
+    idle_barrier();
+    if (rank == 1) {
+        CHECK(!UCS_PTR_IS_ERR(ucp_tag_send_nbx(ep, pattern(0), LENGTH, 1, &fast)));
+        DONE(ucp_ep_close_nbx(ep, &plain));
+        exit(0);
+    }
+    usleep(600000);
+    expect_tag(1, pattern(0), LENGTH);
+    ucp_ep_destroy(ep);
+    ep = NULL;
+}
+
+TEST(a_worker_that_is_destroyed_waits_for_a_freed_send_to_be_taken, .ends_a_rank = true, .only_rucx = true)
+{
+    warm_up();
+    idle_barrier();
+    if (rank == 1) {
+        ucp_request_free(ucp_tag_send_nbx(ep, pattern(0), LARGE, 1, &plain));
+        DONE(ucp_ep_close_nbx(ep, &plain));
+        idle_barrier();
+        ucp_worker_destroy(worker);
+        exit(0);
+    }
+    idle_barrier();
+    usleep(100000);
+    expect_tag(1, pattern(0), LARGE);
+    ucp_ep_destroy(ep);
+    ep = NULL;
+}
+
+TEST(freed_sends_hold_up_no_close_although_the_peer_has_begun_to_take_them, .only_rucx = true)
+{
+    enum { SENDS = 6 };
+    warm_up();
+    if (rank == 0) {
+        char *buffer = memcpy(zeroed(2 * LARGE), pattern(0), 2 * LARGE);
+        ucp_dt_iov_t *parts = zeroed(2 * sizeof *parts);
+        parts[0] = (ucp_dt_iov_t){buffer, 1}, parts[1] = (ucp_dt_iov_t){buffer + 1, 2 * LARGE - 1};
+        const ucp_request_param_t scattered = with_datatype(UCP_DATATYPE_IOV);
+        for (int tag = 0; tag < SENDS; tag++) {
+            ucp_request_free(tag % 2 ? ucp_tag_send_nbx(ep, parts, 2, tag, &scattered)
+                                     : ucp_tag_send_nbx(ep, buffer, 2 * LARGE, tag, &plain));
+        }
+        void *close = ucp_ep_close_nbx(ep, &plain);
+        ep = NULL;
+        linger();
+        idle_barrier();
+        idle_barrier();
+        DONE(close);
+        memset(buffer, 0, 2 * LARGE);
+        idle_barrier();
+    } else {
+        idle_barrier();
+        await_arrival(SENDS - 1);
+        progress();
+        idle_barrier();
+        idle_barrier();
+        for (int tag = 0; tag < SENDS; tag++) expect_tag(tag, pattern(0), 2 * LARGE);
+    }
+    barrier();
+}
+
 static ucp_ep_h endpoint_in_mode(const void *address, ucp_err_handling_mode_t mode, struct outcome *outcome)
 {
     ucp_ep_h made;

@@ -56,7 +56,8 @@ jobs! {
                     1 => drop((vectored, generic, plain)),
                     _ => {
                         // No later receive is left that could take a message which is given back.
-                        (generic.cancel(), vectored.cancel());
+                        generic.cancel();
+                        vectored.cancel();
                         drop((plain, generic, vectored))
                     }
                 }

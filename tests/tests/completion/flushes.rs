@@ -58,6 +58,35 @@ jobs! {
         side.meet();
     }
 
+    fn a_flush_that_is_dropped_leaves_the_failure_to_the_next(rank, ranks = 2) on [shm, tcp] {
+        let side = Side::by_address(rank);
+        let (memory, key) = side.regions(8);
+        drop(memory);
+        side.meet();
+        for round in (0..4).filter(|_| side.is_first) {
+            let start = || if round % 2 == 0 { side.endpoint.flush() } else { side.worker.flush() }.start();
+            access(&side.endpoint, &key, 6);
+            let flush = start();
+            until(&side.worker, || round < 2 || flush.is_complete());
+            drop(flush);
+            side.linger(50);
+            assert_eq!([side.end(start()), side.end(start())], [Status::InvalidAddr, Status::Ok], "{round}");
+        }
+        side.meet();
+    }
+
+    fn a_close_fails_after_a_dropped_send_to_a_peer_that_has_left(rank, ranks = 2) on [shm, tcp] {
+        let side = Side::by_listener(rank);
+        if side.is_first {
+            until(&side.worker, || side.endpoint.status().is_err());
+            drop(side.endpoint.send(1, "lost").start());
+            assert_eq!(side.end(side.endpoint.close().start()), Status::ConnectionReset);
+        } else {
+            side.endpoint.close().wait().unwrap();
+        }
+        side.meet();
+    }
+
     fn a_flush_fails_if_the_target_has_left_without_executing_an_access(rank, ranks = 2) {
         for (kind, flush) in (0..KINDS).flat_map(|kind| (0..4).map(move |flush| (kind, flush))) {
             let side = Side::by_address(rank);
@@ -83,7 +112,7 @@ jobs! {
         }
     }
 
-    fn a_flush_succeeds_if_the_target_has_executed_all_before_leaving(rank, ranks = 2) on [tcp, shm] {
+    fn a_flush_succeeds_if_the_target_has_executed_all_before_leaving(rank, ranks = 2) on [tcp6, shm] {
         Side::each(rank, |side| {
             let (memory, key) = side.regions(40_000);
             if side.is_first {
@@ -99,7 +128,7 @@ jobs! {
         });
     }
 
-    fn an_abort_fails_a_flush_of_the_worker_that_is_under_way(rank, ranks = 2) on [tcp, shm] {
+    fn an_abort_fails_a_flush_of_the_worker_that_is_under_way(rank, ranks = 2) on [tcp6, shm] {
         for kind in 0..KINDS {
             let side = Side::by_address(rank);
             let (_memory, key) = side.regions(LARGE);

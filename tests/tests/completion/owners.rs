@@ -40,7 +40,8 @@ jobs! {
                 let _tagged = [1, 2].map(|tag| side.endpoint.send(tag, scattered(tag, LARGE)).start());
                 let _active = side.endpoint.am_send(1, &[], scattered(3, LARGE)).start();
                 side.endpoint.flush().wait().unwrap();
-                (rank.barrier(), rank.barrier());
+                rank.barrier();
+                rank.barrier();
                 return;
             }
             rank.barrier();
@@ -80,7 +81,8 @@ jobs! {
             if !side.is_first {
                 let _sends = [1, 2, 3].map(|tag| side.endpoint.send(tag, scattered(tag, LARGE)).start());
                 side.endpoint.flush().wait().unwrap();
-                (rank.barrier(), rank.barrier());
+                rank.barrier();
+                rank.barrier();
                 side.endpoint.abort();
                 return rank.barrier();
             }
@@ -94,6 +96,29 @@ jobs! {
             assert_eq!(side.end(taken.recv(vec![0; LARGE]).start()), Status::ConnectionReset);
             rank.barrier();
         });
+    }
+
+    fn a_scope_fails_if_a_peer_has_aborted_what_it_was_receiving(rank, ranks = 2) on [shm, tcp] {
+        let side = Side::by_address(rank);
+        if side.is_first {
+            rank.barrier();
+            until(&side.worker, || side.worker.probe(1, EXACT).is_some());
+            let (mut buffer, mut unused) = (vec![0; LARGE], [0]);
+            let outcome = side.worker.scope(|scope| {
+                side.worker.recv(2, EXACT, &mut unused).start_in(scope).cancel();
+                side.worker.recv(1, EXACT, &mut buffer).start_in(scope);
+                rank.barrier();
+                Ok(())
+            });
+            assert!(outcome.is_err_and(|error| error.to_string().contains("aborted")));
+        } else {
+            let _send = side.endpoint.send(1, scattered(1, LARGE)).start();
+            side.endpoint.flush().wait().unwrap();
+            rank.barrier();
+            rank.barrier();
+            side.endpoint.abort();
+        }
+        side.meet();
     }
 
     fn requests_end_when_the_peer_closes_its_side_and_lives_on(rank, ranks = 2) {
@@ -131,7 +156,8 @@ jobs! {
         if side.is_first {
             let sends = [1, 2].map(|tag| side.endpoint.send(tag, pattern(tag, 10 * LARGE)).start());
             side.endpoint.flush().wait().unwrap();
-            (rank.barrier(), rank.barrier());
+            rank.barrier();
+            rank.barrier();
             assert_eq!(sends.map(|send| side.end(send)), [Status::Ok, Status::ConnectionReset]);
         } else {
             rank.barrier();
@@ -146,7 +172,7 @@ jobs! {
         side.meet();
     }
 
-    fn a_stalled_client_keeps_no_descriptor_of_a_server_that_has_closed(rank, ranks = 2) on [tcp, shm] {
+    fn a_stalled_client_keeps_no_descriptor_of_a_server_that_has_closed(rank, ranks = 2) on [tcp6, shm] {
         for is_aborted in [true, false] {
             let side = Side::by_listener(rank);
             if side.is_first {

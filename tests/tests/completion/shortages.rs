@@ -129,6 +129,26 @@ jobs! {
         side.meet();
     }
 
+    fn it_does_although_other_messages_keep_coming(rank, ranks = 2, LOG_LEVEL = "error") on [shm] {
+        const COUNT: u64 = 1 << 18;
+        let side = Side::by_address(rank);
+        if side.is_first {
+            let _sends: Vec<_> = (0..COUNT).map(|_| side.endpoint.send_sync(0, "").start()).collect();
+            drop(side.endpoint.send_sync(0, "").start());
+            side.endpoint.send(LAST, "").wait().unwrap();
+        } else {
+            let last = side.worker.recv(LAST, EXACT, vec![]).start();
+            let own = side.worker.endpoint(&side.worker.address().unwrap()).unwrap();
+            while !last.is_complete() {
+                let send = own.send(2, pattern(2, 1 << 20)).start();
+                side.linger(20);
+                expect(&side.worker, 2, 1 << 20);
+                send.wait().0.unwrap();
+            }
+        }
+        side.meet();
+    }
+
     fn a_slow_receiver_stays_within_the_default_budget(rank, ranks = 2) on [shm] {
         let side = Side::by_address(rank);
         if side.is_first {

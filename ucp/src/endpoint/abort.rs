@@ -9,6 +9,7 @@ use uct::PeerId;
 
 use super::table::{CALLED, Condition, counterpart};
 use crate::engine::{Core, EndpointKey, Engine, Peer, Sender, State};
+use crate::protocol::Rts;
 use crate::request::{Active, Remote, Stage, What};
 
 impl Engine {
@@ -52,7 +53,9 @@ impl Core {
         if !patient.iter().any(|(_, record)| record.is_owned) && !watchful.is_empty() {
             return peer.fail_soon(error, state);
         }
-        ucs::warn!("{error}; endpoints without error handling wait for it to answer again");
+        ucs::warn!(
+            "{id} does not answer, and endpoints without error handling wait for it ({error})"
+        );
         let end = (error.status(), state.record(&error));
         for (key, channel) in watchful {
             let is_closing =
@@ -174,12 +177,17 @@ impl Peer {
         }
     }
 
-    /// Drops the unexpected messages from the peer's endpoint on `channel` whose data has not come.
+    /// Drops the unexpected messages from the peer's endpoint on `channel` whose sends are not complete.
     pub(super) fn drop_unmatched_rts(&mut self, channel: u64, state: &mut State) {
-        if self.held == 0 {
+        if self.held == 0 && !self.has_held_synchronous {
             return;
         }
-        let is_from = |sender| matches!(sender, Sender::Rts(rts) if rts.channel == channel);
+        let is_from = |sender| match sender {
+            Sender::Rts(Rts { channel: from, .. }) | Sender::Match { channel: from, .. } => {
+                from == channel
+            }
+            Sender::Nothing | Sender::Deposit(..) => false,
+        };
         for rts in state.matcher.take_all(|held| held.peer == self.key && is_from(held.sender)) {
             self.refuse_held(&rts, Status::ConnectionReset, state);
             state.discard(rts);

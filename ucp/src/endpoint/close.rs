@@ -54,16 +54,29 @@ impl Core {
         }
     }
 
-    /// A close has waited long enough for the peer to take its sends.
+    /// A close has waited long enough for the peer to take its sends. It waits on only for those that
+    /// stand for eager ones, and that the application still waits for.
     pub fn stop_waiting_for_receives(&mut self, key: EndpointKey) {
         let Some(peer) = self.peer_at(key).and_then(|peer| self.peers.get_mut(peer)) else {
             return;
         };
         let state = &mut self.state;
-        peer.detach_sends(key, |_| true, state);
-        match state.endpoints.has_requests(key) {
-            true => state.deadlines.closes.start(key, DEPOSIT_PATIENCE),
-            false => peer.resume_close(key, state),
+        let is_left =
+            |send: &Remote| !send.expects_buffering || send.is_abandoned || send.is_withdrawn;
+        peer.detach_sends(key, is_left, state);
+        if state.endpoints.has_requests(key) {
+            return state.deadlines.closes.start(key, DEPOSIT_PATIENCE);
+        }
+        if peer.accesses.is_unconfirmed() {
+            return peer.resume_close(key, state);
+        }
+        // The data of the detached sends may fill the lane, so the close does not go through it.
+        let closers = &mut peer.work.make().closers;
+        let close = closers.extract_if(.., |close| close.belongs_to(key)).next();
+        if let Some(mut close) = close {
+            peer.report_failures(&mut close, state);
+            peer.announce_close(key, false, state);
+            peer.conclude(close, state);
         }
     }
 }
@@ -99,10 +112,10 @@ impl Peer {
 
     fn detach_unwanted_sends(&mut self, key: EndpointKey, state: &mut State) {
         let api = state.api;
-        self.detach_sends(key, |send| is_unwanted(send, api), state);
+        self.detach_sends(key, |send| send.stage.is_unmatched() && is_unwanted(send, api), state);
     }
 
-    /// Takes the selected ones of an endpoint's unmatched sends from it.
+    /// Takes the selected ones of an endpoint's rendezvous and synchronous sends from it.
     fn detach_sends(
         &mut self,
         key: EndpointKey,
@@ -110,52 +123,62 @@ impl Peer {
         state: &mut State,
     ) {
         let Some(work) = self.work.get_mut() else { return };
-        let mut to_copy = Vec::new();
-        for place in work.awaiting.places() {
-            let Some(send) = place.as_mut().map(|send| send.remote()) else { continue };
-            if send.endpoint == key
-                && send.stage.is_unmatched()
-                && !send.what.is_access()
-                && selected(send)
-            {
-                state.endpoints.disown(send);
-                // A program in C that has freed the request may take the close to free the buffer.
-                if send.is_abandoned && state.api == Api::C {
-                    to_copy.extend(place.take_if(|send| send.data.remaining() > 0));
-                }
+        let (mut has_freed, is_c) = (false, state.api == Api::C);
+        // Returns whether the send needs a copy of its data: a program in C that has freed the request
+        // may take the close to free the buffer.
+        let mut detach = |request: &mut Active| {
+            let send = request.remote();
+            if send.endpoint != key || send.id == 0 || send.what.is_access() || !selected(send) {
+                return false;
             }
+            let is_freed = send.is_abandoned && is_c;
+            has_freed |= is_freed;
+            self.owes_data |= is_freed && !send.is_withdrawn && !is_synchronous(send);
+            state.endpoints.disown(send);
+            is_freed && request.data.remaining() > 0
+        };
+        let mut to_copy: Vec<_> =
+            work.awaiting.places().filter_map(|place| place.take_if(&mut detach)).collect();
+        for mut send in std::mem::take(&mut work.transfers) {
+            if detach(&mut send) { to_copy.push(send) } else { work.transfers.push_back(send) }
         }
-        if !to_copy.is_empty() {
+        work.tickets.queues().into_iter().flatten().for_each(|(_, send)| _ = detach(send));
+        if let Some(lanes) = self.lanes.as_mut().filter(|_| has_freed) {
+            lanes.messages.detach();
             self.revoke(&to_copy);
-            self.lanes.iter_mut().for_each(|lanes| lanes.messages.detach());
         }
         to_copy.into_iter().for_each(|send| self.send_from_copy(send, state));
     }
 
-    /// Ends a send, and keeps a copy of its data on offer under the same name.
+    /// Ends a send, and has a copy of its remaining data go on in its place and under its name.
     fn send_from_copy(&mut self, mut send: Active, state: &mut State) {
-        let (len, mut bytes) = (send.data.remaining(), Vec::<u8>::new());
+        let (done, len, mut bytes) = (send.data.done(), send.data.remaining(), Vec::<u8>::new());
         match bytes.try_reserve_exact(len) {
             // SAFETY: the vector has room for `len` bytes.
             Ok(()) => unsafe { send.load_into(bytes.as_mut_ptr()) },
             Err(_) => send.outcome = Status::NoMemory,
         }
+        let (tag, &mut Remote { id, stage, .. }) = (send.tag, send.remote());
         if send.outcome.is_error() {
-            self.send_control(
-                ControlMessage::Cancel { id: send.remote().id, tag: send.tag },
-                state,
-            );
+            let control = match stage {
+                Stage::Sending { receiver, .. } => ControlMessage::ats(receiver, Status::Canceled),
+                _ => ControlMessage::Cancel { id, tag },
+            };
+            self.send_control(control, state);
             return self.conclude(send, state);
         }
         self.work.make().offloads.release(&send);
-        let (data, task) = (
-            Data::contiguous(bytes.as_mut_ptr(), len),
-            std::mem::replace(&mut send.task, Task::Committed),
-        );
-        // SAFETY: the purpose holds the bytes.
+        // The offsets of a transfer count from the start of the message.
+        let mut data = Data::contiguous(bytes.as_mut_ptr().wrapping_sub(done), done + len);
+        data.skip(done);
+        let task = std::mem::replace(&mut send.task, Task::Committed);
+        // SAFETY: the purpose holds the bytes that are ahead of the cursor, which never goes back.
         let mut copy = unsafe { internal::request(Purpose::Copy(bytes), data, task) };
-        copy.tag = send.tag;
-        self.await_answer(copy);
+        copy.tag = tag;
+        match stage {
+            Stage::Sending { .. } => self.work.make().transfers.push_back(copy),
+            _ => self.await_answer(copy),
+        }
         state.finish(send, Status::Canceled);
     }
 
@@ -221,6 +244,9 @@ impl Peer {
 /// Whether a close does not wait for an unmatched send at all. Only a receive could complete it, and
 /// nobody has asked to wait for that.
 fn is_unwanted(send: &Remote, api: Api) -> bool {
-    let is_synchronous = matches!(send.what, What::Tag(TagKind::Synchronous));
-    send.stage == Stage::Canceling || is_synchronous && (send.is_abandoned || api == Api::C)
+    send.stage == Stage::Canceling || is_synchronous(send) && (send.is_abandoned || api == Api::C)
+}
+
+fn is_synchronous(send: &Remote) -> bool {
+    matches!(send.what, What::Tag(TagKind::Synchronous))
 }

@@ -117,7 +117,7 @@ impl Action<'_> {
             Self::Receive { .. } => Role::TagReceive,
             Self::ReceiveMessage(_) if is_tagged => Role::TagReceive,
             Self::StreamReceive { .. } => Role::StreamReceive,
-            Self::Put { .. } | Self::Get { .. } | Self::Atomic { .. } => Role::Access,
+            Self::Flush(_) | Self::FlushAll | Self::Close(_) => Role::Flush,
             _ => Role::Other,
         }
     }

@@ -9,7 +9,7 @@ use slotmap::Key;
 use ucs::Status;
 
 use super::{EndpointKey, PeerKey};
-use crate::request::Active;
+use crate::request::{Active, Body};
 
 struct Failure {
     peer: PeerKey,
@@ -47,12 +47,25 @@ impl Failures {
     /// A flush of the application's is about to complete, so later ones need not repeat what it says.
     #[inline]
     pub fn note_completion(&mut self, flush: &Active) {
-        if flush.outcome.is_error() {
+        if flush.is_abandoned() {
+            self.take_back(flush);
+        } else if flush.outcome.is_error() {
             let taken = self
                 .by_endpoint
                 .values_mut()
                 .filter(|failure| failure.first_flush == Some(flush.len));
             taken.for_each(|failure| _ = failure.last_flush.get_or_insert(self.flushes));
+        }
+    }
+
+    /// Nobody has seen how a flush ended, so the failures that it took are left for the next.
+    pub fn take_back(&mut self, flush: &Body) {
+        if flush.outcome.is_error() {
+            for failure in self.by_endpoint.values_mut() {
+                if failure.first_flush.take_if(|first| *first == flush.len).is_some() {
+                    failure.last_flush = None;
+                }
+            }
         }
     }
 

@@ -183,6 +183,7 @@ impl Core {
             state.failures.note_completion(&request);
             return state.complete(request);
         }
+        request.task = Task::FlushAll { is_abandoned: false };
         let group = state.flush_groups.insert(FlushGroup { request, waiting });
         for index in 0..waiting {
             let mut part = internal::empty_request(

@@ -8,7 +8,7 @@ use ucs::{Error, Status};
 
 use super::{Core, DepositKey, EndpointKey, PeerKey, Sender, State, Stored};
 use crate::protocol::Fetched;
-use crate::request::{Active, Body, Callback, Request, Task};
+use crate::request::{Active, Body, Callback, Request, Task, What};
 
 /// What an operation is, as far as that matters when it is dropped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,14 +17,14 @@ pub enum Role {
     TagReceive,
     /// A receive of a stream's bytes.
     StreamReceive,
-    /// A put, a get or an atomic.
-    Access,
+    /// A flush or a close.
+    Flush,
     /// Anything else.
     Other,
 }
 
 impl Body {
-    /// The endpoint of a stream receive, or of an access that was refused when it was posted.
+    /// The endpoint of a stream receive, or of a send or an access that was refused when it was posted.
     fn tagged_endpoint(&self) -> EndpointKey {
         KeyData::from_ffi(self.tag).into()
     }
@@ -88,7 +88,8 @@ impl Core {
                 }
             }
             (Role::StreamReceive, Some(receive)) => self.restore_bytes(receive),
-            (Role::Access, Some(access)) if matches!(access.task, Task::Refused) => {
+            (Role::Flush, Some(flush)) => self.state.failures.take_back(flush),
+            (Role::Other, Some(access)) if matches!(access.task, Task::Refused) => {
                 let (endpoint, end) = (access.tagged_endpoint(), (access.outcome, access.cause));
                 let endpoint = self.state.endpoints.if_not_closed(endpoint);
                 self.state.failures.record(endpoint, PeerKey::default(), end);
@@ -122,6 +123,7 @@ impl Core {
             }
             // It has completed, and only its callback is still to run.
             (Role::StreamReceive, _) => return self.restore_bytes(body),
+            (Role::Flush, Task::Completed) => return self.state.failures.take_back(body),
             (Role::TagReceive, Task::Completed) => {
                 if matches!(body.outcome, Status::Ok | Status::MessageTruncated) {
                     self.restore_whole(body);
@@ -136,7 +138,7 @@ impl Core {
                 return unsafe { request.as_ref().intercept() };
             }
             // SAFETY: the request is valid and in progress.
-            (Role::Access | Role::Other, _) => return unsafe { self.abandon(request) },
+            (Role::Flush | Role::Other, _) => return unsafe { self.abandon(request) },
         };
         if let Some(mut receive) = withdrawn {
             (receive.outcome, receive.task) = (Status::Canceled, Task::Committed);
@@ -144,15 +146,28 @@ impl Core {
         }
     }
 
-    /// Notes that nobody waits for a send any more, so that a close need not wait for it either.
+    /// Notes that the application no longer wants a send to arrive, although it cannot be withdrawn.
+    ///
+    /// # Safety
+    /// The request is valid, and was posted on this engine.
+    pub unsafe fn disregard(&mut self, request: NonNull<Request>) {
+        // SAFETY: the request is valid, and the body is not used after this call.
+        if let Some(Body { task: Task::Remote(remote), .. }) = unsafe { Active::peek(request) } {
+            remote.is_withdrawn |= matches!(remote.what, What::Tag(_) | What::Am { .. });
+        }
+    }
+
+    /// Notes that nobody will see how a request ends. A close need not wait for such a send, and such
+    /// a flush leaves its failure for the next.
     ///
     /// # Safety
     /// The request is valid, and was posted on this engine.
     pub unsafe fn abandon(&mut self, request: NonNull<Request>) {
         // SAFETY: the request is valid, and the body is not used once the request has been moved.
-        let Some(Body { task: Task::Remote(remote), .. }) = (unsafe { Active::peek(request) })
-        else {
-            return;
+        let remote = match unsafe { Active::peek(request) }.map(|body| &mut body.task) {
+            Some(Task::Remote(remote)) => remote,
+            Some(Task::FlushAll { is_abandoned }) => return *is_abandoned = true,
+            _ => return,
         };
         remote.is_abandoned = true;
         if remote.stage.is_unmatched()

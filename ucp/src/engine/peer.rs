@@ -69,6 +69,10 @@ pub(crate) struct Peer {
     pub is_addressed: bool,
     /// An error is pending: the next progress ends the connection with it.
     pub has_pending_error: bool,
+    /// A close has detached a freed send, whose data the peer may not have taken yet.
+    pub owes_data: bool,
+    /// The worker has held a synchronous message of the peer's that came with its data.
+    pub has_held_synchronous: bool,
     pub wants_top_up: bool,
     pub is_scheduled: bool,
     pub is_unflushed: bool,
@@ -154,7 +158,7 @@ impl Peer {
             control_queue.push_back(control);
             let count = control_queue.len();
             self.single_limit = 0;
-            self.check_held(count, state);
+            self.check_held(count.saturating_sub(self.window.excess), state);
             state.schedule(self);
         }
         self.mark_unflushed(state);

@@ -126,9 +126,16 @@ impl Engine {
                 if let What::Am { header: Some(header), .. } = what {
                     self.core.state.store.put(header);
                 }
-                self.core.state.fail(request, &error);
+                self.refuse(request, endpoint, &error);
             }
         }
+    }
+
+    /// Fails a send or an access as it is posted. A flush reports that only if the caller does not look.
+    #[cold]
+    pub fn refuse(&mut self, mut request: Active, endpoint: EndpointKey, error: &Error) {
+        (request.task, request.tag) = (Task::Refused, endpoint.data().as_ffi());
+        self.core.state.fail(request, error);
     }
 
     /// Sends a tagged message now, or fails with [`Status::NoResource`] and sends nothing.

@@ -27,8 +27,11 @@ const FREED_WHILE_PINNED: u8 = u8::MAX - 1;
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Sender {
     Nothing,
-    /// To hear that its request with this id was matched.
-    Match(u64),
+    /// To hear that its request with this id, from its endpoint on this channel, was matched.
+    Match {
+        id: u64,
+        channel: u64,
+    },
     /// To be asked for the payload, which is not here. In its place are the keys to it, if any.
     Rts(Rts),
     /// Nothing any more. The payload, of this length, is in a deposit.

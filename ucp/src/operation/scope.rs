@@ -100,7 +100,7 @@ impl<M: Mode> Pending<'_, M> {
                     slot
                 }
             };
-            (*slot.as_ptr()).is_free = false;
+            ((*slot.as_ptr()).is_free, (*slot.as_ptr()).is_canceled) = (false, false);
             Some(slot)
         }
     }
@@ -129,9 +129,14 @@ impl<M: Mode> Pending<'_, M> {
     /// As for `finish`.
     #[inline]
     unsafe fn reap(&self, started: Started) {
-        // SAFETY: the caller's promise.
+        let is_canceled = || match started {
+            // SAFETY: the slot is the scope's, and those are valid until it ends.
+            Started::Posted(slot) => unsafe { (*slot.as_ptr()).is_canceled },
+            _ => false,
+        };
+        // SAFETY: it is complete, was started in this scope, and is not used again.
         match unsafe { self.finish::<()>(started) } {
-            Err(error) if error.status() != Status::Canceled => {
+            Err(error) if error.status() != Status::Canceled || !is_canceled() => {
                 _ = self.unseen.borrow_mut().get_or_insert(error)
             }
             _ => {}
@@ -224,7 +229,12 @@ impl<T: Outcome, B, M: Mode> Scoped<'_, T, B, M> {
     /// As [`Operation::cancel`](crate::Operation::cancel).
     pub fn cancel(&self) {
         // SAFETY: it was started on this worker, and is not finished.
-        unsafe { self.started.cancel(self.pending.worker) }
+        unsafe {
+            if let Started::Posted(slot) = self.started {
+                (*slot.as_ptr()).is_canceled = true;
+            }
+            self.started.cancel(self.pending.worker)
+        }
     }
 }
 

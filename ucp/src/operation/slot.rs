@@ -30,6 +30,8 @@ pub(super) struct RequestSlot {
     pub older: Option<NonNull<RequestSlot>>,
     pub next_free: Option<NonNull<RequestSlot>>,
     pub is_free: bool,
+    /// The scope's own code has cancelled it, so that it is no failure if it was withdrawn.
+    pub is_canceled: bool,
 }
 
 pub(crate) struct RequestSlots(UnsafeCell<Pool>);

@@ -82,7 +82,9 @@ impl Peer {
         let mut message = state.store.get(self.keys_len(&rts), header).ok_or(Fault::NoMemory)?;
         (message.peer, message.sender) = (self.key, Sender::Rts(rts));
         self.hold_one(state);
-        state.shortage.count_rts(rts.reason == Reason::NoCredit);
+        if rts.reason == Reason::NoCredit {
+            state.shortage.note_held_back();
+        }
         Ok(message)
     }
 

@@ -290,7 +290,7 @@ impl Peer {
             Limit::Budget => self.allowance.is_stalled = self.allowance.is_starved,
             Limit::Window => self.window.is_peer_stalled = true,
         }
-        state.shortage.count_rts(true);
+        state.shortage.note_held_back();
     }
 
     pub fn handle_grant(&mut self, amount: usize) {

@@ -110,6 +110,9 @@ impl Peer {
     /// The peer is closing its endpoint on `channel`, and may exit when that is done.
     #[cold]
     pub fn handle_deposit(&mut self, channel: u64, state: &mut State) {
+        if self.held == 0 && state.shortage.deadline().is_none() {
+            return;
+        }
         let (mut matcher, mut has_room) = (std::mem::take(&mut state.matcher), true);
         matcher.update_senders(|peer, sender| {
             if let Sender::Rts(rts) = sender
@@ -123,7 +126,7 @@ impl Peer {
         state.matcher = matcher;
         if !has_room || state.shortage.deadline().is_some() {
             state.shortage.is_closing = true;
-            state.shortage.count_rts(true);
+            state.shortage.note_held_back();
         }
     }
 }

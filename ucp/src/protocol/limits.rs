@@ -27,6 +27,9 @@ const CHANNELS_PER_COUNT: u16 = 1 << 10;
 pub(crate) struct Window {
     /// What the peer has added to this worker's window.
     received: u32,
+    /// The most by which this worker's own sends have passed the first window. Each can add a control
+    /// message to the queue, for which the peer is not to blame.
+    pub excess: usize,
     /// What this worker has added to the peer's window.
     pub granted: u32,
     /// The places that the headers of this worker's offered active messages take, beyond one each.
@@ -125,6 +128,7 @@ impl Peer {
     pub fn may_send_rts(&mut self, state: &mut State) -> bool {
         let named = self.work.get().map_or(0, |work| work.awaiting.count());
         let used = named - self.accesses.in_flight as usize + self.window.headers as usize;
+        self.window.excess = self.window.excess.max(used.saturating_sub(FIRST_WINDOW as usize));
         let has_room = used < FIRST_WINDOW as usize + self.window.received as usize;
         if !std::mem::replace(&mut self.window.has_reported, !has_room) && !has_room {
             self.send_control(ControlMessage::Stalled(Limit::Window), state);
@@ -141,6 +145,7 @@ impl Peer {
     pub fn return_idle_window(&mut self, state: &mut State) {
         if self.window.received > 0 && self.is_idle() {
             let count = std::mem::take(&mut self.window.received);
+            self.window.excess = 0;
             self.send_control(ControlMessage::ShrinkWindow(count), state);
         }
     }
@@ -160,7 +165,7 @@ impl Peer {
 
     #[inline]
     pub fn check_held(&mut self, count: usize, state: &mut State) {
-        if count > MOST_HELD + self.window.granted as usize + self.window.received as usize {
+        if count > MOST_HELD + self.window.granted as usize {
             self.reject(Fault::Excess, state);
         }
     }

@@ -81,6 +81,7 @@ impl Peer {
         reason: Reason,
         state: &mut State,
     ) -> Step {
+        request.remote().expects_buffering = reason.expects_buffering();
         let may_go = match class {
             Class::Put { .. } => self.may_access(),
             _ => self.may_send_rts(state),

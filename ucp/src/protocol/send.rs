@@ -84,7 +84,9 @@ impl Peer {
         let is_put = matches!(class, Class::Put { .. });
         let is_synchronous = matches!(remote.what, What::Tag(TagKind::Synchronous));
         let large = match remote.what {
-            What::Tag(kind) if table.is_buffered(len, kind == TagKind::Fast) => Reason::Speed,
+            What::Tag(kind) if table.is_buffered(len, kind == TagKind::Fast, contiguous) => {
+                Reason::Speed
+            }
             _ => Reason::Size,
         };
         let wants_eager = match remote.delivery {

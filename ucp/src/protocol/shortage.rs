@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use super::limits::FIRST_WINDOW;
 use super::memory_limit::memory_limit;
-use super::{ControlMessage, Window};
+use super::{ControlMessage, Reason, Rts, Window};
 use crate::engine::{Core, Work};
 
 /// How often a shortage is looked at.
@@ -54,7 +54,7 @@ struct Standstill {
 pub(crate) struct Shortage {
     /// It is present while a sender may be held back.
     standstill: Option<Standstill>,
-    /// Counts the offers that have arrived or were received.
+    /// Counts the times that a sender was held back, or that such a send was received.
     rts_count: u64,
     /// A probe has found nothing since the last look.
     pub has_probed: bool,
@@ -67,13 +67,19 @@ pub(crate) struct Shortage {
 }
 
 impl Shortage {
-    /// An offer has arrived or was received. With `is_held_back`, a limit makes its sender wait.
-    #[inline]
-    pub fn count_rts(&mut self, is_held_back: bool) {
+    /// A limit makes a sender wait.
+    pub fn note_held_back(&mut self) {
         self.rts_count += 1;
-        if is_held_back && self.standstill.is_none() {
+        if self.standstill.is_none() {
             self.begin();
         }
+    }
+
+    /// The application has taken an RTS. Only one that waits for room counts as headway, so that the
+    /// traffic of other peers cannot hide a standstill.
+    #[inline]
+    pub fn note_taken(&mut self, rts: &Rts) {
+        self.rts_count += u64::from(rts.reason == Reason::NoCredit);
     }
 
     #[cold]
@@ -202,12 +208,12 @@ impl Core {
 
     fn report_growth(&mut self) {
         let shortage = &mut self.state.shortage;
-        shortage.count_rts(true);
+        shortage.note_held_back();
         if !std::mem::replace(&mut shortage.has_warned_of_growth, true) {
             ucs::warn!(
                 "the application waits for a message behind more unreceived ones than \
                  UCX_UNEXPECTED_BUDGET and the window of {FIRST_WINDOW} sends allow; to go on, the \
-                 worker takes more memory for them, up to {} MiB (half of what the process may use)",
+                 worker takes more memory for them, by up to {} MiB (half of what the process may use)",
                 (memory_limit() / 2) >> 20
             );
         }
@@ -219,14 +225,14 @@ impl Core {
             return;
         }
         let limit = match is_budget {
-            true => format!("UCX_UNEXPECTED_BUDGET ({} bytes)", state.budget.memory()),
+            true => format!("UCX_UNEXPECTED_BUDGET ({} KiB)", state.budget.memory() >> 10),
             false => format!("the window of {FIRST_WINDOW} sends that await their receives"),
         };
         let remedy = match has_tried {
             _ if is_budget && state.context.0.has_fixed_budget => {
                 "receive them, or raise the setting"
             }
-            true => "it cannot grow past half of the memory that the process may use",
+            true => "it cannot grow by more than half of the memory that the process may use",
             false => "the application is not receiving them",
         };
         let seconds = LONG_PATIENCE.as_secs();

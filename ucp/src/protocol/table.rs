@@ -99,8 +99,9 @@ pub(crate) struct Table {
     pub fragment: usize,
     /// The least size that is a rendezvous, as in `rows`.
     rendezvous_from: [usize; 2],
-    /// The least size of a tagged send that waits for its receive: a plain one, and a fast one.
-    waits_from: [usize; 2],
+    /// The least size of a tagged send that waits for its receive: a contiguous one, any other, and a
+    /// fast one.
+    waits_from: [usize; 3],
     pub counters: Arc<Counters>,
 }
 
@@ -134,8 +135,8 @@ impl Table {
         };
         let plain = if bulk.is_none() { BUFFERED_WITHOUT_GET } else { 0 };
         let waits_from = match threshold {
-            Auto::Auto => [plain, settings.fast_send_threshold()],
-            Auto::Value(_) => [0; 2],
+            Auto::Auto => [plain, BUFFERED_WITHOUT_GET, settings.fast_send_threshold()],
+            Auto::Value(_) => [0; 3],
         };
         Self {
             waits_from,
@@ -156,8 +157,8 @@ impl Table {
     }
 
     /// Whether a tagged rendezvous of this size completes without a receive, by being buffered.
-    pub fn is_buffered(&self, len: usize, is_fast: bool) -> bool {
-        len < self.waits_from[usize::from(is_fast)]
+    pub fn is_buffered(&self, len: usize, is_fast: bool, contiguous: bool) -> bool {
+        len < self.waits_from[if is_fast { 2 } else { usize::from(!contiguous) }]
     }
 
     /// The sizes below this go eagerly in one message.

@@ -182,8 +182,20 @@ impl Worker {
         }
     }
 
-    /// Says that the application has freed the request of a send that is in progress. A close may then
-    /// complete it early, and go on from a copy of its data.
+    /// Says that the application has cancelled a send that goes on all the same, so that a close
+    /// does not wait for it.
+    ///
+    /// # Safety
+    /// The request was posted on this worker, and is still valid.
+    pub unsafe fn disregard(&self, request: NonNull<Request>) {
+        if let Ok(mut engine) = self.engine.try_borrow_mut() {
+            // SAFETY: the request is this worker's and is valid, as this function requires.
+            unsafe { engine.core.disregard(request) };
+        }
+    }
+
+    /// Says that the application has freed a request that is in progress. A close may then complete a
+    /// send early, and go on from a copy of its data.
     ///
     /// # Safety
     /// The request was posted on this worker, and is still valid.

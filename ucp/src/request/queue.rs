@@ -95,11 +95,14 @@ impl<H: Handle> Queue<H> {
         }
     }
 
-    /// Puts an element behind those at the front for which `is_ahead` holds.
+    /// Puts an element in its place in a sorted queue: behind those for which `is_ahead` holds.
     pub fn insert(&mut self, handle: H, is_ahead: impl Fn(&H) -> bool) {
-        let ahead: Vec<_> = std::iter::from_fn(|| self.pop_front_if(&is_ahead)).collect();
-        self.push_front(handle);
-        ahead.into_iter().rev().for_each(|handle| self.push_front(handle));
+        // SAFETY: the handle is unique, so its element is on no list. The queue owns the others, and
+        // lends them only by shared reference.
+        unsafe {
+            self.0
+                .insert(handle.into_raw(), |other| is_ahead(&ManuallyDrop::new(H::from_raw(other))))
+        }
     }
 
     /// Moves the elements that `selected` picks to a new queue.

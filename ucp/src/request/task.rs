@@ -12,7 +12,9 @@ pub(crate) enum Task {
     Committed,
     /// It has ended, and waits for its callback to run.
     Completed,
-    /// An access that failed when it was posted. Its tag is its endpoint's key.
+    /// A flush of the worker, which waits for its peers.
+    FlushAll { is_abandoned: bool },
+    /// A send or an access that failed when it was posted. Its tag is its endpoint's key.
     Refused,
     /// A receive in the matcher.
     Posted { mask: u64, sequence: u64 },
@@ -38,6 +40,8 @@ pub(crate) struct Remote {
     pub is_abandoned: bool,
     /// The application has cancelled it or aborted its endpoint, so no later flush covers it.
     pub is_withdrawn: bool,
+    /// It is a rendezvous in place of an eager send, so a close delivers it as it would that.
+    pub expects_buffering: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -174,6 +178,7 @@ impl Remote {
             is_denied: false,
             is_abandoned: false,
             is_withdrawn: false,
+            expects_buffering: false,
         }
     }
 }
@@ -200,6 +205,16 @@ impl Body {
 
     pub fn is_receive_from(&self, from: u64) -> bool {
         matches!(self.task, Task::Remote(Remote { what: What::Receive { channel }, .. }) if channel == from)
+    }
+
+    /// Whether the application has let go of it before its completion.
+    pub fn is_abandoned(&self) -> bool {
+        match self.task {
+            Task::FlushAll { is_abandoned } | Task::Remote(Remote { is_abandoned, .. }) => {
+                is_abandoned
+            }
+            _ => false,
+        }
     }
 
     pub fn as_remote(&self) -> Option<&Remote> {

@@ -3,7 +3,6 @@
 
 use std::time::{Duration, Instant};
 
-use slotmap::Key;
 use ucs::{Error, Result, Status};
 use uct::{Access, Atomic, Endpoint, Lane, Pace, Posted, Reach, Rkeys};
 
@@ -12,7 +11,7 @@ use crate::engine::{Core, EndpointKey, Engine, Peer, State};
 use crate::protocol::{
     ControlMessage, Delivery, Fault, Handled, MessageId, NO_CHANNEL, Protocol, Rts, Step,
 };
-use crate::request::{Active, Stage, TagKind, Task, What};
+use crate::request::{Active, Stage, TagKind, What};
 
 /// How long unpacking a key waits for the connection that lets it map the region.
 const CONNECT_PATIENCE: Duration = Duration::from_secs(5);
@@ -249,18 +248,11 @@ impl Engine {
         }
     }
 
-    /// Fails an access as it is posted. A flush reports that only if the caller does not look.
-    #[cold]
-    fn refuse_access(&mut self, mut request: Active, endpoint: EndpointKey, error: &Error) {
-        (request.task, request.tag) = (Task::Refused, endpoint.data().as_ffi());
-        self.core.state.fail(request, error);
-    }
-
     /// Completes a put or a get on mapped memory, which fails only if its datatype does.
     fn finish_direct(&mut self, request: Active, endpoint: EndpointKey) {
         match request.outcome {
             Status::Ok => self.core.state.complete(request),
-            failure => self.refuse_access(request, endpoint, &failure.into()),
+            failure => self.refuse(request, endpoint, &failure.into()),
         }
     }
 
@@ -308,7 +300,7 @@ impl Engine {
     ) {
         let len = request.data.remaining();
         match self.check_access(endpoint, (key, true), (address, len), Access::Write) {
-            Err(error) => self.refuse_access(request, endpoint, &error),
+            Err(error) => self.refuse(request, endpoint, &error),
             Ok(Some(target)) => {
                 // SAFETY: the range lies in the key's mapping.
                 unsafe { request.load_into(target) };
@@ -342,7 +334,7 @@ impl Engine {
     ) {
         let len = request.data.remaining();
         match self.check_access(endpoint, (key, true), (address, len), Access::Read) {
-            Err(error) => self.refuse_access(request, endpoint, &error),
+            Err(error) => self.refuse(request, endpoint, &error),
             Ok(None) if len > 0 => self.submit(
                 request,
                 endpoint,
@@ -372,7 +364,7 @@ impl Engine {
             let why = format!(
                 "cannot apply an atomic at {address:#x}: the address is not a multiple of {width}"
             );
-            return self.refuse_access(request, endpoint, &Error::new(Status::InvalidParam, why));
+            return self.refuse(request, endpoint, &Error::new(Status::InvalidParam, why));
         }
         let what = What::Atomic {
             region: key.inner.id(),
@@ -383,7 +375,7 @@ impl Engine {
         };
         let may_map = key.inner.allows_cpu_atomics(atomic.width);
         match self.check_access(endpoint, (key, may_map), (address, width), Access::ReadWrite) {
-            Err(error) => self.refuse_access(request, endpoint, &error),
+            Err(error) => self.refuse(request, endpoint, &error),
             Ok(None) => self.submit(request, endpoint, what, Delivery::Auto),
             Ok(Some(word)) => {
                 request.remote().what = what;

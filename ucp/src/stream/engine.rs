@@ -356,7 +356,7 @@ impl State {
             self.break_stream(key, SENDER_IS_GONE);
             return None;
         };
-        self.shortage.count_rts(false);
+        self.shortage.note_taken(&rts);
         let data = Data::contiguous(piece.data(), len);
         // SAFETY: the data is the piece's, which the purpose keeps.
         let mut request =

@@ -69,8 +69,8 @@ impl Peer {
             };
             message.tag = tag;
             if rts.is_none() && envelope.id != 0 {
-                message.sender = Sender::Match(envelope.id);
-                state.shortage.count_rts(false);
+                message.sender = Sender::Match { id: envelope.id, channel: envelope.channel };
+                self.has_held_synchronous = true;
             }
             return Ok(Some(Assembly::Tagged(message)));
         };
@@ -78,7 +78,6 @@ impl Peer {
         request.matched(tag, envelope.len);
         if let Some(rts) = rts {
             state.matcher.note_match();
-            state.shortage.count_rts(false);
             request.receive_from(rts.channel);
             self.accept_with_keys(request, rts, rest, state);
             return Ok(None);
@@ -99,7 +98,7 @@ impl Peer {
         if matches!(message.sender, Sender::Rts(rts) if rts.reason == Reason::Speed)
             && !self.deposit_if_expected(&mut message.sender, state)
         {
-            state.shortage.count_rts(true);
+            state.shortage.note_held_back();
         }
         state.matcher.keep(message);
     }
@@ -143,10 +142,12 @@ impl Core {
         match message.sender {
             Sender::Nothing => {}
             Sender::Deposit(key, _) => self.state.drop_deposit(key),
-            Sender::Match(_) | Sender::Rts(_) => {
+            Sender::Match { .. } | Sender::Rts(_) => {
                 let peer = self.peers.get_mut(message.peer).into_iter();
                 peer.for_each(|peer| peer.refuse_held(&message, status, &mut self.state));
-                self.state.shortage.count_rts(false);
+                if let Sender::Rts(rts) = &message.sender {
+                    self.state.shortage.note_taken(rts);
+                }
             }
         }
         self.state.discard(message);
@@ -161,7 +162,7 @@ fn receive(mut request: Active, mut message: Stored, peer: Option<&mut Peer>, st
     match (message.sender, peer) {
         (Sender::Rts(rts), Some(peer)) if !peer.has_ended(rts.channel, state) => {
             peer.held -= 1;
-            state.shortage.count_rts(false);
+            state.shortage.note_taken(&rts);
             request.receive_from(rts.channel);
             peer.accept_with_keys(request, rts, message.bytes().into(), state)
         }
@@ -173,13 +174,12 @@ fn receive(mut request: Active, mut message: Stored, peer: Option<&mut Peer>, st
             state.fail(request, &Error::new(Status::ConnectionReset, why));
         }
         (Sender::Deposit(key, _), _) => state.claim_deposit(key, request),
-        (Sender::Match(id), Some(peer)) => {
-            state.shortage.count_rts(false);
+        (Sender::Match { id, .. }, Some(peer)) => {
             peer.send_control(ControlMessage::ats(id, Status::Ok), state);
             request.store(message.bytes().into());
             peer.conclude_after_control(request, state);
         }
-        (Sender::Nothing | Sender::Match(_), _) => {
+        (Sender::Nothing | Sender::Match { .. }, _) => {
             request.store(message.bytes().into());
             state.complete(request);
         }

@@ -263,14 +263,9 @@ impl Matcher {
         let (tag, arrival, message) = (message.tag, message.arrival, message.into_raw());
         let age = |arrival: u32| self.arrivals.wrapping_sub(arrival);
         let is_ahead = |other: &Meta| age(other.arrival) > age(arrival);
-        let (bucket, mut ahead) = (self.by_tag.of(tag), Vec::new());
-        // SAFETY: the matcher owns every message in its buckets, and from here on this one too. Each
-        // that is put on the bucket's list has just left it, or is new.
+        // SAFETY: the matcher owns every message in its buckets, and from here on this one too.
         unsafe {
-            while bucket.front().is_some_and(|other| is_ahead(other.as_ref())) {
-                ahead.extend(bucket.pop_front());
-            }
-            ahead.into_iter().chain([message]).rev().for_each(|message| bucket.push_front(message));
+            self.by_tag.of(tag).insert(message, |other| is_ahead(other.as_ref()));
             self.unexpected.insert(Stored::from_raw(message), |other| is_ahead(other));
         }
         if let Some(count) = self.by_tag.count_in() {
@@ -405,7 +400,7 @@ impl Sender {
     pub fn id(self) -> Option<u64> {
         match self {
             Self::Nothing | Self::Deposit(..) => None,
-            Self::Match(id) => Some(id),
+            Self::Match { id, .. } => Some(id),
             Self::Rts(rts) => Some(rts.id),
         }
     }

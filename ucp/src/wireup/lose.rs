@@ -13,6 +13,9 @@ use crate::rma::Accesses;
 /// How long a worker that is dropped tries to send the answers that its peers wait for.
 const LINGER: Duration = Duration::from_secs(1);
 
+/// How long it waits for its peers to take the freed sends that a close has left with it.
+const DELIVERY_PATIENCE: Duration = Duration::from_secs(5);
+
 impl Core {
     /// `why` is `Ok` if the peer left in good order. The transports no longer know the connection.
     pub fn lose_connection(&mut self, key: PeerKey, why: Result<()>) {
@@ -81,6 +84,10 @@ impl Core {
 }
 
 impl Peer {
+    fn has_undelivered_sends(&self) -> bool {
+        self.owes_data && self.work.has(|work| work.awaiting.count() > 0)
+    }
+
     fn fail_all(&mut self, error: &Error, is_orderly: bool, state: &mut State) {
         let cause = state.record(error);
         self.abandon_assembly(error.status(), cause, state);
@@ -117,13 +124,11 @@ impl Engine {
         let Core { peers, state, .. } = &mut self.core;
         peers.values_mut().for_each(|peer| peer.report_executed(state));
         let start = Instant::now();
-        while self
-            .core
-            .peers
-            .values()
-            .any(|peer| peer.lanes.is_some() && peer.has_pending_control())
-            && start.elapsed() < LINGER
-        {
+        let is_waited_for = |peer: &Peer| {
+            peer.lanes.is_some() && peer.has_pending_control() && start.elapsed() < LINGER
+                || peer.has_undelivered_sends() && start.elapsed() < DELIVERY_PATIENCE
+        };
+        while self.core.peers.values().any(|peer| is_waited_for(peer)) {
             if self.progress() == 0 {
                 std::thread::yield_now();
             }
@@ -134,6 +139,11 @@ impl Engine {
             if peer.sends.search(|send| send.is_message().then_some(())).is_some() {
                 ucs::warn!(
                     "the worker is dropped with messages that it has not sent; close their endpoints first"
+                );
+            }
+            if peer.has_undelivered_sends() {
+                ucs::warn!(
+                    "the worker is dropped with freed sends that their receiver has not taken"
                 );
             }
             peer.fail_all(&error, false, state);

@@ -55,6 +55,13 @@ jobs! {
         flood(rank, MOST_HELD, |id, _| offer(0, 0, id, &[id]));
     }
 
+    fn offers_after_a_window_that_the_peer_has_only_claimed(rank, ranks = 1) on [shm] {
+        flood(rank, MOST_HELD, |id, _| match id {
+            1 => (NOTE, vec![22, u32::MAX.into()]),
+            _ => offer(0, 0, id, &[id]),
+        });
+    }
+
     fn offers_on_a_stream_that_is_never_read(rank, ranks = 1) on [shm] {
         flood(rank, MOST_HELD, |id, _| offer(2, 0, id, &[]));
     }
