@@ -1,4 +1,5 @@
-//! The address of a worker: who it is, the secret that admits a peer, and where its context listens.
+//! The address of a worker: who it is, the secret that admits a peer, and where its context
+//! listens.
 //!
 //! ```text
 //! | Header | for each IP address: its length (4 or 16), then its bytes |
@@ -147,7 +148,7 @@ impl Address {
         &self.0.slice
     }
 
-    /// The worker that it names.
+    /// The worker that the address names.
     #[doc(hidden)]
     pub fn id(&self) -> PeerId {
         PeerId(self.header().worker)

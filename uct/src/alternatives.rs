@@ -1,5 +1,6 @@
-//! Transports that peers cannot tell apart, under one number. Each side of a connection takes the
-//! first of its own that can make its queues, so no peer costs the queues of two.
+//! Transports that peers cannot tell apart, listed under one transport number. Each side of a
+//! connection uses the first of its own alternatives that can create its queues, so no peer costs
+//! the queues of two transports.
 
 use std::sync::Arc;
 
@@ -10,7 +11,7 @@ use crate::cm::{Introduction, LinkInfo, Mailbox, Network};
 use crate::contract::{Completion, Domain, Port};
 use crate::transports::Interfaces;
 
-/// The best first.
+/// The alternatives, the best first.
 pub(crate) struct Alternatives<T: ?Sized>(pub Vec<Arc<T>>);
 
 impl Domain for Alternatives<dyn Domain> {

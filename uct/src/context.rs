@@ -35,11 +35,11 @@ impl Devices {
 }
 
 pub(crate) struct Shared {
-    /// Each with its transport's number.
+    /// The open transports' domains, each with its transport's number.
     pub domains: Vec<(u8, Arc<dyn Domain>)>,
     pub arena: Arc<Arena>,
     pub service: Service,
-    /// `None` if there are none.
+    /// The RDMA devices, or `None` if there are none.
     adapters: Option<Arc<Adapters>>,
     /// A transport is open by which peers map allocated regions.
     shares_memory: bool,
@@ -49,14 +49,14 @@ pub(crate) struct Shared {
 
 /// The open transports, with their memory domains. Clones share them.
 ///
-/// The child of a fork may drop all that it inherits. Contexts, workers and regions refuse their other
-/// calls there, apart from those of the data path, which it must not make.
+/// The child of a fork may drop all that it inherits. Contexts, workers and regions refuse their
+/// other calls there, apart from those of the data path, which it must not make.
 #[derive(Clone)]
 pub struct Context(pub(crate) Arc<Shared>);
 
 impl Context {
-    /// Opens the transports that `config`, made from [`SETTINGS`](crate::SETTINGS), allows. One that
-    /// fails to open is left out with a warning.
+    /// Opens the transports that `config`, made from [`SETTINGS`](crate::SETTINGS), allows. One
+    /// that fails to open is left out with a warning.
     pub fn new(config: &Config) -> Result<Self> {
         let selection: selection::Settings = config.get()?;
         let network = Network::discover(config.get()?, |device| selection.allows_device(device))?;
@@ -130,7 +130,8 @@ impl Context {
         self.0.domains.iter().flat_map(|(_, domain)| domain.resources()).collect()
     }
 
-    /// The devices, ports and transports that it does without, although the settings allow them.
+    /// The devices, ports and transports that the context does not use, although the settings allow
+    /// them.
     pub fn omissions(&self) -> &[Omission] {
         &self.0.omissions
     }
@@ -161,7 +162,8 @@ impl Context {
         shared: bool,
     ) -> Result<Region> {
         self.0.origin.check()?;
-        // SAFETY: the caller's promise.
+        // SAFETY: nothing else uses the addresses of `memory`, up to the end of their last page, as
+        // this function requires.
         unsafe { Region::allocate_at(shared.then_some(&self.0.arena), memory, access) }
             .map(|region| self.publish(region))
     }
@@ -188,7 +190,8 @@ impl Context {
 impl Drop for Context {
     fn drop(&mut self) {
         if self.0.origin.is_inherited() {
-            // Its thread, devices and names are the parent's, and any of its locks may be held.
+            // The context's thread, devices and socket names belong to the parent, and any of its
+            // locks may be held.
             std::mem::forget(self.0.clone());
         }
     }

@@ -8,11 +8,12 @@ use ucs::{Error, Status};
 use crate::transports::TRANSPORTS;
 
 /// Warns of a process's first loss of a transport. Its cause usually holds for every peer, so later
-/// losses are only noted. `scope` says who is affected, as in "by this worker".
+/// losses are logged at the info level. `scope` says who is affected, as in "by this worker".
 pub(crate) fn warn(transport: &str, scope: impl Display, error: &Error) {
     static WARNED: AtomicU8 = AtomicU8::new(0);
     let bit = TRANSPORTS.iter().position(|known| known.name == transport).map_or(0, |at| 1 << at);
-    // A peer that dies in the handshake is reported as that.
+    // A peer that dies in the handshake is reported as dead, so the lost transport needs no
+    // warning.
     if error.status() != Status::ConnectionReset
         && WARNED.fetch_or(bit, Ordering::Relaxed) & bit == 0
     {
@@ -22,8 +23,8 @@ pub(crate) fn warn(transport: &str, scope: impl Display, error: &Error) {
     }
 }
 
-/// Whether a failure is for lack of descriptors. That passes, so at the start it must not cost a
-/// transport for good.
+/// Whether a failure is for lack of descriptors. That is temporary, so at start-up it must not
+/// disable a transport for good.
 pub(crate) fn passes(error: &Error) -> bool {
     matches!(error.os_code(), Some(libc::EMFILE | libc::ENFILE))
 }

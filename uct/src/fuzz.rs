@@ -18,11 +18,11 @@ pub const ADDRESS: Target = (
     |bytes| [check_address, memory::fuzz::check].iter().for_each(|check| check(bytes)),
     || vec![sample_address().as_bytes().to_vec(), memory::fuzz::sample()],
 );
-/// The messages of a link.
+/// The messages of a control connection.
 pub const HANDSHAKE: Target = (cm::fuzz::check, cm::fuzz::samples);
 /// The bytes of a TCP lane.
 pub const TCP: Target = (tcp::fuzz::check, tcp::fuzz::samples);
-/// The header of an RDMA message, and the terms of a lane.
+/// The header of an RDMA message, and the parameters of a lane.
 pub const RDMA: Target = (rc::fuzz::check, rc::fuzz::samples);
 /// What a peer can write in a shared-memory ring.
 pub const RING: Target = (shm::ring::fuzz::check, shm::ring::fuzz::samples);

@@ -5,8 +5,8 @@
 //! works between them. A lane sends, through the [`Endpoint`] trait. What arrives goes to the
 //! [`Handler`] that is passed to [`Worker::progress`].
 //!
-//! Whatever is hidden from this documentation is internal to rucx's own crates, and may change in any
-//! release.
+//! Whatever is hidden from this documentation is internal to rucx's own crates, and may change in
+//! any release.
 //!
 //! ```
 //! use uct::{Connection, Endpoint, Flow, Handler, Pace, Payload, PeerId, Token};

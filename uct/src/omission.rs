@@ -1,4 +1,4 @@
-//! What a machine has and a context does without.
+//! The devices, ports and transports that a machine has and a context does not use.
 
 use std::fmt::{self, Display};
 

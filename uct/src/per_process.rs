@@ -8,7 +8,7 @@ use ucs::sync::lock;
 
 struct Entry<T> {
     origin: Origin,
-    /// Tells a child that was made without the C library's fork handlers.
+    /// Detects a child that was made without the C library's fork handlers.
     pid: u32,
     value: Mutex<T>,
 }

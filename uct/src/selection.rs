@@ -4,7 +4,7 @@ use ucs::config::AllowList;
 
 use crate::transports::{TRANSPORTS, Transport};
 
-/// Transports of UCX that a job's settings may name although nothing here answers to them.
+/// Transports of UCX that a job's settings may name although rucx does not have them.
 const ABSENT: &[&str] = &[
     "ud",
     "ud_v",
@@ -76,8 +76,8 @@ impl Settings {
     }
 }
 
-/// Splits an item of `UCX_TLS` into its name and whether aliases apply. As in UCX, a backslash turns
-/// aliases off, and `:aux` marks a transport that serves only to set up connections.
+/// Splits an item of `UCX_TLS` into its name and whether aliases apply. As in UCX, a backslash
+/// turns aliases off, and `:aux` marks a transport that serves only to set up connections.
 fn parse(item: &str) -> (String, bool) {
     let item = item.to_ascii_lowercase();
     match item.strip_prefix('\\') {

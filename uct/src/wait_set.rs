@@ -1,4 +1,4 @@
-//! What a worker that may sleep sleeps on: its interfaces' descriptors, its mailbox and a timer.
+//! The wait set, on which a worker sleeps: its interfaces' descriptors, its mailbox and a timer.
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;

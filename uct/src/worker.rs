@@ -47,9 +47,10 @@ fn name_listener(error: Error, listener: Option<SocketAddr>) -> Error {
 pub struct WorkerOptions {
     /// The worker may sleep. Its shared-memory peers then pay a fence for each message.
     pub wakeup: bool,
-    /// For how long a peer whose host does not answer is dialed, if that is longer than the keepalive
-    /// time. The connection goes on afterwards with nothing lost or repeated. [`Handler::silent`] is
-    /// called when the keepalive time is over. The two sides of a connection may differ in this.
+    /// For how long a peer whose host does not answer is dialed, if that is longer than the
+    /// keepalive time. The connection goes on afterwards with nothing lost or repeated.
+    /// [`Handler::silent`] is called when the keepalive time is over. The two sides of a connection
+    /// may differ in this.
     pub silence_limit: Option<Duration>,
     /// What to grant each new peer.
     #[doc(hidden)]
@@ -89,7 +90,8 @@ pub struct Worker {
     calls_until_clock_reading: u32,
     last_tick: Ticks,
     sessions: PackedMap<PeerId, Session>,
-    /// The connected peers that the handler has been told are silent. They may have come back since.
+    /// The connected peers that the handler has been told are silent. They may have come back
+    /// since.
     reported_silent: BTreeSet<PeerId>,
     /// The listener of each call that has no answer yet.
     calls: BTreeMap<u64, SocketAddr>,
@@ -197,7 +199,7 @@ impl Worker {
     }
 
     /// Ends a connection in good order. Messages that were not flushed may be lost, and the handler
-    /// hears no more of it.
+    /// is told nothing more about the connection.
     pub fn disconnect(&mut self, peer: PeerId) {
         if let Some(session) = self.sessions.remove(&peer) {
             self.reported_silent.remove(&peer);
@@ -206,11 +208,14 @@ impl Worker {
         }
     }
 
-    /// Puts a matter to the [`HandshakeHooks`] of a connected peer, whose worker need not progress. If that
-    /// upholds it, the handler is told. It replaces an earlier appeal to the peer.
+    /// Asks the [`HandshakeHooks`] of a connected peer to cancel the disconnect that `subject`
+    /// names. The peer's worker need not progress. If the hooks grant the request, the handler is
+    /// told. The request replaces an earlier service request to that peer.
     #[doc(hidden)]
     pub fn request_cancel_disconnect(&mut self, peer: PeerId, subject: u64) {
-        self.sessions.get(&peer).into_iter().for_each(|session| session.request_service(subject));
+        if let Some(session) = self.sessions.get(&peer) {
+            session.request_service(subject);
+        }
     }
 
     /// Accepts clients at a socket address, until the listener is dropped.
@@ -252,7 +257,7 @@ impl Worker {
         events
     }
 
-    /// Whether the next progress has something to tell of connections, such as a peer's death.
+    /// Whether the next progress has a connection event to report, such as a peer's death.
     #[doc(hidden)]
     #[inline]
     pub fn has_news(&self) -> bool {
@@ -271,8 +276,9 @@ impl Worker {
     }
 
     /// Prepares to sleep on the descriptor, for at most `limit`. `lanes` is the least that
-    /// [`Endpoint::arm`](crate::Endpoint::arm) gave for the lanes with refused or pending operations.
-    /// Fails with [`Status::Busy`] if there is work to do: then progress, and try again.
+    /// [`Endpoint::arm`](crate::Endpoint::arm) gave for the lanes with refused or pending
+    /// operations. Fails with [`Status::Busy`] if there is work to do: then progress, and try
+    /// again.
     pub fn arm(&mut self, lanes: Rest, limit: Option<Duration>) -> Result<()> {
         self.context.0.origin.check()?;
         let Some(wait_set) = &mut self.wait_set else {
@@ -369,7 +375,9 @@ impl Worker {
                 self.interfaces.name(id, token);
             }
             Err(error) => {
-                self.registration.hooks.iter().for_each(|hooks| hooks.revoke(granted));
+                if let Some(hooks) = &self.registration.hooks {
+                    hooks.revoke(granted);
+                }
                 self.disconnect(peer);
                 handler.disconnected(peer, Err(error));
             }

@@ -1,16 +1,19 @@
-//! Proving that both ends of a link know an address's secret, and encrypting the handshake that follows.
+//! Proving that both ends of a control connection know an address's secret, and encrypting the
+//! handshake that follows.
 //!
 //! ```text
-//! dialer  Challenge  ->  acceptor    the worker's id, a nonce, and an HMAC of both under its secret
+//! dialer  Challenge  ->  acceptor    the worker's id, a nonce, and their HMAC under its secret
 //!         <-  Response               a second nonce, and an HMAC of all three
 //! ```
 //!
-//! Every later message is sealed with ChaCha20-Poly1305, under a key derived from the secret and both
-//! nonces. A challenge can be replayed, so it only shows that an answer is worth giving. The dialer's
-//! proof is its first sealed message, and the acceptor acts on nothing before that.
+//! Every later message is sealed with ChaCha20-Poly1305, under a key derived from the secret and
+//! both nonces. A challenge can be replayed, so it proves nothing yet, and only justifies a
+//! response. The dialer's proof is its first sealed message, and the acceptor acts on nothing
+//! before that.
 //!
-//! A listener and its client have no secret yet. Each sends a `KeyShare`, and they derive the key by
-//! X25519. That hides the two addresses from whoever reads the network, and authenticates nobody.
+//! A listener and its client have no secret yet. Each sends a `KeyShare`, and they derive the key
+//! by X25519. That hides the two addresses from whoever reads the network, and authenticates
+//! nobody.
 
 use chacha20poly1305::ChaCha20Poly1305;
 use chacha20poly1305::aead::{Aead, Payload};
@@ -86,7 +89,8 @@ impl Opening {
     }
 }
 
-/// The acceptor's answer to a challenge. `None` unless that was made with this worker's secret.
+/// Makes the acceptor's response to a challenge. Returns `None` unless the challenge was made with
+/// this worker's secret.
 pub(super) fn respond(to: PeerId, secret: Secret, theirs: Proof) -> Option<(Cipher, Message)> {
     let to = to.0.to_le_bytes();
     mac(&secret.0, "challenge", &[&to, &theirs.nonce]).verify_slice(&theirs.tag).ok()?;
@@ -103,13 +107,13 @@ pub(super) fn share_key(theirs: Block) -> Result<(Cipher, Message)> {
     Ok((cipher, Message::KeyShare(public)))
 }
 
-/// A private key for one link, and its public key.
+/// A private key for one control connection, and its public key.
 fn key_pair() -> Result<(Block, Block)> {
     random_bytes().map(|private| (private, x25519(private, X25519_BASEPOINT_BYTES)))
 }
 
-/// The key of one link. A message's nonce is its direction and its number, so a message that is
-/// repeated, reordered or sent back does not open.
+/// The key of one control connection. A message's nonce is its direction and its number, so a
+/// message that is repeated, reordered or sent back does not open.
 pub(super) struct Cipher {
     key: ChaCha20Poly1305,
     is_dialer: bool,

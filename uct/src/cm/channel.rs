@@ -1,9 +1,10 @@
 //! Messages over a socket that never blocks.
 //!
-//! It reads no byte past the end of a message, because a transport may take the socket over. Files
-//! are first peeked at: a process at its open-file limit would otherwise have them dropped.
+//! A channel reads no byte past the end of a message, because a transport may take the socket over.
+//! It peeks at passed files before it reads them: in a process at its open-file limit, the kernel
+//! would otherwise drop them.
 //!
-//! After the first message of each side, all are [sealed](super::auth).
+//! All messages but the first of each side are [sealed](super::auth).
 
 use std::collections::VecDeque;
 use std::io::{ErrorKind, IoSlice};
@@ -24,7 +25,7 @@ use super::message::{self, Files, HEADER_LEN, MAX_FILES, Message};
 /// Why a channel cannot go on now.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Stall {
-    /// The socket will report when it can.
+    /// The socket is not ready, and will raise an event when it is.
     Socket,
     /// The peer's queue of connections is full, which no event reports.
     Backlog,
@@ -48,23 +49,27 @@ pub(super) struct Channel {
     pub lacks_files_since: Option<Instant>,
     /// Since when the peer's queue of connections has been full.
     pub backlog_full_since: Option<Instant>,
-    /// What it last lacked was room among the descriptors that all the user's processes have in flight.
+    /// The last such stall was at the limit on descriptors that all the user's processes have in
+    /// flight, and not at this process's own limit.
     pub is_crowded_out: bool,
-    /// The names still to be tried.
+    /// The socket addresses that are still to be tried.
     connect_to: VecDeque<SockAddr>,
-    /// Files that come before a dialer has proved itself are dropped, so that it cannot make us hold any.
+    /// Whether passed files are accepted. Those that come before a dialer has authenticated itself
+    /// are dropped, so that it cannot make this process hold any.
     takes_files: bool,
     /// `None` before the first message, and after the handshake.
     protection: Option<Box<Protection>>,
     partial: Vec<u8>,
     files: Files,
     tx_context: VecDeque<(Vec<u8>, Files)>,
-    /// Reported once all that the peer said before was read, since that may be the reason.
+    /// An error that is reported only after all that the peer sent before it was read, since those
+    /// messages may give the reason.
     failure: Option<Error>,
 }
 
 impl Channel {
-    /// It connects to the first of the names that takes it. An accepted socket has none.
+    /// Makes a channel that connects to the first address of `connect_to` that accepts it. For an
+    /// accepted socket, the list is empty.
     pub fn new(socket: Arc<Socket>, local: bool, connect_to: Vec<SockAddr>) -> Self {
         Self {
             socket,
@@ -105,13 +110,14 @@ impl Channel {
         self
     }
 
-    /// Queues the answer to that message.
+    /// Queues the answer to the dialer's first message, and seals all later messages.
     pub fn answer(&mut self, (cipher, answer): (Cipher, Message)) {
         self.queue(&answer);
         self.protection = Some(Box::new(Protection::Sealed(cipher)));
     }
 
-    /// Decodes a whole message. The answer to this side's first releases those that were held.
+    /// Decodes a whole message. If it answers this side's first message, the messages that were
+    /// held for the key are queued.
     fn decode(&mut self, bytes: &[u8], files: Files) -> Result<Message> {
         match self.protection.as_deref_mut() {
             None => Message::decode(bytes, files),
@@ -137,7 +143,7 @@ impl Channel {
         self.tx_context.is_empty() && self.failure.is_none()
     }
 
-    /// Gives back its key and the room of its queues, once the handshake is over.
+    /// Frees the key and the memory of the queues, once the handshake is over.
     pub fn shrink(&mut self) {
         self.protection = None;
         self.connect_to.shrink_to_fit();

@@ -9,7 +9,8 @@ use nix::net::if_::InterfaceFlags;
 use nix::sys::socket::SockaddrStorage;
 use ucs::{Error, Result};
 
-/// Past this many addresses, not all may be told to peers, so it matters which devices are in use.
+/// With more addresses than this, the worker address may not hold them all, so the ranking also
+/// considers which devices have received traffic.
 const MANY: usize = 32;
 /// How much of one of the kernel's tables is read. That of a router has no end.
 const TABLE_BYTES: u64 = 1 << 20;
@@ -43,7 +44,7 @@ impl Port {
         }
     }
 
-    /// Megabits a second, if the driver tells.
+    /// The device's speed in megabits a second, if the driver reports it.
     pub fn speed(&self) -> Option<u32> {
         std::fs::read_to_string(format!("/sys/class/net/{}/speed", self.device))
             .ok()?
@@ -82,8 +83,9 @@ pub(super) fn list(allows: impl Fn(&str) -> bool) -> Result<Vec<Port>> {
     Ok(ports.collect())
 }
 
-/// Loopback comes first only so that it is never cut off. Of the rest, real and fast devices come
-/// before bridges and tunnels, and among those, the way out of a container before all others.
+/// Sorts addresses, the best first. Loopback comes first only so that it is never cut from the
+/// list. Of the rest, physical and fast devices come before bridges and tunnels, and among those,
+/// the device with the default route (as out of a container) comes first.
 pub(super) fn rank(ports: &mut [&Port]) {
     if ports.iter().all(|port| port.ip.is_loopback()) {
         return;
@@ -99,7 +101,7 @@ pub(super) fn rank(ports: &mut [&Port]) {
     });
 }
 
-/// Empty if it cannot be read.
+/// Reads one of the kernel's network tables. The result is empty if it cannot be read.
 fn table(name: &str) -> String {
     let mut text = String::new();
     let _ = std::fs::File::open(format!("/proc/thread-self/net/{name}"))

@@ -1,7 +1,7 @@
 //! Sockets in a shared directory, through which processes in separate network namespaces meet.
 //!
-//! A name holds the host's id as well as the context's: on a network file system, another host's live
-//! socket looks just like a stale one.
+//! A name holds the host's id as well as the context's: on a network file system, another host's
+//! live socket looks just like a stale one.
 
 use std::fs::Permissions;
 use std::io;
@@ -49,8 +49,8 @@ impl Directory {
         let listen = || {
             std::fs::create_dir_all(&self.path)?;
             let listener = (sockets::listen_at(&SockAddr::unix(&path)?)?, Name(path.clone()));
-            // Containers often run as different users. The directory says who may come, and the
-            // address's secret who is heard.
+            // Containers often run as different users. The directory's permissions decide who may
+            // connect, and the address's secret decides who is served.
             std::fs::set_permissions(&path, Permissions::from_mode(0o666)).map(|()| listener)
         };
         listen().map_err(|cause: io::Error| {
@@ -71,8 +71,9 @@ impl Directory {
     }
 }
 
-/// A socket of the wrong type asks without troubling the owner, and also finds one that is bound and
-/// does not listen yet: the kernel refuses only if the name leads to no socket at all.
+/// Whether no socket is bound to the path any more. Connecting with the wrong socket type does not
+/// disturb the owner, and also finds a socket that is bound but does not listen yet: the kernel
+/// gives `ECONNREFUSED` only if the path leads to no socket at all.
 fn is_stale(path: &Path) -> bool {
     let probe = || Socket::new(Domain::UNIX, Type::DGRAM, None)?.connect(&SockAddr::unix(path)?);
     probe().is_err_and(|cause| cause.kind() == io::ErrorKind::ConnectionRefused)

@@ -1,9 +1,10 @@
-//! Waiting, when a worker is dropped or the process exits, until the peers' hosts have what was sent.
+//! Waiting, when a worker is dropped or the process exits, until the peers' hosts have what was
+//! sent.
 //!
-//! The [service thread](super::reactor) does the work, since at an exit any other thread may be using
-//! the workers. The hook is a destructor of the binary and not an `atexit` handler. So it runs after the
-//! application's handlers, which may still communicate, and after the destructors of the libraries that
-//! depend on this one.
+//! The [service thread](super::reactor) does the work, since at an exit any other thread may be
+//! using the workers. The hook is a destructor of the binary and not an `atexit` handler. So it
+//! runs after the application's handlers, which may still communicate, and after the destructors of
+//! the libraries that depend on this one.
 
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::sync::{Arc, Weak};
@@ -13,10 +14,11 @@ use super::Command;
 use super::service::{Inbox, PairKey};
 use crate::per_process::PerProcess;
 
-/// For how long a peer is waited for whose host takes nothing more.
+/// How long to wait for a peer whose host accepts no more data.
 pub(super) const PATIENCE: Duration = Duration::from_secs(5);
 
-/// The child of a fork finds none of its parent's, and so leaves the parent's connections alone.
+/// The inboxes of this process's service threads. The child of a fork finds none of its parent's,
+/// and so leaves the parent's connections alone.
 static SERVICES: PerProcess<Vec<Weak<Inbox>>> = PerProcess::new();
 
 /// The priority makes it the last destructor of a program that has the library linked in.
@@ -24,10 +26,11 @@ static SERVICES: PerProcess<Vec<Weak<Inbox>>> = PerProcess::new();
 #[unsafe(link_section = ".fini_array.00101")]
 static AT_EXIT: extern "C" fn() = at_exit;
 
-/// The service thread sends on it while it waits, and drops it when it is done.
+/// The service thread sends on this channel while it waits for peers, and drops it when it is done.
 pub(super) type Heartbeat = SyncSender<()>;
 
-/// Has the connections of a service thread left in good order when the process exits.
+/// Registers a service thread, so that its connections are closed in good order when the process
+/// exits.
 pub(super) fn enroll(inbox: &Arc<Inbox>) {
     // A linker takes the hook out of a static library only if something refers to it.
     std::hint::black_box(&AT_EXIT);
@@ -37,14 +40,16 @@ pub(super) fn enroll(inbox: &Arc<Inbox>) {
     });
 }
 
-/// Leaves the peers of these pairs, or else all, and waits until that is done.
+/// Starts the departure from the peers of `pairs`, or from all peers if that is `None`, and waits
+/// until it is complete.
 pub(super) fn leave(inboxes: &[Arc<Inbox>], pairs: Option<Vec<PairKey>>) {
     let (heartbeat, beats): (Heartbeat, Receiver<()>) = mpsc::sync_channel(1);
     for inbox in inboxes {
         inbox.send(Command::Leave(pairs.clone(), heartbeat.clone()));
     }
     drop(heartbeat);
-    // The service thread stands still if it needs a lock that the exiting thread holds.
+    // The wait has a timeout, because the service thread blocks if it needs a lock that the exiting
+    // thread holds.
     while beats.recv_timeout(PATIENCE).is_ok() {}
 }
 

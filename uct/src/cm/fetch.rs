@@ -16,7 +16,7 @@ use crate::Address;
 /// The peer's service thread answers, so only a stopped peer takes this long.
 const PATIENCE: Duration = Duration::from_secs(5);
 
-/// `None` if the peer is another user's.
+/// Fetches the peer's arena file. Returns `None` if the peer belongs to another user.
 pub(crate) fn fetch_arena(peer: &Address, network: &Network) -> Result<Option<Arc<OwnedFd>>> {
     let challenge = Opening::challenge(peer.id(), peer.secret())?;
     let mut channel = sockets::dial_locally(peer.place().context, network)?.open(challenge);

@@ -1,5 +1,5 @@
-//! Any bytes as a message of a link: it is refused, or bounded and printable, and means the same
-//! when it is written again.
+//! Checks any bytes as a message of a control connection: the message is either refused, or it is
+//! bounded and printable and means the same when it is encoded again.
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, LazyLock};

@@ -1,13 +1,13 @@
-//! Telling a silent link from a peer that is merely stopped or slow.
+//! Telling a silent control connection from a peer that is merely stopped or slow.
 //!
-//! The peer's kernel answers data and probes whatever its process does, so a link is silent when that
-//! kernel has owed an answer for too long. TCP's keepalive sends the probes of an idle connection. Its
-//! verdict is not enough, because it does not run while data is in flight, and `TCP_USER_TIMEOUT` would
-//! end the connection to a stopped peer whose buffers are full. So the service thread reads the
-//! socket's own counts now and then, and gives the verdict itself.
+//! The peer's kernel answers data and probes whatever its process does, so a control connection is
+//! silent when that kernel has owed an answer for too long. TCP's keepalive sends the probes of an
+//! idle connection. Its verdict is not enough, because it does not run while data is in flight, and
+//! `TCP_USER_TIMEOUT` would end the connection to a stopped peer whose buffers are full. So the
+//! service thread reads the socket's own counts now and then, and gives the verdict itself.
 //!
 //! ```text
-//! last answer      first probe      the link is broken      the peer is gone
+//! last answer      first probe    the connection is broken  the peer is gone
 //!      |---- idle ----|--------------------|------ reserve ------|
 //!      |-------------------------- time -------------------------|
 //! ```
@@ -38,7 +38,7 @@ pub(super) struct Keepalive {
 }
 
 impl Keepalive {
-    /// `None` if it is turned off.
+    /// Derives the keepalive times from the settings. Returns `None` if keepalive is turned off.
     pub fn new(settings: &Settings) -> Option<Self> {
         let asks_for_probes = matches!(settings.keep_idle, Auto::Value(_));
         let time = settings.keepalive.0.or(asks_for_probes.then_some(USUAL_TIME))?;
@@ -65,34 +65,34 @@ impl Keepalive {
         self.idle + self.interval * self.count
     }
 
-    /// The last part of that time, in which other routes are tried.
+    /// The last part of [`time`](Self::time), in which other routes are tried.
     pub fn reserve(self) -> Duration {
         self.interval * self.count / 2
     }
 
-    /// How often the links are looked at.
+    /// How often the control connections are checked.
     pub fn period(self) -> Duration {
         self.reserve() / 2
     }
 }
 
-/// What the looks at one link have shown.
+/// What the periodic checks of one control connection have shown.
 #[derive(Default)]
 pub(super) struct Pulse {
     is_tuned: bool,
-    /// When an answer was first seen to be owed that has not come since.
+    /// When a check first saw that the peer's host owed an answer that has still not come.
     owed_since: Option<Instant>,
-    /// When the peer's host last answered, if the link was found silent.
+    /// When the peer's host last answered, if the control connection was found silent.
     pub lost_at: Option<Instant>,
 }
 
 impl Pulse {
-    /// Looks at a TCP link, and returns how long it has been silent if that is too long.
+    /// Checks a TCP control connection. If it has been silent for too long, returns for how long.
     pub fn check(&mut self, socket: &Socket, keepalive: Keepalive) -> Option<Duration> {
         let info = tcp_info(socket).filter(|info| info.tcpi_state == TCP_ESTABLISHED)?;
         if !std::mem::replace(&mut self.is_tuned, true) {
-            // Otherwise the probes of a peer with full buffers come to be two minutes apart. Set any
-            // earlier, this would also cut short the attempts of `UCX_TCP_SYN_CNT`.
+            // Otherwise the probes of a peer with full buffers come to be two minutes apart. Set
+            // any earlier, this would also cut short the attempts of `UCX_TCP_SYN_CNT`.
             let longest = keepalive.interval.max(keepalive.time() / 10).as_millis().min(120_000);
             set_tcp_option(socket, TCP_RTO_MAX_MS, longest as libc::c_int);
         }

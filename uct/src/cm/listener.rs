@@ -58,20 +58,21 @@ pub struct Admission {
     pub to: SocketAddr,
 }
 
-/// A client that waits for an answer. It has been told nothing yet. Dropping the request rejects it.
+/// A client that waits for the server's answer, and has been told nothing yet. Dropping the request
+/// rejects the client.
 #[non_exhaustive]
 pub struct ConnectionRequest {
-    /// The [id](Listener::id) of the listener that it reached.
+    /// The [id](Listener::id) of the listener that the client reached.
     pub listener: u64,
-    /// The socket address that it comes from.
+    /// The client's socket address.
     pub from: SocketAddr,
-    /// The socket address at which it arrived.
+    /// The local socket address at which the client's connection arrived.
     pub to: SocketAddr,
-    /// The number that [`Worker::call`](crate::Worker::call) gave it.
+    /// The number that [`Worker::call`](crate::Worker::call) returned to the client.
     pub call: u64,
-    /// What it passed to that call.
+    /// The id that the client passed to that call.
     pub client_id: u64,
-    /// Its worker's address.
+    /// The address of the client's worker.
     pub address: Address,
     pub(super) conn: Option<ConnId>,
     pub(super) inbox: Arc<Inbox>,

@@ -1,4 +1,5 @@
-//! What the service thread tells a worker. The worker looks with one plain load a progress.
+//! The notices that the service thread posts to a worker. Checking for them costs the worker one
+//! plain load in each progress.
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -29,7 +30,7 @@ pub(crate) enum Notice {
     Up(Box<Established>),
     Reconnected(SessionId, Arc<Socket>),
     FailedOver(Session, Box<Takeover>),
-    /// The error holds unless the peer turns out to have said goodbye.
+    /// The session has ended. The error applies unless the peer turns out to have said goodbye.
     Down(PeerId, SessionId, Error),
     Unreachable(PeerId, Error),
     /// The peer does not answer, and is still being dialed. A first connection has no session.
@@ -87,7 +88,9 @@ impl Mailbox {
     }
 
     pub fn wake(&self) {
-        self.signal.iter().for_each(Signal::raise);
+        if let Some(signal) = &self.signal {
+            signal.raise();
+        }
     }
 
     /// Whether there was a wake-up since the last call.

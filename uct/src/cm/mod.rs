@@ -1,10 +1,12 @@
-//! Links: the sockets over which two workers find each other and agree on their lanes.
+//! Control connections: the sockets over which two workers find each other and agree on their
+//! lanes.
 //!
-//! A link is a Unix socket where the two can meet, and a TCP connection otherwise. The context's
-//! [service] thread makes and answers them, so that neither worker has to progress. The rules are the
-//! state machine in [pair]. Afterwards the link stays open, because its end is how the kernel tells
-//! of the peer's death; the `tcp` transport also sends its data on it. Only a transport that watches
-//! its peers by itself lets the link go, until it needs another.
+//! A control connection is a Unix socket where the two can meet, and a TCP connection otherwise.
+//! The context's [service] thread dials and accepts them, so that neither worker has to progress.
+//! The rules are the state machine in [pair]. After the handshake the connection stays open,
+//! because the kernel reports the peer's death by ending it; the `tcp` transport also sends its
+//! data on it. Only a transport that monitors its peers by itself closes the connection, until it
+//! needs one again.
 
 mod auth;
 mod channel;
@@ -52,35 +54,37 @@ pub(crate) const PATROL_PERIOD: Duration = Duration::from_millis(200);
 /// After a burst, the queues between the threads keep room for this many entries.
 const USUAL_BURST: usize = 32;
 
-/// The most that a worker keeps of what a departing peer could not send on its link.
+/// The most that a worker keeps of what a departing peer could not send on its control connection.
 const MAX_REMAINDER: usize = 64 << 20;
 
-/// Marks a lane's end as orderly, if that takes nothing but a store. It may be called on any thread.
+/// A callback that marks a lane's end as orderly, for lanes where that takes only a store. It may
+/// be called on any thread.
 pub(crate) type Goodbye = Box<dyn Fn() + Send>;
 
-/// The name of a socket on the service thread. None is used twice.
+/// The id of a socket on the service thread. No id is used twice.
 type ConnId = u64;
 
-/// What a transport knows of the link on which it proposes a lane.
+/// What a transport knows of the control connection on which it proposes a lane.
 #[derive(Clone)]
 pub(crate) struct LinkInfo {
     pub socket: Arc<Socket>,
-    /// Cleared when the link has ended.
+    /// Cleared when the control connection has ended.
     pub alive: Arc<AtomicBool>,
     pub network: Arc<Network>,
-    /// The peer's answer to an offer that the transport has [withdrawn](crate::contract::Completion).
+    /// The peer's answer to an offer that the transport has
+    /// [withdrawn](crate::contract::Completion).
     pub answer: Option<Introduction>,
     local: bool,
 }
 
 impl LinkInfo {
-    /// Whether it is a Unix socket, which can pass files.
+    /// Whether the control connection is a Unix socket, which can pass files.
     pub fn is_local(&self) -> bool {
         self.local
     }
 }
 
-/// What one side of a lane tells the other.
+/// The parameters and files that one side of a lane sends to the other in the handshake.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Introduction {
     pub bytes: Vec<u8>,

@@ -1,7 +1,8 @@
 //! Agreeing on the lanes of a new session. A transport that fails on either side is left out.
 //!
-//! Queues on an adapter are costly, so an offer has only the best such transport. If that does not
-//! open on both sides, the next offer has the next. A transport may also amend its offer, once.
+//! Queues on an RDMA adapter are costly, so an offer includes only the best transport that needs an
+//! adapter. If that one does not open on both sides, the next offer includes the next best. A
+//! transport may also amend its offer, once.
 
 use std::sync::Arc;
 
@@ -13,7 +14,8 @@ use crate::contract::{Completion, Port};
 use crate::transports::{Opened, TRANSPORTS, TransportSet};
 use crate::{Address, HandshakeHooks, PeerId, fallback};
 
-/// What a greeter has granted. It is taken back unless it is kept.
+/// The amount that the handshake hooks have granted a peer. Dropping it revokes the grant, unless
+/// `keep` was called.
 pub(crate) struct Grant {
     amount: u64,
     hooks: Option<Arc<dyn HandshakeHooks>>,
@@ -28,28 +30,32 @@ impl Grant {
 
 impl Drop for Grant {
     fn drop(&mut self) {
-        self.hooks.iter().for_each(|hooks| hooks.revoke(self.amount));
+        if let Some(hooks) = &self.hooks {
+            hooks.revoke(self.amount);
+        }
     }
 }
 
-/// What one link's earlier offers have shown.
+/// What one control connection's earlier offers have shown.
 #[derive(Default)]
 pub(super) struct Rounds {
     count: usize,
-    /// The adapters' transports that have had their chance, and those that the peer lacks.
+    /// The RDMA transports that have been tried, and (in `lacking`) the transports that the peer
+    /// lacks.
     tried: TransportSet,
     lacking: TransportSet,
-    /// Those that have withdrawn an offer, and the one whose next is due, with the answer that it got.
+    /// The transports that have withdrawn an offer. `withdrawn` is the one whose amended offer is
+    /// due, with the peer's answer to its first.
     amended: TransportSet,
     withdrawn: Option<(u8, Introduction)>,
-    /// Nothing else carries messages.
+    /// No lane that has opened carries messages, so a transport of last resort may be offered.
     is_desperate: bool,
     /// Why transports were left out, each with its number.
     pub failures: Vec<(u8, Error)>,
 }
 
 impl Rounds {
-    /// The adapter's transport to offer next.
+    /// The RDMA transport to offer next.
     fn next<'a>(&self, worker: &'a Registration) -> Option<&'a (u8, Arc<dyn Port>)> {
         let shared = worker.transports.adapters().without(self.lacking);
         let mut ports = worker.ports.iter().filter(|(number, _)| shared.contains(*number));
@@ -93,8 +99,8 @@ impl Negotiation {
         }
     }
 
-    /// Starts a lane on each of the worker's transports that suits the link, but only on one of those
-    /// that need an adapter.
+    /// Starts a lane on each of the worker's transports that suits the control connection, but only
+    /// on one of those that need an adapter.
     pub fn offer(worker: &Registration, conn: &LinkInfo, rounds: Rounds) -> Self {
         let (mut this, adapters) = (Self::new(worker, conn, rounds), worker.transports.adapters());
         for port in worker.ports.iter().filter(|(number, _)| !adapters.contains(*number)) {
@@ -130,7 +136,7 @@ impl Negotiation {
         Ok(this)
     }
 
-    /// Returns whether a lane was started.
+    /// Asks one transport to start a lane, and returns whether it did.
     fn propose(
         &mut self,
         (number, port): &(u8, Arc<dyn Port>),
@@ -146,12 +152,13 @@ impl Negotiation {
         self.proposed.last().is_some_and(|lane| lane.0 == *number)
     }
 
-    /// Drops the lanes, to make way for another round.
+    /// Drops the lanes, and returns what the next round of offers needs to know.
     pub fn into_rounds(self) -> Rounds {
         self.rounds
     }
 
-    /// This side's terms. They take the files with them, so that those close once they are sent.
+    /// Returns this side's handshake parameters. The lanes' files are moved into them, so that the
+    /// files are closed once they are sent.
     pub fn params(&mut self, address: &Address) -> HandshakeParams {
         let lanes =
             self.proposed.iter_mut().map(|(number, ours, _)| (*number, std::mem::take(ours)));
@@ -193,7 +200,8 @@ impl Negotiation {
         self.opened.iter().map(|&(number, _)| number).collect()
     }
 
-    /// The lanes to answer with. They need be of no use if the peer has more to offer.
+    /// The lanes to answer with. If the peer has another transport to offer, they need not include
+    /// one that carries messages.
     pub fn answered(&mut self, worker: &Registration) -> Result<TransportSet> {
         match self.rounds.next(worker) {
             Some(_) => Ok(self.lanes()),
@@ -211,7 +219,7 @@ impl Negotiation {
 
     fn fail(&mut self, number: u8, scope: impl std::fmt::Display, error: Error) {
         let transport = &TRANSPORTS[usize::from(number)];
-        // An adapter's transport gives its own warnings.
+        // An RDMA transport logs its own warnings.
         if transport.needs_adapter {
             ucs::info!("{} is not used {scope}: {error}", transport.name);
         } else {
@@ -228,7 +236,8 @@ impl Negotiation {
         self.keep(adapter.map_or(opened, |number| [number].into_iter().collect()))
     }
 
-    /// Drops the lanes that are not in `agreed`, and checks that the rest are of use.
+    /// Drops the lanes that are not in `agreed`. Fails unless a lane is left, and one that carries
+    /// messages if the worker needs that.
     fn keep(&mut self, agreed: TransportSet) -> Result<TransportSet> {
         self.opened.retain(|&(number, _)| agreed.contains(number));
         if self.opened.iter().any(|(_, lane)| lane.carries_messages() || !self.needs_messages) {

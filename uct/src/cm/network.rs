@@ -16,8 +16,8 @@ use super::process::Process;
 use crate::transports::TransportSet;
 use crate::{Address, Reach, fallback};
 
-/// The link-local IPv6 addresses that peers are told, and the devices through which theirs are tried.
-/// Every device has one, so a host of containers has hundreds.
+/// The most link-local IPv6 addresses that peers are told, and the most devices through which a
+/// peer's are tried. Every device has such an address, so a host of containers has hundreds.
 const MAX_SCOPED: usize = 4;
 /// Past this many allowed addresses, one socket listens on all, rather than one on each.
 const MAX_LISTENERS: usize = 16;
@@ -87,22 +87,22 @@ fn between(value: u32, least: u32, most: u32) -> Result<(), String> {
 /// Where a context listens.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Place {
-    /// Names its Unix socket; zero if it has none.
+    /// The id that names the context's Unix socket; zero if it has none.
     pub context: u64,
-    /// The same for processes under one kernel; zero if unknown.
+    /// An id that is the same for all processes under one kernel; zero if unknown.
     pub host: u64,
-    /// The same for processes in one network namespace; zero if unknown.
+    /// An id that is the same for all processes in one network namespace; zero if unknown.
     pub network: u64,
     pub process: Process,
     pub port: u16,
-    /// The best first.
+    /// The IP addresses, the best first.
     pub ips: Vec<IpAddr>,
 }
 
 #[derive(Clone, Debug)]
 pub(crate) struct Network {
     pub settings: Settings,
-    /// The preferred IP version first.
+    /// This host's IP addresses, those of the preferred IP version first.
     pub ports: Vec<Port>,
     pub(super) keepalive: Option<Keepalive>,
     pub(super) directory: Option<Directory>,
@@ -145,12 +145,12 @@ impl Network {
         })
     }
 
-    /// Whether an address is on the subnet of one of this host's.
+    /// Whether `theirs` is on the subnet of this host's address `ours`.
     pub fn shares_subnet(&self, ours: IpAddr, theirs: IpAddr) -> bool {
         self.ports.iter().any(|port| port.ip == ours && port.shares_subnet(theirs))
     }
 
-    /// How long a peer's host may be silent, unless nothing is probed.
+    /// How long a peer's host may be silent. `None` if keepalive is turned off.
     pub fn keepalive_time(&self) -> Option<std::time::Duration> {
         self.keepalive.map(Keepalive::time)
     }
@@ -168,7 +168,8 @@ impl Network {
         format!("UCX_NET_DEVICES allows none of the network devices ({})", names.join(", "))
     }
 
-    /// The ports for links. If the user allows no IP device, links are still needed for control.
+    /// The ports that control connections may use. If the user allows no IP device, these are all
+    /// ports, because workers still have to connect.
     fn for_links(&self) -> impl Iterator<Item = &Port> {
         let any_allowed = self.ports.iter().any(|port| port.allowed);
         self.ports.iter().filter(move |port| port.allowed || !any_allowed)
@@ -244,7 +245,8 @@ impl Network {
         let is_here = |ip: IpAddr| ip.is_loopback() || self.ports.iter().any(|port| port.ip == ip);
         let mut ips: Vec<_> = place.ips.iter().copied().filter(|&ip| has_family(ip)).collect();
         if self.shares_stack(&place) && ips.iter().any(|&ip| ip.is_loopback() && is_near(ip)) {
-            // Machines that were restored from one snapshot pass for one, but differ in their addresses.
+            // Machines that were restored from one snapshot look like the same host, but differ in
+            // their addresses.
             ips.retain(|&ip| ip.is_loopback() || !is_here(ip));
         } else if !self.shares_stack(&place) && self.knows_stacks(&place) {
             // An address that this host has too, as loopback or on a bridge, would lead back here.
@@ -252,7 +254,8 @@ impl Network {
         }
         let favourite = ips.first().copied().filter(|&ip| !is_link_local(ip));
         ips.sort_by_cached_key(|&ip| (is_link_local(ip), !is_near(ip)));
-        // Hundreds of bridges may look near, and must not hold up the peer's own first choice.
+        // Hundreds of bridges may seem to share a subnet with the peer, and must not delay the
+        // peer's own first choice.
         if let Some(at @ 2..) = ips.iter().position(|&ip| Some(ip) == favourite) {
             ips[1..=at].rotate_right(1);
         }

@@ -1,5 +1,6 @@
-//! Asking this host's kernel whether a peer's process has ended, which the network cannot always tell:
-//! a packet filter refuses as the kernel of a dead process does, and a container's network ends with it.
+//! Asking this host's kernel whether a peer's process has ended, which the network cannot always
+//! tell: a packet filter refuses as the kernel of a dead process does, and a container's network
+//! ends with it.
 
 use std::os::fd::{AsFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::fs::MetadataExt;
@@ -12,7 +13,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(crate) struct Process {
-    /// That in which the id holds; zero if unknown.
+    /// The PID namespace in which `id` is valid; zero if unknown.
     namespace: u32,
     id: u32,
 }
@@ -23,12 +24,14 @@ impl Process {
         Self { namespace, id: std::process::id() }
     }
 
-    /// Whether the other's id means anything to this one.
+    /// Whether both processes are known to be in one PID namespace, so that `other`'s id is valid
+    /// here.
     pub(super) fn sees(self, other: Self) -> bool {
         self.namespace != 0 && self.namespace == other.namespace
     }
 
-    /// `None` if the kernel does not say. One that has not been reaped yet has ended too.
+    /// Whether the process has ended, or `None` if the kernel does not say. A process that has not
+    /// been reaped yet counts as ended.
     pub(super) fn has_ended(self) -> Option<bool> {
         // SAFETY: the call takes no pointer.
         let handle = match Errno::result(unsafe { libc::syscall(libc::SYS_pidfd_open, self.id, 0) })

@@ -1,14 +1,16 @@
 //! For how long a pair dials again when all routes to its peer have failed.
 //!
-//! A repair goes on until the keepalive time is over. Meanwhile the network may come back, or the peer
-//! may dial, which is the only way if it is behind address translation. It ends sooner if this
-//! host's kernel says that the peer's process has ended. Where the kernel cannot say, it ends on the
-//! word of the *witness*: the peer's own port, at the IP address that the broken link really led to.
-//! Any other address may belong to another host.
+//! A repair goes on until the keepalive time is over. Meanwhile the network may come back, or the
+//! peer may dial, which is the only path if the peer is behind address translation. The repair ends
+//! sooner if this host's kernel says that the peer's process has ended. Where the kernel cannot
+//! say, it ends when the *witness* refuses connections. The witness is the peer's own port, at the
+//! IP address that the broken control connection really led to. Any other address may belong to
+//! another host.
 //!
-//! A worker with a [silence limit](crate::WorkerOptions::silence_limit) is only told when the keepalive
-//! time is over, and the repair goes on until that limit. So does a first connection, for as long as
-//! nothing answers on any route.
+//! When the keepalive time is over, a worker with a
+//! [silence limit](crate::WorkerOptions::silence_limit) is only notified, and the repair goes on
+//! until that limit. So does the dialing of a first connection, for as long as nothing answers on
+//! any route.
 
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
@@ -27,8 +29,9 @@ const FIRST_ROUNDS: u32 = 6;
 /// In a repair a silent route is dialed anew after this long, since TCP's own waits keep doubling.
 const CONNECT_TIME: Duration = Duration::from_secs(2);
 const SHORTEST_CONNECT_TIME: Duration = Duration::from_millis(200);
-/// For how long the witness must refuse. A packet filter that is being reloaded refuses just as the
-/// kernel of a dead process does, and a handshake may be refused because another has overtaken it.
+/// For how long the witness must refuse before the peer counts as gone. A packet filter that is
+/// being reloaded refuses just as the kernel of a dead process does, and a handshake may be refused
+/// because another has overtaken it.
 const REFUSAL_ON_THIS_HOST: Duration = Duration::from_millis(500);
 const REFUSAL_ELSEWHERE: Duration = Duration::from_secs(3);
 const REFUSAL_OF_THE_HANDSHAKE: Duration = Duration::from_millis(100);
@@ -59,37 +62,40 @@ pub(super) struct Redial {
     cut_off_rounds: u32,
     /// The witness is on this host, and has refused.
     is_closed_here: bool,
-    /// The peer's process was seen here. A machine restored from the same snapshot passes for this one.
+    /// The peer's process was found on this host. The host's id is not proof, since a machine
+    /// restored from the same snapshot has the same id.
     sees_process: bool,
 }
 
 impl Redial {
-    /// For a first connection, or for a session that was parked.
+    /// Makes the state for a first connection, or for a session that was parked.
     pub fn new(peer: Place, witness: Option<Route>, sees_process: bool) -> Self {
         let witness = if let Some(Route::Tcp(at)) = witness { Some(at) } else { None };
         Self { peer, witness, sees_process, ..Self::default() }
     }
 
-    /// Notes where a session's peer listens.
+    /// Records where a session's peer listens.
     pub fn meet(&mut self, network: &Network, peer: Place) {
         self.sees_process = network.sees_process(&peer) && peer.process.has_ended() == Some(false);
         self.peer = peer;
     }
 
-    /// Notes the link that carries the session from now on.
+    /// Records the control connection that carries the session from now on.
     pub fn carry(&mut self, channel: &Channel) {
         let mut witness = plain_address(channel.socket.peer_addr());
-        witness.iter_mut().for_each(|address| address.set_port(self.peer.port));
+        if let Some(address) = &mut witness {
+            address.set_port(self.peer.port);
+        }
         (self.witness, self.since, self.refused_since) = (witness, None, None);
         (self.is_closed_here, self.outage) = (false, Outage::WithinKeepalive);
     }
 
-    /// Notes the end of that link.
+    /// Records the end of the control connection that carried the session.
     pub fn lose(&mut self, channel: &Channel) {
         (self.since, self.round_began) = (channel.pulse.lost_at, None);
     }
 
-    /// Notes that a peer without a link has not been heard from for that long.
+    /// Records that a peer without a control connection has not answered for `silence`.
     pub fn note_silence(&mut self, silence: Duration) {
         (self.since, self.round_began) = (Instant::now().checked_sub(silence), None);
         self.outage = Outage::WithinKeepalive;
@@ -104,7 +110,7 @@ impl Redial {
         is_due
     }
 
-    /// Has the worker told once more, if it has been told of an outage that still lasts.
+    /// Makes another report due, if the worker has been told of an outage that still lasts.
     pub fn report_again(&mut self) {
         if self.outage == Outage::Reported {
             self.outage = Outage::Unreported;
@@ -119,8 +125,9 @@ impl Redial {
         self.witness.map(Route::Tcp)
     }
 
-    /// How to dial the peer again. First come the routes that are known to work: that of the witness,
-    /// and the one that was dialed, which may be a listener's and the only port that a firewall admits.
+    /// How to dial the peer again. First come the routes that are known to work: that of the
+    /// witness, and the one that was dialed, which may be a listener's and the only port that a
+    /// firewall admits.
     pub fn target(
         &self,
         session: &Session,
@@ -132,8 +139,8 @@ impl Redial {
         Target { secret: session.address.secret(), routes: routes.into() }
     }
 
-    /// How long a route may take to connect, after these have failed in its round. The first attempt
-    /// at a first connection is left to `UCX_TCP_SYN_CNT`.
+    /// How long a route may take to connect, given the `failures` of its round so far. The first
+    /// attempt at a first connection is left to `UCX_TCP_SYN_CNT`.
     pub fn connect_time(
         &mut self,
         network: &Network,
@@ -153,7 +160,8 @@ impl Redial {
         })
     }
 
-    /// The pause after a round of a repair in which all routes have failed, unless it was the last.
+    /// The pause after a round of a repair in which all routes have failed. `None` if that round
+    /// was the last.
     pub fn pause(
         &mut self,
         network: &Network,
@@ -161,7 +169,9 @@ impl Redial {
         round: u32,
         failures: &[Failure],
     ) -> Option<Duration> {
-        // A stopped peer leaves a link waiting for any time. If that is reset, its host was not silent.
+        // A stopped peer can leave a dialed connection waiting for any length of time. If that
+        // connection is then reset, the peer's host was not silent, so the wait does not count as
+        // silence.
         let was_held = failures.iter().any(|(_, error)| error.status() == Status::ConnectionReset);
         let held = self.round_began.take().filter(|_| was_held).map(|began| began.elapsed());
         self.since = self.since.map(|since| since + held.unwrap_or_default());
@@ -174,8 +184,9 @@ impl Redial {
         pause_until(refusal.map_or(end, |refusal| refusal.min(end)), round)
     }
 
-    /// The same for a first connection. One that was cut off is worth a few more rounds: the link was
-    /// reset, or the peer took this side for a silent stranger.
+    /// Like `pause`, for a first connection. A handshake that was cut off gets a few more rounds:
+    /// the connection was reset, or the peer dropped it as an unauthenticated connection that
+    /// stayed silent.
     pub fn first_pause(
         &mut self,
         network: &Network,
@@ -201,8 +212,8 @@ impl Redial {
         pause_until(self.extend(limit), round)
     }
 
-    /// Goes on past the time at which a worker without a silence limit is given an error. Returns
-    /// when the limit is over.
+    /// Extends the dialing past the time at which a worker without a silence limit is given an
+    /// error. Returns the time at which the limit is over.
     fn extend(&mut self, limit: Duration) -> Instant {
         if self.outage == Outage::WithinKeepalive {
             self.outage = Outage::Unreported;
@@ -220,7 +231,8 @@ impl Redial {
         *self.since.get_or_insert_with(Instant::now) + time
     }
 
-    /// If the kernel or the witness says that the peer is gone: when that counts as the peer's end.
+    /// If the kernel or the witness says that the peer is gone, returns the time from which the
+    /// peer counts as dead.
     fn refusal(&mut self, network: &Network, failures: &[Failure]) -> Option<Instant> {
         let has_ended = self.sees_process.then(|| self.peer.process.has_ended()).flatten();
         if has_ended == Some(true) {
@@ -233,7 +245,8 @@ impl Redial {
                 return None;
             }
             match error.os_code() {
-                // Here the kernel can be asked past any filter.
+                // In the same network namespace, the kernel can tell whether anything listens,
+                // whatever a packet filter does.
                 Some(libc::ECONNREFUSED) if shares_stack => {
                     (!sockets::has_listener(at)).then_some(Duration::ZERO)
                 }
@@ -254,12 +267,13 @@ impl Redial {
     }
 }
 
-/// Whether something has answered at the port that is not the peer, or no longer has the session.
+/// Whether the error shows that something answered at the port, but is not the peer or no longer
+/// has the session.
 fn is_an_answer(error: &Error) -> bool {
     matches!(error.status(), Status::Unreachable | Status::IoError | Status::Unsupported)
 }
 
-/// Whether a route has failed as it does in an outage, with no word from the peer's host.
+/// Whether a route has failed as it does in an outage, with no response from the peer's host.
 fn is_silence(error: &Error) -> bool {
     use libc::{EADDRNOTAVAIL, EHOSTDOWN, EHOSTUNREACH, ENETDOWN, ENETUNREACH, ETIMEDOUT};
     match error.os_code() {

@@ -1,7 +1,7 @@
 //! The service thread as workers see it: how it is started and stopped, and what it can be asked.
 //!
 //! There is one for each context, started when the first address is needed. It has every signal
-//! blocked, runs no code of the user's, and sleeps unless a link needs it.
+//! blocked, runs no code of the user's, and sleeps unless a control connection needs it.
 
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
@@ -33,9 +33,10 @@ pub(crate) struct Registration {
     pub id: PeerId,
     pub secret: Secret,
     pub transports: TransportSet,
-    /// It has a transport for messages to other workers, so a connection without one is of no use.
+    /// The worker has a transport for messages to other workers, so a connection without such a
+    /// lane is of no use.
     pub carries_messages: bool,
-    /// Each with its transport's number.
+    /// The transports' ports, each with its transport's number.
     pub ports: Vec<(u8, Arc<dyn Port>)>,
     pub hooks: Option<Arc<dyn HandshakeHooks>>,
     pub silence_limit: Option<Duration>,
@@ -68,11 +69,12 @@ pub(crate) enum Command {
     Push(PairKey),
     Borrow(PairKey),
     ServiceRequest(PairKey, Address, u64),
-    /// These name the session as its worker does.
+    /// `FailOver`, `Doubt` and `Trust` name the session by the worker's id for it.
     FailOver((PairKey, SessionId), Error, bool),
     Doubt((PairKey, SessionId), Duration),
     Trust((PairKey, SessionId)),
-    /// Accept on a socket: for the named worker's clients, or for peers that have an address.
+    /// Accepts connections on a socket: the clients of the named worker, or with `None`, peers that
+    /// have a worker address.
     Listen(ConnId, Arc<Socket>, Option<PeerId>),
     Close(ConnId),
     Call {
@@ -88,7 +90,7 @@ pub(crate) enum Command {
         server: Address,
     },
     Reject(ConnId),
-    /// The sockets of these pairs, or else of all, are about to be closed.
+    /// The sockets of these pairs, or of all pairs if `None`, are about to be closed.
     Leave(Option<Vec<PairKey>>, Heartbeat),
     Stop,
 }
@@ -113,7 +115,8 @@ impl Inbox {
         self.signal.raise();
     }
 
-    /// Exchanges the commands for an empty list, whose room spares the next sender an allocation.
+    /// Swaps the queued commands for an empty list, whose capacity spares the next sender an
+    /// allocation.
     pub(super) fn take(&self, empty: &mut Vec<Command>) {
         self.signal.clear();
         empty.shrink_to(super::USUAL_BURST);
@@ -170,7 +173,8 @@ impl Service {
         Ok(address)
     }
 
-    /// Only a registered worker has anything to ask, so the thread is running.
+    /// Sends a command to the service thread. Only a registered worker sends any, so the thread is
+    /// running.
     pub fn command(&self, command: Command) {
         if let Some(running) = self.running.get() {
             running.inbox.send(command);
@@ -196,7 +200,7 @@ impl Service {
         Ok(Listener { id, socket, address, inbox })
     }
 
-    /// A session of a worker with itself, which has no link.
+    /// A session of a worker with itself, which has no control connection.
     pub fn local_session(&self, worker: &Registration, address: Address) -> Option<Session> {
         Some(Session(Arc::new(Record {
             id: 0,

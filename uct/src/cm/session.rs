@@ -1,4 +1,4 @@
-//! A session: one connection between two workers, which may outlive several links.
+//! A session: one connection between two workers, which may outlive several control connections.
 
 use std::collections::HashMap;
 use std::ops::Deref;
@@ -18,7 +18,7 @@ use crate::tcp::Takeover;
 use crate::transports::{TRANSPORTS, TransportSet};
 use crate::{Address, PeerId, Reach};
 
-/// A name of a session.
+/// The id of a session.
 pub(crate) type SessionId = u64;
 
 /// The worker's handle on a session.
@@ -26,14 +26,15 @@ pub(crate) type SessionId = u64;
 pub(crate) struct Session(pub(super) Arc<Record>);
 
 pub(crate) struct Record {
-    /// Its name in this worker, where no other has it.
+    /// The session's id in this worker, which no other session of the worker has.
     pub id: SessionId,
-    /// The random name that both sides know. It is no key here: a peer chooses it, and both ends of
-    /// a worker's connection to itself have the same.
+    /// The random id that both sides know. It cannot serve as a key in this worker: a peer chooses
+    /// it, and both ends of a worker's connection to itself have the same one.
     pub(super) agreed: SessionId,
     pub peer: PeerId,
     pub address: Address,
-    /// The transports that have a lane, and those that failed to open one here.
+    /// The transports that have a lane, and (in `failures`) those that failed to open one on this
+    /// side.
     pub(super) lanes: TransportSet,
     #[expect(clippy::box_collection, reason = "most sessions have none, and pay one word")]
     pub(super) failures: Option<Box<Vec<(u8, Error)>>>,
@@ -46,13 +47,13 @@ pub(crate) struct Home {
     transports: TransportSet,
     pub(super) mailbox: Arc<Mailbox>,
     inbox: Arc<Inbox>,
-    /// By peer: what those that are departing could not send on their links.
+    /// For each departing peer, the bytes that it could not send on its control connection.
     remainders: Mutex<HashMap<PeerId, Remainder>>,
 }
 
 #[derive(Default)]
 struct Remainder {
-    /// The name of the session that both sides know.
+    /// The session's id that both sides know.
     session: SessionId,
     bytes: Vec<u8>,
     is_whole: bool,
@@ -94,49 +95,54 @@ impl Deref for Session {
 }
 
 impl Session {
-    /// Has the worker end the session, once it is out of the interface that found the cause.
+    /// Asks the worker to end the session, after it has returned from the interface that found the
+    /// error.
     pub fn end(&self, error: Error) {
         self.home.mailbox.post(Notice::Down(self.peer, self.id, error));
     }
 
-    /// Has the service thread close the link.
+    /// Has the service thread close the control connection.
     pub fn release(&self) {
         self.home.inbox.send(Command::Release(self.key(), self.agreed));
     }
 
-    /// Has the service thread watch the link, and write what the lane could not, since the worker may
-    /// not come back.
+    /// Asks the service thread to watch the control connection and to write the lane's backlog,
+    /// since the worker may not progress again.
     pub fn hand_over(&self) {
         self.home.inbox.send(Command::Push(self.key()));
     }
 
-    /// Has the service thread stop watching the link for a moment, since the worker is reading it. A
-    /// socket that nobody waits on spares the kernel a callback for each packet.
+    /// Has the service thread stop watching the control connection for a moment, since the worker
+    /// is reading it. A socket that nobody waits on spares the kernel a callback for each packet.
     pub fn borrow_link(&self) {
         self.home.inbox.send(Command::Borrow(self.key()));
     }
 
-    /// Has the service thread put a matter to the peer's greeter.
+    /// Asks the service thread to send a service request with this subject to the peer's handshake
+    /// hooks.
     pub fn request_service(&self, subject: u64) {
         self.home.inbox.send(Command::ServiceRequest(self.key(), self.address.clone(), subject));
     }
 
-    /// Has the service thread move the messages to TCP. Unless it `is_news`, the cause has been logged.
+    /// Asks the service thread to fail the messages over to TCP. `is_news` is false if the cause
+    /// has been logged already.
     pub fn fail_over(&self, cause: Error, is_news: bool) {
         self.home.inbox.send(Command::FailOver((self.key(), self.id), cause, is_news));
     }
 
-    /// Has it find out whether a peer lives that has no link, and has been silent for that long.
+    /// Asks the service thread to find out whether a peer is alive that has no control connection
+    /// and has not answered for `silence`.
     pub fn doubt(&self, silence: Duration) {
         self.home.inbox.send(Command::Doubt((self.key(), self.id), silence));
     }
 
-    /// Takes a doubt back.
+    /// Cancels [`doubt`](Self::doubt), because the peer has answered.
     pub fn trust(&self) {
         self.home.inbox.send(Command::Trust((self.key(), self.id)));
     }
 
-    /// Returns false if the piece does not go on from the last, or if there is no room for it.
+    /// Appends a piece to the peer's remainder. Returns false if the piece does not follow the last
+    /// one, or if there is no room for it.
     pub(super) fn add_to_remainder(&self, piece: &Piece) -> bool {
         let mut remainders = lock(&self.home.remainders);
         let remainder = remainders.entry(self.peer).or_default();
@@ -154,20 +160,22 @@ impl Session {
         fits
     }
 
-    /// Whether the peer is departing, and has sent its lane's last bytes apart from the link.
+    /// Whether the peer is departing, and all of its remainder (its lane's last bytes) has arrived
+    /// by a service request.
     pub fn has_remainder(&self) -> bool {
         let remainders = lock(&self.home.remainders);
         remainders.get(&self.peer).is_some_and(|it| it.session == self.agreed && it.is_whole)
     }
 
-    /// Those bytes. They start as those of a new link would.
+    /// Takes the peer's remainder, if it is whole. Its bytes start like those of a new control
+    /// connection.
     pub fn take_remainder(&self) -> Option<Vec<u8>> {
         let mut remainders = lock(&self.home.remainders);
         remainders.get(&self.peer).filter(|it| it.session == self.agreed && it.is_whole)?;
         remainders.remove(&self.peer).map(|remainder| remainder.bytes)
     }
 
-    /// The routes on which a broken link is replaced.
+    /// The routes on which a broken control connection is replaced.
     pub(super) fn routes(&self, network: &Network) -> Vec<Route> {
         network.routes(self.home.transports.with_reach(Reach::Network), &self.address)
     }
@@ -216,55 +224,59 @@ impl Session {
     }
 }
 
-/// The service thread's hold on the sending side of a lane that runs over its link.
+/// The service thread's handle on the sending side of a lane that runs over its control connection.
 pub(crate) trait Repair: Send {
-    /// Goes on over a new link, starting with what the peer has not acknowledged.
+    /// Goes on over a new control connection, starting with what the peer has not acknowledged.
     fn resume(&mut self, socket: Arc<Socket>) -> ucs::Result<()>;
 
     /// Writes what is waiting, and returns whether some is left.
     fn push(&mut self) -> bool;
 
-    /// Tells the peer that this side is about to go, and moves on what was sent. It is called again
-    /// for as long as the delivery is not complete. It never waits for the worker.
+    /// Tells the peer that this side is departing, and pushes on the delivery of what was sent. It
+    /// is called again for as long as the delivery is not complete. It never waits for the worker.
     fn leave(&mut self) -> Delivery;
 
-    /// What a new link would be sent, unless that is over `limit` or the lane has no such bytes.
+    /// The bytes that would be sent on a new control connection. `None` if they exceed `limit`, or
+    /// if the lane has no such bytes.
     fn remainder(&mut self, limit: usize) -> Option<Vec<u8>>;
 
-    /// `None` unless the lane only stands by for another, in which case the service thread reads its link.
+    /// The lane as a backup lane, whose control connection the service thread reads. `None` if it
+    /// is not one.
     fn backup_lane(&mut self) -> Option<&mut dyn StandingBy> {
         None
     }
 }
 
-/// How far the messages of a lane that is being left have come.
+/// How far the messages of a departing lane have been delivered.
 pub(crate) enum Delivery {
-    /// Some have not reached the peer's host. The number grows as they do.
+    /// Some messages have not reached the peer's host. The number grows as they arrive.
     At(u64),
-    /// All have, but the goodbye after them has not.
+    /// All messages have reached the peer's host, but the goodbye after them has not.
     GoodbyeLeft,
     Complete,
 }
 
-/// A lane that waits on the link for an adapter's lane to fail.
+/// A backup lane: it waits on the control connection until an RDMA lane fails.
 pub(crate) trait StandingBy {
-    /// The session has been agreed, with a peer that may be on this host.
+    /// Called when the session has been agreed. `is_near` says whether the peer may be on this
+    /// host.
     fn begin(&mut self, session: &Session, is_near: bool);
 
-    /// Takes over this side's messages. The cause is yet to be logged.
+    /// Takes over this side's messages. A `cause` is given if it has not been logged yet.
     fn fail_over(&mut self, cause: Option<Error>) -> ucs::Result<()>;
 
     fn has_failed_over(&self) -> bool;
 
-    /// Reads the link. Unless it has heard nothing, it is done with that link.
+    /// Reads the control connection. After any result but `Heard::Nothing`, the backup lane no
+    /// longer reads that connection.
     fn listen(&mut self) -> Heard;
 }
 
 pub(crate) enum Heard {
     Nothing,
-    /// Neither side needs the link for now.
+    /// Neither side needs the control connection for now.
     Park,
-    /// Both sides' messages go on over it.
+    /// Both sides have failed over, and their messages go on over the control connection.
     Takeover(Box<Takeover>),
     Broken(Error),
     /// The session is over.

@@ -1,4 +1,5 @@
-//! Making the sockets of links, with their options. No child of a fork holds any of them.
+//! Making the sockets of control connections, with their options. No child of a fork holds any of
+//! them.
 
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -13,7 +14,7 @@ use ucs::{Error, Result};
 use super::Network;
 use super::channel::Channel;
 
-/// The kernel lowers it to its own limit.
+/// The backlog of listening sockets. The kernel lowers it to its own limit.
 const BACKLOG: i32 = i32::MAX;
 /// How often the system is asked for a port, until it picks one that is free at every address.
 const PICKS: usize = 32;
@@ -69,7 +70,8 @@ pub(crate) fn is_same_user(socket: &Socket) -> bool {
     getsockopt(socket, PeerCredentials).is_ok_and(|peer| peer.uid() == user) && !is_ambiguous()
 }
 
-/// Accepted connections inherit these options from their listener.
+/// Makes a TCP socket with the configured options. Accepted connections inherit them from their
+/// listener.
 fn new_tcp_socket(address: SocketAddr, network: &Network) -> io::Result<Arc<Socket>> {
     let socket = new_socket(Domain::for_address(address))?;
     socket.set_tcp_nodelay(true)?;
@@ -114,7 +116,8 @@ fn listen_with(socket: Arc<Socket>, address: SocketAddr) -> io::Result<Arc<Socke
     socket.listen(BACKLOG).map(|()| socket)
 }
 
-/// Whether an address of this host's may have a listener. Asking does not get in a new one's way.
+/// Whether an address of this host may have a listener. The check does not keep a new listener from
+/// binding.
 pub(super) fn has_listener(address: SocketAddr) -> bool {
     let bind = |socket: Arc<Socket>| {
         socket.set_reuse_address(true).and_then(|()| socket.bind(&address.into()))
@@ -145,7 +148,8 @@ fn listen_everywhere(port: u16, network: &Network) -> io::Result<Arc<Socket>> {
         .unwrap_or_else(|| listen((Ipv4Addr::UNSPECIFIED, port).into(), network))
 }
 
-/// An address at which nothing can listen is left out, unless all are like that.
+/// Listens at each of the addresses, on one port. An address at which that fails is left out,
+/// unless it fails at all of them.
 fn listen_on_each(
     addresses: &[SocketAddr],
     mut port: u16,

@@ -1,9 +1,11 @@
-//! Links that belong to no pair yet: accepting them, checking what they claim, and calls to listeners.
+//! Control connections that belong to no pair yet: accepting them, checking what they claim, and
+//! calls to listeners.
 //!
-//! A stranger is told nothing and may cost little: it has one short message, a deadline, and a place
-//! among a bounded number of others. One whose [challenge](super::auth) holds, or that is the client of
-//! a listener, needs a round trip for its next message. It is counted apart, so that a storm of
-//! connections does not push it out meanwhile.
+//! An unauthenticated connection is told nothing, and what it may cost is limited: it gets one
+//! short message and a deadline, and the number of such connections is bounded. A connection whose
+//! [challenge](super::auth) is valid, or that is the client of a listener, needs a round trip for
+//! its next message. It is counted separately, so that a storm of connections does not evict it
+//! meanwhile.
 
 use std::collections::{HashMap, VecDeque};
 use std::io::ErrorKind;
@@ -26,13 +28,15 @@ use super::{
 };
 use crate::{Address, Admission, PeerId};
 
-/// A peer speaks as soon as it has connected, and dials again if it was too slow.
+/// How long an accepted connection may stay silent. A peer sends as soon as it has connected, and
+/// dials again if it was too slow.
 const PATIENCE: Duration = Duration::from_secs(30);
-/// Past this many silent strangers, or a quarter of the open-file limit, the oldest is dropped.
+/// Past this many unauthenticated connections, or a quarter of the open-file limit, the oldest is
+/// dropped.
 const MAX_UNAUTHENTICATED: usize = 512;
-/// Clients that wait for the application's answer. More are rejected.
+/// The most clients that may wait for the application's answer. More are rejected.
 const MAX_KNOCKING: usize = 4096;
-/// So that those accepted are heard before later ones push them out.
+/// Few connections are accepted at a time, so that they are read before later ones evict them.
 const ACCEPTS_PER_EVENT: usize = 8;
 
 const NOT_HERE: &str = "that worker is not here";
@@ -40,10 +44,10 @@ const NO_LISTENER: &str = "nothing listens for clients here";
 
 #[derive(Default)]
 pub(super) struct Acceptors {
-    /// Each with the worker whose clients it accepts, if it is a listener.
+    /// The listening sockets. That of a `Listener` comes with the worker whose clients it accepts.
     sockets: HashMap<ConnId, (Arc<Socket>, Option<PeerId>)>,
     unauthenticated: VecDeque<ConnId>,
-    /// Each with the nonce of its challenge.
+    /// The connections whose challenge was answered, each with the nonce of that challenge.
     challenged: Vec<(ConnId, Block)>,
     knocking: Vec<ConnId>,
     has_warned_of_versions: bool,
@@ -108,7 +112,8 @@ impl Reactor {
         if unauthenticated.len() > max_unauthenticated()
             && let Some(oldest) = unauthenticated.pop_front()
         {
-            // In a storm of connections, it may be a peer whose turn has not come.
+            // In a storm of connections, the oldest may be a real peer whose message has not been
+            // read yet.
             self.read(oldest);
             if is_unauthenticated(&self.conns, oldest) {
                 self.conns.close(oldest);
@@ -143,7 +148,8 @@ impl Reactor {
             (Owner::Challenged(worker), Message::Remainder(piece)) => {
                 self.keep_remainder(conn, worker, piece)
             }
-            // The knock goes out now, and the server's application may take any time to answer it.
+            // The `Knock` goes out now, and the server's application may take any time to answer
+            // it.
             (Owner::Calling(..), Message::KeyShare(_)) => self.conns.set_deadline(conn, None),
             (Owner::Calling(worker, call), Message::Admit(server)) => {
                 self.admitted(conn, worker, call, server)
@@ -159,7 +165,7 @@ impl Reactor {
         match owner {
             Owner::Calling(worker, call) => self.notify(worker, Notice::Answered(call, Err(error))),
             _ if error.status() == Status::Unsupported => {
-                // A stranger must not be able to fill the log.
+                // An unauthenticated connection must not be able to fill the log.
                 if std::mem::replace(&mut self.acceptors.has_warned_of_versions, true) {
                     ucs::debug!("a connection was dropped: {error}");
                 } else {
@@ -177,7 +183,7 @@ impl Reactor {
         self.lose(conn, Error::new(Status::Rejected, why));
     }
 
-    /// The local and the remote address of a TCP link.
+    /// The local and the remote address of a TCP control connection.
     fn socket_addresses(&mut self, conn: ConnId) -> Option<(SocketAddr, SocketAddr)> {
         let socket = &self.conns.get(conn).ok()?.channel.socket;
         Some((plain_address(socket.local_addr())?, plain_address(socket.peer_addr())?))
@@ -189,7 +195,8 @@ impl Reactor {
         }
     }
 
-    /// Answers the first message of a link, and gives it a limited time for its second.
+    /// Answers the first message of a control connection, and gives it a limited time for its
+    /// second.
     fn answer(&mut self, conn: ConnId, owner: Owner, answer: (Cipher, Message)) {
         let Ok(accepted) = self.conns.get(conn) else { return };
         accepted.channel.answer(answer);
@@ -206,7 +213,7 @@ impl Reactor {
         challenged
             .retain(|&(conn, _)| matches!(self.conns.owner(conn), Some(Owner::Challenged(_))));
         challenged.shrink_to(USUAL_BURST.max(4 * challenged.len()));
-        // Whoever replays a challenge can hold one link with it, and no more.
+        // Whoever replays a challenge can hold one control connection with it, and no more.
         if challenged.iter().any(|(_, nonce)| *nonce == proof.nonce) {
             return self.turn_away(conn, NOT_HERE);
         }
@@ -228,7 +235,8 @@ impl Reactor {
         }
     }
 
-    /// At the limit it drops the oldest client that has not knocked, since the application cannot.
+    /// Returns whether another client fits. At the limit it drops the oldest client that has not
+    /// sent its `Knock`, since the application cannot reject such a client.
     fn make_room_for_client(&mut self) -> bool {
         let (knocking, conns) = (&mut self.acceptors.knocking, &mut self.conns);
         if knocking.len() >= MAX_KNOCKING {
@@ -246,8 +254,8 @@ impl Reactor {
         knocking.len() < MAX_KNOCKING
     }
 
-    /// The file opens all regions for reading and writing, whatever their keys allow. So a peer of
-    /// another user gets none, and accesses them by messages.
+    /// Answers `FetchArena`. The arena's file opens all regions for reading and writing, whatever
+    /// their keys allow. So a peer of another user gets none, and accesses them by messages.
     fn send_arena(&mut self, conn: ConnId) {
         let Some(file) = self.conns.inbox.arena.file() else {
             return self.turn_away(conn, "cannot use the remote key: the peer has no such region");
@@ -279,7 +287,7 @@ impl Reactor {
             return self.conns.close(conn);
         };
         self.conns.set_owner(conn, Owner::Knocking(worker));
-        // It is the application's turn.
+        // The application answers next, and may take any time.
         self.conns.set_deadline(conn, None);
         let (conn, inbox) = (Some(conn), self.conns.inbox.clone());
         let request =
@@ -326,7 +334,8 @@ impl Reactor {
         }
     }
 
-    /// The link stays as a route to the server, since behind address translation it is the only one.
+    /// Handles the server's `Admit`. The connection is kept as a route to the server, since behind
+    /// address translation it is the only one.
     fn admitted(&mut self, conn: ConnId, worker: PeerId, call: u64, server: Address) {
         let Some((from, to)) = self.socket_addresses(conn) else {
             return self.lose(conn, Error::new(Status::ConnectionReset, "the server is gone"));

@@ -1,8 +1,9 @@
-//! Finding out, without dying of it, whether a seccomp filter answers cross-memory attach with a kill,
-//! as those of systemd do by default.
+//! Finding out, without dying of it, whether a seccomp filter answers cross-memory attach with a
+//! kill, as those of systemd do by default.
 //!
 //! A child that shares this process's memory makes the calls. It has no exit signal, so the
-//! application's own waits never see it. Before Linux 5.16, its death by seccomp is the parent's too.
+//! application's own waits never see it. Before Linux 5.16, its death by seccomp is the parent's
+//! too.
 
 use std::ffi::{c_int, c_void};
 use std::ptr::{null, null_mut};
@@ -14,7 +15,8 @@ use nix::unistd::Pid;
 
 const STACK: usize = 256 << 10;
 
-/// It is for the service thread, whose blocked signals keep the application's handlers out of the child.
+/// Whether seccomp would kill this process for cross-memory attach. Call it on the service thread,
+/// whose blocked signals keep the application's handlers from running in the child.
 pub(super) fn is_fatal() -> bool {
     thread_local! {
         static IS_FATAL: bool = has_filter() && kills_a_child();
@@ -30,8 +32,8 @@ fn has_filter() -> bool {
 fn kills_a_child() -> bool {
     let mut stack = Vec::<u128>::with_capacity(STACK / size_of::<u128>());
     let top = stack.spare_capacity_mut().as_mut_ptr_range().end.cast();
-    // SAFETY: the call returns only when the child has ended, so nothing else uses the stack or this
-    // thread's state meanwhile.
+    // SAFETY: the call returns only when the child has ended, so nothing else uses the stack or
+    // this thread's state meanwhile.
     let child = unsafe { libc::clone(attach, top, libc::CLONE_VM | libc::CLONE_VFORK, null_mut()) };
     child > 0
         && matches!(
@@ -41,7 +43,8 @@ fn kills_a_child() -> bool {
 }
 
 extern "C" fn attach(_: *mut c_void) -> c_int {
-    // With a limit of zero, a core would still be piped to the system's collector. With one it is not.
+    // With a limit of zero, a core dump would still be piped to the system's collector. A limit of
+    // one byte prevents that.
     let _ = setrlimit(Resource::RLIMIT_CORE, 1, 1);
     // SAFETY: the calls copy nothing.
     unsafe {

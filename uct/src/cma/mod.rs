@@ -1,8 +1,8 @@
 //! Cross-memory attach: the kernel copies between two processes of one host, in one step.
 //!
-//! The peer's process id comes from the kernel, as seen from this process's namespace. The lane opens
-//! only after a random word was read from that process and written back, so it is never a stranger,
-//! and no policy forbids the calls.
+//! The peer's process id comes from the kernel, as seen from this process's namespace. The lane
+//! opens only after a random word was read from that process and written back, which proves that
+//! the id names the peer and that no policy forbids the calls.
 
 mod filter;
 mod yama;
@@ -68,7 +68,7 @@ impl contract::Port for Domain {
         link: &LinkInfo,
         _: Option<&Introduction>,
     ) -> Result<Option<(Introduction, Completion)>> {
-        // The id is zero for a process outside this one's namespace.
+        // The process id is zero for a process outside this one's PID namespace.
         let pid = getsockopt(&*link.socket, PeerCredentials).map_or(0, |peer| peer.pid());
         if !link.is_local() {
             return Ok(None);
@@ -101,7 +101,8 @@ type Call = unsafe extern "C" fn(
 
 pub(crate) struct Endpoint {
     pid: libc::pid_t,
-    /// False once the link is down, after which the id may come to mean another process.
+    /// False once the control connection is down, after which `pid` may come to name another
+    /// process.
     alive: Arc<AtomicBool>,
     was_denied: bool,
 }
@@ -151,7 +152,8 @@ impl Endpoint {
         refusal(Status::Unsupported, &why)
     }
 
-    /// A process may lose the right later, as when it or its peer drops privileges.
+    /// Warns once if access is denied. A process may lose the right after the handshake, as when it
+    /// or its peer drops privileges.
     #[cold]
     fn note_failure(&mut self, status: Status) {
         if status == Status::Unsupported && !std::mem::replace(&mut self.was_denied, true) {
@@ -175,7 +177,8 @@ impl Endpoint {
             };
             let (here, there) =
                 (range(local.cast()), range(std::ptr::without_provenance_mut(remote as usize)));
-            // SAFETY: the caller's promise.
+            // SAFETY: both iovecs lie within the ranges that `call` may access, as this function
+            // requires.
             match Errno::result(unsafe { call(self.pid, &here, 1, &there, 1, 0) }) {
                 Ok(copied @ 1..) => done += copied as usize,
                 Ok(_) | Err(Errno::EFAULT) => return Err(Status::InvalidAddr),
@@ -188,8 +191,8 @@ impl Endpoint {
     }
 }
 
-/// Nobody vouches for the memory of a mapped key, whose addresses may have another use by now. Only
-/// the mapping is safe to go through.
+/// Returns the key if it is mapped. With such a key, the caller does not guarantee the remote
+/// addresses, which may have another use by now, so only the mapping is safe to access.
 fn mapped(key: Option<&RemoteKey>) -> Option<&RemoteKey> {
     key.filter(|key| key.is_mapped())
 }
@@ -211,11 +214,12 @@ impl contract::Endpoint for Endpoint {
         key: Option<&RemoteKey>,
     ) -> Result<Posted, Status> {
         if let Some(key) = mapped(key) {
-            // SAFETY: the caller's promise.
+            // SAFETY: `source` is readable, as this method requires.
             return unsafe { key.put(source, target) };
         }
         key.map(|key| key.check(target, source.len(), Access::Write)).transpose()?;
-        // SAFETY: the caller's promise. The source is only read.
+        // SAFETY: `source` is readable and the peer has exposed `target` for writing, as this
+        // method requires for a key that is not mapped. The source is only read.
         unsafe { self.copy(libc::process_vm_writev, source.cast_mut(), target) }
             .map(|()| Posted::Done)
             .inspect_err(|&status| self.note_failure(status))
@@ -228,11 +232,12 @@ impl contract::Endpoint for Endpoint {
         key: Option<&RemoteKey>,
     ) -> Result<Posted, Status> {
         if let Some(key) = mapped(key) {
-            // SAFETY: the caller's promise.
+            // SAFETY: `target` is writable, as this method requires.
             return unsafe { key.get(target, source) };
         }
         key.map(|key| key.check(source, target.len(), Access::Read)).transpose()?;
-        // SAFETY: the caller's promise.
+        // SAFETY: `target` is writable and the peer has exposed `source` for reading, as this
+        // method requires for a key that is not mapped.
         unsafe { self.copy(libc::process_vm_readv, target, source) }
             .map(|()| Posted::Done)
             .inspect_err(|&status| self.note_failure(status))

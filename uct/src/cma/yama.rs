@@ -1,9 +1,9 @@
 //! Letting the peers of this process attach to it under Yama, and no process outside their job.
 //!
 //! At level 1, Yama lets a process be attached to only by its ancestors, and by one process that it
-//! names with `PR_SET_PTRACER` together with all descendants of that one. Peers are usually siblings,
-//! so this process names the nearest ancestor that it has in common with all of them. The first process
-//! is never named, since every process descends from it.
+//! names with `PR_SET_PTRACER` together with all descendants of that one. Peers are usually
+//! siblings, so this process names the nearest ancestor that it has in common with all of them. The
+//! first process is never named, since every process descends from it.
 
 use libc::pid_t;
 
@@ -15,7 +15,8 @@ const MAX_DEPTH: usize = 1024;
 /// The process that was named last. The child of a fork does not inherit the permission.
 static NAMED: PerProcess<pid_t> = PerProcess::new();
 
-/// Admits a peer that has proved itself. If that cannot be done, the peer's probe fails.
+/// Lets an authenticated peer attach to this process. If that cannot be done, the peer's probe
+/// fails.
 pub(super) fn admit(peer: pid_t) {
     let level = std::fs::read("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
     let this = std::process::id() as pid_t;

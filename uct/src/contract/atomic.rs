@@ -43,7 +43,7 @@ pub enum Width {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Atomic {
-    /// What it does.
+    /// The operation.
     pub op: AtomicOp,
     /// The size of the word.
     pub width: Width,
@@ -60,17 +60,18 @@ impl Atomic {
         Self { op, width, operand, comparand }
     }
 
-    /// Executes it on this CPU, and returns what the word held before.
+    /// Executes the operation on this CPU, and returns what the word held before.
     ///
     /// # Safety
-    /// `word` is readable, writable and aligned to the width. Any access that races with this one is
-    /// an atomic of that width.
+    /// `word` is readable, writable and aligned to the width. Any access that races with this one
+    /// is an atomic of that width.
     #[inline]
     #[doc(hidden)]
     pub unsafe fn execute(&self, word: *mut u8) -> u64 {
         macro_rules! on {
             ($atomic:ty, $int:ty) => {{
-                // SAFETY: the caller's promise.
+                // SAFETY: `word` is readable, writable and aligned to the width, and any racing
+                // access is an atomic of that width, as this function requires.
                 let word = unsafe { <$atomic>::from_ptr(word.cast()) };
                 let operand = self.operand as $int;
                 match self.op {

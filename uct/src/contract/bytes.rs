@@ -52,7 +52,8 @@ impl Payload<'_> {
         Some(front)
     }
 
-    /// Takes a word. It is read exactly once, so a check of it cannot be outdated by the peer.
+    /// Takes a 64-bit word. It is read exactly once, so the peer cannot change it after it was
+    /// checked.
     #[inline(always)]
     pub fn take_word(&mut self) -> Option<u64> {
         #[repr(C, packed)]
@@ -105,7 +106,8 @@ impl Slot<'_> {
     #[inline(always)]
     #[doc(hidden)]
     pub unsafe fn fill(start: *mut u8, capacity: usize, pack: impl FnOnce(&mut Slot<'_>)) -> usize {
-        // SAFETY: the caller's promise.
+        // SAFETY: the range is writable during the call and no reference to it is in use, as this
+        // function requires.
         unsafe { Self::fill_with(Stores::PLAIN, start, capacity, pack) }
     }
 
@@ -142,7 +144,8 @@ impl Slot<'_> {
     /// `len` bytes may be read at `source`, and `len` is at most [`room`](Self::room).
     #[inline(always)]
     pub unsafe fn push_raw(&mut self, source: *const u8, len: usize) {
-        // SAFETY: the caller's promise, and no slice of the slot exists.
+        // SAFETY: `len` bytes are readable at `source` and fit in the slot, as this function
+        // requires, and no slice of the slot exists.
         unsafe {
             ucs::cpu::copy_with(self.stores, source, self.spare(), len);
             self.advance(len);

@@ -44,7 +44,7 @@ pub struct Costs {
 pub struct Capabilities {
     /// The transport's name, for people.
     pub transport: &'static str,
-    /// The peers that it reaches.
+    /// The peers that the transport reaches.
     pub reach: Reach,
     /// The longest short or copied message, in bytes. Zero if it carries no messages.
     pub max_message: usize,
@@ -54,11 +54,12 @@ pub struct Capabilities {
     pub rma: Rma,
     /// The memory that atomics reach.
     pub atomics: Rma,
-    /// Its costs.
+    /// The time that the transport's operations take.
     pub costs: Costs,
-    /// How many ports, each of that bandwidth, a large put or get is spread over.
+    /// The number of ports that a large put or get is spread over. Each has the bandwidth given in
+    /// `costs`.
     pub rails: usize,
-    /// What it costs to make a buffer of the user's ready for an adapter, if the transport must.
+    /// The cost of registering a user's buffer with an adapter, if the transport needs that.
     pub registration: Option<Costs>,
 }
 
@@ -67,7 +68,7 @@ impl Capabilities {
     #[doc(hidden)]
     pub const MAX_ZERO_COPY_HEADER: usize = 128;
 
-    /// Whether it carries messages.
+    /// Whether the transport carries messages.
     pub fn carries_messages(&self) -> bool {
         self.max_message > 0
     }

@@ -11,11 +11,12 @@ use crate::{Exposure, RemoteKey};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Pace {
-    /// The first message since the last progress goes at once. Later ones may be pending until the next.
+    /// The first message since the last progress goes at once. Later ones may be pending until the
+    /// next.
     Burst,
-    /// It goes at once, and is pending only if the transport could not take all of it.
+    /// The message goes at once, and is pending only if the transport could not take all of it.
     Now,
-    /// It is never pending: it is done, or refused.
+    /// The message is never pending: it is either done or refused.
     NowOrNever,
 }
 
@@ -31,14 +32,14 @@ pub enum Rest {
     Yes,
 }
 
-/// Words that both ends of a lane can read and write, for protocols to coordinate without messages.
-/// They start as zeros.
+/// Shared control words: both ends of a lane can read and write them, so that protocols can
+/// coordinate without messages. They start as zeros.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct ControlWords<'a> {
-    /// The words that are the peer's `theirs`.
+    /// This side's words, which the peer sees as `theirs`.
     pub ours: &'a [AtomicU64; ControlWords::WORDS],
-    /// The words that are the peer's `ours`.
+    /// The peer's words, which it sees as `ours`.
     pub theirs: &'a [AtomicU64; ControlWords::WORDS],
 }
 
@@ -58,9 +59,10 @@ pub trait Sealed {}
 ///
 /// An operation that the lane's [`Capabilities`] lack returns [`Status::Unsupported`].
 ///
-/// So does an access to [registered](super::Rma::Registered) memory that the adapters cannot do, or
-/// not just now: the key is not for them, the buffer cannot be registered, the atomic is not theirs
-/// to execute, or the way has failed. Messages may still get there.
+/// So does an access to [registered](super::Rma::Registered) memory that the adapters cannot
+/// perform, for now or at all: the key has no rkey for them, the buffer cannot be registered, the
+/// adapters do not execute that atomic, or the RDMA path has failed. Messages may still reach the
+/// peer.
 pub trait Endpoint: Sealed {
     /// What the lane can do.
     fn capabilities(&self) -> &Capabilities;
@@ -145,7 +147,8 @@ pub trait Endpoint: Sealed {
         Err(Status::Unsupported)
     }
 
-    /// Applies an atomic operation to the peer's memory, and stores the word's old value in `result`.
+    /// Applies an atomic operation to the peer's memory, and stores the word's old value in
+    /// `result`.
     ///
     /// # Safety
     /// `result` is aligned, and stays writable until completion. Unless the key is
@@ -169,7 +172,8 @@ pub trait Endpoint: Sealed {
         Ok(())
     }
 
-    /// Lets the peer get from memory, on a lane that reaches what is [registered](super::Rma::Registered).
+    /// Lets the peer get from memory, on a lane that reaches what is
+    /// [registered](super::Rma::Registered).
     ///
     /// # Safety
     /// The memory stays readable for as long as the result lives. Its keys may outlive it, and may
@@ -180,16 +184,17 @@ pub trait Endpoint: Sealed {
         Err(Status::Unsupported)
     }
 
-    /// What it is known to cost, beyond the usual [`registration`](Capabilities::registration), to
-    /// expose this memory, or else to get into it.
+    /// The known cost, beyond the usual [`registration`](Capabilities::registration), of exposing
+    /// this memory if `is_exposed`, and otherwise of using it as the target of a get.
     #[doc(hidden)]
     fn surcharge(&self, memory: *const [u8], is_exposed: bool) -> Option<Costs> {
         let _ = (memory, is_exposed);
         None
     }
 
-    /// On such a lane, sets the peer's [`revocations`](Self::revocations) to `count`. When this
-    /// returns, a get of the peer's that has not completed is sure to fail, or to find that count.
+    /// On a lane that reaches registered memory, sets the peer's [`revocations`](Self::revocations)
+    /// to `count`. Once this returns, any get of the peer's that has not completed will either fail
+    /// or see that count.
     #[doc(hidden)]
     fn revoke(&mut self, count: u64) {
         let _ = count;
@@ -226,10 +231,10 @@ pub trait Endpoint: Sealed {
         true
     }
 
-    /// How a complete access has ended, or for a flush, the puts before it that were reported done.
-    /// It is told once. [`Status::InvalidAddr`] is a key that the peer's adapter refused, and
-    /// [`Status::Canceled`] an access that was not, or not wholly, carried out. After any other
-    /// failure that is not known.
+    /// The result of a complete access or, for a flush, of the earlier puts that were reported
+    /// done. Each result is returned only once. [`Status::InvalidAddr`] means that the peer's
+    /// adapter refused the key, and [`Status::Canceled`] that the access was not carried out, or
+    /// only in part. After any other failure, it is unknown whether the access was carried out.
     fn outcome(&mut self, ticket: Ticket) -> Result<(), Status> {
         let _ = ticket;
         Ok(())
@@ -250,7 +255,7 @@ pub trait Endpoint: Sealed {
     #[doc(hidden)]
     fn trim(&mut self) {}
 
-    /// Words shared with the peer, if the lane has shared memory.
+    /// The shared control words, if the lane has shared memory.
     #[inline]
     #[doc(hidden)]
     fn control_words(&self) -> Option<ControlWords<'_>> {

@@ -12,9 +12,9 @@ pub type Token = usize;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Flow {
-    /// Yes.
+    /// Deliver more messages.
     Continue,
-    /// They are better left where they are until the next.
+    /// Leave the lane's other messages where they are until the next progress.
     Pause,
 }
 
@@ -40,11 +40,11 @@ pub struct Connection {
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct UnlandedPut {
-    /// The [id](crate::RemoteKey::id) of its key.
+    /// The [id](crate::RemoteKey::id) of the put's remote key.
     pub region: u64,
-    /// Its target.
+    /// The put's target address.
     pub address: u64,
-    /// Its data.
+    /// The put's data.
     pub bytes: Vec<u8>,
 }
 
@@ -57,7 +57,9 @@ pub trait HandshakeHooks: Send + Sync {
     /// Takes back an amount whose handshake failed.
     fn revoke(&self, amount: u64);
 
-    /// Rules on a peer's [appeal](crate::Worker::request_service), which may come more than once.
+    /// Decides whether to grant a peer's
+    /// [request to cancel a disconnect](crate::Worker::request_cancel_disconnect). The same request
+    /// may arrive more than once.
     fn cancel_disconnect(&self, subject: u64) -> bool {
         let _ = subject;
         false
@@ -72,8 +74,9 @@ pub trait Handler {
     /// A short or copied message has arrived.
     fn message(&mut self, token: Token, id: u8, payload: Payload<'_>) -> Flow;
 
-    /// Whether messages with this id take long to be acted on, as when they are only queued here. The
-    /// lane then leaves it to the user to [anticipate a reply](super::Endpoint::anticipate_reply).
+    /// Whether messages with this id take long to be acted on, as when they are only queued here.
+    /// The lane then leaves it to the user to
+    /// [anticipate a reply](super::Endpoint::anticipate_reply).
     #[inline(always)]
     #[doc(hidden)]
     fn defers(id: u8) -> bool {
@@ -81,8 +84,8 @@ pub trait Handler {
         false
     }
 
-    /// What is given several messages of one connection in a row, in place of
-    /// [`message`](Self::message). A handler can look its connection up once for all of them.
+    /// Returns a function that receives several messages of one connection in a row, in place of
+    /// [`message`](Self::message). A handler can then look the connection up once for all of them.
     #[inline(always)]
     #[doc(hidden)]
     fn recipient(&mut self, token: Token) -> impl FnMut(u8, Payload<'_>) -> Flow {
@@ -107,15 +110,16 @@ pub trait Handler {
         let _ = (token, id, header, len);
     }
 
-    /// A connection's lane has failed, and another transport carries its messages behind the same
-    /// endpoint. That takes no more puts, gets or atomics.
+    /// A connection's lane has failed, and another transport now carries its messages behind the
+    /// same endpoint. The endpoint accepts no more puts, gets or atomics.
     #[doc(hidden)]
     fn failed_over(&mut self, token: Token, transport: &'static str) {
         let _ = (token, transport);
     }
 
-    /// Some puts are given back, oldest first, before any flush that covers them is complete. Returns
-    /// whether the handler takes them another way; if not, that flush fails.
+    /// Hands back the puts that a lane can no longer carry, oldest first, before any flush that
+    /// covers them is complete. Returns whether the handler sends them by another path; if not,
+    /// that flush fails.
     #[doc(hidden)]
     fn unlanded(&mut self, token: Token, puts: Vec<UnlandedPut>) -> bool {
         let _ = (token, puts);
@@ -126,13 +130,13 @@ pub trait Handler {
     /// peer disconnected in good order, which only a lane that carries messages can tell.
     fn disconnected(&mut self, peer: PeerId, why: Result<()>);
 
-    /// A peer cannot be reached, and is dialed on because of
-    /// [`WorkerOptions::silence_limit`](crate::WorkerOptions::silence_limit). `why` is the error that
-    /// [`disconnected`](Self::disconnected) would have been given now without that option.
+    /// A peer cannot be reached, and is still being dialed because of
+    /// [`WorkerOptions::silence_limit`](crate::WorkerOptions::silence_limit). `why` is the error
+    /// that [`disconnected`](Self::disconnected) would have been given now without that option.
     ///
     /// It is called once for each outage, also if the two have no connection yet. If
-    /// [`Worker::connect`](crate::Worker::connect) names the peer while the outage lasts, it is called
-    /// again when the next attempt has failed.
+    /// [`Worker::connect`](crate::Worker::connect) names the peer while the outage lasts, it is
+    /// called again when the next attempt has failed.
     fn silent(&mut self, peer: PeerId, why: Error) {
         let _ = (peer, why);
     }
@@ -147,7 +151,8 @@ pub trait Handler {
         let _ = (call, answer);
     }
 
-    /// The greeter of a peer has upheld an [appeal](crate::Worker::request_service).
+    /// A peer's handshake hooks have granted a
+    /// [request to cancel a disconnect](crate::Worker::request_cancel_disconnect).
     #[doc(hidden)]
     fn disconnect_canceled(&mut self, peer: PeerId, subject: u64) {
         let _ = (peer, subject);

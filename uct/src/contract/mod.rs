@@ -7,7 +7,8 @@
 //! | [`Interface`] | worker | the worker | receives from all its peers |
 //! | [`Endpoint`] | peer | the worker | sends, and accesses remote memory |
 //!
-//! Sending and receiving are separate objects, so a [`Handler`] may send while it is given a message.
+//! Sending and receiving are separate objects, so a [`Handler`] may send while it is given a
+//! message.
 
 mod atomic;
 mod bytes;
@@ -34,34 +35,38 @@ use crate::transports::{Interfaces, Opened};
 
 /// A transport's part of a context.
 pub(crate) trait Domain: Send + Sync {
-    /// The devices that it can use.
+    /// The devices that the transport can use.
     fn resources(&self) -> Vec<Resource>;
 
-    /// Adds the transport's interface to a new worker. Returns its port, if it reaches other workers.
+    /// Adds the transport's interface to a new worker. Returns its port, if it reaches other
+    /// workers.
     fn open(&self, interfaces: &mut Interfaces, wakeup: bool) -> Result<Option<Arc<dyn Port>>>;
 }
 
-/// Finishes a lane, given what the peer's port said. With the status `Canceled`, an adapter's
-/// transport withdraws its offer, to make one more that [knows the answer](LinkInfo::answer).
+/// Finishes a lane, given the parameters that the peer's port sent. By failing with the status
+/// `Canceled`, an RDMA transport withdraws its offer, in order to make one more that takes
+/// [the peer's answer](LinkInfo::answer) into account.
 pub(crate) type Completion = Box<dyn FnOnce(Introduction) -> Result<Opened> + Send>;
 
 /// The part of an interface that the service thread uses.
 pub(crate) trait Port: Send + Sync {
-    /// Starts a lane to the peer at the other end of a link, or gives `None` if this transport
-    /// cannot serve that link. The side that speaks second is given the `offer` of the first.
+    /// Starts a lane to the peer at the other end of a control connection, or gives `None` if this
+    /// transport cannot use that connection. The side that answers is given the other side's
+    /// `offer`.
     fn propose(
         &self,
         link: &LinkInfo,
         offer: Option<&Introduction>,
     ) -> Result<Option<(Introduction, Completion)>>;
 
-    /// Whether it is only for peers that have no other transport on an adapter.
+    /// Whether the transport is offered only to peers with which no other RDMA transport works.
     fn is_last_resort(&self) -> bool {
         false
     }
 
-    /// Does what its lanes need whether or not their worker progresses. It is called a few times a
-    /// second once a link stands by, for as long as any port returns true.
+    /// Does the periodic work that the transport's lanes need whether or not their worker
+    /// progresses. Once a session has a backup lane, it is called a few times a second, for as long
+    /// as any port returns true.
     fn patrol(&self, _: &Network, _: &Mailbox) -> bool {
         false
     }
@@ -86,6 +91,7 @@ pub(crate) trait Interface {
     /// Delivers all that a departed peer left. Returns whether it said goodbye.
     fn drain<H: Handler>(&mut self, session: SessionId, handler: &mut H) -> bool;
 
-    /// Ends the session's lane, if there is one here. No buffer of the user's is touched afterwards.
+    /// Ends the session's lane, if there is one here. No buffer of the user's is touched
+    /// afterwards.
     fn close(&mut self, session: SessionId);
 }

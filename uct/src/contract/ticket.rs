@@ -10,20 +10,21 @@ pub enum Posted {
     Pending(Ticket),
 }
 
-/// Stands for a pending operation. Of copied messages, of zero-copy messages, of accesses and of
-/// flushes, the tickets each complete in order.
+/// Stands for a pending operation. Tickets complete in order within each kind: copied messages,
+/// zero-copy messages, accesses and flushes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Ticket(u64);
 
 impl Ticket {
-    /// Tells the tickets of a lane that has taken over from those of the one before.
+    /// This bit distinguishes the tickets of a lane that has taken over from those of the lane that
+    /// failed.
     const MARK: u64 = 1 << 63;
 
     pub(crate) fn marked(self) -> Self {
         Self(self.0 | Self::MARK)
     }
 
-    /// `None` if it has no mark.
+    /// The ticket without its mark, or `None` if it has no mark.
     #[inline]
     pub(crate) fn unmarked(self) -> Option<Self> {
         (self.0 & Self::MARK != 0).then_some(Self(self.0 & !Self::MARK))
@@ -33,13 +34,13 @@ impl Ticket {
 /// How far a lane must have come for a ticket to be complete.
 #[derive(Clone, Copy)]
 pub(crate) enum Milestone {
-    /// It has passed on this much.
+    /// The lane has written up to this position.
     Written(u64),
-    /// It no longer needs this much for a replay.
+    /// The lane no longer needs anything before this position for a replay.
     Released(u64),
-    /// The peer's host has this much.
+    /// The peer's host has received this much.
     Delivered(u64),
-    /// It has finished this many puts, gets and atomics.
+    /// The lane has finished this many puts, gets and atomics.
     Accessed(u64),
 }
 

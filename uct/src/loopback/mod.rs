@@ -125,7 +125,8 @@ pub(crate) struct Endpoint {
     arena: Arc<Arena>,
 }
 
-/// Where a range of this process is. A mapped key also tells whether its region still lives.
+/// Finds a range in this process, and checks it against the key. With a mapped key, it also checks
+/// that the region is still alive.
 #[inline]
 fn locate(
     address: u64,
@@ -174,7 +175,8 @@ impl contract::Endpoint for Endpoint {
         key: Option<&RemoteKey>,
     ) -> Result<Posted, Status> {
         let target = locate(target, source.len(), key, Access::Write)?;
-        // SAFETY: the caller vouches for both ranges. They may overlap.
+        // SAFETY: `source` is readable, and `target` is mapped or exposed for writing, as this
+        // method requires. The ranges may overlap.
         unsafe { ucs::cpu::copy(source.cast(), target, source.len()) };
         Ok(Posted::Done)
     }
@@ -186,7 +188,8 @@ impl contract::Endpoint for Endpoint {
         key: Option<&RemoteKey>,
     ) -> Result<Posted, Status> {
         let source = locate(source, target.len(), key, Access::Read)?;
-        // SAFETY: the caller vouches for both ranges. They may overlap.
+        // SAFETY: `target` is writable, and `source` is mapped or exposed for reading, as this
+        // method requires. The ranges may overlap.
         unsafe { ucs::cpu::copy(source, target.cast(), target.len()) };
         Ok(Posted::Done)
     }
@@ -205,7 +208,8 @@ impl contract::Endpoint for Endpoint {
         if !key.allows_cpu_atomics(atomic.width) {
             return Err(Status::Unsupported);
         }
-        // SAFETY: the word is aligned, and the caller vouches for it and for the result.
+        // SAFETY: the word was checked to be aligned. It is mapped or exposed for writing, and
+        // `result` is aligned and writable, as this method requires.
         unsafe { result.write(atomic.execute(word)) };
         Ok(Posted::Done)
     }

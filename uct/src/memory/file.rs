@@ -109,7 +109,7 @@ impl Placed {
                 (libc::MAP_SHARED, file.as_raw_fd(), offset as libc::off_t)
             });
         let rights = libc::PROT_READ | libc::PROT_WRITE;
-        // SAFETY: the caller's promise.
+        // SAFETY: nothing uses the addresses that `MAP_FIXED` replaces, as this function requires.
         match unsafe { libc::mmap(start, len, rights, flags | libc::MAP_FIXED, fd, offset) } {
             libc::MAP_FAILED => {
                 Err(Error::os(format_args!("allocate {len} bytes at {start:p}"), Errno::last()))

@@ -1,5 +1,5 @@
-//! Any bytes as a remote key: it admits no access outside its range, and maps nothing but a live
-//! region as it is.
+//! Checks any bytes as a remote key: the key admits no access outside its range, and maps nothing
+//! but a live region as it is.
 
 use std::os::fd::AsFd;
 use std::sync::LazyLock;

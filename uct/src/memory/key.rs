@@ -1,7 +1,7 @@
 //! A peer's region as its key describes it, and access to it through a mapping.
 //!
-//! The bytes of a key are not trusted. A mapped key is compared with the label that the owner wrote,
-//! and every access stays inside the mapping.
+//! The bytes of a key are not trusted. A mapped key is compared with the label that the owner
+//! wrote, and every access stays inside the mapping.
 
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::Ordering;
@@ -60,7 +60,7 @@ pub struct RemoteKey {
     adapters: Rkeys,
 }
 
-/// It leaves out the id and the adapters' keys, which are credentials.
+/// The output leaves out the id and the rkeys, which are credentials.
 impl std::fmt::Debug for RemoteKey {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("RemoteKey")
@@ -107,7 +107,7 @@ impl RemoteKey {
         }
     }
 
-    /// A key for all that the adapters' keys allow in a range, such as one that the peer has
+    /// A key for all that the rkeys allow in a range, such as one that the peer has
     /// [exposed](crate::Endpoint::expose).
     #[doc(hidden)]
     pub fn of_adapters(adapters: Rkeys, address: u64, len: usize) -> Self {
@@ -131,7 +131,7 @@ impl RemoteKey {
         Self { id, ..self }
     }
 
-    /// What admits this process's adapters to the region.
+    /// The rkeys with which this process's adapters access the region.
     #[inline]
     #[doc(hidden)]
     pub fn rkeys(&self) -> &Rkeys {
@@ -237,7 +237,8 @@ impl RemoteKey {
     #[inline(always)]
     pub(crate) unsafe fn put(&self, source: *const [u8], target: u64) -> Result<Posted, Status> {
         let target = self.locate(target, source.len(), Access::Write)?;
-        // SAFETY: the target lies in this key's mapping, and the caller vouches for the source.
+        // SAFETY: the target lies in this key's mapping, and `source` is readable, as this function
+        // requires.
         unsafe { ucs::cpu::copy(source.cast(), target, source.len()) };
         Ok(Posted::Done)
     }
@@ -247,7 +248,8 @@ impl RemoteKey {
     #[inline(always)]
     pub(crate) unsafe fn get(&self, target: *mut [u8], source: u64) -> Result<Posted, Status> {
         let source = self.locate(source, target.len(), Access::Read)?;
-        // SAFETY: the source lies in this key's mapping, and the caller vouches for the target.
+        // SAFETY: the source lies in this key's mapping, and `target` is writable, as this function
+        // requires.
         unsafe { ucs::cpu::copy(source, target.cast(), target.len()) };
         Ok(Posted::Done)
     }
@@ -272,7 +274,8 @@ impl RemoteKey {
         if !word.addr().is_multiple_of(atomic.width as usize) {
             return Err(Status::InvalidParam);
         }
-        // SAFETY: the word is aligned and lies in the mapping, and the caller vouches for the result.
+        // SAFETY: the word is aligned and lies in the mapping, and `result` is writable, as this
+        // function requires.
         unsafe { result.write(atomic.execute(word)) };
         Ok(Posted::Done)
     }

@@ -1,7 +1,7 @@
 //! A range of this process's memory that peers may access.
 //!
-//! An allocated region has a label in the arena before it. Peers that map the region check the label
-//! at each access, and freeing the region wipes it:
+//! An allocated region has a label in the arena before it. Peers that map the region check the
+//! label at each access, and freeing the region wipes it:
 //!
 //! ```text
 //! | Label, padded to PAGE_ALIGN | the region's bytes |
@@ -80,7 +80,7 @@ pub struct Region {
     /// The memory, if the application chose its address.
     placed: Option<Placed>,
     keys: Rkeys,
-    /// `None` once it is revoked.
+    /// The registration with the adapters. `None` once it is revoked.
     registered: RwLock<Option<Registered>>,
     origin: Origin,
 }
@@ -90,7 +90,7 @@ unsafe impl Send for Region {}
 // SAFETY: through a shared reference, only atomics and what is behind the lock change.
 unsafe impl Sync for Region {}
 
-/// It leaves out the id and the adapters' keys, which are credentials.
+/// The output leaves out the id and the rkeys, which are credentials.
 impl std::fmt::Debug for Region {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Region")
@@ -133,7 +133,8 @@ impl Region {
         let file = arena.and_then(Arena::file);
         let source = file.as_ref().zip(region.allocation.as_ref());
         let source = source.map(|(file, (_, offset))| (file.as_fd(), offset + PAGE_ALIGN as u64));
-        // SAFETY: the caller's promise.
+        // SAFETY: nothing uses the addresses of `memory`, up to the end of their last page, as this
+        // function requires.
         let placed = unsafe { Placed::new(memory, source) }?;
         // Nobody has the key yet, so the label may still change.
         if let Some((mapping, _)) = &region.allocation {
@@ -163,9 +164,11 @@ impl Region {
         })
     }
 
-    /// Lets peers reach it through the adapters. `is_mappable` is whether any could map it instead.
+    /// Registers the region with the adapters, so that peers can reach it by RDMA. `is_mappable`
+    /// says whether a peer could map it instead.
     pub(crate) fn with_adapters(mut self, adapters: &Adapters, is_mappable: bool) -> Self {
-        // SAFETY: a region's memory allows its access for as long as it lives, and it owns the result.
+        // SAFETY: a region's memory allows its access for as long as it lives, and it owns the
+        // result.
         let registered = unsafe { adapters.register(self.memory, self.access, is_mappable) };
         self.keys =
             registered.as_ref().map(|registered| registered.exposure.keys).unwrap_or_default();
@@ -174,14 +177,15 @@ impl Region {
     }
 
     /// Whether a CPU's atomics of this width are atomic with those of peers. If not, an adapter
-    /// executes those.
+    /// executes the atomics of this width.
     #[inline]
     #[doc(hidden)]
     pub fn allows_cpu_atomics(&self, width: Width) -> bool {
         width != Width::U64 || !self.keys.excludes_cpu()
     }
 
-    /// Has the region's executor apply an atomic to a word of it, and returns the old value.
+    /// Applies an atomic to a word of the region, on the CPU or else through an adapter, and
+    /// returns the old value.
     ///
     /// # Safety
     /// The word is aligned and lies in the region, which allows writing.
@@ -189,12 +193,14 @@ impl Region {
     #[doc(hidden)]
     pub unsafe fn execute(&self, atomic: Atomic, word: *mut u8) -> Result<u64> {
         if self.allows_cpu_atomics(atomic.width) {
-            // SAFETY: the caller's promise.
+            // SAFETY: `word` is aligned and lies in this writable region, as this function
+            // requires, and CPU atomics of this width are atomic with those of peers.
             return Ok(unsafe { atomic.execute(word) });
         }
         let registered = self.registered.read().unwrap_or_else(|poisoned| poisoned.into_inner());
         let executor = registered.as_ref().and_then(|registered| registered.executor.as_ref());
-        // SAFETY: the caller's promise.
+        // SAFETY: `word` is aligned and lies in this writable region, as this function requires,
+        // and `self.keys` are the region's rkeys.
         unsafe { executor.ok_or(Status::InvalidAddr)?.execute(atomic, word, &self.keys) }
     }
 
@@ -211,20 +217,21 @@ impl Region {
         self.memory
     }
 
-    /// What peers may do with it.
+    /// What peers may do with the region.
     #[inline]
     pub fn access(&self) -> Access {
         self.access
     }
 
-    /// The process that made it. The child of a fork shares an allocated region with its parent.
+    /// The process that made the region. The child of a fork shares an allocated region with its
+    /// parent.
     #[inline]
     #[doc(hidden)]
     pub fn origin(&self) -> Origin {
         self.origin
     }
 
-    /// Whether the context allocated it.
+    /// Whether the context allocated the region.
     pub fn is_allocated(&self) -> bool {
         self.allocation.is_some()
     }

@@ -1,14 +1,16 @@
-//! A TCP lane that waits on its link for another lane to fail.
+//! The backup lane: a TCP lane that waits on its control connection until another lane fails.
 //!
-//! Until then, the service thread reads the link, on which each frame is a control frame:
+//! Until then, the service thread reads the control connection, on which each frame is a control
+//! frame:
 //!
 //! | Frame | Says | Then |
 //! |---|---|---|
-//! | `Restart` | the peer's messages go on here | this side's do too, and the worker is given the lane |
-//! | `Park` | the peer needs no link for now | the link is closed, unless this side needs it |
+//! | `Restart` | the peer's messages go on here | this side's do too; the worker gets the lane |
+//! | `Park` | the peer needs no control connection now | it is closed, unless this side needs it |
 //! | `Goodbye` | the peer has left | the session ends |
 //!
-//! Both lanes count whole messages alike, so the switch is to the TCP lane what any repair is.
+//! Both lanes count whole messages in the same way, so the TCP lane treats a failover like any
+//! other repair.
 
 use std::io::ErrorKind;
 use std::sync::Arc;
@@ -23,28 +25,30 @@ use super::sender::Sender;
 use crate::Payload;
 use crate::cm::{Delivery, Heard, Repair, Session, StandingBy};
 
-/// The service thread's hold on the lane that carries a session while it works.
+/// The service thread's handle on the primary lane, which carries the session until it fails.
 pub(crate) trait Primary: Send {
-    /// Otherwise the link is parked.
+    /// Whether the control connection must stay open. If not, it is parked.
     const NEEDS_LINK: bool;
 
     fn begin(&self, session: &Session, is_near: bool);
 
-    /// Says where the lane may [say goodbye](say_goodbye).
+    /// Sets the socket on which the lane may [say goodbye](say_goodbye).
     fn set_link(&self, socket: Option<Arc<Socket>>);
 
-    /// The peer has sent that many messages in all.
+    /// Handles the peer's goodbye, which says that it has sent `messages` messages in all.
     fn handle_goodbye(&self, messages: u64);
 
     /// Flushes the lane and says goodbye, as [`Repair::leave`] asks.
     fn leave(&self) -> Delivery;
 
-    /// Stops the lane's messages for good. `None` if the lane is out of reach.
+    /// Stops the lane's messages for good, and returns those to replay. `None` if the service
+    /// thread cannot get access to the lane.
     fn surrender(&self) -> Option<Replay>;
 }
 
 fn say(socket: &Socket, control: Control, value: u64) {
-    // Little was written before, so there is room. If this fails, the link's reader finds out why.
+    // Little was written before, so there is room. If this fails, the control connection's reader
+    // finds out why.
     let _ = socket.send_with_flags(&control.encode(value), libc::MSG_NOSIGNAL | libc::MSG_DONTWAIT);
 }
 
@@ -56,7 +60,7 @@ pub(crate) fn say_goodbye(socket: &Socket, messages: u64) {
 pub(crate) struct Replay(Log);
 
 impl Replay {
-    /// One whose first message follows that many.
+    /// An empty replay, for a lane whose first `messages` messages are acknowledged.
     pub fn after(messages: u64) -> Self {
         Self(Log::after(messages))
     }
@@ -73,21 +77,22 @@ impl Replay {
     pub unsafe fn zero_copy(&mut self, id: u8, header: &[u8], payload: *const [u8]) {
         let frame = Frame::Direct { id, header_len: header.len(), len: payload.len() };
         self.0.append_bytes(&[&frame.encode(), header], true);
-        // SAFETY: the caller's promise, and the log lets go of it at once.
+        // SAFETY: `payload` is readable during this call, as this function requires, and `detach`
+        // replaces it with a copy before the call returns.
         unsafe { self.0.borrow(payload) };
         self.0.detach();
     }
 }
 
-/// The lane, on its way to the worker.
+/// A backup lane that has taken over, as the service thread passes it to the worker.
 pub(crate) struct Takeover {
     pub(super) socket: Arc<Socket>,
     pub(super) sender: Owner<Sender>,
-    /// The peer's first message on it follows that many.
+    /// How many of the peer's messages precede its first one on this lane.
     pub(super) restart: u64,
 }
 
-/// The link, with what has come of its next frame.
+/// The control connection's socket, with the bytes of its next frame that have arrived.
 struct Ear {
     socket: Arc<Socket>,
     frame: Vec<u8>,
@@ -95,9 +100,9 @@ struct Ear {
 
 struct Switch {
     visitor: Visitor<Sender>,
-    /// Until the peer has switched too.
+    /// The worker's handle on the sender, kept here until the peer has failed over too.
     owner: Option<Owner<Sender>>,
-    /// A failure that is worth a word only if the peer turns out to be alive.
+    /// A failure that is logged only if the peer turns out to be alive.
     cause: Option<Error>,
 }
 
@@ -130,7 +135,7 @@ impl<P: Primary> BackupLane<P> {
         let ([header, value], []) = frame.as_chunks() else { return Ok(None) };
         let (decoded, value) = (Frame::decode(*header), u64::from_le_bytes(*value));
         frame.clear();
-        // No peer sends this one here, so it stands for all that makes no sense.
+        // No peer sends an `Ack` to a backup lane, so `Ack` stands for any malformed frame.
         Ok(Some((
             if let Some(Frame::Control(control)) = decoded { control } else { Control::Ack },
             value,
@@ -142,7 +147,9 @@ impl<P: Primary> BackupLane<P> {
         let (Some(ear), Some(switch)) = (self.ear.take(), &mut self.switch) else {
             return Err(Status::ConnectionReset.into());
         };
-        switch.cause.take().iter().for_each(report);
+        if let Some(cause) = switch.cause.take() {
+            report(&cause);
+        }
         let sender = switch.owner.take().ok_or(Status::ConnectionReset)?;
         Ok(Takeover { socket: ear.socket, sender, restart })
     }
@@ -157,7 +164,11 @@ impl<P: Primary> StandingBy for BackupLane<P> {
         let may_be_death = |cause: &Error| {
             matches!(cause.status(), Status::EndpointTimeout | Status::ConnectionReset)
         };
-        cause.iter().filter(|cause| !may_be_death(cause)).for_each(report);
+        if let Some(cause) = &cause
+            && !may_be_death(cause)
+        {
+            report(cause);
+        }
         if self.switch.is_some() {
             return Ok(());
         }
@@ -166,8 +177,10 @@ impl<P: Primary> StandingBy for BackupLane<P> {
         let Replay(log) =
             self.primary.surrender().ok_or_else(|| Error::new(Status::IoError, why))?;
         let (owner, mut visitor) = ucs::sync::biased(Sender::resuming(log));
-        // If this fails the link is broken, which its reader finds out.
-        self.ear.iter().for_each(|ear| _ = visitor.resume(ear.socket.clone()));
+        // If this fails the control connection is broken, which its reader finds out.
+        if let Some(ear) = &self.ear {
+            _ = visitor.resume(ear.socket.clone());
+        }
         let (owner, cause) = (Some(owner), cause.filter(may_be_death));
         self.switch = Some(Box::new(Switch { visitor, owner, cause }));
         Ok(())

@@ -16,7 +16,7 @@ use crate::{Capabilities, Pace, Posted, Rest, Slot, Ticket};
 const WRITE_BATCH: u64 = 128 << 10;
 /// Past this backlog, sends are refused.
 const MAX_BACKLOG: usize = 256 << 10;
-/// The unacknowledged bytes for which an idle lane does not disturb its peer.
+/// An idle lane asks its peer for an acknowledgement only if it keeps more bytes than this.
 const KEPT_WHEN_IDLE: usize = 512;
 
 /// What a lane's two halves share.
@@ -55,7 +55,7 @@ pub(crate) struct Endpoint {
     /// The messages that the last flush waits for.
     pub(super) flushing: u64,
     pub(super) messages_at_trim: u64,
-    /// It has asked for their acknowledgement.
+    /// `trim` has asked the peer to acknowledge the messages counted in `messages_at_trim`.
     pub(super) has_asked: bool,
 }
 
@@ -103,7 +103,8 @@ impl contract::Endpoint for Endpoint {
         if capacity > MAX_MESSAGE {
             return Err(Status::InvalidParam);
         }
-        // SAFETY: the log gives room for the header and the capacity, and all that is counted is written.
+        // SAFETY: the log gives room for the header and the capacity, and all that is counted is
+        // written.
         let append = |sender: &mut Sender| unsafe {
             sender.log.append(HEADER + capacity, true, |frame| {
                 let len = Slot::fill(frame.add(HEADER), capacity, pack);
@@ -145,7 +146,8 @@ impl contract::Endpoint for Endpoint {
             if sender.is_delivered() {
                 return None;
             }
-            // The peer's worker usually answers sooner than its kernel, which delays its own.
+            // The peer's worker usually acknowledges sooner than its kernel, which delays its TCP
+            // acknowledgements.
             sender.control(Control::AckRequest, 0);
             sender.write();
             Some(sender.log.messages)

@@ -1,11 +1,11 @@
 //! The frames of a TCP lane.
 //!
 //! ```text
-//! | length of the rest (32 bits) | kind (8) | message id (8) | length of a header in it (16) | rest |
+//! | length of the rest (32 bits) | kind (8) | message id (8) | inner header length (16) | rest |
 //! ```
 //!
-//! Messages carry no number. Both sides count them, and each new socket starts by saying at which
-//! count it takes up.
+//! Messages carry no sequence number. Both sides count them, and each new socket starts with a
+//! `Restart` frame that gives the count at which it resumes.
 
 use crate::Capabilities;
 
@@ -18,15 +18,15 @@ pub(super) const MAX_ZERO_COPY: usize = 4 << 20;
 pub(super) enum Control {
     /// This many messages have arrived.
     Ack = 2,
-    /// Please acknowledge now.
+    /// Asks the peer to acknowledge at once.
     AckRequest,
     /// The next message is the one after this many.
     Restart,
     Goodbye,
-    /// The link of a lane that [stands by](super::backup_lane) may be closed.
+    /// The control connection of a [backup lane](super::backup_lane) may be closed.
     Park,
-    /// If the stream ends after this many messages, its sender has left in good order. Until then the
-    /// lane goes on, since a process may still communicate while it exits.
+    /// If the stream ends after this many messages, its sender has left in good order. Until then
+    /// the lane goes on, since a process may still communicate while it exits.
     Leaving,
 }
 
@@ -42,7 +42,7 @@ pub(super) enum Frame {
         header_len: usize,
         len: usize,
     },
-    /// A word follows.
+    /// A control frame, whose body is one 64-bit value.
     Control(Control),
 }
 

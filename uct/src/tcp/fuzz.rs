@@ -1,6 +1,6 @@
-//! Any bytes on a lane's socket: what is delivered does not depend on how they are cut into reads,
-//! and nothing is written outside the place that the handler gave. The same holds of a lane that
-//! stands by, which must also leave all that follows a restart to the worker.
+//! Checks any bytes on a lane's socket: what is delivered does not depend on how they are cut into
+//! reads, and nothing is written outside the buffer that the handler gave. The same holds for a
+//! backup lane, which must also leave all bytes that follow a `Restart` to the worker.
 
 use std::io::Write;
 use std::os::fd::AsRawFd;
@@ -72,7 +72,7 @@ fn receive(bytes: &[u8], piece: usize) -> (Vec<(u8, Vec<u8>)>, bool) {
     (transcript.messages, true)
 }
 
-/// An adapter's lane that has sent nothing.
+/// An RDMA lane that has sent nothing.
 struct Idle;
 
 impl Primary for Idle {

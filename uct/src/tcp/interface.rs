@@ -1,8 +1,8 @@
 //! The receiving side of TCP: which sockets are read directly, and which are left to the event set.
 //!
 //! Reading a socket finds a message sooner than asking the event set and then reading. So the few
-//! lanes that were heard from last are *hot*, and are read whenever progress comes by. The event set is asked
-//! about the others, at most every few microseconds while they are quiet.
+//! lanes that received data last are *hot*, and are read whenever progress comes by. The event set
+//! is asked about the others, at most every few microseconds while they are quiet.
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
@@ -27,7 +27,7 @@ use crate::{Handler, PeerId, Rest, Token, contract};
 
 const MAX_HOT: usize = 2;
 const TICKS_PER_LOAN: u32 = 10;
-/// How long hot sockets are left alone once they are empty. A read takes the socket's lock, and the
+/// How long hot sockets are not read once they are empty. A read takes the socket's lock, and the
 /// kernel's delivery of the next packet waits for that.
 const HOT_REST_NANOS: u64 = 400;
 const QUIET_POLL_NANOS: u64 = 3_000;
@@ -119,7 +119,7 @@ impl Inbound {
         } else if self.receiver.is_complete() || session.has_remainder() {
             session.end(Status::ConnectionReset.into());
         } else if let Some(socket) = socket {
-            // The service thread sees this, and finds out whether the peer still lives.
+            // The service thread sees the shutdown, and finds out whether the peer is still alive.
             let _ = socket.shutdown(Shutdown::Both);
             session.hand_over();
         }
@@ -133,7 +133,7 @@ struct Common {
 }
 
 pub(crate) struct Interface {
-    /// Those past `MAX_HOT` are here only until their buffers hold no whole frame.
+    /// The hot lanes. Those past `MAX_HOT` are here only until their buffers hold no whole frame.
     hot: Vec<Inbound>,
     quiet: HashMap<SessionId, Inbound>,
     common: Common,
@@ -163,7 +163,7 @@ impl Interface {
         self.admit(opened, session, Receiver::default())
     }
 
-    /// Adopts a lane that goes on from another, which has delivered that many messages.
+    /// Adopts a backup lane that takes over from a lane which has delivered `delivered` messages.
     pub fn take_over(
         &mut self,
         Takeover { socket, sender, restart }: Takeover,
@@ -264,7 +264,8 @@ impl Interface {
         }
     }
 
-    /// Writes for the lanes that have sent, which ends their bursts. Returns how many moved on.
+    /// Writes for the lanes that have sent, which ends their bursts. Returns how many of them wrote
+    /// anything.
     #[inline]
     fn write_backlogs(&mut self) -> usize {
         let mut events = 0;
@@ -364,10 +365,12 @@ impl contract::Interface for Interface {
 
     fn drain<H: Handler>(&mut self, session: SessionId, handler: &mut H) -> bool {
         let Some(inbound) = self.take(session) else { return false };
-        // It stays where `close` finds it, even if the handler panics.
+        // The lane stays in a table where `close` finds it, even if the handler panics.
         let inbound = self.quiet.entry(session).or_insert(inbound);
         // After this, reads end with what has arrived, even if the peer goes on sending.
-        inbound.socket.iter().for_each(|socket| _ = socket.shutdown(Shutdown::Both));
+        if let Some(socket) = &inbound.socket {
+            _ = socket.shutdown(Shutdown::Both);
+        }
         while inbound.poll(&mut self.common, handler) {}
         if let Some(bytes) = inbound.shared.session.take_remainder() {
             inbound.receiver.deliver_remainder(bytes, handler);

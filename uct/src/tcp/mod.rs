@@ -1,9 +1,9 @@
 //! TCP, over IPv4 and IPv6: one connection for each pair, used both ways.
 //!
-//! The lane runs on the pair's link. Its [sender] keeps every message in a [log] until the peer's
-//! [receiver] has acknowledged it, so when the connection breaks and the peer lives, the lane goes on
-//! over a new one with nothing lost, repeated or reordered. In the same way it takes over from
-//! an adapter's lane, for which it [stands by](backup_lane).
+//! The lane runs on the pair's control connection. Its [sender] keeps every message in a [log]
+//! until the peer's [receiver] has acknowledged it, so when the connection breaks and the peer
+//! lives, the lane goes on over a new one with nothing lost, repeated or reordered. In the same way
+//! it takes over from an RDMA lane, as its [backup lane](backup_lane).
 
 mod backup_lane;
 mod endpoint;
@@ -35,7 +35,7 @@ use crate::transports::{self, Interfaces};
 use crate::{Capabilities, Costs, Reach, Resource, Rma};
 
 const LOOPBACK_COSTS: Costs = Costs { latency: 4_000.0, overhead: 2_500.0, bandwidth: 8.0 };
-/// For a device that does not tell its speed.
+/// The speed assumed for a device that does not report one.
 const DEFAULT_MEGABITS: u32 = 10_000;
 
 ucs::settings! {

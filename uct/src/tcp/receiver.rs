@@ -10,10 +10,10 @@ use super::frame::{Control, Frame, HEADER, MAX_MESSAGE};
 use crate::{Capabilities, Flow, Handler, Payload, Token};
 
 const BUFFER: usize = 256 << 10;
-/// What is read when nothing says that more small frames are coming. Whatever of a large payload
-/// lands in the buffer has to be copied once more.
+/// How much is read when nothing suggests that more small frames are coming. Any part of a large
+/// payload that lands in the buffer has to be copied once more.
 const CAUTIOUS_READ: usize = 16 << 10;
-/// What is read after a large payload: enough for the frames that announce the next one.
+/// How much is read after a large payload: enough for the frames that announce the next one.
 const READ_AFTER_DIRECT: usize = 1 << 10;
 /// The bytes after which an acknowledgement is due.
 const ACK_BATCH: usize = 128 << 10;
@@ -42,9 +42,9 @@ struct Direct {
 #[derive(Default)]
 pub(super) struct Receiver {
     pub token: Token,
-    /// Borrowed from the interface while it holds anything.
+    /// The receive buffer. It is borrowed from the interface for as long as it holds any bytes.
     buffer: Vec<u8>,
-    /// What of the buffer has been dealt with.
+    /// How many bytes of the buffer have been handled.
     consumed: usize,
     direct: Option<Direct>,
     /// The last read took all that it asked for.
@@ -63,8 +63,8 @@ pub(super) struct Receiver {
 }
 
 impl Receiver {
-    /// One that goes on from another lane, which has delivered that many messages. The first that
-    /// it reads follows `restart` of them.
+    /// A receiver that takes over from a lane which has delivered `messages` messages. The peer's
+    /// replay starts after its first `restart` messages.
     pub fn resuming(token: Token, messages: u64, restart: u64) -> Result<Self, Malformed> {
         let mut this = Self { token, messages, ..Self::default() };
         this.request_ack();
@@ -84,12 +84,12 @@ impl Receiver {
         self.goodbye || self.leaves_after == Some(self.messages)
     }
 
-    /// Takes back whatever the peer has said of its leaving, since it has broken the framing.
+    /// Forgets the peer's `Goodbye` and `Leaving`, because the peer has broken the framing.
     pub fn distrust(&mut self) {
         (self.goodbye, self.leaves_after) = (false, None);
     }
 
-    /// Delivers bytes that have come apart from the socket, as if they were all of a new one.
+    /// Delivers a departing peer's remainder, as if it were the whole stream of a new socket.
     pub fn deliver_remainder<H: Handler>(&mut self, bytes: Vec<u8>, handler: &mut H) {
         self.restart();
         (self.buffer, self.paused) = (bytes, true);
@@ -125,7 +125,7 @@ impl Receiver {
         (memory.len() >= *len).then(|| std::ptr::slice_from_raw_parts_mut(rest, len - arrived))
     }
 
-    /// Reads once. The buffer holds no whole frame.
+    /// Reads the socket once. The buffer must hold no whole frame.
     #[inline]
     pub fn read<H: Handler>(&mut self, fd: RawFd, spare: &mut Vec<u8>, handler: &mut H) -> Read {
         if self.buffer.capacity() == 0 {
@@ -157,7 +157,9 @@ impl Receiver {
             Ok(0) => Read::End,
             Ok(len) => {
                 let (placed, buffered) = (len.min(direct_len), len.saturating_sub(direct_len));
-                self.direct.iter_mut().for_each(|direct| direct.arrived += placed);
+                if let Some(direct) = &mut self.direct {
+                    direct.arrived += placed;
+                }
                 self.streaming = direct_len == 0 && buffered == buffer_len;
                 // SAFETY: the kernel has written that many bytes of the spare capacity.
                 unsafe { self.buffer.set_len(self.buffer.len() + buffered) };
@@ -231,12 +233,15 @@ impl Receiver {
         if !bytes.is_empty()
             && let Some(place) = self.place(handler)
         {
-            // SAFETY: the place has room for the rest of the payload, which these bytes are part of.
+            // SAFETY: the place has room for the rest of the payload, which these bytes are part
+            // of.
             unsafe { ucs::cpu::copy(bytes.as_ptr(), place.cast(), bytes.len()) };
         }
         let arrived = arrived + bytes.len();
         self.consumed += bytes.len();
-        self.direct.iter_mut().for_each(|direct| direct.arrived = arrived);
+        if let Some(direct) = &mut self.direct {
+            direct.arrived = arrived;
+        }
         let Some(Direct { id, header, .. }) = self.direct.take_if(|_| arrived == len) else {
             return false;
         };

@@ -1,7 +1,8 @@
 //! A lane's log with the socket that it is written to.
 //!
-//! The worker owns it, behind a biased lock. The service thread visits to move it to a new socket and
-//! to write a backlog, so that what was reported sent arrives while the application computes.
+//! The worker owns the sender, behind a biased lock. The service thread takes the lock to move the
+//! sender to a new socket and to write a backlog, so that what was reported sent arrives while the
+//! application computes.
 
 use std::mem::MaybeUninit;
 use std::net::Shutdown;
@@ -36,7 +37,7 @@ impl Sender {
         Self { socket: Some(socket), ..Self::resuming(Log::default()) }
     }
 
-    /// One that waits for a socket, with what another lane has left.
+    /// A sender that has no socket yet, and whose log holds what another lane left unacknowledged.
     pub fn resuming(log: Log) -> Self {
         Self { log, socket: None, tried: 0, replayed: 0, leaving_at: None, closed: false }
     }
@@ -84,7 +85,7 @@ impl Sender {
     fn fail(&mut self, cause: Errno) {
         ucs::debug!("cannot write to a peer: {cause}");
         let Some(socket) = self.socket.take() else { return };
-        // This makes sure that the service thread hears of it.
+        // The shutdown makes sure that the service thread notices the failure.
         let _ = socket.shutdown(Shutdown::Both);
         if cause == Errno::EFAULT {
             // Sending it again would fail again. Without its log, the lane cannot be repaired.
@@ -133,7 +134,7 @@ impl Repair for Visitor<Sender> {
         let mut sender = self.lock().filter(|sender| !sender.closed).ok_or_else(closed)?;
         let before = sender.log.rewind();
         sender.socket = None;
-        // A new socket always has room for this.
+        // A new socket always has room for this frame.
         let restart = Control::Restart.encode(before);
         if socket.send_with_flags(&restart, libc::MSG_NOSIGNAL).ok() != Some(restart.len()) {
             return Err(closed());

@@ -17,7 +17,7 @@ fn header(parts: &[libc::iovec]) -> libc::msghdr {
 #[inline]
 pub(super) unsafe fn send(fd: RawFd, parts: &[libc::iovec]) -> nix::Result<usize> {
     let flags = libc::MSG_NOSIGNAL | libc::MSG_DONTWAIT;
-    // SAFETY: the caller's promise.
+    // SAFETY: the memory of every part is readable, as this function requires.
     let sent = unsafe {
         match parts {
             [part] => libc::syscall(
@@ -40,7 +40,7 @@ pub(super) unsafe fn send(fd: RawFd, parts: &[libc::iovec]) -> nix::Result<usize
 #[inline]
 pub(super) unsafe fn receive(fd: RawFd, parts: &[libc::iovec]) -> nix::Result<usize> {
     let flags = libc::MSG_DONTWAIT;
-    // SAFETY: the caller's promise.
+    // SAFETY: the memory of every part is writable, as this function requires.
     let received = unsafe {
         match parts {
             [part] => libc::syscall(

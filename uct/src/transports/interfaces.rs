@@ -50,7 +50,8 @@ impl Opened {
         if let Self::Shm(opened) = self { Some(opened.goodbye()) } else { None }
     }
 
-    /// The means to move the lane to a new link, if it depends on its link, or fails over to it.
+    /// The means to move the lane to a new control connection, if it depends on its control
+    /// connection, or fails over to it.
     pub fn take_repair(&mut self) -> Option<Box<dyn Repair>> {
         match self {
             Self::Tcp(opened) => opened.take_repair(),
@@ -71,11 +72,12 @@ pub(crate) struct Interfaces {
     pub dc_mlx5: Option<Box<rc::Interface<Dynamic>>>,
     pub rc_mlx5: Option<Box<rc::Interface<Direct>>>,
     pub rc_verbs: Option<Box<rc::Interface<Portable>>>,
-    /// One of those that cross the network is in use. Until then, they cost a progress one test.
+    /// An interface that crosses the network is in use. Until one is, those interfaces cost each
+    /// progress only the test of this flag.
     uses_network: bool,
 }
 
-/// Runs a block for each interface on adapters that is open.
+/// Runs a block for each RDMA interface that is open.
 macro_rules! each_adapter {
     ($interfaces:expr, $name:ident => $body:expr) => {
         if let Some($name) = &mut $interfaces.dc_mlx5 {
@@ -137,14 +139,14 @@ impl Interfaces {
         each_adapter!(self, interface => self.uses_network |= interface.is_in_use());
     }
 
-    /// Whether one of them carries messages to other workers.
+    /// Whether any interface carries messages to other workers.
     pub fn carry_messages(&self) -> bool {
-        // An adapter's comes with that of TCP.
+        // An RDMA interface is always opened together with the TCP interface.
         self.shm.is_some() || self.tcp.is_some()
     }
 
-    /// Before the worker goes: starts to flush the adapters' lanes, and returns the peers whose hosts
-    /// lack some of what was sent over TCP.
+    /// Called before the worker is dropped. Starts to flush the RDMA lanes, and returns the peers
+    /// whose hosts lack some of what was sent over TCP.
     pub fn linger(&mut self) -> Vec<PeerId> {
         each_adapter!(self, interface => interface.linger());
         self.tcp.as_mut().map(tcp::Interface::undelivered).unwrap_or_default()
@@ -156,12 +158,12 @@ impl Interfaces {
         Some(endpoint.map(|endpoint| Lane(AnyLane::Loopback(endpoint))))
     }
 
-    /// Says under which token the session's messages are delivered.
+    /// Sets the token with which the session's messages are delivered.
     pub fn name(&mut self, session: SessionId, token: Token) {
         each!(self, interface => interface.name(session, token));
     }
 
-    /// Moves the session's lanes to the link that replaces their broken one.
+    /// Moves the session's lanes to the control connection that replaces their broken one.
     pub fn reconnect<H: Handler>(
         &mut self,
         session: SessionId,

@@ -13,7 +13,8 @@ use crate::{
     Ticket, cma, loopback, rc, shm, tcp,
 };
 
-/// Every peer pays for the largest variant. With a tag of its own, finding shm takes one comparison.
+/// Every peer pays for the size of the largest variant. With an explicit tag, the test for shm
+/// takes one comparison.
 #[repr(u8)]
 pub(super) enum AnyLane {
     Shm(shm::Endpoint),
@@ -50,8 +51,8 @@ macro_rules! dispatch {
 }
 
 impl Lane {
-    /// Sends like [`Endpoint::send`] if that takes only a few stores, and otherwise does nothing and
-    /// returns false. A caller that tries this first keeps its own fast path free of calls.
+    /// Sends like [`Endpoint::send`] if that takes only a few stores, and otherwise does nothing
+    /// and returns false. A caller that tries this first keeps its own fast path free of calls.
     #[inline(always)]
     #[doc(hidden)]
     pub fn send_inline(&mut self, id: u8, len: usize, pack: impl FnOnce(&mut Slot<'_>)) -> bool {
@@ -63,14 +64,15 @@ impl Lane {
         }
     }
 
-    /// Whether [`send_inline`](Self::send_inline) makes no call either.
+    /// Whether [`send_inline`](Self::send_inline) makes no function call on this lane.
     #[inline(always)]
     #[doc(hidden)]
     pub fn is_light(&self) -> bool {
         matches!(self.0, AnyLane::Shm(_))
     }
 
-    /// Whether [`send_express`](Self::send_express) never makes a call, and so needs few registers.
+    /// Whether [`send_express`](Self::send_express) makes no function call on this lane, and so
+    /// needs few registers.
     #[inline(always)]
     #[doc(hidden)]
     pub fn is_straight(&self) -> bool {
@@ -81,12 +83,13 @@ impl Lane {
     #[doc(hidden)]
     pub const MAX_EXPRESS: usize = 24;
 
-    /// The usual case of [`send_inline`](Self::send_inline) on a lane that is not
-    /// [light](Self::is_light), without the call. It may refuse what that would take.
+    /// A short send: the usual case of [`send_inline`](Self::send_inline) on a lane that is not
+    /// [light](Self::is_light), without the function call. It may refuse a message that
+    /// `send_inline` would accept.
     ///
     /// # Safety
-    /// The length is within the limit. This call is not inside another on the worker or one of its
-    /// lanes, and `pack` makes none.
+    /// `len` is at most [`MAX_EXPRESS`](Self::MAX_EXPRESS). This call is not nested in another call
+    /// on the worker or one of its lanes, and `pack` makes no such call.
     #[inline(always)]
     #[doc(hidden)]
     pub unsafe fn send_express(
@@ -95,7 +98,8 @@ impl Lane {
         len: usize,
         pack: impl FnOnce(&mut Slot<'_>),
     ) -> bool {
-        // SAFETY: the caller's promise.
+        // SAFETY: `len` is at most `MAX_EXPRESS`, and neither this call nor `pack` re-enters the
+        // worker or its lanes, as this function requires.
         unsafe {
             match &mut self.0 {
                 AnyLane::RcMlx5(endpoint) => endpoint.send_express(id, len, pack),
@@ -129,7 +133,8 @@ impl Endpoint for Lane {
         header: &[u8],
         payload: *const [u8],
     ) -> Result<Posted, Status> {
-        // SAFETY: the caller's promise.
+        // SAFETY: `payload` stays readable until completion or the end of the connection, as this
+        // method requires.
         unsafe { dispatch!(&mut self.0, lane => lane.send_zero_copy(id, header, payload)) }
     }
 
@@ -140,7 +145,8 @@ impl Endpoint for Lane {
         target: u64,
         key: Option<&RemoteKey>,
     ) -> Result<Posted, Status> {
-        // SAFETY: the caller's promise.
+        // SAFETY: `source` stays readable until completion, and the target is mapped or exposed for
+        // writing, as this method requires.
         unsafe { dispatch!(&mut self.0, lane => lane.put(source, target, key)) }
     }
 
@@ -151,7 +157,8 @@ impl Endpoint for Lane {
         source: u64,
         key: Option<&RemoteKey>,
     ) -> Result<Posted, Status> {
-        // SAFETY: the caller's promise.
+        // SAFETY: `target` stays writable and unreferenced until completion, and the source is
+        // mapped or exposed for reading, as this method requires.
         unsafe { dispatch!(&mut self.0, lane => lane.get(target, source, key)) }
     }
 
@@ -163,7 +170,8 @@ impl Endpoint for Lane {
         key: &RemoteKey,
         result: *mut u64,
     ) -> Result<Posted, Status> {
-        // SAFETY: the caller's promise.
+        // SAFETY: `result` is aligned and stays writable until completion, and the target is mapped
+        // or exposed for writing, as this method requires.
         unsafe { dispatch!(&mut self.0, lane => lane.atomic(atomic, target, key, result)) }
     }
 
@@ -173,7 +181,7 @@ impl Endpoint for Lane {
 
     #[doc(hidden)]
     unsafe fn expose(&mut self, memory: *const [u8]) -> Result<Exposure, Status> {
-        // SAFETY: the caller's promise.
+        // SAFETY: `memory` stays readable for as long as the result lives, as this method requires.
         unsafe { dispatch!(&mut self.0, lane => lane.expose(memory)) }
     }
 

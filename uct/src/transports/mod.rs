@@ -1,7 +1,8 @@
 //! The list of transports. A new one has a folder of its own, and entries here, in [interfaces] and
 //! in [lane].
 //!
-//! Lanes and interfaces are dispatched by `match` and by field, so the data path has no indirect call.
+//! Lanes and interfaces are dispatched by `match` and by field, so the data path has no indirect
+//! call.
 
 mod interfaces;
 mod lane;
@@ -34,16 +35,17 @@ pub const SETTINGS: &[&Table] = &[
 
 pub(crate) struct Transport {
     pub name: &'static str,
-    /// Its name, or those of its [`Alternatives`], each with the others in `UCX_TLS` that select it.
+    /// The transport's name, or the names of its [`Alternatives`], each with the aliases that
+    /// select it in `UCX_TLS`.
     pub names: &'static [(&'static str, &'static [&'static str])],
     pub reach: Reach,
-    /// It runs on RDMA devices, which most machines lack.
+    /// The transport runs on RDMA devices, which most machines lack.
     pub needs_adapter: bool,
     pub open: fn(&Config, &Devices) -> Result<Arc<dyn Domain>>,
 }
 
-/// A transport's place in this table is its number in addresses and handshakes. Of those that need an
-/// adapter, the preferred one comes first.
+/// A transport's place in this table is its number in addresses and handshakes. Of those that need
+/// an adapter, the preferred one comes first.
 pub(crate) const TRANSPORTS: &[Transport] = &[
     Transport {
         name: "self",

@@ -24,7 +24,7 @@ impl TransportSet {
         Self(self.0 & !other.0)
     }
 
-    /// Those that need an adapter.
+    /// The members that need an RDMA adapter.
     pub fn adapters(self) -> Self {
         self.members().filter(|(_, t)| t.needs_adapter).map(|(number, _)| number).collect()
     }

@@ -1,4 +1,4 @@
-//! The messages of a link, and their bytes. Nothing in them is trusted.
+//! The messages of a control connection, and their bytes. Nothing in them is trusted.
 //!
 //! ```text
 //! | "RUCX" | version (8 bits) | kind (8) | length of the body (16) | body |
@@ -25,12 +25,13 @@ const VERSION: u8 = 6;
 
 pub(super) type Files = Vec<Arc<OwnedFd>>;
 
-/// One link of a session: each repair starts a new generation.
+/// Identifies one control connection of a session: each repair starts a new generation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Epoch {
     pub session: SessionId,
     pub generation: u64,
-    /// Those of the session's `Ready`, for a peer that may have missed it; or none.
+    /// The lanes that the session's `Ready` named, for a peer that may have missed that message.
+    /// The set may be empty.
     pub lanes: TransportSet,
 }
 
@@ -43,20 +44,20 @@ impl Epoch {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Hello {
     pub from: PeerId,
-    /// The epoch whose link has broken, if this one is to replace it.
+    /// The epoch whose control connection has broken, if the new connection is to replace it.
     pub repairs: Option<Epoch>,
 }
 
-/// One side's part in the agreement on new lanes.
+/// The parameters that one side sends to agree on new lanes.
 #[derive(Clone, Debug)]
 pub(super) struct HandshakeParams {
     pub address: Address,
     pub grant: u64,
-    /// Each with its transport's number.
+    /// The parameters of each lane, with its transport's number.
     pub lanes: Vec<(u8, Introduction)>,
 }
 
-/// A part of what a departing peer could not send on its session's link.
+/// A part of what a departing peer could not send on its session's control connection.
 #[derive(Clone, Debug)]
 pub(super) struct Piece {
     pub from: PeerId,
@@ -67,23 +68,23 @@ pub(super) struct Piece {
 }
 
 impl Piece {
-    /// It leaves room for the other fields and for the seal.
+    /// The most bytes in one piece. The rest of the body is for the other fields and the seal.
     pub const MAX_LEN: usize = MAX_BODY_LEN - 64;
 }
 
 #[derive(Clone, Debug)]
 pub(super) enum Message {
-    /// The first message to the worker that it names.
+    /// The dialer's first message, addressed to the worker with this id.
     Challenge(PeerId, Proof),
     Response(Proof),
     /// The first message to a listener, and its answer.
     KeyShare(Block),
     Hello(Hello),
     Welcome {
-        /// The session that keeps the decider from making an offer.
+        /// The session that the decider still has, which keeps it from making an offer.
         holds: Option<Epoch>,
     },
-    /// Chooses this link. A repair has no terms.
+    /// Chooses this control connection for the session. The offer of a repair has no parameters.
     Offer(Epoch, Option<HandshakeParams>),
     Answer(Option<HandshakeParams>),
     Ready(TransportSet),
@@ -96,11 +97,12 @@ pub(super) enum Message {
     },
     Admit(Address),
     FetchArena,
-    /// A peer of another user is given no file.
+    /// The answer to `FetchArena`. A peer of another user is given no file.
     Arena(Option<Arc<OwnedFd>>),
-    /// A matter for a worker's greeter, which answers with a ruling.
+    /// A service request, with the subject for the worker's handshake hooks. The answer is a
+    /// `Ruling`.
     ServiceRequest(u64),
-    /// The last piece is answered with a ruling too.
+    /// A piece of a departing peer's remainder. The last piece is answered with a `Ruling`.
     Remainder(Piece),
     Ruling {
         is_granted: bool,

@@ -9,22 +9,22 @@ use super::{Candidate, Environment, Failure, Pair, Route, Stage, Target};
 use crate::PeerId;
 use crate::cm::message::{Hello, Message};
 
-/// Once this many links are slow, each wait doubles their number.
+/// Once this many dialed connections are slow, each further wait doubles their number.
 const MANY_SLOW: usize = 4;
-/// The failures that an error lists.
+/// The most failures that an error message lists.
 const FAILURES_TOLD: usize = 8;
 
 #[derive(Debug)]
 pub(super) struct Dialing {
-    /// With the routes that are left of this round.
+    /// The peer's secret, and the routes that are left to try in this round.
     target: Target,
     tried: VecDeque<Route>,
     round: u32,
     is_paused: bool,
     pub may_widen: bool,
-    /// Why the session's link broke, in a repair.
+    /// Why the session's control connection broke, in a repair.
     cause: Option<Error>,
-    /// Those of this round.
+    /// The failures of this round.
     pub failures: Vec<Failure>,
 }
 
@@ -61,7 +61,7 @@ impl Dialing {
 }
 
 impl Pair {
-    /// The pause after a round is over.
+    /// Starts the next round of dialing, when the pause after the last one is over.
     pub fn redial(&mut self, env: &mut impl Environment) {
         if let Some(dialing) = self.dialing.as_mut().filter(|dialing| dialing.is_paused) {
             dialing.target.routes = std::mem::take(&mut dialing.tried);
@@ -72,10 +72,13 @@ impl Pair {
     }
 
     pub(super) fn stop_dialing(&mut self, env: &mut impl Environment) {
-        self.dialing.take().into_iter().for_each(|dialing| close_open_routes(&dialing.target, env));
+        if let Some(dialing) = self.dialing.take() {
+            close_open_routes(&dialing.target, env);
+        }
     }
 
-    /// Returns whether the state has changed.
+    /// Dials the next route if that is due, or ends the round. Returns whether the state has
+    /// changed.
     pub(super) fn dial_next(&mut self, env: &mut impl Environment) -> bool {
         let Some(dialing) = &mut self.dialing else { return false };
         // TCP must not overtake a Unix socket, which brings faster lanes and is never silent.

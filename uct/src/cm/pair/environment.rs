@@ -1,4 +1,4 @@
-//! What a pair needs of the world: routes to its peer, and the effects that it can ask for.
+//! The pair's interface to the outside: routes to its peer, and the effects that it can ask for.
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -30,7 +30,7 @@ impl fmt::Display for Route {
     }
 }
 
-/// Why a link failed, with its route if this side dialed it.
+/// Why a control connection failed, with its route if this side dialed it.
 pub(in crate::cm) type Failure = (Option<Route>, Error);
 
 /// What it takes to dial a peer.
@@ -41,21 +41,23 @@ pub(in crate::cm) struct Target {
 }
 
 pub(in crate::cm) trait Environment {
-    /// The first message on the link reaches the peer only if that knows the secret too.
+    /// Starts a control connection. The first message sent on it reaches the peer only if the peer
+    /// knows the secret too.
     fn dial(&mut self, route: Route, secret: Secret) -> Result<ConnId>;
     fn send(&mut self, conn: ConnId, message: Message);
     fn close(&mut self, conn: ConnId);
-    /// Keeps the lanes that were opened on a broken link, and returns whether it does. After a while
-    /// the link is reported as lost again.
+    /// Keeps the lanes that were opened on a broken control connection, and returns whether they
+    /// are kept. If so, the connection is reported as lost again after a while.
     fn keep(&mut self, _link: ConnId) -> bool {
         false
     }
     /// Calls [`Pair::widen`](super::Pair::widen) after a moment.
     fn widen_soon(&mut self);
-    /// If there may be another round, fails a link whose route stays silent, so that it holds up none.
+    /// If another round of dialing may follow, sets a short timeout for connecting, so that a
+    /// silent route does not delay that round.
     fn hurry(&mut self, _link: ConnId, _repairs: bool, _failures: &[Failure]) {}
-    /// Every route has failed in this round, of which the first is 0. Returns whether there is to be
-    /// another, and then calls [`Pair::redial`](super::Pair::redial) after a pause.
+    /// Reports that every route has failed in this round (the first round is 0). Returns whether
+    /// another round follows, and if so calls [`Pair::redial`](super::Pair::redial) after a pause.
     fn redial_soon(&mut self, _repairs: bool, _round: u32, _failures: &[Failure]) -> bool {
         false
     }
@@ -63,26 +65,28 @@ pub(in crate::cm) trait Environment {
     fn is_silence_due(&mut self) -> bool {
         false
     }
-    /// Tells it that.
+    /// Tells the worker that the peer is silent.
     fn report_silence(&mut self, _repairs: bool, _why: Error) {}
-    /// Whether the repair that was just given up has shown that the peer is gone, and not only silent.
+    /// Whether the repair that was just given up has shown that the peer is gone, and not only
+    /// silent.
     fn was_refused(&self) -> bool {
         false
     }
     /// Starts lanes as the decider, and names their session.
     fn propose(&mut self, conn: ConnId) -> Result<(SessionId, HandshakeParams)>;
-    /// Opens lanes as the other side.
+    /// Opens the offered lanes, on the side that is not the decider.
     fn answer(&mut self, conn: ConnId, offer: HandshakeParams) -> Result<HandshakeParams>;
-    /// Finishes the decider's lanes, and returns those that opened, unless another offer may do better.
+    /// Finishes the decider's lanes, and returns those that opened, or `None` if another offer may
+    /// do better.
     fn conclude(&mut self, conn: ConnId, answer: HandshakeParams) -> Result<Option<TransportSet>>;
-    /// Gives the lanes to the worker. Returns how to dial again, if they can be repaired.
+    /// Gives the lanes to the worker. If they can be repaired, returns how to dial the peer again.
     fn establish(
         &mut self,
         conn: ConnId,
         session: SessionId,
         lanes: TransportSet,
     ) -> Result<Option<Target>>;
-    /// Moves the session's lanes to a new link.
+    /// Moves the session's lanes to a new control connection.
     fn resume(&mut self, conn: ConnId, session: SessionId) -> Result<()>;
     /// Tells the worker that its session has ended, or that none could be made.
     fn lose(&mut self, session: Option<SessionId>, error: Error);

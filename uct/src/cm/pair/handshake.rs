@@ -1,4 +1,5 @@
-//! The handshake on one link: which message may come at which stage, and what it leads to.
+//! The handshake on one control connection: which message may come at which stage, and what it
+//! leads to.
 
 use ucs::{Error, Result, Status};
 
@@ -22,7 +23,9 @@ impl Pair {
                 return Ok(());
             }
             (Stage::Dialed, Message::Welcome { holds }) => {
-                holds.into_iter().for_each(|epoch| self.confirm(epoch, env));
+                if let Some(epoch) = holds {
+                    self.confirm(epoch, env);
+                }
                 if let Some(epoch) = holds.filter(|epoch| !self.knows(epoch.session)) {
                     env.send(conn, Message::Forgotten(epoch.session));
                 }
@@ -65,8 +68,8 @@ impl Pair {
         Ok(())
     }
 
-    /// Moves on to the generation of a repair's offer. The decider has given up all earlier ones,
-    /// whose messages may yet arrive on other links.
+    /// Adopts the generation that a repair's offer names. The decider has given up all earlier
+    /// generations, whose messages may still arrive on other control connections.
     fn take_up(&mut self, epoch: Epoch, env: &mut impl Environment) -> Result<()> {
         let precedes = |ours: &&mut Session| {
             ours.epoch.session == epoch.session && ours.epoch.generation < epoch.generation
@@ -77,7 +80,8 @@ impl Pair {
         Ok(())
     }
 
-    /// Makes a candidate the session's link, with new lanes or with those that the session has.
+    /// Makes a candidate the session's control connection, with new lanes or with those that the
+    /// session has.
     pub(super) fn commit(
         &mut self,
         conn: ConnId,
@@ -91,7 +95,8 @@ impl Pair {
             let redial = redial.inspect_err(|_| self.disown(epoch.session, env))?;
             self.stranded.drain(..).for_each(|(conn, _)| env.close(conn));
             if redial.is_some() && !self.decides() {
-                // The decider has given these up, but an earlier offer may still be on its way.
+                // The decider has given up the other candidates, but an earlier offer may still
+                // arrive on one of them.
                 let is_spare = |c: &Candidate| c.conn != conn && c.stage != Stage::Expected;
                 self.close_candidates(is_spare, env);
             }
@@ -110,7 +115,8 @@ impl Pair {
         Ok(())
     }
 
-    /// Tells the decider, on the links that wait for its offer, that a session has come to nothing.
+    /// Tells the decider, on the control connections that wait for its offer, that a session could
+    /// not be established.
     fn disown(&self, session: SessionId, env: &mut impl Environment) {
         let waits =
             |c: &&Candidate| !self.decides() && c.stage == Stage::Verified && c.route.is_some();

@@ -1,21 +1,22 @@
-//! How two workers come to have exactly one link, and replace it when it breaks. There is no I/O
-//! here: every effect goes through an [`Environment`].
+//! How two workers come to have exactly one control connection, and replace it when it breaks.
+//! There is no I/O here: every effect goes through an [`Environment`].
 //!
 //! ```text
 //! dialer   Hello   ->  acceptor     names itself, and the session that it repairs
 //!          <- Welcome               names the session that it holds
-//! decider  Offer   ->  other        chooses this link, and proposes lanes
+//! decider  Offer   ->  other        chooses this connection, and proposes lanes
 //!          <- Answer                the lanes that opened there
 //!          Ready   ->               the lanes that opened on both sides; or another offer
 //! ```
 //!
-//! The link has been [authenticated](super::auth) before. Either side may dial, several routes at
-//! once. The side with the lower name is the decider, and offers on one verified link at a time, so
-//! both end up with the same one. Whoever dialed a link that is not needed closes it.
+//! The control connection has been [authenticated](super::auth) before. Either side may dial,
+//! several routes at once. The side with the lower id is the *decider*. It makes its offer on one
+//! verified connection at a time, so both sides end up with the same one. Whoever dialed a
+//! connection that is not needed closes it.
 //!
 //! A decider that has a session cannot tell a late dial from the dial of a peer that has ended that
-//! session, since the end of a TCP link waits behind data that only the worker reads. So its welcome
-//! names the session, and a dialer that no longer has it says `Forgotten`.
+//! session, since the end of a TCP control connection waits behind data that only the worker reads.
+//! So its welcome names the session, and a dialer that no longer has it says `Forgotten`.
 
 mod dialing;
 mod environment;
@@ -35,7 +36,7 @@ use crate::PeerId;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Stage {
-    /// A client that was admitted may say hello on it.
+    /// The connection of a client that was admitted, whose `Hello` is expected.
     Expected,
     Dialed,
     Verified,
@@ -57,7 +58,7 @@ struct Candidate {
 #[derive(Debug)]
 struct Session {
     epoch: Epoch,
-    /// `None` while it is parked, or being repaired.
+    /// `None` while the session is parked or being repaired.
     conn: Option<ConnId>,
     redial: Option<Target>,
     was_parked: bool,
@@ -69,7 +70,8 @@ pub(super) struct Pair {
     name: PeerId,
     peer: PeerId,
     candidates: Vec<Candidate>,
-    /// Links that broke before `Ready` came, with the sessions that they were to carry.
+    /// Control connections that broke before `Ready` came, with the sessions that they were to
+    /// carry.
     stranded: Vec<(ConnId, SessionId)>,
     dialing: Option<Dialing>,
     session: Option<Session>,
@@ -82,7 +84,7 @@ impl Pair {
         Self { name, peer, candidates, stranded, dialing, session }
     }
 
-    /// Whether there is nothing to remember.
+    /// Whether the pair has no state, and so can be dropped.
     pub fn is_idle(&self) -> bool {
         self.candidates.is_empty()
             && self.stranded.is_empty()
@@ -95,23 +97,24 @@ impl Pair {
         self.name
     }
 
-    /// The routes on which the session's link is replaced.
+    /// The routes on which the session's control connection is replaced.
     pub fn routes(&self) -> impl Iterator<Item = Route> {
         let target = self.session.as_ref().and_then(|session| session.redial.as_ref());
         target.map(|target| target.routes.clone()).unwrap_or_default().into_iter()
     }
 
-    /// The link that carries the session.
+    /// The control connection that carries the session.
     pub fn conn(&self) -> Option<ConnId> {
         self.session.as_ref()?.conn
     }
 
-    /// Whether it has a session, or is dialing for one.
+    /// Whether the pair has a session, or is dialing for one.
     pub fn is_engaged(&self) -> bool {
         self.session.is_some() || self.dialing.is_some()
     }
 
-    /// The worker wants a connection.
+    /// Starts to dial the peer at the worker's request, unless the pair has a session or is dialing
+    /// already.
     pub fn connect(&mut self, target: Target, env: &mut impl Environment) {
         if self.is_engaged() {
             close_open_routes(&target, env);
@@ -121,7 +124,7 @@ impl Pair {
         self.settle(env);
     }
 
-    /// The worker has admitted the peer as a client on this link.
+    /// Records that the worker has admitted the peer as a client on this control connection.
     pub fn expect(&mut self, conn: ConnId) {
         self.candidates.push(Candidate {
             conn,
@@ -132,16 +135,21 @@ impl Pair {
         });
     }
 
-    /// The routes that were dialed are slow, so one more may be tried beside them.
+    /// Allows one more route to be dialed in parallel, because those dialed so far are slow.
     pub fn widen(&mut self, env: &mut impl Environment) {
-        self.dialing.iter_mut().for_each(|dialing| dialing.may_widen = true);
+        if let Some(dialing) = &mut self.dialing {
+            dialing.may_widen = true;
+        }
         self.settle(env);
     }
 
-    /// The peer has dialed, and proved that it holds this worker's address.
+    /// Handles the `Hello` of a peer that has dialed, and has proved that it holds this worker's
+    /// address.
     pub fn hello(&mut self, conn: ConnId, hello: Hello, env: &mut impl Environment) {
         self.candidates.retain(|candidate| candidate.conn != conn);
-        hello.repairs.into_iter().for_each(|epoch| self.handle_repair(epoch, env));
+        if let Some(epoch) = hello.repairs {
+            self.handle_repair(epoch, env);
+        }
         let ours = self.session.as_ref().map(|session| session.epoch);
         match (hello.repairs, ours) {
             (None, _) => {}
@@ -181,7 +189,7 @@ impl Pair {
         self.settle(env);
     }
 
-    /// A link has failed, or was closed by the peer.
+    /// Handles a control connection that has failed, or was closed by the peer.
     pub fn lost(&mut self, conn: ConnId, error: Error, env: &mut impl Environment) {
         if self.conn() == Some(conn) {
             self.break_link(error, env);
@@ -191,7 +199,7 @@ impl Pair {
         self.settle(env);
     }
 
-    /// The worker is done with a session.
+    /// Ends a session at the worker's request.
     pub fn release(&mut self, session: SessionId, env: &mut impl Environment) {
         if self.has_session(session) {
             self.end_session(None, env);
@@ -199,7 +207,7 @@ impl Pair {
         }
     }
 
-    /// The session's lane has ended it.
+    /// Ends the session because its lane has ended, and tells the worker why.
     pub fn end(&mut self, why: Error, env: &mut impl Environment) {
         self.end_session(Some(why), env);
         self.settle(env);
@@ -225,7 +233,8 @@ impl Pair {
             Some(target) => {
                 let ours = Some(session.epoch.session);
                 self.dialing = Some(Dialing::new(target, Some(error)));
-                // A peer that never got `Ready` would wait on these, and hold the repair up.
+                // A peer that never got `Ready` would wait for an offer on these candidates, which
+                // would delay the repair.
                 let is_spare =
                     |c: &Candidate| c.stage == Stage::Verified && !c.repairs && c.named != ours;
                 if self.decides() {
@@ -239,13 +248,18 @@ impl Pair {
         }
     }
 
-    /// Ends the session if there is one, and tells the worker unless that was its own wish.
+    /// Ends the session if there is one. The worker is told if there is an `error`, which there is
+    /// unless the worker asked for the end.
     fn end_session(&mut self, error: Option<Error>, env: &mut impl Environment) {
         let Some(session) = self.session.take() else { return };
-        session.conn.into_iter().for_each(|conn| env.close(conn));
+        if let Some(conn) = session.conn {
+            env.close(conn);
+        }
         self.stop_dialing(env);
         self.close_candidates(|candidate| candidate.repairs, env);
-        error.into_iter().for_each(|error| env.lose(Some(session.epoch.session), error));
+        if let Some(error) = error {
+            env.lose(Some(session.epoch.session), error);
+        }
     }
 
     fn close_candidates(
@@ -275,7 +289,8 @@ impl Pair {
         }
     }
 
-    /// Does whatever the state calls for, until it has to wait.
+    /// Makes offers and dials routes as the state requires, until the pair has to wait for an
+    /// event.
     fn settle(&mut self, env: &mut impl Environment) {
         while self.conn().is_none() {
             let has =

@@ -1,7 +1,8 @@
-//! A session that does without a link until it needs one, and then dials as for a repair.
+//! Parking: a session does without a control connection until it needs one, and then dials as for a
+//! repair.
 //!
-//! Each side says on the link that it needs none, and closes it when it hears the same. So neither
-//! parks a session that the other does not have.
+//! Each side sends `Park` to say that it does not need the connection, and closes the connection
+//! when it receives the same. So neither side parks a session that the other does not have.
 
 use ucs::Error;
 
@@ -20,23 +21,27 @@ impl Pair {
         self.session.is_some() && self.conn().is_none() && self.dialing.is_none()
     }
 
-    /// All that it need remember, if it is parked and nobody has dialed.
+    /// The state that must be kept of the pair, if its session is parked and neither side has
+    /// dialed.
     pub fn parked(&self) -> Option<(Epoch, &Target)> {
         let session =
             self.session.as_ref().filter(|_| self.is_parked() && self.candidates.is_empty())?;
         Some((session.epoch, session.redial.as_ref()?))
     }
 
-    /// Neither side needs the link.
+    /// Closes the control connection, which neither side needs, and keeps the session.
     pub fn park(&mut self, env: &mut impl Environment) {
         if let Some(session) = &mut self.session {
             session.was_parked = true;
-            session.conn.take().into_iter().for_each(|conn| env.close(conn));
+            if let Some(conn) = session.conn.take() {
+                env.close(conn);
+            }
         }
         self.settle(env);
     }
 
-    /// This side needs one, for that cause.
+    /// Dials the peer of a parked session, because `cause` makes this side need a control
+    /// connection.
     pub fn unpark(&mut self, cause: Error, env: &mut impl Environment) {
         if self.is_parked() {
             let target = self.session.as_ref().and_then(|session| session.redial.clone());
@@ -45,7 +50,8 @@ impl Pair {
         }
     }
 
-    /// It no longer does. What the peer has dialed goes on.
+    /// Stops the dialing that `unpark` began, because this side no longer needs a control
+    /// connection. Connections that the peer has dialed go on.
     pub fn stay_parked(&mut self, env: &mut impl Environment) {
         if self.session.as_ref().is_some_and(|session| session.was_parked && session.conn.is_none())
         {

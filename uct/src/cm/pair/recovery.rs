@@ -1,8 +1,10 @@
-//! A link that breaks with `Ready` on its way. The decider has the session by then, and its worker
-//! may have sent on it, while the other side cannot tell whether the answer ever arrived.
+//! Recovery from a control connection that breaks while `Ready` is in flight. The decider has the
+//! session by then, and its worker may have sent on it, while the other side cannot tell whether
+//! the answer ever arrived.
 //!
 //! So that side keeps its lanes for a while. If the decider then names the session, in the hello of
-//! a repair or in a welcome, the session begins on the broken link and is repaired like any other.
+//! a repair or in a welcome, the session begins on the broken control connection and is repaired
+//! like any other.
 
 use ucs::{Error, Status};
 
@@ -15,7 +17,7 @@ fn broken() -> Error {
 }
 
 impl Pair {
-    /// The links on which this side waits for the `Ready` of a new session.
+    /// The control connections on which this side waits for the `Ready` of a new session.
     fn unready(&self) -> impl Iterator<Item = (ConnId, Epoch)> {
         self.candidates.iter().filter_map(|candidate| match candidate.stage {
             Stage::Answered(epoch) if !candidate.repairs => Some((candidate.conn, epoch)),
@@ -23,7 +25,8 @@ impl Pair {
         })
     }
 
-    /// A link that does not carry the session has failed, or has been kept for long enough.
+    /// Handles a control connection that does not carry the session, when it has failed or its
+    /// lanes have been kept for long enough.
     pub(super) fn cut_off(&mut self, conn: ConnId, error: Error, env: &mut impl Environment) {
         self.stranded.retain(|&(kept, _)| kept != conn);
         let unready = self.unready().find(|&(unready, _)| unready == conn);
@@ -37,10 +40,12 @@ impl Pair {
         }
     }
 
-    /// The peer repairs a session, so its `Ready` will not come if it has not yet.
+    /// Handles the peer's repair of a session. If the `Ready` of that session has not come yet, it
+    /// never will.
     pub(super) fn handle_repair(&mut self, epoch: Epoch, env: &mut impl Environment) {
-        let conn = self.unready_for(epoch.session);
-        conn.into_iter().for_each(|conn| self.cut_off(conn, broken(), env));
+        if let Some(conn) = self.unready_for(epoch.session) {
+            self.cut_off(conn, broken(), env);
+        }
         self.confirm(epoch, env);
     }
 
@@ -48,12 +53,13 @@ impl Pair {
         self.unready().find(|(_, epoch)| epoch.session == session).map(|(conn, _)| conn)
     }
 
-    /// If the epoch has lanes, the decider has said `Ready` with them.
+    /// Begins a session whose `Ready` was missed. An epoch that has lanes shows that the decider
+    /// has sent `Ready` with those lanes.
     pub(super) fn confirm(&mut self, epoch: Epoch, env: &mut impl Environment) {
         if epoch.lanes == TransportSet(0) {
             return;
         }
-        // The decider may have begun repairs that this side has never heard of.
+        // The decider may have begun repairs that this side knows nothing of.
         let epoch = Epoch { generation: 0, ..epoch };
         let unready = self.unready_for(epoch.session);
         for candidate in self.candidates.iter_mut().filter(|c| Some(c.conn) == unready) {

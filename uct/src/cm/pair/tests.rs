@@ -1,5 +1,6 @@
-//! Two pairs in a simulated network that delays messages and breaks links, while their workers
-//! connect, release, fail over and die at random. Once it has come to rest, the two must agree.
+//! Two pairs in a simulated network that delays messages and breaks control connections, while
+//! their workers connect, release, fail over and die at random. Once it has come to rest, the two
+//! must agree.
 
 use std::collections::VecDeque;
 
@@ -17,38 +18,38 @@ use crate::transports::TransportSet;
 const NAMES: [PeerId; 2] = [PeerId(2), PeerId(4)];
 const SECRET: Secret = Secret([5; 16]);
 
-/// The rounds of a repair. No schedule has as many steps, so only a refusal outlasts them.
+/// The rounds of a repair. No schedule has this many steps, so a repair fails only by a refusal.
 const ROUNDS: u32 = 160;
 
-/// What a session's messages take.
+/// The kind of lane that carries a session's messages.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 enum Lane {
-    /// Memory. The end of its link is that of the peer.
+    /// Shared memory. The end of the control connection means that the peer is gone.
     #[default]
     Shared,
     Tcp,
-    /// An adapter, beside a link that stands by.
+    /// RDMA, with a backup lane on the control connection.
     Connected,
-    /// An adapter that needs no link.
+    /// RDMA that needs no control connection.
     Dynamic,
 }
 
 #[derive(Debug)]
 enum Item {
     Message(Message),
-    /// The frames of a link that stands by.
+    /// `Park` and `Restart` are the frames of a backup lane.
     Park,
     Restart,
 }
 
-/// One side's end of a link.
+/// One side's end of a control connection.
 #[derive(Debug, Default)]
 struct End {
     arriving: VecDeque<Item>,
-    /// Its pair has heard of it.
+    /// The pair on this side knows of the connection.
     known: bool,
     closed: bool,
-    /// It has broken, and its lanes are kept.
+    /// The connection has broken, and its lanes are kept.
     is_stranded: bool,
 }
 
@@ -62,11 +63,12 @@ struct ControlConnection {
 #[derive(Debug, Default)]
 struct Worker {
     session: Option<SessionId>,
-    /// It has asked for a connection, and has heard nothing since.
+    /// The worker has asked for a connection, and has had no answer yet.
     waiting: bool,
     widen_is_due: bool,
     redial_is_due: bool,
-    /// Its messages go over the link, and the peer has said that its do.
+    /// The worker's messages go over the control connection. `has_taken_over` is set once the peer
+    /// has said that its messages do too.
     has_failed_over: bool,
     has_taken_over: bool,
     is_dead: bool,
@@ -94,7 +96,7 @@ impl World {
         }
     }
 
-    /// What an adapter's lane says on each new link.
+    /// Sends what a backup lane sends on each new control connection.
     fn stand_by(&mut self, conn: ConnId) {
         if self.workers[self.side].has_failed_over {
             self.write(conn, Item::Restart);
@@ -104,8 +106,10 @@ impl World {
     }
 
     fn fail_over(&mut self, conn: Option<ConnId>) {
-        if !std::mem::replace(&mut self.workers[self.side].has_failed_over, true) {
-            conn.into_iter().for_each(|conn| self.stand_by(conn));
+        if !std::mem::replace(&mut self.workers[self.side].has_failed_over, true)
+            && let Some(conn) = conn
+        {
+            self.stand_by(conn);
         }
     }
 }
@@ -208,13 +212,13 @@ enum Step {
     Redial,
     /// The adapter's lane fails.
     FailOver,
-    /// A probe of a parked peer gets no answer, or gets one again.
+    /// `Doubt`: a probe of a parked peer gets no answer. `Trust`: it gets one again.
     Doubt,
     Trust,
     Die,
-    /// The lanes of a stranded link have been kept for long enough.
+    /// The lanes of a stranded control connection have been kept for long enough.
     Expire,
-    /// Each picks among the links that it applies to.
+    /// The number of `Deliver` and `Break` picks one of the connections that the step applies to.
     Deliver(usize),
     Break(usize),
 }
@@ -316,7 +320,7 @@ impl Simulation {
             }
             _ => return false,
         }
-        // As the service thread does, which keeps no more of it.
+        // Like the service thread, keep only the epoch and the target of a parked pair.
         if let Some((epoch, target)) = pair.parked() {
             *pair = Pair::new(NAMES[side], NAMES[1 - side]).with_parked(epoch, target.clone());
         }
@@ -348,7 +352,10 @@ impl Simulation {
         assert_eq!((first.session, conn), (second.session, self.pairs[1].conn()));
         assert!(!first.waiting && !second.waiting, "a worker was never answered");
         for (id, ControlConnection { ends, .. }) in (0..).zip(&self.world.conns) {
-            assert!(ends.iter().all(|end| end.closed != (conn == Some(id))), "link {id} leaks");
+            assert!(
+                ends.iter().all(|end| end.closed != (conn == Some(id))),
+                "connection {id} leaks"
+            );
         }
         if first.session.is_none() {
             assert!(self.pairs.iter().all(Pair::is_idle));
@@ -366,7 +373,7 @@ impl Simulation {
     }
 }
 
-/// With the weights of the steps that need not end a session, and of those that do.
+/// Random steps. `faults` weights those that need not end a session, and `ends` those that do.
 fn steps(faults: u32, ends: u32) -> impl Strategy<Value = Vec<(usize, Step)>> {
     let step = prop_oneof![
         12 => Just(Step::Connect),

@@ -1,4 +1,5 @@
-//! Sessions whose lane is an adapter's: their link stands by, or is parked until it is needed.
+//! Sessions whose lane is RDMA: their control connection holds a backup lane, or is parked (closed)
+//! until it is needed.
 
 use std::time::Duration;
 
@@ -11,20 +12,21 @@ use crate::cm::redial::Redial;
 use crate::cm::service::PairKey;
 use crate::cm::{ConnId, Heard, Network, Notice, PATROL_PERIOD, Repair, Session, SessionId};
 
-/// All that is kept of a pair while it has no link. The rest is worked out again from the address.
+/// All that is kept of a pair while the pair has no control connection. The rest is worked out
+/// again from the address.
 pub(super) struct Parked {
     pub repair: Box<dyn Repair>,
     pub session: Session,
     /// A route that is known to work, and that the address does not give.
     dialed: Option<Box<Route>>,
     generation: u32,
-    /// The place of the witness among the routes that it gives.
+    /// The index of the witness (see `redial`) among the routes that the address gives.
     witness: Option<u8>,
     sees_process: bool,
 }
 
 impl PairState {
-    /// Gives the state back unless it can be put away.
+    /// Reduces the state to a `Parked`, or returns it unchanged if that is not possible.
     pub fn park(self: Box<Self>, network: &Network) -> Result<Parked, Box<Self>> {
         let parked = self.pair.parked().and_then(|(epoch, target)| {
             let routes = self.session.as_ref()?.routes(network);
@@ -58,7 +60,7 @@ impl Parked {
 }
 
 impl Reactor {
-    /// Moves a session's messages to TCP, for which it may have to dial.
+    /// Fails a session's messages over to TCP, and dials the peer if the session is parked.
     pub(super) fn fail_over(
         &mut self,
         (key, id): (PairKey, SessionId),
@@ -76,7 +78,8 @@ impl Reactor {
         self.push(key);
     }
 
-    /// Dials a parked peer that has been silent for that long, to find out whether it lives.
+    /// Dials a parked peer that has not answered over RDMA for `silence`, to find out whether it is
+    /// alive.
     pub(super) fn doubt(&mut self, (key, id): (PairKey, SessionId), silence: Duration) {
         self.drive(key, |pair, effects| {
             if effects.backup_lane(id).is_some() && pair.parked().is_some() {
@@ -87,7 +90,8 @@ impl Reactor {
         });
     }
 
-    /// Stops that, since its adapter has answered. The peer may be stopped, and answer no dial.
+    /// Stops the dialing that `doubt` began, because RDMA reaches the peer again. The peer's
+    /// process may be stopped, in which case it would answer no dial.
     pub(super) fn trust(&mut self, (key, id): (PairKey, SessionId)) {
         self.drive(key, |pair, effects| {
             if effects.backup_lane(id).is_some_and(|lane| !lane.has_failed_over()) {
@@ -96,7 +100,7 @@ impl Reactor {
         });
     }
 
-    /// Reads a link if it stands by, and returns whether it does.
+    /// Reads a control connection if it holds a backup lane, and returns whether it holds one.
     pub(super) fn listen_on(&mut self, key: PairKey, conn: ConnId) -> bool {
         let Some(PairState { repair: Some(repair), session: Some(session), .. }) =
             self.pairs.get_mut(&key).map(Box::as_mut)
@@ -121,7 +125,8 @@ impl Reactor {
         true
     }
 
-    /// Has the transports do what their workers and their links cannot, for as long as they have lanes.
+    /// Calls each transport's periodic `patrol`, for work that neither workers nor control
+    /// connections trigger. The timer is set again for as long as a transport has lanes.
     pub(super) fn patrol(&mut self) {
         self.conns.patrol_is_set = false;
         for (worker, _) in self.workers.values() {

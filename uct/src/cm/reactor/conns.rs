@@ -16,35 +16,38 @@ use crate::cm::negotiate::Negotiation;
 use crate::cm::service::{Inbox, PairKey};
 use crate::cm::{ConnId, LinkInfo, Network};
 
-/// How soon to try again when no event will say that it is worth it.
+/// How soon to retry an operation when no event will report that it can succeed.
 const RETRY_INTERVAL: Duration = Duration::from_millis(20);
 
-/// How long a worker that reads a link itself may go without saying so again.
+/// How long a control connection stays unwatched after its worker last said that it reads the
+/// socket itself.
 const LOAN: Duration = Duration::from_millis(250);
 
 /// How long the lanes of a handshake that was cut off are kept. A peer that has them dials at once.
 const STRANDED_TIME: Duration = Duration::from_secs(2);
 
-/// Whose business a link is.
+/// What a control connection is being used for, which decides who handles its events.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::cm) enum Owner {
-    /// It was accepted, by the listener with this id, and has proved nothing.
+    /// The listening socket with this id accepted the connection, which has proved nothing yet.
     Unauthenticated(ConnId),
-    /// It was answered a challenge to this worker. Whatever it sends from now on proves it.
+    /// The dialer's challenge to this worker was answered. Any sealed message that it sends from
+    /// now on authenticates it.
     Challenged(PeerId),
-    /// A client of the listener with this id, which has its key and has not knocked yet.
+    /// A client of the listener with this id. It has the connection's key, and has not sent its
+    /// `Knock` yet.
     Client(ConnId),
     /// A client that waits for this worker's answer.
     Knocking(PeerId),
-    /// A client that may now say hello.
+    /// A client that was admitted, and may now send its `Hello`.
     Admitted(PairKey),
     /// This worker's call to a listener.
     Calling(PeerId, u64),
-    /// It carries this worker's appeal to a peer.
+    /// The connection carries this worker's service request to a peer.
     Requesting(PairKey),
-    /// In a handshake.
+    /// The connection is in a pair's handshake.
     Pair(PairKey),
-    /// It carries a session. Its bytes are its lane's.
+    /// The connection carries a session, and its bytes belong to the session's lane.
     Carrier(PairKey),
 }
 
@@ -74,9 +77,9 @@ pub(in crate::cm) struct ControlConnection {
     pub channel: Channel,
     pub owner: Owner,
     pub negotiation: Option<Box<Negotiation>>,
-    /// A lane sends its data on it.
+    /// A lane sends its data on this connection.
     pub has_lane: bool,
-    /// That lane only stands by, and the service thread reads for it.
+    /// That lane is a backup lane, so the service thread reads the connection.
     pub stands_by: bool,
     alive: Arc<AtomicBool>,
     deadline: Option<Instant>,
@@ -102,13 +105,14 @@ pub(in crate::cm) struct ControlConnections {
     pub events: EventSet,
     pub inbox: Arc<Inbox>,
     pub network: Arc<Network>,
-    /// Links whose failure was seen in the middle of something else, and is still to be reported.
+    /// Control connections whose failure was seen in the middle of something else, and is still to
+    /// be reported.
     pub failed: Vec<ConnId>,
     pub sweep_is_set: bool,
     pub patrol_is_set: bool,
-    /// Boxed, since half of a table may be empty.
+    /// The entries are boxed, since half of a table may be empty.
     conns: HashMap<ConnId, Box<ControlConnection>>,
-    /// How many of them are a pair's, and carry no session yet.
+    /// How many of the connections belong to a pair and carry no session yet.
     handshakes: usize,
     timers: BTreeSet<(Instant, Timer)>,
     has_warned_of_files: bool,
@@ -192,7 +196,7 @@ impl ControlConnections {
         self.handshakes
     }
 
-    /// Limits the time until the link's next message.
+    /// Limits the time until the control connection's next message.
     pub fn set_deadline(&mut self, id: ConnId, after: Option<Duration>) {
         let Some(conn) = self.conns.get_mut(&id) else { return };
         let deadline = after.and_then(|after| Instant::now().checked_add(after));
@@ -212,15 +216,17 @@ impl ControlConnections {
         let _ = conn.channel.socket.shutdown(Shutdown::Write);
     }
 
-    /// Ends a TCP link, but keeps its negotiation until its deadline. Returns whether it is one.
-    /// If it fell silent, the peer cannot dial before the outage is over, so the silence limit holds.
+    /// Shuts a TCP control connection down, but keeps its negotiation until a deadline. Returns
+    /// false if the connection is not TCP. If it fell silent, the peer cannot dial before the
+    /// outage is over, so the deadline is the silence limit.
     pub fn strand(&mut self, id: ConnId, silence_limit: Option<Duration>) -> bool {
         let Some(conn) = self.conns.get_mut(&id).filter(|conn| !conn.channel.local) else {
             return false;
         };
         let mut socket = &*conn.channel.socket;
         self.events.forget(socket);
-        // A lane must not find the rest of the handshake. What followed that is sent again.
+        // Discard the unread bytes, since a lane must not read the rest of the handshake. The
+        // lane's data that followed is sent again.
         let _ = socket.shutdown(Shutdown::Both);
         let _ = std::io::copy(&mut socket, &mut std::io::sink());
         conn.is_stranded = true;
@@ -247,7 +253,7 @@ impl ControlConnections {
         self.flush(id);
     }
 
-    /// Writes what a link has queued.
+    /// Writes what a control connection has queued.
     pub fn flush(&mut self, id: ConnId) {
         let Some(conn) = self.conns.get_mut(&id) else { return };
         let flushed = conn.channel.flush();
@@ -257,7 +263,8 @@ impl ControlConnections {
         self.wait(id, flushed.err(), None);
     }
 
-    /// The link's next message. If there is none, the link waits for whatever it needs.
+    /// Receives the control connection's next message. If there is none, arranges to be called
+    /// again when one may have come.
     pub fn receive(&mut self, id: ConnId) -> Result<Option<Message>> {
         let is_read = |conn: &&mut ControlConnection| {
             !conn.is_stranded && !matches!(conn.owner, Owner::Carrier(_))
@@ -275,7 +282,8 @@ impl ControlConnections {
         Ok(received.ok())
     }
 
-    /// Waits for the socket, or for a moment if its events would not tell when to go on.
+    /// Watches the socket for events, or sets a retry timer if no event would report the end of the
+    /// stall.
     pub fn wait(&mut self, id: ConnId, writing: Option<Stall>, reading: Option<Stall>) {
         let Some(conn) = self.conns.get_mut(&id) else { return };
         let interest = if writing.is_some() { Interest::ReadWrite } else { Interest::Read };
@@ -306,7 +314,7 @@ impl ControlConnections {
         }
     }
 
-    /// Watches a session's link for its end, and for room if its lane has a backlog.
+    /// Watches a session's control connection for its end, and for room if its lane has a backlog.
     pub fn watch_carrier(&mut self, id: ConnId, has_backlog: bool) {
         let Some(conn) = self.conns.get_mut(&id) else { return };
         conn.has_backlog = has_backlog;
@@ -315,7 +323,8 @@ impl ControlConnections {
             (false, _) => Interest::HangUp,
             (true, false) if conn.stands_by => Interest::Read,
             (true, true) if conn.stands_by => Interest::ReadWrite,
-            // The end of a TCP stream is for the lane to judge, which knows of a goodbye before it.
+            // The lane handles the end of a TCP stream, because only it knows whether a goodbye
+            // came before.
             (true, false) => Interest::Failure,
             (true, true) => Interest::Write,
         };
@@ -324,7 +333,8 @@ impl ControlConnections {
         }
     }
 
-    /// Leaves a session's link to its worker for a while, after which it is watched again.
+    /// Stops watching a session's control connection for the time `LOAN`, while its worker reads
+    /// the socket.
     pub fn lend_carrier(&mut self, id: ConnId, key: PairKey) {
         let Some(conn) = self.conns.get_mut(&id).filter(|conn| !conn.has_backlog) else { return };
         self.events.forget(&*conn.channel.socket);

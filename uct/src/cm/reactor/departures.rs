@@ -1,10 +1,12 @@
-//! Departures: this side is about to close its sockets, and no message that was reported sent may be lost.
+//! Departures: this side is about to close its sockets, and no message that was reported sent may
+//! be lost.
 //!
-//! The kernel drops what a closed TCP socket has not sent as soon as any byte arrives for it, and the
-//! peer's kernel takes no more than its buffer holds while the peer does not progress. So the service
-//! thread waits until the peer's host has everything. If that stands still, it sends a copy of all that
-//! is not acknowledged, the *remainder*, to the peer's service thread as an [appeal](super::service_requests).
-//! The peer's worker reads the remainder after the end of its socket, and skips what it has.
+//! The kernel drops what a closed TCP socket has not sent as soon as any byte arrives for it, and
+//! the peer's kernel takes no more than its buffer holds while the peer does not progress. So the
+//! service thread waits until the peer's host has everything. If delivery stalls, it sends a copy
+//! of all that is not acknowledged, the *remainder*, to the peer's service thread as a
+//! [service request](super::service_requests). The peer's worker reads the remainder after the end
+//! of its socket, and skips what it has.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -19,25 +21,28 @@ use crate::cm::{ConnId, Delivery, MAX_REMAINDER};
 
 /// No event says that the peer's kernel has acknowledged, so the lanes are looked at this often.
 const PERIOD: Duration = Duration::from_micros(500);
-/// After this long without headway, the remainder is sent. A kernel delays an acknowledgement for less.
+/// After this long without progress, the remainder is sent. A kernel's delayed acknowledgement
+/// takes less time.
 const STANDSTILL: Duration = Duration::from_millis(50);
-/// For how long a goodbye is waited for that follows the last message. The peer may be gone already.
+/// How long to wait for the delivery of the goodbye that follows the last message. The peer may be
+/// gone already.
 const GOODBYE_TIME: Duration = Duration::from_millis(200);
 
 pub(super) type Departures = HashMap<PairKey, Departure>;
 
 pub(super) struct Departure {
     waiters: Vec<Heartbeat>,
-    /// The furthest that the lane has got, and the bytes of the remainder that are still to go.
+    /// The furthest position that the lane has delivered, and (in `unsent`) the bytes of the
+    /// remainder that are still to go.
     position: u64,
     unsent: Option<usize>,
-    /// When either last changed.
+    /// When `position` or `unsent` last changed.
     since: Instant,
     has_sent_remainder: bool,
 }
 
 impl Reactor {
-    /// Starts to leave the peers of these pairs, or else all.
+    /// Starts the departure from the peers of `pairs`, or from all peers if that is `None`.
     pub(super) fn leave(&mut self, pairs: Option<Vec<PairKey>>, waiter: Heartbeat) {
         let all = || {
             let parked = self.parked.values().map(|parked| parked.session.key());
@@ -72,7 +77,8 @@ impl Reactor {
         }
     }
 
-    /// `None` if the pair has no lane that could lose anything.
+    /// Moves the departure of a pair's lane on, and returns how far it is. `None` if the pair has
+    /// no lane that could lose messages.
     fn leave_lane(&mut self, key: PairKey) -> Option<Delivery> {
         if let Some(state) = self.pairs.get_mut(&key) {
             return Some(state.repair.as_mut()?.leave());
@@ -109,7 +115,8 @@ impl Reactor {
         true
     }
 
-    /// Returns whether the lane has one.
+    /// Sends the lane's remainder to the peer's service thread. Returns whether the lane has a
+    /// remainder.
     fn send_remainder(&mut self, key: PairKey) -> bool {
         let Some(state) = self.pairs.get_mut(&key) else { return false };
         let (Some(session), Some(repair)) = (&state.session, &mut state.repair) else {
@@ -128,7 +135,8 @@ impl Reactor {
         let state = state.filter(|state| state.pair.has_session(piece.session));
         let is_kept = match state.map(|state| (&state.session, &mut state.repair)) {
             Some((Some(session), Some(repair))) => {
-                // The peer tries again, by when the messages of a failed adapter have moved to TCP.
+                // The peer tries again after a refusal. By then the messages of a failed RDMA lane
+                // have moved to TCP.
                 if repair.backup_lane().is_some() || !session.add_to_remainder(&piece) {
                     return self.turn_away(conn, "the connection cannot take that");
                 }

@@ -21,7 +21,7 @@ use crate::cm::{
 use crate::transports::{Opened, TransportSet};
 use crate::{Address, fallback};
 
-/// How long a route has to itself before the next is tried beside it.
+/// How long one route is tried alone before the next is dialed in parallel.
 const HEAD_START: Duration = Duration::from_millis(50);
 
 pub(in crate::cm) struct Effects<'a> {
@@ -36,18 +36,19 @@ pub(in crate::cm) struct Effects<'a> {
 }
 
 impl Effects<'_> {
-    /// The worker's name for the pair's session.
+    /// The id by which the worker knows the pair's session.
     fn handle(&self) -> SessionId {
         self.session.as_ref().map_or(0, |session| session.id)
     }
 
-    /// The lane that stands by for the session which the worker names so.
+    /// The session's backup lane, if it has one and `id` is the worker's id of the current session.
     pub fn backup_lane(&mut self, id: SessionId) -> Option<&mut dyn StandingBy> {
         let is_current = self.handle() == id;
         self.repair.as_mut().filter(|_| is_current)?.backup_lane()
     }
 
-    /// The link, if the handshake has left it, so that a lane's bytes cannot overtake any of it.
+    /// Returns the control connection if all its handshake messages are with the kernel, so that a
+    /// lane's bytes cannot overtake them.
     fn flushed(&mut self, conn: ConnId) -> Result<&mut ControlConnection> {
         let conn = Some(self.conns.get(conn)?).filter(|conn| conn.channel.is_flushed());
         conn.ok_or_else(|| {
@@ -82,7 +83,7 @@ impl Environment for Effects<'_> {
         let patience = network.settings.handshake_timeout.0;
         let (channel, patience) = match route {
             Route::Open(conn) => return self.conns.get(conn).map(|_| conn),
-            // Nothing but the peer has this name, so it may take as long as it needs.
+            // Only the peer can have this socket name, so the handshake needs no timeout.
             Route::Local(context) => {
                 (sockets::dial_locally(context, network).inspect_err(warn)?, None)
             }

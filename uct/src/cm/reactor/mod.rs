@@ -29,7 +29,7 @@ use super::{
 };
 use crate::{Address, PeerId};
 
-/// No link has this id.
+/// The event token of the inbox. No control connection has this id.
 const INBOX_TOKEN: u64 = 0;
 
 struct PairState {
@@ -44,12 +44,12 @@ pub(super) struct Reactor {
     pub conns: ControlConnections,
     pub acceptors: Acceptors,
     pub workers: HashMap<PeerId, (Arc<Registration>, Address)>,
-    /// Boxed, since half of a table may be empty.
+    /// The entries are boxed, since half of a table may be empty.
     pairs: HashMap<PairKey, Box<PairState>>,
     parked: PackedMap<PairKey, backup_lane::Parked>,
     service_requests: service_requests::ServiceRequests,
     departures: departures::Departures,
-    /// The workers and peers whose turn has not come.
+    /// The connections, each as a worker and a peer, that pacing has not let start yet.
     to_connect: VecDeque<(PeerId, Address)>,
     pacing: pacing::Pacing,
     watched: HashMap<ConnId, Arc<dyn Watched>>,
@@ -113,7 +113,8 @@ impl Reactor {
         }
     }
 
-    /// Gives an input to a pair, which exists only while it has something to remember.
+    /// Gives an input to a pair. The pair is created on demand, and removed when it has no state
+    /// left.
     pub fn drive(&mut self, key: PairKey, input: impl FnOnce(&mut Pair, &mut Effects<'_>)) {
         let Some((worker, address)) = self.workers.get(&key.worker) else { return };
         let state = self.pairs.entry(key).or_insert_with(|| match self.parked.remove(&key) {
@@ -143,7 +144,8 @@ impl Reactor {
         self.pairs.contains_key(&key) || self.parked.contains_key(&key)
     }
 
-    /// Connects a worker to a peer. `open` is a link to the peer that is there already.
+    /// Connects a worker to a peer. `open` is a control connection to the peer that is there
+    /// already.
     pub fn connect(&mut self, worker: PeerId, peer: &Address, open: Option<ConnId>) {
         let Some((registration, _)) = self.workers.get(&worker) else { return };
         let mut routes = self.conns.network.routes(registration.transports, peer);
@@ -206,7 +208,9 @@ impl Reactor {
                     .get(&key)
                     .filter(|state| state.repair.is_some())
                     .and_then(|state| state.pair.conn());
-                conn.into_iter().for_each(|conn| self.conns.lend_carrier(conn, key));
+                if let Some(conn) = conn {
+                    self.conns.lend_carrier(conn, key);
+                }
             }
             Command::Listen(id, socket, worker) => self.listen(id, socket, worker),
             Command::Close(id) => self.stop_listening(id),
@@ -231,7 +235,9 @@ impl Reactor {
             self.conns.watch_carrier(conn, repair.push());
         }
         // This may have completed operations that the worker waits for.
-        self.workers.get(&key.worker).into_iter().for_each(|(worker, _)| worker.mailbox.wake());
+        if let Some((worker, _)) = self.workers.get(&key.worker) {
+            worker.mailbox.wake();
+        }
     }
 
     fn attend(&mut self, event: Event) {
@@ -269,7 +275,7 @@ impl Reactor {
         }
     }
 
-    /// Moves a link's handshake on as far as it can go.
+    /// Moves a control connection's handshake on as far as it can go.
     pub fn read(&mut self, conn: ConnId) {
         loop {
             let message = match self.conns.receive(conn) {
@@ -278,7 +284,8 @@ impl Reactor {
                 Err(error) => return self.lose(conn, error),
             };
             match self.conns.owner(conn) {
-                // The channel has checked it, and the next turn sends the hello.
+                // The channel has verified the response, and the next turn of the loop sends the
+                // `Hello`.
                 Some(Owner::Pair(_)) if matches!(message, Message::Response(_)) => {}
                 Some(Owner::Pair(key)) => {
                     self.drive(key, |pair, effects| pair.message(conn, message, effects))

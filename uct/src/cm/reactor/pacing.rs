@@ -48,7 +48,7 @@ impl Reactor {
         self.to_connect.shrink_to(USUAL_BURST.max(4 * self.to_connect.len()));
     }
 
-    /// Warns, once for a context, if no waiting connection has had its turn for a long time.
+    /// Warns, once for each context, if no waiting connection has started for `WARNING_TIME`.
     pub(super) fn check_pacing(&mut self) {
         let Some(since) = self.pacing.held_since else {
             self.pacing.timer_is_set = false;

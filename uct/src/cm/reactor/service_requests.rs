@@ -1,9 +1,11 @@
-//! Appeals: a request to the service thread of a peer that may not be progressing. It is a matter for
-//! that worker's [`HandshakeHooks`](crate::HandshakeHooks), or the remainder of a [departure](super::departures).
+//! Service requests: requests to the service thread of a peer whose worker may not be progressing.
+//! A request holds either a subject for that worker's [`HandshakeHooks`](crate::HandshakeHooks), or
+//! the remainder of a [departure](super::departures).
 //!
-//! The pair's own link belongs to its lane, so an appeal has links of its own. Hearing one twice
-//! changes nothing, so all routes are tried at once, and again if none brings an answer. The request
-//! goes on the first link that is authenticated.
+//! The pair's own control connection belongs to its lane, so a service request dials connections of
+//! its own. Receiving a request twice changes nothing, so all routes are tried at once, and tried
+//! again if none brings an answer. The request is sent on the first connection that is
+//! authenticated.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -16,18 +18,18 @@ use crate::cm::service::PairKey;
 use crate::cm::{ConnId, Notice, SessionId, sockets};
 use crate::{Address, PeerId, fallback};
 
-/// The pause after the first round. It doubles with each of the others.
+/// The pause after the first round of dialing. It doubles with each later round.
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
 const ROUNDS: u32 = 12;
 
-/// A pair has one appeal at a time.
+/// A pair has one service request at a time.
 pub(super) type ServiceRequests = HashMap<PairKey, ServiceRequest>;
 
 pub(super) struct ServiceRequest {
     to: Address,
     request: Request,
     conns: Vec<ConnId>,
-    /// The link on which the request was sent.
+    /// The control connection on which the request was sent.
     chosen: Option<ConnId>,
     round: u32,
 }
@@ -61,7 +63,7 @@ impl Reactor {
         self.dial_service_request(key);
     }
 
-    /// Starts the next round, unless one is under way or the pair has parted.
+    /// Starts the next round of dialing, unless one is under way or the pair no longer exists.
     pub(super) fn dial_service_request(&mut self, key: PairKey) {
         let worker = self.workers.get(&key.worker).filter(|_| self.has_pair(key));
         let Some((worker, _)) = worker else { return self.drop_service_request(key) };
@@ -79,7 +81,7 @@ impl Reactor {
                 state.pair.routes().filter(|route| !routes.contains(route)).collect();
             routes.extend(dialed);
         }
-        // Where a Unix socket may reach the peer, the first round needs no other.
+        // If a Unix socket may reach the peer, the first round tries no other route.
         if request_service.round == 0 && matches!(routes.first(), Some(Route::Local(_))) {
             routes.truncate(1);
         }
@@ -106,7 +108,7 @@ impl Reactor {
         self.end_round(key);
     }
 
-    /// One of an appeal's links has failed, or has not led to the peer.
+    /// Handles a connection of a service request that has failed, or has not led to the peer.
     pub(super) fn lose_service_request(&mut self, key: PairKey, conn: ConnId) {
         self.conns.close(conn);
         self.service_requests
@@ -148,7 +150,7 @@ impl Reactor {
                         worker.mailbox.post(Notice::Granted(key.peer, *subject))
                     }
                     (Request::Subject(_), _) => {}
-                    // The peer has it, or has ended the session.
+                    // The peer has the remainder, or has ended the session.
                     (Request::Remainder { .. }, _) => _ = self.departures.remove(&key),
                 }
                 self.drop_service_request(key);
@@ -172,7 +174,7 @@ impl Reactor {
         conns.for_each(|conn| self.conns.close(conn));
     }
 
-    /// Answers a peer's appeal to a worker of this context.
+    /// Answers a peer's service request to a worker of this context.
     pub(in crate::cm) fn rule(&mut self, conn: ConnId, to: PeerId, subject: u64) {
         let hooks = self.workers.get(&to).and_then(|(worker, _)| worker.hooks.as_ref());
         let is_granted = hooks.is_some_and(|hooks| hooks.cancel_disconnect(subject));

@@ -1,4 +1,5 @@
-//! Giving up links that will not get anywhere: silent ones, and those that wait for descriptors.
+//! Giving up control connections that will not get anywhere: silent ones, and those that wait for
+//! descriptors.
 
 use std::time::Duration;
 
@@ -10,13 +11,15 @@ use crate::cm::ConnId;
 use crate::cm::message::Message;
 use crate::{Reach, fallback};
 
-/// How long a handshake waits for descriptors if the network, which needs fewer, could serve instead.
+/// How long a handshake waits for descriptors if the network, which needs fewer, could serve
+/// instead.
 const PATIENCE_FOR_FILES: Duration = Duration::from_secs(2);
-/// The same when too many are in flight, which passes by itself once a host's ranks have connected.
+/// The same limit when too many descriptors are in flight, which ends by itself once a host's ranks
+/// have connected.
 const PATIENCE_IN_A_CROWD: Duration = Duration::from_secs(60);
 
 impl Reactor {
-    /// Breaks the TCP links whose peers' hosts have stopped answering.
+    /// Breaks the TCP control connections whose peers' hosts have stopped answering.
     pub(super) fn sweep(&mut self) {
         let Some(keepalive) = self.conns.network.keepalive else { return };
         let (mut silent, mut any) = (Vec::new(), false);
@@ -41,16 +44,17 @@ impl Reactor {
         }
     }
 
-    /// Gives up a link unless the peer's host has accepted it.
+    /// Gives up a control connection unless the peer's host has accepted it.
     pub(super) fn check_connected(&mut self, id: ConnId) {
-        // If it was refused, that is the better reason.
+        // Read first: if the connection was refused, that is the more useful error.
         self.read(id);
         if self.conns.get(id).is_ok_and(|conn| conn.channel.socket.peer_addr().is_err()) {
             self.lose(id, Error::new(Status::EndpointTimeout, "nothing answers"));
         }
     }
 
-    /// Gives up a link whose next message is overdue. It may be there if this process was stopped.
+    /// Gives up a control connection whose next message is overdue. It reads first, because the
+    /// message may have arrived while this process was stopped.
     pub(super) fn check_deadline(&mut self, id: ConnId) {
         self.read(id);
         if self.conns.is_overdue(id) {
@@ -59,7 +63,8 @@ impl Reactor {
         }
     }
 
-    /// Tries a stalled link again, or leaves the pair to its next route.
+    /// Retries a stalled control connection. If it has lacked descriptors for too long, fails it,
+    /// so that the pair tries its next route.
     pub(super) fn retry(&mut self, id: ConnId) {
         self.read(id);
         let Ok(conn) = self.conns.get(id) else { return };

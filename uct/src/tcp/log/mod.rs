@@ -57,7 +57,7 @@ pub(super) struct Log {
 unsafe impl Send for Log {}
 
 impl Log {
-    /// An empty one whose first message follows that many, which are acknowledged.
+    /// An empty log, for a lane whose first `messages` messages are acknowledged.
     pub fn after(messages: u64) -> Self {
         Self { messages, acknowledged: messages, released_messages: messages, ..Self::default() }
     }
@@ -90,7 +90,8 @@ impl Log {
         }
         let Some(last) = self.segments.back_mut() else { return };
         let len = write(last.bytes.spare_capacity_mut().as_mut_ptr().cast());
-        // SAFETY: the caller's promise.
+        // SAFETY: `write` has initialised `len` bytes, at most `capacity`, as this function
+        // requires, and the segment has that much spare capacity.
         unsafe { last.bytes.set_len(last.bytes.len() + len) };
         self.messages += u64::from(is_message);
         last.messages = self.messages;
@@ -181,7 +182,8 @@ impl Log {
         true
     }
 
-    /// A segment must be behind the cursor too, since a replay may be in the middle of it.
+    /// Releases the acknowledged segments. A segment must also be behind the cursor, since a replay
+    /// may be in the middle of it.
     #[inline]
     fn release(&mut self) {
         while let Some(first) = self.segments.front()
@@ -208,7 +210,8 @@ impl Log {
         self.released_messages
     }
 
-    /// The number of messages before what is kept, and a copy of that. `None` if it is over `limit`.
+    /// Returns the number of released messages, and a copy of the bytes that are kept. `None` if
+    /// those exceed `limit`.
     pub fn copy(&self, limit: usize) -> Option<(u64, Vec<u8>)> {
         let (len, mut bytes) = ((self.end - self.start) as usize, Vec::new());
         if len > limit || bytes.try_reserve_exact(len).is_err() {
@@ -217,7 +220,8 @@ impl Log {
         for part in self.segments.iter().flat_map(Segment::parts).filter(|part| !part.is_empty()) {
             let start = bytes.len();
             bytes.resize(start + part.len(), 0);
-            // SAFETY: the part is a segment's own bytes, or readable by the promise given to `borrow`.
+            // SAFETY: the part is a segment's own bytes, or memory that the caller of `borrow`
+            // keeps readable while the log holds it.
             unsafe { ucs::cpu::copy(part.cast(), bytes[start..].as_mut_ptr(), part.len()) };
         }
         Some((self.released_messages, bytes))
@@ -229,7 +233,8 @@ impl Log {
             let Some(borrowed) = segment.borrowed.take() else { continue };
             let start = segment.bytes.len();
             segment.bytes.resize(start + borrowed.len(), 0);
-            // SAFETY: the memory is readable until now, by the promise given to `borrow`.
+            // SAFETY: the caller of `borrow` keeps the memory readable until this `detach`, and the
+            // segment was just resized to hold it.
             unsafe {
                 ucs::cpu::copy(borrowed.cast(), segment.bytes[start..].as_mut_ptr(), borrowed.len())
             };
@@ -237,7 +242,8 @@ impl Log {
         }
     }
 
-    /// Drops all that is kept. The counts stay, so what was complete still is, and nothing else becomes so.
+    /// Drops all that is kept. The counts stay, so what was complete still is, and nothing else
+    /// becomes so.
     pub fn discard(&mut self) {
         let Self { start, written, messages, acknowledged, .. } = *self;
         *self = Self {

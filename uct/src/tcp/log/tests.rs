@@ -11,7 +11,7 @@ enum Operation {
     Control,
     Borrow(usize),
     Write(usize),
-    /// All but this many of the messages that were written.
+    /// Acknowledges all but this many of the messages that were written.
     Acknowledge(usize),
     Rewind,
     Detach,
