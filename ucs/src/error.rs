@@ -13,7 +13,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// It converts to an [`io::Error`] of the nearest kind:
 ///
 /// ```
-/// let error = std::io::Error::from(ucs::Error::new(ucs::Status::ConnectionReset, "the peer has died"));
+/// let error = ucs::Error::new(ucs::Status::ConnectionReset, "the peer has died");
+/// let error = std::io::Error::from(error);
 /// assert_eq!(error.kind(), std::io::ErrorKind::ConnectionReset);
 /// assert_eq!(error.to_string(), "the peer has died");
 /// ```
@@ -50,13 +51,14 @@ impl Error {
         Self::with(self.status, Detail { message, os_code: self.os_code(), received_len })
     }
 
-    /// How many bytes a stream receive had taken when it failed. They are at the start of its buffer.
-    /// For any other failure this is zero.
+    /// How many bytes a stream receive had taken when it failed. They are at the start of its
+    /// buffer. For any other failure this is zero.
     pub fn received_len(&self) -> usize {
         self.detail.as_ref().map_or(0, |detail| detail.received_len)
     }
 
-    /// The failure of a system call, as `cannot {action}: {cause}`, with a remedy where one is known.
+    /// The failure of a system call, as `cannot {action}: {cause}`, with a remedy where one is
+    /// known.
     #[cold]
     #[doc(hidden)]
     pub fn os(action: impl fmt::Display, cause: impl Into<io::Error>) -> Self {

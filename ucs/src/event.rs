@@ -16,7 +16,7 @@ const EVENTS_PER_WAIT: usize = 32;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Interest {
-    /// Nothing else.
+    /// Only a failure or a full hang-up.
     Failure,
     /// That the other end of a socket has closed.
     HangUp,
@@ -47,7 +47,7 @@ impl Interest {
 pub struct Event {
     /// The token that the descriptor was added with.
     pub token: u64,
-    /// It has failed or hung up.
+    /// The descriptor has failed or hung up.
     pub ended: bool,
 }
 
@@ -125,13 +125,13 @@ impl Signal {
         fd.map(Self).map_err(|cause| Error::os("create an event descriptor", cause))
     }
 
-    /// Raises it.
+    /// Makes the descriptor readable.
     pub fn raise(&self) {
         // This fails only when the counter is full, and then the signal is raised.
         let _ = self.0.write(1);
     }
 
-    /// Clears it, and says whether it was raised.
+    /// Clears the signal, and says whether it was raised.
     pub fn clear(&self) -> bool {
         self.0.read().is_ok()
     }

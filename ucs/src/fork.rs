@@ -1,9 +1,9 @@
-//! What the child of a fork inherits: objects that it must leave alone, and descriptors that it must
-//! not hold.
+//! What the child of a fork inherits: objects that it must leave alone, and descriptors that it
+//! must not hold.
 //!
-//! A socket stays open until every process has closed it, so a child that kept its parent's would hide
-//! the parent's death. In the child, each [private] descriptor is therefore replaced by one that leads
-//! nowhere. Its number stays taken, so whoever closes it later harms nothing.
+//! A socket stays open until every process has closed it, so a child that kept its parent's would
+//! hide the parent's death. In the child, each [private] descriptor is therefore replaced by one
+//! that leads nowhere. Its number stays taken, so whoever closes it later harms nothing.
 //!
 //! An object whose every call borrows a cell needs no check of its own: the cell is [sealed](Seal).
 
@@ -21,7 +21,7 @@ use crate::{Error, Result, Status};
 #[derive(Default)]
 struct Private {
     descriptors: Vec<Weak<dyn AsFd + Send + Sync>>,
-    /// The address of each sealed cell, with what borrows it.
+    /// The address of each sealed cell, with the function that borrows it.
     cells: BTreeMap<usize, unsafe fn(usize)>,
 }
 
@@ -89,7 +89,7 @@ pub fn private<T: AsFd + Send + Sync + 'static, E>(
     Ok(descriptor)
 }
 
-/// While it lives, the child of a fork finds a cell borrowed, and for good.
+/// While a seal lives, the child of a fork finds its cell permanently borrowed.
 #[derive(Debug)]
 pub struct Seal(usize);
 
@@ -145,7 +145,7 @@ extern "C" fn in_child() {
     unsafe {
         // This makes room for the stand-in even at the open-file limit.
         libc::close(first);
-        // It is always readable, so that nobody sleeps on it.
+        // The stand-in is always readable, so that nobody sleeps on it.
         let flags = libc::EFD_CLOEXEC | libc::EFD_NONBLOCK | libc::EFD_SEMAPHORE;
         let stand_in = libc::eventfd(u32::MAX, flags);
         for number in numbers.chain([first]).filter(|&number| number != stand_in) {

@@ -3,7 +3,8 @@
 //!
 //! The crate also holds logging, pools, intrusive queues, time, events, the handling of forks, the
 //! registration cache, and everything that depends on the CPU. Those are hidden from this
-//! documentation. Whatever is hidden is internal to rucx's own crates, and may change in any release.
+//! documentation. Whatever is hidden is internal to rucx's own crates, and may change in any
+//! release.
 
 pub mod config;
 #[doc(hidden)]

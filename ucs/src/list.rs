@@ -24,7 +24,8 @@ impl<T> Default for Link<T> {
 /// An element with a [`Link`]. `Role` tells several links of one element apart.
 ///
 /// # Safety
-/// `LINK_OFFSET` is the offset of a `Link<Self>`, which may be uninitialised, that no other role uses.
+/// `LINK_OFFSET` is the offset of a `Link<Self>`, which may be uninitialised, that no other role
+/// uses.
 pub unsafe trait Linked<Role = ()>: Sized {
     /// Where the link is, from [`std::mem::offset_of`].
     const LINK_OFFSET: usize;
@@ -70,7 +71,8 @@ impl<T: Linked<Role>, Role> List<T, Role> {
     /// nothing else touches its link.
     #[inline(always)]
     pub unsafe fn push_back(&mut self, element: NonNull<T>) {
-        // SAFETY: the new element is valid by the caller's promise, the others by earlier ones.
+        // SAFETY: the new element is valid, as this function requires, and the others stay valid
+        // while they are on the list.
         unsafe {
             let Some(head) = self.head else {
                 Self::link(element).write(Link { next: element, previous: element });
@@ -90,7 +92,8 @@ impl<T: Linked<Role>, Role> List<T, Role> {
     /// As for [`push_back`](Self::push_back).
     #[inline(always)]
     pub unsafe fn push_front(&mut self, element: NonNull<T>) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the element is on no list and stays valid and in place, as this function
+        // requires.
         unsafe { self.push_back(element) };
         self.head = Some(element);
     }
@@ -173,7 +176,8 @@ impl<T: Linked<Role>, Role> List<T, Role> {
         let (mut rest, mut picked) = (std::mem::take(self), Self::default());
         while let Some(element) = rest.pop_front() {
             let list = if selected(element) { &mut picked } else { &mut *self };
-            // SAFETY: the promise made when the element was pushed passes on to its new list.
+            // SAFETY: the element was just taken off its list, and `push_back` required it to stay
+            // valid and in place while it is queued.
             unsafe { list.push_back(element) };
         }
         picked

@@ -36,19 +36,19 @@ pub fn acquire_from_device() {
     compiler_fence(Ordering::Acquire);
 }
 
-/// Stores a word to a register, after all earlier stores, and sends it on its way.
+/// Stores a word to a register, after all earlier stores, and flushes it to the device.
 ///
 /// # Safety
 /// The register is aligned and may be written.
 #[inline(always)]
 pub unsafe fn write_word(register: *mut u8, word: u64) {
     #[cfg(target_arch = "x86_64")]
-    // SAFETY: the caller's promise.
+    // SAFETY: the register is aligned and writable, as this function requires.
     unsafe {
         asm!("sfence", "mov [{}], {}", "sfence", in(reg) register, in(reg) word, options(nostack, preserves_flags));
     }
     #[cfg(target_arch = "aarch64")]
-    // SAFETY: the caller's promise.
+    // SAFETY: the register is aligned and writable, as this function requires.
     unsafe {
         asm!("dsb st", "str {}, [{}]", "dsb st", in(reg) word, in(reg) register, options(nostack, preserves_flags));
     }
@@ -87,7 +87,8 @@ macro_rules! copy_block {
 #[inline(always)]
 pub unsafe fn write_block(register: *mut u8, source: *const u8) {
     #[cfg(target_arch = "x86_64")]
-    // SAFETY: the caller's promise.
+    // SAFETY: the source is readable, the register writable and both aligned, as this function
+    // requires.
     unsafe {
         asm!(
             "sfence", copy_block!(), "sfence",
@@ -97,7 +98,8 @@ pub unsafe fn write_block(register: *mut u8, source: *const u8) {
         );
     }
     #[cfg(target_arch = "aarch64")]
-    // SAFETY: the caller's promise.
+    // SAFETY: the source is readable, the register writable and both aligned, as this function
+    // requires.
     unsafe {
         asm!(
             "dsb st", copy_block!(), "dsb st",
@@ -112,12 +114,13 @@ pub unsafe fn write_block(register: *mut u8, source: *const u8) {
 /// Like [`write_block`], for `count` blocks of a ring. After its last block comes its first.
 ///
 /// # Safety
-/// As there, for each block. The count is not zero, and the source lies in the ring.
+/// As for [`write_block`], for each block. The count is not zero, and the source lies in the ring.
 #[inline(always)]
 pub unsafe fn write_blocks(register: *mut u8, source: *const u8, count: usize, ring: *const [u8]) {
     let (start, end) = (ring.cast::<u8>(), ring.cast::<u8>().wrapping_add(ring.len()));
     #[cfg(target_arch = "x86_64")]
-    // SAFETY: the caller's promise.
+    // SAFETY: each block is aligned and accessible, the count is not zero and the source lies in
+    // the ring, as this function requires.
     unsafe {
         asm!(
             "sfence", "2:", copy_block!(),
@@ -130,7 +133,8 @@ pub unsafe fn write_blocks(register: *mut u8, source: *const u8, count: usize, r
         );
     }
     #[cfg(target_arch = "aarch64")]
-    // SAFETY: the caller's promise.
+    // SAFETY: each block is aligned and accessible, the count is not zero and the source lies in
+    // the ring, as this function requires.
     unsafe {
         asm!(
             "dsb st", "2:", copy_block!(),

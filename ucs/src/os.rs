@@ -1,4 +1,4 @@
-//! What several parts ask of the operating system alike.
+//! Calls to the operating system that several modules share.
 
 use std::thread::{Builder, JoinHandle};
 

@@ -1,7 +1,7 @@
 //! A sorted map for what a worker keeps of each of its many peers.
 //!
-//! A third of a B-tree is empty, and up to half of a hash table. Here the entries lie in sorted runs,
-//! each of which is allocated at little more than its length.
+//! A third of a B-tree is empty, and up to half of a hash table. Here the entries lie in sorted
+//! runs, each of which is allocated at little more than its length.
 
 use std::ops::RangeInclusive;
 
@@ -12,7 +12,7 @@ const STEP: usize = 4;
 
 /// A sorted map with little unused room.
 pub struct PackedMap<K, V> {
-    /// None is empty.
+    /// No run is empty.
     runs: Vec<Vec<(K, V)>>,
 }
 
@@ -97,7 +97,7 @@ impl<K: Ord, V> PackedMap<K, V> {
         self.runs.iter().flatten().map(|entry| &entry.1)
     }
 
-    /// Those of some keys.
+    /// The values of the keys in a range, in order.
     pub fn values_of(&self, keys: RangeInclusive<K>) -> impl Iterator<Item = &V> {
         let (run, Ok(place) | Err(place)) = self.locate(keys.start());
         let entries = self.runs[run..].iter().flatten().skip(place);

@@ -2,7 +2,8 @@
 //!
 //! Free slots are on one of two stacks. [`Pool::trim`] releases the chunks that lie wholly on the
 //! `unused` stack, then moves every free slot there; a slot leaves it only when the `recent` stack
-//! runs dry. So taking and returning a slot keeps no statistics, yet a working set is never released.
+//! runs dry. So taking and returning a slot keeps no statistics, yet a working set is never
+//! released.
 
 use std::alloc::{self, Layout};
 use std::ptr::NonNull;
@@ -71,7 +72,7 @@ impl Pool {
     /// The slot came from [`get`](Self::get) on this pool, and is not used again.
     #[inline(always)]
     pub unsafe fn put(&mut self, slot: NonNull<u8>) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the slot came from this pool and is not used again, as this function requires.
         unsafe { self.recent.push(slot) }
     }
 

@@ -5,7 +5,8 @@
 use nix::errno::Errno;
 use nix::sys::epoll::{Epoll, EpollCreateFlags};
 
-/// Runs `open` while the closed standard streams are stood in for, by descriptors that take no bytes.
+/// Runs `open` while placeholder descriptors, which accept no bytes, occupy the numbers of any
+/// closed standard streams.
 pub fn avoid<T>(open: impl FnOnce() -> T) -> T {
     // SAFETY: the call takes no pointer, and only asks about the number.
     let is_closed =

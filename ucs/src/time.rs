@@ -17,7 +17,8 @@ impl Ticks {
         Self(cpu::cycle_counter())
     }
 
-    /// Whether that many ticks have passed since. It is so too if the counter has gone back.
+    /// Whether that many ticks have passed since this reading. It is also true if the counter has
+    /// gone back.
     #[inline(always)]
     pub fn has_aged(self, ticks: u64) -> bool {
         cpu::cycle_counter().wrapping_sub(self.0) >= ticks
@@ -41,7 +42,8 @@ pub fn to_nanos(ticks: u64) -> f64 {
     ticks as f64 * NANOS_PER_TICK.get_or_init(calibrate)
 }
 
-/// The ticks in about this many nanoseconds, within a factor of two, with no wait for a measurement.
+/// The ticks in about this many nanoseconds, within a factor of two, with no wait for a
+/// measurement.
 #[inline]
 pub fn roughly(nanos: u64) -> u64 {
     nanos.saturating_mul(cpu::nominal_counter_rate() / 1_000_000) / 1000

@@ -2,8 +2,8 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-/// Runs the application's code, and gives `None` if it panics. The panic hook has reported the panic
-/// by then.
+/// Runs the application's code, and gives `None` if it panics. The panic hook has reported the
+/// panic by then.
 #[inline]
 pub fn contain<T>(code: impl FnOnce() -> T) -> Option<T> {
     let payload = match catch_unwind(AssertUnwindSafe(code)) {
@@ -18,8 +18,8 @@ pub fn contain<T>(code: impl FnOnce() -> T) -> Option<T> {
 }
 
 /// Runs code that [contains](contain) every panic of the application's, so that only a bug in rucx
-/// can unwind out of it. That aborts the process, because unwinding would free a request or a buffer
-/// that a peer may still write. It costs no instruction otherwise.
+/// can unwind out of it. That aborts the process, because unwinding would free a request or a
+/// buffer that a peer may still write. It costs no instruction otherwise.
 #[inline(always)]
 pub fn forbid<T>(code: impl FnOnce() -> T) -> T {
     struct Abort;

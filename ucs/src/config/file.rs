@@ -50,7 +50,8 @@ pub(super) fn read(path: &Path) -> Result<String> {
         let why = format!("it is larger than the limit of {}", Bytes(MAX_SIZE));
         return Err(refuse(Status::ExceedsLimit, &why));
     }
-    // It is lossy, so a comment in a legacy encoding does no harm. A damaged value is refused later.
+    // It is lossy, so a comment in a legacy encoding does no harm. A damaged value is refused
+    // later.
     let text = encoding_rs::UTF_8.decode(&bytes).0.into_owned();
     Ok(if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text })
 }

@@ -40,7 +40,8 @@ impl Entry {
         &self.value
     }
 
-    /// The setting as a line of `ucx.conf`, quoted if a reader would take a part of it for a comment.
+    /// The setting as a line of `ucx.conf`, quoted if a reader would take a part of it for a
+    /// comment.
     #[doc(hidden)]
     pub fn assignment(&self) -> String {
         let (name, value) = (self.name(), self.value());
@@ -146,8 +147,8 @@ impl Config {
     /// The settings of `tables` and of this crate, from `ucx.conf` and the environment.
     ///
     /// The file is looked for in `/etc/ucx`, `$HOME`, `$UCX_CONFIG_DIR` and the current directory.
-    /// Each outranks those before it, and the environment outranks them all. With the `prefix` `MPI`,
-    /// `MPI_UCX_TLS` is preferred to `UCX_TLS`.
+    /// Each outranks those before it, and the environment outranks them all. With the `prefix`
+    /// `MPI`, `MPI_UCX_TLS` is preferred to `UCX_TLS`.
     ///
     /// Only the value that wins must be valid, so a user can override a bad line in a system file.
     pub fn load(tables: &[&'static Table], prefix: Option<&str>) -> Result<Self> {
@@ -181,8 +182,8 @@ impl Config {
         Ok(())
     }
 
-    /// Sets a value from code, which outranks every other source. `name` may be in any case, with or
-    /// without `UCX_`. A UCX setting that means nothing here is ignored; any other unknown name
+    /// Sets a value from code, which outranks every other source. `name` may be in any case, with
+    /// or without `UCX_`. A UCX setting that means nothing here is ignored; any other unknown name
     /// gives [`Status::NoElem`].
     pub fn set(&mut self, name: &str, value: &str) -> Result<()> {
         let name = name.trim().to_ascii_uppercase();

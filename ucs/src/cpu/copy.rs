@@ -3,7 +3,7 @@
 #[cfg(target_arch = "x86_64")]
 use std::arch::asm;
 
-/// How a long copy stores its bytes. Only those that this CPU can do are ever made.
+/// How a long copy stores its bytes. A value exists only for a method that this CPU supports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Stores(CopyMethod);
 
@@ -16,14 +16,15 @@ enum CopyMethod {
 }
 
 impl Stores {
-    /// As the C library sees fit.
+    /// The stores that the C library's `memmove` chooses.
     pub const PLAIN: Self = Self(CopyMethod::Plain);
     /// The length from which the choice matters.
     pub const SHORTEST: usize = 2048;
 
-    /// The best for a reader that shares a cache with this core. On AMD's CPUs that is whole, aligned
-    /// lines: the string instruction that C libraries use there is five times slower when the two
-    /// ranges start a few bytes apart within their pages, as a buffer and a record often do.
+    /// The best for a reader that shares a cache with this core. On AMD's CPUs that is whole,
+    /// aligned lines: the string instruction that C libraries use there is five times slower when
+    /// the two ranges start a few bytes apart within their pages, as a buffer and a record often
+    /// do.
     pub fn cached() -> Self {
         if is_amd() && has_vectors() { Self(CopyMethod::Lines) } else { Self::PLAIN }
     }
@@ -33,14 +34,15 @@ impl Stores {
         has_vectors().then_some(Self(CopyMethod::Streaming))
     }
 
-    /// Whether they go past the caches.
+    /// Whether the stores go past the caches.
     #[inline(always)]
     pub fn is_streaming(self) -> bool {
         self.0 == CopyMethod::Streaming
     }
 
-    /// The best for a reader that shares no cache with this core. Between the dies of AMD's CPUs, lines
-    /// move three times as fast through memory as from cache to cache. No others were measured.
+    /// The best for a reader that shares no cache with this core. Between the dies of AMD's CPUs,
+    /// lines move three times as fast through memory as from cache to cache. No others were
+    /// measured.
     pub fn distant() -> Self {
         Self::streaming().filter(|_| is_amd()).unwrap_or(Self::PLAIN)
     }
@@ -66,15 +68,16 @@ pub fn is_amd() -> bool {
 /// Copies `len` bytes, without a call when they are few.
 ///
 /// Either range may be one that other threads, processes or devices are using, and the two may
-/// overlap; the target then gets some mix of the bytes. That is why the copy is machine code that the
-/// compiler cannot see into, and so can assume nothing about.
+/// overlap; the target then gets some mix of the bytes. That is why the copy is machine code that
+/// the compiler cannot see into, and so can assume nothing about.
 ///
 /// # Safety
 /// The source is readable and the target writable, unless `len` is zero, and no reference to the
 /// target is in use.
 #[inline(always)]
 pub unsafe fn copy(source: *const u8, target: *mut u8, len: usize) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the source is readable and the target writable for `len` bytes, as this function
+    // requires.
     unsafe { copy_with(Stores::PLAIN, source, target, len) }
 }
 
@@ -107,8 +110,9 @@ pub unsafe fn copy_with(stores: Stores, source: *const u8, target: *mut u8, len:
         };
     }
 
-    // SAFETY: each arm touches only the first `len` bytes, for which the caller vouches. Stores other
-    // than the plain ones are made only on a CPU with AVX, and `SHORTEST` is more than three lines.
+    // SAFETY: each arm touches only the first `len` bytes, which this function requires to be
+    // valid. Stores other than the plain ones are made only on a CPU with AVX, and `SHORTEST` is
+    // more than three lines.
     unsafe {
         #[cfg(target_arch = "x86_64")]
         if len.wrapping_sub(8) <= 8 {

@@ -36,7 +36,8 @@ impl Destination {
             _ => substitute(value.strip_prefix("file:").unwrap_or(value)),
         };
         let failure = |cause| Error::os(format_args!("open the file {path} ({setting})"), cause);
-        // Appending lets the ranks of a job share a file. A FIFO with no reader must fail, not wait.
+        // Appending lets the ranks of a job share a file. A FIFO with no reader must fail, not
+        // wait.
         let flags = libc::O_NONBLOCK | libc::O_NOCTTY;
         let open = || OpenOptions::new().create(true).append(true).custom_flags(flags).open(&path);
         let file = crate::streams::avoid(open).map_err(failure)?;
@@ -81,8 +82,8 @@ fn replacement(letter: char) -> Option<String> {
     })
 }
 
-/// Makes one write, so that lines do not mix. A failure loses the line and raises neither SIGPIPE nor
-/// SIGXFSZ, which would end a C program.
+/// Makes one write, so that lines do not mix. A failure loses the line and raises neither SIGPIPE
+/// nor SIGXFSZ, which would end a C program.
 fn write_quietly(fd: BorrowedFd<'_>, line: &str) {
     const SIGNALS: [Signal; 2] = [Signal::SIGPIPE, Signal::SIGXFSZ];
     let Ok(mask) = SigSet::from_iter(SIGNALS).thread_swap_mask(SigmaskHow::SIG_BLOCK) else {

@@ -1,7 +1,7 @@
 //! The cache of one adapter: lookup, registration with its retries, and reading the journal.
 //!
-//! A hit takes a read lock that is split among threads, and writes only to its own region. No lock is
-//! held while memory is registered or deregistered, so a miss does not hold up other workers.
+//! A hit takes a read lock that is split among threads, and writes only to its own region. No lock
+//! is held while memory is registered or deregistered, so a miss does not hold up other workers.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -77,8 +77,8 @@ impl<R: Registrar> Cache<R> {
         &self.registrar
     }
 
-    /// The source that covers the heap, stacks and other private anonymous memory. Without one, each
-    /// use of such memory pays for a registration.
+    /// The source that covers the heap, stacks and other private anonymous memory. Without one,
+    /// each use of such memory pays for a registration.
     pub fn source(&self) -> Option<Source> {
         self.sources.iter().copied().find(|source| match source {
             Source::Owned => false,
@@ -153,7 +153,8 @@ impl<R: Registrar> Cache<R> {
         if lease.source() != Some(Source::Userfaultfd) {
             return Some(lease);
         }
-        // The other sources write the journal before the address is free. This one may be behind.
+        // The other sources write the journal before the address is free. Userfaultfd may be
+        // behind.
         let (monitor, pages) = (self.monitor?, pages(range));
         let is_watched = monitor.is_watched(&pages)?;
         let lease =
@@ -171,7 +172,7 @@ impl<R: Registrar> Cache<R> {
 
     #[cold]
     fn miss(&self, asked: Range<usize>, access: Access) -> Result<Lease<Registration<R>>> {
-        // An earlier unmap of this address, heard of late, would end the new registration.
+        // The late event of an earlier unmap of this address would end the new registration.
         self.monitor.map(Monitor::catch_up);
         self.store.collect();
         let most = pages(&asked).len().saturating_mul(WIDENING).min(self.limits.bytes);

@@ -1,8 +1,8 @@
 //! Whether the pages of a registration are still mapped, on kernels that have `MADV_GUARD_INSTALL`.
 //!
-//! That call discards pages, and sends userfaultfd no event. A process with `CAP_SYS_ADMIN` may read
-//! its frame numbers, and a pinned frame is never reused, so comparing those is exact. Any other process
-//! can learn only that a page is absent, which it is until it is touched again.
+//! That call discards pages, and sends userfaultfd no event. A process with `CAP_SYS_ADMIN` may
+//! read its frame numbers, and a pinned frame is never reused, so comparing those is exact. Any
+//! other process can learn only that a page is absent, which it is until it is touched again.
 
 use std::fs::File;
 use std::ops::Range;
@@ -47,7 +47,8 @@ impl Frames {
         if let Self::Numbers(pagemap) = self { Some(pagemap.as_raw_fd()) } else { None }
     }
 
-    /// Fills at most [`CHUNK`] entries, from the page with this number on, and says whether it could.
+    /// Fills at most [`CHUNK`] entries, from the page with this number on, and says whether it
+    /// could.
     fn read(&self, first: usize, entries: &mut [u64]) -> bool {
         let mut bytes = [0; CHUNK * size_of::<u64>()];
         if let Self::Numbers(pagemap) = self {
@@ -76,8 +77,8 @@ impl Frames {
         is_read.then(|| entries.into())
     }
 
-    /// Whether `pages` are as in the snapshot of a range that covers them and begins at `start`. A page
-    /// that was absent then was not pinned, and may change.
+    /// Whether `pages` are as in the snapshot of a range that covers them and begins at `start`. A
+    /// page that was absent then was not pinned, and may change.
     #[inline]
     pub fn are_unchanged(&self, pages: &Range<usize>, start: usize, snapshot: &[u64]) -> bool {
         if matches!(self, Self::NotNeeded) {

@@ -1,7 +1,8 @@
 //! The registrations that one cache keeps, by rights and address.
 //!
-//! Among those with the same rights, two may overlap but none contains another. Their order by start
-//! is thus also their order by end, so the last that starts at or before an address reaches furthest.
+//! Among those with the same rights, two may overlap but none contains another. Their order by
+//! start is thus also their order by end, so the last that starts at or before an address reaches
+//! furthest.
 //!
 //! Whatever is removed goes to the caller's `retired`, to be dropped once the lock is released:
 //! ending a registration is slow.
@@ -15,9 +16,9 @@ use super::{Access, Counters, Lease, covers};
 
 pub(super) struct Index<T> {
     by_access: [BTreeMap<usize, Lease<T>>; Access::COUNT],
-    /// Where the search for an idle region goes on: a table, and an address.
+    /// The clock hand, where the search for an idle region resumes: a table, and an address.
     hand: (usize, usize),
-    /// Without the hits of the regions that are still here.
+    /// The counters, without the hits of the regions that are still in the index.
     pub counters: Counters,
     pub uncovered: Uncovered,
 }

@@ -102,7 +102,8 @@ impl<T> fmt::Debug for Lease<T> {
 impl<T> Drop for Region<T> {
     fn drop(&mut self) {
         if self.process.is_inherited() {
-            // The child of a fork shares the adapter's handles, and would end its parent's registration.
+            // The child of a fork shares the adapter's handles, and would end its parent's
+            // registration.
             std::mem::forget(self.registration.take());
         }
     }

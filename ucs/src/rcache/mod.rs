@@ -10,7 +10,8 @@
 //!  Owned, fork ─────────────┘
 //! ```
 //!
-//! The kernel sends no event for `shmat` or `MADV_GUARD_INSTALL`, so a hit also asks it about the range.
+//! The kernel sends no event for `shmat` or `MADV_GUARD_INSTALL`, so a hit also asks it about the
+//! range.
 //!
 //! Nothing runs, and no handler is installed, until the first [`Cache`] is made.
 

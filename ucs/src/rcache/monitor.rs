@@ -1,9 +1,10 @@
 //! The thread that copies userfaultfd's events to the journal, and the wait for it to catch up.
 //!
 //! A call that unmaps watched memory blocks until this thread has read its event, and may hold any
-//! lock meanwhile, the allocator's above all. So the thread never allocates, frees or logs, which is
-//! why it is not a context's service thread. It lasts as long as the process: memory stays watched
-//! while any copy of the descriptor is open, and without a reader its unmapping would never return.
+//! lock meanwhile, the allocator's above all. So the thread never allocates, frees or logs, which
+//! is why it is not a context's service thread. It lasts as long as the process: memory stays
+//! watched while any copy of the descriptor is open, and without a reader its unmapping would never
+//! return.
 //!
 //! An address can be mapped again before its event is in the journal:
 //!
@@ -16,8 +17,9 @@
 //!
 //! The two spans overlap, so [`Monitor::catch_up`] waits for the end of one and then of the other.
 //!
-//! `shmat` with `SHM_REMAP` replaces a mapping and sends no event. But the new mapping is not watched,
-//! which [`Monitor::is_watched`] sees, and before it comes to be, its addresses go in the journal.
+//! `shmat` with `SHM_REMAP` replaces a mapping and sends no event. But the new mapping is not
+//! watched, which [`Monitor::is_watched`] sees, and before it comes to be, its addresses go in the
+//! journal.
 
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd};
@@ -47,7 +49,7 @@ pub(super) struct Monitor {
     pub frames: Frames,
     /// Held from before events are read until they are in the journal.
     reading: Mutex<()>,
-    /// The same, for those who need not wait.
+    /// True while `reading` is held, so that others can check without locking.
     is_reading: AtomicBool,
     /// Whether the kernel showed the first event as a change under way.
     is_proven: AtomicBool,
@@ -80,7 +82,7 @@ impl Monitor {
             watches: 0.into(),
             is_crowded: false.into(),
         }));
-        spawn_without_signals("rucx-unmaps", "the thread that hears of unmaps", || monitor.run())
+        spawn_without_signals("rucx-unmaps", "the thread that monitors unmaps", || monitor.run())
             .inspect_err(|_| monitor.close())?;
         // The thread allocates as it starts. The unmap waits for that, with no lock held, and
         // nothing else is watched before it returns.
@@ -121,7 +123,8 @@ impl Monitor {
     /// Closes the descriptors where no thread reads the events, as in the child of a fork.
     pub fn close(&self) {
         if !self.has_ended.swap(true, SeqCst) {
-            // SAFETY: the monitor is never dropped, and does not use the descriptor once it has ended.
+            // SAFETY: the monitor is never dropped, and does not use the descriptor once it has
+            // ended.
             unsafe { libc::close(self.events.as_fd().as_raw_fd()) };
             if let Some(pagemap) = self.frames.descriptor() {
                 // SAFETY: frames are read only while the monitor runs.
@@ -147,14 +150,15 @@ impl Monitor {
             return false;
         }
         if self.is_watched(mappings) != Some(true) {
-            // They may have replaced watched memory without an event, which no hit could tell afterwards.
+            // These mappings may have replaced watched memory without an event, which no hit could
+            // tell afterwards.
             journal::write(mappings.clone());
         }
         self.events.watch(mappings).is_ok()
     }
 
-    /// [Catches up](Self::catch_up), and says whether all of a range of whole pages is watched. It is
-    /// `None` if it could not catch up.
+    /// [Catches up](Self::catch_up), and says whether all of a range of whole pages is watched. It
+    /// is `None` if it could not catch up.
     #[inline]
     pub fn is_watched(&self, pages: &Range<usize>) -> Option<bool> {
         if !self.is_running() {
@@ -177,7 +181,8 @@ impl Monitor {
         )
     }
 
-    /// Waits until the journal has every unmap that began before this call, and says whether it has.
+    /// Waits until the journal has every unmap that began before this call, and says whether it
+    /// has.
     #[inline]
     pub fn catch_up(&self) -> bool {
         let ask = || self.events.is_quiet().then_some(());
@@ -194,7 +199,8 @@ impl Monitor {
     }
 }
 
-/// Asks again until the kernel is quiet. Other threads may unmap without a pause, so this is bounded.
+/// Asks again until the kernel is quiet. Other threads may unmap without a pause, so this is
+/// bounded.
 #[cold]
 fn retry<T>(ask: impl Fn() -> Option<T>) -> Option<T> {
     (0..YIELDS).find_map(|_| {

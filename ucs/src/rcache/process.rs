@@ -1,7 +1,7 @@
 //! What the caches of a process share: the sources of invalidation, and the list of the caches.
 //!
-//! The child of a fork starts afresh. It never touches its parent's state, whose locks may have been
-//! held at the fork.
+//! The child of a fork starts afresh. It never touches its parent's state, whose locks may have
+//! been held at the fork.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -45,7 +45,7 @@ impl Process {
         let id = std::process::id();
         loop {
             let known = CURRENT.load(SeqCst);
-            // SAFETY: see `CURRENT`.
+            // SAFETY: `CURRENT` is null or points to a state that is never freed.
             if let Some(process) = unsafe { known.as_ref() }.filter(|process| process.id == id) {
                 return process;
             }
@@ -63,7 +63,8 @@ impl Process {
         self.is_inherited.load(Relaxed)
     }
 
-    /// Begins to write the journal, and to hear of forks. Says whether forks will be heard of.
+    /// Enables the journal and installs the fork handlers. Returns whether the handlers are
+    /// installed.
     pub fn prepare_for_caches() -> bool {
         // SAFETY: the handlers take no lock and do not allocate.
         HAS_CACHES.swap(true, SeqCst)
@@ -101,7 +102,7 @@ extern "C" fn in_parent() {
 }
 
 extern "C" fn in_child() {
-    // SAFETY: see `CURRENT`.
+    // SAFETY: `CURRENT` is null or points to a state that is never freed.
     if let Some(parent) = unsafe { CURRENT.swap(ptr::null_mut(), SeqCst).as_ref() } {
         parent.is_inherited.store(true, Relaxed);
         if let Some(Ok(monitor)) = parent.monitor.get() {
@@ -151,8 +152,8 @@ pub fn expect_reports(is_expected: bool) {
     }
 }
 
-/// Tells every cache that the pages of a range go. It does not allocate, lock or wait, so it may be
-/// called from inside an allocator or a signal handler, on any thread.
+/// Tells every cache that a range is losing its pages. It does not allocate, lock or wait, so it
+/// may be called from inside an allocator or a signal handler, on any thread.
 #[inline]
 pub fn report_unmap(start: usize, len: usize) {
     if len > 0 && HAS_CACHES.load(SeqCst) {

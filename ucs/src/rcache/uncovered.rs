@@ -1,7 +1,9 @@
-//! The mappings for which a cache has lately found no source, so that its user can avoid registering them.
+//! The mappings for which a cache has lately found no source, so that its user can avoid
+//! registering them.
 //!
 //! Nothing need tell when such a mapping goes, so an entry may be wrong. That costs only time, and
-//! not for long: an entry gives a limited number of answers, and then the next registration looks again.
+//! not for long: an entry gives a limited number of answers, and then the next registration looks
+//! again.
 
 use std::collections::VecDeque;
 use std::ops::Range;

@@ -10,7 +10,7 @@ use nix::errno::Errno;
 
 use crate::{Error, Result, Status};
 
-/// Gives up faults in kernel mode, for which any user may have a descriptor.
+/// Declines faults in kernel mode, which lets an unprivileged user open a descriptor.
 const USER_MODE_ONLY: i32 = 1;
 const API: u64 = 0xaa;
 
@@ -66,7 +66,8 @@ impl Userfaultfd {
     #[inline]
     fn request<const N: usize>(&self, number: u32, mut words: [u64; N]) -> nix::Result<[u64; N]> {
         let code = libc::_IOWR::<[u64; N]>(API as u32, number);
-        // SAFETY: the code holds the argument's size, and none of these requests touches other memory.
+        // SAFETY: the code holds the argument's size, and none of these requests touches other
+        // memory.
         Errno::result(unsafe { libc::ioctl(self.0.as_raw_fd(), code, words.as_mut_ptr()) })?;
         Ok(words)
     }
@@ -86,16 +87,17 @@ impl Userfaultfd {
         self.request(REQUEST_WRITEPROTECT, [0; 3]) == Err(Errno::EINVAL)
     }
 
-    /// Whether a range of whole pages lies in one mapping that is watched. It is `None` unless the kernel
-    /// [is quiet](Self::is_quiet).
+    /// Whether a range of whole pages lies in one mapping that is watched. It is `None` unless the
+    /// kernel [is quiet](Self::is_quiet).
     ///
-    /// The request maps pages from a file's cache, so on anonymous memory it fails and does nothing. The
-    /// kernel looks for the mapping first, and says `ENOENT` if there is none or it is not registered.
+    /// The request maps pages from a file's cache, so on anonymous memory it fails and does
+    /// nothing. The kernel looks for the mapping first, and says `ENOENT` if there is none or it is
+    /// not registered.
     #[inline]
     pub fn is_in_watched_mapping(&self, range: &Range<usize>) -> Option<bool> {
         match self.request(REQUEST_CONTINUE, [range.start as u64, range.len() as u64, 0, 0]) {
             Err(Errno::EAGAIN) => None,
-            // The second is the answer for whole huge pages.
+            // `EFAULT` is the answer for whole huge pages.
             outcome => Some(matches!(outcome, Err(Errno::EINVAL | Errno::EFAULT))),
         }
     }
@@ -112,7 +114,8 @@ impl Userfaultfd {
                 (EVENT_UNMAP | EVENT_REMOVE, [start, end, _]) => lost(start..end),
                 (EVENT_REMAP, [from, to, len]) => {
                     lost(from..from.saturating_add(len));
-                    // What was there may have gone without an event, and the place is watched again.
+                    // What was there may have gone without an event, and the place is watched
+                    // again.
                     lost(to..to.saturating_add(len));
                 }
                 _ => {}

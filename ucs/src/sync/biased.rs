@@ -1,8 +1,8 @@
 //! A lock that its owner takes with plain loads and stores, and a rare visitor at a high price.
 //!
 //! Each side raises its flag and then reads the other's, which needs a full fence in between. The
-//! visitor pays for both with `membarrier`, which runs a fence on every thread of the process. Where
-//! the kernel does not offer it, both sides fence.
+//! visitor pays for both with `membarrier`, which runs a fence on every thread of the process.
+//! Where the kernel does not offer it, both sides fence.
 
 use std::cell::UnsafeCell;
 use std::ops::{Deref, DerefMut};
@@ -106,7 +106,8 @@ impl<T> Owner<T> {
 pub struct Visitor<T>(Arc<Shared<T>>);
 
 impl<T> Visitor<T> {
-    /// Locks, waiting if the owner is inside. `None` if the kernel refuses the fence that it offered.
+    /// Locks, waiting if the owner is inside. `None` if the kernel refuses the fence that it
+    /// offered.
     pub fn lock(&mut self) -> Option<Guard<'_, T>> {
         let guard = self.announce()?;
         // Acquires what the owner wrote.
@@ -122,7 +123,8 @@ impl<T> Visitor<T> {
         self.announce().filter(|_| !self.0.owner_inside.load(Ordering::Acquire))
     }
 
-    /// Keeps the owner from coming in. The guard is of no use until it is seen to be out.
+    /// Keeps the owner from entering. The guard must not be used until the owner is seen to be
+    /// outside.
     fn announce(&self) -> Option<Guard<'_, T>> {
         let shared = &*self.0;
         shared.visitor_inside.store(true, Ordering::Relaxed);
@@ -152,7 +154,8 @@ impl<T> Deref for Guard<'_, T> {
 impl<T> DerefMut for Guard<'_, T> {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut T {
-        // SAFETY: as for `deref`.
+        // SAFETY: the other side stays out while this side's flag is raised, and this side's only
+        // guard is borrowed mutably.
         unsafe { &mut *self.value.get() }
     }
 }

@@ -1,5 +1,5 @@
-//! The biased lock lets one side in at a time: in loom with a fence on each side, and on real threads
-//! with the kernel's.
+//! The biased lock lets one side in at a time: in loom with a fence on each side, and on real
+//! threads with the kernel's.
 
 use super::biased;
 

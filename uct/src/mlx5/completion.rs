@@ -1,4 +1,4 @@
-//! A completion queue: a ring of CQEs, each with a bit that changes from lap to lap.
+//! A completion queue: a ring of CQEs, each with an owner bit that flips from lap to lap.
 //!
 //! ```text
 //! | 64 bytes of data, in a 128-byte entry | 32 bytes of data | length, queue pair, WQE | kind, bit |
@@ -24,7 +24,7 @@ use crate::verbs::{Channel, Cq, Device, Fault, Origin};
 const CQE: usize = size_of::<mlx5_cqe64>();
 /// Queue pairs' numbers, and the adapter's count of CQEs, have 24 bits.
 const LOW_24: u32 = 0xff_ffff;
-/// The words of the record: how many CQEs were read, and the last request for an event.
+/// The words of the doorbell record: how many CQEs were read, and the last request for an event.
 const READ: usize = 0;
 const ARMED: usize = 1;
 
@@ -42,7 +42,8 @@ pub(super) fn create(device: &Device, entries: u32, to: Option<&Arc<Channel>>) -
             (library.mlx5dv_create_cq)(device.pd.context(), &mut wanted, &mut format)
         })
     }?;
-    // Until it is asked this, libmlx5 removes the entries of each queue pair that it destroys.
+    // Until it is asked for the queue's layout, libmlx5 removes the entries of each queue pair that
+    // it destroys.
     parts_of(&cq).map(|_| cq)
 }
 
@@ -61,9 +62,9 @@ pub(crate) struct CompletionQueue {
     read: u32,
     record: *mut u32,
     receives: Option<Tail>,
-    /// By queue pair.
+    /// The work ids of each send queue, by queue pair number.
     sends: BTreeMap<u32, Ids>,
-    /// At this many, those that were destroyed are dropped.
+    /// When `sends` reaches this size, the entries of destroyed queues are dropped.
     crowd: usize,
     register: *mut u8,
     number: u32,
@@ -98,13 +99,14 @@ impl CompletionQueue {
         sends.is_attached = true;
     }
 
-    /// Takes the completions of a send queue from now on. Those that are here under its number are
-    /// void: they are from before its reset, or of a queue pair that had the number earlier.
+    /// Reports the completions of a send queue from now on. Unread CQEs with its number are
+    /// discarded: they are from before its reset, or from an earlier queue pair with that number.
     pub fn listen(&mut self, sends: &SendQueue) {
         let number = sends.qp().number;
         let unread = (0..self.size).map_while(|ahead| self.written(self.read.wrapping_add(ahead)));
         for (cqe, last) in unread {
-            // SAFETY: the adapter leaves an entry alone until it is read. No queue pair here is zero.
+            // SAFETY: the adapter leaves an entry alone until it is read. No queue pair here is
+            // zero.
             let cqe = unsafe { &mut *cqe };
             let is_of_send = matches!(last >> 4, MLX5_CQE_REQ | MLX5_CQE_REQ_ERR);
             if is_of_send && u32::from_be(cqe.sop_drop_qpn) & LOW_24 == number {
@@ -123,16 +125,17 @@ impl CompletionQueue {
         self.receives.get_or_insert_with(|| receives.tail());
     }
 
-    /// `None` for a CQE of no queue that is attached.
+    /// Decodes a CQE. Returns `None` if it belongs to no attached queue.
     ///
     /// # Safety
     /// The adapter has written the CQE, whose last byte is given.
     #[inline(always)]
     unsafe fn parse(&mut self, cqe: *const mlx5_cqe64, last: u8) -> Option<Completion> {
-        // SAFETY: the caller's promise. The adapter leaves it alone until the record moves on.
+        // SAFETY: the adapter has written the CQE, as this function requires, and leaves it alone
+        // until the doorbell record moves on.
         let mlx5_cqe64 { byte_cnt, sop_drop_qpn, wqe_counter, .. } = unsafe { cqe.read() };
         let (qp, index) = (u32::from_be(sop_drop_qpn) & LOW_24, u16::from_be(wqe_counter));
-        // SAFETY: as above.
+        // SAFETY: the CQE is written and left alone, and an error CQE has the same size.
         let failure = || Err(fault(unsafe { &*cqe.cast() }, index));
         let (id, outcome) = match last >> 4 {
             MLX5_CQE_RESP_WR_IMM..=MLX5_CQE_RESP_SEND_INV => {
@@ -227,7 +230,8 @@ impl Completions for CompletionQueue {
     }
 
     fn arm(&mut self) -> Result<(), Fault> {
-        // The adapter takes a request for a repeat unless its two bits count the events so far.
+        // The adapter ignores a request as a duplicate unless its two sequence bits count the
+        // events so far.
         let request = (self.cq.events() & 3) << 28 | self.read & LOW_24;
         // SAFETY: the record is the queue's. All threads share the register, one word at a time.
         unsafe {

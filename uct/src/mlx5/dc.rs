@@ -51,10 +51,10 @@ fn target(port: &Port, ours: End, cq: &Arc<Cq>, srq: &Arc<Srq>, key: u64) -> Res
     Ok(qp)
 }
 
-/// The way to the far port of a path. On RoCE, the kernel must find the next hop's MAC address,
+/// The route to the far port of a path. On RoCE, the kernel must find the next hop's MAC address,
 /// which can take as long as ARP does.
 fn route(path: &Path) -> Result<Route> {
-    // No connection is made in which the two could agree on the smaller.
+    // DC has no connection in which the two ends could agree on the smaller MTU.
     if path.ours.mtu != path.theirs.mtu {
         let why = format!("the MTUs differ {path}; set UCX_IB_PATH_MTU to the smaller");
         return Err(Error::new(Status::Unsupported, why));
@@ -67,8 +67,8 @@ fn route(path: &Path) -> Result<Route> {
     Ok(Route::new(vector, address.is_global != 0 || !path.port.device.settings.compact_vector))
 }
 
-/// A send queue for any targets. It finishes with one before it turns to the next, and the failure
-/// of one stops it for all.
+/// A DC initiator: a send queue that reaches any target. It finishes with one target before it
+/// turns to the next, and the failure of one stops it for all.
 pub(crate) struct Initiator {
     pub(super) sends: SendQueue,
     route: Route,
@@ -95,7 +95,8 @@ impl Sends for Initiator {
 
     #[inline(always)]
     unsafe fn push(&mut self, work: Work) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the queue has room and the work's memory stays valid, as this function requires.
+        // An initiator passes its route.
         unsafe { self.sends.push_to(work, Some(&self.route)) }
     }
 
@@ -111,7 +112,8 @@ impl Sends for Initiator {
         message: *const [u8],
         signal: bool,
     ) -> Result<(), Fault> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the queue is attached, has room and is all rung, and the message may go inline,
+        // as this function requires. An initiator passes its route.
         unsafe { self.sends.send_now_to(id, message, signal, Some(&self.route)) };
         Ok(())
     }
@@ -187,7 +189,8 @@ impl Backend for Dynamic {
     }
 
     unsafe fn attach(completions: &mut CompletionQueue, initiator: &mut Initiator) {
-        // SAFETY: the caller's promise.
+        // SAFETY: one thread at a time uses the attached queues of a doorbell, as this function
+        // requires.
         unsafe { completions.attach(&mut initiator.sends) }
     }
 

@@ -1,13 +1,14 @@
 //! The registers by which a worker's send queues on one port tell the adapter of new WQEs.
 //!
-//! A ring is either the first word of a WQE, after which the adapter fetches it, or the whole WQE
-//! (*BlueFlame*), which spares that read. A register has two buffers, which are used in turn.
+//! Ringing writes either the first word of a WQE, after which the adapter fetches the rest, or the
+//! whole WQE (*BlueFlame*), which spares that read. A register has two buffers, which are used in
+//! turn.
 //!
-//! Two threads' stores to one register would mix, and libmlx5's lock for those that it shares cannot
-//! be taken from here. But a queue pair may be rung at either register of its page, and a thread
-//! domain keeps everyone else off one. So two domains take a page: one register is the worker's, and
-//! the other serves the service thread's trials. Every ring ends with a fence, so none is left in a
-//! core when the worker moves to another thread.
+//! Two threads' stores to one register would mix, and libmlx5's lock for those that it shares
+//! cannot be taken from here. But a queue pair may be rung at either register of its page, and a
+//! thread domain keeps everyone else off one. So two domains take a page: one register is the
+//! worker's, and the other serves the service thread's trials. Every ring ends with a fence, so
+//! none is left in a core when the worker moves to another thread.
 
 use std::cell::UnsafeCell;
 use std::mem::ManuallyDrop;
@@ -24,7 +25,8 @@ use crate::verbs::{Cq, Device, MmioMode, ThreadDomain};
 /// The adapter's page, whatever the CPU's is.
 const PAGE: usize = 4096;
 
-/// libmlx5 hands registers out and takes them back in order, so pairs stay together under this.
+/// libmlx5 hands out registers and takes them back in order, so creating and destroying two domains
+/// under this lock keeps their registers on one page.
 static PAIRING: Mutex<()> = Mutex::new(());
 
 pub(super) struct Register {
@@ -45,7 +47,7 @@ impl Register {
 }
 
 pub(crate) struct Doorbell {
-    /// Only queues that are attached use it.
+    /// The worker's register. Only attached queues use it.
     pub(super) worker: UnsafeCell<Register>,
     pub(super) spare: Mutex<Register>,
     /// The most bytes of a WQE that are copied to a register.

@@ -46,7 +46,8 @@ impl Library {
     }
 }
 
-/// Asks where the parts of an object are. `link` names the object, and the place for the answer.
+/// Asks libmlx5 for the layout of an object. `link` enters the object, and the place for the
+/// answer, in the request.
 ///
 /// # Safety
 /// The object lives, is of this device, and is of the `kind` that `link` sets.
@@ -57,7 +58,8 @@ pub(super) unsafe fn locate<T: Zeroed>(
 ) -> Result<T> {
     let (library, mut request, mut parts) = (Library::of(pd)?, mlx5dv_obj::zeroed(), T::zeroed());
     link(&mut request, &mut parts);
-    // SAFETY: the caller's promise.
+    // SAFETY: the object lives, belongs to this device and is of that `kind`, as this function
+    // requires.
     check(unsafe { (library.mlx5dv_init_obj)(&mut request, kind) })
         .map_err(|cause| pd.failed("locate a queue", cause))?;
     Ok(parts)

@@ -1,8 +1,8 @@
 //! ConnectX adapters, driven directly.
 //!
 //! libmlx5 makes the queues and says where they are. From then on it is left out: [WQEs](wqe) are
-//! written into the [send queue](send) and the [receive queue](receive), the [doorbell] is rung, and
-//! [CQEs](completion) are read, all from here. Nothing needs DEVX.
+//! written into the [send queue](send) and the [receive queue](receive), the [doorbell] is rung,
+//! and [CQEs](completion) are read, all from here. Nothing needs DEVX.
 
 mod completion;
 mod dc;
@@ -43,7 +43,7 @@ impl Backend for Direct {
     type Vector = ();
 
     fn drives(device: &Device) -> bool {
-        // With these, libmlx5 has the adapter expect a checksum in every WQE.
+        // With these variables set, libmlx5 has the adapter expect a checksum in every WQE.
         let is_signed = ["MLX5_QP_SIGNATURE", "MLX5_SRQ_SIGNATURE"].map(std::env::var_os);
         ucs::mmio::IS_SUPPORTED
             && device.settings.shares_receives
@@ -73,7 +73,8 @@ impl Backend for Direct {
     }
 
     unsafe fn attach(completions: &mut CompletionQueue, sends: &mut SendQueue) {
-        // SAFETY: the caller's promise.
+        // SAFETY: one thread at a time uses the attached queues of a doorbell, as this function
+        // requires.
         unsafe { completions.attach(sends) }
     }
 

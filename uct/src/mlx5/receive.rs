@@ -29,7 +29,7 @@ struct Wqe {
 #[derive(Clone)]
 struct List {
     wqes: *mut Wqe,
-    /// Their number, a power of two, less one.
+    /// The number of WQEs, a power of two, less one.
     mask: u16,
     _srq: Arc<Srq>,
 }
@@ -47,7 +47,7 @@ impl List {
 struct Head {
     list: List,
     index: u16,
-    /// How many were ever posted, as the record has it.
+    /// How many buffers were ever posted, as the doorbell record has it.
     posted: u16,
     record: *mut u32,
 }

@@ -1,7 +1,8 @@
-//! A send queue: a ring of blocks, a record in memory of how far it is filled, and a doorbell.
+//! A send queue: a ring of 64-byte blocks, a doorbell record of how far it is filled, and a
+//! doorbell register.
 //!
-//! The ring holds as many of the longest WQE as were asked for, so its users count requests and need
-//! not know of blocks. The adapter counts blocks, in 16 bits.
+//! The ring holds as many of the longest WQE as were asked for, so its users count requests and
+//! need not know of blocks. The adapter counts blocks, in 16 bits.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -27,16 +28,17 @@ pub(crate) struct SendQueue {
     ring: Ring,
     /// The block at which the next WQE starts.
     head: u16,
-    /// That of the last WQE, if some are not rung, and whether it is the only one.
+    /// The first block of the last WQE, if some WQEs are not rung, and whether it is the only such
+    /// WQE.
     unrung: Option<(u16, bool)>,
     number: u32,
-    /// It is for the first block that is not rung.
+    /// The prepared control segment for the first block that is not rung.
     draft: Draft,
     last_block: usize,
-    /// The low half of the record. The other stays zero.
+    /// The low half of the doorbell record. The other half stays zero.
     record: *mut u16,
     may_copy: bool,
-    /// The worker has it, and no longer the thread that made it.
+    /// The queue belongs to the worker, and no longer to the thread that made it.
     pub(super) is_attached: bool,
     is_routed: bool,
     pub(super) ids: Ids,
@@ -50,7 +52,7 @@ unsafe impl Send for SendQueue {}
 /// Makes a reliably connected queue pair, or a DC initiator, and says where its parts are.
 ///
 /// # Safety
-/// The domain outlives it.
+/// The domain outlives the queue pair.
 pub(super) unsafe fn make(
     domain: &ThreadDomain,
     cqs: [&Arc<Cq>; 2],
@@ -86,7 +88,7 @@ pub(super) unsafe fn make(
 }
 
 impl SendQueue {
-    /// With `is_routed`, it is a DC initiator's.
+    /// Creates the send queue of an RC queue pair, or with `is_routed` of a DC initiator.
     pub(super) fn create(
         doorbell: &Arc<Doorbell>,
         cqs: [&Arc<Cq>; 2],
@@ -124,7 +126,7 @@ impl SendQueue {
         })
     }
 
-    /// Notes the id of the next WQE, and returns where that starts.
+    /// Records the id of the next WQE, and returns where that WQE starts.
     #[inline(always)]
     fn name(&self, id: u64) -> *mut u8 {
         let (start, block) = (self.ring.start, usize::from(self.head) & self.last_block);
@@ -154,7 +156,8 @@ impl SendQueue {
         signal: bool,
         route: Option<&Route>,
     ) {
-        // SAFETY: the caller's promise. The queue is attached, so the worker's register is this thread's.
+        // SAFETY: the queue has room and a block from the message's start is readable, as this
+        // function requires. The queue is also attached, so the worker's register is this thread's.
         unsafe {
             let (head, wqe) = (self.head, self.name(id));
             if !wqe::write_short(wqe, (&self.draft, signal), message, route) {
@@ -182,7 +185,8 @@ impl SendQueue {
         route: Option<&Route>,
     ) {
         let data = [Segment::new(message.cast(), message.len(), 0), Segment::NONE];
-        // SAFETY: the caller's promise.
+        // SAFETY: the queue has room, the message is readable, and there is a route exactly for an
+        // initiator, as this function requires.
         unsafe {
             self.push_to(Work { id, operation: Operation::Send, data, is_inline: true }, route)
         };
@@ -235,7 +239,8 @@ impl Sends for SendQueue {
 
     #[inline(always)]
     unsafe fn push(&mut self, work: Work) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the queue has room and the work's memory stays valid, as this function requires.
+        // An RC queue needs no route.
         unsafe { self.push_to(work, None) }
     }
 
@@ -252,7 +257,8 @@ impl Sends for SendQueue {
         message: *const [u8],
         signal: bool,
     ) -> Result<(), Fault> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the queue is attached, has room and is all rung, and the message may go inline,
+        // as this function requires. An RC queue needs no route.
         unsafe { self.send_now_to(id, message, signal, None) };
         Ok(())
     }

@@ -4,8 +4,8 @@
 //! | control | route (DC) | remote address (not a send) | operands (atomic) | pointers, or inline data |
 //! ```
 //!
-//! Each segment is a multiple of 16 bytes. A WQE starts on a 64-byte block of the queue, and may run
-//! past the queue's end into its start.
+//! Each segment is a multiple of 16 bytes. A WQE starts on a 64-byte block of the queue, and may
+//! run past the queue's end into its start.
 
 use std::fmt;
 use std::mem::{MaybeUninit, offset_of};
@@ -25,7 +25,8 @@ pub(super) const INLINE_LEAD: usize = size_of::<u32>();
 pub(crate) struct Route(mlx5_wqe_av);
 
 impl Route {
-    /// Within an InfiniBand subnet, the first unit of the vector says it all.
+    /// Makes a route from an address vector. Within an InfiniBand subnet, its first 16 bytes are
+    /// enough.
     pub(super) fn new(vector: mlx5_wqe_av, is_long: bool) -> Self {
         let extent = if is_long { MLX5_EXTENDED_UD_AV } else { 0 };
         Self(mlx5_wqe_av { dqp_dct: extent.to_be(), ..vector })
@@ -38,7 +39,7 @@ impl Route {
         Self(mlx5_wqe_av { dc_key: key.to_be(), dqp_dct, ..self.0 })
     }
 
-    /// The bytes that it takes of a WQE.
+    /// How many bytes the route takes in a WQE.
     #[inline(always)]
     pub(super) fn size(&self) -> usize {
         if self.0.dqp_dct & MLX5_EXTENDED_UD_AV.to_be() != 0 { size_of::<Self>() } else { UNIT }
@@ -104,7 +105,8 @@ pub(super) unsafe fn write_short(
     if len > room || route.is_some_and(|route| route.size() > UNIT) {
         return false;
     }
-    // SAFETY: the caller's promise. Each piece lies within the room, at both ends.
+    // SAFETY: the block is free and a block from the message's start is readable, as this function
+    // requires. Each piece lies within `room`, in the source and in the block.
     unsafe {
         block.cast::<Draft>().copy_from_nonoverlapping(draft, 1);
         block.add(Draft::UNITS).write((lead + INLINE_LEAD + len).div_ceil(UNIT) as u8);
@@ -139,7 +141,7 @@ pub(super) fn longest(inline: usize, is_routed: bool) -> usize {
 #[derive(Clone, Copy)]
 pub(super) struct Ring {
     pub start: *mut u8,
-    /// Its length, a power of two, less one.
+    /// The queue's length, a power of two, less one.
     pub mask: usize,
 }
 
@@ -171,7 +173,8 @@ impl Ring {
             swap_add: swap_add.to_be(),
             compare: compare.to_be(),
         };
-        // SAFETY: the caller's promise. A route fits the first block, which never wraps.
+        // SAFETY: the blocks are free and inline data is readable, as this function requires. A
+        // route fits the first block, which never wraps.
         unsafe {
             if let Some(route) = route {
                 self.at(writer.offset).cast::<Route>().write(*route);
@@ -219,7 +222,7 @@ impl Ring {
     /// The queue lives.
     pub unsafe fn read(self, index: u16) -> Wqe {
         let first = usize::from(index) * BLOCK;
-        // SAFETY: the caller's promise; each unit lies in the ring.
+        // SAFETY: the queue lives, as this function requires, and each unit lies in the ring.
         let unit = |number| unsafe { self.at(first + number * UNIT).cast::<[u8; UNIT]>().read() };
         Wqe((0..usize::from(unit(0)[7] & 0x3f).max(1)).map(unit).collect())
     }
@@ -236,7 +239,7 @@ impl Writer {
     #[inline(always)]
     unsafe fn put<T>(&mut self, segment: T) {
         const { assert!(size_of::<T>() == UNIT) };
-        // SAFETY: the caller's promise. No unit crosses the ring's end.
+        // SAFETY: the next unit is free, as this function requires. No unit crosses the ring's end.
         unsafe { self.ring.at(self.offset).cast::<T>().write(segment) };
         self.offset += UNIT;
     }
@@ -248,7 +251,8 @@ impl Writer {
         let (source, len) =
             (std::ptr::with_exposed_provenance::<u8>(address as usize), len as usize);
         let before_end = len.min(self.ring.mask + 1 - (self.offset & self.ring.mask));
-        // SAFETY: the caller's promise.
+        // SAFETY: the data is readable and the next `len` bytes of the ring are free, as this
+        // function requires.
         unsafe {
             ucs::cpu::copy(source, self.ring.at(self.offset), before_end);
             if before_end < len {
@@ -259,7 +263,7 @@ impl Writer {
     }
 }
 
-/// A copy of a WQE, which prints as the adapter's vendor reads them.
+/// A copy of a WQE, which prints in the form that the adapter's vendor uses.
 pub(super) struct Wqe(pub Vec<[u8; UNIT]>);
 
 impl Wqe {

@@ -1,5 +1,5 @@
-//! Put, get and atomics. Short ones are copied through the lane's own memory. Long ones go from and
-//! to the user's, in pieces that take the rails in turn.
+//! Put, get and atomics. Short accesses are copied through the lane's send buffers. Long ones use
+//! the user's memory directly, in pieces that are striped over the rails.
 
 use std::collections::VecDeque;
 
@@ -24,19 +24,19 @@ const LONGEST_PIECE: usize = 1 << 20;
 const PAGE: usize = 4096;
 
 struct Running {
-    /// Its work requests that are not complete, and one more while some are not posted.
+    /// The number of incomplete work requests, plus one while some are not posted yet.
     parts: usize,
     outcome: Result<(), Status>,
     _leases: SmallVec<[Lease<Mr>; 2]>,
 }
 
-/// What is not posted of the newest access.
+/// The part of the newest access that is not posted yet.
 struct Unposted {
     is_put: bool,
     local: *mut [u8],
     remote: u64,
     piece: usize,
-    /// The index, local key and remote key of each rail that it takes, the next one first.
+    /// The index, local key and remote key of each rail that the access uses, the next one first.
     rails: SmallVec<[(usize, u32, u32); 2]>,
 }
 
@@ -45,7 +45,7 @@ struct Unposted {
 pub(super) struct Accesses {
     running: VecDeque<Running>,
     unposted: Option<Unposted>,
-    /// The least that is worth a rail of its own.
+    /// The fewest bytes for which an access uses one more rail.
     stripe: usize,
 }
 
@@ -84,7 +84,7 @@ impl Accesses {
         }
     }
 
-    /// Posts no more of the newest access, which fails.
+    /// Fails the newest access if part of it is not posted yet, and drops that part.
     pub fn abandon(&mut self, status: Status, counters: &mut CompletionCounters) {
         if self.unposted.take().is_some() {
             self.finish_part(counters.accesses + self.running.len() as u64, Err(status), counters);
@@ -160,12 +160,13 @@ impl<B: Backend> Lane<B> {
         let (first, key) = rails[0];
         if local.len() <= SEGMENT && is_put {
             let to = Destination { region: region.id(), address: remote, key };
-            // SAFETY: the caller's promise.
+            // SAFETY: `local` is readable, as a put requires, and is no longer than a segment.
             unsafe { self.rails[first].push_copied_put(tx_contexts, local, to) }?;
             self.ring_rails(tx_contexts);
             return Ok(Posted::Done);
         } else if local.len() <= SEGMENT {
-            // SAFETY: the caller's promise.
+            // SAFETY: `local` stays writable until completion, as a get requires, and is no longer
+            // than a segment.
             return unsafe {
                 self.fetch(tx_contexts, first, Operation::Read { address: remote, key }, local)
             };
@@ -201,7 +202,8 @@ impl<B: Backend> Lane<B> {
         let buffer = queue.reserve(tx_context, target.len())?;
         let access = self.accesses.start(SmallVec::new(), &self.counters);
         let work = (operation, buffer.first(target.len()));
-        // SAFETY: the queue has room, the result lands in the buffer, and the caller vouches for the target.
+        // SAFETY: the queue has room, the result lands in the buffer, and `target` stays writable
+        // until completion, as this function requires.
         unsafe {
             queue.push(
                 tx_context,
@@ -230,7 +232,8 @@ impl<B: Backend> Lane<B> {
             |&(index, _): &(usize, u32)| self.rails[index].queue.path().port.device.has_atomics();
         let (rail, key) = rails.into_iter().find(can).ok_or(Status::Unsupported)?;
         let operation = Operation::atomic(atomic, target, key).ok_or(Status::Unsupported)?;
-        // SAFETY: the caller's promise.
+        // SAFETY: `result` stays writable until completion, as this function requires, and a word
+        // is shorter than a segment.
         unsafe {
             self.fetch(
                 tx_contexts,
@@ -262,7 +265,8 @@ impl<B: Backend> Lane<B> {
                 Operation::Read { address, key }
             };
             let work = (operation, Segment::new(start, len, local_key));
-            // SAFETY: the access holds the registration, and its user the memory, until it is complete.
+            // SAFETY: the access holds the registration, and the user keeps the memory valid, until
+            // the access is complete.
             unsafe { rail.queue.push(tx_context, work, None, Purpose::Part(number)) };
             rail.has_written |= rest.is_put;
             rest.rails.rotate_left(1);
@@ -277,7 +281,7 @@ impl<B: Backend> Lane<B> {
         }
     }
 
-    /// Registers memory for the peer to read, on as many rails as its length is worth.
+    /// Registers memory for the peer to read. Longer memory is registered on more rails.
     ///
     /// # Safety
     /// As for [`Endpoint::expose`](crate::Endpoint::expose).

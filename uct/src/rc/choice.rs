@@ -1,9 +1,9 @@
 //! Which ports and GIDs a new lane's rails take.
 //!
-//! The side that speaks first offers a rail on each of its best ports, with the GIDs that it could
-//! use there. The other answers each with the port and GID of its own that suit it best. Only then does
-//! the first side know which addresses to look up. If its routes start elsewhere, it offers once more,
-//! with those first.
+//! The connecting side offers a rail on each of its best ports, with the GIDs that it could use
+//! there. The other side answers each with its own best matching port and GID. Only then does the
+//! connecting side know which addresses to look up. If its routes to them start from another port
+//! or GID, it makes a second offer that lists those first.
 
 use std::cmp::Reverse;
 
@@ -17,11 +17,11 @@ use crate::verbs::{End, Fit, MAX_RAILS, Port};
 pub(super) struct Choice {
     pub port: Port,
     pub ends: Vec<End>,
-    /// The offered rail and end that it answers.
+    /// The indices of the offered rail and GID that this choice answers.
     pub answers: (usize, usize),
 }
 
-/// A port's ends, each with how well it suits the best for it of a peer's. The best comes first.
+/// A port's ends, each rated by its best fit with any of the peer's ends. The best comes first.
 fn ends_towards(port: &Port, theirs: &[&End], network: &Network) -> Vec<(Option<Fit>, End)> {
     let routes: Vec<_> = theirs.iter().map(|end| (end, end.route_source())).collect();
     let rate = |ours: End| {
@@ -45,7 +45,7 @@ impl<B: Backend> Resources<B> {
         })
     }
 
-    /// What to offer, given the answer to an earlier offer if there was one.
+    /// Chooses the ports to offer, given the answer to an earlier offer if there was one.
     pub fn choose_offer(&self, earlier: Option<&LaneParams>, network: &Network) -> Vec<Choice> {
         let rails = earlier.map_or(&[][..], LaneParams::rails);
         let theirs: Vec<_> = rails.iter().filter_map(|rail| rail.ends().first()).collect();
@@ -68,7 +68,7 @@ impl<B: Backend> Resources<B> {
             .collect()
     }
 
-    /// Whether an answer has taken a GID of the offer's where this side's routes name another.
+    /// Whether the answer picked an offered GID other than the one that this side's routes use.
     pub fn is_off_route(&self, offer: &LaneParams, answer: &LaneParams, network: &Network) -> bool {
         let is_off = |(index, rail): (usize, &RailParams)| {
             let offered = offer.rails().get(usize::from(rail.their_rail))?;
@@ -97,7 +97,8 @@ impl<B: Backend> Resources<B> {
                 for (order, port) in self.ports.iter().filter(is_free).enumerate() {
                     for ours in port.gids.iter().map(|gid| End::new(port, gid)) {
                         let Some(fit) = ours.fit(port, theirs, source, network) else { continue };
-                        // Among ports on the peer's subnet the nearest wins, whichever the route names.
+                        // Among ports on the peer's subnet the nearest wins, whichever the route
+                        // names.
                         let rank = (Reverse(fit.min(Fit::SameSubnet)), order, Reverse(fit));
                         let choice = Choice {
                             port: port.clone(),

@@ -1,5 +1,5 @@
-//! The numbers of a worker's lanes. A lane's *seat* is its index in all of the worker's tables, and
-//! each message to it carries the seat's name.
+//! The table of a worker's lanes. A lane's *connection index* is its position in all of the
+//! worker's tables, and each message to the lane carries the *name* of that index.
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -13,43 +13,46 @@ use super::resources::Resources;
 use super::send_port::SendPort;
 use crate::verbs::queues::Backend;
 
-/// The low bits of a seat's name are its number. The others tell it from the seat's earlier lanes.
+/// The low bits of a name are the connection index. The others are a generation count, which tells
+/// the lane from earlier lanes with that index.
 const NUMBER_BITS: u32 = 20;
 
-/// What the peer's adapter reads and writes. Each port has a table of them, by seat.
+/// The words of a lane that the peer's adapter reads and writes. Each port has a table of them, by
+/// connection index.
 #[repr(C)]
 pub(super) struct Words {
-    /// The peer's count of revocations, exclusive-or the mark.
+    /// The peer's count of revocations, XORed with `mark`.
     pub revocations: AtomicU64,
-    /// A random number, which shows the peer that it has reached this lane. Zero once that has ended.
+    /// A random number, which shows the peer that it has reached this lane. It is zero once the
+    /// lane has ended.
     pub mark: AtomicU64,
 }
 
 struct TableEntry<B: Backend> {
     name: u32,
-    /// It is taken, and the worker does not have its lane yet.
+    /// The index is allocated, but the worker has not adopted its lane yet.
     is_new: bool,
     contact: Weak<Contact<B>>,
 }
 
-/// A worker's lanes, from before their peers can know of them.
+/// A worker's lanes. Each is entered before its peer can know of it.
 pub(super) struct ConnectionTable<B: Backend> {
     slots: Vec<TableEntry<B>>,
-    /// The one that was left first is taken first, so that a name is slow to come again.
+    /// The free indices, reused oldest first so that a name is slow to recur.
     free: VecDeque<u32>,
 }
 
-/// A lane's place in its worker.
+/// A lane's index in its worker's tables, which is freed on drop.
 pub(super) struct ConnectionIndex<B: Backend> {
     pub name: u32,
-    /// In the table of the first rail's port.
+    /// The lane's words, in the table of the first rail's port.
     words: *const Words,
     pub resources: Arc<Resources<B>>,
 }
 
 // SAFETY: the words are atomic, and the resources hold their table.
 unsafe impl<B: Backend> Send for ConnectionIndex<B> {}
-// SAFETY: as above.
+// SAFETY: the words are atomic, and the resources hold their table.
 unsafe impl<B: Backend> Sync for ConnectionIndex<B> {}
 
 #[inline(always)]
@@ -84,7 +87,7 @@ impl<B: Backend> ConnectionTable<B> {
 }
 
 impl<B: Backend> Resources<B> {
-    /// A seat whose words are in that port's table.
+    /// Allocates a connection index whose words are in the table of `send_port`.
     pub fn take_conn_index(
         self: &Arc<Self>,
         send_port: &SendPort<B>,
@@ -109,7 +112,8 @@ impl<B: Backend> Resources<B> {
         Ok(ConnectionIndex { name: slot.name, words, resources: self.clone() })
     }
 
-    /// The lane at a seat. It must not be dropped under the lock of the seats.
+    /// The contact of the lane with that index. It must not be dropped while the connection table
+    /// is locked.
     pub fn contact(&self, conn_index: usize) -> Option<Arc<Contact<B>>> {
         lock(&self.conn_table).slots.get(conn_index)?.contact.upgrade()
     }

@@ -1,9 +1,9 @@
 //! Agreeing on a lane's queues, on the service threads.
 //!
-//! Each side makes what the peer must know of on the ports of its [choice](super::choice), and tells
-//! it in its [terms](super::params). Messages take the way of the first rail. Before the lane is used,
-//! the first side reads a word through each queue, so a way that the network does not carry is never
-//! relied on.
+//! Each side creates its queue pairs on the ports of its [choice](super::choice), and describes
+//! them to the peer in its [parameters](super::params). Messages use the path of the first rail.
+//! Before the lane is used, the connecting side makes a *trial*: it reads a word through each
+//! queue, so that a path that the network does not carry is never relied on.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -27,7 +27,8 @@ use crate::verbs::queues::{Backend, Segment, Sends, Work};
 use crate::verbs::sys::ibv_qp_cap;
 use crate::verbs::{MAX_RAILS, Path, Port, Qp, warn_once, with_room};
 
-/// What the receiving half of a lane with a queue pair of its own holds. That goes before its buffers.
+/// The receiving resources of a lane that has its own queue pair. The queue pair is dropped before
+/// its buffers.
 pub(super) struct Own<B: Backend> {
     pub receives: Option<B::Receives>,
     pub qp: Arc<Qp>,
@@ -36,7 +37,7 @@ pub(super) struct Own<B: Backend> {
 
 /// Both halves of a new lane.
 pub(crate) struct Opened<B: Backend> {
-    /// The queue pairs of its messages and then of its rails, if it has any.
+    /// The queue pair for messages and then those of the rails. A dynamic lane has none.
     pub(super) queue_pairs: Vec<Box<QueuePair<B>>>,
     pub(super) own: Option<Box<Own<B>>>,
     pub(super) receive_port: Arc<ReceivePort<B>>,
@@ -61,11 +62,11 @@ pub(super) struct Proposal<B: Backend> {
     own: Option<Box<Own<B>>>,
     receive_port: Arc<ReceivePort<B>>,
     conn_index: ConnectionIndex<B>,
-    /// `None` on the side that answers.
+    /// The first packet sequence number, or `None` on the side that answers.
     first_packet: Option<u32>,
 }
 
-/// A rail with its path, the peer's terms for it, and the index of the peer's end.
+/// A rail with its path, the peer's parameters for it, and the index of the peer's end.
 type Paired<'a, B> = (LocalRail<B>, Path, &'a RailParams, usize);
 
 fn malformed() -> Error {
@@ -73,7 +74,8 @@ fn malformed() -> Error {
 }
 
 impl<B: Backend> Resources<B> {
-    /// A queue pair that receives into `receive_port`, or one for a rail. A dynamic transport has none.
+    /// A queue pair that receives into `receive_port`, or one for a rail. A dynamic transport has
+    /// none.
     fn queue_pair(
         &self,
         port: &Port,
@@ -169,7 +171,8 @@ impl<B: Backend> Resources<B> {
     }
 }
 
-/// Whether the peer's mark comes back in time, through a queue pair or else through the port's prober.
+/// Whether an RDMA read of the peer's mark completes in time. It uses the queue pair if there is
+/// one, and otherwise the port's prober.
 fn passes_trial<B: Backend>(
     (queue_pair, far): (Option<&mut QueuePair<B>>, &Far<B>),
     theirs: &LaneParams,
@@ -220,7 +223,7 @@ impl<B: Backend> Proposal<B> {
         }
     }
 
-    /// Each of this side's rails that the peer has too.
+    /// Pairs this side's rails with the peer's, and drops those that have no counterpart.
     fn pair_rails<'a>(&mut self, theirs: &'a LaneParams) -> Option<Vec<Paired<'a, B>>> {
         let join = |local_rail: LocalRail<B>, ours: u8, rail: &'a RailParams, end: u8| {
             let (ours, end) = (*local_rail.params.ends().get(usize::from(ours))?, usize::from(end));
@@ -279,9 +282,9 @@ impl<B: Backend> Proposal<B> {
                 try_out(Some(&mut queue_pair), &far)?;
                 queue_pairs.push(queue_pair);
             }
-            local_rail.queue_pair.iter().try_for_each(|queue_pair| {
-                far.way.path.connect(queue_pair.sends.qp(), qp, first_packet)
-            })?;
+            if let Some(queue_pair) = &local_rail.queue_pair {
+                far.way.path.connect(queue_pair.sends.qp(), qp, first_packet)?;
+            }
             match try_out(local_rail.queue_pair.as_deref_mut(), &far) {
                 Ok(()) => {}
                 Err(error) if B::IS_DYNAMIC && index == 0 => return Err(error),

@@ -1,4 +1,5 @@
-//! What a lane's worker and its service thread both know of it. Of an idle dynamic lane, little else is left.
+//! The state of a lane that its worker and the service thread share. An idle dynamic lane keeps
+//! little else.
 
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
@@ -14,7 +15,7 @@ use crate::cm::Session;
 use crate::verbs::Path;
 use crate::verbs::queues::{Backend, Operation};
 
-/// From a port to a port of another host. The lanes to that host's workers share it.
+/// A path from a local port to a port of another host. The lanes to that host's workers share it.
 pub(super) struct Way<B: Backend> {
     pub path: Path,
     pub vector: B::Vector,
@@ -24,10 +25,10 @@ pub(super) struct Way<B: Backend> {
 /// The other end of a rail.
 pub(super) struct Far<B: Backend> {
     pub way: Arc<Way<B>>,
-    /// The address of its [`Words`], and their key.
+    /// The address and rkey of the peer's [`Words`].
     pub words: u64,
     pub key: u32,
-    /// Its queue pair, or target.
+    /// The number of the peer's queue pair, or of its DC target.
     pub qp: u32,
 }
 
@@ -44,15 +45,15 @@ impl<B: Backend> Far<B> {
     }
 }
 
-/// What may be known of a lane.
+/// The flags in a lane's state.
 #[derive(Clone, Copy)]
 #[repr(u8)]
 pub(super) enum Fact {
-    /// Its messages no longer go by the adapter.
+    /// The lane's messages no longer go over RDMA.
     Failed = 1,
-    /// Its accesses will never complete either.
+    /// The lane's puts, gets and atomics will never complete either.
     Broken = 1 << 1,
-    /// The worker has a TCP lane in its place.
+    /// The worker has replaced the lane with a TCP lane.
     FailedOver = 1 << 2,
     /// The session has ended, or is about to.
     Gone = 1 << 3,
@@ -68,20 +69,20 @@ pub(super) enum Fact {
 pub(super) struct Contact<B: Backend> {
     pub conn_index: ConnectionIndex<B>,
     pub their_conn_index: u32,
-    /// How many messages the peer's buffers take, and this side's.
+    /// How many messages fit in the peer's receive buffers, and in this side's.
     pub their_window: u16,
     pub our_window: u16,
     pub their_mark: u64,
     pub access_key: u64,
-    /// Messages take the way of the first.
+    /// The peer's end of each rail. Messages use the path of the first.
     pub rails: Box<[Far<B>]>,
-    /// The number of the patrol that last probed it.
+    /// The number of the keepalive patrol that last probed the peer.
     pub probed: AtomicU16,
     pub facts: AtomicU8,
-    /// The low bits of the count of messages that a goodbye on the link has given.
+    /// The low bits of the peer's message count, from its goodbye on the control connection.
     pub their_total: AtomicU32,
     pub session: OnceLock<Session>,
-    /// The pair's link, for as long as a goodbye may be written there.
+    /// The control connection, for as long as a goodbye may be written to it.
     pub link: Mutex<Option<Arc<Socket>>>,
 }
 
@@ -91,12 +92,12 @@ impl<B: Backend> Contact<B> {
         self.facts.load(Ordering::Acquire) & fact as u8 != 0
     }
 
-    /// Returns whether that is news.
+    /// Sets a flag, and returns whether it was clear before.
     pub fn note(&self, fact: Fact) -> bool {
         self.facts.fetch_or(fact as u8, Ordering::AcqRel) & fact as u8 == 0
     }
 
-    /// Returns whether it was known.
+    /// Clears a flag, and returns whether it was set before.
     pub fn forget(&self, fact: Fact) -> bool {
         self.facts.fetch_and(!(fact as u8), Ordering::AcqRel) & fact as u8 != 0
     }
@@ -109,7 +110,8 @@ impl<B: Backend> Contact<B> {
         &self.rails[0].way.path
     }
 
-    /// Has the traffic move to TCP. Unless it `is_news`, the cause has been logged.
+    /// Fails over to TCP, or ends the session if failover is off. `is_news` is false if the cause
+    /// has already been logged.
     pub fn fail(&self, cause: Error, is_news: bool) {
         let Some(session) = self.session.get().filter(|_| self.note(Fact::Failed)) else { return };
         if self.is(Fact::Gone) {
@@ -124,18 +126,24 @@ impl<B: Backend> Contact<B> {
         }
     }
 
-    /// Tells the peer that the lane has ended in good order after that many messages, if it has a link.
+    /// Tells the peer that the lane has closed in good order after that many messages. It does
+    /// nothing without a control connection.
     pub fn say_goodbye(&self, messages: u64) {
-        lock(&self.link).take().iter().for_each(|socket| crate::tcp::say_goodbye(socket, messages));
+        if let Some(socket) = &lock(&self.link).take() {
+            crate::tcp::say_goodbye(socket, messages);
+        }
     }
 
     pub fn end(&self, why: Error) {
         self.note(Fact::Gone);
-        self.session.get().into_iter().for_each(|session| session.end(why.clone()));
+        if let Some(session) = self.session.get() {
+            session.end(why);
+        }
     }
 
-    /// Keeps a peer that cannot be told from reading the user's buffers, once they are given back. A
-    /// target cannot be closed to one peer, so the keys themselves must go.
+    /// Keeps a peer that cannot be notified from reading the user's buffers after they are returned
+    /// to the user. A DC target cannot be closed to one peer, so the rkeys themselves are
+    /// invalidated.
     pub fn withdraw_keys(&self) {
         if self.forget(Fact::Exposed) {
             ucs::rcache::report_unmap(0, usize::MAX);
@@ -143,7 +151,8 @@ impl<B: Backend> Contact<B> {
         }
     }
 
-    /// The count that the peer has set last. What a stale peer writes matches no count of this one's.
+    /// The count of revocations that the peer wrote last. A stale peer encodes its count with
+    /// another mark, so what it writes matches no count of this lane.
     pub fn revocations(&self) -> u64 {
         let words = self.conn_index.words();
         words.revocations.load(Ordering::Acquire) ^ words.mark.load(Ordering::Relaxed)

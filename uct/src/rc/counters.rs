@@ -7,17 +7,18 @@ use ucs::Status;
 use crate::Ticket;
 use crate::contract::Milestone;
 
-/// How far a lane has come, which decides its tickets. It outlives the lane.
+/// How many operations of each kind a lane has completed, which decides whether a ticket is
+/// complete. The counters outlive the lane.
 #[derive(Default)]
 pub(super) struct CompletionCounters {
-    /// The work requests of messages that the adapter was given.
+    /// How many work requests of the message queue were handed to the adapter.
     pub written: u64,
     pub zero_copies: u64,
     pub flushes: u64,
     pub accesses: u64,
-    /// The complete accesses that failed and that nobody has asked about, by number.
+    /// The number and status of each failed access whose outcome nobody has asked for yet.
     pub failures: VecDeque<(u64, Status)>,
-    /// Why a put that was reported done has not landed, until a flush tells.
+    /// Why a put that was reported done did not reach the peer. A flush reports and clears it.
     pub lost: Option<Status>,
 }
 

@@ -1,5 +1,5 @@
-//! A lane as its user holds it: the contract's checks, the waits that give memory back early, and the
-//! choice between the adapter and a [`Fallback`].
+//! The endpoint of an RDMA lane. It checks arguments, waits for the adapter when the user needs
+//! memory back early, and chooses between the adapter and a [`Fallback`].
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -23,9 +23,9 @@ use crate::{
 
 pub(crate) struct Endpoint<B: Backend> {
     handle: Rc<TransmitterHandle<B>>,
-    /// It was admitted to the transmitter.
+    /// The lane's index in the transmitter, which has admitted the lane.
     conn_index: usize,
-    /// Where that is in the transmitter's list, in bytes.
+    /// The byte offset of that index in the transmitter's list of lanes.
     offset: usize,
     contact: Arc<Contact<B>>,
     fallback: Option<Box<Fallback>>,
@@ -48,7 +48,7 @@ impl<B: Backend> Endpoint<B> {
         let sent = self.handle.try_with(|transmitter| {
             transmitter.make_way(self.conn_index);
             transmitter.touch(self.conn_index, |lane, tx_contexts, _| {
-                // SAFETY: the length is prepared.
+                // SAFETY: `prepare_express` has just accepted the length.
                 lane.prepare_express(tx_contexts, len)
                     && unsafe { lane.send_express((id, len), pack) }
             })
@@ -65,8 +65,8 @@ impl<B: Backend> Endpoint<B> {
         len: usize,
         pack: impl FnOnce(&mut Slot<'_>),
     ) -> bool {
-        // SAFETY: the caller's promise, by which nothing else of the worker's has the transmitter. Its list of
-        // lanes never shrinks.
+        // SAFETY: nothing else of the worker's is using the transmitter, and `len` suits a short
+        // send, as this function requires. The list of lanes never shrinks, so `offset` is in it.
         unsafe {
             let Some(mut transmitter) = (*self.handle.transmitter.as_ptr()).try_lock() else {
                 return false;
@@ -77,7 +77,8 @@ impl<B: Backend> Endpoint<B> {
         }
     }
 
-    /// A lane that has ended takes nothing, and its handler is told why.
+    /// Runs a posting action on the lane. A lane that has ended returns `NoResource`, and the
+    /// reason goes to the handler.
     #[inline(always)]
     fn post<T>(
         &mut self,
@@ -99,7 +100,7 @@ impl<B: Backend> Endpoint<B> {
         if self.contact.is(Fact::FailedOver) { self.find_fallback() } else { None }
     }
 
-    /// It is used only once no earlier access is left to overtake.
+    /// Returns the TCP lane, but only once it can overtake no earlier access on the RDMA lane.
     #[cold]
     fn find_fallback(&mut self) -> Option<&mut Fallback> {
         let is_drained = |transmitter: &mut Transmitter<B>| {
@@ -112,7 +113,8 @@ impl<B: Backend> Endpoint<B> {
         self.fallback.as_deref_mut()
     }
 
-    /// Waits until `verdict` is true, or else takes the adapter off the lane. Returns whether it was.
+    /// Waits for `verdict`, and returns whether it was true. If not, fails the lane without waiting
+    /// for its rails.
     fn wait_or_break_off(
         &mut self,
         verdict: impl FnMut(&mut Lane<B>, &mut TxContexts<B>) -> Option<bool>,
@@ -161,7 +163,7 @@ impl<B: Backend> contract::Endpoint for Endpoint<B> {
         if header.len() > Capabilities::MAX_ZERO_COPY_HEADER || payload.len() > MAX_ZERO_COPY {
             return Err(Status::InvalidParam);
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: `payload` stays readable until the send completes, as this function requires.
         unsafe {
             match self.fallback() {
                 Some(fallback) => fallback.send_zero_copy(id, header, payload),
@@ -181,7 +183,8 @@ impl<B: Backend> contract::Endpoint for Endpoint<B> {
     ) -> Result<Posted, Status> {
         let key = key.ok_or(Status::Unsupported)?;
         key.check(target, source.len(), Access::Write)?;
-        // SAFETY: the caller's promise. The source is only read.
+        // SAFETY: `source` stays readable until the put completes, as this function requires. It is
+        // never written through the mutable pointer.
         self.post(|lane, tx_contexts| unsafe {
             lane.transfer(tx_contexts, true, source.cast_mut(), target, key)
         })
@@ -196,7 +199,7 @@ impl<B: Backend> contract::Endpoint for Endpoint<B> {
     ) -> Result<Posted, Status> {
         let key = key.ok_or(Status::Unsupported)?;
         key.check(source, target.len(), Access::Read)?;
-        // SAFETY: the caller's promise.
+        // SAFETY: `target` stays writable until the get completes, as this function requires.
         self.post(|lane, tx_contexts| unsafe {
             lane.transfer(tx_contexts, false, target, source, key)
         })
@@ -214,14 +217,14 @@ impl<B: Backend> contract::Endpoint for Endpoint<B> {
         if !target.is_multiple_of(atomic.width as u64) {
             return Err(Status::InvalidParam);
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: `result` stays writable until the atomic completes, as this function requires.
         self.post(|lane, tx_contexts| unsafe {
             lane.atomic(tx_contexts, atomic, target, key.rkeys(), result)
         })
     }
 
     unsafe fn expose(&mut self, memory: *const [u8]) -> Result<Exposure, Status> {
-        // SAFETY: the caller's promise.
+        // SAFETY: `memory` stays readable while it is exposed, as this function requires.
         self.with(|lane, _| unsafe { lane.expose(memory) }).unwrap_or(Err(Status::Unsupported))
     }
 
@@ -267,7 +270,7 @@ impl<B: Backend> contract::Endpoint for Endpoint<B> {
         };
         let has_lost = |lane: &mut Lane<B>, _: &mut TxContexts<B>| lane.counters.lost.is_some();
         match posted {
-            // Only a ticket has an outcome.
+            // Only a ticket can carry an error, so return one that is already complete.
             Posted::Done if self.with(has_lost) == Some(true) => Milestone::Delivered(0).into(),
             posted => posted,
         }
@@ -301,7 +304,9 @@ impl<B: Backend> contract::Endpoint for Endpoint<B> {
     }
 
     fn detach(&mut self) {
-        self.fallback.iter_mut().for_each(|fallback| fallback.lane().detach());
+        if let Some(fallback) = &mut self.fallback {
+            fallback.lane().detach();
+        }
         self.wait_or_break_off(|lane, _| {
             lane.messages.detach();
             let is_back = lane.queue.completed >= lane.messages.last_borrowing;
@@ -318,7 +323,9 @@ impl<B: Backend> contract::Endpoint for Endpoint<B> {
     }
 
     fn trim(&mut self) {
-        self.fallback.iter_mut().for_each(|fallback| fallback.lane().trim());
+        if let Some(fallback) = &mut self.fallback {
+            fallback.lane().trim();
+        }
     }
 
     fn is_alive(&self) -> bool {

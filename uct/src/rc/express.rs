@@ -1,7 +1,7 @@
-//! A short message that goes to the adapter at once, in a few dozen instructions.
+//! The short send: a small message goes to the adapter at once, in a few dozen instructions.
 //!
-//! Credit, and room in the queue and in the completion queue, are checked once for a run of such
-//! sends. Any other work of the queue ends the run, as does whatever holds the lane.
+//! Credit, and room in the send queue and in the completion queue, are checked once for a run of
+//! such sends. Any other work on the queue ends the run, as does a fence, a backlog or a failure.
 
 use super::header::{self, MessageKind};
 use super::lane::Lane;
@@ -14,7 +14,8 @@ use crate::verbs::queues::Backend;
 const SPARES_AT_ONCE: u64 = 16;
 
 impl<B: Backend> Lane<B> {
-    /// Whether an express send of that length may follow, for which it prepares what it can.
+    /// Returns whether a short send of that length may follow, and reserves room and buffers for it
+    /// where it can.
     #[inline(always)]
     pub fn prepare_express(&mut self, tx_contexts: &mut TxContexts<B>, capacity: usize) -> bool {
         let fits = capacity < self.express_limit && !self.is_held;
@@ -24,8 +25,8 @@ impl<B: Backend> Lane<B> {
         fits
     }
 
-    /// A bound on the length of its express sends. It is zero unless it admits the longest that a
-    /// caller need not ask about.
+    /// The exclusive limit on the length of short sends. It is zero unless it admits the longest
+    /// message that a caller may send without preparing.
     pub fn express_limit_with(max_inline: usize) -> usize {
         let limit = (max_inline.min(SMALL) + 1).saturating_sub(header::LEN);
         if limit > crate::Lane::MAX_EXPRESS { limit } else { 0 }
@@ -58,8 +59,8 @@ impl<B: Backend> Lane<B> {
         }
         let Some(mut buffer) = self.messages.spare.pop() else { return false };
         let start = buffer.start();
-        // SAFETY: a run has credit and room, in a queue that is all rung. The buffer holds the header
-        // and the capacity, and the adapter takes that much inline.
+        // SAFETY: a run of short sends has credit and room, and all earlier work has been rung. The
+        // buffer holds the header and the capacity, and the adapter takes that much inline.
         let outcome = unsafe {
             let len = header::LEN + Slot::fill(start.add(header::LEN), capacity, pack);
             start.cast::<u64>().write(self.messages.header(MessageKind::Message, id));

@@ -1,7 +1,7 @@
-//! How a lane that has failed winds down, and hands what its peer may lack to TCP.
+//! How a failed lane winds down, and hands TCP the messages that its peer may not have received.
 //!
-//! Its messages stop at once. Its rails are left to finish the accesses under way, so that no atomic
-//! fails for another queue's fault, and are severed if they do not.
+//! The lane's messages stop at once. Its rails may finish the accesses under way, so that no atomic
+//! fails for another queue's fault. They are severed if they do not finish in time.
 
 use std::fmt::Display;
 use std::time::{Duration, Instant};
@@ -17,11 +17,11 @@ use crate::tcp::Replay;
 use crate::verbs::Fault;
 use crate::verbs::queues::Backend;
 
-/// How long an adapter may stand still with memory that its user wants back.
+/// How long an adapter may make no progress while it holds memory that the user wants back.
 pub(super) const PATIENCE: Duration = Duration::from_secs(5);
 
 impl<B: Backend> Lane<B> {
-    /// Sends no more. The lane's next pump does the rest.
+    /// Marks the lane as failed, so that it sends no more. Its next pump winds it down.
     pub fn halt(&mut self) {
         if !std::mem::replace(&mut self.has_failed, true) {
             self.still_since = Instant::now();
@@ -36,7 +36,7 @@ impl<B: Backend> Lane<B> {
         self.halt();
     }
 
-    /// Fails, and does not wait for the rails.
+    /// Fails the lane without waiting for the accesses on its rails to finish.
     #[cold]
     pub fn break_off(&mut self, cause: Error) {
         self.contact.note(Fact::Broken);
@@ -77,8 +77,8 @@ impl<B: Backend> Lane<B> {
         self.accesses.is_idle() && self.returned.is_empty() && self.rails.iter().all(is_over)
     }
 
-    /// Gives up the messages that the peer has not acknowledged. Each is whole again, however many
-    /// of its pieces had arrived.
+    /// Stops the lane, and returns the unacknowledged messages for replay. A message that was sent
+    /// in pieces is replayed whole, however many of them had arrived.
     pub fn surrender(&mut self, tx_contexts: &mut TxContexts<B>) -> Replay {
         self.halt();
         self.wind_down(tx_contexts);

@@ -1,4 +1,4 @@
-//! The TCP lane that carries the messages of one that has failed, behind that one's endpoint.
+//! The TCP backup lane that carries the messages of a failed RDMA lane, behind the same endpoint.
 
 use ucs::Status;
 
@@ -6,7 +6,7 @@ use crate::{Endpoint, Pace, Posted, Rest, Slot, Ticket, tcp};
 
 pub(super) struct Fallback {
     lane: tcp::Endpoint,
-    /// The flush of what was replayed, while it is pending. The failed lane's tickets complete with it.
+    /// The pending flush of the replayed messages. The failed lane's tickets complete with it.
     replay: Option<Ticket>,
 }
 
@@ -43,7 +43,7 @@ impl Fallback {
         header: &[u8],
         payload: *const [u8],
     ) -> Result<Posted, Status> {
-        // SAFETY: the caller's promise.
+        // SAFETY: `payload` stays readable until the send completes, as this function requires.
         unsafe { self.lane.send_zero_copy(id, header, payload) }.map(Self::own)
     }
 

@@ -1,4 +1,4 @@
-//! Any bytes as the words that start a message, and as the terms of a lane.
+//! Decodes arbitrary bytes as a message's header words, and as the parameters of a lane.
 
 use super::header::{Header, Piece};
 use super::params::LaneParams;

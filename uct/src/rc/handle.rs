@@ -1,4 +1,4 @@
-//! The worker's hold on its [`Transmitter`], which its interface and its endpoints share.
+//! The worker's handle to its [`Transmitter`], which its interface and its endpoints share.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -17,7 +17,7 @@ const SPIN: Duration = Duration::from_micros(50);
 
 pub(super) struct TransmitterHandle<B: Backend> {
     pub transmitter: RefCell<Owner<Transmitter<B>>>,
-    /// By seat: the TCP lanes that have taken over, until their endpoints fetch them.
+    /// The TCP lanes that have taken over, by connection index, until their endpoints fetch them.
     pub fallbacks: RefCell<HashMap<usize, tcp::Endpoint>>,
 }
 
@@ -27,14 +27,15 @@ impl<B: Backend> TransmitterHandle<B> {
         action(&mut self.transmitter.borrow_mut().lock())
     }
 
-    /// `None` while a message is being packed.
+    /// Like `with`, but returns `None` while the transmitter is borrowed to pack a message.
     #[inline(always)]
     pub fn try_with<T>(&self, action: impl FnOnce(&mut Transmitter<B>) -> T) -> Option<T> {
         Some(action(&mut self.transmitter.try_borrow_mut().ok()?.lock()))
     }
 
-    /// Waits for the adapter alone, until `verdict` gives one on a lane. It is false if the lane has
-    /// ended instead, or has stood still for `patience`. `meanwhile` runs outside the transmitter.
+    /// Progresses only the sending side until `verdict` returns a value for the lane, and returns
+    /// that value. Returns false if the lane ends first, or makes no progress for `patience`.
+    /// `meanwhile` runs between attempts, with the transmitter unlocked.
     pub fn wait(
         &self,
         (contact, patience): (&Contact<B>, Duration),

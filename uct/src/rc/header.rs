@@ -1,29 +1,30 @@
 //! The word at the start of every message. Nothing in it is trusted.
 //!
 //! ```text
-//! | seat (32 bits) | consumed (16) | kind (8) | id (8) |
+//! | connection index (32 bits) | consumed (16) | kind (8) | id (8) |
 //! ```
 
 pub(super) const LEN: usize = size_of::<u64>();
 
-/// Only the first two need credit, and are counted. Of the others, few are ever on their way.
+/// Only the first two kinds need credit and are counted. The others are control messages, of which
+/// few are ever in flight.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
 pub(super) enum MessageKind {
     Message,
     /// A [`Piece`], the header of its zero-copy message, then some of the payload.
     Piece,
-    /// It only carries `consumed`.
+    /// Carries only the header's `consumed` count.
     Credit,
     /// The sender has stopped the rail that `id` names.
     Stopped,
-    /// It has connected that rail again.
+    /// The sender has reconnected that rail.
     Ready,
-    /// It has given that rail up.
+    /// The sender has given up that rail.
     Dead,
-    /// It wants to hear at once how many were consumed.
+    /// The sender asks for the `consumed` count at once.
     Ask,
-    /// It has left in good order, and has no link to say so on.
+    /// The sender has closed in good order, and has no control connection to say so on.
     Goodbye,
 }
 
@@ -40,7 +41,7 @@ pub(super) struct Header {
     pub kind: MessageKind,
     /// The low bits of the number of messages that the sender has taken from its receive buffers.
     pub consumed: u16,
-    /// The name of the lane's seat at the receiver.
+    /// The name of the lane's connection index at the receiver.
     pub conn_index: u32,
 }
 

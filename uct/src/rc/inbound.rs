@@ -1,7 +1,7 @@
 //! The receiving halves of a worker's lanes: from filled buffers to the handler.
 //!
-//! A peer may send as soon as its own side is agreed, so a message can arrive before the worker has
-//! its lane. It then stays in its buffer until the worker does.
+//! A peer may send as soon as its own side is connected, so a message can arrive before the worker
+//! has adopted its lane. The message then stays in its buffer until the worker has.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -25,15 +25,16 @@ use crate::{Flow, Handler, Payload, Token};
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum ReceiveMode {
     Open,
-    /// What still comes by the adapter comes again by TCP.
+    /// Messages that still arrive over RDMA are dropped, because TCP replays them.
     FailedOver,
     Malformed,
 }
 
 pub(super) struct Inbound<B: Backend> {
-    /// That of its seat.
+    /// The name of the lane's connection index.
     pub name: u32,
-    /// Its queue pair. A dynamic lane has none, and takes what any target gets under its name.
+    /// The queue pair's number. A dynamic lane has none, and accepts what any DC target receives
+    /// under the lane's name.
     pub qp: u32,
     pub inbox: u8,
     pub receive_mode: ReceiveMode,
@@ -61,10 +62,9 @@ pub(super) type Arrival = (usize, Completion);
 impl<B: Backend> Inbox<B> {
     pub fn new(receive_port: &Arc<ReceivePort<B>>) -> Result<Self> {
         let mut completions = B::Completions::new(receive_port.completions.cq.clone())?;
-        receive_port
-            .shared
-            .iter()
-            .for_each(|(shared, _)| B::attach_receives(&mut completions, shared));
+        if let Some((shared, _)) = &receive_port.shared {
+            B::attach_receives(&mut completions, shared);
+        }
         Ok(Self {
             completions,
             emptied: Vec::new(),
@@ -113,7 +113,8 @@ impl<B: Backend> Inbound<B> {
             && (B::IS_DYNAMIC || self.is_fed_by(arrival))
     }
 
-    /// A device that has failed may have lost messages that its sender counts as flushed.
+    /// Whether the lane is open and not broken. A failed device may have lost messages that their
+    /// sender counts as flushed.
     fn is_sound(&self) -> bool {
         self.receive_mode == ReceiveMode::Open && !self.contact.is(Fact::Broken)
     }
@@ -127,18 +128,20 @@ impl<B: Backend> Inbound<B> {
             && (B::IS_DYNAMIC || self.delivered as u32 == total())
     }
 
-    /// Whether a session that has ended is likely to have completions on their way. An adapter
-    /// acknowledges a message before it writes the completion, so news by TCP can overtake that.
+    /// Whether more completions are likely to arrive for a session that has ended. An adapter
+    /// acknowledges a message before it writes the completion, so news of the end can arrive over
+    /// TCP first.
     pub fn expects_more(&self) -> bool {
         let has_left_in_order = match B::IS_DYNAMIC {
-            // A peer that dies falls silent first, unlike one that has closed and dials again.
+            // A dead peer stops answering probes first, unlike one that has closed and reconnects.
             true => !self.contact.is(Fact::Doubted) && !self.contact.is(Fact::Failed),
             false => self.contact.is(Fact::SaidGoodbye),
         };
         has_left_in_order && self.is_sound() && !self.has_all()
     }
 
-    /// `None` if the piece does not go on from the last.
+    /// Copies a piece of a zero-copy message to where the handler wants it. Returns `None` if the
+    /// piece is malformed or does not continue the previous one.
     fn place<H: Handler>(&mut self, id: u8, mut bytes: Payload<'_>, handler: &mut H) -> Option<()> {
         let Piece { header_len, offset, total } = Piece::decode(bytes.take_word()?)?;
         let header = bytes.take(header_len)?;
@@ -175,7 +178,8 @@ impl<B: Backend> Inbound<B> {
 #[inline(always)]
 fn open<'a>(Completion { id, outcome, .. }: Completion) -> (Option<Header>, Payload<'a>) {
     let start = std::ptr::with_exposed_provenance(id as usize);
-    // SAFETY: the id is a buffer of a receive port, of which the adapter has filled no more than that.
+    // SAFETY: the id is the address of a receive buffer, and the length is what the adapter wrote
+    // into it.
     let mut bytes = unsafe { Payload::new(start, outcome.unwrap_or(0) as usize) };
     (bytes.take_word().and_then(Header::decode), bytes)
 }
@@ -216,7 +220,7 @@ impl<B: Backend> Interface<B> {
         }
     }
 
-    /// Finds the peers that have left, among the arrivals from this one on, and delivers nothing.
+    /// Marks the lanes whose goodbye is among the arrivals from index `from` on. Delivers nothing.
     pub(super) fn notice_goodbyes(&mut self, from: usize) {
         while self.poll() > 0 {}
         for arrival in self.arrivals.range(from..) {
@@ -257,7 +261,7 @@ impl<B: Backend> Interface<B> {
             }
             _ => Some(Flow::Continue),
         };
-        // The buffer is free before the peer can hear that it is.
+        // The buffer is recycled before the peer can be told that it is free.
         let own = || inbound.own.as_ref()?.receives.as_ref();
         match self.inboxes[inbox].recycle(completion.id, own) {
             Ok(()) => {}
@@ -279,7 +283,8 @@ impl<B: Backend> Interface<B> {
             self.lanes.get(conn_number(conn_index)).is_none_or(Option::is_none)
                 && lock(&self.resources.conn_table).awaits(conn_index)
         });
-        // Whichever queue has told first that its lane has stopped, only this one tells why.
+        // Another queue may have reported the lane's failure first, but only this completion has
+        // the cause.
         let port = &self.inboxes[inbox].receive_port.port.name;
         if let Some(fault) = completion.outcome.err().filter(|fault| !fault.is_flush()) {
             let why = fault.explain(format_args!("a receive"), format_args!("on {port}"));
@@ -288,7 +293,7 @@ impl<B: Backend> Interface<B> {
         let mut lanes = self.lanes.iter_mut().take_while(|_| !B::IS_DYNAMIC).flatten();
         match (lanes.find(|inbound| inbound.is_fed_by(&arrival)), completion.outcome) {
             (Some(inbound), Err(fault)) => {
-                // The failure of a send tells more than the receives that it has flushed.
+                // Reap sends first: a failed send explains more than the receives that it flushed.
                 self.handle.with(|transmitter| while transmitter.reap() > 0 {});
                 let peer = inbound.contact.peer();
                 let work = format_args!("a receive from {peer}");
@@ -297,14 +302,16 @@ impl<B: Backend> Interface<B> {
             }
             (Some(inbound), Ok(_)) if inbound.receive_mode == ReceiveMode::Open => inbound.refuse(),
             (None, Ok(_)) if is_early => return self.early.push(arrival),
-            // A dynamic sender is told of its failure, which cannot be traced to it here.
+            // On a dynamic transport the sender learns of the failure, and this side cannot tell
+            // which sender it was.
             _ => {}
         }
-        // A queue that takes no more buffers fails the next lane that receives.
+        // If the queue takes no more buffers, the next lane that receives reports the failure.
         let _ = self.inboxes[inbox].recycle(completion.id, || None);
     }
 
-    /// Frees what closed lanes held. Returns whether that which is left could hold up other lanes.
+    /// Frees the resources of closed lanes. Returns whether those still held could delay other
+    /// lanes.
     pub(super) fn reclaim(&mut self) -> bool {
         let old = self.closed.iter().take_while(|(since, _)| since.elapsed() > AFTERMATH).count();
         if old > 0 {
@@ -321,7 +328,8 @@ impl<B: Backend> Interface<B> {
         self.handle.with(|transmitter| transmitter.reclaim())
     }
 
-    /// A queue pair that is destroyed takes its completions with it, and so their shared buffers.
+    /// Keeps a closed lane's queue pair for a while. Destroying it now would discard its
+    /// completions, and so leak their shared buffers.
     pub(super) fn retire(&mut self, inbound: Inbound<B>) {
         self.closed.extend(inbound.own.is_some().then(|| (Instant::now(), inbound)));
     }

@@ -1,8 +1,8 @@
-//! How the queues of a dynamic transport share a port's few initiators.
+//! How the queues of a dynamic transport share a port's few DC initiators (DCIs).
 //!
-//! A queue keeps its initiator until all its work is complete, which keeps that work in order. While
-//! others wait, it may post only a quota, and they are served in the order of their coming. So an
-//! initiator holds the work of one peer at a time, and its failure costs no other peer anything.
+//! A queue keeps its initiator until all its work is complete, which keeps that work in order.
+//! While other queues wait, it may post only a quota, and they are served first come, first served.
+//! So an initiator holds the work of one peer at a time, and its failure affects no other peer.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -14,16 +14,16 @@ use super::transmitter::Transmitter;
 use super::tx_context::TxContext;
 use crate::verbs::queues::Backend;
 
-/// For how long peers that take nothing may hold all initiators while others wait.
+/// How long peers that receive nothing may hold all initiators while other queues wait.
 const STANDSTILL: Duration = Duration::from_secs(2);
 
 /// The initiators of a dynamic transport, which queues take turns with.
 pub(super) struct InitiatorPool<B: Backend> {
     pub free: Vec<Box<QueuePair<B>>>,
-    /// The names of the queues that have one, and of those that wait for one.
+    /// The names of the queues that hold an initiator, and of those that wait for one.
     pub holders: Vec<u32>,
     pub waiters: VecDeque<u32>,
-    /// The work requests of one turn, while others wait.
+    /// How many work requests a queue may post in one turn while others wait.
     pub quota: u64,
     /// Counts the worker's progress calls.
     pub round: u32,
@@ -32,11 +32,11 @@ pub(super) struct InitiatorPool<B: Backend> {
 }
 
 pub(super) struct Turn {
-    /// The queue's count of work requests, and the pool's of rounds, when it began.
+    /// The queue's count of work requests and the pool's round when the turn began.
     start: u64,
     round: u32,
     pub is_waiting: bool,
-    /// What the peer's targets ask for.
+    /// The access key that the peer's DC targets require.
     access_key: u64,
 }
 
@@ -74,7 +74,7 @@ impl<B: Backend> Queue<B> {
         (self.queue_pair, self.turn.is_waiting) = (Some(queue_pair), false);
     }
 
-    /// Gives back the room that it has not used, and its initiator if that has no work.
+    /// Returns the queue's unused room to the TX context, and its initiator too if that is idle.
     pub fn end_turn(&mut self, tx_context: &mut TxContext<B>) {
         self.refund(tx_context);
         if B::IS_DYNAMIC
@@ -99,7 +99,7 @@ impl<B: Backend> Transmitter<B> {
         }
     }
 
-    /// Passes idle initiators on, where there are none to spare.
+    /// Passes idle initiators to waiting queues, in each pool that has none to spare.
     #[inline]
     pub fn share(&mut self) {
         for index in 0..self.tx_contexts.len() {
@@ -115,7 +115,8 @@ impl<B: Backend> Transmitter<B> {
         for holder in (0..self.tx_contexts[index].pool.holders.len()).rev() {
             let name = self.tx_contexts[index].pool.holders[holder];
             let Some((queue, tx_context)) = self.queue(name) else { continue };
-            // Its user is given a whole progress to try again.
+            // A queue that has just got its turn keeps it for a whole progress call, so that the
+            // user can retry the send.
             let is_fresh = queue.pushed == queue.turn.start
                 && tx_context.pool.round.wrapping_sub(queue.turn.round) < 2;
             if queue.is_idle() && !is_fresh {
@@ -141,7 +142,8 @@ impl<B: Backend> Transmitter<B> {
         }
     }
 
-    /// Takes an initiator from a peer that is stopped or dead, if it has held up others for too long.
+    /// Takes an initiator from a peer that is stopped or dead, if it has held up others for too
+    /// long.
     pub fn end_standstills(&mut self) {
         for index in 0..self.tx_contexts.len() {
             let pool = &mut self.tx_contexts[index].pool;

@@ -1,4 +1,4 @@
-//! A worker's lanes on one backend: their beginning, their progress, their move to TCP, and their end.
+//! The interface of one backend, which adopts, progresses, fails over and closes a worker's lanes.
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
@@ -26,7 +26,7 @@ use crate::{Capabilities, Flow, Handler, Rest, Token, contract, tcp};
 
 /// How long a lane that is closed waits for what it sent to reach the peer's host.
 const LINGER: Duration = Duration::from_secs(2);
-/// How long a lane that its peer has closed waits for completions that are late, and how often it looks.
+/// How long a lane that its peer has closed waits for late completions, and how often it polls.
 const LATENESS: Duration = Duration::from_millis(200);
 const LOOK_AGAIN: Duration = Duration::from_micros(50);
 
@@ -34,15 +34,15 @@ pub(crate) struct Interface<B: Backend> {
     is_in_use: bool,
     pub(super) handle: Rc<TransmitterHandle<B>>,
     pub(super) arrivals: VecDeque<Arrival>,
-    /// By seat.
+    /// The receiving halves of the lanes, by connection index.
     pub(super) lanes: Vec<Option<Inbound<B>>>,
     conn_table: PackedMap<SessionId, u32>,
     pub(super) early: Vec<Arrival>,
     pub(super) closed: VecDeque<(Instant, Inbound<B>)>,
     pub(super) inboxes: Vec<Inbox<B>>,
-    /// Those that its lanes have, which are few.
+    /// The few distinct capabilities of the lanes, which their endpoints share.
     capabilities: Vec<Rc<Capabilities>>,
-    /// Once the worker is being dropped: when it stops waiting.
+    /// The deadline for all lanes to close, which is set when the worker is dropped.
     last_moment: Option<Instant>,
     pub(super) resources: Arc<Resources<B>>,
 }
@@ -90,7 +90,9 @@ impl<B: Backend> Interface<B> {
         }
         self.handle
             .with(|transmitter| transmitter.admit(&contact, (queue_pairs, first_packet), silent))?;
-        self.inboxes[inbox].failure.iter().for_each(|cause| contact.fail(cause.clone(), false));
+        if let Some(cause) = &self.inboxes[inbox].failure {
+            contact.fail(cause.clone(), false);
+        }
         let conn_index = contact.conn_index.number();
         if self.lanes.len() <= conn_index {
             self.lanes.resize_with(conn_index + 1, || None);
@@ -129,8 +131,8 @@ impl<B: Backend> Interface<B> {
         }
     }
 
-    /// Delivers what the adapter has brought of a session's messages, and leaves the rest to the TCP
-    /// lane that `take_over` makes from the token and the number of those.
+    /// Delivers the session's messages that have arrived over RDMA, and leaves the rest to a TCP
+    /// lane. `take_over` makes that lane from the token and the number of messages delivered.
     pub fn fail_over<H: Handler>(
         &mut self,
         session: SessionId,
@@ -155,7 +157,7 @@ impl<B: Backend> Interface<B> {
         }
     }
 
-    /// From now on, all the lanes that are closed share one wait.
+    /// Starts to close all lanes, which from now on share one deadline.
     pub fn linger(&mut self) {
         self.last_moment = Some(Instant::now() + LINGER);
         self.notice_goodbyes(0);
@@ -217,7 +219,7 @@ impl<B: Backend> contract::Interface for Interface<B> {
         ticks.store(ticks.load(Ordering::Relaxed).wrapping_add(1), Ordering::Relaxed);
         self.reclaim();
         self.handle.with(Transmitter::tick);
-        // The handshake of some may have failed.
+        // Early messages may belong to a lane whose handshake has since failed.
         self.retry_early();
         self.resources.ports.iter().for_each(|port| port.device.cache.collect());
         self.is_in_use =
@@ -228,7 +230,9 @@ impl<B: Backend> contract::Interface for Interface<B> {
         let is_restless = self.reclaim();
         let mut is_armed = self.handle.with(Transmitter::arm);
         for inbox in &mut self.inboxes {
-            inbox.receive_port.completions.channel.iter().for_each(|channel| channel.clear());
+            if let Some(channel) = &inbox.receive_port.completions.channel {
+                channel.clear();
+            }
             is_armed &= inbox.completions.arm().is_ok() || inbox.failure.is_some();
         }
         // Only a completion that comes from now on raises an event.
@@ -253,7 +257,9 @@ impl<B: Backend> contract::Interface for Interface<B> {
 
     fn drain<H: Handler>(&mut self, session: SessionId, handler: &mut H) -> bool {
         let Some(conn_index) = self.conn_index(session) else { return false };
-        self.lanes[conn_index].iter().for_each(|inbound| _ = inbound.contact.note(Fact::Gone));
+        if let Some(inbound) = &self.lanes[conn_index] {
+            inbound.contact.note(Fact::Gone);
+        }
         self.handle.with(|transmitter| {
             while transmitter.reap() > 0 {}
             transmitter.end(conn_index)
@@ -295,7 +301,9 @@ impl<B: Backend> contract::Interface for Interface<B> {
         if has_parted {
             let total =
                 handle.with(|transmitter| Some(transmitter.lane(conn_index)?.messages.total()));
-            total.into_iter().for_each(|total| contact.say_goodbye(total));
+            if let Some(total) = total {
+                contact.say_goodbye(total);
+            }
         } else if !contact.is(Fact::SaidGoodbye) {
             contact.withdraw_keys();
             if !is_flushed && !contact.is(Fact::Gone) && !contact.is(Fact::FailedOver) {
@@ -307,6 +315,8 @@ impl<B: Backend> contract::Interface for Interface<B> {
         handle.with(|transmitter| transmitter.end(conn_index));
         handle.fallbacks.borrow_mut().remove(&conn_index);
         self.conn_table.remove(&session);
-        self.lanes[conn_index].take().into_iter().for_each(|inbound| self.retire(inbound));
+        if let Some(inbound) = self.lanes[conn_index].take() {
+            self.retire(inbound);
+        }
     }
 }

@@ -1,8 +1,8 @@
-//! Finding the dynamic peers that have died, which have no link whose end would tell.
+//! Keepalive for dynamic lanes, which have no control connection to reveal that a peer has died.
 //!
-//! Each patrol reads the marks of those whose turn it is, with the [prober](super::prober) of their port,
-//! and looks at the answers to the patrol before. A peer that gives none is only doubted: the
-//! verdict is that of a new link.
+//! Each periodic *patrol* reads the marks of the peers that are due, with the
+//! [prober](super::prober) of their port, and checks the answers to the previous patrol. A peer
+//! that does not answer is only doubted: a new control connection decides whether it is dead.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -16,18 +16,19 @@ use super::resources::Resources;
 use crate::cm::PATROL_PERIOD;
 use crate::verbs::queues::Backend;
 
-/// The most seats that one patrol looks at.
+/// The most connection indices that one patrol looks at.
 const INDICES_AT_ONCE: usize = 4096;
 /// The patrols from one probe of a peer on this host to the next.
 const NEAR_PERIOD: u16 = 2;
 
 pub(super) struct Keepalive<B: Backend> {
     patrol: u16,
-    /// The seat at which the next patrol starts.
+    /// The connection index at which the next patrol starts.
     next: usize,
-    /// The last patrol's, with those of each port together.
+    /// The peers that the last patrol probed, grouped by port.
     asked: Vec<Arc<Contact<B>>>,
-    /// How many peers after a silent one are doubted with it. It grows while patrols keep finding new ones.
+    /// How many peers after a silent one are doubted with it. It grows while patrols keep finding
+    /// new ones.
     doubted_along: usize,
 }
 
@@ -64,22 +65,20 @@ impl<B: Backend> Keepalive<B> {
                 due.push(contact);
             }
         }
-        // Those that are likely to stay silent go last, where they hold up nobody.
+        // Peers that are likely to stay silent go last, where they delay no other probe.
         due.sort_by_key(|contact| {
             (Arc::as_ptr(&contact.rails[0].way.send_port), contact.is(Fact::Doubted))
         });
         for contact in &due {
             let far = &contact.rails[0];
-            far.way
-                .send_port
-                .prober
-                .iter()
-                .for_each(|prober| lock(prober).ask(far, contact.access_key));
+            if let Some(prober) = &far.way.send_port.prober {
+                lock(prober).ask(far, contact.access_key);
+            }
         }
         self.asked = due;
     }
 
-    /// Acts on the answers, and returns the peers whose probes were only held up.
+    /// Acts on the answers, and returns the peers whose probes were only delayed by a silent peer.
     fn judge(&mut self, silence: impl Fn(&Contact<B>) -> Duration) -> Vec<Arc<Contact<B>>> {
         let (mut held_up, mut has_found) = (Vec::new(), false);
         for batch in std::mem::take(&mut self.asked).chunk_by(on_one_port) {

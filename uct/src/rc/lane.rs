@@ -29,14 +29,16 @@ pub(super) struct Flushes {
     posted: u64,
     /// The flush that later operations wait for.
     fence: u64,
-    /// Each posted flush, with what the queue of messages and the rails must have completed.
+    /// Each posted flush, with the count of work requests that the message queue and each rail must
+    /// complete for it.
     running: VecDeque<(u64, [u64; 1 + MAX_RAILS])>,
 }
 
-/// A lane that has nothing under way, and no queue pairs of its own. A new one starts as this too.
+/// The state of a lane that has nothing under way and no queue pairs. A new lane starts from it
+/// too.
 pub(super) struct Dormant<B: Backend> {
     pub contact: Arc<Contact<B>>,
-    /// No count of its tickets or its queues is higher.
+    /// The value at which the lane's counters resume. No ticket or queue count so far is higher.
     pub base: u64,
     pub counts: Counts,
     /// A bit for each rail that is given up, and for each that has written since the last flush.
@@ -44,11 +46,11 @@ pub(super) struct Dormant<B: Backend> {
     pub written: u8,
 }
 
-/// How far a lane has come with its goodbye.
+/// How far a lane has come in closing.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Parting {
     No,
-    /// It waits for this flush.
+    /// The lane waits for the flush with this number.
     Flushing(u64),
     Flushed,
 }
@@ -57,14 +59,15 @@ pub(super) struct Lane<B: Backend> {
     pub queue: Queue<B>,
     pub messages: Messages,
     pub express_limit: usize,
-    /// Something must go first, or the lane has failed.
+    /// New sends are refused, because of a fence, a backlog or a failure.
     pub is_held: bool,
-    /// It is on the list of those that the next progress pumps, and of those that the next tick looks at.
+    /// Whether the lane is on the list that the next progress pumps, and on the list that the next
+    /// tick looks at.
     pub is_active: bool,
     pub is_warm: bool,
     pub has_failed: bool,
     pub parting: Parting,
-    /// Its odometer at the last tick, and when that last moved or else the lane failed.
+    /// The odometer at the last tick, and when it last changed or the lane failed.
     pub reading: u64,
     pub still_since: Instant,
     pub counters: CompletionCounters,
@@ -77,7 +80,8 @@ pub(super) struct Lane<B: Backend> {
 }
 
 impl<B: Backend> Lane<B> {
-    /// `queue_pairs` are those of its messages and then of its rails, if it has any.
+    /// `queue_pairs` holds the queue pair for messages and then those of the rails. It is empty for
+    /// a dynamic lane.
     pub fn new(
         Dormant { contact, base, counts, dead, written }: Dormant<B>,
         (queue_pairs, first_packet): (Vec<Box<QueuePair<B>>>, u32),
@@ -137,7 +141,7 @@ impl<B: Backend> Lane<B> {
         [&mut self.queue].into_iter().chain(self.rails.iter_mut().map(|rail| &mut rail.queue))
     }
 
-    /// All that it need remember, if it has nothing under way.
+    /// The lane's dormant state, or `None` if it has something under way.
     pub fn dormant(&self) -> Option<Dormant<B>> {
         let CompletionCounters { zero_copies, flushes, accesses, ref failures, lost, .. } =
             self.counters;
@@ -175,7 +179,8 @@ impl<B: Backend> Lane<B> {
         }
     }
 
-    /// Posts what is waiting, as far as there is room. Returns whether to try again at the next progress.
+    /// Posts what is waiting, as far as there is room. Returns whether to try again at the next
+    /// progress.
     pub fn pump(&mut self, tx_contexts: &mut TxContexts<B>) -> bool {
         if !self.has_failed {
             self.pump_rails(tx_contexts);
@@ -195,7 +200,7 @@ impl<B: Backend> Lane<B> {
             || self.messages.owes_control()
             || self.flushes.posted < self.flushes.wanted
             || matches!(self.parting, Parting::Flushing(_));
-        // The start of its turn makes it active again.
+        // A lane that waits for an initiator is activated again when it gets one.
         has_more && !(B::IS_DYNAMIC && self.queues().any(|queue| queue.turn.is_waiting))
     }
 
@@ -211,7 +216,8 @@ impl<B: Backend> Lane<B> {
         self.queues().map(|queue| queue.rung + queue.completed).sum::<u64>() + self.counters.flushes
     }
 
-    /// Begins nothing more, and flushes. A lane without a link then says goodbye by itself.
+    /// Starts to close the lane: drops what is not posted, and flushes. A lane without a control
+    /// connection then sends its goodbye over RDMA.
     pub fn part(&mut self, tx_contexts: &mut TxContexts<B>) {
         if self.parting == Parting::No {
             self.messages.abandon();
@@ -279,7 +285,7 @@ impl<B: Backend> Lane<B> {
         self.flushes.running.push_back((self.flushes.posted, marks));
     }
 
-    /// Has the flushes that are under way wait for work that is to be posted again.
+    /// Restarts the flushes under way, so that they also wait for work that is to be posted again.
     pub fn restart_flushes(&mut self) {
         self.flushes.running.clear();
         self.flushes.posted = self.counters.flushes;
@@ -295,7 +301,7 @@ impl<B: Backend> Lane<B> {
         self.refresh();
     }
 
-    /// Takes a completion of the queue of messages, which is number zero, or of a rail.
+    /// Handles a completion of the message queue, which is queue zero, or of a rail.
     #[inline]
     pub fn complete(
         &mut self,
@@ -309,7 +315,7 @@ impl<B: Backend> Lane<B> {
             None => {
                 let (count, tx_context) =
                     (self.queue.covered_by(id, qp), &mut tx_contexts[self.queue.tx_context]);
-                // What has failed stays in the queue, as does all that follows it.
+                // The failed request stays in the queue, as do all that follow it.
                 self.queue.advance(tx_context, count.saturating_sub(outcome.is_err().into()));
                 self.counters.zero_copies += self.messages.release(self.queue.completed);
                 if let (Err(fault), 1..) = (outcome, count) {
@@ -333,7 +339,8 @@ impl<B: Backend> Lane<B> {
         self.fail(self.explain(fault, &self.queue, len));
     }
 
-    /// Tells of the failure of a queue's oldest work, which if it is a message has that length.
+    /// Builds the error for the failure of a queue's oldest request. `len` is used if that request
+    /// is a message.
     #[cold]
     pub fn explain(&self, fault: Fault, queue: &Queue<B>, len: usize) -> Error {
         let (what, len) =

@@ -1,11 +1,13 @@
-//! Sending messages, keeping them, and their flow control.
+//! Sending messages, keeping them for replay, and their flow control.
 //!
 //! A lane has at most a window of messages in its peer's receive buffers. Every message says how
-//! many its sender has consumed, and when half a window goes by without one, a message of its own
-//! does. So a receiver that does not progress stops its senders, and their adapters retry nothing.
+//! many its sender has consumed, and when half a window is consumed with no such message, a credit
+//! message is sent. So a receiver that does not progress stops its senders, and their adapters
+//! retry nothing.
 //!
-//! The same count is the acknowledgement. Until then a message stays in the buffer that it was sent
-//! from, for a [replay](super::failover). A sender that needs the count sooner asks for it, once at a time.
+//! The same count is the acknowledgement. Until it arrives, a message stays in its send buffer for
+//! a [replay](super::failover). A sender that needs the count sooner asks for it, with at most one
+//! request outstanding.
 
 use std::collections::VecDeque;
 
@@ -22,7 +24,7 @@ use crate::contract::Milestone;
 use crate::verbs::queues::{Backend, Operation, Segment};
 use crate::{Pace, Posted, Slot};
 
-/// What is left of a lane's counts while it has nothing under way.
+/// The message counts that a dormant lane keeps.
 #[derive(Clone, Copy, Default)]
 #[repr(Rust, packed(2))]
 pub(super) struct Counts {
@@ -34,31 +36,32 @@ pub(super) struct Counts {
 
 #[derive(Default)]
 pub(super) struct Messages {
-    /// The messages and pieces that this side has sent, and how many the peer is known to have consumed.
+    /// The messages and pieces that this side has sent, and how many the peer is known to have
+    /// consumed.
     pub sent: u64,
     pub acknowledged: u64,
-    /// How many of those were whole messages, or ended one.
+    /// How many of the acknowledged ones were whole messages, or the last piece of one.
     pub whole: u64,
-    /// The count that the peer was last asked for.
+    /// The value of `sent` when the peer was last asked for an acknowledgement.
     asked: u64,
     window: u64,
     /// The peer's messages that were consumed here, and how many of them it has been told of.
     pub consumed: u64,
     reported: u64,
     report_after: u64,
-    /// It is to be told of at least this many.
+    /// The peer has asked to be told of at least this many consumed messages.
     owed: u64,
-    /// The part of a header that names the peer's seat.
+    /// The bits of a header that hold the peer's connection index.
     address: u64,
     batch: u64,
-    /// It has sent since the last progress.
+    /// The lane has sent a message since the last progress.
     pub in_burst: bool,
     /// How many work requests the queue had after the last message.
     pub last: u64,
-    /// Those that are not acknowledged, and how many of them are not small.
+    /// The buffers of the unacknowledged messages, and how many of them are not small.
     pub kept: Fifo,
     bulky: usize,
-    /// Small buffers for [express](super::express) sends.
+    /// Small buffers for [short sends](super::express).
     pub spare: Stack,
     controls: VecDeque<(MessageKind, u8)>,
     pub lent: VecDeque<Lent>,
@@ -82,7 +85,8 @@ impl Messages {
         Self { whole, sent, acknowledged, consumed, reported, ..rest }
     }
 
-    /// `None` while there is more to remember.
+    /// The counts for a dormant lane, or `None` while a message is unacknowledged or still to be
+    /// sent.
     pub fn counts(&self) -> Option<Counts> {
         let is_idle =
             self.sent == self.acknowledged && self.lent.is_empty() && !self.owes_control();
@@ -113,7 +117,7 @@ impl Messages {
         }
     }
 
-    /// How many whole messages it has sent.
+    /// How many whole messages the lane has sent.
     pub fn total(&mut self) -> u64 {
         let mut total = self.whole;
         self.kept.exchange(|buffer| {
@@ -138,17 +142,19 @@ impl Messages {
         Header { id, kind, consumed: self.consumed as u16, conn_index: 0 }.encode() | self.address
     }
 
-    /// Counts a message that needs credit, after which the queue has that many work requests.
+    /// Counts a message that needs credit, and keeps its buffer until it is acknowledged. `pushed`
+    /// is the queue's count of work requests after it.
     #[inline(always)]
     pub fn keep(&mut self, buffer: SendBuffer, pushed: u64) {
         self.kept.push(buffer);
         (self.sent, self.last) = (self.sent + 1, pushed);
     }
 
-    /// Counts a message that has arrived, and takes the acknowledgement that it brings. False if the
-    /// peer claims to have consumed more than was sent.
+    /// Counts a message that has arrived, and takes the acknowledgement that it brings. False if
+    /// the peer claims to have consumed more than was sent.
     ///
-    /// An adapter may yet send a message again whose buffer is reused. The peer's ignores such a repeat.
+    /// An adapter may still retransmit a message whose buffer has been reused. The peer's adapter
+    /// ignores such a duplicate.
     #[inline(always)]
     fn hear(&mut self, header: Header, buffers: &mut SendBuffers) -> bool {
         match header.kind {
@@ -179,7 +185,8 @@ impl Messages {
         std::iter::from_fn(|| self.spare.pop()).for_each(|buffer| buffers.release(buffer));
     }
 
-    /// Frees the buffers of all kept messages but the last few, which the adapter has not finished.
+    /// Moves the kept messages out of registered buffers, except for the last `under_way`, which
+    /// the adapter has not finished.
     pub fn spill(&mut self, buffers: &mut SendBuffers, under_way: u64) {
         let mut left = (self.sent - self.acknowledged).saturating_sub(under_way);
         self.kept.exchange(|buffer| {
@@ -191,7 +198,7 @@ impl Messages {
         });
     }
 
-    /// Forgets all that it keeps. No adapter reads it any more.
+    /// Drops all kept messages. The adapter must have stopped reading them.
     pub fn discard(&mut self, buffers: &mut SendBuffers) {
         while let Some(mut buffer) = self.kept.pop() {
             buffer.set_partial(false);
@@ -203,7 +210,7 @@ impl Messages {
 }
 
 impl<B: Backend> Lane<B> {
-    /// Takes the header of a message that has arrived. False if it makes no sense.
+    /// Handles the header of a received message. Returns false if it violates the protocol.
     #[inline(always)]
     pub fn hear(&mut self, header: Header, tx_contexts: &mut TxContexts<B>) -> bool {
         if self.has_failed {
@@ -233,7 +240,8 @@ impl<B: Backend> Lane<B> {
         more: Segment,
     ) {
         let work = (Operation::Send, [buffer.first(header::LEN + len), more]);
-        // SAFETY: the caller's promise. The buffer is kept for as long as the peer lacks the message.
+        // SAFETY: the queue has room, the buffer is filled and `more` stays valid, as this function
+        // requires. The buffer is kept until the peer has the message.
         unsafe {
             buffer.start().cast::<u64>().write(self.messages.header(kind, id));
             buffer.set_len(header::LEN + len);
@@ -302,8 +310,9 @@ impl<B: Backend> Lane<B> {
         }
     }
 
-    /// Pushes the write of a count of revocations to the peer. It needs no credit, so the peer need
-    /// not progress. Returns how many work requests end it.
+    /// Pushes an RDMA write of the count of revocations to the peer. It needs no credit, so the
+    /// peer need not progress. Returns the queue's count of work requests after it, or `None` if
+    /// there is no room.
     pub fn push_revocations(&mut self, tx_contexts: &mut TxContexts<B>, count: u64) -> Option<u64> {
         let (queue, len) = (&mut self.queue, size_of::<u64>());
         let tx_context = &mut tx_contexts[queue.tx_context];

@@ -6,38 +6,38 @@
 //!       └─ rail 1 ─┴─ put, get, atomics ─► peer's registered memory
 //! ```
 //!
-//! Each line is a [queue], [agreed](connect) over the pair's link. A [rail] is apart from the
-//! messages because a refused key stops its queue, and must cost no message. It also keeps a large
-//! transfer from holding up small ones. When the queue of messages fails, they are [replayed](failover)
-//! over TCP.
+//! Each line is a [queue], [set up](connect) over the control connection. A [rail] is separate from
+//! the messages because a refused rkey stops its queue, which must not lose any message. It also
+//! keeps a large transfer from delaying small ones. When the message queue fails, the messages are
+//! [replayed](failover) over TCP.
 //!
-//! All of it is generic over the [`Backend`] that posts and polls. On a *dynamic* one, a queue has no
-//! queue pair of its own but takes [turns](initiator_pool) with others, and an idle lane shrinks to
-//! its [contact].
+//! All of it is generic over the [`Backend`] that posts and polls. On a *dynamic* backend (DC), a
+//! queue has no queue pair of its own but takes [turns](initiator_pool) on shared initiators, and
+//! an idle lane shrinks to its [contact].
 //!
-//! # The way of a message
+//! # The path of a message
 //!
-//! The [endpoint] locks the [transmitter] and finds its [lane] there. That packs the message into one of
-//! the [send buffers](send_buffers), pushes it on its [queue], and rings. At the peer it lands in a buffer
-//! of the [receive port](receive_port). The [interface]'s progress polls for that, and [inbound] finds the
-//! lane by the [header] and calls the handler. The next header that goes back acknowledges the message,
-//! which frees its buffer and its credit.
+//! The [endpoint] locks the [transmitter] and finds its [lane] there. The lane packs the message
+//! into one of the [send buffers](send_buffers), pushes it on its [queue], and rings the doorbell.
+//! At the peer it lands in a buffer of the [receive port](receive_port). The [interface]'s progress
+//! polls for it, and [inbound] finds the lane by the [header] and calls the handler. The next
+//! header that goes back acknowledges the message, which frees its buffer and its credit.
 //!
 //! # Files
 //!
 //! | Part | File | Job |
 //! |---|---|---|
-//! | The contract | [`interface`], [`endpoint`] | A worker's lanes, and one lane, as their user holds them |
+//! | API | [`interface`], [`endpoint`] | A worker's lanes, and one lane, as the user sees them |
 //! | Connecting | [`service`] | All that the service thread does for a worker |
-//! | | [`choice`], [`params`], [`connect`] | Choosing ports, telling the peer, and making the queue pairs |
-//! | Both threads' | [`resources`] | A worker's [`send_port`] and [`receive_port`] on each port |
+//! | | [`choice`], [`params`], [`connect`] | Choosing ports, telling the peer, making queue pairs |
+//! | Shared state | [`resources`] | A worker's [`send_port`] and [`receive_port`] on each port |
 //! | | [`conn_table`], [`contact`] | A lane's number, and what is known of its peer |
-//! | Sending | [`transmitter`], [`handle`], [`upkeep`] | All lanes' sending halves, the lock on them, and their rare work |
-//! | | [`tx_context`], [`send_buffers`] | The completion queue and the memory that lanes share on a port |
-//! | | [`lane`], [`queue`], [`counters`] | One lane, each of its send queues, and the counts behind its tickets |
-//! | | [`messages`], [`express`], [`zero_copy`] | Messages and their credit, the shortest, and the longest |
+//! | Sending | [`transmitter`], [`handle`], [`upkeep`] | Sending halves, their lock, and clean-up |
+//! | | [`tx_context`], [`send_buffers`] | The completion queue and buffers shared on a port |
+//! | | [`lane`], [`queue`], [`counters`] | One lane, its send queues, and its completion counters |
+//! | | [`messages`], [`express`], [`zero_copy`] | Flow control, short sends, and zero-copy sends |
 //! | | [`accesses`], [`rail`] | Put, get and atomics, and the queues that carry them |
-//! | Receiving | [`inbound`], [`header`] | From a filled buffer to the handler, and a message's first word |
+//! | Receiving | [`inbound`], [`header`] | Delivery to the handler, and a message's first word |
 //! | Failure | [`failover`], [`fallback`] | Winding a lane down, and the TCP lane that takes over |
 //! | Dynamic only | [`initiator_pool`] | The turns that queues take on a port's initiators |
 //! | | [`keepalive`], [`prober`] | Finding dead peers, and the initiator that reads from them |
@@ -99,11 +99,12 @@ const SEGMENT: usize = (8 << 10) + 256;
 const MAX_MESSAGE: usize = SEGMENT - header::LEN;
 const MAX_ZERO_COPY: usize = 4 << 20;
 
-/// What a buffer costs when the cache has it, and when it is pinned and released for one use.
+/// The cost of registering a buffer that is in the registration cache, and of one that is pinned
+/// and released for a single use.
 const CACHED: Costs = Costs { latency: 0.0, overhead: 200.0, bandwidth: f64::INFINITY };
 const UNCACHED: Costs = Costs { latency: 0.0, overhead: 10_000.0, bandwidth: 40.0 };
 
-/// Where a transport of this family has its places in the lists of all transports.
+/// Maps a backend to its entries in the types that list all transports.
 pub(crate) trait Listed: Backend + Sized {
     fn interface(interfaces: &mut Interfaces) -> &mut Option<Box<Interface<Self>>>;
 
@@ -131,7 +132,7 @@ pub(crate) fn domain<B: Listed>(
 }
 
 fn capabilities<B: Backend>(port: &Port, rails: usize) -> Capabilities {
-    /// The share of the wire that is left by the packets' headers.
+    /// The share of the link's bandwidth that packet headers leave for payload.
     const PAYLOAD_SHARE: f64 = 0.96;
     let latency = if port.is_roce() { 1200.0 } else { 800.0 };
     Capabilities {
@@ -167,7 +168,7 @@ impl<B: Listed> contract::Domain for Domain<B> {
         wakeup: bool,
     ) -> Result<Option<Arc<dyn contract::Port>>> {
         let resources = Arc::new(Resources::<B>::new(&self.adapters, wakeup)?);
-        // It takes over from a lane that fails, whatever transports the settings allow.
+        // TCP takes over from a failed lane, even if the settings do not allow it as a transport.
         self.tcp.open_interface(interfaces, wakeup)?;
         let (owner, visitor) = ucs::sync::biased(Transmitter::new());
         *B::interface(interfaces) = Some(Box::new(Interface::new(resources.clone(), owner)));

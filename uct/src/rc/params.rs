@@ -4,7 +4,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::verbs::{End, MAX_RAILS};
 
-/// The GIDs of a port that an offer lists.
+/// The most GIDs of one port that the parameters list.
 pub(super) const MAX_ENDS: usize = 6;
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -14,11 +14,11 @@ pub(super) struct RailParams {
     pub words: u64,
     pub key: u32,
     pub end_count: u16,
-    /// In an answer: the offered rail that it joins, and the end of that.
+    /// In an answer: the indices of the offered rail and end that this rail connects to.
     pub their_rail: u8,
     pub their_end: u8,
     pub ends: [End; MAX_ENDS],
-    /// The queue pair, or target, at each of them.
+    /// The number of the queue pair, or DC target, at each end.
     pub qps: [u32; MAX_ENDS],
 }
 
@@ -28,7 +28,7 @@ pub(super) struct LaneParams {
     pub mark: u64,
     pub access_key: u64,
     pub conn_index: u32,
-    /// In an offer: the number of the first packet.
+    /// The first packet sequence number. Only the connecting side's counts.
     pub first_packet: u32,
     /// The queue pair for messages, if there is one.
     pub messages: u32,

@@ -1,7 +1,7 @@
 //! The service thread's own initiator, with which it reads the marks of dynamic peers.
 //!
-//! A peer's adapter answers whatever its process does, and only for as long as that lives. Reads are
-//! answered in order, so the first that is not holds up those after it.
+//! A peer's adapter answers whatever the peer's process is doing, but only while that process
+//! lives. Reads complete in order, so the first unanswered read delays all those after it.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -23,12 +23,12 @@ pub(super) struct Prober<B: Backend> {
     completions: B::Completions,
     landings: Pinned,
     asked: usize,
-    /// The answers to a batch that had to make way for a trial.
+    /// The answers to a batch that was ended early for a trial.
     set_aside: Option<Vec<u64>>,
     is_broken: bool,
 }
 
-/// Polls until `outcome` has one, or `patience` is over.
+/// Polls until `outcome` returns a value, or `patience` has passed.
 pub(super) fn watch<T>(
     patience: Option<Duration>,
     mut outcome: impl FnMut() -> Option<T>,
@@ -56,7 +56,7 @@ impl<B: Backend> Prober<B> {
     }
 
     fn landing(&self, index: usize) -> &AtomicU64 {
-        // SAFETY: the memory has a word for each of a batch.
+        // SAFETY: the memory holds `BATCH` aligned words, and the index is below that.
         unsafe { &*self.landings.start().cast::<AtomicU64>().add(index % BATCH) }
     }
 
@@ -68,7 +68,7 @@ impl<B: Backend> Prober<B> {
         let (start, key) = (self.landing(self.asked).as_ptr().cast(), self.landings.mr.lkey);
         let data = [Segment::new(start, size_of::<u64>(), key), Segment::NONE];
         B::aim(&mut self.sends, &far.way.vector, far.qp, access_key);
-        // SAFETY: the queue is for a whole batch, and the landings outlive it.
+        // SAFETY: the queue has room for a whole batch, and `landings` outlives it.
         unsafe {
             self.sends.push(Work { id: 0, operation: far.read_mark(), data, is_inline: false })
         };
@@ -76,7 +76,7 @@ impl<B: Backend> Prober<B> {
         self.is_broken = self.sends.ring(true).is_err();
     }
 
-    /// Ends the batch, and returns the marks that have come before the first that has not.
+    /// Ends the batch, and returns the marks that were read, up to the first unanswered read.
     pub fn answers(&mut self, patience: Option<Duration>) -> Vec<u64> {
         if let Some(answers) = self.set_aside.take() {
             return answers;

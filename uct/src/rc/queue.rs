@@ -1,7 +1,8 @@
-//! One send queue of a lane: what it has posted, and what of that needs more than to be counted.
+//! One send queue of a lane. It counts work requests, and logs those that need handling when they
+//! complete.
 //!
-//! The [`QueuePair`] that carries it is its own, or on a dynamic transport an initiator that it
-//! has for a [turn](super::initiator_pool).
+//! The queue owns its [`QueuePair`], or on a dynamic transport borrows an initiator for a
+//! [turn](super::initiator_pool).
 
 use std::collections::VecDeque;
 use std::time::Instant;
@@ -19,13 +20,14 @@ use crate::verbs::{Fault, Path};
 /// The id of work that no queue counts.
 pub(super) const UNCOUNTED: u64 = u64::MAX;
 
-/// An express run goes on past a completion only within one of so many parts of the outbox's spare room.
+/// A run of short sends extends past its next signalled request only within this fraction (one in
+/// so many) of the TX context's spare room.
 const RUN_SHARES: usize = 16;
 
 /// What a work request is for, unless it is a message.
 #[derive(Clone, Copy)]
 pub(super) enum Purpose {
-    /// Of the transport itself.
+    /// The transport's own work, such as a control message.
     Control,
     /// A put that was reported done, so that only a flush can tell of its failure.
     CopiedPut(Destination),
@@ -53,7 +55,7 @@ pub(super) struct Entry {
 
 pub(super) struct QueuePair<B: Backend> {
     pub sends: B::Sends,
-    /// How many work requests it holds.
+    /// How many work requests the send queue holds.
     pub depth: u32,
     pub max_inline: u32,
     pub number: u32,
@@ -74,27 +76,28 @@ pub(super) struct Queue<B: Backend> {
     pub rung: u64,
     pub signalled: u64,
     pub completed: u64,
-    /// The numbers of those that may be [express](super::express), and that have their room in the outbox.
+    /// The values of `pushed` up to which [short sends](super::express) are allowed, and up to
+    /// which room is reserved in the TX context.
     pub express_end: u64,
     paid: u64,
-    /// The number at which an express send next asks for a completion.
+    /// The value of `pushed` at which a short send next asks for a completion.
     next_signal: u64,
-    /// Something that is not rung yet is waited for, or holds a buffer.
+    /// The next ring must ask for a completion, because pushed work is awaited or holds a buffer.
     pub wants_signal: bool,
     moderation: u64,
-    /// The high half of its work's ids.
+    /// The high half of the queue's work request ids.
     name: u64,
-    /// The index of its [`TxContext`].
+    /// The index of the queue's [`TxContext`].
     pub tx_context: usize,
     log: VecDeque<Entry>,
-    /// `None` between turns, and once it is retired.
+    /// `None` between turns on an initiator, and once the queue is retired.
     pub queue_pair: Option<Box<QueuePair<B>>>,
     pub turn: Turn,
     pub far: Far<B>,
 }
 
 impl<B: Backend> Queue<B> {
-    /// Its counts start at `base`.
+    /// Creates a queue whose counts start at `base`.
     pub fn new(
         (queue_pair, far): (Option<Box<QueuePair<B>>>, Far<B>),
         (tx_context, name): (usize, u32),
@@ -142,7 +145,8 @@ impl<B: Backend> Queue<B> {
         self.queue_pair.as_deref().map_or(0, free)
     }
 
-    /// If not, a queue without a queue pair now waits for its turn.
+    /// Whether one more request can be pushed. A dynamic queue that gets no initiator starts to
+    /// wait for one.
     #[inline(always)]
     pub fn has_room(&mut self, tx_context: &mut TxContext<B>) -> bool {
         (!B::IS_DYNAMIC || self.has_turn(tx_context))
@@ -159,7 +163,8 @@ impl<B: Backend> Queue<B> {
         self.pushed - self.completed - self.log.len() as u64
     }
 
-    /// Room for the next request and its data, which must then be pushed.
+    /// Checks that the queue has room and takes a buffer for the next request, which the caller
+    /// must then push.
     #[inline(always)]
     pub fn reserve(
         &mut self,
@@ -184,7 +189,8 @@ impl<B: Backend> Queue<B> {
     ) {
         let (id, len) = (self.name | self.pushed & 0xffff_ffff, data[0].len + data[1].len);
         let is_outbound = matches!(operation, Operation::Send | Operation::Write { .. });
-        // SAFETY: the caller's promise. A queue that has room has a queue pair.
+        // SAFETY: the queue has room and the data stays valid, as this function requires. A queue
+        // that has room has a queue pair.
         unsafe {
             let queue_pair = self.queue_pair.as_deref_mut().unwrap_unchecked();
             let is_inline = is_outbound && len <= queue_pair.max_inline;
@@ -212,12 +218,13 @@ impl<B: Backend> Queue<B> {
         };
         let (number, is_read) = (self.pushed, matches!(operation, Operation::Read { .. }));
         self.log.push_back(Entry { number, purpose, what, is_read, len: data.len, buffer });
-        // SAFETY: the caller's promise.
+        // SAFETY: the queue has room, as this function requires. The data lies in the buffer, which
+        // the log now holds, or else the caller keeps it valid.
         unsafe { self.push_unlogged(tx_context, (operation, [data, Segment::NONE])) };
     }
 
-    /// Pushes a read of the peer's mark, if there is room. Its completion also shows that all earlier
-    /// writes are in the peer's memory, which their own does not.
+    /// Pushes a read of the peer's mark, and returns false if there is no room. Its completion
+    /// shows that all earlier writes are in the peer's memory, which their own completions do not.
     pub fn push_echo(&mut self, tx_context: &mut TxContext<B>) -> bool {
         let has_room = self.has_room(tx_context);
         if has_room {
@@ -245,7 +252,7 @@ impl<B: Backend> Queue<B> {
         Ok(())
     }
 
-    /// Allows as many express sends as it may, of at most `credit`.
+    /// Reserves room for a run of at most `credit` short sends.
     pub fn allow_express(&mut self, tx_context: &mut TxContext<B>, credit: u64) {
         self.refund(tx_context);
         if self.rung == self.pushed && self.has_room(tx_context) {
@@ -263,22 +270,23 @@ impl<B: Backend> Queue<B> {
         }
     }
 
-    /// Gives back the room of the express sends that were not made.
+    /// Returns the room that was reserved for short sends that were not made.
     pub fn refund(&mut self, tx_context: &mut TxContext<B>) {
         tx_context.room += std::mem::take(&mut self.paid).saturating_sub(self.pushed) as usize;
         self.express_end = 0;
     }
 
-    /// Pushes and rings an express send. Those that the moderation names ask for a completion, as does
-    /// the last of a run.
+    /// Pushes and rings a short send. It asks for a completion at the moderation interval, and if
+    /// it is the last of a run.
     ///
     /// # Safety
-    /// One is allowed, and the message is as [`Sends::send_now`] needs it.
+    /// `pushed` is below `express_end`, and the message is as [`Sends::send_now`] needs it.
     #[inline(always)]
     pub unsafe fn send_now(&mut self, message: *const [u8]) -> Result<(), Fault> {
         let (id, next) = (self.name | self.pushed & 0xffff_ffff, self.pushed + 1);
         (self.pushed, self.rung) = (next, next);
-        // SAFETY: the caller's promise. Whatever takes the queue pair away ends the allowance.
+        // SAFETY: a short send is allowed and the message suits `send_now`, as this function
+        // requires. The queue pair is there, since whatever removes it zeroes `express_end`.
         unsafe {
             let sends = &mut self.queue_pair.as_deref_mut().unwrap_unchecked().sends;
             if !B::IS_DYNAMIC {
@@ -293,7 +301,7 @@ impl<B: Backend> Queue<B> {
         }
     }
 
-    /// How many requests a completion covers. It is none for work that is not outstanding here.
+    /// How many requests a completion covers, which is zero if its request is not outstanding here.
     #[inline(always)]
     pub fn covered_by(&self, id: u64, qp: u32) -> u64 {
         let count = u64::from((id as u32).wrapping_sub(self.completed as u32)) + 1;
@@ -319,11 +327,14 @@ impl<B: Backend> Queue<B> {
         (self.completed, tx_context.room) =
             (self.completed + count, tx_context.room + count as usize);
         while let Some(entry) = self.log.pop_front_if(|entry| entry.number < self.completed) {
-            entry.buffer.into_iter().for_each(|buffer| tx_context.buffers.release(buffer));
+            if let Some(buffer) = entry.buffer {
+                tx_context.buffers.release(buffer);
+            }
         }
     }
 
-    /// Has its queue pair complete all work with errors, or be started again before another queue gets it.
+    /// Flushes the queue pair's work with errors. An initiator is only marked, and is restarted
+    /// before another queue gets it.
     pub fn stop(&mut self) {
         let Some(queue_pair) = &mut self.queue_pair else { return };
         queue_pair.is_broken = true;
@@ -332,8 +343,8 @@ impl<B: Backend> Queue<B> {
         }
     }
 
-    /// Parts with its queue pair, so that the adapter touches none of its work's memory afterwards, and
-    /// returns the entries of what was outstanding.
+    /// Gives up the queue pair, so that the adapter touches none of its work's memory afterwards.
+    /// Returns the log entries of the outstanding requests.
     pub fn retire(&mut self, tx_context: &mut TxContext<B>) -> VecDeque<Entry> {
         if !self.is_idle() {
             tx_context.remains.push_back((Instant::now(), (self.pushed - self.completed) as usize));

@@ -6,10 +6,12 @@
 //! ```
 //!
 //! Neither end is connected again before the other has stopped, so no old packet meets a new
-//! connection. A rail whose packets get no answer, or whose work keeps failing, is given up. All its
-//! work asks for a completion when it is rung, so a rail that has stopped is sure to become idle.
+//! connection. A rail whose packets get no answer, or whose work keeps failing, is given up. All
+//! its work asks for a completion when it is rung, so a rail that has stopped is sure to become
+//! idle.
 //!
-//! A dynamic rail stops only at the end that failed, and is up again once it has given back its initiator.
+//! A dynamic rail stops only at the end that failed, and is up again once it has given back its
+//! initiator.
 
 use std::collections::VecDeque;
 
@@ -38,13 +40,14 @@ enum State {
 pub(super) struct Rail<B: Backend> {
     pub queue: Queue<B>,
     state: State,
-    /// What the peer said last.
+    /// The state that the peer last reported for its end.
     theirs: State,
-    /// It has written since the last flush.
+    /// The rail has posted an RDMA write since the last flush.
     pub has_written: bool,
-    /// The peer refused the key of a write or an atomic, and so has carried out nothing that came after it.
+    /// The peer refused the key of a write or an atomic, and so has carried out nothing that came
+    /// after it.
     was_refused: bool,
-    /// Those since an access last succeeded.
+    /// The number of faults since an access last succeeded.
     faults: u8,
     first_packet: u32,
     /// The puts that were reported done and that a failure has held back.
@@ -105,7 +108,7 @@ impl<B: Backend> Lane<B> {
         }
     }
 
-    /// Takes the peer's word on a rail. False if that makes no sense.
+    /// Handles the peer's control message about a rail. Returns false if it violates the protocol.
     #[cold]
     pub fn handle_rail_message(&mut self, kind: MessageKind, index: usize) -> bool {
         let Some(rail) = self.rails.get_mut(index) else { return false };
@@ -152,7 +155,8 @@ impl<B: Backend> Lane<B> {
         }
     }
 
-    /// The rails of a lane that has failed post nothing again.
+    /// Releases the idle rails of a failed lane, and returns their undelivered puts to the lane
+    /// instead of posting them again.
     pub fn wind_down_rails(&mut self, tx_contexts: &mut TxContexts<B>) {
         for rail in self.rails.iter_mut().filter(|rail| rail.queue.is_idle()) {
             rail.queue.turn.is_waiting = false;
@@ -178,7 +182,8 @@ impl<B: Backend> Lane<B> {
     fn reconnect_rail(&mut self, index: usize) {
         let rail = &mut self.rails[index];
         let Queue { queue_pair: Some(queue_pair), far, .. } = &mut rail.queue else { return };
-        // Both ends take the same step, to numbers that the old connection is unlikely to have used.
+        // Both ends add the same step, to reach packet sequence numbers that the old connection is
+        // unlikely to have used.
         rail.first_packet = rail.first_packet.wrapping_add(0x5b_7a91);
         if let Err(error) = far.way.path.reconnect(queue_pair.sends.qp(), far.qp, rail.first_packet)
         {
@@ -255,7 +260,9 @@ impl<B: Backend> Lane<B> {
             _ => {}
         }
         let buffers = &mut tx_contexts[self.rails[index].queue.tx_context].buffers;
-        buffer.into_iter().for_each(|buffer| buffers.release(buffer));
+        if let Some(buffer) = buffer {
+            buffers.release(buffer);
+        }
     }
 
     /// Deals with the failure of a rail's oldest work, and returns that work's status.
@@ -271,7 +278,7 @@ impl<B: Backend> Lane<B> {
         let status =
             if fault.is_flush() && rail.was_refused { Status::Canceled } else { fault.status() };
         let rail = &mut self.rails[index];
-        // A read may lose its region after later work has passed it.
+        // A refused read proves nothing: it may lose its region after later work has run.
         rail.was_refused |= fault.is_refusal() && rail.queue.oldest().is_some_and(|it| !it.is_read);
         rail.faults = rail.faults.saturating_add((!fault.is_flush() && !fault.is_refusal()).into());
         if status == Status::EndpointTimeout || rail.faults >= MOST_FAULTS {

@@ -1,5 +1,5 @@
-//! The receiving side of a port: the buffers that peers' messages land in, and on a dynamic transport
-//! the targets that they are sent to.
+//! The receiving side of a port: the buffers that peers' messages land in, and on a dynamic
+//! transport the DC targets that they are sent to.
 
 use std::sync::{Arc, Mutex};
 
@@ -11,7 +11,7 @@ use super::resources::{Resources, WatchedCq};
 use crate::verbs::queues::{Backend, Receives, Segment};
 use crate::verbs::{End, Pd, Pinned, Port, Qp, Srq, with_room};
 
-/// A buffer has a cache line before it, which holds its key.
+/// Each buffer is preceded by a *lead* of one cache line, which holds its lkey.
 const LEAD: usize = 64;
 /// The buffers that a lane may need beyond its window: for messages that need no credit.
 const RESERVE: u32 = 16;
@@ -41,7 +41,8 @@ impl Chunk {
     /// The address is that of a buffer of a chunk that lives.
     #[inline(always)]
     pub unsafe fn buffer_at(address: u64) -> Segment {
-        // SAFETY: the caller's promise. No adapter is ever given the lead.
+        // SAFETY: the address is that of a live buffer, as this function requires, so its lead
+        // holds the key. No adapter is ever given the lead.
         Segment { address, len: SEGMENT as u32, key: unsafe { key_of(address).read() } }
     }
 }
@@ -53,7 +54,7 @@ fn key_of(buffer: u64) -> *mut u32 {
 
 /// The receiving side of a port.
 pub(super) struct ReceivePort<B: Backend> {
-    /// Each with the index of the GID that it answers from.
+    /// The DC targets, each with the index of the GID that it answers from.
     targets: Mutex<Vec<(u8, Qp)>>,
     pub shared: Option<(B::Receives, Arc<Srq>)>,
     pub completions: WatchedCq,
@@ -69,7 +70,7 @@ struct Stock {
     chunks: Vec<Chunk>,
     count: usize,
     lanes: usize,
-    /// Those that a lane with a receive queue of its own has left.
+    /// The buffers left by closed lanes that had their own receive queues.
     spare: Vec<Vec<Segment>>,
 }
 
@@ -142,7 +143,7 @@ impl<B: Backend> ReceivePort<B> {
                     let buffers: Vec<_> = chunk.buffers().collect();
                     stock.chunks.push(chunk);
                     stock.count += buffers.len();
-                    // SAFETY: the queue is as long as the most buffers, and goes before them.
+                    // SAFETY: the queue has room for `most` buffers, and is dropped before them.
                     unsafe { queue.post(&buffers) }.map_err(|_| self.cannot_post())?;
                 }
                 Some(Err(error)) if stock.count == 0 => return Err(error),

@@ -1,5 +1,5 @@
 //! What a worker's lanes share: a [send port](super::send_port) and a
-//! [receive port](super::receive_port) for each port in use, and the ways to other hosts' ports.
+//! [receive port](super::receive_port) for each port in use, and the paths to other hosts' ports.
 //!
 //! The service thread makes them when the first peer needs them, so a worker that talks only within
 //! its host has none.
@@ -28,20 +28,20 @@ pub(super) struct WatchedCq {
     pub channel: Option<Arc<Channel>>,
 }
 
-/// By the name of the port, and both ends.
+/// The paths in use, by the name of the local port and both ends.
 type Ways<B> = HashMap<(String, End, End), Weak<Way<B>>>;
 
 /// One worker's part of the adapters.
 pub(super) struct Resources<B: Backend> {
-    /// The best first.
+    /// The usable ports, the best first.
     pub ports: Vec<Port>,
     pub settings: Arc<Settings>,
     pub conn_table: Mutex<ConnectionTable<B>>,
-    /// What its targets ask of a peer.
+    /// The access key that the worker's DC targets require of a peer.
     pub access_key: u64,
-    /// Counts the worker's ticks, which shows the service thread whether it is there.
+    /// Counts the worker's ticks, which shows the service thread whether the worker is progressing.
     pub ticks: AtomicU32,
-    /// What a worker that may sleep sleeps on.
+    /// The wait set of a worker that may sleep.
     pub events: Option<EventSet>,
     ways: Mutex<Ways<B>>,
     send_ports: Mutex<Vec<Arc<SendPort<B>>>>,
@@ -66,7 +66,7 @@ impl<B: Backend> Resources<B> {
         })
     }
 
-    /// The work requests of a send queue, a power of two.
+    /// The number of work requests in a send queue, which is a power of two.
     pub fn depth(&self, port: &Port) -> u32 {
         1 << self.settings.send_queue.min(port.device.attributes.max_qp_wr as u32).max(2).ilog2()
     }

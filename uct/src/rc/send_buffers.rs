@@ -1,12 +1,14 @@
-//! Registered memory for the data of work requests, in three sizes, which all lanes of a port share.
+//! Registered memory for the data of work requests, in three sizes, which all lanes of a port
+//! share.
 //!
 //! ```text
 //! | Lead | data |
 //!        ^ a SendBuffer
 //! ```
 //!
-//! A buffer is in one list at a time, which is linked through the leads. No adapter is given a lead.
-//! No chunk is freed before its [`SendBuffers`], which the transmitter drops after all its lanes.
+//! A buffer is in one list at a time, which is linked through the leads. No adapter is given a
+//! lead. No chunk is freed before its [`SendBuffers`], which the transmitter drops after all its
+//! lanes.
 
 use std::alloc::{self, Layout};
 use std::ptr::NonNull;
@@ -19,14 +21,15 @@ use crate::verbs::queues::Segment;
 use crate::verbs::{Pd, Pinned, warn_once};
 
 const LEAD: usize = size_of::<Lead>();
-/// For each size: the distance between its buffers, where in that the data starts, and how many come first.
+/// For each size: the stride of its buffers, the offset of the data, and the initial number of
+/// buffers.
 const SIZES: [(usize, usize, usize); 3] =
     [(128, LEAD, 128), (1024, LEAD, 32), (SEGMENT + 64, 64, 32)];
 /// The room in a buffer of the smallest size.
 pub(super) const SMALL: usize = SIZES[0].0 - LEAD;
-/// The size of a buffer that is not registered, and holds just what it was made for.
+/// The size class of a spilled buffer, which is an unregistered heap copy of just the data.
 const SPILLED: u8 = SIZES.len() as u8;
-/// The most bytes that one chunk adds, and that all of one size take.
+/// The most bytes that one chunk adds, and the most that all buffers of one size take.
 const LARGEST_CHUNK: usize = 2 << 20;
 const MOST: usize = 32 << 20;
 
@@ -51,11 +54,11 @@ impl SendBuffer {
 
     #[inline(always)]
     fn lead_mut(&mut self) -> &mut Lead {
-        // SAFETY: as above.
+        // SAFETY: the lead lives, and this is the only handle on the buffer.
         unsafe { self.0.as_mut() }
     }
 
-    /// It is aligned for a word, and 64 bytes from it may be read.
+    /// The start of the data. It is aligned for a word, and 64 bytes from it may be read.
     #[inline(always)]
     pub fn start(&self) -> *mut u8 {
         self.0.as_ptr().wrapping_add(1).cast()
@@ -66,7 +69,7 @@ impl SendBuffer {
         Segment::new(self.start(), len, self.lead().key)
     }
 
-    /// Notes how much it holds.
+    /// Records how many bytes the buffer holds.
     ///
     /// # Safety
     /// That many bytes were written, and fit.
@@ -76,7 +79,7 @@ impl SendBuffer {
     }
 
     pub fn bytes(&self) -> crate::Payload<'_> {
-        // SAFETY: by the promise given to `set_len`.
+        // SAFETY: `set_len` requires that this many bytes were written and fit in the buffer.
         unsafe { crate::Payload::new(self.start(), self.lead().len.into()) }
     }
 
@@ -85,7 +88,7 @@ impl SendBuffer {
         self.lead().size == 0
     }
 
-    /// Whether it holds a piece of a message that goes on in the next.
+    /// Whether the buffer holds a piece of a message other than the last piece.
     pub fn is_partial(&self) -> bool {
         self.lead().is_partial
     }
@@ -100,7 +103,7 @@ impl SendBuffer {
     }
 }
 
-/// Buffers that hold nothing.
+/// A stack of empty buffers.
 #[derive(Default)]
 pub(super) struct Stack(Option<NonNull<Lead>>);
 
@@ -122,7 +125,7 @@ impl Stack {
     }
 }
 
-/// Buffers in the order of their coming. The link of the last means nothing.
+/// A first-in, first-out list of buffers. The link of the last one is meaningless.
 #[derive(Default)]
 pub(super) struct Fifo {
     first: Option<NonNull<Lead>>,
@@ -160,15 +163,15 @@ impl Fifo {
 
 pub(super) struct SendBuffers {
     free: [Stack; SIZES.len()],
-    /// The bytes of each size.
+    /// The total bytes of the buffers of each size.
     totals: [usize; SIZES.len()],
-    /// One was refused, and more cannot be had.
+    /// A request for a buffer was refused, and no more can be allocated.
     pub is_starved: bool,
     chunks: Vec<Pinned>,
     pd: Arc<Pd>,
 }
 
-// SAFETY: the lists lead into the chunks.
+// SAFETY: the lists point only into the chunks, which move with them.
 unsafe impl Send for SendBuffers {}
 
 impl SendBuffers {
@@ -230,12 +233,12 @@ impl SendBuffers {
     pub fn release(&mut self, buffer: SendBuffer) {
         match self.free.get_mut(usize::from(buffer.lead().size)) {
             Some(free) => free.push(buffer),
-            // SAFETY: `spill` allocated it so, and this is its only handle.
+            // SAFETY: `spill` allocated the buffer with this layout, and this is its only handle.
             None => unsafe { alloc::dealloc(buffer.0.as_ptr().cast(), buffer.layout()) },
         }
     }
 
-    /// Frees a buffer that no adapter needs any more, for a copy that is only to be read.
+    /// Replaces a buffer that the adapter no longer needs with a read-only heap copy, and frees it.
     pub fn spill(&mut self, mut buffer: SendBuffer) -> SendBuffer {
         if buffer.lead().size == SPILLED {
             return buffer;

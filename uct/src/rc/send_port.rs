@@ -1,6 +1,6 @@
-//! The sending side of a port, as the service thread makes it: the completion queue, the doorbell, and
-//! the words that peers' adapters read and write. Its buffers and initiators go to the worker's
-//! [outbox](super::tx_context).
+//! The sending side of a port, as the service thread makes it: the completion queue, the doorbell,
+//! and the words that peers' adapters read and write. Its buffers and initiators go to the worker's
+//! [TX context](super::tx_context).
 
 use std::sync::Mutex;
 use std::sync::atomic::AtomicU64;
@@ -18,7 +18,7 @@ use crate::verbs::{Pinned, Port, with_room};
 
 const SEND_COMPLETIONS: u32 = (4 << 10) - 1;
 
-/// How many seats' words are registered together.
+/// The words of this many connection indices are registered together.
 const WORDS_AT_ONCE: usize = 1024;
 
 /// Where a read of a peer's mark ends up.
@@ -28,7 +28,8 @@ pub(super) enum Landing {
     Trial,
 }
 
-/// What a port's outbox starts with: buffers, so that no lane opens without any, and initiators.
+/// What a port's TX context starts with: buffers, so that no lane opens without any, and
+/// initiators.
 type Stock<B> = (SendBuffers, Vec<Box<QueuePair<B>>>);
 
 /// The sending side of a port.
@@ -70,7 +71,7 @@ impl<B: Backend> SendPort<B> {
     }
 
     pub fn landed(&self, landing: Landing) -> &AtomicU64 {
-        // SAFETY: the memory has room for a word for each.
+        // SAFETY: the memory holds an aligned word for each `Landing`.
         unsafe { &*self.landings.start().cast::<AtomicU64>().add(landing as usize) }
     }
 
@@ -78,14 +79,15 @@ impl<B: Backend> SendPort<B> {
         Segment::new(self.landed(landing).as_ptr().cast(), size_of::<u64>(), self.landings.mr.lkey)
     }
 
-    /// The words of a seat, and the key with which a peer reaches them.
+    /// The words of a connection index, and the rkey with which a peer reaches them.
     pub fn words(&self, conn_index: usize) -> Result<(&Words, u32)> {
         let mut table = lock(&self.table);
         while table.len() <= conn_index / WORDS_AT_ONCE {
             table.push(Pinned::exposed(&self.port.device.pd, WORDS_AT_ONCE * size_of::<Words>())?);
         }
         let part = &table[conn_index / WORDS_AT_ONCE];
-        // SAFETY: they lie in the part, which is never freed before the send port. Any bits are their value.
+        // SAFETY: the words lie in `part`, which is never freed before the send port, and any bits
+        // are valid for them.
         Ok((
             unsafe { &*part.start().cast::<Words>().add(conn_index % WORDS_AT_ONCE) },
             part.mr.rkey,

@@ -1,5 +1,5 @@
-//! A worker's part of the adapters as the service thread uses it: it agrees on new lanes, stands in
-//! while the worker is away, and takes the messages of a lane that has failed.
+//! What the service thread does for a worker's RDMA lanes: it connects new lanes, progresses sends
+//! while the worker does not, and takes the messages of a failed lane for replay.
 
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, Weak};
@@ -21,7 +21,8 @@ use crate::tcp::{BackupLane, Primary, Replay};
 use crate::verbs::queues::Backend;
 use crate::verbs::{Alarm, Device, LOOK_AT_DRIVER, warn_once};
 
-/// A worker that stays away is visited at each of this many patrols, and then once in as many.
+/// The service thread progresses an absent worker's sends at each of this many patrols, and after
+/// that once in this many.
 const EAGER_VISITS: u32 = 5;
 
 struct Rounds<B: Backend> {
@@ -63,7 +64,7 @@ impl<B: Listed> contract::Port for Service<B> {
         link: &LinkInfo,
         offer: Option<&Introduction>,
     ) -> Result<Option<(Introduction, Completion)>> {
-        // Shared memory serves those that can meet over such a link.
+        // A peer with a local control connection is served by shared memory.
         let Some(service) = self.this.upgrade().filter(|_| !link.is_local()) else {
             return Ok(None);
         };
@@ -153,7 +154,7 @@ impl<B: Backend> Alarm for Service<B> {
     }
 }
 
-/// The service thread's hold on one lane, for as long as its session lasts.
+/// The service thread's handle to one lane, for as long as its session lasts.
 struct ServiceLane<B: Backend> {
     service: Arc<Service<B>>,
     contact: Arc<Contact<B>>,

@@ -1,8 +1,9 @@
 //! The sending halves of a worker's lanes. They share a completion queue on each port, so whichever
 //! of them polls it serves them all.
 //!
-//! The worker owns the transmitter, behind a biased lock. The service thread visits when a lane fails, and
-//! now and then while the worker is away, so that what was reported sent arrives.
+//! The worker owns the transmitter, behind a biased lock. The service thread takes the lock when a
+//! lane fails, and now and then while the worker does not progress, so that what was reported sent
+//! arrives.
 
 use std::sync::Arc;
 
@@ -37,25 +38,26 @@ pub(super) enum LaneState<B: Backend> {
     None,
     Open(Box<Lane<B>>),
     Dormant(Dormant<B>),
-    /// Its endpoint may still ask about tickets.
+    /// The lane has ended, but its endpoint may still ask about tickets.
     Ended(Box<CompletionCounters>),
 }
 
 pub(super) struct Transmitter<B: Backend> {
-    /// By seat.
+    /// The lanes, by connection index.
     pub lanes: Vec<LaneState<B>>,
     /// The lanes that have sent since the last progress, or have something to post.
     pub active: Vec<usize>,
-    /// Those that may hold what an idle lane should not.
+    /// The recently used lanes, which may hold resources that an idle lane should return.
     pub warm: Vec<usize>,
-    /// Those that have puts for the handler.
+    /// The lanes that have undelivered puts to return to the handler.
     pub returning: Vec<usize>,
-    /// What has happened that no progress has reported yet.
+    /// The number of events that no progress has reported yet.
     pub events: usize,
     pub tx_contexts: Vec<TxContext<B>>,
 }
 
-// SAFETY: its pointers lead to its own buffers, and to memory that the user keeps until a lane lets go of it.
+// SAFETY: the transmitter's pointers lead to its own buffers, and to memory that the user keeps
+// valid until a lane releases it.
 unsafe impl<B: Backend> Send for Transmitter<B> {}
 
 impl<B: Backend> Transmitter<B> {
@@ -68,7 +70,8 @@ impl<B: Backend> Transmitter<B> {
         (queue >> QUEUE_BITS) as usize
     }
 
-    /// Takes a new lane, with the queue pairs that it has, and a bit for each rail that failed its trial.
+    /// Adds a new lane with its queue pairs. `silent` has a bit for each rail that failed its
+    /// trial.
     pub fn admit(
         &mut self,
         contact: &Arc<Contact<B>>,
@@ -81,7 +84,8 @@ impl<B: Backend> Transmitter<B> {
                 .iter()
                 .any(|tx_context| Arc::ptr_eq(&tx_context.send_port, send_port))
             {
-                // SAFETY: the queues of a worker's doorbells all come to its one transmitter.
+                // SAFETY: all queues on a worker's doorbells belong to its one transmitter, which
+                // one thread uses at a time.
                 self.tx_contexts.push(unsafe { TxContext::new(send_port.clone()) }?);
             }
         }
@@ -93,7 +97,8 @@ impl<B: Backend> Transmitter<B> {
         for queue in lane.queues_mut() {
             let tx_context = &mut self.tx_contexts[queue.tx_context];
             if let Some(queue_pair) = &mut queue.queue_pair {
-                // SAFETY: as above.
+                // SAFETY: the queue pair belongs to this transmitter, which one thread uses at a
+                // time.
                 unsafe { B::attach(&mut tx_context.completions, &mut queue_pair.sends) };
             }
             failed = failed.or(tx_context.has_failed.then(|| cannot_poll(tx_context)));
@@ -101,7 +106,9 @@ impl<B: Backend> Transmitter<B> {
         (0..lane.rails.len())
             .filter(|rail| silent >> rail & 1 != 0)
             .for_each(|rail| lane.give_up_rail(rail));
-        failed.into_iter().for_each(|error| lane.break_off(error));
+        if let Some(error) = failed {
+            lane.break_off(error);
+        }
         if contact.is(Fact::Failed) {
             lane.halt();
         }
@@ -158,7 +165,7 @@ impl<B: Backend> Transmitter<B> {
         Some(action(lane, &mut self.tx_contexts, &mut self.active))
     }
 
-    /// The same, and has the next progress pump it.
+    /// Like `touch`, and also has the next progress pump the lane.
     #[inline(always)]
     pub fn with<T>(
         &mut self,
@@ -181,7 +188,8 @@ impl<B: Backend> Transmitter<B> {
         self.with(conn_index, |_, _| ());
     }
 
-    /// Before new work of a lane: frees an initiator for it, if one only seems busy.
+    /// Before a lane posts: if no initiator is free, reaps completions to free one whose work is
+    /// done.
     #[inline(always)]
     pub fn make_way(&mut self, conn_index: usize) {
         let is_dry = |tx_context: &TxContext<B>| {
@@ -196,7 +204,8 @@ impl<B: Backend> Transmitter<B> {
         }
     }
 
-    /// `None` for a lane that is dormant, of which all tickets are complete.
+    /// The lane's completion counters, or `None` for a dormant lane, whose tickets are all
+    /// complete.
     #[inline]
     pub fn counters(&mut self, conn_index: usize) -> Option<&mut CompletionCounters> {
         match self.lanes.get_mut(conn_index)? {
@@ -211,7 +220,8 @@ impl<B: Backend> Transmitter<B> {
         self.counters(conn_index).is_none_or(|counters| counters.is_complete(ticket))
     }
 
-    /// Tells a lane of a message that has arrived. False if its header makes no sense.
+    /// Passes the header of a received message to its lane. Returns false if it violates the
+    /// protocol.
     #[inline(always)]
     pub fn hear(&mut self, header: Header) -> bool {
         let conn_index = conn_number(header.conn_index);
@@ -252,7 +262,7 @@ impl<B: Backend> Transmitter<B> {
         });
     }
 
-    /// The puts of some lane that no rail can carry, with its seat.
+    /// Takes the puts that no rail can carry from one lane, with that lane's connection index.
     pub fn take_returned(&mut self) -> Option<(usize, Vec<UnlandedPut>)> {
         let conn_index = self.returning.pop()?;
         let puts = self.with(conn_index, |lane, _| std::mem::take(&mut lane.returned));
@@ -299,7 +309,9 @@ impl<B: Backend> Transmitter<B> {
                 LaneState::Dormant(lane) => Some(&lane.contact.conn_index.resources),
                 _ => None,
             });
-            resources.into_iter().for_each(|resources| resources.lose_port(&port, &error, true));
+            if let Some(resources) = resources {
+                resources.lose_port(&port, &error, true);
+            }
         }
     }
 
@@ -312,23 +324,26 @@ impl<B: Backend> Transmitter<B> {
                 .as_ref()
                 .is_some_and(|queue_pair| queue_pair.sends.qp().raw().addr() == address)
         };
-        // Its completions tell more.
+        // Reap first, since a failed completion explains more than the event does.
         while self.reap() > 0 {}
         if let Some(conn_index) = self.lanes.iter().position(is_it) {
             self.with(conn_index, |lane, _| lane.fail(cause(&lane.contact)));
         }
     }
 
-    /// Asks for an event at the next completion. False if that cannot be had.
+    /// Asks for an event at the next completion. Returns false if a completion queue cannot be
+    /// armed.
     pub fn arm(&mut self) -> bool {
         self.tx_contexts.iter_mut().all(|tx_context| {
-            tx_context.send_port.completions.channel.iter().for_each(|channel| channel.clear());
+            if let Some(channel) = &tx_context.send_port.completions.channel {
+                channel.clear();
+            }
             tx_context.completions.arm().is_ok() || tx_context.has_failed
         })
     }
 
-    /// Stops a lane's messages, and gives up those that the peer may lack. The worker may not have
-    /// the lane yet.
+    /// Stops a lane's messages, and returns those that the peer may lack for replay. The worker may
+    /// not have adopted the lane yet.
     pub fn surrender(&mut self, contact: &Contact<B>) -> Replay {
         contact.note(Fact::Failed);
         self.with(contact.conn_index.number(), Lane::surrender).unwrap_or_else(|| Replay::after(0))

@@ -13,7 +13,7 @@ use super::send_buffers::SendBuffers;
 use super::send_port::SendPort;
 use crate::verbs::queues::{Backend, Completions, Sends};
 
-/// By this time after a queue pair has stopped, its last completions have come.
+/// How long after a queue pair has stopped its last completions may still arrive.
 pub(super) const AFTERMATH: Duration = Duration::from_millis(20);
 
 pub(super) type TxContexts<B> = [TxContext<B>];
@@ -25,9 +25,9 @@ pub(super) struct TxContext<B: Backend> {
     pub room: usize,
     /// With less room than this, all work asks for a completion, so idle lanes cannot hold it all.
     pub scarce: usize,
-    /// The room that the work of queues that were given up still holds.
+    /// The room that the work of retired queues still holds, with the time of each retirement.
     pub remains: VecDeque<(Instant, usize)>,
-    /// It cannot be polled.
+    /// Polling the completion queue has failed.
     pub has_failed: bool,
     pub pool: InitiatorPool<B>,
     pub buffers: SendBuffers,
@@ -36,13 +36,13 @@ pub(super) struct TxContext<B: Backend> {
 
 impl<B: Backend> TxContext<B> {
     /// # Safety
-    /// All outboxes and queues of the send port's worker are used by one thread at a time.
+    /// All TX contexts and queues of the send port's worker are used by one thread at a time.
     pub unsafe fn new(send_port: Arc<SendPort<B>>) -> Result<Self> {
         // The rest is for the trials of new connections.
         let room = send_port.completions.entries as usize / 16 * 15;
         let mut completions = B::Completions::new(send_port.completions.cq.clone())?;
         let (buffers, mut free) = lock(&send_port.stock).take().ok_or(Status::NoResource)?;
-        // SAFETY: the caller's promise.
+        // SAFETY: one thread at a time uses the worker's queues, as this function requires.
         free.iter_mut()
             .for_each(|queue_pair| unsafe { B::attach(&mut completions, &mut queue_pair.sends) });
         let (holders, waiters, round, still_since, remains) = Default::default();
@@ -72,7 +72,7 @@ impl<B: Backend> TxContext<B> {
             if let Err(error) = queue_pair.sends.restart() {
                 return ucs::info!("an initiator is given up: {error}");
             }
-            // SAFETY: the promise given to `new`.
+            // SAFETY: one thread at a time uses the worker's queues, as `new` requires.
             unsafe { B::attach(&mut self.completions, &mut queue_pair.sends) };
         }
         self.pool.free.push(queue_pair);

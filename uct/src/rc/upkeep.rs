@@ -1,5 +1,5 @@
-//! The transmitter's rare work: taking back what idle and ended lanes hold. It looks only at lanes that were
-//! used lately.
+//! The transmitter's rare work: taking back what idle and ended lanes hold. It looks only at lanes
+//! that were used lately.
 
 use std::time::{Duration, Instant};
 
@@ -30,7 +30,8 @@ impl<B: Backend> Transmitter<B> {
         }
     }
 
-    /// Returns whether the next tick must look at the lane again, even if nothing happens to it.
+    /// Takes back the resources of a lane that has been idle since the last tick. Returns whether
+    /// the next tick must look at the lane again, even if nothing happens to it.
     fn cool(&mut self, conn_index: usize, now: Instant) -> bool {
         let LaneState::Open(lane) = &mut self.lanes[conn_index] else { return false };
         let reading = lane.odometer() + lane.messages.consumed;

@@ -15,7 +15,7 @@ use crate::contract::Milestone;
 use crate::verbs::Mr;
 use crate::verbs::queues::{Backend, Segment};
 
-/// A shorter payload is copied sooner than its registration is found.
+/// Copying a shorter payload is faster than looking up its registration.
 const SHORTEST_REGISTERED: usize = 2048;
 
 /// A zero-copy message that is not complete.
@@ -23,12 +23,12 @@ pub(super) struct Lent {
     pub id: u8,
     pub header: SmallVec<[u8; 32]>,
     pub payload: *const [u8],
-    /// How much of that was posted.
+    /// How many bytes of the payload were posted.
     posted: usize,
-    /// Once all is: how many work requests, and how many counted messages, end it.
+    /// Once all is posted: the counts of work requests and of sent messages after the last piece.
     pub ends: Option<(u64, u64)>,
     lease: Option<Lease<Mr>>,
-    /// The payload, once the user's memory was given back.
+    /// A copy of the payload, once the user's memory was given back.
     copy: Option<Vec<u8>>,
 }
 
@@ -45,10 +45,10 @@ impl Messages {
         std::iter::from_fn(next).count() as u64
     }
 
-    /// Copies the payloads of the zero-copy messages.
+    /// Copies the payloads of the zero-copy messages, so that the user can have the memory back.
     pub fn detach(&mut self) {
         for lent in self.lent.iter_mut().filter(|lent| lent.copy.is_none()) {
-            // SAFETY: the payload is readable until now.
+            // SAFETY: the user keeps the payload readable until it is detached.
             let copy = unsafe { crate::Payload::new(lent.payload.cast(), lent.payload.len()) };
             lent.payload = &raw const **lent.copy.insert(copy.to_vec());
         }
@@ -107,7 +107,8 @@ impl<B: Backend> Lane<B> {
             .queue
             .reserve(&mut tx_contexts[self.queue.tx_context], header::LEN + lead + copied)?;
         buffer.set_partial(offset + len < total);
-        // SAFETY: the buffer has room for all three. The payload stays readable and registered until
+        // SAFETY: the buffer has room for the piece's word, the header and the copied bytes. The
+        // payload stays readable and registered until
         // the last of its pieces is complete.
         unsafe {
             let body = buffer.start().add(header::LEN);

@@ -17,7 +17,7 @@ impl Attention {
         Self(AtomicU32::new(0))
     }
 
-    /// Asks for the doorbell. Look at the ring afterwards.
+    /// Asks the other side to ring the doorbell. The caller must look at the ring afterwards.
     pub fn request(&self) {
         self.0.store(1, Ordering::Relaxed);
         fence(Ordering::SeqCst);

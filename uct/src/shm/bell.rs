@@ -1,4 +1,5 @@
-//! Doorbells in shared memory: a worker's own, with the numbers that it gives its peers, and a peer's.
+//! Doorbells in shared memory: a worker's own, with the numbers that it gives its peers, and a
+//! peer's.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex};
@@ -48,7 +49,7 @@ impl Door {
     }
 }
 
-/// A peer's number at a door, until it is dropped.
+/// A peer's number in a worker's doorbell, which is freed on drop.
 pub(super) struct Number {
     pub value: usize,
     door: Arc<Door>,
@@ -60,11 +61,11 @@ impl Drop for Number {
     }
 }
 
-/// The way to get a peer's attention.
+/// A peer's doorbell, with what is needed to ring it and to wake the peer.
 pub(super) struct Bell {
     pub page: Page,
     pub number: usize,
-    /// A byte on the link wakes the peer.
+    /// The control connection. A byte written to it wakes the peer.
     pub link: Arc<Socket>,
     /// Says where the peer's context can be dialed.
     pub network: Arc<Network>,
@@ -76,7 +77,8 @@ impl Bell {
     #[inline(never)]
     pub fn ring(&self) {
         if self.page.doorbell().ring(self.number) {
-            // If the socket is full the peer has bytes to wake it, and if it is closed, nobody sleeps.
+            // If the socket is full the peer has bytes to wake it, and if it is closed, nobody
+            // sleeps.
             let _ = self.link.send_with_flags(&[0], libc::MSG_NOSIGNAL);
         }
     }

@@ -1,7 +1,7 @@
 //! Whether a peer runs on a core that shares a cache with this one.
 //!
-//! It is measured, since threads move and a hypervisor hides where they are: now and then, a load of a
-//! line that the peer writes is timed.
+//! It is measured, since threads move and a hypervisor hides where they are: now and then, a load
+//! of a line that the peer writes is timed.
 
 use std::cell::Cell;
 
@@ -9,17 +9,17 @@ use ucs::config::Auto;
 use ucs::cpu::Stores;
 use ucs::sync::atomic::{AtomicU64, Ordering};
 
-/// At 2.45 GHz, a timed load takes up to 75 ticks from the core's own cache, which says nothing, up to
-/// 175 from a neighbour's, and 350 or more from another die.
+/// At 2.45 GHz, a timed load takes up to 75 ticks from the core's own cache, which says nothing
+/// about the peer, up to 175 from a neighbour's cache, and 350 or more from another die.
 const REMOTE_TICKS: u64 = 90;
 const FAR_TICKS: u64 = 250;
-/// A far load adds one to the score, and a near one takes two off: much can delay a load, and little
-/// can hasten it.
+/// A far load adds one to the score, and a near one takes two off: much can delay a load, and
+/// little can hasten it.
 const TOP_SCORE: u8 = 7;
 
 pub(super) struct Gauge {
     score: Cell<u8>,
-    /// For a near reader, and for a far one.
+    /// The kind of stores to use for a near reader, and for a far one.
     choices: [Stores; 2],
 }
 

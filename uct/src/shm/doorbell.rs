@@ -1,5 +1,5 @@
-//! A worker's doorbell: a two-level bit set that all its quiet peers share, so that it need not poll
-//! their rings, and on which it can go to sleep.
+//! A worker's doorbell: a two-level bit set that all its quiet peers share, so that it need not
+//! poll their rings, and on which it can go to sleep.
 //!
 //! A ringer sets its bit, then its group's bit in the summary. The owner clears them the other way
 //! round, so a set bit is always either in the summary or about to be.
@@ -29,13 +29,14 @@ impl Doorbell {
     #[must_use]
     pub fn ring(&self, peer: usize) -> bool {
         let (group, bit) = (peer % BITS / 64, 1 << (peer % 64));
-        // Publishes the ringer's records. If the bit was set, an earlier ring is still unanswered.
+        // Publishes the ringer's records. If the bit was already set, the owner has yet to handle
+        // an earlier notification.
         self.groups[group].fetch_or(bit, Ordering::AcqRel) & bit == 0
             && self.summary.fetch_or(1 << group, Ordering::AcqRel) & ASLEEP != 0
     }
 
-    /// Rings on the owner's own behalf. It does not trust a set bit to be in the summary, since the
-    /// peer that set it may have been killed before it got that far.
+    /// Sets a peer's bit on the owner's own behalf. It always sets the summary too, since a peer
+    /// that set the bit may have been killed before it reached the summary.
     pub fn remind(&self, peer: usize) {
         let group = peer % BITS / 64;
         self.groups[group].fetch_or(1 << (peer % 64), Ordering::AcqRel);

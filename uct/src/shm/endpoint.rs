@@ -17,8 +17,8 @@ use crate::{
     Address, Atomic, Capabilities, ControlWords, Pace, Posted, RemoteKey, Rest, Slot, cm, contract,
 };
 
-/// The most lines of a stream's next record that are fetched ahead of the C library's copy: a page, with its
-/// headers. On a Xeon that makes a stream of 2 KiB twice as fast.
+/// The most lines of a stream's next record that are fetched ahead of the C library's copy: a page,
+/// with its headers. On a Xeon that makes a stream of 2 KiB twice as fast.
 const MOST_AHEAD_PLAIN: usize = 66;
 
 pub(crate) struct Endpoint {
@@ -26,14 +26,14 @@ pub(crate) struct Endpoint {
     peer_may_sleep: bool,
     /// A send was refused for lack of room, and the reader has not been seen to move since.
     blocked: bool,
-    /// What the gauge has last chosen.
+    /// The kind of stores that the distance gauge last chose.
     stores: Stores,
     bell: Rc<Bell>,
-    /// It is apart since a lane of any transport is as large as the largest.
+    /// Boxed, because a lane of any transport is as large as the largest endpoint.
     far: Box<Far>,
 }
 
-/// The other side, and what else is seldom needed.
+/// The rarely used parts of an endpoint.
 struct Far {
     width: Width,
     inbound: Ring,
@@ -57,7 +57,8 @@ impl Endpoint {
     pub fn send_inline(&mut self, id: u8, len: usize, pack: impl FnOnce(&mut Slot<'_>)) -> bool {
         if self.bell.prefetch_state.turn.is_ours() && self.bell.prefetch_state.suits_ping_pong(len)
         {
-            // SAFETY: as was just checked.
+            // SAFETY: it is this side's turn and `len` fits the ping-pong slot, as was just
+            // checked.
             unsafe { self.write_slot_record(id, len, pack) };
         } else {
             if len <= SHORT && self.writer.room() > PREFETCH_DISTANCE {
@@ -85,7 +86,7 @@ impl Endpoint {
     }
 
     /// # Safety
-    /// It is this side's turn, and `capacity` bytes fit the hatch.
+    /// It is this side's turn, and `capacity` bytes fit the ping-pong slot.
     #[inline(always)]
     unsafe fn write_slot_record(
         &mut self,
@@ -93,7 +94,8 @@ impl Endpoint {
         capacity: usize,
         pack: impl FnOnce(&mut Slot<'_>),
     ) {
-        // SAFETY: the caller's promise, and the peer leaves the hatch alone during this side's turn.
+        // SAFETY: `capacity` bytes fit the ping-pong slot and it is this side's turn, as this
+        // function requires. The peer leaves the slot alone during that turn.
         let len = unsafe { Slot::fill(self.writer.memory.ping_pong().1, capacity, pack) };
         let (sequence, prefetch_state) = (self.writer.skip(), &self.bell.prefetch_state);
         prefetch_state.turn.pass(
@@ -109,7 +111,8 @@ impl Endpoint {
     #[inline(always)]
     unsafe fn write_record(&mut self, id: u8, capacity: usize, pack: impl FnOnce(&mut Slot<'_>)) {
         let (offset, record) = (self.writer.cursor() + HEADER, self.next_record());
-        // SAFETY: the caller's promise; a slot is filled with at most its capacity.
+        // SAFETY: the ring has room for `capacity` bytes, as this function requires, and
+        // `fill_with` writes no more than that.
         let size = unsafe {
             let len = Slot::fill_with(self.stores, record.add(HEADER), capacity, pack);
             self.writer.commit(offset, id, len)
@@ -118,7 +121,8 @@ impl Endpoint {
         // Lines that will be stored past the caches are better not fetched.
         let is_streamed = size > Stores::SHORTEST && self.stores.is_streaming();
         self.bell.prefetch_state.note_record(if is_streamed { 2 * LINE } else { size }, next);
-        // The next record is likely to be as long. The reader polls its first line, and has left the others.
+        // The next record is likely to be as long, so prefetch its lines. The first is left out,
+        // because the reader polls it.
         if size > LINE
             && (size <= MOST_AHEAD * LINE
                 || size <= MOST_AHEAD_PLAIN * LINE && self.stores == Stores::PLAIN)
@@ -140,7 +144,8 @@ impl Endpoint {
         self.blocked |= self.writer.reserve_asking(len, |end| self.far.width.widen(end)).is_none();
     }
 
-    /// It cannot unwind, so a C entry point that inlines the send needs no frame for it.
+    /// Rings the peer's doorbell if the peer asked for that. This function cannot unwind, so a C
+    /// entry point that inlines the send needs no frame for it.
     #[cold]
     #[inline(never)]
     extern "C" fn ring_if_requested(&self) {
@@ -180,7 +185,7 @@ impl contract::Endpoint for Endpoint {
         target: u64,
         key: Option<&RemoteKey>,
     ) -> Result<Posted, Status> {
-        // SAFETY: the caller's promise.
+        // SAFETY: `source` is readable, as this function requires.
         unsafe { key.ok_or(Status::Unsupported)?.put(source, target) }
     }
 
@@ -191,7 +196,7 @@ impl contract::Endpoint for Endpoint {
         source: u64,
         key: Option<&RemoteKey>,
     ) -> Result<Posted, Status> {
-        // SAFETY: the caller's promise.
+        // SAFETY: `target` is writable, as this function requires.
         unsafe { key.ok_or(Status::Unsupported)?.get(target, source) }
     }
 
@@ -203,7 +208,7 @@ impl contract::Endpoint for Endpoint {
         key: &RemoteKey,
         result: *mut u64,
     ) -> Result<Posted, Status> {
-        // SAFETY: the caller's promise.
+        // SAFETY: `result` is writable, as this function requires.
         unsafe { key.atomic(atomic, target, result) }
     }
 
@@ -234,7 +239,8 @@ impl contract::Endpoint for Endpoint {
     }
 
     fn trim(&mut self) {
-        // To a second call, any ring that is empty looks idle.
+        // A second `shrink` treats any empty ring as idle, which frees a wide ring sooner for a
+        // peer that wants one.
         let tries = 1 + usize::from(self.far.width.is_envied());
         if let Some(unused) = (0..tries).find_map(|_| self.writer.shrink()) {
             unused.into_iter().for_each(|range| self.writer.memory.discard(range));

@@ -2,8 +2,8 @@
 //!
 //! A peer that rings is polled from then on, if there is room among the busy ones. One that stays
 //! silent for a tick is asked to ring again, and is polled for one more tick, since its writer does
-//! not fence and may have missed the request. Each tick also looks at one quiet ring in turn, so even
-//! a request that is missed for longer than that loses nothing.
+//! not fence and may have missed the request. Each tick also looks at one quiet ring in turn, so
+//! even a request that is missed for longer than that loses nothing.
 
 use std::collections::HashMap;
 use std::mem::MaybeUninit;
@@ -28,7 +28,7 @@ use super::{Endpoint, Opened, Settings};
 use crate::cm::{Session, SessionId};
 use crate::{Flow, Handler, Payload, Rest, Token, contract};
 
-/// What one progress takes from one ring.
+/// The most bytes that one progress reads from one ring.
 const BYTES_PER_POLL: usize = 16 << 10;
 /// How long a reader leaves a ring alone after it has caught up with a stream.
 const REST_NANOS: u64 = 200;
@@ -108,7 +108,7 @@ impl Inbound {
         self.consume(handler, rhythm)
     }
 
-    /// The next record, if it is in the hatch.
+    /// The next record, if it is in the ping-pong slot.
     #[inline(always)]
     fn slot_record(&self) -> Option<SlotRecord> {
         self.bell.prefetch_state.turn.peek(self.reader.memory.ping_pong().0, self.reader.sequence())
@@ -118,7 +118,7 @@ impl Inbound {
         self.reader.has_record() || self.slot_record().is_some()
     }
 
-    /// Delivers what has arrived by either way, or some of it.
+    /// Delivers the record in the ping-pong slot, or else some of the records in the ring.
     fn collect<H: Handler>(&mut self, handler: &mut H) -> usize {
         match self.slot_record() {
             Some(slot_record) => self.open(slot_record, handler),
@@ -126,8 +126,8 @@ impl Inbound {
         }
     }
 
-    /// Delivers the record in the hatch. A short one is copied first, which frees the hatch for the
-    /// handler's own answer.
+    /// Delivers the record in the ping-pong slot. A short one is copied first, which frees the slot
+    /// for the handler's own reply.
     #[inline(never)]
     fn open<H: Handler>(&mut self, SlotRecord { id, len }: SlotRecord, handler: &mut H) -> usize {
         if len > ping_pong::ROOM {
@@ -137,7 +137,7 @@ impl Inbound {
             (self.reader.memory.ping_pong().1, MaybeUninit::<[u8; SHORT]>::uninit());
         let prefetch_state = &self.bell.prefetch_state;
         if len <= SHORT {
-            // SAFETY: the hatch and the copy each hold at least `SHORT` bytes.
+            // SAFETY: the ping-pong slot and the copy each hold at least `SHORT` bytes.
             unsafe { ucs::cpu::copy(start, copy.as_mut_ptr().cast(), SHORT) };
             start = copy.as_mut_ptr().cast();
             prefetch_state.turn.take();
@@ -145,7 +145,8 @@ impl Inbound {
             fetch_lines(start, record_size(len) / LINE - 1);
         }
         self.reader.skip();
-        // SAFETY: the bytes lie in the hatch, which stays mapped during the call, or in the copy.
+        // SAFETY: the bytes lie in the ping-pong slot, which stays mapped during the call, or in
+        // the copy.
         _ = handler.message(self.token, id, unsafe { Payload::new(start, len) });
         if len > SHORT {
             prefetch_state.turn.take();
@@ -170,7 +171,8 @@ impl Inbound {
             budget,
             #[inline(always)]
             |Record { id, offset, len }| {
-                // Each header says where the next is, so the CPU cannot overlap their misses by itself.
+                // Each header says where the next is, so the CPU cannot overlap their misses by
+                // itself.
                 if offset > fetch_after {
                     fetch_after = offset + READ_AHEAD_LINES / 2 * LINE;
                     fetch_lines(start.wrapping_add(offset), READ_AHEAD_LINES);
@@ -181,8 +183,8 @@ impl Inbound {
         );
         let events = self.reader.sequence().wrapping_sub(before) as usize;
         match end {
-            // A reader on the heels of a streaming writer takes each line away while it is being
-            // written, which slows both.
+            // A reader that closely follows a streaming writer takes each cache line away while it
+            // is being written, which slows both.
             Ok(End::Empty) if rhythm == Rhythm::Stream && events > 1 => {
                 self.caught_up_at = Some(Ticks::now())
             }
@@ -229,13 +231,13 @@ impl Inbound {
 pub(crate) struct Interface {
     busy: Vec<Inbound>,
     page: Page,
-    /// By number. A busy peer's place is empty.
+    /// The peers that are not polled, by doorbell number. A busy peer's entry is `None`.
     quiet: Vec<Option<Inbound>>,
     numbers: HashMap<SessionId, usize>,
     max_busy: usize,
     next_to_check: usize,
     permits: Rc<Permits>,
-    /// The links, on which peers wake a worker that may sleep.
+    /// The wait set of the control connections, on which peers wake a worker that may sleep.
     links: Option<EventSet>,
 }
 
@@ -396,7 +398,8 @@ impl contract::Interface for Interface {
 
     fn drain<H: Handler>(&mut self, session: SessionId, handler: &mut H) -> bool {
         let Some(inbound) = self.find(session) else { return false };
-        // A peer that has left can have left one ringful. One that still writes is not waited for.
+        // A peer that has closed left at most one full ring. A peer that still writes is not waited
+        // for.
         for _ in 0..inbound.reader.memory.capacity() / LINE {
             if inbound.corrupt || !inbound.has_record() {
                 break;
@@ -411,7 +414,9 @@ impl contract::Interface for Interface {
         self.retire(|inbound| inbound.number.value == number);
         if let Some(inbound) = self.quiet[number].take() {
             inbound.outbound.signals().goodbye.store(1, Ordering::Release);
-            self.links.iter().for_each(|links| links.forget(&*inbound.bell.link));
+            if let Some(links) = &self.links {
+                links.forget(&*inbound.bell.link);
+            }
         }
     }
 }

@@ -1,8 +1,9 @@
 //! Shared memory between workers of one host.
 //!
-//! Each pair has a [segment] with a single-writer [ring] for each direction, and a [ping_pong]. A worker polls the rings
-//! of a few busy peers; all others ring its [doorbell]. Memory that the peer's context allocated is
-//! mapped, so put, get and atomics on it are loads and stores.
+//! Each pair has a [segment] with a single-writer [ring] for each direction, and a
+//! [ping-pong slot](ping_pong). A worker polls the rings of a few busy peers; all others ring its
+//! [doorbell]. Memory that the peer's context allocated is mapped, so put, get and atomics on it
+//! are loads and stores.
 
 mod attention;
 mod bell;
@@ -72,8 +73,8 @@ const CAPABILITIES: Capabilities = Capabilities {
     costs: Costs { latency: 100.0, overhead: 10.0, bandwidth: 7.0 },
 };
 
-/// A ring moves 7 bytes a nanosecond between the cores of a Xeon, and 17 between those of an EPYC. Other
-/// CPUs are taken for the slower, and so turn to a single copy sooner.
+/// A ring moves 7 bytes a nanosecond between the cores of a Xeon, and 17 between those of an EPYC.
+/// Other CPUs are assumed to be as slow as the Xeon, and so switch to a single copy sooner.
 #[inline]
 fn capabilities() -> &'static Capabilities {
     const ON_AMD: Capabilities =
@@ -111,8 +112,8 @@ impl contract::Domain for Domain {
     }
 }
 
-/// What each side tells the other. Its doorbell's file comes with it, and then the segment's from
-/// the side that speaks first.
+/// The parameters that each side sends the other. The file of the sender's doorbell comes with
+/// them, and from the connecting side also the file of the segment.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct ShmParams {
@@ -138,7 +139,8 @@ pub(crate) struct Opened {
 }
 
 impl Opened {
-    /// The peer reads the flag only once the link has ended, so the lane can still be used after it.
+    /// Returns an action that sets the goodbye flag. The peer reads the flag only once the control
+    /// connection has ended, so the lane can still be used after it is set.
     pub fn goodbye(&self) -> Goodbye {
         let ring = self.outbound.clone();
         Box::new(move || ring.signals().goodbye.store(1, Ordering::Release))

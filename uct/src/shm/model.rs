@@ -1,5 +1,6 @@
-//! Loom models of the ring, the hatch, the doorbell and the attention flags. They use them in the order that
-//! the endpoint and the interface do. A lost wake-up shows as a deadlock.
+//! Loom models of the ring, the ping-pong slot, the doorbell and the attention flags. The models
+//! use them in the same order as the endpoint and the interface do. A lost wake-up shows as a
+//! deadlock.
 
 use std::sync::Arc;
 
@@ -17,7 +18,7 @@ use super::ring::{HEADER, Memory, Reader, Writer};
 /// The smallest ring that takes a record: three fit, and the fourth wraps around.
 const LINES: usize = 4;
 
-/// A worker's doorbell, and the link on which it is woken.
+/// A worker's doorbell, and a stand-in for the control connection on which it is woken.
 struct Sleeper {
     doorbell: Doorbell,
     has_byte: Mutex<bool>,

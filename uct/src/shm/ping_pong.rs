@@ -1,12 +1,13 @@
-//! A few cache lines that the two sides of a pair write in turns, so that a short reply goes into the lines
-//! that have just brought its request. Those of a ring have to be taken from its reader first.
+//! The ping-pong slot: a few cache lines that the two sides of a pair write in turns, so that a
+//! short reply goes into the lines that have just brought its request. The lines of a ring would
+//! first have to be taken from its reader's cache.
 //!
 //! ```text
 //! | header: sequence (32 bits), length (16), writer (8), id (8) | payload |
 //! ```
 //!
-//! Sending through the hatch gives the turn to the peer, who has it once it has taken the record. Such a
-//! record has its place in the order of the ring's by a sequence number that the ring skips.
+//! Sending through the slot passes the turn to the peer, who has it once it has read the record.
+//! The record is ordered among the ring's records by a sequence number that the ring skips.
 
 use std::cell::Cell;
 
@@ -18,18 +19,18 @@ use super::ring::HEADER;
 /// The longest payload.
 pub(super) const ROOM: usize = 17 * CACHE_LINE - HEADER;
 
-/// One side's view of the hatch.
+/// One side's view of the ping-pong slot.
 pub(super) struct Turn {
     is_ours: Cell<bool>,
     /// This side's name as a writer: 1 or 2.
     name: u8,
 }
 
-/// A record that has come through the hatch.
+/// A record that has come through the ping-pong slot.
 #[derive(Clone, Copy)]
 pub(super) struct SlotRecord {
     pub id: u8,
-    /// As the peer gave it, so perhaps more than there is room for.
+    /// The length as the peer wrote it, which may exceed the slot's room.
     pub len: usize,
 }
 
@@ -52,7 +53,8 @@ impl Turn {
         header.store(u64::from(sequence) | rest << 32, Ordering::Release);
     }
 
-    /// The peer's record, if it is the next one. While the turn is ours, the last that it sent is still here.
+    /// The peer's record, if it is the next one. During this side's turn the slot holds only a
+    /// record that was already read.
     #[inline(always)]
     pub fn peek(&self, header: &AtomicU64, sequence: u32) -> Option<SlotRecord> {
         if self.is_ours() {

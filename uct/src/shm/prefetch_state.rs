@@ -1,10 +1,12 @@
-//! What the two halves of a lane know of each other, so that a reply finds its cache lines at hand.
+//! The prefetch state that the two halves of a lane share, so that a reply finds its cache lines in
+//! the local cache.
 //!
-//! In a conversation a reply is likely, and about as long as the last. Its lines are in the cache of the
-//! peer. Fetching them as the request arrives overlaps those misses with the work before the reply. If that
-//! work takes longer than the miss, the peer takes back the line that it polls, and nothing is gained.
-//! So the peer leaves the hatch alone for as long as the quickest reply takes, and then asks for the line
-//! as its writer: it then crosses between the cores once for each message, and not twice.
+//! In request-reply traffic, a reply is likely to be about as long as the last one. Its lines are
+//! in the peer's cache. Fetching them as the request arrives overlaps those misses with the work
+//! before the reply. If that work takes longer than the miss, the peer takes back the line that it
+//! polls, and nothing is gained. So the peer *rests*: it leaves the ping-pong slot alone for as
+//! long as the quickest reply takes, and then prefetches the line for writing. The line then
+//! crosses between the cores once for each message, and not twice.
 
 use std::cell::Cell;
 
@@ -19,27 +21,30 @@ use super::segment::Ring;
 /// The most lines of a record that are fetched ahead of their use, beside its first.
 pub(super) const MOST_AHEAD: usize = 16;
 
-/// How long the hatch is left alone. Either is less than a reply takes when it is polled at once.
+/// How long the ping-pong slot is left alone, for a near and a far peer. Either is less than a
+/// reply takes when the slot is polled at once.
 const NEAR_REST_NANOS: u64 = 66;
 const FAR_REST_NANOS: u64 = 106;
-/// Marks a record that went through the hatch.
+/// Marks a record that went through the ping-pong slot.
 const SLOT_RECORD: usize = LINE / 2;
 const _: () = assert!(MOST_AHEAD < SLOT_RECORD && ping_pong::ROOM / LINE <= MOST_AHEAD);
 
 pub(super) struct PrefetchState {
     pub turn: Turn,
-    /// When the turn was passed, and with how many lines beside the first, until the rest after that is over.
+    /// When the turn was passed, and how many lines that record had after its first. It is `None`
+    /// once the rest is over.
     passed: Cell<Option<(Ticks, u8)>>,
-    /// Zero unless a record was sent since the peer's last. Then it is the offset of the next in the
-    /// ring, plus the number of lines to fetch after the first, and perhaps [`SLOT_RECORD`].
+    /// Zero unless a record was sent since the peer's last one. Otherwise it is the ring offset of
+    /// the next record, plus the number of lines to fetch after the first, plus perhaps
+    /// [`SLOT_RECORD`].
     reply: Cell<usize>,
-    /// The rests so far, wrapping around.
+    /// A wrapping count of the rests so far.
     rests: Cell<u8>,
     pub gauge: Gauge,
 }
 
-/// Starts to fetch a line and `more` after it. The first is the one that the peer polls, so it comes
-/// last, which leaves the peer the least time to take it back.
+/// Starts to fetch a line and `more` after it. The first is the one that the peer polls, so it
+/// comes last, which leaves the peer the least time to take it back.
 #[inline(always)]
 fn claim_lines(first: *mut u8, more: usize) {
     (1..more + 1).for_each(|line| prefetch_for_write(first.wrapping_add(line * LINE)));
@@ -52,20 +57,21 @@ impl PrefetchState {
         Self { turn: Turn::new(is_first), passed, reply, rests, gauge }
     }
 
-    /// Whether a payload goes through the hatch when it is this side's turn. Between far cores, several
-    /// lines were measured to be quicker through the ring.
+    /// Whether a payload goes through the ping-pong slot when it is this side's turn. Between far
+    /// cores, several lines were measured to be quicker through the ring.
     #[inline(always)]
     pub fn suits_ping_pong(&self, len: usize) -> bool {
         len <= SHORT || len <= ping_pong::ROOM && !self.gauge.is_far()
     }
 
-    /// Notes a record of `size` bytes in the ring, which takes the next at `next`.
+    /// Records that `size` bytes were sent through the ring, and that the next record goes at
+    /// `next`.
     #[inline(always)]
     pub fn note_record(&self, size: usize, next: usize) {
         self.reply.set(next + (size / LINE - 1).min(MOST_AHEAD));
     }
 
-    /// The same for a record in the hatch.
+    /// The same for a record in the ping-pong slot.
     #[inline(always)]
     pub fn note_slot_record(&self, size: usize, next: usize) {
         self.note_record(size, next + SLOT_RECORD);
@@ -77,7 +83,7 @@ impl PrefetchState {
         self.reply.get() != 0
     }
 
-    /// Whether it is too early to look at the hatch.
+    /// Whether it is too early to look at the ping-pong slot.
     #[inline(always)]
     pub fn is_resting(&self, ring: &Ring) -> bool {
         let Some((then, more)) = self.passed.get() else { return false };
@@ -96,7 +102,8 @@ impl PrefetchState {
         false
     }
 
-    /// With `is_slot_record`, the request is in the hatch.
+    /// Prefetches the lines that a reply is likely to use. `is_slot_record` says that the request
+    /// is in the ping-pong slot.
     #[inline(always)]
     pub fn anticipate_reply(&self, outbound: &Ring, is_slot_record: bool) {
         let reply @ 1.. = self.reply.take() else { return };

@@ -42,7 +42,7 @@ struct Side {
 
 #[repr(C, align(4096))]
 struct Head {
-    /// The header of the [hatch](super::ping_pong), and its payload.
+    /// The header of the [ping-pong slot](super::ping_pong), and its payload.
     ping_pong: Apart<[AtomicU64; 1 + ping_pong::ROOM / 8]>,
     sides: [Side; 2],
 }
@@ -107,7 +107,7 @@ impl Ring {
         &self.side().signals.0
     }
 
-    /// The header of the pair's hatch, and where its payload is.
+    /// The header of the pair's ping-pong slot, and the address of its payload.
     #[inline(always)]
     pub(super) fn ping_pong(&self) -> (&AtomicU64, *mut u8) {
         let head = self.side.map_addr(|side| side & !(align_of::<Head>() - 1)).cast::<Head>();
@@ -116,7 +116,7 @@ impl Ring {
         (header, payload.as_ptr().cast_mut().cast())
     }
 
-    /// The board words of the ring's writer.
+    /// The shared control words of the ring's writer.
     #[inline]
     pub fn control_words(&self) -> &[std::sync::atomic::AtomicU64; ControlWords::WORDS] {
         &self.side().control_words.0
@@ -141,7 +141,8 @@ impl Memory for Ring {
 
     #[inline(always)]
     unsafe fn word(&self, offset: usize) -> &AtomicU64 {
-        // SAFETY: by the caller's promise the word is aligned and in the mapping.
+        // SAFETY: `offset` is a multiple of 8 and below the capacity, as this function requires, so
+        // the word is aligned and in the mapping.
         unsafe { &*self.start.add(offset).cast() }
     }
 

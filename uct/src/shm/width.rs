@@ -1,8 +1,9 @@
 //! Which of a worker's rings may grow past [`NARROW`]. If all could, an
 //! all-to-all would take a whole ring for each pair of the host.
 //!
-//! A wide ring gets its share of one ring's size, or all of it if it is the only one. Together they are then
-//! larger than a core's own cache, so a line has usually left the reader's when the writer needs it again.
+//! A wide ring gets its share of one ring's size, or all of it if it is the only one. Together they
+//! are then larger than a core's own cache, so a line has usually left the reader's when the writer
+//! needs it again.
 
 use std::cell::Cell;
 use std::rc::Rc;
@@ -10,13 +11,13 @@ use std::rc::Rc;
 use super::ring::NARROW;
 use super::segment::MIN_RING;
 
-/// The permits of one worker.
+/// One worker's permits, each of which lets one ring be wide.
 pub(super) struct Permits {
     count: usize,
-    /// The bytes that each is good for.
+    /// How many bytes of its ring the holder of a permit may use.
     share: usize,
     free: Cell<usize>,
-    /// A ring was refused one since the last came back.
+    /// A ring was refused a permit since one was last returned.
     are_wanted: Cell<bool>,
 }
 
@@ -27,7 +28,7 @@ impl Permits {
     }
 }
 
-/// One ring's claim on them.
+/// One ring's claim on the permits.
 pub(super) struct Width {
     permits: Rc<Permits>,
     /// How much of the ring may be used.
@@ -39,7 +40,7 @@ impl Width {
         Self { permits, limit: NARROW }
     }
 
-    /// Tries to raise its limit to `end`, and returns the limit.
+    /// Tries to raise the ring's limit to `end`, and returns the limit.
     pub fn widen(&mut self, end: usize) -> usize {
         let Permits { count, share, free, are_wanted } = &*self.permits;
         if self.limit == NARROW {
@@ -56,7 +57,7 @@ impl Width {
         self.limit
     }
 
-    /// Whether another ring could use its permit, or some of its memory.
+    /// Whether another ring could use this ring's permit, or some of its memory.
     pub fn is_envied(&self) -> bool {
         let Permits { count, free, are_wanted, .. } = &*self.permits;
         self.limit > NARROW && are_wanted.get()

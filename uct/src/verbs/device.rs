@@ -19,10 +19,10 @@ use super::sys::*;
 
 /// An open adapter.
 pub(crate) struct Device {
-    /// Its place among the context's devices, by which keys name it.
+    /// The device's index in the context, by which rkeys name it.
     pub index: u8,
     pub attributes: ibv_device_attr,
-    /// Those that are active and allowed.
+    /// The ports that are active and allowed.
     pub ports: Vec<PortInfo>,
     pub cache: Cache<Registrar>,
     pub alarms: Alarms,
@@ -68,8 +68,8 @@ impl Device {
         self.attributes.atomic_cap != IBV_ATOMIC_NONE
     }
 
-    /// How often a queue pair sends again. Soft-RoCE takes seven to mean without end, so that work
-    /// for a peer that has fallen silent would never complete.
+    /// How many times a queue pair retransmits. Soft-RoCE takes seven to mean without end, so that
+    /// work for a peer that has fallen silent would never complete.
     pub fn retries(&self) -> u8 {
         const SOFT_ROCE: u32 = 0xff_ffff;
         self.settings.retries.min(if self.attributes.vendor_id == SOFT_ROCE { 6 } else { 7 })

@@ -1,7 +1,7 @@
 //! Finding the RDMA devices that can be used, and saying why each other one cannot.
 //!
-//! A machine whose kernel lists no device is told by one look at sysfs, and loads no library. No
-//! provider runs in this process before it has been [probed](super::probe).
+//! One look at sysfs shows whether the kernel lists any device, and no library is loaded if it does
+//! not. No provider runs in this process before it has been [probed](super::probe).
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -79,7 +79,8 @@ fn names(devices: &[Listed]) -> Vec<&str> {
 }
 
 fn protect_from_forks(library: &Library, wish: Wish) -> Result<()> {
-    // A kernel that copies pinned pages at a fork needs no protection, which would only split mappings.
+    // A kernel that copies pinned pages at a fork needs no protection, which would only split
+    // mappings.
     // SAFETY: the calls take no argument.
     unsafe {
         let is_needed =
@@ -118,7 +119,7 @@ impl Discovery<'_> {
         })
     }
 
-    /// Fails, with the cause and the remedy, at what costs every device.
+    /// Fails, with the cause and the remedy, if a problem makes every device unusable.
     fn open_all(
         &mut self,
         wanted: Vec<Listed>,

@@ -12,9 +12,9 @@ use super::failure::{warn_again, warn_once};
 use super::sys::*;
 use crate::cm::Watched;
 
-/// Whoever has queues on a device.
+/// An owner of queues on a device, which is told of their failures.
 pub(crate) trait Alarm: Send + Sync {
-    /// The queue at that address has failed, or else the whole device.
+    /// Reports that the queue at that address has failed, or with `None` the whole device.
     fn sound(&self, device: &Device, queue: Option<usize>, what: &str);
 }
 
@@ -40,7 +40,7 @@ impl Device {
     fn set_port(&self, number: usize, is_down: bool) {
         for port in self.ports.iter().filter(|port| usize::from(port.number) == number) {
             match (port.is_down.swap(is_down, Ordering::Relaxed), is_down) {
-                // Each context of the process hears of it.
+                // Each context of the process receives the event.
                 (false, true) => warn_once(
                     &port.name,
                     format_args!(
@@ -68,8 +68,8 @@ impl Watched for Device {
         // SAFETY: the call fills the struct.
         while unsafe { (library.ibv_get_async_event)(self.pd.context(), &mut event) } == 0 {
             let element = event.element.addr();
-            // SAFETY: the event was just read. This comes first, since a worker that destroys the object
-            // waits for it, and an alarm may wait for that worker.
+            // SAFETY: the event was just read. This comes first, since a worker that destroys the
+            // object waits for it, and an alarm may wait for that worker.
             unsafe { (library.ibv_ack_async_event)(&mut event) };
             match event.event_type {
                 // The port's number is only the low half.

@@ -1,7 +1,8 @@
 //! Atomics that a device executes for this process, on a queue pair that is connected to itself.
 //!
-//! An adapter's atomics are atomic only with each other. So on a region whose executor it is, those
-//! that arrive as messages go through it too, and those that it lacks become compare-and-swap.
+//! An adapter's atomics are atomic only with respect to each other. So when an adapter executes a
+//! region's atomics, those that arrive as messages go through it too, and operations that it lacks
+//! become compare-and-swap loops.
 
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -17,7 +18,7 @@ use crate::{Atomic, AtomicOp};
 /// An adapter that takes this long to answer itself has failed.
 const PATIENCE: Duration = Duration::from_secs(30);
 
-/// It is made for the first region, and again after a failure.
+/// A device's loopback queue pair. It is made for the first region, and again after a failure.
 #[derive(Default)]
 pub(super) struct Executor(Mutex<Option<Loop>>);
 
@@ -89,7 +90,7 @@ impl Loop {
     /// The word may be changed.
     unsafe fn execute(&mut self, atomic: Atomic, address: u64, key: u32) -> Result<u64> {
         if let Some(operation) = Operation::atomic(atomic, address, key) {
-            // SAFETY: the caller's promise.
+            // SAFETY: the word may be changed, as this function requires.
             return unsafe { self.run(operation) };
         }
         // SAFETY: the word is this process's. What is read is only a first guess.
@@ -102,7 +103,7 @@ impl Loop {
                 AtomicOp::Xor => old ^ atomic.operand,
                 _ => atomic.operand,
             };
-            // SAFETY: the caller's promise.
+            // SAFETY: the word may be changed, as this function requires.
             match unsafe { self.run(Operation::CompareSwap { address, key, expected: old, new }) }?
             {
                 found if found == old => return Ok(old),
@@ -113,7 +114,7 @@ impl Loop {
 }
 
 impl Device {
-    /// Whether it can take on the atomics of a new region.
+    /// Whether the device can execute the atomics of a new region.
     pub(super) fn can_execute(self: &Arc<Self>) -> bool {
         let mut place = lock(&self.executor.0);
         let report = |error: &ucs::Error| ucs::info!("{error}; the CPU executes atomics");
@@ -133,14 +134,15 @@ impl Device {
     ) -> Result<u64> {
         let mut place = lock(&self.executor.0);
         if self.open_ports().all(|port| port.is_down()) {
-            // SAFETY: the caller's promise. No peer reaches the word through this device now.
+            // SAFETY: the word is aligned and may be changed, as this function requires. No peer
+            // reaches it through this device now.
             return Ok(unsafe {
                 atomic.execute(std::ptr::with_exposed_provenance_mut(address as usize))
             });
         }
         let report = |error: &ucs::Error| ucs::error!("{error}");
         let mut executor = place.take().map_or_else(|| Loop::new(self), Ok).inspect_err(report)?;
-        // SAFETY: the caller's promise.
+        // SAFETY: the word may be changed, as this function requires.
         unsafe { executor.execute(atomic, address, key) }
             .inspect_err(report)
             .inspect(|_| *place = Some(executor))

@@ -35,10 +35,10 @@ pub(super) fn of_call(action: impl Display, cause: io::Error) -> Error {
     }
 }
 
-/// The kinds that have had their warning.
+/// The kinds of event that have already been warned of.
 static SEEN: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
 
-/// Has the next of a kind count as the first.
+/// Lets [`warn_once`] warn of this kind again.
 pub(super) fn warn_again(kind: &str) {
     lock(&SEEN).remove(kind);
 }
@@ -92,7 +92,7 @@ impl Fault {
         }
     }
 
-    /// `work` is what failed and for whom, and `path` both ends of its way.
+    /// Builds the error. `work` says what failed and for whom, and `path` names both ends.
     pub fn explain(self, work: impl Display, path: impl Display) -> Error {
         let (cause, remedy) = match self.status {
             IBV_WC_LOC_LEN_ERR => ("local length error", LOOK_AT_DRIVER),

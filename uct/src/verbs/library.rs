@@ -82,7 +82,8 @@ functions! {
 /// # Safety
 /// The handle is a library's, `name` ends in a zero, and `F` is the function's pointer type.
 pub(crate) unsafe fn symbol<F>(handle: *mut c_void, name: &str, version: &CStr) -> Option<F> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the handle is a library's, `name` ends in a zero and `F` is the function's pointer
+    // type, as this function requires.
     unsafe {
         let address = libc::dlvsym(handle, name.as_ptr().cast(), version.as_ptr());
         (!address.is_null()).then(|| std::mem::transmute_copy(&address))

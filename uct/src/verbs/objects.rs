@@ -27,15 +27,15 @@ struct Handle<T> {
 
 // SAFETY: libibverbs lets any thread use any object.
 unsafe impl<T> Send for Handle<T> {}
-// SAFETY: as above.
+// SAFETY: libibverbs lets several threads use an object at once.
 unsafe impl<T> Sync for Handle<T> {}
 
 impl<T> Handle<T> {
     /// Takes the result of a call that has just made an object, or has set `errno`.
     ///
     /// # Safety
-    /// The object is null or has no other owner, and `destroy` is its destructor. Whatever it was made
-    /// from outlives the handle.
+    /// The object is null or has no other owner, and `destroy` is its destructor. Whatever it was
+    /// made from outlives the handle.
     unsafe fn new(raw: *mut T, destroy: unsafe extern "C" fn(*mut T) -> c_int) -> io::Result<Self> {
         let raw = NonNull::new(raw).ok_or_else(io::Error::last_os_error)?;
         Ok(Self { raw, destroy, pid: std::process::id() })
@@ -86,7 +86,7 @@ impl Pd {
         name: &str,
     ) -> Result<Self> {
         let open = || {
-            // SAFETY: the caller's promise.
+            // SAFETY: the device is in a list that has not been freed, as this function requires.
             let context = unsafe {
                 Handle::new((library.ibv_open_device)(device), library.ibv_close_device)
             }?;
@@ -115,7 +115,7 @@ impl Pd {
 }
 
 impl AsFd for Pd {
-    /// What is readable when the device has an asynchronous event.
+    /// The descriptor that is readable when the device has an asynchronous event.
     fn as_fd(&self) -> BorrowedFd<'_> {
         // SAFETY: the context owns the descriptor.
         unsafe { BorrowedFd::borrow_raw((*self.context()).async_fd) }
@@ -132,7 +132,8 @@ pub(crate) struct ThreadDomain {
 impl ThreadDomain {
     pub fn new(pd: &Arc<Pd>) -> Result<Self> {
         let context = pd.context();
-        // SAFETY: the context is open. Before it lie the newer functions, and the length of both.
+        // SAFETY: the context is open, and is preceded by a `verbs_context`, whose `sz` is the
+        // length of both.
         let newer = unsafe {
             let newer = context.cast::<verbs_context>().sub(1);
             ((*newer).sz >= size_of::<verbs_context>() + size_of::<ibv_context>()).then(|| *newer)
@@ -172,7 +173,7 @@ impl Ah {
     pub fn new(pd: &Arc<Pd>, mut address: ibv_ah_attr) -> Result<Self> {
         // SAFETY: the handle holds the domain.
         let ah = unsafe { (pd.library.ibv_create_ah)(pd.raw(), &mut address) };
-        // SAFETY: it is new, and its owner holds what it was made from.
+        // SAFETY: the handle is new, and `Self` keeps its protection domain alive.
         let ah = unsafe { Handle::new(ah, pd.library.ibv_destroy_ah) }
             .map_err(|cause| pd.failed("resolve a peer's address", cause))?;
         Ok(Self { ah, _pd: pd.clone() })
@@ -205,7 +206,7 @@ impl Mr {
                 None => (library.ibv_reg_mr)(pd.pd.raw(), start, range.len(), strict),
             }
         };
-        // SAFETY: it is new, and its owner holds what it was made from.
+        // SAFETY: the registration is new, and `Self` keeps its protection domain alive.
         let mr = unsafe { Handle::new(mr, library.ibv_dereg_mr) }
             .map_err(|cause| pd.failed(format_args!("register {} bytes", range.len()), cause))?;
         // SAFETY: the library has filled it in.
@@ -214,7 +215,7 @@ impl Mr {
     }
 }
 
-/// What becomes readable when an armed completion queue gets an entry.
+/// A completion channel, which becomes readable when an armed completion queue gets an entry.
 pub(crate) struct Channel {
     channel: Handle<ibv_comp_channel>,
     pd: Arc<Pd>,
@@ -224,7 +225,7 @@ impl Channel {
     pub fn new(pd: &Arc<Pd>) -> Result<Self> {
         // SAFETY: the context is open.
         let channel = unsafe { (pd.library.ibv_create_comp_channel)(pd.context()) };
-        // SAFETY: it is new, and its owner holds what it was made from.
+        // SAFETY: the channel is new, and `Self` keeps its device open.
         unsafe { Handle::new(channel, pd.library.ibv_destroy_comp_channel) }
             .map(|channel| Self { channel, pd: pd.clone() })
             .and_then(|this| never_block(this.as_fd()).map(|()| this))
@@ -234,7 +235,8 @@ impl Channel {
     /// Takes the events that have come.
     pub fn clear(&self) {
         let (library, mut cq, mut context) = (self.pd.library, null_mut(), null_mut());
-        // SAFETY: the library keeps a queue until its events are acknowledged, and so its count.
+        // SAFETY: the library keeps a queue alive until its events are acknowledged, and so also
+        // the count that its context points to.
         unsafe {
             while (library.ibv_get_cq_event)(self.channel.raw(), &mut cq, &mut context) == 0 {
                 (*context.cast::<AtomicU32>()).fetch_add(1, Ordering::Relaxed);
@@ -289,7 +291,8 @@ impl Cq {
             channel: channel.map_or(null_mut(), |channel| channel.channel.raw()),
             ..Zeroed::zeroed()
         });
-        // SAFETY: the caller's promise, and its owner holds what it was made from.
+        // SAFETY: `make` returns a new queue or null, as this function requires, and `Self` keeps
+        // the device and the channel alive.
         let cq = unsafe { Handle::new(cq, pd.library.ibv_destroy_cq) }.map_err(|cause| {
             pd.failed(format_args!("create a completion queue of {entries} entries"), cause)
         })?;
@@ -319,7 +322,7 @@ impl Srq {
         let mut wanted = ibv_srq_init_attr { max_wr: entries, max_sge: 1, ..Zeroed::zeroed() };
         // SAFETY: the queue holds the domain.
         let srq = unsafe { (pd.library.ibv_create_srq)(pd.pd.raw(), &mut wanted) };
-        // SAFETY: it is new, and its owner holds what it was made from.
+        // SAFETY: the queue is new, and `Self` keeps its protection domain alive.
         let srq = unsafe { Handle::new(srq, pd.library.ibv_destroy_srq) }
             .map_err(|cause| pd.failed("create a shared receive queue", cause))?;
         Ok(Self { srq, entries, pd: pd.clone() })
@@ -343,8 +346,8 @@ pub(crate) struct Qp {
 }
 
 impl Qp {
-    /// A reliably connected one. `cqs` are those for sends and receives. If the device refuses the
-    /// inline size, it gets none.
+    /// Creates an RC queue pair. `cqs` are the completion queues for sends and receives. If the
+    /// device refuses the inline size, the queue pair gets no inline data.
     pub fn new(cqs: [&Arc<Cq>; 2], srq: Option<&Arc<Srq>>, cap: ibv_qp_cap) -> Result<Self> {
         let pd = &cqs[0].pd;
         let create = |cap: ibv_qp_cap| {
@@ -375,7 +378,7 @@ impl Qp {
     /// Takes the result of a call that has just made a queue pair, or has set `errno`.
     ///
     /// # Safety
-    /// It was made from these objects.
+    /// The queue pair is null, or was just made from these objects.
     pub unsafe fn adopt(
         qp: *mut ibv_qp,
         cqs: [&Arc<Cq>; 2],
@@ -383,7 +386,8 @@ impl Qp {
         max_inline: u32,
     ) -> Result<Self> {
         let pd = &cqs[0].pd;
-        // SAFETY: the caller's promise, and its owner holds what it was made from.
+        // SAFETY: the queue pair was just made from these objects, as this function requires, and
+        // `Self` keeps them alive.
         let qp = unsafe { Handle::new(qp, pd.library.ibv_destroy_qp) }
             .map_err(|cause| pd.failed("create a queue pair", cause))?;
         // SAFETY: the library has filled it in.
@@ -398,7 +402,7 @@ impl Qp {
         })
     }
 
-    /// Keeps something else that it was made from.
+    /// Keeps alive another object that the queue pair was made from.
     pub fn hold(&mut self, other: Arc<dyn Send + Sync>) {
         self._held = Some(other);
     }
@@ -408,7 +412,8 @@ impl Qp {
         self.qp.raw()
     }
 
-    /// Moves it to the state in `attributes`, and sets those that `mask` names.
+    /// Moves the queue pair to the state in `attributes`, and sets the attributes that `mask`
+    /// names.
     pub fn modify(&self, mut attributes: ibv_qp_attr, mask: c_int) -> Result<()> {
         // SAFETY: the attributes hold no pointer.
         check(unsafe {
@@ -417,7 +422,8 @@ impl Qp {
         .map_err(|cause| self.pd.failed("connect a queue pair", cause))
     }
 
-    /// Makes it serve the peer no more, and complete all its work with errors.
+    /// Moves the queue pair to the error state, so that it stops serving the peer and flushes all
+    /// its work.
     pub fn stop(&self) {
         // Only a device that has failed refuses this, and then it has stopped.
         let _ = self.modify(ibv_qp_attr { qp_state: IBV_QPS_ERR, ..Zeroed::zeroed() }, 0);

@@ -1,4 +1,5 @@
-//! The way from a port to a peer's: which GIDs it runs between, and how a queue pair is put on it.
+//! The path from a port to a peer's: which GIDs it runs between, and how a queue pair is connected
+//! over it.
 
 use std::fmt;
 use std::net::{IpAddr, Ipv6Addr, UdpSocket};
@@ -25,7 +26,7 @@ pub(crate) struct End {
     kind: u8,
     needs_gid: u8,
     pub mtu: u8,
-    /// How many reads and atomics it serves at once.
+    /// How many RDMA reads and atomics this end serves at once.
     reads: u8,
     traffic_class: u8,
     service_level: u8,
@@ -38,12 +39,12 @@ const ROCE_V2: u8 = 2;
 /// How sure it is that packets get from one end to the other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Fit {
-    /// Only if the network is laid out for it, of which nothing is known here.
+    /// Packets arrive only if the network is laid out for it, of which nothing is known here.
     Possible,
     /// The route to the other end starts here, and crosses a router.
     Routed,
     SameSubnet,
-    /// It starts here, and stays in the subnet.
+    /// The route to the other end starts here, and stays in the subnet.
     OnRoute,
 }
 
@@ -91,7 +92,8 @@ impl End {
         Some(socket.local_addr().ok()?.ip())
     }
 
-    /// How well this end of `port` suits a peer's, whose [route](Self::route_source) starts at `source`.
+    /// How well this end of `port` suits a peer's, whose [route](Self::route_source) starts at
+    /// `source`.
     pub fn fit(
         &self,
         port: &Port,
@@ -157,7 +159,7 @@ impl Port {
 }
 
 impl Path {
-    /// What a queue pair on this path is set to, whichever is at the other end.
+    /// The attributes of a queue pair on this path, whichever queue pair is at the other end.
     pub fn attributes(&self) -> ibv_qp_attr {
         let (device, ours) = (&self.port.device, &self.ours);
         let settings = &device.settings;

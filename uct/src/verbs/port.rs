@@ -42,7 +42,7 @@ pub(crate) struct PortInfo {
     pub name: String,
     pub number: u8,
     pub attributes: ibv_port_attr,
-    /// Those that it may send from, the likeliest first.
+    /// The GIDs that the port may send from, the likeliest first.
     pub gids: Vec<Gid>,
     pub pkey: u16,
     pub pkey_index: u16,

@@ -65,7 +65,7 @@ fn sge(Segment { address, len, key }: Segment) -> ibv_sge {
 type Post<Queue, Work> = unsafe extern "C" fn(*mut Queue, *mut Work, *mut *mut Work) -> c_int;
 
 pub(crate) struct SendQueue {
-    /// They are linked only when they are posted, since the vector may move.
+    /// The work requests are linked only when they are posted, since the vector may move.
     queued: Vec<(ibv_send_wr, [ibv_sge; 2])>,
     post: Post<ibv_qp, ibv_send_wr>,
     qp: Arc<Qp>,
@@ -121,7 +121,8 @@ impl Sends for SendQueue {
             (work.next, work.sg_list) = (first, data.as_mut_ptr());
             first = work;
         }
-        // SAFETY: the list is whole, and whoever pushed each request vouches for its memory.
+        // SAFETY: the list is complete, and `push` requires each request's memory to stay valid
+        // until completion.
         let code = unsafe { (self.post)(self.qp.raw(), first, &mut refused) };
         self.queued.clear();
         if code == 0 { Ok(()) } else { Err(Fault::FATAL) }
@@ -131,7 +132,7 @@ impl Sends for SendQueue {
 pub(crate) struct CompletionQueue {
     poll: unsafe extern "C" fn(*mut ibv_cq, c_int, *mut ibv_wc) -> c_int,
     arm: unsafe extern "C" fn(*mut ibv_cq, c_int) -> c_int,
-    /// They are zeroed once, since a provider need not write the length of a send.
+    /// The entries are zeroed once, since a provider need not write the length of a send.
     entries: Box<[ibv_wc; POLLED_AT_ONCE]>,
     cq: Arc<Cq>,
 }
@@ -144,7 +145,7 @@ impl Completions for CompletionQueue {
 
     #[inline(always)]
     fn poll(&mut self, mut each: impl FnMut(Completion)) -> Result<usize, Fault> {
-        // SAFETY: there is room for that many.
+        // SAFETY: `entries` has room for `POLLED_AT_ONCE` completions.
         let count = unsafe {
             (self.poll)(self.cq.raw(), POLLED_AT_ONCE as c_int, self.entries.as_mut_ptr())
         };
@@ -189,7 +190,8 @@ impl Receives for ReceiveQueue {
             (work.next, work.sg_list) = (first, data);
             first = work;
         }
-        // SAFETY: the list is whole, and the caller vouches for the buffers.
+        // SAFETY: the list is complete, and the buffers are left alone until they complete, as this
+        // function requires.
         let code = unsafe {
             match self {
                 _ if first.is_null() => 0,

@@ -60,9 +60,9 @@ impl Operation {
 pub(crate) struct Work {
     pub id: u64,
     pub operation: Operation,
-    /// Only a send has a second.
+    /// Only a send has a second segment.
     pub data: [Segment; 2],
-    /// The CPU hands the data over.
+    /// The CPU copies the data into the WQE.
     pub is_inline: bool,
 }
 
@@ -90,8 +90,8 @@ pub(crate) trait Sends: Sized + Send {
     /// Pushes an inline send and rings, in as few instructions as it can.
     ///
     /// # Safety
-    /// The queue is attached and has room, and all that was pushed is rung. The message is not empty
-    /// and may be sent inline, and at least 64 bytes from its start may be read.
+    /// The queue is attached and has room, and all that was pushed is rung. The message is not
+    /// empty and may be sent inline, and at least 64 bytes from its start may be read.
     #[inline(always)]
     unsafe fn send_now(
         &mut self,
@@ -100,7 +100,8 @@ pub(crate) trait Sends: Sized + Send {
         signal: bool,
     ) -> Result<(), Fault> {
         let data = [Segment::new(message.cast(), message.len(), 0), Segment::NONE];
-        // SAFETY: the caller's promise. Inline data needs no key.
+        // SAFETY: the queue has room and the message is readable, as this function requires. Inline
+        // data needs no key.
         unsafe { self.push(Work { id, operation: Operation::Send, data, is_inline: true }) };
         self.ring(signal)
     }
@@ -108,13 +109,14 @@ pub(crate) trait Sends: Sized + Send {
     /// Starts again after the queue pair was reset.
     fn reset(&mut self) {}
 
-    /// Empties an initiator, in whatever state it is, and makes it ready again. The adapter has then let
-    /// go of its work's memory, and once it is attached again, none of that work completes.
+    /// Empties an initiator, in whatever state it is, and makes it ready again. The adapter then no
+    /// longer uses its work's memory, and once the initiator is attached again, none of that work
+    /// completes.
     fn restart(&mut self) -> Result<()> {
         Err(Status::Unsupported.into())
     }
 
-    /// What it can add to the name of its oldest work, which has failed so.
+    /// Details to add to the error message of the request that failed with this fault.
     fn describe(&self, _: Fault) -> String {
         String::new()
     }
@@ -150,7 +152,8 @@ pub(crate) trait Backend: 'static {
     /// Nanoseconds of CPU time for a work request.
     const OVERHEAD: f64;
     const NEEDS_SHARED_RECEIVES: bool;
-    /// It has no queue pair for each peer, but *initiators* that can be aimed at any peer's *target*.
+    /// Whether the backend is DC: it has no queue pair for each peer, but *initiators* that can be
+    /// aimed at any peer's *target*.
     const IS_DYNAMIC: bool = false;
 
     /// What a worker's send queues on one port share.

@@ -37,12 +37,13 @@ impl rcache::Registrar for Registrar {
     }
 }
 
-/// Makes something that locks memory, if need be after the caches have let go of what is idle.
+/// Makes something that locks memory. If that fails, releases the caches' idle registrations and
+/// tries again.
 pub(crate) fn with_room<T>(make: impl Fn() -> Result<T>) -> Result<T> {
     make().or_else(|error| if rcache::release_idle() { make() } else { Err(error) })
 }
 
-/// Zeroed memory of the library's own that an adapter may write. It is never ordered loosely.
+/// Zeroed memory of the library's own that an adapter may write. It never uses relaxed ordering.
 pub(crate) struct Pinned {
     pub mr: Mr,
     mapping: Mapping,
@@ -73,17 +74,17 @@ impl Pinned {
     }
 }
 
-/// The keys by which its owner's adapters admit a peer to some memory.
+/// The rkeys of some memory, one for each of its owner's adapters.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Rkeys {
-    /// By the devices' places in the owner's context.
+    /// The rkeys, by device index in the owner's context.
     keys: [u32; Self::DEVICES],
     /// A bit for each device that has a key.
     known: u8,
     /// A bit for each device that may execute 64-bit atomics.
     executors: u8,
-    /// Not zero if no CPU may.
+    /// Not zero if the CPU must not execute 64-bit atomics on the memory.
     excludes_cpu: u8,
     _padding: [u8; 5],
 }
@@ -92,7 +93,7 @@ impl Rkeys {
     /// The most devices of a context.
     pub(crate) const DEVICES: usize = 8;
 
-    /// Their length as bytes.
+    /// The length of the packed rkeys, in bytes.
     pub const LEN: usize = size_of::<Self>();
 
     /// The bytes for a peer.
@@ -170,13 +171,15 @@ impl Executing {
     /// The word is aligned, and lies in the region of `keys`.
     pub unsafe fn execute(&self, atomic: Atomic, word: *mut u8, keys: &Rkeys) -> Result<u64> {
         let key = keys.on(self.0.index).unwrap_or_default();
-        // SAFETY: the caller's promise.
+        // SAFETY: the word is aligned and lies in the region that is registered with `key`, as this
+        // function requires.
         unsafe { self.0.execute(atomic, word.addr() as u64, key) }
     }
 }
 
 impl Adapters {
-    /// Registers a region with every device that takes it. Through the others, peers ask by message.
+    /// Registers a region with every device that takes it. Through the others, peers ask by
+    /// message.
     ///
     /// # Safety
     /// The memory allows `access`, at any moment, until the result is dropped.

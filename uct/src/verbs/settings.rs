@@ -170,7 +170,8 @@ impl Settings {
         self.timeout.0.map_or(0, |time| power(time).clamp(1.0, 31.0) as u8)
     }
 
-    /// The least of the architecture's pauses that is as long as asked. Zero is the longest.
+    /// The code of the shortest RNR delay that is at least as long as the setting. Code zero is the
+    /// longest.
     pub(crate) fn rnr_timer_code(&self) -> u8 {
         let micros = |code: u8| match code {
             1 => 10,

@@ -1,4 +1,4 @@
-//! The queues alone, between two ends on one port. `RUCX_TEST_RDMA` may name that.
+//! Tests of the queues alone, between two ends on one port. `RUCX_TEST_RDMA` may name the port.
 
 mod reference;
 

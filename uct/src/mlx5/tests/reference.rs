@@ -117,7 +117,7 @@ fn each_wqe_is_the_one_that_libmlx5_writes() {
             let (mut theirs, mut ours) = unsafe {
                 write_wqe(&request(&bench, work, sends.qp(), ah.as_ref()));
                 let theirs = ring.read(0).0;
-                // So a field that is left unwritten shows.
+                // Fill the queue with a pattern, so that a field that is left unwritten shows.
                 ring.start.write_bytes(0xa5, ring.mask + 1);
                 let route = is_routed.then_some(&route);
                 if is_at_once {
@@ -137,7 +137,8 @@ fn each_wqe_is_the_one_that_libmlx5_writes() {
                 bench.receive();
             }
             if is_routed && address.is_global == 0 {
-                // libmlx5 always writes the long address vector, whose last two units are empty here.
+                // libmlx5 always writes the long address vector, whose last two units are empty
+                // here.
                 assert_eq!(theirs.drain(2..4).collect::<Vec<_>>(), [[0; UNIT]; 2]);
                 (theirs[0][7], theirs[1][8]) = (theirs[0][7] - 2, theirs[1][8] & 0x7f);
             } else if is_routed && bench.path.port.is_roce() {

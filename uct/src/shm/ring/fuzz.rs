@@ -1,4 +1,5 @@
-//! Each end of a ring against a peer that writes whatever it likes: no cursor or record leaves the ring.
+//! Each end of a ring against a peer that writes whatever it likes: no cursor or record leaves the
+//! ring.
 
 use std::sync::atomic::Ordering::Relaxed;
 

@@ -6,12 +6,13 @@
 //!
 //! The reader polls the header where the next record will be, and takes it when it has the next
 //! sequence number. Before the writer publishes a record, it makes sure that the place of the one
-//! after it does not hold that number already, so old payload never passes for a header. The line at
-//! the writer's cursor is always free.
+//! after it does not hold that number already, so old payload never passes for a header. The line
+//! at the writer's cursor is always free.
 //!
 //! A *jump* record tells the reader where to go on. With it the writer wraps around early while the
 //! reader keeps up, so a quiet pair touches one page, and widens that window when the pair is busy.
-//! Neither side trusts what it reads from the other: a bad peer cannot move a cursor out of the ring.
+//! Neither side trusts what it reads from the other: a bad peer cannot move a cursor out of the
+//! ring.
 
 use std::ops::Range;
 
@@ -26,7 +27,7 @@ pub(super) const SHORT: usize = LINE - HEADER;
 /// The length of a jump record. The word after its header is the target.
 const JUMP: usize = (1 << 24) - 1;
 const SMALLEST_WINDOW: usize = 4096;
-/// What a writer uses of the ring without a permit.
+/// How much of the ring a writer uses without a [permit](super::width).
 pub(super) const NARROW: usize = 36 << 10;
 /// The laps between two calls of [`Writer::shrink`] after which a pair counts as busy.
 const BUSY_LAPS: u32 = 3;
@@ -34,8 +35,8 @@ const BUSY_LAPS: u32 = 3;
 pub(super) const PREFETCH_DISTANCE: usize = 1024;
 /// The bytes that a reader consumes before it tells the writer.
 const PUBLISH_BATCH: usize = 1024;
-/// The same while it is behind. The writer may then be polling the position, which makes each
-/// store to it a cache miss that holds up all later stores.
+/// The same while the reader is behind. The writer may then be polling the position, which makes
+/// each store to it a cache miss that holds up all later stores.
 const BACKLOG_PUBLISH_BATCH: usize = 16 << 10;
 
 /// The memory of a ring. It starts as zeros.
@@ -56,7 +57,7 @@ pub(crate) const fn max_payload(capacity: usize) -> usize {
     capacity / 4 - HEADER
 }
 
-/// Whether that holds for this length in a ring that stays [`NARROW`].
+/// Whether a payload of this length always fits an empty ring that stays [`NARROW`].
 pub(super) const fn fits_narrow(len: usize) -> bool {
     2 * (record_size(len) + LINE) + PUBLISH_BATCH <= NARROW
 }
@@ -66,7 +67,8 @@ pub(super) const fn record_size(len: usize) -> usize {
     (HEADER + len + LINE - 1) & !(LINE - 1)
 }
 
-/// Takes the next number, and makes sure that the place of the record after it does not pass for that.
+/// Takes the next sequence number, and makes sure that stale bytes in the following header do not
+/// look like the number after it.
 #[inline(always)]
 fn take_number(next: &mut u32, following_header: &AtomicU64) -> u32 {
     let sequence = std::mem::replace(next, next.wrapping_add(1));
@@ -141,8 +143,9 @@ impl<M: Memory> Writer<M> {
         self.reserve_asking(len, |_| usize::MAX)
     }
 
-    /// The same, but it goes past [`NARROW`] only as far as `widen` allows, which is told how far it would like
-    /// to. That is `NARROW` or a power of two above it, and must not fall until the ring has shrunk.
+    /// Like `reserve`, but uses the ring past [`NARROW`] only as far as `widen` allows. `widen`
+    /// gets the end that the writer wants, and returns the limit: `NARROW` or a power of two above
+    /// it, which must not fall until the ring has shrunk.
     #[inline(always)]
     pub fn reserve_asking(
         &mut self,
@@ -189,7 +192,8 @@ impl<M: Memory> Writer<M> {
     /// # Safety
     /// The line at `target` is free and in the ring.
     unsafe fn jump(&mut self, target: usize) {
-        // SAFETY: the line at the cursor is free, and the caller vouches for the target.
+        // SAFETY: the line at the cursor is free, and the line at `target` is free and in the ring,
+        // as this function requires.
         unsafe {
             self.memory.word(self.cursor + HEADER).store(target as u64, Ordering::Relaxed);
             self.publish(self.cursor, 0, JUMP, target);
@@ -236,7 +240,7 @@ impl<M: Memory> Writer<M> {
                 // SAFETY: the reader has left the start of the ring.
                 unsafe { self.jump(0) };
                 self.laps = self.laps.saturating_add(1);
-                // Speed alone is a reason only for a ring that may be wide.
+                // Frequent laps widen the window only if the ring may grow past `NARROW`.
                 if self.laps > BUSY_LAPS && reaches(capacity.min(NARROW + LINE)) {
                     self.window = (2 * self.window).min(capacity);
                 }
@@ -325,7 +329,7 @@ impl<M: Memory> Reader<M> {
         Some(Record { id: (header >> 56) as u8, offset, len: (header >> 32) as usize & JUMP })
     }
 
-    /// Counts a record that came by another way.
+    /// Counts a record that came through the ping-pong slot.
     #[inline(always)]
     pub fn skip(&mut self) {
         self.sequence = self.sequence.wrapping_add(1);
@@ -342,8 +346,8 @@ impl<M: Memory> Reader<M> {
         self.sequence
     }
 
-    /// Gives `take` the next records, until it returns false or they fill about `budget` bytes. Their
-    /// payloads are valid until the next [`publish`](Self::publish).
+    /// Gives `take` the next records, until it returns false or they fill about `budget` bytes.
+    /// Their payloads are valid until the next [`publish`](Self::publish).
     #[inline(always)]
     pub fn read(
         &mut self,

@@ -100,7 +100,7 @@ enum Operation {
         count: usize,
         ahead: u32,
     },
-    /// A record goes by another way.
+    /// A record goes through the ping-pong slot.
     Skip,
     Read(usize),
     Publish,

@@ -4,11 +4,12 @@
 //! caller ── thread ── keeper (shares the memory) ── program
 //! ```
 //!
-//! A fork would copy the host's page tables, run its `atfork` handlers, and on an old kernel move pages
-//! from under its registrations. So the program is executed afresh. But `execve` makes a child signal
-//! its parent and answer to `wait`, which belong to the host. Hence the *keeper*, a process that executes
-//! nothing and so can have no exit signal: it starts, times and reaps the program. It borrows the
-//! state of a thread, which stands still meanwhile with every signal blocked.
+//! A fork would copy the host's page tables, run its `atfork` handlers, and on an old kernel move
+//! pages from under its registrations. So the program is executed afresh. But `execve` makes a
+//! child signal its parent and answer to `wait`, which belong to the host. Hence the *keeper*, a
+//! process that executes nothing and so can have no exit signal: it starts, times and reaps the
+//! program. It borrows the state of a thread, which stands still meanwhile with every signal
+//! blocked.
 
 use std::ffi::{CString, c_int, c_void};
 use std::fs::File;
@@ -29,7 +30,7 @@ use nix::unistd::Pid;
 /// The descriptor to which the program writes.
 const REPORT: RawFd = 3;
 const STACK: usize = 256 << 10;
-/// How often in its patience the keeper looks whether the program has written more.
+/// How many times within the timeout the keeper checks whether the program has written more.
 const LOOKS: u32 = 8;
 /// The keeper's status is the program's as a shell gives it, or else one of these.
 const SILENT: c_int = 254;
@@ -117,10 +118,10 @@ pub(super) fn run(
 fn start_keeper(orders: &Orders) -> io::Result<End> {
     let mut stack = Vec::<u128>::with_capacity(STACK / size_of::<u128>());
     let top = stack.spare_capacity_mut().as_mut_ptr_range().end.cast();
-    // Valgrind makes a fork of this, so nothing comes back through memory.
+    // Valgrind turns this clone into a fork, so no result is passed back through memory.
     let flags = libc::CLONE_VM | libc::CLONE_VFORK;
-    // SAFETY: the stack and the orders outlive the keeper, since the call returns only when that has
-    // ended. Until then nothing else uses this thread's state.
+    // SAFETY: the stack and the orders outlive the keeper, since the call returns only when that
+    // has ended. Until then nothing else uses this thread's state.
     let keeper = unsafe { libc::clone(keep, top, flags, std::ptr::from_ref(orders) as *mut _) };
     let keeper = Pid::from_raw(Errno::result(keeper)?);
     loop {
@@ -166,7 +167,7 @@ extern "C" fn keep(orders: *mut c_void) -> c_int {
         libc::syscall(libc::SYS_close_range, REPORT + 1, u32::MAX, 0);
         watch(program, orders.look).unwrap_or_else(|| {
             libc::kill(program, libc::SIGKILL);
-            // One that is stuck in a driver cannot even die, and is left to the system.
+            // A program that is stuck in a driver cannot even die, and is left to the system.
             watch(program, TimeSpec::new(0, 250_000_000));
             SILENT
         })

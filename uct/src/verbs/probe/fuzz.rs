@@ -1,5 +1,5 @@
-//! Any bytes as a child's report, which a provider can write to as well: the search for devices comes
-//! to an end, and no device passes that the report has not closed with an empty line.
+//! Any bytes as a child's report, which a provider can write to as well: the search for devices
+//! comes to an end, and no device passes that the report has not closed with an empty line.
 
 use nix::sys::signal::Signal;
 

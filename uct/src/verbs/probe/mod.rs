@@ -1,7 +1,7 @@
 //! Trying devices where a provider that crashes or hangs cannot hurt this process.
 //!
-//! One [child] tries all the devices in turn, and another goes on after one that ended it. A process
-//! tries each device once. Where no child can run, the devices are used untried.
+//! One [child] tries all the devices in turn. If a device ends it, another child goes on with the
+//! rest. A process tries each device once. Where no child can run, the devices are used untried.
 
 mod child;
 #[cfg(any(fuzzing, all(test, not(loom))))]
@@ -30,11 +30,12 @@ const LOAD: &str = "ibv_get_device_list";
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Verdict {
     Harmless,
-    /// With what its provider did.
+    /// The device's provider crashed, hung or exited, as the text describes.
     Harmful(String),
-    /// With what some provider did when it was loaded. libibverbs must not even list the devices.
+    /// Some provider crashed, hung or exited while it was loaded, as the text describes. libibverbs
+    /// must not even list the devices.
     Unloadable(String),
-    /// With why no child could run.
+    /// No child could run, for the reason given.
     Untried(String),
 }
 
@@ -58,7 +59,7 @@ pub(super) fn verdicts(library: &Library, names: &[&str], settings: &Settings) -
     verdicts
 }
 
-/// The verdicts on the first of the devices, or on more of them.
+/// Runs one child, and returns the verdicts on the devices that it reached, which are at least one.
 fn try_in_turn(library: &Library, names: &[&str], settings: &Settings) -> io::Result<Vec<Verdict>> {
     let shares = if settings.shares_receives { c"y" } else { c"n" };
     let mut arguments = vec![c"rucx-probe".into(), path_of(library)?, shares.into()];

@@ -2,8 +2,9 @@
 //! alone, without `std`, to a few pages.
 //!
 //! Its arguments are the path of libibverbs, `y` or `n` for shared receive queues, and the devices.
-//! Before each call it writes the function's name as a line to descriptor 3, and after each device an
-//! empty line. A call that merely fails is no verdict: the host repeats it, and explains it better.
+//! Before each call it writes the function's name as a line to descriptor 3, and after each device
+//! an empty line. A call that merely fails is no verdict: the host repeats it, and explains it
+//! better.
 #![no_std]
 #![no_main]
 
@@ -87,7 +88,8 @@ fn made<T>(object: *mut T) -> Option<*mut T> {
 unsafe fn own_address(verbs: *mut c_void, context: *mut ibv_context) -> Option<ibv_ah_attr> {
     let (mut device, mut port) = (ibv_device_attr::zeroed(), ibv_port_attr::zeroed());
     let (mut dgid, mut pkey) = ([0u64; 2], 0u16);
-    // SAFETY: the caller's promise, and each call fills what it is given.
+    // SAFETY: `verbs` is libibverbs and the context is open, as this function requires. Each call
+    // fills what it is given.
     unsafe {
         call!(verbs.ibv_query_device(context, &raw mut device) -> c_int);
         let port_num = (1..=device.phys_port_cnt).find(|&number| {
@@ -105,7 +107,8 @@ unsafe fn own_address(verbs: *mut c_void, context: *mut ibv_context) -> Option<i
 /// `verbs` is libibverbs, and the domain is the open context's.
 unsafe fn try_queues(verbs: *mut c_void, context: *mut ibv_context, pd: *mut ibv_pd, shares: bool) {
     let (mut memory, nothing) = ([0u8; 64], null_mut::<c_void>());
-    // SAFETY: the caller's promise. Each object is destroyed before those that it was made from.
+    // SAFETY: `verbs` is libibverbs and the domain is the open context's, as this function
+    // requires. Each object is destroyed before those that it was made from.
     unsafe {
         let Some(mut address) = own_address(verbs, context) else { return };
         let port_num = address.port_num;
@@ -155,7 +158,7 @@ unsafe fn try_queues(verbs: *mut c_void, context: *mut ibv_context, pd: *mut ibv
 /// # Safety
 /// `verbs` is libibverbs, and the device is in its list.
 unsafe fn try_device(verbs: *mut c_void, device: *mut ibv_device, shares: bool) {
-    // SAFETY: the caller's promise.
+    // SAFETY: `verbs` is libibverbs and the device is in its list, as this function requires.
     unsafe {
         let context = call!(verbs.ibv_open_device(device) -> *mut ibv_context);
         let Some(context) = made(context) else { return };

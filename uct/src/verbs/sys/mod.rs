@@ -2,7 +2,8 @@
 //! size, offset and value with the installed header.
 //!
 //! A field whose name starts with `_` stands for fields that are not used. A struct that is marked
-//! `prefix` need not have the size of the library's, and a `suffix` is what lies before its `context`.
+//! `prefix` need not have the size of the library's, and a `suffix` is what lies before its
+//! `context`.
 #![allow(non_camel_case_types)]
 
 use std::ffi::{c_char, c_int, c_void};
@@ -51,7 +52,7 @@ pub(crate) use {constants, structs};
 pub unsafe trait Zeroed: Sized {
     #[inline(always)]
     fn zeroed() -> Self {
-        // SAFETY: the trait's promise.
+        // SAFETY: all zeros are a value of the type, as this trait requires.
         unsafe { std::mem::zeroed() }
     }
 }
