@@ -17,8 +17,10 @@ use crate::sync::lock;
 
 /// Null, or a state that is never freed.
 static CURRENT: AtomicPtr<Process> = AtomicPtr::new(ptr::null_mut());
-/// Whether a cache was ever made. The handlers of forks are installed then, and children keep them.
+/// Whether a cache was ever made.
 static HAS_CACHES: AtomicBool = AtomicBool::new(false);
+/// Whether the fork handlers are installed. A child inherits them.
+static HANDLES_FORKS: AtomicBool = AtomicBool::new(false);
 static EXPECTS_REPORTS: AtomicBool = AtomicBool::new(false);
 
 /// A cache, whatever it registers.
@@ -66,9 +68,16 @@ impl Process {
     /// Enables the journal and installs the fork handlers. Returns whether the handlers are
     /// installed.
     pub fn prepare_for_caches() -> bool {
-        // SAFETY: the handlers take no lock and do not allocate.
-        HAS_CACHES.swap(true, SeqCst)
-            || unsafe { libc::pthread_atfork(None, Some(in_parent), Some(in_child)) == 0 }
+        HAS_CACHES.store(true, SeqCst);
+        if !HANDLES_FORKS.load(SeqCst) {
+            // SAFETY: the handlers take no lock and do not allocate. Threads that race here each
+            // install them, and running them twice has the same effect as running them once.
+            if unsafe { libc::pthread_atfork(None, Some(in_parent), Some(in_child)) } != 0 {
+                return false;
+            }
+            HANDLES_FORKS.store(true, SeqCst);
+        }
+        true
     }
 
     /// Starts the monitor if this is the first call.
