@@ -54,8 +54,14 @@ impl ucp_ep {
     /// The endpoint, if it exists and its worker has no lock.
     #[inline(always)]
     pub(crate) fn without_lock<'a>(&self) -> Option<Endpoint<'a>> {
+        Some(Endpoint { worker: self.lockless_worker()?, key: self.key() })
+    }
+
+    /// The worker, if the endpoint exists and the worker has no lock.
+    #[inline(always)]
+    pub(crate) fn lockless_worker<'a>(&self) -> Option<&'a ucp_worker> {
         // SAFETY: an endpoint is used only inside calls on its worker, which is live for those.
-        Some(Endpoint { worker: unsafe { self.lockless.get().as_ref() }?, key: self.key() })
+        unsafe { self.lockless.get().as_ref() }
     }
 }
 

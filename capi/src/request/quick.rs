@@ -41,7 +41,7 @@ pub(crate) unsafe fn way_for<'a>(
         {
             return None;
         }
-        endpoint.without_lock()?.worker.raw.way(endpoint.way())
+        endpoint.lockless_worker()?.raw.way(endpoint.way())
     }
 }
 
