@@ -69,14 +69,14 @@ absent! {
 /// Says that there are no UCT components, after which a consumer calls nothing else of that API.
 ///
 /// # Safety
-/// The C contract.
+/// Each pointer is null or writable.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn uct_query_components(
     components: *mut *mut c_void,
     count: *mut c_uint,
 ) -> Status {
     status_of(|| {
-        // SAFETY: the C contract.
+        // SAFETY: `components` and `count` are null or writable.
         let (components, count) = unsafe { (place(components)?, place(count)?) };
         components.write(std::ptr::null_mut());
         count.write(0);

@@ -14,10 +14,10 @@ use crate::datatype::{BYTES, Buffer, element_size};
 use crate::ffi::{self, as_pointer, as_status, live, pointer_of, present};
 use crate::request::{Notify, Options, Timing, detach, post_on, wait};
 
-/// By their numbers in `ucp_atomic_op_t`, and in `ucp_atomic_fetch_op_t`.
+/// The operations, indexed by `ucp_atomic_op_t` or `ucp_atomic_fetch_op_t`.
 const OPERATIONS: &[AtomicOp] = &[Add, Swap, CompareSwap, And, Or, Xor];
 
-/// A word of a peer's.
+/// The remote word of an atomic: its endpoint, address and rkey.
 #[derive(Clone, Copy)]
 struct Target(ucp_ep_h, u64, ucp_rkey_h);
 
@@ -40,7 +40,7 @@ fn choose(operations: &[AtomicOp], number: u32) -> Result<AtomicOp> {
 /// The word is readable.
 #[inline(always)]
 unsafe fn load(word: *const c_void, width: Width) -> u64 {
-    // SAFETY: the caller's promise.
+    // SAFETY: `word` is readable for `width` bytes, as this function requires.
     unsafe {
         if width == Width::U32 {
             word.cast::<u32>().read_unaligned().into()
@@ -70,7 +70,7 @@ fn overhanging_read(
 /// and stores what is in `result`.
 ///
 /// # Safety
-/// The C contract.
+/// The target's handles are null or live, and `result` is null or holds a word until completion.
 #[inline(never)]
 unsafe fn apply(
     Target(ep, address, rkey): Target,
@@ -79,7 +79,8 @@ unsafe fn apply(
     options: Options,
 ) -> *mut c_void {
     let (options, fetch) = (Options { datatype: BYTES, ..options }, !result.is_null());
-    // SAFETY: the caller's promise.
+    // SAFETY: `ep` and `rkey` are null or live, and `result` is null or holds a word until
+    // completion.
     pointer_of(|| unsafe {
         let key = &live(rkey, "key")?.0;
         let atomic = match op {
@@ -104,12 +105,12 @@ unsafe fn apply(
     })
 }
 
-/// Lets an atomic that fetches nothing go on by itself. It needs no buffer, so it counts as complete.
+/// Frees the request of a non-fetching atomic, which needs no buffer and so counts as complete.
 ///
 /// # Safety
-/// The C contract.
+/// `started` is NULL, a status, or a request that has not been freed.
 unsafe fn forget(started: *mut c_void) -> Status {
-    // SAFETY: the caller's promise.
+    // SAFETY: `started` is NULL, a status or a live request, as this function requires.
     match unsafe { detach(started) } {
         Status::InProgress => Status::Ok,
         status => status,
@@ -129,7 +130,8 @@ pub unsafe extern "C" fn ucp_atomic_op_nbx(
     rkey: ucp_rkey_h,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    // SAFETY: the C contract.
+    // SAFETY: `ep` and `rkey` are null or live, `param` is null or has the fields that its mask
+    // names, `buffer` holds one word, and so does a reply buffer, until completion.
     pointer_of(|| unsafe {
         let options = Options::read(param, Notify::of_send);
         options.check().and(present(buffer, "operand"))?;
@@ -162,7 +164,7 @@ pub unsafe extern "C" fn ucp_atomic_post(
     remote_addr: u64,
     rkey: ucp_rkey_h,
 ) -> Status {
-    // SAFETY: the C contract.
+    // SAFETY: `ep` and `rkey` are null or live, and there is no local buffer.
     as_status(pointer_of(|| unsafe {
         let operation =
             (choose(&[Add, And, Or, Xor], ffi::number(opcode))?, width(op_size)?, value);
@@ -187,7 +189,8 @@ pub unsafe extern "C" fn ucp_atomic_fetch_nb(
     rkey: ucp_rkey_h,
     cb: ucp_send_callback_t,
 ) -> ucs_status_ptr_t {
-    // SAFETY: the C contract.
+    // SAFETY: `ep` and `rkey` are null or live, and `result` is null or holds `op_size` bytes until
+    // completion.
     pointer_of(|| unsafe {
         present(result, "place for the result")?;
         let operation = (choose(OPERATIONS, ffi::number(opcode))?, width(op_size)?, value);
@@ -198,7 +201,7 @@ pub unsafe extern "C" fn ucp_atomic_fetch_nb(
 /// Applies one of the oldest atomics, and waits for it. `result` starts as `stored`.
 ///
 /// # Safety
-/// The C contract.
+/// The target's handles are null or live, and `result` is null or writable.
 unsafe fn fetch_now<W: Into<u64>>(
     target: Target,
     op: AtomicOp,
@@ -206,7 +209,8 @@ unsafe fn fetch_now<W: Into<u64>>(
     stored: W,
     result: *mut W,
 ) -> Status {
-    // SAFETY: the caller's promise.
+    // SAFETY: the target's handles are null or live, and `result` is null or writable until `wait`
+    // returns.
     unsafe {
         wait(pointer_of(|| {
             ffi::place(result)?.write(stored);
@@ -228,7 +232,7 @@ pub unsafe extern "C" fn ucp_atomic_add32(
     remote_addr: u64,
     rkey: ucp_rkey_h,
 ) -> Status {
-    // SAFETY: the C contract.
+    // SAFETY: `ep` and `rkey` are null or live, and there is no local buffer.
     unsafe {
         wait(apply(
             Target(ep, remote_addr, rkey),
@@ -247,7 +251,7 @@ pub unsafe extern "C" fn ucp_atomic_add64(
     remote_addr: u64,
     rkey: ucp_rkey_h,
 ) -> Status {
-    // SAFETY: the C contract.
+    // SAFETY: `ep` and `rkey` are null or live, and there is no local buffer.
     unsafe {
         wait(apply(
             Target(ep, remote_addr, rkey),
@@ -267,7 +271,7 @@ pub unsafe extern "C" fn ucp_atomic_fadd32(
     rkey: ucp_rkey_h,
     result: *mut u32,
 ) -> Status {
-    // SAFETY: the C contract.
+    // SAFETY: `ep` and `rkey` are null or live, and `result` is null or writable.
     unsafe { fetch_now(Target(ep, remote_addr, rkey), Add, add, 0, result) }
 }
 
@@ -280,7 +284,7 @@ pub unsafe extern "C" fn ucp_atomic_swap32(
     rkey: ucp_rkey_h,
     result: *mut u32,
 ) -> Status {
-    // SAFETY: the C contract.
+    // SAFETY: `ep` and `rkey` are null or live, and `result` is null or writable.
     unsafe { fetch_now(Target(ep, remote_addr, rkey), Swap, swap, 0, result) }
 }
 
@@ -294,7 +298,7 @@ pub unsafe extern "C" fn ucp_atomic_cswap32(
     rkey: ucp_rkey_h,
     result: *mut u32,
 ) -> Status {
-    // SAFETY: the C contract.
+    // SAFETY: `ep` and `rkey` are null or live, and `result` is null or writable.
     unsafe { fetch_now(Target(ep, remote_addr, rkey), CompareSwap, compare, swap, result) }
 }
 
@@ -307,7 +311,7 @@ pub unsafe extern "C" fn ucp_atomic_fadd64(
     rkey: ucp_rkey_h,
     result: *mut u64,
 ) -> Status {
-    // SAFETY: the C contract.
+    // SAFETY: `ep` and `rkey` are null or live, and `result` is null or writable.
     unsafe { fetch_now(Target(ep, remote_addr, rkey), Add, add, 0, result) }
 }
 
@@ -320,7 +324,7 @@ pub unsafe extern "C" fn ucp_atomic_swap64(
     rkey: ucp_rkey_h,
     result: *mut u64,
 ) -> Status {
-    // SAFETY: the C contract.
+    // SAFETY: `ep` and `rkey` are null or live, and `result` is null or writable.
     unsafe { fetch_now(Target(ep, remote_addr, rkey), Swap, swap, 0, result) }
 }
 
@@ -334,6 +338,6 @@ pub unsafe extern "C" fn ucp_atomic_cswap64(
     rkey: ucp_rkey_h,
     result: *mut u64,
 ) -> Status {
-    // SAFETY: the C contract.
+    // SAFETY: `ep` and `rkey` are null or live, and `result` is null or writable.
     unsafe { fetch_now(Target(ep, remote_addr, rkey), CompareSwap, compare, swap, result) }
 }

@@ -22,7 +22,7 @@ pub unsafe extern "C" fn ucp_config_read(
     config_p: *mut *mut ucp_config_t,
 ) -> Status {
     status_of(|| {
-        // SAFETY: the C contract.
+        // SAFETY: each string is null or a C string, and `config_p` is null or writable.
         let (prefix, file, result) =
             unsafe { (ffi::text(env_prefix), ffi::text(filename), place(config_p)?) };
         let mut config = ucp::Config::from_env_with_prefix(&prefix.unwrap_or_default())?;
@@ -38,7 +38,7 @@ pub unsafe extern "C" fn ucp_config_read(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_config_release(config: *mut ucp_config_t) {
     if !config.is_null() {
-        // SAFETY: the C contract; it came from a box.
+        // SAFETY: `config` is the box that `ucp_config_read` made, and is not used again.
         drop(unsafe { Box::from_raw(config) });
     }
 }
@@ -51,7 +51,7 @@ pub unsafe extern "C" fn ucp_config_modify(
     name: *const c_char,
     value: *const c_char,
 ) -> Status {
-    // SAFETY: the C contract.
+    // SAFETY: `config` is null or live and not shared, and each string is null or a C string.
     status_of(|| match unsafe { (config.as_mut(), ffi::text(name), ffi::text(value)) } {
         (Some(config), Some(name), Some(value)) => config.0.set(&name, &value).map(|_| ()),
         _ => Err(ffi::invalid(
@@ -68,7 +68,8 @@ pub unsafe extern "C" fn ucp_config_print(
     title: *const c_char,
     print_flags: MaybeUninit<ucs_config_print_flags_t>,
 ) {
-    // SAFETY: the C contract.
+    // SAFETY: `config` is null or live, `stream` is null or open, and `title` is null or a C
+    // string.
     unsafe {
         let (Ok(config), flags) = (live(config, "settings"), ffi::number(print_flags)) else {
             return;

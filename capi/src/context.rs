@@ -16,7 +16,7 @@ use crate::ffi::{self, Name, live, place, present, status_of};
 use crate::memory::MemoryTypes;
 use crate::request::{Area, REQUEST_SIZE};
 
-/// It starts with UCX's numbers, which programs compare.
+/// The version string. It starts with UCX's numbers, which programs compare.
 const VERSION: &str = concat!("1.22.0 (rucx ", env!("CARGO_PKG_VERSION"), ")\0");
 
 /// A context.
@@ -32,7 +32,7 @@ pub struct ucp_context {
 }
 
 impl ucp_context {
-    /// A count of the context's own, which keeps it past `ucp_cleanup`.
+    /// Takes a reference to the context, which keeps it alive past `ucp_cleanup`.
     ///
     /// # Safety
     /// The handle is null or live.
@@ -87,7 +87,7 @@ pub unsafe extern "C" fn ucp_get_version(
     minor_version: *mut c_uint,
     release_number: *mut c_uint,
 ) {
-    // SAFETY: the C contract.
+    // SAFETY: each pointer is null or writable.
     unsafe {
         ffi::store(major_version, UCP_API_MAJOR);
         ffi::store(minor_version, UCP_API_MINOR);
@@ -105,7 +105,7 @@ pub extern "C" fn ucp_get_version_string() -> *const c_char {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_lib_query(attr: *mut ucp_lib_attr_t) -> Status {
     use ucp_lib_attr_field::*;
-    // SAFETY: the C contract.
+    // SAFETY: `attr` is null or has the fields that its mask names.
     status_of(|| unsafe {
         present(attr, "query")?;
         answer!(attr.max_thread_level if UCP_LIB_ATTR_FIELD_MAX_THREAD_LEVEL => MaybeUninit::new(UCS_THREAD_MODE_MULTI));
@@ -123,7 +123,8 @@ pub unsafe extern "C" fn ucp_init_version(
     config: *const ucp_config_t,
     context_p: *mut ucp_context_h,
 ) -> Status {
-    // SAFETY: the C contract.
+    // SAFETY: `params` is null or has the fields that its mask names, `config` is null or live, and
+    // `context_p` is null or writable.
     status_of(|| unsafe {
         present(params, "context's parameter block")?;
         let result = place(context_p)?;
@@ -177,7 +178,8 @@ pub unsafe extern "C" fn ucp_init_version(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_cleanup(context_p: ucp_context_h) {
     if !context_p.is_null() {
-        // SAFETY: the C contract; it came from `Arc::into_raw`.
+        // SAFETY: `ucp_init_version` made `context_p` with `Arc::into_raw`, and it is not used
+        // again.
         drop(unsafe { Arc::from_raw(context_p) });
     }
 }
@@ -188,7 +190,8 @@ pub unsafe extern "C" fn ucp_context_query(
     context_p: ucp_context_h,
     attr: *mut ucp_context_attr_t,
 ) -> Status {
-    // SAFETY: the C contract.
+    // SAFETY: `context_p` is null or live, and `attr` is null or has the fields that its mask
+    // names.
     status_of(|| unsafe {
         let context = live(context_p, "context")?;
         present(attr, "query")?;
@@ -205,11 +208,10 @@ pub unsafe extern "C" fn ucp_context_query(
 /// Prints a line for each open transport on each of its devices.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_context_print_info(context: ucp_context_h, stream: *mut libc::FILE) {
-    // SAFETY: the C contract.
+    // SAFETY: `context` is null or live, and `stream` is null or open.
     unsafe {
-        context
-            .as_ref()
-            .into_iter()
-            .for_each(|context| ffi::print_comment(stream, context.describe()))
+        if let Some(context) = context.as_ref() {
+            ffi::print_comment(stream, context.describe());
+        }
     }
 }

@@ -34,7 +34,7 @@ pub(crate) struct Buffer(pub *const c_void, pub usize);
 impl Buffer {
     pub const NONE: Self = Self(std::ptr::null(), 0);
 
-    /// The bytes, if the datatype is contiguous and they can exist.
+    /// The buffer as bytes, if the datatype is contiguous and the pointer and length are possible.
     #[inline(always)]
     pub fn contiguous(self, datatype: ucp_datatype_t) -> Option<Data> {
         let Self(start, count) = self;
@@ -45,10 +45,10 @@ impl Buffer {
     }
 
     /// # Safety
-    /// The C contract.
+    /// The buffer matches `datatype`, which is live if it is generic.
     #[inline(always)]
     pub unsafe fn describe(self, datatype: ucp_datatype_t) -> Result<Payload> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the buffer matches `datatype`, as this function requires.
         self.contiguous(datatype).map_or_else(
             || unsafe { self.describe_pieces(datatype) },
             |data| Ok(Payload::Plain(data)),
@@ -65,7 +65,7 @@ impl Buffer {
             IOV if start.is_null() || count > isize::MAX as usize / size_of::<libc::iovec>() => {
                 Err(impossible())
             }
-            // SAFETY: the C contract, and an entry is laid out as the system's.
+            // SAFETY: `start` points to `count` entries of `ucp_dt_iov_t`, laid out like `iovec`.
             IOV => unsafe {
                 let entries = std::slice::from_raw_parts(start.cast::<libc::iovec>(), count);
                 let (data, has_hole) = (
@@ -79,7 +79,7 @@ impl Buffer {
                 }
             },
             GENERIC => {
-                // SAFETY: the C contract.
+                // SAFETY: a generic datatype is a live pointer from `ucp_dt_create_generic`.
                 Ok(Payload::Generic(*unsafe { live(Generic::of(datatype), "datatype") }?, self))
             }
             _ => Err(Error::new(
@@ -105,7 +105,7 @@ impl Generic {
     /// Starts to pack a buffer or to unpack into it, and gives its packed size.
     ///
     /// # Safety
-    /// The C contract.
+    /// The buffer is what the datatype's functions expect, and outlives the cursor.
     pub unsafe fn start(
         &self,
         Buffer(start, count): Buffer,
@@ -113,7 +113,7 @@ impl Generic {
     ) -> Result<(Cursor, usize)> {
         let ucp_generic_dt_ops { start_pack, start_unpack, packed_size, pack, unpack, finish } =
             self.functions;
-        // SAFETY: the caller's promise.
+        // SAFETY: the application gave these functions for this context and buffer.
         unsafe {
             let (state, packed_size) =
                 match (packs, start_pack.zip(pack), start_unpack.zip(unpack), packed_size) {
@@ -174,8 +174,10 @@ unsafe impl Unpacker for Cursor {
 
 impl Drop for Cursor {
     fn drop(&mut self) {
-        // SAFETY: the state is live until now.
-        self.finish.into_iter().for_each(|finish| unsafe { finish(self.state) });
+        if let Some(finish) = self.finish {
+            // SAFETY: the state is live until now.
+            unsafe { finish(self.state) };
+        }
     }
 }
 
@@ -188,7 +190,7 @@ pub unsafe extern "C" fn ucp_dt_create_generic(
 ) -> Status {
     const { assert!(align_of::<Generic>() as u64 > UCP_DATATYPE_CLASS_MASK) };
     status_of(|| {
-        // SAFETY: the C contract.
+        // SAFETY: `ops` is null or readable, and `datatype_p` is null or writable.
         let (&functions, result) =
             unsafe { (live(ops, "table of functions")?, place(datatype_p)?) };
         result.write(
@@ -203,7 +205,7 @@ pub unsafe extern "C" fn ucp_dt_create_generic(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_dt_destroy(datatype: ucp_datatype_t) {
     if datatype & UCP_DATATYPE_CLASS_MASK == GENERIC && datatype != GENERIC {
-        // SAFETY: the C contract; it came from a box.
+        // SAFETY: `datatype` holds the box from `ucp_dt_create_generic`, and is not used again.
         drop(unsafe { Box::from_raw(Generic::of(datatype)) });
     }
 }
@@ -214,7 +216,8 @@ pub unsafe extern "C" fn ucp_dt_query(
     datatype: ucp_datatype_t,
     attr: *mut ucp_datatype_attr_t,
 ) -> Status {
-    // SAFETY: the C contract.
+    // SAFETY: `attr` is null or has the fields that its mask names, and its buffer matches
+    // `datatype`.
     status_of(|| unsafe {
         present(attr, "query")?;
         let count = given!(attr.count if UCP_DATATYPE_ATTR_FIELD_COUNT).unwrap_or(1);

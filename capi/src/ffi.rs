@@ -52,7 +52,7 @@ impl Code {
 /// The number in an enumeration that C passed, which need not be one of its members.
 ///
 /// # Safety
-/// C has set it.
+/// The C caller has initialised `value`.
 #[inline(always)]
 pub unsafe fn number<E>(value: MaybeUninit<E>) -> u32 {
     const { assert!(size_of::<E>() == size_of::<u32>()) };
@@ -82,7 +82,7 @@ pub fn present<T>(pointer: *const T, name: &str) -> Result<()> {
 /// The handle is null, or live for as long as the result is used.
 #[inline(always)]
 pub unsafe fn live<'a, T>(handle: *const T, name: &str) -> Result<&'a T> {
-    // SAFETY: the caller's promise.
+    // SAFETY: `handle` is null or live for `'a`, as this function requires.
     unsafe { handle.as_ref() }.ok_or_else(|| null(name))
 }
 
@@ -91,7 +91,7 @@ pub unsafe fn live<'a, T>(handle: *const T, name: &str) -> Result<&'a T> {
 /// # Safety
 /// The pointer is null, or writable for as long as the result is used.
 pub unsafe fn place<'a, T>(pointer: *mut T) -> Result<&'a mut MaybeUninit<T>> {
-    // SAFETY: the caller's promise.
+    // SAFETY: `pointer` is null or writable for `'a`, as this function requires.
     unsafe { pointer.cast::<MaybeUninit<T>>().as_mut() }.ok_or_else(|| null("place for the result"))
 }
 
@@ -102,7 +102,7 @@ pub unsafe fn place<'a, T>(pointer: *mut T) -> Result<&'a mut MaybeUninit<T>> {
 #[inline(always)]
 pub unsafe fn store<T>(pointer: *mut T, value: T) {
     if !pointer.is_null() {
-        // SAFETY: the caller's promise.
+        // SAFETY: `pointer` is not null, so it is writable, as this function requires.
         unsafe { pointer.write(value) };
     }
 }
@@ -149,7 +149,7 @@ pub fn as_status(pointer: *mut c_void) -> Status {
 /// # Safety
 /// The pointer is null or a C string.
 pub unsafe fn text(pointer: *const c_char) -> Option<String> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the pointer is null or a C string, as this function requires.
     (!pointer.is_null()).then(|| unsafe { CStr::from_ptr(pointer) }.to_string_lossy().into_owned())
 }
 
@@ -176,7 +176,7 @@ impl Name {
     /// # Safety
     /// The pointer is null or a C string.
     pub unsafe fn new(given: Option<*const c_char>) -> Self {
-        // SAFETY: the caller's promise.
+        // SAFETY: the pointer is null or a C string, as this function requires.
         given.and_then(|name| unsafe { text(name) }).map(|name| Self::of(&name)).unwrap_or_default()
     }
 
@@ -199,7 +199,7 @@ impl Name {
 /// The stream is null or open.
 pub unsafe fn print_comment(stream: *mut libc::FILE, text: impl Display) {
     let lines: String = text.to_string().lines().map(|line| format!("# {line}\n")).collect();
-    // SAFETY: the caller's promise.
+    // SAFETY: `stream` is null or open, as this function requires.
     unsafe { print(stream, &lines) }
 }
 
@@ -209,7 +209,8 @@ pub unsafe fn print_comment(stream: *mut libc::FILE, text: impl Display) {
 /// The stream is null or open.
 pub unsafe fn print(stream: *mut libc::FILE, text: &str) {
     if !stream.is_null() {
-        // SAFETY: the caller's promise. The caller learns of a failure from the stream.
+        // SAFETY: `stream` is open, and `text` is valid for its length. The caller learns of a
+        // failure from the stream.
         unsafe { libc::fwrite(text.as_ptr().cast(), 1, text.len(), stream) };
     }
 }

@@ -12,7 +12,7 @@ use crate::request::{Notify, Options, post_on, wait};
 
 #[inline(never)]
 unsafe fn flush_endpoint(ep: ucp_ep_h, options: Options) -> *mut c_void {
-    // SAFETY: the C contract.
+    // SAFETY: `ep` is null or from a live worker, and a flush has no buffer.
     unsafe {
         post_on(ep, &Options { datatype: BYTES, ..options }, Buffer::NONE, |key| {
             Ok(Action::Flush(key))
@@ -23,7 +23,7 @@ unsafe fn flush_endpoint(ep: ucp_ep_h, options: Options) -> *mut c_void {
 #[inline(never)]
 unsafe fn flush_worker(worker: ucp_worker_h, options: Options) -> *mut c_void {
     let options = Options { datatype: BYTES, ..options };
-    // SAFETY: the C contract.
+    // SAFETY: `worker` is null or live, and a flush has no buffer.
     pointer_of(|| unsafe {
         Ok(live(worker, "worker")?.post(&options, Action::FlushAll, Buffer::NONE, |_| {}))
     })
@@ -36,7 +36,8 @@ pub unsafe extern "C" fn ucp_ep_flush_nbx(
     ep: ucp_ep_h,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    // SAFETY: the C contract.
+    // SAFETY: `ep` is null or from a live worker, and `param` is null or has the fields that its
+    // mask names.
     unsafe { flush_endpoint(ep, Options::read(param, Notify::of_send)) }
 }
 
@@ -48,14 +49,14 @@ pub unsafe extern "C" fn ucp_ep_flush_nb(
     cb: ucp_send_callback_t,
 ) -> ucs_status_ptr_t {
     let _ = flags;
-    // SAFETY: the C contract.
+    // SAFETY: `ep` is null or from a live worker.
     unsafe { flush_endpoint(ep, Options::old(BYTES, cb)) }
 }
 
 /// Flushes an endpoint, and progresses until that is complete.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_ep_flush(ep: ucp_ep_h) -> Status {
-    // SAFETY: the C contract.
+    // SAFETY: `ep` is null or from a live worker.
     unsafe { wait(flush_endpoint(ep, Options::PLAIN)) }
 }
 
@@ -65,7 +66,7 @@ pub unsafe extern "C" fn ucp_worker_flush_nbx(
     worker: ucp_worker_h,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    // SAFETY: the C contract.
+    // SAFETY: `worker` is null or live, and `param` is null or has the fields that its mask names.
     unsafe { flush_worker(worker, Options::read(param, Notify::of_send)) }
 }
 
@@ -77,14 +78,14 @@ pub unsafe extern "C" fn ucp_worker_flush_nb(
     cb: ucp_send_callback_t,
 ) -> ucs_status_ptr_t {
     let _ = flags;
-    // SAFETY: the C contract.
+    // SAFETY: `worker` is null or live.
     unsafe { flush_worker(worker, Options::old(BYTES, cb)) }
 }
 
 /// Flushes a worker, and progresses until that is complete.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_flush(worker: ucp_worker_h) -> Status {
-    // SAFETY: the C contract.
+    // SAFETY: `worker` is null or live.
     unsafe { wait(flush_worker(worker, Options::PLAIN)) }
 }
 
@@ -92,7 +93,7 @@ pub unsafe extern "C" fn ucp_worker_flush(worker: ucp_worker_h) -> Status {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_fence(worker: ucp_worker_h) -> Status {
     status_of(|| {
-        // SAFETY: the C contract.
+        // SAFETY: `worker` is null or live.
         let worker = unsafe { live(worker, "worker") }?;
         let _lock = worker.lock();
         worker.raw.fence()

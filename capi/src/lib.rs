@@ -4,7 +4,7 @@
 //!
 //! # Safety
 //!
-//! Every exported function has the same contract, which the `unsafe` blocks call *the C contract*:
+//! Every exported function has the same contract, on which its `unsafe` blocks rely:
 //!
 //! - A handle is null or live, and is used from the threads that its worker's mode allows.
 //! - Any other pointer is null or points to what its type says. Of a structure with a mask, only the

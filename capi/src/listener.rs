@@ -34,7 +34,9 @@ pub unsafe extern "C" fn ucp_listener_create(
     params: *const ucp_listener_params_t,
     listener_p: *mut ucp_listener_h,
 ) -> Status {
-    // SAFETY: the C contract. The worker keeps the handler, so it outlives it.
+    // SAFETY: `worker` is null or live, `params` is null or has the fields that its mask names, and
+    // `listener_p` is null or writable. The worker owns the handler, so it outlives the handler's
+    // reference to it.
     status_of(|| unsafe {
         let (worker, result): (&'static ucp_worker, _) =
             (live(worker, "worker")?, place(listener_p)?);
@@ -75,7 +77,7 @@ pub unsafe extern "C" fn ucp_listener_destroy(listener: ucp_listener_h) {
     if listener.is_null() {
         return;
     }
-    // SAFETY: the C contract; it came from a box, and its worker outlives it.
+    // SAFETY: `listener` is the box that `ucp_listener_create` made, and its worker outlives it.
     let (worker, ending) = unsafe { ((*listener).worker.as_ref(), Box::from_raw(listener)) };
     let _lock = worker.lock();
     worker.listeners.borrow_mut().remove(&listener);
@@ -89,7 +91,7 @@ pub unsafe extern "C" fn ucp_listener_query(
     attr: *mut ucp_listener_attr_t,
 ) -> Status {
     use ucp_listener_attr_field::*;
-    // SAFETY: the C contract.
+    // SAFETY: `listener` is null or live, and `attr` is null or has the fields that its mask names.
     status_of(|| unsafe {
         let address = live(listener, "listener")?.inner.local_addr();
         present(attr, "query")?;
@@ -106,7 +108,7 @@ pub unsafe extern "C" fn ucp_listener_reject(
 ) -> Status {
     status_of(|| {
         present(listener, "listener")?;
-        // SAFETY: the C contract.
+        // SAFETY: `conn_request` is null or live, and is not used again.
         unsafe { take_request(conn_request) }.map(drop)
     })
 }
@@ -118,7 +120,8 @@ pub unsafe extern "C" fn ucp_conn_request_query(
     attr: *mut ucp_conn_request_attr_t,
 ) -> Status {
     use ucp_conn_request_attr_field::*;
-    // SAFETY: the C contract.
+    // SAFETY: `conn_request` is null or live, and `attr` is null or has the fields that its mask
+    // names.
     status_of(|| unsafe {
         let client = &live(conn_request, "connection request")?.0;
         present(attr, "query")?;

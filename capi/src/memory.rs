@@ -74,10 +74,11 @@ fn access(rights: u32) -> Access {
 }
 
 /// # Safety
-/// The C contract, and `params` is not null.
+/// `params` has the fields that its mask names, and the application owns the memory that they give.
 unsafe fn map(context: &ucp_context, params: *const ucp_mem_map_params_t) -> Result<Memory> {
     let ucp_context { inner: context, memory_types, .. } = context;
-    // SAFETY: the caller's promise, by which the memory is the application's to expose or replace.
+    // SAFETY: `params` has the fields that its mask names, and the memory that they give is the
+    // application's to expose or replace.
     unsafe {
         if has!((*params).field_mask, UCP_MEM_MAP_PARAM_FIELD_EXPORTED_MEMH_BUFFER) {
             return Err(no_export());
@@ -111,7 +112,8 @@ pub unsafe extern "C" fn ucp_mem_map(
     params: *const ucp_mem_map_params_t,
     memh_p: *mut ucp_mem_h,
 ) -> Status {
-    // SAFETY: the C contract.
+    // SAFETY: `context` is null or live, `params` is null or has the fields that its mask names,
+    // and `memh_p` is null or writable.
     status_of(|| unsafe {
         let (context, result) = (live(context, "context")?, place(memh_p)?);
         present(params, "region's parameter block")?;
@@ -125,7 +127,7 @@ pub unsafe extern "C" fn ucp_mem_map(
 pub unsafe extern "C" fn ucp_mem_unmap(context: ucp_context_h, memh: ucp_mem_h) -> Status {
     status_of(|| {
         present(context, "context").and(present(memh, "region"))?;
-        // SAFETY: the C contract; it came from a box.
+        // SAFETY: `memh` is the box that `ucp_mem_map` made, and is not used again.
         drop(unsafe { Box::from_raw(memh) });
         Ok(())
     })
@@ -135,7 +137,7 @@ pub unsafe extern "C" fn ucp_mem_unmap(context: ucp_context_h, memh: ucp_mem_h) 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_mem_query(memh: ucp_mem_h, attr: *mut ucp_mem_attr_t) -> Status {
     use ucp_mem_attr_field::*;
-    // SAFETY: the C contract.
+    // SAFETY: `memh` is null or live, and `attr` is null or has the fields that its mask names.
     status_of(|| unsafe {
         let memory = &live(memh, "region")?.0;
         present(attr, "query")?;
@@ -163,7 +165,7 @@ pub unsafe extern "C" fn ucp_mem_advise(
     params: *mut ucp_mem_advise_params_t,
 ) -> Status {
     use ucp_mem_advise_params_field::*;
-    // SAFETY: the C contract.
+    // SAFETY: `memh` is null or live, and `params` is null or has the fields that its mask names.
     status_of(|| unsafe {
         present(context, "context").and(present(params, "advice"))?;
         let memory = &live(memh, "region")?.0;
@@ -216,7 +218,8 @@ pub unsafe extern "C" fn ucp_mem_print_info(
     context: ucp_context_h,
     stream: *mut libc::FILE,
 ) {
-    // SAFETY: the C contract.
+    // SAFETY: `mem_spec` is null or a C string, `context` is null or live, and `stream` is null or
+    // open.
     unsafe {
         let (Some(request), Some(context)) = (ffi::text(mem_spec), context.as_ref()) else {
             return;

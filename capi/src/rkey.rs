@@ -21,7 +21,8 @@ pub unsafe extern "C" fn ucp_memh_pack(
     buffer_size_p: *mut usize,
 ) -> Status {
     use ucp_memh_pack_params_field::*;
-    // SAFETY: the C contract.
+    // SAFETY: `memh` is null or live, `params` is null or has the fields that its mask names, and
+    // both result pointers are null or writable.
     status_of(|| unsafe {
         let (key, buffer, size) =
             (live(memh, "region")?.0.pack_key(), place(buffer_p)?, place(buffer_size_p)?);
@@ -43,7 +44,7 @@ pub unsafe extern "C" fn ucp_memh_buffer_release(
     params: *const ucp_memh_buffer_release_params_t,
 ) {
     let _ = params;
-    // SAFETY: the C contract; it came from `malloc`.
+    // SAFETY: `buffer` is null, or `ucp_memh_pack` allocated it with `calloc`.
     unsafe { libc::free(buffer) }
 }
 
@@ -56,7 +57,7 @@ pub unsafe extern "C" fn ucp_rkey_pack(
     size_p: *mut usize,
 ) -> Status {
     match present(context, "context") {
-        // SAFETY: the C contract.
+        // SAFETY: `memh` is null or live, and both result pointers are null or writable.
         Ok(()) => unsafe {
             ucp_memh_pack(
                 memh,
@@ -72,7 +73,7 @@ pub unsafe extern "C" fn ucp_rkey_pack(
 /// The older form of `ucp_memh_buffer_release`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_rkey_buffer_release(rkey_buffer: *mut c_void) {
-    // SAFETY: the C contract.
+    // SAFETY: `rkey_buffer` is null or a packed rkey that has not been freed.
     unsafe { ucp_memh_buffer_release(rkey_buffer, std::ptr::null()) }
 }
 
@@ -84,7 +85,8 @@ pub unsafe extern "C" fn ucp_ep_rkey_unpack(
     rkey_buffer: *const c_void,
     rkey_p: *mut ucp_rkey_h,
 ) -> Status {
-    // SAFETY: the C contract, by which the bytes are a whole key.
+    // SAFETY: `ep` is null or from a live worker, `rkey_buffer` is null or a whole packed rkey, and
+    // `rkey_p` is null or writable.
     status_of(|| unsafe {
         let (endpoint, result) = (Endpoint::of(ep)?, place(rkey_p)?);
         present(rkey_buffer, "packed key")?;
@@ -105,7 +107,7 @@ pub unsafe extern "C" fn ucp_rkey_ptr(
     raddr: u64,
     addr_p: *mut *mut c_void,
 ) -> Status {
-    // SAFETY: the C contract.
+    // SAFETY: `rkey` is null or live, and `addr_p` is null or writable.
     let (key, result) = match unsafe { live(rkey, "key").and_then(|key| Ok((key, place(addr_p)?))) }
     {
         Ok(both) => both,
@@ -128,7 +130,7 @@ pub unsafe extern "C" fn ucp_rkey_compare(
     params: *const ucp_rkey_compare_params_t,
     result: *mut c_int,
 ) -> Status {
-    // SAFETY: the C contract.
+    // SAFETY: the rkeys and `params` are null or valid, and `result` is null or writable.
     status_of(|| unsafe {
         present(worker, "worker")?;
         if live(params, "parameter block")?.field_mask != 0 {
@@ -145,7 +147,7 @@ pub unsafe extern "C" fn ucp_rkey_compare(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_rkey_destroy(rkey: ucp_rkey_h) {
     if !rkey.is_null() {
-        // SAFETY: the C contract; it came from a box.
+        // SAFETY: `rkey` is the box that `ucp_ep_rkey_unpack` made, and is not used again.
         drop(unsafe { Box::from_raw(rkey) });
     }
 }

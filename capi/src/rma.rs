@@ -29,7 +29,7 @@ unsafe fn put(
     rkey: ucp_rkey_h,
     options: &Options,
 ) -> *mut c_void {
-    // SAFETY: the C contract.
+    // SAFETY: `ep` and `rkey` are null or live, and `buffer` is valid until completion.
     unsafe {
         post_on(ep, options, buffer, |endpoint| {
             if is_empty(buffer, options) {
@@ -48,7 +48,7 @@ pub(crate) unsafe fn get(
     rkey: ucp_rkey_h,
     options: &Options,
 ) -> *mut c_void {
-    // SAFETY: the C contract.
+    // SAFETY: `ep` and `rkey` are null or live, and `buffer` is valid until completion.
     unsafe {
         post_on(ep, options, buffer, |endpoint| {
             if is_empty(buffer, options) {
@@ -59,10 +59,10 @@ pub(crate) unsafe fn get(
     }
 }
 
-/// The blocks of a put of many pieces, each with its target and key.
+/// The blocks of a scatter-gather put, each with its remote address and rkey.
 ///
 /// # Safety
-/// The C contract, and `param` is not null.
+/// `param` has the fields that its mask names, and each array of both lists has `count` entries.
 unsafe fn blocks(
     local: *const ucp_dt_local_sgl_t,
     count: usize,
@@ -73,7 +73,7 @@ unsafe fn blocks(
             "a put of many pieces needs whole lists of equal counts and lengths on both sides",
         )
     };
-    // SAFETY: the caller's promise, by which each array has `count` entries.
+    // SAFETY: only the fields that the masks name are read, and each array has `count` entries.
     unsafe {
         let fields = [
             UCP_OP_ATTR_FIELD_REMOTE_DATATYPE,
@@ -136,10 +136,10 @@ unsafe fn blocks(
     }
 }
 
-/// Puts each block by itself. If any is left under way, a flush stands for them all.
+/// Puts each block separately. If any is still in progress, one flush stands for them all.
 ///
 /// # Safety
-/// The C contract, and `param` is not null.
+/// `param` has the fields that its mask names, and each array of both lists has `count` entries.
 #[cold]
 unsafe fn put_pieces(
     ep: ucp_ep_h,
@@ -151,7 +151,8 @@ unsafe fn put_pieces(
     if options.timing == Timing::OnlyAtOnce {
         return Err(Status::NoResource.into());
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: `ep` and the rkeys are null or live, each array has `count` entries, and the blocks
+    // are valid until completion.
     unsafe {
         let (mut is_under_way, each) =
             (false, Options { memory_type: options.memory_type, ..Options::PLAIN });
@@ -185,7 +186,8 @@ pub unsafe extern "C" fn ucp_put_nbx(
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     let (buffer, address) = (Buffer(buffer, count), remote_addr);
-    // SAFETY: the C contract.
+    // SAFETY: `ep` and `rkey` are null or live, `param` is null or has the fields that its mask
+    // names, and `buffer` holds `count` elements until completion.
     unsafe {
         if let Some(key) = rkey.as_ref()
             && post_quickly(ep, buffer, param, |endpoint| Action::Put {
@@ -216,7 +218,7 @@ pub unsafe extern "C" fn ucp_put_nb(
     rkey: ucp_rkey_h,
     cb: ucp_send_callback_t,
 ) -> ucs_status_ptr_t {
-    // SAFETY: the C contract.
+    // SAFETY: `ep` and `rkey` are null or live, and `buffer` is valid until completion.
     unsafe { put(ep, Buffer(buffer, length), remote_addr, rkey, &Options::old(BYTES, cb)) }
 }
 
@@ -229,7 +231,7 @@ pub unsafe extern "C" fn ucp_put_nbi(
     remote_addr: u64,
     rkey: ucp_rkey_h,
 ) -> Status {
-    // SAFETY: the C contract.
+    // SAFETY: `ep` and `rkey` are null or live, and `buffer` holds `length` bytes until a flush.
     unsafe { detach(put(ep, Buffer(buffer, length), remote_addr, rkey, &Options::PLAIN)) }
 }
 
@@ -242,7 +244,7 @@ pub unsafe extern "C" fn ucp_put(
     remote_addr: u64,
     rkey: ucp_rkey_h,
 ) -> Status {
-    // SAFETY: the C contract.
+    // SAFETY: `ep` and `rkey` are null or live, and `buffer` holds `length` bytes for the call.
     unsafe { wait(put(ep, Buffer(buffer, length), remote_addr, rkey, &Options::PLAIN)) }
 }
 
@@ -257,7 +259,8 @@ pub unsafe extern "C" fn ucp_get_nbx(
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     let (buffer, address) = (Buffer(buffer, count), remote_addr);
-    // SAFETY: the C contract.
+    // SAFETY: `ep` and `rkey` are null or live, `param` is null or has the fields that its mask
+    // names, and `buffer` holds `count` elements until completion.
     unsafe {
         if let Some(key) = rkey.as_ref()
             && post_quickly(ep, buffer, param, |endpoint| Action::Get {
@@ -282,7 +285,7 @@ pub unsafe extern "C" fn ucp_get_nb(
     rkey: ucp_rkey_h,
     cb: ucp_send_callback_t,
 ) -> ucs_status_ptr_t {
-    // SAFETY: the C contract.
+    // SAFETY: `ep` and `rkey` are null or live, and `buffer` is valid until completion.
     unsafe { get(ep, Buffer(buffer, length), remote_addr, rkey, &Options::old(BYTES, cb)) }
 }
 
@@ -295,7 +298,7 @@ pub unsafe extern "C" fn ucp_get_nbi(
     remote_addr: u64,
     rkey: ucp_rkey_h,
 ) -> Status {
-    // SAFETY: the C contract.
+    // SAFETY: `ep` and `rkey` are null or live, and `buffer` holds `length` bytes until a flush.
     unsafe { detach(get(ep, Buffer(buffer, length), remote_addr, rkey, &Options::PLAIN)) }
 }
 
@@ -308,6 +311,6 @@ pub unsafe extern "C" fn ucp_get(
     remote_addr: u64,
     rkey: ucp_rkey_h,
 ) -> Status {
-    // SAFETY: the C contract.
+    // SAFETY: `ep` and `rkey` are null or live, and `buffer` holds `length` bytes for the call.
     unsafe { wait(get(ep, Buffer(buffer, length), remote_addr, rkey, &Options::PLAIN)) }
 }

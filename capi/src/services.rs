@@ -9,7 +9,7 @@ use ucs::config::Bytes;
 use crate::abi::ucs_sock_addr;
 use crate::ffi::{self, Code, place};
 
-/// By their numbers.
+/// The names of the memory types, indexed by `ucs_memory_type`.
 pub(crate) const MEMORY_TYPES: [&CStr; 11] = [
     c"host",
     c"cuda",
@@ -60,7 +60,7 @@ pub extern "C" fn ucs_status_string(status: Code) -> *const c_char {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucs_str_to_memunits(buf: *const c_char, dest: *mut c_void) -> Status {
     const AUTO: usize = usize::MAX - 1;
-    // SAFETY: the C contract.
+    // SAFETY: `buf` is null or a C string, and `dest` is null or a writable `size_t`.
     let (Some(text), Ok(result)) = (unsafe { (ffi::text(buf), place(dest.cast::<usize>())) })
     else {
         return Status::InvalidParam;
@@ -81,7 +81,8 @@ pub unsafe extern "C" fn ucs_sockaddr_str(
     str: *mut c_char,
     max_size: usize,
 ) -> *const c_char {
-    // SAFETY: the C contract, by which the address is as long as its family says.
+    // SAFETY: `sock_addr` is null or as long as its family says, and `str` is null or has room for
+    // `max_size` bytes.
     unsafe {
         let address =
             ffi::socket_address(ucs_sock_addr { addr: sock_addr, addrlen: libc::socklen_t::MAX });
@@ -99,7 +100,8 @@ pub unsafe extern "C" fn ucs_strncpy_safe(
     len: usize,
 ) -> *mut c_char {
     if !src.is_null() {
-        // SAFETY: the C contract; no more of the source is read than is copied.
+        // SAFETY: `dst` is null or has room for `len` bytes, and `src` is read only up to its final
+        // zero or as far as is copied.
         unsafe {
             ffi::copy_text(
                 std::slice::from_raw_parts(src.cast(), libc::strnlen(src, len.saturating_sub(1))),

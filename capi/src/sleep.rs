@@ -12,7 +12,7 @@ use crate::abi::ucp_worker_h;
 use crate::ffi::{self, live, place, status_of};
 use crate::worker::ucp_worker;
 
-/// Adds the worker's descriptor to an epoll set of the application's. Closing it takes it out.
+/// Adds the worker's descriptor to the application's epoll set. Closing the descriptor removes it.
 pub(crate) fn join_event_set(
     worker: &raw::Worker,
     set: c_int,
@@ -38,7 +38,7 @@ pub(crate) fn join_event_set(
 /// # Safety
 /// As for [`live`].
 unsafe fn sleeper<'a>(worker: ucp_worker_h) -> Result<(&'a ucp_worker, c_int)> {
-    // SAFETY: the caller's promise.
+    // SAFETY: `worker` is null or live for `'a`, as this function requires.
     let worker = unsafe { live(worker, "worker") }?;
     let missing = |_| ffi::invalid("the worker cannot sleep: its context lacks UCP_FEATURE_WAKEUP");
     Ok((worker, worker.raw.descriptor().map_err(missing)?.as_raw_fd()))
@@ -54,7 +54,7 @@ fn arm(worker: &ucp_worker) -> Result<bool> {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_get_efd(worker: ucp_worker_h, fd: *mut c_int) -> Status {
     status_of(|| {
-        // SAFETY: the C contract.
+        // SAFETY: `worker` is null or live, and `fd` is null or writable.
         let ((worker, descriptor), result) = unsafe { (sleeper(worker)?, place(fd)?) };
         if worker.has_event_fd {
             return Err(Error::new(Status::Unsupported, "the worker's events go to its event_fd"));
@@ -68,7 +68,7 @@ pub unsafe extern "C" fn ucp_worker_get_efd(worker: ucp_worker_h, fd: *mut c_int
 /// no event can be missed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_arm(worker: ucp_worker_h) -> Status {
-    // SAFETY: the C contract.
+    // SAFETY: `worker` is null or live.
     match unsafe { sleeper(worker) }.and_then(|(worker, _)| arm(worker)) {
         Ok(true) => Status::Ok,
         Ok(false) => Status::Busy,
@@ -80,7 +80,7 @@ pub unsafe extern "C" fn ucp_worker_arm(worker: ucp_worker_h) -> Status {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_wait(worker: ucp_worker_h) -> Status {
     status_of(|| {
-        // SAFETY: the C contract.
+        // SAFETY: `worker` is null or live.
         let (worker, fd) = unsafe { sleeper(worker) }?;
         let (is_armed, mut entry) =
             (arm(worker)?, libc::pollfd { fd, events: libc::POLLIN, revents: 0 });
@@ -105,6 +105,6 @@ pub extern "C" fn ucp_worker_wait_mem(worker: ucp_worker_h, address: *mut c_void
 /// Ends the worker's sleep, or else its next one. Any thread may call it, in any thread mode.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_signal(worker: ucp_worker_h) -> Status {
-    // SAFETY: the C contract.
+    // SAFETY: `worker` is null or live.
     status_of(|| unsafe { sleeper(worker) }.map(|(worker, _)| worker.raw.waker().wake()))
 }

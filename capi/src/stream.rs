@@ -14,7 +14,7 @@ use crate::request::{Notify, Options, post_on};
 
 #[inline(never)]
 unsafe fn send(ep: ucp_ep_h, buffer: Buffer, options: &Options) -> *mut c_void {
-    // SAFETY: the C contract.
+    // SAFETY: `ep` is null or from a live worker, and `buffer` is valid until completion.
     unsafe { post_on(ep, options, buffer, |endpoint| Ok(Action::StreamSend(endpoint))) }
 }
 
@@ -26,7 +26,8 @@ pub unsafe extern "C" fn ucp_stream_send_nbx(
     count: usize,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    // SAFETY: the C contract.
+    // SAFETY: `ep` is null or from a live worker, `param` is null or has the fields that its mask
+    // names, and `buffer` holds `count` elements until completion.
     unsafe { send(ep, Buffer(buffer, count), &Options::read(param, Notify::of_send)) }
 }
 
@@ -41,7 +42,8 @@ pub unsafe extern "C" fn ucp_stream_send_nb(
     flags: c_uint,
 ) -> ucs_status_ptr_t {
     let _ = flags;
-    // SAFETY: the C contract.
+    // SAFETY: `ep` is null or from a live worker, and `buffer` holds `count` elements until
+    // completion.
     unsafe { send(ep, Buffer(buffer, count), &Options::old(datatype, cb)) }
 }
 
@@ -55,7 +57,8 @@ unsafe fn receive(
     let waits_for_all = has!(options.flags, UCP_STREAM_RECV_FLAG_WAITALL);
     let multiple =
         if waits_for_all { usize::MAX } else { element_size(options.datatype).unwrap_or(1) };
-    // SAFETY: the C contract.
+    // SAFETY: `ep` is null or from a live worker, `length` is null or writable, and `buffer` is
+    // valid until completion.
     pointer_of(|| unsafe {
         let endpoint = Endpoint::of(ep)?;
         let action = Action::StreamReceive { endpoint: endpoint.key, multiple };
@@ -77,7 +80,8 @@ pub unsafe extern "C" fn ucp_stream_recv_nbx(
     length: *mut usize,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    // SAFETY: the C contract.
+    // SAFETY: `ep` is null or from a live worker, `length` is null or writable, `param` is null or
+    // has the fields that its mask names, and `buffer` holds `count` elements until completion.
     unsafe { receive(ep, Buffer(buffer, count), length, &Options::read(param, Notify::of_length)) }
 }
 
@@ -98,7 +102,8 @@ pub unsafe extern "C" fn ucp_stream_recv_nb(
         notify: cb.map_or(Notify::Nobody, Notify::OldLength),
         ..Options::PLAIN
     };
-    // SAFETY: the C contract.
+    // SAFETY: `ep` is null or from a live worker, `length` is null or writable, and `buffer` is
+    // valid until completion.
     unsafe { receive(ep, Buffer(buffer, count), length, &options) }
 }
 
@@ -109,7 +114,8 @@ pub unsafe extern "C" fn ucp_stream_recv_data_nb(
     ep: ucp_ep_h,
     length: *mut usize,
 ) -> ucs_status_ptr_t {
-    // SAFETY: the C contract, by which the bytes are not used after their worker.
+    // SAFETY: `ep` is null or from a live worker, `length` is null or writable, and C does not use
+    // the data after the worker is destroyed.
     pointer_of(|| unsafe {
         let (endpoint, length) = (Endpoint::of(ep)?, place(length)?);
         let _lock = endpoint.worker.lock();
@@ -122,7 +128,8 @@ pub unsafe extern "C" fn ucp_stream_recv_data_nb(
 /// Frees what `ucp_stream_recv_data_nb` gave.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_stream_data_release(ep: ucp_ep_h, data: *mut c_void) {
-    // SAFETY: the C contract; the data came from `into_raw`.
+    // SAFETY: `ep` is null or from a live worker, and `data` is null or came from
+    // `Message::into_raw` in `ucp_stream_recv_data_nb`.
     unsafe {
         let (Ok(endpoint), Some(data)) = (Endpoint::of(ep), NonNull::new(data)) else { return };
         let _lock = endpoint.worker.lock();
@@ -140,7 +147,7 @@ pub unsafe extern "C" fn ucp_stream_worker_poll(
     flags: c_uint,
 ) -> libc::ssize_t {
     let _ = flags;
-    // SAFETY: the C contract, by which the array has that many entries.
+    // SAFETY: `worker` is null or live, and `poll_eps` is null or has room for `max_eps` entries.
     let poll = || unsafe {
         let worker = live(worker, "worker")?;
         present(poll_eps, "array of endpoints")?;

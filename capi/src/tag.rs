@@ -26,7 +26,7 @@ const SEEN: ucp_tag_message_h = NonNull::dangling().as_ptr();
 #[derive(Clone, Copy)]
 enum Mode {
     Standard,
-    /// Its caller blocks, so it had better not wait for a receive.
+    /// The caller blocks, so the send should not wait for a matching receive.
     Fast,
     Synchronous,
 }
@@ -44,11 +44,12 @@ unsafe fn send(
         Mode::Fast => Ok(Action::FastSend { endpoint, tag }),
         Mode::Synchronous => Ok(Action::Send { endpoint, tag, synchronous: true }),
     };
-    // SAFETY: the C contract.
+    // SAFETY: `ep` is null or from a live worker, and `buffer` is valid until completion.
     unsafe { post_on(ep, options, buffer, action) }
 }
 
-/// This and the next two are reached by jumps, so each saves only the registers that it needs.
+/// The general path of a tagged send. This function and the next two are reached by tail calls, so
+/// each saves only the registers that it needs.
 #[inline(never)]
 unsafe extern "C" fn send_slowly(
     ep: ucp_ep_h,
@@ -57,7 +58,8 @@ unsafe extern "C" fn send_slowly(
     tag: u64,
     param: *const ucp_request_param_t,
 ) -> *mut c_void {
-    // SAFETY: the C contract.
+    // SAFETY: `ep` is null or from a live worker, `param` is null or has the fields that its mask
+    // names, and `buffer` holds `count` elements until completion.
     unsafe {
         let is_fast = !param.is_null() && has!((*param).op_attr_mask, UCP_OP_ATTR_FLAG_FAST_CMPL);
         let mode = if is_fast { Mode::Fast } else { Mode::Standard };
@@ -73,7 +75,8 @@ unsafe extern "C" fn send_quickly(
     tag: u64,
     param: *const ucp_request_param_t,
 ) -> *mut c_void {
-    // SAFETY: the C contract.
+    // SAFETY: `ep` is null or from a live worker, `param` is null or has the fields that its mask
+    // names, and `buffer` holds `count` elements until completion.
     unsafe {
         let action = |endpoint| Action::Send { endpoint, tag, synchronous: false };
         if post_quickly(ep, Buffer(buffer, count), param, action) {
@@ -93,7 +96,8 @@ unsafe extern "C" fn send_words<const STRAIGHT: bool>(
     param: *const ucp_request_param_t,
     way: Way<'_>,
 ) -> *mut c_void {
-    // SAFETY: the C contract, and the way is for this buffer.
+    // SAFETY: `way_for` returned `way` for these arguments, and `buffer` holds `count` elements
+    // until completion.
     unsafe {
         if STRAIGHT && !way.is_straight() {
             return send_words::<false>(ep, buffer, count, tag, param, way);
@@ -120,7 +124,8 @@ pub unsafe extern "C" fn ucp_tag_send_nbx(
     tag: ucp_tag_t,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    // SAFETY: the C contract.
+    // SAFETY: `ep` is null or from a live worker, `param` is null or has the fields that its mask
+    // names, and `buffer` holds `count` elements until completion.
     unsafe {
         let Some(way) = way_for(ep, Buffer(buffer, count), param) else {
             return send_quickly(ep, buffer, count, tag, param);
@@ -144,7 +149,8 @@ pub unsafe extern "C" fn ucp_tag_send_sync_nbx(
     tag: ucp_tag_t,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    // SAFETY: the C contract.
+    // SAFETY: `ep` is null or from a live worker, `param` is null or has the fields that its mask
+    // names, and `buffer` holds `count` elements until completion.
     unsafe {
         send(
             ep,
@@ -166,7 +172,8 @@ pub unsafe extern "C" fn ucp_tag_send_nb(
     tag: ucp_tag_t,
     cb: ucp_send_callback_t,
 ) -> ucs_status_ptr_t {
-    // SAFETY: the C contract.
+    // SAFETY: `ep` is null or from a live worker, and `buffer` holds `count` elements until
+    // completion.
     unsafe { send(ep, Buffer(buffer, count), tag, Mode::Standard, &Options::old(datatype, cb)) }
 }
 
@@ -180,7 +187,8 @@ pub unsafe extern "C" fn ucp_tag_send_sync_nb(
     tag: ucp_tag_t,
     cb: ucp_send_callback_t,
 ) -> ucs_status_ptr_t {
-    // SAFETY: the C contract.
+    // SAFETY: `ep` is null or from a live worker, and `buffer` holds `count` elements until
+    // completion.
     unsafe { send(ep, Buffer(buffer, count), tag, Mode::Synchronous, &Options::old(datatype, cb)) }
 }
 
@@ -194,7 +202,8 @@ pub unsafe extern "C" fn ucp_tag_send_nbr(
     tag: ucp_tag_t,
     req: *mut c_void,
 ) -> Status {
-    // SAFETY: the C contract.
+    // SAFETY: `ep` is null or from a live worker, and `buffer` and `req` are valid until
+    // completion.
     as_status(unsafe {
         send(ep, Buffer(buffer, count), tag, Mode::Fast, &Options::supplied(datatype, req))
     })
@@ -207,7 +216,8 @@ unsafe fn receive(
     action: Action<'_>,
     (options, result): (Options, *mut ucp_tag_recv_info),
 ) -> *mut c_void {
-    // SAFETY: the C contract.
+    // SAFETY: `worker` is null or live, `result` is null or writable, and `buffer` is valid until
+    // completion.
     pointer_of(
         #[inline(always)]
         || unsafe {
@@ -236,7 +246,8 @@ pub unsafe extern "C" fn ucp_tag_recv_nbx(
     tag_mask: ucp_tag_t,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    // SAFETY: the C contract.
+    // SAFETY: `worker` is null or live, `param` is null or has the fields that its mask names, and
+    // `buffer` holds `count` elements until completion.
     unsafe {
         match usual_receive(worker, param) {
             Some((worker, true)) => {
@@ -250,7 +261,7 @@ pub unsafe extern "C" fn ucp_tag_recv_nbx(
     }
 }
 
-/// As for sends, this and the next two are reached by jumps.
+/// The fast path of a tagged receive. This function and the next two are reached by tail calls.
 #[inline(never)]
 unsafe extern "C" fn receive_usually<const PLAIN: bool>(
     worker: &ucp_worker,
@@ -260,7 +271,8 @@ unsafe extern "C" fn receive_usually<const PLAIN: bool>(
     mask: u64,
     param: *const ucp_request_param_t,
 ) -> *mut c_void {
-    // SAFETY: the C contract.
+    // SAFETY: `usual_receive` accepted `worker` and `param`, and `buffer` holds `count` elements
+    // until completion.
     unsafe {
         match receive_quickly::<PLAIN>(worker, Buffer(buffer, count), (tag, mask), param) {
             Some(request) => request,
@@ -287,7 +299,8 @@ unsafe extern "C" fn receive_arrived(
     mask: u64,
     param: *const ucp_request_param_t,
 ) -> *mut c_void {
-    // SAFETY: the C contract.
+    // SAFETY: `usual_receive` accepted `worker` and `param`, and `buffer` holds `count` elements
+    // until completion.
     unsafe {
         if let (Options { timing: Timing::AtOnce, .. }, result) =
             Options::read_for_receive(param, Notify::of_tag)
@@ -311,7 +324,8 @@ unsafe extern "C" fn receive_slowly(
     param: *const ucp_request_param_t,
 ) -> *mut c_void {
     let action = Action::Receive { tag, mask };
-    // SAFETY: the C contract.
+    // SAFETY: `worker` is null or live, `param` is null or has the fields that its mask names, and
+    // `buffer` holds `count` elements until completion.
     unsafe {
         // Without the rare cases, the options stay in registers.
         if let Some((worker, _)) = usual_receive(worker, param)
@@ -346,7 +360,7 @@ pub unsafe extern "C" fn ucp_tag_recv_nb(
     tag_mask: ucp_tag_t,
     cb: ucp_tag_recv_callback_t,
 ) -> ucs_status_ptr_t {
-    // SAFETY: the C contract.
+    // SAFETY: `worker` is null or live, and `buffer` holds `count` elements until completion.
     unsafe {
         receive(
             worker,
@@ -372,7 +386,7 @@ pub unsafe extern "C" fn ucp_tag_recv_nbr(
         Options { timing: Timing::InCall, ..Options::supplied(datatype, req) },
         std::ptr::null_mut(),
     );
-    // SAFETY: the C contract.
+    // SAFETY: `worker` is null or live, and `buffer` and `req` are valid until completion.
     match as_status(unsafe {
         receive(worker, Buffer(buffer, count), Action::Receive { tag, mask: tag_mask }, options)
     }) {
@@ -391,7 +405,8 @@ pub unsafe extern "C" fn ucp_tag_probe_nb(
     remove: c_int,
     info: *mut ucp_tag_recv_info_t,
 ) -> ucp_tag_message_h {
-    // SAFETY: the C contract, by which a message is not used after its worker.
+    // SAFETY: `worker` is null or live, `info` is null or writable, and C does not use the message
+    // after the worker is destroyed.
     unsafe {
         let Some(worker) = worker.as_ref() else { return std::ptr::null_mut() };
         let _lock = worker.lock();
@@ -419,7 +434,8 @@ unsafe fn receive_probed(
             Err(ffi::invalid("the message is NULL, or its probe did not remove it"))
         });
     };
-    // SAFETY: the C contract; the handle came from `into_raw`.
+    // SAFETY: `message` came from `Message::into_raw` in a probe of `worker`, and is received once.
+    // `buffer` is valid until completion.
     unsafe {
         receive(worker, buffer, Action::ReceiveMessage(Message::from_raw(message.cast())), options)
     }
@@ -434,7 +450,8 @@ pub unsafe extern "C" fn ucp_tag_msg_recv_nbx(
     message: ucp_tag_message_h,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    // SAFETY: the C contract.
+    // SAFETY: `worker` is null or live, `message` is null or from its probe, `param` is null or has
+    // the fields that its mask names, and `buffer` holds `count` elements until completion.
     unsafe {
         receive_probed(
             worker,
@@ -455,6 +472,7 @@ pub unsafe extern "C" fn ucp_tag_msg_recv_nb(
     message: ucp_tag_message_h,
     cb: ucp_tag_recv_callback_t,
 ) -> ucs_status_ptr_t {
-    // SAFETY: the C contract.
+    // SAFETY: `worker` is null or live, `message` is null or from its probe, and `buffer` holds
+    // `count` elements until completion.
     unsafe { receive_probed(worker, Buffer(buffer, count), message, old_receive(datatype, cb)) }
 }

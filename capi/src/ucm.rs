@@ -14,7 +14,7 @@ extern "C" fn ucm_set_external_event(events: c_int) {
     }
 }
 
-/// It is called inside memory hooks, on any thread, so it must not allocate or take a lock.
+/// Reports an unmap. Memory hooks call this on any thread, so it must not allocate or take a lock.
 #[unsafe(no_mangle)]
 extern "C" fn ucm_vm_munmap(start: *mut c_void, len: usize) {
     rcache::report_unmap(start.addr(), len);

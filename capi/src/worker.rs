@@ -39,9 +39,9 @@ pub struct ucp_worker {
     pub(crate) endpoints: Endpoints,
     pub(crate) listeners: RefCell<HashSet<ucp_listener_h>>,
     pub(crate) inbox: Inbox,
-    /// It is being destroyed, so the application is no longer called.
+    /// The worker is being destroyed, so the application's callbacks no longer run.
     pub(crate) is_ending: Cell<bool>,
-    /// Its events go to an epoll descriptor of the application's.
+    /// The worker's events go to the application's epoll descriptor.
     pub(crate) has_event_fd: bool,
     pub(crate) client_id: u64,
     mode: ucs_thread_mode,
@@ -88,7 +88,8 @@ pub unsafe extern "C" fn ucp_worker_create(
     params: *const ucp_worker_params_t,
     worker_p: *mut ucp_worker_h,
 ) -> Status {
-    // SAFETY: the C contract.
+    // SAFETY: `context` is null or live, `params` is null or has the fields that its mask names,
+    // and `worker_p` is null or writable. The worker owns the closure that points to it.
     status_of(|| unsafe {
         let (context, result) = (ucp_context::share(context)?, place(worker_p)?);
         present(params, "worker's parameter block")?;
@@ -136,7 +137,8 @@ pub unsafe extern "C" fn ucp_worker_create(
 /// callback runs. It must not be called from a callback.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_destroy(worker: ucp_worker_h) {
-    // SAFETY: the C contract. Nothing refers to the box once the engine is shut down.
+    // SAFETY: `worker` is null or the box that `ucp_worker_create` made. Nothing refers to the box
+    // once the engine is shut down.
     unsafe {
         let Some(ending) = worker.as_ref() else { return };
         ending.is_ending.set(true);
@@ -153,7 +155,7 @@ pub unsafe extern "C" fn ucp_worker_query(
     worker: ucp_worker_h,
     attr: *mut ucp_worker_attr_t,
 ) -> Status {
-    // SAFETY: the C contract.
+    // SAFETY: `worker` is null or live, and `attr` is null or has the fields that its mask names.
     status_of(|| unsafe {
         let worker = live(worker, "worker")?;
         present(attr, "query")?;
@@ -172,7 +174,7 @@ pub unsafe extern "C" fn ucp_worker_query(
 /// Prints a worker's identity, the length of its address, and its transports.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_print_info(worker: ucp_worker_h, stream: *mut libc::FILE) {
-    // SAFETY: the C contract.
+    // SAFETY: `worker` is null or live.
     let Some(worker) = (unsafe { worker.as_ref() }) else { return };
     let _lock = worker.lock();
     let address = worker.raw.address().map_or_else(
@@ -180,7 +182,7 @@ pub unsafe extern "C" fn ucp_worker_print_info(worker: ucp_worker_h, stream: *mu
         |address| format!("{} bytes", address.as_bytes().len()),
     );
     let text = format!("\nUCP {:?}\naddress: {address}\n{}", worker.raw, worker.context.describe());
-    // SAFETY: the C contract.
+    // SAFETY: `stream` is null or open.
     unsafe { ffi::print_comment(stream, text) }
 }
 
@@ -192,7 +194,7 @@ pub unsafe extern "C" fn ucp_worker_get_address(
     address_length_p: *mut usize,
 ) -> Status {
     status_of(|| {
-        // SAFETY: the C contract.
+        // SAFETY: `worker` is null or live, and both result pointers are null or writable.
         let (worker, address, len) =
             unsafe { (live(worker, "worker")?, place(address_p)?, place(address_length_p)?) };
         worker.address(0).map(|result| {
@@ -208,7 +210,7 @@ pub unsafe extern "C" fn ucp_worker_release_address(
     address: *mut ucp_address_t,
 ) {
     let _ = worker;
-    // SAFETY: the C contract; it came from `malloc`.
+    // SAFETY: `address` is null, or `ucp_worker::address` allocated it with `calloc`.
     unsafe { libc::free(address.cast()) }
 }
 
@@ -219,7 +221,8 @@ pub unsafe extern "C" fn ucp_worker_address_query(
     attr: *mut ucp_worker_address_attr_t,
 ) -> Status {
     use ucp_worker_address_attr_field::*;
-    // SAFETY: the C contract.
+    // SAFETY: `address` is null or a whole worker address, and `attr` is null or has the fields
+    // that its mask names.
     status_of(|| unsafe {
         let address = read_address(address)?;
         present(attr, "query")?;
@@ -232,7 +235,7 @@ pub unsafe extern "C" fn ucp_worker_address_query(
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub unsafe extern "C" fn ucp_worker_progress(worker: ucp_worker_h) -> c_uint {
-    // SAFETY: the C contract.
+    // SAFETY: `worker` is null or live.
     let Some(worker) = (unsafe { worker.as_ref() }) else { return 0 };
     if worker.needs_lock() { progress_locked(worker) } else { worker.raw.progress() as c_uint }
 }

@@ -1,8 +1,8 @@
 //! Fetching the data of an active message before its handler is called.
 //!
 //! An older handler knows no rendezvous, and any handler may count on an eager message being eager,
-//! though the engine postpones one that it has no room for. Meanwhile, later messages of the same peer
-//! wait here, to keep their order.
+//! though the engine postpones one that it has no room for. During a fetch, later messages of the
+//! same peer wait here, to keep their order.
 
 use std::cell::RefCell;
 use std::collections::{HashMap, VecDeque};
@@ -15,7 +15,7 @@ use ucs::Status;
 use super::inbox::Handler;
 use crate::worker::ucp_worker;
 
-/// For each peer from which data is being fetched, the messages behind it.
+/// For each peer from which data is being fetched, the messages that wait for that fetch.
 #[derive(Default)]
 pub(super) struct Fetches(RefCell<HashMap<u64, VecDeque<Message>>>);
 
@@ -34,7 +34,8 @@ fn needs_fetching(handler: Handler, message: &Message) -> bool {
 /// # Safety
 /// The request is that of a boxed fetch, and is complete.
 unsafe fn fetched(request: NonNull<Request>) {
-    // SAFETY: the caller's promise, and a worker completes its requests before it ends.
+    // SAFETY: `request` is the first field of a `Fetch` that `fetch` leaked, and a worker completes
+    // its requests before it is destroyed.
     unsafe {
         let status = request.as_ref().status();
         let Fetch { worker, message, .. } = *Box::from_raw(request.cast::<Fetch>().as_ptr());
@@ -54,7 +55,7 @@ impl ucp_worker {
     /// The message came from this worker, which is locked.
     #[inline(always)]
     pub(super) unsafe fn arrive(&self, handler: Handler, message: Message) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the message came from this worker, which is locked, as this function requires.
         unsafe {
             if self.inbox.fetches.0.borrow().is_empty() && !needs_fetching(handler, &message) {
                 self.deliver(handler, message)
@@ -92,7 +93,8 @@ impl ucp_worker {
             let handler = self.inbox.handlers.borrow().get(&(message.tag() as u16)).copied();
             let must_wait = handler.is_some_and(|handler| needs_fetching(handler, &message))
                 && !self.is_ending.get();
-            // Before the last handler runs, since that may progress and wait for the peer's next message.
+            // Remove the queue before the last handler runs, since that may progress and wait for
+            // the peer's next message.
             let is_last = !must_wait && queues.get(&source).is_some_and(VecDeque::is_empty);
             if is_last {
                 queues.remove(&source);
@@ -115,7 +117,8 @@ impl ucp_worker {
     /// # Safety
     /// As for [`arrive`](Self::arrive).
     unsafe fn fetch(&self, mut offer: Message) {
-        // SAFETY: the offer is this worker's. The box, and so the new message, lasts until `fetched`.
+        // SAFETY: `offer` is an RTS that this worker received. The box, and so the new message,
+        // lasts until `fetched`.
         unsafe {
             let Some((message, data)) = self.raw.make_room_for(&mut offer) else {
                 let source = offer.source();

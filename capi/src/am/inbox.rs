@@ -1,7 +1,7 @@
 //! Calling a handler with an active message, and keeping track of who owns it afterwards.
 //!
-//! C names a message by the address of its data. A handler may give that back before it returns, so
-//! each call that is under way has a frame that notes it.
+//! C names a message by the address of its data. A handler may release that before it returns, so
+//! each handler call in progress has a frame that records whether it did.
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
@@ -22,7 +22,7 @@ use crate::worker::ucp_worker;
 const NATURAL_ALIGNMENT: usize = 64;
 const MAX_ALIGNMENT: usize = 1 << 30;
 
-/// A function of the application's, with its first argument.
+/// An application's handler, with its `arg`.
 #[derive(Clone, Copy)]
 pub(super) enum Handler {
     Old(
@@ -53,7 +53,7 @@ struct Frame {
 pub(crate) struct Inbox {
     innermost: Cell<*const Frame>,
     alignment: usize,
-    /// For a greater alignment, C is shown a copy of the data. Each is here, with its message.
+    /// Aligned copies of the data, each with its message, if `alignment` exceeds the natural one.
     copies: RefCell<HashMap<*mut c_void, (Message, Vec<u8>)>>,
     pub(super) handlers: RefCell<HashMap<u16, Handler>>,
     pub(super) fetches: Fetches,
@@ -105,14 +105,13 @@ impl Inbox {
             std::iter::successors(unsafe { self.innermost.get().as_ref() }, |frame| unsafe {
                 frame.outer.as_ref()
             });
-        frames
-            .find(|frame| frame.data == data)
-            .into_iter()
-            .for_each(|frame| frame.is_taken.set(true));
+        if let Some(frame) = frames.find(|frame| frame.data == data) {
+            frame.is_taken.set(true);
+        }
         let copied = (self.alignment > NATURAL_ALIGNMENT)
             .then(|| self.copies.borrow_mut().remove(&data))
             .flatten();
-        // SAFETY: the caller's promise.
+        // SAFETY: an address that was lent and is not a copy came from `Message::into_raw`.
         Ok(copied
             .map_or_else(|| unsafe { Message::from_raw(address.cast()) }, |(message, _)| message))
     }
@@ -125,7 +124,8 @@ impl ucp_worker {
             Some(handler) => self.inbox.handlers.borrow_mut().insert(id, handler),
             None => self.inbox.handlers.borrow_mut().remove(&id),
         };
-        // SAFETY: the worker keeps the closure, so it outlives it, and C's use of a message ends with it.
+        // SAFETY: the worker keeps the closure, so it outlives it, and C's use of a message ends
+        // with it.
         unsafe {
             let arrive = |handler| {
                 Rc::new(move |message| worker.as_ref().arrive(handler, message))
@@ -135,7 +135,7 @@ impl ucp_worker {
         }
     }
 
-    /// Calls a handler, and frees the message unless that keeps it or has taken it.
+    /// Calls a handler, and frees the message unless the handler has kept, received or released it.
     ///
     /// # Safety
     /// The message came from this worker, and has its payload if the handler is an older one.
@@ -143,7 +143,8 @@ impl ucp_worker {
     pub(super) unsafe fn deliver(&self, handler: Handler, mut message: Message) {
         let (len, is_here) = (message.payload_len(), message.payload().is_some());
         let (header, header_len) = (message.header().as_ptr(), message.header().len());
-        // SAFETY: the message is this worker's. The frame is unlinked, and the pin ended, before this returns.
+        // SAFETY: the message is this worker's. The frame is unlinked, and the pin ended, before
+        // this returns.
         unsafe {
             let reply_ep = match message.reply_endpoint().map(|key| self.named_endpoint(key)) {
                 None => std::ptr::null_mut(),
@@ -152,7 +153,11 @@ impl ucp_worker {
             };
             // The header lasts as long as the message, and at least for the call.
             let pin = (header_len > 0).then(|| message.pin());
-            let unpin = || pin.into_iter().for_each(|pin| self.raw.unpin(pin));
+            let unpin = || {
+                if let Some(pin) = pin {
+                    self.raw.unpin(pin);
+                }
+            };
             let data = match self.inbox.lend(message) {
                 Ok(data) => data,
                 Err(message) => {
@@ -204,7 +209,7 @@ impl ucp_worker {
         if !self.is_ending.get() {
             ucs::warn!("an active message with the id {} was dropped: {why}", message.tag());
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the message came from this worker, as this function requires.
         unsafe { self.raw.refuse_message(message, why) }
     }
 }

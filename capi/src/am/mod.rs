@@ -31,7 +31,7 @@ pub unsafe extern "C" fn ucp_worker_set_am_recv_handler(
     worker: ucp_worker_h,
     param: *const ucp_am_handler_param_t,
 ) -> Status {
-    // SAFETY: the C contract.
+    // SAFETY: `worker` is null or live, and `param` is null or has the fields that its mask names.
     status_of(|| unsafe {
         let worker = live(worker, "worker")?;
         present(param, "handler's parameter block")?;
@@ -58,7 +58,7 @@ pub unsafe extern "C" fn ucp_worker_set_am_handler(
 ) -> Status {
     let _ = flags;
     status_of(|| {
-        // SAFETY: the C contract.
+        // SAFETY: `worker` is null or live.
         let worker = unsafe { live(worker, "worker") }?;
         worker.set_handler(id, cb.map(|cb| Handler::Old(cb, arg)));
         Ok(())
@@ -95,7 +95,7 @@ unsafe fn send(
             delivery,
         })
     };
-    // SAFETY: the C contract.
+    // SAFETY: `ep` is null or from a live worker, and `buffer` is valid until completion.
     unsafe { post_on(ep, options, buffer, action) }
 }
 
@@ -111,7 +111,9 @@ pub unsafe extern "C" fn ucp_am_send_nbx(
     count: usize,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    // SAFETY: the C contract.
+    // SAFETY: `ep` is null or from a live worker, `param` is null or has the fields that its mask
+    // names, `header` holds `header_length` bytes, and `buffer` holds `count` elements until
+    // completion.
     pointer_of(|| unsafe {
         let header = match header_length {
             0 => &[],
@@ -146,7 +148,7 @@ pub unsafe extern "C" fn ucp_am_send_nb(
     flags: c_uint,
 ) -> ucs_status_ptr_t {
     let flags = flags & UCP_AM_SEND_REPLY | UCP_AM_SEND_FLAG_EAGER as u32;
-    // SAFETY: the C contract.
+    // SAFETY: `ep` is null or from a live worker, and `buffer` is valid until completion.
     unsafe {
         send(ep, id, &[], Buffer(buffer, count), &Options { flags, ..Options::old(datatype, cb) })
     }
@@ -162,7 +164,9 @@ pub unsafe extern "C" fn ucp_am_recv_data_nbx(
     count: usize,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    // SAFETY: the C contract.
+    // SAFETY: `worker` is null or live, `data_desc` is null or data that a handler was given and
+    // still owns, `param` is null or has the fields that its mask names, and `buffer` holds `count`
+    // elements until completion.
     pointer_of(|| unsafe {
         let worker = live(worker, "worker")?;
         let _lock = worker.lock();
@@ -180,7 +184,7 @@ pub unsafe extern "C" fn ucp_am_recv_data_nbx(
 /// Frees data that a handler has kept. A sender that was waiting for it to be received completes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_am_data_release(worker: ucp_worker_h, data: *mut c_void) {
-    // SAFETY: the C contract.
+    // SAFETY: `worker` is null or live, and `data` is null or data that a handler still owns.
     status_of(|| unsafe {
         let worker = live(worker, "worker")?;
         let _lock = worker.lock();

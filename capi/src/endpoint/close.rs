@@ -12,12 +12,14 @@ use crate::ffi::{self, pointer_of, present};
 use crate::request::{Notify, Options, Payload};
 
 /// # Safety
-/// The C contract.
+/// `handle` is null or from a live worker, and any request in `options` stays valid until
+/// completion.
 unsafe fn close(handle: ucp_ep_h, options: &Options, is_forced: bool) -> *mut c_void {
-    // SAFETY: the caller's promise. The handle leaves the table here, so it is freed once.
+    // SAFETY: `handle` is null or from a live worker. It leaves the table here, so it is freed
+    // once.
     pointer_of(|| unsafe {
         present(handle, "endpoint").and(options.check())?;
-        // An endpoint for replies that has gone with its peer is closed already.
+        // A reply endpoint whose peer has gone is closed already.
         let Ok(Endpoint { worker, key }) = Endpoint::of(handle) else {
             return Ok(std::ptr::null_mut());
         };
@@ -48,7 +50,8 @@ pub unsafe extern "C" fn ucp_ep_close_nbx(
     ep: ucp_ep_h,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    // SAFETY: the C contract.
+    // SAFETY: `ep` is null or from a live worker, and `param` is null or has the fields that its
+    // mask names.
     unsafe {
         let options = Options::read(param, Notify::of_send);
         close(ep, &options, has!(options.flags, UCP_EP_CLOSE_FLAG_FORCE))
@@ -61,20 +64,20 @@ pub unsafe extern "C" fn ucp_ep_close_nb(ep: ucp_ep_h, mode: c_uint) -> ucs_stat
     if mode > UCP_EP_CLOSE_MODE_FLUSH as c_uint {
         return pointer_of(|| Err(ffi::invalid(format!("there is no closing mode {mode}"))));
     }
-    // SAFETY: the C contract.
+    // SAFETY: `ep` is null or from a live worker.
     unsafe { close(ep, &Options::PLAIN, mode == UCP_EP_CLOSE_MODE_FORCE as c_uint) }
 }
 
 /// The oldest form of `ucp_ep_close_nbx`, which flushes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_disconnect_nb(ep: ucp_ep_h) -> ucs_status_ptr_t {
-    // SAFETY: the C contract.
+    // SAFETY: `ep` is null or from a live worker.
     unsafe { close(ep, &Options::PLAIN, false) }
 }
 
 /// Like `ucp_disconnect_nb`, and progresses until that is complete.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_ep_destroy(ep: ucp_ep_h) {
-    // SAFETY: the C contract.
+    // SAFETY: `ep` is null or from a live worker.
     unsafe { crate::request::wait(ucp_disconnect_nb(ep)) };
 }

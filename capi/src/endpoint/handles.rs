@@ -1,8 +1,9 @@
 //! The memory that the handles of endpoints point to.
 //!
-//! An application is never told that an endpoint for replies has gone with its peer, so it may use
-//! that handle at any later time. No address is therefore used twice. A handle that is freed reads as
-//! zeros, and a page of such handles is given back to the system, after which it still does.
+//! An application is never told that a reply endpoint was freed because its peer left, so it may
+//! use that handle at any later time. No address is therefore used twice. A freed handle reads as a
+//! null worker, and a page of such handles is returned to the system, after which it reads as
+//! zeros.
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
@@ -24,16 +25,18 @@ const MOST_PAGES: usize = 1 << 14;
 
 /// An endpoint.
 pub struct ucp_ep {
-    /// It is null once the endpoint is gone. Another thread's progress may make it so at any time.
+    /// The worker, or null once the endpoint is gone. Another thread's progress may clear it at any
+    /// time.
     worker: AtomicPtr<ucp_worker>,
-    /// The same if that worker has no lock, and otherwise null.
+    /// Equal to `worker` if that has no lock, and otherwise null.
     lockless: Cell<*const ucp_worker>,
     key: AtomicU64,
     pub(crate) user_data: Cell<*mut c_void>,
     pub(super) name: Cell<Name>,
 }
 
-/// An endpoint as a call has found it. The worker outlives the call, and a callback may close the endpoint.
+/// An endpoint's worker and key, copied out of its handle, since a callback may close the endpoint
+/// during the call. The worker outlives the call.
 #[derive(Clone, Copy)]
 pub(crate) struct Endpoint<'a> {
     pub worker: &'a ucp_worker,
@@ -127,7 +130,8 @@ impl Handles {
             user_data: Cell::default(),
             name: Cell::default(),
         };
-        // SAFETY: the place lies in the mapping, is aligned like every handle before it, and is unused.
+        // SAFETY: the place lies in the mapping, is aligned like every handle before it, and is
+        // unused.
         unsafe { handle.write(endpoint) };
         Ok(handle)
     }
@@ -150,7 +154,8 @@ impl Handles {
             for mapping in &pages.mappings {
                 let offset = start.wrapping_sub(mapping.as_ptr().addr());
                 if offset < mapping.len() {
-                    // SAFETY: every handle of the page is freed, and zeros are a handle that is freed.
+                    // SAFETY: every handle of the page is freed, and zeros are a handle that is
+                    // freed.
                     let _ = unsafe {
                         mapping.unchecked_advise_range(UncheckedAdvice::DontNeed, offset, page)
                     };

@@ -1,4 +1,4 @@
-//! Endpoints, and the table that gives each of the engine's one address for C.
+//! Endpoints, and the table that maps each of the engine's endpoints to one `ucp_ep_h`.
 
 pub mod close;
 mod handles;
@@ -34,7 +34,7 @@ impl Endpoints {
 }
 
 impl ucp_worker {
-    /// The address of an endpoint, for a handle of the engine's that the caller gives up.
+    /// The `ucp_ep_h` of an endpoint. Takes over the caller's reference to the engine's endpoint.
     pub(crate) fn adopt_endpoint(&self, key: EndpointKey) -> Result<ucp_ep_h> {
         if let Some(known) = self.endpoints.get(key) {
             self.raw.release_endpoint(key);
@@ -48,7 +48,7 @@ impl ucp_worker {
         made
     }
 
-    /// The address of an endpoint that a message has named.
+    /// The `ucp_ep_h` of a message's reply endpoint, which is created if C has none yet.
     #[inline]
     pub(crate) fn named_endpoint(&self, key: EndpointKey) -> Result<ucp_ep_h> {
         self.endpoints.get(key).map_or_else(
@@ -60,7 +60,7 @@ impl ucp_worker {
         )
     }
 
-    /// Frees the endpoints for replies whose peers have gone. Applications do not close those.
+    /// Frees the reply endpoints whose peers have gone. Applications do not close those.
     pub(crate) fn free_departed_endpoints(&self) {
         for key in self.raw.take_departed() {
             let handle = self.endpoints.open.borrow_mut().remove(key);
@@ -74,9 +74,10 @@ impl ucp_worker {
 }
 
 /// # Safety
-/// The C contract, and `params` is not null.
+/// `params` has the fields that its mask names, and the pointers in them are valid.
 unsafe fn connect(worker: &ucp_worker, params: *const ucp_ep_params_t) -> Result<EndpointKey> {
-    // SAFETY: the caller's promise.
+    // SAFETY: `params` has the fields that its mask names, and the addresses and the connection
+    // request in them are null or valid.
     unsafe {
         let client = given!(params.conn_request if UCP_EP_PARAM_FIELD_CONN_REQUEST);
         let client = client.map(|client| crate::listener::take_request(client)).transpose()?;
@@ -118,9 +119,9 @@ unsafe fn connect(worker: &ucp_worker, params: *const ucp_ep_params_t) -> Result
 /// Whether the error-handling mode is other than `UCP_ERR_HANDLING_MODE_NONE`.
 ///
 /// # Safety
-/// The C contract, and `params` is not null.
+/// `params` has the fields that its mask names.
 unsafe fn handles_errors(params: *const ucp_ep_params_t) -> Result<bool> {
-    // SAFETY: the caller's promise.
+    // SAFETY: `err_mode` is read only if the mask names it, and then it is initialised.
     match unsafe {
         given!(params.err_mode if UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE)
             .map(|mode| ffi::number(mode))
@@ -132,16 +133,17 @@ unsafe fn handles_errors(params: *const ucp_ep_params_t) -> Result<bool> {
     }
 }
 
-/// Takes the parameters that may change later.
+/// Applies the parameters that `ucp_ep_modify_nb` can change.
 ///
 /// # Safety
-/// The C contract, neither pointer is null, and the worker is locked.
+/// `handle` is live, `params` has the fields that its mask names, and the worker is locked.
 unsafe fn configure(
     Endpoint { worker, key }: Endpoint<'_>,
     handle: ucp_ep_h,
     params: *const ucp_ep_params_t,
 ) {
-    // SAFETY: the caller's promise. Closing the endpoint removes the handler that refers to it.
+    // SAFETY: `handle` is live, and `params` has the fields that its mask names. Closing the
+    // endpoint removes the handler that refers to it.
     unsafe {
         let endpoint = &*handle;
         if let Some(ucp_err_handler { cb, arg }) =
@@ -156,9 +158,9 @@ unsafe fn configure(
             endpoint.user_data.set(arg);
             worker.raw.set_error_handler(key, handler);
         }
-        given!(params.user_data if UCP_EP_PARAM_FIELD_USER_DATA)
-            .into_iter()
-            .for_each(|data| endpoint.user_data.set(data));
+        if let Some(data) = given!(params.user_data if UCP_EP_PARAM_FIELD_USER_DATA) {
+            endpoint.user_data.set(data);
+        }
         if let name @ Some(_) = given!(params.name if UCP_EP_PARAM_FIELD_NAME) {
             endpoint.name.set(Name::new(name));
         }
@@ -174,7 +176,8 @@ pub unsafe extern "C" fn ucp_ep_create(
     params: *const ucp_ep_params_t,
     ep_p: *mut ucp_ep_h,
 ) -> Status {
-    // SAFETY: the C contract.
+    // SAFETY: `worker` is null or live, `params` is null or has the fields that its mask names, and
+    // `ep_p` is null or writable.
     status_of(|| unsafe {
         let (worker, result) = (live(worker, "worker")?, place(ep_p)?);
         present(params, "endpoint's parameter block")?;
@@ -191,7 +194,8 @@ pub unsafe extern "C" fn ucp_ep_modify_nb(
     ep: ucp_ep_h,
     params: *const ucp_ep_params_t,
 ) -> ucs_status_ptr_t {
-    // SAFETY: the C contract.
+    // SAFETY: `ep` is null or from a live worker, and `params` is null or has the fields that its
+    // mask names.
     pointer_of(|| unsafe {
         let endpoint = Endpoint::of(ep)?;
         let _lock = endpoint.worker.lock();

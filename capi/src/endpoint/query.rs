@@ -30,7 +30,7 @@ fn describe(endpoint: Endpoint<'_>) -> Result<Description> {
 }
 
 /// # Safety
-/// The C contract.
+/// `list.entries` is null, or has room for `num_entries` entries of `entry_size` bytes.
 unsafe fn list_transports(endpoint: Endpoint<'_>, list: &mut ucp_transports) -> Result<()> {
     present(list.entries, "array of transports")?;
     let (transports, context) = (describe(endpoint)?.transports, &endpoint.worker.context);
@@ -60,7 +60,8 @@ unsafe fn list_transports(endpoint: Endpoint<'_>, list: &mut ucp_transports) -> 
 /// Says what an endpoint is. A socket address that it does not have gives `UCS_ERR_NOT_CONNECTED`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_ep_query(ep: ucp_ep_h, attr: *mut ucp_ep_attr_t) -> Status {
-    // SAFETY: the C contract.
+    // SAFETY: `ep` is null or from a live worker, and `attr` is null or has the fields that its
+    // mask names.
     status_of(|| unsafe {
         let endpoint = Endpoint::of(ep)?;
         present(attr, "query")?;
@@ -81,7 +82,7 @@ pub unsafe extern "C" fn ucp_ep_query(ep: ucp_ep_h, attr: *mut ucp_ep_attr_t) ->
 /// Connects an endpoint, and prints its transports and its protocol for each size.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_ep_print_info(ep: ucp_ep_h, stream: *mut libc::FILE) {
-    // SAFETY: the C contract.
+    // SAFETY: `ep` is null or from a live worker, and `stream` is null or open.
     unsafe {
         let Ok(endpoint) = Endpoint::of(ep) else { return };
         let text =
@@ -99,7 +100,8 @@ pub unsafe extern "C" fn ucp_ep_evaluate_perf(
 ) -> Status {
     use ucp_ep_perf_attr_field::*;
     use ucp_ep_perf_param_field::*;
-    // SAFETY: the C contract.
+    // SAFETY: `ep` is null or from a live worker, and `param` and `attr` are null or have the
+    // fields that their masks name.
     status_of(|| unsafe {
         let endpoint = Endpoint::of(ep)?;
         present(param, "parameter block").and(present(attr, "query"))?;

@@ -34,7 +34,7 @@ use crate::worker::ucp_worker;
 /// The bytes before a handle.
 pub(crate) const REQUEST_SIZE: usize = size_of::<Header>().next_multiple_of(64);
 
-/// What must last until a request is complete, and no longer.
+/// A resource that a request holds until it is complete, and no longer.
 enum Held {
     Nothing,
     Cursor(Cursor),
@@ -49,12 +49,12 @@ pub(crate) struct Header {
     user_data: *mut c_void,
     /// [`complete`] is still to run.
     is_hooked: AtomicBool,
-    /// The application has let go of it, so completion frees it.
+    /// The application has freed or released the request, so completion returns it to the pool.
     is_released: Cell<bool>,
     /// The application supplied the memory.
     is_external: bool,
     is_receive: bool,
-    /// It is last since most requests touch only its first word.
+    /// This field is last, since most requests touch only its first word.
     held: UnsafeCell<Held>,
 }
 
@@ -65,7 +65,8 @@ impl Header {
     /// The handle has a header's room before it.
     #[inline(always)]
     unsafe fn before(handle: NonNull<c_void>) -> NonNull<Self> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the allocation has `REQUEST_SIZE` bytes before `handle`, as this function
+        // requires.
         unsafe { handle.byte_sub(REQUEST_SIZE).cast() }
     }
 
@@ -83,7 +84,7 @@ impl Header {
         const LOWEST_STATUS: isize = -100;
         let above_lowest = handle.addr().wrapping_sub(LOWEST_STATUS as usize);
         let is_pointer = above_lowest > (Status::InProgress as isize - LOWEST_STATUS) as usize;
-        // SAFETY: the caller's promise.
+        // SAFETY: a handle that is neither NULL nor a status has room for a header before it.
         NonNull::new(handle).filter(|_| is_pointer).map(|handle| unsafe { Self::before(handle) })
     }
 
@@ -134,7 +135,8 @@ pub(crate) fn tag_info(request: &Request) -> ucp_tag_recv_info {
 /// The request is that of a header, and has just completed. Its worker is locked.
 unsafe fn complete(request: NonNull<Request>) {
     let place = request.cast::<Header>();
-    // SAFETY: the caller's promise. The header is not touched once its owner may have freed it.
+    // SAFETY: `request` is the first field of a header, whose worker is live and locked. The header
+    // is not touched once its owner may have freed it.
     unsafe {
         let header = place.as_ref();
         let (worker, notify, user_data) =
@@ -156,10 +158,11 @@ unsafe fn complete(request: NonNull<Request>) {
 }
 
 /// # Safety
-/// The C contract.
+/// `handle` is NULL, a status, or a request of a live worker.
 #[inline(always)]
 unsafe fn release(handle: *mut c_void, keeps_callback: bool) {
-    // SAFETY: the caller's promise, and without a lock no other thread uses the worker.
+    // SAFETY: `handle` is NULL, a status or a request of a live worker. If that has no lock, no
+    // other thread uses it.
     unsafe {
         let Some(place) = Header::of(handle) else { return };
         let header = place.as_ref();
@@ -176,13 +179,15 @@ unsafe fn release(handle: *mut c_void, keeps_callback: bool) {
     }
 }
 
-/// It cannot unwind, so its caller needs no frame.
+/// The slow path of [`release`]. As `extern "C"` it cannot unwind, so its caller needs no stack
+/// frame.
 ///
 /// # Safety
-/// The C contract, and the header is that of a request that was posted.
+/// `place` is the header of a request that was posted on a worker that is still live.
 #[inline(never)]
 unsafe extern "C" fn release_slowly(place: NonNull<Header>, keeps_callback: bool) {
-    // SAFETY: the caller's promise, and the lock keeps the request from completing meanwhile.
+    // SAFETY: the header and its worker are live, and the lock keeps the request from completing
+    // meanwhile.
     unsafe {
         let header = place.as_ref();
         let worker = header.worker.as_ref();
@@ -208,31 +213,33 @@ unsafe extern "C" fn release_slowly(place: NonNull<Header>, keeps_callback: bool
     }
 }
 
-/// Lets an operation go on by itself. Takes what starting it returned, and gives that as a status.
+/// Frees an operation's request without cancelling the operation. Takes the result of the call that
+/// started it, and returns that as a status.
 ///
 /// # Safety
-/// The C contract.
+/// `started` is NULL, a status, or a request that has not been freed.
 #[inline(always)]
 pub(crate) unsafe fn detach(started: ucs_status_ptr_t) -> Status {
     let status = as_status(started);
     if status == Status::InProgress {
-        // SAFETY: the caller's promise.
+        // SAFETY: `started` is not a status, so it is a request that has not been freed.
         unsafe { ucp_request_free(started) };
     }
     status
 }
 
-/// Progresses until an operation is complete, and frees its request. Takes what starting it returned.
+/// Progresses until an operation is complete, and frees its request. Takes the result of the call
+/// that started it.
 ///
 /// # Safety
-/// The C contract.
+/// `started` is NULL, a status, or a request that has not been freed.
 pub(crate) unsafe fn wait(started: ucs_status_ptr_t) -> Status {
     /// The idle progress calls after which another thread, perhaps the peer, is offered the CPU.
     const SPINS: u32 = 1024;
     if as_status(started) != Status::InProgress {
         return as_status(started);
     }
-    // SAFETY: the caller's promise, and the request is valid until it is freed here.
+    // SAFETY: `started` is a request of a live worker, and is valid until it is freed here.
     unsafe {
         let Some(header) = Header::of(started).map(|header| header.as_ref()) else {
             return Status::InvalidParam;
@@ -252,10 +259,10 @@ pub(crate) unsafe fn wait(started: ucs_status_ptr_t) -> Status {
 }
 
 /// # Safety
-/// The C contract.
+/// `handle` is NULL, a status, or a request of a live worker.
 #[inline(always)]
 unsafe fn test(handle: *mut c_void, complete: impl FnOnce(&Header)) -> Status {
-    // SAFETY: the caller's promise.
+    // SAFETY: `handle` is NULL, a status or a live request, as this function requires.
     let Some(header) = (unsafe { Header::of(handle).map(|header| header.as_ref()) }) else {
         return report_no_request();
     };
@@ -269,14 +276,14 @@ unsafe fn test(handle: *mut c_void, complete: impl FnOnce(&Header)) -> Status {
 /// The status of a request: `UCS_INPROGRESS` until it is complete. Any thread may ask.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_request_check_status(request: *mut c_void) -> Status {
-    // SAFETY: the C contract.
+    // SAFETY: `request` is NULL, a status or a live request.
     unsafe { test(request, |_| {}) }
 }
 
 /// Whether a request is complete.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_request_is_completed(request: *mut c_void) -> c_int {
-    // SAFETY: the C contract.
+    // SAFETY: `request` is NULL, a status or a live request.
     (unsafe { test(request, |_| {}) } != Status::InProgress).into()
 }
 
@@ -286,7 +293,7 @@ pub unsafe extern "C" fn ucp_tag_recv_request_test(
     request: *mut c_void,
     info: *mut ucp_tag_recv_info_t,
 ) -> Status {
-    // SAFETY: the C contract.
+    // SAFETY: `request` is NULL, a status or a live request, and `info` is null or writable.
     unsafe {
         test(request, |header| {
             if header.is_receive {
@@ -302,7 +309,7 @@ pub unsafe extern "C" fn ucp_request_test(
     request: *mut c_void,
     info: *mut ucp_tag_recv_info_t,
 ) -> Status {
-    // SAFETY: the C contract.
+    // SAFETY: `request` is NULL, a status or a live request, and `info` is null or writable.
     unsafe { ucp_tag_recv_request_test(request, info) }
 }
 
@@ -312,7 +319,7 @@ pub unsafe extern "C" fn ucp_stream_recv_request_test(
     request: *mut c_void,
     length_p: *mut usize,
 ) -> Status {
-    // SAFETY: the C contract.
+    // SAFETY: `request` is NULL, a status or a live request; `length_p` is null or writable.
     unsafe { test(request, |header| ffi::store(length_p, header.request.received_len())) }
 }
 
@@ -323,7 +330,8 @@ pub unsafe extern "C" fn ucp_request_query(
     attr: *mut ucp_request_attr_t,
 ) -> Status {
     use ucp_req_attr_fields::*;
-    // SAFETY: the C contract.
+    // SAFETY: `request` is NULL, a status or a live request, `attr` is null or has the fields that
+    // its mask names, and its `debug_string` has room for `debug_string_size` bytes.
     status_of(|| unsafe {
         let header = Header::of(request).ok_or_else(no_request)?.as_ref();
         present(attr, "query")?;
@@ -351,8 +359,9 @@ pub unsafe extern "C" fn ucp_request_query(
 /// runs, inside the call. For any other request this does nothing. The request must still be freed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_request_cancel(worker: ucp_worker_h, request: *mut c_void) {
-    // SAFETY: the C contract, but for one breach: for some sends that it made itself, MPICH 5 passes a
-    // pointer into its own memory. So the bytes count as a header only if they name the worker.
+    // SAFETY: `request` is NULL, a status or a live request, with one exception: for some sends
+    // that it made itself, MPICH 5 passes a pointer into its own memory. So the bytes count as a
+    // header only if they name the worker.
     unsafe {
         let Some(place) = Header::of(request) else { return };
         if (&raw const (*place.as_ptr()).worker).cast::<ucp_worker_h>().read_unaligned() != worker {
@@ -377,14 +386,14 @@ pub unsafe extern "C" fn ucp_request_cancel(worker: ucp_worker_h, request: *mut 
 /// Gives a request back. If it is not complete, the operation goes on, and its callback will not run.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_request_free(request: *mut c_void) {
-    // SAFETY: the C contract.
+    // SAFETY: `request` is NULL, a status or a live request.
     unsafe { release(request, false) }
 }
 
 /// Like `ucp_request_free`, but the callback will still run.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_request_release(request: *mut c_void) {
-    // SAFETY: the C contract.
+    // SAFETY: `request` is NULL, a status or a live request.
     unsafe { release(request, true) }
 }
 
@@ -392,7 +401,7 @@ pub unsafe extern "C" fn ucp_request_release(request: *mut c_void) {
 /// `ucp_request_free` when it is complete.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_request_alloc(worker: ucp_worker_h) -> *mut c_void {
-    // SAFETY: the C contract.
+    // SAFETY: `worker` is null or live.
     let Some(worker) = (unsafe { worker.as_ref() }) else { return std::ptr::null_mut() };
     let options = Options { timing: Timing::InCall, ..Options::PLAIN };
     // SAFETY: there is no buffer.

@@ -1,4 +1,4 @@
-//! The options of an operation, whichever generation of the API they came by.
+//! The options of an operation, from either the `_nbx` calls or the older ones.
 
 use std::ffi::c_void;
 
@@ -50,7 +50,7 @@ impl Notify {
         mut info: ucp_tag_recv_info,
         user_data: *mut c_void,
     ) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the application gave this callback and `user_data` for `request`.
         unsafe {
             match self {
                 Self::Nobody => {}
@@ -65,12 +65,12 @@ impl Notify {
     }
 }
 
-/// What the caller gets of an operation that is complete at once.
+/// What the caller gets when an operation completes immediately.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Timing {
-    /// Its status, and no callback.
+    /// The status, and no callback.
     AtOnce,
-    /// The same, and one that is not complete at once is refused.
+    /// Like `AtOnce`, but an operation that cannot complete immediately is refused.
     OnlyAtOnce,
     /// A request, whose callback has run.
     InCall,
@@ -93,7 +93,7 @@ pub(crate) struct Options {
     pub notify: Notify,
     pub user_data: *mut c_void,
     pub timing: Timing,
-    /// What it means depends on the context.
+    /// A `ucs_memory_type`, whose numbering depends on the API version of the context.
     pub memory_type: u32,
     pub flaw: Option<Flaw>,
 }
@@ -111,13 +111,13 @@ impl Options {
         flaw: None,
     };
 
-    /// Those of an older send, access or flush.
+    /// The options of an older send, RMA operation or flush.
     #[inline(always)]
     pub fn old(datatype: ucp_datatype_t, callback: ucp_send_callback_t) -> Self {
         Self { datatype, notify: callback.map_or(Notify::Nobody, Notify::OldSend), ..Self::PLAIN }
     }
 
-    /// Those of an older call that takes the memory of its request.
+    /// The options of an older call whose request memory the application supplies.
     pub fn supplied(datatype: ucp_datatype_t, request: *mut c_void) -> Self {
         Self {
             datatype,
@@ -128,7 +128,7 @@ impl Options {
     }
 
     /// # Safety
-    /// The C contract.
+    /// `param` is null or has the fields that its mask names.
     #[inline(always)]
     pub unsafe fn read(
         param: *const ucp_request_param_t,
@@ -137,7 +137,7 @@ impl Options {
         if param.is_null() {
             return Self { flaw: Some(Flaw::Missing), ..Self::PLAIN };
         }
-        // SAFETY: the caller's promise; only the fields in the mask are read.
+        // SAFETY: `param` is not null, and only the fields that its mask names are read.
         unsafe {
             let (mask, mut options) = ((*param).op_attr_mask, Self::PLAIN);
             if has!(mask, UCP_OP_ATTR_FIELD_DATATYPE) {
@@ -168,16 +168,17 @@ impl Options {
         }
     }
 
-    /// The same for a receive, with where its result goes if it is complete at once.
+    /// Like [`read`](Self::read), for a receive. Also returns where the result goes on immediate
+    /// completion, or null.
     ///
     /// # Safety
-    /// The C contract.
+    /// `param` is null or has the fields that its mask names.
     #[inline(always)]
     pub unsafe fn read_for_receive<T>(
         param: *const ucp_request_param_t,
         notify: fn(ucp_request_callback) -> Notify,
     ) -> (Self, *mut T) {
-        // SAFETY: the caller's promise, and both members of the result's union are pointers.
+        // SAFETY: `recv_info` is read only if the mask names it, and both its members are pointers.
         unsafe {
             let options = Self::read(param, notify);
             let has_result =

@@ -62,7 +62,7 @@ impl Pool {
         self.reuse().or_else(|| self.grow())
     }
 
-    /// The same if one is free. It calls none of the application's functions.
+    /// Takes a free request, if there is one. Calls none of the application's functions.
     #[inline(always)]
     pub(super) fn reuse(&self) -> Next {
         let header = self.free.get()?;
@@ -77,8 +77,10 @@ impl Pool {
         // SAFETY: the size is not zero.
         let header = NonNull::new(unsafe { alloc::alloc_zeroed(self.area.whole) })?.cast();
         self.all.borrow_mut().insert(header);
-        // SAFETY: the area has the size that the application asked for.
-        self.area.init.into_iter().for_each(|init| unsafe { init(Header::handle(header)) });
+        if let Some(init) = self.area.init {
+            // SAFETY: the area has the size that the application asked for.
+            unsafe { init(Header::handle(header)) };
+        }
         Some(header)
     }
 
@@ -86,7 +88,7 @@ impl Pool {
     /// The request is from this pool, is complete, and is not free already.
     #[inline(always)]
     pub(super) unsafe fn put(&self, header: NonNull<Header>) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the request is complete and from this pool, so nothing else uses its first word.
         unsafe { header.cast::<Next>().write(self.free.replace(Some(header))) };
     }
 
@@ -109,9 +111,12 @@ impl Pool {
 impl Drop for Pool {
     fn drop(&mut self) {
         for header in self.all.take() {
-            // SAFETY: the engine has let go of every request, and each was allocated with this layout.
+            // SAFETY: the engine has let go of every request, and each was allocated with this
+            // layout.
             unsafe {
-                self.area.cleanup.into_iter().for_each(|cleanup| cleanup(Header::handle(header)));
+                if let Some(cleanup) = self.area.cleanup {
+                    cleanup(Header::handle(header));
+                }
                 alloc::dealloc(header.as_ptr().cast(), self.area.whole);
             }
         }

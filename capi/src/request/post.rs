@@ -35,7 +35,8 @@ fn is_receive(action: &Action<'_>) -> bool {
 /// Starts an operation of an endpoint.
 ///
 /// # Safety
-/// The C contract.
+/// `ep` is null or from a live worker, and `buffer` and any request in `options` stay valid until
+/// completion.
 #[inline(always)]
 pub(crate) unsafe fn post_on<'a>(
     ep: ucp_ep_h,
@@ -43,7 +44,7 @@ pub(crate) unsafe fn post_on<'a>(
     buffer: Buffer,
     action: impl FnOnce(EndpointKey) -> Result<Action<'a>>,
 ) -> *mut c_void {
-    // SAFETY: the caller's promise.
+    // SAFETY: `ep` is null or from a live worker, and `buffer` is valid until completion.
     pointer_of(|| unsafe {
         let endpoint = Endpoint::of(ep)?;
         Ok(endpoint.worker.post(options, action(endpoint.key)?, buffer, |_| {}))
@@ -51,11 +52,12 @@ pub(crate) unsafe fn post_on<'a>(
 }
 
 impl ucp_worker {
-    /// Starts an operation, and returns what C expects of that. If it needed a request and is complete
-    /// at once, `done` is shown the results.
+    /// Starts an operation, and returns its `ucs_status_ptr_t`. If the operation needed a request
+    /// and completed immediately, `done` is called with that request.
     ///
     /// # Safety
-    /// The C contract, and a message in the action came from this worker.
+    /// `buffer` matches the datatype, it and any request in `options` stay valid until completion,
+    /// and a message in the action came from this worker.
     #[inline(always)]
     pub(crate) unsafe fn post(
         &self,
@@ -65,7 +67,7 @@ impl ucp_worker {
         done: impl FnOnce(&Request),
     ) -> *mut c_void {
         let _lock = self.lock();
-        // SAFETY: the caller's promise.
+        // SAFETY: the worker is locked, and `buffer` matches the datatype until completion.
         unsafe {
             let checked =
                 options.check().and_then(|()| self.context.memory_types.check(options.memory_type));
@@ -86,10 +88,11 @@ impl ucp_worker {
         }
     }
 
-    /// Of the operations that were not done inline, only a tagged send can be tried and leave no trace.
+    /// Handles `UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL` for an operation that was not done inline. Only a
+    /// tagged send can be tried without a side effect if it fails.
     ///
     /// # Safety
-    /// The C contract, and the worker is locked.
+    /// `buffer` is readable for its count of elements, and the worker is locked.
     #[cold]
     unsafe fn post_now_or_never(
         &self,
@@ -137,7 +140,8 @@ impl ucp_worker {
         payload: Payload,
         done: impl FnOnce(&Request),
     ) -> *mut c_void {
-        // SAFETY: the caller's promise. The header, and so the cursor in it, stays in place until completion.
+        // SAFETY: the worker is locked, and the payload is valid until completion. The header, and
+        // so the cursor in it, stays in place until then.
         unsafe {
             let Some(place) = self.place_for(options) else {
                 return self.refuse(options, action, Status::NoMemory.into());
@@ -161,10 +165,10 @@ impl ucp_worker {
     /// The request that the application supplies, or else one of the pool.
     ///
     /// # Safety
-    /// The C contract.
+    /// `options.request` is null, or has `REQUEST_SIZE` bytes before it.
     #[inline(always)]
     pub(crate) unsafe fn place_for(&self, options: &Options) -> Option<NonNull<Header>> {
-        // SAFETY: the caller's promise.
+        // SAFETY: a request that the application supplies has room for a header before it.
         NonNull::new(options.request)
             .map(|handle| unsafe { Header::before(handle) })
             .or_else(|| self.requests.get())
@@ -184,7 +188,8 @@ impl ucp_worker {
         done: impl FnOnce(&Request),
     ) -> *mut c_void {
         let needs_hook = !matches!(options.notify, Notify::Nobody);
-        // SAFETY: the caller's promise.
+        // SAFETY: `place` is an unused header, the worker is locked, and `data` is valid until
+        // completion.
         unsafe {
             self.prepare(place, options, is_receive(&action));
             self.launch(place, (options.timing, needs_hook), action, data, done)
@@ -204,7 +209,8 @@ impl ucp_worker {
         data: Data,
         done: impl FnOnce(&Request),
     ) -> *mut c_void {
-        // SAFETY: the caller's promise, and the header is whole once the engine has initialised its request.
+        // SAFETY: `place` and `data` are valid until completion, and the header is fully
+        // initialised once the engine has initialised its request.
         unsafe {
             let status = self.raw.post(action, data, place.cast(), needs_hook.then_some(complete));
             if status != Status::InProgress {
@@ -231,7 +237,7 @@ impl ucp_worker {
         is_receive: bool,
     ) {
         let header = place.as_ptr();
-        // SAFETY: the caller's promise.
+        // SAFETY: `place` has room for a header that nothing else uses, as this function requires.
         unsafe {
             (&raw mut (*header).worker).write(self.into());
             (&raw mut (*header).notify).write(Cell::new(options.notify));
@@ -250,7 +256,7 @@ impl ucp_worker {
     /// The engine does not have the request, and it is not used again.
     #[inline(always)]
     unsafe fn give_back(&self, place: NonNull<Header>) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the header is prepared and no longer used. Unless external, it is from the pool.
         unsafe {
             if !(*place.as_ptr()).is_external {
                 self.requests.put(place);
@@ -293,13 +299,13 @@ impl ucp_worker {
         Header::handle(place)
     }
 
-    /// Takes back a receive that had to be complete at once, unless it has got something.
+    /// Cancels a receive that had to complete immediately, unless it has received something.
     ///
     /// # Safety
     /// The request is in progress, the application has not seen it, and the worker is locked.
     #[cold]
     unsafe fn withdraw(&self, place: NonNull<Header>) -> *mut c_void {
-        // SAFETY: the caller's promise.
+        // SAFETY: the header is initialised, and the lock keeps the request from completing.
         unsafe {
             let header = place.as_ref();
             header.request.set_callback(None);
@@ -336,13 +342,13 @@ impl ucp_worker {
     }
 }
 
-/// Puts what an operation needs until its completion in its header, and gives its data.
+/// Stores in the header what an operation needs until completion, and returns the operation's data.
 ///
 /// # Safety
-/// The C contract, and the header is prepared.
+/// The header is prepared and not yet posted, and the payload's buffer is valid until completion.
 #[inline(never)]
 unsafe fn hold(place: NonNull<Header>, payload: Payload, packs: bool) -> Result<Data> {
-    // SAFETY: the caller's promise.
+    // SAFETY: nothing else uses the prepared header, and a generic buffer matches its datatype.
     unsafe {
         let held = &mut *UnsafeCell::raw_get(&raw const (*place.as_ptr()).held);
         let len;

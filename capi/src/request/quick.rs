@@ -1,5 +1,5 @@
-//! The usual sends, accesses and receives, on a worker without a lock. Each function here does all of
-//! one in a few stores, or nothing, and then the operation is [posted](super::post).
+//! Fast paths for common sends, RMA operations and receives, on a worker without a lock. Each does
+//! a whole operation in a few stores, or does nothing, and the caller then [posts](super::post) it.
 
 use std::ffi::c_void;
 use std::ptr::NonNull;
@@ -19,10 +19,12 @@ const UNUSUAL: u32 = UCP_OP_ATTR_FLAG_NO_IMM_CMPL as u32
     | UCP_OP_ATTR_FIELD_FLAGS as u32
     | UCP_OP_ATTR_FIELD_REMOTE_DATATYPE as u32;
 
-/// The way for a buffer of bytes, if the call is of the usual kind and the length suits.
+/// The endpoint's short-send path, if the buffer is bytes of a suitable length and no parameter is
+/// unusual.
 ///
 /// # Safety
-/// The C contract, and as for [`ucp::raw::Worker::way`].
+/// `ep` is null or from a live worker, `param` is null or has the fields that its mask names, and
+/// as for [`ucp::raw::Worker::way`].
 #[inline(always)]
 pub(crate) unsafe fn way_for<'a>(
     ep: ucp_ep_h,
@@ -32,7 +34,8 @@ pub(crate) unsafe fn way_for<'a>(
     if !Way::LENGTHS.contains(&count) || start.is_null() {
         return None;
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: `ep` is null or from a live worker, and `datatype` is read only if the mask names it.
+    // The worker has no lock, so only this thread uses it.
     unsafe {
         let (endpoint, mask) =
             (ep.as_ref()?, NonNull::new(param.cast_mut()).map(|_| (*param).op_attr_mask)?);
@@ -45,11 +48,12 @@ pub(crate) unsafe fn way_for<'a>(
     }
 }
 
-/// Does a whole operation if it is of the usual kind and only a few stores do it. A caller that tries
-/// this first, and calls out for all else, needs no stack frame.
+/// Completes an operation inline, if no parameter is unusual and a few stores suffice. A caller
+/// that tries this first, and calls another function for all else, needs no stack frame.
 ///
 /// # Safety
-/// The C contract.
+/// `ep` is null or from a live worker, `param` is null or has the fields that its mask names, and
+/// `buffer` matches the datatype.
 #[inline(always)]
 pub(crate) unsafe fn post_quickly<'a>(
     ep: ucp_ep_h,
@@ -57,7 +61,8 @@ pub(crate) unsafe fn post_quickly<'a>(
     param: *const ucp_request_param_t,
     action: impl FnOnce(EndpointKey) -> Action<'a>,
 ) -> bool {
-    // SAFETY: the caller's promise.
+    // SAFETY: `ep` is null or from a live worker, `datatype` is read only if the mask names it, and
+    // `buffer` is valid for the call.
     unsafe {
         let Some(endpoint) = ep.as_ref().filter(|_| !param.is_null()) else { return false };
         let Some(Endpoint { worker, key }) = endpoint.without_lock() else { return false };
@@ -77,7 +82,8 @@ pub(crate) unsafe fn post_quickly<'a>(
 /// With `PLAIN`, the parameters have neither a callback nor a request.
 ///
 /// # Safety
-/// The C contract, and the worker and the parameters are [usual](usual_receive).
+/// `buffer` and any request in `param` stay valid until completion, and the worker and the
+/// parameters are [usual](usual_receive).
 #[inline(always)]
 pub(crate) unsafe fn receive_quickly<const PLAIN: bool>(
     worker: &ucp_worker,
@@ -85,7 +91,8 @@ pub(crate) unsafe fn receive_quickly<const PLAIN: bool>(
     matching: (u64, u64),
     param: *const ucp_request_param_t,
 ) -> Option<*mut c_void> {
-    // SAFETY: the caller's promise. The header is whole once the engine has initialised its request.
+    // SAFETY: `param` has the fields that its mask names, and `buffer` is valid until completion.
+    // The header is fully initialised once the engine has initialised its request.
     unsafe {
         let options = if PLAIN { Options::PLAIN } else { Options::read(param, Notify::of_tag) };
         if options.datatype != BYTES || options.flaw.is_some() || buffer.0.is_null() {
@@ -109,10 +116,11 @@ pub(crate) unsafe fn receive_quickly<const PLAIN: bool>(
     }
 }
 
-/// The worker of a receive that needs no lock and has no unusual parameter, and whether it is plain.
+/// The worker of a receive, if it needs no lock and no parameter is unusual. The flag says that the
+/// parameters have no callback, request, datatype or user data.
 ///
 /// # Safety
-/// The C contract.
+/// `worker` is null or live for `'a`, and `param` is null or has the fields that its mask names.
 #[inline(always)]
 pub(crate) unsafe fn usual_receive<'a>(
     worker: ucp_worker_h,
@@ -120,7 +128,7 @@ pub(crate) unsafe fn usual_receive<'a>(
 ) -> Option<(&'a ucp_worker, bool)> {
     const ORDINARY: u32 = UCP_OP_ATTR_FLAG_NO_IMM_CMPL as u32 | UCP_OP_ATTR_FIELD_RECV_INFO as u32;
     const REFUSED: u32 = UNUSUAL & !ORDINARY | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL as u32;
-    // SAFETY: the caller's promise.
+    // SAFETY: `worker` is null or live, and `param` is null or has a readable mask.
     let (worker, mask) = unsafe {
         (worker.as_ref()?, NonNull::new(param.cast_mut()).map(|_| (*param).op_attr_mask)?)
     };
