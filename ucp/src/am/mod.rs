@@ -20,8 +20,8 @@ pub struct AmOptions {
 }
 
 impl AmOptions {
-    /// Whether the handler gets an [endpoint to reply on](ActiveMessage::reply_endpoint). By default
-    /// it does not.
+    /// Whether the handler gets an [endpoint to reply on](ActiveMessage::reply_endpoint). By
+    /// default it does not.
     #[must_use]
     pub fn reply(mut self, reply: bool) -> Self {
         self.reply = reply;
@@ -37,8 +37,8 @@ impl AmOptions {
 }
 
 impl<M: Mode> Endpoint<M> {
-    /// Sends a header of at most [`MAX_AM_HEADER`] bytes and a buffer to the peer's handler for `id`.
-    /// The header is copied when the operation starts.
+    /// Sends a header of at most [`MAX_AM_HEADER`] bytes and a buffer to the peer's handler for
+    /// `id`. The header is copied when the operation starts.
     #[inline(always)]
     pub fn am_send<'a, B: Source>(
         &'a self,
@@ -68,16 +68,17 @@ impl<M: Mode> Endpoint<M> {
 }
 
 impl<M: Mode> Worker<M> {
-    /// Sets the handler of the active messages with this id. Progress calls it with each one, in the
-    /// order in which a peer sent them. It may use the worker, and is re-entered if it progresses it.
+    /// Sets the handler of the active messages with this id. Progress calls it with each one, in
+    /// the order in which a peer sent them. The handler may use the worker, and is re-entered if it
+    /// progresses the worker.
     ///
-    /// A handler that holds a handle to the worker keeps it alive until the handler is removed; the
-    /// message offers one.
+    /// A handler that holds a handle to the worker keeps it alive until the handler is removed; it
+    /// can use the message's handle instead.
     pub fn set_am_handler(&self, id: u16, handler: impl Fn(ActiveMessage<M>) + Fits<M> + 'static) {
         let worker = self.weak();
         let handler = move |message| {
             if let Some(worker) = worker() {
-                // SAFETY: the message came from that worker.
+                // SAFETY: the message came from `worker`, the worker on which this handler is set.
                 handler(ActiveMessage(unsafe { Held::new(worker, message) }));
             }
         };
@@ -121,7 +122,7 @@ impl<M: Mode> ActiveMessage<M> {
         self.0.reply_endpoint().map(|key| Endpoint::retain(&self.0.worker, key))
     }
 
-    /// The worker at which it arrived.
+    /// The worker at which the message arrived.
     #[inline]
     pub fn worker(&self) -> &Worker<M> {
         &self.0.worker

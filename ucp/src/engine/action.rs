@@ -11,17 +11,17 @@ use crate::rma::RemoteKey;
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum Action<'a> {
-    /// Sends it with a tag.
+    /// Sends the data with a tag.
     Send {
         /// Where to.
         endpoint: EndpointKey,
         /// The tag.
         tag: u64,
-        /// It is complete only once a receive has matched it.
+        /// The send is complete only once a receive has matched it.
         synchronous: bool,
     },
-    /// Sends it with a tag for a caller that blocks until it is complete. Below
-    /// `UCX_RNDV_SEND_NBR_THRESH`, that does not depend on a receive.
+    /// Sends the data with a tag, for a caller that blocks until it is complete. Below
+    /// `UCX_RNDV_SEND_NBR_THRESH`, completion does not depend on a receive.
     FastSend {
         /// Where to.
         endpoint: EndpointKey,
@@ -37,7 +37,7 @@ pub enum Action<'a> {
     },
     /// Receives a message that a probe took, or the data of an active message.
     ReceiveMessage(Message),
-    /// Sends it as an active message.
+    /// Sends the data as an active message.
     AmSend {
         /// Where to.
         endpoint: EndpointKey,
@@ -50,16 +50,16 @@ pub enum Action<'a> {
         /// Whether the data waits for the handler to ask for it.
         delivery: Delivery,
     },
-    /// Appends it to an endpoint's stream.
+    /// Appends the data to an endpoint's stream.
     StreamSend(EndpointKey),
-    /// Fills it from an endpoint's stream.
+    /// Fills the buffer from an endpoint's stream.
     StreamReceive {
         /// Whose stream.
         endpoint: EndpointKey,
-        /// It is complete when it is full, or has a multiple of this many bytes.
+        /// The receive completes when it is full, or has a multiple of this many bytes.
         multiple: usize,
     },
-    /// Writes it to a peer's memory.
+    /// Writes the data to a peer's memory.
     Put {
         /// The peer.
         endpoint: EndpointKey,
@@ -70,7 +70,7 @@ pub enum Action<'a> {
         /// The tag of an empty message that the peer gets once the data has landed.
         notify: Option<u64>,
     },
-    /// Fills it from a peer's memory.
+    /// Fills the buffer from a peer's memory.
     Get {
         /// The peer.
         endpoint: EndpointKey,
@@ -89,12 +89,13 @@ pub enum Action<'a> {
         key: &'a RemoteKey,
         /// The operation.
         atomic: Atomic,
-        /// The word's old value is wanted: in the data, if there is room, and as the request's value.
+        /// The word's old value is wanted: in the data, if there is room, and as the request's
+        /// value.
         fetch: bool,
     },
     /// Waits until what was posted on an endpoint has left for good, and its accesses are done.
     Flush(EndpointKey),
-    /// The same for all endpoints.
+    /// Flushes all endpoints.
     FlushAll,
     /// Closes an endpoint, after all that was posted on it is complete and flushed.
     Close(EndpointKey),
@@ -103,14 +104,15 @@ pub enum Action<'a> {
 }
 
 impl Action<'_> {
-    /// All that is left of one that is refused. A whole action that reaches a call has to be built in
-    /// memory, on the usual path too.
+    /// Keeps only the message of a refused action. Passing the whole action to a function would
+    /// force it into memory, on the fast path too.
     #[inline(always)]
     pub(crate) fn into_message(self) -> Option<Message> {
         if let Self::ReceiveMessage(message) = self { Some(message) } else { None }
     }
 
-    /// What it is if it is dropped. A message that is received from a handle may or may not have a tag.
+    /// The operation's role, which decides what dropping it does. `is_tagged` says whether a
+    /// message that is received from a handle has a tag.
     #[inline(always)]
     pub(crate) fn role(&self, is_tagged: bool) -> Role {
         match self {

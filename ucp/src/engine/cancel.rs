@@ -10,25 +10,26 @@ use crate::protocol::ControlMessage;
 use crate::request::{Active, FlushKind, Remote, Request, Stage, TagKind, Task, What};
 
 impl Core {
-    /// Withdraws a request if it has had no effect yet. For an offer, the peer decides, so it may
-    /// still complete normally.
+    /// Withdraws a request if it has had no effect yet. Once its RTS is sent, the peer decides, so
+    /// it may still complete normally.
     ///
     /// # Safety
     /// The request is valid, and was posted on this engine.
     pub unsafe fn cancel(&mut self, request: NonNull<Request>) {
         let Self { peers, state, .. } = self;
-        // SAFETY: the caller's promise, and the body is not used once the request has been moved.
+        // SAFETY: the request is valid, as this function requires, and the body is not used once
+        // the request has been moved.
         let Some(body) = (unsafe { Active::peek(request) }) else { return };
         let (tag, is_untouched) = (body.tag, body.data.done() == 0);
         match &mut body.task {
             Task::Posted { .. } => {
-                // SAFETY: that task says that it is in the matcher.
+                // SAFETY: a request whose task is `Posted` is in the matcher.
                 let request = unsafe { state.matcher.withdraw(request) };
                 state.finish(request, Status::Canceled);
             }
             &mut Task::Streaming { endpoint, .. } if is_untouched => {
                 let Some(stream) = state.endpoints.stream(endpoint) else { return };
-                // SAFETY: that task says that it is among the stream's receives.
+                // SAFETY: a request whose task is `Streaming` is among the stream's receives.
                 let request = unsafe { stream.receives.remove(request) };
                 state.finish(request, Status::Canceled);
             }
@@ -44,7 +45,8 @@ impl Core {
                 };
                 match (remote.stage, &remote.what) {
                     (Stage::Queued, _) => {
-                        // SAFETY: that stage says that it is in the queue of its endpoint's peer.
+                        // SAFETY: a request at stage `Queued` is in the send queue of its
+                        // endpoint's peer.
                         let mut request = unsafe { peer.sends.remove(request) };
                         (request.outcome, request.remote().is_withdrawn) = (Status::Canceled, true);
                         peer.conclude(request, state);
@@ -64,8 +66,8 @@ impl Core {
 }
 
 impl Peer {
-    /// Takes the selected requests out of every queue, so that nobody touches their buffers any more,
-    /// and tells the peer what it would otherwise wait for.
+    /// Takes the selected requests out of every queue, so that nobody touches their buffers any
+    /// more, and tells the peer what it would otherwise wait for.
     pub fn extract(
         &mut self,
         selected: impl Fn(&Active) -> bool,
@@ -91,7 +93,9 @@ impl Peer {
         }
         if taken.iter().any(|request| request.is_message()) {
             self.revoke(&taken);
-            self.lanes.iter_mut().for_each(|lanes| lanes.messages.detach());
+            if let Some(lanes) = &mut self.lanes {
+                lanes.messages.detach();
+            }
         }
         for request in &mut taken {
             let (tag, remote) = (request.tag, request.remote());

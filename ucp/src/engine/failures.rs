@@ -1,7 +1,7 @@
 //! Operations that have failed, until a flush that covers them reports it.
 //!
-//! Flushes are numbered as they are posted. A failure goes to every flush of its endpoint, or of the
-//! worker, that was posted before the first of them completed with it.
+//! Flushes are numbered as they are posted. A failure goes to every flush of its endpoint, or of
+//! the worker, that was posted before the first of them completed with it.
 
 use std::collections::HashMap;
 
@@ -15,13 +15,14 @@ struct Failure {
     peer: PeerKey,
     /// The status and its cause.
     end: (Status, u32),
-    /// The number of the first flush that has taken it.
+    /// The number of the first flush that has reported this failure.
     first_flush: Option<usize>,
     /// Once that flush is complete: the number of the last flush that must report it.
     last_flush: Option<usize>,
 }
 
-/// The failures by endpoint. Those of closed endpoints share the null key, for a flush of the worker.
+/// The failures by endpoint. Those of closed endpoints share the null key, for a flush of the
+/// worker.
 #[derive(Default)]
 pub(crate) struct Failures {
     by_endpoint: HashMap<EndpointKey, Failure>,
@@ -29,7 +30,8 @@ pub(crate) struct Failures {
 }
 
 impl Failures {
-    /// Numbers a flush, which has no other use for its length.
+    /// Gives a flush the next number. That is stored in `len`, which a flush does not otherwise
+    /// use.
     #[inline]
     pub fn number(&mut self, flush: &mut Active) {
         self.flushes += 1;
@@ -44,7 +46,7 @@ impl Failures {
         }
     }
 
-    /// A flush of the application's is about to complete, so later ones need not repeat what it says.
+    /// An application's flush is about to complete, so later flushes need not repeat its failures.
     #[inline]
     pub fn note_completion(&mut self, flush: &Active) {
         if flush.is_abandoned() {
@@ -80,7 +82,7 @@ impl Failures {
         }
     }
 
-    /// The same for the operations of all endpoints, or of all those to one peer.
+    /// Fails a flush if an operation of any endpoint has failed, or of any endpoint to `peer`.
     #[inline]
     pub fn report_all(&mut self, flush: &mut Active, peer: Option<PeerKey>) {
         if !self.by_endpoint.is_empty() {
@@ -92,7 +94,8 @@ impl Failures {
         }
     }
 
-    /// An endpoint is closed, so only a flush of the worker can report what is left of its failures.
+    /// An endpoint is closed, so only a flush of the worker can report what is left of its
+    /// failures.
     pub fn close(&mut self, endpoint: EndpointKey) {
         if self.by_endpoint.is_empty() {
             return;
@@ -109,7 +112,7 @@ impl Failures {
 }
 
 impl Failure {
-    /// Returns whether the flush is one that must report it.
+    /// Fails the flush if it must report this failure, and returns whether it must.
     fn report(&mut self, flush: &mut Active) -> bool {
         self.first_flush.get_or_insert(flush.len);
         let is_covered = self.last_flush.is_none_or(|last| flush.len <= last);

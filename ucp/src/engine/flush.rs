@@ -1,10 +1,10 @@
 //! Fence, flush and close. Each is a request that takes its turn in the peer's queue of sends.
 //!
-//! At the head of the queue it waits for the accesses that are in flight, and for an adapter's puts
-//! to land. If puts or atomics were sent that no answer confirms, it asks the peer. By then every
-//! access that it covers has ended, so it takes over their [failures](super::failures). Then it flushes
-//! the lane. Only the accesses need the peer to progress: for messages it is enough that the peer's
-//! host has them.
+//! At the head of the queue, a flush waits for the accesses that are in flight, and for an
+//! adapter's puts to land. If puts or atomics were sent that no answer confirms, it asks the peer.
+//! By then every access that it covers has ended, so it takes over their
+//! [failures](super::failures). Then it flushes the lane. Only the accesses need the peer to
+//! progress: for messages it is enough that the peer's host has them.
 
 use slotmap::Key;
 use ucs::Status;
@@ -19,13 +19,15 @@ fn task(endpoint: EndpointKey, kind: FlushKind) -> Task {
     Task::Remote(Remote::new(endpoint, What::Flush(kind), Delivery::Auto))
 }
 
-/// Whether anyone will see how a flush ends. Nobody does for a fence, or for a close in the background.
+/// Whether anyone will see how a flush ends. Nobody does for a fence, or for a close in the
+/// background.
 fn is_watched(request: &Active, kind: FlushKind) -> bool {
     kind == FlushKind::Flush || !matches!(request.hook(), Hook::Internal)
 }
 
 impl Peer {
-    /// Queues a flush or a close, unless the peer has closed its side and there is nothing to wait for.
+    /// Queues a flush or a close, unless the peer has closed its side and there is nothing to wait
+    /// for.
     pub fn start_flush(&mut self, mut request: Active, state: &mut State) {
         let Remote { endpoint, what: What::Flush(kind), .. } = *request.remote() else { return };
         let is_close = kind == FlushKind::Close;
@@ -113,8 +115,8 @@ impl Peer {
         }
     }
 
-    /// Has the next flush of an endpoint fail. With a null key it is not known which endpoint has
-    /// lost something, so that is true of all that have accessed this peer.
+    /// Makes the next flush of an endpoint fail. A null key means that the endpoint is unknown, so
+    /// this applies to every endpoint that has accessed this peer.
     #[cold]
     pub fn lose_accesses(&self, endpoint: EndpointKey, end: (Status, u32), state: &mut State) {
         let mut endpoints = vec![endpoint];
@@ -197,7 +199,7 @@ impl Core {
 
     /// Orders the accesses that were posted so far before those that are posted later.
     ///
-    /// Direct accesses are done when they are posted. Those that travel get a fence
+    /// Direct accesses are done when they are posted. Those that go through the lane get a fence
     /// behind them, and until that is complete, later ones follow them through the queue.
     pub fn fence(&mut self) {
         let Self { peers, state, .. } = self;

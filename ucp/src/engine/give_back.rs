@@ -1,4 +1,4 @@
-//! Operations that the application has let go of. A receive gives back what it has got, so that the
+//! Operations that the application has dropped. A receive gives back what it has got, so that the
 //! next one gets that in its turn, and the failure of an access is left for a flush to report.
 
 use std::ptr::NonNull;
@@ -10,7 +10,7 @@ use super::{Core, DepositKey, EndpointKey, PeerKey, Sender, State, Stored};
 use crate::protocol::Fetched;
 use crate::request::{Active, Body, Callback, Request, Task, What};
 
-/// What an operation is, as far as that matters when it is dropped.
+/// The kind of an operation, which decides what happens when it is dropped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
     /// A tagged receive.
@@ -24,7 +24,8 @@ pub enum Role {
 }
 
 impl Body {
-    /// The endpoint of a stream receive, or of a send or an access that was refused when it was posted.
+    /// The endpoint of a stream receive, or of a send or an access that was refused when it was
+    /// posted.
     fn tagged_endpoint(&self) -> EndpointKey {
         KeyData::from_ffi(self.tag).into()
     }
@@ -71,13 +72,13 @@ impl State {
 }
 
 impl Core {
-    /// The application has let go of a request, and will not look at its result.
+    /// Handles a request that the application has dropped without reading its result.
     ///
     /// A request that is still in progress afterwards runs `callback` when it completes.
     ///
     /// # Safety
-    /// The request was posted on this engine in this role, and it and its buffer stay valid until it
-    /// is complete.
+    /// The request was posted on this engine in this role, and it and its buffer stay valid until
+    /// it is complete.
     pub unsafe fn give_back(&mut self, request: NonNull<Request>, role: Role, callback: Callback) {
         // SAFETY: the request is valid, as this function requires.
         let results = unsafe { request.as_ref() }.results();
@@ -109,11 +110,11 @@ impl Core {
         // SAFETY: the request is valid, and the body is not used once the request has been moved.
         let Some(body) = (unsafe { Active::peek(request) }) else { return };
         let withdrawn = match (role, &body.task) {
-            // SAFETY: that task says that it is in the matcher.
+            // SAFETY: a request whose task is `Posted` is in the matcher.
             (_, Task::Posted { .. }) => Some(unsafe { self.state.matcher.withdraw(request) }),
             (_, &Task::Streaming { endpoint, .. }) => {
                 let stream = self.state.endpoints.stream(endpoint);
-                // SAFETY: that task says that it is among the stream's receives.
+                // SAFETY: a request whose task is `Streaming` is among the stream's receives.
                 let receive = stream.map(|stream| unsafe { stream.receives.remove(request) });
                 receive.inspect(|receive| self.restore_bytes(receive))
             }
@@ -121,7 +122,7 @@ impl Core {
                 let receive = self.state.deposits.unclaim(key);
                 receive.inspect(|receive| self.restore_deposit(key, receive))
             }
-            // It has completed, and only its callback is still to run.
+            // The request has completed, and only its callback is still to run.
             (Role::StreamReceive, _) => return self.restore_bytes(body),
             (Role::Flush, Task::Completed) => return self.state.failures.take_back(body),
             (Role::TagReceive, Task::Completed) => {
@@ -146,7 +147,8 @@ impl Core {
         }
     }
 
-    /// Notes that the application no longer wants a send to arrive, although it cannot be withdrawn.
+    /// Records that the application no longer wants a send to arrive, although it cannot be
+    /// withdrawn.
     ///
     /// # Safety
     /// The request is valid, and was posted on this engine.
@@ -157,8 +159,8 @@ impl Core {
         }
     }
 
-    /// Notes that nobody will see how a request ends. A close need not wait for such a send, and such
-    /// a flush leaves its failure for the next.
+    /// Records that nobody will see how a request ends. A close need not wait for such a send, and
+    /// such a flush leaves its failure for the next.
     ///
     /// # Safety
     /// The request is valid, and was posted on this engine.

@@ -29,7 +29,8 @@ fn put_header(kind: u8, mut header: Payload<'_>) -> Option<[u64; 3]> {
 }
 
 impl Peer {
-    /// Runs `handle`. Each use of this is a function of its own, so none pays for another's stack frame.
+    /// Runs `handle` unless an error is pending, and rejects the peer if it returns a fault. Each
+    /// instance is a separate function, so none pays for another's stack frame.
     #[inline(never)]
     fn guard(
         &mut self,
@@ -110,7 +111,9 @@ impl uct::Handler for Core {
 
     fn failed_over(&mut self, token: Token, transport: &'static str) {
         let Some(peer) = self.peers.get_mut(key(token)) else { return };
-        peer.lanes.iter_mut().for_each(|lanes| self.state.fail_over(lanes, transport));
+        if let Some(lanes) = &mut peer.lanes {
+            self.state.fail_over(lanes, transport);
+        }
         peer.refresh();
     }
 

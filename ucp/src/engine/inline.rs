@@ -1,5 +1,6 @@
-//! Operations that are done in their call, with no request: a message that goes straight into the lane,
-//! or an access to mapped memory. Each is done whole or not at all, and is otherwise [posted](super::post).
+//! Operations that are done in their call, with no request: a message that goes straight into the
+//! lane, or an access to mapped memory. Each is done whole or not at all, and is otherwise
+//! [posted](super::post).
 
 use uct::{Endpoint, Lane, Slot};
 
@@ -9,7 +10,8 @@ use crate::protocol::{Delivery, MessageId, Protocol, charge};
 use crate::request::Data;
 
 impl Peer {
-    /// Sends a whole message of `len` bytes after `lead` bytes of header, if only a few stores do it.
+    /// Sends a whole message of `len` bytes after `lead` bytes of header, if only a few stores do
+    /// it.
     ///
     /// # Safety
     /// With `EXPRESS`, as for [`Lane::send_express`].
@@ -41,7 +43,7 @@ impl Peer {
             },
         );
         if EXPRESS {
-            // SAFETY: the caller's promise.
+            // SAFETY: with `EXPRESS`, this function requires what `send_express` does.
             unsafe { lane.send_express(kind, lead + len, pack) }
         } else {
             lane.send_inline(kind, lead + len, pack)
@@ -56,7 +58,7 @@ impl Peer {
         len: usize,
         pack: impl FnOnce(&mut Slot<'_>),
     ) -> bool {
-        // SAFETY: it is not express.
+        // SAFETY: `send_by` has no requirements when `EXPRESS` is false.
         unsafe { self.send_by::<false>(kind, lead, len, pack) }
     }
 
@@ -68,7 +70,8 @@ impl Peer {
         tag: u64,
         memory: *const [u8],
     ) -> bool {
-        // SAFETY: the caller's promise, and the slot is made to hold the memory.
+        // SAFETY: this function requires that `memory` is readable and, with `EXPRESS`, what
+        // `send_express` does. The slot is sized for the tag and `memory`.
         unsafe {
             let payload = appending(memory);
             self.send_by::<EXPRESS>(
@@ -85,13 +88,13 @@ impl Peer {
     }
 }
 
-/// Only a closure that is an argument can be marked.
+/// Returns `pack` unchanged. A closure can take an inline attribute only as an argument.
 #[inline(always)]
 fn inlined<F: FnOnce(&mut Slot<'_>)>(pack: F) -> F {
     pack
 }
 
-/// What appends `memory` to a slot.
+/// Returns a closure that appends `memory` to a slot.
 ///
 /// # Safety
 /// The memory is readable, and fits every slot that the result is given.
@@ -99,13 +102,14 @@ fn inlined<F: FnOnce(&mut Slot<'_>)>(pack: F) -> F {
 unsafe fn appending(memory: *const [u8]) -> impl Fn(&mut Slot<'_>) {
     #[inline(always)]
     move |slot| {
-        // SAFETY: the caller's promise.
+        // SAFETY: `memory` is readable and fits the slot, as `appending` requires.
         unsafe { slot.push_raw(memory.cast(), memory.len()) }
     }
 }
 
 impl Core {
-    /// The peer of an endpoint that writes to mapped memory. The next flush fails if that peer dies.
+    /// The peer of an endpoint that writes to mapped memory. The next flush fails if that peer
+    /// dies.
     #[inline(always)]
     fn written_peer(&mut self, endpoint: EndpointKey) -> Option<&mut Peer> {
         match self.open_peer(endpoint)?.accesses.has_written {
@@ -132,12 +136,13 @@ impl Core {
         const WORD: usize = size_of::<u64>();
         let memory = data.as_contiguous()?;
         let len = memory.len();
-        // SAFETY: the caller vouches for the memory, and each slot below is made to hold it.
+        // SAFETY: `memory` is readable for a send or a put, as this function requires, and each
+        // slot below is sized to hold it.
         let payload = unsafe { appending(memory) };
         let is_done = match *action {
             Action::Send { endpoint, tag, synchronous: false }
             | Action::FastSend { endpoint, tag } => {
-                // SAFETY: the caller vouches for the memory.
+                // SAFETY: `memory` is readable for a send, as this function requires.
                 unsafe { self.open_peer(endpoint)?.send_tagged::<false>(tag, memory) }
             }
             Action::AmSend {
@@ -198,19 +203,22 @@ impl Core {
                 peer.accesses.unfenced |= is_sent;
                 is_sent
             }
-            // SAFETY: the caller vouches for the local memory, and the key is mapped.
+            // SAFETY: `memory` is readable for a put, as this function requires, and the key is
+            // mapped.
             Action::Put { endpoint, address, key, notify: None } => unsafe {
                 let put = |lane: &mut Lane| lane.put(memory, address, Some(&key.inner));
                 self.written_peer(endpoint)?.access_directly(key, len, put)
             },
-            // SAFETY: the caller vouches for the local memory, and the key is mapped.
+            // SAFETY: `memory` is writable for a get, as this function requires, and the key is
+            // mapped.
             Action::Get { endpoint, address, key } => unsafe {
                 let get = |lane: &mut Lane| lane.get(memory, address, Some(&key.inner));
                 self.open_peer(endpoint)?.access_directly(key, len, get)
             },
             Action::Atomic { endpoint, address, key, atomic, .. } if key.inner.is_mapped() => {
                 let (peer, mut old) = (self.written_peer(endpoint)?, 0u64);
-                // SAFETY: the key is mapped, the result is a local, and the caller vouches for the memory.
+                // SAFETY: the key is mapped, and `old` is a local. `memory` is writable for an
+                // atomic, as this function requires, and at most `len` bytes are copied to it.
                 unsafe {
                     let apply =
                         |lane: &mut Lane| lane.atomic(atomic, address, &key.inner, &mut old);

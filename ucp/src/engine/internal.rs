@@ -17,15 +17,15 @@ pub(crate) struct FlushGroup {
 }
 
 pub(crate) enum Purpose {
-    /// Nobody waits for it.
+    /// Nobody waits for the request.
     Background,
-    /// It reads or writes a region for a peer, and keeps the memory alive meanwhile.
+    /// The request reads or writes a region for a peer, and keeps the memory alive meanwhile.
     Access(PeerKey, #[expect(dead_code, reason = "it is only held")] Arc<Exposed>),
-    /// It sends from this copy: a put for a second time, or a send that has outlasted its endpoint.
+    /// The request sends from this copy: a retried put, or a send that has outlasted its endpoint.
     Copy(#[expect(dead_code, reason = "it is only held")] Vec<u8>),
-    /// It fills the next piece of an endpoint's stream.
+    /// The request fills the next piece of an endpoint's stream.
     StreamPiece(EndpointKey, Stored),
-    /// It fills the message of a deposit.
+    /// The request fills the message of a deposit.
     Deposit(DepositKey, Stored),
     FlushPart(GroupKey),
 }
@@ -56,7 +56,7 @@ pub(crate) fn empty_request(purpose: Purpose, task: Task) -> Active {
 }
 
 impl State {
-    /// A message that a request of the engine's own was to fill, if that has succeeded.
+    /// Returns the message that an internal request filled, or discards it if the request failed.
     fn keep_if_filled(&mut self, mut message: Stored, outcome: Status) -> Option<Stored> {
         if outcome.is_error() {
             self.discard(message);
@@ -82,7 +82,9 @@ impl Core {
         match purpose {
             Purpose::Background | Purpose::Copy(_) => {}
             Purpose::Access(peer, _) => {
-                self.peers.get_mut(peer).into_iter().for_each(|peer| peer.held -= 1)
+                if let Some(peer) = self.peers.get_mut(peer) {
+                    peer.held -= 1;
+                }
             }
             Purpose::Deposit(key, whole) => {
                 let whole = self.state.keep_if_filled(whole, outcome);

@@ -51,7 +51,7 @@ slotmap::new_key_type! {
     pub struct EndpointKey;
 }
 
-/// Memory is given back when it has been unused for between one and two of these.
+/// Memory is freed after it has been unused for one to two of these intervals.
 const TRIM_INTERVAL: Duration = Duration::from_secs(1);
 /// A sleep outlasts a timer by this much, so that the timer has expired when it ends.
 const TIMER_SLACK: Duration = Duration::from_millis(1);
@@ -110,7 +110,7 @@ impl Engine {
         events
     }
 
-    /// Something has changed that a sleeper on another thread or task has to see.
+    /// Wakes any thread or task that sleeps on the worker, so that it sees a change.
     #[inline(always)]
     pub fn notify_sleepers(&mut self) {
         if self.is_armed {
@@ -196,7 +196,7 @@ impl Core {
         0
     }
 
-    /// Gives memory back, a few peers at a time.
+    /// Frees unused memory, a few peers at a time.
     fn trim(&mut self) {
         const KEPT: usize = 64;
         if self.to_trim.is_empty() && self.last_trim.elapsed() >= TRIM_INTERVAL {
@@ -214,7 +214,9 @@ impl Core {
             self.state.announce(Event::Trim);
         }
         for key in self.to_trim.drain(self.to_trim.len().saturating_sub(PEERS_TRIMMED_PER_TICK)..) {
-            self.peers.get_mut(key).into_iter().for_each(|peer| peer.trim(&mut self.state));
+            if let Some(peer) = self.peers.get_mut(key) {
+                peer.trim(&mut self.state);
+            }
         }
         if self.to_trim.is_empty() {
             self.to_trim.shrink_to(KEPT);

@@ -1,8 +1,9 @@
-//! A peer: the connection to one other worker, and everything that waits on it. All the endpoints to
-//! that worker share it.
+//! A peer: the connection to one other worker, and everything that waits on it. All the endpoints
+//! to that worker share it.
 //!
-//! Three queues feed the lane. Notes go first, then the data that the peer has asked for, then new
-//! sends in the order of their posting. So a send that waits for credit holds up no answer.
+//! Three queues feed the lane. Control messages go first, then the data that the peer has asked
+//! for, then new sends in the order of their posting. So a send that waits for credit holds up no
+//! answer.
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -19,7 +20,8 @@ use crate::rma::Accesses;
 use crate::statistics::Counters;
 use crate::wireup::{Dial, Release};
 
-/// The messages that one call sends for one queue, so that a long transfer does not hold up the rest.
+/// The messages that one call sends for one queue, so that a long transfer does not hold up the
+/// rest.
 const MESSAGES_PER_TURN: usize = 256;
 
 /// The lanes that are in use.
@@ -28,7 +30,7 @@ pub(crate) struct Lanes {
     /// A second lane that reaches any memory, if the first does not.
     pub bulk: Option<Box<Lane>>,
     pub table: Rc<Table>,
-    /// The table's, one load nearer.
+    /// A copy of `table.counters`, which saves a load.
     pub counters: Arc<Counters>,
 }
 
@@ -39,7 +41,7 @@ impl Lanes {
     }
 }
 
-/// A job may have a hundred thousand of these in each process. What only a busy one needs is [`Work`].
+/// A process may have a hundred thousand peers, so what only a busy one needs is in [`Work`].
 #[derive(Default)]
 pub(crate) struct Peer {
     /// Messages shorter than this may go straight to the lane. Zero while anything must go first.
@@ -49,23 +51,24 @@ pub(crate) struct Peer {
     pub window: Window,
     pub lanes: Option<Lanes>,
     pub key: PeerKey,
-    /// Its name among the connections, which is its address's unless it is the far end of a loop.
-    /// `None` while a listener has not answered.
+    /// The peer's id among the connections, and its address. The id is the address's, except at the
+    /// far end of a loopback connection. `None` until a listener has answered.
     pub identity: Option<(PeerId, Address)>,
     pub dial: Dial,
     pub sends: Queue<Active>,
     pub work: Workload,
     pub accesses: Accesses,
     pub release: Release,
-    /// The last number that told a request or a pull from those before it.
+    /// The last serial number given to a request or a pull, which tells it from earlier ones.
     pub serial: u32,
-    /// How often this worker has revoked its offers to the peer.
+    /// How many times this worker has revoked the buffer addresses that it sent to the peer.
     pub revocations: u32,
-    /// Its offers and accesses that the worker holds.
+    /// How many of the peer's rendezvous requests and accesses the worker holds.
     pub held: u32,
-    /// How many endpoints the worker has made by itself for it, wrapping around.
+    /// How many endpoints the worker has made implicitly for this peer, wrapping around.
     pub channels: u16,
-    /// This worker has used an endpoint to it that was made from its address, and not by a listener.
+    /// This worker has used an endpoint to the peer that was made from its address, and not by a
+    /// listener.
     pub is_addressed: bool,
     /// An error is pending: the next progress ends the connection with it.
     pub has_pending_error: bool,
@@ -94,7 +97,7 @@ impl Peer {
         self.serial
     }
 
-    /// Whether notes wait for room in the lane.
+    /// Whether control messages wait for room in the lane.
     #[inline(always)]
     pub fn has_pending_control(&self) -> bool {
         self.work.has(|work| !work.control_queue.is_empty())
@@ -108,7 +111,9 @@ impl Peer {
     /// Counts a message whose data this worker moves.
     #[inline(always)]
     pub fn count(&self, protocol: Protocol, len: usize) {
-        self.lanes.iter().for_each(|lanes| lanes.counters.count(protocol, len));
+        if let Some(lanes) = &self.lanes {
+            lanes.counters.count(protocol, len);
+        }
     }
 
     /// Whether a new send may go to the lane without overtaking anything.
@@ -131,7 +136,7 @@ impl Peer {
             .map_or(0, |lanes| lanes.table.single_limit() as u32);
     }
 
-    /// Whether each progress must look at it.
+    /// Whether each progress must look at this peer.
     pub fn has_work(&self) -> bool {
         self.lanes.is_some() && (!self.sends.is_empty() || self.work.has(Work::is_running))
     }
@@ -149,7 +154,7 @@ impl Peer {
         }
     }
 
-    /// Sends a note, now if the lane has room.
+    /// Sends a control message, now if the lane has room.
     pub fn send_control(&mut self, control: ControlMessage, state: &mut State) {
         // Outside progress, nothing may come later to finish a burst.
         let pace = if state.is_progressing { Pace::Burst } else { Pace::Now };
@@ -174,7 +179,7 @@ impl Peer {
         Some(posted)
     }
 
-    /// Whether the notes so far arrive even if this worker never progresses again.
+    /// Whether the control messages so far arrive even if this worker never progresses again.
     pub fn is_control_sent(&mut self) -> bool {
         let Some(work) = self.work.get_mut() else { return true };
         if let Some(lanes) = &mut self.lanes {
@@ -183,8 +188,8 @@ impl Peer {
         work.control_queue.is_empty() && work.last_control.is_none()
     }
 
-    /// Completes a receive whose sender waits for a note. Until that has left, the receive is what
-    /// keeps the application progressing.
+    /// Completes a receive whose sender waits for a control message, once that message has left.
+    /// Until then, the pending receive keeps the application progressing.
     pub fn conclude_after_control(&mut self, request: Active, state: &mut State) {
         if self.is_control_sent() {
             return self.conclude(request, state);
@@ -193,7 +198,7 @@ impl Peer {
         state.schedule(self);
     }
 
-    /// Takes a new send, and gets it as far as it can go.
+    /// Queues a new send, and sends as much of it as the lane takes now.
     pub fn enqueue(&mut self, request: Active, state: &mut State) {
         let was_clear = self.is_clear();
         self.sends.push_back(request);
@@ -209,13 +214,13 @@ impl Peer {
         }
     }
 
-    /// Moves everything on that can move, and returns the number of events.
+    /// Advances all of this peer's work that can advance, and returns the number of events.
     pub fn serve(&mut self, state: &mut State) -> usize {
         let mut events = 0;
         if std::mem::take(&mut self.wants_top_up) {
             self.top_up(state);
         }
-        // The last note ends the burst, since this may be the worker's last progress.
+        // The last control message ends the burst, since this may be the worker's last progress.
         let pace = |left| if left > 1 { Pace::Burst } else { Pace::Now };
         while let Some(Work { control_queue, .. }) = self.work.get()
             && let (Some(&control), left) = (control_queue.front(), control_queue.len())
@@ -310,7 +315,7 @@ impl Peer {
     }
 
     /// Completes a request that the lane is done with. A process may exit after a close, and only
-    /// the note tells the stream's reader that it has ended in order.
+    /// the control message tells the stream's reader that it has ended in order.
     #[inline]
     fn conclude_sent(&mut self, mut request: Active, state: &mut State) {
         match request.remote().stage {
@@ -333,7 +338,7 @@ impl Peer {
         events
     }
 
-    /// Gives a request a name on the wire, unless it has one.
+    /// Gives a request an id on the wire, unless it has one.
     pub fn name(&mut self, request: &mut Active, state: &mut State) -> RequestId {
         let remote = request.remote();
         if remote.id == 0 {
@@ -348,7 +353,7 @@ impl Peer {
         remote.id
     }
 
-    /// Frees a request's name, if it has one.
+    /// Frees a request's wire id, if it has one.
     pub fn unname(&mut self, request: &mut Active, state: &mut State) {
         let (Task::Remote(remote), Some(work)) = (&mut request.task, self.work.get_mut()) else {
             return;
@@ -364,7 +369,8 @@ impl Peer {
         }
     }
 
-    /// Puts the close of an endpoint back in the queue, if it was waiting for the endpoint's requests.
+    /// Puts the close of an endpoint back in the queue, if it was waiting for the endpoint's
+    /// requests.
     pub fn resume_close(&mut self, endpoint: EndpointKey, state: &mut State) {
         let closers = &mut self.work.make().closers;
         closers
@@ -374,7 +380,8 @@ impl Peer {
         state.schedule(self);
     }
 
-    /// Keeps a request until the peer answers it. A close has no name, and waits for its endpoint.
+    /// Keeps a request until the peer answers it. A close has no wire id, and waits for its
+    /// endpoint.
     pub fn await_answer(&mut self, mut request: Active) {
         let work = self.work.make();
         match work.awaiting.place(request.remote().id) {
@@ -387,7 +394,7 @@ impl Peer {
         self.work.get_mut()?.awaiting.place(id)?.as_mut()
     }
 
-    /// Takes out a request that awaits the peer. It keeps its name.
+    /// Takes out a request that awaits the peer. It keeps its wire id.
     pub fn take_awaiting(&mut self, id: RequestId) -> Option<Active> {
         self.work.get_mut()?.awaiting.place(id)?.take()
     }
@@ -395,18 +402,23 @@ impl Peer {
     /// Completes a request that this peer held, and frees what it had here.
     pub fn conclude(&mut self, mut request: Active, state: &mut State) {
         self.unname(&mut request, state);
-        self.work.get_mut().into_iter().for_each(|work| work.offloads.release(&request));
+        if let Some(work) = self.work.get_mut() {
+            work.offloads.release(&request);
+        }
         let end = (request.outcome, request.cause);
         if let Task::Remote(remote) = &mut request.task {
             match &mut remote.what {
                 What::Am { header, .. } => {
-                    header.take().into_iter().for_each(|header| state.store.put(header))
+                    if let Some(header) = header.take() {
+                        state.store.put(header);
+                    }
                 }
                 What::Flush(FlushKind::Fence) => {
                     self.accesses.fences -= 1;
                     self.accesses.is_fence_out = false;
                 }
-                // The part of a worker's flush belongs to no endpoint, and completes with its group.
+                // The part of a worker's flush belongs to no endpoint, and completes with its
+                // group.
                 What::Flush(_) if !remote.endpoint.is_null() => {
                     state.failures.note_completion(&request)
                 }
@@ -428,7 +440,7 @@ impl Peer {
         if self.work.has(|work| !work.pulls.is_empty()) { rest.min(Rest::Briefly) } else { rest }
     }
 
-    /// Gives back what a busy spell has left behind.
+    /// Returns the credit, window and memory that are left unused after a busy period.
     pub fn trim(&mut self, state: &mut State) {
         let Some(lanes) = &mut self.lanes else { return };
         lanes.messages.trim();
@@ -438,7 +450,7 @@ impl Peer {
             work.aborted.clear();
         }
         self.propose_release(state);
-        // This forgets the ticket of a note that has left.
+        // This forgets the ticket of a control message that has left.
         self.is_control_sent();
         self.work.trim();
     }

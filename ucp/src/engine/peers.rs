@@ -1,7 +1,7 @@
-//! A worker's peers, and the short cut from an endpoint to its own.
+//! A worker's peers, and the shortcut from an endpoint to its own.
 //!
-//! Going by keys takes two lookups that depend on each other. So [`Shortcuts`] keeps the addresses of
-//! the peers that were used last, and whatever would make one wrong removes it.
+//! Going by keys takes two lookups that depend on each other. So [`Shortcuts`] keeps the addresses
+//! of the peers that were used last, and whatever would make one wrong removes it.
 
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
@@ -19,7 +19,8 @@ impl Deref for Placed {
 
     #[inline(always)]
     fn deref(&self) -> &Peer {
-        // SAFETY: it owns the peer, and a short cut is followed only while the whole core is borrowed.
+        // SAFETY: `self` owns the peer, and a shortcut is followed only while the whole core is
+        // borrowed.
         unsafe { self.0.as_ref() }
     }
 }
@@ -27,19 +28,19 @@ impl Deref for Placed {
 impl DerefMut for Placed {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut Peer {
-        // SAFETY: as for `deref`.
+        // SAFETY: `self` owns the peer and is borrowed mutably, so no shortcut is being followed.
         unsafe { self.0.as_mut() }
     }
 }
 
 impl Drop for Placed {
     fn drop(&mut self) {
-        // SAFETY: it came from a box.
+        // SAFETY: the pointer came from `Box::leak` in `Peers::add`, and `self` owns it.
         drop(unsafe { Box::from_raw(self.0.as_ptr()) });
     }
 }
 
-/// Peers come and go only by its own methods.
+/// The worker's peers. Only this type's methods add or remove one, which keeps shortcuts valid.
 #[derive(Default)]
 pub(crate) struct Peers(SlotMap<PeerKey, Placed>);
 
@@ -52,7 +53,7 @@ impl Peers {
     pub fn remove(&mut self, key: PeerKey, state: &mut State) -> Option<Box<Peer>> {
         state.endpoints.shortcuts = Shortcuts::default();
         let placed = ManuallyDrop::new(self.0.remove(key)?);
-        // SAFETY: it came from a box, and no short cut to it is left.
+        // SAFETY: the pointer came from `Box::leak` in `add`, and the shortcuts were just cleared.
         Some(unsafe { Box::from_raw(placed.0.as_ptr()) })
     }
 
@@ -155,7 +156,8 @@ impl Core {
                 peer
             }
         };
-        // SAFETY: the peer has not been removed, and all of them are borrowed.
+        // SAFETY: removing a peer clears the shortcuts, so this one is alive. `&mut self` borrows
+        // all peers.
         Some(unsafe { peer.as_mut() })
     }
 }

@@ -17,7 +17,8 @@ impl Engine {
     /// As for [`raw::Worker::post`](crate::raw::Worker::post).
     #[inline(always)]
     pub unsafe fn post(&mut self, action: Action<'_>, data: Data, memory: NonNull<Request>) {
-        // SAFETY: the caller's promise.
+        // SAFETY: `memory` and the buffer of `data` stay valid until the request is complete, as
+        // this function requires.
         let request = |tag, task| unsafe { Active::new(memory, data, tag, task) };
         let action = match action {
             Action::Receive { tag, mask } => {
@@ -80,7 +81,8 @@ impl Engine {
                 if self.transport.has_news() {
                     self.notice_dead_owner(Some(endpoint));
                 }
-                // A flush is how programs check a new endpoint. One that cannot be bound fails it below.
+                // A flush is how programs check a new endpoint. One that cannot be bound fails it
+                // below.
                 let _ = self.bind(endpoint);
                 self.core.post_flush(request, endpoint, FlushKind::Flush)
             }
@@ -131,7 +133,8 @@ impl Engine {
         }
     }
 
-    /// Fails a send or an access as it is posted. A flush reports that only if the caller does not look.
+    /// Fails a send or an access as it is posted. A flush reports that only if the caller does not
+    /// look.
     #[cold]
     pub fn refuse(&mut self, mut request: Active, endpoint: EndpointKey, error: &Error) {
         (request.task, request.tag) = (Task::Refused, endpoint.data().as_ffi());

@@ -1,5 +1,5 @@
-//! What a worker's protocols share, apart from the peers. It is a separate struct so that a protocol
-//! can borrow it together with one peer.
+//! What a worker's protocols share, apart from the peers. It is a separate struct so that a
+//! protocol can borrow it together with one peer.
 
 use std::collections::{HashMap, VecDeque};
 use std::rc::Rc;
@@ -28,10 +28,12 @@ const CAUSES_KEPT: usize = 64;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Api {
     /// Every operation returns its errors, so every endpoint counts as handling them. A close waits
-    /// for the peer to take its sends. Active messages count against the budget until they are dropped.
+    /// for the peer to take its sends. Active messages count against the budget until they are
+    /// dropped.
     Rust,
-    /// As in UCX: an endpoint has error handling only if it asks for that, a close does not depend on
-    /// the peer's receives, and an active message is the application's once its handler is called.
+    /// As in UCX: an endpoint has error handling only if it asks for that, a close does not depend
+    /// on the peer's receives, and an active message is the application's once its handler is
+    /// called.
     C,
 }
 

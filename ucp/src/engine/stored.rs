@@ -19,7 +19,7 @@ use crate::request::{Data, Handle};
 pub(crate) const DATA_OFFSET: usize = 128;
 /// Larger messages are allocated one by one.
 const LARGEST_POOLED: usize = 1 << 20;
-/// In place of the class of a message that is [pinned](Stored::pin), and of one that was freed since.
+/// Values of `class` for a message that is [pinned](Stored::pin), and for one freed while pinned.
 const PINNED: u8 = u8::MAX;
 const FREED_WHILE_PINNED: u8 = u8::MAX - 1;
 
@@ -27,12 +27,12 @@ const FREED_WHILE_PINNED: u8 = u8::MAX - 1;
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Sender {
     Nothing,
-    /// To hear that its request with this id, from its endpoint on this channel, was matched.
+    /// An ATS that says that its request `id`, from its endpoint on `channel`, was matched.
     Match {
         id: u64,
         channel: u64,
     },
-    /// To be asked for the payload, which is not here. In its place are the keys to it, if any.
+    /// A request for the payload, which is not here. The rkeys, if any, are stored in its place.
     Rts(Rts),
     /// Nothing any more. The payload, of this length, is in a deposit.
     Deposit(DepositKey, usize),
@@ -51,11 +51,11 @@ pub(crate) struct Meta {
     /// Where an active message's reply goes; null if it wants none.
     pub reply: EndpointKey,
     pub sender: Sender,
-    /// It counts against the worker's budget.
+    /// The message counts against the worker's budget.
     pub is_charged: bool,
     class: u8,
     header_len: u16,
-    /// Its place in the worker's order of arrival, or in its stream. Both wrap around.
+    /// The message's place in the worker's order of arrival, or in its stream. Both wrap around.
     pub arrival: u32,
     /// The payload that is here is `start..end`.
     start: usize,
@@ -103,7 +103,7 @@ impl Stored {
         self.0.as_ptr().cast::<u8>().wrapping_add(DATA_OFFSET)
     }
 
-    /// The bytes that it has room for, with its header.
+    /// The bytes that the message has room for, with its header.
     #[inline]
     pub fn size(&self) -> usize {
         self.capacity + self.header_len as usize
@@ -146,7 +146,8 @@ impl Stored {
         self.end = self.capacity;
     }
 
-    /// Keeps its memory from being reused, even if it is freed, until it is [unpinned](Store::unpin).
+    /// Keeps the message's memory from being reused, even if it is freed, until it is
+    /// [unpinned](Store::unpin).
     #[inline]
     pub fn pin(&mut self) -> Pin {
         Pin(self.0, std::mem::replace(&mut self.class, PINNED))
@@ -222,8 +223,8 @@ unsafe impl Handle for Stored {
 #[derive(Default)]
 pub(crate) struct Store(Vec<Pool>);
 
-/// The index of the pool for this many bytes, which are at least `DATA_OFFSET`. It is below 254, and
-/// past that of every pool for a size above `LARGEST_POOLED`.
+/// The index of the pool for this many bytes, which are at least `DATA_OFFSET`. It is below 254,
+/// and past that of every pool for a size above `LARGEST_POOLED`.
 #[inline(always)]
 fn class_of(size: usize) -> usize {
     let lines = (size - 1) / 64;

@@ -1,4 +1,4 @@
-//! What the engine does when a time has come: ending waits for a peer that does not answer.
+//! The engine's timers, which end waits for a peer that does not answer.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -38,7 +38,7 @@ pub(crate) struct Deadlines {
     pub closes: Timers<EndpointKey>,
     /// Connections that end even if the peer does not agree, each with whether it was aborted.
     pub releases: Timers<(PeerKey, bool)>,
-    /// The next progress looks at the time.
+    /// The next progress runs the expired timers.
     pub is_due: bool,
 }
 

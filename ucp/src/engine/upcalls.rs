@@ -1,8 +1,9 @@
-//! What waits until the engine is no longer borrowed, since it runs the user's code. It runs in the
-//! order in which it was queued.
+//! Upcalls run the user's code, so they wait until the engine is no longer borrowed. They run in
+//! the order in which they were queued.
 //!
-//! Most upcalls are completions, which cost only a link. Whatever else is queued first moves the
-//! completions before it into the general queue, so that it keeps its place behind them.
+//! Most upcalls are completions, which cost only an intrusive list link. Whatever else is queued
+//! first moves the completions before it into the general queue, so that it keeps its place behind
+//! them.
 
 use std::collections::VecDeque;
 
@@ -26,14 +27,14 @@ pub(crate) enum Upcall {
     Event,
 }
 
-/// The places that the general queue has from the start, and keeps.
+/// The initial and minimum capacity of the general queue.
 const ROOM: usize = 64;
 
 pub(crate) struct Upcalls {
     /// One of the queues may hold something.
     pub any: bool,
     general: VecDeque<Upcall>,
-    /// They come after everything in `general`.
+    /// These completions come after everything in `general`.
     completions: Queue<Active>,
     events: VecDeque<Event>,
 }

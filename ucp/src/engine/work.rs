@@ -29,11 +29,11 @@ impl Tickets {
     }
 }
 
-/// A request's name on the wire: a serial number in the high half, and its place, from one, in the
-/// low. The serial number tells it from a request that had the place before. Zero names nothing.
+/// A request's id on the wire: a serial number in the high half, and its slot, counted from one, in
+/// the low half. The serial number tells it from the slot's earlier requests. Zero is no request.
 pub(crate) type RequestId = u64;
 
-/// Every request that has a name on the wire. It is here while it awaits the peer.
+/// A slot for each request that has a wire id. The request is in it while it awaits the peer.
 #[derive(Default)]
 pub(crate) struct Names(Slab<(RequestId, Option<Active>)>);
 
@@ -58,7 +58,7 @@ impl Names {
         self.0.get_mut(Self::index(id)).filter(|entry| entry.0 == id).map(|entry| &mut entry.1)
     }
 
-    /// Returns whether the name was in use.
+    /// Frees an id, and returns whether it was in use.
     #[inline]
     pub fn remove(&mut self, id: RequestId) -> bool {
         self.place(id).is_some() && self.0.try_remove(Self::index(id)).is_some()
@@ -72,9 +72,9 @@ impl Names {
 #[derive(Default)]
 pub(crate) struct Work {
     pub control_queue: VecDeque<ControlMessage>,
-    /// The ticket of the last note that the lane did not pass on at once.
+    /// The ticket of the last control message that the lane did not pass on at once.
     pub last_control: Option<Ticket>,
-    /// Receives that have their data, and wait for the notes that say so to leave.
+    /// Receives that have their data, and wait for their acknowledgments to leave.
     pub answered: Queue<Active>,
     pub transfers: Queue<Active>,
     pub awaiting: Names,
@@ -84,22 +84,22 @@ pub(crate) struct Work {
     pub assembly: Option<Assembly>,
     pub pulls: Pulls,
     pub offloads: Offloads,
-    /// The stream that was heard from last.
+    /// The channel and endpoint of the stream that last received a message.
     pub last_stream: Option<(u64, EndpointKey)>,
     /// The peer's channels that were told of a refused access since its last flush.
     pub refused: HashSet<u64>,
-    /// The peer's channels that it has aborted, for as long as the worker holds offers of the peer's.
+    /// The channels that the peer has aborted, kept while the worker holds any RTS from it.
     pub aborted: HashSet<u64>,
     /// Why the connection must end, until the engine gets to it.
     pub pending_error: Option<Error>,
-    /// What the peer has done to bring that about.
+    /// The peer's fault that caused `pending_error`, if any.
     pub fault: Option<Fault>,
-    /// It was [needed](Workload::make) since the last trim.
+    /// The work was [needed](Workload::make) since the last trim.
     was_needed: bool,
 }
 
 impl Work {
-    /// Whether some of it moves on without a word from the peer.
+    /// Whether any of the work can advance without a message from the peer.
     #[inline]
     pub fn is_running(&self) -> bool {
         !self.control_queue.is_empty()
@@ -153,7 +153,7 @@ impl Workload {
         self.get().is_some_and(what)
     }
 
-    /// For adding to it.
+    /// Returns the work to add to, and allocates it if there is none.
     #[inline(always)]
     pub fn make(&mut self) -> &mut Work {
         #[cold]
@@ -166,7 +166,7 @@ impl Workload {
         work
     }
 
-    /// Gives back what a busy spell has left behind.
+    /// Frees the memory that is left unused after a busy period.
     pub fn trim(&mut self) {
         const KEPT: usize = 256;
         self.0.take_if(|work| !std::mem::take(&mut work.was_needed) && work.is_empty());

@@ -1,7 +1,7 @@
 //! What happens to each message that arrives from a peer.
 //!
 //! A peer sends one eager message at a time, so there is one assembly for each peer. An unexpected
-//! message is offered to receives only once it is whole.
+//! message is matched against receives only once it is whole.
 
 use ucs::Status;
 use uct::{Flow, Payload};
@@ -70,8 +70,8 @@ impl Peer {
         Ok(message)
     }
 
-    /// Makes the record of a message: with room for its payload, or with its offer and room
-    /// for the keys that follow that.
+    /// Makes the record of a message: with room for its payload, or with its RTS and room for the
+    /// rkeys that follow it.
     pub fn record(
         &mut self,
         envelope: &Envelope,
@@ -165,7 +165,7 @@ impl Peer {
             Some(Assembly::Receive { request, .. }) => {
                 state.matcher.note_match();
                 match request.task {
-                    // It has answered a synchronous send.
+                    // The receive has acknowledged a synchronous send.
                     Task::Remote(_) => self.conclude_after_control(request, state),
                     _ => state.complete(request),
                 }
@@ -254,7 +254,7 @@ impl Peer {
         Ok(())
     }
 
-    /// A receive has matched an offer, so the peer is no longer waited for in vain.
+    /// Records that a receive at the peer has matched the RTS with this id.
     pub fn handle_matched(&mut self, id: u64) {
         if let Some(remote) = self.awaiting_mut(id).map(|request| request.remote())
             && remote.stage.is_unmatched()
@@ -263,7 +263,7 @@ impl Peer {
         }
     }
 
-    /// An id that names nothing is that of a request that was given up, so it is no fault.
+    /// An unknown id belongs to a request that was given up, so it is not a protocol error.
     fn handle_ats(&mut self, id: u64, status: Status, value: u64, state: &mut State) -> Handled {
         let Some(mut request) = self.take_awaiting(id) else { return Ok(()) };
         let lacks_data =

@@ -1,9 +1,9 @@
-//! Flow control. An eager message spends credit that its receiver has granted, so what a worker holds
-//! for unexpected messages, plus all the credit that is out, never exceeds its budget.
+//! Flow control. An eager message spends credit that its receiver has granted, so what a worker
+//! holds for unexpected messages, plus all the credit that is out, never exceeds its budget.
 //!
 //! The receiver grants more when half is spent, whether or not the messages were received. A sender
-//! that runs out says how much it needs, and waits. If the budget cannot cover that, the answer is a
-//! denial, and its messages are rendezvous until credit comes again. If that holds the job still, the
+//! that runs out says how much it needs, and waits. If the budget cannot cover that, the answer is
+//! a denial, and its messages are rendezvous until credit comes again. If that stalls the job, the
 //! budget may [grow](super::shortage).
 
 use std::sync::Arc;
@@ -84,7 +84,7 @@ impl Budget {
         !self.starved.is_empty()
     }
 
-    /// The memory that it stands for now.
+    /// The memory that the budget stands for now.
     pub fn memory(&self) -> usize {
         self.total.saturating_add(self.total / 4)
     }
@@ -149,7 +149,7 @@ impl Budget {
             .take(|free| needed.saturating_add(wanted.min(share(free.saturating_sub(needed)))));
         allowance.left += granted.unwrap_or(0);
         allowance.counted = allowance.left;
-        // With nothing granted, the next word comes from the peer, when it needs more.
+        // With nothing granted, no top-up is due: the peer asks when it needs more.
         allowance.low =
             if granted.is_some_and(|granted| granted > OVERHEAD) { allowance.left / 2 } else { 0 };
         granted
@@ -259,7 +259,8 @@ impl Peer {
     /// Grants credit that the peer has not asked for.
     pub fn top_up(&mut self, state: &mut State) {
         if self.allowance.is_starved {
-            // It will not ask again, so all that it spends is counted, towards feeding it.
+            // A starved peer will not ask again, so all that it spends is counted towards its next
+            // grant.
             state.budget.count(&mut self.allowance);
             self.allowance.low = self.allowance.left;
         } else if let Some(amount @ 1..) =
@@ -318,7 +319,7 @@ impl Peer {
         Ok(())
     }
 
-    /// Gives back what a busy spell has left, once it is over.
+    /// Returns surplus credit to the peer, if none was spent since the last trim.
     pub fn return_idle_credit(&mut self, state: &mut State) {
         let left = self.credit.left as u32;
         let was_idle = std::mem::replace(&mut self.credit.left_at_trim, left) == left;

@@ -1,7 +1,7 @@
 //! Deposits: rendezvous whose data the receiver fetches into its own memory, before any receive has
 //! matched them. That completes a send that [must not wait](super::Reason) for its receive.
 //!
-//! A deposit counts against the budget. The record of the offer keeps its place among the unexpected
+//! A deposit counts against the budget. The record of the RTS keeps its place among the unexpected
 //! messages or in its stream, and from then on stands for the deposit.
 
 use std::collections::BTreeMap;
@@ -14,7 +14,8 @@ use crate::engine::internal::{self, Purpose};
 use crate::engine::{Core, DepositKey, Peer, PeerKey, Sender, State, Stored};
 use crate::request::{Active, Data, Task};
 
-/// The end of a deposit: its data, as far as there is any, and the status and cause for its receive.
+/// The end of a deposit: its data, as far as there is any, and the status and cause for its
+/// receive.
 pub(crate) type Fetched = (Option<Stored>, (Status, u32));
 
 enum Deposit {
@@ -26,8 +27,8 @@ enum Deposit {
 #[derive(Default)]
 pub(crate) struct Deposits {
     all: SlotMap<DepositKey, Deposit>,
-    /// The active messages that are offers for lack of credit, by their peers and ids. The
-    /// application holds their records, so what becomes of them is noted here until it gives them back.
+    /// The active messages that came as an RTS for lack of credit, by peer and id. The application
+    /// holds their records, so changes are kept here until it gives them back.
     messages: BTreeMap<(PeerKey, u64), Sender>,
 }
 
@@ -41,7 +42,7 @@ impl Deposits {
         self.all.keys().collect()
     }
 
-    /// Lets the offer of an active message be deposited while the application holds its record.
+    /// Lets the RTS of an active message be deposited while the application holds its record.
     pub fn track(&mut self, peer: PeerKey, rts: Rts) {
         self.messages.insert((peer, rts.id), Sender::Rts(rts));
     }
@@ -78,15 +79,15 @@ impl Deposits {
 }
 
 impl Peer {
-    /// Starts to fetch an offer that the worker holds, if the budget has room for it. Returns what
-    /// stands for the offer from now on.
+    /// Starts to fetch the data of an RTS that the worker holds, if the budget has room. Returns
+    /// what replaces the RTS in the message's record.
     pub fn deposit(&mut self, rts: Rts, state: &mut State) -> Option<Sender> {
         if self.has_ended(rts.channel, state) || !state.budget.reserve(charge(rts.len)) {
             return None;
         }
         let whole = self.hold_paid(rts.len, [][..].into(), state).ok()?;
         let (key, data) = (state.deposits.open(), Data::contiguous(whole.data(), rts.len));
-        // SAFETY: the data is that of the message, which the purpose keeps.
+        // SAFETY: `data` is the payload of `whole`, which the purpose keeps alive.
         let mut request =
             unsafe { internal::request(Purpose::Deposit(key, whole), data, Task::Committed) };
         request.receive_from(rts.channel);
@@ -95,7 +96,8 @@ impl Peer {
         Some(Sender::Deposit(key, rts.len))
     }
 
-    /// Deposits a held message if its sender expects that. Returns false if there is no room for it.
+    /// Deposits a held message if its sender expects that. Returns false if there is no room for
+    /// it.
     pub fn deposit_if_expected(&mut self, sender: &mut Sender, state: &mut State) -> bool {
         match *sender {
             Sender::Rts(rts)
@@ -132,7 +134,7 @@ impl Peer {
 }
 
 impl Core {
-    /// Deposits every offer whose sender expects that. Returns whether there was room for them all.
+    /// Deposits every RTS whose sender expects that. Returns whether there was room for them all.
     pub fn deposit_waiting_sends(&mut self) -> bool {
         let (Self { peers, state, .. }, mut has_room) = (self, true);
         let mut update = |peer: PeerKey, sender: &mut Sender, state: &mut State| {

@@ -1,8 +1,9 @@
-//! What a peer can make a worker hold beside its budget, and what becomes of one that asks for more.
+//! What a peer can make a worker hold beside its budget, and what becomes of one that asks for
+//! more.
 //!
-//! A sender keeps within a *window* of offers that await their receives, and the receiver grows that
-//! window when a [shortage](super::shortage) calls for it. So only a peer that breaks the protocol
-//! meets the limits here.
+//! A sender keeps within a *window* of rendezvous requests that await their receives, and the
+//! receiver grows that window when a [shortage](super::shortage) calls for it. So only a peer that
+//! breaks the protocol meets the limits here.
 
 use ucs::{Error, Status};
 use uct::Flow;
@@ -10,16 +11,17 @@ use uct::Flow;
 use super::{ControlMessage, Fault, Handled, Limit};
 use crate::engine::{DATA_OFFSET, EndpointKey, Peer, Sender, State};
 
-/// The offers and synchronous sends that may await one peer's receives, until the window grows.
+/// The rendezvous requests and synchronous sends that may await one peer's receives, until the
+/// window grows.
 pub(super) const FIRST_WINDOW: u32 = 1 << 18;
 /// The accesses that await one peer's answer. Later ones wait in the queue.
 const MOST_ACCESSES: u32 = 1 << 17;
-/// The most offers and accesses that are held for one peer, and the most notes that it has not read,
-/// while no window has grown.
+/// The most rendezvous requests and accesses that are held for one peer, and the most control
+/// messages that it has not read, while no window has grown.
 const MOST_HELD: usize = 2 * FIRST_WINDOW as usize;
 /// The endpoints that a worker makes by itself for one peer's streams and replies.
 const MOST_CHANNELS: usize = 1 << 16;
-/// They are counted each time that this many more were made.
+/// A peer's endpoints are counted each time that this many more were made.
 const CHANNELS_PER_COUNT: u16 = 1 << 10;
 
 /// The two windows of a connection.
@@ -27,12 +29,13 @@ const CHANNELS_PER_COUNT: u16 = 1 << 10;
 pub(crate) struct Window {
     /// What the peer has added to this worker's window.
     received: u32,
-    /// The most by which this worker's own sends have passed the first window. Each can add a control
-    /// message to the queue, for which the peer is not to blame.
+    /// The most by which this worker's own sends have passed the first window. Each can add a
+    /// control message to the queue, for which the peer is not to blame.
     pub excess: usize,
     /// What this worker has added to the peer's window.
     pub granted: u32,
-    /// The places that the headers of this worker's offered active messages take, beyond one each.
+    /// The places that the headers of this worker's rendezvous active messages take, beyond one
+    /// each.
     pub headers: u32,
     /// The peer knows that this worker's next send waits for the window.
     pub has_reported: bool,
@@ -53,7 +56,7 @@ impl Window {
 }
 
 impl Fault {
-    /// What one worker, the culprit, has done to another.
+    /// Makes the error that says what one worker, the culprit, has done to the other.
     fn explain(self, culprit: &str, victim: &str) -> Error {
         match self {
             Self::Malformed => {
@@ -79,7 +82,7 @@ impl Peer {
         self.id().map(|id| id.to_string()).unwrap_or_default()
     }
 
-    /// Has the connection ended, once the transports are no longer borrowed.
+    /// Marks the connection to be ended for the peer's fault, once the transports are not borrowed.
     #[cold]
     pub fn reject(&mut self, fault: Fault, state: &mut State) -> Flow {
         if !self.has_pending_error {
@@ -104,14 +107,14 @@ impl Peer {
         self.work.get()?.pending_error.clone()
     }
 
-    /// What the peer has done to bring that about.
+    /// The peer's fault that caused the pending error, if any.
     pub fn fault(&self) -> Option<Fault> {
         self.work.get()?.fault
     }
 
     pub fn fail_soon(&mut self, error: Error, state: &mut State) {
         (self.work.make().pending_error, self.has_pending_error) = (Some(error), true);
-        // Without credit, whatever else it has sent is refused too.
+        // Without credit, whatever else the peer has sent is refused too.
         state.budget.reclaim(&std::mem::take(&mut self.allowance));
         self.single_limit = 0;
         state.schedule(self);
@@ -156,7 +159,7 @@ impl Peer {
         Ok(())
     }
 
-    /// Counts in an offer or an access that is held for the peer.
+    /// Counts an RTS or an access that is held for the peer.
     #[inline]
     pub fn hold_one(&mut self, state: &mut State) {
         self.held += 1;
@@ -170,7 +173,8 @@ impl Peer {
         }
     }
 
-    /// The endpoint that is [paired](crate::endpoint::Endpoints::pair) with one of the peer's channels.
+    /// The endpoint that is [paired](crate::endpoint::Endpoints::pair) with one of the peer's
+    /// channels.
     pub fn counterpart(
         &mut self,
         channel: u64,
@@ -192,7 +196,8 @@ impl Peer {
         Some(key)
     }
 
-    /// Drops the offers of a peer that has made too many. Those of any other stay, to fail their receives.
+    /// Drops the rendezvous requests of a peer that has sent too many. After any other error they
+    /// stay, so that the receives that match them fail.
     pub fn drop_excess(&self, state: &mut State) {
         if self.fault() != Some(Fault::Excess) {
             return;

@@ -1,10 +1,9 @@
 //! The protocols that all kinds of message share.
 //!
 //! A message travels *eagerly*, in one piece or in fragments, if the receiver has granted [credit]
-//! for it. Otherwise, and when it is large, it becomes a [rendezvous]: the sender offers it, and
+//! for it. Otherwise, and when it is large, it becomes a [rendezvous]: the sender sends an RTS, and
 //! once it is matched the receiver [pulls](pull) it from the sender's memory, has its
-//! [adapter](offload) read it, or asks for it.
-//! The [table] says which is cheapest.
+//! [adapter](offload) read it, or asks for it. The [table] says which is cheapest.
 
 mod arrival;
 mod credit;
@@ -40,9 +39,9 @@ pub enum Delivery {
     /// As the protocol table says.
     #[default]
     Auto,
-    /// It is sent at once, unless the receiver has no room for it.
+    /// The message is sent at once, unless the receiver has no room for it.
     Eager,
-    /// Its data moves only when the receiver asks for it.
+    /// The data moves only when the receiver asks for it.
     Rendezvous,
 }
 
@@ -51,7 +50,7 @@ pub enum Delivery {
 pub(crate) enum Fault {
     Malformed,
     NoMemory,
-    /// It has passed one of the [limits].
+    /// The peer has exceeded one of the [limits].
     Excess,
 }
 

@@ -16,15 +16,15 @@ use crate::engine::internal::{self, Purpose};
 use crate::engine::{EndpointKey, Lanes, Peer, State};
 use crate::request::{Active, Data, Remote, Stage, Task, What};
 
-/// It is used for a peer whose lane reaches registered memory.
+/// The adapter's work for a peer whose lane reaches registered memory.
 #[derive(Default)]
 pub(crate) struct Offloads {
-    /// In the order in which they complete. A receive has the offer that it reads.
+    /// Posted operations, in the order in which they complete. A receive has the RTS that it reads.
     running: VecDeque<(Ticket, Active, Option<Rts>)>,
     /// Receives for which the lane had no room.
     waiting: VecDeque<(Active, Rts, Rkeys)>,
-    /// By the address of the send, with `None` if it is not to be read. It is kept while the offer
-    /// waits for room, so it is made once.
+    /// Registered send buffers, by the address of the request; `None` if the buffer is not to be
+    /// read. An entry is kept while the RTS waits for room, so the buffer is registered once.
     exposures: HashMap<usize, Option<Exposure>>,
     flush: Option<Ticket>,
 }
@@ -59,7 +59,7 @@ impl Offloads {
 }
 
 impl Peer {
-    /// Whether its lane reaches registered memory.
+    /// Whether the peer's lane reaches registered memory.
     #[inline]
     pub fn has_adapter(&self) -> bool {
         self.lanes.as_ref().is_some_and(|lanes| lanes.table.messages.rma == Rma::Registered)
@@ -74,8 +74,8 @@ impl Peer {
         Some((&mut self.work.get_mut()?.offloads, &mut self.lanes.as_mut()?.messages))
     }
 
-    /// Whether the first `len` bytes of a send's or a receive's buffer are so costly to register that
-    /// they had better move by `copy`.
+    /// Whether the first `len` bytes of a send's or a receive's buffer are so costly to register
+    /// that they had better move by `copy`.
     #[inline(never)]
     pub fn would_copy(&self, request: &Active, len: usize, copy: Protocol, is_send: bool) -> bool {
         let (Some(lanes), Some(memory)) = (&self.lanes, request.data.as_contiguous()) else {
@@ -86,7 +86,7 @@ impl Peer {
         surcharge.is_some_and(|surcharge| lanes.table.is_cheaper(copy, len, surcharge))
     }
 
-    /// The keys with which the receiver may read a send's buffer, if that is how it is to move.
+    /// The rkeys with which the receiver may read a send's buffer, if that is how it is to move.
     pub fn expose(&mut self, request: &mut Active) -> Option<Rkeys> {
         let memory = request.data.as_contiguous()?;
         let is_read = self.lanes.as_ref()?.table.transfer(memory.len()) == Protocol::Get
@@ -102,12 +102,12 @@ impl Peer {
         exposures.entry(request.address()).or_insert(exposure).as_ref().map(Exposure::keys)
     }
 
-    /// The length of the keys that follow an offer.
+    /// The length of the rkeys that follow an RTS.
     pub fn keys_len(&self, rts: &Rts) -> usize {
         if self.has_adapter() && rts.address != 0 { Rkeys::LEN } else { 0 }
     }
 
-    /// Like [`accept`](Self::accept), for an offer that `keys` may have followed.
+    /// Like [`accept`](Self::accept), for an RTS that `keys` may have followed.
     pub fn accept_with_keys(
         &mut self,
         mut request: Active,
@@ -146,7 +146,8 @@ impl Peer {
                 std::ptr::slice_from_raw_parts_mut(start, rts.len),
                 RemoteKey::of_adapters(keys, rts.address, rts.len),
             );
-            // SAFETY: the receive has room for the offer, and is held until the lane is done with it.
+            // SAFETY: the receive has room for `rts.len` bytes, and is held until the lane is done
+            // with it.
             match unsafe { lane.get(target, rts.address, Some(&key)) } {
                 Ok(Posted::Pending(ticket)) => {
                     offloads.running.push_back((ticket, request, Some(rts)))
@@ -217,7 +218,9 @@ impl Peer {
             }
         };
         self.accesses.has_put |= matches!(request.remote().what, What::Put { .. });
-        self.lanes.iter().for_each(|lanes| lanes.counters.count_direct(len));
+        if let Some(lanes) = &self.lanes {
+            lanes.counters.count_direct(len);
+        }
         let Posted::Pending(ticket) = posted else { return Some(Step::Sent(posted)) };
         self.name(request, state);
         request.remote().stage = Stage::Waiting;
@@ -255,17 +258,20 @@ impl Peer {
         events + self.start_reads(state)
     }
 
-    /// Has an access go through messages. It goes ahead of any flush or fence that waits for it.
+    /// Retries an access through messages. It goes ahead of any flush or fence that waits for it.
     #[cold]
     fn retry(&mut self, mut request: Active, state: &mut State) {
         self.unname(&mut request, state);
         request.remote().what.forget_keys();
         request.remote().stage = Stage::Queued;
-        // The fragments of one message must follow each other, and a notice its put.
+        // The fragments of one message must follow each other, and a put's notification must follow
+        // the put.
         let started =
             self.sends.pop_front_if(|head| head.has_started() || head.is_guarded_notice());
         self.sends.push_front(request);
-        started.into_iter().for_each(|head| self.sends.push_front(head));
+        if let Some(head) = started {
+            self.sends.push_front(head);
+        }
         self.single_limit = 0;
         state.schedule(self);
     }
@@ -276,12 +282,13 @@ impl Peer {
             let what = What::Put { region, address, notify: false, keys: Rkeys::default() };
             let task = Task::Remote(Remote::new(EndpointKey::default(), what, Delivery::Eager));
             let data = Data::contiguous(bytes.as_mut_ptr(), bytes.len());
-            // SAFETY: the purpose holds the bytes.
+            // SAFETY: `data` points into `bytes`, which the purpose keeps alive.
             self.retry(unsafe { internal::request(Purpose::Copy(bytes), data, task) }, state);
         }
     }
 
-    /// Whether all the puts that the adapter has taken have landed or failed. If not, it is asked.
+    /// Whether all the puts that the adapter has taken have landed or failed. If not, the lane is
+    /// flushed.
     pub fn flush_offloads(&mut self, state: &mut State) -> bool {
         while self.has_unflushed_puts()
             && let Some(Lanes { messages: lane, .. }) = &mut self.lanes
@@ -323,9 +330,9 @@ impl Peer {
         running.iter().for_each(|&(ticket, ..)| _ = lane.outcome(ticket));
         let running = running.into_iter().map(|(_, request, rts)| (request, rts));
         let stop = |(request, rts): (Active, Option<Rts>)| {
-            rts.into_iter().for_each(|rts| {
-                self.send_control(ControlMessage::ats(rts.id, Status::Canceled), state)
-            });
+            if let Some(rts) = rts {
+                self.send_control(ControlMessage::ats(rts.id, Status::Canceled), state);
+            }
             request
         };
         running

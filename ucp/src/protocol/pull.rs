@@ -1,9 +1,10 @@
-//! Moving a rendezvous straight from the sender's memory, with the sender's help if it is progressing.
+//! Moving a rendezvous straight from the sender's memory, with the sender's help if it is
+//! progressing.
 //!
 //! A sender that gives a buffer up before its receiver is done, as in a forced close, first raises
-//! its count of revocations on the board. The receiver checks that count before and after it reads.
-//! Whenever a pull cannot be trusted or fails, the receiver asks for the data instead, and the sender
-//! sends it or says that it is gone.
+//! its count of revocations in the shared control words. The receiver checks that count before and
+//! after it reads. Whenever a pull cannot be trusted or fails, the receiver asks for the data
+//! instead, and the sender sends it or says that it is gone.
 
 use std::collections::VecDeque;
 use std::sync::atomic::{Ordering, fence};
@@ -17,7 +18,7 @@ use super::{ControlMessage, Protocol, Rts};
 use crate::engine::{Lanes, Peer, State, Work};
 use crate::request::Active;
 
-/// The pulls that are under way at once, each with a word of the board.
+/// The most pulls that run at once. Each can have one of the shared control words.
 const WORDS: usize = 64;
 const REVOCATIONS: usize = ControlWords::WORDS - 1;
 /// A helper that takes this long over one piece is not running.
@@ -28,12 +29,12 @@ struct Pull {
     request: Active,
     rts: Rts,
     wants_help: bool,
-    /// Its word of the board, if the sender was asked to help.
+    /// The index of the pull's control word, if the sender was asked to help.
     word: Option<usize>,
-    /// The next piece, if it was not.
+    /// The next piece, if the sender was not asked to help.
     next: u64,
     is_abandoned: bool,
-    /// Its endpoint is gone, so its data is no longer wanted.
+    /// The receive's endpoint is gone, so its data is no longer wanted.
     is_disowned: bool,
 }
 
@@ -52,7 +53,7 @@ pub(crate) struct Pulls {
     running: VecDeque<Pull>,
     waiting: VecDeque<Pull>,
     helps: VecDeque<Help>,
-    /// A bit for each word of the board that is in use.
+    /// A bit for each control word that is in use.
     words: u64,
 }
 
@@ -62,7 +63,7 @@ impl Pulls {
         self.running.is_empty() && self.helps.is_empty()
     }
 
-    /// The offers that are being pulled, or are about to be.
+    /// The rendezvous requests that are being pulled, or are about to be.
     pub fn rts_list(&self) -> impl Iterator<Item = &Rts> {
         self.running.iter().chain(&self.waiting).map(|pull| &pull.rts)
     }
@@ -107,7 +108,8 @@ impl Pull {
                     bytes.len(),
                 );
                 let source = self.rts.address.wrapping_add(bytes.start as u64);
-                // SAFETY: the piece lies in the receive's buffer, and the peer has offered the source.
+                // SAFETY: the piece lies in the receive's buffer, and the peer's RTS gave the
+                // source.
                 self.is_abandoned =
                     unsafe { lanes.bulk().get(target, source, None) } != Ok(Posted::Done);
                 self.next += 1;
@@ -215,7 +217,7 @@ impl Peer {
     pub fn handle_help(&mut self, id: u64, target: u64, len: usize, claim: u64, state: &mut State) {
         let help = Help { id, target, len, word: (claim & 0xff) as usize, generation: claim >> 8 };
         self.handle_matched(id);
-        // The peer has that many pulls at most, so the oldest of more is over.
+        // The peer runs at most `WORDS` pulls, so with more than that the oldest has ended.
         let helps = &mut self.work.make().pulls.helps;
         if helps.len() >= WORDS {
             helps.pop_front();
@@ -274,20 +276,20 @@ impl Peer {
         written.then_some(())
     }
 
-    /// Tells the peer that the addresses of all offers so far may no longer hold.
+    /// Tells the peer that the addresses in every RTS sent so far may no longer be valid.
     pub fn revoke_addresses(&mut self) {
         self.revocations = self.revocations.wrapping_add(1);
         if let Some(control_words) =
             self.lanes.as_ref().and_then(|lanes| lanes.messages.control_words())
         {
-            // It is visible before the owners of the buffers can change them.
+            // The count is visible before the owners of the buffers can change them.
             control_words.ours[REVOCATIONS].store(self.revocations.into(), Ordering::SeqCst);
             fence(Ordering::SeqCst);
         }
     }
 
-    /// Takes the selected pulls from their endpoint if their helper is stopped in the middle of a write.
-    /// They end with `outcome` once that is over, and the endpoint need not wait for it.
+    /// Takes the selected pulls from their endpoint if their helper is stopped in the middle of a
+    /// write. They end with `outcome` once that is over, and the endpoint need not wait for it.
     pub fn disown_stuck_pulls(
         &mut self,
         selected: impl Fn(&Active) -> bool,

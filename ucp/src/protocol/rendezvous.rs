@@ -1,11 +1,12 @@
-//! Rendezvous: the sender offers a message, and its data moves once the receiver has a place for it.
+//! Rendezvous: the sender announces a message with an RTS, and the data moves once the receiver has
+//! a place for it.
 //!
 //! ```text
 //! sender                          receiver
-//!   offer  ->                       matches it, now or later, and then either
-//!                      <- Send      asks for the data,
+//!   RTS    ->                       matches it, now or later, and then either
+//!                      <- RTR       asks for the data,
 //!   data, data, ... ->
-//!                      <- Done      or pulls it (see `pull` and `offload`)
+//!                      <- ATS       or pulls it (see `pull` and `offload`)
 //! ```
 
 use ucs::Status;
@@ -22,13 +23,13 @@ const ZERO_COPY_PIECE: usize = 1 << 20;
 /// without a receive.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Reason {
-    /// The send is synchronous, so never.
+    /// The send is synchronous, so its data is never taken early.
     Synchronous,
-    /// It is large, so only when its sender closes the endpoint.
+    /// The message is large, so its data is taken early only when its sender closes the endpoint.
     Size,
     /// A rendezvous is faster if the receive is posted, but the sender expects not to wait for one.
     Speed,
-    /// It would have been eager if the receiver had had room.
+    /// The message would have been eager if the receiver had had room.
     NoCredit,
 }
 
@@ -41,7 +42,7 @@ impl Reason {
     }
 }
 
-/// A message whose data is still with its sender.
+/// A rendezvous request (ready to send): a message whose data is still with its sender.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Rts {
     /// The sender's request.
@@ -57,7 +58,7 @@ pub(crate) struct Rts {
 }
 
 impl Peer {
-    /// Names a send, and describes its remaining data.
+    /// Gives a send a wire id, and makes the RTS for its remaining data.
     pub fn describe(&mut self, request: &mut Active, reason: Reason, state: &mut State) -> Rts {
         let is_readable = self.lanes.as_ref().is_some_and(|lanes| lanes.table.bulk.is_some());
         let memory = request
@@ -94,7 +95,7 @@ impl Peer {
         let keys = self.has_adapter().then(|| self.expose(request).map(Rkeys::to_bytes));
         let (address, keys) = match &keys {
             None => (address, &[][..]),
-            // An address is of no use to an adapter without keys.
+            // An address is of no use to an adapter without rkeys.
             Some(None) => (0, &[][..]),
             Some(Some(keys)) => (address, &keys[..]),
         };
@@ -107,7 +108,7 @@ impl Peer {
         Step::Awaits
     }
 
-    /// Starts to move an offer's data into a receive, as much as that has room for.
+    /// Starts to move the data of an RTS into a receive, as much as that has room for.
     pub fn accept(&mut self, mut request: Active, rts: Rts, state: &mut State) {
         let len = rts.len.min(request.data.remaining());
         request.remote().stage = Stage::Waiting;
@@ -125,7 +126,8 @@ impl Peer {
         }
     }
 
-    /// Asks for the next `len` bytes of an offer. After the `last` of them, the send is complete.
+    /// Sends an RTR for the next `len` bytes of a rendezvous. After the `last` of them, the send is
+    /// complete.
     pub fn ask_for_data(
         &mut self,
         mut request: Active,
@@ -274,8 +276,10 @@ impl Peer {
             None => return Err(Fault::Malformed),
         }
         request.remote().stage = Stage::Receiving { arrived: arrived + len, expected };
-        if arrived + len == expected {
-            self.take_awaiting(id).into_iter().for_each(|request| self.conclude(request, state));
+        if arrived + len == expected
+            && let Some(request) = self.take_awaiting(id)
+        {
+            self.conclude(request, state);
         }
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! Getting the request at the head of a peer's queue on its way: eagerly, or as an offer.
+//! Sending the request at the head of a peer's queue: eagerly, or by rendezvous.
 
 use uct::{Endpoint, Pace, Posted, Slot, Ticket};
 
@@ -9,15 +9,15 @@ use crate::request::{Active, Stage, TagKind, What};
 
 /// How far a request has come.
 pub(crate) enum Step {
-    /// It cannot go on now.
+    /// The request cannot go on now.
     Blocked,
-    /// Some of it has left, and more can.
+    /// Some of the request has left, and more can.
     Partial,
-    /// All of it has left.
+    /// All of the request has left.
     Sent(Posted),
-    /// It is up to the peer now.
+    /// The request waits for the peer's answer.
     Awaits,
-    /// It is up to the adapter now.
+    /// The request waits for the adapter.
     Offloaded(Ticket),
 }
 
@@ -157,8 +157,8 @@ impl Peer {
         Step::Sent(posted)
     }
 
-    /// Sends an envelope, the header of an active message, and `keys` or up to `len` bytes of payload. If the
-    /// lane has no room, the request gives up the name that it got for this.
+    /// Sends an envelope, the header of an active message, and `keys` or up to `len` bytes of
+    /// payload. If the lane has no room, the request gives up the wire id that it got for this.
     pub fn put_envelope(
         &mut self,
         request: &mut Active,
@@ -183,7 +183,11 @@ impl Peer {
         );
         match (&mut request.remote().what, header) {
             (What::Am { header: place, .. }, header) if posted.is_none() => *place = header,
-            (_, header) => header.into_iter().for_each(|header| state.store.put(header)),
+            (_, header) => {
+                if let Some(header) = header {
+                    state.store.put(header);
+                }
+            }
         }
         if posted.is_none() {
             self.unname(request, state);

@@ -3,8 +3,8 @@
 //! Both limits exist to slow a sender down, and they do for as long as the receiver takes messages.
 //! But the receiver may be waiting for a message that is behind the ones held back, as in a barrier
 //! after many sends. Then it first takes what it has room for, and otherwise lets the limit grow. A
-//! budget that the user set never grows, and all growth in a process stays within half of the memory
-//! that the process may use.
+//! budget that the user set never grows, and all growth in a process stays within half of the
+//! memory that the process may use.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -16,9 +16,10 @@ use crate::engine::{Core, Work};
 
 /// How often a shortage is looked at.
 const INTERVAL: Duration = Duration::from_millis(100);
-/// A limit gives way after this long if the application waits and does nothing else.
+/// A limit grows after this long if the application waits and does nothing else.
 const PATIENCE: Duration = Duration::from_secs(1);
-/// It does after this long if the application is busy with other messages. One that cannot is logged.
+/// A limit grows after this long if the application is busy with other messages. One that cannot
+/// grow is logged.
 const LONG_PATIENCE: Duration = Duration::from_secs(10);
 
 /// The memory by which the budgets and windows of all the workers of this process have grown.
@@ -38,7 +39,7 @@ impl Limit {
 /// The time for which nothing has moved, counted only while the worker progresses.
 struct Standstill {
     last_look: Instant,
-    /// The bytes held and the offers that have come and gone, as they were then.
+    /// The bytes held and the shortage's `rts_count`, at the last look.
     headway: (usize, u64),
     /// How many receives had been posted then.
     receives: u64,
@@ -46,13 +47,13 @@ struct Standstill {
     stuck: Duration,
     /// For this long no receive has been posted either.
     quiet: Duration,
-    /// The held offers were searched since the last headway, and this says whether one needs room.
+    /// Whether a held RTS lacks room. `None` if they were not searched since `headway` changed.
     lacks_room: Option<bool>,
 }
 
 #[derive(Default)]
 pub(crate) struct Shortage {
-    /// It is present while a sender may be held back.
+    /// Present while a sender may be held back.
     standstill: Option<Standstill>,
     /// Counts the times that a sender was held back, or that such a send was received.
     rts_count: u64,
@@ -75,8 +76,8 @@ impl Shortage {
         }
     }
 
-    /// The application has taken an RTS. Only one that waits for room counts as headway, so that the
-    /// traffic of other peers cannot hide a standstill.
+    /// The application has taken an RTS. Only one that waits for room counts as progress, so that
+    /// the traffic of other peers cannot hide a standstill.
     #[inline]
     pub fn note_taken(&mut self, rts: &Rts) {
         self.rts_count += u64::from(rts.reason == Reason::NoCredit);
@@ -90,7 +91,7 @@ impl Shortage {
             Some(Standstill { last_look, headway, receives, stuck, quiet, lacks_room });
     }
 
-    /// When it has to be looked at next, if there is one.
+    /// When the shortage must be checked next, if there is one.
     #[inline]
     pub fn deadline(&self) -> Option<Instant> {
         self.standstill.as_ref().map(|standstill| standstill.last_look + INTERVAL)

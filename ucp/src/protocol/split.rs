@@ -4,10 +4,10 @@
 //! | generation (23 bits) | helper is writing (1) | back (20) | front (20) |
 //! ```
 //!
-//! The pieces from `front` up to `back` are unclaimed. The receiver claims from the front, and so can
-//! finish alone. The sender helps from the back, and says when it is writing: its write cannot be
-//! stopped, so the receive must outlast it. A side claims one piece at a time, or a *stretch* of them
-//! while the other has another copy to work on, which saves system calls.
+//! The pieces from `front` up to `back` are unclaimed. The receiver claims from the front, and so
+//! can finish alone. The sender helps from the back, and says when it is writing: its write cannot
+//! be stopped, so the receive must outlast it. A side claims one piece at a time, or a *stretch* of
+//! them while the other has another copy to work on, which saves system calls.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -43,7 +43,8 @@ impl Pieces {
         if is_stretch { (2 * LARGEST_PIECE / self.size).max(1) as u64 } else { 1 }
     }
 
-    /// The bytes of some pieces: none for an index, which may come from the peer, that is out of range.
+    /// The bytes of some pieces: none for an index, which may come from the peer, that is out of
+    /// range.
     pub fn bytes(self, indices: Range<u64>) -> Range<usize> {
         let bound = |index: u64| (index as usize).saturating_mul(self.size).min(self.len);
         bound(indices.start)..bound(indices.end)
@@ -109,6 +110,6 @@ pub(super) fn claim_back(word: &AtomicU64, generation: u64, most: u64) -> Option
 
 /// Ends the helper's write. The pieces that it could not write go back to the receiver.
 pub(super) fn release_back(word: &AtomicU64, unwritten: u64) {
-    // Publishes the others.
+    // Publishes the pieces that were written.
     word.fetch_sub(WRITING - unwritten * ONE_BACK, Ordering::AcqRel);
 }

@@ -1,6 +1,6 @@
-//! Protocol selection. Each protocol prices itself from its lanes' costs, as a fixed time and a time
-//! for each byte. The cheapest for each range of sizes goes in a table, which all peers with lanes of
-//! the same kind share.
+//! Protocol selection. Each protocol prices itself from its lanes' costs, as a fixed time and a
+//! time for each byte. The cheapest for each range of sizes goes in a table, which all peers with
+//! lanes of the same kind share.
 
 use std::fmt;
 use std::ops::RangeInclusive;
@@ -15,7 +15,8 @@ use crate::statistics::Counters;
 
 /// Bytes a nanosecond of a copy within one process.
 const COPY_BANDWIDTH: f64 = 25.0;
-/// The share of eager messages that are assumed to arrive before their receive, and be copied again.
+/// The share of eager messages that are assumed to arrive before their receive, and be copied
+/// again.
 const UNEXPECTED_SHARE: f64 = 0.25;
 /// Programs count on a send of this size not to wait for its receive.
 const ALWAYS_EAGER: usize = 8 << 10;
@@ -29,17 +30,18 @@ const SPLIT_SPEEDUP: f64 = 1.8;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Protocol {
-    /// At once, in one message of the lane.
+    /// Sent at once, in one message of the lane.
     Eager,
-    /// At once, in several.
+    /// Sent at once, in several messages.
     Fragmented,
-    /// When it is matched, copied through the lane's messages.
+    /// Once the message is matched, copied through the lane's messages.
     Pipeline,
-    /// When it is matched, from the sender's buffer to the receiver's through the lane.
+    /// Once the message is matched, from the sender's buffer to the receiver's through the lane.
     ZeroCopy,
-    /// When it is matched, read by the receiver.
+    /// Once the message is matched, read by the receiver.
     Get,
-    /// When it is matched, read by the receiver from one end and written by the sender from the other.
+    /// Once the message is matched, read by the receiver from one end and written by the sender
+    /// from the other.
     Split,
 }
 
@@ -99,8 +101,8 @@ pub(crate) struct Table {
     pub fragment: usize,
     /// The least size that is a rendezvous, as in `rows`.
     rendezvous_from: [usize; 2],
-    /// The least size of a tagged send that waits for its receive: a contiguous one, any other, and a
-    /// fast one.
+    /// The least size of a tagged send that waits for its receive: a contiguous one, any other, and
+    /// a fast one.
     waits_from: [usize; 3],
     pub counters: Arc<Counters>,
 }

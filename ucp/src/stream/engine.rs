@@ -1,7 +1,7 @@
 //! Streams in the engine.
 //!
 //! A stream is sent eagerly, piece by piece, for as long as there is credit. Without credit, the
-//! rest of a send becomes an offer, which the receiver fetches a piece at a time as it reads.
+//! rest of a send becomes a rendezvous, which the receiver fetches a piece at a time as it reads.
 //!
 //! After its last byte, a stream that its writer closed gives `ConnectionReset`. No other end does.
 
@@ -17,24 +17,25 @@ use crate::protocol::{
 };
 use crate::request::{Active, Data, Queue, Stage, Task};
 
-/// The most of an offer that is fetched at once.
+/// The most bytes of a rendezvous that are fetched at once.
 const FETCH_PIECE: usize = 256 << 10;
 const NO_HEADER: &[u8] = &[];
 const SENDER_IS_GONE: &str = "its sender gave up or is gone";
 
-/// The receiving end of an endpoint's stream. While it holds bytes, no receive waits past the next progress.
+/// The receiving end of an endpoint's stream. While it holds bytes, no receive waits past the next
+/// progress.
 #[derive(Default)]
 pub(crate) struct Stream {
     /// The bytes that dropped receives have given back, by position. They come before all others.
     returned: Queue<Stored>,
     /// How many bytes receives have been given for the first time, wrapping around.
     position: u32,
-    /// Bytes, offers and deposits, in order.
+    /// Bytes, rendezvous requests and deposits, in order.
     pieces: Queue<Stored>,
     pub receives: Queue<Active>,
     /// A piece that comes before all those in the queue is on its way.
     is_fetching: bool,
-    /// It is among the endpoints that are reported as readable.
+    /// The endpoint is among the endpoints that are reported as readable.
     pub is_listed: bool,
     /// Why nothing more will come.
     end: Option<Error>,
@@ -62,7 +63,8 @@ fn is_satisfied(request: &Active) -> bool {
     request.data.remaining() == 0 || done > 0 && (multiple <= 1 || done.is_multiple_of(multiple))
 }
 
-/// Whether a receive that has nothing yet takes `len` bytes in place, and then has what it waits for.
+/// Whether a receive that has nothing yet takes `len` bytes in place, and then has what it waits
+/// for.
 #[inline(always)]
 fn is_satisfied_by(request: &Active, len: usize) -> bool {
     let takes_any = matches!(request.task, Task::Streaming { multiple: 1, .. });
@@ -161,7 +163,7 @@ impl Peer {
         Some(key)
     }
 
-    /// The usual case is here: the bytes are all that the first receive waits for.
+    /// Handles a piece of a stream. The fast path is here: the bytes complete the first receive.
     #[inline(always)]
     pub fn handle_stream(&mut self, mut bytes: Payload<'_>, state: &mut State) -> Handled<Flow> {
         let channel = bytes.take_word().ok_or(Fault::Malformed)?;
@@ -199,7 +201,8 @@ impl Peer {
         {
             bytes.take(stream.fill(&mut request, bytes));
             if is_satisfied(&request) {
-                // As with tags, what follows is better left in the transport until the next receive.
+                // As with tags, what follows is better left in the transport until the next
+                // receive.
                 flow = if stream.receives.is_empty() { Flow::Pause } else { Flow::Continue };
                 state.complete(request);
             } else {
@@ -255,7 +258,12 @@ impl State {
             (Some(_), None) => {
                 self.break_stream(key, "there was no memory for the bytes of a dropped receive")
             }
-            (None, bytes) => return bytes.into_iter().for_each(|bytes| self.discard(bytes)),
+            (None, bytes) => {
+                if let Some(bytes) = bytes {
+                    self.discard(bytes);
+                }
+                return;
+            }
         }
         self.ready_streams.push(key);
         self.has_work = true;
@@ -307,7 +315,7 @@ impl State {
         }
     }
 
-    /// The same, for a failure of the endpoint, which must not look like the writer's close.
+    /// Ends a stream for a failure of the endpoint, which must not look like the writer's close.
     pub fn cut_stream(&mut self, key: EndpointKey, why: &Error) {
         let cut = || Error::new(Status::NotConnected, format!("the stream was cut short: {why}"));
         let why = if why.status() == Status::ConnectionReset { cut() } else { why.clone() };
@@ -325,7 +333,8 @@ impl State {
         self.has_work = true;
     }
 
-    /// The next new bytes of a stream. If those are an offer's, this starts to fetch them and gives `None`.
+    /// The next new bytes of a stream. If an RTS stands for them, this starts to fetch them and
+    /// gives `None`.
     fn next_piece(&mut self, key: EndpointKey, peers: &mut Peers) -> Option<Stored> {
         let stream = self.endpoints.stream(key).filter(|stream| !stream.is_fetching)?;
         let mut next = stream.pieces.pop_front()?;
@@ -358,7 +367,7 @@ impl State {
         };
         self.shortage.note_taken(&rts);
         let data = Data::contiguous(piece.data(), len);
-        // SAFETY: the data is the piece's, which the purpose keeps.
+        // SAFETY: `data` is the payload of `piece`, which the purpose keeps alive.
         let mut request =
             unsafe { internal::request(Purpose::StreamPiece(key, piece), data, Task::Committed) };
         request.receive_from(rts.channel);
@@ -386,7 +395,8 @@ impl State {
 }
 
 impl Core {
-    /// Where a new receive goes if it only has to wait: on a connected stream that has nothing for it.
+    /// Where a new receive goes if it only has to wait: on a connected stream that has nothing for
+    /// it.
     #[inline(always)]
     pub fn waiting_receives(&mut self, key: EndpointKey) -> Option<&mut Queue<Active>> {
         let record = self.state.endpoints.get_mut(key)?;
@@ -421,7 +431,7 @@ impl Core {
             is_awaited && record.peer.is_null()
         });
         if is_unwatched {
-            // It fails only for an endpoint that is closing, which ends the receives anyway.
+            // This fails only for an endpoint that is closing, which ends the receives anyway.
             let _ = self.attach_endpoint(key);
         }
     }
@@ -434,7 +444,8 @@ impl Core {
             .get_mut(key)
             .and_then(|record| record.stream.as_mut()?.receives.pop_front())
         {
-            // Bytes that were given back need not be next to those behind them, so they end a receive.
+            // Bytes that were given back need not be next to those behind them, so they end a
+            // receive.
             while !is_satisfied(&request)
                 && let Some(stream) = state.endpoints.open_stream(key)
                 && let Some(mut piece) = stream.returned.pop_front()
@@ -512,7 +523,10 @@ impl Core {
     /// The fetch of a piece has ended, with the piece if it has succeeded.
     pub fn finish_stream_piece(&mut self, key: EndpointKey, piece: Option<Stored>) {
         let Some(stream) = self.state.endpoints.open_stream(key) else {
-            return piece.into_iter().for_each(|piece| self.state.discard(piece));
+            if let Some(piece) = piece {
+                self.state.discard(piece);
+            }
+            return;
         };
         stream.is_fetching = false;
         match piece {

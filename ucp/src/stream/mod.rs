@@ -13,15 +13,17 @@ use crate::{Call, Endpoint, Mode, Single, Sink, Source, Worker};
 impl<M: Mode> Endpoint<M> {
     /// Appends bytes to the stream that the peer reads from its paired endpoint.
     ///
-    /// A client's endpoint is paired with the one that accepted it. Of endpoints made from addresses,
-    /// the first that each worker makes to the other are a pair, then the second, and so on.
+    /// A client's endpoint is paired with the one that accepted it. Of endpoints made from
+    /// addresses, the first that each worker makes to the other are a pair, then the second, and so
+    /// on.
     #[inline(always)]
     pub fn stream_send<B: Source>(&self, buffer: B) -> Call<'_, (), B, M> {
         Call::reading(&self.worker, Action::StreamSend(self.key), buffer)
     }
 
     /// Receives at least one byte of the stream, and gives how many. Once the peer's endpoint is
-    /// closed and all is read, it fails with [`Status::ConnectionReset`](crate::Status::ConnectionReset).
+    /// closed and all is read, it fails with
+    /// [`Status::ConnectionReset`](crate::Status::ConnectionReset).
     #[inline(always)]
     pub fn stream_recv<B: Sink>(&self, buffer: B) -> Call<'_, usize, B, M> {
         Call::writing(
@@ -31,8 +33,8 @@ impl<M: Mode> Endpoint<M> {
         )
     }
 
-    /// Like [`stream_recv`](Self::stream_recv), but it is complete only when the buffer is full. Once
-    /// it has some bytes, it can no longer be withdrawn. If it fails,
+    /// Like [`stream_recv`](Self::stream_recv), but it is complete only when the buffer is full.
+    /// Once it has some bytes, it can no longer be withdrawn. If it fails,
     /// [`Error::received_len`](crate::Error::received_len) says how many it took.
     #[inline(always)]
     pub fn stream_recv_all<B: Sink>(&self, buffer: B) -> Call<'_, usize, B, M> {
@@ -43,11 +45,11 @@ impl<M: Mode> Endpoint<M> {
         )
     }
 
-    /// Takes the next bytes of the stream where the worker holds them, with no further copy. `None` if
-    /// there are none yet. This does not progress the worker.
+    /// Takes the next bytes of the stream where the worker holds them, with no further copy. `None`
+    /// if there are none yet. This does not progress the worker.
     #[inline]
     pub fn take_stream_data(&self) -> Result<Option<StreamData<M>>> {
-        // SAFETY: the message is held with a handle to this worker.
+        // SAFETY: the piece came from this worker, and is held with a handle to it.
         unsafe {
             let piece = self.worker.lock().raw.take_stream_data(self.key)?;
             Ok(piece.map(|piece| StreamData(Held::new(self.worker.clone(), piece))))
@@ -56,7 +58,8 @@ impl<M: Mode> Endpoint<M> {
 }
 
 impl<M: Mode> Worker<M> {
-    /// An endpoint whose stream has unread data. Each is reported once, and again when more arrives.
+    /// An endpoint whose stream has unread data. Each is reported once, and again when more
+    /// arrives.
     pub fn next_readable(&self) -> Option<Endpoint<M>> {
         let worker = self.lock();
         let key = worker.raw.next_readable()?;

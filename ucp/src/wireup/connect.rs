@@ -20,19 +20,19 @@ const RELEASE_PATIENCE: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Dial {
-    /// It is connected, or nothing has asked for that.
+    /// The peer is connected, or nothing needs a connection.
     #[default]
     No,
     Wanted,
     Started,
-    /// It has agreed to end the connection, and must ask to be let off.
+    /// This worker has agreed to disconnect, and must ask the peer to cancel that.
     CancelDisconnect,
     /// Both sides have agreed to end the connection.
     Disconnect,
 }
 
 impl Peer {
-    /// Whether the engine must do something for it with the transports.
+    /// Whether the engine must do something for this peer with the transports.
     #[inline]
     pub fn needs_wireup(&self) -> bool {
         matches!(self.dial, Dial::Wanted | Dial::CancelDisconnect | Dial::Disconnect)
@@ -57,8 +57,8 @@ impl Peer {
         }
     }
 
-    /// An endpoint that a listener made is closed. The peer may have stopped progressing, and must not
-    /// keep the connection's descriptors in use for that.
+    /// An endpoint that a listener made is closed. The peer may have stopped progressing, and must
+    /// not keep the connection's descriptors in use for that.
     pub fn expect_release(&mut self, is_aborted: bool, state: &mut State) {
         if !self.is_addressed && !state.is_published {
             state.deadlines.releases.start((self.key, is_aborted), RELEASE_PATIENCE);
@@ -114,9 +114,9 @@ impl Engine {
             (None, Dial::CancelDisconnect, _) => {
                 peer.dial = Dial::No;
                 let cancel_request = peer.id().zip(peer.release.cancel_request());
-                cancel_request
-                    .into_iter()
-                    .for_each(|(id, serial)| self.transport.request_cancel_disconnect(id, serial));
+                if let Some((id, serial)) = cancel_request {
+                    self.transport.request_cancel_disconnect(id, serial);
+                }
                 return 0;
             }
             (None, _, address) => {
@@ -129,21 +129,24 @@ impl Engine {
                 }
             }
         };
-        // Only while the link stands does the kernel say whether a helper can still be writing.
+        // Only while the connection is open does the kernel say whether a helper can still be
+        // writing.
         for request in peer.stop_pulls(|_| true, state) {
             peer.work.make().closers.push(request);
         }
         // If the lane has no room for this, the peer learns only that this worker has left.
         peer.fault()
             .and_then(|fault| peer.try_send_control(ControlMessage::FaultReport(fault), Pace::Now));
-        peer.id().into_iter().for_each(|id| self.transport.disconnect(id));
+        if let Some(id) = peer.id() {
+            self.transport.disconnect(id);
+        }
         self.core.lose_connection(key, why);
         1
     }
 }
 
 impl Core {
-    /// A peer that has no name yet.
+    /// Adds a peer that has no identity yet.
     pub fn new_peer(&mut self) -> PeerKey {
         self.peers.add()
     }
@@ -169,8 +172,9 @@ impl Core {
         Ok(peer)
     }
 
-    /// Ends a connection without the peer's agreement, if the peer can have no use for it. It has no
-    /// endpoint that is not paired with one here, since it was never given this worker's address.
+    /// Ends a connection without the peer's agreement, if the peer can have no use for it. The peer
+    /// has no endpoint that is not paired with one here, since it was never given this worker's
+    /// address.
     pub fn release_unanswered(&mut self, key: PeerKey, is_aborted: bool) {
         let (Some(peer), state) = (self.peers.get_mut(key), &mut self.state) else { return };
         let is_needed =
@@ -217,7 +221,8 @@ impl Core {
         key
     }
 
-    /// A listener has answered an endpoint's call. What the endpoint has queued moves to its real peer.
+    /// A listener has answered an endpoint's connection request. What the endpoint has queued moves
+    /// to its real peer.
     pub fn handle_answer(&mut self, call: u64, answer: Result<Admission>) {
         let Some((endpoint, waiting)) = self.state.endpoints.take_call(call) else { return };
         let Admission { address, from, to, .. } = match answer {
@@ -273,7 +278,7 @@ impl State {
             lane.carries_messages()
                 .then(|| costs.latency + costs.overhead + TYPICAL_MESSAGE / costs.bandwidth)
         })?;
-        // A pull needs the board to learn of revocations.
+        // A pull needs the shared control words to learn of revocations.
         let can_pull = messages.control_words().is_some();
         let bulk = take_best(|lane| (lane.rma == Rma::Any).then(|| 1.0 / lane.costs.bandwidth))
             .filter(|_| can_pull);
@@ -286,8 +291,8 @@ impl State {
         Some(Lanes { messages, bulk: bulk.map(Box::new), counters: table.counters.clone(), table })
     }
 
-    /// Gives a link whose adapter has failed the protocols that need only messages. Offers keep
-    /// their layout, since some are on their way.
+    /// Switches lanes whose adapter has failed to the protocols that need only messages. An RTS
+    /// keeps its layout, since some are in flight.
     pub fn fail_over(&mut self, lanes: &mut Lanes, transport: &'static str) {
         let mut messages = lanes.table.messages;
         messages.transport = transport;
@@ -322,7 +327,9 @@ impl Engine {
     #[cold]
     pub fn report_tables(&mut self) {
         for key in std::mem::take(&mut self.core.state.unreported) {
-            self.describe(key).into_iter().for_each(ucs::log::report);
+            if let Some(description) = self.describe(key) {
+                ucs::log::report(description);
+            }
         }
     }
 }

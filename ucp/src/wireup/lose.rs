@@ -49,16 +49,19 @@ impl Core {
         }
         peer.fail_all(&error, is_orderly, state);
         peer.drop_excess(state);
-        // The far end of a loop has no endpoints of its own.
+        // The far end of a loopback connection has no endpoints of its own.
         if !was_agreed && id.is_none_or(|id| id == id.worker()) {
             state.fail_endpoints(key, id, &error, is_orderly);
         }
-        id.into_iter().for_each(|id| _ = self.by_id.remove(&id));
+        if let Some(id) = id {
+            self.by_id.remove(&id);
+        }
         self.peers.remove(key, &mut self.state);
     }
 
-    /// Has a new connection made for the sends that were held. The peer gets a new key, so that what
-    /// still refers to the old connection, such as an offer that a probe took, cannot act on the new.
+    /// Has a new connection made for the sends that were held. The peer gets a new key, so that
+    /// what still refers to the old connection, such as an RTS that a probe took, cannot act on the
+    /// new.
     fn start_over(&mut self, old_key: PeerKey, error: &Error, is_orderly: bool) {
         let Some(mut old) = self.peers.remove(old_key, &mut self.state) else { return };
         let key = self.new_peer();
@@ -94,7 +97,8 @@ impl Peer {
         let (end, requests) = ((error.status(), cause), self.extract(|_| true, state));
         let (messages, flushes): (Vec<_>, Vec<_>) =
             requests.into_iter().partition(|r| r.is_message());
-        // A peer that left in good order had all that it wanted, unless something was still under way.
+        // A peer that left in good order had all that it wanted, unless something was still under
+        // way.
         let mut lost_nothing = is_orderly;
         for mut request in messages {
             (request.outcome, request.cause) = end;

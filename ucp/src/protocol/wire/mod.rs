@@ -24,7 +24,7 @@ impl MessageId {
     /// A whole put, copied or zero-copy: the channel, the region and the address, then the bytes.
     pub const PUT: u8 = 3;
     /// Any message: an [`Envelope`], an active message's header, then the first of an eager payload
-    /// or the keys by which an adapter reads an offer.
+    /// or the rkeys by which an adapter reads the data of a rendezvous.
     pub const START: u8 = 4;
     /// The next bytes of the message that was started last.
     pub const MORE: u8 = 5;
@@ -72,7 +72,7 @@ pub(crate) struct Envelope {
     pub len: usize,
     /// The sender's request, if it awaits an answer; otherwise zero.
     pub id: u64,
-    /// It is present in a rendezvous.
+    /// Present only in a rendezvous.
     pub source: Option<Source>,
 }
 
@@ -145,16 +145,18 @@ impl Envelope {
     }
 }
 
-/// A message without a payload. Unless it says otherwise, `id` names a request of the note's receiver.
+/// A message without a payload. Unless it says otherwise, `id` names a request of the message's
+/// receiver.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum ControlMessage {
-    /// The request has ended, with the value that it fetched if it is an atomic.
+    /// Acknowledgment to the sender: the request has ended, with the value that it fetched if it is
+    /// an atomic.
     Ats {
         id: u64,
         status: Status,
         value: u64,
     },
-    /// Send the next `len` bytes of an offer to the request `receiver`.
+    /// Ready to receive: send the next `len` bytes of a rendezvous to the request `receiver`.
     Rtr {
         id: u64,
         receiver: u64,
@@ -162,7 +164,7 @@ pub(crate) enum ControlMessage {
         in_place: bool,
         last: bool,
     },
-    /// Help to copy an offer to `target`, claiming pieces in a word of the board.
+    /// Help to copy the data of a rendezvous to `target`, claiming pieces in a shared control word.
     Help {
         id: u64,
         target: u64,
@@ -174,14 +176,14 @@ pub(crate) enum ControlMessage {
         id: u64,
         tag: u64,
     },
-    /// The sender is closing its endpoint on this channel, and asks the receiver to take the data of
-    /// that endpoint's offers without waiting for receives.
+    /// The sender is closing its endpoint on this channel, and asks the receiver to take the data
+    /// of that endpoint's rendezvous requests without waiting for receives.
     Deposit(u64),
-    /// A receive has matched the offer with this id, which must therefore outlast a close.
+    /// A receive has matched the RTS with this id, which must therefore outlast a close.
     Matched(u64),
     /// The sender ends the connection, for this fault of the receiver's.
     FaultReport(Fault),
-    /// The sender has accepted a call, with an endpoint on this channel.
+    /// The sender has accepted a connection request, with an endpoint on this channel.
     Accepted(u64),
     /// The message that was started last will not be finished.
     Abort,
@@ -193,7 +195,7 @@ pub(crate) enum ControlMessage {
     Return(usize),
     /// A limit keeps the sender from sending its next message.
     Stalled(Limit),
-    /// The receiver of the note may have this many more offers outstanding.
+    /// The receiver of this message may have this many more rendezvous requests outstanding.
     GrowWindow(u32),
     /// The sender gives back that much of what its window has grown by.
     ShrinkWindow(u32),
@@ -221,7 +223,7 @@ pub(crate) enum ControlMessage {
         address: u64,
         atomic: Atomic,
     },
-    /// It follows this many puts and atomics that get no answer.
+    /// The flush follows this many puts and atomics that get no answer.
     Flush {
         id: u64,
         posted: u64,
@@ -231,7 +233,8 @@ pub(crate) enum ControlMessage {
         channel: u64,
         status: Status,
     },
-    /// The sender has dealt with this many of those, and may not answer a flush any more.
+    /// The sender has dealt with this many unanswered puts and atomics, and may not answer a flush
+    /// any more.
     Executed(u64),
     /// The data of a get may be pulled.
     Readable {

@@ -1,5 +1,5 @@
-//! Ending a connection that neither side uses. If one starts to use it again, no message is lost, and
-//! no send waits for the other's progress.
+//! Ending a connection that neither side uses. If one starts to use it again, no message is lost,
+//! and no send waits for the other's progress.
 //!
 //! ```text
 //! A, unused:  Propose ->                 A may use it again at any time, and then says Keep
@@ -8,8 +8,9 @@
 //! ```
 //!
 //! A may not progress for a long time after it has proposed. So when B has something to send, it
-//! appeals to A's service thread. The [`PendingDisconnects`] decides who came first: either the proposal is void
-//! and B goes on, or A is disconnecting and B makes a new connection.
+//! asks A's service thread to cancel the disconnect. The [`PendingDisconnects`] decides who came
+//! first: either the proposal is void and B goes on, or A is disconnecting and B makes a new
+//! connection.
 //!
 //! This is a state machine without I/O.
 
@@ -18,7 +19,8 @@ use std::sync::Mutex;
 
 use ucs::sync::lock;
 
-/// Names a proposal: the proposer's number for the connection in the high half, and a count in the low.
+/// Names a proposal: the proposer's number for the connection in the high half, and a count in the
+/// low.
 type Serial = u64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -88,9 +90,9 @@ enum Promise {
     None,
     /// The peer may end the connection at any moment.
     Agreed(Serial),
-    /// The same, until the appeal is upheld.
+    /// As `Agreed`, until the peer's service thread has canceled the disconnect.
     Canceling(Serial),
-    /// This side ends it.
+    /// This side ends the connection.
     Leaving,
 }
 
@@ -104,7 +106,7 @@ struct Negotiation {
     is_proposed: bool,
 }
 
-/// It takes no memory until one of the two has closed an endpoint.
+/// One side's state in the negotiation. It allocates nothing until either side closes an endpoint.
 #[derive(Debug, Default)]
 pub(crate) struct Release(Option<Box<Negotiation>>);
 
@@ -132,7 +134,7 @@ impl Release {
         self.0.as_ref().is_some_and(|negotiation| negotiation.is_due)
     }
 
-    /// To be called when it is due, and the connection is unused.
+    /// Proposes to disconnect. Call this when a proposal is due and the connection is unused.
     pub fn propose(&mut self, pending_disconnects: &PendingDisconnects) -> Option<ReleaseMessage> {
         let negotiation = self.negotiation();
         negotiation.is_due = false;
@@ -145,21 +147,24 @@ impl Release {
         ))
     }
 
-    /// Takes back this side's proposal, if it has made one. That comes before any use of the connection.
+    /// Takes back this side's proposal, if it has made one. That comes before any use of the
+    /// connection.
     pub fn withdraw(&mut self) -> Option<ReleaseMessage> {
         let negotiation = self.0.as_mut()?;
         negotiation.is_due |= negotiation.is_proposed;
         std::mem::take(&mut negotiation.is_proposed).then_some(ReleaseMessage::Keep)
     }
 
-    /// There is something to send. Returns whether that takes a new [appeal](Self::cancel_request).
+    /// There is something to send. Returns whether that takes a new [cancel
+    /// request](Self::cancel_request).
     pub fn needs_connection(&mut self) -> bool {
         let Promise::Agreed(serial) = self.promise() else { return false };
         self.negotiation().promise = Promise::Canceling(serial);
         true
     }
 
-    /// The proposal that the peer's service thread is to [void](PendingDisconnects::withdraw_proposal).
+    /// The proposal that the peer's service thread is to
+    /// [void](PendingDisconnects::withdraw_proposal).
     pub fn cancel_request(&self) -> Option<Serial> {
         if let Promise::Canceling(serial) = self.promise() { Some(serial) } else { None }
     }
@@ -185,7 +190,8 @@ impl Release {
                 Reaction::Send(ReleaseMessage::Agree(serial))
             }
             ReleaseMessage::Propose(_) => {
-                // The peer will not ask again, so this side proposes once it is out of the way.
+                // The peer will not ask again, so this side proposes once it no longer uses the
+                // connection.
                 (negotiation.promise, negotiation.is_due) = (Promise::None, true);
                 Reaction::Nothing
             }

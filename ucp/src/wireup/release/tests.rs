@@ -1,6 +1,6 @@
 //! Two workers and their service threads, driven through seeded schedules. Endpoints come and go,
-//! notes and appeals are late, lanes and appeals are reset, connections are made again, and one side
-//! may stall or die at any step.
+//! control messages and cancel requests are late, lanes and cancel requests are reset, connections
+//! are made again, and one side may stall or die at any step.
 
 use std::collections::VecDeque;
 
@@ -18,9 +18,9 @@ enum Step {
     Open,
     Send,
     Close,
-    /// The worker hears one thing, and does what is due.
+    /// The worker handles one event, and does what is due.
     Progress,
-    /// The service thread hears the newest or the oldest appeal.
+    /// The service thread handles the newest or the oldest cancel request.
     Rule {
         newest: bool,
         fate: Fate,
@@ -31,13 +31,13 @@ enum Step {
     Die,
 }
 
-/// What becomes of a ruling on its way back.
+/// What happens to the answer to a cancel request on its way back.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Fate {
     Arrives,
-    /// Its link is reset, so the appeal is made again.
+    /// Its control connection is reset, so the cancel request is sent again.
     Reset,
-    /// It arrives, and so does the appeal once more, by another route.
+    /// The answer arrives, and the cancel request arrives once more by another route.
     Doubled,
 }
 
@@ -51,9 +51,9 @@ enum Frame {
 #[derive(Default)]
 struct Side {
     pending_disconnects: PendingDisconnects,
-    /// The number of its connection, and its part in the agreement on that.
+    /// The number of this side's connection, and its state in the negotiation to end that.
     connection: Option<(usize, Release)>,
-    /// The connections that it has left.
+    /// The connections that this side has left.
     left: usize,
     has_endpoint: bool,
     posted: u32,
@@ -124,7 +124,9 @@ impl World {
         let Some((_, release)) = &mut self.sides[me].connection else { return };
         let (keep, cancel_request) =
             (release.withdraw(), release.needs_connection().then(|| release.cancel_request()));
-        keep.into_iter().for_each(|control| self.write(me, Frame::ControlMessage(control)));
+        if let Some(control) = keep {
+            self.write(me, Frame::ControlMessage(control));
+        }
         self.sides[1 - me].appeals.extend(cancel_request.flatten());
     }
 
@@ -143,7 +145,9 @@ impl World {
         let is_peer_dead = self.sides[1 - me].is_dead;
         let side = &mut self.sides[me];
         let Some((number, release)) = &mut side.connection else { return };
-        side.rulings.pop_front().into_iter().for_each(|serial| release.disconnect_canceled(serial));
+        if let Some(serial) = side.rulings.pop_front() {
+            release.disconnect_canceled(serial);
+        }
         match self.lanes[*number][me].pop_front_if(|_| !self.is_broken) {
             Some(Frame::Data(count)) => {
                 assert_eq!(count, side.received, "a message was lost or repeated");
@@ -212,7 +216,9 @@ impl World {
             }
             Step::Close if side.has_endpoint && side.sent == side.posted => {
                 side.has_endpoint = false;
-                side.connection.iter_mut().for_each(|(_, release)| release.endpoint_closed());
+                if let Some((_, release)) = &mut side.connection {
+                    release.endpoint_closed();
+                }
             }
             Step::Close => {}
             Step::Progress => self.progress(me),
