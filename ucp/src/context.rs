@@ -38,8 +38,8 @@ impl Config {
         self.0.set(name, value).map(|()| self)
     }
 
-    /// Says how many peers a worker will have, which decides between `rc_mlx5` and `dc_mlx5`. It yields to a
-    /// number that is set already, such as a user's `UCX_NUM_EPS`.
+    /// Says how many peers a worker will have, which decides between `rc_mlx5` and `dc_mlx5`. It
+    /// yields to a number that is set already, such as a user's `UCX_NUM_EPS`.
     ///
     /// ```
     /// let mut config = ucp::Config::default();

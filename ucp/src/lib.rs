@@ -1,8 +1,8 @@
 //! Messages and remote memory access between processes, over the fastest transport at hand.
 //!
-//! A [`Context`] opens the transports. A [`Worker`] progresses communication, and has an [`Address`]
-//! from which its peers make an [`Endpoint`] to it. Each operation starts as a [`Call`], which runs in
-//! one of three forms:
+//! A [`Context`] opens the transports. A [`Worker`] progresses communication, and has an
+//! [`Address`] from which its peers make an [`Endpoint`] to it. Each operation starts as a
+//! [`Call`], which runs in one of three forms:
 //!
 //! | Form | Buffer | Returns |
 //! |---|---|---|
@@ -30,8 +30,8 @@
 //! | connect by socket address | [`Worker::listen`], [`Worker::connect`] |
 //! | await operations | [`Worker::block_on`], [`Worker::spin`], or `Worker::drive` with the feature `tokio` |
 //!
-//! Nothing here depends on a destructor running: forgetting an operation only leaks. Every failure is an
-//! [`Error`], whose [`Status`] is for programs and whose text says what to do.
+//! Nothing here depends on a destructor running: forgetting an operation only leaks. Every failure
+//! is an [`Error`], whose [`Status`] is for programs and whose text says what to do.
 
 mod am;
 mod context;

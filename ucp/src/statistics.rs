@@ -1,7 +1,7 @@
-//! Counts of the messages and bytes that each protocol has moved on each transport, printed when the
-//! process exits. A message is counted once, by the process that moves its data.
+//! Counts of the messages and bytes that each protocol has moved on each transport, printed when
+//! the process exits. A message is counted once, by the process that moves its data.
 //!
-//! Counting is always on, since a test of whether it is would cost as much. Only the worker writes its
+//! Counting is always on, since checking a switch would cost as much. Only the worker writes its
 //! counters, so it needs no locked instruction.
 
 use std::collections::BTreeMap;
@@ -50,7 +50,9 @@ pub(crate) struct Counters {
 impl Counters {
     pub fn new(messages_transport: &'static str, bulk_transport: &'static str) -> Arc<Self> {
         let counters = Arc::new(Self { messages_transport, bulk_transport, ..Self::default() });
-        lock(&REPORT).iter_mut().for_each(|report| report.include(counters.clone()));
+        if let Some(report) = lock(&REPORT).as_mut() {
+            report.include(counters.clone());
+        }
         counters
     }
 
@@ -123,7 +125,9 @@ impl Report {
 extern "C" fn print_report() {
     // In the child of a fork, the lock may be held by a thread that does not exist there.
     let report = REPORT.try_lock().ok().and_then(|mut report| report.take());
-    report.into_iter().filter(|report| report.pid == std::process::id()).for_each(Report::print);
+    if let Some(report) = report.filter(|report| report.pid == std::process::id()) {
+        report.print();
+    }
 }
 
 /// Has the counts of all workers that are made from now on printed at exit. The first destination
@@ -136,7 +140,7 @@ pub(crate) fn report_at_exit(setting: &str) -> Result<()> {
     if report.as_ref().is_none_or(|report| report.pid != pid) {
         let destination = Destination::open(setting, "UCX_STATS_DEST")?;
         *report = Some(Report { destination, pid, live: Vec::new(), ended: Totals::new() });
-        // SAFETY: the function takes nothing, and does not unwind.
+        // SAFETY: `print_report` takes no arguments, and does not unwind.
         unsafe { libc::atexit(print_report) };
     }
     Ok(())

@@ -1,8 +1,8 @@
-//! Ending an endpoint's requests without the peer's help: when the endpoint is aborted, when its peer
-//! has been silent for too long, or when the peer has closed its side.
+//! Ending an endpoint's requests without the peer's help: when the endpoint is aborted, when its
+//! peer has been silent for too long, or when the peer has closed its side.
 //!
-//! An endpoint owns its sends, accesses and flushes, and the receives that have matched a message of
-//! its counterpart.
+//! An endpoint owns its sends, accesses and flushes, and the receives that have matched a message
+//! of its counterpart.
 
 use ucs::{Error, Status};
 use uct::PeerId;
@@ -25,7 +25,8 @@ impl Engine {
             return core.close_unused_endpoint(key, true);
         }
         peer.announce_close(key, true, &mut core.state);
-        // If the lane is full, only the end of the connection can tell the peer without more progress.
+        // If the lane is full, only the end of the connection can tell the peer without more
+        // progress.
         if !peer.is_control_sent() {
             core.release_unanswered(peer_key, true);
             if core.peers[peer_key].needs_wireup() {
@@ -36,8 +37,8 @@ impl Engine {
 }
 
 impl Core {
-    /// A peer has been silent for the keepalive time. Its endpoints with error handling fail, and if
-    /// it has no others, its connection ends.
+    /// Handles a peer that has been silent for the keepalive time. Its endpoints with error
+    /// handling fail, and if it has no others, the connection ends.
     pub fn handle_silence(&mut self, id: PeerId, error: Error) {
         let Some(peer) = self.by_id.get(&id).and_then(|&key| self.peers.get_mut(key)) else {
             return;
@@ -91,7 +92,7 @@ impl Peer {
         }
     }
 
-    /// Ends the selected requests. If there are any, it returns whether a flush answers for one of them.
+    /// Ends the selected requests. If there are any, returns whether a flush covers one of them.
     fn end_selected(
         &mut self,
         selected: impl Fn(&Active) -> bool,
@@ -118,14 +119,15 @@ impl Peer {
         self.endpoints(state).all(|(other, record)| other == key || record.is_peer_closed)
     }
 
-    /// Lets no flush of the worker wait for the peer to confirm the accesses so far.
+    /// Stops flushes from waiting for the peer to confirm the accesses posted so far.
     fn give_up_confirmation(&mut self, state: &mut State) {
         self.accesses.confirm(u64::MAX);
         self.restart_flushes(|flush| flush.id != 0, state);
     }
 
-    /// Ends what an endpoint has under way for a counterpart that is closed: its stream, and if the two
-    /// were one connection, all else but the sends that are matched and whose receives go on.
+    /// Ends the requests that an endpoint has for a closed counterpart: its stream sends, and, if
+    /// the two were connected through a listener, all others but flushes and the matched sends
+    /// whose receives go on.
     pub(super) fn end_unwanted_requests(
         &mut self,
         key: EndpointKey,
@@ -149,7 +151,7 @@ impl Peer {
             (record.condition == Condition::Closing, record.has_accessed);
         let end = (error.status(), state.record(error));
         let ended = self.end_selected(selected, end, state);
-        // A close also answers for the sends that await their receives.
+        // A close also reports the loss of sends that await their receives.
         let mut has_lost = ended.is_some_and(|is_covered| is_covered || is_closing);
         has_lost |= is_connection && has_accessed && self.accesses.is_unconfirmed();
         if has_lost {
@@ -177,7 +179,8 @@ impl Peer {
         }
     }
 
-    /// Drops the unexpected messages from the peer's endpoint on `channel` whose sends are not complete.
+    /// Drops the unexpected messages from the peer's endpoint on `channel` whose sends are not
+    /// complete.
     pub(super) fn drop_unmatched_rts(&mut self, channel: u64, state: &mut State) {
         if self.held == 0 && !self.has_held_synchronous {
             return;
@@ -194,14 +197,15 @@ impl Peer {
         }
     }
 
-    /// Whether the peer's endpoint on `channel` was one connection with an endpoint that is closed.
+    /// Whether the peer's endpoint on `channel` was connected through a listener to a local
+    /// endpoint that is now closed.
     #[inline]
     fn is_disconnected(&self, channel: u64, state: &State) -> bool {
         channel & CALLED != 0
             && self.id().is_some_and(|id| state.endpoints.paired(id, channel).is_none())
     }
 
-    /// Whether the data of an offer from the peer's endpoint on `channel` may yet be fetched.
+    /// Whether the data of an RTS from the peer's endpoint on `channel` may yet be fetched.
     #[inline]
     pub fn admits_rts(&mut self, channel: u64, state: &State) -> bool {
         // An endpoint for replies may take the channel of one that was aborted.
@@ -211,7 +215,7 @@ impl Peer {
         !self.is_disconnected(channel, state)
     }
 
-    /// Whether the data of an offer that is held can no longer be fetched.
+    /// Whether the data of an unexpected RTS from `channel` can no longer be fetched.
     #[inline]
     pub fn has_ended(&self, channel: u64, state: &State) -> bool {
         self.is_disconnected(channel, state)

@@ -1,8 +1,9 @@
 //! Closing an endpoint, and what that does to its counterpart.
 //!
-//! A close in order waits for the endpoint's requests. A send that no receive has matched could keep
-//! it waiting for good, so the peer is asked to [deposit](crate::protocol::Deposits) its data. A send
-//! that the close does not wait for is *detached*: it stays on offer for as long as the connection lasts.
+//! An orderly close waits for the endpoint's requests. A send that no receive has matched could
+//! keep it waiting forever, so the peer is asked to [deposit](crate::protocol::Deposits) its data:
+//! to fetch it into its own memory. A send that the close does not wait for is *detached*: its RTS
+//! stays valid for as long as the connection lasts.
 
 use std::time::Duration;
 
@@ -22,7 +23,8 @@ pub(super) fn closed_by_peer() -> Error {
     Error::new(Status::ConnectionReset, "the peer has closed its endpoint")
 }
 
-/// What the reader of a stream is told after the last byte, when the writer has closed its endpoint.
+/// What the reader of a stream is told after the last byte, when the writer has closed its
+/// endpoint.
 pub(super) fn stream_end(is_aborted: bool) -> Error {
     match is_aborted {
         true => Error::new(
@@ -34,8 +36,8 @@ pub(super) fn stream_end(is_aborted: bool) -> Error {
 }
 
 impl Core {
-    /// Closes an endpoint that has nothing under way. Its counterpart may be reading the stream, so it
-    /// is told if there is a connection.
+    /// Closes an endpoint that has no requests. Its counterpart may be reading the stream, so the
+    /// peer is told if there is a connection.
     pub fn close_unused_endpoint(&mut self, key: EndpointKey, is_aborted: bool) {
         match self.peer_at(key).and_then(|peer| self.peers.get_mut(peer)) {
             Some(peer) if !peer.release.holds_sends() => {
@@ -45,7 +47,8 @@ impl Core {
         }
     }
 
-    /// The peer at the address of an endpoint that is not closed, whether or not that has used it.
+    /// The peer at the address of an endpoint that is not closed, even if the endpoint was never
+    /// used.
     pub(super) fn peer_at(&self, key: EndpointKey) -> Option<PeerKey> {
         let record = self.state.endpoints.get(key).filter(|r| r.condition != Condition::Closed)?;
         match self.peers.contains_key(record.peer) {
@@ -54,8 +57,8 @@ impl Core {
         }
     }
 
-    /// A close has waited long enough for the peer to take its sends. It waits on only for those that
-    /// stand for eager ones, and that the application still waits for.
+    /// Ends a close's wait for the peer to take its sends. From now on it waits only for rendezvous
+    /// sends that replace eager ones, and that the application still waits for.
     pub fn stop_waiting_for_receives(&mut self, key: EndpointKey) {
         let Some(peer) = self.peer_at(key).and_then(|peer| self.peers.get_mut(peer)) else {
             return;
@@ -82,7 +85,8 @@ impl Core {
 }
 
 impl Peer {
-    /// Whether a close that has come to its turn must wait for requests of its endpoint.
+    /// Whether a close that has reached the head of the send queue must wait for its endpoint's
+    /// requests.
     pub fn must_delay_close(&mut self, key: EndpointKey, state: &mut State) -> bool {
         if state.endpoints.has_requests(key) {
             self.detach_unwanted_sends(key, state);
@@ -115,7 +119,7 @@ impl Peer {
         self.detach_sends(key, |send| send.stage.is_unmatched() && is_unwanted(send, api), state);
     }
 
-    /// Takes the selected ones of an endpoint's rendezvous and synchronous sends from it.
+    /// Detaches the selected rendezvous and synchronous sends from an endpoint.
     fn detach_sends(
         &mut self,
         key: EndpointKey,
@@ -124,8 +128,8 @@ impl Peer {
     ) {
         let Some(work) = self.work.get_mut() else { return };
         let (mut has_freed, is_c) = (false, state.api == Api::C);
-        // Returns whether the send needs a copy of its data: a program in C that has freed the request
-        // may take the close to free the buffer.
+        // Returns whether the send needs a copy of its data: a program in C that has freed the
+        // request may take the close to free the buffer.
         let mut detach = |request: &mut Active| {
             let send = request.remote();
             if send.endpoint != key || send.id == 0 || send.what.is_access() || !selected(send) {
@@ -150,7 +154,7 @@ impl Peer {
         to_copy.into_iter().for_each(|send| self.send_from_copy(send, state));
     }
 
-    /// Ends a send, and has a copy of its remaining data go on in its place and under its name.
+    /// Ends a send, and continues it from a copy of its remaining data, under the same request id.
     fn send_from_copy(&mut self, mut send: Active, state: &mut State) {
         let (done, len, mut bytes) = (send.data.done(), send.data.remaining(), Vec::<u8>::new());
         match bytes.try_reserve_exact(len) {
@@ -172,7 +176,7 @@ impl Peer {
         let mut data = Data::contiguous(bytes.as_mut_ptr().wrapping_sub(done), done + len);
         data.skip(done);
         let task = std::mem::replace(&mut send.task, Task::Committed);
-        // SAFETY: the purpose holds the bytes that are ahead of the cursor, which never goes back.
+        // SAFETY: `Purpose::Copy` owns the bytes ahead of the cursor, which never goes back.
         let mut copy = unsafe { internal::request(Purpose::Copy(bytes), data, task) };
         copy.tag = tag;
         match stage {
@@ -200,8 +204,9 @@ impl Peer {
         state.schedule(self);
     }
 
-    /// The peer's endpoint on `channel` ends with this side's, and will end its sends when it hears
-    /// of that. So this says which of them are matched and go on, and drops the offers of the others.
+    /// The peer's endpoint on `channel` closes with this side's, and will end its sends when it
+    /// learns of that. So this tells it which sends are matched and go on, and drops the RTS of
+    /// each other one.
     fn end_incoming(&mut self, channel: u64, state: &mut State) {
         let moving =
             self.work.get().map(|work| work.pulls.rts_list().chain(work.offloads.receives()));
@@ -212,8 +217,8 @@ impl Peer {
         self.drop_unmatched_rts(channel, state);
     }
 
-    /// The peer has closed an endpoint. That ends its counterpart's stream, and ends the counterpart
-    /// itself if the two were made as one connection.
+    /// Handles the close of a peer's endpoint. That ends the local counterpart's stream, and the
+    /// counterpart itself if the two were connected through a listener.
     pub fn handle_closed(&mut self, channel: u64, is_aborted: bool, state: &mut State) {
         let Some(id) = self.id() else { return };
         if is_aborted {
@@ -225,7 +230,8 @@ impl Peer {
         state.end_stream(key, &stream_end(is_aborted));
         let Some(record) = state.endpoints.get_mut(key) else { return };
         (record.is_counterpart_closed, record.is_peer_closed) = (true, is_connection);
-        // The far end of a loop hears of a close, and the near end has the requests.
+        // When a worker is connected to itself, the receiving side handles the close, but the
+        // sending side has the requests.
         if record.peer == self.key {
             self.end_unwanted_requests(key, (is_connection, is_aborted), &error, state);
         }
@@ -241,8 +247,8 @@ impl Peer {
     }
 }
 
-/// Whether a close does not wait for an unmatched send at all. Only a receive could complete it, and
-/// nobody has asked to wait for that.
+/// Whether a close does not wait for an unmatched send at all: it is being cancelled, or only a
+/// receive could complete it and nobody has asked to wait for that.
 fn is_unwanted(send: &Remote, api: Api) -> bool {
     send.stage == Stage::Canceling || is_synchronous(send) && (send.is_abandoned || api == Api::C)
 }

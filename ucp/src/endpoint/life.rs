@@ -16,7 +16,7 @@ impl Engine {
     pub fn create_endpoint(&mut self, address: &Address, loopback: bool) -> Result<EndpointKey> {
         let Core { peers, state, by_id, .. } = &mut self.core;
         let address = match by_id.get(&address.id()) {
-            // One copy serves all.
+            // All endpoints to a peer share one copy of its address.
             Some(&peer) => {
                 peers[peer].address().filter(|&known| known == address).unwrap_or(address)
             }
@@ -30,13 +30,14 @@ impl Engine {
         Ok(key)
     }
 
-    /// Has an endpoint learn of its peer's failure even if it never sends, which takes a connection.
+    /// Enables error handling: the endpoint connects now, so that it learns of its peer's failure
+    /// even if it never sends.
     pub fn handle_errors(&mut self, key: EndpointKey) {
         if let Some(record) = self.core.state.endpoints.get_mut(key) {
             record.handles_errors = true;
             // If it cannot connect, it fails like any other endpoint.
             let peer = self.bind(key).ok().and_then(|peer| self.core.peers.get(peer));
-            // If the peer is silent already, naming it has that reported again.
+            // If the peer is silent already, connecting again has that reported again.
             if let Some(address) =
                 peer.filter(|peer| peer.lanes.is_some()).and_then(|peer| peer.address())
             {
@@ -72,7 +73,7 @@ impl Engine {
 }
 
 impl Core {
-    /// Counts a handle out. With the last one the endpoint closes, unless the peer still needs it.
+    /// Releases one handle. With the last one the endpoint closes, unless the peer still needs it.
     pub fn release_endpoint(&mut self, key: EndpointKey) {
         let Some(record) = self.state.endpoints.get_mut(key) else { return };
         record.handles = record.handles.saturating_sub(1);
@@ -91,7 +92,8 @@ impl Core {
         }
     }
 
-    /// A call has failed. If the server has accepted it all the same, it must not wait for this side.
+    /// Handles a failed connection request. If the server has accepted it all the same, it is told
+    /// not to wait for this side.
     pub fn disown_call(&mut self, key: EndpointKey) {
         let Some(record) = self.state.endpoints.get(key) else { return };
         if let Some(peer) = record.details.as_ref().and_then(|p| self.peers.get_mut(p.acceptor)) {
@@ -113,7 +115,7 @@ impl Peer {
         all.into_iter().flatten().filter(move |(_, record)| record.peer == key)
     }
 
-    /// Tells a client of the endpoint that has accepted it, if this is one.
+    /// If the endpoint was made by accepting a client, tells that client so.
     pub fn announce_acceptance(&mut self, key: EndpointKey, state: &mut State) {
         let channel = state.endpoints.channel(key);
         if channel & ACCEPTED == ACCEPTED {
@@ -121,7 +123,8 @@ impl Peer {
         }
     }
 
-    /// The peer has accepted a call, whose own link may break before it brings that answer.
+    /// The peer has accepted a connection request. The control connection to its listener may break
+    /// before it delivers that answer.
     pub fn handle_accepted(&mut self, channel: u64, state: &mut State) {
         let key = self.id().and_then(|id| state.endpoints.paired(id, channel));
         match key.and_then(|key| state.endpoints.get_mut(key)) {
@@ -153,7 +156,7 @@ impl State {
                 endpoints.forget(id);
             }
         }
-        // One that still waits for its listener stays, so that the answer finds its peer.
+        // An endpoint that still waits for its listener stays, so that the answer finds its peer.
         if handles == 0 && endpoints.calls.get(&channel) != Some(&key) {
             endpoints.records.remove(key);
         }
@@ -164,7 +167,8 @@ impl State {
         keys.into_iter().for_each(|key| self.close_endpoint(key));
     }
 
-    /// Fails the endpoints of a peer whose connection has ended. One that has no name was a call.
+    /// Fails the endpoints of a peer whose connection has ended. A peer without an id stands for a
+    /// connection request that no listener has answered.
     pub fn fail_endpoints(
         &mut self,
         peer: PeerKey,
@@ -185,13 +189,18 @@ impl State {
             ucs::info!("{error}");
         }
         for key in keys {
-            self.endpoints.get_mut(key).into_iter().for_each(|record| record.is_peer_gone = true);
+            if let Some(record) = self.endpoints.get_mut(key) {
+                record.is_peer_gone = true;
+            }
             self.fail_endpoint(key, error, is_orderly);
         }
-        id.into_iter().for_each(|id| self.endpoints.forget(id));
+        if let Some(id) = id {
+            self.endpoints.forget(id);
+        }
     }
 
-    /// Fails an endpoint whose requests have been ended. A stream that has not ended by now is cut short.
+    /// Fails an endpoint whose requests have been ended. A stream that has not ended by now is cut
+    /// short.
     pub(super) fn fail_endpoint(&mut self, key: EndpointKey, error: &Error, is_orderly: bool) {
         self.endpoints.shortcuts.forget(key);
         let Some(record) = self.endpoints.get_mut(key) else { return };

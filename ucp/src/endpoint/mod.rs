@@ -15,8 +15,8 @@ use ucs::{Error, Result};
 use crate::raw::{Action, EndpointKey};
 use crate::{Call, Fits, Mode, Single, Worker};
 
-/// The way to another worker. Clones are handles to the same endpoint. Cloning and dropping them never
-/// waits for the lock under which handlers run.
+/// A connection to another worker. Clones are handles to the same endpoint. Cloning and dropping
+/// them never waits for the lock under which handlers run.
 ///
 /// Dropping the last handle closes it in the background, as the worker progresses. To know that
 /// everything has arrived before the program ends, wait for [`close`](Self::close).
@@ -26,33 +26,34 @@ pub struct Endpoint<M: Mode = Single> {
 }
 
 impl<M: Mode> Endpoint<M> {
-    /// Takes over a handle that was counted already.
+    /// Wraps a handle that the endpoint's reference count includes already.
     pub(crate) fn new(worker: Worker<M>, key: EndpointKey) -> Self {
         Self { worker, key }
     }
 
-    /// Counts a new handle.
+    /// Makes a new handle, and adds it to the endpoint's reference count.
     pub(crate) fn retain(worker: &Worker<M>, key: EndpointKey) -> Self {
-        // SAFETY: the closure holds only a key.
+        // SAFETY: the closure holds only a key, which is `Send`.
         unsafe { worker.without_waiting(move |worker| worker.raw.retain_endpoint(key)) };
         Self::new(worker.clone(), key)
     }
 
-    /// The worker that it belongs to.
+    /// The worker that the endpoint belongs to.
     #[inline]
     pub fn worker(&self) -> &Worker<M> {
         &self.worker
     }
 
-    /// Completes when the puts, gets and atomics that were posted so far are done at the peer, and the
-    /// messages would arrive even if this process exited. It does not wait for a message that needs a
-    /// matching receive. It fails if the peer has refused a put or an atomic since the last flush.
+    /// Completes when the puts, gets and atomics that were posted so far are done at the peer, and
+    /// the messages would arrive even if this process exited. It does not wait for a message that
+    /// needs a matching receive. It fails if the peer has refused a put or an atomic since the last
+    /// flush.
     pub fn flush(&self) -> Call<'_, (), (), M> {
         Call::bare(&self.worker, Action::Flush(self.key))
     }
 
-    /// Closes the endpoint, once all that was posted on it is complete and flushed. It also succeeds
-    /// if the peer has already left in good order.
+    /// Closes the endpoint, once all that was posted on it is complete and flushed. It also
+    /// succeeds if the peer has already left in good order.
     pub fn close(&self) -> Call<'_, (), (), M> {
         Call::bare(&self.worker, Action::Close(self.key))
     }
@@ -74,7 +75,8 @@ impl<M: Mode> Endpoint<M> {
         self.worker.lock().raw.set_error_handler(self.key, Some(Box::new(handler)));
     }
 
-    /// Connects the endpoint if need be, waits for that, and says which transports and protocols it uses.
+    /// Connects the endpoint if need be, waits for that, and says which transports and protocols it
+    /// uses.
     pub fn describe(&self) -> Result<Description> {
         let mut outcome = None;
         loop {
@@ -89,12 +91,13 @@ impl<M: Mode> Endpoint<M> {
     }
 
     /// The socket address of this side, if the endpoint was [connected](Worker::connect) or
-    /// [accepted](crate::ConnectionRequest::accept). A client has one once the server has accepted it.
+    /// [accepted](crate::ConnectionRequest::accept). A client has one once the server has accepted
+    /// it.
     pub fn local_addr(&self) -> Option<SocketAddr> {
         self.worker.lock().raw.socket_addresses(self.key).map(|(local, _)| local)
     }
 
-    /// The same for the peer's side.
+    /// Like [`local_addr`](Self::local_addr), for the peer's side.
     pub fn peer_addr(&self) -> Option<SocketAddr> {
         self.worker.lock().raw.socket_addresses(self.key).map(|(_, peer)| peer)
     }
@@ -109,7 +112,7 @@ impl<M: Mode> Clone for Endpoint<M> {
 impl<M: Mode> Drop for Endpoint<M> {
     fn drop(&mut self) {
         let key = self.key;
-        // SAFETY: the closure holds only a key.
+        // SAFETY: the closure holds only a key, which is `Send`.
         unsafe { self.worker.without_waiting(move |worker| worker.raw.release_endpoint(key)) }
     }
 }

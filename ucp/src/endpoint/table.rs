@@ -24,37 +24,40 @@ use crate::stream::Stream;
 pub(crate) const CALLED: u64 = 1 << 63;
 /// Marks the server's channel of such a connection.
 pub(super) const ACCEPTED: u64 = CALLED | 1;
-/// Marks the channels of a worker's endpoints to itself that are paired with each other, two by two.
+/// Marks the channels of a worker's endpoints to itself that are paired with each other, two by
+/// two.
 const CROSSED: u64 = 1 << 62;
 
-/// How many runs of channels are remembered that peers closed before they had an endpoint here.
+/// How many ranges of channels are remembered that peers closed before they had an endpoint here.
 const EARLY_CLOSES_KEPT: usize = 256;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Condition {
     #[default]
     Open,
-    /// With whether the peer left in good order.
+    /// The endpoint has failed. The flag says whether the peer left in good order.
     Failed(bool),
     Closing,
     Closed,
 }
 
-/// What few endpoints have.
+/// Fields that few endpoints need, kept out of their records.
 #[derive(Default)]
 pub(crate) struct Details {
-    /// Why it has failed.
+    /// Why the endpoint has failed.
     pub failure: Option<Error>,
-    /// The peer that has said that it accepted its call, which the listener's answer has not confirmed.
+    /// The peer that reported accepting the connection request, before the listener's answer
+    /// confirmed it.
     pub acceptor: PeerKey,
-    /// The local and the remote socket address, if it was connected or accepted by one.
+    /// The local and the remote socket address, if the endpoint was connected through a listener.
     pub sockets: Option<(SocketAddr, SocketAddr)>,
 }
 
-/// Whoever changes its peer or its condition forgets its [short cut](Shortcuts).
+/// An endpoint's state. Code that changes `peer` or `condition` must remove the endpoint from the
+/// [short send cache](Shortcuts).
 #[derive(Default)]
 pub(crate) struct Record {
-    /// Its peer, once it has been used.
+    /// The endpoint's peer. Null until the endpoint is first used.
     pub peer: PeerKey,
     pub channel: u64,
     /// `None` until a listener has answered.
@@ -62,28 +65,28 @@ pub(crate) struct Record {
     pub condition: Condition,
     /// The application's handles.
     pub handles: u32,
-    /// The application asked for it, so its last handle closes it.
+    /// The application asked for this endpoint, so releasing the last handle closes it.
     pub is_owned: bool,
-    /// Its counterpart is closed.
+    /// The paired endpoint at the peer is closed.
     pub is_counterpart_closed: bool,
-    /// The two were made as one connection by a listener, which that close has ended.
+    /// The pair was connected through a listener, so the peer's close has ended this side too.
     pub is_peer_closed: bool,
-    /// A send on its stream has failed part of the way, so no more can follow.
+    /// A stream send has failed part of the way, so no more can follow.
     pub has_broken_stream: bool,
-    /// It has asked to be told of its peer's failure.
+    /// The endpoint has error handling: it is told of its peer's failure.
     pub handles_errors: bool,
-    /// It has posted a put, a get or an atomic that was not done in place.
+    /// The endpoint has posted a put, a get or an atomic that was not done on mapped memory.
     pub has_accessed: bool,
-    /// The worker at its address is gone for good.
+    /// The worker at `address` is gone for good.
     pub is_peer_gone: bool,
-    /// Its requests that have a name on the wire.
+    /// The number of the endpoint's requests that have a request id on the wire.
     requests: u32,
     pub stream: Option<Box<Stream>>,
     pub details: Option<Box<Details>>,
 }
 
 impl Record {
-    /// Its peer while it is open and has been used.
+    /// The endpoint's peer, if the endpoint is open and has been used.
     #[inline(always)]
     pub fn open_peer(&self) -> Option<PeerKey> {
         (self.condition == Condition::Open && !self.peer.is_null()).then_some(self.peer)
@@ -94,13 +97,13 @@ impl Record {
         self.details.as_ref().filter(|_| is_failed)?.failure.clone()
     }
 
-    /// Whether it closes once it has no handle. One that the worker made by itself stays for as long
-    /// as its counterpart does, or its stream holds data.
+    /// Whether the endpoint closes once it has no handle. One that the worker made by itself stays
+    /// for as long as its counterpart does, or its stream holds data.
     pub fn ends_with_its_handles(&self) -> bool {
         self.is_owned || self.is_counterpart_closed && !self.has_data()
     }
 
-    /// Whether bytes that are sent on its stream can still be read.
+    /// Whether the peer can still read bytes that are sent on the endpoint's stream.
     #[inline(always)]
     pub fn has_reader(&self) -> bool {
         !self.is_counterpart_closed && !self.has_broken_stream
@@ -116,12 +119,12 @@ pub(crate) struct Endpoints {
     pub shortcuts: Shortcuts,
     pub(super) records: SlotMap<EndpointKey, Record>,
     pub(super) by_channel: PackedMap<(PeerId, u64), EndpointKey>,
-    /// How many endpoints were made from each worker's address. Most workers get one, which needs no
-    /// entry for as long as it is on its channel.
+    /// How many endpoints were made from each worker's address. Most workers get one, which needs
+    /// no entry for as long as it is on its channel.
     made: BTreeMap<PeerId, u64>,
-    /// How many crossed ones were made besides.
+    /// How many endpoints were made on [`CROSSED`] channels, which `made` does not count.
     crossed: u64,
-    /// Each with whether they were aborted.
+    /// The channels that peers closed before they had an endpoint here, and whether by an abort.
     early_closes: VecDeque<(PeerId, RangeInclusive<u64>, bool)>,
     /// The endpoints that wait for a listener, by their channels.
     pub(super) calls: HashMap<u64, EndpointKey>,
@@ -151,7 +154,7 @@ impl Endpoints {
         self.get(key).map_or(NO_CHANNEL, |record| record.channel)
     }
 
-    /// The channel of an endpoint that posts an access.
+    /// Records that an endpoint posts a put, a get or an atomic, and returns its channel.
     #[inline(always)]
     pub fn note_access(&mut self, key: EndpointKey) -> u64 {
         let Some(record) = self.get_mut(key) else { return NO_CHANNEL };
@@ -175,7 +178,7 @@ impl Endpoints {
         self.get(key).is_some_and(|record| record.is_peer_closed)
     }
 
-    /// Takes a request from its endpoint, which no longer waits for it.
+    /// Detaches a request from its endpoint, which no longer waits for it.
     pub fn disown(&mut self, remote: &mut Remote) {
         if remote.id != 0 {
             self.count_request(remote.endpoint, -1);
@@ -247,7 +250,7 @@ impl Endpoints {
         keys.map(|&key| (key, &self.records[key]))
     }
 
-    /// Counts a request in or out. Returns whether the endpoint has none now.
+    /// Adds `change` to an endpoint's request count. Returns whether that is zero now.
     #[inline]
     pub fn count_request(&mut self, key: EndpointKey, change: i32) -> bool {
         self.get_mut(key).is_some_and(|record| {
@@ -257,12 +260,12 @@ impl Endpoints {
     }
 
     pub fn retain(&mut self, key: EndpointKey) {
-        self.get_mut(key)
-            .into_iter()
-            .for_each(|record| record.handles = record.handles.saturating_add(1));
+        if let Some(record) = self.get_mut(key) {
+            record.handles = record.handles.saturating_add(1);
+        }
     }
 
-    /// Counts a handle out if that changes nothing else, and returns whether it did.
+    /// Releases a handle if that cannot close the endpoint, and returns whether it did.
     pub fn release_quietly(&mut self, key: EndpointKey) -> bool {
         let is_kept = |record: &&mut Record| {
             record.handles > 1
@@ -296,14 +299,18 @@ impl Endpoints {
 
     pub fn attach(&mut self, key: EndpointKey, peer: PeerKey) {
         self.shortcuts.forget(key);
-        self.get_mut(key).into_iter().for_each(|record| record.peer = peer);
+        if let Some(record) = self.get_mut(key) {
+            record.peer = peer;
+        }
     }
 
-    /// Has the endpoints to a worker let go of their own copies of its address.
+    /// Makes the endpoints to a worker share this copy of its address, and drop their own.
     pub fn share_address(&mut self, address: &Address) {
         for &key in self.by_channel.values_of((address.id(), 0)..=(address.id(), u64::MAX)) {
             let copy = self.records[key].address.as_mut().filter(|copy| *copy == address);
-            copy.into_iter().for_each(|copy| *copy = address.clone());
+            if let Some(copy) = copy {
+                *copy = address.clone();
+            }
         }
     }
 
@@ -314,7 +321,7 @@ impl Endpoints {
         self.made.get(&id).copied().unwrap_or_else(|| has_first().into())
     }
 
-    /// Frees a channel of its endpoint.
+    /// Removes the endpoint from a channel, and keeps the count of endpoints made.
     pub(super) fn vacate(&mut self, name @ (id, channel): (PeerId, u64)) {
         if let Some(key) = self.by_channel.remove(&name)
             && channel == 0
@@ -328,7 +335,7 @@ impl Endpoints {
         self.get(key).is_some_and(|record| matches!(record.condition, Condition::Closing))
     }
 
-    /// The endpoint on a channel. One that is closing gives way to a new one.
+    /// Finds or makes the endpoint on a channel. One that is closing is replaced by a new one.
     fn on_channel(&mut self, address: &Address, channel: u64) -> EndpointKey {
         let name = (address.id(), channel);
         if let Some(&key) = self.by_channel.get(&name).filter(|&&key| !self.is_closing(key)) {
@@ -344,7 +351,7 @@ impl Endpoints {
     fn hand_out(&mut self, key: EndpointKey) -> EndpointKey {
         let record = &mut self.records[key];
         (record.is_owned, record.handles) = (true, record.handles + 1);
-        // What came before the application had the endpoint could not be reported.
+        // Stream data that came before the application had the endpoint is reported now.
         if let Some(stream) = record.stream.as_mut().filter(|stream| !stream.is_drained())
             && !std::mem::replace(&mut stream.is_listed, true)
         {
@@ -374,7 +381,8 @@ impl Endpoints {
         (self.hand_out(key), is_aborted)
     }
 
-    /// Remembers that a peer has closed a channel, if the application may yet make an endpoint on it.
+    /// Remembers that a peer has closed a channel, if the application may yet make an endpoint on
+    /// it.
     pub fn note_close(&mut self, peer: PeerId, channel: u64, is_aborted: bool) {
         let peer = peer.worker();
         if self.was_made(peer, channel) {
@@ -398,14 +406,15 @@ impl Endpoints {
             || theirs < self.made(peer)
     }
 
-    /// The server's endpoint for a client. The two differ in the last bit of their channels, so that
-    /// they are two endpoints even when a worker has called itself.
+    /// Makes the server's endpoint for a client. The two differ in the last bit of their channels,
+    /// so that they are two endpoints even when a worker connects to its own listener.
     pub fn accept(&mut self, address: &Address, call: u64) -> EndpointKey {
         let key = self.on_channel(address, call | ACCEPTED);
         self.hand_out(key)
     }
 
-    /// The client's endpoint, which queues its requests with `waiting` until it is answered.
+    /// Makes a client's endpoint, which queues its requests on the placeholder peer `waiting` until
+    /// the listener answers.
     pub fn call(&mut self, call: u64, waiting: PeerKey) -> EndpointKey {
         let channel = (call | CALLED) & !1;
         let key = self.records.insert(Record { channel, ..Record::default() });
@@ -414,7 +423,7 @@ impl Endpoints {
         self.hand_out(key)
     }
 
-    /// The endpoint that made a call, with the peer that it waits with.
+    /// The endpoint that made a connection request, and its placeholder peer.
     pub fn take_call(&mut self, call: u64) -> Option<(EndpointKey, PeerKey)> {
         let key = *self.calls.get(&((call | CALLED) & !1))?;
         Some((key, self.get(key)?.peer))
@@ -442,7 +451,8 @@ impl Endpoints {
         self.by_channel.get(&(peer.worker(), channel)).or_else(|| self.calls.get(&channel)).copied()
     }
 
-    /// The same, made now if need be. Unless `even_if_closed`, there is none once it was closed.
+    /// Like [`paired`](Self::paired), but makes the endpoint if need be. One that was closed is
+    /// made again only with `even_if_closed`.
     pub fn pair(
         &mut self,
         address: &Address,
@@ -455,7 +465,8 @@ impl Endpoints {
             return existing;
         }
         let key = self.on_channel(address, counterpart(theirs));
-        // A connection made by a call has ended with its first close, and no second one will come.
+        // A connection made through a listener has ended with its first close, and no second one
+        // will come.
         self.records[key].is_counterpart_closed |= theirs & CALLED != 0;
         Some(key)
     }
@@ -467,7 +478,7 @@ impl Endpoints {
         self.departed.shrink_to(2 * self.departed.len());
     }
 
-    /// A worker is gone for good, so its count is no longer needed.
+    /// Drops a departed worker's endpoint count and early closes, once no endpoint to it is left.
     pub fn forget(&mut self, peer: PeerId) {
         if self.of_peer(peer).next().is_none() {
             self.made.remove(&peer);

@@ -37,8 +37,8 @@ pub trait Sealed {}
 
 impl<B: Contiguous> Sealed for B {}
 
-/// What an operation can send from: anything [`Contiguous`], such as `&[u8]`, `Vec<u8>` or `&str`; a
-/// [`Vectored`](crate::Vectored) list of those; or a [`Generic`](crate::Generic) datatype.
+/// What an operation can send from: anything [`Contiguous`], such as `&[u8]`, `Vec<u8>` or `&str`;
+/// a [`Vectored`](crate::Vectored) list of those; or a [`Generic`](crate::Generic) datatype.
 ///
 /// # Safety
 /// Only rucx implements this; other types implement [`Contiguous`].
@@ -48,9 +48,9 @@ pub unsafe trait Source: Buffer {
     fn source(&mut self) -> Data;
 }
 
-/// What an operation can receive into: anything [`ContiguousMut`], such as `&mut [u8]` or a `Vec<u8>`
-/// up to its length; a [`Vectored`](crate::Vectored) list of those; or a [`Generic`](crate::Generic)
-/// datatype.
+/// What an operation can receive into: anything [`ContiguousMut`], such as `&mut [u8]` or a
+/// `Vec<u8>` up to its length; a [`Vectored`](crate::Vectored) list of those; or a
+/// [`Generic`](crate::Generic) datatype.
 ///
 /// # Safety
 /// Only rucx implements this; other types implement [`ContiguousMut`].
@@ -60,7 +60,7 @@ pub unsafe trait Sink: Buffer {
     fn sink(&mut self) -> Data;
 }
 
-// SAFETY: the terms are the same.
+// SAFETY: `Contiguous` keeps the bytes valid, in place and readable, as `Source` requires.
 unsafe impl<B: Contiguous> Source for B {
     #[inline(always)]
     fn source(&mut self) -> Data {
@@ -69,7 +69,7 @@ unsafe impl<B: Contiguous> Source for B {
     }
 }
 
-// SAFETY: the terms are the same.
+// SAFETY: `ContiguousMut` keeps the bytes valid, in place and unaliased, as `Sink` requires.
 unsafe impl<B: ContiguousMut> Sink for B {
     #[inline(always)]
     fn sink(&mut self) -> Data {
@@ -133,14 +133,14 @@ impl<B> Lent<B> {
     #[inline(always)]
     pub fn new(buffer: B, describe: impl FnOnce(&mut B) -> Data) -> (Self, Data) {
         let mut lent = Self(MaybeUninit::new(buffer));
-        // SAFETY: it was just initialised.
+        // SAFETY: the buffer was initialised on the line above.
         let data = describe(unsafe { lent.0.assume_init_mut() });
         (lent, data)
     }
 
     #[inline(always)]
     pub fn into_inner(self) -> B {
-        // SAFETY: it is initialised, and is not dropped again.
+        // SAFETY: `new` initialised the buffer, and `ManuallyDrop` prevents a second drop.
         unsafe { std::mem::ManuallyDrop::new(self).0.assume_init_read() }
     }
 }
@@ -148,7 +148,7 @@ impl<B> Lent<B> {
 impl<B> Drop for Lent<B> {
     #[inline(always)]
     fn drop(&mut self) {
-        // SAFETY: it is initialised.
+        // SAFETY: `new` initialised the buffer, and `into_inner` skips this destructor.
         unsafe { self.0.assume_init_drop() }
     }
 }

@@ -127,8 +127,8 @@ impl<'a, T: Outcome, B, M: Mode> Call<'a, T, B, M> {
 
     /// Runs the operation, and progresses the worker until it is complete.
     ///
-    /// If a handler panics meanwhile, the operation is withdrawn or finished before the panic leaves
-    /// this call.
+    /// If a handler panics meanwhile, the operation is withdrawn or finished before the panic
+    /// leaves this call.
     #[inline(always)]
     pub fn wait(self) -> Result<T>
     where
@@ -163,7 +163,7 @@ unsafe fn run<T: Outcome, M: Mode>(
     action: Action<'_>,
     data: Data,
 ) -> Result<T> {
-    // SAFETY: the caller's promise.
+    // SAFETY: `data` allows the action until this returns or unwinds, as this function requires.
     unsafe {
         let done = worker.lock().raw.post_inline(&action, &data);
         // In a closure, the action would go through memory and no longer be a constant.
@@ -174,7 +174,7 @@ unsafe fn run<T: Outcome, M: Mode>(
     }
 }
 
-/// Apart, so that a send of a word or two saves no register for it.
+/// Runs a tagged send. It is a separate function, so that a short send saves no registers for it.
 ///
 /// # Safety
 /// As for [`block`].
@@ -185,7 +185,7 @@ unsafe fn run_send<M: Mode>(
     tag: u64,
     data: Data,
 ) -> Result<()> {
-    // SAFETY: the caller's promise.
+    // SAFETY: `data` is readable until this returns or unwinds, as this function requires.
     unsafe { run(worker, Action::Send { endpoint, tag, synchronous: false }, data) }
 }
 

@@ -19,7 +19,7 @@ pub struct Vectored<B> {
 
 // SAFETY: the entries only point into the parts.
 unsafe impl<B: Send> Send for Vectored<B> {}
-// SAFETY: as above.
+// SAFETY: the entries only point into the parts, and are not used through `&self`.
 unsafe impl<B: Sync> Sync for Vectored<B> {}
 
 impl<B> Vectored<B> {
@@ -53,14 +53,14 @@ impl<B> Vectored<B> {
     }
 }
 
-// SAFETY: each part keeps the terms.
+// SAFETY: each part is `Contiguous`, so its bytes stay valid and in place.
 unsafe impl<B: Contiguous> Source for Vectored<B> {
     fn source(&mut self) -> Data {
         self.describe(|part| part.memory().cast_mut())
     }
 }
 
-// SAFETY: each part keeps the terms.
+// SAFETY: each part is `ContiguousMut`, so its bytes stay valid, in place and unaliased.
 unsafe impl<B: ContiguousMut> Sink for Vectored<B> {
     fn sink(&mut self) -> Data {
         self.describe(B::memory_mut)
@@ -74,8 +74,9 @@ pub trait Pack {
     /// The length of all its bytes.
     fn packed_len(&self) -> usize;
 
-    /// Writes the bytes from `offset` on, and returns how many. It is called in order. `target` holds
-    /// all the bytes that are left, or at least 16. An error, or writing none, fails the operation.
+    /// Writes the bytes from `offset` on, and returns how many. It is called in order. `target`
+    /// holds all the bytes that are left, or at least 16. An error, or writing none, fails the
+    /// operation.
     fn pack(&mut self, offset: usize, target: &mut [u8]) -> Result<usize>;
 }
 
@@ -132,8 +133,8 @@ fn guarded<T>(code: impl FnOnce() -> Result<T>) -> Result<T, Status> {
     ucs::unwind::contain(|| code().map_err(failure)).unwrap_or(Err(Status::InvalidParam))
 }
 
-// SAFETY: it writes what it reports, and catches panics. The user's code sees only a copy, never
-// memory that a peer can write.
+// SAFETY: `pack` writes the bytes that it reports, and catches panics. The user's code sees only a
+// copy, never memory that a peer can write.
 unsafe impl<T: Pack> Packer for Adapter<T> {
     unsafe fn pack(
         &mut self,
@@ -155,7 +156,7 @@ unsafe impl<T: Pack> Packer for Adapter<T> {
     }
 }
 
-// SAFETY: it catches panics.
+// SAFETY: `unpack` runs the user's code in `guarded`, which catches panics.
 unsafe impl<T: Unpack> Unpacker for Adapter<T> {
     fn unpack(&mut self, mut offset: usize, mut bytes: Payload<'_>) -> Result<(), Status> {
         let mut piece = [0; PIECE];
@@ -215,7 +216,7 @@ impl<T> Sealed for &mut Generic<T> {}
 
 macro_rules! by_reference {
     ($($trait:ident :: $method:ident for $type:ident<$bound:ident>),*) => {$(
-        // SAFETY: the borrow keeps the value, which keeps the terms, from all other use.
+        // SAFETY: the value implements the trait, and the borrow keeps it from all other use.
         unsafe impl<T: $bound> $trait for &mut $type<T> {
             fn $method(&mut self) -> Data {
                 (**self).$method()

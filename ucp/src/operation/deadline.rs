@@ -1,4 +1,5 @@
-//! Deadlines. A deadline cannot take a buffer away from a peer or a device, so it has three outcomes.
+//! Deadlines. A deadline cannot take a buffer away from a peer or a device, so it has three
+//! outcomes.
 
 use std::pin::Pin;
 use std::task::{Context, Poll};
@@ -19,15 +20,15 @@ pub enum Timed<T: Outcome, B: 'static, M: Mode = Single> {
     Done(Result<T>, B),
     /// It was withdrawn, and has had no effect.
     Withdrawn(B),
-    /// It could not be withdrawn at once, and may or may not take effect. The operation still has the
-    /// buffer, and gives it back at completion.
+    /// It could not be withdrawn at once, and may or may not take effect. The operation still has
+    /// the buffer, and gives it back at completion.
     Unknown(Operation<T, B, M>),
 }
 
 impl<T: Outcome, B, M: Mode> Timed<T, B, M> {
     /// The outcome and the buffer, for a caller that gives up on any failure. A deadline that has
-    /// passed is [`Status::TimedOut`], and an operation that goes on is dropped. If that is a receive,
-    /// the next one gets its message or bytes.
+    /// passed is [`Status::TimedOut`], and an operation that goes on is dropped. If that is a
+    /// receive, the next one gets its message or bytes.
     pub fn into_result(self) -> Result<(T, B)> {
         let fate = match self {
             Self::Done(result, buffer) => return result.map(|outcome| (outcome, buffer)),
@@ -88,7 +89,8 @@ pub struct Deadline<T: Outcome, B: 'static, M: Mode = Single> {
 }
 
 impl<T: Outcome, B, M: Mode> Deadline<T, B, M> {
-    /// Sets or removes the timer, which is named by the operation's slot.
+    /// Sets or removes the timer, whose key is the deadline and the address of the operation's
+    /// slot.
     fn set_timer(&self, waker: Option<&std::task::Waker>) {
         let Some(Operation { state: Some((Started::Posted(slot), _)), worker, .. }) =
             &self.operation

@@ -1,4 +1,4 @@
-//! A raw message with the worker that it came from, which makes it safe.
+//! A raw message together with its worker, which keeps the message's memory valid.
 
 use std::mem::ManuallyDrop;
 
@@ -43,7 +43,8 @@ impl<M: Mode> std::ops::Deref for Held<M> {
 impl<M: Mode> Drop for Held<M> {
     #[inline]
     fn drop(&mut self) {
-        // SAFETY: the message is taken once, and goes to the worker that it came from, under its lock.
+        // SAFETY: the message is taken once, and goes to the worker that it came from, under its
+        // lock.
         unsafe {
             let message = ManuallyDrop::take(&mut self.message);
             self.worker.without_waiting(move |worker| worker.raw.drop_message(message));

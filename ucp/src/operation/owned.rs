@@ -16,12 +16,12 @@ use crate::{Fits, Mode, Received, Single, Worker};
 
 /// An operation in progress. It gives its result and its buffer back, on success and on failure.
 ///
-/// As a future it needs a driver: [`Worker::block_on`], [`Worker::spin`], tokio's `Worker::drive`, or
-/// any other caller of [`Worker::progress`].
+/// As a future it needs a driver: [`Worker::block_on`], [`Worker::spin`], tokio's `Worker::drive`,
+/// or any other caller of [`Worker::progress`].
 ///
-/// Dropping it never blocks, and loses nothing. A tagged or stream receive is withdrawn, and the next
-/// one gets whatever message or bytes it had got. Anything else goes on, and the worker drops the
-/// buffer at completion; if an access then fails, the next flush says so.
+/// Dropping it never blocks, and loses nothing. A tagged or stream receive is withdrawn, and the
+/// next one gets whatever message or bytes it had got. Anything else goes on, and the worker drops
+/// the buffer at completion; if an access then fails, the next flush says so.
 #[must_use = "dropping an operation withdraws it if it is a receive, and ignores its result"]
 pub struct Operation<T, B: 'static, M: Mode = Single> {
     /// `None` once the result has been taken.
@@ -74,8 +74,8 @@ impl<T: Outcome, B: Buffer + Fits<M> + 'static, M: Mode> IntoFuture for Call<'_,
     }
 }
 
-/// The future of a [`Call`] that has no buffer, such as a flush or an atomic. It gives the result alone.
-/// If it is dropped, the operation goes on.
+/// The future of a [`Call`] that has no buffer, such as a flush or an atomic. It gives the result
+/// alone. If it is dropped, the operation goes on.
 #[must_use = "dropping an operation ignores its result"]
 pub struct Completion<T, M: Mode = Single>(Operation<T, (), M>);
 
@@ -108,32 +108,33 @@ impl<T: Outcome, M: Mode> std::fmt::Debug for Completion<T, M> {
 }
 
 impl<T: Outcome, B, M: Mode> Operation<T, B, M> {
-    /// Whether it is complete. This does not progress the worker.
+    /// Whether the operation is complete. This does not progress the worker.
     #[inline(always)]
     pub fn is_complete(&self) -> bool {
-        // SAFETY: it has not been finished while it is in `state`.
+        // SAFETY: an operation in `state` has not been finished.
         self.state.as_ref().is_none_or(|(started, _)| unsafe { started.is_complete() })
     }
 
-    /// Progresses the worker until it is complete.
+    /// Progresses the worker until the operation is complete.
     ///
     /// # Panics
     /// If it has already given its result as a future.
     #[inline(always)]
     pub fn wait(mut self) -> (Result<T>, B) {
         if let Some((started, _)) = self.state {
-            // SAFETY: it has not been finished while it is in `state`.
+            // SAFETY: an operation in `state` has not been finished.
             unsafe { started.wait(&self.worker) };
         }
         self.take()
     }
 
-    /// Asks for the operation to be withdrawn. That succeeds for a receive that nothing has matched,
-    /// for anything that has not left yet, and for a tagged send that no receive has matched; it then
-    /// completes with [`Status::Canceled`]. Otherwise it completes as it would have.
+    /// Asks for the operation to be withdrawn. That succeeds for a receive that nothing has
+    /// matched, for anything that has not left yet, and for a tagged send that no receive has
+    /// matched; it then completes with [`Status::Canceled`]. Otherwise it completes as it would
+    /// have.
     pub fn cancel(&self) {
         if let Some((started, _)) = &self.state {
-            // SAFETY: it was started on this worker, and has not been finished.
+            // SAFETY: the operation was started on this worker, and is still in `state`.
             unsafe { started.cancel(&self.worker) };
         }
     }
@@ -143,14 +144,15 @@ impl<T: Outcome, B, M: Mode> Operation<T, B, M> {
     pub(super) fn take(&mut self) -> (Result<T>, B) {
         debug_assert!(self.is_complete());
         let (started, buffer) = self.state.take().expect("an operation gives its result only once");
-        // SAFETY: it is complete, and has left `state`.
+        // SAFETY: the operation is complete, and has left `state`, so it is finished only once.
         (
             unsafe { started.finish(&self.worker, |slot| self.worker.lock().slots.free(slot)) },
             buffer.into_inner(),
         )
     }
 
-    /// Has the task woken at completion. Returns whether that has come already.
+    /// Registers the task to be woken at completion. Returns whether the operation is complete
+    /// already.
     pub(super) fn poll_complete(&mut self, context: &Context<'_>) -> bool {
         let Some((Started::Posted(slot), _)) = self.state else { return true };
         if self.is_complete() {
@@ -173,9 +175,10 @@ impl<T: Outcome, B, M: Mode> Operation<T, B, M> {
 }
 
 impl<B, M: Mode> Operation<Received, B, M> {
-    /// Once it is complete: the tag and the whole length of the message, also if that was truncated.
+    /// Once it is complete: the tag and the whole length of the message, also if that was
+    /// truncated.
     pub fn matched(&self) -> Option<Received> {
-        // SAFETY: it has not been finished while it is in `state`.
+        // SAFETY: an operation in `state` has not been finished.
         Received::of(unsafe { self.state.as_ref()?.0.request() }?)
     }
 }
@@ -210,13 +213,14 @@ impl<T, B, M: Mode> Operation<T, B, M> {
     fn leave(&mut self) {
         let Some((Started::Posted(slot), buffer)) = self.state.take() else { return };
         let role = self.role;
-        // SAFETY: the slot is this worker's, and has left `state`. The buffer fits the worker's mode,
-        // as `start` has required.
+        // SAFETY: the slot is this worker's, and has left `state`. The buffer fits the worker's
+        // mode, as `start` has required.
         unsafe { self.worker.without_waiting(move |worker| orphan(worker, slot, buffer, role)) }
     }
 }
 
-/// Gives back an operation that has lost its handle, and frees the slot and then the buffer at completion.
+/// Leaves an operation whose handle was dropped to the worker, which frees the slot and then the
+/// buffer at completion.
 ///
 /// # Safety
 /// The slot's request was posted on this worker, and nothing else frees the slot.

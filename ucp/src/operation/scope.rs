@@ -1,5 +1,5 @@
-//! Many operations at once on borrowed buffers. The scope keeps every slot that it has used until it
-//! ends, and then looks at each, so it does not matter what becomes of their handles.
+//! Many operations at once on borrowed buffers. The scope keeps every slot that it has used until
+//! it ends, and then looks at each, so it does not matter what becomes of their handles.
 
 use std::cell::{Cell, RefCell};
 use std::marker::PhantomData;
@@ -22,7 +22,7 @@ pub struct Scope<'scope, 'env: 'scope, M: Mode = Single> {
 
 struct Pending<'w, M: Mode> {
     worker: &'w Worker<M>,
-    /// The heads of the list of all its slots, and of those that are free.
+    /// The heads of two lists: all the scope's slots, and the free ones.
     newest: Cell<Option<NonNull<RequestSlot>>>,
     free: Cell<Option<NonNull<RequestSlot>>>,
     /// A failure of an operation whose handle did not take its result.
@@ -30,8 +30,8 @@ struct Pending<'w, M: Mode> {
 }
 
 impl<M: Mode> Worker<M> {
-    /// Runs `body`, which can [start](Call::start_in) operations on borrowed buffers, and then waits
-    /// for those that it has not waited for.
+    /// Runs `body`, which can [start](Call::start_in) operations on borrowed buffers, and then
+    /// waits for those that it has not waited for.
     ///
     /// If one of those fails, so does the scope. If `body` fails or panics, they are
     /// [cancelled](crate::Operation::cancel) first. Their buffers are dropped when all have ended.
@@ -64,7 +64,7 @@ impl<M: Mode> Worker<M> {
         let scope = Scope { pending, scope: PhantomData, env: PhantomData };
         let output = body(&scope)?;
         for slot in scope.pending.in_use() {
-            // SAFETY: it has not been finished, and its handle has ended with the body.
+            // SAFETY: a slot in use has not been finished, and its handle has ended with the body.
             unsafe {
                 Started::Posted(slot).wait(self);
                 scope.pending.reap(Started::Posted(slot));
@@ -106,10 +106,11 @@ impl<M: Mode> Pending<'_, M> {
     }
 
     /// # Safety
-    /// It is complete, was started in this scope, and is not used again.
+    /// The operation is complete, was started in this scope, and is not used again.
     #[inline(always)]
     unsafe fn finish<T: Outcome>(&self, started: Started) -> Result<T> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the operation is complete, is this scope's and is not used again, as this
+        // function requires. The scope's slots are valid until it ends.
         unsafe {
             started.finish(
                 self.worker,
@@ -134,7 +135,7 @@ impl<M: Mode> Pending<'_, M> {
             Started::Posted(slot) => unsafe { (*slot.as_ptr()).is_canceled },
             _ => false,
         };
-        // SAFETY: it is complete, was started in this scope, and is not used again.
+        // SAFETY: the operation is complete, was started in this scope, and is not used again.
         match unsafe { self.finish::<()>(started) } {
             Err(error) if error.status() != Status::Canceled || !is_canceled() => {
                 _ = self.unseen.borrow_mut().get_or_insert(error)
@@ -145,10 +146,10 @@ impl<M: Mode> Pending<'_, M> {
 }
 
 impl<M: Mode> Drop for Pending<'_, M> {
-    /// All are complete before any buffer is dropped, since dropping one may panic.
+    /// Ends all operations before it drops any buffer, since dropping one may panic.
     fn drop(&mut self) {
-        // SAFETY: those in use were posted on this worker, and have not been finished. Each slot is
-        // freed once, when all are complete.
+        // SAFETY: the slots in use were posted on this worker, and have not been finished. Each
+        // slot is freed once, when all operations are complete.
         unsafe {
             self.in_use().for_each(|slot| Started::Posted(slot).cancel(self.worker));
             self.in_use().for_each(|slot| call::abandon(self.worker, slot.cast()));
@@ -158,8 +159,8 @@ impl<M: Mode> Drop for Pending<'_, M> {
     }
 }
 
-/// An operation of a [`Scope`]. If the handle is dropped, the operation goes on, and the scope waits
-/// for it.
+/// An operation of a [`Scope`]. If the handle is dropped, the operation goes on, and the scope
+/// waits for it.
 pub struct Scoped<'scope, T, B: 'scope, M: Mode = Single> {
     started: Started,
     buffer: ManuallyDrop<Lent<B>>,
@@ -179,8 +180,8 @@ impl<T: Outcome, B: Fits<M>, M: Mode> Call<'_, T, B, M> {
         B: 'env,
     {
         let (Self { plan, data, buffer, .. }, pending) = (self, &scope.pending);
-        // SAFETY: the buffer outlives the scope, or is kept until completion; and the scope does not
-        // end before that.
+        // SAFETY: the buffer outlives the scope, or is kept until completion; and the scope does
+        // not end before that.
         let started = plan.run(
             #[inline(always)]
             |worker, action| unsafe {
@@ -201,34 +202,34 @@ impl<T: Outcome, B: Fits<M>, M: Mode> Call<'_, T, B, M> {
 }
 
 impl<T: Outcome, B, M: Mode> Scoped<'_, T, B, M> {
-    /// Whether it is complete. This does not progress the worker.
+    /// Whether the operation is complete. This does not progress the worker.
     #[inline(always)]
     pub fn is_complete(&self) -> bool {
-        // SAFETY: it is not finished while its handle exists.
+        // SAFETY: an operation is not finished while its handle exists.
         unsafe { self.started.is_complete() }
     }
 
-    /// Progresses the worker until it is complete, and gives the buffer back.
+    /// Progresses the worker until the operation is complete, and gives the buffer back.
     #[inline(always)]
     pub fn wait(self) -> (Result<T>, B) {
-        // SAFETY: it is not finished while its handle exists.
+        // SAFETY: an operation is not finished while its handle exists.
         unsafe { self.started.wait(self.pending.worker) };
         let mut this = ManuallyDrop::new(self);
-        // SAFETY: it is complete, and the handle is not used or dropped afterwards.
+        // SAFETY: the operation is complete, and the handle is not used or dropped afterwards.
         unsafe {
             (this.pending.finish(this.started), ManuallyDrop::take(&mut this.buffer).into_inner())
         }
     }
 
-    /// Progresses the worker until it is complete or the deadline has passed, and says whether it is
-    /// complete. To end it at the deadline, [cancel](Self::cancel) it.
+    /// Progresses the worker until it is complete or the deadline has passed, and says whether it
+    /// is complete. To end it at the deadline, [cancel](Self::cancel) it.
     pub fn completes_by(&self, deadline: std::time::Instant) -> bool {
         self.pending.worker.progress_until(Some(deadline), || self.is_complete())
     }
 
     /// As [`Operation::cancel`](crate::Operation::cancel).
     pub fn cancel(&self) {
-        // SAFETY: it was started on this worker, and is not finished.
+        // SAFETY: the operation was started on this worker, and is not finished.
         unsafe {
             if let Started::Posted(slot) = self.started {
                 (*slot.as_ptr()).is_canceled = true;
@@ -241,7 +242,7 @@ impl<T: Outcome, B, M: Mode> Scoped<'_, T, B, M> {
 impl<B, M: Mode> Scoped<'_, Received, B, M> {
     /// As [`Operation::matched`](crate::Operation::matched).
     pub fn matched(&self) -> Option<Received> {
-        // SAFETY: it is not finished while its handle exists.
+        // SAFETY: an operation is not finished while its handle exists.
         Received::of(unsafe { self.started.request() }?)
     }
 }
@@ -249,12 +250,13 @@ impl<B, M: Mode> Scoped<'_, Received, B, M> {
 impl<'scope, T, B: 'scope, M: Mode> Drop for Scoped<'scope, T, B, M> {
     #[inline]
     fn drop(&mut self) {
-        // SAFETY: the buffer is taken once. If the operation goes on, the slot keeps the buffer until
-        // the scope frees it, after completion and before anything that it borrows ends.
+        // SAFETY: the buffer is taken once. If the operation goes on, the slot keeps the buffer
+        // until the scope frees it, after completion and before anything that it borrows ends.
         unsafe {
             let buffer = ManuallyDrop::take(&mut self.buffer);
             match self.started {
-                // A failure's cause is read under the lock. If that is taken, the scope's end does it.
+                // A failure's cause is read under the lock. If that is taken, the scope's end does
+                // it.
                 started @ Started::Posted(_) if started.is_complete() => {
                     if let Some(_lock) = self.pending.worker.try_lock() {
                         self.pending.reap(started);

@@ -30,7 +30,7 @@ pub(super) struct RequestSlot {
     pub older: Option<NonNull<RequestSlot>>,
     pub next_free: Option<NonNull<RequestSlot>>,
     pub is_free: bool,
-    /// The scope's own code has cancelled it, so that it is no failure if it was withdrawn.
+    /// The scope's body has cancelled the operation, so `Canceled` does not fail the scope.
     pub is_canceled: bool,
 }
 
@@ -49,7 +49,7 @@ impl RequestSlots {
         action(unsafe { &mut *self.0.get() })
     }
 
-    /// A slot that has no waiter.
+    /// Takes a slot from the pool. The slot has no waiter.
     #[inline(always)]
     pub(super) fn take(&self) -> Option<NonNull<RequestSlot>> {
         let slot = self.with(Pool::get)?.cast::<RequestSlot>();
@@ -66,7 +66,7 @@ impl RequestSlots {
     /// The slot is from this pool, its request is complete, and it is not used again.
     #[inline(always)]
     pub(super) unsafe fn free(&self, slot: NonNull<RequestSlot>) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the slot is from this pool and is no longer in use, as this function requires.
         unsafe {
             let waiter = (*slot.as_ptr()).waiter.get_mut();
             if waiter.is_some() {
@@ -76,10 +76,10 @@ impl RequestSlots {
         }
     }
 
-    /// Dropping the waiter runs the user's code, so it comes last.
+    /// Frees a slot that had a waiter. Dropping the waiter runs the user's code, so it comes last.
     #[cold]
     unsafe fn free_with(&self, slot: NonNull<RequestSlot>, _waiter: Option<Waiter>) {
-        // SAFETY: as for `free`.
+        // SAFETY: the slot is from this pool and is no longer in use, as `free` requires.
         unsafe {
             self.with(|pool| pool.put(slot.cast()));
         }
@@ -89,9 +89,10 @@ impl RequestSlots {
 /// An operation that has started. Its handle must [`finish`](Self::finish) it or pass its slot on.
 #[derive(Clone, Copy)]
 pub(super) enum Started {
-    /// It was done at once, with this value.
+    /// The operation was done at once, with this value.
     Done(u64),
-    /// With the code of a status. A whole word keeps the value in two registers when it moves.
+    /// The operation failed at once, with this status code. A whole word keeps the enum in two
+    /// registers when it moves.
     Refused(i64),
     Posted(NonNull<RequestSlot>),
 }
@@ -107,7 +108,8 @@ impl Started {
         data: Data,
         slot: impl FnOnce() -> Option<NonNull<RequestSlot>>,
     ) -> Self {
-        // SAFETY: the caller's promise.
+        // SAFETY: `data` allows the action until completion and the slot is unused, as this
+        // function requires.
         unsafe {
             let Action::Send { endpoint, tag, synchronous: false } = action else {
                 return Self::post(worker, action, data, slot);
@@ -119,7 +121,8 @@ impl Started {
         }
     }
 
-    /// Apart, so that a send of a word or two saves no register for it.
+    /// Posts a tagged send. It is a separate function, so that a short send saves no registers for
+    /// it.
     #[inline(never)]
     unsafe fn post_send(
         worker: &Locked,
@@ -128,7 +131,7 @@ impl Started {
         data: Data,
         slot: impl FnOnce() -> Option<NonNull<RequestSlot>>,
     ) -> Self {
-        // SAFETY: the promise of `new`'s caller.
+        // SAFETY: `data` is readable until completion and the slot is unused, as `new` requires.
         unsafe {
             Self::post(worker, Action::Send { endpoint, tag, synchronous: false }, data, slot)
         }
@@ -141,7 +144,8 @@ impl Started {
         data: Data,
         slot: impl FnOnce() -> Option<NonNull<RequestSlot>>,
     ) -> Self {
-        // SAFETY: the promise of `new`'s caller, and the slot is valid until it is freed.
+        // SAFETY: `data` allows the action until completion, and a message in the action is this
+        // worker's, as `new` requires. The slot is valid until it is freed.
         unsafe {
             if let Some(value) = worker.raw.post_inline(&action, &data) {
                 return Self::Done(value);
@@ -163,35 +167,35 @@ impl Started {
     pub unsafe fn refuse(worker: &Locked, action: Action<'_>, status: Status) -> Self {
         ucs::cpu::cold_path();
         if let Some(message) = action.into_message() {
-            // SAFETY: the caller's promise.
+            // SAFETY: the message came from this worker, as this function requires.
             unsafe { worker.raw.drop_message(message) };
         }
         Self::Refused(status.code().into())
     }
 
     /// # Safety
-    /// It has not been finished.
+    /// The operation has not been finished.
     #[inline(always)]
     pub unsafe fn request<'a>(self) -> Option<&'a Request> {
-        // SAFETY: the slot is valid until then, and posting has initialised its first field.
+        // SAFETY: the slot is valid until `finish`, and posting has initialised its request.
         if let Self::Posted(slot) = self { Some(unsafe { slot.cast().as_ref() }) } else { None }
     }
 
     /// # Safety
-    /// It has not been finished.
+    /// The operation has not been finished.
     #[inline(always)]
     pub unsafe fn is_complete(self) -> bool {
-        // SAFETY: the caller's promise.
+        // SAFETY: the operation has not been finished, as this function requires.
         unsafe { self.request() }.is_none_or(|request| request.status() != Status::InProgress)
     }
 
-    /// Progresses the worker until it is complete.
+    /// Progresses the worker until the operation is complete.
     ///
     /// # Safety
-    /// It has not been finished.
+    /// The operation has not been finished.
     #[inline(always)]
     pub unsafe fn wait<M: Mode>(self, worker: &Worker<M>) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the operation has not been finished, as this function requires.
         if let Some(request) = unsafe { self.request() }
             && request.status() == Status::InProgress
         {
@@ -200,10 +204,11 @@ impl Started {
     }
 
     /// # Safety
-    /// It was started on this worker, and has not been finished.
+    /// The operation was started on this worker, and has not been finished.
     pub unsafe fn cancel<M: Mode>(self, worker: &Worker<M>) {
         if let Self::Posted(slot) = self {
-            // SAFETY: the caller's promise. Inside a pack function it is refused, and the operation goes on.
+            // SAFETY: the request is this worker's and its slot is not freed, as this function
+            // requires. Inside a pack function the cancel is refused, and the operation goes on.
             let _ = unsafe { worker.lock().raw.cancel(slot.cast()) };
         }
     }
@@ -211,7 +216,7 @@ impl Started {
     /// Reads the result, and then gives the slot to `free`.
     ///
     /// # Safety
-    /// It was started on this worker, is complete, and is not used again.
+    /// The operation was started on this worker, is complete, and is not used again.
     #[inline(always)]
     pub unsafe fn finish<T: Outcome, M: Mode>(
         self,
@@ -223,7 +228,8 @@ impl Started {
             Self::Refused(code) => {
                 Err(Status::from_code(code as i8).unwrap_or(Status::IoError).into())
             }
-            // SAFETY: the caller's promise.
+            // SAFETY: the request is complete and its slot is not freed yet, as this function
+            // requires.
             Self::Posted(slot) => unsafe {
                 let result = result(worker, slot.cast().as_ref());
                 free(slot);
@@ -237,8 +243,8 @@ impl Started {
 #[inline(never)]
 pub(super) fn wait_for<M: Mode>(worker: &Worker<M>, request: &Request) {
     if !worker.progress_until(None, || request.status() != Status::InProgress) {
-        // SAFETY: it was posted on this worker. Only in the child of a fork does the wait end early,
-        // and there this completes it.
+        // SAFETY: the request was posted on this worker. The wait ends early only in the child of a
+        // fork, where `abandon` completes the request.
         unsafe { super::call::abandon(worker, request.into()) };
     }
 }

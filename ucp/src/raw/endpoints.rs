@@ -17,14 +17,15 @@ impl Worker {
         self.engine()?.create_endpoint(address, true)
     }
 
-    /// The same, but one to this worker is not paired with itself: the first and the second that are
-    /// made in this way are a pair, then the third and the fourth, and so on.
+    /// Like [`endpoint`](Self::endpoint), but an endpoint to this worker is not paired with itself:
+    /// the first and the second that are made in this way are a pair, then the third and the
+    /// fourth, and so on.
     pub fn endpoint_without_loopback(&self, address: &Address) -> Result<EndpointKey> {
         self.engine()?.create_endpoint(address, false)
     }
 
-    /// An endpoint to whoever listens at a socket address, with one handle. The listener is called
-    /// `from` a local address, or from one that the system picks.
+    /// An endpoint to the listener at a socket address, with one handle. It connects `from` a local
+    /// address, or from one that the system picks.
     pub fn connect(
         &self,
         listener: SocketAddr,
@@ -61,8 +62,8 @@ impl Worker {
         self.eventually(move |engine| engine.core.state.endpoints.retain(endpoint));
     }
 
-    /// Counts one handle less. With its last, an endpoint that this side made or accepted is closed
-    /// in the background.
+    /// Releases one handle. With the last one, an endpoint that this side made or accepted is
+    /// closed in the background.
     pub fn release_endpoint(&self, endpoint: EndpointKey) {
         self.eventually(move |engine| engine.core.release_endpoint(endpoint));
         if self.engine().is_ok_and(|engine| {
@@ -77,8 +78,8 @@ impl Worker {
         self.eventually(move |engine| engine.abort_endpoint(endpoint));
     }
 
-    /// Gives an endpoint error handling: it connects now, and so learns of its peer's failure even if
-    /// it never sends.
+    /// Gives an endpoint error handling: it connects now, and so learns of its peer's failure even
+    /// if it never sends.
     pub fn handle_errors(&self, endpoint: EndpointKey) {
         self.eventually(move |engine| engine.handle_errors(endpoint));
     }
@@ -142,7 +143,8 @@ impl Worker {
         self.engine()?.core.state.endpoints.check_open(endpoint).map(|_| ())
     }
 
-    /// The local and the remote socket address of an endpoint that was connected or accepted by one.
+    /// The local and the remote socket address of an endpoint that was connected or accepted by
+    /// one.
     pub fn socket_addresses(&self, endpoint: EndpointKey) -> Option<(SocketAddr, SocketAddr)> {
         self.engine().ok()?.core.state.endpoints.get(endpoint)?.details.as_ref()?.sockets
     }
@@ -170,7 +172,8 @@ impl Worker {
         let Ok(engine) = self.engine() else { return };
         let state = &engine.core.state;
         let is_orderly = state.endpoints.left_in_order(endpoint);
-        // As in UCX, an endpoint made from an address hears of an orderly exit only if it asked to.
+        // As in UCX, an endpoint made from an address is told of an orderly exit only if it has
+        // error handling.
         let is_told = state.endpoints.get(endpoint).is_some_and(|record| {
             is_orderly == Some(false) || record.handles_errors || record.channel & CALLED != 0
         });

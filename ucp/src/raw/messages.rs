@@ -58,7 +58,8 @@ impl Message {
         Some(self.0.reply).filter(|key| !key.is_null())
     }
 
-    /// Keeps its header where it is, even once it is received or dropped, until [`Worker::unpin`].
+    /// Keeps the header in place, even once the message is received or dropped, until
+    /// [`Worker::unpin`].
     #[inline]
     pub fn pin(&mut self) -> Pin {
         self.0.pin()
@@ -75,7 +76,8 @@ impl Message {
     /// The address came from [`into_raw`](Self::into_raw), and is turned back only once.
     #[inline]
     pub unsafe fn from_raw(payload: NonNull<u8>) -> Self {
-        // SAFETY: the caller's promise.
+        // SAFETY: `payload` came from `into_raw`, so it is `DATA_OFFSET` bytes into a message that
+        // nothing else owns.
         Self(unsafe { Stored::from_raw(payload.sub(DATA_OFFSET).cast()) })
     }
 }
@@ -109,7 +111,8 @@ impl Worker {
         found.map(Message)
     }
 
-    /// Takes the next bytes of an endpoint's stream, if there are any and no receive waits for them.
+    /// Takes the next bytes of an endpoint's stream, if there are any and no receive waits for
+    /// them.
     ///
     /// # Safety
     /// The message is not used after this worker is dropped.
@@ -128,17 +131,17 @@ impl Worker {
     }
 
     /// Makes an active message that takes the place of `rts`, header and reply endpoint included,
-    /// once the offer has been received into the [`Data`] that comes with it.
+    /// once the rendezvous data has been received into the returned [`Data`].
     ///
     /// # Safety
-    /// The offer came from this worker. The new message is not used after this worker is dropped, nor
+    /// `rts` came from this worker. The new message is not used after this worker is dropped, nor
     /// its payload before that receive has succeeded.
     pub unsafe fn make_room_for(&self, rts: &mut Message) -> Option<(Message, Data)> {
         let len = rts.payload_len();
         let mut whole = self.engine().ok()?.core.state.store.get(len, rts.header().into())?;
         (whole.tag, whole.peer, whole.reply) =
             (rts.0.tag, rts.0.peer, std::mem::take(&mut rts.0.reply));
-        // SAFETY: the caller's promise.
+        // SAFETY: the payload is not read until a receive has filled it, as this function requires.
         unsafe { whole.assume_filled() };
         let data = Data::contiguous(whole.data(), len);
         Some((Message(whole), data))
@@ -150,7 +153,7 @@ impl Worker {
     /// The message came from this worker.
     #[inline]
     pub unsafe fn drop_message(&self, message: Message) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the message came from this worker, as this function requires.
         unsafe { self.refuse_message(message, Status::Ok) }
     }
 
@@ -193,7 +196,7 @@ impl Worker {
             self.handlers.borrow().messages.get(message.tag() as usize).cloned().flatten();
         let Some(handler) = handler else {
             ucs::warn!("an active message was dropped: no handler has the id {}", message.tag());
-            // SAFETY: it came from this worker.
+            // SAFETY: the message came from this worker's own queue.
             return unsafe { self.drop_message(message) };
         };
         handler(message);

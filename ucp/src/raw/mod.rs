@@ -1,9 +1,10 @@
-//! The layer beneath the safe API and the C library. It is internal to rucx, and may change in any release.
+//! The layer beneath the safe API and the C library. It is internal to rucx, and may change in any
+//! release.
 //!
-//! Here the caller supplies the memory of each [`Request`], vouches for buffers, and keeps one thread
-//! at a time in a [`Worker`]. Callbacks run only inside [`Worker::progress`], and may use the worker.
-//! A [`Packer`] or [`Unpacker`] runs inside the engine: what it asks of the worker fails with
-//! [`Status::Busy`](crate::Status::Busy), or is put off if it is a release.
+//! Here the caller supplies the memory of each [`Request`], vouches for buffers, and keeps one
+//! thread at a time in a [`Worker`]. Callbacks run only inside [`Worker::progress`], and may use
+//! the worker. A [`Packer`] or [`Unpacker`] runs inside the engine: what it asks of the worker
+//! fails with [`Status::Busy`](crate::Status::Busy), or is put off if it is a release.
 
 mod endpoints;
 mod messages;

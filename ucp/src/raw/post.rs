@@ -1,7 +1,7 @@
 //! Starting and withdrawing a raw worker's operations.
 //!
-//! Posting is inlined into each caller only in a release build. It is large, and a test has hundreds of
-//! callers.
+//! Posting is inlined into each caller only in a release build. It is large, and a test has
+//! hundreds of callers.
 
 use std::ptr::NonNull;
 
@@ -11,14 +11,14 @@ use super::{Action, Callback, Data, Message, Request, Role, Worker};
 use crate::request::{Active, Task};
 
 impl Worker {
-    /// Does the whole operation if that is quick and needs no request, and returns the value that an
-    /// atomic fetched, or zero. Otherwise it does nothing, and the operation must be posted.
+    /// Does the whole operation if that is quick and needs no request, and returns the value that
+    /// an atomic fetched, or zero. Otherwise it does nothing, and the operation must be posted.
     ///
     /// # Safety
     /// The memory of `data` allows what the action does with it.
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub unsafe fn post_inline(&self, action: &Action<'_>, data: &Data) -> Option<u64> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the memory of `data` allows the action, as this function requires.
         unsafe { self.engine.try_borrow_mut().ok()?.core.post_inline(action, data) }
     }
 
@@ -26,9 +26,9 @@ impl Worker {
     /// request is complete already, and `callback` is never called.
     ///
     /// # Safety
-    /// `request` is aligned and writable; it need not be initialised. Until the request is complete,
-    /// it and the memory of `data` stay valid and in place, and that memory allows what the action
-    /// does with it and is left alone. A message in the action came from this worker.
+    /// `request` is aligned and writable; it need not be initialised. Until the request is
+    /// complete, it and the memory of `data` stay valid and in place, and that memory allows what
+    /// the action does with it and is left alone. A message in the action came from this worker.
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub unsafe fn post(
         &self,
@@ -37,8 +37,9 @@ impl Worker {
         request: NonNull<Request>,
         callback: Option<Callback>,
     ) -> Status {
-        // SAFETY: the caller's promise. Posting initialises the request, and nothing can free it
-        // before this returns.
+        // SAFETY: `request` is writable, and it and `data` stay valid until completion, as this
+        // function requires. Posting initialises the request, and nothing can free it before this
+        // returns.
         unsafe {
             match self.engine.try_borrow_mut() {
                 Ok(mut engine) => engine.post(action, data, request),
@@ -52,10 +53,10 @@ impl Worker {
         }
     }
 
-    /// Starts a tagged receive in the request that `place` gives, and returns that, which is in
-    /// progress. It makes no call: with a wildcard, an unexpected message, or more receives than there
-    /// have lately been, it does nothing, and the receive must be [posted](Self::post). `place` cannot
-    /// use the worker.
+    /// Starts a tagged receive in the request that `place` gives, and returns that request, which
+    /// is in progress. This fast path calls no function: with a wildcard, an unexpected message, or
+    /// more posted receives than the recent peak, it does nothing, and the receive must be
+    /// [posted](Self::post). `place` cannot use the worker.
     ///
     /// # Safety
     /// As for [`post`](Self::post).
@@ -69,7 +70,8 @@ impl Worker {
     ) -> Option<NonNull<Request>> {
         let matcher = &mut self.engine.try_borrow_mut().ok()?.core.state.matcher;
         let request = if matcher.is_ready_for(mask) { place() } else { None }?;
-        // SAFETY: the caller's promise, and posting initialises the request.
+        // SAFETY: `request` is writable, and it and `data` stay valid until completion, as this
+        // function requires. `Active::new` initialises the request.
         unsafe {
             matcher.post_exact(tag, |tag, task| Active::new(request, data, tag, task));
             if callback.is_some() {
@@ -79,8 +81,8 @@ impl Worker {
         Some(request)
     }
 
-    /// Does a whole receive of exactly this tag, if its message has arrived, is quickly found and fits,
-    /// and returns the message's length. Otherwise it does nothing.
+    /// Does a whole receive of exactly this tag, if its message has arrived, is quickly found and
+    /// fits, and returns the message's length. Otherwise it does nothing.
     ///
     /// # Safety
     /// The memory of `data` may be written.
@@ -90,20 +92,20 @@ impl Worker {
         let state = &mut engine.core.state;
         let message = state.matcher.take_first(tag, |message| message.is_ready_for(data))?;
         let len = message.bytes().len();
-        // SAFETY: the caller's promise.
+        // SAFETY: the memory of `data` is writable, as this function requires.
         unsafe { data.unpack_whole(message.bytes().into()) };
         state.discard(message);
         engine.notify_sleepers();
         Some(len)
     }
 
-    /// Puts a request that is complete back in progress, so that the next progress completes it with
-    /// the same results, and calls `callback`.
+    /// Puts a request that is complete back in progress, so that the next progress completes it
+    /// with the same results, and calls `callback`.
     ///
     /// # Safety
     /// The request was posted on this worker, and stays valid and in place until then.
     pub unsafe fn complete_later(&self, request: NonNull<Request>, callback: Callback) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the request stays valid and in place until completion, as this function requires.
         let request = unsafe { Active::revive(request, callback) };
         self.eventually(move |engine| engine.core.state.complete(request));
     }
@@ -114,13 +116,14 @@ impl Worker {
     /// `request` is aligned and writable, and a message in the action came from this worker.
     #[inline(always)]
     pub unsafe fn refuse(&self, action: Action<'_>, request: NonNull<Request>, status: Status) {
-        // SAFETY: the caller's promise.
+        // SAFETY: `request` is writable and the message is this worker's, as this function
+        // requires.
         unsafe { self.fail(action.into_message(), request, status) }
     }
 
     #[cold]
     unsafe fn fail(&self, message: Option<Message>, request: NonNull<Request>, status: Status) {
-        // SAFETY: the promise of `refuse`.
+        // SAFETY: `request` is writable and the message is this worker's, as `refuse` requires.
         unsafe {
             if let Some(message) = message {
                 self.drop_message(message);
@@ -132,27 +135,29 @@ impl Worker {
     }
 
     /// Withdraws an operation that has had no effect yet, which then completes as cancelled. For a
-    /// tagged send that its peer knows of, that takes the peer's progress. Otherwise it does nothing.
-    /// In the child of a fork, any operation of the parent's fails at once, without its callback.
+    /// tagged send that its peer knows of, that takes the peer's progress. Otherwise it does
+    /// nothing. In the child of a fork, any operation of the parent's fails at once, without its
+    /// callback.
     ///
     /// # Safety
     /// The request was posted on this worker, and is still valid.
     pub unsafe fn cancel(&self, request: NonNull<Request>) -> Result<()> {
         if self.is_inherited() && self.seal.get().is_some() && self.is_busy() {
-            // SAFETY: the caller's promise, and the engine never runs again.
+            // SAFETY: the request is valid, as this function requires. In the child of a fork, the
+            // engine never runs again.
             unsafe { Active::disown(request, self.refusal_status()) };
             return Ok(());
         }
         let mut engine = self.engine()?;
-        // SAFETY: the caller's promise.
+        // SAFETY: the request is this worker's and is valid, as this function requires.
         unsafe { engine.core.cancel(request) };
         engine.notify_sleepers();
         Ok(())
     }
 
     /// Lets go of an operation whose result nobody will look at. A receive is withdrawn, and gives
-    /// whatever it has got or will get to the next one. An access leaves its failure to the next flush.
-    /// Returns whether the request is complete. If it is not, `callback` runs when it is.
+    /// whatever it has got or will get to the next one. An access leaves its failure to the next
+    /// flush. Returns whether the request is complete. If it is not, `callback` runs when it is.
     ///
     /// # Safety
     /// The request was posted on this worker in this role. It and its buffer stay valid until it is
@@ -170,7 +175,8 @@ impl Worker {
                     engine.core.give_back(request, role, callback);
                     engine.notify_sleepers();
                 }
-                // In the child of a fork this ends it. Inside a pack function it goes on.
+                // In the child of a fork, cancelling ends the request. Inside a pack function, the
+                // request goes on.
                 Err(_) => {
                     let _ = self.cancel(request);
                     if request.as_ref().status() == Status::InProgress {
@@ -194,8 +200,8 @@ impl Worker {
         }
     }
 
-    /// Says that the application has freed a request that is in progress. A close may then complete a
-    /// send early, and go on from a copy of its data.
+    /// Says that the application has freed a request that is in progress. A close may then complete
+    /// a send early, and go on from a copy of its data.
     ///
     /// # Safety
     /// The request was posted on this worker, and is still valid.

@@ -1,5 +1,5 @@
-//! A raw worker's progress: first the engine runs, and then, with the engine released, the callbacks
-//! that it has queued.
+//! A raw worker's progress: first the engine runs, and then, with the engine released, the
+//! callbacks that it has queued.
 //!
 //! Like posting, progress is inlined into each caller only in a release build.
 
@@ -13,7 +13,7 @@ use crate::request::{Active, Hook};
 fn run_callback(request: Active) {
     let (hook, request) = (request.hook(), request.publish());
     if let Hook::Callback(callback) = hook {
-        // SAFETY: it is called as its poster asked: once, at completion.
+        // SAFETY: the callback is called as its poster asked: once, at completion.
         unsafe { callback(request) };
     }
 }
@@ -34,7 +34,8 @@ impl Worker {
         self.engine.try_borrow_mut().map_or(0, |mut engine| engine.progress())
     }
 
-    /// Runs the callbacks of the requests that have ended, such as by being cancelled, and nothing else.
+    /// Runs the callbacks of the requests that have ended, such as by being cancelled, and nothing
+    /// else.
     pub fn run_completions(&self) {
         let next = || self.engine.try_borrow_mut().ok()?.core.state.upcalls.pop_completion();
         std::iter::from_fn(next).for_each(run_callback);
@@ -52,7 +53,8 @@ impl Worker {
         self.run_upcalls();
     }
 
-    /// Calls `trim` about once a second during progress, so that the caller can shrink its own pools.
+    /// Calls `trim` about once a second during progress, so that the caller can shrink its own
+    /// pools.
     pub fn on_trim(&self, trim: impl Fn() + 'static) {
         let old = self.handlers.borrow_mut().trim.replace(Rc::new(trim));
         drop(old);
@@ -106,7 +108,9 @@ impl Worker {
             Some(Event::Trim) | None => {
                 self.forget_error_handlers();
                 let trim = self.handlers.borrow().trim.clone();
-                trim.into_iter().for_each(|trim| trim());
+                if let Some(trim) = trim {
+                    trim();
+                }
                 return 0;
             }
         }

@@ -9,7 +9,7 @@ use uct::Waker;
 use super::Worker;
 
 impl Worker {
-    /// Whether it was made with wake-up.
+    /// Whether the worker was made with wake-up.
     pub fn can_sleep(&self) -> bool {
         self.descriptor.is_some()
     }
@@ -26,8 +26,8 @@ impl Worker {
         self.descriptor.map(|fd| unsafe { BorrowedFd::borrow_raw(fd) }).ok_or_else(missing)
     }
 
-    /// Prepares to sleep on the descriptor, for at most `limit`. Returns false if there is work to do
-    /// first. Whatever is done with the worker afterwards that a sleeper must see also wakes it.
+    /// Prepares to sleep on the descriptor, for at most `limit`. Returns false if there is work to
+    /// do first. Whatever is done with the worker afterwards that a sleeper must see also wakes it.
     pub fn arm(&self, limit: Option<Duration>) -> Result<bool> {
         match self.engine()?.arm(limit) {
             Ok(()) => Ok(!self.has_deferred.get()),
@@ -36,19 +36,23 @@ impl Worker {
         }
     }
 
-    /// Whether it was armed, and nothing that a sleeper must see has been done since.
+    /// Whether the worker was armed, and nothing that a sleeper must see has been done since.
     pub fn is_armed(&self) -> bool {
         self.engine().is_ok_and(|engine| engine.is_armed)
     }
 
     /// Says that nobody sleeps any more, which spares a wake-up.
     pub fn disarm(&self) {
-        self.engine().into_iter().for_each(|mut engine| engine.is_armed = false);
+        if let Ok(mut engine) = self.engine() {
+            engine.is_armed = false;
+        }
     }
 
     /// Wakes whoever sleeps on the armed descriptor.
     pub fn wake_sleepers(&self) {
-        self.engine().into_iter().for_each(|mut engine| engine.notify_sleepers());
+        if let Ok(mut engine) = self.engine() {
+            engine.notify_sleepers();
+        }
     }
 
     /// A handle with which any thread ends the worker's sleep.

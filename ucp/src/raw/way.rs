@@ -1,7 +1,7 @@
-//! The shortest way to send one or two words with a tag, for a binding that counts instructions.
+//! The short send: one or two words with a tag, for a binding that counts instructions.
 //!
-//! Finding the way and taking it are apart, so that the binding can give each kind of lane a function
-//! of its own, which saves no register for another kind or for a fallback.
+//! Finding the peer and sending are separate steps, so that the binding can give each kind of lane
+//! its own function, which saves no registers for another kind or for a fallback.
 
 use std::marker::PhantomData;
 use std::ptr::NonNull;
@@ -9,31 +9,34 @@ use std::ptr::NonNull;
 use super::{Data, EndpointKey, WayKey, Worker};
 use crate::engine::Peer;
 
-/// The way to an endpoint's peer.
+/// An endpoint's peer, looked up for one short send.
 #[derive(Debug)]
 #[repr(transparent)]
 pub struct Way<'a>(NonNull<Peer>, PhantomData<&'a Worker>);
 
 impl Worker {
-    /// The way of an endpoint that has lately been used by [`post_inline`](Self::post_inline).
+    /// Looks up the peer of an endpoint that [`post_inline`](Self::post_inline) has used recently.
     ///
     /// # Safety
     /// The worker is not used again until the result is gone.
     #[inline(always)]
     pub unsafe fn way(&self, endpoint: WayKey) -> Option<Way<'_>> {
-        // SAFETY: the reference ends here. No shared borrow of the engine lasts while its user runs.
+        // SAFETY: the reference ends here. No shared borrow of the engine lasts while its user
+        // runs.
         let engine = unsafe { self.engine.try_borrow_unguarded() }.ok()?;
         let peer = engine.core.state.endpoints.shortcuts.get(endpoint);
         peer.map(|peer| Way(peer, PhantomData))
     }
 
-    /// Does a whole tagged send if it has a light way, and otherwise nothing, and says which.
+    /// Does a whole tagged send if it is a short send that can be inlined, and otherwise nothing.
+    /// Returns whether it has sent.
     ///
     /// # Safety
     /// The memory of `data` may be read.
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) unsafe fn send_words(&self, endpoint: EndpointKey, tag: u64, data: &Data) -> bool {
-        // SAFETY: the caller's promise, and the way is gone before this returns.
+        // SAFETY: `data` is readable, as this function requires. Its length is checked, and the
+        // worker is not used while `way` exists.
         unsafe {
             if let Some(bytes) = data.as_contiguous()
                 && Way::LENGTHS.contains(&bytes.len())
@@ -47,31 +50,36 @@ impl Worker {
 }
 
 impl Way<'_> {
-    /// The lengths that it takes.
+    /// The payload lengths that a short send takes.
     pub const LENGTHS: std::ops::RangeInclusive<usize> =
         8..=uct::Lane::MAX_EXPRESS - size_of::<u64>();
 
-    /// Whether the send is so little code that it needs no function of its own.
+    /// Whether the lane's short send is so little code that the caller can inline it.
     #[inline(always)]
     pub fn is_light(&self) -> bool {
-        // SAFETY: the worker has been left alone, so the peer is there and is not borrowed.
+        // SAFETY: the worker is not used while `self` exists, so the peer is valid and not
+        // borrowed.
         unsafe { self.0.as_ref() }.lanes.as_ref().is_some_and(|lanes| lanes.messages.is_light())
     }
 
-    /// Whether it is not light, but is shorter in a function that serves no other kind of lane.
+    /// Whether the lane's short send is too long to inline, but gains from a function that serves
+    /// no other kind of lane.
     #[inline(always)]
     pub fn is_straight(&self) -> bool {
-        // SAFETY: as for `is_light`.
+        // SAFETY: the worker is not used while `self` exists, so the peer is valid and not
+        // borrowed.
         unsafe { self.0.as_ref() }.lanes.as_ref().is_some_and(|lanes| lanes.messages.is_straight())
     }
 
-    /// Does the whole send, or nothing, and says which. `LIGHT` had better be [`is_light`](Self::is_light).
+    /// Does the whole send or nothing, and returns whether it has sent. `LIGHT` should equal
+    /// [`is_light`](Self::is_light).
     ///
     /// # Safety
     /// The bytes may be read, and their number is one of [`LENGTHS`](Self::LENGTHS).
     #[inline(always)]
     pub unsafe fn send<const LIGHT: bool>(mut self, tag: u64, bytes: *const [u8]) -> bool {
-        // SAFETY: the caller's promise, and as for `is_light`. No code of the user's runs here.
+        // SAFETY: `bytes` is readable and its length is in `LENGTHS`, as this function requires.
+        // Nothing else borrows the peer while `self` exists, and no user code runs here.
         unsafe {
             std::hint::assert_unchecked(bytes.len() >= *Self::LENGTHS.start());
             std::hint::assert_unchecked(bytes.len() <= *Self::LENGTHS.end());

@@ -19,7 +19,7 @@ type Deferred = Box<dyn FnOnce(&mut Engine)>;
 
 #[derive(Default)]
 pub(super) struct Handlers {
-    /// By id.
+    /// The active message handlers, by id.
     pub messages: Vec<Option<AmHandler>>,
     pub failures: HashMap<EndpointKey, Box<dyn FnOnce(Error)>>,
     pub listeners: HashMap<u64, Rc<dyn Fn(ConnectionRequest)>>,
@@ -29,10 +29,10 @@ pub(super) struct Handlers {
 
 /// A worker for one thread at a time.
 pub struct Worker {
-    /// The child of a fork never drops it, since its connections are the parent's.
+    /// The child of a fork never drops the engine, since its connections are the parent's.
     pub(super) engine: ManuallyDrop<RefCell<Engine>>,
     pub(super) handlers: RefCell<Handlers>,
-    /// What was asked for while the engine was borrowed.
+    /// The actions that were deferred because the engine was borrowed.
     pub(super) deferred: RefCell<Vec<Deferred>>,
     pub(super) has_deferred: Cell<bool>,
     pub(super) is_shut_down: Cell<bool>,
@@ -48,7 +48,7 @@ impl Worker {
         Self::for_api(context, wakeup, Api::Rust)
     }
 
-    /// The same for either API.
+    /// Like [`new`](Self::new), for either API.
     pub fn for_api(context: &Context, wakeup: bool, api: Api) -> Result<Self> {
         let engine = Engine::new(context, wakeup, api)?;
         let (descriptor, waker) =
@@ -73,7 +73,8 @@ impl Worker {
     /// # Safety
     /// The worker is not moved again, and is dropped before its memory is freed.
     pub unsafe fn guard_against_forks(&self) {
-        // SAFETY: the caller's promise, and dropping the worker drops the seal first.
+        // SAFETY: the engine stays in place until the worker is dropped, as this function requires,
+        // and that drops the seal first.
         self.seal.get_or_init(|| unsafe { Seal::new(&self.engine) });
     }
 
@@ -101,7 +102,7 @@ impl Worker {
         self.engine.try_borrow_mut().map_err(|_| self.refusal())
     }
 
-    /// Does something that cannot be refused: now, or at the next progress.
+    /// Runs an action that must not fail: now, or at the next progress if the engine is borrowed.
     #[inline]
     pub(super) fn eventually(&self, action: impl FnOnce(&mut Engine) + 'static) {
         match self.engine.try_borrow_mut() {
@@ -119,7 +120,7 @@ impl Worker {
         }
     }
 
-    /// Does what was put off, in the order in which it was asked for.
+    /// Runs the deferred actions, oldest first.
     #[cold]
     pub(super) fn run_deferred_on(&self, engine: &mut Engine) -> usize {
         self.has_deferred.set(false);
@@ -144,7 +145,7 @@ impl Drop for Worker {
         self.seal.take();
         if !self.is_inherited() {
             self.shut_down();
-            // SAFETY: it is not used again.
+            // SAFETY: the engine is not used again.
             unsafe { ManuallyDrop::drop(&mut self.engine) };
         }
     }

@@ -29,7 +29,7 @@ pub unsafe trait Unpacker {
     /// From now on, keeps a copy of the bytes that it takes, because its receive may be dropped.
     fn keep_copy(&mut self) {}
 
-    /// That copy, if it is whole.
+    /// The copy that `keep_copy` asked for, if it is complete.
     fn copy(&self) -> Option<&[u8]> {
         None
     }
@@ -44,7 +44,8 @@ enum Shape {
     Unpacked(NonNull<dyn Unpacker>),
 }
 
-/// Where an operation's bytes come from or go. It only describes memory; posting it is what is unsafe.
+/// Where an operation's bytes come from or go. It only describes memory; posting it is what is
+/// unsafe.
 #[derive(Clone, Copy)]
 pub struct Data {
     shape: Shape,
@@ -70,7 +71,7 @@ impl Data {
         if entries.is_empty() {
             return Self::EMPTY;
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: `entries` is readable, as this function requires.
         match unsafe { &*entries } {
             [only] => Self::contiguous(only.iov_base.cast(), only.iov_len),
             all => {
@@ -122,7 +123,7 @@ impl Data {
     #[inline(always)]
     pub(crate) unsafe fn unpack_whole(&self, bytes: Payload<'_>) {
         if let (Shape::Contiguous(start), true) = (self.shape, bytes.len() <= self.len) {
-            // SAFETY: the bytes fit.
+            // SAFETY: the memory is writable, as this function requires, and the bytes fit.
             unsafe { ucs::cpu::copy(bytes.as_ptr(), start, bytes.len()) };
         }
     }
@@ -146,7 +147,7 @@ impl Data {
         }
     }
 
-    /// The bytes that it has in all.
+    /// The total length of the buffer.
     pub(crate) fn capacity(&self) -> usize {
         self.len
     }
@@ -187,7 +188,8 @@ impl Data {
         }
     }
 
-    /// Calls `visit` with each piece of the next `len` bytes of a scatter list, and its offset in them.
+    /// Calls `visit` with each piece of the next `len` bytes of a scatter list, and its offset in
+    /// them.
     ///
     /// # Safety
     /// The list is valid, and has that many bytes left.
@@ -232,13 +234,14 @@ impl Data {
         match self.shape {
             _ if len == 0 => {}
             Shape::Packed(mut packer) => {
-                // SAFETY: the promises of `pack`.
+                // SAFETY: the packer is valid, as `pack` requires, and `target` has room for `len`.
                 match unsafe { packer.as_mut().pack(self.done, target, len) }? {
                     packed if (1..=len).contains(&packed) => return Ok(packed),
                     _ => return Err(Status::InvalidParam),
                 }
             }
-            // SAFETY: the promises of `pack`.
+            // SAFETY: the list is readable, as `pack` requires, and has `len` bytes left, for which
+            // `target` has room.
             Shape::Vectored(..) => unsafe {
                 self.walk(len, |piece, offset, len| ucs::cpu::copy(piece, target.add(offset), len));
             },
@@ -272,10 +275,11 @@ impl Data {
         match (self.shape, bytes.take(len)) {
             _ if len == 0 => {}
             (Shape::Unpacked(mut unpacker), Some(bytes)) => {
-                // SAFETY: the promise of `unpack`.
+                // SAFETY: the unpacker is valid and not in use, as `unpack` requires.
                 unsafe { unpacker.as_mut() }.unpack(self.done, bytes)?
             }
-            // SAFETY: the promise of `unpack`.
+            // SAFETY: the list's memory is writable, as `unpack` requires. It has room for `len`
+            // more bytes, and `bytes` has that many.
             (Shape::Vectored(..), Some(bytes)) => unsafe {
                 self.walk(len, |piece, offset, len| {
                     ucs::cpu::copy(bytes.as_ptr().add(offset), piece, len)

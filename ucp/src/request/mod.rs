@@ -40,7 +40,7 @@ pub struct Request {
     body: UnsafeCell<Body>,
 }
 
-// SAFETY: the offset is that of the link.
+// SAFETY: `LINK_OFFSET` is the offset of the `link` field.
 unsafe impl Linked for Request {
     const LINK_OFFSET: usize = std::mem::offset_of!(Request, link);
 }
@@ -55,13 +55,14 @@ pub(crate) struct Body {
     pub tag: u64,
     /// The length of what was received.
     pub len: usize,
-    /// The status that it will end with, unless something worse happens.
+    /// The status that the request will end with, unless something worse happens.
     pub outcome: Status,
-    /// It is a stream receive that has taken `len` bytes, which it reports even if it fails.
+    /// The request is a stream receive that has taken `len` bytes, which it reports even if it
+    /// fails.
     pub has_stream_bytes: bool,
-    /// Which recorded failure ended it, if not zero.
+    /// The number of the recorded failure that ended the request, or zero.
     pub cause: u32,
-    /// The place of what a receive has got: in the worker's order of arrival, or in its stream.
+    /// The position of the received data: in the worker's order of arrival, or in its stream.
     pub arrival: u32,
     pub task: Task,
 }
@@ -153,7 +154,8 @@ impl Active {
             arrival: 0,
             task,
         };
-        // SAFETY: the caller's promise. The link is written when the request is queued.
+        // SAFETY: `memory` is aligned and valid, as this function requires. The `link` field is
+        // written when the request is queued.
         unsafe {
             (&raw mut (*request).status).write(AtomicI8::new(Status::InProgress.code()));
             (&raw mut (*request).hook).write(Cell::new(Hook::None));
@@ -162,7 +164,7 @@ impl Active {
         Self(memory)
     }
 
-    /// Takes a request that is complete back, with its results.
+    /// Puts a complete request back in progress, and keeps its results.
     ///
     /// # Safety
     /// As for [`new`](Self::new).
@@ -196,7 +198,7 @@ impl Active {
         self.request().hook.get()
     }
 
-    /// What tells it from every other request that is active.
+    /// The request's address, which is unique among active requests.
     #[inline(always)]
     pub fn address(&self) -> usize {
         self.0.addr().get()
@@ -204,7 +206,8 @@ impl Active {
 
     /// Where a lane may put the value that an atomic fetches, while the request is active.
     pub fn value_address(&self) -> *mut u64 {
-        // SAFETY: the body is valid. The pointer is not made from a reference, so it outlasts those.
+        // SAFETY: the body is valid. The pointer is not made from a reference, so it outlasts
+        // those.
         unsafe { &raw mut (*UnsafeCell::raw_get(&raw const (*self.0.as_ptr()).body)).tag }
     }
 
@@ -238,9 +241,10 @@ impl Active {
     /// # Safety
     /// The request is valid, and the result is dropped before the engine touches the request.
     pub unsafe fn peek<'a>(request: NonNull<Request>) -> Option<&'a mut Body> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the request is valid, as this function requires.
         let request = unsafe { request.as_ref() };
-        // SAFETY: the caller's promise.
+        // SAFETY: the engine does not touch the body while the result lives, as this function
+        // requires.
         (request.status() == Status::InProgress).then(|| unsafe { &mut *request.body.get() })
     }
 }
@@ -258,7 +262,7 @@ impl Deref for Active {
 impl DerefMut for Active {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut Body {
-        // SAFETY: as for `deref`.
+        // SAFETY: this is the only handle, and the owner leaves the body alone until completion.
         unsafe { &mut *self.request().body.get() }
     }
 }

@@ -80,7 +80,8 @@ impl<H: Handle> Queue<H> {
     /// The element is in this queue.
     #[inline(always)]
     pub unsafe fn remove(&mut self, element: NonNull<H::Element>) -> H {
-        // SAFETY: the caller's promise.
+        // SAFETY: the element is in this queue, as this function requires, so the queue owns its
+        // only handle.
         unsafe {
             self.0.remove(element);
             H::from_raw(element)
@@ -97,8 +98,8 @@ impl<H: Handle> Queue<H> {
 
     /// Puts an element in its place in a sorted queue: behind those for which `is_ahead` holds.
     pub fn insert(&mut self, handle: H, is_ahead: impl Fn(&H) -> bool) {
-        // SAFETY: the handle is unique, so its element is on no list. The queue owns the others, and
-        // lends them only by shared reference.
+        // SAFETY: the handle is unique, so its element is on no list. The queue owns the others,
+        // and lends them only by shared reference.
         unsafe {
             self.0
                 .insert(handle.into_raw(), |other| is_ahead(&ManuallyDrop::new(H::from_raw(other))))

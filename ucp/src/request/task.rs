@@ -10,7 +10,7 @@ use crate::protocol::{Delivery, NO_CHANNEL};
 pub(crate) enum Task {
     /// Past the point where it could be withdrawn.
     Committed,
-    /// It has ended, and waits for its callback to run.
+    /// The request has ended, and waits for its callback to run.
     Completed,
     /// A flush of the worker, which waits for its peers.
     FlushAll { is_abandoned: bool },
@@ -20,37 +20,40 @@ pub(crate) enum Task {
     Posted { mask: u64, sequence: u64 },
     /// A receive in its endpoint's stream, complete at the next multiple of this many bytes.
     Streaming { endpoint: EndpointKey, multiple: usize },
-    /// A receive that has matched a deposit whose data is on its way.
+    /// A receive that has matched a message whose data is being fetched for a closing sender.
     Claiming(DepositKey),
     /// In one of a peer's queues, or in its table of requests that await an answer.
     Remote(Remote),
 }
 
 pub(crate) struct Remote {
-    /// Null for a receive, for what a peer asked for, and for a send that has outlasted its endpoint.
+    /// Null for a receive, for what a peer asked for, and for a send that has outlasted its
+    /// endpoint.
     pub endpoint: EndpointKey,
-    /// Its name on the wire, once it has one.
+    /// The request's id on the wire, once it has one.
     pub id: RequestId,
     pub what: What,
     pub stage: Stage,
     pub delivery: Delivery,
-    /// It has asked for credit in vain, so it will be offered whatever its delivery.
+    /// The peer has denied it credit, so it is sent by rendezvous whatever `delivery` says.
     pub is_denied: bool,
-    /// The application has let go of it, and will not learn when it completes.
+    /// The application has dropped or freed the request, and will not learn when it completes.
     pub is_abandoned: bool,
-    /// The application has cancelled it or aborted its endpoint, so no later flush covers it.
+    /// The application has cancelled the request or aborted its endpoint, so no later flush covers
+    /// it.
     pub is_withdrawn: bool,
-    /// It is a rendezvous in place of an eager send, so a close delivers it as it would that.
+    /// The send is a rendezvous in place of an eager send, so a close must deliver it like an eager
+    /// one.
     pub expects_buffering: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum TagKind {
     Plain,
-    /// Its caller is blocked until it completes, so up to a greater size it waits for no receive.
+    /// The caller is blocked until the send completes, so the rendezvous threshold is higher.
     Fast,
     Synchronous,
-    /// It announces a put. If it is guarded, the target drops it when that put failed.
+    /// The notification of a put. If `guarded`, the target drops it when that put failed.
     Notice {
         guarded: bool,
     },
@@ -73,7 +76,7 @@ pub(crate) enum What {
         header: Option<Stored>,
     },
     Stream,
-    /// The notice's tag is the request's.
+    /// With `notify`, the notification has the request's tag.
     Put {
         region: u64,
         address: u64,
@@ -93,7 +96,8 @@ pub(crate) enum What {
         keys: Rkeys,
     },
     Flush(FlushKind),
-    /// The receiving end of a rendezvous, which ends with the endpoint that is paired with `channel`.
+    /// The receiving end of a rendezvous, which ends with the endpoint that is paired with
+    /// `channel`.
     Receive {
         channel: u64,
     },
@@ -102,7 +106,7 @@ pub(crate) enum What {
 }
 
 impl What {
-    /// Leaves an access to messages alone.
+    /// Drops an access's rkeys, so that it goes as messages and not by RDMA.
     pub fn forget_keys(&mut self) {
         if let Self::Put { keys, .. } | Self::Get { keys, .. } | Self::Atomic { keys, .. } = self {
             *keys = Rkeys::default();
@@ -113,7 +117,7 @@ impl What {
         matches!(self, Self::Flush(_))
     }
 
-    /// Whether a fence or flush must wait for its answer.
+    /// Whether this is an RMA operation or a flush, whose answer a fence or flush must wait for.
     pub fn is_access(&self) -> bool {
         matches!(self, Self::Put { .. } | Self::Get { .. } | Self::Atomic { .. } | Self::Flush(_))
     }
@@ -127,17 +131,18 @@ pub(crate) enum Stage {
     Started,
     /// A put at the head of that queue, which leaves in zero-copy pieces; or one that has left so.
     InPlace,
-    /// The peer knows of it, and has not matched it as far as is known here.
+    /// The peer knows of the send, and has not reported a match.
     RtsSent,
-    /// The same, and the peer has been asked to withdraw it.
+    /// Like `RtsSent`, and the peer has been asked to cancel the send.
     Canceling,
-    /// It awaits an answer, a ticket or its turn, and cannot be withdrawn.
+    /// The request awaits an answer, a transport completion or its turn, and cannot be cancelled.
     Waiting,
-    /// A close that has been announced, and is complete once that has left.
+    /// A close whose control message is queued. It is complete once that has been sent.
     Announced,
-    /// It sends the data that the peer's request `receiver` asked for, between these offsets.
+    /// The request sends the data that the peer's request `receiver` asked for, between these
+    /// offsets.
     Sending { receiver: u64, start: usize, end: usize, zero_copy: bool, last: bool },
-    /// It awaits data messages, and has this many of their bytes.
+    /// The request awaits data messages, and has `arrived` of the `expected` bytes.
     Receiving { arrived: usize, expected: usize },
 }
 
@@ -154,7 +159,7 @@ impl Stage {
 }
 
 impl Remote {
-    /// From here on it belongs to no endpoint, and no flush covers it.
+    /// Detaches the request from its endpoint, so that no flush covers it.
     pub fn disown(&mut self) {
         (self.endpoint, self.is_withdrawn) = (EndpointKey::default(), true);
         if let What::Receive { channel } = &mut self.what {
@@ -162,7 +167,8 @@ impl Remote {
         }
     }
 
-    /// Whether a flush of its endpoint answers for it: it does not for a send that awaits a receive.
+    /// Whether a flush of the endpoint covers the request. It does not cover a send that awaits a
+    /// receive.
     pub fn is_covered_by_flush(&self) -> bool {
         let is_own = !matches!(self.what, What::Flush(_) | What::Receive { .. } | What::Reply);
         is_own && !self.is_withdrawn && (self.id == 0 || self.what.is_access())
@@ -196,7 +202,7 @@ impl Body {
         }
     }
 
-    /// Makes it the receiving end of a message from the peer's endpoint on `channel`.
+    /// Makes the request the receiving end of a message from the peer's endpoint on `channel`.
     #[inline]
     pub fn receive_from(&mut self, channel: u64) {
         let what = What::Receive { channel };
@@ -207,7 +213,7 @@ impl Body {
         matches!(self.task, Task::Remote(Remote { what: What::Receive { channel }, .. }) if channel == from)
     }
 
-    /// Whether the application has let go of it before its completion.
+    /// Whether the application has dropped or freed the request before its completion.
     pub fn is_abandoned(&self) -> bool {
         match self.task {
             Task::FlushAll { is_abandoned } | Task::Remote(Remote { is_abandoned, .. }) => {
@@ -221,7 +227,7 @@ impl Body {
         if let Task::Remote(remote) = &self.task { Some(remote) } else { None }
     }
 
-    /// Whether it carries something of the application's, and is no flush.
+    /// Whether the request is anything but a flush, a fence or a close.
     pub fn is_message(&self) -> bool {
         !matches!(&self.task, Task::Remote(Remote { what: What::Flush(_), .. }))
     }
@@ -241,7 +247,7 @@ impl Body {
 }
 
 impl super::Active {
-    /// Notes the message that a receive has matched.
+    /// Records the tag and the length of the message that a receive has matched.
     #[inline(always)]
     pub fn matched(&mut self, tag: u64, len: usize) {
         (self.tag, self.len) = (tag, len);
@@ -274,7 +280,7 @@ impl super::Active {
     pub unsafe fn load_into(&mut self, mut target: *mut u8) {
         while self.data.remaining() > 0 && !self.outcome.is_error() {
             let room = self.data.remaining();
-            // SAFETY: the caller's promise.
+            // SAFETY: `target` has room for the remaining bytes, as this function requires.
             target = target
                 .wrapping_add(unsafe { Slot::fill(target, room, |slot| self.load(slot, room)) });
         }

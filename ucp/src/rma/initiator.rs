@@ -28,27 +28,28 @@ fn refusal(status: Status) -> &'static str {
 /// The accesses that travel between this worker and a peer.
 #[derive(Default)]
 pub(crate) struct Accesses {
-    /// Those of ours that await an answer.
+    /// The number of this worker's accesses that await an answer.
     pub in_flight: u32,
-    /// How many puts and atomics of ours have left that get no answer.
+    /// How many puts and atomics this worker has sent that get no answer.
     pub posted: u64,
     /// How many of those the peer is known to have executed or refused.
     pub confirmed: u64,
-    /// How many such puts and atomics of the peer's we have executed or refused.
+    /// How many such puts and atomics of the peer's this worker has executed or refused.
     pub executed: u64,
-    /// An adapter has completed puts of ours that may not have landed.
+    /// An RDMA adapter has completed puts locally that may not have reached the peer's memory.
     pub has_put: bool,
-    /// Some of ours were posted since the last fence.
+    /// Accesses were posted since the last fence.
     pub unfenced: bool,
-    /// Our fences that are not complete.
+    /// The number of this worker's fences that are not complete.
     pub fences: u32,
-    /// One of them awaits the peer, which an adapter would overtake.
+    /// A fence awaits the peer's answer, and an RDMA access would overtake it.
     pub is_fence_out: bool,
-    /// We have mapped a region of the peer's, whose accesses succeed whether or not it lives.
+    /// This worker has mapped a region of the peer's, where accesses succeed even if the peer is
+    /// dead.
     pub is_mapped: bool,
-    /// We have written to such a region since the last flush.
+    /// This worker has written to such a region since the last flush.
     pub has_written: bool,
-    /// Why we refused the peer's last put, if we did. A notice that follows it is dropped.
+    /// Why the peer's last put was refused, if it was. A notification that follows it is dropped.
     pub last_put_refused: Option<Status>,
 }
 
@@ -82,7 +83,9 @@ impl Peer {
         access: impl FnOnce(&mut Lane) -> Result<Posted, Status>,
     ) -> bool {
         let is_done = self.direct_lane(key).is_some_and(|lane| access(lane) == Ok(Posted::Done));
-        self.lanes.iter().filter(|_| is_done).for_each(|lanes| lanes.counters.count_direct(len));
+        if is_done && let Some(lanes) = &self.lanes {
+            lanes.counters.count_direct(len);
+        }
         is_done
     }
 
@@ -162,7 +165,7 @@ impl Peer {
         }
     }
 
-    /// The target lets a get pull its data.
+    /// Handles the RTS with which the target answers a get: the initiator fetches the data.
     pub fn handle_readable(&mut self, id: u64, rts: Rts, state: &mut State) -> Handled {
         let Some(mut request) = self.take_awaiting(id) else {
             self.send_control(ControlMessage::ats(rts.id, Status::Canceled), state);
@@ -230,9 +233,9 @@ impl Engine {
         Ok(RemoteKey { inner, owner })
     }
 
-    /// Mapped accesses and their flushes are complete at once, so a program of only those never
-    /// progresses. Its flushes must take the news of the peer's death themselves. A flush of the worker
-    /// has no endpoint.
+    /// Progresses once if a flush covers a peer with mapped regions. Mapped accesses and their
+    /// flushes are complete at once, so a program of only those would never progress, nor learn of
+    /// the peer's death. `endpoint` is `None` for a flush of the worker.
     #[cold]
     pub fn notice_dead_owner(&mut self, endpoint: Option<EndpointKey>) {
         let Core { peers, state, .. } = &self.core;
@@ -256,7 +259,8 @@ impl Engine {
         }
     }
 
-    /// Checks an access against its key, and returns where it is in this process if it can be done there.
+    /// Checks an access against its key, and returns where it is in this process if it can be done
+    /// there.
     fn check_access(
         &mut self,
         endpoint: EndpointKey,
@@ -286,7 +290,9 @@ impl Engine {
             peer.accesses.unfenced = true;
             self.core.state.endpoints.note_access(endpoint);
         }
-        peer.lanes.iter().filter(|_| is_direct).for_each(|lanes| lanes.counters.count_direct(len));
+        if is_direct && let Some(lanes) = &peer.lanes {
+            lanes.counters.count_direct(len);
+        }
         Ok(is_direct.then_some(memory))
     }
 
@@ -313,7 +319,8 @@ impl Engine {
             }
             Ok(None) => {
                 request.tag = notify.unwrap_or(0);
-                // A notice is guarded by its target, which must see the put for that.
+                // The target drops the notification of a failed put, so the put must go as
+                // messages, which the target sees.
                 let keys = if notify.is_some() { Rkeys::default() } else { *key.inner.rkeys() };
                 self.submit(
                     request,
@@ -342,10 +349,10 @@ impl Engine {
                 Delivery::Auto,
             ),
             Ok(source) => {
-                // SAFETY: the range lies in the key's mapping.
-                source
-                    .into_iter()
-                    .for_each(|source| request.store(unsafe { uct::Payload::new(source, len) }));
+                if let Some(source) = source {
+                    // SAFETY: the range lies in the key's mapping.
+                    request.store(unsafe { uct::Payload::new(source, len) });
+                }
                 self.finish_direct(request, endpoint);
             }
         }

@@ -1,5 +1,5 @@
-//! Memory that is exposed to peers. They may write it at any moment, so it offers copies and atomics,
-//! and never a slice.
+//! Memory that is exposed to peers. They may write it at any moment, so it offers copies and
+//! atomics, and never a slice.
 
 use std::any::Any;
 use std::ops::{Bound, RangeBounds};
@@ -15,8 +15,8 @@ use super::Exposed;
 use super::widths::Widths;
 use crate::{Context, Contiguous, ContiguousMut};
 
-/// A region that peers can access with its [key](Self::pack_key), through any worker of its context.
-/// Once it is dropped, new accesses fail; those under way keep the memory until they end.
+/// A region that peers can access with its [key](Self::pack_key), through any worker of its
+/// context. Once it is dropped, new accesses fail; those under way keep the memory until they end.
 pub struct Memory {
     exposed: Arc<Exposed>,
     context: Context,
@@ -39,14 +39,14 @@ impl Context {
         Ok(self.expose(region, Some(Box::new(mapping))))
     }
 
-    /// Like [`allocate`](Self::allocate), in place of whatever is mapped at `memory`, which starts on
-    /// a page.
+    /// Like [`allocate`](Self::allocate), in place of whatever is mapped at `memory`, which starts
+    /// on a page.
     ///
     /// # Safety
     /// Nothing uses those addresses, up to the end of their last page.
     #[doc(hidden)]
     pub unsafe fn allocate_at(&self, memory: *mut [u8], access: Access) -> Result<Memory> {
-        // SAFETY: the caller's promise.
+        // SAFETY: nothing uses those addresses, as this function requires.
         let allocate = |shared| unsafe { self.0.transport.allocate_at(memory, access, shared) };
         let region = self.try_sharing(|| allocate(true))?.map_or_else(|| allocate(false), Ok)?;
         Ok(self.expose(region, None))
@@ -67,8 +67,8 @@ impl Context {
         }
     }
 
-    /// Makes a region of a buffer. Peers access it through an RDMA adapter, or else through messages,
-    /// which a worker here carries out as it progresses.
+    /// Makes a region of a buffer. Peers access it through an RDMA adapter, or else through
+    /// messages, which a worker here carries out as it progresses.
     pub fn register(&self, mut buffer: Vec<u8>, access: Access) -> Result<Memory> {
         // SAFETY: the region owns the buffer, whose bytes stay in place.
         let region = unsafe { self.0.transport.register(buffer.memory_mut(), access) }?;
@@ -78,10 +78,12 @@ impl Context {
     /// Makes a region of any memory.
     ///
     /// # Safety
-    /// The memory allows `access`, and whatever is done with the result, and no reference to it is in
-    /// use. That holds until the result and its windows are dropped and the accesses under way have ended.
+    /// The memory allows `access`, and whatever is done with the result, and no reference to it is
+    /// in use. That holds until the result and its windows are dropped and the accesses under way
+    /// have ended.
     pub unsafe fn register_raw(&self, memory: *mut [u8], access: Access) -> Result<Memory> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the memory allows `access` for as long as the region is in use, as this function
+        // requires.
         Ok(self.expose(unsafe { self.0.transport.register(memory, access) }?, None))
     }
 
@@ -97,40 +99,40 @@ impl Memory {
         self.exposed.region.key()
     }
 
-    /// The address of its first byte, as peers name it.
+    /// The address of the region's first byte, as peers name it.
     #[inline]
     pub fn address(&self) -> u64 {
         self.as_ptr().addr() as u64
     }
 
-    /// Its length, in bytes.
+    /// The length of the region, in bytes.
     #[inline]
     pub fn len(&self) -> usize {
         self.exposed.region.memory().len()
     }
 
-    /// Whether it has no bytes.
+    /// Whether the region has no bytes.
     pub fn is_empty(&self) -> bool {
         self.len() == 0
     }
 
-    /// What peers may do with it.
+    /// What peers may do with the region.
     pub fn access(&self) -> Access {
         self.exposed.region.access()
     }
 
-    /// Whether peers on this host can map it.
+    /// Whether peers on this host can map the region.
     pub fn is_shared(&self) -> bool {
         self.exposed.region.is_allocated()
     }
 
-    /// Whether CPUs execute its 64-bit atomics. If not, an RDMA adapter does (see `UCX_ATOMIC_MODE`),
-    /// and this process joins in through an endpoint to itself.
+    /// Whether CPUs execute its 64-bit atomics. If not, an RDMA adapter does (see
+    /// `UCX_ATOMIC_MODE`), and this process joins in through an endpoint to itself.
     pub fn has_cpu_atomics(&self) -> bool {
         self.exposed.region.allows_cpu_atomics(uct::Width::U64)
     }
 
-    /// Its first byte.
+    /// A pointer to the region's first byte.
     #[inline]
     pub fn as_ptr(&self) -> *mut u8 {
         self.exposed.region.memory().cast()
@@ -148,7 +150,8 @@ impl Memory {
         Ok(self.as_ptr().wrapping_add(offset))
     }
 
-    /// Copies out the bytes from `offset` on. If a peer is writing them, any mix of old and new may be seen.
+    /// Copies out the bytes from `offset` on. If a peer is writing them, any mix of old and new may
+    /// be seen.
     #[inline]
     pub fn read(&self, offset: usize, target: &mut [u8]) -> Result<()> {
         let source = self.at(offset, target.len())?;
@@ -265,9 +268,9 @@ pub struct Window {
     _region: Arc<Exposed>,
 }
 
-// SAFETY: it only points into the region, which any thread may use.
+// SAFETY: a window only points into its region, which any thread may use.
 unsafe impl Send for Window {}
-// SAFETY: as above.
+// SAFETY: a shared window gives out only raw pointers into its region, which any thread may use.
 unsafe impl Sync for Window {}
 
 macro_rules! window {

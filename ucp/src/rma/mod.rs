@@ -58,9 +58,10 @@ impl RemoteKey {
         self.inner.access()
     }
 
-    /// A direct pointer to the peer's memory at `address`, valid for as long as the key lives. There
-    /// is one if the peer is on this host and [allocated](crate::Context::allocate) the region.
-    /// Accesses through it are not checked, and the peer may be using the memory at the same time.
+    /// A direct pointer to the peer's memory at `address`, valid for as long as the key lives.
+    /// There is one if the peer is on this host and [allocated](crate::Context::allocate) the
+    /// region. Accesses through it are not checked, and the peer may be using the memory at the
+    /// same time.
     pub fn direct_ptr(&self, address: u64) -> Result<NonNull<u8>> {
         if !self.inner.is_mapped() {
             let why = "there is no direct pointer: the peer is on another host, or did not allocate the region";
@@ -84,7 +85,8 @@ fn explain(status: Status, key: &uct::RemoteKey, address: u64, len: usize) -> Er
     Error::new(status, format!("cannot access {len} bytes at {address:#x}: {why}"))
 }
 
-/// What an atomic operation does to its word. [`Endpoint::compare_swap`] is the one with two operands.
+/// What an atomic operation does to its word. [`Endpoint::compare_swap`] is the one with two
+/// operands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum AtomicOp {
@@ -129,15 +131,15 @@ impl Word for u64 {
 }
 
 /// An access outside the key's bounds or rights fails at once, with [`Status::OutOfRange`] or
-/// [`Status::Rejected`]. One to a region that the peer has freed fails with [`Status::InvalidAddr`];
-/// for a put or an atomic that fetches nothing, it may be the next flush that does. A failed access
-/// leaves the peer's memory untouched.
+/// [`Status::Rejected`]. One to a region that the peer has freed fails with
+/// [`Status::InvalidAddr`]; for a put or an atomic that fetches nothing, it may be the next flush
+/// that does. A failed access leaves the peer's memory untouched.
 ///
-/// Unless the key has a [direct pointer](RemoteKey::direct_ptr), or an RDMA adapter does the access, the
-/// peer's worker must progress.
+/// Unless the key has a [direct pointer](RemoteKey::direct_ptr), or an RDMA adapter does the
+/// access, the peer's worker must progress.
 impl<M: Mode> Endpoint<M> {
-    /// Reads a key that the peer got from [`Memory::pack_key`]. If the peer is on this host and allocated
-    /// the region, this connects and maps it.
+    /// Reads a key that the peer got from [`Memory::pack_key`]. If the peer is on this host and
+    /// allocated the region, this connects and maps it.
     pub fn unpack_key(&self, bytes: &[u8]) -> Result<RemoteKey> {
         self.worker.lock().raw.unpack_key(self.key, bytes)
     }
@@ -158,8 +160,8 @@ impl<M: Mode> Endpoint<M> {
         )
     }
 
-    /// Like [`put`](Self::put), and once the data has landed, the peer gets an empty message with this
-    /// tag. If the put fails, it gets none.
+    /// Like [`put`](Self::put), and once the data has landed, the peer gets an empty message with
+    /// this tag. If the put fails, it gets none.
     #[inline]
     pub fn put_notify<'a, B: Source>(
         &'a self,
@@ -186,7 +188,8 @@ impl<M: Mode> Endpoint<M> {
         Call::writing(&self.worker, Action::Get { endpoint: self.key, address, key }, buffer)
     }
 
-    /// Applies an atomic operation to an aligned word of the peer's memory, and does not wait for it.
+    /// Applies an atomic operation to an aligned word of the peer's memory, and does not wait for
+    /// it.
     #[inline(always)]
     pub fn atomic<'a, W: Word>(
         &'a self,

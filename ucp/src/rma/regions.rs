@@ -1,6 +1,7 @@
 //! The regions of a context, as its workers find them when a peer names one.
 //!
-//! A worker keeps what it has looked up, so only its first use of a region takes the context's lock.
+//! A worker keeps what it has looked up, so only its first use of a region takes the context's
+//! lock.
 
 use std::any::Any;
 use std::collections::HashMap;

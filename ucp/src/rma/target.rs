@@ -1,5 +1,5 @@
-//! Carrying out a peer's puts, gets and atomics. Each is checked against a live region first, whatever
-//! the peer's key says. Atomics go to the region's executor: this CPU, or an adapter.
+//! Carrying out a peer's puts, gets and atomics. Each is checked against a live region first,
+//! whatever the peer's key says. Atomics go to the region's executor: this CPU, or an adapter.
 
 use std::sync::Arc;
 
@@ -39,7 +39,8 @@ impl Peer {
         Purpose::Access(self.key, exposed)
     }
 
-    /// Tells the peer that an access which gets no answer has failed. Once is enough for each flush.
+    /// Tells the peer that an access which gets no answer has failed. Once is enough for each
+    /// flush.
     #[cold]
     fn refuse(&mut self, channel: u64, status: Status, state: &mut State) {
         let refused = &mut self.work.make().refused;
@@ -62,8 +63,8 @@ impl Peer {
         self.send_control(ControlMessage::ats(id, Status::Ok), state);
     }
 
-    /// Tells the peer how far this worker has come with its puts and atomics, unasked. A flush of the
-    /// peer's can then end truthfully although this worker never answers again.
+    /// Tells the peer, unasked, how many of its puts and atomics were executed. The peer's flush
+    /// can then report the right status even if this worker never answers again.
     pub fn report_executed(&mut self, state: &mut State) {
         if self.accesses.executed > 0 && self.lanes.is_some() {
             self.forget_refusals();
@@ -91,8 +92,8 @@ impl Peer {
         }
     }
 
-    /// A zero-copy put has arrived. A region never comes back, so if it allows the put now, it has
-    /// taken every piece.
+    /// Handles the end of a zero-copy put. A revoked region stays revoked, so if the region allows
+    /// the put now, it has taken every piece.
     pub fn handle_placed_put(
         &mut self,
         [channel, region, address]: [u64; 3],
@@ -119,7 +120,7 @@ impl Peer {
             (Ok((exposed, target)), Some(rts)) => {
                 let data = Data::contiguous(target, rts.len);
                 let purpose = self.hold_access(exposed, state);
-                // SAFETY: the data lies in the region, which the purpose keeps.
+                // SAFETY: the data lies in the region, which `purpose` keeps alive.
                 self.accept(
                     unsafe { internal::request(purpose, data, Task::Committed) },
                     rts,
@@ -176,7 +177,7 @@ impl Peer {
         }
         let purpose = self.hold_access(exposed, state);
         let task = Task::Remote(Remote::new(EndpointKey::default(), What::Reply, Delivery::Auto));
-        // SAFETY: the data lies in the region, which the purpose keeps.
+        // SAFETY: the data lies in the region, which `purpose` keeps alive.
         let mut request =
             unsafe { internal::request(purpose, Data::contiguous(source, len), task) };
         if is_pulled {

@@ -1,5 +1,5 @@
-//! The width at which each word of a region has been lent as an atomic. Rust leaves it undefined when
-//! atomic accesses of different sizes race on the same bytes, so a word keeps its first width.
+//! The width at which each word of a region has been lent as an atomic. Rust leaves it undefined
+//! when atomic accesses of different sizes race on the same bytes, so a word keeps its first width.
 
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU8, Ordering};
@@ -7,13 +7,14 @@ use std::sync::atomic::{AtomicU8, Ordering};
 use memmap2::{MmapOptions, MmapRaw};
 use ucs::{Error, Result};
 
-/// A byte for each aligned 8 bytes of a region: the width in bytes, or zero. The table is mapped at its
-/// first use, and only the pages that are used take memory.
+/// A byte for each aligned 8 bytes of a region: the width in bytes, or zero. The table is mapped at
+/// its first use, and only the pages that are used take memory.
 #[derive(Default)]
 pub(super) struct Widths(OnceLock<MmapRaw>);
 
 impl Widths {
-    /// Gives `width` to the word at `index`, of `count`, unless it has one. Returns the one that it has.
+    /// Gives `width` to the word at `index`, of `count`, unless it has one. Returns the one that it
+    /// has.
     pub fn claim(&self, index: usize, count: usize, width: u8) -> Result<u8> {
         let table = match self.0.get() {
             Some(table) => table,

@@ -10,7 +10,8 @@ use crate::request::{Active, Stage, Task};
 const NO_HEADER: &[u8] = &[];
 
 impl Peer {
-    /// A whole message has arrived. The usual case is here, and all others are one call away.
+    /// Handles an eager message that came in one piece. The usual case is here, and all others are
+    /// one call away.
     #[inline(always)]
     pub fn handle_tagged(&mut self, mut bytes: Payload<'_>, state: &mut State) -> Flow {
         let Some(tag) = bytes.take_word() else { return self.reject(Fault::Malformed, state) };
@@ -45,7 +46,8 @@ impl Peer {
         handled.unwrap_or_else(|fault| self.reject(fault, state))
     }
 
-    /// Any other message has begun. Returns where its payload goes, if that follows.
+    /// Handles the start of any other tagged message. Returns where its payload goes, if that
+    /// follows.
     pub fn handle_tag_start(
         &mut self,
         envelope: &Envelope,
@@ -58,8 +60,9 @@ impl Peer {
             self.spend(charge(envelope.len), state)?;
         }
         if let Some(status) = self.accesses.last_put_refused.filter(|_| guarded) {
-            rts.into_iter()
-                .for_each(|rts| self.send_control(ControlMessage::ats(rts.id, status), state));
+            if let Some(rts) = rts {
+                self.send_control(ControlMessage::ats(rts.id, status), state);
+            }
             return Ok(None);
         }
         let Some(mut request) = state.matcher.claim(tag) else {
@@ -89,7 +92,8 @@ impl Peer {
         Ok(Some(Assembly::Receive { request, missing: envelope.len, channel: envelope.channel }))
     }
 
-    /// A message that had no receive when it began is whole. One may have been posted since.
+    /// Matches a complete message that was unexpected when it began. A receive may have been posted
+    /// since.
     pub fn match_held(&mut self, mut message: Stored, state: &mut State) {
         if let Some(request) = state.matcher.claim(message.tag) {
             message.arrival = request.arrival;
@@ -113,16 +117,14 @@ impl Peer {
     /// Tells a sender that waits that its message ends with `status`.
     pub fn refuse_held(&mut self, message: &Stored, status: Status, state: &mut State) {
         self.held -= u32::from(matches!(message.sender, Sender::Rts(_)));
-        message
-            .sender
-            .id()
-            .into_iter()
-            .for_each(|id| self.send_control(ControlMessage::ats(id, status), state));
+        if let Some(id) = message.sender.id() {
+            self.send_control(ControlMessage::ats(id, status), state);
+        }
     }
 }
 
 impl Core {
-    /// Receives a message that the worker holds, or whose offer it holds.
+    /// Receives an unexpected message: an eager one, or the data of an RTS.
     #[inline(always)]
     pub fn receive_held(&mut self, mut request: Active, message: Stored) {
         if message.is_ready_for(&request.data) {
@@ -143,8 +145,9 @@ impl Core {
             Sender::Nothing => {}
             Sender::Deposit(key, _) => self.state.drop_deposit(key),
             Sender::Match { .. } | Sender::Rts(_) => {
-                let peer = self.peers.get_mut(message.peer).into_iter();
-                peer.for_each(|peer| peer.refuse_held(&message, status, &mut self.state));
+                if let Some(peer) = self.peers.get_mut(message.peer) {
+                    peer.refuse_held(&message, status, &mut self.state);
+                }
                 if let Sender::Rts(rts) = &message.sender {
                     self.state.shortage.note_taken(rts);
                 }

@@ -1,9 +1,9 @@
-//! Tag matching, in MPI's order: a message goes to the oldest receive that matches it, and a receive
-//! takes the oldest message that matches it.
+//! Tag matching, in MPI's order: a message goes to the oldest receive that matches it, and a
+//! receive takes the oldest message that matches it.
 //!
 //! Receives are hashed by their mask and the bits of their tag that count, so a message needs one
-//! look-up for each distinct mask that is posted. Unexpected messages are hashed by their tag, and are
-//! also on one list in order of arrival, which receives with wildcards search.
+//! look-up for each distinct mask that is posted. Unexpected messages are hashed by their tag, and
+//! are also on one list in order of arrival, which receives with wildcards search.
 
 use std::ptr::NonNull;
 
@@ -35,11 +35,11 @@ impl<L: Default> Buckets<L> {
     fn of(&mut self, key: u64) -> &mut L {
         // The high bits of this product depend on every bit of the key.
         let index = key.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> self.shift;
-        // SAFETY: the shift leaves as many bits as number the lists.
+        // SAFETY: the shift leaves log2(`lists.len()`) bits, so the index is in bounds.
         unsafe { self.lists.get_unchecked_mut(index as usize) }
     }
 
-    /// Counts an element in. Returns the number of buckets to change to, if there are too few.
+    /// Counts a new element. Returns the number of buckets to change to, if there are too few.
     #[inline(always)]
     fn count_in(&mut self) -> Option<usize> {
         self.len += 1;
@@ -86,7 +86,7 @@ pub(crate) struct Matcher {
     arrivals: u32,
     /// The last receive that was posted has just been matched.
     is_satisfied: bool,
-    /// It owns the messages.
+    /// The unexpected messages, in order of arrival. This queue owns them.
     unexpected: Queue<Stored>,
     by_tag: Buckets<List<Meta, ByTag>>,
 }
@@ -134,7 +134,7 @@ impl Matcher {
         }
     }
 
-    /// Whether a receive with this mask is posted without a search, and without a call.
+    /// Whether a receive with this mask can be posted without a search or a rehash.
     #[inline(always)]
     pub fn is_ready_for(&self, mask: u64) -> bool {
         mask == EXACT && self.posted.len < self.posted.peak && self.unexpected.is_empty()
@@ -200,7 +200,7 @@ impl Matcher {
             oldest = found.filter(|found| oldest.is_none_or(|old| found.1 < old.1)).or(oldest);
         }
         let (request, _) = oldest?;
-        // SAFETY: it was just found among the posted receives.
+        // SAFETY: the request was just found among the posted receives.
         let mut request = unsafe { self.withdraw(request) };
         request.arrival = self.next_arrival();
         Some(request)
@@ -209,7 +209,8 @@ impl Matcher {
     /// # Safety
     /// The request is a posted receive of this matcher.
     pub unsafe fn withdraw(&mut self, request: NonNull<Request>) -> Active {
-        // SAFETY: the caller's promise. A posted receive has its key for a tag.
+        // SAFETY: the request is a posted receive, as this function requires. Its `tag` is its hash
+        // key, so it is in that bucket.
         let request = unsafe {
             let key = Active::peek(request).map_or(0, |body| body.tag);
             self.posted.of(key).remove(request)
@@ -232,7 +233,7 @@ impl Matcher {
         if self.posted.len == 0 { Flow::Pause } else { Flow::Continue }
     }
 
-    /// Notes a match for the next call of [`flow`](Self::flow).
+    /// Records a match for the next call of [`flow`](Self::flow).
     pub fn note_match(&mut self) {
         self.is_satisfied = self.posted.len == 0;
     }
@@ -247,7 +248,8 @@ impl Matcher {
     pub fn keep(&mut self, mut message: Stored) {
         message.arrival = self.next_arrival();
         let (tag, message) = (message.tag, message.into_raw());
-        // SAFETY: the queue owns the message from here on, and gives it up only with this link.
+        // SAFETY: the queue owns the message from here on, and it leaves the queue and its bucket
+        // together.
         unsafe {
             self.by_tag.of(tag).push_back(message);
             self.unexpected.push_back(Stored::from_raw(message));
@@ -298,7 +300,8 @@ impl Matcher {
         self.take_where(tag, mask, |_| true)
     }
 
-    /// Like [`take`](Self::take) for an exact tag, if that takes no search and the message `is_simple`.
+    /// Like [`take`](Self::take) for an exact tag, if that takes no search and the message
+    /// `is_simple`.
     #[inline(always)]
     pub fn take_first(
         &mut self,
@@ -329,7 +332,8 @@ impl Matcher {
         for message in self.unexpected.extract(|message| selected(message)) {
             let (tag, message) = (message.tag, message.into_raw());
             self.by_tag.len -= 1;
-            // SAFETY: an unexpected message is in the bucket of its tag, and its handle was just given up.
+            // SAFETY: an unexpected message is in the bucket of its tag, and its handle was just
+            // given up.
             unsafe {
                 self.by_tag.of(tag).remove(message);
                 taken.push_back(Stored::from_raw(message));
@@ -341,12 +345,12 @@ impl Matcher {
     #[inline]
     fn take_where(&mut self, tag: u64, mask: u64, also: impl Fn(&Meta) -> bool) -> Option<Stored> {
         let message = self.find(tag, mask, also)?;
-        // SAFETY: it was just found.
+        // SAFETY: the message was just found among the unexpected messages.
         Some(unsafe { self.remove(message) })
     }
 
     /// # Safety
-    /// It is an unexpected message of this matcher.
+    /// The message is an unexpected message of this matcher.
     #[inline(always)]
     unsafe fn remove(&mut self, message: NonNull<Meta>) -> Stored {
         self.by_tag.len -= 1;
@@ -383,8 +387,12 @@ impl Matcher {
     }
 
     pub fn trim(&mut self) {
-        self.posted.excess().into_iter().for_each(|count| self.rehash_posted(count));
-        self.by_tag.excess().into_iter().for_each(|count| self.rehash_unexpected(count));
+        if let Some(count) = self.posted.excess() {
+            self.rehash_posted(count);
+        }
+        if let Some(count) = self.by_tag.excess() {
+            self.rehash_unexpected(count);
+        }
     }
 }
 
@@ -395,7 +403,7 @@ impl Meta {
 }
 
 impl Sender {
-    /// The request that awaits an answer, if any.
+    /// The id of the sender's request, if that awaits an answer.
     #[inline]
     pub fn id(self) -> Option<u64> {
         match self {

@@ -31,7 +31,8 @@ pub struct Received {
 
 impl<M: Mode> Endpoint<M> {
     /// Sends a message. It is complete when the buffer can be reused, which for a large message is
-    /// once a receive has taken it. Messages to one worker are matched in the order of their posting.
+    /// once a receive has taken it. Messages to one worker are matched in the order of their
+    /// posting.
     #[inline(always)]
     pub fn send<B: Source>(&self, tag: u64, buffer: B) -> Call<'_, (), B, M> {
         Call::reading(
@@ -52,27 +53,28 @@ impl<M: Mode> Endpoint<M> {
     }
 
     /// Sends a copy of at most [`MAX_TRY_SEND`] bytes now. If that cannot be done, as before the
-    /// endpoint is connected, it fails with [`Status::NoResource`](crate::Status::NoResource) and sends
-    /// nothing: progress, then try again. It is also refused for as long as the receiver's
+    /// endpoint is connected, it fails with [`Status::NoResource`](crate::Status::NoResource) and
+    /// sends nothing: progress, then try again. It is also refused for as long as the receiver's
     /// `UCX_UNEXPECTED_BUDGET` has no room for the message.
     #[inline(always)]
     pub fn try_send(&self, tag: u64, bytes: &[u8]) -> Result<()> {
         let data = Data::contiguous(bytes.as_ptr().cast_mut(), bytes.len());
-        // SAFETY: the bytes are borrowed.
+        // SAFETY: `data` describes `bytes`, which is borrowed for the whole call.
         if unsafe { self.worker.lock().raw.send_words(self.key, tag, &data) } {
             return Ok(());
         }
         self.try_send_any(tag, bytes)
     }
 
-    /// Apart, so that a send of a word or two saves no register for it.
+    /// The general case of `try_send`. It is a separate function, so that a short send saves no
+    /// registers for it.
     #[inline(never)]
     fn try_send_any(&self, tag: u64, bytes: &[u8]) -> Result<()> {
         let (worker, action) =
             (self.worker.lock(), Action::Send { endpoint: self.key, tag, synchronous: false });
         let data = Data::contiguous(bytes.as_ptr().cast_mut(), bytes.len());
         if bytes.len() <= MAX_TRY_SEND
-            // SAFETY: a send only reads its data.
+            // SAFETY: `data` describes the borrowed `bytes`, and a send only reads it.
             && unsafe { worker.raw.post_inline(&action, &data) }.is_some()
         {
             return Ok(());
@@ -90,8 +92,8 @@ impl<M: Mode> Worker<M> {
         Call::writing(self, Action::Receive { tag, mask }, buffer)
     }
 
-    /// The message that [`recv`](Self::recv) would get now, if one has arrived. This does not progress
-    /// the worker.
+    /// The message that [`recv`](Self::recv) would get now, if one has arrived. This does not
+    /// progress the worker.
     pub fn probe(&self, tag: u64, mask: u64) -> Option<Received> {
         self.lock().raw.probe(tag, mask).map(|(tag, len)| Received { tag, len })
     }
@@ -112,12 +114,12 @@ impl<M: Mode> Worker<M> {
 pub struct Message<M: Mode = Single>(Held<M>);
 
 impl<M: Mode> Message<M> {
-    /// Its tag and length.
+    /// The message's tag and length.
     pub fn matched(&self) -> Received {
         Received { tag: self.0.tag(), len: self.0.payload_len() }
     }
 
-    /// Receives it.
+    /// Receives the message into `buffer`.
     #[inline]
     pub fn recv<B: Sink>(self, buffer: B) -> Call<'static, Received, B, M> {
         Call::receiving(self.0, buffer)

@@ -58,9 +58,9 @@ impl<M: Mode> Worker<M> {
         }
     }
 
-    /// A task for any executor that progresses the worker, and keeps it alive, until the task is dropped.
-    /// It never sleeps, and lets the other tasks run after each progress. If a handler panics, the
-    /// panic hook reports that, and the task goes on.
+    /// A task for any executor that progresses the worker, and keeps it alive, until the task is
+    /// dropped. It never sleeps, and lets the other tasks run after each progress. If a handler
+    /// panics, the panic hook reports that, and the task goes on.
     pub fn spin(&self) -> impl Future<Output = Infallible> + use<M> {
         let worker = self.clone();
         async move {
@@ -71,7 +71,8 @@ impl<M: Mode> Worker<M> {
         }
     }
 
-    /// A panic would end the task, and leave every future that depends on it waiting.
+    /// Progresses, and contains a panic, which would end the task and leave every future that
+    /// depends on it waiting.
     fn progress_for_task(&self) -> usize {
         ucs::unwind::contain(|| self.progress()).unwrap_or_else(|| {
             ucs::error!("a handler, waker or destructor has panicked in {self:?}, which goes on");
@@ -79,8 +80,8 @@ impl<M: Mode> Worker<M> {
         })
     }
 
-    /// Like [`spin`](Self::spin), for tokio: the task sleeps on the worker's descriptor when nothing
-    /// happens, and ends only if that fails.
+    /// Like [`spin`](Self::spin), for tokio: the task sleeps on the worker's descriptor when
+    /// nothing happens, and ends only if that fails.
     ///
     /// # Errors
     /// If the worker was made without [`WorkerOptions::wakeup`](crate::WorkerOptions::wakeup).

@@ -18,8 +18,8 @@ struct Waiting {
     waker: Option<Waker>,
 }
 
-/// Takes in clients at a socket address, until it is dropped. Their requests arrive while the worker
-/// progresses.
+/// Takes in clients at a socket address, until it is dropped. Their requests arrive while the
+/// worker progresses.
 pub struct Listener<M: Mode = Single> {
     inner: ManuallyDrop<uct::Listener>,
     waiting: Arc<Mutex<Waiting>>,
@@ -45,7 +45,7 @@ impl<M: Mode> Worker<M> {
 }
 
 impl<M: Mode> Listener<M> {
-    /// Where it listens.
+    /// The socket address that the listener is bound to.
     pub fn local_addr(&self) -> SocketAddr {
         self.inner.local_addr()
     }

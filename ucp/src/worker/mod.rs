@@ -1,4 +1,5 @@
-//! The safe worker: a [raw worker](raw::Worker) behind its mode's lock, with the memory for requests.
+//! The safe worker: a [raw worker](raw::Worker) behind its mode's lock, with the memory for
+//! requests.
 
 mod drive;
 mod listener;
@@ -35,9 +36,9 @@ pub struct WorkerOptions {
 }
 
 impl WorkerOptions {
-    /// Whether the worker can sleep, which by default it cannot. If so, it has a descriptor, and waiting
-    /// for an operation uses no CPU after a short spin. Its shared-memory peers then pay a fence for
-    /// each message to it.
+    /// Whether the worker can sleep, which by default it cannot. If so, it has a descriptor, and
+    /// waiting for an operation uses no CPU after a short spin. Its shared-memory peers then pay a
+    /// fence for each message to it.
     #[must_use]
     pub fn wakeup(mut self, wakeup: bool) -> Self {
         self.wakeup = wakeup;
@@ -47,10 +48,10 @@ impl WorkerOptions {
 
 /// What the lock protects.
 pub(crate) struct Locked {
-    /// It is first, so that it is dropped while the slots of its requests still exist.
+    /// This field is first, so that it is dropped while the slots of its requests still exist.
     pub raw: raw::Worker,
     pub slots: Rc<RequestSlots>,
-    /// Each with a number that tells apart those of one instant.
+    /// The wakers of deadlines, by due time and a number that tells apart those of one instant.
     pub timers: RefCell<BTreeMap<(Instant, usize), Waker>>,
     pub has_timers: Cell<bool>,
     /// The threads and tasks that are asleep on the descriptor.
@@ -70,17 +71,19 @@ pub struct Inner<M: Mode> {
 impl<M: Mode> Drop for Inner<M> {
     fn drop(&mut self) {
         self.releases.run(&self.locked);
-        // A waker or a buffer's destructor that panics must not keep the other requests from ending.
+        // A waker or a buffer's destructor that panics must not keep the other requests from
+        // ending.
         while !self.locked.raw.is_inherited()
             && ucs::unwind::contain(|| self.locked.raw.shut_down()).is_none()
         {}
     }
 }
 
-// SAFETY: everything in `Locked` is reached only under the lock, none of its `Rc`s is ever outside it,
-// and what it holds of the user's is `Send`. Releases, too, run only under the lock.
+// SAFETY: everything in `Locked` is reached only under the lock, none of its `Rc`s is ever outside
+// it, and what it holds of the user's is `Send`. Releases, too, run only under the lock.
 unsafe impl<M: Mode + Threaded> Send for Inner<M> {}
-// SAFETY: as above.
+// SAFETY: shared access reaches `Locked` only under the lock, and the queue of releases only under
+// its mutex.
 unsafe impl<M: Mode + Threaded> Sync for Inner<M> {}
 
 pub(crate) struct Guard<'a, M: Mode> {
@@ -130,7 +133,7 @@ impl<M: Mode> Worker<M> {
             is_signalled,
         };
         let inner = M::share(inner);
-        // SAFETY: it stays in its shared allocation until it is dropped.
+        // SAFETY: the raw worker stays in its shared allocation until it is dropped.
         unsafe { inner.locked.raw.guard_against_forks() };
         Ok(Self { inner, marker: M::Marker::default() })
     }
@@ -150,7 +153,7 @@ impl<M: Mode> Worker<M> {
         Guard { _lock: lock, locked }
     }
 
-    /// A way to get the worker back, for what the worker itself keeps.
+    /// A weak reference to the worker, for handlers that the worker itself keeps.
     pub(crate) fn weak(&self) -> impl Fn() -> Option<Self> + use<M> {
         let weak = M::downgrade(&self.inner);
         move || Some(Self { inner: M::upgrade(&weak)?, marker: M::Marker::default() })
@@ -167,8 +170,8 @@ impl<M: Mode> Worker<M> {
         self.lock().raw.endpoint(address).map(|key| Endpoint::new(self.clone(), key))
     }
 
-    /// An endpoint to the worker that [listens](Self::listen) at a socket address. It can be used at
-    /// once, and fails if the server is not there or rejects it.
+    /// An endpoint to the worker that [listens](Self::listen) at a socket address. It can be used
+    /// at once, and fails if the server is not there or rejects it.
     pub fn connect(&self, listener: SocketAddr) -> Result<Endpoint<M>> {
         self.connect_as(listener, 0)
     }
@@ -195,8 +198,8 @@ impl<M: Mode> Worker<M> {
         Call::bare(self, Action::FlushAll)
     }
 
-    /// Makes the puts, gets and atomics that were posted so far take effect at each peer before those
-    /// that are posted later.
+    /// Makes the puts, gets and atomics that were posted so far take effect at each peer before
+    /// those that are posted later.
     pub fn fence(&self) -> Result<()> {
         self.lock().raw.fence()
     }

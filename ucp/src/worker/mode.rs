@@ -1,4 +1,5 @@
-//! Which threads may use a worker. The mode is a type, so a single-threaded worker has no lock at all.
+//! Which threads may use a worker. The mode is a type, so a single-threaded worker has no lock at
+//! all.
 
 use std::cell::Cell;
 use std::marker::PhantomData;

@@ -2,7 +2,8 @@
 //!
 //! Handlers run under that lock, and may wait for a mutex of the application's. So a handle that is
 //! cloned or dropped under such a mutex only tries the lock. If another thread has it, the work is
-//! queued, and whoever takes the lock next does it first. That keeps it in order with all that follows.
+//! queued, and whoever takes the lock next does it first. That keeps it in order with all that
+//! follows.
 
 use std::collections::VecDeque;
 use std::sync::Mutex;
@@ -67,7 +68,8 @@ impl<M: Mode> Worker<M> {
         (!M::IS_THREADED || !guard.is_in_engine()).then_some(guard)
     }
 
-    /// Does what cloning or dropping a handle needs: now, or else before the next use of the worker.
+    /// Does what cloning or dropping a handle needs: now, or else before the next use of the
+    /// worker.
     ///
     /// # Safety
     /// In a threaded mode, `work` may be run or dropped by any thread that has the worker's lock.

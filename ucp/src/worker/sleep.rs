@@ -1,7 +1,8 @@
 //! Waiting: spinning on progress, and sleeping on the worker's descriptor.
 //!
-//! Arming clears the descriptor. With several sleepers, that must not happen until each has seen the
-//! last wake-up, so only the first arms, and a newcomer joins only while that arming still holds.
+//! Arming clears the descriptor. With several sleepers, that must not happen until each has seen
+//! the last wake-up, so only the first arms, and a newcomer joins only while that arming still
+//! holds.
 
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Arc;
@@ -45,7 +46,7 @@ pub(super) struct Sleeper<M: Mode>(Worker<M>);
 
 impl<M: Mode> Drop for Sleeper<M> {
     fn drop(&mut self) {
-        // SAFETY: the function holds nothing.
+        // SAFETY: `remove_sleeper` captures nothing, so any thread may run it.
         unsafe { self.0.without_waiting(Locked::remove_sleeper) }
     }
 }
@@ -66,16 +67,17 @@ impl Locked {
 }
 
 impl<M: Mode> Worker<M> {
-    /// The descriptor that becomes readable at the first event after [`arm`](Self::arm), for an event
-    /// loop of the caller's. It needs [`WorkerOptions::wakeup`](crate::WorkerOptions::wakeup).
+    /// The descriptor that becomes readable at the first event after [`arm`](Self::arm), for an
+    /// event loop of the caller's. It needs
+    /// [`WorkerOptions::wakeup`](crate::WorkerOptions::wakeup).
     pub fn descriptor(&self) -> Result<BorrowedFd<'_>> {
         let fd = self.lock().raw.descriptor()?.as_raw_fd();
         // SAFETY: the worker owns the descriptor for as long as it lives.
         Ok(unsafe { BorrowedFd::borrow_raw(fd) })
     }
 
-    /// Prepares to sleep on the descriptor. If it returns false, progress and try again. If it returns
-    /// true, no event can be missed, nor any operation that is started meanwhile.
+    /// Prepares to sleep on the descriptor. If it returns false, progress and try again. If it
+    /// returns true, no event can be missed, nor any operation that is started meanwhile.
     pub fn arm(&self) -> Result<bool> {
         Ok(self.lock().arm()? && !self.inner.releases.any() && !self.take_signal())
     }
@@ -101,7 +103,7 @@ impl<M: Mode> Worker<M> {
         self.inner.is_signalled.swap(false, Ordering::SeqCst)
     }
 
-    /// Becomes a sleeper, unless there is work to do or `is_done` holds.
+    /// Arms the worker and registers a sleeper, unless there is work to do or `is_done` holds.
     pub(super) fn lie_down(&self, mut is_done: impl FnMut() -> bool) -> Result<Option<Sleeper<M>>> {
         let worker = self.lock();
         // The second look sees what came with a wake-up that arming has cleared.
@@ -143,8 +145,8 @@ impl<M: Mode> Worker<M> {
         true
     }
 
-    /// Gives up the CPU if the wait has been idle for long. Returns false once the deadline has passed,
-    /// and in the child of a fork, where nothing can happen.
+    /// Gives up the CPU if the wait has been idle for long. Returns false once the deadline has
+    /// passed, and in the child of a fork, where nothing can happen.
     #[cold]
     fn pause(
         &self,
