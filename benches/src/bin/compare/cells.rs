@@ -1,4 +1,4 @@
-//! What is compared, and how much faster than its peers rucx means to be.
+//! The cells that are compared, and the sets and words that select them.
 
 use anyhow::{Result, ensure};
 
@@ -6,8 +6,6 @@ const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
 /// Up to here a ring is the floor on shared memory, and from there on a split copy.
 const LARGEST_IN_RING: usize = 16 * KIB;
-/// No forced protocol may be 15 % faster than the one that rucx chooses.
-const AGAINST_FORCED: f64 = 1.0 / 1.15;
 
 /// Which program runs, and so against whom.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,8 +52,6 @@ pub struct Cell {
     /// A habit of the workload.
     pub habit: &'static str,
     pub size: usize,
-    /// The least ratio of the fastest peer's time to ours.
-    pub target: f64,
     pub sets: Vec<&'static str>,
 }
 
@@ -100,27 +96,8 @@ impl Cell {
     }
 }
 
-type Targets = (Program, Path, &'static str, &'static [(usize, f64)]);
-
-#[rustfmt::skip]
-const TARGETS: &[Targets] = {
-    use {Path::*, Program::*};
-    &[
-        (Ucp, Shm, "latency", &[(8, 1.15), (256, 1.3), (4 * KIB, 1.1), (64 * KIB, 1.5), (MIB, 1.4)]),
-        (Ucp, Shm, "stream",  &[(8, 2.0), (256, 1.5), (4 * KIB, 1.1), (64 * KIB, 1.5), (MIB, 1.5), (16 * MIB, 1.5)]),
-        (Ucp, Shm, "get",     &[(8, 3.0)]),
-        (Ucp, Tcp, "latency", &[(8, 1.2), (64 * KIB, 1.5)]),
-        (Ucp, Tcp, "stream",  &[(8, 8.0), (4 * KIB, 2.0), (MIB, 3.0)]),
-        (Ucp, Tcp, "get",     &[(8, 1.2)]),
-        (Mpi, Shm, "latency", &[(8, 1.1), (4 * KIB, 1.1), (64 * KIB, 1.3)]),
-        (Mpi, Shm, "stream",  &[(8, 1.3), (64 * KIB, 1.3), (MIB, 1.3)]),
-        (Mpi, Tcp, "latency", &[(8, 1.1)]),
-        (Mpi, Tcp, "stream",  &[(8, 4.0), (MIB, 1.0)]),
-    ]
-};
-
-/// The columns of each program's table. A cell of it without a target is to be no slower than the peers.
-pub const COLUMNS: [(Program, &[usize]); 2] = [
+/// The sizes at which the default set runs each program.
+const MAIN_SIZES: [(Program, &[usize]); 2] = [
     (Program::Ucp, &[8, 256, 4 * KIB, 64 * KIB, MIB, 16 * MIB]),
     (Program::Mpi, &[8, 4 * KIB, 64 * KIB, MIB]),
 ];
@@ -148,40 +125,36 @@ const PERFTESTS: [&str; 8] = [
 /// Every cell once, with those of one program and path together.
 fn all() -> Vec<Cell> {
     let mut cells: Vec<Cell> = Vec::new();
-    let mut add = |set, program, path, (test, habit), size, target| {
-        let new = Cell { program, path, test, habit, size, target, sets: vec![set] };
+    let mut add = |set, program, path, (test, habit), size| {
+        let new = Cell { program, path, test, habit, size, sets: vec![set] };
         let key = |cell: &Cell| (cell.program, cell.path, cell.test, cell.habit, cell.size);
         match cells.iter_mut().find(|cell| key(cell) == key(&new)) {
             Some(cell) => cell.sets.push(set),
             None => cells.push(new),
         }
     };
-    for &(program, path, test, targets) in TARGETS {
-        for &(size, target) in targets {
-            add("targets", program, path, (test, "reused"), size, target);
-        }
-    }
     for path in Path::ALL {
+        add("targets", Program::Ucp, path, ("get", "reused"), 8);
         for work in [("latency", "reused"), ("stream", "reused")] {
-            for (program, sizes) in COLUMNS {
-                sizes.iter().for_each(|&size| add("targets", program, path, work, size, 1.0));
+            for (program, sizes) in MAIN_SIZES {
+                sizes.iter().for_each(|&size| add("targets", program, path, work, size));
             }
-            (0..=26).for_each(|power| add("sizes", Program::Ucp, path, work, 1 << power, 1.0));
+            (0..=26).for_each(|power| add("sizes", Program::Ucp, path, work, 1 << power));
             for power in [3].into_iter().chain((6..=24).step_by(2)) {
-                add("sizes", Program::Mpi, path, work, 1 << power, 1.0);
+                add("sizes", Program::Mpi, path, work, 1 << power);
             }
             for power in 10..=21 {
-                add("forced", Program::Forced, path, work, 1 << power, AGAINST_FORCED);
+                add("forced", Program::Forced, path, work, 1 << power);
             }
         }
         for work in HABITS {
             for size in [8, 4 * KIB, 64 * KIB, MIB] {
-                add("habits", Program::Ucp, path, work, size, 1.0);
+                add("habits", Program::Ucp, path, work, size);
             }
-            add("habits", Program::Mpi, path, work, 64 * KIB, 1.0);
+            add("habits", Program::Mpi, path, work, 64 * KIB);
         }
         for test in PERFTESTS {
-            add("perftest", Program::Perftest, path, (test, "reused"), 8, 1.0);
+            add("perftest", Program::Perftest, path, (test, "reused"), 8);
         }
     }
     cells.sort_by_key(|cell| {
@@ -228,8 +201,8 @@ mod tests {
     }
 
     #[test]
-    fn a_cell_of_two_sets_keeps_the_higher_target() {
-        let cells = select(&["sizes ucp shm stream 8 B".into()]).unwrap();
-        assert_eq!((cells.len(), cells[0].target), (1, 2.0));
+    fn a_cell_of_two_sets_is_selected_once() {
+        let chosen = names(&["sizes ucp shm stream 8 B", "targets ucp shm stream 8 B"]).unwrap();
+        assert_eq!(chosen, ["ucp shm stream 8 B"]);
     }
 }

@@ -31,8 +31,8 @@ use record::{Record, Round};
 use runs::Cpus;
 use tools::Tools;
 
-/// Compares rucx with UCX, Open MPI's own transports and bare loops, in paired rounds, and prints a
-/// Markdown table.
+/// Compares rucx with UCX, Open MPI's own transports and bare loops, in paired rounds, and prints
+/// Markdown tables.
 #[derive(Parser)]
 struct Cli {
     /// The cells that have all the words of any one argument, as in 'mpi shm' 'ucp stream 8 B'. The sets
@@ -54,7 +54,7 @@ struct Cli {
     /// Draw latency and bandwidth against size into this folder, as ucp-shm.svg and so on
     #[arg(long, value_name = "FOLDER")]
     plots: Option<PathBuf>,
-    /// Put the results into this Markdown file, in the place of its last ones, and the charts beside it
+    /// Put the speed-ups into this Markdown file, in the place of its last ones, and the charts beside it
     #[arg(long, value_name = "FILE", conflicts_with = "plots")]
     update: Option<PathBuf>,
     /// The two CPUs, as in 0,8 [default: the nearest two cores]
@@ -104,6 +104,10 @@ fn compare(cli: Cli) -> Result<()> {
         ensure!(cells.iter().any(plot::shows), "none of these cells is drawn; add the set sizes");
         fs::create_dir_all(folder).with_context(|| format!("cannot make {}", folder.display()))?;
     }
+    ensure!(
+        cli.update.is_none() || cells.iter().any(page::shows),
+        "the page has no table for the set forced; drop --update, or add another set"
+    );
     let page = cli.update.map(Page::open).transpose()?;
     let (rounds, spell) = if cli.quick { (5, 10) } else { (21, 30) };
     let (rounds, spell) = (cli.rounds.unwrap_or(rounds), cli.spell.unwrap_or(spell));
@@ -128,16 +132,14 @@ fn compare(cli: Cli) -> Result<()> {
         }
     }
 
-    let (mut details, (first, second)) = (table::details(&records, cli.far_above.into()), rig.cpus);
-    details +=
-        &format!("Medians of {rounds} rounds of {spell} ms, on CPUs {first} and {second}.\n");
-    details.extend(
-        rig.settings.iter().map(|(name, value)| format!("rucx ran with {name}={value}.\n")),
-    );
-    let summary = table::summary(&records);
-    write!(output, "{summary}{details}")?;
+    let (details, (first, second)) = (table::details(&records, cli.far_above.into()), rig.cpus);
+    let setting = |(name, value): &(String, String)| format!("rucx ran with {name}={value}.\n\n");
+    let settings: String = rig.settings.iter().map(setting).collect();
+    write!(output, "{settings}{}### Every cell\n\n{details}", page::sections(&records, &[]))?;
+    writeln!(output, "Medians of {rounds} rounds of {spell} ms, on CPUs {first} and {second}.")?;
     if let Some(page) = page {
-        page.write(&summary, &plot::save(&records, page.folder())?, &details)?;
+        let charts = plot::save(&records, page.folder())?;
+        page.write(&(settings + &page::sections(&records, &charts)))?;
     }
     if let Some(folder) = &cli.plots {
         plot::save(&records, folder)?;

@@ -23,13 +23,25 @@ const CURVES: [Curve; 4] = [
     ("bare loop", RGBColor(150, 150, 150), Record::bare_time),
 ];
 
+/// The file that draws one program on one path.
+pub struct Chart {
+    pub program: Program,
+    pub file_name: String,
+}
+
+impl Chart {
+    pub fn new(program: Program, path: Path) -> Self {
+        Self { program, file_name: format!("{}-{}.svg", program.name(), path.name()) }
+    }
+}
+
 pub fn shows(cell: &Cell) -> bool {
     cell.sets.contains(&"sizes")
 }
 
-/// Writes a file for each program and path that has been measured, and returns their names.
-pub fn save(records: &[Record], folder: &FilePath) -> Result<Vec<String>> {
-    let mut names = Vec::new();
+/// Writes a file for each program and path that has been measured.
+pub fn save(records: &[Record], folder: &FilePath) -> Result<Vec<Chart>> {
+    let mut charts = Vec::new();
     for (program, path) in [Program::Ucp, Program::Mpi]
         .into_iter()
         .flat_map(|program| Path::ALL.map(|path| (program, path)))
@@ -55,12 +67,12 @@ pub fn save(records: &[Record], folder: &FilePath) -> Result<Vec<String>> {
             panel(&right, &stream, &format!("{name} stream (GB/s)"), |size, nanos| size / nanos)?;
             page.present()?;
         }
-        let name = format!("{}-{}.svg", program.name(), path.name());
-        let file = folder.join(&name);
+        let chart = Chart::new(program, path);
+        let file = folder.join(&chart.file_name);
         fs::write(&file, svg).with_context(|| format!("cannot write {}", file.display()))?;
-        names.push(name);
+        charts.push(chart);
     }
-    Ok(names)
+    Ok(charts)
 }
 
 fn panel(

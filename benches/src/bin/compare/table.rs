@@ -1,55 +1,105 @@
 //! The records as Markdown tables.
+//!
+//! A table of speed-ups has only the rows in which a cell has run, and is empty if there are none.
 
-use crate::cells::{COLUMNS, Path, Program, size_name};
+use std::collections::BTreeMap;
+
+use crate::cells::{Cell, Path, Program, size_name};
 use crate::contenders;
 use crate::record::{Record, Round, median};
 
-const HEADER: &str = "\
-| Cell | rucx, ns | Peer, ns | Bare, ns | Speed-up (quartiles) | Near (rounds) | Far (rounds) | Target | Met |
-|---|--:|--:|--:|--:|--:|--:|--:|---|";
+const DETAILS_HEADER: &str = "\
+| Cell | rucx, ns | Peer, ns | Bare, ns | Speed-up (quartiles) | Near (rounds) | Far (rounds) |
+|---|--:|--:|--:|--:|--:|--:|";
 
-/// For each program that has run, its speed-ups by size, with their targets.
-pub fn summary(records: &[Record]) -> String {
-    let mut text = String::new();
-    for (program, sizes) in COLUMNS {
-        let mut rows = String::new();
-        for (path, test) in Path::ALL
-            .into_iter()
-            .flat_map(|path| ["latency", "stream", "get"].map(|test| (path, test)))
-        {
-            let find = |&size: &usize| {
-                let wanted = (program, path, test, "reused", size);
-                records.iter().find(|Record { cell, .. }| {
-                    (cell.program, cell.path, cell.test, cell.habit, cell.size) == wanted
-                })
-            };
-            let entries: Vec<_> =
-                sizes.iter().map(|size| find(size).map_or(String::new(), entry)).collect();
-            if !entries.concat().is_empty() {
-                rows += &format!("| {} {test} | {} |\n", path.name(), entries.join(" | "));
-            }
-        }
-        if !rows.is_empty() {
-            let title =
-                if program == Program::Mpi { "MPI, over UCX and ob1" } else { "UCP, over UCX" };
-            let names: Vec<_> = sizes.iter().map(|&size| size_name(size)).collect();
-            let rule = "--:|".repeat(sizes.len());
-            text += &format!("| {title} | {} |\n|---|{rule}\n{rows}\n", names.join(" | "));
+/// The habits in the order of their rows.
+const HABITS: [&str; 4] = ["fresh", "rewritten", "unexpected", "both"];
+
+/// A column's title, and which cells belong in it.
+type Column = (&'static str, fn(&Cell) -> bool);
+
+const MESSAGE_COLUMNS: [Column; 4] = [
+    ("shm latency", |cell| (cell.path, cell.test) == (Path::Shm, "latency")),
+    ("shm stream", |cell| (cell.path, cell.test) == (Path::Shm, "stream")),
+    ("tcp latency", |cell| (cell.path, cell.test) == (Path::Tcp, "latency")),
+    ("tcp stream", |cell| (cell.path, cell.test) == (Path::Tcp, "stream")),
+];
+
+const PATH_COLUMNS: [Column; 2] =
+    [("shm", |cell| cell.path == Path::Shm), ("tcp", |cell| cell.path == Path::Tcp)];
+
+/// One program's tagged messages in reused buffers, by size.
+pub fn sizes(records: &[Record], program: Program) -> String {
+    speed_ups("Size", &MESSAGE_COLUMNS, records, |cell| {
+        (cell.program == program && cell.habit == "reused")
+            .then(|| (cell.size, size_name(cell.size)))
+    })
+}
+
+pub fn habits(records: &[Record]) -> String {
+    speed_ups("Pattern", &MESSAGE_COLUMNS, records, |cell| {
+        let rank = HABITS.iter().position(|&habit| habit == cell.habit)?;
+        let is_mpi = cell.program == Program::Mpi;
+        let prefix = if is_mpi { "MPI, " } else { "" };
+        let label = format!("{prefix}{}, {}", cell.habit, size_name(cell.size));
+        Some(((is_mpi, rank, cell.size), label))
+    })
+}
+
+/// The C program's get, and then the tests of `ucx_perftest` by name.
+pub fn operations(records: &[Record]) -> String {
+    speed_ups("Test", &PATH_COLUMNS, records, |cell| match (cell.program, cell.test) {
+        (Program::Ucp, "get") => Some((None, "`compare`'s get".into())),
+        (Program::Perftest, test) => Some((Some(test), format!("`{test}`"))),
+        _ => None,
+    })
+}
+
+/// `row_of` gives the sort key and the label of a cell's row, if the cell belongs in this table.
+fn speed_ups<Key: Ord>(
+    corner: &str,
+    columns: &[Column],
+    records: &[Record],
+    row_of: impl Fn(&Cell) -> Option<(Key, String)>,
+) -> String {
+    let mut rows = BTreeMap::new();
+    for record in records {
+        let column = columns.iter().position(|(_, holds)| holds(&record.cell));
+        if let Some((row, column)) = row_of(&record.cell).zip(column) {
+            rows.entry(row).or_insert_with(|| vec![String::new(); columns.len()])[column] =
+                entry(record);
         }
     }
-    if !text.is_empty() {
-        text += "Each is a speed-up, with its target in brackets. One that misses it is bold.\n\n";
+    if rows.is_empty() {
+        return String::new();
+    }
+    let titles: Vec<_> = columns.iter().map(|&(title, _)| title).collect();
+    let rule = "--:|".repeat(columns.len());
+    let mut text = format!("| {corner} | {} |\n|---|{rule}\n", titles.join(" | "));
+    for ((_, label), entries) in rows {
+        text += &format!("| {label} | {} |\n", entries.join(" | "));
     }
     text
 }
 
+/// The speed-up with its quartiles, and below that the times of rucx and of the fastest peer.
 fn entry(record: &Record) -> String {
-    let gain =
-        record.fastest_peer().map_or("failed".into(), |(_, [_, median, _])| format!("{median:.2}"));
-    let mark = if is_met(record) { "" } else { "**" };
-    format!("{mark}{gain}{mark} ({})", record.cell.target)
+    let Some((peer, [low, middle, high])) = record.fastest_peer() else {
+        return "failed".into();
+    };
+    // Judged as printed, so that 1.00 is never bold.
+    let middle = format!("{middle:.2}");
+    let bold = if middle.starts_with("0.") { "**" } else { "" };
+    let dagger = if contenders::of(&record.cell)[peer].name == "ob1" { "†" } else { "" };
+    let [ours, theirs] = [0, peer].map(|contender| time(record.time(contender)));
+    format!("{bold}{middle}{bold} ({low:.2}–{high:.2})<br>{ours}/{theirs}{dagger}")
 }
 
+fn time(nanos: Option<f64>) -> String {
+    nanos.map_or(String::new(), |nanos| format!("{nanos:.*}", usize::from(nanos < 100.0)))
+}
+
+/// A line for every cell, with its bare loop and its speed-ups on near and on far cores.
 pub fn details(records: &[Record], far_above: f64) -> String {
     let lines: String = records.iter().map(|record| line(record, far_above) + "\n").collect();
     let spells = records.iter().flat_map(|record| &record.rounds).flat_map(|round| &round.spells);
@@ -59,25 +109,16 @@ pub fn details(records: &[Record], far_above: f64) -> String {
         nanos.map_or(format!("never {name}"), |nanos| format!("{nanos:.0} ns when {name}"))
     });
     format!(
-        "{HEADER}\n{lines}\n{} of {} cells meet their target. Times are for one message; a speed-up is \
-         the time of the fastest peer over that of rucx.\nA cache line between the cores: {near}, {far}.\n",
-        records.iter().filter(|record| is_met(record)).count(),
-        records.len()
+        "{DETAILS_HEADER}\n{lines}\nTimes are for one message; a speed-up is the time of the fastest \
+         peer over that of rucx.\nA cache line between the cores: {near}, {far}.\n"
     )
-}
-
-fn is_met(record: &Record) -> bool {
-    record.fastest_peer().is_some_and(|(_, [_, median, _])| median >= record.cell.target)
 }
 
 /// A round in which the cores moved counts as neither near nor far.
 fn line(record: &Record, far_above: f64) -> String {
-    let (name, target) = (record.cell.name(), (record.cell.target * 100.0).round() / 100.0);
+    let name = record.cell.name();
     let Some((peer, [low, middle, high])) = record.fastest_peer() else {
-        return format!("| {name} | | | | failed | | | {target} | no |");
-    };
-    let time = |nanos: Option<f64>| {
-        nanos.map_or(String::new(), |nanos| format!("{nanos:.*}", usize::from(nanos < 100.0)))
+        return format!("| {name} | | | | failed | | |");
     };
     let placed = |far: bool| {
         let has_stayed = |round: &&Round| {
@@ -96,8 +137,6 @@ fn line(record: &Record, far_above: f64) -> String {
         format!("{middle:.2} ({low:.2} to {high:.2})"),
         placed(false),
         placed(true),
-        target.to_string(),
-        if is_met(record) { "yes" } else { "no" }.into(),
     ];
     format!("| {} |", cells.join(" | "))
 }
@@ -126,37 +165,64 @@ mod tests {
         ];
         assert_eq!(
             line(&record("ucp shm stream 8 B", &rounds), 150.0),
-            "| ucp shm stream 8 B | 20.0 | UCX 100 |  | 3.00 (2.00 to 4.00) | 3.00 (1) | 1.00 (1) | 2 | yes |"
+            "| ucp shm stream 8 B | 20.0 | UCX 100 |  | 3.00 (2.00 to 4.00) | 3.00 (1) | 1.00 (1) |"
         );
     }
 
     #[test]
     fn the_peer_is_the_faster_one_over_all_rounds() {
         let rounds = [&[10.0, 5.0, 12.0][..], &[10.0, 30.0, 12.0], &[10.0, 30.0, 12.0]];
-        let text =
-            line(&record("mpi shm stream 8 B", &rounds.map(|times| (times, [70.0; 2]))), 150.0);
-        assert!(
-            text.contains("| ob1 12.0 |  | 1.20 (1.20 to") && text.ends_with("| no |"),
-            "{text}"
-        );
+        let record = record("mpi shm stream 8 B", &rounds.map(|times| (times, [70.0; 2])));
+        let text = line(&record, 150.0);
+        assert!(text.contains("| ob1 12.0 |  | 1.20 (1.20 to"), "{text}");
+        assert_eq!(entry(&record), "1.20 (1.20–1.20)<br>10.0/12.0†");
     }
 
     #[test]
-    fn the_summary_has_each_cell_in_its_column_and_marks_a_miss() {
+    fn an_entry_is_bold_only_if_its_speed_up_reads_as_under_one() {
+        let against = |peers: [f64; 3]| {
+            let rounds = peers.map(|peer| [1000.0, peer]);
+            let rounds = rounds.each_ref().map(|times| (&times[..], [70.0; 2]));
+            entry(&record("ucp shm stream 8 B", &rounds))
+        };
+        assert_eq!(against([700.0, 900.0, 1300.0]), "**0.90** (0.80–1.10)<br>1000/900");
+        assert_eq!(against([998.0; 3]), "1.00 (1.00–1.00)<br>1000/998");
+    }
+
+    #[test]
+    fn each_cell_is_in_its_own_table_row_and_column_and_the_rest_is_left_out() {
         let records = [
-            record("mpi shm stream 8 B", &[(&[10.0, 20.0, 12.0], [70.0; 2])]),
-            record("mpi shm stream 64 KiB fresh", &[(&[10.0, 90.0, 90.0], [70.0; 2])]),
             record("mpi shm stream 1 MiB", &[(&[10.0, 15.0, 30.0], [70.0; 2])]),
+            record("mpi shm stream 64 KiB fresh", &[(&[10.0, 80.0, 90.0], [70.0; 2])]),
+            record("mpi tcp latency 8 B", &[(&[10.0, 20.0, 12.0], [70.0; 2])]),
+            record("ucp tcp get 8 B", &[(&[10.0, 20.0], [70.0; 2])]),
+            record("forced shm stream 1 MiB", &[(&[10.0; 5], [70.0; 2])]),
         ];
-        let text = summary(&records);
-        assert!(text.starts_with("| MPI"), "{text}");
-        assert_eq!(text.lines().nth(2), Some("| shm stream | **1.20** (1.3) |  |  | 1.50 (1.3) |"));
+        let rows = |table: String| table.lines().skip(2).map(String::from).collect::<Vec<_>>();
+        assert_eq!(
+            rows(sizes(&records, Program::Mpi)),
+            [
+                "| 8 B |  |  | 1.20 (1.20–1.20)<br>10.0/12.0† |  |",
+                "| 1 MiB |  | 1.50 (1.50–1.50)<br>10.0/15.0 |  |  |"
+            ]
+        );
+        assert_eq!(
+            rows(habits(&records)),
+            ["| MPI, fresh, 64 KiB |  | 8.00 (8.00–8.00)<br>10.0/80.0 |  |  |"]
+        );
+        assert_eq!(
+            rows(operations(&records)),
+            ["| `compare`'s get |  | 2.00 (2.00–2.00)<br>10.0/20.0 |"]
+        );
+        assert_eq!(sizes(&records, Program::Ucp), "");
     }
 
     #[test]
-    fn a_cell_that_never_ran_fills_every_column_and_misses_its_target() {
-        let text = line(&record("targets", &[]), 150.0);
-        assert_eq!(text.matches('|').count(), HEADER.matches('|').count() / 2);
-        assert!(text.contains("failed") && text.ends_with("| no |"));
+    fn a_cell_without_rounds_fills_every_column_and_reads_as_failed() {
+        let record = record("targets", &[]);
+        let text = line(&record, 150.0);
+        assert_eq!(text.matches('|').count(), DETAILS_HEADER.matches('|').count() / 2);
+        assert!(text.contains("| failed |"), "{text}");
+        assert_eq!(entry(&record), "failed");
     }
 }

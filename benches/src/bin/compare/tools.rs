@@ -70,7 +70,7 @@ fn check_version(prefix: &Path) -> Result<()> {
     let version = version.unwrap_or("of an unknown version");
     ensure!(
         version.starts_with(&format!("{UCX_VERSION}.")),
-        "UCX in {shown} is {version}, and the targets are set against {UCX_VERSION}; drop --ucx to \
+        "UCX in {shown} is {version}, and the comparison is with {UCX_VERSION}; drop --ucx to \
          install that"
     );
     Ok(())
