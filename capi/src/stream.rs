@@ -60,6 +60,7 @@ unsafe fn receive(
     // SAFETY: `ep` is null or from a live worker, `length` is null or writable, and `buffer` is
     // valid until completion.
     pointer_of(|| unsafe {
+        ffi::store(length, 0);
         let endpoint = Endpoint::of(ep)?;
         let action = Action::StreamReceive { endpoint: endpoint.key, multiple };
         Ok(endpoint

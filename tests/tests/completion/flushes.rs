@@ -35,9 +35,14 @@ jobs! {
             if !rank.setup.is_rdma() {
                 sibling.put("12345678", live_key.address(), &live_key).wait().unwrap();
             }
-            let flushes = [sibling.flush(), side.endpoint.flush(), side.worker.flush(), side.endpoint.flush()];
-            let [other, own @ ..] = flushes.map(|flush| flush.start()).map(|flush| side.end(flush));
-            assert_eq!((other, own), (Status::Ok, [Status::InvalidAddr; 3]), "{kind}");
+            let flushes = [sibling.flush(), side.endpoint.flush(), side.worker.flush()].map(|flush| flush.start());
+            // An adapter may refuse so soon that a flush has reported it before the next is posted.
+            let is_reported = rank.setup.is_rdma() && flushes[1..].iter().any(|flush| flush.is_complete());
+            let last = side.endpoint.flush().start();
+            let [other, own @ ..] = flushes.map(|flush| side.end(flush));
+            assert_eq!((other, own), (Status::Ok, [Status::InvalidAddr; 2]), "{kind}");
+            let last = side.end(last);
+            assert!(last == Status::InvalidAddr || is_reported && last == Status::Ok, "{kind}: {last}");
             assert_eq!(side.end(side.endpoint.flush().start()), Status::Ok, "{kind}");
 
             access(&side.endpoint, &key, kind);
@@ -112,7 +117,8 @@ jobs! {
         }
     }
 
-    fn a_flush_succeeds_if_the_target_has_executed_all_before_leaving(rank, ranks = 2) on [tcp6, shm] {
+    /// A target cannot count the puts that its adapter has executed, so there such a flush fails.
+    fn a_flush_succeeds_if_the_target_has_executed_all_before_leaving(rank, ranks = 2) on [no_rdma, tcp, shm] {
         Side::each(rank, |side| {
             let (memory, key) = side.regions(40_000);
             if side.is_first {
@@ -128,7 +134,8 @@ jobs! {
         });
     }
 
-    fn an_abort_fails_a_flush_of_the_worker_that_is_under_way(rank, ranks = 2) on [tcp6, shm] {
+    /// An adapter needs no progress of the target, so there the flush may be complete before the abort.
+    fn an_abort_fails_a_flush_of_the_worker_that_is_under_way(rank, ranks = 2) on [no_rdma, tcp, shm] {
         for kind in 0..KINDS {
             let side = Side::by_address(rank);
             let (_memory, key) = side.regions(LARGE);

@@ -172,7 +172,7 @@ jobs! {
         side.meet();
     }
 
-    fn a_stalled_client_keeps_no_descriptor_of_a_server_that_has_closed(rank, ranks = 2) on [tcp6, shm] {
+    fn a_stalled_client_keeps_no_descriptor_of_a_server_that_has_closed(rank, ranks = 2) on [tcp, shm] {
         for is_aborted in [true, false] {
             let side = Side::by_listener(rank);
             if side.is_first {
@@ -181,7 +181,9 @@ jobs! {
                     true => side.endpoint.abort(),
                     false => side.endpoint.close().wait().unwrap(),
                 }
-                until(&side.worker, || descriptors().len() < before);
+                // On DC a peer has no socket once it is connected.
+                let closed = usize::from(rank.setup.transport != "dc_mlx5");
+                until(&side.worker, || descriptors().len() + closed <= before);
             }
             rank.barrier();
             until(&side.worker, || side.endpoint.status().is_err());
