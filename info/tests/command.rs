@@ -140,7 +140,8 @@ fn each_value_says_where_it_came_from() {
     let settings =
         [("UCX_CONFIG_DIR", folder.path().to_str().unwrap()), ("UCX_RNDV_SCHEME", "split")];
     let out = text("-c --origin -F ucx_rndv", &settings);
-    let [threshold, scheme] = out.lines().collect::<Vec<_>>()[..] else { panic!("{out}") };
+    let [threshold, fast, scheme] = out.lines().collect::<Vec<_>>()[..] else { panic!("{out}") };
+    assert_has(fast, &["UCX_RNDV_SEND_NBR_THRESH=256k ", "# default"]);
     assert_has(threshold, &["UCX_RNDV_THRESH=8k ", "ucx.conf:2"]);
     assert_has(scheme, &["UCX_RNDV_SCHEME=split ", "environment variable"]);
     assert_has(&text("-cC", &settings), &["\n# UCX_ALLOC_PRIO=", "\nUCX_RNDV_THRESH=8k\n"]);
