@@ -1,9 +1,9 @@
 //! Upcalls run the user's code, so they wait until the engine is no longer borrowed. They run in
 //! the order in which they were queued.
 //!
-//! Most upcalls are completions, which cost only an intrusive list link. Whatever else is queued
-//! first moves the completions before it into the general queue, so that it keeps its place behind
-//! them.
+//! Most upcalls are completions or active messages, which cost only an intrusive list link. The
+//! queues run in a fixed order: the general one, the messages, and the completions. An upcall that
+//! would overtake a later queue first moves what is there into the general one.
 
 use std::collections::VecDeque;
 
@@ -34,7 +34,7 @@ pub(crate) struct Upcalls {
     /// One of the queues may hold something.
     pub any: bool,
     general: VecDeque<Upcall>,
-    /// These completions come after everything in `general`.
+    messages: Queue<Stored>,
     completions: Queue<Active>,
     events: VecDeque<Event>,
 }
@@ -42,7 +42,8 @@ pub(crate) struct Upcalls {
 impl Default for Upcalls {
     fn default() -> Self {
         let (general, events) = (VecDeque::with_capacity(ROOM), VecDeque::with_capacity(4));
-        Self { any: false, general, completions: Queue::default(), events }
+        let (messages, completions) = Default::default();
+        Self { any: false, general, messages, completions, events }
     }
 }
 
@@ -55,36 +56,37 @@ impl Upcalls {
 
     #[inline(always)]
     pub fn push_message(&mut self, message: Stored) {
-        self.push(Upcall::Message(message));
+        if !self.completions.is_empty() {
+            self.move_to_general();
+        }
+        self.messages.push_back(message);
+        self.any = true;
     }
 
     pub fn push_event(&mut self, event: Event) {
+        self.move_to_general();
         self.events.push_back(event);
-        self.push(Upcall::Event);
-    }
-
-    #[inline(always)]
-    fn push(&mut self, upcall: Upcall) {
-        if !self.completions.is_empty() {
-            self.close_completions();
-        }
-        self.general.push_back(upcall);
+        self.general.push_back(Upcall::Event);
         self.any = true;
     }
 
     #[inline(never)]
-    fn close_completions(&mut self) {
+    fn move_to_general(&mut self) {
+        self.general.extend(self.messages.by_ref().map(Upcall::Message));
         self.general.extend(self.completions.by_ref().map(Upcall::Completion));
     }
 
     #[inline(always)]
     pub fn pop(&mut self) -> Option<Upcall> {
-        let next = self
-            .general
-            .pop_front()
-            .or_else(|| self.completions.pop_front().map(Upcall::Completion));
+        if !self.general.is_empty() {
+            return self.general.pop_front();
+        }
+        if let Some(message) = self.messages.pop_front() {
+            return Some(Upcall::Message(message));
+        }
+        let next = self.completions.pop_front();
         self.any = next.is_some();
-        next
+        next.map(Upcall::Completion)
     }
 
     /// The next completion, ahead of any message or event.
@@ -111,6 +113,7 @@ impl Upcalls {
                 Upcall::Event => {}
             }
         }
+        messages.extend(self.messages.by_ref());
         messages
     }
 

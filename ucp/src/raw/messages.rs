@@ -153,6 +153,14 @@ impl Worker {
     /// The message came from this worker.
     #[inline]
     pub unsafe fn drop_message(&self, message: Message) {
+        // Most messages are eager, and hold no reply endpoint.
+        if matches!(message.0.sender, Sender::Nothing)
+            && message.0.reply.is_null()
+            && let Ok(mut engine) = self.engine.try_borrow_mut()
+        {
+            engine.core.state.discard(message.0);
+            return engine.notify_sleepers();
+        }
         // SAFETY: the message came from this worker, as this function requires.
         unsafe { self.refuse_message(message, Status::Ok) }
     }
@@ -161,7 +169,7 @@ impl Worker {
     ///
     /// # Safety
     /// The message came from this worker.
-    #[inline]
+    #[inline(never)]
     pub unsafe fn refuse_message(&self, message: Message, status: Status) {
         self.eventually(move |engine| engine.core.drop_held(message.0, status));
     }
