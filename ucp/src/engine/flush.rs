@@ -51,7 +51,7 @@ impl Peer {
         {
             self.unname(&mut flush, state);
             let remote = flush.remote();
-            self.accesses.is_fence_out &= !matches!(remote.what, What::Flush(FlushKind::Fence));
+            self.is_fence_out &= !matches!(remote.what, What::Flush(FlushKind::Fence));
             remote.stage = Stage::Queued;
             self.start_flush(flush, state);
         }
@@ -73,7 +73,7 @@ impl Peer {
                 self.unname(request, state);
                 return Step::Blocked;
             }
-            (request.tag, self.accesses.is_fence_out) = (posted, kind == FlushKind::Fence);
+            (request.tag, self.is_fence_out) = (posted, kind == FlushKind::Fence);
             return Step::Awaits;
         }
         Step::Sent(self.flush_lane(request, kind, state))
@@ -206,8 +206,8 @@ impl Core {
         std::sync::atomic::fence(std::sync::atomic::Ordering::AcqRel);
         for index in 0..state.unflushed.len() {
             let Some(peer) = peers.get_mut(state.unflushed[index]) else { continue };
-            if std::mem::take(&mut peer.accesses.unfenced) {
-                peer.accesses.fences += 1;
+            if std::mem::take(&mut peer.unfenced) {
+                peer.fences += 1;
                 peer.enqueue(
                     internal::empty_request(
                         Purpose::Background,

@@ -200,7 +200,7 @@ impl Core {
                     },
                 );
                 peer.accesses.posted += u64::from(is_sent);
-                peer.accesses.unfenced |= is_sent;
+                peer.unfenced |= is_sent;
                 is_sent
             }
             // SAFETY: `memory` is readable for a put, as this function requires, and the key is

@@ -58,6 +58,12 @@ pub(crate) struct Peer {
     pub sends: Queue<Active>,
     pub work: Workload,
     pub accesses: Accesses,
+    /// Accesses were posted since the last fence.
+    pub unfenced: bool,
+    /// The number of this worker's fences that are not complete.
+    pub fences: u32,
+    /// A fence awaits the peer's answer, and an RDMA access would overtake it.
+    pub is_fence_out: bool,
     pub release: Release,
     /// The last serial number given to a request or a pull, which tells it from earlier ones.
     pub serial: u32,
@@ -345,8 +351,10 @@ impl Peer {
             let serial = self.next_serial();
             remote.id = self.work.make().awaiting.add(serial);
             self.accesses.in_flight += u32::from(remote.what.is_access());
-            if let What::Am { header_len, .. } = remote.what {
-                self.window.headers += Window::places(header_len);
+            if let What::Am { header_len, .. } = remote.what
+                && Window::places(header_len) > 0
+            {
+                self.window.make().headers += Window::places(header_len);
             }
             state.endpoints.count_request(remote.endpoint, 1);
         }
@@ -360,8 +368,10 @@ impl Peer {
         };
         if work.awaiting.remove(std::mem::take(&mut remote.id)) {
             self.accesses.in_flight -= u32::from(remote.what.is_access());
-            if let What::Am { header_len, .. } = remote.what {
-                self.window.headers -= Window::places(header_len);
+            if let What::Am { header_len, .. } = remote.what
+                && Window::places(header_len) > 0
+            {
+                self.window.make().headers -= Window::places(header_len);
             }
             if state.endpoints.count_request(remote.endpoint, -1) && !work.closers.is_empty() {
                 self.resume_close(remote.endpoint, state);
@@ -414,8 +424,8 @@ impl Peer {
                     }
                 }
                 What::Flush(FlushKind::Fence) => {
-                    self.accesses.fences -= 1;
-                    self.accesses.is_fence_out = false;
+                    self.fences -= 1;
+                    self.is_fence_out = false;
                 }
                 // The part of a worker's flush belongs to no endpoint, and completes with its
                 // group.

@@ -97,8 +97,8 @@ impl Peer {
         if self.work.has(|work| work.assembly.is_some()) {
             return Err(Fault::Malformed);
         }
-        if envelope.id != 0 {
-            self.window.is_peer_stalled = false;
+        if envelope.id != 0 && self.window.is_peer_stalled {
+            self.window.make().is_peer_stalled = false;
         }
         if envelope.source.is_some()
             && !matches!(envelope.class, Class::Put { .. })

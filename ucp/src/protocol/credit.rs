@@ -289,7 +289,7 @@ impl Peer {
     pub fn handle_stall(&mut self, limit: Limit, state: &mut State) {
         match limit {
             Limit::Budget => self.allowance.is_stalled = self.allowance.is_starved,
-            Limit::Window => self.window.is_peer_stalled = true,
+            Limit::Window => self.window.make().is_peer_stalled = true,
         }
         state.shortage.note_held_back();
     }

@@ -24,9 +24,20 @@ const MOST_CHANNELS: usize = 1 << 16;
 /// A peer's endpoints are counted each time that this many more were made.
 const CHANNELS_PER_COUNT: u16 = 1 << 10;
 
-/// The two windows of a connection.
+/// The two windows of a connection. Most peers never fill one, and then this allocates nothing.
 #[derive(Default)]
-pub(crate) struct Window {
+pub(crate) struct Window(Option<Box<WindowState>>);
+
+impl std::ops::Deref for Window {
+    type Target = WindowState;
+
+    #[inline]
+    fn deref(&self) -> &WindowState {
+        self.0.as_deref().unwrap_or(&WindowState::FIRST)
+    }
+}
+
+pub(crate) struct WindowState {
     /// What the peer has added to this worker's window.
     received: u32,
     /// The most by which this worker's own sends have passed the first window. Each can add a
@@ -43,7 +54,24 @@ pub(crate) struct Window {
     pub is_peer_stalled: bool,
 }
 
+impl WindowState {
+    const FIRST: Self = Self {
+        received: 0,
+        excess: 0,
+        granted: 0,
+        headers: 0,
+        has_reported: false,
+        is_peer_stalled: false,
+    };
+}
+
 impl Window {
+    /// The state, to be changed.
+    #[cold]
+    pub fn make(&mut self) -> &mut WindowState {
+        self.0.get_or_insert_with(|| Box::new(WindowState::FIRST))
+    }
+
     /// The receiver's memory for this many places.
     pub fn memory(places: u32) -> usize {
         places as usize * DATA_OFFSET
@@ -131,30 +159,36 @@ impl Peer {
     pub fn may_send_rts(&mut self, state: &mut State) -> bool {
         let named = self.work.get().map_or(0, |work| work.awaiting.count());
         let used = named - self.accesses.in_flight as usize + self.window.headers as usize;
-        self.window.excess = self.window.excess.max(used.saturating_sub(FIRST_WINDOW as usize));
-        let has_room = used < FIRST_WINDOW as usize + self.window.received as usize;
-        if !std::mem::replace(&mut self.window.has_reported, !has_room) && !has_room {
+        if self.window.0.is_none() && used < FIRST_WINDOW as usize {
+            return true;
+        }
+        let window = self.window.make();
+        window.excess = window.excess.max(used.saturating_sub(FIRST_WINDOW as usize));
+        let has_room = used < FIRST_WINDOW as usize + window.received as usize;
+        if !std::mem::replace(&mut window.has_reported, !has_room) && !has_room {
             self.send_control(ControlMessage::Stalled(Limit::Window), state);
         }
         has_room
     }
 
     pub fn handle_window_growth(&mut self, count: u32) {
-        self.window.received = self.window.received.saturating_add(count);
-        self.window.has_reported = false;
+        let window = self.window.make();
+        (window.received, window.has_reported) = (window.received.saturating_add(count), false);
     }
 
     /// Gives back what the window has grown by, once no send awaits a receive.
     pub fn return_idle_window(&mut self, state: &mut State) {
         if self.window.received > 0 && self.is_idle() {
-            let count = std::mem::take(&mut self.window.received);
-            self.window.excess = 0;
+            let window = self.window.make();
+            let count = std::mem::take(&mut window.received);
+            window.excess = 0;
             self.send_control(ControlMessage::ShrinkWindow(count), state);
         }
     }
 
     pub fn handle_window_return(&mut self, count: u32, state: &mut State) -> Handled {
-        self.window.granted = self.window.granted.checked_sub(count).ok_or(Fault::Malformed)?;
+        self.window.make().granted =
+            self.window.granted.checked_sub(count).ok_or(Fault::Malformed)?;
         state.shortage.give_back(Window::memory(count));
         Ok(())
     }

@@ -179,7 +179,7 @@ impl Peer {
     #[inline(never)]
     pub fn offload(&mut self, request: &mut Active, state: &mut State) -> Option<Step> {
         let (memory, result, is_fenced) =
-            (request.data.as_contiguous(), request.value_address(), self.accesses.is_fence_out);
+            (request.data.as_contiguous(), request.value_address(), self.is_fence_out);
         self.has_adapter().then_some(())?;
         let (lane, remote) = (&mut self.lanes.as_mut()?.messages, request.remote());
         let (What::Put { region, address, keys, .. }

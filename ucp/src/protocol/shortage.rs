@@ -199,8 +199,8 @@ impl Core {
             let count = (memory / Window::memory(1)) as u32;
             state.shortage.give_back(memory - Window::memory(count));
             if count > 0 {
-                peer.window.granted += count;
-                (peer.window.is_peer_stalled, has_grown) = (false, true);
+                peer.window.make().granted += count;
+                (peer.window.make().is_peer_stalled, has_grown) = (false, true);
                 peer.send_control(ControlMessage::GrowWindow(count), state);
             }
         }

@@ -38,12 +38,6 @@ pub(crate) struct Accesses {
     pub executed: u64,
     /// An RDMA adapter has completed puts locally that may not have reached the peer's memory.
     pub has_put: bool,
-    /// Accesses were posted since the last fence.
-    pub unfenced: bool,
-    /// The number of this worker's fences that are not complete.
-    pub fences: u32,
-    /// A fence awaits the peer's answer, and an RDMA access would overtake it.
-    pub is_fence_out: bool,
     /// This worker has mapped a region of the peer's, where accesses succeed even if the peer is
     /// dead.
     pub is_mapped: bool,
@@ -69,8 +63,7 @@ impl Peer {
     /// The lane on which to access a region with loads and stores, if that overtakes no fence.
     #[inline(always)]
     pub fn direct_lane(&mut self, key: &RemoteKey) -> Option<&mut Lane> {
-        let is_allowed =
-            key.inner.is_mapped() && self.accesses.fences == 0 && self.id() == key.owner;
+        let is_allowed = key.inner.is_mapped() && self.fences == 0 && self.id() == key.owner;
         Some(&mut self.lanes.as_mut().filter(|_| is_allowed)?.messages)
     }
 
@@ -287,7 +280,7 @@ impl Engine {
             peer.accesses.has_written = true;
             peer.mark_unflushed(&mut self.core.state);
         } else if !is_direct {
-            peer.accesses.unfenced = true;
+            peer.unfenced = true;
             self.core.state.endpoints.note_access(endpoint);
         }
         if is_direct && let Some(lanes) = &peer.lanes {

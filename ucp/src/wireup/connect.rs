@@ -238,8 +238,8 @@ impl Core {
         let Some(mut waiting) = self.peers.remove(waiting, &mut self.state) else { return };
         let (peer, state) = (&mut self.peers[key], &mut self.state);
         peer.want_connection(state);
-        peer.accesses.fences += waiting.accesses.fences;
-        peer.accesses.unfenced |= waiting.accesses.unfenced;
+        peer.fences += waiting.fences;
+        peer.unfenced |= waiting.unfenced;
         waiting.sends.for_each(|request| peer.enqueue(request, state));
         waiting
             .work

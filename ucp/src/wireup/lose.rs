@@ -69,8 +69,8 @@ impl Core {
         peer.sends = std::mem::take(&mut old.sends);
         // The other side may have sent more after it proposed the end, and then died.
         old.fail_all(error, is_orderly, state);
-        let Accesses { fences, unfenced, is_mapped, .. } = old.accesses;
-        peer.accesses = Accesses { fences, unfenced, is_mapped, ..Accesses::default() };
+        (peer.fences, peer.unfenced) = (old.fences, old.unfenced);
+        peer.accesses = Accesses { is_mapped: old.accesses.is_mapped, ..Accesses::default() };
         (peer.identity, peer.is_addressed) = (old.identity, old.is_addressed);
         if let Some(id) = peer.id() {
             self.by_id.insert(id, key);
