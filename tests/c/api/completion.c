@@ -249,7 +249,8 @@ TEST(callbacks_run_in_the_order_of_arrival_and_kept_headers_stay)
         if (order[i] == 'T') send_tag(7, "x", 1);
         else DONE(ucp_am_send_nbx(ep, 1, pattern(i), 50, pattern(0), 1 + i, &plain));
     }
-    idle_barrier();
+    /* Over TCP, UCX completes these sends only while the receiver progresses. */
+    on_rucx ? idle_barrier() : barrier();
     for (int i = 0; order[i] && rank == 1; i++) {
         UNTIL(seen.count == (int)strlen(order));
         EQUAL(seen.order[i], order[i]);

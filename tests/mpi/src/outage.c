@@ -77,7 +77,8 @@ int main(int count, char **arguments) {
     int is_done = 0;
     for (double end = 0; !end || MPI_Wtime() < end; usleep(1000)) {
         ucp_worker_progress(worker);
-        MPI_Testall(2 * MESSAGES, requests, &is_done, MPI_STATUSES_IGNORE);
+        MPI_Status statuses[2 * MESSAGES];
+        MPI_Testall(2 * MESSAGES, requests, &is_done, statuses);
         if (failure != UCS_OK && !end) end = MPI_Wtime() + SECONDS_AFTER_THE_ERROR;
     }
     CHECK_EQUAL(failure, UCS_ERR_ENDPOINT_TIMEOUT);

@@ -6,9 +6,10 @@
 //! runs after the application's handlers, which may still communicate, and after the destructors of
 //! the libraries that depend on this one.
 
-use std::sync::mpsc::{self, Receiver, SyncSender};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak};
 use std::time::Duration;
+
+use ucs::sync::lock;
 
 use super::Command;
 use super::service::{Inbox, PairKey};
@@ -26,8 +27,61 @@ static SERVICES: PerProcess<Vec<Weak<Inbox>>> = PerProcess::new();
 #[unsafe(link_section = ".fini_array.00101")]
 static AT_EXIT: extern "C" fn() = at_exit;
 
-/// The service thread sends on this channel while it waits for peers, and drops it when it is done.
-pub(super) type Heartbeat = SyncSender<()>;
+/// The service threads beat while they wait for peers, and drop their clones when they are done.
+///
+/// This is not a channel, because waiting on one allocates a handle for the calling thread that is
+/// never freed, which Valgrind reports in C programs.
+#[derive(Clone)]
+pub(crate) struct Heartbeat(Arc<DoneOnDrop>);
+
+struct DoneOnDrop(Arc<Progress>);
+
+#[derive(Default)]
+struct Progress {
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum State {
+    #[default]
+    Silent,
+    Working,
+    Done,
+}
+
+impl Progress {
+    fn set(&self, state: State) {
+        *lock(&self.state) = state;
+        self.changed.notify_one();
+    }
+
+    /// Waits until the departure is done, or has had no beat for [`PATIENCE`].
+    fn wait(&self) {
+        let mut state = lock(&self.state);
+        loop {
+            (state, _) = self
+                .changed
+                .wait_timeout_while(state, PATIENCE, |state| *state == State::Silent)
+                .unwrap_or_else(PoisonError::into_inner);
+            if std::mem::take(&mut *state) != State::Working {
+                return;
+            }
+        }
+    }
+}
+
+impl Heartbeat {
+    pub fn beat(&self) {
+        self.0.0.set(State::Working);
+    }
+}
+
+impl Drop for DoneOnDrop {
+    fn drop(&mut self) {
+        self.0.set(State::Done);
+    }
+}
 
 /// Registers a service thread, so that its connections are closed in good order when the process
 /// exits.
@@ -43,14 +97,15 @@ pub(super) fn enroll(inbox: &Arc<Inbox>) {
 /// Starts the departure from the peers of `pairs`, or from all peers if that is `None`, and waits
 /// until it is complete.
 pub(super) fn leave(inboxes: &[Arc<Inbox>], pairs: Option<Vec<PairKey>>) {
-    let (heartbeat, beats): (Heartbeat, Receiver<()>) = mpsc::sync_channel(1);
+    let progress = Arc::<Progress>::default();
+    let heartbeat = Heartbeat(Arc::new(DoneOnDrop(progress.clone())));
     for inbox in inboxes {
         inbox.send(Command::Leave(pairs.clone(), heartbeat.clone()));
     }
     drop(heartbeat);
     // The wait has a timeout, because the service thread blocks if it needs a lock that the exiting
     // thread holds.
-    while beats.recv_timeout(PATIENCE).is_ok() {}
+    progress.wait();
 }
 
 extern "C" fn at_exit() {

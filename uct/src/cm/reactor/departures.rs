@@ -92,7 +92,7 @@ impl Reactor {
     fn must_wait(&mut self, key: PairKey, departure: &mut Departure) -> bool {
         let is_gone = self.pairs.get(&key).is_some_and(|state| state.redial.was_refused());
         let Some(delivery) = self.leave_lane(key).filter(|_| !is_gone) else { return false };
-        departure.waiters.iter().for_each(|waiter| _ = waiter.try_send(()));
+        departure.waiters.iter().for_each(Heartbeat::beat);
         let position = match delivery {
             Delivery::Complete => return false,
             Delivery::GoodbyeLeft => return departure.since.elapsed() < GOODBYE_TIME,
