@@ -23,7 +23,7 @@ use super::frame::Control;
 use super::receiver::{Malformed, Read, Receiver};
 use super::{Endpoint, Opened, Takeover};
 use crate::cm::{Session, SessionId};
-use crate::{Handler, PeerId, Rest, Token, contract};
+use crate::{Connection, Flow, Handler, Payload, PeerId, Rest, Token, contract};
 
 const MAX_HOT: usize = 2;
 const TICKS_PER_LOAN: u32 = 10;
@@ -31,6 +31,23 @@ const TICKS_PER_LOAN: u32 = 10;
 /// kernel's delivery of the next packet waits for that.
 const HOT_REST_NANOS: u64 = 400;
 const QUIET_POLL_NANOS: u64 = 3_000;
+/// How often a dropped worker reads a socket to find the peer's goodbye.
+const LAST_READS: usize = 64;
+
+/// The handler of a worker that is being dropped.
+struct Discard;
+
+impl Handler for Discard {
+    fn connected(&mut self, _: Connection) -> Token {
+        0
+    }
+
+    fn message(&mut self, _: Token, _: u8, _: Payload<'_>) -> Flow {
+        Flow::Continue
+    }
+
+    fn disconnected(&mut self, _: PeerId, _: Result<()>) {}
+}
 
 /// The receiving half of a lane.
 struct Inbound {
@@ -90,6 +107,13 @@ impl Inbound {
             outcome => self.finish(&common.events, outcome.is_err()),
         }
         true
+    }
+
+    /// Discards what has arrived, and returns whether the peer has ended the stream in good order.
+    /// Behind address translation, nothing else shows that it will take no more.
+    fn has_peer_left(&mut self, common: &mut Common) -> bool {
+        _ = (0..LAST_READS).all(|_| self.poll(common, &mut Discard));
+        self.socket.is_none() && self.receiver.is_complete()
     }
 
     #[inline]
@@ -239,15 +263,19 @@ impl Interface {
     }
 
     /// Writes what is waiting, and returns the peers whose hosts do not have all that was sent.
+    /// The worker is about to be dropped, so what has arrived from those peers is discarded.
     pub fn undelivered(&mut self) -> Vec<PeerId> {
-        let is_undelivered = |lane: &&Inbound| {
-            lane.shared.with(|sender| {
+        let mut peers = Vec::new();
+        for lane in self.hot.iter_mut().chain(self.quiet.values_mut()) {
+            let is_delivered = lane.shared.with(|sender| {
                 sender.write();
-                !sender.is_delivered()
-            })
-        };
-        let lanes = self.hot.iter().chain(self.quiet.values()).filter(is_undelivered);
-        lanes.map(|lane| lane.shared.session.peer).collect()
+                sender.is_delivered()
+            });
+            if !is_delivered && !lane.has_peer_left(&mut self.common) {
+                peers.push(lane.shared.session.peer);
+            }
+        }
+        peers
     }
 
     fn take(&mut self, session: SessionId) -> Option<Inbound> {
