@@ -18,6 +18,8 @@ const GREETING: &str = "rucx ucx_info --doctor 2";
 const MAX_LINE: u64 = 64 << 10;
 /// How long a read sleeps before the caller's idle work has another turn.
 const NAP: Duration = Duration::from_millis(1);
+/// Dropping a worker waits five seconds for a peer's host that takes no more data.
+const LINGER: Duration = Duration::from_secs(6);
 
 /// Reads `PORT`, `ADDRESS` or `ADDRESS:PORT`.
 pub fn listening_address(text: &str) -> Result<SocketAddr, String> {
@@ -156,8 +158,9 @@ impl Side {
         self.socket.get_ref().write_all(line.as_bytes()).map_err(failed)?;
         let (start, mut line) = (Instant::now(), Vec::new());
         let mut bounded = (&mut self.socket).take(MAX_LINE);
-        // The other side may spend all of its own patience before it takes this step.
-        while start.elapsed() < 2 * self.patience {
+        // The other side may spend all of its own patience, and drop a worker, before it takes this
+        // step.
+        while start.elapsed() < 2 * self.patience + LINGER {
             match bounded.read_until(b'\n', &mut line) {
                 Ok(_) if line.is_empty() => return Err(failed(ErrorKind::UnexpectedEof.into())),
                 Ok(_) => return decode(&line),

@@ -37,7 +37,11 @@ static void every_pair(void) {
         int to = (rank + step) % ranks, from = (rank + ranks - step) % ranks;
         uint8_t *out = filled(PAIR_BYTES, step), *in = blank(PAIR_BYTES);
         MPI_Status status;
-        MPI_Sendrecv(out, PAIR_BYTES, MPI_BYTE, to, step, in, PAIR_BYTES, MPI_BYTE, from, step, WORLD, &status);
+        MPI_Request send;
+        /* The data of a blocking send is moved by either side, so the statistics would vary. */
+        MPI_Isend(out, PAIR_BYTES, MPI_BYTE, to, step, WORLD, &send);
+        MPI_Recv(in, PAIR_BYTES, MPI_BYTE, from, step, WORLD, &status);
+        MPI_Wait(&send, MPI_STATUS_IGNORE);
         CHECK_STATUS(status, from, step, PAIR_BYTES);
         CONSUME(in, PAIR_BYTES, from, step);
         free(out);
