@@ -47,6 +47,10 @@ scenes! {
     fn so_it_does_if_the_server_is_hidden_too(rank) in TWO_CONTAINERS, ["machine a", "machine b"] => {
         let side = Side::new(rank);
         survive_resets(&side, &side.call("0.0.0.0:7000", "192.0.2.2:8000"));
+        // The client leaves after the server, whose goodbye is its only sign that nobody is there.
+        let side = Some(side).filter(|_| rank.index == 0);
+        rank.barrier();
+        drop(side);
     }
 
     fn a_hidden_client_is_answered_at_the_address_that_it_sends(rank)
