@@ -166,6 +166,9 @@ jobs! {
             rank.die();
         }
         let error = endpoint.stream_recv(&mut [0]).wait().unwrap_err();
-        assert_eq!(endpoint.status(), Err(error));
+        let cause = endpoint.status().unwrap_err();
+        // If the connection was made before the death, the stream was cut short.
+        let is_cut_short = error.status() == Status::NotConnected && error.to_string().ends_with(&cause.to_string());
+        assert!(error == cause || is_cut_short, "{error:?}, {cause:?}");
     }
 }
