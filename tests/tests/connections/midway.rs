@@ -40,19 +40,30 @@ struct Part {
     worker: Worker,
     pending: Rc<RefCell<Vec<Pending>>>,
     outcomes: Vec<Result<()>>,
+    /// Set to cancel a tagged receive, which succeeds only if nothing has matched it.
+    cancels: Rc<Cell<bool>>,
 }
 
 impl Part {
     fn new(kind: Kind, initiates: bool, peer: &Endpoint, key: &RemoteKey) -> Self {
         let (worker, all) = (peer.worker().clone(), Rc::<RefCell<Vec<_>>>::default());
         let (full, empty) = (|| vec![BYTE; LEN], || vec![0; LEN]);
-        let fetches = all.clone();
+        let (fetches, cancels) = (all.clone(), Rc::new(Cell::new(false)));
+        let receive = || {
+            let (mut receive, cancels) = (worker.recv(0, ANY, empty()).start(), cancels.clone());
+            std::future::poll_fn(move |context| {
+                if cancels.get() {
+                    receive.cancel();
+                }
+                Pin::new(&mut receive).poll(context)
+            })
+        };
         worker.set_am_handler(0, move |message: ActiveMessage| {
             fetches.borrow_mut().push(pending(message.recv(empty()).start()))
         });
         all.borrow_mut().extend(match (kind, initiates) {
             (Kind::Tag, true) => Some(pending(peer.send(0, full()).start())),
-            (Kind::Tag, false) => Some(pending(worker.recv(0, ANY, empty()).start())),
+            (Kind::Tag, false) => Some(pending(receive())),
             (Kind::Am, true) => Some(pending(peer.am_send(0, &[], full()).start())),
             (Kind::Stream, true) => Some(pending(peer.stream_send(full()).start())),
             (Kind::Stream, false) => Some(pending(peer.stream_recv_all(empty()).start())),
@@ -60,7 +71,7 @@ impl Part {
             (Kind::Get, true) => Some(pending(peer.get(empty(), key.address(), key).start())),
             (Kind::Am | Kind::Put | Kind::Get, false) => None,
         });
-        Self { worker, pending: all, outcomes: Vec::new() }
+        Self { worker, pending: all, outcomes: Vec::new(), cancels }
     }
 
     fn is_over(&mut self) -> bool {
@@ -104,8 +115,14 @@ fn outlive_each(rank: &Rank) {
 
         eprintln!("{kind:?}, which the survivor {}", if initiates { "starts" } else { "answers" });
         until(&worker, || calls.get() > 0);
+        // An adapter takes its own time, so the victim may have died before anything arrived. The
+        // receive then still belongs to the worker.
+        part.cancels.set(rank.setup.is_rdma());
         assert!(part.is_over(), "a request has outlived its peer");
-        for error in part.outcomes.drain(..).filter_map(Result::err) {
+        let errors = part.outcomes.drain(..).filter_map(Result::err);
+        for error in
+            errors.filter(|error| !(part.cancels.get() && error.status() == Status::Canceled))
+        {
             let is_read = matches!(kind, Kind::Stream) && !initiates;
             let expected = if is_read { Status::NotConnected } else { Status::ConnectionReset };
             assert_eq!(error.status(), expected, "{error}");
