@@ -3,7 +3,7 @@
 use rucx_tests::{expect, pattern};
 use ucp::{Address, EXACT, Endpoint};
 
-use crate::steps::{LARGE, Side};
+use crate::steps::{LARGE, SECOND, Side, pids};
 use crate::world::{log, sh};
 
 /// Each side is a container with the same private address. The server's host publishes its port.
@@ -47,10 +47,24 @@ scenes! {
     fn so_it_does_if_the_server_is_hidden_too(rank) in TWO_CONTAINERS, ["machine a", "machine b"] => {
         let side = Side::new(rank);
         survive_resets(&side, &side.call("0.0.0.0:7000", "192.0.2.2:8000"));
-        // The client leaves after the server, whose goodbye is its only sign that nobody is there.
-        let side = Some(side).filter(|_| rank.index == 0);
-        rank.barrier();
-        drop(side);
+    }
+
+    /// Neither can be dialed, so only the unread end of the stream says that nobody is there.
+    fn a_hidden_server_that_has_exited_is_not_waited_for(rank)
+        in TWO_CONTAINERS, ["machine a", "machine b"] =>
+    {
+        let side = Side::new(rank);
+        let endpoint = side.call("0.0.0.0:7000", "192.0.2.2:8000");
+        let server = format!("/proc/{}/fd/0", pids(rank)[1]);
+        if rank.index == 1 {
+            return std::mem::forget((endpoint, side));
+        }
+        while std::fs::exists(&server).unwrap() {
+            std::thread::sleep(SECOND / 100);
+        }
+        // The send cannot know yet, and its message stays undelivered.
+        _ = endpoint.try_send(1, &[0; 8]);
+        drop((endpoint, side));
     }
 
     fn a_hidden_client_is_answered_at_the_address_that_it_sends(rank)

@@ -30,7 +30,7 @@ pub(crate) struct Record {
     pub id: SessionId,
     /// The random id that both sides know. It cannot serve as a key in this worker: a peer chooses
     /// it, and both ends of a worker's connection to itself have the same one.
-    pub(super) agreed: SessionId,
+    pub agreed: SessionId,
     pub peer: PeerId,
     pub address: Address,
     /// The transports that have a lane, and (in `failures`) those that failed to open one on this
@@ -234,7 +234,12 @@ pub(crate) trait Repair: Send {
 
     /// Tells the peer that this side is departing, and pushes on the delivery of what was sent. It
     /// is called again for as long as the delivery is not complete. It never waits for the worker.
-    fn leave(&mut self) -> Delivery;
+    /// `session` is the id that both sides know.
+    fn leave(&mut self, session: SessionId) -> Delivery;
+
+    /// Whether the peer announced its own departure before the control connection ended. Behind
+    /// address translation, nothing else shows that it will take no more.
+    fn has_peer_left(&mut self, session: SessionId) -> bool;
 
     /// The bytes that would be sent on a new control connection. `None` if they exceed `limit`, or
     /// if the lane has no such bytes.

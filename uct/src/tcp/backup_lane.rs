@@ -23,7 +23,7 @@ use super::frame::{Control, Frame, HEADER};
 use super::log::Log;
 use super::sender::Sender;
 use crate::Payload;
-use crate::cm::{Delivery, Heard, Repair, Session, StandingBy};
+use crate::cm::{Delivery, Heard, Repair, Session, SessionId, StandingBy};
 
 /// The service thread's handle on the primary lane, which carries the session until it fails.
 pub(crate) trait Primary: Send {
@@ -232,11 +232,15 @@ impl<P: Primary> Repair for BackupLane<P> {
         self.switch.as_mut().is_some_and(|switch| switch.visitor.push())
     }
 
-    fn leave(&mut self) -> Delivery {
+    fn leave(&mut self, session: SessionId) -> Delivery {
         match &mut self.switch {
-            Some(switch) => switch.visitor.leave(),
+            Some(switch) => switch.visitor.leave(session),
             None => self.primary.leave(),
         }
+    }
+
+    fn has_peer_left(&mut self, session: SessionId) -> bool {
+        self.switch.as_mut().is_some_and(|switch| switch.visitor.has_peer_left(session))
     }
 
     fn remainder(&mut self, limit: usize) -> Option<Vec<u8>> {

@@ -22,11 +22,14 @@ pub(super) enum Control {
     AckRequest,
     /// The next message is the one after this many.
     Restart,
+    /// The sender has ended the session. The value is the session's random id, so that the peer can
+    /// recognise this frame at the end of bytes that it has not parsed.
     Goodbye,
     /// The control connection of a [backup lane](super::backup_lane) may be closed.
     Park,
-    /// If the stream ends after this many messages, its sender has left in good order. Until then
-    /// the lane goes on, since a process may still communicate while it exits.
+    /// If the stream ends with no further message, its sender has left in good order. Until then
+    /// the lane goes on, since a process may still communicate while it exits. The value is as for
+    /// `Goodbye`.
     Leaving,
 }
 

@@ -23,7 +23,7 @@ use super::frame::Control;
 use super::receiver::{Malformed, Read, Receiver};
 use super::{Endpoint, Opened, Takeover};
 use crate::cm::{Session, SessionId};
-use crate::{Connection, Flow, Handler, Payload, PeerId, Rest, Token, contract};
+use crate::{Handler, PeerId, Rest, Token, contract};
 
 const MAX_HOT: usize = 2;
 const TICKS_PER_LOAN: u32 = 10;
@@ -31,23 +31,6 @@ const TICKS_PER_LOAN: u32 = 10;
 /// kernel's delivery of the next packet waits for that.
 const HOT_REST_NANOS: u64 = 400;
 const QUIET_POLL_NANOS: u64 = 3_000;
-/// How often a dropped worker reads a socket to find the peer's goodbye.
-const LAST_READS: usize = 64;
-
-/// The handler of a worker that is being dropped.
-struct Discard;
-
-impl Handler for Discard {
-    fn connected(&mut self, _: Connection) -> Token {
-        0
-    }
-
-    fn message(&mut self, _: Token, _: u8, _: Payload<'_>) -> Flow {
-        Flow::Continue
-    }
-
-    fn disconnected(&mut self, _: PeerId, _: Result<()>) {}
-}
 
 /// The receiving half of a lane.
 struct Inbound {
@@ -96,6 +79,9 @@ impl Inbound {
         } else {
             receiver.read(socket.as_raw_fd(), &mut common.spare, handler)
         };
+        if receiver.has_read_departure(self.shared.session.agreed) {
+            self.shared.with(|sender| sender.peer_is_leaving = true);
+        }
         let outcome = if read == Read::Bytes { receiver.deliver(handler) } else { Ok(()) };
         receiver.return_buffer(&mut common.spare);
         if read == Read::Nothing {
@@ -107,13 +93,6 @@ impl Inbound {
             outcome => self.finish(&common.events, outcome.is_err()),
         }
         true
-    }
-
-    /// Discards what has arrived, and returns whether the peer has ended the stream in good order.
-    /// Behind address translation, nothing else shows that it will take no more.
-    fn has_peer_left(&mut self, common: &mut Common) -> bool {
-        _ = (0..LAST_READS).all(|_| self.poll(common, &mut Discard));
-        self.socket.is_none() && self.receiver.is_complete()
     }
 
     #[inline]
@@ -263,15 +242,14 @@ impl Interface {
     }
 
     /// Writes what is waiting, and returns the peers whose hosts do not have all that was sent.
-    /// The worker is about to be dropped, so what has arrived from those peers is discarded.
     pub fn undelivered(&mut self) -> Vec<PeerId> {
         let mut peers = Vec::new();
-        for lane in self.hot.iter_mut().chain(self.quiet.values_mut()) {
+        for lane in self.hot.iter().chain(self.quiet.values()) {
             let is_delivered = lane.shared.with(|sender| {
                 sender.write();
                 sender.is_delivered()
             });
-            if !is_delivered && !lane.has_peer_left(&mut self.common) {
+            if !is_delivered {
                 peers.push(lane.shared.session.peer);
             }
         }
@@ -413,7 +391,7 @@ impl contract::Interface for Interface {
             self.common.spare = Vec::new();
         }
         inbound.shared.with(|sender| {
-            sender.control(Control::Goodbye, 0);
+            sender.control(Control::Goodbye, inbound.shared.session.agreed);
             sender.write();
             sender.close();
         });

@@ -7,6 +7,7 @@ use nix::errno::Errno;
 use smallvec::SmallVec;
 
 use super::frame::{Control, Frame, HEADER, MAX_MESSAGE};
+use crate::cm::SessionId;
 use crate::{Capabilities, Flow, Handler, Payload, Token};
 
 const BUFFER: usize = 256 << 10;
@@ -58,7 +59,7 @@ pub(super) struct Receiver {
     /// The peer's last acknowledgement, until it is passed on.
     pub peer_has: Option<u64>,
     pub goodbye: bool,
-    /// The count of the peer's last `Leaving`.
+    /// How many messages preceded the peer's last `Leaving`.
     leaves_after: Option<u64>,
 }
 
@@ -82,6 +83,12 @@ impl Receiver {
     /// Whether an end of the stream at this point is an orderly one.
     pub fn is_complete(&self) -> bool {
         self.goodbye || self.leaves_after == Some(self.messages)
+    }
+
+    /// Whether the last bytes read are the value of a `Goodbye` or `Leaving` of this session.
+    #[inline]
+    pub fn has_read_departure(&self, session: SessionId) -> bool {
+        self.buffer.ends_with(&session.to_le_bytes())
     }
 
     /// Forgets the peer's `Goodbye` and `Leaving`, because the peer has broken the framing.
@@ -218,7 +225,7 @@ impl Receiver {
             Control::AckRequest => self.request_ack(),
             Control::Restart => self.repeats = self.messages.checked_sub(value).ok_or(Malformed)?,
             Control::Goodbye => self.goodbye = true,
-            Control::Leaving => self.leaves_after = Some(value),
+            Control::Leaving => self.leaves_after = Some(self.messages - self.repeats),
             Control::Park => {}
         }
         Ok(())

@@ -16,7 +16,7 @@ use ucs::{Error, Result, Status};
 
 use super::frame::{Control, HEADER};
 use super::log::Log;
-use crate::cm::{Delivery, Repair, unacknowledged};
+use crate::cm::{Delivery, Repair, SessionId, unacknowledged};
 
 const MAX_PARTS: usize = 32;
 
@@ -30,16 +30,33 @@ pub(super) struct Sender {
     /// The messages and the end of the log that a departure waits for.
     leaving_at: Option<(u64, u64)>,
     closed: bool,
+    /// The peer's `Goodbye` or `Leaving` has been seen.
+    pub peer_is_leaving: bool,
+    /// The last socket, even if it has failed, until its unread bytes have been searched for those.
+    unsearched: Option<Arc<Socket>>,
 }
 
 impl Sender {
     pub fn new(socket: Arc<Socket>) -> Self {
-        Self { socket: Some(socket), ..Self::resuming(Log::default()) }
+        Self {
+            socket: Some(socket.clone()),
+            unsearched: Some(socket),
+            ..Self::resuming(Log::default())
+        }
     }
 
     /// A sender that has no socket yet, and whose log holds what another lane left unacknowledged.
     pub fn resuming(log: Log) -> Self {
-        Self { log, socket: None, tried: 0, replayed: 0, leaving_at: None, closed: false }
+        Self {
+            log,
+            socket: None,
+            tried: 0,
+            replayed: 0,
+            leaving_at: None,
+            closed: false,
+            peer_is_leaving: false,
+            unsearched: None,
+        }
     }
 
     pub fn control(&mut self, control: Control, value: u64) {
@@ -106,11 +123,11 @@ impl Sender {
         Some(self.log.cursor.saturating_sub(unacknowledged(self.socket.as_ref()?)? as u64))
     }
 
-    fn leave(&mut self) -> Delivery {
+    fn leave(&mut self, session: SessionId) -> Delivery {
         // What another thread sends from now on is not waited for.
         let (messages, end) = self.leaving_at.unwrap_or((self.log.messages, self.log.end));
         if self.leaving_at.replace((messages, end)).is_none() {
-            self.control(Control::Leaving, messages);
+            self.control(Control::Leaving, session);
         }
         self.write();
         let delivered = self.delivered();
@@ -121,10 +138,17 @@ impl Sender {
         Delivery::At(delivered.unwrap_or(0))
     }
 
+    fn has_peer_left(&mut self, session: SessionId) -> bool {
+        let unread = self.unsearched.take().map(|socket| super::syscalls::peek_all(&socket));
+        self.peer_is_leaving |= unread.is_some_and(|bytes| bytes.ends_with(&session.to_le_bytes()));
+        self.peer_is_leaving
+    }
+
     /// Lets go of the socket and of all the user's memory.
     pub fn close(&mut self) {
         self.log.discard();
         (self.socket, self.tried, self.closed) = (None, self.log.end, true);
+        self.unsearched = None;
     }
 }
 
@@ -140,7 +164,7 @@ impl Repair for Visitor<Sender> {
             return Err(closed());
         }
         sender.replayed += sender.log.messages - before;
-        sender.socket = Some(socket);
+        (sender.socket, sender.unsearched) = (Some(socket.clone()), Some(socket));
         Ok(())
     }
 
@@ -148,8 +172,12 @@ impl Repair for Visitor<Sender> {
         self.lock().is_some_and(|mut sender| !sender.write() && sender.socket.is_some())
     }
 
-    fn leave(&mut self) -> Delivery {
-        self.try_lock().map_or(Delivery::At(0), |mut sender| sender.leave())
+    fn leave(&mut self, session: SessionId) -> Delivery {
+        self.try_lock().map_or(Delivery::At(0), |mut sender| sender.leave(session))
+    }
+
+    fn has_peer_left(&mut self, session: SessionId) -> bool {
+        self.try_lock().is_some_and(|mut sender| sender.has_peer_left(session))
     }
 
     fn remainder(&mut self, limit: usize) -> Option<Vec<u8>> {

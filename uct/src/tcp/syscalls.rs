@@ -57,3 +57,12 @@ pub(super) unsafe fn receive(fd: RawFd, parts: &[libc::iovec]) -> nix::Result<us
     };
     Errno::result(received).map(|received| received as usize)
 }
+
+/// A copy of the bytes that wait to be read. They stay in the socket.
+pub(super) fn peek_all(socket: &socket2::Socket) -> Vec<u8> {
+    let mut bytes = Vec::with_capacity(socket.recv_buffer_size().unwrap_or(0));
+    let len = socket.peek(bytes.spare_capacity_mut()).unwrap_or(0);
+    // SAFETY: the kernel has written that many bytes of the spare capacity.
+    unsafe { bytes.set_len(len) };
+    bytes
+}

@@ -21,7 +21,7 @@ pub(super) const MAX_FILES: usize = 8;
 pub(super) const MAX_BODY_LEN: usize = 4096;
 const MAGIC: [u8; 4] = *b"RUCX";
 /// Covers the handshake, the shared-memory layouts, TCP frames and the protocols on top of them.
-const VERSION: u8 = 6;
+const VERSION: u8 = 7;
 
 pub(super) type Files = Vec<Arc<OwnedFd>>;
 

@@ -78,13 +78,15 @@ impl Reactor {
     }
 
     /// Moves the departure of a pair's lane on, and returns how far it is. `None` if the pair has
-    /// no lane that could lose messages.
+    /// no lane that could lose messages, or if the peer has left too.
     fn leave_lane(&mut self, key: PairKey) -> Option<Delivery> {
         if let Some(state) = self.pairs.get_mut(&key) {
-            return Some(state.repair.as_mut()?.leave());
+            let (session, repair) = (state.session.as_ref()?.agreed, state.repair.as_mut()?);
+            let has_left = state.pair.conn().is_none() && repair.has_peer_left(session);
+            return (!has_left).then(|| repair.leave(session));
         }
         let mut parked = self.parked.remove(&key)?;
-        let delivery = parked.repair.leave();
+        let delivery = parked.repair.leave(parked.session.agreed);
         self.parked.insert(key, parked);
         Some(delivery)
     }
