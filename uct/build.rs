@@ -3,11 +3,11 @@
 use std::env::var;
 use std::process::Command;
 
-const SOURCE: &str = "src/verbs/probe/program.rs";
+const SOURCE: &str = "src/transport/ib/verbs/probe/program.rs";
 
 fn main() {
     println!("cargo::rerun-if-changed={SOURCE}");
-    println!("cargo::rerun-if-changed=src/verbs/sys");
+    println!("cargo::rerun-if-changed=src/transport/ib/verbs/sys");
     let given = |name| var(name).expect("cargo sets it");
     let mut rustc = Command::new(given("RUSTC"));
     rustc.args([SOURCE, "--edition=2024", "--target", &given("TARGET")]);

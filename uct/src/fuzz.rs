@@ -5,10 +5,13 @@ use std::net::Ipv6Addr;
 
 use ucs::Status;
 
-use crate::address::Secret;
-use crate::cm::Place;
-use crate::transports::TransportSet;
-use crate::{Address, PeerId, cm, memory, rc, shm, tcp, verbs};
+use crate::api::Place;
+use crate::api::Secret;
+use crate::api::TransportSet;
+use crate::api::memory;
+use crate::transport::ib::{rc, verbs};
+use crate::transport::ring;
+use crate::{Address, PeerId, cm, session};
 
 /// A check that panics at what must not happen, and some valid inputs to start from.
 pub type Target = (fn(&[u8]), fn() -> Vec<Vec<u8>>);
@@ -21,11 +24,11 @@ pub const ADDRESS: Target = (
 /// The messages of a control connection.
 pub const HANDSHAKE: Target = (cm::fuzz::check, cm::fuzz::samples);
 /// The bytes of a TCP lane.
-pub const TCP: Target = (tcp::fuzz::check, tcp::fuzz::samples);
+pub const TCP: Target = (session::fuzz::check, session::fuzz::samples);
 /// The header of an RDMA message, and the parameters of a lane.
 pub const RDMA: Target = (rc::fuzz::check, rc::fuzz::samples);
 /// What a peer can write in a shared-memory ring.
-pub const RING: Target = (shm::ring::fuzz::check, shm::ring::fuzz::samples);
+pub const RING: Target = (ring::fuzz::check, ring::fuzz::samples);
 /// The report of the child that tries RDMA devices.
 pub const PROBE: Target = (verbs::probe::fuzz::check, verbs::probe::fuzz::samples);
 

@@ -51,44 +51,34 @@
 #[cfg(not(all(target_os = "linux", target_endian = "little", target_pointer_width = "64")))]
 compile_error!("rucx needs 64-bit little-endian Linux");
 
-mod address;
-mod alternatives;
+// The layers, from the bottom up, are `api`, `cm`, `session`, `transport`, `registry`, `shared`,
+// `worker` and `context`. Each uses only those before it.
+mod api;
 mod cm;
-mod cma;
 mod context;
-mod contract;
-mod fallback;
 #[cfg(any(fuzzing, all(test, not(loom))))]
 #[doc(hidden)]
 pub mod fuzz;
-mod loopback;
-mod memory;
-mod mlx5;
-mod omission;
-mod per_process;
-mod rc;
-mod selection;
-mod shm;
-mod tcp;
+mod registry;
+mod session;
+mod shared;
 #[cfg(all(test, not(loom)))]
 mod testing;
-mod transports;
-mod verbs;
-mod wait_set;
+mod transport;
 mod worker;
 
-pub use address::{Address, PeerId};
-pub use cm::{Admission, ConnectionRequest, Listener};
-pub use context::Context;
-pub use contract::{
-    Atomic, AtomicOp, Capabilities, Connection, Costs, Endpoint, Flow, Handler, Pace, Payload,
-    Posted, Reach, Resource, Rest, Rma, Slot, Target, Ticket, Token, Width,
+pub use api::memory::{Access, Region, RemoteKey};
+#[doc(hidden)]
+pub use api::memory::{Exposure, Rkeys};
+pub use api::{
+    Address, Atomic, AtomicOp, Capabilities, Costs, Endpoint, Flow, Omission, Pace, Payload,
+    PeerId, Posted, Reach, Resource, Rest, Rma, Slot, Target, Ticket, Token, Width,
 };
 #[doc(hidden)]
-pub use contract::{ControlWords, HandshakeHooks, UnlandedPut};
-pub use memory::{Access, Region, RemoteKey};
-pub use omission::Omission;
-pub use transports::{Lane, SETTINGS};
+pub use api::{ControlWords, UnlandedPut};
 #[doc(hidden)]
-pub use verbs::{Exposure, Rkeys};
-pub use worker::{Waker, Worker, WorkerOptions};
+pub use cm::HandshakeHooks;
+pub use cm::{Admission, ConnectionRequest, Listener};
+pub use context::Context;
+pub use registry::{Lane, SETTINGS};
+pub use worker::{Connection, Handler, Waker, Worker, WorkerOptions};

@@ -33,9 +33,9 @@ pub fn address() -> impl Strategy<Value = crate::Address> {
             let [id, context, host, network] = words;
             crate::Address::new(
                 crate::PeerId(id).worker(),
-                crate::address::Secret(secret),
-                crate::transports::TransportSet(transports),
-                &crate::cm::Place { context, host, network, port, ips, ..Default::default() },
+                crate::api::Secret(secret),
+                crate::api::TransportSet(transports),
+                &crate::api::Place { context, host, network, port, ips, ..Default::default() },
             )
         },
     )

@@ -51,6 +51,15 @@ impl<T> Lease<T> {
         self.0.source
     }
 
+    /// A handle that keeps the registration alive as this lease does, whatever its type.
+    #[inline]
+    pub fn into_guard(self) -> Arc<dyn Send + Sync>
+    where
+        T: Send + Sync + 'static,
+    {
+        self.0
+    }
+
     #[inline]
     pub(super) fn frames(&self) -> &[u64] {
         &self.0.frames

@@ -22,16 +22,12 @@ use sha2::Sha256;
 use ucs::{Error, Result, Status};
 use x25519_dalek::{X25519_BASEPOINT_BYTES, x25519};
 
-use super::message::{HEADER_LEN, Message, with_body_len};
-use super::{malformed, random_bytes};
-use crate::PeerId;
-use crate::address::Secret;
+use super::malformed;
+use super::message::{Block, HEADER_LEN, Message, Proof, with_body_len};
+use crate::api::{PeerId, Secret, random_bytes};
 
 /// What sealing adds to the body of a message.
 const SEAL_LEN: usize = 16;
-
-/// A nonce, an HMAC or a key.
-pub(super) type Block = [u8; 32];
 
 /// The label keeps an HMAC that was made for one purpose from serving another.
 fn mac(key: &[u8], label: &str, parts: &[&[u8]]) -> Hmac<Sha256> {
@@ -44,13 +40,6 @@ fn mac(key: &[u8], label: &str, parts: &[&[u8]]) -> Hmac<Sha256> {
 
 fn digest(mac: Hmac<Sha256>) -> Block {
     mac.finalize().into_bytes().into()
-}
-
-/// A nonce, with the HMAC that shows that its sender knows the secret.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Proof {
-    pub nonce: Block,
-    pub tag: Block,
 }
 
 /// What the side that has dialed remembers until its first message is answered.
@@ -178,7 +167,7 @@ mod tests {
     }
 
     #[test]
-    fn a_sealed_message_opens_only_unchanged_once_and_at_the_other_end_of_its_link() {
+    fn a_sealed_message_opens_only_unchanged_once_and_at_the_other_end_of_its_connection() {
         let ((opening, proof), plain) = (challenge(), Message::Forgotten(9).encode().0);
         let conn = || {
             let (mut acceptor, response) = respond(WORKER, SECRET, proof).unwrap();

@@ -51,7 +51,7 @@ pub(super) struct Channel {
     pub backlog_full_since: Option<Instant>,
     /// The last such stall was at the limit on descriptors that all the user's processes have in
     /// flight, and not at this process's own limit.
-    pub is_crowded_out: bool,
+    pub is_at_user_limit: bool,
     /// The socket addresses that are still to be tried.
     connect_to: VecDeque<SockAddr>,
     /// Whether passed files are accepted. Those that come before a dialer has authenticated itself
@@ -61,7 +61,7 @@ pub(super) struct Channel {
     protection: Option<Box<Protection>>,
     partial: Vec<u8>,
     files: Files,
-    tx_context: VecDeque<(Vec<u8>, Files)>,
+    outgoing: VecDeque<(Vec<u8>, Files)>,
     /// An error that is reported only after all that the peer sent before it was read, since those
     /// messages may give the reason.
     failure: Option<Error>,
@@ -78,25 +78,25 @@ impl Channel {
             pulse: Pulse::default(),
             lacks_files_since: None,
             backlog_full_since: None,
-            is_crowded_out: false,
+            is_at_user_limit: false,
             takes_files: local && !connect_to.is_empty(),
             connect_to: connect_to.into(),
             protection: None,
             partial: Vec::new(),
             files: Files::new(),
-            tx_context: VecDeque::new(),
+            outgoing: VecDeque::new(),
             failure: None,
         }
     }
 
     pub fn queue(&mut self, message: &Message) {
         match self.protection.as_deref_mut() {
-            None => self.tx_context.push_back(message.encode()),
+            None => self.outgoing.push_back(message.encode()),
             Some(Protection::Opening(_, held)) => held.push(message.clone()),
             Some(Protection::Sealed(cipher)) => {
                 let (bytes, files) = message.encode();
                 match cipher.seal(&bytes) {
-                    Ok(sealed) => self.tx_context.push_back((sealed, files)),
+                    Ok(sealed) => self.outgoing.push_back((sealed, files)),
                     Err(error) => _ = self.failure.get_or_insert(error),
                 }
             }
@@ -140,20 +140,20 @@ impl Channel {
 
     /// Whether all that was queued is with the kernel.
     pub fn is_flushed(&self) -> bool {
-        self.tx_context.is_empty() && self.failure.is_none()
+        self.outgoing.is_empty() && self.failure.is_none()
     }
 
     /// Frees the key and the memory of the queues, once the handshake is over.
     pub fn shrink(&mut self) {
         self.protection = None;
         self.connect_to.shrink_to_fit();
-        self.tx_context.shrink_to_fit();
+        self.outgoing.shrink_to_fit();
     }
 
     /// The bytes that the peer's host does not have yet.
     pub fn unsent(&self) -> usize {
-        let queued: usize = self.tx_context.iter().map(|(bytes, _)| bytes.len()).sum();
-        queued + super::sockets::unacknowledged(&self.socket).unwrap_or(0)
+        let queued: usize = self.outgoing.iter().map(|(bytes, _)| bytes.len()).sum();
+        queued + super::unacknowledged(&self.socket).unwrap_or(0)
     }
 
     pub fn has_failed(&self) -> bool {
@@ -178,7 +178,7 @@ impl Channel {
             }
         }
         self.backlog_full_since = None;
-        while let Some((bytes, files)) = self.tx_context.front_mut() {
+        while let Some((bytes, files)) = self.outgoing.front_mut() {
             let fds: Vec<RawFd> = files.iter().map(|file| file.as_raw_fd()).collect();
             let rights = [ControlMessage::ScmRights(&fds)];
             let control = if fds.is_empty() { &[][..] } else { &rights };
@@ -191,7 +191,7 @@ impl Channel {
                 None,
             ) {
                 Ok(sent) if sent == bytes.len() => {
-                    self.tx_context.pop_front();
+                    self.outgoing.pop_front();
                     self.lacks_files_since = None;
                 }
                 Ok(sent) => (*bytes, *files) = (bytes.split_off(sent), Files::new()),
@@ -205,13 +205,13 @@ impl Channel {
     }
 
     fn lack_files(&mut self, cause: Errno) -> Stall {
-        self.is_crowded_out = cause == Errno::ETOOMANYREFS;
+        self.is_at_user_limit = cause == Errno::ETOOMANYREFS;
         self.lacks_files_since.get_or_insert_with(Instant::now);
         Stall::Files
     }
 
     fn fail(&mut self, cause: impl Into<std::io::Error>) {
-        self.tx_context.clear();
+        self.outgoing.clear();
         self.failure.get_or_insert_with(|| Error::os("connect", cause));
     }
 

@@ -17,7 +17,7 @@ const TABLE_BYTES: u64 = 1 << 20;
 
 /// An address of a device that is up.
 #[derive(Clone, Debug)]
-pub(crate) struct Port {
+pub(crate) struct NetDevice {
     pub device: String,
     pub ip: IpAddr,
     mask: IpAddr,
@@ -27,7 +27,7 @@ pub(crate) struct Port {
     pub allowed: bool,
 }
 
-impl Port {
+impl NetDevice {
     pub(super) fn shares_subnet(&self, ip: IpAddr) -> bool {
         match (self.ip, self.mask, ip) {
             (IpAddr::V4(ours), IpAddr::V4(mask), IpAddr::V4(ip)) => ours & mask == ip & mask,
@@ -70,7 +70,7 @@ fn ip_of(address: Option<SockaddrStorage>) -> Option<(IpAddr, u32)> {
     })
 }
 
-pub(super) fn list(allows: impl Fn(&str) -> bool) -> Result<Vec<Port>> {
+pub(super) fn list(allows: impl Fn(&str) -> bool) -> Result<Vec<NetDevice>> {
     let devices =
         nix::ifaddrs::getifaddrs().map_err(|cause| Error::os("list the network devices", cause))?;
     let ports = devices.filter(|device| device.flags.contains(InterfaceFlags::IFF_UP));
@@ -78,7 +78,7 @@ pub(super) fn list(allows: impl Fn(&str) -> bool) -> Result<Vec<Port>> {
         let ((ip, scope), (mask, _)) = (ip_of(device.address)?, ip_of(device.netmask)?);
         let has_carrier = device.flags.contains(InterfaceFlags::IFF_RUNNING);
         let allowed = allows(&device.interface_name);
-        Some(Port { device: device.interface_name, ip, mask, scope, has_carrier, allowed })
+        Some(NetDevice { device: device.interface_name, ip, mask, scope, has_carrier, allowed })
     });
     Ok(ports.collect())
 }
@@ -86,7 +86,7 @@ pub(super) fn list(allows: impl Fn(&str) -> bool) -> Result<Vec<Port>> {
 /// Sorts addresses, the best first. Loopback comes first only so that it is never cut from the
 /// list. Of the rest, physical and fast devices come before bridges and tunnels, and among those,
 /// the device with the default route (as out of a container) comes first.
-pub(super) fn rank(ports: &mut [&Port]) {
+pub(super) fn rank(ports: &mut [&NetDevice]) {
     if ports.iter().all(|port| port.ip.is_loopback()) {
         return;
     }

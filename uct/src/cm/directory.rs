@@ -12,7 +12,7 @@ use std::sync::Arc;
 use socket2::{Domain, SockAddr, Socket, Type};
 use ucs::{Error, Result};
 
-use super::sockets;
+use super::socket_calls::listen_at;
 
 #[derive(Clone, Debug)]
 pub(super) struct Directory {
@@ -48,7 +48,7 @@ impl Directory {
         let path = self.path_of(context);
         let listen = || {
             std::fs::create_dir_all(&self.path)?;
-            let listener = (sockets::listen_at(&SockAddr::unix(&path)?)?, Name(path.clone()));
+            let listener = (listen_at(&SockAddr::unix(&path)?)?, Name(path.clone()));
             // Containers often run as different users. The directory's permissions decide who may
             // connect, and the address's secret decides who is served.
             std::fs::set_permissions(&path, Permissions::from_mode(0o666)).map(|()| listener)

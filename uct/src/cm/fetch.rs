@@ -14,7 +14,7 @@ use super::{Network, malformed, sockets};
 use crate::Address;
 
 /// The peer's service thread answers, so only a stopped peer takes this long.
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Fetches the peer's arena file. Returns `None` if the peer belongs to another user.
 pub(crate) fn fetch_arena(peer: &Address, network: &Network) -> Result<Option<Arc<OwnedFd>>> {
@@ -22,7 +22,7 @@ pub(crate) fn fetch_arena(peer: &Address, network: &Network) -> Result<Option<Ar
     let mut channel = sockets::dial_locally(peer.place().context, network)?.open(challenge);
     channel.queue(&Message::FetchArena);
     let start = Instant::now();
-    while start.elapsed() < PATIENCE {
+    while start.elapsed() < TIMEOUT {
         if channel.flush().is_err() {
             std::thread::sleep(Duration::from_millis(1));
             continue;

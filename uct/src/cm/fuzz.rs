@@ -4,21 +4,20 @@
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, LazyLock};
 
-use super::auth::Proof;
 use super::message::{
-    Epoch, HEADER_LEN, HandshakeParams, Hello, MAX_BODY_LEN, MAX_FILES, Message, Piece,
+    Epoch, HEADER_LEN, HandshakeParams, Hello, MAX_BODY_LEN, MAX_FILES, Message, Piece, Proof,
     len_from_header,
 };
-use super::{Introduction, malformed};
+use super::{WireupData, malformed};
+use crate::api::TransportSet;
 use crate::fuzz::sample_address;
-use crate::transports::TransportSet;
 
 static FILE: LazyLock<Arc<OwnedFd>> =
     LazyLock::new(|| Arc::new(std::io::stderr().as_fd().try_clone_to_owned().unwrap()));
 
 pub(crate) fn samples() -> Vec<Vec<u8>> {
     let (address, epoch) = (sample_address(), Epoch::new(1, 2));
-    let lane = Introduction { bytes: vec![3; 24], files: vec![FILE.clone()] };
+    let lane = WireupData { bytes: vec![3; 24], files: vec![FILE.clone()] };
     let params = HandshakeParams { address: address.clone(), grant: 4, lanes: vec![(1, lane)] };
     let proof = Proof { nonce: [5; 32], tag: [6; 32] };
     let messages = [
@@ -42,9 +41,9 @@ pub(crate) fn samples() -> Vec<Vec<u8>> {
         Message::FetchArena,
         Message::Arena(Some(FILE.clone())),
         Message::ServiceRequest(8),
-        Message::Ruling { is_granted: true },
+        Message::ServiceReply { is_granted: true },
         Message::Refuse("a ≠ b".into()),
-        Message::Knock { call: 6, client_id: 7, address },
+        Message::ConnRequest { call: 6, client_id: 7, address },
     ];
     messages.iter().map(|message| message.encode().0).collect()
 }

@@ -20,7 +20,7 @@ use socket2::{Socket, TcpKeepalive};
 use ucs::config::{Auto, Interval};
 
 use super::Settings;
-use super::sockets::set_tcp_option;
+use super::socket_calls::set_tcp_option;
 
 /// The default of `UCX_KEEPALIVE_INTERVAL`.
 pub(super) const USUAL_TIME: Duration = Duration::from_secs(20);

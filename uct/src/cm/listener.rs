@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use socket2::Socket;
 
-use super::service::Inbox;
-use super::{Command, ConnId};
+use super::ConnId;
+use super::command::{Command, Inbox};
 use crate::Address;
 
 /// Accepts clients for a worker, until it is dropped.

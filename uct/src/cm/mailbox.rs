@@ -1,6 +1,7 @@
 //! The notices that the service thread posts to a worker. Checking for them costs the worker one
 //! plain load in each progress.
 
+use std::any::Any;
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -11,15 +12,13 @@ use ucs::event::Signal;
 use ucs::sync::lock;
 use ucs::{Error, Result};
 
-use super::negotiate::Grant;
-use super::{ConnectionRequest, Session, SessionId};
-use crate::tcp::Takeover;
-use crate::transports::Opened;
-use crate::{Admission, PeerId};
+use super::hooks::Grant;
+use super::{Admission, ConnectionRequest, NewLane, Session};
+use crate::api::{PeerId, SessionId};
 
 pub(crate) struct Established {
     pub session: Session,
-    pub lanes: Vec<Opened>,
+    pub lanes: Vec<Box<dyn NewLane>>,
     pub granted: Grant,
     pub received: u64,
 }
@@ -29,7 +28,7 @@ pub(crate) enum Notice {
     Loopback,
     Up(Box<Established>),
     Reconnected(SessionId, Arc<Socket>),
-    FailedOver(Session, Box<Takeover>),
+    FailedOver(Session, Box<dyn Any + Send>),
     /// The session has ended. The error applies unless the peer turns out to have said goodbye.
     Down(PeerId, SessionId, Error),
     Unreachable(PeerId, Error),

@@ -8,33 +8,14 @@ use std::sync::Arc;
 
 use ucs::{Error, Result, Status};
 
+use super::connector::FinishLane;
+use super::hooks::Grant;
 use super::message::HandshakeParams;
-use super::{Introduction, LinkInfo, Registration, malformed};
-use crate::contract::{Completion, Port};
-use crate::transports::{Opened, TRANSPORTS, TransportSet};
-use crate::{Address, HandshakeHooks, PeerId, fallback};
+use super::{ConnInfo, Connector, NewLane, Registration, WireupData, malformed};
+use crate::api::{Address, PeerId, TransportNames, TransportSet, warn_unused};
 
-/// The amount that the handshake hooks have granted a peer. Dropping it revokes the grant, unless
-/// `keep` was called.
-pub(crate) struct Grant {
-    amount: u64,
-    hooks: Option<Arc<dyn HandshakeHooks>>,
-}
-
-impl Grant {
-    pub fn keep(mut self) -> u64 {
-        self.hooks = None;
-        self.amount
-    }
-}
-
-impl Drop for Grant {
-    fn drop(&mut self) {
-        if let Some(hooks) = &self.hooks {
-            hooks.revoke(self.amount);
-        }
-    }
-}
+/// The most offers on one control connection. Each RDMA transport needs at most two.
+const MAX_ROUNDS: usize = 6;
 
 /// What one control connection's earlier offers have shown.
 #[derive(Default)]
@@ -47,24 +28,26 @@ pub(super) struct Rounds {
     /// The transports that have withdrawn an offer. `withdrawn` is the one whose amended offer is
     /// due, with the peer's answer to its first.
     amended: TransportSet,
-    withdrawn: Option<(u8, Introduction)>,
+    withdrawn: Option<(u8, WireupData)>,
     /// No lane that has opened carries messages, so a transport of last resort may be offered.
-    is_desperate: bool,
+    needs_last_resort: bool,
     /// Why transports were left out, each with its number.
     pub failures: Vec<(u8, Error)>,
 }
 
 impl Rounds {
     /// The RDMA transport to offer next.
-    fn next<'a>(&self, worker: &'a Registration) -> Option<&'a (u8, Arc<dyn Port>)> {
+    fn next<'a>(&self, worker: &'a Registration) -> Option<&'a (u8, Arc<dyn Connector>)> {
         let shared = worker.transports.adapters().without(self.lacking);
-        let mut ports = worker.ports.iter().filter(|(number, _)| shared.contains(*number));
+        let mut connectors =
+            worker.connectors.iter().filter(|(number, _)| shared.contains(*number));
         if let Some((withdrawn, _)) = self.withdrawn {
-            return ports.find(|(number, _)| *number == withdrawn);
+            return connectors.find(|(number, _)| *number == withdrawn);
         }
-        let takes_any = self.is_desperate || ports.clone().all(|(_, port)| port.is_last_resort());
-        ports.find(|(number, port)| {
-            !self.tried.contains(*number) && (takes_any || !port.is_last_resort())
+        let takes_any = self.needs_last_resort
+            || connectors.clone().all(|(_, connector)| connector.is_last_resort());
+        connectors.find(|(number, connector)| {
+            !self.tried.contains(*number) && (takes_any || !connector.is_last_resort())
         })
     }
 }
@@ -72,24 +55,25 @@ impl Rounds {
 /// One side's lanes, from when they are proposed until both sides have them.
 pub(super) struct Negotiation {
     pub grant: Grant,
-    proposed: Vec<(u8, Introduction, Completion)>,
-    pub opened: Vec<(u8, Opened)>,
+    proposed: Vec<(u8, WireupData, FinishLane)>,
+    pub opened: Vec<(u8, Box<dyn NewLane>)>,
     /// The peer's address and grant.
     pub peer: Option<(Address, u64)>,
     needs_messages: bool,
+    names: TransportNames,
     may_amend: TransportSet,
     pub rounds: Rounds,
 }
 
 impl Negotiation {
-    fn new(worker: &Registration, conn: &LinkInfo, mut rounds: Rounds) -> Self {
-        let hooks = worker.hooks.clone();
+    fn new(worker: &Registration, conn: &ConnInfo, mut rounds: Rounds) -> Self {
         if conn.is_local() {
             rounds.tried = worker.transports.adapters();
         }
         rounds.count += 1;
         Self {
-            grant: Grant { amount: hooks.as_ref().map_or(0, |hooks| hooks.grant()), hooks },
+            grant: Grant::new(worker.hooks.clone()),
+            names: conn.network.names,
             proposed: Vec::new(),
             opened: Vec::new(),
             peer: None,
@@ -101,16 +85,18 @@ impl Negotiation {
 
     /// Starts a lane on each of the worker's transports that suits the control connection, but only
     /// on one of those that need an adapter.
-    pub fn offer(worker: &Registration, conn: &LinkInfo, rounds: Rounds) -> Self {
+    pub fn offer(worker: &Registration, conn: &ConnInfo, rounds: Rounds) -> Self {
         let (mut this, adapters) = (Self::new(worker, conn, rounds), worker.transports.adapters());
-        for port in worker.ports.iter().filter(|(number, _)| !adapters.contains(*number)) {
-            this.propose(port, conn, None);
+        for connector in worker.connectors.iter().filter(|(number, _)| !adapters.contains(*number))
+        {
+            this.propose(connector, conn, None);
         }
-        while let Some(port) = this.rounds.next(worker) {
+        while let Some(connector) = this.rounds.next(worker) {
             let mut conn = conn.clone();
             conn.answer = this.rounds.withdrawn.take().map(|(_, answer)| answer);
-            if this.propose(port, &conn, None) {
-                this.may_amend = TransportSet::from_iter([port.0]).without(this.rounds.amended);
+            if this.propose(connector, &conn, None) {
+                this.may_amend =
+                    TransportSet::from_iter([connector.0]).without(this.rounds.amended);
                 break;
             }
         }
@@ -120,17 +106,17 @@ impl Negotiation {
     /// Starts a lane on each of the worker's transports that is in the peer's offer.
     pub fn answer(
         worker: &Registration,
-        conn: &LinkInfo,
+        conn: &ConnInfo,
         offer: &HandshakeParams,
         rounds: Rounds,
     ) -> Result<Self> {
-        if rounds.count >= TRANSPORTS.len() {
+        if rounds.count >= MAX_ROUNDS {
             return Err(malformed());
         }
         let mut this = Self::new(worker, conn, rounds);
-        for port in &worker.ports {
-            if let Some((_, theirs)) = offer.lanes.iter().find(|lane| lane.0 == port.0) {
-                this.propose(port, conn, Some(theirs));
+        for connector in &worker.connectors {
+            if let Some((_, theirs)) = offer.lanes.iter().find(|lane| lane.0 == connector.0) {
+                this.propose(connector, conn, Some(theirs));
             }
         }
         Ok(this)
@@ -139,12 +125,12 @@ impl Negotiation {
     /// Asks one transport to start a lane, and returns whether it did.
     fn propose(
         &mut self,
-        (number, port): &(u8, Arc<dyn Port>),
-        conn: &LinkInfo,
-        theirs: Option<&Introduction>,
+        (number, connector): &(u8, Arc<dyn Connector>),
+        conn: &ConnInfo,
+        theirs: Option<&WireupData>,
     ) -> bool {
         self.rounds.tried.0 |= 1 << number;
-        match port.propose(conn, theirs) {
+        match connector.propose(conn, theirs) {
             Ok(Some((ours, complete))) => self.proposed.push((*number, ours, complete)),
             Ok(None) => {}
             Err(error) => self.fail(*number, "with a peer", error),
@@ -164,7 +150,7 @@ impl Negotiation {
             self.proposed.iter_mut().map(|(number, ours, _)| (*number, std::mem::take(ours)));
         HandshakeParams {
             address: address.clone(),
-            grant: self.grant.amount,
+            grant: self.grant.amount(),
             lanes: lanes.collect(),
         }
     }
@@ -175,12 +161,11 @@ impl Negotiation {
             return Err(malformed());
         }
         for (number, _, complete) in std::mem::take(&mut self.proposed) {
-            let Some((_, introduction)) = theirs.lanes.iter_mut().find(|lane| lane.0 == number)
-            else {
+            let Some((_, data)) = theirs.lanes.iter_mut().find(|lane| lane.0 == number) else {
                 continue;
             };
-            let answer = self.may_amend.contains(number).then(|| introduction.clone());
-            match (complete(std::mem::take(introduction)), answer) {
+            let answer = self.may_amend.contains(number).then(|| data.clone());
+            match (complete(std::mem::take(data)), answer) {
                 (Ok(opened), _) => self.opened.push((number, opened)),
                 (Err(error), Some(answer)) if error.status() == Status::Canceled => {
                     ucs::debug!("the offer to {peer} is made again: {error}");
@@ -191,7 +176,8 @@ impl Negotiation {
             }
         }
         self.rounds.lacking = TransportSet::ALL.without(theirs.address.transports());
-        self.rounds.is_desperate = !self.opened.iter().any(|(_, lane)| lane.carries_messages());
+        self.rounds.needs_last_resort =
+            !self.opened.iter().any(|(_, lane)| lane.carries_messages());
         self.peer = Some((theirs.address, theirs.grant));
         Ok(())
     }
@@ -218,12 +204,12 @@ impl Negotiation {
     }
 
     fn fail(&mut self, number: u8, scope: impl std::fmt::Display, error: Error) {
-        let transport = &TRANSPORTS[usize::from(number)];
+        let name = self.names.of(number);
         // An RDMA transport logs its own warnings.
-        if transport.needs_adapter {
-            ucs::info!("{} is not used {scope}: {error}", transport.name);
+        if TransportSet::ADAPTERS.contains(number) {
+            ucs::info!("{name} is not used {scope}: {error}");
         } else {
-            fallback::warn(transport.name, scope, &error);
+            warn_unused(name, scope, &error);
         }
         self.rounds.failures.push((number, error));
     }
@@ -232,7 +218,7 @@ impl Negotiation {
     /// adapter's, if there is one: an idle socket would cost each progress a system call.
     pub fn settle(&mut self, agreed: TransportSet) -> Result<TransportSet> {
         let opened = self.keep(agreed)?;
-        let adapter = (0..u8::BITS as u8).find(|&number| opened.adapters().contains(number));
+        let adapter = opened.adapters().members().next();
         self.keep(adapter.map_or(opened, |number| [number].into_iter().collect()))
     }
 

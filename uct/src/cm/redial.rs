@@ -19,8 +19,10 @@ use ucs::{Error, Status};
 
 use super::channel::Channel;
 use super::keepalive::{Keepalive, USUAL_TIME};
-use super::pair::{Failure, Route, Target};
-use super::{Network, Place, Session, plain_address, sockets};
+use super::route::{Failure, Route, Target};
+use super::socket_calls::has_listener;
+use super::{Network, Session, plain_address};
+use crate::api::Place;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
@@ -239,7 +241,7 @@ impl Redial {
             return Some(*self.refused_since.get_or_insert_with(Instant::now));
         }
         let shares_stack = network.shares_stack(&self.peer);
-        let patience = |(route, error): &Failure| {
+        let timeout = |(route, error): &Failure| {
             let &Some(Route::Tcp(at)) = route else { return None };
             if Some(at) != self.witness && !(shares_stack && at.port() == self.peer.port) {
                 return None;
@@ -248,7 +250,7 @@ impl Redial {
                 // In the same network namespace, the kernel can tell whether anything listens,
                 // whatever a packet filter does.
                 Some(libc::ECONNREFUSED) if shares_stack => {
-                    (!sockets::has_listener(at)).then_some(Duration::ZERO)
+                    (!has_listener(at)).then_some(Duration::ZERO)
                 }
                 Some(libc::ECONNREFUSED) if has_ended == Some(false) => None,
                 Some(libc::ECONNREFUSED) if network.may_share_host(&self.peer) => {
@@ -261,9 +263,9 @@ impl Redial {
         };
         // A container's network outlives its process only for a moment, and is silent afterwards.
         let was_closed = self.is_closed_here.then_some(REFUSAL_ON_THIS_HOST);
-        let patience = failures.iter().filter_map(patience).chain(was_closed).min()?;
-        self.is_closed_here |= patience == REFUSAL_ON_THIS_HOST;
-        Some(*self.refused_since.get_or_insert_with(Instant::now) + patience)
+        let timeout = failures.iter().filter_map(timeout).chain(was_closed).min()?;
+        self.is_closed_here |= timeout == REFUSAL_ON_THIS_HOST;
+        Some(*self.refused_since.get_or_insert_with(Instant::now) + timeout)
     }
 }
 

@@ -3,27 +3,22 @@
 
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
-use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
-use socket2::{Domain, SockAddr, Socket, Type};
+use socket2::{Domain, SockAddr, Socket};
 use ucs::config::Auto;
 use ucs::{Error, Result};
 
 use super::Network;
 use super::channel::Channel;
+use super::socket_calls::{
+    BACKLOG, is_in_use, listen_at, new_socket, plain_address, set_tcp_option,
+};
 
-/// The backlog of listening sockets. The kernel lowers it to its own limit.
-const BACKLOG: i32 = i32::MAX;
 /// How often the system is asked for a port, until it picks one that is free at every address.
 const PICKS: usize = 32;
 /// With less, the kernel drops segments for lack of room, and data moves only when its timers fire.
 const MIN_RECEIVE_BUFFER: usize = 16 << 10;
-
-fn new_socket(domain: Domain) -> io::Result<Arc<Socket>> {
-    ucs::fork::private(|| Socket::new(domain, Type::STREAM.nonblocking(), None))
-}
 
 pub(super) fn accept(listener: &Socket) -> io::Result<Channel> {
     let mut local = false;
@@ -39,12 +34,6 @@ fn local_address(context: u64) -> io::Result<SockAddr> {
     SockAddr::unix(format!("\0rucx-{context:016x}"))
 }
 
-pub(super) fn listen_at(address: &SockAddr) -> io::Result<Arc<Socket>> {
-    let socket = new_socket(Domain::UNIX)?;
-    socket.bind(address)?;
-    socket.listen(BACKLOG).map(|()| socket)
-}
-
 pub(super) fn listen_locally(context: u64) -> Result<Arc<Socket>> {
     let socket = local_address(context).and_then(|address| listen_at(&address));
     socket.map_err(|cause| Error::os("listen for peers on this host", cause))
@@ -56,18 +45,6 @@ pub(super) fn dial_locally(context: u64, network: &Network) -> Result<Channel> {
     let names = local_address(context).into_iter().chain(shared).collect();
     let socket = new_socket(Domain::UNIX).map_err(|cause| Error::os("create a socket", cause))?;
     Ok(Channel::new(socket, true, names))
-}
-
-/// Whether the kernel says that the other end of a Unix socket is a process of this one's user.
-pub(crate) fn is_same_user(socket: &Socket) -> bool {
-    let user = nix::unistd::geteuid().as_raw();
-    let read = |path| std::fs::read_to_string(path).unwrap_or_default();
-    // Every user that this process's namespace does not map appears under the overflow id.
-    let is_ambiguous = || {
-        user == read("/proc/sys/kernel/overflowuid").trim().parse().unwrap_or(65534)
-            && !read("/proc/self/uid_map").split_whitespace().eq(["0", "0", "4294967295"])
-    };
-    getsockopt(socket, PeerCredentials).is_ok_and(|peer| peer.uid() == user) && !is_ambiguous()
 }
 
 /// Makes a TCP socket with the configured options. Accepted connections inherit them from their
@@ -87,21 +64,6 @@ fn new_tcp_socket(address: SocketAddr, network: &Network) -> io::Result<Arc<Sock
     Ok(socket)
 }
 
-/// Sets an option that the kernel may lack, which then keeps its default.
-pub(super) fn set_tcp_option(socket: &Socket, option: libc::c_int, value: libc::c_int) {
-    let (place, len) = ((&raw const value).cast(), size_of_val(&value) as libc::socklen_t);
-    // SAFETY: the call reads an int, which lives through it.
-    unsafe { libc::setsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, option, place, len) };
-}
-
-/// The bytes that were written to a socket and that the peer's host has not acknowledged.
-pub(crate) fn unacknowledged(socket: &Socket) -> Option<usize> {
-    let mut bytes: libc::c_int = 0;
-    // SAFETY: the request writes one int, which lives through the call.
-    let outcome = unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) };
-    usize::try_from(bytes).ok().filter(|_| outcome == 0)
-}
-
 pub(super) fn listen(address: SocketAddr, network: &Network) -> io::Result<Arc<Socket>> {
     listen_with(new_tcp_socket(address, network)?, address)
 }
@@ -114,19 +76,6 @@ fn listen_with(socket: Arc<Socket>, address: SocketAddr) -> io::Result<Arc<Socke
     }
     socket.bind(&address.into())?;
     socket.listen(BACKLOG).map(|()| socket)
-}
-
-/// Whether an address of this host may have a listener. The check does not keep a new listener from
-/// binding.
-pub(super) fn has_listener(address: SocketAddr) -> bool {
-    let bind = |socket: Arc<Socket>| {
-        socket.set_reuse_address(true).and_then(|()| socket.bind(&address.into()))
-    };
-    new_socket(Domain::for_address(address)).and_then(bind).is_err_and(|cause| is_in_use(&cause))
-}
-
-fn is_in_use(cause: &io::Error) -> bool {
-    cause.kind() == io::ErrorKind::AddrInUse
 }
 
 /// Listens for peers on the first free port of the range, and returns that with its sockets.
@@ -186,13 +135,4 @@ pub(super) fn dial(address: SocketAddr, network: &Network) -> Result<Channel> {
         new_tcp_socket(address, network).map_err(|cause| Error::os("create a socket", cause))?;
     set_tcp_option(&socket, libc::TCP_SYNCNT, network.settings.syn_count as libc::c_int);
     Ok(Channel::new(socket, false, vec![address.into()]))
-}
-
-/// An IPv4 peer of a socket for both versions appears under an IPv6 address, which this undoes.
-pub(crate) fn plain_address(address: io::Result<SockAddr>) -> Option<SocketAddr> {
-    let mut address = address.ok()?.as_socket()?;
-    if address.ip() != address.ip().to_canonical() {
-        address.set_ip(address.ip().to_canonical());
-    }
-    Some(address)
 }

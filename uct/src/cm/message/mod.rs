@@ -11,10 +11,8 @@ use std::sync::Arc;
 
 use ucs::{Error, Result, Status};
 
-use super::auth::{Block, Proof};
-use super::{Introduction, SessionId, malformed};
-use crate::transports::TransportSet;
-use crate::{Address, PeerId};
+use super::{WireupData, malformed};
+use crate::api::{Address, PeerId, SessionId, TransportSet};
 
 pub(super) const HEADER_LEN: usize = 8;
 pub(super) const MAX_FILES: usize = 8;
@@ -24,6 +22,16 @@ const MAGIC: [u8; 4] = *b"RUCX";
 const VERSION: u8 = 7;
 
 pub(super) type Files = Vec<Arc<OwnedFd>>;
+
+/// A nonce, an HMAC or a key.
+pub(super) type Block = [u8; 32];
+
+/// A nonce, with the HMAC that shows that its sender knows the secret.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Proof {
+    pub nonce: Block,
+    pub tag: Block,
+}
 
 /// Identifies one control connection of a session: each repair starts a new generation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,7 +62,7 @@ pub(super) struct HandshakeParams {
     pub address: Address,
     pub grant: u64,
     /// The parameters of each lane, with its transport's number.
-    pub lanes: Vec<(u8, Introduction)>,
+    pub lanes: Vec<(u8, WireupData)>,
 }
 
 /// A part of what a departing peer could not send on its session's control connection.
@@ -90,7 +98,7 @@ pub(super) enum Message {
     Ready(TransportSet),
     Refuse(String),
     /// From a client to a listener.
-    Knock {
+    ConnRequest {
         call: u64,
         client_id: u64,
         address: Address,
@@ -100,11 +108,11 @@ pub(super) enum Message {
     /// The answer to `FetchArena`. A peer of another user is given no file.
     Arena(Option<Arc<OwnedFd>>),
     /// A service request, with the subject for the worker's handshake hooks. The answer is a
-    /// `Ruling`.
+    /// `ServiceReply`.
     ServiceRequest(u64),
-    /// A piece of a departing peer's remainder. The last piece is answered with a `Ruling`.
+    /// A piece of a departing peer's remainder. The last piece is answered with a `ServiceReply`.
     Remainder(Piece),
-    Ruling {
+    ServiceReply {
         is_granted: bool,
     },
     /// The dialer has ended the session that the decider holds.
@@ -146,7 +154,7 @@ impl Message {
             Self::Answer(params) => (3, body.params(params)),
             Self::Ready(lanes) => (4, body.words(&[lanes.0.into()])),
             Self::Refuse(why) => (5, body.blob(&why.as_bytes()[..why.len().min(512)])),
-            Self::Knock { call, client_id, address } => {
+            Self::ConnRequest { call, client_id, address } => {
                 (6, body.words(&[*call, *client_id]).blob(address.as_bytes()))
             }
             Self::Admit(address) => (7, body.blob(address.as_bytes())),
@@ -155,7 +163,7 @@ impl Message {
             Self::Remainder(Piece { from, session, offset, is_last, bytes }) => {
                 (18, body.words(&[from.0, *session, *offset, (*is_last).into()]).blob(bytes))
             }
-            Self::Ruling { is_granted } => (17, body.words(&[(*is_granted).into()])),
+            Self::ServiceReply { is_granted } => (17, body.words(&[(*is_granted).into()])),
             Self::Arena(file) => (9, body.words(&[file.is_some().into()]).files(file.as_slice())),
             Self::Forgotten(session) => (10, body.words(&[*session])),
         };
@@ -205,7 +213,7 @@ impl Encoder {
     fn params(&mut self, params: &Option<HandshakeParams>) -> &mut Self {
         let Some(HandshakeParams { address, grant, lanes }) = params else { return self };
         self.blob(address.as_bytes()).words(&[*grant]);
-        for (transport, Introduction { bytes, files }) in lanes {
+        for (transport, WireupData { bytes, files }) in lanes {
             self.words(&[(*transport).into(), files.len() as u64]).blob(bytes).files(files);
         }
         self
@@ -239,7 +247,7 @@ impl<'a> Decoder<'a> {
             5 => Message::Refuse(
                 String::from_utf8_lossy(self.blob()?).replace(char::is_control, " "),
             ),
-            6 => Message::Knock {
+            6 => Message::ConnRequest {
                 call: self.word()?,
                 client_id: self.word()?,
                 address: self.address()?,
@@ -247,7 +255,7 @@ impl<'a> Decoder<'a> {
             7 => Message::Admit(self.address()?),
             8 => Message::FetchArena,
             16 => Message::ServiceRequest(self.word()?),
-            17 => Message::Ruling { is_granted: self.word()? != 0 },
+            17 => Message::ServiceReply { is_granted: self.word()? != 0 },
             18 => Message::Remainder(Piece {
                 from: PeerId(self.word()?),
                 session: self.word()?,
@@ -303,7 +311,7 @@ impl<'a> Decoder<'a> {
         while !self.bytes.is_empty() {
             let (transport, files) = (self.word()?.try_into().ok()?, self.word()?);
             let files = (0..files).map(|_| self.files.next()).collect::<Option<_>>()?;
-            params.lanes.push((transport, Introduction { bytes: self.blob()?.to_vec(), files }));
+            params.lanes.push((transport, WireupData { bytes: self.blob()?.to_vec(), files }));
         }
         Some(Some(params))
     }

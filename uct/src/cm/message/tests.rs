@@ -13,7 +13,7 @@ fn file() -> Arc<OwnedFd> {
 
 fn params() -> impl Strategy<Value = Option<HandshakeParams>> {
     let lane = (any::<u8>(), any::<Vec<u8>>(), 0..3usize).prop_map(|(number, bytes, files)| {
-        (number, Introduction { bytes, files: (0..files).map(|_| file()).collect() })
+        (number, WireupData { bytes, files: (0..files).map(|_| file()).collect() })
     });
     let params = (address(), any::<u64>(), prop::collection::vec(lane, 0..3));
     prop::option::of(params.prop_map(|(address, grant, lanes)| HandshakeParams {
@@ -42,7 +42,7 @@ fn message() -> impl Strategy<Value = Message> {
             Message::Answer(params),
             Message::Ready(TransportSet(word as u8)),
             Message::Refuse(format!("{word} ≠ {session}")),
-            Message::Knock { call: word, client_id: generation, address: address.clone() },
+            Message::ConnRequest { call: word, client_id: generation, address: address.clone() },
             Message::Admit(address),
             Message::Remainder(Piece {
                 from,
@@ -53,7 +53,7 @@ fn message() -> impl Strategy<Value = Message> {
             }),
             Message::FetchArena,
             Message::ServiceRequest(generation),
-            Message::Ruling { is_granted: flag },
+            Message::ServiceReply { is_granted: flag },
             Message::Arena(flag.then(file)),
             Message::Forgotten(session),
         ];

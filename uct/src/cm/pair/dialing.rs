@@ -5,9 +5,11 @@ use std::collections::VecDeque;
 
 use ucs::{Error, Status};
 
-use super::{Candidate, Environment, Failure, Pair, Route, Stage, Target};
+use super::Environment;
+use super::candidate::{Candidate, Stage};
 use crate::PeerId;
 use crate::cm::message::{Hello, Message};
+use crate::cm::route::{Failure, Route, Target};
 
 /// Once this many dialed connections are slow, each further wait doubles their number.
 const MANY_SLOW: usize = 4;
@@ -21,11 +23,23 @@ pub(super) struct Dialing {
     tried: VecDeque<Route>,
     round: u32,
     is_paused: bool,
-    pub may_widen: bool,
+    may_widen: bool,
     /// Why the session's control connection broke, in a repair.
     cause: Option<Error>,
     /// The failures of this round.
-    pub failures: Vec<Failure>,
+    failures: Vec<Failure>,
+}
+
+/// What a step of dialing has done.
+pub(super) enum Dialed {
+    /// A route was tried, and more may be due.
+    Route,
+    Nothing,
+    /// Every route has failed, and no further round follows.
+    GaveUp {
+        error: Error,
+        was_repair: bool,
+    },
 }
 
 impl Dialing {
@@ -58,81 +72,83 @@ impl Dialing {
             Error::new(status, format!("cannot reach {peer} ({tried})"))
         }
     }
-}
 
-impl Pair {
-    /// Starts the next round of dialing, when the pause after the last one is over.
-    pub fn redial(&mut self, env: &mut impl Environment) {
-        if let Some(dialing) = self.dialing.as_mut().filter(|dialing| dialing.is_paused) {
-            dialing.target.routes = std::mem::take(&mut dialing.tried);
-            dialing.failures.clear();
-            (dialing.round, dialing.is_paused) = (dialing.round.saturating_add(1), false);
-        }
-        self.settle(env);
+    /// Allows one more route to be dialed in parallel.
+    pub fn widen(&mut self) {
+        self.may_widen = true;
     }
 
-    pub(super) fn stop_dialing(&mut self, env: &mut impl Environment) {
-        if let Some(dialing) = self.dialing.take() {
-            close_open_routes(&dialing.target, env);
+    pub fn note_failure(&mut self, failure: Failure) {
+        self.failures.push(failure);
+    }
+
+    /// Starts the next round, if the last one has ended in a pause.
+    pub fn start_round(&mut self) {
+        if self.is_paused {
+            self.target.routes = std::mem::take(&mut self.tried);
+            self.failures.clear();
+            (self.round, self.is_paused) = (self.round.saturating_add(1), false);
         }
     }
 
-    /// Dials the next route if that is due, or ends the round. Returns whether the state has
-    /// changed.
-    pub(super) fn dial_next(&mut self, env: &mut impl Environment) -> bool {
-        let Some(dialing) = &mut self.dialing else { return false };
+    pub fn stop(self, env: &mut impl Environment) {
+        close_open_routes(&self.target, env);
+    }
+
+    /// Dials the next route and sends `hello` on it if that is due, or ends the round.
+    pub fn dial_next(
+        &mut self,
+        (peer, hello): (PeerId, Hello),
+        candidates: &mut Vec<Candidate>,
+        env: &mut impl Environment,
+    ) -> Dialed {
         // TCP must not overtake a Unix socket, which brings faster lanes and is never silent.
-        let waits_for_local =
-            self.candidates.iter().any(|c| matches!(c.route, Some(Route::Local(_))));
-        if waits_for_local || !(self.candidates.is_empty() || dialing.may_widen) {
-            return false;
+        let waits_for_local = candidates.iter().any(|c| matches!(c.route, Some(Route::Local(_))));
+        if waits_for_local || !(candidates.is_empty() || self.may_widen) {
+            return Dialed::Nothing;
         }
-        let Some(route) = dialing.target.routes.pop_front() else {
-            if self.candidates.is_empty() && !dialing.is_paused {
-                let repairs = dialing.cause.is_some();
-                dialing.is_paused = env.redial_soon(repairs, dialing.round, &dialing.failures);
-                if !dialing.is_paused {
-                    self.give_up(env);
-                } else if env.is_silence_due() {
-                    let why = dialing.error(self.peer, env.was_refused());
-                    env.report_silence(repairs, why);
-                }
-            }
-            return false;
+        let Some(route) = self.target.routes.pop_front() else {
+            let is_over = candidates.is_empty() && !self.is_paused;
+            return if is_over { self.end_round(peer, env) } else { Dialed::Nothing };
         };
-        dialing.tried.extend(Some(route).filter(|route| !matches!(route, Route::Open(_))));
-        let slow = self.candidates.len();
-        dialing.may_widen = slow >= MANY_SLOW && !(slow + 1).is_power_of_two();
-        match env.dial(route, dialing.target.secret) {
+        self.tried.extend(Some(route).filter(|route| !matches!(route, Route::Open(_))));
+        let slow = candidates.len();
+        self.may_widen = slow >= MANY_SLOW && !(slow + 1).is_power_of_two();
+        match env.dial(route, self.target.secret) {
             Ok(conn) => {
-                let repairs = self.session.as_ref().map(|session| session.epoch);
-                env.send(conn, Message::Hello(Hello { from: self.name, repairs }));
+                env.send(conn, Message::Hello(hello));
                 env.widen_soon();
-                env.hurry(conn, dialing.cause.is_some(), &dialing.failures);
-                self.candidates.push(Candidate {
+                env.hurry(conn, self.cause.is_some(), &self.failures);
+                let (stage, repairs) = (Stage::Dialed, hello.repairs.is_some());
+                candidates.push(Candidate {
                     conn,
-                    stage: Stage::Dialed,
+                    stage,
                     route: Some(route),
-                    repairs: repairs.is_some(),
+                    repairs,
                     named: None,
                 });
             }
             Err(error) => {
-                dialing.failures.push((Some(route), error));
-                dialing.may_widen = true;
+                self.failures.push((Some(route), error));
+                self.may_widen = true;
             }
         }
-        true
+        Dialed::Route
     }
 
-    fn give_up(&mut self, env: &mut impl Environment) {
-        let Some(dialing) = self.dialing.take() else { return };
-        let error = dialing.error(self.peer, env.was_refused());
-        if dialing.cause.is_some() {
-            self.end_session(Some(error), env);
-        } else {
-            env.lose(None, error);
+    fn end_round(&mut self, peer: PeerId, env: &mut impl Environment) -> Dialed {
+        let repairs = self.cause.is_some();
+        self.is_paused = env.redial_soon(repairs, self.round, &self.failures);
+        if !self.is_paused {
+            return Dialed::GaveUp {
+                error: self.error(peer, env.was_refused()),
+                was_repair: repairs,
+            };
+        } else if env.is_silence_due() {
+            let why = self.error(peer, env.was_refused());
+            env.report_silence(repairs, why);
         }
+        Dialed::Nothing
     }
 }
 

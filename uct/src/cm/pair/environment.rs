@@ -1,44 +1,11 @@
-//! The pair's interface to the outside: routes to its peer, and the effects that it can ask for.
-
-use std::collections::VecDeque;
-use std::fmt;
-use std::net::SocketAddr;
+//! The effects that a pair can ask for.
 
 use ucs::{Error, Result};
 
-use crate::address::Secret;
+use crate::api::{Secret, SessionId, TransportSet};
+use crate::cm::ConnId;
 use crate::cm::message::{HandshakeParams, Message};
-use crate::cm::{ConnId, SessionId};
-use crate::transports::TransportSet;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::cm) enum Route {
-    /// The Unix socket of a context.
-    Local(u64),
-    Tcp(SocketAddr),
-    /// The connection that this side made to the peer's listener.
-    Open(ConnId),
-}
-
-impl fmt::Display for Route {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Local(_) => f.write_str("this host"),
-            Self::Tcp(address) => address.fmt(f),
-            Self::Open(_) => f.write_str("its listener"),
-        }
-    }
-}
-
-/// Why a control connection failed, with its route if this side dialed it.
-pub(in crate::cm) type Failure = (Option<Route>, Error);
-
-/// What it takes to dial a peer.
-#[derive(Clone, Debug)]
-pub(in crate::cm) struct Target {
-    pub secret: Secret,
-    pub routes: VecDeque<Route>,
-}
+use crate::cm::route::{Failure, Route, Target};
 
 pub(in crate::cm) trait Environment {
     /// Starts a control connection. The first message sent on it reaches the peer only if the peer
@@ -48,14 +15,14 @@ pub(in crate::cm) trait Environment {
     fn close(&mut self, conn: ConnId);
     /// Keeps the lanes that were opened on a broken control connection, and returns whether they
     /// are kept. If so, the connection is reported as lost again after a while.
-    fn keep(&mut self, _link: ConnId) -> bool {
+    fn keep(&mut self, _conn: ConnId) -> bool {
         false
     }
     /// Calls [`Pair::widen`](super::Pair::widen) after a moment.
     fn widen_soon(&mut self);
     /// If another round of dialing may follow, sets a short timeout for connecting, so that a
     /// silent route does not delay that round.
-    fn hurry(&mut self, _link: ConnId, _repairs: bool, _failures: &[Failure]) {}
+    fn hurry(&mut self, _conn: ConnId, _repairs: bool, _failures: &[Failure]) {}
     /// Reports that every route has failed in this round (the first round is 0). Returns whether
     /// another round follows, and if so calls [`Pair::redial`](super::Pair::redial) after a pause.
     fn redial_soon(&mut self, _repairs: bool, _round: u32, _failures: &[Failure]) -> bool {

@@ -18,45 +18,28 @@
 //! session, since the end of a TCP control connection waits behind data that only the worker reads.
 //! So its welcome names the session, and a dialer that no longer has it says `Forgotten`.
 
+mod candidate;
 mod dialing;
 mod environment;
-mod handshake;
-mod parking;
-mod recovery;
 #[cfg(all(test, not(loom)))]
 mod tests;
 
-use ucs::{Error, Status};
+use ucs::{Error, Result, Status};
 
-use self::dialing::{Dialing, close_open_routes};
-pub(super) use self::environment::{Environment, Failure, Route, Target};
+use self::candidate::{Candidate, Stage};
+use self::dialing::{Dialed, Dialing, close_open_routes};
+pub(super) use self::environment::Environment;
 use super::message::{Epoch, Hello, Message};
-use super::{ConnId, SessionId};
-use crate::PeerId;
+use super::route::{Route, Target};
+use super::{ConnId, malformed};
+use crate::api::{PeerId, SessionId, TransportSet};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Stage {
-    /// The connection of a client that was admitted, whose `Hello` is expected.
-    Expected,
-    Dialed,
-    Verified,
-    Offered(Epoch),
-    Answered(Epoch),
+fn broken() -> Error {
+    Error::new(Status::ConnectionReset, "the connection broke")
 }
 
 #[derive(Debug)]
-struct Candidate {
-    conn: ConnId,
-    stage: Stage,
-    /// The route, if this side dialed.
-    route: Option<Route>,
-    repairs: bool,
-    /// The session that this side's welcome named.
-    named: Option<SessionId>,
-}
-
-#[derive(Debug)]
-struct Session {
+struct SessionState {
     epoch: Epoch,
     /// `None` while the session is parked or being repaired.
     conn: Option<ConnId>,
@@ -74,7 +57,7 @@ pub(super) struct Pair {
     /// carry.
     stranded: Vec<(ConnId, SessionId)>,
     dialing: Option<Dialing>,
-    session: Option<Session>,
+    session: Option<SessionState>,
 }
 
 impl Pair {
@@ -138,7 +121,7 @@ impl Pair {
     /// Allows one more route to be dialed in parallel, because those dialed so far are slow.
     pub fn widen(&mut self, env: &mut impl Environment) {
         if let Some(dialing) = &mut self.dialing {
-            dialing.may_widen = true;
+            dialing.widen();
         }
         self.settle(env);
     }
@@ -155,10 +138,7 @@ impl Pair {
             (None, _) => {}
             (Some(theirs), Some(ours)) if theirs.session == ours.session => {
                 if theirs.generation >= ours.generation {
-                    self.break_link(
-                        Error::new(Status::ConnectionReset, "the connection broke"),
-                        env,
-                    );
+                    self.break_connection(broken(), env);
                 }
             }
             (Some(_), _) => {
@@ -192,7 +172,7 @@ impl Pair {
     /// Handles a control connection that has failed, or was closed by the peer.
     pub fn lost(&mut self, conn: ConnId, error: Error, env: &mut impl Environment) {
         if self.conn() == Some(conn) {
-            self.break_link(error, env);
+            self.break_connection(error, env);
         } else {
             self.cut_off(conn, error, env);
         }
@@ -225,7 +205,7 @@ impl Pair {
         Error::new(Status::ConnectionReset, format!("{} has given up its connection", self.peer))
     }
 
-    fn break_link(&mut self, error: Error, env: &mut impl Environment) {
+    fn break_connection(&mut self, error: Error, env: &mut impl Environment) {
         let Some(session) = &mut self.session else { return };
         let Some(conn) = session.conn.take() else { return };
         env.close(conn);
@@ -285,7 +265,7 @@ impl Pair {
     fn forget_candidate(&mut self, conn: ConnId, error: Error) {
         let dropped = self.candidates.extract_if(.., |candidate| candidate.conn == conn).last();
         if let (Some(candidate), Some(dialing)) = (dropped, &mut self.dialing) {
-            dialing.failures.push((candidate.route, error));
+            dialing.note_failure((candidate.route, error));
         }
     }
 
@@ -308,6 +288,315 @@ impl Pair {
                 None if self.dial_next(env) => {}
                 None => return,
             }
+        }
+    }
+
+    /// Starts the next round of dialing, when the pause after the last one is over.
+    pub fn redial(&mut self, env: &mut impl Environment) {
+        if let Some(dialing) = &mut self.dialing {
+            dialing.start_round();
+        }
+        self.settle(env);
+    }
+
+    fn stop_dialing(&mut self, env: &mut impl Environment) {
+        if let Some(dialing) = self.dialing.take() {
+            dialing.stop(env);
+        }
+    }
+
+    /// Dials the next route if that is due. Returns whether more may be due.
+    fn dial_next(&mut self, env: &mut impl Environment) -> bool {
+        let Some(dialing) = &mut self.dialing else { return false };
+        let hello = Hello { from: self.name, repairs: self.session.as_ref().map(|it| it.epoch) };
+        match dialing.dial_next((self.peer, hello), &mut self.candidates, env) {
+            Dialed::Route => return true,
+            Dialed::Nothing => {}
+            Dialed::GaveUp { error, was_repair } => {
+                self.dialing = None;
+                if was_repair {
+                    self.end_session(Some(error), env);
+                } else {
+                    env.lose(None, error);
+                }
+            }
+        }
+        false
+    }
+}
+
+/// The handshake on one control connection: which message may come at which stage, and what it
+/// leads to.
+impl Pair {
+    fn step(&mut self, conn: ConnId, message: Message, env: &mut impl Environment) -> Result<()> {
+        let index = self.candidates.iter().position(|c| c.conn == conn).ok_or_else(malformed)?;
+        let (stage, repairs) = (self.candidates[index].stage, self.candidates[index].repairs);
+        let stage = match (stage, message) {
+            (_, Message::Refuse(why)) => {
+                self.drop_candidate(conn, Error::new(Status::Unreachable, why), env);
+                return Ok(());
+            }
+            (Stage::Dialed, Message::Welcome { holds }) => {
+                if let Some(epoch) = holds {
+                    self.confirm(epoch, env);
+                }
+                if let Some(epoch) = holds.filter(|epoch| !self.knows(epoch.session)) {
+                    env.send(conn, Message::Forgotten(epoch.session));
+                }
+                Stage::Verified
+            }
+            (Stage::Verified | Stage::Offered(_), Message::Forgotten(session)) => {
+                if self.has_session(session) {
+                    self.end_session(Some(self.superseded()), env);
+                }
+                stage
+            }
+            (Stage::Verified | Stage::Answered(_), Message::Offer(epoch, Some(offer)))
+                if !self.decides() && !repairs =>
+            {
+                self.end_session(Some(self.superseded()), env);
+                let answer = env.answer(conn, offer)?;
+                env.send(conn, Message::Answer(Some(answer)));
+                Stage::Answered(epoch)
+            }
+            (Stage::Verified, Message::Offer(epoch, None)) if !self.decides() && repairs => {
+                self.take_up(epoch, env)?;
+                env.send(conn, Message::Answer(None));
+                Stage::Answered(epoch)
+            }
+            (Stage::Offered(epoch), Message::Answer(answer)) if answer.is_none() == repairs => {
+                let concluded = answer.map(|answer| env.conclude(conn, answer)).transpose()?;
+                let Some(lanes) = concluded.unwrap_or(Some(TransportSet(0))) else {
+                    self.offer(conn, env);
+                    return Ok(());
+                };
+                env.send(conn, Message::Ready(lanes));
+                return self.commit(conn, epoch, (!repairs).then_some(lanes), env);
+            }
+            (Stage::Answered(epoch), Message::Ready(lanes)) => {
+                return self.commit(conn, epoch, (!repairs).then_some(lanes), env);
+            }
+            _ => return Err(malformed()),
+        };
+        self.candidates.iter_mut().filter(|c| c.conn == conn).for_each(|c| c.stage = stage);
+        Ok(())
+    }
+
+    /// Adopts the generation that a repair's offer names. The decider has given up all earlier
+    /// generations, whose messages may still arrive on other control connections.
+    fn take_up(&mut self, epoch: Epoch, env: &mut impl Environment) -> Result<()> {
+        let precedes = |ours: &&mut SessionState| {
+            ours.epoch.session == epoch.session && ours.epoch.generation < epoch.generation
+        };
+        self.session.as_mut().filter(precedes).ok_or_else(malformed)?.epoch = epoch;
+        self.break_connection(broken(), env);
+        self.close_candidates(|c| c.repairs && matches!(c.stage, Stage::Answered(_)), env);
+        Ok(())
+    }
+
+    /// Makes a candidate the session's control connection, with new lanes or with those that the
+    /// session has.
+    fn commit(
+        &mut self,
+        conn: ConnId,
+        epoch: Epoch,
+        lanes: Option<TransportSet>,
+        env: &mut impl Environment,
+    ) -> Result<()> {
+        if let Some(lanes) = lanes {
+            self.end_session(Some(self.superseded()), env);
+            let redial = env.establish(conn, epoch.session, lanes);
+            let redial = redial.inspect_err(|_| self.disown(epoch.session, env))?;
+            self.stranded.drain(..).for_each(|(conn, _)| env.close(conn));
+            if redial.is_some() && !self.decides() {
+                // The decider has given up the other candidates, but an earlier offer may still
+                // arrive on one of them.
+                let is_spare = |c: &Candidate| c.conn != conn && c.stage != Stage::Expected;
+                self.close_candidates(is_spare, env);
+            }
+            let epoch = Epoch { lanes, ..epoch };
+            self.session =
+                Some(SessionState { epoch, conn: Some(conn), redial, was_parked: false });
+        } else {
+            let session = self.session.as_mut().filter(|session| session.conn.is_none());
+            let session = session.ok_or_else(malformed)?;
+            env.resume(conn, epoch.session)?;
+            session.conn = Some(conn);
+        }
+        self.candidates.retain(|candidate| candidate.conn != conn);
+        self.stop_dialing(env);
+        self.close_candidates(|candidate| candidate.route.is_some(), env);
+        self.candidates.shrink_to_fit();
+        Ok(())
+    }
+
+    /// Tells the decider, on the control connections that wait for its offer, that a session could
+    /// not be established.
+    fn disown(&self, session: SessionId, env: &mut impl Environment) {
+        let waits =
+            |c: &&Candidate| !self.decides() && c.stage == Stage::Verified && c.route.is_some();
+        for candidate in self.candidates.iter().filter(waits) {
+            env.send(candidate.conn, Message::Forgotten(session));
+        }
+    }
+
+    /// Whether this side has the session, or is about to.
+    fn knows(&self, session: SessionId) -> bool {
+        let answered =
+            |c: &Candidate| matches!(c.stage, Stage::Answered(e) if e.session == session);
+        self.has_session(session) || self.candidates.iter().any(answered)
+    }
+
+    fn offer(&mut self, conn: ConnId, env: &mut impl Environment) {
+        let repairs =
+            self.candidates.iter().any(|candidate| candidate.conn == conn && candidate.repairs);
+        let offer = match &mut self.session {
+            Some(SessionState { epoch, .. }) if repairs => {
+                epoch.generation = epoch.generation.saturating_add(1);
+                Ok((*epoch, None))
+            }
+            _ => {
+                self.end_session(Some(self.superseded()), env);
+                env.propose(conn).map(|(session, params)| (Epoch::new(session, 0), Some(params)))
+            }
+        };
+        match offer {
+            Ok((epoch, params)) => {
+                env.send(conn, Message::Offer(epoch, params));
+                self.candidates
+                    .iter_mut()
+                    .filter(|c| c.conn == conn)
+                    .for_each(|c| c.stage = Stage::Offered(epoch));
+            }
+            Err(error) => self.refuse(conn, error, env),
+        }
+    }
+}
+
+/// Recovery from a control connection that breaks while `Ready` is in flight. The decider has the
+/// session by then, and its worker may have sent on it, while the other side cannot tell whether
+/// the answer ever arrived.
+///
+/// So that side keeps its lanes for a while. If the decider then names the session, in the hello of
+/// a repair or in a welcome, the session begins on the broken control connection and is repaired
+/// like any other.
+impl Pair {
+    /// The control connections on which this side waits for the `Ready` of a new session.
+    fn unready(&self) -> impl Iterator<Item = (ConnId, Epoch)> {
+        self.candidates.iter().filter_map(|candidate| match candidate.stage {
+            Stage::Answered(epoch) if !candidate.repairs => Some((candidate.conn, epoch)),
+            _ => None,
+        })
+    }
+
+    /// Handles a control connection that does not carry the session, when it has failed or its
+    /// lanes have been kept for long enough.
+    fn cut_off(&mut self, conn: ConnId, error: Error, env: &mut impl Environment) {
+        self.stranded.retain(|&(kept, _)| kept != conn);
+        let unready = self.unready().find(|&(unready, _)| unready == conn);
+        match unready.filter(|_| self.session.is_none() && env.keep(conn)) {
+            Some((_, epoch)) => {
+                self.forget_candidate(conn, error);
+                self.stranded.push((conn, epoch.session));
+                self.confirm(epoch, env);
+            }
+            None => self.drop_candidate(conn, error, env),
+        }
+    }
+
+    /// Handles the peer's repair of a session. If the `Ready` of that session has not come yet, it
+    /// never will.
+    fn handle_repair(&mut self, epoch: Epoch, env: &mut impl Environment) {
+        if let Some(conn) = self.unready_for(epoch.session) {
+            self.cut_off(conn, broken(), env);
+        }
+        self.confirm(epoch, env);
+    }
+
+    fn unready_for(&self, session: SessionId) -> Option<ConnId> {
+        self.unready().find(|(_, epoch)| epoch.session == session).map(|(conn, _)| conn)
+    }
+
+    /// Begins a session whose `Ready` was missed. An epoch that has lanes shows that the decider
+    /// has sent `Ready` with those lanes.
+    fn confirm(&mut self, epoch: Epoch, env: &mut impl Environment) {
+        if epoch.lanes == TransportSet(0) {
+            return;
+        }
+        // The decider may have begun repairs that this side knows nothing of.
+        let epoch = Epoch { generation: 0, ..epoch };
+        let unready = self.unready_for(epoch.session);
+        for candidate in self.candidates.iter_mut().filter(|c| Some(c.conn) == unready) {
+            candidate.stage = Stage::Answered(epoch);
+        }
+        let kept = self.stranded.extract_if(.., |kept| kept.1 == epoch.session).next();
+        let Some((conn, _)) = kept else { return };
+        match self.commit(conn, epoch, Some(epoch.lanes), env) {
+            Ok(()) => self.break_connection(broken(), env),
+            Err(_) => env.close(conn),
+        }
+    }
+}
+
+/// Parking: a session does without a control connection until it needs one, and then dials as for a
+/// repair.
+///
+/// Each side sends `Park` to say that it does not need the connection, and closes the connection
+/// when it receives the same. So neither side parks a session that the other does not have.
+impl Pair {
+    pub fn with_parked(self, epoch: Epoch, target: Target) -> Self {
+        Self {
+            session: Some(SessionState {
+                epoch,
+                conn: None,
+                redial: Some(target),
+                was_parked: true,
+            }),
+            ..self
+        }
+    }
+
+    fn is_parked(&self) -> bool {
+        self.session.is_some() && self.conn().is_none() && self.dialing.is_none()
+    }
+
+    /// The state that must be kept of the pair, if its session is parked and neither side has
+    /// dialed.
+    pub fn parked(&self) -> Option<(Epoch, &Target)> {
+        let session =
+            self.session.as_ref().filter(|_| self.is_parked() && self.candidates.is_empty())?;
+        Some((session.epoch, session.redial.as_ref()?))
+    }
+
+    /// Closes the control connection, which neither side needs, and keeps the session.
+    pub fn park(&mut self, env: &mut impl Environment) {
+        if let Some(session) = &mut self.session {
+            session.was_parked = true;
+            if let Some(conn) = session.conn.take() {
+                env.close(conn);
+            }
+        }
+        self.settle(env);
+    }
+
+    /// Dials the peer of a parked session, because `cause` makes this side need a control
+    /// connection.
+    pub fn unpark(&mut self, cause: Error, env: &mut impl Environment) {
+        if self.is_parked() {
+            let target = self.session.as_ref().and_then(|session| session.redial.clone());
+            self.dialing = target.map(|target| Dialing::new(target, Some(cause)));
+            self.settle(env);
+        }
+    }
+
+    /// Stops the dialing that `unpark` began, because this side no longer needs a control
+    /// connection. Connections that the peer has dialed go on.
+    pub fn stay_parked(&mut self, env: &mut impl Environment) {
+        if self.session.as_ref().is_some_and(|session| session.was_parked && session.conn.is_none())
+        {
+            self.stop_dialing(env);
+            self.close_candidates(|candidate| candidate.route.is_some(), env);
+            self.settle(env);
         }
     }
 }

@@ -5,15 +5,14 @@
 use std::collections::VecDeque;
 
 use proptest::prelude::*;
-use ucs::Result;
 
 use super::*;
 use crate::Address;
-use crate::address::Secret;
-use crate::cm::Place;
+use crate::api::Place;
+use crate::api::Secret;
 use crate::cm::message::HandshakeParams;
+use crate::cm::route::Failure;
 use crate::testing::seeded;
-use crate::transports::TransportSet;
 
 const NAMES: [PeerId; 2] = [PeerId(2), PeerId(4)];
 const SECRET: Secret = Secret([5; 16]);
@@ -212,9 +211,9 @@ enum Step {
     Redial,
     /// The adapter's lane fails.
     FailOver,
-    /// `Doubt`: a probe of a parked peer gets no answer. `Trust`: it gets one again.
-    Doubt,
-    Trust,
+    /// `ProbePeer`: a probe of a parked peer gets no answer. `CancelProbe`: it gets one again.
+    ProbePeer,
+    CancelProbe,
     Die,
     /// The lanes of a stranded control connection have been kept for long enough.
     Expire,
@@ -269,10 +268,10 @@ impl Simulation {
                 world.fail_over(pair.conn());
                 pair.unpark(Status::IoError.into(), world);
             }
-            Step::Doubt if pair.parked().is_some() => {
+            Step::ProbePeer if pair.parked().is_some() => {
                 pair.unpark(Status::EndpointTimeout.into(), world)
             }
-            Step::Trust if has_adapter && !has_failed_over => pair.stay_parked(world),
+            Step::CancelProbe if has_adapter && !has_failed_over => pair.stay_parked(world),
             Step::Die => {
                 world.conns.iter_mut().for_each(|conn| conn.ends[side].closed = true);
                 world.workers[side] = Worker { is_dead: true, ..Worker::default() };
@@ -333,7 +332,7 @@ impl Simulation {
         // A parked side learns only from its probes that the other no longer has the session.
         for side in 0..2 {
             let [ours, theirs] = [side, 1 - side].map(|side| self.world.workers[side].session);
-            if ours != theirs && self.step(side, Step::Doubt) {
+            if ours != theirs && self.step(side, Step::ProbePeer) {
                 self.rest();
             }
         }
@@ -381,7 +380,7 @@ fn steps(faults: u32, ends: u32) -> impl Strategy<Value = Vec<(usize, Step)>> {
         8 => Just(Step::Redial),
         80 => (0..8usize).prop_map(Step::Deliver),
         4 * faults => (0..8usize).prop_map(Step::Break),
-        3 * faults => prop::sample::select(&[Step::Doubt, Step::Trust][..]),
+        3 * faults => prop::sample::select(&[Step::ProbePeer, Step::CancelProbe][..]),
         faults => Just(Step::FailOver),
         9 * ends / 2 => prop_oneof![8 => Just(Step::Release), 1 => Just(Step::Die)],
     ];

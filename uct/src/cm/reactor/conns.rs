@@ -11,10 +11,10 @@ use ucs::{Error, Result, Status};
 
 use crate::PeerId;
 use crate::cm::channel::{Channel, Stall};
+use crate::cm::command::{Inbox, PairKey};
 use crate::cm::message::Message;
 use crate::cm::negotiate::Negotiation;
-use crate::cm::service::{Inbox, PairKey};
-use crate::cm::{ConnId, LinkInfo, Network};
+use crate::cm::{CHECK_PERIOD, ConnId, ConnInfo, Network};
 
 /// How soon to retry an operation when no event will report that it can succeed.
 const RETRY_INTERVAL: Duration = Duration::from_millis(20);
@@ -28,17 +28,17 @@ const STRANDED_TIME: Duration = Duration::from_secs(2);
 
 /// What a control connection is being used for, which decides who handles its events.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::cm) enum Owner {
+pub(super) enum Owner {
     /// The listening socket with this id accepted the connection, which has proved nothing yet.
     Unauthenticated(ConnId),
     /// The dialer's challenge to this worker was answered. Any sealed message that it sends from
     /// now on authenticates it.
     Challenged(PeerId),
     /// A client of the listener with this id. It has the connection's key, and has not sent its
-    /// `Knock` yet.
+    /// `ConnRequest` yet.
     Client(ConnId),
     /// A client that waits for this worker's answer.
-    Knocking(PeerId),
+    Waiting(PeerId),
     /// A client that was admitted, and may now send its `Hello`.
     Admitted(PairKey),
     /// This worker's call to a listener.
@@ -58,7 +58,7 @@ impl Owner {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(in crate::cm) enum Timer {
+pub(super) enum Timer {
     Widen(PairKey),
     Reclaim(PairKey),
     ServiceRequest(PairKey),
@@ -68,19 +68,19 @@ pub(in crate::cm) enum Timer {
     Connected(ConnId),
     Redial(PairKey),
     Sweep,
-    Patrol,
+    CheckLanes,
     Departures,
     Pacing,
 }
 
-pub(in crate::cm) struct ControlConnection {
+pub(super) struct ControlConnection {
     pub channel: Channel,
     pub owner: Owner,
     pub negotiation: Option<Box<Negotiation>>,
     /// A lane sends its data on this connection.
     pub has_lane: bool,
     /// That lane is a backup lane, so the service thread reads the connection.
-    pub stands_by: bool,
+    pub is_backup: bool,
     alive: Arc<AtomicBool>,
     deadline: Option<Instant>,
     retry_is_set: bool,
@@ -90,8 +90,8 @@ pub(in crate::cm) struct ControlConnection {
 }
 
 impl ControlConnection {
-    pub fn info(&self, network: Arc<Network>) -> LinkInfo {
-        LinkInfo {
+    pub fn info(&self, network: Arc<Network>) -> ConnInfo {
+        ConnInfo {
             socket: self.channel.socket.clone(),
             alive: self.alive.clone(),
             network,
@@ -101,15 +101,15 @@ impl ControlConnection {
     }
 }
 
-pub(in crate::cm) struct ControlConnections {
+pub(super) struct ControlConnections {
     pub events: EventSet,
     pub inbox: Arc<Inbox>,
     pub network: Arc<Network>,
     /// Control connections whose failure was seen in the middle of something else, and is still to
     /// be reported.
     pub failed: Vec<ConnId>,
-    pub sweep_is_set: bool,
-    pub patrol_is_set: bool,
+    sweep_is_set: bool,
+    lane_check_is_set: bool,
     /// The entries are boxed, since half of a table may be empty.
     conns: HashMap<ConnId, Box<ControlConnection>>,
     /// How many of the connections belong to a pair and carry no session yet.
@@ -128,7 +128,7 @@ impl ControlConnections {
             network,
             failed,
             sweep_is_set: false,
-            patrol_is_set: false,
+            lane_check_is_set: false,
             conns,
             handshakes: 0,
             timers,
@@ -150,7 +150,7 @@ impl ControlConnections {
                 owner,
                 negotiation: None,
                 has_lane: true,
-                stands_by: false,
+                is_backup: false,
                 alive,
                 deadline: None,
                 retry_is_set: false,
@@ -174,8 +174,32 @@ impl ControlConnections {
             .ok_or_else(|| Error::new(Status::ConnectionReset, "the connection was closed"))
     }
 
-    pub fn channels(&mut self) -> impl Iterator<Item = (ConnId, &mut Channel)> {
-        self.conns.iter_mut().map(|(&id, conn)| (id, &mut conn.channel))
+    /// Returns the TCP control connections whose peers' hosts have stopped answering, each with its
+    /// error, and sets the timer for the next sweep.
+    pub fn sweep(&mut self) -> Vec<(ConnId, Error)> {
+        let Some(keepalive) = self.network.keepalive else { return Vec::new() };
+        let (mut silent, mut any) = (Vec::new(), false);
+        for (&id, conn) in self.conns.iter_mut().filter(|(_, conn)| !conn.channel.local) {
+            if let Some(time) = conn.channel.pulse.check(&conn.channel.socket, keepalive) {
+                let why = format!(
+                    "its host has not answered for {time:.1?} (see UCX_KEEPALIVE_INTERVAL)"
+                );
+                silent.push((id, Error::new(Status::EndpointTimeout, why)));
+            }
+            any = true;
+        }
+        self.sweep_is_set = any;
+        if any {
+            self.set_timer(keepalive.period(), Timer::Sweep);
+        }
+        silent
+    }
+
+    /// Sets the timer for the transports' periodic check, unless it is set.
+    pub fn check_lanes_soon(&mut self) {
+        if !std::mem::replace(&mut self.lane_check_is_set, true) {
+            self.set_timer(CHECK_PERIOD, Timer::CheckLanes);
+        }
     }
 
     pub fn is_overdue(&self, id: ConnId) -> bool {
@@ -239,7 +263,7 @@ impl ControlConnections {
         let is_its = |conn: &ControlConnection| match conn.owner {
             Owner::Unauthenticated(_) | Owner::Challenged(_) | Owner::Client(_) => false,
             Owner::Requesting(key) => key.worker == worker,
-            Owner::Knocking(id) | Owner::Calling(id, _) => id == worker,
+            Owner::Waiting(id) | Owner::Calling(id, _) => id == worker,
             Owner::Admitted(key) | Owner::Pair(key) | Owner::Carrier(key) => key.worker == worker,
         };
         let ids: Vec<_> =
@@ -274,9 +298,9 @@ impl ControlConnections {
         let writing = channel.flush().err();
         let received =
             if writing == Some(Stall::Backlog) { Err(Stall::Socket) } else { channel.receive()? };
-        let patience = self.network.settings.handshake_timeout.0.filter(|_| !channel.local);
+        let timeout = self.network.settings.handshake_timeout.0.filter(|_| !channel.local);
         match received {
-            Ok(_) => self.set_deadline(id, patience),
+            Ok(_) => self.set_deadline(id, timeout),
             Err(reading) => self.wait(id, writing, Some(reading)),
         }
         Ok(received.ok())
@@ -321,8 +345,8 @@ impl ControlConnections {
         let channel = &conn.channel;
         let interest = match (conn.has_lane, has_backlog) {
             (false, _) => Interest::HangUp,
-            (true, false) if conn.stands_by => Interest::Read,
-            (true, true) if conn.stands_by => Interest::ReadWrite,
+            (true, false) if conn.is_backup => Interest::Read,
+            (true, true) if conn.is_backup => Interest::ReadWrite,
             // The lane handles the end of a TCP stream, because only it knows whether a goodbye
             // came before.
             (true, false) => Interest::Failure,
@@ -367,8 +391,12 @@ impl ControlConnections {
     pub fn take_due_timer(&mut self, now: Instant) -> Option<Timer> {
         self.timers.first().filter(|(due, _)| *due <= now)?;
         let (_, timer) = self.timers.pop_first()?;
-        if let Timer::Retry(id) = timer {
-            self.conns.entry(id).and_modify(|conn| conn.retry_is_set = false);
+        match timer {
+            Timer::Retry(id) => {
+                _ = self.conns.entry(id).and_modify(|conn| conn.retry_is_set = false)
+            }
+            Timer::CheckLanes => self.lane_check_is_set = false,
+            _ => {}
         }
         Some(timer)
     }

@@ -6,25 +6,24 @@ use std::time::Duration;
 use ucs::{Error, Result, Status};
 
 use super::conns::{ControlConnection, ControlConnections, Owner, Timer};
-use crate::address::Secret;
+use crate::api::{
+    Address, Reach, Secret, SessionId, TransportSet, lacks_descriptors, random, warn_unused,
+};
 use crate::cm::auth::Opening;
+use crate::cm::command::PairKey;
 use crate::cm::message::{HandshakeParams, Message};
 use crate::cm::negotiate::Negotiation;
-use crate::cm::pair::{Environment, Failure, Route, Target};
+use crate::cm::pair::Environment;
 use crate::cm::redial::Redial;
-use crate::cm::service::PairKey;
-use crate::cm::session::Record;
+use crate::cm::route::{Failure, Route, Target};
 use crate::cm::{
-    ConnId, Established, Goodbye, Notice, PATROL_PERIOD, Registration, Repair, Session, SessionId,
-    StandingBy, malformed, random, sockets,
+    Backup, ConnId, Established, Goodbye, Notice, Registration, Repair, Session, malformed, sockets,
 };
-use crate::transports::{Opened, TransportSet};
-use crate::{Address, fallback};
 
 /// How long one route is tried alone before the next is dialed in parallel.
 const HEAD_START: Duration = Duration::from_millis(50);
 
-pub(in crate::cm) struct Effects<'a> {
+pub(super) struct Effects<'a> {
     pub conns: &'a mut ControlConnections,
     pub key: PairKey,
     pub worker: &'a Arc<Registration>,
@@ -37,13 +36,13 @@ pub(in crate::cm) struct Effects<'a> {
 
 impl Effects<'_> {
     /// The id by which the worker knows the pair's session.
-    fn handle(&self) -> SessionId {
+    fn session_id(&self) -> SessionId {
         self.session.as_ref().map_or(0, |session| session.id)
     }
 
     /// The session's backup lane, if it has one and `id` is the worker's id of the current session.
-    pub fn backup_lane(&mut self, id: SessionId) -> Option<&mut dyn StandingBy> {
-        let is_current = self.handle() == id;
+    pub fn backup_lane(&mut self, id: SessionId) -> Option<&mut dyn Backup> {
+        let is_current = self.session_id() == id;
         self.repair.as_mut().filter(|_| is_current)?.backup_lane()
     }
 
@@ -58,14 +57,14 @@ impl Effects<'_> {
 
     fn carry(&mut self, conn: ConnId, has_backlog: bool) {
         self.conns.set_owner(conn, Owner::Carrier(self.key));
-        let stands_by = self.backup_lane(self.handle()).is_some();
+        let is_backup = self.backup_lane(self.session_id()).is_some();
         if let Ok(conn) = self.conns.get(conn) {
-            (conn.has_lane, conn.stands_by) = (self.repair.is_some(), stands_by);
+            (conn.has_lane, conn.is_backup) = (self.repair.is_some(), is_backup);
             self.redial.carry(&conn.channel);
             conn.channel.shrink();
         }
-        if stands_by && !std::mem::replace(&mut self.conns.patrol_is_set, true) {
-            self.conns.set_timer(PATROL_PERIOD, Timer::Patrol);
+        if is_backup {
+            self.conns.check_lanes_soon();
         }
         self.conns.set_deadline(conn, None);
         self.conns.watch_carrier(conn, has_backlog);
@@ -76,22 +75,26 @@ impl Environment for Effects<'_> {
     fn dial(&mut self, route: Route, secret: Secret) -> Result<ConnId> {
         let (owner, network) = (Owner::Pair(self.key), &self.conns.network);
         let warn = |error: &Error| {
-            if !fallback::passes(error) {
-                fallback::warn("shm", format_args!("with {}", self.key.peer), error);
+            if !lacks_descriptors(error) {
+                warn_unused(
+                    network.names.first_with(Reach::Host),
+                    format_args!("with {}", self.key.peer),
+                    error,
+                );
             }
         };
-        let patience = network.settings.handshake_timeout.0;
-        let (channel, patience) = match route {
+        let timeout = network.settings.handshake_timeout.0;
+        let (channel, timeout) = match route {
             Route::Open(conn) => return self.conns.get(conn).map(|_| conn),
             // Only the peer can have this socket name, so the handshake needs no timeout.
             Route::Local(context) => {
                 (sockets::dial_locally(context, network).inspect_err(warn)?, None)
             }
-            Route::Tcp(address) => (sockets::dial(address, network)?, patience),
+            Route::Tcp(address) => (sockets::dial(address, network)?, timeout),
         };
         let challenge = Opening::challenge(self.key.peer.worker(), secret)?;
         let conn = self.conns.add(channel.open(challenge), owner);
-        self.conns.set_deadline(conn, patience);
+        self.conns.set_deadline(conn, timeout);
         Ok(conn)
     }
 
@@ -123,7 +126,7 @@ impl Environment for Effects<'_> {
         if repairs && self.session.as_ref().is_some_and(Session::has_remainder) {
             return false;
         }
-        if repairs && failures.iter().any(|(_, error)| fallback::passes(error)) {
+        if repairs && failures.iter().any(|(_, error)| lacks_descriptors(error)) {
             self.conns.warn_of_files();
         }
         let (network, limit) = (&self.conns.network, self.worker.silence_limit);
@@ -140,7 +143,7 @@ impl Environment for Effects<'_> {
 
     fn report_silence(&mut self, repairs: bool, why: Error) {
         ucs::info!("{} is dialed on: {why}", self.key.peer);
-        let session = repairs.then(|| self.handle());
+        let session = repairs.then(|| self.session_id());
         self.worker.mailbox.post(Notice::Silent(self.key.peer, session, why));
     }
 
@@ -189,17 +192,14 @@ impl Environment for Effects<'_> {
         let opened_on = negotiation.settle(lanes)?;
         let Negotiation { grant: granted, opened, peer, rounds, .. } = *negotiation;
         let (address, received) = peer.ok_or_else(malformed)?;
-        ucs::debug!("connected to {} by {opened_on}", self.key.peer);
+        ucs::debug!(
+            "connected to {} by {}",
+            self.key.peer,
+            self.conns.network.names.list(opened_on)
+        );
         let mut lanes: Vec<_> = opened.into_iter().map(|(_, lane)| lane).collect();
-        let session = Session(Arc::new(Record {
-            id: conn,
-            agreed,
-            peer: self.key.peer,
-            address,
-            lanes: opened_on,
-            failures: (!rounds.failures.is_empty()).then(|| rounds.failures.into()),
-            home: self.worker.home(&self.conns.inbox),
-        }));
+        let (worker, peer) = (self.worker.handle(&self.conns.inbox), (self.key.peer, address));
+        let session = Session::new(worker, (conn, agreed), peer, opened_on, rounds.failures);
         let (mut repair, place) =
             (lanes.iter_mut().find_map(|lane| lane.take_repair()), session.address.place());
         if let Some(repair) = &mut repair
@@ -209,7 +209,7 @@ impl Environment for Effects<'_> {
             repair.resume(socket)?;
         }
         (*self.repair, *self.session) = (repair, Some(session.clone()));
-        *self.goodbye = lanes.iter().find_map(Opened::goodbye);
+        *self.goodbye = lanes.iter().find_map(|lane| lane.goodbye());
         self.redial.meet(&self.conns.network, place);
         self.carry(conn, false);
         let redial = self.repair.is_some().then(|| {
@@ -232,7 +232,7 @@ impl Environment for Effects<'_> {
         self.carry(conn, has_backlog);
         if is_workers {
             ucs::info!("the connection to {} broke, and goes on over a new one", self.key.peer);
-            self.worker.mailbox.post(Notice::Reconnected(self.handle(), socket));
+            self.worker.mailbox.post(Notice::Reconnected(self.session_id(), socket));
         }
         Ok(())
     }
@@ -240,7 +240,7 @@ impl Environment for Effects<'_> {
     fn lose(&mut self, session: Option<SessionId>, error: Error) {
         (*self.repair, *self.goodbye) = (None, None);
         self.worker.mailbox.post(match session {
-            Some(_) => Notice::Down(self.key.peer, self.handle(), error),
+            Some(_) => Notice::Down(self.key.peer, self.session_id(), error),
             None => Notice::Unreachable(self.key.peer, error),
         });
     }

@@ -1,310 +1,290 @@
 //! The service thread's loop: it turns commands, socket events and timers into inputs of the
 //! [pairs](super::pair), and carries out their effects.
 
-mod backup_lane;
+mod acceptors;
 mod conns;
 mod departures;
 mod effects;
 mod pacing;
+mod pair_state;
+mod pairs;
 mod service_requests;
-mod watch;
 
-use std::collections::{HashMap, VecDeque};
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use ucs::event::{Event, Interest};
-use ucs::packed::PackedMap;
-use ucs::{Error, Result};
+use ucs::sync::lock;
+use ucs::{Error, Result, Status};
 
-pub(super) use self::conns::{ControlConnection, ControlConnections, Owner, Timer};
-use self::effects::Effects;
+use self::acceptors::{ACCEPTS_PER_EVENT, Acceptors, is_unauthenticated};
+use self::conns::{ControlConnections, Owner, Timer};
+use self::departures::Departures;
+use self::pacing::{Pacing, WARNING_TIME};
+use self::pairs::Pairs;
+use self::service_requests::{Request, ServiceRequests};
+use super::command::{Command, Inbox};
 use super::message::Message;
-use super::pair::{Pair, Route, Target};
-use super::redial::Redial;
-use super::service::{Inbox, PairKey};
-use super::unauthenticated::Acceptors;
-use super::{
-    Command, ConnId, Goodbye, Network, Notice, Registration, Repair, Session, Watched, network,
-};
-use crate::{Address, PeerId};
+use super::{ConnId, EventSource, Network, Registration};
+use crate::api::{Address, Reach, warn_unused};
 
 /// The event token of the inbox. No control connection has this id.
 const INBOX_TOKEN: u64 = 0;
 
-struct PairState {
-    pair: Pair,
-    session: Option<Session>,
-    repair: Option<Box<dyn Repair>>,
-    goodbye: Option<Goodbye>,
-    redial: Redial,
-}
+/// How long a handshake waits for descriptors if the network, which needs fewer, could serve
+/// instead.
+const FILES_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// The same limit when too many descriptors are in flight, which ends by itself once a host's ranks
+/// have connected.
+const USER_LIMIT_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// The workers that have registered since the service thread last looked.
+pub(super) type NewWorkers = Arc<Mutex<Vec<(Arc<Registration>, Address)>>>;
 
 pub(super) struct Reactor {
-    pub conns: ControlConnections,
-    pub acceptors: Acceptors,
-    pub workers: HashMap<PeerId, (Arc<Registration>, Address)>,
-    /// The entries are boxed, since half of a table may be empty.
-    pairs: HashMap<PairKey, Box<PairState>>,
-    parked: PackedMap<PairKey, backup_lane::Parked>,
-    service_requests: service_requests::ServiceRequests,
-    departures: departures::Departures,
-    /// The connections, each as a worker and a peer, that pacing has not let start yet.
-    to_connect: VecDeque<(PeerId, Address)>,
-    pacing: pacing::Pacing,
-    watched: HashMap<ConnId, Arc<dyn Watched>>,
+    pairs: Pairs,
+    acceptors: Acceptors,
+    requests: ServiceRequests,
+    departures: Departures,
+    pacing: Pacing,
+    new_workers: NewWorkers,
+    event_sources: HashMap<ConnId, Arc<dyn EventSource>>,
 }
 
 impl Reactor {
     pub fn new(
         inbox: Arc<Inbox>,
+        new_workers: NewWorkers,
         network: Arc<Network>,
-        devices: &[Arc<dyn Watched>],
+        sources: &[Arc<dyn EventSource>],
     ) -> Result<Self> {
         let conns = ControlConnections::new(inbox, network)?;
         conns.events.watch(&conns.inbox.signal, Interest::Read, INBOX_TOKEN)?;
-        let watched: HashMap<_, _> =
-            devices.iter().map(|device| (conns.inbox.new_id(), device.clone())).collect();
-        for (&token, device) in &watched {
-            conns.events.watch(device.descriptor(), Interest::Read, token)?;
+        let event_sources: HashMap<_, _> =
+            sources.iter().map(|source| (conns.inbox.new_id(), source.clone())).collect();
+        for (&token, source) in &event_sources {
+            conns.events.watch(source.descriptor(), Interest::Read, token)?;
         }
-        let (acceptors, workers, pairs, parked, service_requests, to_connect) = Default::default();
-        let (departures, pacing) = Default::default();
-        Ok(Self {
-            conns,
-            acceptors,
-            workers,
-            pairs,
-            parked,
-            service_requests,
-            departures,
-            pacing,
-            to_connect,
-            watched,
-        })
+        let (pairs, (acceptors, requests, departures, pacing)) =
+            (Pairs::new(conns), Default::default());
+        Ok(Self { pairs, acceptors, requests, departures, pacing, new_workers, event_sources })
     }
 
     pub fn run(mut self) {
         let mut commands = Vec::new();
         loop {
-            let events =
-                self.conns.events.wait(self.conns.time_to_next_timer()).inspect_err(|error| {
-                    ucs::error!("{error}");
-                    std::thread::sleep(Duration::from_secs(1));
-                });
-            // Commands come first: a worker registers before anyone can know its address.
-            self.conns.inbox.take(&mut commands);
+            let conns = &mut self.pairs.conns;
+            let events = conns.events.wait(conns.time_to_next_timer()).inspect_err(|error| {
+                ucs::error!("{error}");
+                std::thread::sleep(Duration::from_secs(1));
+            });
+            // A worker registers before it sends a command and before anyone can know its address.
+            // So workers are taken after both commands and events, and handled first.
+            conns.inbox.take(&mut commands);
+            let new_workers = std::mem::take(&mut *lock(&self.new_workers));
+            for (worker, address) in new_workers {
+                self.pairs.add_worker(worker, address);
+            }
             for command in commands.drain(..) {
                 if matches!(command, Command::Stop) {
                     return;
                 }
-                self.obey(command);
+                self.handle_command(command);
             }
-            events.into_iter().flatten().for_each(|event| self.attend(event));
+            events.into_iter().flatten().for_each(|event| self.handle_event(event));
             let now = Instant::now();
-            while let Some(timer) = self.conns.take_due_timer(now) {
-                self.expire(timer);
+            while let Some(timer) = self.pairs.conns.take_due_timer(now) {
+                self.handle_timer(timer);
             }
-            self.start_connections();
-            while let Some(conn) = self.conns.failed.pop() {
+            self.pacing.start_connections(&mut self.pairs);
+            while let Some(conn) = self.pairs.conns.failed.pop() {
                 self.read(conn);
-                self.start_connections();
+                self.pacing.start_connections(&mut self.pairs);
             }
         }
     }
 
-    /// Gives an input to a pair. The pair is created on demand, and removed when it has no state
-    /// left.
-    pub fn drive(&mut self, key: PairKey, input: impl FnOnce(&mut Pair, &mut Effects<'_>)) {
-        let Some((worker, address)) = self.workers.get(&key.worker) else { return };
-        let state = self.pairs.entry(key).or_insert_with(|| match self.parked.remove(&key) {
-            Some(parked) => parked.thaw(key, &self.conns.network).into(),
-            None => {
-                let (session, repair, goodbye, redial) = Default::default();
-                let pair = Pair::new(key.worker, key.peer);
-                PairState { pair, session, repair, goodbye, redial }.into()
-            }
-        });
-        let (PairState { pair, session, repair, goodbye, redial }, conns) =
-            (&mut **state, &mut self.conns);
-        input(pair, &mut Effects { conns, key, worker, address, session, repair, goodbye, redial });
-        if pair.is_idle() {
-            self.pairs.remove(&key);
-        } else if pair.parked().is_some()
-            && let Some(state) = self.pairs.remove(&key)
-        {
-            match state.park(&self.conns.network) {
-                Ok(parked) => _ = self.parked.insert(key, parked),
-                Err(state) => _ = self.pairs.insert(key, state),
-            }
-        }
-    }
-
-    fn has_pair(&self, key: PairKey) -> bool {
-        self.pairs.contains_key(&key) || self.parked.contains_key(&key)
-    }
-
-    /// Connects a worker to a peer. `open` is a control connection to the peer that is there
-    /// already.
-    pub fn connect(&mut self, worker: PeerId, peer: &Address, open: Option<ConnId>) {
-        let Some((registration, _)) = self.workers.get(&worker) else { return };
-        let mut routes = self.conns.network.routes(registration.transports, peer);
-        if let Some(conn) = open {
-            let after_local =
-                routes.iter().take_while(|route| matches!(route, Route::Local(_))).count();
-            routes.insert(after_local, Route::Open(conn));
-        }
-        let key = PairKey { worker, peer: peer.id() };
-        if routes.is_empty() && !self.has_pair(key) {
-            let error = network::no_route(registration.transports, peer);
-            return registration.mailbox.post(Notice::Unreachable(peer.id(), error));
-        }
-        let target = Target { secret: peer.secret(), routes: routes.into() };
-        self.drive(key, |pair, effects| {
-            if pair.is_engaged() {
-                effects.redial.report_again();
-            } else {
-                *effects.redial = Redial::new(peer.place(), None, false);
-            }
-            pair.connect(target, effects)
-        });
-    }
-
-    fn obey(&mut self, command: Command) {
+    fn handle_command(&mut self, command: Command) {
+        let Self { pairs, acceptors, requests, departures, pacing, .. } = self;
         match command {
-            Command::Register(worker, address) => {
-                _ = self.workers.insert(worker.id, (worker, address))
-            }
             Command::Deregister(worker) => {
-                self.workers.remove(&worker);
-                self.pairs.retain(|key, _| key.worker != worker);
-                self.parked.retain(|key| key.worker != worker);
-                self.service_requests.retain(|key, _| key.worker != worker);
-                self.conns.close_all_of(worker);
+                requests.remove_worker(worker);
+                pairs.remove_worker(worker);
             }
             Command::Connect { worker, peer } => {
-                self.to_connect.push_back((worker, peer));
-                self.start_connections();
+                pacing.add(worker, peer);
+                pacing.start_connections(pairs);
             }
             Command::ServiceRequest(key, to, subject) => {
-                self.request_service(key, to, service_requests::Request::Subject(subject))
+                requests.start(key, to, Request::Subject(subject), pairs)
             }
             Command::Release(key, session) => {
-                self.drop_service_request(key);
-                self.drive(key, |pair, effects| {
-                    if let Some(home) = effects.worker.home.get() {
-                        home.drop_remainder(key.peer, session);
-                    }
-                    pair.release(session, effects)
-                })
+                requests.cancel(key, pairs);
+                pairs.release(key, session);
             }
-            Command::FailOver(session, cause, is_news) => self.fail_over(session, cause, is_news),
-            Command::Doubt(session, silence) => self.doubt(session, silence),
-            Command::Trust(session) => self.trust(session),
-            Command::Push(key) => self.push(key),
-            Command::Borrow(key) => {
-                let conn = self
-                    .pairs
-                    .get(&key)
-                    .filter(|state| state.repair.is_some())
-                    .and_then(|state| state.pair.conn());
-                if let Some(conn) = conn {
-                    self.conns.lend_carrier(conn, key);
-                }
-            }
-            Command::Listen(id, socket, worker) => self.listen(id, socket, worker),
-            Command::Close(id) => self.stop_listening(id),
+            Command::FailOver(session, cause, is_news) => pairs.fail_over(session, cause, is_news),
+            Command::ProbePeer(session, silence) => pairs.probe_peer(session, silence),
+            Command::CancelProbe(session) => pairs.cancel_probe(session),
+            Command::Push(key) => pairs.push(key),
+            Command::Borrow(key) => pairs.lend_socket(key),
+            Command::Listen(id, socket, worker) => acceptors.listen(pairs, id, socket, worker),
+            Command::Close(id) => acceptors.stop_listening(pairs, id),
             Command::Call { worker, listener, from, call, client_id } => {
-                self.call(worker, (listener, from), call, client_id)
+                acceptors.call(pairs, worker, (listener, from), call, client_id)
             }
-            Command::Admit { conn, client, server } => self.admit(conn, client, server),
-            Command::Reject(conn) => self.turn_away(conn, "the server rejected the connection"),
-            Command::Leave(pairs, waiter) => self.leave(pairs, waiter),
+            Command::Admit { conn, client, server } => acceptors.admit(pairs, conn, client, server),
+            Command::Reject(conn) => {
+                acceptors.refuse(pairs, conn, "the server rejected the connection")
+            }
+            Command::Leave(keys, waiter) => departures.start(keys, waiter, pairs, requests),
             Command::Stop => {}
         }
     }
 
-    /// Writes a lane's backlog, and watches its socket for room for as long as there is one.
-    fn push(&mut self, key: PairKey) {
-        let Some(PairState { pair, repair: Some(repair), .. }) =
-            self.pairs.get_mut(&key).map(Box::as_mut)
-        else {
-            return;
-        };
-        if let Some(conn) = pair.conn() {
-            self.conns.watch_carrier(conn, repair.push());
-        }
-        // This may have completed operations that the worker waits for.
-        if let Some((worker, _)) = self.workers.get(&key.worker) {
-            worker.mailbox.wake();
-        }
-    }
-
-    fn attend(&mut self, event: Event) {
-        let conn = event.token;
-        match self.conns.owner(conn) {
-            None => match self.watched.get(&conn) {
-                Some(device) if !device.attend() => self.conns.events.forget(device.descriptor()),
+    fn handle_event(&mut self, event: Event) {
+        let (conn, pairs) = (event.token, &mut self.pairs);
+        match pairs.conns.owner(conn) {
+            None => match self.event_sources.get(&conn) {
+                Some(source) if !source.handle_events() => {
+                    pairs.conns.events.forget(source.descriptor())
+                }
                 Some(_) => {}
                 None => self.accept(conn),
             },
-            Some(Owner::Carrier(key)) if self.listen_on(key, conn) => {}
+            Some(Owner::Carrier(key)) if pairs.read_backup_lane(key, conn) => {}
             Some(Owner::Carrier(key)) if event.ended => {
-                let error = self.conns.why_ended(conn);
-                self.drive(key, |pair, effects| pair.lost(conn, error, effects));
+                pairs.lose(key, conn, pairs.conns.why_ended(conn))
             }
-            Some(Owner::Carrier(key)) => self.push(key),
+            Some(Owner::Carrier(key)) => pairs.push(key),
             Some(_) => self.read(conn),
         }
     }
 
-    fn expire(&mut self, timer: Timer) {
+    fn handle_timer(&mut self, timer: Timer) {
+        let pairs = &mut self.pairs;
         match timer {
-            Timer::Widen(key) => self.drive(key, |pair, effects| pair.widen(effects)),
-            Timer::Reclaim(key) => self.push(key),
-            Timer::ServiceRequest(key) => self.dial_service_request(key),
-            Timer::Accept(id) => self.resume_accepting(id),
+            Timer::Widen(key) => pairs.drive(key, |pair, effects| pair.widen(effects)),
+            Timer::Reclaim(key) => pairs.push(key),
+            Timer::ServiceRequest(key) => self.requests.dial(key, pairs),
+            Timer::Accept(id) => self.acceptors.resume_accepting(pairs, id),
             Timer::Retry(conn) => self.retry(conn),
             Timer::Deadline(conn) => self.check_deadline(conn),
             Timer::Connected(conn) => self.check_connected(conn),
-            Timer::Redial(key) => self.drive(key, |pair, effects| pair.redial(effects)),
+            Timer::Redial(key) => pairs.drive(key, |pair, effects| pair.redial(effects)),
             Timer::Sweep => self.sweep(),
-            Timer::Departures => self.check_departures(),
-            Timer::Pacing => self.check_pacing(),
-            Timer::Patrol => self.patrol(),
+            Timer::Departures => self.departures.check(pairs, &mut self.requests),
+            Timer::Pacing => self.pacing.check(pairs),
+            Timer::CheckLanes => pairs.check_lanes(),
+        }
+    }
+
+    fn accept(&mut self, listener: ConnId) {
+        for _ in 0..ACCEPTS_PER_EVENT {
+            if !self.acceptors.accept(&mut self.pairs, listener) {
+                return;
+            }
+            if let Some(oldest) = self.acceptors.take_excess() {
+                // In a storm of connections, the oldest may be a real peer whose message has not
+                // been read yet.
+                self.read(oldest);
+                if is_unauthenticated(&self.pairs.conns, oldest) {
+                    self.pairs.conns.close(oldest);
+                }
+            }
         }
     }
 
     /// Moves a control connection's handshake on as far as it can go.
-    pub fn read(&mut self, conn: ConnId) {
+    fn read(&mut self, conn: ConnId) {
         loop {
-            let message = match self.conns.receive(conn) {
+            let message = match self.pairs.conns.receive(conn) {
                 Ok(Some(message)) => message,
                 Ok(None) => return,
                 Err(error) => return self.lose(conn, error),
             };
-            match self.conns.owner(conn) {
+            match self.pairs.conns.owner(conn) {
                 // The channel has verified the response, and the next turn of the loop sends the
                 // `Hello`.
                 Some(Owner::Pair(_)) if matches!(message, Message::Response(_)) => {}
                 Some(Owner::Pair(key)) => {
-                    self.drive(key, |pair, effects| pair.message(conn, message, effects))
+                    self.pairs.drive(key, |pair, effects| pair.message(conn, message, effects))
                 }
-                Some(Owner::Requesting(key)) => self.handle_service_reply(key, conn, message),
-                Some(owner) => self.handle_unauthenticated(conn, owner, message),
+                Some(Owner::Requesting(key)) => {
+                    if self.requests.handle_reply(key, conn, message, &mut self.pairs) {
+                        self.departures.finish(key);
+                    }
+                }
+                Some(owner) => self.acceptors.handle_message(&mut self.pairs, conn, owner, message),
                 None => return,
             }
         }
     }
 
-    pub fn lose(&mut self, conn: ConnId, error: Error) {
-        match self.conns.owner(conn) {
-            Some(Owner::Pair(key) | Owner::Admitted(key)) => {
-                self.drive(key, |pair, effects| pair.lost(conn, error, effects));
-            }
-            Some(Owner::Requesting(key)) => self.lose_service_request(key, conn),
+    /// Handles the failure of a control connection that carries no session.
+    fn lose(&mut self, conn: ConnId, error: Error) {
+        match self.pairs.conns.owner(conn) {
+            Some(Owner::Pair(key)) => self.pairs.lose(key, conn, error),
+            Some(Owner::Requesting(key)) => self.requests.lose(key, conn, &mut self.pairs),
             Some(Owner::Carrier(_)) | None => {}
-            Some(owner) => self.lose_unauthenticated(conn, owner, error),
+            Some(_) => self.acceptors.lose(&mut self.pairs, conn, error),
+        }
+    }
+
+    /// Breaks the TCP control connections whose peers' hosts have stopped answering.
+    fn sweep(&mut self) {
+        for (conn, error) in self.pairs.conns.sweep() {
+            match self.pairs.conns.owner(conn) {
+                Some(Owner::Carrier(key)) => self.pairs.lose(key, conn, error),
+                _ => self.lose(conn, error),
+            }
+        }
+    }
+
+    /// Gives up a control connection unless the peer's host has accepted it.
+    fn check_connected(&mut self, id: ConnId) {
+        // Read first: if the connection was refused, that is the more useful error.
+        self.read(id);
+        if self.pairs.conns.get(id).is_ok_and(|conn| conn.channel.socket.peer_addr().is_err()) {
+            self.lose(id, Error::new(Status::EndpointTimeout, "nothing answers"));
+        }
+    }
+
+    /// Gives up a control connection whose next message is overdue. It reads first, because the
+    /// message may have arrived while this process was stopped.
+    fn check_deadline(&mut self, id: ConnId) {
+        self.read(id);
+        if self.pairs.conns.is_overdue(id) {
+            let why = "the other side did not answer in time (see UCX_HANDSHAKE_TIMEOUT)";
+            self.lose(id, Error::new(Status::TimedOut, why));
+        }
+    }
+
+    /// Retries a stalled control connection. If it has lacked descriptors for too long, fails it,
+    /// so that the pair tries its next route.
+    fn retry(&mut self, id: ConnId) {
+        self.read(id);
+        let Ok(conn) = self.pairs.conns.get(id) else { return };
+        if conn.channel.backlog_full_since.is_some_and(|since| since.elapsed() > WARNING_TIME) {
+            return self.pairs.conns.warn_of_backlog();
+        }
+        let (Owner::Pair(key), Some(since)) = (conn.owner, conn.channel.lacks_files_since) else {
+            return;
+        };
+        let timeout =
+            if conn.channel.is_at_user_limit { USER_LIMIT_TIMEOUT } else { FILES_TIMEOUT };
+        let worker = self.pairs.worker(key.worker);
+        if !worker.is_some_and(|worker| worker.transports.reaches(Reach::Network)) {
+            self.pairs.conns.warn_of_files();
+        } else if since.elapsed() > timeout {
+            let error = Error::os("pass shared memory", nix::errno::Errno::EMFILE);
+            let transport = self.pairs.conns.network.names.first_with(Reach::Host);
+            warn_unused(transport, format_args!("with {}", key.peer), &error);
+            self.pairs.conns.send(id, &Message::Refuse(error.to_string()));
+            self.lose(id, error);
+        } else if since.elapsed() > WARNING_TIME {
+            self.pairs.conns.warn_of_files();
         }
     }
 }

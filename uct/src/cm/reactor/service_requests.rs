@@ -10,22 +10,24 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use super::{Owner, Reactor, Timer};
+use super::conns::{Owner, Timer};
+use super::pairs::Pairs;
+use crate::api::{Address, PeerId, SessionId, lacks_descriptors};
 use crate::cm::auth::Opening;
+use crate::cm::command::PairKey;
 use crate::cm::message::{Message, Piece};
-use crate::cm::pair::Route;
-use crate::cm::service::PairKey;
-use crate::cm::{ConnId, Notice, SessionId, sockets};
-use crate::{Address, PeerId, fallback};
+use crate::cm::route::Route;
+use crate::cm::{ConnId, Notice, sockets};
 
 /// The pause after the first round of dialing. It doubles with each later round.
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
 const ROUNDS: u32 = 12;
 
 /// A pair has one service request at a time.
-pub(super) type ServiceRequests = HashMap<PairKey, ServiceRequest>;
+#[derive(Default)]
+pub(super) struct ServiceRequests(HashMap<PairKey, ServiceRequest>);
 
-pub(super) struct ServiceRequest {
+struct ServiceRequest {
     to: Address,
     request: Request,
     conns: Vec<ConnId>,
@@ -55,130 +57,118 @@ impl Request {
     }
 }
 
-impl Reactor {
-    pub(super) fn request_service(&mut self, key: PairKey, to: Address, request: Request) {
-        self.drop_service_request(key);
-        self.service_requests
+impl ServiceRequests {
+    pub fn start(&mut self, key: PairKey, to: Address, request: Request, pairs: &mut Pairs) {
+        self.cancel(key, pairs);
+        self.0
             .insert(key, ServiceRequest { to, request, conns: Vec::new(), chosen: None, round: 0 });
-        self.dial_service_request(key);
+        self.dial(key, pairs);
+    }
+
+    /// A pair's request, unless a round of dialing is under way for it.
+    fn between_rounds(&mut self, key: PairKey) -> Option<&mut ServiceRequest> {
+        self.0.get_mut(&key).filter(|pending| pending.conns.is_empty())
     }
 
     /// Starts the next round of dialing, unless one is under way or the pair no longer exists.
-    pub(super) fn dial_service_request(&mut self, key: PairKey) {
-        let worker = self.workers.get(&key.worker).filter(|_| self.has_pair(key));
-        let Some((worker, _)) = worker else { return self.drop_service_request(key) };
-        let Some(request_service) = self
-            .service_requests
-            .get_mut(&key)
-            .filter(|request_service| request_service.conns.is_empty())
-        else {
-            return;
-        };
-        let mut routes = self.conns.network.routes(worker.transports, &request_service.to);
+    pub fn dial(&mut self, key: PairKey, pairs: &mut Pairs) {
+        let worker = pairs.worker(key.worker).filter(|_| pairs.contains(key));
+        let Some(worker) = worker else { return self.cancel(key, pairs) };
+        let Some(pending) = self.between_rounds(key) else { return };
+        let mut routes = pairs.conns.network.routes(worker.transports, &pending.to);
         // A listener's port may be the only one that a firewall admits.
-        if let Some(state) = self.pairs.get(&key) {
+        if let Some(state) = pairs.state(key) {
             let dialed: Vec<_> =
                 state.pair.routes().filter(|route| !routes.contains(route)).collect();
             routes.extend(dialed);
         }
         // If a Unix socket may reach the peer, the first round tries no other route.
-        if request_service.round == 0 && matches!(routes.first(), Some(Route::Local(_))) {
+        if pending.round == 0 && matches!(routes.first(), Some(Route::Local(_))) {
             routes.truncate(1);
         }
+        let conns = &mut pairs.conns;
         for route in routes {
-            let network = &self.conns.network;
-            let (channel, patience) = match route {
+            let network = &conns.network;
+            let (channel, timeout) = match route {
                 Route::Local(context) => (sockets::dial_locally(context, network), None),
                 Route::Tcp(at) => {
                     (sockets::dial(at, network), network.settings.handshake_timeout.0)
                 }
                 Route::Open(_) => continue,
             };
-            let challenge =
-                Opening::challenge(request_service.to.id(), request_service.to.secret());
-            if channel.as_ref().is_err_and(fallback::passes) {
-                self.conns.warn_of_files();
+            let challenge = Opening::challenge(pending.to.id(), pending.to.secret());
+            if channel.as_ref().is_err_and(lacks_descriptors) {
+                conns.warn_of_files();
             }
             let (Ok(channel), Ok(challenge)) = (channel, challenge) else { continue };
-            let conn = self.conns.add(channel.open(challenge), Owner::Requesting(key));
-            self.conns.set_deadline(conn, patience);
-            self.conns.flush(conn);
-            request_service.conns.push(conn);
+            let conn = conns.add(channel.open(challenge), Owner::Requesting(key));
+            conns.set_deadline(conn, timeout);
+            conns.flush(conn);
+            pending.conns.push(conn);
         }
-        self.end_round(key);
+        self.end_round(key, pairs);
     }
 
     /// Handles a connection of a service request that has failed, or has not led to the peer.
-    pub(super) fn lose_service_request(&mut self, key: PairKey, conn: ConnId) {
-        self.conns.close(conn);
-        self.service_requests
-            .entry(key)
-            .and_modify(|request_service| request_service.conns.retain(|&other| other != conn));
-        self.end_round(key);
+    pub fn lose(&mut self, key: PairKey, conn: ConnId, pairs: &mut Pairs) {
+        pairs.conns.close(conn);
+        self.0.entry(key).and_modify(|pending| pending.conns.retain(|&other| other != conn));
+        self.end_round(key, pairs);
     }
 
-    fn end_round(&mut self, key: PairKey) {
-        let Some(request_service) = self
-            .service_requests
-            .get_mut(&key)
-            .filter(|request_service| request_service.conns.is_empty())
-        else {
-            return;
-        };
-        self.conns
-            .set_timer(FIRST_PAUSE * (1 << request_service.round), Timer::ServiceRequest(key));
-        request_service.round += 1;
-        if request_service.round == ROUNDS {
+    fn end_round(&mut self, key: PairKey, pairs: &mut Pairs) {
+        let Some(pending) = self.between_rounds(key) else { return };
+        pairs.conns.set_timer(FIRST_PAUSE * (1 << pending.round), Timer::ServiceRequest(key));
+        pending.round += 1;
+        if pending.round == ROUNDS {
             ucs::info!("{} cannot be dialed, so sends to it may wait for its progress", key.peer);
-            self.drop_service_request(key);
+            self.cancel(key, pairs);
         }
     }
 
-    pub(super) fn handle_service_reply(&mut self, key: PairKey, conn: ConnId, message: Message) {
-        match (self.service_requests.get_mut(&key), message) {
-            (Some(request_service), Message::Response(_))
-                if request_service.chosen != Some(conn) =>
-            {
-                request_service.chosen = Some(conn);
-                let others = request_service.conns.extract_if(.., |&mut other| other != conn);
-                others.for_each(|other| self.conns.close(other));
-                request_service.request.send(|message| self.conns.send(conn, message));
+    /// Handles a message from the peer's service thread. Returns whether it answers a remainder.
+    pub fn handle_reply(
+        &mut self,
+        key: PairKey,
+        conn: ConnId,
+        message: Message,
+        pairs: &mut Pairs,
+    ) -> bool {
+        let mut is_for_remainder = false;
+        match (self.0.get_mut(&key), message) {
+            (Some(pending), Message::Response(_)) if pending.chosen != Some(conn) => {
+                pending.chosen = Some(conn);
+                let others = pending.conns.extract_if(.., |&mut other| other != conn);
+                others.for_each(|other| pairs.conns.close(other));
+                pending.request.send(|message| pairs.conns.send(conn, message));
             }
-            (Some(ServiceRequest { request, .. }), Message::Ruling { is_granted }) => {
-                match (request, self.workers.get(&key.worker)) {
-                    (Request::Subject(subject), Some((worker, _))) if is_granted => {
-                        worker.mailbox.post(Notice::Granted(key.peer, *subject))
+            (Some(pending), Message::ServiceReply { is_granted }) => {
+                match pending.request {
+                    Request::Subject(subject) if is_granted => {
+                        pairs.notify(key.worker, Notice::Granted(key.peer, subject))
                     }
-                    (Request::Subject(_), _) => {}
-                    // The peer has the remainder, or has ended the session.
-                    (Request::Remainder { .. }, _) => _ = self.departures.remove(&key),
+                    Request::Subject(_) => {}
+                    Request::Remainder { .. } => is_for_remainder = true,
                 }
-                self.drop_service_request(key);
+                self.cancel(key, pairs);
             }
-            _ => self.lose_service_request(key, conn),
+            _ => self.lose(key, conn, pairs),
         }
+        is_for_remainder
     }
 
     /// How much of a pair's request has yet to reach the peer's host, if it is on its way.
-    pub(super) fn unsent_of_service_request(&mut self, key: PairKey) -> Option<usize> {
-        let conn = self.service_requests.get(&key)?.chosen?;
-        Some(self.conns.get(conn).ok()?.channel.unsent())
+    pub fn unsent(&self, key: PairKey, pairs: &mut Pairs) -> Option<usize> {
+        Some(pairs.conns.get(self.0.get(&key)?.chosen?).ok()?.channel.unsent())
     }
 
-    pub(super) fn drop_service_request(&mut self, key: PairKey) {
-        let conns = self
-            .service_requests
-            .remove(&key)
-            .into_iter()
-            .flat_map(|request_service| request_service.conns);
-        conns.for_each(|conn| self.conns.close(conn));
+    pub fn cancel(&mut self, key: PairKey, pairs: &mut Pairs) {
+        if let Some(pending) = self.0.remove(&key) {
+            pending.conns.into_iter().for_each(|conn| pairs.conns.close(conn));
+        }
     }
 
-    /// Answers a peer's service request to a worker of this context.
-    pub(in crate::cm) fn rule(&mut self, conn: ConnId, to: PeerId, subject: u64) {
-        let hooks = self.workers.get(&to).and_then(|(worker, _)| worker.hooks.as_ref());
-        let is_granted = hooks.is_some_and(|hooks| hooks.cancel_disconnect(subject));
-        self.conns.send(conn, &Message::Ruling { is_granted });
-        self.conns.close(conn);
+    pub fn remove_worker(&mut self, worker: PeerId) {
+        self.0.retain(|key, _| key.worker != worker);
     }
 }

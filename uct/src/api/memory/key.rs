@@ -1,0 +1,311 @@
+//! A peer's region as its key describes it, and access to it through a mapping.
+//!
+//! The bytes of a key are not trusted. A mapped key is compared with the label that the owner
+//! wrote, and every access stays inside the mapping.
+
+use std::os::fd::BorrowedFd;
+use std::sync::atomic::Ordering;
+
+use ucs::{Error, Result, Status};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::label::Label;
+use super::{Access, Mapping, PAGE_ALIGN, Rkeys};
+use crate::api::{Atomic, Posted, Width};
+
+const MAGIC: [u8; 4] = *b"rkey";
+const VERSION: u8 = 2;
+const NOT_ALLOCATED: u64 = u64::MAX;
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct Packed {
+    magic: [u8; 4],
+    version: u8,
+    access: u8,
+    packed_len: u16,
+    id: u64,
+    address: u64,
+    len: u64,
+    arena_offset: u64,
+    pub adapters: Rkeys,
+}
+
+impl Packed {
+    pub fn new(id: u64, memory: *mut [u8], access: Access, arena_offset: Option<u64>) -> Self {
+        Self {
+            magic: MAGIC,
+            version: VERSION,
+            access: access as u8,
+            packed_len: size_of::<Self>() as u16,
+            id,
+            address: memory.addr() as u64,
+            len: memory.len() as u64,
+            arena_offset: arena_offset.unwrap_or(NOT_ALLOCATED),
+            adapters: Rkeys::default(),
+        }
+    }
+}
+
+/// The right to access a region of a peer.
+pub struct RemoteKey {
+    id: u64,
+    address: u64,
+    len: u64,
+    access: Access,
+    /// What this CPU may do atomically with a 64-bit word: nothing if an adapter executes that.
+    wide_access: Access,
+    pub(super) arena_offset: u64,
+    mapping: Option<Mapping>,
+    adapters: Rkeys,
+}
+
+/// The output leaves out the id and the rkeys, which are credentials.
+impl std::fmt::Debug for RemoteKey {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("RemoteKey")
+            .field("range", &self.range())
+            .field("access", &self.access())
+            .field("is_mapped", &self.is_mapped())
+            .finish_non_exhaustive()
+    }
+}
+
+impl RemoteKey {
+    /// The length of a packed key, in bytes.
+    #[doc(hidden)]
+    pub const PACKED_LEN: usize = size_of::<Packed>();
+
+    /// Reads a key from the start of `bytes`.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        let invalid =
+            |why| Error::new(Status::InvalidParam, format!("cannot use the remote key: {why}"));
+        let (packed, _) =
+            Packed::read_from_prefix(bytes).map_err(|_| invalid("it is cut short"))?;
+        let Packed { id, address, len, arena_offset, adapters, .. } = packed;
+        if packed.magic != MAGIC {
+            return Err(invalid("it was not made by rucx"));
+        }
+        if packed.version != VERSION {
+            return Err(invalid("another release of rucx made it"));
+        }
+        match Access::from_bits(packed.access.into()) {
+            Some(access) if id != 0 && address.checked_add(len).is_some() => {
+                let wide_access = if adapters.excludes_cpu() { Access::None } else { access };
+                Ok(Self {
+                    id,
+                    address,
+                    len,
+                    access,
+                    wide_access,
+                    arena_offset,
+                    mapping: None,
+                    adapters,
+                })
+            }
+            _ => Err(invalid("it is damaged")),
+        }
+    }
+
+    /// A key for all that the rkeys allow in a range, such as one that the peer has
+    /// [exposed](crate::Lane::expose).
+    #[doc(hidden)]
+    pub fn of_adapters(adapters: Rkeys, address: u64, len: usize) -> Self {
+        let (len, access) = ((len as u64).min(u64::MAX - address), Access::ReadWrite);
+        Self {
+            id: 0,
+            address,
+            len,
+            access,
+            wide_access: Access::None,
+            arena_offset: NOT_ALLOCATED,
+            mapping: None,
+            adapters,
+        }
+    }
+
+    /// The same key under the [id](Self::id) of its region.
+    #[inline]
+    #[doc(hidden)]
+    pub fn with_id(self, id: u64) -> Self {
+        Self { id, ..self }
+    }
+
+    /// The rkeys with which this process's adapters access the region.
+    #[inline]
+    #[doc(hidden)]
+    pub fn rkeys(&self) -> &Rkeys {
+        &self.adapters
+    }
+
+    /// Whether a CPU's atomics of this width are atomic with those of the region's other users.
+    #[inline(always)]
+    #[doc(hidden)]
+    pub fn allows_cpu_atomics(&self, width: Width) -> bool {
+        self.atomic_access(width) == Access::ReadWrite
+    }
+
+    #[inline(always)]
+    fn atomic_access(&self, width: Width) -> Access {
+        if width == Width::U64 { self.wide_access } else { self.access }
+    }
+
+    /// The [id](super::Region::id) of the region.
+    #[inline]
+    #[doc(hidden)]
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
+    /// The region's addresses in its owner's process.
+    #[inline]
+    pub fn range(&self) -> std::ops::Range<u64> {
+        self.address..self.address + self.len
+    }
+
+    /// What the owner allows.
+    #[inline]
+    pub fn access(&self) -> Access {
+        self.access
+    }
+
+    /// Whether the owner's context allocated the region, so that a peer on its host can map it.
+    pub fn is_allocated(&self) -> bool {
+        self.arena_offset != NOT_ALLOCATED
+    }
+
+    /// Whether the region is mapped into this process.
+    #[inline(always)]
+    pub fn is_mapped(&self) -> bool {
+        self.mapping.is_some()
+    }
+
+    /// Checks an access against the key's bounds and rights, and returns its offset in the region.
+    #[inline(always)]
+    #[doc(hidden)]
+    pub fn check(&self, address: u64, len: usize, needed: Access) -> Result<usize, Status> {
+        let offset = address.wrapping_sub(self.address);
+        if offset > self.len || len as u64 > self.len - offset {
+            Err(Status::OutOfRange)
+        } else if !self.access.allows(needed) {
+            Err(Status::Rejected)
+        } else {
+            Ok(offset as usize)
+        }
+    }
+
+    /// Where a range of a mapped and live region is in this process, for as long as the key lives.
+    #[inline(always)]
+    #[doc(hidden)]
+    pub fn locate(&self, address: u64, len: usize, needed: Access) -> Result<*mut u8, Status> {
+        let mapping = self.mapping.as_ref().ok_or(Status::Unsupported)?;
+        let offset = self.check(address, len, needed)?;
+        if Label::of(mapping).id.load(Ordering::Acquire) != self.id {
+            return Err(Status::InvalidAddr);
+        }
+        Ok(mapping.start().wrapping_add(PAGE_ALIGN + offset))
+    }
+
+    pub(crate) fn can_be_mapped(&self) -> bool {
+        self.is_allocated() && self.mapping.is_none()
+    }
+
+    /// Maps the region from its owner's arena.
+    pub(crate) fn map(&mut self, arena: BorrowedFd<'_>) -> Result<()> {
+        let unknown = || {
+            Error::new(
+                Status::InvalidAddr,
+                "cannot use the remote key: the peer has no such region",
+            )
+        };
+        let len = (self.len as usize).checked_add(PAGE_ALIGN).ok_or_else(unknown)?;
+        if !self.arena_offset.is_multiple_of(PAGE_ALIGN as u64) {
+            return Err(unknown());
+        }
+        let mapping = Mapping::of_file(arena, self.arena_offset, len)?;
+        let Label { id, address, len, access } = Label::of(&mapping);
+        let label = [id, address, len, access].map(|word| word.load(Ordering::Acquire));
+        if label != [self.id, self.address, self.len, self.access as u64] {
+            return Err(unknown());
+        }
+        self.mapping = Some(mapping);
+        Ok(())
+    }
+
+    /// # Safety
+    /// The source is readable.
+    #[inline(always)]
+    pub(crate) unsafe fn put(&self, source: *const [u8], target: u64) -> Result<Posted, Status> {
+        let target = self.locate(target, source.len(), Access::Write)?;
+        // SAFETY: the target lies in this key's mapping, and `source` is readable, as this function
+        // requires.
+        unsafe { ucs::cpu::copy(source.cast(), target, source.len()) };
+        Ok(Posted::Done)
+    }
+
+    /// # Safety
+    /// The target is writable.
+    #[inline(always)]
+    pub(crate) unsafe fn get(&self, target: *mut [u8], source: u64) -> Result<Posted, Status> {
+        let source = self.locate(source, target.len(), Access::Read)?;
+        // SAFETY: the source lies in this key's mapping, and `target` is writable, as this function
+        // requires.
+        unsafe { ucs::cpu::copy(source, target.cast(), target.len()) };
+        Ok(Posted::Done)
+    }
+
+    /// # Safety
+    /// `result` is writable.
+    #[inline(always)]
+    pub(crate) unsafe fn atomic(
+        &self,
+        atomic: Atomic,
+        target: u64,
+        result: *mut u64,
+    ) -> Result<Posted, Status> {
+        if !self.allows_cpu_atomics(atomic.width) {
+            return Err(if self.access == Access::ReadWrite {
+                Status::Unsupported
+            } else {
+                Status::Rejected
+            });
+        }
+        let word = self.locate(target, atomic.width as usize, Access::None)?;
+        if !word.addr().is_multiple_of(atomic.width as usize) {
+            return Err(Status::InvalidParam);
+        }
+        // SAFETY: the word is aligned and lies in the mapping, and `result` is writable, as this
+        // function requires.
+        unsafe { result.write(atomic.execute(word)) };
+        Ok(Posted::Done)
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::testing::seeded;
+
+    fn near_an_edge() -> impl Strategy<Value = u64> {
+        prop_oneof![0..40u64, u64::MAX - 40..=u64::MAX]
+    }
+
+    proptest! {
+        #![proptest_config(seeded(2000))]
+
+        #[test]
+        fn a_key_admits_exactly_the_ranges_inside_it(
+            [start, len, at, wanted] in prop::array::uniform4(near_an_edge()),
+        ) {
+            let memory = std::ptr::without_provenance_mut(start as usize);
+            let memory = std::ptr::slice_from_raw_parts_mut(memory, len as usize);
+            let key = RemoteKey::from_bytes(Packed::new(1, memory, Access::Read, None).as_bytes());
+            assert_eq!(key.is_ok(), start.checked_add(len).is_some());
+            let Ok(key) = key else { return Ok(()) };
+            let inside = at >= start && at.checked_add(wanted).is_some_and(|end| end <= start + len);
+            assert_eq!(key.check(at, wanted as usize, Access::Read).is_ok(), inside);
+        }
+    }
+}

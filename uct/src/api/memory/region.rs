@@ -1,0 +1,220 @@
+//! A range of this process's memory that peers may access.
+
+use std::os::fd::AsFd;
+use std::sync::RwLock;
+use std::sync::atomic::Ordering;
+
+use ucs::fork::Origin;
+use ucs::rcache::Owned;
+use ucs::{Result, Status};
+use zerocopy::IntoBytes;
+
+use super::file::Placed;
+use super::key::Packed;
+use super::label::Label;
+use super::{Access, Arena, Mapping, MemoryDomain, PAGE_ALIGN, Registered, Rkeys};
+use crate::api::{self, Atomic, Width};
+
+/// Memory that peers may access with its key, until it is dropped.
+pub struct Region {
+    id: u64,
+    memory: *mut [u8],
+    access: Access,
+    /// The mapping and its offset in the arena.
+    allocation: Option<(Mapping, u64)>,
+    /// Lets an allocation stay registered with adapters.
+    owned: Option<Owned>,
+    /// The memory, if the application chose its address.
+    placed: Option<Placed>,
+    keys: Rkeys,
+    /// The registration with the adapters. `None` once it is revoked.
+    registered: RwLock<Option<Registered>>,
+    origin: Origin,
+}
+
+// SAFETY: its raw pointers are only handed out or unmapped, which any thread may do.
+unsafe impl Send for Region {}
+// SAFETY: through a shared reference, only atomics and what is behind the lock change.
+unsafe impl Sync for Region {}
+
+/// The output leaves out the id and the rkeys, which are credentials.
+impl std::fmt::Debug for Region {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Region")
+            .field("memory", &self.memory)
+            .field("access", &self.access)
+            .finish_non_exhaustive()
+    }
+}
+
+impl Region {
+    pub(crate) fn allocate(arena: &Arena, len: usize, access: Access) -> Result<Self> {
+        let (mapping, offset) =
+            arena.extend(len.checked_add(PAGE_ALIGN).ok_or(Status::NoMemory)?)?;
+        let start = mapping.start().wrapping_add(PAGE_ALIGN);
+        let mut region = Self::register(std::ptr::slice_from_raw_parts_mut(start, len), access)?;
+        let label = Label::of(&mapping);
+        label.address.store(start.addr() as u64, Ordering::Relaxed);
+        label.len.store(len as u64, Ordering::Relaxed);
+        label.access.store(access as u64, Ordering::Relaxed);
+        label.id.store(region.id, Ordering::Release);
+        let first = mapping.start().addr();
+        region.owned = Some(Owned::new(first..first + mapping.len()));
+        region.allocation = Some((mapping, offset));
+        Ok(region)
+    }
+
+    /// Allocates at the caller's addresses: from the arena, or else privately.
+    ///
+    /// # Safety
+    /// As for [`Placed::new`].
+    pub(crate) unsafe fn allocate_at(
+        arena: Option<&Arena>,
+        memory: *mut [u8],
+        access: Access,
+    ) -> Result<Self> {
+        let mut region = match arena {
+            Some(arena) => Self::allocate(arena, memory.len(), access)?,
+            None => Self::register(memory, access)?,
+        };
+        let file = arena.and_then(Arena::file);
+        let source = file.as_ref().zip(region.allocation.as_ref());
+        let source = source.map(|(file, (_, offset))| (file.as_fd(), offset + PAGE_ALIGN as u64));
+        // SAFETY: nothing uses the addresses of `memory`, up to the end of their last page, as this
+        // function requires.
+        let placed = unsafe { Placed::new(memory, source) }?;
+        // Nobody has the key yet, so the label may still change.
+        if let Some((mapping, _)) = &region.allocation {
+            Label::of(mapping).address.store(memory.addr() as u64, Ordering::Release);
+        }
+        (region.memory, region.placed) = (placed.memory(), Some(placed));
+        Ok(region)
+    }
+
+    pub(crate) fn register(memory: *mut [u8], access: Access) -> Result<Self> {
+        memory
+            .cast::<u8>()
+            .expose_provenance()
+            .checked_add(memory.len())
+            .ok_or(Status::InvalidAddr)?;
+        let (allocation, owned, placed, keys, registered, origin) = Default::default();
+        Ok(Self {
+            id: api::random()? | 1,
+            memory,
+            access,
+            allocation,
+            owned,
+            placed,
+            keys,
+            registered,
+            origin,
+        })
+    }
+
+    /// Registers the region with a memory domain, so that peers can reach it by RDMA.
+    /// `is_mappable` says whether a peer could map it instead.
+    pub(crate) fn with_domain(mut self, domain: &dyn MemoryDomain, is_mappable: bool) -> Self {
+        // SAFETY: a region's memory allows its access for as long as it lives, and it owns the
+        // result.
+        let registered = unsafe { domain.register(self.memory, self.access, is_mappable) };
+        self.keys =
+            registered.as_ref().map(|registered| registered.exposure.keys).unwrap_or_default();
+        self.registered = registered.into();
+        self
+    }
+
+    /// Whether a CPU's atomics of this width are atomic with those of peers. If not, an adapter
+    /// executes the atomics of this width.
+    #[inline]
+    #[doc(hidden)]
+    pub fn allows_cpu_atomics(&self, width: Width) -> bool {
+        width != Width::U64 || !self.keys.excludes_cpu()
+    }
+
+    /// Applies an atomic to a word of the region, on the CPU or else through an adapter, and
+    /// returns the old value.
+    ///
+    /// # Safety
+    /// The word is aligned and lies in the region, which allows writing.
+    #[inline]
+    #[doc(hidden)]
+    pub unsafe fn execute(&self, atomic: Atomic, word: *mut u8) -> Result<u64> {
+        if self.allows_cpu_atomics(atomic.width) {
+            // SAFETY: `word` is aligned and lies in this writable region, as this function
+            // requires, and CPU atomics of this width are atomic with those of peers.
+            return Ok(unsafe { atomic.execute(word) });
+        }
+        let registered = self.registered.read().unwrap_or_else(|poisoned| poisoned.into_inner());
+        let executor = registered.as_ref().and_then(|registered| registered.executor.as_ref());
+        // SAFETY: `word` is aligned and lies in this writable region, as this function requires,
+        // and `self.keys` are the region's rkeys.
+        unsafe { executor.ok_or(Status::InvalidAddr)?.execute(atomic, word, &self.keys) }
+    }
+
+    /// A random number, which no other region has and which only holders of the key know.
+    #[inline]
+    #[doc(hidden)]
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
+    /// The memory. Peers may be writing it, so it must not become a slice.
+    #[inline]
+    pub fn memory(&self) -> *mut [u8] {
+        self.memory
+    }
+
+    /// What peers may do with the region.
+    #[inline]
+    pub fn access(&self) -> Access {
+        self.access
+    }
+
+    /// The process that made the region. The child of a fork shares an allocated region with its
+    /// parent.
+    #[inline]
+    #[doc(hidden)]
+    pub fn origin(&self) -> Origin {
+        self.origin
+    }
+
+    /// Whether the context allocated the region.
+    pub fn is_allocated(&self) -> bool {
+        self.allocation.is_some()
+    }
+
+    /// Makes later accesses through mapped keys and adapters fail, as dropping the region does, and
+    /// keeps the memory.
+    #[doc(hidden)]
+    pub fn revoke(&self) {
+        if self.origin.is_inherited() {
+            return;
+        }
+        *self.registered.write().unwrap_or_else(|poisoned| poisoned.into_inner()) = None;
+        if let Some((mapping, _)) = &self.allocation {
+            Label::of(mapping).id.store(0, Ordering::SeqCst);
+        }
+    }
+
+    /// The key, as bytes for [`RemoteKey::from_bytes`](super::RemoteKey::from_bytes).
+    pub fn key(&self) -> Vec<u8> {
+        let offset = self.allocation.as_ref().map(|&(_, offset)| offset);
+        let mut packed = Packed::new(self.id, self.memory, self.access, offset);
+        packed.adapters = self.keys;
+        packed.as_bytes().to_vec()
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        if self.origin.is_inherited() {
+            // The pages and their registrations are still the parent's.
+            return std::mem::forget((self.owned.take(), std::mem::take(&mut self.registered)));
+        }
+        self.revoke();
+        self.owned = None;
+        if let Some((mapping, _)) = &self.allocation {
+            mapping.discard(0..mapping.len());
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! What workers ask of the service thread, and the queue that carries it.
+
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use socket2::Socket;
+use ucs::event::Signal;
+use ucs::fork::Origin;
+use ucs::sync::lock;
+use ucs::{Error, Result};
+
+use super::ConnId;
+use super::heartbeat::Heartbeat;
+use crate::api::memory::Arena;
+use crate::api::{Address, PeerId, SessionId};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct PairKey {
+    pub worker: PeerId,
+    pub peer: PeerId,
+}
+
+pub(crate) enum Command {
+    Deregister(PeerId),
+    Connect {
+        worker: PeerId,
+        peer: Address,
+    },
+    Release(PairKey, SessionId),
+    Push(PairKey),
+    Borrow(PairKey),
+    ServiceRequest(PairKey, Address, u64),
+    /// `FailOver`, `ProbePeer` and `CancelProbe` name the session by the worker's id for it.
+    FailOver((PairKey, SessionId), Error, bool),
+    ProbePeer((PairKey, SessionId), Duration),
+    CancelProbe((PairKey, SessionId)),
+    /// Accepts connections on a socket: the clients of the named worker, or with `None`, peers that
+    /// have a worker address.
+    Listen(ConnId, Arc<Socket>, Option<PeerId>),
+    Close(ConnId),
+    Call {
+        worker: PeerId,
+        listener: SocketAddr,
+        from: Option<SocketAddr>,
+        call: u64,
+        client_id: u64,
+    },
+    Admit {
+        conn: ConnId,
+        client: PeerId,
+        server: Address,
+    },
+    Reject(ConnId),
+    /// The sockets of these pairs, or of all pairs if `None`, are about to be closed.
+    Leave(Option<Vec<PairKey>>, Heartbeat),
+    Stop,
+}
+
+/// What workers share with the running thread.
+pub(crate) struct Inbox {
+    commands: Mutex<Vec<Command>>,
+    pub(super) signal: Signal,
+    pub(super) arena: Arc<Arena>,
+    last_id: AtomicU64,
+    has_stopped: AtomicBool,
+    pub(super) origin: Origin,
+}
+
+impl Inbox {
+    pub(super) fn new(arena: Arc<Arena>) -> Result<Self> {
+        let (commands, last_id, has_stopped, origin) = Default::default();
+        Ok(Self { commands, signal: Signal::new()?, arena, last_id, has_stopped, origin })
+    }
+
+    pub(super) fn stop(&self) {
+        self.has_stopped.store(true, Ordering::Relaxed);
+        self.send(Command::Stop);
+    }
+
+    pub(super) fn send(&self, command: Command) {
+        if self.origin.is_inherited() {
+            // The thread is not in this process, and may have held the lock at the fork.
+            return std::mem::forget(command);
+        }
+        lock(&self.commands).push(command);
+        self.signal.raise();
+    }
+
+    /// Swaps the queued commands for an empty list, whose capacity spares the next sender an
+    /// allocation.
+    pub(super) fn take(&self, empty: &mut Vec<Command>) {
+        self.signal.clear();
+        empty.shrink_to(super::USUAL_BURST);
+        std::mem::swap(&mut *lock(&self.commands), empty);
+    }
+
+    /// Whether the thread was told to stop. A listener keeps the inbox for longer than that.
+    pub(super) fn has_stopped(&self) -> bool {
+        self.has_stopped.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn new_id(&self) -> ConnId {
+        self.last_id.fetch_add(1, Ordering::Relaxed) + 1
+    }
+}

@@ -1,0 +1,208 @@
+//! The receiving sides of all transports in one worker, and the new lanes that they adopt.
+
+use std::any::Any;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+
+use ucs::{Result, Status};
+
+use super::lane::{AnyLane, Lane};
+use crate::api::{Interface, PeerId, Rest, SessionId, Sink, Token};
+use crate::cm::{self, NewLane};
+use crate::session::{self, Takeover};
+use crate::transport::ib::mlx5::{Direct, Dynamic};
+use crate::transport::ib::rc;
+use crate::transport::ib::verbs::Portable;
+use crate::transport::{cma, loopback, shm, tcp};
+
+/// The interfaces of one worker.
+#[derive(Default)]
+pub(crate) struct Interfaces {
+    pub(super) loopback: Option<loopback::Interface>,
+    pub(super) shm: Option<shm::Interface>,
+    /// The streams over control connections: the lanes of `tcp`, and those that have taken over from
+    /// RDMA.
+    pub(super) tcp: Option<session::Interface>,
+    pub(super) dc_mlx5: Option<Box<rc::Interface<Dynamic>>>,
+    pub(super) rc_mlx5: Option<Box<rc::Interface<Direct>>>,
+    pub(super) rc_verbs: Option<Box<rc::Interface<Portable>>>,
+    /// An interface that crosses the network is in use. Until one is, those interfaces cost each
+    /// progress only the test of this flag.
+    uses_network: bool,
+}
+
+/// Runs a block for each RDMA interface that is open.
+macro_rules! each_adapter {
+    ($interfaces:expr, $name:ident => $body:expr) => {
+        if let Some($name) = &mut $interfaces.dc_mlx5 {
+            $body;
+        }
+        if let Some($name) = &mut $interfaces.rc_mlx5 {
+            $body;
+        }
+        if let Some($name) = &mut $interfaces.rc_verbs {
+            $body;
+        }
+    };
+}
+
+/// Runs a block for each interface that is open.
+macro_rules! each {
+    ($interfaces:expr, $name:ident => $body:expr) => {
+        if let Some($name) = &mut $interfaces.shm {
+            $body;
+        }
+        if let Some($name) = &mut $interfaces.tcp {
+            $body;
+        }
+        each_adapter!($interfaces, $name => $body);
+        if let Some($name) = &mut $interfaces.loopback {
+            $body;
+        }
+    };
+}
+
+impl Interfaces {
+    /// Gives the receiving half of a lane to its interface, and returns the sending half.
+    pub fn adopt(&mut self, lane: Box<dyn NewLane>, session: &cm::Session) -> Result<Lane> {
+        let lane = self.adopt_any(lane, session).ok_or(Status::Unreachable)??;
+        self.review();
+        Ok(Lane(lane))
+    }
+
+    /// `None` if the lane's interface is not open.
+    fn adopt_any(
+        &mut self,
+        mut lane: Box<dyn Any>,
+        session: &cm::Session,
+    ) -> Option<Result<AnyLane>> {
+        macro_rules! offer_to {
+            ($interface:ident, $wrap:expr) => {
+                lane = match lane.downcast() {
+                    Ok(lane) => {
+                        return Some(self.$interface.as_mut()?.adopt(*lane, session).map($wrap))
+                    }
+                    Err(other) => other,
+                };
+            };
+        }
+        offer_to!(shm, AnyLane::Shm);
+        offer_to!(tcp, |endpoint| AnyLane::Tcp(Box::new(endpoint)));
+        offer_to!(dc_mlx5, AnyLane::DcMlx5);
+        offer_to!(rc_mlx5, AnyLane::RcMlx5);
+        offer_to!(rc_verbs, AnyLane::RcVerbs);
+        lane.downcast::<cma::Endpoint>().ok().map(|endpoint| Ok(AnyLane::Cma(*endpoint)))
+    }
+
+    /// Whether the transport from the worker to itself is open.
+    pub fn has_loopback(&self) -> bool {
+        self.loopback.is_some()
+    }
+
+    fn review(&mut self) {
+        self.uses_network = self.tcp.as_ref().is_some_and(|tcp| tcp.is_in_use());
+        each_adapter!(self, interface => self.uses_network |= interface.is_in_use());
+    }
+
+    /// Whether any interface carries messages to other workers.
+    pub fn carry_messages(&self) -> bool {
+        // An RDMA interface is always opened together with the TCP interface.
+        self.shm.is_some() || self.tcp.is_some()
+    }
+
+    /// Called before the worker is dropped. Starts to flush the RDMA lanes, and returns the peers
+    /// whose hosts lack some of what was sent over TCP.
+    pub fn linger(&mut self) -> Vec<PeerId> {
+        each_adapter!(self, interface => interface.linger());
+        self.tcp.as_mut().map(session::Interface::undelivered).unwrap_or_default()
+    }
+
+    /// The lane from the worker to itself, if that transport is open.
+    pub fn adopt_loopback(&mut self, session: &cm::Session) -> Option<Result<Lane>> {
+        let endpoint = self.loopback.as_mut()?.connect(session);
+        Some(endpoint.map(|endpoint| Lane(AnyLane::Loopback(endpoint))))
+    }
+
+    /// Moves the session's lanes to the control connection that replaces their broken one.
+    pub fn reconnect<H: Sink>(
+        &mut self,
+        session: SessionId,
+        socket: Arc<socket2::Socket>,
+        handler: &mut H,
+    ) {
+        if let Some(tcp) = &mut self.tcp {
+            tcp.reconnect(session, socket, handler);
+        }
+    }
+
+    /// Moves a session's messages from its adapter to the TCP lane that has taken over.
+    pub fn fail_over<H: Sink>(
+        &mut self,
+        session: &cm::Session,
+        lane: Box<dyn Any>,
+        handler: &mut H,
+    ) {
+        let mut parts = self.tcp.as_mut().zip(lane.downcast::<Takeover>().ok());
+        let mut take_over = |token, delivered| {
+            let (tcp, lane) = parts.take().ok_or(Status::Unreachable)?;
+            tcp.take_over(*lane, session, (token, delivered), tcp::default_capabilities())
+        };
+        each_adapter!(self, interface => interface.fail_over(session.id, handler, &mut take_over));
+    }
+
+    pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        let shm = self.shm.as_ref().and_then(Interface::descriptor);
+        let rc_verbs = self.rc_verbs.as_deref().and_then(Interface::descriptor);
+        let rc_mlx5 = self.rc_mlx5.as_deref().and_then(Interface::descriptor);
+        let tcp = self.tcp.as_ref().and_then(Interface::descriptor);
+        let dc_mlx5 = self.dc_mlx5.as_deref().and_then(Interface::descriptor);
+        [shm, tcp, dc_mlx5, rc_mlx5, rc_verbs].into_iter().flatten()
+    }
+}
+
+impl Interface for Interfaces {
+    #[inline(always)]
+    fn progress<H: Sink>(&mut self, handler: &mut H) -> usize {
+        let mut events = 0;
+        if let Some(shm) = &mut self.shm {
+            events += shm.progress(handler);
+        }
+        if self.uses_network {
+            if let Some(tcp) = &mut self.tcp {
+                events += tcp.progress(handler);
+            }
+            each_adapter!(self, interface => if interface.is_in_use() {
+                events += interface.progress(handler);
+            });
+        }
+        if let Some(loopback) = &mut self.loopback {
+            events += loopback.progress(handler);
+        }
+        events
+    }
+
+    fn tick(&mut self) {
+        each!(self, interface => interface.tick());
+        self.review();
+    }
+
+    fn arm(&mut self) -> Rest {
+        let mut rest = Rest::Yes;
+        each!(self, interface => rest = rest.min(interface.arm()));
+        rest
+    }
+
+    fn drain<H: Sink>(&mut self, session: SessionId, handler: &mut H) -> bool {
+        let mut goodbye = false;
+        each!(self, interface => goodbye |= interface.drain(session, handler));
+        goodbye
+    }
+
+    fn close(&mut self, session: SessionId) {
+        each!(self, interface => interface.close(session));
+    }
+
+    fn set_token(&mut self, session: SessionId, token: Token) {
+        each!(self, interface => interface.set_token(session, token));
+    }
+}

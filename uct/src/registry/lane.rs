@@ -1,0 +1,300 @@
+//! The sending side of any transport, as one type.
+
+use std::fmt;
+
+use ucs::{Result, Status};
+
+use crate::api::memory::{Exposure, RemoteKey};
+use crate::api::{
+    Atomic, Capabilities, ControlWords, Costs, Endpoint, MAX_SHORT, Pace, Posted, Rest, Sealed,
+    Slot, Ticket,
+};
+use crate::session;
+use crate::transport::ib::mlx5::{Direct, Dynamic};
+use crate::transport::ib::rc;
+use crate::transport::ib::verbs::Portable;
+use crate::transport::ib::verbs::queues::Backend;
+use crate::transport::{cma, loopback, shm};
+
+/// Every peer pays for the size of the largest variant. With an explicit tag, the test for shm
+/// takes one comparison.
+#[repr(u8)]
+pub(super) enum AnyLane {
+    Shm(shm::Endpoint),
+    Tcp(Box<session::Endpoint>),
+    Cma(cma::Endpoint),
+    Loopback(loopback::Endpoint),
+    RcVerbs(rc::Endpoint<Portable>),
+    RcMlx5(rc::Endpoint<Direct>),
+    DcMlx5(rc::Endpoint<Dynamic>),
+}
+
+/// One transport's path to one peer. Its operations are those of [`Endpoint`].
+pub struct Lane(pub(super) AnyLane);
+
+impl Sealed for Lane {}
+impl Sealed for shm::Endpoint {}
+impl Sealed for session::Endpoint {}
+impl Sealed for cma::Endpoint {}
+impl Sealed for loopback::Endpoint {}
+impl<B: Backend> Sealed for rc::Endpoint<B> {}
+
+macro_rules! dispatch {
+    ($kind:expr, $name:ident => $call:expr) => {
+        match $kind {
+            AnyLane::Shm($name) => $call,
+            AnyLane::Tcp($name) => $call,
+            AnyLane::Cma($name) => $call,
+            AnyLane::Loopback($name) => $call,
+            AnyLane::RcVerbs($name) => $call,
+            AnyLane::RcMlx5($name) => $call,
+            AnyLane::DcMlx5($name) => $call,
+        }
+    };
+}
+
+/// Calls a method that only the RDMA transports have.
+macro_rules! on_adapter {
+    ($kind:expr, $name:ident => $call:expr, else $other:expr) => {
+        match $kind {
+            AnyLane::RcVerbs($name) => $call,
+            AnyLane::RcMlx5($name) => $call,
+            AnyLane::DcMlx5($name) => $call,
+            _ => $other,
+        }
+    };
+}
+
+/// What only some transports offer.
+impl Lane {
+    /// Sends like [`Endpoint::send`] if that takes only a few stores, and otherwise does nothing
+    /// and returns false. A caller that tries this first keeps its own fast path free of calls.
+    #[inline(always)]
+    #[doc(hidden)]
+    pub fn send_inline(&mut self, id: u8, len: usize, pack: impl FnOnce(&mut Slot<'_>)) -> bool {
+        match &mut self.0 {
+            AnyLane::Shm(endpoint) => endpoint.send_inline(id, len, pack),
+            AnyLane::RcMlx5(endpoint) => endpoint.send_inline(id, len, pack),
+            AnyLane::DcMlx5(endpoint) => endpoint.send_inline(id, len, pack),
+            _ => false,
+        }
+    }
+
+    /// Whether [`send_inline`](Self::send_inline) makes no function call on this lane.
+    #[inline(always)]
+    #[doc(hidden)]
+    pub fn is_light(&self) -> bool {
+        matches!(self.0, AnyLane::Shm(_))
+    }
+
+    /// Whether [`send_express`](Self::send_express) makes no function call on this lane, and so
+    /// needs few registers.
+    #[inline(always)]
+    #[doc(hidden)]
+    pub fn is_straight(&self) -> bool {
+        matches!(self.0, AnyLane::RcMlx5(_))
+    }
+
+    /// The longest message of [`send_express`](Self::send_express).
+    #[doc(hidden)]
+    pub const MAX_EXPRESS: usize = MAX_SHORT;
+
+    /// A short send: the usual case of [`send_inline`](Self::send_inline) on a lane that is not
+    /// [light](Self::is_light), without the function call. It may refuse a message that
+    /// `send_inline` would accept.
+    ///
+    /// # Safety
+    /// `len` is at most [`MAX_EXPRESS`](Self::MAX_EXPRESS). This call is not nested in another call
+    /// on the worker or one of its lanes, and `pack` makes no such call.
+    #[inline(always)]
+    #[doc(hidden)]
+    pub unsafe fn send_express(
+        &mut self,
+        id: u8,
+        len: usize,
+        pack: impl FnOnce(&mut Slot<'_>),
+    ) -> bool {
+        // SAFETY: `len` is at most `MAX_EXPRESS`, and neither this call nor `pack` re-enters the
+        // worker or its lanes, as this function requires.
+        unsafe {
+            match &mut self.0 {
+                AnyLane::RcMlx5(endpoint) => endpoint.send_short_now(id, len, pack),
+                AnyLane::DcMlx5(endpoint) => endpoint.send_short_now(id, len, pack),
+                _ => false,
+            }
+        }
+    }
+
+    /// Lets the peer get from memory, on a lane that reaches what is
+    /// [registered](crate::Rma::Registered).
+    ///
+    /// # Safety
+    /// The memory stays readable for as long as the result lives. Its keys may outlive it, and may
+    /// admit the peer to the neighbouring bytes.
+    #[doc(hidden)]
+    pub unsafe fn expose(&mut self, memory: *const [u8]) -> Result<Exposure, Status> {
+        // SAFETY: `memory` stays readable for as long as the result lives, as this method requires.
+        unsafe {
+            on_adapter!(&mut self.0, lane => lane.expose(memory), else Err(Status::Unsupported))
+        }
+    }
+
+    /// The known cost, beyond the usual [`registration`](Capabilities::registration), of exposing
+    /// this memory if `is_exposed`, and otherwise of using it as the target of a get.
+    #[doc(hidden)]
+    pub fn surcharge(&self, memory: *const [u8], is_exposed: bool) -> Option<Costs> {
+        on_adapter!(&self.0, lane => lane.surcharge(memory, is_exposed), else None)
+    }
+
+    /// On a lane that reaches registered memory, sets the peer's [`revocations`](Self::revocations)
+    /// to `count`. Once this returns, any get of the peer's that has not completed will either fail
+    /// or see that count.
+    #[doc(hidden)]
+    pub fn revoke(&mut self, count: u64) {
+        on_adapter!(&mut self.0, lane => lane.revoke(count), else ())
+    }
+
+    /// The count that the peer has [set](Self::revoke) last, if the lane has one.
+    #[doc(hidden)]
+    pub fn revocations(&self) -> Option<u64> {
+        on_adapter!(&self.0, lane => lane.revocations(), else None)
+    }
+
+    /// A hint that a reply to the peer's last message may follow in a few dozen nanoseconds.
+    #[inline(always)]
+    #[doc(hidden)]
+    pub fn anticipate_reply(&self) {
+        if let AnyLane::Shm(lane) = &self.0 {
+            lane.anticipate_reply();
+        }
+    }
+
+    /// The shared control words, if the lane has shared memory.
+    #[inline]
+    #[doc(hidden)]
+    pub fn control_words(&self) -> Option<ControlWords<'_>> {
+        match &self.0 {
+            AnyLane::Shm(lane) => Some(lane.control_words()),
+            AnyLane::Loopback(lane) => Some(lane.control_words()),
+            _ => None,
+        }
+    }
+}
+
+impl Endpoint for Lane {
+    #[inline]
+    fn capabilities(&self) -> &Capabilities {
+        dispatch!(&self.0, lane => lane.capabilities())
+    }
+
+    #[inline(always)]
+    fn send(
+        &mut self,
+        id: u8,
+        capacity: usize,
+        pace: Pace,
+        pack: impl FnOnce(&mut Slot<'_>),
+    ) -> Result<Posted, Status> {
+        dispatch!(&mut self.0, lane => lane.send(id, capacity, pace, pack))
+    }
+
+    unsafe fn send_zero_copy(
+        &mut self,
+        id: u8,
+        header: &[u8],
+        payload: *const [u8],
+    ) -> Result<Posted, Status> {
+        // SAFETY: `payload` stays readable until completion or the end of the connection, as this
+        // method requires.
+        unsafe { dispatch!(&mut self.0, lane => lane.send_zero_copy(id, header, payload)) }
+    }
+
+    #[inline]
+    unsafe fn put(
+        &mut self,
+        source: *const [u8],
+        target: u64,
+        key: Option<&RemoteKey>,
+    ) -> Result<Posted, Status> {
+        // SAFETY: `source` stays readable until completion, and the target is mapped or exposed for
+        // writing, as this method requires.
+        unsafe { dispatch!(&mut self.0, lane => lane.put(source, target, key)) }
+    }
+
+    #[inline]
+    unsafe fn get(
+        &mut self,
+        target: *mut [u8],
+        source: u64,
+        key: Option<&RemoteKey>,
+    ) -> Result<Posted, Status> {
+        // SAFETY: `target` stays writable and unreferenced until completion, and the source is
+        // mapped or exposed for reading, as this method requires.
+        unsafe { dispatch!(&mut self.0, lane => lane.get(target, source, key)) }
+    }
+
+    #[inline]
+    unsafe fn atomic(
+        &mut self,
+        atomic: Atomic,
+        target: u64,
+        key: &RemoteKey,
+        result: *mut u64,
+    ) -> Result<Posted, Status> {
+        // SAFETY: `result` is aligned and stays writable until completion, and the target is mapped
+        // or exposed for writing, as this method requires.
+        unsafe { dispatch!(&mut self.0, lane => lane.atomic(atomic, target, key, result)) }
+    }
+
+    fn attach(&mut self, key: &mut RemoteKey) -> Result<()> {
+        dispatch!(&mut self.0, lane => lane.attach(key))
+    }
+
+    #[inline]
+    fn fence(&mut self) {
+        dispatch!(&mut self.0, lane => lane.fence())
+    }
+
+    fn flush(&mut self) -> Posted {
+        dispatch!(&mut self.0, lane => lane.flush())
+    }
+
+    #[inline]
+    fn is_complete(&mut self, ticket: Ticket) -> bool {
+        dispatch!(&mut self.0, lane => lane.is_complete(ticket))
+    }
+
+    fn outcome(&mut self, ticket: Ticket) -> Result<(), Status> {
+        dispatch!(&mut self.0, lane => lane.outcome(ticket))
+    }
+
+    #[doc(hidden)]
+    fn detach(&mut self) {
+        dispatch!(&mut self.0, lane => lane.detach())
+    }
+
+    fn arm(&mut self) -> Rest {
+        dispatch!(&mut self.0, lane => lane.arm())
+    }
+
+    #[doc(hidden)]
+    fn trim(&mut self) {
+        dispatch!(&mut self.0, lane => lane.trim())
+    }
+
+    #[doc(hidden)]
+    fn is_alive(&self) -> bool {
+        dispatch!(&self.0, lane => lane.is_alive())
+    }
+
+    #[doc(hidden)]
+    fn replayed(&mut self) -> u64 {
+        dispatch!(&mut self.0, lane => lane.replayed())
+    }
+}
+
+impl fmt::Debug for Lane {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Lane({})", self.capabilities().transport)
+    }
+}

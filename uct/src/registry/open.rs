@@ -1,0 +1,147 @@
+//! Opening the transports that the settings allow, for a context and for each of its workers.
+
+use std::cell::OnceCell;
+use std::sync::Arc;
+
+use ucs::config::{Config, Entry};
+use ucs::{Error, Result, Status};
+
+use super::domains::AnyDomain;
+use super::table::{Devices, NAMES, TRANSPORTS};
+use super::{Interfaces, selection};
+use crate::api::memory::MemoryDomain;
+use crate::api::{Omission, Resource, Rma, TransportSet, lacks_descriptors, warn_unused};
+use crate::cm::{Connectors, EventSource, Network};
+use crate::transport::ib::verbs::{Adapters, kernel_lists_devices};
+
+/// The open transports of a context.
+pub(crate) struct Transports {
+    /// Each domain, with its transport's number.
+    domains: Vec<(u8, Arc<dyn AnyDomain>)>,
+    /// The RDMA devices, or `None` if there are none.
+    adapters: Option<Arc<Adapters>>,
+    shares_memory: bool,
+    omissions: Vec<Omission>,
+}
+
+impl Transports {
+    /// Opens the transports, and finds the IP network that their control connections use. A
+    /// transport that fails to open is left out with a warning.
+    pub fn open(config: &Config) -> Result<(Self, Network)> {
+        let selection: selection::Settings = config.get()?;
+        let allows_device = |device: &str| selection.allows_device(device);
+        let network = Network::discover(config.get()?, NAMES, allows_device)?;
+        let devices = Devices {
+            config,
+            network: &network,
+            allows_transport: &|name| selection.allows_name(name),
+            allows_device: &allows_device,
+            adapters: OnceCell::new(),
+        };
+        let needs_adapter = |number| TransportSet::ADAPTERS.contains(number);
+        let (mut domains, mut deviceless, mut shares_memory) = (Vec::new(), Vec::new(), false);
+        let mut omissions = Vec::new();
+        for (number, transport) in (0..).zip(TRANSPORTS) {
+            if !selection.allows_transport(transport) {
+                continue;
+            }
+            match (transport.open)(&devices).map(|domain| (domain.resources(), domain)) {
+                Ok((resources, _)) if resources.is_empty() => deviceless.push(number),
+                Ok((resources, domain)) => {
+                    shares_memory |= resources[0].capabilities.rma == Rma::Allocated;
+                    domains.push((number, domain));
+                }
+                Err(error) if !needs_adapter(number) && lacks_descriptors(&error) => {
+                    return Err(error);
+                }
+                Err(error) => {
+                    let remedy = "leave it out with UCX_TLS if it is not needed";
+                    omissions.push(Omission::fault(transport.name, error, remedy));
+                }
+            }
+        }
+        omissions.iter().for_each(Omission::log);
+        let adapters = devices.adapters.into_inner().and_then(Result::ok);
+        omissions.extend(adapters.iter().flat_map(|adapters| adapters.omissions.clone()));
+        let adapters = adapters.filter(|found| !found.devices.is_empty());
+        let (rdma, others): (Vec<_>, Vec<_>) =
+            deviceless.into_iter().partition(|&number| needs_adapter(number));
+        for &number in others.iter().filter(|_| adapters.is_none()) {
+            ucs::warn!("{} is not used: {}", NAMES.of(number), network.why_no_device());
+        }
+        // One list of transports often serves machines with adapters and without.
+        if !rdma.is_empty()
+            && selection.names_transports()
+            && !domains.iter().any(|&(number, _)| needs_adapter(number))
+            && !omissions.iter().any(|omission| omission.is_fault)
+            && kernel_lists_devices()
+        {
+            let why = match adapters {
+                Some(_) => "no adapter offers the transports that UCX_TLS names",
+                None => "no RDMA port is both active and allowed by UCX_NET_DEVICES",
+            };
+            Omission::fault("RDMA", why, "ucx_info --doctor tells more").log();
+        }
+        if domains.is_empty() {
+            let chooses = |entry: &&Entry| ["UCX_TLS", "UCX_NET_DEVICES"].contains(&entry.name());
+            let chosen: Vec<_> = config.entries().filter(chooses).map(Entry::assignment).collect();
+            let why = format!(
+                "cannot open any transport: {} select none that works here; add tcp or shm to \
+                 UCX_TLS (ucx_info -d lists what this machine has)",
+                chosen.join(" and ")
+            );
+            return Err(Error::new(Status::NoDevice, why));
+        }
+        Ok((Self { domains, adapters, shares_memory, omissions }, network))
+    }
+
+    pub fn numbers(&self) -> TransportSet {
+        self.domains.iter().map(|&(number, _)| number).collect()
+    }
+
+    pub fn resources(&self) -> Vec<Resource> {
+        self.domains.iter().flat_map(|(_, domain)| domain.resources()).collect()
+    }
+
+    pub fn omissions(&self) -> &[Omission] {
+        &self.omissions
+    }
+
+    /// Whether a transport is open by which peers map allocated regions.
+    pub fn share_memory(&self) -> bool {
+        self.shares_memory
+    }
+
+    pub fn memory_domain(&self) -> Option<&dyn MemoryDomain> {
+        self.adapters.as_deref().map(|adapters| adapters as _)
+    }
+
+    pub fn event_sources(&self) -> Vec<Arc<dyn EventSource>> {
+        let events = self.adapters.iter().flat_map(|adapters| &adapters.events);
+        events.map(|events| events.clone() as _).collect()
+    }
+
+    /// Opens a new worker's interfaces. Returns them with the transports that did open, and the
+    /// connectors of those.
+    pub fn open_interfaces(&self, wakeup: bool) -> Result<(Interfaces, TransportSet, Connectors)> {
+        let (mut interfaces, mut connectors) = (Interfaces::default(), Vec::new());
+        let (mut opened, mut failures) = (Vec::new(), Vec::new());
+        for &(number, ref domain) in &self.domains {
+            match domain.open(&mut interfaces, wakeup) {
+                Ok(connector) => {
+                    connectors.extend(connector.map(|connector| (number, connector)));
+                    opened.push(number);
+                }
+                Err(error) if lacks_descriptors(&error) => return Err(error),
+                Err(error) => failures.push((number, error)),
+            }
+        }
+        for (number, error) in failures {
+            if !interfaces.carry_messages() {
+                return Err(error);
+            }
+            warn_unused(NAMES.of(number), "by this worker", &error);
+        }
+        Ok((interfaces, TransportSet::from_iter(opened), connectors))
+    }
+}

@@ -1,0 +1,241 @@
+//! The sending half of a TCP lane: when to write, and when to refuse.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+
+use ucs::Status;
+use ucs::sync::Owner;
+
+use super::frame::{Control, Frame, HEADER, MAX_MESSAGE, MAX_ZERO_COPY};
+use super::sender::Sender;
+use crate::api::{self, Milestone};
+use crate::cm::Session;
+use crate::{Capabilities, Pace, Posted, Rest, Slot, Ticket};
+
+/// A burst is written whenever this much of it has gathered.
+const WRITE_BATCH: u64 = 128 << 10;
+/// Past this backlog, sends are refused.
+const MAX_BACKLOG: usize = 256 << 10;
+/// An idle lane asks its peer for an acknowledgement only if it keeps more bytes than this.
+const KEPT_WHEN_IDLE: usize = 512;
+
+/// What a lane's two halves share.
+pub(super) struct Shared {
+    pub sender: RefCell<Owner<Sender>>,
+    /// The lane has sent since the last progress or has a backlog, and is on the interface's list.
+    pub active: Cell<bool>,
+    pub session: Session,
+}
+
+/// The lanes that the next progress must write for.
+pub(super) type ActiveLanes = Rc<RefCell<Vec<Rc<Shared>>>>;
+
+impl Shared {
+    #[inline(always)]
+    pub fn with<T>(&self, action: impl FnOnce(&mut Sender) -> T) -> T {
+        action(&mut self.sender.borrow_mut().lock())
+    }
+
+    #[inline(always)]
+    pub fn activate(self: &Rc<Self>, lanes: &ActiveLanes) {
+        if !self.active.replace(true) {
+            lanes.borrow_mut().push(self.clone());
+        }
+    }
+}
+
+pub(crate) struct Endpoint {
+    shared: Rc<Shared>,
+    active_lanes: ActiveLanes,
+    capabilities: Capabilities,
+    /// The most copied bytes that may wait for their acknowledgement.
+    window: usize,
+    /// The start and the cursor of the log when a send was last refused.
+    refused_at: Option<(u64, u64)>,
+    /// The messages that the last flush waits for.
+    flushing: u64,
+    messages_at_trim: u64,
+    /// `trim` has asked the peer to acknowledge the messages counted in `messages_at_trim`.
+    has_asked: bool,
+}
+
+impl Endpoint {
+    pub(super) fn new(
+        shared: Rc<Shared>,
+        active_lanes: ActiveLanes,
+        capabilities: Capabilities,
+        window: usize,
+    ) -> Self {
+        let (refused_at, flushing, messages_at_trim, has_asked) = Default::default();
+        Self {
+            shared,
+            active_lanes,
+            capabilities,
+            window,
+            refused_at,
+            flushing,
+            messages_at_trim,
+            has_asked,
+        }
+    }
+
+    /// Has the next progress write the lane's backlog.
+    pub(super) fn activate(&self) {
+        self.shared.activate(&self.active_lanes);
+    }
+
+    /// Appends a message if there is room, and writes if it is time to.
+    #[inline(always)]
+    fn post(
+        &mut self,
+        pace: Pace,
+        append: impl FnOnce(&mut Sender),
+    ) -> Result<(u64, bool), Status> {
+        let in_burst = pace == Pace::Burst && self.shared.active.get();
+        let posted = self.shared.with(|sender| {
+            let is_full =
+                sender.log.backlog() >= MAX_BACKLOG || sender.log.retained() >= self.window;
+            let must_wait =
+                pace == Pace::NowOrNever && (sender.socket.is_none() || !sender.write());
+            if is_full || must_wait || sender.is_closed() {
+                self.refused_at = Some((sender.log.start, sender.log.cursor));
+                return Err(Status::NoResource);
+            }
+            append(sender);
+            let end = sender.log.end;
+            Ok((end, (!in_burst || end - sender.tried >= WRITE_BATCH) && sender.write()))
+        });
+        self.shared.activate(&self.active_lanes);
+        posted
+    }
+}
+
+impl api::Endpoint for Endpoint {
+    #[inline]
+    fn capabilities(&self) -> &Capabilities {
+        &self.capabilities
+    }
+
+    #[inline]
+    fn send(
+        &mut self,
+        id: u8,
+        capacity: usize,
+        pace: Pace,
+        pack: impl FnOnce(&mut Slot<'_>),
+    ) -> Result<Posted, Status> {
+        if capacity > MAX_MESSAGE {
+            return Err(Status::InvalidParam);
+        }
+        // SAFETY: the log gives room for the header and the capacity, and all that is counted is
+        // written.
+        let append = |sender: &mut Sender| unsafe {
+            sender.log.append(HEADER + capacity, true, |frame| {
+                let len = Slot::fill(frame.add(HEADER), capacity, pack);
+                frame.cast::<[u8; HEADER]>().write(Frame::Message { id, len }.encode());
+                HEADER + len
+            });
+        };
+        match self.post(pace, append)? {
+            (_, true) => Ok(Posted::Done),
+            (_, false) if pace == Pace::NowOrNever => {
+                self.shared.session.hand_over();
+                Ok(Posted::Done)
+            }
+            (end, false) => Ok(Milestone::Written(end).into()),
+        }
+    }
+
+    unsafe fn send_zero_copy(
+        &mut self,
+        id: u8,
+        header: &[u8],
+        payload: *const [u8],
+    ) -> Result<Posted, Status> {
+        if header.len() > Capabilities::MAX_ZERO_COPY_HEADER || payload.len() > MAX_ZERO_COPY {
+            return Err(Status::InvalidParam);
+        }
+        let frame = Frame::Direct { id, header_len: header.len(), len: payload.len() };
+        let (end, _) = self.post(Pace::Burst, |sender| {
+            sender.log.append_bytes(&[&frame.encode(), header], true);
+            // SAFETY: the caller keeps the payload until the log has released it.
+            unsafe { sender.log.borrow(payload) };
+        })?;
+        Ok(Milestone::Released(end).into())
+    }
+
+    fn flush(&mut self) -> Posted {
+        let pending = self.shared.with(|sender| {
+            sender.write();
+            if sender.is_delivered() {
+                return None;
+            }
+            // The peer's worker usually acknowledges sooner than its kernel, which delays its TCP
+            // acknowledgements.
+            sender.control(Control::AckRequest, 0);
+            sender.write();
+            Some(sender.log.messages)
+        });
+        let Some(messages) = pending else { return Posted::Done };
+        self.flushing = messages;
+        self.activate();
+        Milestone::Delivered(messages).into()
+    }
+
+    #[inline]
+    fn is_complete(&mut self, ticket: Ticket) -> bool {
+        self.shared.with(|sender| match ticket.into() {
+            Milestone::Written(end) => sender.log.written >= end,
+            Milestone::Released(end) => sender.log.start >= end,
+            Milestone::Delivered(messages) => {
+                let delivered = sender.log.acknowledged >= messages || sender.is_delivered();
+                if delivered && messages == self.flushing {
+                    self.flushing = 0;
+                }
+                delivered
+            }
+            Milestone::Accessed(_) => true,
+        })
+    }
+
+    fn detach(&mut self) {
+        self.shared.with(|sender| sender.log.detach());
+    }
+
+    fn arm(&mut self) -> Rest {
+        let now = self.shared.with(|sender| (sender.log.start, sender.log.cursor));
+        if self.refused_at.take_if(|&mut then| then != now).is_some() {
+            Rest::No
+        } else if self.flushing != 0 {
+            // No event says that the peer's kernel has acknowledged.
+            Rest::Briefly
+        } else {
+            Rest::Yes
+        }
+    }
+
+    fn trim(&mut self) {
+        let has_backlog = self.shared.with(|sender| {
+            let messages = sender.log.messages;
+            if std::mem::replace(&mut self.messages_at_trim, messages) != messages {
+                self.has_asked = false;
+                return false;
+            }
+            // The peer acknowledges by itself only after a whole batch, which may never come.
+            let asks = sender.log.retained() > KEPT_WHEN_IDLE
+                && !std::mem::replace(&mut self.has_asked, true);
+            if asks {
+                sender.control(Control::AckRequest, 0);
+            }
+            sender.log.shrink();
+            asks && !sender.write()
+        });
+        if has_backlog {
+            self.activate();
+        }
+    }
+
+    fn replayed(&mut self) -> u64 {
+        self.shared.with(|sender| sender.replayed)
+    }
+}

@@ -1,0 +1,146 @@
+//! Checks any bytes on a lane's socket: what is delivered does not depend on how they are cut into
+//! reads, and nothing is written outside the buffer that the handler gave. The same holds for a
+//! backup lane, which must also leave all bytes that follow a `Restart` to the worker.
+
+use std::io::Write;
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+
+use socket2::Socket;
+
+use super::backup_lane::{BackupLane, Primary, Replay};
+use super::frame::{Control, Frame, HEADER};
+use super::receiver::{Read, Receiver};
+use crate::cm::{Backup, BackupEvent, Repair, Session};
+use crate::{Connection, Flow, Handler, Payload, PeerId, Target, Token};
+
+/// Longer zero-copy messages are discarded.
+const ROOM: usize = 512;
+const UNTOUCHED: u8 = 0xa5;
+
+struct Transcript {
+    messages: Vec<(u8, Vec<u8>)>,
+    place: [u8; 2 * ROOM],
+}
+
+impl Handler for Transcript {
+    fn connected(&mut self, _: Connection) -> Token {
+        unreachable!()
+    }
+
+    fn disconnected(&mut self, _: PeerId, _: ucs::Result<()>) {
+        unreachable!()
+    }
+
+    fn message(&mut self, _: Token, id: u8, payload: Payload<'_>) -> Flow {
+        self.messages.push((id, payload.to_vec()));
+        if id.is_multiple_of(2) { Flow::Continue } else { Flow::Pause }
+    }
+
+    fn place(&mut self, _: Token, _: u8, _: Payload<'_>, len: usize) -> Option<Target<'_>> {
+        assert!(self.place[len.min(ROOM)..].iter().all(|&byte| byte == UNTOUCHED));
+        Some(self.place[..len.min(ROOM)].as_mut().into())
+    }
+
+    fn placed(&mut self, _: Token, id: u8, header: Payload<'_>, len: usize) {
+        let (payload, rest) = self.place.split_at(if len <= ROOM { len } else { 0 });
+        assert!(rest.iter().all(|&byte| byte == UNTOUCHED));
+        self.messages.push((id, [&header.to_vec(), payload].concat()));
+        self.place.fill(UNTOUCHED);
+    }
+}
+
+/// The messages, and whether the framing held to the end.
+fn receive(bytes: &[u8], piece: usize) -> (Vec<(u8, Vec<u8>)>, bool) {
+    let (mut theirs, ours) = UnixStream::pair().unwrap();
+    ours.set_nonblocking(true).unwrap();
+    let mut transcript = Transcript { messages: Vec::new(), place: [UNTOUCHED; _] };
+    let (mut receiver, mut spare) = (Receiver::default(), Vec::new());
+    for piece in bytes.chunks(piece) {
+        theirs.write_all(piece).unwrap();
+        while receiver.paused
+            || receiver.read(ours.as_raw_fd(), &mut spare, &mut transcript) == Read::Bytes
+        {
+            if receiver.deliver(&mut transcript).is_err() {
+                return (transcript.messages, false);
+            }
+            receiver.return_buffer(&mut spare);
+        }
+    }
+    assert_eq!(receiver.messages, transcript.messages.len() as u64);
+    (transcript.messages, true)
+}
+
+/// An RDMA lane that has sent nothing.
+struct Idle;
+
+impl Primary for Idle {
+    const NEEDS_CONNECTION: bool = true;
+
+    fn begin(&self, _: &Session, _: bool) {}
+
+    fn set_socket(&self, _: Option<Arc<Socket>>) {}
+
+    fn handle_goodbye(&self, _: u64) {}
+
+    fn leave(&self) -> crate::cm::Delivery {
+        crate::cm::Delivery::Complete
+    }
+
+    fn take_replay(&self) -> Option<Replay> {
+        Some(Replay::after(0))
+    }
+}
+
+fn stand_by(bytes: &[u8], piece: usize) {
+    let (mut theirs, ours) = UnixStream::pair().unwrap();
+    ours.set_nonblocking(true).unwrap();
+    let (mut backup_lane, mut written) = (BackupLane::new(Idle), 0);
+    backup_lane.resume(Arc::new(ours.into())).unwrap();
+    let heard = bytes.chunks(piece).find_map(|piece| {
+        theirs.write_all(piece).unwrap();
+        written += piece.len();
+        Some(backup_lane.next_event()).filter(|heard| !matches!(heard, BackupEvent::Nothing))
+    });
+    let frames = bytes.as_chunks::<{ 2 * HEADER }>().0.iter();
+    let frames = frames.map(|frame| {
+        let count = u64::from_le_bytes(*frame.last_chunk().unwrap());
+        (Frame::decode(*frame.first_chunk().unwrap()), count)
+    });
+    let decisive =
+        (1..).zip(frames).find(|(_, frame)| frame.0 != Some(Frame::Control(Control::Park)));
+    match (decisive, heard) {
+        (Some((number, (Some(Frame::Control(Control::Restart)), count))), heard) => {
+            let Some(BackupEvent::Takeover(lane)) = heard else {
+                panic!("a restart was not heard")
+            };
+            let mut rest = Vec::new();
+            drop(theirs);
+            // This ends in a reset, since the lane's own restart was never read.
+            _ = std::io::Read::read_to_end(&mut &*lane.socket, &mut rest);
+            assert_eq!((lane.restart, &rest[..]), (count, &bytes[number * 2 * HEADER..written]));
+        }
+        (Some(_), heard) => assert!(matches!(heard, Some(BackupEvent::End(_)))),
+        (None, heard) => assert!(heard.is_none()),
+    }
+}
+
+/// The first byte gives the size of the pieces.
+pub(crate) fn check(bytes: &[u8]) {
+    let Some((&piece, bytes)) = bytes.split_first() else { return };
+    assert_eq!(receive(bytes, usize::from(piece) + 1), receive(bytes, 32 << 10));
+    stand_by(bytes, usize::from(piece) + 1);
+}
+
+pub(crate) fn samples() -> Vec<Vec<u8>> {
+    let short = [&Frame::Message { id: 1, len: 5 }.encode()[..], b"hello"].concat();
+    let direct = Frame::Direct { id: 2, header_len: 8, len: 40 }.encode();
+    let direct = [&direct[..], &[7; 48]].concat();
+    let [ack, restart] = [Control::Ack.encode(3), Control::Restart.encode(1)];
+    let [park, goodbye] = [Control::Park.encode(0), Control::Goodbye.encode(0)];
+    vec![
+        [&[6][..], &short, &direct, &ack, &restart, &direct, &short, &direct].concat(),
+        [&[20][..], &park, &restart, &short, &goodbye].concat(),
+    ]
+}

@@ -1,0 +1,415 @@
+//! The receiving side of TCP: which sockets are read directly, and which are left to the event set.
+//!
+//! Reading a socket finds a message sooner than asking the event set and then reading. So the few
+//! lanes that received data last are *hot*, and are read whenever progress comes by. The event set
+//! is asked about the others, at most every few microseconds while they are quiet.
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::mem::MaybeUninit;
+use std::net::Shutdown;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use socket2::Socket;
+use ucs::event::{EventSet, Interest};
+use ucs::sync::{Owner, Visitor};
+use ucs::time::{self, Ticks};
+use ucs::{Error, Result, Status};
+
+use super::endpoint::{ActiveLanes, Shared};
+use super::frame::Control;
+use super::receiver::{Malformed, Read, Receiver};
+use super::sender::Sender;
+use super::{Endpoint, Takeover};
+use crate::api::Sink;
+use crate::api::{Capabilities, SessionId};
+use crate::cm::{NewLane, Repair, Session};
+use crate::{PeerId, Rest, Token, api};
+
+const MAX_HOT: usize = 2;
+const TICKS_PER_LOAN: u32 = 10;
+/// How long hot sockets are not read once they are empty. A read takes the socket's lock, and the
+/// kernel's delivery of the next packet waits for that.
+const HOT_REST_NANOS: u64 = 400;
+const QUIET_POLL_NANOS: u64 = 3_000;
+
+/// Both halves of a new lane.
+pub(crate) struct Opened {
+    socket: Arc<Socket>,
+    sender: Owner<Sender>,
+    repair: Option<Visitor<Sender>>,
+    capabilities: Capabilities,
+}
+
+impl Opened {
+    pub fn new(socket: Arc<Socket>, capabilities: Capabilities) -> Self {
+        let (sender, repair) = ucs::sync::biased(Sender::new(socket.clone()));
+        Self { socket, sender, repair: Some(repair), capabilities }
+    }
+}
+
+impl NewLane for Opened {
+    fn take_repair(&mut self) -> Option<Box<dyn Repair>> {
+        Some(Box::new(self.repair.take()?))
+    }
+}
+
+/// The receiving half of a lane.
+struct Inbound {
+    /// `None` from the end of one socket until the next.
+    socket: Option<Arc<Socket>>,
+    receiver: Receiver,
+    shared: Rc<Shared>,
+    has_read_since_tick: bool,
+    hot_ticks: u32,
+    /// What the event set reports of the socket.
+    interest: Option<Interest>,
+}
+
+impl Inbound {
+    fn watch(&mut self, events: &EventSet, interest: Option<Interest>) -> Result<()> {
+        let Some(socket) = self.socket.as_ref().filter(|_| self.interest != interest) else {
+            return Ok(());
+        };
+        match interest {
+            Some(interest) => events.watch(&**socket, interest, self.shared.session.id)?,
+            None => events.forget(&**socket),
+        }
+        self.interest = interest;
+        Ok(())
+    }
+
+    /// Like `watch`, but a failure ends the session, whose messages would otherwise go unnoticed.
+    fn must_watch(&mut self, events: &EventSet, interest: Option<Interest>) {
+        if let Err(error) = self.watch(events, interest) {
+            self.shared.session.end(error);
+        }
+    }
+
+    fn drop_socket(&mut self, events: &EventSet) -> Option<Arc<Socket>> {
+        self.must_watch(events, None);
+        self.socket.take()
+    }
+
+    /// Reads and delivers once, and returns whether there was anything.
+    #[inline]
+    fn poll<H: Sink>(&mut self, common: &mut Common, handler: &mut H) -> bool {
+        let Some(socket) = &self.socket else { return false };
+        let receiver = &mut self.receiver;
+        let read = if receiver.paused {
+            Read::Bytes
+        } else {
+            receiver.read(socket.as_raw_fd(), &mut common.spare, handler)
+        };
+        if receiver.has_read_departure(self.shared.session.agreed) {
+            self.shared.with(|sender| sender.peer_is_leaving = true);
+        }
+        let outcome = if read == Read::Bytes { receiver.deliver(handler) } else { Ok(()) };
+        receiver.return_buffer(&mut common.spare);
+        if read == Read::Nothing {
+            return false;
+        }
+        self.has_read_since_tick = true;
+        match outcome.and_then(|()| self.exchange_acks(&common.active)) {
+            Ok(()) if read == Read::Bytes && !self.receiver.goodbye => {}
+            outcome => self.finish(&common.events, outcome.is_err()),
+        }
+        true
+    }
+
+    #[inline]
+    fn exchange_acks(&mut self, active: &ActiveLanes) -> Result<(), Malformed> {
+        if let Some(count) = self.receiver.take_ack() {
+            self.shared.with(|sender| sender.control(Control::Ack, count));
+            self.shared.activate(active);
+        }
+        match self.receiver.peer_has.take() {
+            Some(count) if !self.shared.with(|s| s.is_closed() || s.log.acknowledge(count)) => {
+                Err(Malformed)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    #[cold]
+    fn finish(&mut self, events: &EventSet, malformed: bool) {
+        self.receiver.paused = false;
+        let (socket, session) = (self.drop_socket(events), &self.shared.session);
+        if malformed {
+            self.receiver.forget_departure();
+            session.end(Error::new(
+                Status::IoError,
+                format!("{} sent a malformed frame", session.peer),
+            ));
+        } else if self.receiver.is_complete() || session.has_remainder() {
+            session.end(Status::ConnectionReset.into());
+        } else if let Some(socket) = socket {
+            // The service thread sees the shutdown, and finds out whether the peer is still alive.
+            let _ = socket.shutdown(Shutdown::Both);
+            session.hand_over();
+        }
+    }
+}
+
+struct Common {
+    events: EventSet,
+    active: ActiveLanes,
+    spare: Vec<u8>,
+}
+
+pub(crate) struct Interface {
+    /// The hot lanes. Those past `MAX_HOT` are here only until their buffers hold no whole frame.
+    hot: Vec<Inbound>,
+    quiet: HashMap<SessionId, Inbound>,
+    common: Common,
+    /// When the hot sockets were last read, if all were empty.
+    emptied_at: Option<Ticks>,
+    last_quiet_poll: Ticks,
+    quiet_poll_interval: u64,
+    wakeup: bool,
+    window: usize,
+}
+
+impl Interface {
+    pub fn new(wakeup: bool, window: usize) -> Result<Self> {
+        Ok(Self {
+            hot: Vec::new(),
+            quiet: HashMap::new(),
+            common: Common { events: EventSet::new()?, active: Rc::default(), spare: Vec::new() },
+            emptied_at: None,
+            last_quiet_poll: Ticks::default(),
+            quiet_poll_interval: time::roughly(QUIET_POLL_NANOS),
+            wakeup,
+            window,
+        })
+    }
+
+    pub fn adopt(&mut self, opened: Opened, session: &Session) -> Result<Endpoint> {
+        self.admit(opened, session, Receiver::default())
+    }
+
+    /// Adopts a backup lane that takes over from a lane which has delivered `delivered` messages.
+    pub fn take_over(
+        &mut self,
+        Takeover { socket, sender, restart }: Takeover,
+        session: &Session,
+        (token, delivered): (Token, u64),
+        capabilities: Capabilities,
+    ) -> Result<Endpoint> {
+        let receiver = Receiver::resuming(token, delivered, restart).map_err(|Malformed| {
+            Error::new(
+                Status::IoError,
+                format!("messages of {} were lost in a failover", session.peer),
+            )
+        })?;
+        let mut lane =
+            self.admit(Opened { socket, sender, repair: None, capabilities }, session, receiver)?;
+        let replayed = api::Endpoint::replayed(&mut lane);
+        ucs::info!("{replayed} messages to {} are sent again over tcp", session.peer);
+        lane.activate();
+        Ok(lane)
+    }
+
+    fn admit(&mut self, opened: Opened, session: &Session, receiver: Receiver) -> Result<Endpoint> {
+        let sender = RefCell::new(opened.sender);
+        let shared = Rc::new(Shared { sender, active: Cell::new(false), session: session.clone() });
+        let mut inbound = Inbound {
+            socket: Some(opened.socket),
+            receiver,
+            shared: shared.clone(),
+            has_read_since_tick: false,
+            hot_ticks: 0,
+            interest: None,
+        };
+        inbound.watch(&self.common.events, Some(Interest::Read))?;
+        self.quiet.insert(session.id, inbound);
+        self.last_quiet_poll = Ticks::default();
+        Ok(Endpoint::new(shared, self.common.active.clone(), opened.capabilities, self.window))
+    }
+
+    /// Whether progress has anything to look at.
+    #[inline(always)]
+    pub fn is_in_use(&self) -> bool {
+        !self.hot.is_empty() || !self.quiet.is_empty()
+    }
+
+    pub fn reconnect<H: Sink>(&mut self, session: SessionId, socket: Arc<Socket>, handler: &mut H) {
+        // What a flush has delivered to the old socket is not sent again if the peer exits now.
+        api::Interface::drain(self, session, handler);
+        let Some(mut inbound) = self.take(session) else { return };
+        inbound.drop_socket(&self.common.events);
+        inbound.socket = Some(socket);
+        inbound.receiver.restart();
+        inbound.must_watch(&self.common.events, Some(Interest::Read));
+        inbound.shared.activate(&self.common.active);
+        self.quiet.insert(session, inbound);
+    }
+
+    /// Writes what is waiting, and returns the peers whose hosts do not have all that was sent.
+    pub fn undelivered(&mut self) -> Vec<PeerId> {
+        let mut peers = Vec::new();
+        for lane in self.hot.iter().chain(self.quiet.values()) {
+            let is_delivered = lane.shared.with(|sender| {
+                sender.write();
+                sender.is_delivered()
+            });
+            if !is_delivered {
+                peers.push(lane.shared.session.peer);
+            }
+        }
+        peers
+    }
+
+    fn take(&mut self, session: SessionId) -> Option<Inbound> {
+        let hot = self.hot.iter().position(|inbound| inbound.shared.session.id == session);
+        hot.map(|index| self.hot.remove(index)).or_else(|| self.quiet.remove(&session))
+    }
+
+    fn cool(&mut self, from: usize, selected: impl Fn(&mut Inbound) -> bool) {
+        for mut inbound in
+            self.hot.extract_if(from.., |lane| !lane.receiver.paused && selected(lane))
+        {
+            inbound.must_watch(&self.common.events, Some(Interest::Read));
+            self.quiet.insert(inbound.shared.session.id, inbound);
+        }
+    }
+
+    /// Writes for the lanes that have sent, which ends their bursts. Returns how many of them wrote
+    /// anything.
+    #[inline]
+    fn write_backlogs(&mut self) -> usize {
+        let mut events = 0;
+        self.common.active.borrow_mut().retain(|shared| {
+            let has_backlog = shared.with(|sender| {
+                let before = sender.log.cursor;
+                let has_backlog = !sender.write();
+                events += usize::from(sender.log.cursor != before);
+                has_backlog
+            });
+            shared.active.set(has_backlog);
+            has_backlog
+        });
+        events
+    }
+
+    #[inline(never)]
+    fn serve<H: Sink>(&mut self, handler: &mut H) -> usize {
+        let mut events = self.write_backlogs();
+        if self.emptied_at.is_none_or(|then| then.has_aged(time::roughly(HOT_REST_NANOS))) {
+            let hot = self.hot.iter_mut();
+            let found: usize =
+                hot.map(|lane| usize::from(lane.poll(&mut self.common, handler))).sum();
+            self.emptied_at = (found == 0 && !self.hot.is_empty()).then(Ticks::now);
+            events += found;
+        }
+        if self.hot.len() > MAX_HOT {
+            self.cool(MAX_HOT, |_| true);
+        }
+        if !self.quiet.is_empty() && self.last_quiet_poll.has_aged(self.quiet_poll_interval) {
+            let found = self.poll_quiet(handler);
+            self.last_quiet_poll = if found > 0 { Ticks::default() } else { Ticks::now() };
+            events += found;
+        }
+        if events > 0 {
+            self.write_backlogs();
+        }
+        events
+    }
+
+    fn poll_quiet<H: Sink>(&mut self, handler: &mut H) -> usize {
+        let mut events = 0;
+        for event in self.common.events.wait(Some(Duration::ZERO)).into_iter().flatten() {
+            let Some(inbound) = self.quiet.get_mut(&event.token) else { continue };
+            let found = inbound.poll(&mut self.common, handler);
+            events += usize::from(found);
+            let has_room = self.hot.len() < MAX_HOT;
+            // Out of the event set, a socket spares the kernel a callback for each packet.
+            let interest = (self.wakeup || !found || !has_room).then_some(Interest::Read);
+            inbound.must_watch(&self.common.events, interest);
+            if found && (has_room || inbound.receiver.paused) {
+                self.hot.extend(self.quiet.remove(&event.token));
+                self.emptied_at = None;
+            }
+        }
+        events
+    }
+}
+
+impl api::Interface for Interface {
+    #[inline(always)]
+    fn progress<H: Sink>(&mut self, handler: &mut H) -> usize {
+        if self.is_in_use() { self.serve(handler) } else { 0 }
+    }
+
+    fn tick(&mut self) {
+        self.cool(0, |inbound| !std::mem::take(&mut inbound.has_read_since_tick));
+        for inbound in self.hot.iter_mut().filter(|lane| !self.wakeup && lane.socket.is_some()) {
+            if inbound.hot_ticks.is_multiple_of(TICKS_PER_LOAN) {
+                inbound.shared.session.borrow_socket();
+            }
+            inbound.hot_ticks = inbound.hot_ticks.wrapping_add(1);
+        }
+    }
+
+    fn arm(&mut self) -> Rest {
+        if self.hot.iter().any(|inbound| inbound.receiver.paused) || self.write_backlogs() > 0 {
+            return Rest::No;
+        }
+        (self.emptied_at, self.last_quiet_poll) = (None, Ticks::default());
+        let events = &self.common.events;
+        let interest = |lane: &Inbound| {
+            Some(if lane.shared.active.get() { Interest::ReadWrite } else { Interest::Read })
+        };
+        self.hot.iter_mut().for_each(|inbound| inbound.must_watch(events, interest(inbound)));
+        for shared in self.common.active.borrow().iter() {
+            self.quiet
+                .entry(shared.session.id)
+                .and_modify(|inbound| inbound.must_watch(events, interest(inbound)));
+        }
+        Rest::Yes
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.common.events.as_fd())
+    }
+
+    fn drain<H: Sink>(&mut self, session: SessionId, handler: &mut H) -> bool {
+        let Some(inbound) = self.take(session) else { return false };
+        // The lane stays in a table where `close` finds it, even if the handler panics.
+        let inbound = self.quiet.entry(session).or_insert(inbound);
+        // After this, reads end with what has arrived, even if the peer goes on sending.
+        if let Some(socket) = &inbound.socket {
+            _ = socket.shutdown(Shutdown::Both);
+        }
+        while inbound.poll(&mut self.common, handler) {}
+        if let Some(bytes) = inbound.shared.session.take_remainder() {
+            inbound.receiver.deliver_remainder(bytes, handler);
+            inbound.shared.session.end(Status::ConnectionReset.into());
+        }
+        inbound.receiver.is_complete()
+    }
+
+    fn close(&mut self, session: SessionId) {
+        let Some(mut inbound) = self.take(session) else { return };
+        if self.hot.is_empty() && self.quiet.is_empty() {
+            self.common.spare = Vec::new();
+        }
+        inbound.shared.with(|sender| {
+            sender.control(Control::Goodbye, inbound.shared.session.agreed);
+            sender.write();
+            sender.close();
+        });
+        self.common.active.borrow_mut().retain(|shared| !Rc::ptr_eq(shared, &inbound.shared));
+        if let Some(socket) = inbound.drop_socket(&self.common.events) {
+            // Closing a socket with unread bytes resets it, which could overtake the goodbye.
+            let _ = socket.recv(&mut [MaybeUninit::uninit(); 4096]);
+        }
+    }
+
+    fn set_token(&mut self, session: SessionId, token: Token) {
+        self.quiet.entry(session).and_modify(|inbound| inbound.receiver.token = token);
+    }
+}

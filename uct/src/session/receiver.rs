@@ -1,0 +1,265 @@
+//! Turning a lane's bytes back into messages: counting them, skipping those that a replay repeats,
+//! and reading large payloads straight into their places.
+
+use std::os::fd::RawFd;
+
+use nix::errno::Errno;
+use smallvec::SmallVec;
+
+use super::frame::{Control, Frame, HEADER, MAX_MESSAGE};
+use crate::api::SessionId;
+use crate::api::Sink;
+use crate::{Capabilities, Flow, Payload, Token};
+
+const BUFFER: usize = 256 << 10;
+/// How much is read when nothing suggests that more small frames are coming. Any part of a large
+/// payload that lands in the buffer has to be copied once more.
+const CAUTIOUS_READ: usize = 16 << 10;
+/// How much is read after a large payload: enough for the frames that announce the next one.
+const READ_AFTER_DIRECT: usize = 1 << 10;
+/// The bytes after which an acknowledgement is due.
+const ACK_BATCH: usize = 128 << 10;
+
+const _: () = assert!(2 * (HEADER + MAX_MESSAGE) <= BUFFER);
+
+/// The peer broke the framing.
+pub(super) struct Malformed;
+
+/// The result of one read.
+#[derive(PartialEq, Eq)]
+pub(super) enum Read {
+    Bytes,
+    Nothing,
+    End,
+}
+
+/// A zero-copy message that is arriving.
+struct Direct {
+    id: u8,
+    header: SmallVec<[u8; Capabilities::MAX_ZERO_COPY_HEADER]>,
+    len: usize,
+    arrived: usize,
+}
+
+#[derive(Default)]
+pub(super) struct Receiver {
+    pub token: Token,
+    /// The receive buffer. It is borrowed from the interface for as long as it holds any bytes.
+    buffer: Vec<u8>,
+    /// How many bytes of the buffer have been handled.
+    consumed: usize,
+    direct: Option<Direct>,
+    /// The last read took all that it asked for.
+    streaming: bool,
+    /// The handler paused, so the buffer may hold whole frames.
+    pub paused: bool,
+    pub messages: u64,
+    /// The messages still to come that were delivered from an earlier socket.
+    repeats: u64,
+    unacknowledged_bytes: usize,
+    /// The peer's last acknowledgement, until it is passed on.
+    pub peer_has: Option<u64>,
+    pub goodbye: bool,
+    /// How many messages preceded the peer's last `Leaving`.
+    leaves_after: Option<u64>,
+}
+
+impl Receiver {
+    /// A receiver that takes over from a lane which has delivered `messages` messages. The peer's
+    /// replay starts after its first `restart` messages.
+    pub fn resuming(token: Token, messages: u64, restart: u64) -> Result<Self, Malformed> {
+        let mut this = Self { token, messages, ..Self::default() };
+        this.request_ack();
+        this.handle_control(Control::Restart, restart).map(|()| this)
+    }
+
+    /// Forgets the bytes of the old socket. The peer sends again whatever they were part of.
+    pub fn restart(&mut self) {
+        self.buffer.clear();
+        (self.consumed, self.direct, self.paused) = (0, None, false);
+        // The last acknowledgement may have been lost, and the peer may be waiting for it.
+        self.request_ack();
+    }
+
+    /// Whether an end of the stream at this point is an orderly one.
+    pub fn is_complete(&self) -> bool {
+        self.goodbye || self.leaves_after == Some(self.messages)
+    }
+
+    /// Whether the last bytes read are the value of a `Goodbye` or `Leaving` of this session.
+    #[inline]
+    pub fn has_read_departure(&self, session: SessionId) -> bool {
+        self.buffer.ends_with(&session.to_le_bytes())
+    }
+
+    /// Forgets the peer's `Goodbye` and `Leaving`, because the peer has broken the framing.
+    pub fn forget_departure(&mut self) {
+        (self.goodbye, self.leaves_after) = (false, None);
+    }
+
+    /// Delivers a departing peer's remainder, as if it were the whole stream of a new socket.
+    pub fn deliver_remainder<H: Sink>(&mut self, bytes: Vec<u8>, handler: &mut H) {
+        self.restart();
+        (self.buffer, self.paused) = (bytes, true);
+        while self.paused {
+            if self.deliver(handler).is_err() {
+                self.forget_departure();
+            }
+        }
+        self.restart();
+        self.buffer = Vec::new();
+    }
+
+    fn request_ack(&mut self) {
+        self.unacknowledged_bytes = ACK_BATCH;
+    }
+
+    /// The count to acknowledge, if that is due.
+    #[inline]
+    pub fn take_ack(&mut self) -> Option<u64> {
+        (self.unacknowledged_bytes >= ACK_BATCH).then(|| {
+            self.unacknowledged_bytes = 0;
+            self.messages
+        })
+    }
+
+    /// Where the rest of the zero-copy payload goes, unless it is to be dropped. It may be
+    /// written until the handler is next used.
+    fn place<H: Sink>(&self, handler: &mut H) -> Option<*mut [u8]> {
+        let Direct { id, header, len, arrived } =
+            self.direct.as_ref().filter(|_| self.repeats == 0)?;
+        let memory = handler.place(self.token, *id, header.as_slice().into(), *len)?.memory;
+        let rest = memory.cast::<u8>().wrapping_add(*arrived);
+        (memory.len() >= *len).then(|| std::ptr::slice_from_raw_parts_mut(rest, len - arrived))
+    }
+
+    /// Reads the socket once. The buffer must hold no whole frame.
+    #[inline]
+    pub fn read<H: Sink>(&mut self, fd: RawFd, spare: &mut Vec<u8>, handler: &mut H) -> Read {
+        if self.buffer.capacity() == 0 {
+            self.buffer = std::mem::take(spare);
+            self.buffer.reserve_exact(BUFFER);
+        } else if self.consumed > BUFFER - HEADER - MAX_MESSAGE {
+            self.buffer.drain(..std::mem::take(&mut self.consumed));
+        }
+        let place = self.place(handler);
+        let limit = match (&place, self.streaming || self.direct.is_some()) {
+            (Some(_), _) => READ_AFTER_DIRECT,
+            (None, true) => BUFFER,
+            (None, false) => CAUTIOUS_READ,
+        };
+        let part = |memory: *mut [u8], limit: usize| libc::iovec {
+            iov_base: memory.cast(),
+            iov_len: memory.len().min(limit),
+        };
+        let parts = [
+            part(
+                place.unwrap_or(std::ptr::slice_from_raw_parts_mut(std::ptr::null_mut(), 0)),
+                usize::MAX,
+            ),
+            part(std::ptr::from_mut(self.buffer.spare_capacity_mut()) as *mut [u8], limit),
+        ];
+        let [direct_len, buffer_len] = parts.map(|part| part.iov_len);
+        // SAFETY: both parts may be written, and nothing has used them since.
+        match unsafe { super::syscalls::receive(fd, &parts[usize::from(direct_len == 0)..]) } {
+            Ok(0) => Read::End,
+            Ok(len) => {
+                let (placed, buffered) = (len.min(direct_len), len.saturating_sub(direct_len));
+                if let Some(direct) = &mut self.direct {
+                    direct.arrived += placed;
+                }
+                self.streaming = direct_len == 0 && buffered == buffer_len;
+                // SAFETY: the kernel has written that many bytes of the spare capacity.
+                unsafe { self.buffer.set_len(self.buffer.len() + buffered) };
+                Read::Bytes
+            }
+            Err(Errno::EAGAIN | Errno::EINTR) => Read::Nothing,
+            Err(_) => Read::End,
+        }
+    }
+
+    /// Gives the buffer back if it holds nothing, so that an idle lane has none.
+    #[inline]
+    pub fn return_buffer(&mut self, spare: &mut Vec<u8>) {
+        if self.consumed == self.buffer.len() && self.buffer.capacity() > 0 {
+            self.buffer.clear();
+            (*spare, self.consumed) = (std::mem::take(&mut self.buffer), 0);
+        }
+    }
+
+    /// Delivers the whole frames that were read.
+    #[inline]
+    pub fn deliver<H: Sink>(&mut self, handler: &mut H) -> Result<(), Malformed> {
+        self.paused = false;
+        while !self.paused && (self.direct.is_none() || self.continue_direct(handler)) {
+            let Some((header, rest)) = self.buffer[self.consumed..].split_first_chunk() else {
+                break;
+            };
+            let frame = Frame::decode(*header).ok_or(Malformed)?;
+            let Some(lead) = rest.get(..frame.lead()) else { break };
+            self.consumed += HEADER + lead.len();
+            match frame {
+                Frame::Message { .. } if self.repeats > 0 => self.repeats -= 1,
+                Frame::Message { id, len } => {
+                    self.messages += 1;
+                    self.unacknowledged_bytes += HEADER + len;
+                    self.paused = handler.message(self.token, id, lead.into()) == Flow::Pause
+                        && self.consumed < self.buffer.len();
+                }
+                Frame::Direct { id, len, .. } => {
+                    self.direct = Some(Direct { id, header: lead.into(), len, arrived: 0 });
+                }
+                Frame::Control(control) => {
+                    let value = Payload::from(lead).take_word().ok_or(Malformed)?;
+                    self.handle_control(control, value)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn handle_control(&mut self, control: Control, value: u64) -> Result<(), Malformed> {
+        // The peer keeps these frames too, for as long as a message before them is unacknowledged.
+        self.unacknowledged_bytes += HEADER + size_of_val(&value);
+        match control {
+            Control::Ack => self.peer_has = self.peer_has.max(Some(value)),
+            Control::AckRequest => self.request_ack(),
+            Control::Restart => self.repeats = self.messages.checked_sub(value).ok_or(Malformed)?,
+            Control::Goodbye => self.goodbye = true,
+            Control::Leaving => self.leaves_after = Some(self.messages - self.repeats),
+            Control::Park => {}
+        }
+        Ok(())
+    }
+
+    /// Moves what the buffer holds of the zero-copy payload to its place. Returns whether that was
+    /// the end of it.
+    fn continue_direct<H: Sink>(&mut self, handler: &mut H) -> bool {
+        let Some(Direct { len, arrived, .. }) = self.direct else { return true };
+        let bytes = &self.buffer[self.consumed..];
+        let bytes = &bytes[..bytes.len().min(len - arrived)];
+        if !bytes.is_empty()
+            && let Some(place) = self.place(handler)
+        {
+            // SAFETY: the place has room for the rest of the payload, which these bytes are part
+            // of.
+            unsafe { ucs::cpu::copy(bytes.as_ptr(), place.cast(), bytes.len()) };
+        }
+        let arrived = arrived + bytes.len();
+        self.consumed += bytes.len();
+        if let Some(direct) = &mut self.direct {
+            direct.arrived = arrived;
+        }
+        let Some(Direct { id, header, .. }) = self.direct.take_if(|_| arrived == len) else {
+            return false;
+        };
+        self.request_ack();
+        if self.repeats > 0 {
+            self.repeats -= 1;
+        } else {
+            self.messages += 1;
+            handler.placed(self.token, id, header.as_slice().into(), len);
+        }
+        true
+    }
+}

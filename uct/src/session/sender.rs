@@ -1,0 +1,189 @@
+//! A lane's log with the socket that it is written to.
+//!
+//! The worker owns the sender, behind a biased lock. The service thread takes the lock to move the
+//! sender to a new socket and to write a backlog, so that what was reported sent arrives while the
+//! application computes.
+
+use std::mem::MaybeUninit;
+use std::net::Shutdown;
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+
+use nix::errno::Errno;
+use socket2::Socket;
+use ucs::sync::Visitor;
+use ucs::{Error, Result, Status};
+
+use super::frame::{Control, HEADER};
+use super::log::Log;
+use crate::api::SessionId;
+use crate::cm::{Delivery, Repair, unacknowledged};
+
+const MAX_PARTS: usize = 32;
+
+pub(super) struct Sender {
+    pub log: Log,
+    /// `None` from a failure until the repair.
+    pub socket: Option<Arc<Socket>>,
+    /// The end of the log at the last try to write.
+    pub tried: u64,
+    pub replayed: u64,
+    /// The messages and the end of the log that a departure waits for.
+    leaving_at: Option<(u64, u64)>,
+    closed: bool,
+    /// The peer's `Goodbye` or `Leaving` has been seen.
+    pub peer_is_leaving: bool,
+    /// The last socket, even if it has failed, until its unread bytes have been searched for those.
+    unsearched: Option<Arc<Socket>>,
+}
+
+impl Sender {
+    pub fn new(socket: Arc<Socket>) -> Self {
+        Self {
+            socket: Some(socket.clone()),
+            unsearched: Some(socket),
+            ..Self::resuming(Log::default())
+        }
+    }
+
+    /// A sender that has no socket yet, and whose log holds what another lane left unacknowledged.
+    pub fn resuming(log: Log) -> Self {
+        Self {
+            log,
+            socket: None,
+            tried: 0,
+            replayed: 0,
+            leaving_at: None,
+            closed: false,
+            peer_is_leaving: false,
+            unsearched: None,
+        }
+    }
+
+    pub fn control(&mut self, control: Control, value: u64) {
+        if !self.closed {
+            self.log.append_bytes(&[&control.encode(value)], false);
+        }
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.closed
+    }
+
+    /// Writes as much of the backlog as the socket takes, and returns whether that was all.
+    pub fn write(&mut self) -> bool {
+        self.tried = self.log.end;
+        while self.log.backlog() > 0 {
+            let Some(socket) = &self.socket else { return false };
+            let mut parts = [const { MaybeUninit::<libc::iovec>::uninit() }; MAX_PARTS];
+            let (mut count, mut len) = (0, 0);
+            for (place, part) in parts.iter_mut().zip(self.log.unwritten()) {
+                place.write(libc::iovec { iov_base: part.cast_mut().cast(), iov_len: part.len() });
+                (count, len) = (count + 1, len + part.len());
+            }
+            // SAFETY: `count` parts are initialised, and each is memory that the log holds.
+            match unsafe {
+                super::syscalls::send(socket.as_raw_fd(), parts[..count].assume_init_ref())
+            } {
+                Ok(sent) => {
+                    self.log.advance(sent);
+                    if sent < len {
+                        return false;
+                    }
+                }
+                Err(Errno::EINTR) => {}
+                Err(Errno::EAGAIN) => return false,
+                Err(cause) => self.fail(cause),
+            }
+        }
+        true
+    }
+
+    #[cold]
+    fn fail(&mut self, cause: Errno) {
+        ucs::debug!("cannot write to a peer: {cause}");
+        let Some(socket) = self.socket.take() else { return };
+        // The shutdown makes sure that the service thread notices the failure.
+        let _ = socket.shutdown(Shutdown::Both);
+        if cause == Errno::EFAULT {
+            // Sending it again would fail again. Without its log, the lane cannot be repaired.
+            ucs::error!("cannot send: the buffer is not readable memory");
+            self.close();
+        }
+    }
+
+    /// Whether the peer's host has everything that was sent.
+    pub fn is_delivered(&self) -> bool {
+        !self.closed
+            && (self.log.acknowledged == self.log.messages
+                || self.delivered() == Some(self.log.end))
+    }
+
+    /// The position in the log up to which the peer's host has taken the present socket's bytes.
+    fn delivered(&self) -> Option<u64> {
+        Some(self.log.cursor.saturating_sub(unacknowledged(self.socket.as_ref()?)? as u64))
+    }
+
+    fn leave(&mut self, session: SessionId) -> Delivery {
+        // What another thread sends from now on is not waited for.
+        let (messages, end) = self.leaving_at.unwrap_or((self.log.messages, self.log.end));
+        if self.leaving_at.replace((messages, end)).is_none() {
+            self.control(Control::Leaving, session);
+        }
+        self.write();
+        let delivered = self.delivered();
+        if self.closed || self.log.acknowledged >= messages || delivered >= Some(end) {
+            self.leaving_at = None;
+            return Delivery::Complete;
+        }
+        Delivery::At(delivered.unwrap_or(0))
+    }
+
+    fn has_peer_left(&mut self, session: SessionId) -> bool {
+        let unread = self.unsearched.take().map(|socket| super::syscalls::peek_all(&socket));
+        self.peer_is_leaving |= unread.is_some_and(|bytes| bytes.ends_with(&session.to_le_bytes()));
+        self.peer_is_leaving
+    }
+
+    /// Lets go of the socket and of all the user's memory.
+    pub fn close(&mut self) {
+        self.log.discard();
+        (self.socket, self.tried, self.closed) = (None, self.log.end, true);
+        self.unsearched = None;
+    }
+}
+
+impl Repair for Visitor<Sender> {
+    fn resume(&mut self, socket: Arc<Socket>) -> Result<()> {
+        let closed = || Error::new(Status::ConnectionReset, "the connection is closed");
+        let mut sender = self.lock().filter(|sender| !sender.closed).ok_or_else(closed)?;
+        let before = sender.log.rewind();
+        sender.socket = None;
+        // A new socket always has room for this frame.
+        let restart = Control::Restart.encode(before);
+        if socket.send_with_flags(&restart, libc::MSG_NOSIGNAL).ok() != Some(restart.len()) {
+            return Err(closed());
+        }
+        sender.replayed += sender.log.messages - before;
+        (sender.socket, sender.unsearched) = (Some(socket.clone()), Some(socket));
+        Ok(())
+    }
+
+    fn push(&mut self) -> bool {
+        self.lock().is_some_and(|mut sender| !sender.write() && sender.socket.is_some())
+    }
+
+    fn leave(&mut self, session: SessionId) -> Delivery {
+        self.try_lock().map_or(Delivery::At(0), |mut sender| sender.leave(session))
+    }
+
+    fn has_peer_left(&mut self, session: SessionId) -> bool {
+        self.try_lock().is_some_and(|mut sender| sender.has_peer_left(session))
+    }
+
+    fn remainder(&mut self, limit: usize) -> Option<Vec<u8>> {
+        let sender = self.try_lock()?;
+        let (before, kept) = sender.log.copy(limit - 2 * HEADER)?;
+        Some([&Control::Restart.encode(before)[..], &kept].concat())
+    }
+}

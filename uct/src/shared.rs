@@ -1,0 +1,49 @@
+//! What a context and its workers share.
+
+use std::sync::Arc;
+
+use ucs::Result;
+use ucs::config::Config;
+use ucs::fork::Origin;
+
+use crate::api::memory::Arena;
+use crate::cm::Service;
+use crate::registry::Transports;
+
+#[derive(Clone)]
+pub(crate) struct Shared(Arc<Parts>);
+
+pub(crate) struct Parts {
+    pub service: Service,
+    pub transports: Transports,
+    pub arena: Arc<Arena>,
+    pub origin: Origin,
+}
+
+impl Shared {
+    pub fn new(config: &Config) -> Result<Self> {
+        let (transports, network) = Transports::open(config)?;
+        let (arena, origin) = (Arc::new(Arena::default()), Origin::default());
+        let service =
+            Service::new(network, transports.numbers(), arena.clone(), transports.event_sources());
+        Ok(Self(Arc::new(Parts { service, transports, arena, origin })))
+    }
+}
+
+impl std::ops::Deref for Shared {
+    type Target = Parts;
+
+    fn deref(&self) -> &Parts {
+        &self.0
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        if self.0.origin.is_inherited() {
+            // The context's thread, devices and socket names belong to the parent, and any of its
+            // locks may be held.
+            std::mem::forget(self.0.clone());
+        }
+    }
+}

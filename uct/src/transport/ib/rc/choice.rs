@@ -1,0 +1,125 @@
+//! Which ports and GIDs a new lane's rails take.
+//!
+//! The connecting side offers a rail on each of its best ports, with the GIDs that it could use
+//! there. The other side answers each with its own best matching port and GID. Only then does the
+//! connecting side know which addresses to look up. If its routes to them start from another port
+//! or GID, it makes a second offer that lists those first.
+
+use std::cmp::Reverse;
+
+use super::params::{LaneParams, MAX_ENDS, RailParams};
+use crate::cm::Network;
+use crate::transport::ib::verbs::{End, Fit, MAX_RAILS, Port};
+
+/// A port on which to make a rail.
+pub(super) struct Choice {
+    pub port: Port,
+    pub ends: Vec<End>,
+    /// The indices of the offered rail and GID that this choice answers.
+    pub answers: (usize, usize),
+}
+
+/// A port's ends, each rated by its best fit with any of the peer's ends. The best comes first.
+fn ends_towards(port: &Port, theirs: &[&End], network: &Network) -> Vec<(Option<Fit>, End)> {
+    let routes: Vec<_> = theirs.iter().map(|end| (end, end.route_source())).collect();
+    let rate = |ours: End| {
+        let fits = routes.iter().map(|&(theirs, source)| ours.fit(port, theirs, source, network));
+        (fits.max().flatten(), ours)
+    };
+    let mut ends: Vec<_> = port.gids.iter().map(|gid| rate(End::new(port, gid))).collect();
+    ends.sort_by_key(|&(fit, _)| Reverse(fit));
+    ends
+}
+
+pub(super) struct Chooser<'a> {
+    /// The usable ports, the best first.
+    pub ports: &'a [Port],
+    pub max_rails: usize,
+    pub network: &'a Network,
+}
+
+impl Chooser<'_> {
+    fn ports_up(&self) -> impl Iterator<Item = &Port> {
+        self.ports.iter().filter(|port| !port.is_down())
+    }
+
+    /// The best port that is known to lead to a peer's end.
+    fn port_towards(&self, theirs: &End) -> Option<&Port> {
+        self.ports_up().find(|port| {
+            ends_towards(port, &[theirs], self.network)
+                .iter()
+                .any(|end| end.0 > Some(Fit::Possible))
+        })
+    }
+
+    /// Chooses the ports to offer, given the answer to an earlier offer if there was one.
+    pub fn choose_offer(&self, earlier: Option<&LaneParams>) -> Vec<Choice> {
+        let rails = earlier.map_or(&[][..], LaneParams::rails);
+        let theirs: Vec<_> = rails.iter().filter_map(|rail| rail.ends().first()).collect();
+        let routed = theirs.first().and_then(|theirs| self.port_towards(theirs));
+        let Some(best) = routed.or_else(|| self.ports_up().next()) else { return Vec::new() };
+        let others = self.ports_up().filter(|port| {
+            port.name != best.name
+                && best.is_roce() == port.is_roce()
+                && 2.0 * port.gigabits() > best.gigabits()
+        });
+        let choice = |port: &Port| {
+            let ends = ends_towards(port, &theirs, self.network).into_iter().take(MAX_ENDS);
+            Choice { port: port.clone(), ends: ends.map(|(_, end)| end).collect(), answers: (0, 0) }
+        };
+        [best].into_iter().chain(others).take(self.max_rails.min(MAX_RAILS)).map(choice).collect()
+    }
+
+    /// Whether the answer picked an offered GID other than the one that this side's routes use.
+    pub fn is_off_route(&self, offer: &LaneParams, answer: &LaneParams) -> bool {
+        let is_off = |(index, rail): (usize, &RailParams)| {
+            let offered = offer.rails().get(usize::from(rail.their_rail))?;
+            let (ours, theirs) =
+                (offered.ends().get(usize::from(rail.their_end))?, rail.ends().first()?);
+            let port = self.ports.iter().find(|port| port.is_roce() && ours.is_of(port))?;
+            let ends = ends_towards(port, &[theirs], self.network);
+            let (best, taken) = (ends.first()?.0, ends.iter().find(|(_, end)| end == ours)?.0);
+            let needs_other_port =
+                index == 0 && best <= Some(Fit::Possible) && self.port_towards(theirs).is_some();
+            Some(taken < best || needs_other_port)
+        };
+        answer.rails().iter().enumerate().any(|rail| is_off(rail) == Some(true))
+    }
+
+    pub fn choose_answer(&self, offer: &LaneParams) -> Vec<Choice> {
+        let mut choices: Vec<Choice> = Vec::new();
+        for (rail, offered) in offer.rails().iter().enumerate().take(self.max_rails) {
+            let is_free = |port: &&Port| {
+                !port.is_down() && choices.iter().all(|taken| taken.port.name != port.name)
+            };
+            let mut candidates = Vec::new();
+            for (their_end, theirs) in offered.ends().iter().enumerate() {
+                let source = theirs.route_source();
+                for (order, port) in self.ports.iter().filter(is_free).enumerate() {
+                    for ours in port.gids.iter().map(|gid| End::new(port, gid)) {
+                        let Some(fit) = ours.fit(port, theirs, source, self.network) else {
+                            continue;
+                        };
+                        // Among ports on the peer's subnet the nearest wins, whichever the route
+                        // names.
+                        let rank = (Reverse(fit.min(Fit::SameSubnet)), order, Reverse(fit));
+                        let choice = Choice {
+                            port: port.clone(),
+                            ends: vec![ours],
+                            answers: (rail, their_end),
+                        };
+                        candidates
+                            .extend((rail == 0 || fit > Fit::Possible).then_some((rank, choice)));
+                    }
+                }
+            }
+            choices.extend(
+                candidates.into_iter().min_by_key(|(rank, _)| *rank).map(|(_, choice)| choice),
+            );
+            if choices.is_empty() {
+                break;
+            }
+        }
+        choices
+    }
+}

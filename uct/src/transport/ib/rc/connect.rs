@@ -1,0 +1,334 @@
+//! Agreeing on a lane's queues, on the service threads.
+//!
+//! Each side creates its queue pairs on the ports of its [choice](super::choice), and describes
+//! them to the peer in its [parameters](super::params). Messages use the path of the first rail.
+//! Before the lane is used, the connecting side makes a *trial*: it reads a word through each
+//! queue, so that a path that the network does not carry is never relied on.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use ucs::sync::lock;
+use ucs::{Error, Result, Status};
+use zerocopy::FromZeros;
+
+use super::choice::Choice;
+use super::params::{LaneParams, RailParams};
+use super::prober::{Prober, watch};
+use super::queue::UNCOUNTED;
+use super::queue_pair::{QueuePair, depth};
+use super::receive_port::{BufferClaim, ReceivePort};
+use super::remote::RemoteEnd;
+use super::resources::Resources;
+use super::send_port::Landing;
+use super::shared_lane::{ConnectionIndex, ConnectionTable, SharedLane};
+use crate::api::{self, warn_once};
+use crate::cm::{NewLane, Repair};
+use crate::transport::ib::verbs::queues::{Backend, Segment, Sends, Work};
+use crate::transport::ib::verbs::sys::ibv_qp_cap;
+use crate::transport::ib::verbs::{MAX_RAILS, Path, Port, Qp, with_room};
+
+/// The receiving resources of a lane that has its own queue pair. The queue pair is dropped before
+/// its buffers.
+pub(super) struct Own<B: Backend> {
+    pub receives: Option<B::Receives>,
+    pub qp: Arc<Qp>,
+    _claim: BufferClaim<B>,
+}
+
+/// Both halves of a new lane.
+pub(crate) struct Opened<B: Backend> {
+    /// The queue pair for messages and then those of the rails. A dynamic lane has none.
+    pub(super) queue_pairs: Vec<Box<QueuePair<B>>>,
+    pub(super) own: Option<Box<Own<B>>>,
+    pub(super) receive_port: Arc<ReceivePort<B>>,
+    pub(super) first_packet: u32,
+    /// A bit for each rail that failed its trial.
+    pub(super) silent: u8,
+    pub(super) shared: Arc<SharedLane<B>>,
+    pub(super) repair: Option<Box<dyn Repair>>,
+}
+
+impl<B: Backend> NewLane for Opened<B> {
+    fn take_repair(&mut self) -> Option<Box<dyn Repair>> {
+        self.repair.take()
+    }
+}
+
+/// This side of a rail, before it is connected.
+struct LocalRail<B: Backend> {
+    queue_pair: Option<Box<QueuePair<B>>>,
+    port: Port,
+    params: RailParams,
+}
+
+/// This side of a lane.
+pub(super) struct ProposedLane<B: Backend> {
+    messages: Option<Box<QueuePair<B>>>,
+    local_rails: Vec<LocalRail<B>>,
+    own: Option<Box<Own<B>>>,
+    receive_port: Arc<ReceivePort<B>>,
+    conn_index: ConnectionIndex<B>,
+    /// The first packet sequence number, or `None` on the side that answers.
+    first_packet: Option<u32>,
+}
+
+/// A rail with its path, the peer's parameters for it, and the index of the peer's end.
+type Paired<'a, B> = (LocalRail<B>, Path, &'a RailParams, usize);
+
+fn malformed() -> Error {
+    Error::new(Status::IoError, "the peer's queue pairs do not answer those that were offered")
+}
+
+/// A queue pair that receives into `receive_port`, or one for a rail. A dynamic transport has
+/// none.
+fn queue_pair<B: Backend>(
+    resources: &Resources<B>,
+    port: &Port,
+    receive_port: Option<&ReceivePort<B>>,
+) -> Result<Option<Box<QueuePair<B>>>> {
+    if B::IS_DYNAMIC {
+        return Ok(None);
+    }
+    let (send_port, depth) = (resources.send_port(port)?, depth(port));
+    let srq = receive_port.and_then(|receive_port| Some(&receive_port.shared.as_ref()?.1));
+    let cap = ibv_qp_cap {
+        max_send_wr: depth,
+        max_recv_wr: if srq.is_some() {
+            0
+        } else {
+            receive_port.map_or(1, ReceivePort::buffers_of_a_lane)
+        },
+        max_send_sge: port.device.attributes.max_sge.clamp(1, 2) as u32,
+        max_recv_sge: 1,
+        max_inline_data: resources.settings.inline.0 as u32,
+    };
+    let cqs = [
+        &send_port.completions.cq,
+        receive_port.map_or(&send_port.completions.cq, |receive_port| &receive_port.completions.cq),
+    ];
+    let sends = with_room(|| B::send_queue(&send_port.doorbell, cqs, srq, cap))?;
+    port.prepare(sends.qp())?;
+    Ok(Some(QueuePair::new(sends, depth)))
+}
+
+fn local_rail<B: Backend>(
+    resources: &Resources<B>,
+    Choice { port, ends, answers }: Choice,
+    conn_index: usize,
+    mark: u64,
+) -> Result<LocalRail<B>> {
+    let (queue_pair, send_port) =
+        (queue_pair(resources, &port, None)?, resources.send_port(&port)?);
+    let (words, key) = send_port.words(conn_index)?;
+    words.revocations.store(mark, Ordering::Relaxed);
+    words.mark.store(mark, Ordering::Release);
+    let mut params = RailParams {
+        words: std::ptr::from_ref(words).addr() as u64,
+        key,
+        end_count: ends.len() as u16,
+        their_rail: answers.0 as u8,
+        their_end: answers.1 as u8,
+        ..RailParams::new_zeroed()
+    };
+    for (index, end) in ends.into_iter().enumerate() {
+        params.ends[index] = end;
+        params.qps[index] = match &queue_pair {
+            Some(queue_pair) => queue_pair.number,
+            None => resources.receive_port(&port)?.target(end, resources.access_key)?,
+        };
+    }
+    Ok(LocalRail { queue_pair, port, params })
+}
+
+/// Whether an RDMA read of the peer's mark completes in time. It uses the queue pair if there is
+/// one, and otherwise the port's prober.
+fn passes_trial<B: Backend>(
+    (queue_pair, remote): (Option<&mut QueuePair<B>>, &RemoteEnd<B>),
+    theirs: &LaneParams,
+    timeout: Option<Duration>,
+) -> bool {
+    let send_port = &remote.resolved.send_port;
+    let Some(queue_pair) = queue_pair else {
+        let read =
+            |prober| lock::<Prober<B>>(prober).try_out(remote.probe(theirs.access_key), timeout);
+        return send_port.prober.as_ref().and_then(read) == Some(theirs.mark);
+    };
+    // The worker owns the completion queue, so this asks for no completion and watches the memory.
+    let (landed, data) =
+        (send_port.landed(Landing::Trial), [send_port.landing(Landing::Trial), Segment::NONE]);
+    landed.store(!theirs.mark, Ordering::Release);
+    // SAFETY: the queue is empty, and the send port outlives it.
+    unsafe {
+        queue_pair.sends.push(Work {
+            id: UNCOUNTED,
+            operation: remote.read_mark(),
+            data,
+            is_inline: false,
+        })
+    };
+    let has_landed = || (landed.load(Ordering::Acquire) == theirs.mark).then_some(());
+    let passes = queue_pair.sends.ring(false).is_ok() && watch(timeout, has_landed).is_some();
+    if !passes {
+        queue_pair.sends.qp().stop();
+    }
+    passes
+}
+
+impl<B: Backend> ProposedLane<B> {
+    pub fn new(
+        table: &Arc<ConnectionTable<B>>,
+        choices: Vec<Choice>,
+        offer: Option<&LaneParams>,
+    ) -> Result<Self> {
+        let resources = &table.resources;
+        let Some(Choice { port, .. }) = choices.first() else {
+            let theirs = offer.and_then(|offer| offer.rails().first()?.ends().first());
+            let why = theirs.map_or("no RDMA port is active".into(), |theirs| {
+                format!("no active port leads to the peer's ({theirs}); check UCX_NET_DEVICES, UCX_IB_GID_INDEX and UCX_IB_PKEY")
+            });
+            return Err(Error::new(Status::Unreachable, why));
+        };
+        let (send_port, receive_port) = (resources.send_port(port)?, resources.receive_port(port)?);
+        let claim = receive_port.claim()?;
+        let messages = queue_pair(resources, port, Some(&receive_port))?;
+        let own = match messages.as_ref().map(|queue_pair| queue_pair.sends.qp().clone()) {
+            Some(qp) => Some(Box::new(Own { receives: claim.fill(&qp)?, qp, _claim: claim })),
+            None => None,
+        };
+        let (conn_index, mark, mut local_rails) =
+            (table.take_index(&send_port)?, api::random()?, Vec::new());
+        for choice in choices {
+            match local_rail(resources, choice, conn_index.number(), mark) {
+                Ok(local_rail) => local_rails.push(local_rail),
+                Err(error) if local_rails.is_empty() => return Err(error),
+                Err(error) => {
+                    warn_once("rail", format_args!("{error}; large messages take fewer rails"))
+                }
+            }
+        }
+        let first_packet =
+            offer.is_none().then(api::random).transpose()?.map(|random| random as u32);
+        Ok(Self { messages, local_rails, own, receive_port, conn_index, first_packet })
+    }
+
+    pub fn params(&self) -> LaneParams {
+        let mut rails = [RailParams::new_zeroed(); MAX_RAILS];
+        rails
+            .iter_mut()
+            .zip(&self.local_rails)
+            .for_each(|(params, local_rail)| *params = local_rail.params);
+        LaneParams {
+            mark: self.conn_index.words().mark.load(Ordering::Relaxed),
+            access_key: self.conn_index.table.resources.access_key,
+            conn_index: self.conn_index.name,
+            first_packet: self.first_packet.unwrap_or(0),
+            messages: self.messages.as_ref().map_or(0, |queue_pair| queue_pair.number),
+            window: self.receive_port.window as u16,
+            rail_count: self.local_rails.len() as u16,
+            rails,
+        }
+    }
+
+    /// Pairs this side's rails with the peer's, and drops those that have no counterpart.
+    fn pair_rails<'a>(&mut self, theirs: &'a LaneParams) -> Option<Vec<Paired<'a, B>>> {
+        let join = |local_rail: LocalRail<B>, ours: u8, rail: &'a RailParams, end: u8| {
+            let (ours, end) = (*local_rail.params.ends().get(usize::from(ours))?, usize::from(end));
+            let path = Path { ours, theirs: *rail.ends().get(end)?, port: local_rail.port.clone() };
+            Some((local_rail, path, rail, end))
+        };
+        let local_rails = std::mem::take(&mut self.local_rails).into_iter();
+        if self.first_packet.is_none() {
+            let answer = |local_rail: LocalRail<B>| {
+                let RailParams { their_rail, their_end, .. } = local_rail.params;
+                join(local_rail, 0, theirs.rails().get(usize::from(their_rail))?, their_end)
+            };
+            return local_rails.map(answer).collect();
+        }
+        let mut local_rails: Vec<_> = local_rails.map(Some).collect();
+        theirs.rails().first().filter(|rail| rail.their_rail == 0)?;
+        let answered = |rail: &'a RailParams| {
+            join(
+                local_rails.get_mut(usize::from(rail.their_rail))?.take()?,
+                rail.their_end,
+                rail,
+                0,
+            )
+        };
+        theirs.rails().iter().map(answered).collect()
+    }
+
+    pub fn connect(mut self, theirs: &LaneParams) -> Result<Opened<B>> {
+        /// A network that has failed one trial is likely to fail them all, and each holds up the
+        /// service thread.
+        static HAS_FAILED: AtomicBool = AtomicBool::new(false);
+        let (first_packet, is_first) =
+            (self.first_packet.unwrap_or(theirs.first_packet), self.first_packet.is_some());
+        let paired = self.pair_rails(theirs).filter(|_| (2..1 << 15).contains(&theirs.window));
+        let paired = paired.filter(|paired| !paired.is_empty()).ok_or_else(malformed)?;
+        let divisor = if HAS_FAILED.load(Ordering::Relaxed) { 20 } else { 1 };
+        let resources = &self.conn_index.table.resources;
+        let timeout = resources.settings.trial_timeout.0.map(|time| time / divisor);
+        let try_out = |queue_pair: Option<&mut QueuePair<B>>, remote: &RemoteEnd<B>| {
+            if !is_first || passes_trial((queue_pair, remote), theirs, timeout) {
+                return Ok(());
+            }
+            HAS_FAILED.store(true, Ordering::Relaxed);
+            let why = format!(
+                "no packet came back {}; compare UCX_NET_DEVICES, UCX_IB_GID_INDEX and UCX_IB_TRAFFIC_CLASS with the network's",
+                remote.resolved.path
+            );
+            Err(Error::new(Status::Unreachable, why))
+        };
+        let (mut queue_pairs, mut rails, mut silent) = (Vec::new(), Vec::new(), 0);
+        for (index, (mut local_rail, path, params, end)) in paired.into_iter().enumerate() {
+            let (words, key, qp) = (params.words.min(u64::MAX / 2), params.key, params.qps[end]);
+            let remote = RemoteEnd { resolved: resources.resolve(path)?, words, key, qp };
+            if let Some(mut queue_pair) = self.messages.take() {
+                remote.resolved.path.connect(
+                    queue_pair.sends.qp(),
+                    theirs.messages,
+                    first_packet,
+                )?;
+                try_out(Some(&mut queue_pair), &remote)?;
+                queue_pairs.push(queue_pair);
+            }
+            if let Some(queue_pair) = &local_rail.queue_pair {
+                remote.resolved.path.connect(queue_pair.sends.qp(), qp, first_packet)?;
+            }
+            match try_out(local_rail.queue_pair.as_deref_mut(), &remote) {
+                Ok(()) => {}
+                Err(error) if B::IS_DYNAMIC && index == 0 => return Err(error),
+                Err(error) => {
+                    warn_once("rail", format_args!("a rail is not used: {error}"));
+                    silent |= 1 << index;
+                }
+            }
+            queue_pairs.extend(local_rail.queue_pair);
+            rails.push(remote);
+        }
+        if is_first && silent == 0 {
+            HAS_FAILED.store(false, Ordering::Relaxed);
+        }
+        let (
+            Self { own, receive_port, conn_index, .. },
+            (probed, flags, their_total, session, socket),
+        ) = (self, Default::default());
+        let shared = Arc::new(SharedLane {
+            conn_index,
+            their_conn_index: theirs.conn_index,
+            their_window: theirs.window,
+            our_window: receive_port.window as u16,
+            their_mark: theirs.mark,
+            access_key: theirs.access_key,
+            rails: rails.into(),
+            probed,
+            flags,
+            their_total,
+            session,
+            socket,
+        });
+        Ok(Opened { queue_pairs, own, receive_port, first_packet, silent, shared, repair: None })
+    }
+}

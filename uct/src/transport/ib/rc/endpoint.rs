@@ -1,0 +1,338 @@
+//! The endpoint of an RDMA lane. It checks arguments, waits for the adapter when the user needs
+//! memory back early, and chooses between the adapter and a [`Fallback`].
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use ucs::Status;
+use ucs::rcache::Access as Rights;
+
+use super::capabilities::{CACHED, MAX_MESSAGE, MAX_ZERO_COPY, SEGMENT, UNCACHED};
+use super::handle::TransmitterHandle;
+use super::lane::{Lane, TIMEOUT};
+use super::shared_lane::{Flag, SharedLane};
+use super::transmitter::{LaneState, Transmitter};
+use super::tx_context::TxContexts;
+use crate::api::{self, Milestone};
+use crate::session::Fallback;
+use crate::transport::ib::verbs::queues::Backend;
+use crate::{
+    Access, Atomic, Capabilities, Costs, Exposure, Pace, Posted, RemoteKey, Rest, Slot, Ticket,
+};
+
+pub(crate) struct Endpoint<B: Backend> {
+    handle: Rc<TransmitterHandle<B>>,
+    /// The lane's index in the transmitter, which has admitted the lane.
+    conn_index: usize,
+    /// The byte offset of that index in the transmitter's list of lanes.
+    offset: usize,
+    shared: Arc<SharedLane<B>>,
+    fallback: Option<Box<Fallback>>,
+    capabilities: Rc<Capabilities>,
+}
+
+impl<B: Backend> Endpoint<B> {
+    pub(super) fn new(
+        handle: Rc<TransmitterHandle<B>>,
+        shared: Arc<SharedLane<B>>,
+        capabilities: Rc<Capabilities>,
+    ) -> Self {
+        let conn_index = shared.conn_index.number();
+        let offset = conn_index * size_of::<LaneState<B>>();
+        Self { handle, conn_index, offset, shared, fallback: None, capabilities }
+    }
+
+    #[inline(never)]
+    pub fn send_inline(&mut self, id: u8, len: usize, pack: impl FnOnce(&mut Slot<'_>)) -> bool {
+        let sent = self.handle.try_with(|transmitter| {
+            transmitter.free_initiator(self.conn_index);
+            transmitter.touch(self.conn_index, |lane, tx_contexts, _| {
+                // SAFETY: `prepare_short` has just accepted the length.
+                lane.prepare_short(tx_contexts, len) && unsafe { lane.send_short((id, len), pack) }
+            })
+        });
+        sent == Some(Some(true))
+    }
+
+    /// # Safety
+    /// As for [`crate::Lane::send_express`].
+    #[inline(always)]
+    pub unsafe fn send_short_now(
+        &mut self,
+        id: u8,
+        len: usize,
+        pack: impl FnOnce(&mut Slot<'_>),
+    ) -> bool {
+        // SAFETY: nothing else of the worker's is using the transmitter, and `len` suits a short
+        // send, as this function requires. The list of lanes never shrinks, so `offset` is in it.
+        unsafe {
+            let Some(mut transmitter) = (*self.handle.transmitter.as_ptr()).try_lock() else {
+                return false;
+            };
+            let state = &mut *transmitter.lanes.as_mut_ptr().byte_add(self.offset);
+            let LaneState::Open(lane) = state else { return false };
+            lane.send_short((id, len), pack)
+        }
+    }
+
+    /// Runs a posting action on the lane. A lane that has ended returns `NoResource`, and the
+    /// reason goes to the handler.
+    #[inline(always)]
+    fn post<T>(
+        &mut self,
+        action: impl FnOnce(&mut Lane<B>, &mut TxContexts<B>) -> Result<T, Status>,
+    ) -> Result<T, Status> {
+        let posted = self.handle.try_with(|transmitter| {
+            transmitter.free_initiator(self.conn_index);
+            transmitter.with(self.conn_index, action)
+        });
+        posted.flatten().unwrap_or(Err(Status::NoResource))
+    }
+
+    fn with<T>(&self, action: impl FnOnce(&mut Lane<B>, &mut TxContexts<B>) -> T) -> Option<T> {
+        self.handle.with(|transmitter| transmitter.with(self.conn_index, action))
+    }
+
+    #[inline(always)]
+    fn fallback(&mut self) -> Option<&mut Fallback> {
+        if self.shared.is(Flag::FailedOver) { self.find_fallback() } else { None }
+    }
+
+    /// Returns the TCP lane, but only once it can overtake no earlier access on the RDMA lane.
+    #[cold]
+    fn find_fallback(&mut self) -> Option<&mut Fallback> {
+        let is_drained = |transmitter: &mut Transmitter<B>| {
+            transmitter.lane(self.conn_index).is_none_or(|lane| lane.rails.are_drained())
+        };
+        if self.fallback.is_none() && self.handle.try_with(is_drained)? {
+            self.fallback =
+                self.handle.fallbacks.borrow_mut().remove(&self.conn_index).map(Fallback::new);
+        }
+        self.fallback.as_deref_mut()
+    }
+
+    /// Waits for `verdict`, and returns whether it was true. If not, fails the lane without waiting
+    /// for its rails.
+    fn wait_or_abort(
+        &mut self,
+        verdict: impl FnMut(&mut Lane<B>, &mut TxContexts<B>) -> Option<bool>,
+    ) -> bool {
+        let is_done = self.handle.wait((&self.shared, TIMEOUT), verdict, || ());
+        if !is_done {
+            self.with(|lane, tx_contexts| {
+                lane.abort(lane.silence(format_args!("{TIMEOUT:?}")));
+                lane.pump(tx_contexts)
+            });
+        }
+        is_done
+    }
+
+    /// # Safety
+    /// As for [`Lane::expose`](crate::Lane::expose).
+    pub unsafe fn expose(&mut self, memory: *const [u8]) -> Result<Exposure, Status> {
+        // SAFETY: `memory` stays readable while it is exposed, as this function requires.
+        self.with(|lane, _| unsafe { lane.expose(memory) }).unwrap_or(Err(Status::Unsupported))
+    }
+
+    pub fn surcharge(&self, memory: *const [u8], is_exposed: bool) -> Option<Costs> {
+        let (cache, start) = (&self.shared.path().port.device.cache, memory.cast::<u8>().addr());
+        let rights = if is_exposed { Rights::REMOTE_READ } else { Rights::LOCAL_WRITE };
+        let is_registered = is_exposed || memory.len() > SEGMENT;
+        (is_registered
+            && self.capabilities.registration == Some(CACHED)
+            && cache.is_uncovered(start..start + memory.len(), rights))
+        .then_some(Costs { overhead: UNCACHED.overhead - CACHED.overhead, ..UNCACHED })
+    }
+
+    pub fn revoke(&mut self, count: u64) {
+        let mut end = None;
+        let is_told = self.wait_or_abort(|lane, tx_contexts| {
+            if lane.has_failed {
+                return Some(false);
+            }
+            end = end.or_else(|| lane.push_revocations(tx_contexts, count));
+            end.is_some_and(|end| lane.queue.completed >= end).then_some(true)
+        });
+        if !is_told {
+            self.shared.withdraw_keys();
+        }
+    }
+
+    pub fn revocations(&self) -> Option<u64> {
+        (!self.shared.is(Flag::Failed) && !self.shared.is(Flag::Gone))
+            .then(|| self.shared.revocations())
+    }
+}
+
+impl<B: Backend> api::Endpoint for Endpoint<B> {
+    #[inline]
+    fn capabilities(&self) -> &Capabilities {
+        &self.capabilities
+    }
+
+    #[inline(never)]
+    fn send(
+        &mut self,
+        id: u8,
+        capacity: usize,
+        pace: Pace,
+        pack: impl FnOnce(&mut Slot<'_>),
+    ) -> Result<Posted, Status> {
+        if capacity > MAX_MESSAGE {
+            return Err(Status::InvalidParam);
+        } else if let Some(fallback) = self.fallback() {
+            let mut pack = Some(pack);
+            return fallback
+                .send((id, capacity, pace), &mut |slot| _ = pack.take().map(|pack| pack(slot)));
+        }
+        self.post(|lane, tx_contexts| lane.send(tx_contexts, (id, capacity, pace), pack))
+    }
+
+    unsafe fn send_zero_copy(
+        &mut self,
+        id: u8,
+        header: &[u8],
+        payload: *const [u8],
+    ) -> Result<Posted, Status> {
+        if header.len() > Capabilities::MAX_ZERO_COPY_HEADER || payload.len() > MAX_ZERO_COPY {
+            return Err(Status::InvalidParam);
+        }
+        // SAFETY: `payload` stays readable until the send completes, as this function requires.
+        unsafe {
+            match self.fallback() {
+                Some(fallback) => fallback.send_zero_copy(id, header, payload),
+                None => self.post(|lane, tx_contexts| {
+                    lane.send_zero_copy(tx_contexts, id, header, payload)
+                }),
+            }
+        }
+    }
+
+    #[inline(never)]
+    unsafe fn put(
+        &mut self,
+        source: *const [u8],
+        target: u64,
+        key: Option<&RemoteKey>,
+    ) -> Result<Posted, Status> {
+        let key = key.ok_or(Status::Unsupported)?;
+        key.check(target, source.len(), Access::Write)?;
+        // SAFETY: `source` stays readable until the put completes, as this function requires. It is
+        // never written through the mutable pointer.
+        self.post(|lane, tx_contexts| unsafe {
+            lane.transfer(tx_contexts, true, source.cast_mut(), target, key)
+        })
+    }
+
+    #[inline(never)]
+    unsafe fn get(
+        &mut self,
+        target: *mut [u8],
+        source: u64,
+        key: Option<&RemoteKey>,
+    ) -> Result<Posted, Status> {
+        let key = key.ok_or(Status::Unsupported)?;
+        key.check(source, target.len(), Access::Read)?;
+        // SAFETY: `target` stays writable until the get completes, as this function requires.
+        self.post(|lane, tx_contexts| unsafe {
+            lane.transfer(tx_contexts, false, target, source, key)
+        })
+    }
+
+    #[inline(never)]
+    unsafe fn atomic(
+        &mut self,
+        atomic: Atomic,
+        target: u64,
+        key: &RemoteKey,
+        result: *mut u64,
+    ) -> Result<Posted, Status> {
+        key.check(target, atomic.width as usize, Access::ReadWrite)?;
+        if !target.is_multiple_of(atomic.width as u64) {
+            return Err(Status::InvalidParam);
+        }
+        // SAFETY: `result` stays writable until the atomic completes, as this function requires.
+        self.post(|lane, tx_contexts| unsafe {
+            lane.atomic(tx_contexts, atomic, target, key.rkeys(), result)
+        })
+    }
+
+    fn fence(&mut self) {
+        if self.fallback().is_none() {
+            self.with(Lane::fence);
+        }
+    }
+
+    fn flush(&mut self) -> Posted {
+        let never = || Milestone::Delivered(Milestone::NEVER).into();
+        let Some(posted) = self.fallback().map(Fallback::flush) else {
+            return self.with(Lane::flush).unwrap_or_else(never);
+        };
+        let has_lost = |lane: &mut Lane<B>, _: &mut TxContexts<B>| lane.counters.lost.is_some();
+        match posted {
+            // Only a ticket can carry an error, so return one that is already complete.
+            Posted::Done if self.with(has_lost) == Some(true) => Milestone::Delivered(0).into(),
+            posted => posted,
+        }
+    }
+
+    #[inline(never)]
+    fn is_complete(&mut self, ticket: Ticket) -> bool {
+        let (conn_index, milestone) = (self.conn_index, Milestone::from(ticket));
+        let is_complete = ticket.unmarked().is_none()
+            && self.handle.with(|transmitter| {
+                let needs_adapter = !matches!(milestone, Milestone::Written(_));
+                if needs_adapter
+                    && !transmitter.is_complete(conn_index, ticket)
+                    && transmitter.reap() > 0
+                {
+                    transmitter.with(conn_index, Lane::pump);
+                }
+                transmitter.is_complete(conn_index, ticket)
+            });
+        is_complete
+            || !matches!(milestone, Milestone::Accessed(_) | Milestone::Delivered(Milestone::NEVER))
+                && self.fallback().is_some_and(|fallback| fallback.is_complete(ticket))
+    }
+
+    fn outcome(&mut self, ticket: Ticket) -> Result<(), Status> {
+        self.handle.with(|transmitter| {
+            transmitter
+                .counters(self.conn_index)
+                .map_or(Ok(()), |counters| counters.outcome(ticket))
+        })
+    }
+
+    fn detach(&mut self) {
+        if let Some(fallback) = &mut self.fallback {
+            fallback.lane().detach();
+        }
+        self.wait_or_abort(|lane, _| {
+            lane.messages.detach();
+            let is_back = lane.queue.completed >= lane.messages.last_borrowing;
+            (lane.rails.accesses.is_idle() && is_back).then_some(true)
+        });
+    }
+
+    fn arm(&mut self) -> Rest {
+        match (self.fallback.is_some(), self.fallback()) {
+            (true, Some(fallback)) => fallback.arm(),
+            (false, Some(_)) => Rest::No,
+            (_, None) => Rest::Yes,
+        }
+    }
+
+    fn trim(&mut self) {
+        if let Some(fallback) = &mut self.fallback {
+            fallback.lane().trim();
+        }
+    }
+
+    fn is_alive(&self) -> bool {
+        !self.shared.is(Flag::Gone)
+    }
+
+    fn replayed(&mut self) -> u64 {
+        self.fallback().map_or(0, |fallback| fallback.lane().replayed())
+    }
+}

@@ -1,0 +1,278 @@
+//! The interface of one backend, which adopts, progresses, fails over and closes a worker's lanes.
+
+use std::cell::RefCell;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use ucs::packed::PackedMap;
+use ucs::sync::Owner;
+use ucs::{Result, Status};
+
+use super::Endpoint;
+use super::capabilities::capabilities;
+use super::connect::Opened;
+use super::counters::CompletionCounters;
+use super::handle::TransmitterHandle;
+use super::lane::{Closing, Lane};
+use super::receiver::{Inbound, ReceiveMode, Receiver};
+use super::shared_lane::{ConnectionTable, Flag};
+use super::transmitter::Transmitter;
+use crate::api::{self, Capabilities, Flow, Rest, SessionId, Sink, Token};
+use crate::cm::Session;
+use crate::session;
+use crate::transport::ib::verbs::queues::Backend;
+
+/// How long a lane that is closed waits for what it sent to reach the peer's host.
+const LINGER: Duration = Duration::from_secs(2);
+/// How long a lane that its peer has closed waits for late completions, and how often it polls.
+const LATENESS: Duration = Duration::from_millis(200);
+const LOOK_AGAIN: Duration = Duration::from_micros(50);
+
+pub(crate) struct Interface<B: Backend> {
+    is_in_use: bool,
+    receiver: Receiver<B>,
+    /// The connection index of each session.
+    sessions: PackedMap<SessionId, u32>,
+    /// The few distinct capabilities of the lanes, which their endpoints share.
+    capabilities: Vec<Rc<Capabilities>>,
+    /// The deadline for all lanes to close, which is set when the worker is dropped.
+    deadline: Option<Instant>,
+}
+
+impl<B: Backend> Interface<B> {
+    pub(super) fn new(table: Arc<ConnectionTable<B>>, transmitter: Owner<Transmitter<B>>) -> Self {
+        let (is_in_use, sessions, capabilities, deadline, fallbacks) = Default::default();
+        let handle =
+            Rc::new(TransmitterHandle { transmitter: RefCell::new(transmitter), fallbacks });
+        Self { is_in_use, receiver: Receiver::new(handle, table), sessions, capabilities, deadline }
+    }
+
+    /// Whether progress has anything to look at.
+    #[inline(always)]
+    pub fn is_in_use(&self) -> bool {
+        self.is_in_use
+    }
+
+    fn conn_index(&self, session: SessionId) -> Option<usize> {
+        self.sessions.get(&session).map(|&conn_index| conn_index as usize)
+    }
+
+    pub fn adopt(&mut self, opened: Opened<B>, session: &Session) -> Result<Endpoint<B>> {
+        let Opened { queue_pairs, own, receive_port, first_packet, silent, shared, .. } = opened;
+        let inbox = self.receiver.inbox_of(&receive_port)?;
+        self.receiver
+            .handle
+            .with(|transmitter| transmitter.admit(&shared, (queue_pairs, first_packet), silent))?;
+        self.receiver.adopt(&shared, own, inbox);
+        self.sessions.insert(session.id, shared.conn_index.number() as u32);
+        self.is_in_use = true;
+        let rails = (shared.rails.len() - silent.count_ones() as usize).max(1);
+        let own = capabilities::<B>(&receive_port.port, rails);
+        let known = self.capabilities.iter().find(|other| ***other == own).cloned();
+        let capabilities = known.unwrap_or_else(|| {
+            let new = Rc::new(own);
+            self.capabilities.push(new.clone());
+            new
+        });
+        Ok(Endpoint::new(self.receiver.handle.clone(), shared, capabilities))
+    }
+
+    /// Delivers the session's messages that have arrived over RDMA, and leaves the rest to a TCP
+    /// lane. `take_over` makes that lane from the token and the number of messages delivered.
+    pub fn fail_over<H: Sink>(
+        &mut self,
+        session: SessionId,
+        handler: &mut H,
+        take_over: impl FnOnce(Token, u64) -> Result<session::Endpoint>,
+    ) {
+        let Some(conn_index) = self.conn_index(session) else { return };
+        self.receiver.deliver_all(handler);
+        let inbound = self.receiver.lanes[conn_index].as_mut();
+        let Some(inbound) = inbound.filter(|inbound| inbound.receive_mode == ReceiveMode::Open)
+        else {
+            return;
+        };
+        inbound.receive_mode = ReceiveMode::FailedOver;
+        match take_over(inbound.token, inbound.delivered) {
+            Ok(lane) => {
+                self.receiver.handle.fallbacks.borrow_mut().insert(conn_index, lane);
+                inbound.shared.set(Flag::FailedOver);
+                handler.failed_over(inbound.token, "tcp");
+            }
+            Err(error) => inbound.shared.end(error),
+        }
+    }
+
+    /// Starts to close all lanes, which from now on share one deadline.
+    pub fn linger(&mut self) {
+        self.deadline = Some(Instant::now() + LINGER);
+        self.receiver.notice_goodbyes(0);
+        self.sessions.values().for_each(|&conn_index| self.start_close(conn_index as usize));
+    }
+
+    fn start_close(&self, conn_index: usize) {
+        if self.receiver.lanes[conn_index]
+            .as_ref()
+            .is_some_and(|inbound| !inbound.shared.is(Flag::Gone))
+        {
+            self.receiver
+                .handle
+                .with(|transmitter| transmitter.with(conn_index, Lane::start_close));
+        }
+    }
+
+    #[cold]
+    fn return_puts<H: Sink>(&mut self, handler: &mut H) -> usize {
+        let mut events = 0;
+        while let Some((conn_index, puts)) = self.receiver.handle.with(Transmitter::take_returned) {
+            let token = self.receiver.lanes[conn_index].as_ref().map(|inbound| inbound.token);
+            if !puts.is_empty() && token.is_some_and(|token| !handler.unlanded(token, puts)) {
+                let lose = |counters: &mut CompletionCounters| {
+                    _ = counters.lost.get_or_insert(Status::EndpointTimeout)
+                };
+                self.receiver.handle.with(|transmitter| transmitter.counters(conn_index).map(lose));
+            }
+            events += 1;
+        }
+        events
+    }
+}
+
+impl<B: Backend> api::Interface for Interface<B> {
+    #[inline(never)]
+    fn progress<H: Sink>(&mut self, handler: &mut H) -> usize {
+        self.receiver.handle.with(|transmitter| {
+            transmitter.begin_round();
+            transmitter.pump()
+        });
+        if self.receiver.arrivals.is_empty() {
+            self.receiver.poll();
+        }
+        let mut events = 0;
+        while let Some(arrival) = self.receiver.arrivals.pop_front() {
+            events += 1;
+            if self.receiver.deliver(arrival, handler) == Flow::Pause {
+                break;
+            }
+        }
+        let has_returned = self.receiver.handle.with(|transmitter| {
+            if transmitter.reap() + events > 0 {
+                transmitter.pump();
+            }
+            events += std::mem::take(&mut transmitter.events);
+            !transmitter.returning.is_empty()
+        });
+        events + if has_returned { self.return_puts(handler) } else { 0 }
+    }
+
+    fn tick(&mut self) {
+        let ticks = &self.receiver.table.resources.ticks;
+        ticks.store(ticks.load(Ordering::Relaxed).wrapping_add(1), Ordering::Relaxed);
+        self.receiver.reclaim();
+        self.receiver.handle.with(Transmitter::tick);
+        // Early messages may belong to a lane whose handshake has since failed.
+        self.receiver.retry_early();
+        self.receiver.table.resources.ports.iter().for_each(|port| port.device.cache.collect());
+        self.is_in_use = !self.sessions.is_empty() || !self.receiver.is_idle();
+    }
+
+    fn arm(&mut self) -> Rest {
+        let needs_polling = self.receiver.reclaim();
+        let is_armed = self.receiver.handle.with(Transmitter::arm) & self.receiver.arm();
+        // Only a completion that comes from now on raises an event.
+        self.receiver.poll();
+        let has_work = self.receiver.handle.with(|transmitter| {
+            transmitter.reap();
+            transmitter.pump();
+            std::mem::take(&mut transmitter.events) > 0 || !transmitter.returning.is_empty()
+        });
+        if has_work || !self.receiver.arrivals.is_empty() {
+            Rest::No
+        } else if needs_polling || !is_armed {
+            Rest::Briefly
+        } else {
+            Rest::Yes
+        }
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        self.receiver.table.resources.events.as_ref().map(AsFd::as_fd)
+    }
+
+    fn drain<H: Sink>(&mut self, session: SessionId, handler: &mut H) -> bool {
+        let Some(conn_index) = self.conn_index(session) else { return false };
+        if let Some(inbound) = &self.receiver.lanes[conn_index] {
+            inbound.shared.set(Flag::Gone);
+        }
+        self.receiver.handle.with(|transmitter| {
+            while transmitter.reap() > 0 {}
+            transmitter.end(conn_index)
+        });
+        let start = Instant::now();
+        self.receiver.deliver_all(handler);
+        while self.receiver.lanes[conn_index].as_ref().is_some_and(Inbound::expects_more)
+            && start.elapsed() < LATENESS
+        {
+            std::thread::sleep(LOOK_AGAIN);
+            self.receiver.deliver_all(handler);
+        }
+        self.receiver.lanes[conn_index].as_ref().is_some_and(Inbound::has_all)
+    }
+
+    fn close(&mut self, session: SessionId) {
+        let Some(conn_index) = self.conn_index(session) else { return };
+        let Some(shared) =
+            self.receiver.lanes[conn_index].as_ref().map(|inbound| inbound.shared.clone())
+        else {
+            return;
+        };
+        let timeout = match self.deadline {
+            Some(moment) => moment.saturating_duration_since(Instant::now()),
+            None => {
+                self.receiver.notice_goodbyes(0);
+                LINGER
+            }
+        };
+        self.start_close(conn_index);
+        let mut is_flushed = false;
+        let verdict = |lane: &mut Lane<B>, _: &mut _| {
+            is_flushed = lane.closing == Closing::Flushed;
+            (lane.has_closed() || lane.has_failed).then_some(!lane.has_failed)
+        };
+        let handle = self.receiver.handle.clone();
+        let meanwhile = || self.receiver.notice_goodbyes(self.receiver.arrivals.len());
+        let has_closed =
+            !shared.is(Flag::Gone) && handle.wait((&shared, timeout), verdict, meanwhile);
+        if has_closed {
+            let total =
+                handle.with(|transmitter| Some(transmitter.lane(conn_index)?.messages.total()));
+            if let Some(total) = total {
+                shared.say_goodbye(total);
+            }
+        } else if !shared.is(Flag::SaidGoodbye) {
+            shared.withdraw_keys();
+            if !is_flushed && !shared.is(Flag::Gone) && !shared.is(Flag::FailedOver) {
+                let peer = shared.peer();
+                ucs::warn!("messages to {peer} may be lost: its adapter has not acknowledged them");
+            }
+        }
+        shared.set(Flag::Gone);
+        handle.with(|transmitter| transmitter.end(conn_index));
+        handle.fallbacks.borrow_mut().remove(&conn_index);
+        self.sessions.remove(&session);
+        if let Some(inbound) = self.receiver.lanes[conn_index].take() {
+            self.receiver.retire(inbound);
+        }
+    }
+
+    fn set_token(&mut self, session: SessionId, token: Token) {
+        if let Some(inbound) =
+            self.conn_index(session).and_then(|conn_index| self.receiver.lanes[conn_index].as_mut())
+        {
+            inbound.token = token;
+        }
+    }
+}

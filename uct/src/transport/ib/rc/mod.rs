@@ -1,0 +1,83 @@
+//! Reliable connections over RDMA adapters: InfiniBand and RoCE.
+//!
+//! ```text
+//!  lane ── queue of messages ────────────► peer's receive buffers, shared by its lanes
+//!       ├─ rail 0 ─┐
+//!       └─ rail 1 ─┴─ put, get, atomics ─► peer's registered memory
+//! ```
+//!
+//! Each line is a [queue], [set up](connect) over the control connection. A [rail] is separate from
+//! the messages because a refused rkey stops its queue, which must not lose any message. It also
+//! keeps a large transfer from delaying small ones. When the message queue fails, the
+//! [session](crate::session) replays the messages over TCP.
+//!
+//! All of it is generic over the [backend](super::verbs::queues::Backend) that posts and polls. On a
+//! *dynamic* backend (DC), a queue has no queue pair of its own but takes [turns](initiator_pool) on
+//! shared initiators, and an idle lane shrinks to its [shared state](shared_lane).
+//!
+//! # The path of a message
+//!
+//! The [endpoint] locks the [transmitter] and finds its [lane] there. The lane packs the message
+//! into one of the [send buffers](send_buffers), pushes it on its [queue], and rings the doorbell.
+//! At the peer it lands in a buffer of the [receive port](receive_port). The [interface]'s progress
+//! polls for it, and the [receiver] finds the lane by the [header] and calls the handler. The next
+//! header that goes back acknowledges the message, which frees its buffer and its credit.
+//!
+//! # Files
+//!
+//! | Part | File | Job |
+//! |---|---|---|
+//! | API | [`domain`], [`interface`], [`endpoint`] | The transport, a worker's lanes, and one lane |
+//! | Connecting | [`service`] | All that the service thread does for a worker |
+//! | | [`choice`], [`params`], [`connect`] | Choosing ports, telling the peer, making queue pairs |
+//! | Shared state | [`resources`] | A worker's [`send_port`] and [`receive_port`] on each port |
+//! | | [`shared_lane`], [`remote`] | A lane's index, and what is known of its peer |
+//! | Sending | [`transmitter`], [`handle`] | The sending halves of all lanes, and their lock |
+//! | | [`tx_context`], [`send_buffers`] | The completion queue and buffers shared on a port |
+//! | | [`lane`], [`queue`] | One lane, and its send queues |
+//! | | [`counters`], [`flushes`] | What a lane has completed, and what waits for that |
+//! | | [`messages`], [`zero_copy`] | Flow control, and zero-copy messages |
+//! | | [`rails`], [`rail`], [`accesses`] | Put, get and atomics, and the queues that carry them |
+//! | Receiving | [`receiver`], [`header`] | Delivery to the handler, and a message's first word |
+//! | Dynamic only | [`initiator_pool`] | The turns that queues take on a port's initiators |
+//! | | [`keepalive`], [`prober`] | Finding dead peers, and the initiator that reads from them |
+
+mod accesses;
+mod capabilities;
+mod choice;
+mod connect;
+mod counters;
+mod domain;
+mod endpoint;
+mod flushes;
+#[cfg(any(fuzzing, all(test, not(loom))))]
+pub(crate) mod fuzz;
+mod handle;
+mod header;
+mod initiator_pool;
+mod interface;
+mod keepalive;
+mod lane;
+mod messages;
+mod params;
+mod prober;
+mod queue;
+mod queue_pair;
+mod rail;
+mod rails;
+mod receive_port;
+mod receiver;
+mod remote;
+mod resources;
+mod send_buffers;
+mod send_port;
+mod service;
+mod shared_lane;
+mod transmitter;
+mod tx_context;
+mod watched_cq;
+mod zero_copy;
+
+pub(crate) use domain::Domain;
+pub(crate) use endpoint::Endpoint;
+pub(crate) use interface::Interface;

@@ -1,0 +1,116 @@
+//! The service thread's own initiator, with which it reads the marks of dynamic peers.
+//!
+//! A peer's adapter answers whatever the peer's process is doing, but only while that process
+//! lives. Reads complete in order, so the first unanswered read delays all those after it.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use ucs::Result;
+
+use crate::transport::ib::verbs::queues::{
+    Backend, Completion, Completions, Operation, Segment, Sends, Work,
+};
+use crate::transport::ib::verbs::{Pinned, Port, with_room};
+
+/// The most marks that are asked for together.
+pub(super) const BATCH: usize = 256;
+/// How long a trial waits for a batch that is under way.
+const GRACE: Duration = Duration::from_millis(50);
+
+/// A read of one peer's mark, with the DC target that it goes to.
+pub(super) struct Probe<'a, B: Backend> {
+    pub vector: &'a B::Vector,
+    pub target: u32,
+    pub access_key: u64,
+    pub read: Operation,
+}
+
+pub(super) struct Prober<B: Backend> {
+    sends: B::Sends,
+    completions: B::Completions,
+    landings: Pinned,
+    asked: usize,
+    /// The answers to a batch that was ended early for a trial.
+    set_aside: Option<Vec<u64>>,
+    is_broken: bool,
+}
+
+/// Polls until `outcome` returns a value, or `timeout` has passed.
+pub(super) fn watch<T>(
+    timeout: Option<Duration>,
+    mut outcome: impl FnMut() -> Option<T>,
+) -> Option<T> {
+    let start = Instant::now();
+    loop {
+        let (waited, outcome) = (start.elapsed(), outcome());
+        if outcome.is_some() || timeout.is_some_and(|timeout| waited >= timeout) {
+            return outcome;
+        } else if waited > Duration::from_micros(30) {
+            std::thread::sleep((waited / 4).min(Duration::from_millis(5)));
+        }
+    }
+}
+
+impl<B: Backend> Prober<B> {
+    pub fn new(port: &Port, doorbell: &B::Doorbell) -> Result<Self> {
+        let entries = 2 * BATCH as u32 - 1;
+        let cq = Arc::new(with_room(|| B::completion_queue(&port.device, entries, None))?);
+        let sends = with_room(|| B::initiator(port, doorbell, &cq, BATCH as u32, 0))?;
+        let mut completions = B::Completions::new(cq)?;
+        B::listen(&mut completions, &sends);
+        let landings = Pinned::new(&port.device.pd, BATCH * size_of::<u64>())?;
+        Ok(Self { sends, completions, landings, asked: 0, set_aside: None, is_broken: false })
+    }
+
+    fn landing(&self, index: usize) -> &AtomicU64 {
+        // SAFETY: the memory holds `BATCH` aligned words, and the index is below that.
+        unsafe { &*self.landings.start().cast::<AtomicU64>().add(index % BATCH) }
+    }
+
+    /// Adds a peer to the batch.
+    pub fn ask(&mut self, probe: Probe<'_, B>) {
+        if self.is_broken || self.asked == BATCH {
+            return;
+        }
+        let (start, key) = (self.landing(self.asked).as_ptr().cast(), self.landings.mr.lkey);
+        let data = [Segment::new(start, size_of::<u64>(), key), Segment::NONE];
+        B::aim(&mut self.sends, probe.vector, probe.target, probe.access_key);
+        // SAFETY: the queue has room for a whole batch, and `landings` outlives it.
+        unsafe { self.sends.push(Work { id: 0, operation: probe.read, data, is_inline: false }) };
+        self.asked += 1;
+        self.is_broken = self.sends.ring(true).is_err();
+    }
+
+    /// Ends the batch, and returns the marks that were read, up to the first unanswered read.
+    pub fn answers(&mut self, timeout: Option<Duration>) -> Vec<u64> {
+        if let Some(answers) = self.set_aside.take() {
+            return answers;
+        }
+        let (asked, mut answered) = (std::mem::take(&mut self.asked), 0);
+        watch(timeout, || {
+            let mut count = |completion: Completion| {
+                self.is_broken |= completion.outcome.is_err();
+                answered += usize::from(!self.is_broken);
+            };
+            while self.completions.poll(&mut count).is_ok_and(|polled| polled > 0) {}
+            (answered >= asked || self.is_broken).then_some(())
+        });
+        if answered < asked || self.is_broken {
+            self.is_broken = self.sends.restart().is_err();
+            B::listen(&mut self.completions, &self.sends);
+            let _ = self.completions.poll(drop);
+        }
+        (0..answered).map(|index| self.landing(index).load(Ordering::Acquire)).collect()
+    }
+
+    /// Reads one mark at once.
+    pub fn try_out(&mut self, probe: Probe<'_, B>, timeout: Option<Duration>) -> Option<u64> {
+        let batch = (self.asked > 0 || self.set_aside.is_some()).then(|| self.answers(Some(GRACE)));
+        self.ask(probe);
+        let mark = self.answers(timeout).pop();
+        self.set_aside = batch;
+        mark
+    }
+}

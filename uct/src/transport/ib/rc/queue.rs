@@ -1,0 +1,441 @@
+//! One send queue of a lane. It counts work requests, and logs those that need handling when they
+//! complete.
+//!
+//! The queue owns its [`QueuePair`], or on a dynamic transport borrows an initiator for a
+//! [turn](super::initiator_pool).
+
+use std::collections::VecDeque;
+use std::time::Instant;
+
+use ucs::{Error, Status};
+
+use super::queue_pair::QueuePair;
+use super::remote::RemoteEnd;
+use super::send_buffers::SendBuffer;
+use super::send_port::Landing;
+use super::tx_context::TxContext;
+use crate::api::PeerId;
+use crate::transport::ib::verbs::queues::{Backend, Operation, Segment, Sends, Work};
+use crate::transport::ib::verbs::{Fault, MAX_RAILS, Path};
+
+/// The id of work that no queue counts.
+pub(super) const UNCOUNTED: u64 = u64::MAX;
+
+/// A run of short sends extends past its next signalled request only within this fraction (one in
+/// so many) of the TX context's spare room.
+const RUN_SHARES: usize = 16;
+
+/// The low bits of a queue's name tell it from the others of its lane.
+const QUEUE_BITS: u32 = (MAX_RAILS + 1).next_power_of_two().ilog2();
+
+pub(super) fn queue_name(conn_index: usize, queue: usize) -> u32 {
+    (conn_index << QUEUE_BITS | queue) as u32
+}
+
+pub(super) fn queue_number(name: u32) -> usize {
+    name as usize & ((1 << QUEUE_BITS) - 1)
+}
+
+pub(super) fn conn_index_of(queue: u32) -> usize {
+    (queue >> QUEUE_BITS) as usize
+}
+
+/// What a work request is for, unless it is a message.
+#[derive(Clone, Copy)]
+pub(super) enum Purpose {
+    /// The transport's own work, such as a control message.
+    Control,
+    /// A put that was reported done, so that only a flush can tell of its failure.
+    CopiedPut(Destination),
+    /// A piece of the access with this number, from or to the user's memory.
+    Part(u64),
+    /// A get or an atomic, whose result is copied to the target.
+    Fetch { access: u64, target: *mut u8 },
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Destination {
+    pub region: u64,
+    pub address: u64,
+    pub key: u32,
+}
+
+pub(super) struct Entry {
+    number: u64,
+    pub purpose: Purpose,
+    pub what: &'static str,
+    pub is_read: bool,
+    pub len: u32,
+    pub buffer: Option<SendBuffer>,
+}
+
+/// A queue's turn on an initiator.
+pub(super) struct Turn {
+    /// The queue's count of work requests and the pool's round when the turn began.
+    start: u64,
+    round: u32,
+    pub is_waiting: bool,
+    /// The access key that the peer's DC targets require.
+    access_key: u64,
+}
+
+impl Turn {
+    pub fn new(access_key: u64) -> Self {
+        Self { start: 0, round: 0, is_waiting: false, access_key }
+    }
+}
+
+pub(super) struct Queue<B: Backend> {
+    /// The numbers of work requests that were queued, that the adapter was given, that a completion
+    /// will cover, and that one has covered.
+    pub pushed: u64,
+    pub rung: u64,
+    pub signalled: u64,
+    pub completed: u64,
+    /// The values of `pushed` up to which short sends are allowed, and up to
+    /// which room is reserved in the TX context.
+    pub short_end: u64,
+    paid: u64,
+    /// The value of `pushed` at which a short send next asks for a completion.
+    next_signal: u64,
+    /// The next ring must ask for a completion, because pushed work is awaited or holds a buffer.
+    pub wants_signal: bool,
+    moderation: u64,
+    /// The high half of the queue's work request ids.
+    name: u64,
+    /// The index of the queue's [`TxContext`].
+    pub tx_context: usize,
+    log: VecDeque<Entry>,
+    /// `None` between turns on an initiator, and once the queue is retired.
+    pub queue_pair: Option<Box<QueuePair<B>>>,
+    pub turn: Turn,
+    pub remote: RemoteEnd<B>,
+}
+
+impl<B: Backend> Queue<B> {
+    /// Creates a queue whose counts start at `base`.
+    pub fn new(
+        (queue_pair, remote): (Option<Box<QueuePair<B>>>, RemoteEnd<B>),
+        (tx_context, name): (usize, u32),
+        (base, moderation): (u64, u32),
+        access_key: u64,
+    ) -> Self {
+        Self {
+            pushed: base,
+            rung: base,
+            signalled: base,
+            completed: base,
+            short_end: 0,
+            paid: 0,
+            next_signal: 0,
+            wants_signal: false,
+            // An initiator is free only when all its work is known to be complete.
+            moderation: queue_pair
+                .as_ref()
+                .map_or(1, |queue_pair| moderation.min(queue_pair.depth / 2))
+                .into(),
+            name: u64::from(name) << 32,
+            tx_context,
+            log: VecDeque::new(),
+            queue_pair,
+            turn: Turn::new(access_key),
+            remote,
+        }
+    }
+
+    #[inline(always)]
+    pub fn path(&self) -> &Path {
+        &self.remote.resolved.path
+    }
+
+    pub fn name(&self) -> u32 {
+        (self.name >> 32) as u32
+    }
+
+    /// One entry is left to the connection's trial, which gets no completion.
+    #[inline(always)]
+    fn free_entries(&self) -> u64 {
+        let free = |queue_pair: &QueuePair<B>| {
+            u64::from(queue_pair.depth) - 1 - (self.pushed - self.completed)
+        };
+        self.queue_pair.as_deref().map_or(0, free)
+    }
+
+    /// Whether one more request can be pushed. A dynamic queue that gets no initiator starts to
+    /// wait for one.
+    #[inline(always)]
+    pub fn has_room(&mut self, tx_context: &mut TxContext<B>) -> bool {
+        (!B::IS_DYNAMIC || self.has_turn(tx_context))
+            && self.free_entries() > 0
+            && (tx_context.room > 0 || self.pushed < self.paid)
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.completed == self.pushed
+    }
+
+    /// How many of its outstanding requests are messages.
+    pub fn messages_under_way(&self) -> u64 {
+        self.pushed - self.completed - self.log.len() as u64
+    }
+
+    /// Checks that the queue has room and takes a buffer for the next request, which the caller
+    /// must then push.
+    #[inline(always)]
+    pub fn reserve(
+        &mut self,
+        tx_context: &mut TxContext<B>,
+        len: usize,
+    ) -> Result<SendBuffer, Status> {
+        self.has_room(tx_context)
+            .then(|| tx_context.buffers.take(len))
+            .flatten()
+            .ok_or(Status::NoResource)
+    }
+
+    /// Pushes work that leaves nothing to do when it completes.
+    ///
+    /// # Safety
+    /// The queue has room, and the data stays valid until the work is complete.
+    #[inline(always)]
+    pub unsafe fn push_unlogged(
+        &mut self,
+        tx_context: &mut TxContext<B>,
+        (operation, data): (Operation, [Segment; 2]),
+    ) {
+        let (id, len) = (self.name | self.pushed & 0xffff_ffff, data[0].len + data[1].len);
+        let is_outbound = matches!(operation, Operation::Send | Operation::Write { .. });
+        // SAFETY: the queue has room and the data stays valid, as this function requires. A queue
+        // that has room has a queue pair.
+        unsafe {
+            let queue_pair = self.queue_pair.as_deref_mut().unwrap_unchecked();
+            let is_inline = is_outbound && len <= queue_pair.max_inline;
+            queue_pair.sends.push(Work { id, operation, data, is_inline });
+        }
+        tx_context.room -= usize::from(self.pushed >= self.paid);
+        (self.pushed, self.short_end) = (self.pushed + 1, 0);
+    }
+
+    /// # Safety
+    /// The queue has room. The data lies in `buffer`, or stays valid until the work is complete.
+    #[inline(always)]
+    pub unsafe fn push(
+        &mut self,
+        tx_context: &mut TxContext<B>,
+        (operation, data): (Operation, Segment),
+        buffer: Option<SendBuffer>,
+        purpose: Purpose,
+    ) {
+        let what = match operation {
+            Operation::Send => "a send",
+            Operation::Write { .. } => "an RDMA write",
+            Operation::Read { .. } => "an RDMA read",
+            Operation::Add { .. } | Operation::CompareSwap { .. } => "an atomic",
+        };
+        let (number, is_read) = (self.pushed, matches!(operation, Operation::Read { .. }));
+        self.log.push_back(Entry { number, purpose, what, is_read, len: data.len, buffer });
+        // SAFETY: the queue has room, as this function requires. The data lies in the buffer, which
+        // the log now holds, or else the caller keeps it valid.
+        unsafe { self.push_unlogged(tx_context, (operation, [data, Segment::NONE])) };
+    }
+
+    /// Pushes a read of the peer's mark, and returns false if there is no room. Its completion
+    /// shows that all earlier writes are in the peer's memory, which their own completions do not.
+    pub fn push_echo(&mut self, tx_context: &mut TxContext<B>) -> bool {
+        let has_room = self.has_room(tx_context);
+        if has_room {
+            let work = (self.remote.read_mark(), tx_context.send_port.landing(Landing::Ignored));
+            // SAFETY: the send port outlives the queue.
+            unsafe { self.push(tx_context, work, None, Purpose::Control) };
+            self.wants_signal = true;
+        }
+        has_room
+    }
+
+    /// Gives the adapter what was pushed. After a failure, the queue is of no more use.
+    #[inline(always)]
+    pub fn ring(&mut self, tx_context: &TxContext<B>) -> Result<(), Fault> {
+        let Some(queue_pair) = self.queue_pair.as_mut().filter(|_| self.rung != self.pushed) else {
+            return Ok(());
+        };
+        let is_due = self.pushed - self.signalled >= self.moderation || tx_context.is_short();
+        let signal = std::mem::take(&mut self.wants_signal) || is_due;
+        queue_pair.sends.ring(signal)?;
+        self.rung = self.pushed;
+        if signal {
+            self.signalled = self.pushed;
+        }
+        Ok(())
+    }
+
+    /// Reserves room for a run of at most `credit` short sends.
+    pub fn allow_short(&mut self, tx_context: &mut TxContext<B>, credit: u64) {
+        self.refund(tx_context);
+        if self.rung == self.pushed && self.has_room(tx_context) {
+            let due = (self.signalled + self.moderation).saturating_sub(self.pushed).max(1);
+            let share = tx_context.room.saturating_sub(tx_context.scarce).max(1);
+            let run = match B::IS_DYNAMIC {
+                true => tx_context.pool.quota,
+                false => due.max((share / RUN_SHARES) as u64),
+            };
+            let count = share.min(credit.min(run).min(self.free_entries()) as usize);
+            tx_context.room -= count;
+            (self.short_end, self.paid) = (self.pushed + count as u64, self.pushed + count as u64);
+            self.next_signal = self.short_end.min(self.pushed + due);
+        }
+    }
+
+    /// Returns the room that was reserved for short sends that were not made.
+    pub fn refund(&mut self, tx_context: &mut TxContext<B>) {
+        tx_context.room += std::mem::take(&mut self.paid).saturating_sub(self.pushed) as usize;
+        self.short_end = 0;
+    }
+
+    /// Pushes and rings a short send. It asks for a completion at the moderation interval, and if
+    /// it is the last of a run.
+    ///
+    /// # Safety
+    /// `pushed` is below `short_end`, and the message is as [`Sends::send_now`] needs it.
+    #[inline(always)]
+    pub unsafe fn send_now(&mut self, message: *const [u8]) -> Result<(), Fault> {
+        let (id, next) = (self.name | self.pushed & 0xffff_ffff, self.pushed + 1);
+        (self.pushed, self.rung) = (next, next);
+        // SAFETY: a short send is allowed and the message suits `send_now`, as this function
+        // requires. The queue pair is there, since whatever removes it zeroes `short_end`.
+        unsafe {
+            let sends = &mut self.queue_pair.as_deref_mut().unwrap_unchecked().sends;
+            if !B::IS_DYNAMIC {
+                if next != self.next_signal {
+                    return sends.send_now(id, message, false);
+                }
+                ucs::cpu::cold_path();
+                self.next_signal = self.short_end.min(next + self.moderation);
+            }
+            self.signalled = next;
+            sends.send_now(id, message, true)
+        }
+    }
+
+    /// How many requests a completion covers, which is zero if its request is not outstanding here.
+    #[inline(always)]
+    pub fn covered_by(&self, id: u64, qp: u32) -> u64 {
+        let count = u64::from((id as u32).wrapping_sub(self.completed as u32)) + 1;
+        let is_its = self.queue_pair.as_ref().is_some_and(|queue_pair| queue_pair.number == qp);
+        if is_its && count <= self.rung - self.completed { count } else { 0 }
+    }
+
+    /// The oldest request that is outstanding, unless it is a message.
+    pub fn oldest(&self) -> Option<&Entry> {
+        self.log.front().filter(|entry| entry.number == self.completed)
+    }
+
+    /// Counts the oldest request as complete, and returns its entry.
+    #[inline]
+    pub fn pop(&mut self, tx_context: &mut TxContext<B>) -> Option<Entry> {
+        (self.completed, tx_context.room) = (self.completed + 1, tx_context.room + 1);
+        self.log.pop_front_if(|entry| entry.number < self.completed)
+    }
+
+    /// Counts that many as complete, and frees what they held.
+    #[inline]
+    pub fn advance(&mut self, tx_context: &mut TxContext<B>, count: u64) {
+        (self.completed, tx_context.room) =
+            (self.completed + count, tx_context.room + count as usize);
+        while let Some(entry) = self.log.pop_front_if(|entry| entry.number < self.completed) {
+            if let Some(buffer) = entry.buffer {
+                tx_context.buffers.release(buffer);
+            }
+        }
+    }
+
+    /// Flushes the queue pair's work with errors. An initiator is only marked, and is restarted
+    /// before another queue gets it.
+    pub fn stop(&mut self) {
+        let Some(queue_pair) = &mut self.queue_pair else { return };
+        queue_pair.is_broken = true;
+        if !B::IS_DYNAMIC {
+            queue_pair.sends.qp().stop();
+        }
+    }
+
+    /// Gives up the queue pair, so that the adapter touches none of its work's memory afterwards.
+    /// Returns the log entries of the outstanding requests.
+    pub fn retire(&mut self, tx_context: &mut TxContext<B>) -> VecDeque<Entry> {
+        if !self.is_idle() {
+            tx_context.remains.push_back((Instant::now(), (self.pushed - self.completed) as usize));
+        }
+        if !self.is_idle() || !B::IS_DYNAMIC {
+            self.stop();
+        }
+        (self.rung, self.signalled, self.completed) = (self.pushed, self.pushed, self.pushed);
+        self.turn.is_waiting = false;
+        self.end_turn(tx_context);
+        self.queue_pair = None;
+        std::mem::take(&mut self.log)
+    }
+
+    #[inline(always)]
+    pub fn has_turn(&mut self, tx_context: &mut TxContext<B>) -> bool {
+        let pool = &tx_context.pool;
+        match self.queue_pair {
+            Some(_) => pool.waiters.is_empty() || self.pushed - self.turn.start < pool.quota,
+            None => self.ask_for_turn(tx_context),
+        }
+    }
+
+    #[inline(never)]
+    fn ask_for_turn(&mut self, tx_context: &mut TxContext<B>) -> bool {
+        if tx_context.pool.waiters.is_empty() && !tx_context.pool.free.is_empty() {
+            self.begin_turn(tx_context);
+        } else if !std::mem::replace(&mut self.turn.is_waiting, true) {
+            tx_context.pool.waiters.push_back(self.name());
+        }
+        self.queue_pair.is_some()
+    }
+
+    pub fn begin_turn(&mut self, tx_context: &mut TxContext<B>) {
+        let Some(mut queue_pair) = tx_context.pool.free.pop() else { return };
+        B::aim(
+            &mut queue_pair.sends,
+            &self.remote.resolved.vector,
+            self.remote.qp,
+            self.turn.access_key,
+        );
+        tx_context.pool.holders.push(self.name());
+        (self.turn.start, self.turn.round) = (self.pushed, tx_context.pool.round);
+        (self.queue_pair, self.turn.is_waiting) = (Some(queue_pair), false);
+    }
+
+    /// Returns the queue's unused room to the TX context, and its initiator too if that is idle.
+    pub fn end_turn(&mut self, tx_context: &mut TxContext<B>) {
+        self.refund(tx_context);
+        if B::IS_DYNAMIC
+            && self.is_idle()
+            && let Some(queue_pair) = self.queue_pair.take()
+        {
+            tx_context.take_back(queue_pair, self.name());
+        }
+    }
+
+    /// Whether the queue has just got its turn. It keeps that for a whole progress call, so that the
+    /// user can retry the send.
+    pub fn has_fresh_turn(&self, tx_context: &TxContext<B>) -> bool {
+        self.pushed == self.turn.start && tx_context.pool.round.wrapping_sub(self.turn.round) < 2
+    }
+
+    /// Builds the error for the failure of the oldest request. `len` is used if that request
+    /// is a message.
+    #[cold]
+    pub fn explain(&self, fault: Fault, peer: PeerId, len: usize) -> Error {
+        let (what, len) =
+            self.oldest().map_or(("a send", len), |entry| (entry.what, entry.len as usize));
+        let queue_pair = self.queue_pair.as_ref();
+        let (qp, wqe) = queue_pair
+            .map(|queue_pair| (queue_pair.number, queue_pair.sends.describe(fault)))
+            .unwrap_or_default();
+        fault.explain(
+            format_args!("{what} of {len} bytes for {peer} on queue pair {qp:#x}{wqe}"),
+            self.path(),
+        )
+    }
+}

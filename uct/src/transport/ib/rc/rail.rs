@@ -1,0 +1,254 @@
+//! A rail: a queue pair for accesses, and how it comes back after it has failed.
+//!
+//! ```text
+//!  Up ── a fault, or the peer's Stopped ──► Stopped ── both have stopped, ──► Ready ── so is the peer ──► Up
+//!                                                      and no work is left
+//! ```
+//!
+//! Neither end is connected again before the other has stopped, so no old packet meets a new
+//! connection. A rail whose packets get no answer, or whose work keeps failing, is given up. All
+//! its work asks for a completion when it is rung, so a rail that has stopped is sure to become
+//! idle.
+//!
+//! A dynamic rail stops only at the end that failed, and is up again once it has given back its
+//! initiator.
+
+use std::collections::VecDeque;
+
+use ucs::Status;
+use ucs::rcache::{Access as Rights, Lease};
+
+use super::header::MessageKind;
+use super::messages::Messages;
+use super::queue::{Destination, Entry, Purpose, Queue};
+use super::tx_context::{TxContext, TxContexts};
+use crate::api::{PeerId, UnlandedPut, warn_once};
+use crate::transport::ib::verbs::queues::{Backend, Operation, Sends};
+use crate::transport::ib::verbs::{Fault, Mr};
+
+/// After this many faults in a row, other than refused keys, a rail is given up.
+const MOST_FAULTS: u8 = 3;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum State {
+    Up,
+    Stopped,
+    Ready,
+    Dead,
+}
+
+pub(super) struct Rail<B: Backend> {
+    pub queue: Queue<B>,
+    /// The rail's position among those of its lane.
+    index: usize,
+    state: State,
+    /// The state that the peer last reported for its end.
+    theirs: State,
+    /// The rail has posted an RDMA write since the last flush.
+    pub has_written: bool,
+    /// The peer refused the key of a write or an atomic, and so has carried out nothing that came
+    /// after it.
+    was_refused: bool,
+    /// The number of faults since an access last succeeded.
+    faults: u8,
+    first_packet: u32,
+    /// The puts that were reported done and that a failure has held back.
+    unlanded: VecDeque<(Destination, Vec<u8>)>,
+}
+
+impl<B: Backend> Rail<B> {
+    pub fn new(
+        queue: Queue<B>,
+        index: usize,
+        first_packet: u32,
+        is_dead: bool,
+        has_written: bool,
+    ) -> Self {
+        let (was_refused, faults, unlanded) = Default::default();
+        Self {
+            queue,
+            index,
+            state: if is_dead { State::Dead } else { State::Up },
+            theirs: State::Up,
+            has_written,
+            was_refused,
+            faults,
+            first_packet,
+            unlanded,
+        }
+    }
+
+    pub fn is_up(&self) -> bool {
+        self.state == State::Up
+    }
+
+    pub fn is_dead(&self) -> bool {
+        self.state == State::Dead
+    }
+
+    pub fn has_backlog(&self) -> bool {
+        !self.unlanded.is_empty()
+    }
+
+    pub fn take_unlanded(&mut self) -> impl Iterator<Item = UnlandedPut> {
+        let put =
+            |(Destination { region, address, .. }, bytes)| UnlandedPut { region, address, bytes };
+        self.unlanded.drain(..).map(put)
+    }
+
+    /// Keeps a put that was reported done, to post it again or to hand it back.
+    pub fn hold_back(&mut self, to: Destination, bytes: Vec<u8>) {
+        self.unlanded.push_back((to, bytes));
+    }
+
+    /// # Safety
+    /// The source is readable, and no longer than a segment.
+    pub unsafe fn push_copied_put(
+        &mut self,
+        tx_contexts: &mut TxContexts<B>,
+        source: *const [u8],
+        to @ Destination { address, key, .. }: Destination,
+    ) -> Result<(), Status> {
+        let tx_context = &mut tx_contexts[self.queue.tx_context];
+        let buffer = self.queue.reserve(tx_context, source.len())?;
+        let work = (Operation::Write { address, key }, buffer.first(source.len()));
+        // SAFETY: `reserve` has found room in the queue, and a buffer that holds the source.
+        unsafe {
+            ucs::cpu::copy(source.cast(), buffer.start(), source.len());
+            self.queue.push(tx_context, work, Some(buffer), Purpose::CopiedPut(to));
+        }
+        self.has_written = true;
+        Ok(())
+    }
+
+    pub fn register(&self, memory: *const [u8], rights: Rights) -> Result<Lease<Mr>, Status> {
+        let start = memory.cast::<u8>().expose_provenance();
+        self.queue.path().port.device.cache.get(start..start + memory.len(), rights).map_err(
+            |error| {
+                warn_once("buffer", format_args!("{error}; such data is copied through messages"));
+                Status::Unsupported
+            },
+        )
+    }
+
+    fn stop(&mut self, messages: &mut Messages) {
+        if self.is_up() {
+            self.queue.stop();
+            self.state = State::Stopped;
+            if !B::IS_DYNAMIC {
+                messages.queue_control(MessageKind::Stopped, self.index);
+            }
+        }
+    }
+
+    pub fn give_up(&mut self, messages: &mut Messages) {
+        if std::mem::replace(&mut self.state, State::Dead) != State::Dead {
+            self.queue.stop();
+            messages.queue_control(MessageKind::Dead, self.index);
+        }
+    }
+
+    /// Gives the rail up without telling the peer, and returns its outstanding requests.
+    pub fn retire(&mut self, tx_context: &mut TxContext<B>) -> VecDeque<Entry> {
+        self.state = State::Dead;
+        self.queue.retire(tx_context)
+    }
+
+    /// Handles the peer's control message about the rail. Returns false if it violates the protocol.
+    #[cold]
+    pub fn handle_message(&mut self, kind: MessageKind, messages: &mut Messages) -> bool {
+        match (kind, self.theirs, self.state) {
+            (MessageKind::Dead, ..) | (.., State::Dead) => self.give_up(messages),
+            _ if B::IS_DYNAMIC => return false,
+            (MessageKind::Stopped, State::Up, _) => {
+                self.theirs = State::Stopped;
+                self.stop(messages);
+            }
+            (MessageKind::Ready, State::Stopped, State::Ready) => {
+                (self.state, self.theirs) = (State::Up, State::Up)
+            }
+            (MessageKind::Ready, State::Stopped, _) => self.theirs = State::Ready,
+            _ => return false,
+        }
+        true
+    }
+
+    /// Brings a stopped rail back once it is idle, and posts the puts that it has held back.
+    pub fn pump(
+        &mut self,
+        tx_contexts: &mut TxContexts<B>,
+        messages: &mut Messages,
+        peer: impl FnOnce() -> PeerId,
+    ) {
+        if self.state == State::Stopped && self.queue.is_idle() {
+            if B::IS_DYNAMIC {
+                self.queue.end_turn(&mut tx_contexts[self.queue.tx_context]);
+                (self.state, self.was_refused) = (State::Up, false);
+            } else if self.theirs != State::Up {
+                self.reconnect(messages, peer());
+            }
+        }
+        while self.is_up()
+            && let Some((to, bytes)) = self.unlanded.pop_front()
+        {
+            // SAFETY: the bytes are a vector's, and came from a buffer of at most a segment.
+            if unsafe { self.push_copied_put(tx_contexts, &*bytes, to) }.is_err() {
+                return self.unlanded.push_front((to, bytes));
+            }
+        }
+    }
+
+    #[cold]
+    fn reconnect(&mut self, messages: &mut Messages, peer: PeerId) {
+        let Queue { queue_pair: Some(queue_pair), remote, .. } = &mut self.queue else { return };
+        // Both ends add the same step, to reach packet sequence numbers that the old connection is
+        // unlikely to have used.
+        self.first_packet = self.first_packet.wrapping_add(0x5b_7a91);
+        if let Err(error) =
+            remote.resolved.path.reconnect(queue_pair.sends.qp(), remote.qp, self.first_packet)
+        {
+            ucs::warn!("a rail to {peer} is given up: {error}");
+            return self.give_up(messages);
+        }
+        queue_pair.sends.reset();
+        (self.state, self.was_refused) = (State::Ready, false);
+        if self.theirs == State::Ready {
+            (self.state, self.theirs) = (State::Up, State::Up);
+        }
+        messages.queue_control(MessageKind::Ready, self.index);
+    }
+
+    /// Counts the oldest request as complete, and returns its entry.
+    #[inline]
+    pub fn pop(&mut self, tx_context: &mut TxContext<B>, has_succeeded: bool) -> Option<Entry> {
+        let entry = self.queue.pop(tx_context)?;
+        if has_succeeded && !matches!(entry.purpose, Purpose::Control) {
+            self.faults = 0;
+        }
+        Some(entry)
+    }
+
+    /// Warns of the failure of the oldest request, once for each kind.
+    #[cold]
+    pub fn report(&self, fault: Fault, peer: PeerId) {
+        let (port, what) = (&self.queue.path().port.name, self.queue.oldest().map(|it| it.what));
+        let kind = format_args!("{peer} {port} {what:?} {}", fault.status);
+        warn_once(kind, self.queue.explain(fault, peer, 0));
+    }
+
+    /// Deals with the failure of the oldest request, and returns that request's status.
+    #[cold]
+    pub fn fail(&mut self, fault: Fault, messages: &mut Messages) -> Status {
+        let status =
+            if fault.is_flush() && self.was_refused { Status::Canceled } else { fault.status() };
+        // A refused read proves nothing: it may lose its region after later work has run.
+        self.was_refused |= fault.is_refusal() && self.queue.oldest().is_some_and(|it| !it.is_read);
+        self.faults = self.faults.saturating_add((!fault.is_flush() && !fault.is_refusal()).into());
+        if status == Status::EndpointTimeout || self.faults >= MOST_FAULTS {
+            self.give_up(messages)
+        } else {
+            self.stop(messages)
+        }
+        status
+    }
+}

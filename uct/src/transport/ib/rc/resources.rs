@@ -1,0 +1,107 @@
+//! What a worker's lanes share: a [send port](super::send_port) and a
+//! [receive port](super::receive_port) for each port in use, and the paths to other hosts' ports.
+//!
+//! The service thread makes them when the first peer needs them, so a worker that talks only within
+//! its host has none.
+
+use std::collections::HashMap;
+use std::sync::atomic::AtomicU32;
+use std::sync::{Arc, Mutex, Weak};
+
+use ucs::Result;
+use ucs::event::EventSet;
+use ucs::sync::lock;
+
+use super::receive_port::ReceivePort;
+use super::remote::ResolvedPath;
+use super::send_port::SendPort;
+use crate::api;
+use crate::transport::ib::verbs::queues::Backend;
+use crate::transport::ib::verbs::{Adapters, End, Path, Port, Settings};
+
+/// The paths in use, by the name of the local port and both ends.
+type ResolvedPaths<B> = HashMap<(String, End, End), Weak<ResolvedPath<B>>>;
+
+/// One worker's part of the adapters.
+pub(super) struct Resources<B: Backend> {
+    /// The usable ports, the best first.
+    pub ports: Vec<Port>,
+    pub settings: Arc<Settings>,
+    /// The access key that the worker's DC targets require of a peer.
+    pub access_key: u64,
+    /// Counts the worker's ticks, which shows the service thread whether the worker is progressing.
+    pub ticks: AtomicU32,
+    /// The wait set of a worker that may sleep.
+    pub events: Option<EventSet>,
+    paths: Mutex<ResolvedPaths<B>>,
+    send_ports: Mutex<Vec<Arc<SendPort<B>>>>,
+    receive_ports: Mutex<Vec<Arc<ReceivePort<B>>>>,
+}
+
+impl<B: Backend> Resources<B> {
+    pub fn new(adapters: &Adapters, wakeup: bool) -> Result<Self> {
+        let (mut ports, settings) = (adapters.ports_for_this_thread(), adapters.settings.clone());
+        ports.retain(|port| B::drives(&port.device));
+        let (ticks, paths, send_ports, receive_ports) = Default::default();
+        Ok(Self {
+            ports,
+            settings,
+            access_key: api::random()?,
+            ticks,
+            events: wakeup.then(EventSet::new).transpose()?,
+            paths,
+            send_ports,
+            receive_ports,
+        })
+    }
+
+    pub fn send_port(&self, port: &Port) -> Result<Arc<SendPort<B>>> {
+        let mut send_ports = lock(&self.send_ports);
+        match send_ports.iter().find(|send_port| send_port.port.name == port.name) {
+            Some(send_port) => Ok(send_port.clone()),
+            None => SendPort::new(port, self.events.as_ref())
+                .map(Arc::new)
+                .inspect(|new| send_ports.push(new.clone())),
+        }
+    }
+
+    pub fn receive_port(&self, port: &Port) -> Result<Arc<ReceivePort<B>>> {
+        let mut receive_ports = lock(&self.receive_ports);
+        match receive_ports.iter().find(|receive_port| receive_port.port.name == port.name) {
+            Some(receive_port) => Ok(receive_port.clone()),
+            None => ReceivePort::new(port, self.events.as_ref())
+                .map(Arc::new)
+                .inspect(|new| receive_ports.push(new.clone())),
+        }
+    }
+
+    pub fn resolve(&self, path: Path) -> Result<Arc<ResolvedPath<B>>> {
+        let (mut paths, key) =
+            (lock(&self.paths), (path.port.name.clone(), path.ours, path.theirs));
+        if let Some(resolved) = paths.get(&key).and_then(Weak::upgrade) {
+            return Ok(resolved);
+        } else if paths.len() == paths.capacity() {
+            paths.retain(|_, resolved| resolved.strong_count() > 0);
+        }
+        let resolved = Arc::new(ResolvedPath {
+            vector: B::vector(&path)?,
+            send_port: self.send_port(&path.port)?,
+            path,
+        });
+        paths.insert(key, Arc::downgrade(&resolved));
+        Ok(resolved)
+    }
+
+    /// Whether the lanes on a port share the queue at that address.
+    pub fn shares_queue(&self, port: &Port, queue: usize) -> bool {
+        let sends = |send_port: &Arc<SendPort<B>>| {
+            send_port.port.name == port.name && send_port.completions.cq.raw().addr() == queue
+        };
+        let receives = |receive_port: &Arc<ReceivePort<B>>| {
+            let srq = receive_port.shared.as_ref().map(|(_, srq)| srq.raw().addr());
+            receive_port.port.name == port.name
+                && (receive_port.completions.cq.raw().addr() == queue || srq == Some(queue))
+        };
+        lock(&self.send_ports).iter().any(sends) || lock(&self.receive_ports).iter().any(receives)
+    }
+}

@@ -1,0 +1,107 @@
+//! The sending side of a port, as the service thread makes it: the completion queue, the doorbell,
+//! and the words that peers' adapters read and write. Its buffers and initiators go to the worker's
+//! [TX context](super::tx_context).
+
+use std::sync::Mutex;
+use std::sync::atomic::AtomicU64;
+
+use ucs::Result;
+use ucs::event::EventSet;
+use ucs::sync::lock;
+
+use super::prober::Prober;
+use super::queue_pair::{self, QueuePair};
+use super::send_buffers::SendBuffers;
+use super::watched_cq::WatchedCq;
+use crate::transport::ib::verbs::queues::{Backend, Segment};
+use crate::transport::ib::verbs::{Pinned, Port, with_room};
+
+const SEND_COMPLETIONS: u32 = (4 << 10) - 1;
+
+/// The words of this many connection indices are registered together.
+const WORDS_AT_ONCE: usize = 1024;
+
+/// The words of a lane that the peer's adapter reads and writes. Each port has a table of them, by
+/// connection index.
+#[repr(C)]
+pub(super) struct Words {
+    /// The peer's count of revocations, XORed with `mark`.
+    pub revocations: AtomicU64,
+    /// A random number, which shows the peer that it has reached this lane. It is zero once the
+    /// lane has ended.
+    pub mark: AtomicU64,
+}
+
+/// Where a read of a peer's mark ends up.
+#[derive(Clone, Copy)]
+pub(super) enum Landing {
+    Ignored,
+    Trial,
+}
+
+/// What a port's TX context starts with: buffers, so that no lane opens without any, and
+/// initiators.
+type Stock<B> = (SendBuffers, Vec<Box<QueuePair<B>>>);
+
+/// The sending side of a port.
+pub(super) struct SendPort<B: Backend> {
+    pub prober: Option<Mutex<Prober<B>>>,
+    pub stock: Mutex<Option<Stock<B>>>,
+    pub doorbell: B::Doorbell,
+    pub port: Port,
+    pub completions: WatchedCq,
+    landings: Pinned,
+    table: Mutex<Vec<Pinned>>,
+}
+
+impl<B: Backend> SendPort<B> {
+    pub fn new(port: &Port, events: Option<&EventSet>) -> Result<Self> {
+        let (device, settings) = (&port.device, &port.device.settings);
+        let doorbell = B::doorbell(device)?;
+        let completions =
+            WatchedCq::new::<B>(port, SEND_COMPLETIONS.max(2 * settings.send_queue), events)?;
+        let (depth, inline) = (queue_pair::depth(port), settings.inline.0 as u32);
+        let initiator = |_| {
+            let sends =
+                with_room(|| B::initiator(port, &doorbell, &completions.cq, depth, inline))?;
+            Ok(QueuePair::new(sends, depth))
+        };
+        let count = if B::IS_DYNAMIC { settings.initiators } else { 0 };
+        let initiators = (0..count).map(initiator).collect::<Result<_>>()?;
+        Ok(Self {
+            prober: B::IS_DYNAMIC
+                .then(|| Prober::new(port, &doorbell).map(Mutex::new))
+                .transpose()?,
+            stock: Mutex::new(Some((SendBuffers::new(&device.pd)?, initiators))),
+            landings: Pinned::new(&device.pd, 2 * size_of::<u64>())?,
+            table: Mutex::default(),
+            doorbell,
+            port: port.clone(),
+            completions,
+        })
+    }
+
+    pub fn landed(&self, landing: Landing) -> &AtomicU64 {
+        // SAFETY: the memory holds an aligned word for each `Landing`.
+        unsafe { &*self.landings.start().cast::<AtomicU64>().add(landing as usize) }
+    }
+
+    pub fn landing(&self, landing: Landing) -> Segment {
+        Segment::new(self.landed(landing).as_ptr().cast(), size_of::<u64>(), self.landings.mr.lkey)
+    }
+
+    /// The words of a connection index, and the rkey with which a peer reaches them.
+    pub fn words(&self, conn_index: usize) -> Result<(&Words, u32)> {
+        let mut table = lock(&self.table);
+        while table.len() <= conn_index / WORDS_AT_ONCE {
+            table.push(Pinned::exposed(&self.port.device.pd, WORDS_AT_ONCE * size_of::<Words>())?);
+        }
+        let part = &table[conn_index / WORDS_AT_ONCE];
+        // SAFETY: the words lie in `part`, which is never freed before the send port, and any bits
+        // are valid for them.
+        Ok((
+            unsafe { &*part.start().cast::<Words>().add(conn_index % WORDS_AT_ONCE) },
+            part.mr.rkey,
+        ))
+    }
+}

@@ -1,0 +1,220 @@
+//! What the service thread does for a worker's RDMA lanes: it connects new lanes, progresses sends
+//! while the worker does not, and takes the messages of a failed lane for replay.
+
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex, Weak};
+
+use socket2::Socket;
+use ucs::sync::{Visitor, lock};
+use ucs::{Error, Result, Status};
+
+use super::choice::Chooser;
+use super::connect::ProposedLane;
+use super::keepalive::Keepalive;
+use super::lane::Closing;
+use super::params::LaneParams;
+use super::shared_lane::{ConnectionTable, Flag, SharedLane};
+use super::transmitter::Transmitter;
+use crate::api::warn_once;
+use crate::cm::{ConnInfo, Connector, Delivery, Network, Periodic, Proposal, Session, WireupData};
+use crate::session::{BackupLane, Primary, Replay};
+use crate::transport::ib::verbs::queues::Backend;
+use crate::transport::ib::verbs::{Device, FailureListener, LOOK_AT_DRIVER};
+
+/// The service thread progresses an absent worker's sends at each of this many checks, and after
+/// that once in this many.
+const EAGER_VISITS: u32 = 5;
+
+struct Checks<B: Backend> {
+    /// The worker's ticks at the last check, and for how many checks there has been none.
+    ticks: u32,
+    absence: u32,
+    keepalive: Keepalive<B>,
+}
+
+pub(super) struct Service<B: Backend> {
+    this: Weak<Self>,
+    transmitter: Mutex<Visitor<Transmitter<B>>>,
+    checks: Mutex<Checks<B>>,
+    is_last_resort: bool,
+    table: Arc<ConnectionTable<B>>,
+}
+
+impl<B: Backend> Service<B> {
+    pub fn new(
+        table: Arc<ConnectionTable<B>>,
+        transmitter: Visitor<Transmitter<B>>,
+        is_last_resort: bool,
+    ) -> Arc<Self> {
+        let checks = Mutex::new(Checks { ticks: 0, absence: 0, keepalive: Keepalive::new() });
+        let transmitter = Mutex::new(transmitter);
+        Arc::new_cyclic(|this| Self {
+            this: this.clone(),
+            transmitter,
+            checks,
+            is_last_resort,
+            table,
+        })
+    }
+
+    fn chooser<'a>(&'a self, network: &'a Network) -> Chooser<'a> {
+        let resources = &self.table.resources;
+        Chooser { ports: &resources.ports, max_rails: resources.settings.rails, network }
+    }
+}
+
+impl<B: Backend> Connector for Service<B> {
+    fn propose(&self, conn: &ConnInfo, offer: Option<&WireupData>) -> Result<Option<Proposal>> {
+        // A peer with a local control connection is served by shared memory.
+        let Some(service) = self.this.upgrade().filter(|_| !conn.is_local()) else {
+            return Ok(None);
+        };
+        let warn = |error: &Error| {
+            warn_once(
+                error.status(),
+                format_args!("{} is not used with some peers: {error}", B::NAME),
+            );
+        };
+        let offer = offer.map(WireupData::read::<LaneParams>).transpose()?;
+        let earlier = conn.answer.as_ref().map(WireupData::read::<LaneParams>).transpose()?;
+        let choices = match &offer {
+            Some(offer) => self.chooser(&conn.network).choose_answer(offer),
+            None => self.chooser(&conn.network).choose_offer(earlier.as_ref()),
+        };
+        let proposal = ProposedLane::new(&self.table, choices, offer.as_ref()).inspect_err(warn)?;
+        let is_guess = offer.is_none() && earlier.is_none();
+        let network = conn.network.clone();
+        let ours = WireupData::of(&proposal.params());
+        let complete = move |theirs: WireupData| {
+            let theirs = theirs.read()?;
+            if is_guess && service.chooser(&network).is_off_route(&proposal.params(), &theirs) {
+                let why = "the route to its GID starts from another than the one that it took";
+                return Err(Error::new(Status::Canceled, why));
+            }
+            let mut opened = proposal.connect(&theirs).inspect_err(warn)?;
+            let lane = ServiceLane { service, shared: opened.shared.clone() };
+            opened.repair = Some(Box::new(BackupLane::new(lane)));
+            Ok(Box::new(opened) as _)
+        };
+        Ok(Some((ours, Box::new(complete))))
+    }
+
+    fn is_last_resort(&self) -> bool {
+        self.is_last_resort
+    }
+
+    fn check_lanes(&self, network: &Network) -> Periodic {
+        let checks = &mut *lock(&self.checks);
+        if B::IS_DYNAMIC {
+            checks.keepalive.check(&self.table, network.keepalive_time());
+        }
+        if self.table.is_empty() {
+            return Periodic::NoLanes;
+        }
+        let ticks = self.table.resources.ticks.load(Ordering::Relaxed);
+        let is_away = std::mem::replace(&mut checks.ticks, ticks) == ticks;
+        checks.absence = if is_away { checks.absence.wrapping_add(1) } else { 0 };
+        let is_due = checks.absence < EAGER_VISITS || checks.absence.is_multiple_of(EAGER_VISITS);
+        if is_away
+            && is_due
+            && let Some(mut transmitter) = lock(&self.transmitter).try_lock()
+        {
+            let before = transmitter.events;
+            while transmitter.reap() > 0 {}
+            transmitter.begin_round();
+            transmitter.tick();
+            transmitter.pump();
+            if transmitter.events != before || !transmitter.returning.is_empty() {
+                return Periodic::Progressed;
+            }
+        }
+        Periodic::Unchanged
+    }
+}
+
+impl<B: Backend> FailureListener for Service<B> {
+    fn handle_failure(&self, device: &Device, queue: Option<usize>, what: &str) {
+        let why = format!("{what} on {}; {LOOK_AT_DRIVER}", device.pd.name);
+        let (resources, cause) = (&self.table.resources, Error::new(Status::IoError, why));
+        let mut is_shared = false;
+        for port in resources.ports.iter().filter(|port| port.device.index == device.index) {
+            if queue.is_none_or(|queue| resources.shares_queue(port, queue)) {
+                // The failure of a whole device has been logged.
+                self.table.lose_port(port, &cause, queue.is_some());
+                is_shared = true;
+            }
+        }
+        let has_queue_pairs = !B::IS_DYNAMIC && !self.table.is_empty();
+        if let Some(queue) = queue.filter(|_| has_queue_pairs && !is_shared)
+            && let Some(mut transmitter) = lock(&self.transmitter).lock()
+        {
+            transmitter.fail_queue_pair(queue, |shared| {
+                Error::new(Status::IoError, format!("for {}, {cause}", shared.peer()))
+            });
+        }
+    }
+}
+
+/// The service thread's handle to one lane, for as long as its session lasts.
+struct ServiceLane<B: Backend> {
+    service: Arc<Service<B>>,
+    shared: Arc<SharedLane<B>>,
+}
+
+impl<B: Backend> Primary for ServiceLane<B> {
+    const NEEDS_CONNECTION: bool = !B::IS_DYNAMIC;
+
+    fn begin(&self, session: &Session, is_near: bool) {
+        self.shared.session.get_or_init(|| session.clone());
+        if is_near {
+            self.shared.set(Flag::Near);
+        }
+        self.service.table.insert(&self.shared);
+    }
+
+    fn set_socket(&self, socket: Option<Arc<Socket>>) {
+        *lock(&self.shared.socket) = socket;
+    }
+
+    fn handle_goodbye(&self, messages: u64) {
+        self.shared.their_total.store(messages as u32, Ordering::Relaxed);
+        self.shared.set(Flag::SaidGoodbye);
+    }
+
+    fn leave(&self) -> Delivery {
+        let mut visitor = lock(&self.service.transmitter);
+        let Some(mut transmitter) = visitor.try_lock() else { return Delivery::At(0) };
+        while transmitter.reap() > 0 {}
+        transmitter.begin_round();
+        transmitter.end_standstills();
+        transmitter.pump();
+        let delivery = transmitter.with(self.shared.conn_index.number(), |lane, tx_contexts| {
+            lane.start_close(tx_contexts);
+            lane.pump(tx_contexts);
+            if lane.has_closed() && !lane.has_failed {
+                self.shared.say_goodbye(lane.messages.total());
+                Delivery::Complete
+            } else if lane.closing == Closing::Flushed {
+                Delivery::GoodbyeLeft
+            } else {
+                Delivery::At(lane.progress_count())
+            }
+        });
+        // A lane that the worker has not taken up yet has sent nothing.
+        delivery.unwrap_or_else(|| {
+            self.shared.say_goodbye(0);
+            Delivery::Complete
+        })
+    }
+
+    fn take_replay(&self) -> Option<Replay> {
+        Some(lock(&self.service.transmitter).lock()?.take_replay(&self.shared))
+    }
+}
+
+impl<B: Backend> Drop for ServiceLane<B> {
+    fn drop(&mut self) {
+        self.shared.set(Flag::Gone);
+        self.set_socket(None);
+    }
+}

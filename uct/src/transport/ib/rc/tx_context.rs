@@ -1,0 +1,80 @@
+//! The worker's side of a [`SendPort`]: what the send queues on one port share.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ucs::sync::lock;
+use ucs::{Result, Status};
+
+use super::initiator_pool::InitiatorPool;
+use super::queue_pair::QueuePair;
+use super::send_buffers::SendBuffers;
+use super::send_port::SendPort;
+use crate::transport::ib::verbs::queues::{Backend, Completions, Sends};
+
+/// How long after a queue pair has stopped its last completions may still arrive.
+pub(super) const LATE_COMPLETION_TIME: Duration = Duration::from_millis(20);
+
+pub(super) type TxContexts<B> = [TxContext<B>];
+
+pub(super) struct TxContext<B: Backend> {
+    pub completions: B::Completions,
+    /// How much more work may be posted. When a queue pair fails, all of its work gets a
+    /// completion, so even that which asks for none takes room.
+    pub room: usize,
+    /// With less room than this, all work asks for a completion, so idle lanes cannot hold it all.
+    pub scarce: usize,
+    /// The room that the work of retired queues still holds, with the time of each retirement.
+    pub remains: VecDeque<(Instant, usize)>,
+    /// Polling the completion queue has failed.
+    pub has_failed: bool,
+    pub pool: InitiatorPool<B>,
+    pub buffers: SendBuffers,
+    pub send_port: Arc<SendPort<B>>,
+}
+
+impl<B: Backend> TxContext<B> {
+    /// # Safety
+    /// All TX contexts and queues of the send port's worker are used by one thread at a time.
+    pub unsafe fn new(send_port: Arc<SendPort<B>>) -> Result<Self> {
+        // The rest is for the trials of new connections.
+        let room = send_port.completions.entries as usize / 16 * 15;
+        let mut completions = B::Completions::new(send_port.completions.cq.clone())?;
+        let (buffers, mut free) = lock(&send_port.stock).take().ok_or(Status::NoResource)?;
+        // SAFETY: one thread at a time uses the worker's queues, as this function requires.
+        free.iter_mut()
+            .for_each(|queue_pair| unsafe { B::attach(&mut completions, &mut queue_pair.sends) });
+        let (holders, waiters, round, still_since, remains) = Default::default();
+        let quota = send_port.port.device.settings.quota.into();
+        let pool = InitiatorPool { free, holders, waiters, quota, round, still_since };
+        Ok(Self {
+            completions,
+            room,
+            scarce: room / 2,
+            remains,
+            has_failed: false,
+            pool,
+            buffers,
+            send_port,
+        })
+    }
+
+    #[inline(always)]
+    pub fn is_short(&self) -> bool {
+        self.room < self.scarce
+    }
+
+    /// Puts an initiator back into the pool. One that is broken is emptied and started again.
+    pub fn take_back(&mut self, mut queue_pair: Box<QueuePair<B>>, holder: u32) {
+        self.pool.holders.retain(|&name| name != holder);
+        if std::mem::take(&mut queue_pair.is_broken) {
+            if let Err(error) = queue_pair.sends.restart() {
+                return ucs::info!("an initiator is given up: {error}");
+            }
+            // SAFETY: one thread at a time uses the worker's queues, as `new` requires.
+            unsafe { B::attach(&mut self.completions, &mut queue_pair.sends) };
+        }
+        self.pool.free.push(queue_pair);
+    }
+}

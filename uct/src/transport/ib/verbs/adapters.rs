@@ -1,0 +1,121 @@
+//! The RDMA devices of a context, which together are its memory domain.
+
+use std::sync::Arc;
+
+use ucs::Result;
+use ucs::config::{Bytes, Config};
+use ucs::rcache::Access as Rights;
+use ucs::topology::{self, Topology};
+
+use super::discovery::Discovery;
+use super::events::DeviceEvents;
+use super::executor::Executor;
+use super::settings::AtomicMode;
+use super::sys::IBV_ATOMIC_GLOB;
+use super::{Device, Pinned, Port, Settings, failure};
+use crate::api::memory::{Access, Exposure, MemoryDomain, Registered};
+use crate::api::{Omission, warn_once};
+
+/// The locked memory that a worker needs for its first peer, with the default settings.
+const WORKER_NEEDS: usize = 3 << 20;
+
+/// The RDMA devices of a context.
+pub(crate) struct Adapters {
+    pub devices: Vec<Arc<Device>>,
+    /// The events and the executor of each device.
+    pub events: Vec<Arc<DeviceEvents>>,
+    executors: Vec<Arc<Executor>>,
+    pub settings: Arc<Settings>,
+    pub omissions: Vec<Omission>,
+    /// `None` if the order of the devices is to be kept.
+    topology: Option<Topology>,
+}
+
+impl Adapters {
+    /// Opens the devices with ports whose names `allows` accepts. There may be none.
+    pub fn open(config: &Config, allows: &dyn Fn(&str) -> bool) -> Result<Self> {
+        let settings = Arc::new(config.get::<Settings>()?);
+        let mut discovery =
+            Discovery { settings: &settings, cache: config.get()?, allows, omissions: Vec::new() };
+        let (mut devices, mut omissions) = (discovery.devices(), discovery.omissions);
+        // Only a trial tells whether the limit binds this process.
+        let limit = devices.first().and_then(|_| failure::locked_memory_limit());
+        if let Some(limit) = limit.filter(|&limit| limit < WORKER_NEEDS)
+            && Pinned::new(&devices[0].pd, WORKER_NEEDS).is_err()
+        {
+            let (device, limit, need) = (&devices[0].pd.name, limit >> 10, Bytes(WORKER_NEEDS));
+            let why = format!(
+                "the locked-memory limit is {limit} KiB, and {device} needs at least {need}"
+            );
+            omissions.push(Omission::fault("RDMA", why, "raise it with ulimit -l"));
+            devices.clear();
+        }
+        omissions.iter().for_each(Omission::log);
+        let topology = (devices.len() > 1 && settings.prefers_nearest).then(Topology::discover);
+        let events = devices.iter().cloned().map(DeviceEvents::new).collect();
+        let executors = devices.iter().cloned().map(Executor::new).collect();
+        Ok(Self { devices, events, executors, settings, omissions, topology })
+    }
+
+    pub fn ports(&self) -> Vec<Port> {
+        self.devices.iter().flat_map(Port::all_of).collect()
+    }
+
+    /// The ports in the order in which this thread should use them: the fast ones, nearest first.
+    pub fn ports_for_this_thread(&self) -> Vec<Port> {
+        let mut ports = self.ports();
+        if let (Some(topology), Ok(cpus)) = (&self.topology, topology::affinity()) {
+            topology.sort_nearest_first(&cpus, &mut ports, Port::locality);
+        }
+        let fastest = ports.iter().map(|port| port.gigabits()).fold(0.0, f64::max);
+        ports.sort_by_key(|port| port.gigabits() <= fastest / 2.0);
+        ports
+    }
+}
+
+impl MemoryDomain for Adapters {
+    unsafe fn register(
+        &self,
+        memory: *mut [u8],
+        access: Access,
+        is_mappable: bool,
+    ) -> Option<Registered> {
+        let start = memory.cast::<u8>().expose_provenance();
+        let rights = match access {
+            _ if memory.is_empty() => return None,
+            Access::None => return None,
+            Access::Read => Rights::REMOTE_READ,
+            Access::Write => Rights::REMOTE_WRITE,
+            Access::ReadWrite => Rights::REMOTE_READ | Rights::REMOTE_WRITE,
+        };
+        let mode = self.settings.atomic_mode;
+        let wants_atomics = access == Access::ReadWrite && mode != AtomicMode::Cpu;
+        let may_exclude_cpu = mode == AtomicMode::Device || !is_mappable;
+        let (mut exposure, mut executor) = (Exposure::new(), None);
+        let is_coherent = |device: &Arc<Device>| device.attributes.atomic_cap == IBV_ATOMIC_GLOB;
+        let all_are_coherent = self.devices.iter().all(is_coherent);
+        for (device, candidate) in self.devices.iter().zip(&self.executors) {
+            let executes = wants_atomics
+                && device.has_atomics()
+                && (all_are_coherent
+                    || may_exclude_cpu && executor.is_none() && candidate.is_usable());
+            let rights = if executes { rights | Rights::REMOTE_ATOMIC } else { rights };
+            match device.cache.get_exact(start..start + memory.len(), rights) {
+                Ok(lease) => {
+                    exposure.add(device.index, lease.rkey, lease.into_guard());
+                    if executes {
+                        exposure.keys.add_executor(device.index, all_are_coherent);
+                    }
+                    if executes && !all_are_coherent {
+                        executor = Some(candidate.clone() as _);
+                    }
+                }
+                Err(error) => warn_once(
+                    "region",
+                    format_args!("{error}; peers access the region through messages"),
+                ),
+            }
+        }
+        (!exposure.keys.is_empty()).then_some(Registered { exposure, executor })
+    }
+}

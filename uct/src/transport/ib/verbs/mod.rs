@@ -1,0 +1,35 @@
+//! RDMA devices through libibverbs: what the transports on them share.
+//!
+//! The [library] is loaded at run time. A context opens each [device] once, with one protection
+//! domain and one cache of [registrations](registration), for all its workers and transports.
+
+mod adapters;
+mod device;
+mod discovery;
+mod events;
+mod executor;
+mod failure;
+mod library;
+mod objects;
+mod path;
+mod port;
+mod port_info;
+mod portable;
+pub(crate) mod probe;
+pub(crate) mod queues;
+mod registration;
+mod settings;
+pub(crate) mod sys;
+
+pub(crate) use adapters::Adapters;
+pub(crate) use device::Device;
+pub(crate) use discovery::kernel_lists_devices;
+pub(crate) use events::FailureListener;
+pub(crate) use failure::{Fault, LOOK_AT_DRIVER, Origin};
+pub(crate) use library::{functions, symbol};
+pub(crate) use objects::{Ah, Channel, Cq, Mr, Pd, Qp, Srq, ThreadDomain, check};
+pub(crate) use path::{End, Fit, Path};
+pub(crate) use port::Port;
+pub(crate) use portable::Portable;
+pub(crate) use registration::{Pinned, with_room};
+pub(crate) use settings::{MAX_RAILS, MmioMode, Settings};

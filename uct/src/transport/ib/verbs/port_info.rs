@@ -1,0 +1,175 @@
+//! The state of a device's port, with its GIDs and its partition.
+
+use std::ffi::c_int;
+use std::net::{IpAddr, Ipv6Addr};
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use ucs::config::Auto;
+use ucs::{Error, Result};
+
+use super::failure::LOOK_AT_DRIVER;
+use super::objects::{Pd, check};
+use super::settings::Settings;
+use super::sys::*;
+use crate::api::Omission;
+
+/// A table of GIDs is long, and nearly all of it is empty. A container's may start anywhere.
+const LONGEST_GID_GAP: u8 = 32;
+
+const FULL_MEMBER: u16 = 0x8000;
+
+/// An entry of a port's GID table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Gid {
+    pub index: u8,
+    pub value: Ipv6Addr,
+    /// It is of RoCE v2, whose packets are UDP.
+    pub is_routed: bool,
+}
+
+impl Gid {
+    pub fn ip(&self) -> IpAddr {
+        self.value.to_canonical()
+    }
+}
+
+pub(crate) struct PortInfo {
+    /// As `UCX_NET_DEVICES` spells it.
+    pub name: String,
+    pub number: u8,
+    pub attributes: ibv_port_attr,
+    /// The GIDs that the port may send from, the likeliest first.
+    pub gids: Vec<Gid>,
+    pub pkey: u16,
+    pub pkey_index: u16,
+    pub(super) is_down: AtomicBool,
+}
+
+impl PortInfo {
+    pub(super) fn query(
+        pd: &Pd,
+        number: u8,
+        device: &Path,
+        settings: &Settings,
+    ) -> Result<Self, Omission> {
+        let (library, name) = (pd.library, format!("{}:{number}", pd.name));
+        let mut attributes = ibv_port_attr::zeroed();
+        // SAFETY: the call fills the struct.
+        check(unsafe { (library.ibv_query_port)(pd.context(), number, &mut attributes) }).map_err(
+            |cause| Omission::fault(&name, Error::os("read its state", cause), LOOK_AT_DRIVER),
+        )?;
+        if attributes.state != IBV_PORT_ACTIVE {
+            let remedy =
+                "check its cable and its switch, and on InfiniBand that a subnet manager runs";
+            return Err(Omission::usual(&name, "it is not active", remedy));
+        }
+        let is_roce = attributes.link_layer == IBV_LINK_LAYER_ETHERNET;
+        let gid = |index: u8| {
+            let mut words = [0u64; 2];
+            // SAFETY: the call writes one GID.
+            let code =
+                unsafe { (library.ibv_query_gid)(pd.context(), number, index.into(), &mut words) };
+            let value =
+                Ipv6Addr::from(<[u8; 16]>::try_from(zerocopy::IntoBytes::as_bytes(&words)).ok()?);
+            let kind =
+                || std::fs::read(device.join(format!("ports/{number}/gid_attrs/types/{index}")));
+            let is_routed =
+                || is_roce && kind().is_ok_and(|kind| kind.trim_ascii().ends_with(b"v2"));
+            (code == 0 && words[1] != 0).then(|| Gid { index, value, is_routed: is_routed() })
+        };
+        let mut gids = Vec::new();
+        match settings.gid_index {
+            Auto::Value(index) => gids.push(gid(index).ok_or_else(|| {
+                Omission::fault(
+                    &name,
+                    format!("it has no GID {index}"),
+                    "correct or unset UCX_IB_GID_INDEX",
+                )
+            })?),
+            Auto::Auto if is_roce => {
+                for index in (0..=u8::MAX).take(attributes.gid_tbl_len as usize) {
+                    if gids.last().is_some_and(|gid: &Gid| index - gid.index > LONGEST_GID_GAP) {
+                        break;
+                    }
+                    gids.extend(gid(index));
+                }
+            }
+            Auto::Auto => gids.extend(gid(0)),
+        }
+        gids.sort_by_key(|gid| {
+            (!gid.is_routed, gid.value.is_unicast_link_local(), !gid.ip().is_ipv4())
+        });
+        if gids.is_empty() {
+            return Err(Omission::usual(
+                &name,
+                "it has no GID",
+                "give its network device an IP address",
+            ));
+        }
+        let (pkey_index, pkey) = Self::find_pkey(pd, number, attributes.pkey_tbl_len, settings)
+            .map_err(|why| Omission::fault(&name, why, "correct or unset UCX_IB_PKEY"))?;
+        let is_down = AtomicBool::new(false);
+        Ok(Self { name, number, attributes, gids, pkey, pkey_index, is_down })
+    }
+
+    fn find_pkey(
+        pd: &Pd,
+        port: u8,
+        entries: u16,
+        settings: &Settings,
+    ) -> Result<(u16, u16), String> {
+        let read = |index: u16| {
+            let mut pkey = 0;
+            // SAFETY: the call writes one key.
+            let code = unsafe {
+                (pd.library.ibv_query_pkey)(pd.context(), port, c_int::from(index), &mut pkey)
+            };
+            Some((index, u16::from_be(pkey)))
+                .filter(|(_, pkey)| code == 0 && pkey & !FULL_MEMBER != 0)
+        };
+        let table = || (0..entries).filter_map(read);
+        match settings.pkey {
+            Auto::Value(wanted) => {
+                let found = table().find(|(_, pkey)| (pkey ^ wanted) & !FULL_MEMBER == 0);
+                found.ok_or_else(|| format!("it is not in partition {wanted:#x}"))
+            }
+            Auto::Auto => {
+                let full = table().find(|(_, pkey)| pkey & FULL_MEMBER != 0);
+                Ok(full.or_else(|| table().next()).unwrap_or((0, u16::MAX)))
+            }
+        }
+    }
+
+    pub fn is_roce(&self) -> bool {
+        self.attributes.link_layer == IBV_LINK_LAYER_ETHERNET
+    }
+
+    pub fn is_down(&self) -> bool {
+        self.is_down.load(Ordering::Relaxed)
+    }
+
+    /// The data rate, in gigabits a second.
+    pub fn gigabits(&self) -> f64 {
+        let lanes = match self.attributes.active_width {
+            2 => 4.0,
+            4 => 8.0,
+            8 => 12.0,
+            16 => 2.0,
+            _ => 1.0,
+        };
+        // The three slowest spend a fifth of their signal on its coding, on InfiniBand.
+        let coding = if self.is_roce() { 1.0 } else { 0.8 };
+        lanes
+            * match self.attributes.active_speed {
+                1 => 2.5 * coding,
+                2 => 5.0 * coding,
+                4 => 10.0 * coding,
+                8 => 10.0,
+                16 => 13.64,
+                64 => 50.0,
+                128 => 100.0,
+                _ => 25.0,
+            }
+    }
+}

@@ -1,0 +1,71 @@
+//! Registered memory: the library's own buffers, and the application's through the cache.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use ucs::Result;
+use ucs::rcache::{self, Access as Rights};
+
+use super::sys::*;
+use super::{Mr, Pd};
+use crate::api::memory::Mapping;
+
+pub(crate) struct Registrar {
+    pub(super) pd: Arc<Pd>,
+    pub(super) is_relaxed: bool,
+}
+
+impl rcache::Registrar for Registrar {
+    type Registration = Mr;
+
+    fn register(&self, range: Range<usize>, rights: Rights) -> Result<Mr> {
+        let flags = [
+            (Rights::LOCAL_WRITE, IBV_ACCESS_LOCAL_WRITE),
+            (Rights::REMOTE_READ, IBV_ACCESS_REMOTE_READ),
+            (Rights::REMOTE_WRITE, IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_LOCAL_WRITE),
+            (Rights::REMOTE_ATOMIC, IBV_ACCESS_REMOTE_ATOMIC | IBV_ACCESS_LOCAL_WRITE),
+        ];
+        let flags =
+            flags.iter().filter(|flag| rights.contains(flag.0)).fold(0, |all, flag| all | flag.1);
+        // The adapter's atomics must not pass each other on their way to memory.
+        let is_relaxed = self.is_relaxed && !rights.contains(Rights::REMOTE_ATOMIC);
+        Mr::new(&self.pd, range, flags | if is_relaxed { IBV_ACCESS_RELAXED_ORDERING } else { 0 })
+    }
+}
+
+/// Makes something that locks memory. If that fails, releases the caches' idle registrations and
+/// tries again.
+pub(crate) fn with_room<T>(make: impl Fn() -> Result<T>) -> Result<T> {
+    make().or_else(|error| if rcache::release_idle() { make() } else { Err(error) })
+}
+
+/// Zeroed memory of the library's own that an adapter may write. It never uses relaxed ordering.
+pub(crate) struct Pinned {
+    pub mr: Mr,
+    mapping: Mapping,
+}
+
+impl Pinned {
+    pub fn new(pd: &Arc<Pd>, len: usize) -> Result<Self> {
+        Self::register(pd, len, 0)
+    }
+
+    /// Memory that a peer may also read and write.
+    pub fn exposed(pd: &Arc<Pd>, len: usize) -> Result<Self> {
+        Self::register(pd, len, IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE)
+    }
+
+    fn register(pd: &Arc<Pd>, len: usize, remote: i32) -> Result<Self> {
+        let mapping = Mapping::private(len)?;
+        let start = mapping.start().expose_provenance();
+        let mr = with_room(|| {
+            Mr::new(pd, start..start + mapping.len(), IBV_ACCESS_LOCAL_WRITE | remote)
+        })?;
+        Ok(Self { mr, mapping })
+    }
+
+    #[inline(always)]
+    pub fn start(&self) -> *mut u8 {
+        self.mapping.start()
+    }
+}

@@ -1,0 +1,85 @@
+//! Doorbells in shared memory: a worker's own, with the numbers that it gives its peers, and a
+//! peer's.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::{Arc, Mutex};
+
+use socket2::Socket;
+use ucs::Result;
+use ucs::sync::lock;
+
+use super::doorbell::Doorbell;
+use super::prefetch_state::PrefetchState;
+use crate::api::memory::{Mapping, create_file};
+use crate::cm::Network;
+
+/// A mapped doorbell.
+pub(super) struct Page(Mapping);
+
+impl Page {
+    pub fn map(file: BorrowedFd<'_>) -> Result<Self> {
+        Mapping::of_file(file, 0, size_of::<Doorbell>()).map(Self)
+    }
+
+    #[inline(always)]
+    pub fn doorbell(&self) -> &Doorbell {
+        // SAFETY: the mapping is aligned and large enough, and any bits are a doorbell.
+        unsafe { &*self.0.start().cast() }
+    }
+}
+
+/// The file of a worker's doorbell, and the numbers that are free for new peers.
+pub(super) struct Door {
+    pub file: Arc<OwnedFd>,
+    /// The numbers given back, and the next that was never used.
+    numbers: Mutex<(Vec<usize>, usize)>,
+}
+
+impl Door {
+    pub fn new() -> Result<(Arc<Self>, Page)> {
+        let file = create_file(c"rucx-doorbell", size_of::<Doorbell>())?;
+        let page = Page::map(file.as_fd())?;
+        Ok((Arc::new(Self { file: Arc::new(file), numbers: Mutex::default() }), page))
+    }
+
+    pub fn take_number(self: &Arc<Self>) -> Number {
+        let (free, next) = &mut *lock(&self.numbers);
+        let value = free.pop().unwrap_or_else(|| std::mem::replace(next, *next + 1));
+        Number { value, door: self.clone() }
+    }
+}
+
+/// A peer's number in a worker's doorbell, which is freed on drop.
+pub(super) struct Number {
+    pub value: usize,
+    door: Arc<Door>,
+}
+
+impl Drop for Number {
+    fn drop(&mut self) {
+        lock(&self.door.numbers).0.push(self.value);
+    }
+}
+
+/// A peer's doorbell, with what is needed to ring it and to wake the peer.
+pub(super) struct Bell {
+    pub page: Page,
+    pub number: usize,
+    /// The control connection. A byte written to it wakes the peer.
+    pub socket: Arc<Socket>,
+    /// Says where the peer's context can be dialed.
+    pub network: Arc<Network>,
+    pub prefetch_state: PrefetchState,
+}
+
+impl Bell {
+    #[cold]
+    #[inline(never)]
+    pub fn ring(&self) {
+        if self.page.doorbell().ring(self.number) {
+            // If the socket is full the peer has bytes to wake it, and if it is closed, nobody
+            // sleeps.
+            let _ = self.socket.send_with_flags(&[0], libc::MSG_NOSIGNAL);
+        }
+    }
+}

@@ -1,0 +1,258 @@
+//! The sending half of a shared-memory lane.
+
+use std::os::fd::AsFd;
+use std::rc::Rc;
+
+use ucs::cpu::{CACHE_LINE as LINE, Stores, prefetch_for_write};
+use ucs::{Result, Status};
+
+use super::bell::Bell;
+use super::ping_pong::SlotRecord;
+use super::prefetch_state::MOST_AHEAD;
+use super::segment::Ring;
+use super::width::Width;
+use super::{MAX_MESSAGE, capabilities};
+use crate::transport::ring::{HEADER, Memory, PREFETCH_DISTANCE, SHORT, Writer, record_size};
+use crate::{
+    Address, Atomic, Capabilities, ControlWords, Pace, Posted, RemoteKey, Rest, Slot, api, cm,
+};
+
+/// The most lines of a stream's next record that are fetched ahead of the C library's copy: a page,
+/// with its headers. On a Xeon that makes a stream of 2 KiB twice as fast.
+const MOST_AHEAD_PLAIN: usize = 66;
+
+pub(crate) struct Endpoint {
+    writer: Writer<Ring>,
+    peer_may_sleep: bool,
+    /// A send was refused for lack of room, and the reader has not been seen to move since.
+    blocked: bool,
+    /// The kind of stores that the distance gauge last chose.
+    stores: Stores,
+    bell: Rc<Bell>,
+    /// Boxed, because a lane of any transport is as large as the largest endpoint.
+    cold: Box<Cold>,
+}
+
+/// The rarely used parts of an endpoint.
+struct Cold {
+    width: Width,
+    inbound: Ring,
+    address: Address,
+}
+
+impl Endpoint {
+    pub(super) fn new(
+        [outbound, inbound]: [Ring; 2],
+        bell: Rc<Bell>,
+        peer_may_sleep: bool,
+        peer: Address,
+        width: Width,
+    ) -> Self {
+        let (cold, stores) =
+            (Box::new(Cold { width, inbound, address: peer }), bell.prefetch_state.gauge.stores());
+        Self { writer: Writer::new(outbound), peer_may_sleep, blocked: false, stores, bell, cold }
+    }
+
+    #[inline(always)]
+    pub fn send_inline(&mut self, id: u8, len: usize, pack: impl FnOnce(&mut Slot<'_>)) -> bool {
+        if self.bell.prefetch_state.turn.is_ours() && self.bell.prefetch_state.suits_ping_pong(len)
+        {
+            // SAFETY: it is this side's turn and `len` fits the ping-pong slot, as was just
+            // checked.
+            unsafe { self.write_slot_record(id, len, pack) };
+        } else {
+            if len <= SHORT && self.writer.room() > PREFETCH_DISTANCE {
+                ucs::cpu::prefetch_ahead_for_write::<PREFETCH_DISTANCE>(self.next_record());
+            } else {
+                if len <= SHORT {
+                    ucs::cpu::cold_path();
+                }
+                if self.writer.vacancy(len).is_none() {
+                    return false;
+                }
+            }
+            // SAFETY: either check shows that there is room.
+            unsafe { self.write_record(id, len, pack) };
+        }
+        if self.writer.memory.signals().reader_is_quiet.may_be_requested(self.peer_may_sleep) {
+            self.ring_if_requested();
+        }
+        true
+    }
+
+    #[inline(always)]
+    fn next_record(&self) -> *mut u8 {
+        self.writer.memory.at(self.writer.cursor())
+    }
+
+    /// # Safety
+    /// It is this side's turn, and `capacity` bytes fit the ping-pong slot.
+    #[inline(always)]
+    unsafe fn write_slot_record(
+        &mut self,
+        id: u8,
+        capacity: usize,
+        pack: impl FnOnce(&mut Slot<'_>),
+    ) {
+        // SAFETY: `capacity` bytes fit the ping-pong slot and it is this side's turn, as this
+        // function requires. The peer leaves the slot alone during that turn.
+        let len = unsafe { Slot::fill(self.writer.memory.ping_pong().1, capacity, pack) };
+        let (sequence, prefetch_state) = (self.writer.skip(), &self.bell.prefetch_state);
+        prefetch_state.turn.pass(
+            self.writer.memory.ping_pong().0,
+            sequence,
+            SlotRecord { id, len },
+        );
+        prefetch_state.note_slot_record(record_size(len), self.writer.cursor());
+    }
+
+    /// # Safety
+    /// The ring has a [vacancy](Writer::vacancy) for `capacity` bytes.
+    #[inline(always)]
+    unsafe fn write_record(&mut self, id: u8, capacity: usize, pack: impl FnOnce(&mut Slot<'_>)) {
+        let (offset, record) = (self.writer.cursor() + HEADER, self.next_record());
+        // SAFETY: the ring has room for `capacity` bytes, as this function requires, and
+        // `fill_with` writes no more than that.
+        let size = unsafe {
+            let len = Slot::fill_with(self.stores, record.add(HEADER), capacity, pack);
+            self.writer.commit(offset, id, len)
+        };
+        let next = offset - HEADER + size;
+        // Lines that will be stored past the caches are better not fetched.
+        let is_streamed = size > Stores::SHORTEST && self.stores.is_streaming();
+        self.bell.prefetch_state.note_record(if is_streamed { 2 * LINE } else { size }, next);
+        // The next record is likely to be as long, so prefetch its lines. The first is left out,
+        // because the reader polls it.
+        if size > LINE
+            && (size <= MOST_AHEAD * LINE
+                || size <= MOST_AHEAD_PLAIN * LINE && self.stores == Stores::PLAIN)
+            && size <= self.writer.room()
+        {
+            let lines = (next + LINE..next + size).step_by(LINE);
+            lines.for_each(|line| prefetch_for_write(self.writer.memory.at(line)));
+        }
+    }
+
+    /// Makes room in the ring for `len` bytes, if the reader has left enough.
+    #[cold]
+    #[inline(never)]
+    fn make_room(&mut self, len: usize) {
+        if len > SHORT {
+            self.bell.prefetch_state.gauge.sample(self.writer.memory.position());
+            self.stores = self.bell.prefetch_state.gauge.stores();
+        }
+        self.blocked |= self.writer.reserve_asking(len, |end| self.cold.width.widen(end)).is_none();
+    }
+
+    /// Rings the peer's doorbell if the peer asked for that. This function cannot unwind, so a C
+    /// entry point that inlines the send needs no frame for it.
+    #[cold]
+    #[inline(never)]
+    extern "C" fn ring_if_requested(&self) {
+        if self.writer.memory.signals().reader_is_quiet.is_requested(self.peer_may_sleep) {
+            self.bell.ring();
+        }
+    }
+
+    #[inline(always)]
+    pub fn anticipate_reply(&self) {
+        self.bell.prefetch_state.anticipate_reply(&self.writer.memory, false);
+    }
+
+    #[inline]
+    pub fn control_words(&self) -> ControlWords<'_> {
+        ControlWords {
+            ours: self.writer.memory.control_words(),
+            theirs: self.cold.inbound.control_words(),
+        }
+    }
+}
+
+impl api::Endpoint for Endpoint {
+    #[inline]
+    fn capabilities(&self) -> &Capabilities {
+        capabilities()
+    }
+
+    #[inline(always)]
+    fn send(
+        &mut self,
+        id: u8,
+        capacity: usize,
+        _: Pace,
+        pack: impl FnOnce(&mut Slot<'_>),
+    ) -> Result<Posted, Status> {
+        if capacity > MAX_MESSAGE {
+            return Err(Status::InvalidParam);
+        }
+        if self.writer.vacancy(capacity).is_none() {
+            self.make_room(capacity);
+        }
+        self.send_inline(id, capacity, pack).then_some(Posted::Done).ok_or(Status::NoResource)
+    }
+
+    #[inline(always)]
+    unsafe fn put(
+        &mut self,
+        source: *const [u8],
+        target: u64,
+        key: Option<&RemoteKey>,
+    ) -> Result<Posted, Status> {
+        // SAFETY: `source` is readable, as this function requires.
+        unsafe { key.ok_or(Status::Unsupported)?.put(source, target) }
+    }
+
+    #[inline(always)]
+    unsafe fn get(
+        &mut self,
+        target: *mut [u8],
+        source: u64,
+        key: Option<&RemoteKey>,
+    ) -> Result<Posted, Status> {
+        // SAFETY: `target` is writable, as this function requires.
+        unsafe { key.ok_or(Status::Unsupported)?.get(target, source) }
+    }
+
+    #[inline(always)]
+    unsafe fn atomic(
+        &mut self,
+        atomic: Atomic,
+        target: u64,
+        key: &RemoteKey,
+        result: *mut u64,
+    ) -> Result<Posted, Status> {
+        // SAFETY: `result` is writable, as this function requires.
+        unsafe { key.atomic(atomic, target, result) }
+    }
+
+    fn attach(&mut self, key: &mut RemoteKey) -> Result<()> {
+        if key.can_be_mapped()
+            && let Some(arena) = cm::fetch_arena(&self.cold.address, &self.bell.network)?
+        {
+            key.map(arena.as_fd())?;
+        }
+        Ok(())
+    }
+
+    fn arm(&mut self) -> Rest {
+        if !self.blocked {
+            return Rest::Yes;
+        }
+        self.writer.memory.signals().writer_wants_room.request();
+        if self.writer.reader_has_moved() {
+            self.blocked = false;
+            return Rest::No;
+        }
+        Rest::Yes
+    }
+
+    fn trim(&mut self) {
+        // A second `shrink` treats any empty ring as idle, which frees a wide ring sooner for a
+        // peer that wants one.
+        let tries = 1 + usize::from(self.cold.width.is_envied());
+        if let Some(unused) = (0..tries).find_map(|_| self.writer.shrink()) {
+            unused.into_iter().for_each(|range| self.writer.memory.discard(range));
+            self.cold.width.narrow();
+        }
+    }
+}

@@ -1,0 +1,443 @@
+//! The receiving side of shared memory: which rings are polled, and which wait for the doorbell.
+//!
+//! A peer that rings is polled from then on, if there is room among the busy ones. One that stays
+//! silent for a tick is asked to ring again, and is polled for one more tick, since its writer does
+//! not fence and may have missed the request. Each tick also looks at one quiet ring in turn, so
+//! even a request that is missed for longer than that loses nothing.
+
+use std::collections::HashMap;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::rc::Rc;
+use std::time::Duration;
+
+use ucs::cpu::{CACHE_LINE as LINE, prefetch};
+use ucs::event::{EventSet, Interest};
+use ucs::sync::atomic::Ordering;
+use ucs::time::{self, Ticks};
+use ucs::{Error, Result, Status};
+
+use super::bell::{Bell, Number, Page};
+use super::doorbell::BITS;
+use super::ping_pong::{self, SlotRecord};
+use super::prefetch_state::MOST_AHEAD;
+use super::segment::Ring;
+use super::width::{Permits, Width};
+use super::{Endpoint, Settings};
+use crate::api::SessionId;
+use crate::api::Sink;
+use crate::cm::{Goodbye, NewLane, Session};
+use crate::transport::ring::{Corrupt, End, HEADER, Memory, Reader, Record, SHORT, record_size};
+use crate::{Flow, Payload, Rest, Token, api};
+
+/// The most bytes that one progress reads from one ring.
+const BYTES_PER_POLL: usize = 16 << 10;
+/// How long a reader leaves a ring alone after it has caught up with a stream.
+const REST_NANOS: u64 = 200;
+
+/// How far a reader fetches ahead once it has found more than one record.
+const READ_AHEAD_LINES: usize = 12;
+
+/// Starts to fetch that many lines after the one at `address`.
+#[inline(always)]
+fn fetch_lines(address: *const u8, count: usize) {
+    (1..count + 1).for_each(|line| prefetch(address.wrapping_add(line * LINE)));
+}
+
+/// What the traffic with a peer has been like since its last record.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Rhythm {
+    /// This side has sent nothing.
+    Stream,
+    /// This side has sent, and then waited.
+    Conversation,
+    Mixed,
+}
+
+/// Both halves of a new lane.
+pub(crate) struct Opened {
+    pub(super) outbound: Ring,
+    pub(super) inbound: Ring,
+    pub(super) number: Number,
+    pub(super) bell: Bell,
+    pub(super) peer_may_sleep: bool,
+}
+
+impl NewLane for Opened {
+    /// The peer reads the flag only once the control connection has ended, so the lane can still be
+    /// used after it is set.
+    fn goodbye(&self) -> Option<Goodbye> {
+        let ring = self.outbound.clone();
+        Some(Box::new(move || ring.signals().goodbye.store(1, Ordering::Release)))
+    }
+}
+
+/// The receiving half of a lane.
+struct Inbound {
+    reader: Reader<Ring>,
+    token: Token,
+    /// When the reader last caught up with a stream, until it has rested.
+    caught_up_at: Option<Ticks>,
+    /// The last poll found nothing.
+    was_waiting: bool,
+    peer_may_sleep: bool,
+    /// The peer was asked to ring.
+    cooling: bool,
+    corrupt: bool,
+    sequence_at_tick: u32,
+    number: Number,
+    bell: Rc<Bell>,
+    outbound: Ring,
+    session: Session,
+}
+
+impl Inbound {
+    #[inline(always)]
+    fn poll<H: Sink>(&mut self, handler: &mut H) -> usize {
+        if self.caught_up_at.is_some() && self.is_resting() {
+            // A caller may take zero to mean that nothing has arrived.
+            return 1;
+        }
+        let prefetch_state = &self.bell.prefetch_state;
+        let Some(Record { id, offset, len }) = self.reader.peek() else {
+            let is_resting = prefetch_state.is_resting(&self.outbound);
+            let Some(slot_record) = (!is_resting).then(|| self.slot_record()).flatten() else {
+                self.was_waiting = true;
+                return is_resting.into();
+            };
+            if !H::defers(slot_record.id) {
+                prefetch_state.anticipate_reply(&self.outbound, true);
+            }
+            self.was_waiting = false;
+            return self.open(slot_record, handler);
+        };
+        let rhythm = match (prefetch_state.has_sent(), std::mem::take(&mut self.was_waiting)) {
+            (false, _) => Rhythm::Stream,
+            (true, true) => Rhythm::Conversation,
+            (true, false) => Rhythm::Mixed,
+        };
+        if rhythm != Rhythm::Stream {
+            fetch_lines(
+                self.reader.memory.at(offset),
+                (record_size(len) / LINE - 1).min(MOST_AHEAD),
+            );
+            if !H::defers(id) {
+                prefetch_state.anticipate_reply(&self.outbound, false);
+            }
+        }
+        self.consume(handler, rhythm)
+    }
+
+    /// The next record, if it is in the ping-pong slot.
+    #[inline(always)]
+    fn slot_record(&self) -> Option<SlotRecord> {
+        self.bell.prefetch_state.turn.peek(self.reader.memory.ping_pong().0, self.reader.sequence())
+    }
+
+    fn has_record(&self) -> bool {
+        self.reader.has_record() || self.slot_record().is_some()
+    }
+
+    /// Delivers the record in the ping-pong slot, or else some of the records in the ring.
+    fn collect<H: Sink>(&mut self, handler: &mut H) -> usize {
+        match self.slot_record() {
+            Some(slot_record) => self.open(slot_record, handler),
+            None => self.consume(handler, Rhythm::Mixed),
+        }
+    }
+
+    /// Delivers the record in the ping-pong slot. A short one is copied first, which frees the slot
+    /// for the handler's own reply.
+    #[inline(never)]
+    fn open<H: Sink>(&mut self, SlotRecord { id, len }: SlotRecord, handler: &mut H) -> usize {
+        if len > ping_pong::ROOM {
+            return self.give_up();
+        }
+        let (mut start, mut copy) =
+            (self.reader.memory.ping_pong().1, MaybeUninit::<[u8; SHORT]>::uninit());
+        let prefetch_state = &self.bell.prefetch_state;
+        if len <= SHORT {
+            // SAFETY: the ping-pong slot and the copy each hold at least `SHORT` bytes.
+            unsafe { ucs::cpu::copy(start, copy.as_mut_ptr().cast(), SHORT) };
+            start = copy.as_mut_ptr().cast();
+            prefetch_state.turn.take();
+        } else {
+            fetch_lines(start, record_size(len) / LINE - 1);
+        }
+        self.reader.skip();
+        // SAFETY: the bytes lie in the ping-pong slot, which stays mapped during the call, or in
+        // the copy.
+        _ = handler.message(self.token, id, unsafe { Payload::new(start, len) });
+        if len > SHORT {
+            prefetch_state.turn.take();
+        }
+        1
+    }
+
+    #[inline(never)]
+    fn is_resting(&mut self) -> bool {
+        self.caught_up_at.take_if(|then| then.has_aged(time::roughly(REST_NANOS)));
+        self.caught_up_at.is_some()
+    }
+
+    #[inline(never)]
+    fn consume<H: Sink>(&mut self, handler: &mut H, rhythm: Rhythm) -> usize {
+        let (start, before) = (self.reader.memory.at(0), self.reader.sequence());
+        let mut recipient = handler.recipient(self.token);
+        // Looking for a second record is a cache miss, which would come before the reply.
+        let budget = if rhythm == Rhythm::Conversation { 0 } else { BYTES_PER_POLL };
+        let mut fetch_after = self.reader.cursor() + HEADER;
+        let end = self.reader.read(
+            budget,
+            #[inline(always)]
+            |Record { id, offset, len }| {
+                // Each header says where the next is, so the CPU cannot overlap their misses by
+                // itself.
+                if offset > fetch_after {
+                    fetch_after = offset + READ_AHEAD_LINES / 2 * LINE;
+                    fetch_lines(start.wrapping_add(offset), READ_AHEAD_LINES);
+                }
+                // SAFETY: a record lies in the ring, which stays mapped during the call.
+                recipient(id, unsafe { Payload::new(start.add(offset), len) }) == Flow::Continue
+            },
+        );
+        let events = self.reader.sequence().wrapping_sub(before) as usize;
+        match end {
+            // A reader that closely follows a streaming writer takes each cache line away while it
+            // is being written, which slows both.
+            Ok(End::Empty) if rhythm == Rhythm::Stream && events > 1 => {
+                self.caught_up_at = Some(Ticks::now())
+            }
+            Ok(_) => {}
+            Err(Corrupt) => return self.give_up(),
+        }
+        if self.reader.should_publish(rhythm != Rhythm::Conversation) {
+            self.publish();
+        }
+        events
+    }
+
+    #[inline(always)]
+    fn publish(&mut self) {
+        self.reader.publish();
+        let wants_room = &self.reader.memory.signals().writer_wants_room;
+        if self.peer_may_sleep && wants_room.is_requested(true) {
+            wants_room.withdraw();
+            self.bell.ring();
+        }
+    }
+
+    #[cold]
+    fn give_up(&mut self) -> usize {
+        if !std::mem::replace(&mut self.corrupt, true) {
+            let why = format!("{} has damaged the memory that it shares", self.session.peer);
+            self.session.end(Error::new(Status::IoError, why));
+        }
+        0
+    }
+
+    fn ask_to_ring(&mut self) {
+        self.cooling = true;
+        self.publish();
+        self.reader.memory.signals().reader_is_quiet.request();
+    }
+
+    fn stop_ringing(&mut self) {
+        self.cooling = false;
+        self.reader.memory.signals().reader_is_quiet.withdraw();
+    }
+}
+
+pub(crate) struct Interface {
+    busy: Vec<Inbound>,
+    page: Page,
+    /// The peers that are not polled, by doorbell number. A busy peer's entry is `None`.
+    quiet: Vec<Option<Inbound>>,
+    numbers: HashMap<SessionId, usize>,
+    max_busy: usize,
+    next_to_check: usize,
+    permits: Rc<Permits>,
+    /// The wait set of the control connections, on which peers wake a worker that may sleep.
+    sockets: Option<EventSet>,
+}
+
+impl Interface {
+    pub(super) fn new(page: Page, settings: &Settings, wakeup: bool) -> Result<Self> {
+        Ok(Self {
+            busy: Vec::new(),
+            page,
+            quiet: Vec::new(),
+            numbers: HashMap::new(),
+            max_busy: settings.polled_peers,
+            next_to_check: 0,
+            permits: Permits::new(settings.wide_rings, settings.ring_size.0.next_power_of_two()),
+            sockets: wakeup.then(EventSet::new).transpose()?,
+        })
+    }
+
+    pub fn adopt(&mut self, opened: Opened, session: &Session) -> Result<Endpoint> {
+        let Opened { outbound, inbound, number, bell, peer_may_sleep } = opened;
+        let (index, bell) = (number.value, Rc::new(bell));
+        if let Some(sockets) = &self.sockets {
+            sockets.watch(&*bell.socket, Interest::Read, index as u64)?;
+        }
+        let rings = [outbound.clone(), inbound.clone()];
+        let (address, width) = (session.address.clone(), Width::new(self.permits.clone()));
+        let endpoint = Endpoint::new(rings, bell.clone(), peer_may_sleep, address, width);
+        if self.quiet.len() <= index {
+            self.quiet.resize_with(index + 1, || None);
+        }
+        self.numbers.insert(session.id, index);
+        self.quiet[index] = Some(Inbound {
+            reader: Reader::new(inbound),
+            token: 0,
+            caught_up_at: None,
+            was_waiting: false,
+            peer_may_sleep,
+            cooling: true,
+            corrupt: false,
+            sequence_at_tick: 0,
+            number,
+            bell,
+            outbound,
+            session: session.clone(),
+        });
+        // The peer may have rung before its number meant anything here.
+        self.remind(index);
+        Ok(endpoint)
+    }
+
+    /// Rings this worker's own doorbell for a peer.
+    fn remind(&self, number: usize) {
+        // A sleeper on another thread is woken by whatever made this thread find work.
+        self.page.doorbell().remind(number);
+    }
+
+    fn find(&mut self, session: SessionId) -> Option<&mut Inbound> {
+        let number = *self.numbers.get(&session)?;
+        self.by_number(number)
+    }
+
+    fn by_number(&mut self, number: usize) -> Option<&mut Inbound> {
+        let quiet = self.quiet.get_mut(number)?.as_mut();
+        quiet.or_else(|| self.busy.iter_mut().find(|busy| busy.number.value == number))
+    }
+
+    fn retire(&mut self, selected: impl FnMut(&mut Inbound) -> bool) {
+        for inbound in self.busy.extract_if(.., selected) {
+            let number = inbound.number.value;
+            self.quiet[number] = Some(inbound);
+        }
+    }
+
+    #[inline(never)]
+    fn answer_doorbell<H: Sink>(&mut self, handler: &mut H) -> usize {
+        let Self { busy, page, quiet, max_busy, .. } = self;
+        let mut events = 0;
+        page.doorbell().answer(|bit| {
+            for place in quiet.iter_mut().skip(bit).step_by(BITS) {
+                let Some(inbound) = place else { continue };
+                let found = inbound.collect(handler);
+                events += found;
+                if found > 0 && busy.len() < *max_busy {
+                    inbound.stop_ringing();
+                    busy.extend(place.take());
+                    continue;
+                }
+                inbound.publish();
+                if inbound.has_record() && !inbound.corrupt {
+                    let _ = page.doorbell().ring(bit);
+                }
+            }
+        });
+        events
+    }
+}
+
+impl api::Interface for Interface {
+    #[inline(always)]
+    fn progress<H: Sink>(&mut self, handler: &mut H) -> usize {
+        let mut events = 0;
+        for inbound in &mut self.busy {
+            events += inbound.poll(handler);
+        }
+        if self.page.doorbell().was_rung() {
+            events += self.answer_doorbell(handler);
+        }
+        events
+    }
+
+    fn tick(&mut self) {
+        self.retire(|inbound| {
+            let sequence = inbound.reader.sequence();
+            let silent = std::mem::replace(&mut inbound.sequence_at_tick, sequence) == sequence;
+            match (silent && !inbound.has_record(), inbound.cooling) {
+                (true, true) => return true,
+                (true, false) => inbound.ask_to_ring(),
+                (false, true) => inbound.stop_ringing(),
+                (false, false) => {}
+            }
+            false
+        });
+        self.next_to_check = (self.next_to_check + 1) % self.quiet.len().max(1);
+        if let Some(Some(inbound)) = self.quiet.get(self.next_to_check)
+            && inbound.has_record()
+        {
+            self.remind(self.next_to_check);
+        }
+    }
+
+    fn arm(&mut self) -> Rest {
+        let woken =
+            self.sockets.as_ref().and_then(|sockets| sockets.wait(Some(Duration::ZERO)).ok());
+        for event in woken.into_iter().flatten() {
+            if let Some(inbound) = self.by_number(event.token as usize) {
+                // The bytes mean nothing. An end of file is reported by the service thread.
+                let _ = inbound.bell.socket.recv(&mut [MaybeUninit::uninit(); 256]);
+            }
+        }
+        self.retire(|inbound| {
+            inbound.ask_to_ring();
+            !inbound.has_record()
+        });
+        if self.busy.is_empty() && self.page.doorbell().fall_asleep() {
+            Rest::Yes
+        } else {
+            Rest::No
+        }
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        self.sockets.as_ref().map(AsFd::as_fd)
+    }
+
+    fn drain<H: Sink>(&mut self, session: SessionId, handler: &mut H) -> bool {
+        let Some(inbound) = self.find(session) else { return false };
+        // A peer that has closed left at most one full ring. A peer that still writes is not waited
+        // for.
+        for _ in 0..inbound.reader.memory.capacity() / LINE {
+            if inbound.corrupt || !inbound.has_record() {
+                break;
+            }
+            inbound.collect(handler);
+        }
+        !inbound.corrupt && inbound.reader.memory.signals().goodbye.load(Ordering::Acquire) != 0
+    }
+
+    fn close(&mut self, session: SessionId) {
+        let Some(number) = self.numbers.remove(&session) else { return };
+        self.retire(|inbound| inbound.number.value == number);
+        if let Some(inbound) = self.quiet[number].take() {
+            inbound.outbound.signals().goodbye.store(1, Ordering::Release);
+            if let Some(sockets) = &self.sockets {
+                sockets.forget(&*inbound.bell.socket);
+            }
+        }
+    }
+
+    fn set_token(&mut self, session: SessionId, token: Token) {
+        if let Some(inbound) = self.find(session) {
+            inbound.token = token;
+        }
+    }
+}

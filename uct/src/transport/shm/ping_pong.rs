@@ -1,0 +1,99 @@
+//! The ping-pong slot: a few cache lines that the two sides of a pair write in turns, so that a
+//! short reply goes into the lines that have just brought its request. The lines of a ring would
+//! first have to be taken from its reader's cache.
+//!
+//! ```text
+//! | header: sequence (32 bits), length (16), writer (8), id (8) | payload |
+//! ```
+//!
+//! Sending through the slot passes the turn to the peer, who has it once it has read the record.
+//! The record is ordered among the ring's records by a sequence number that the ring skips.
+
+use std::cell::Cell;
+
+use ucs::cpu::CACHE_LINE;
+use ucs::sync::atomic::{AtomicU64, Ordering};
+
+use crate::transport::ring::HEADER;
+
+/// The longest payload.
+pub(super) const ROOM: usize = 17 * CACHE_LINE - HEADER;
+
+/// One side's view of the ping-pong slot.
+pub(super) struct Turn {
+    is_ours: Cell<bool>,
+    /// This side's name as a writer: 1 or 2.
+    name: u8,
+}
+
+/// A record that has come through the ping-pong slot.
+#[derive(Clone, Copy)]
+pub(super) struct SlotRecord {
+    pub id: u8,
+    /// The length as the peer wrote it, which may exceed the slot's room.
+    pub len: usize,
+}
+
+impl Turn {
+    /// One side of a pair is the first, and starts with the turn.
+    pub fn new(is_first: bool) -> Self {
+        Self { is_ours: is_first.into(), name: 1 + u8::from(is_first) }
+    }
+
+    #[inline(always)]
+    pub fn is_ours(&self) -> bool {
+        self.is_ours.get()
+    }
+
+    /// Publishes the payload that was written during this turn, which ends it.
+    #[inline(always)]
+    pub fn pass(&self, header: &AtomicU64, sequence: u32, SlotRecord { id, len }: SlotRecord) {
+        self.is_ours.set(false);
+        let rest = len as u64 | u64::from(self.name) << 16 | u64::from(id) << 24;
+        header.store(u64::from(sequence) | rest << 32, Ordering::Release);
+    }
+
+    /// The peer's record, if it is the next one. During this side's turn the slot holds only a
+    /// record that was already read.
+    #[inline(always)]
+    pub fn peek(&self, header: &AtomicU64, sequence: u32) -> Option<SlotRecord> {
+        if self.is_ours() {
+            return None;
+        }
+        // Acquires the payload, and the peer's last read of the one before.
+        let header = header.load(Ordering::Acquire);
+        let ([.., writer, id], len) = (header.to_le_bytes(), (header >> 32) as u16);
+        (header as u32 == sequence && writer ^ self.name == 3)
+            .then_some(SlotRecord { id, len: len.into() })
+    }
+
+    /// Takes the turn, once the payload of the peer's record has been read.
+    #[inline(always)]
+    pub fn take(&self) {
+        self.is_ours.set(true);
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_header_passes_for_a_record_but_the_peers_next() {
+        for sequence in [0, 1, u32::MAX] {
+            let (header, [first, second]) = (AtomicU64::new(0), [true, false].map(Turn::new));
+            let finds =
+                |turn: &Turn| turn.peek(&header, sequence).map(|found| (found.id, found.len));
+            assert_eq!((finds(&first), finds(&second)), (None, None));
+            for (writer, reader) in [(&first, &second), (&second, &first)] {
+                assert!(writer.is_ours() && !reader.is_ours());
+                writer.pass(&header, sequence, SlotRecord { id: 255, len: ROOM });
+                assert!(reader.peek(&header, sequence.wrapping_sub(1)).is_none());
+                assert_eq!((finds(writer), finds(reader)), (None, Some((255, ROOM))));
+                reader.take();
+                // The sequence numbers come round again.
+                assert_eq!((finds(writer), finds(reader)), (None, None));
+            }
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! The prefetch state that the two halves of a lane share, so that a reply finds its cache lines in
+//! the local cache.
+//!
+//! In request-reply traffic, a reply is likely to be about as long as the last one. Its lines are
+//! in the peer's cache. Fetching them as the request arrives overlaps those misses with the work
+//! before the reply. If that work takes longer than the miss, the peer takes back the line that it
+//! polls, and nothing is gained. So the peer *rests*: it leaves the ping-pong slot alone for as
+//! long as the quickest reply takes, and then prefetches the line for writing. The line then
+//! crosses between the cores once for each message, and not twice.
+
+use std::cell::Cell;
+
+use ucs::cpu::{CACHE_LINE as LINE, prefetch_for_write};
+use ucs::time::{self, Ticks};
+
+use super::distance::Gauge;
+use super::ping_pong::{self, Turn};
+use super::segment::Ring;
+use crate::transport::ring::SHORT;
+
+/// The most lines of a record that are fetched ahead of their use, beside its first.
+pub(super) const MOST_AHEAD: usize = 16;
+
+/// How long the ping-pong slot is left alone, for a near and a far peer. Either is less than a
+/// reply takes when the slot is polled at once.
+const NEAR_REST_NANOS: u64 = 66;
+const FAR_REST_NANOS: u64 = 106;
+/// Marks a record that went through the ping-pong slot.
+const SLOT_RECORD: usize = LINE / 2;
+const _: () = assert!(MOST_AHEAD < SLOT_RECORD && ping_pong::ROOM / LINE <= MOST_AHEAD);
+
+pub(super) struct PrefetchState {
+    pub turn: Turn,
+    /// When the turn was passed, and how many lines that record had after its first. It is `None`
+    /// once the rest is over.
+    passed: Cell<Option<(Ticks, u8)>>,
+    /// Zero unless a record was sent since the peer's last one. Otherwise it is the ring offset of
+    /// the next record, plus the number of lines to fetch after the first, plus perhaps
+    /// [`SLOT_RECORD`].
+    reply: Cell<usize>,
+    /// A wrapping count of the rests so far.
+    rests: Cell<u8>,
+    pub gauge: Gauge,
+}
+
+/// Starts to fetch a line and `more` after it. The first is the one that the peer polls, so it
+/// comes last, which leaves the peer the least time to take it back.
+#[inline(always)]
+fn claim_lines(first: *mut u8, more: usize) {
+    (1..more + 1).for_each(|line| prefetch_for_write(first.wrapping_add(line * LINE)));
+    prefetch_for_write(first);
+}
+
+impl PrefetchState {
+    pub fn new(is_first: bool, gauge: Gauge) -> Self {
+        let (passed, reply, rests) = Default::default();
+        Self { turn: Turn::new(is_first), passed, reply, rests, gauge }
+    }
+
+    /// Whether a payload goes through the ping-pong slot when it is this side's turn. Between far
+    /// cores, several lines were measured to be quicker through the ring.
+    #[inline(always)]
+    pub fn suits_ping_pong(&self, len: usize) -> bool {
+        len <= SHORT || len <= ping_pong::ROOM && !self.gauge.is_far()
+    }
+
+    /// Records that `size` bytes were sent through the ring, and that the next record goes at
+    /// `next`.
+    #[inline(always)]
+    pub fn note_record(&self, size: usize, next: usize) {
+        self.reply.set(next + (size / LINE - 1).min(MOST_AHEAD));
+    }
+
+    /// The same for a record in the ping-pong slot.
+    #[inline(always)]
+    pub fn note_slot_record(&self, size: usize, next: usize) {
+        self.note_record(size, next + SLOT_RECORD);
+        self.passed.set(Some((Ticks::now(), (size / LINE - 1) as u8)));
+    }
+
+    #[inline(always)]
+    pub fn has_sent(&self) -> bool {
+        self.reply.get() != 0
+    }
+
+    /// Whether it is too early to look at the ping-pong slot.
+    #[inline(always)]
+    pub fn is_resting(&self, ring: &Ring) -> bool {
+        let Some((then, more)) = self.passed.get() else { return false };
+        let nanos = if self.gauge.is_far() { FAR_REST_NANOS } else { NEAR_REST_NANOS };
+        // The peer copies each further line out and in again; the first few cost it the most.
+        let copying = 6 * u64::from(more + more.min(4));
+        if !then.has_aged(time::roughly(nanos + copying)) {
+            return true;
+        }
+        self.passed.set(None);
+        self.rests.set(self.rests.get().wrapping_add(1));
+        if self.rests.get() == 0 {
+            self.gauge.sample(ring.ping_pong().0);
+        }
+        claim_lines(ring.ping_pong().1, more.into());
+        false
+    }
+
+    /// Prefetches the lines that a reply is likely to use. `is_slot_record` says that the request
+    /// is in the ping-pong slot.
+    #[inline(always)]
+    pub fn anticipate_reply(&self, outbound: &Ring, is_slot_record: bool) {
+        let reply @ 1.. = self.reply.take() else { return };
+        let (next, more) = (reply / LINE * LINE, reply % SLOT_RECORD);
+        let fits = reply & SLOT_RECORD != 0
+            || more < MOST_AHEAD && self.suits_ping_pong(more * LINE + SHORT);
+        let takes_ping_pong = fits && (is_slot_record || self.turn.is_ours());
+        claim_lines(if takes_ping_pong { outbound.ping_pong().1 } else { outbound.at(next) }, more);
+    }
+}

@@ -1,0 +1,116 @@
+//! TCP, over IPv4 and IPv6: one connection for each pair, used both ways.
+//!
+//! The lane is the [session's](crate::session) own stream over the pair's control connection. This
+//! module only decides where that stream may be a lane, and says what it costs there.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use ucs::Result;
+use ucs::config::Bytes;
+
+use crate::api::{Capabilities, Costs, Reach, Resource, Rma};
+use crate::cm::{ConnInfo, Connector, NetDevice, Network, Proposal, WireupData, plain_address};
+use crate::session::{self, Interface, Opened};
+
+const LOOPBACK_COSTS: Costs = Costs { latency: 4_000.0, overhead: 2_500.0, bandwidth: 8.0 };
+/// The speed assumed for a device that does not report one.
+const DEFAULT_MEGABITS: u32 = 10_000;
+
+ucs::settings! {
+    /// Settings of the TCP transport.
+    pub struct Settings("TCP") {
+        /// The most copied data that is kept for one peer until it is acknowledged. When that much is
+        /// waiting, further sends wait too. Large messages are not copied, and do not count.
+        pub(crate) window: Bytes = ("TCP_REPLAY_SIZE", "2m", |size| size.within(512 << 10, 1 << 30)),
+        /// The congestion control algorithm of connections within this host, where there is no
+        /// congestion and pacing only costs time. Empty for the system's default.
+        pub(crate) local_congestion: String = ("TCP_LOCAL_CONGESTION", "reno"),
+    }
+}
+
+impl Settings {
+    pub(crate) fn open_interface(&self, wakeup: bool) -> Result<Interface> {
+        Interface::new(wakeup, self.window.0)
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Domain {
+    settings: Settings,
+    network: Arc<Network>,
+}
+
+impl Domain {
+    pub fn new(settings: Settings, network: &Network) -> Self {
+        Self { settings, network: Arc::new(network.clone()) }
+    }
+}
+
+/// The capabilities of a lane whose device is not known, such as one that takes over from RDMA.
+pub(crate) fn default_capabilities() -> Capabilities {
+    capabilities(std::net::Ipv4Addr::UNSPECIFIED.into(), None)
+}
+
+fn capabilities(ip: IpAddr, megabits: Option<u32>) -> Capabilities {
+    let bandwidth =
+        f64::from(megabits.filter(|&speed| speed > 0).unwrap_or(DEFAULT_MEGABITS)) / 8000.0;
+    Capabilities {
+        transport: "tcp",
+        reach: Reach::Network,
+        max_message: session::MAX_MESSAGE,
+        max_zero_copy: session::MAX_ZERO_COPY,
+        rma: Rma::None,
+        atomics: Rma::None,
+        rails: 1,
+        registration: None,
+        costs: if ip.is_loopback() {
+            LOOPBACK_COSTS
+        } else {
+            Costs { latency: 12_000.0, bandwidth, ..LOOPBACK_COSTS }
+        },
+    }
+}
+
+impl super::Domain for Domain {
+    type Interface = Interface;
+
+    fn resources(&self) -> Vec<Resource> {
+        let mut ports: Vec<_> = self.network.ports.iter().filter(|port| port.allowed).collect();
+        ports.sort_by_key(|port| &port.device);
+        ports.dedup_by_key(|port| &port.device);
+        let resource = |port: &&NetDevice| Resource {
+            device: port.device.clone(),
+            capabilities: capabilities(port.ip, port.speed()),
+            facts: Vec::new(),
+        };
+        ports.iter().map(resource).collect()
+    }
+
+    fn open(&self, wakeup: bool) -> Result<super::Opened<Interface>> {
+        Ok((self.settings.open_interface(wakeup)?, Some(Arc::new(self.clone()))))
+    }
+}
+
+impl Connector for Domain {
+    fn propose(&self, conn: &ConnInfo, _: Option<&WireupData>) -> Result<Option<Proposal>> {
+        let socket = conn.socket.clone();
+        let Some(ip) = plain_address(socket.local_addr()).map(|address| address.ip()) else {
+            return Ok(None);
+        };
+        let is_its = |port: &&NetDevice| port.ip == ip || port.ip.is_loopback() && ip.is_loopback();
+        let port = self.network.ports.iter().find(is_its);
+        if port.is_some_and(|port| !port.allowed) {
+            return Ok(None);
+        }
+        let stays_here = plain_address(socket.peer_addr())
+            .is_some_and(|peer| peer.ip() == ip || ip.is_loopback());
+        if stays_here && !self.settings.local_congestion.is_empty() {
+            // If the algorithm is not allowed, the default serves.
+            let _ = socket.set_tcp_congestion(self.settings.local_congestion.as_bytes());
+        }
+        let capabilities = capabilities(ip, port.and_then(|port| port.speed()));
+        let complete = move |_| Ok(Box::new(Opened::new(socket, capabilities)) as _);
+        Ok(Some((WireupData::default(), Box::new(complete))))
+    }
+}

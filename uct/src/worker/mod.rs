@@ -1,0 +1,414 @@
+//! The worker: one thread's interfaces, its connections, and the loop that serves them.
+
+mod handler;
+mod wait_set;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use ucs::packed::PackedMap;
+use ucs::time::{self, Ticks};
+use ucs::{Error, Result, Status};
+
+pub use self::handler::{Connection, Handler};
+use self::wait_set::WaitSet;
+use crate::api::{self, Address, Interface, PeerId, Reach, Rest, Secret, SessionId};
+use crate::cm::{
+    Command, ConnectionRequest, Established, HandshakeHooks, Listener, Mailbox, Notice,
+    Registration, Session,
+};
+use crate::registry::{self, Interfaces, Lane};
+use crate::shared::Shared;
+
+const PROGRESS_CALLS_PER_CLOCK_READING: u32 = 256;
+const TICK_NANOS: u64 = 10_000_000;
+const BRIEF_REST: Duration = Duration::from_millis(1);
+
+fn name_listener(error: Error, listener: Option<SocketAddr>) -> Error {
+    let Some(listener) = listener else { return error };
+    let remedy = match error.status() {
+        Status::Unreachable | Status::EndpointTimeout => {
+            "; check that a server listens there, and that no firewall is in the way"
+        }
+        _ => "",
+    };
+    Error::new(
+        error.status(),
+        format!("no connection to the server at {listener}: {error}{remedy}"),
+    )
+}
+
+/// How to make a worker.
+#[derive(Clone, Default)]
+#[non_exhaustive]
+pub struct WorkerOptions {
+    /// The worker may sleep. Its shared-memory peers then pay a fence for each message.
+    pub wakeup: bool,
+    /// For how long a peer whose host does not answer is dialed, if that is longer than the
+    /// keepalive time. The connection goes on afterwards with nothing lost or repeated.
+    /// [`Handler::silent`] is called when the keepalive time is over. The two sides of a connection
+    /// may differ in this.
+    pub silence_limit: Option<Duration>,
+    /// What to grant each new peer.
+    #[doc(hidden)]
+    pub hooks: Option<Arc<dyn HandshakeHooks>>,
+}
+
+impl fmt::Debug for WorkerOptions {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("WorkerOptions")
+            .field("wakeup", &self.wakeup)
+            .field("silence_limit", &self.silence_limit)
+            .finish_non_exhaustive()
+    }
+}
+
+/// Wakes a sleeping worker from any thread.
+#[derive(Clone)]
+pub struct Waker(Arc<Mailbox>);
+
+impl Waker {
+    /// Makes the worker's descriptor readable, or its next [`Worker::arm`] fail.
+    pub fn wake(&self) {
+        self.0.wake();
+    }
+}
+
+impl fmt::Debug for Waker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Waker").finish_non_exhaustive()
+    }
+}
+
+/// An interface for each open transport, and the connections over them.
+pub struct Worker {
+    interfaces: Interfaces,
+    mailbox: Arc<Mailbox>,
+    calls_until_clock_reading: u32,
+    last_tick: Ticks,
+    sessions: PackedMap<PeerId, Session>,
+    /// The connected peers that the handler has been told are silent. They may have come back
+    /// since.
+    reported_silent: BTreeSet<PeerId>,
+    /// The listener of each call that has no answer yet.
+    calls: BTreeMap<u64, SocketAddr>,
+    registration: Arc<Registration>,
+    address: Option<Address>,
+    wait_set: Option<WaitSet>,
+    context: Shared,
+}
+
+impl Worker {
+    pub(crate) fn new(context: Shared, options: WorkerOptions) -> Result<Self> {
+        let (interfaces, transports, connectors) =
+            context.transports.open_interfaces(options.wakeup)?;
+        let mailbox = Arc::new(Mailbox::new(options.wakeup)?);
+        let wait_set =
+            mailbox.descriptor().map(|mail| WaitSet::new(mail, &interfaces)).transpose()?;
+        let registration = Arc::new(Registration {
+            id: PeerId(api::random()?).worker(),
+            secret: Secret(api::random_bytes()?),
+            transports,
+            carries_messages: interfaces.carry_messages(),
+            connectors,
+            hooks: options.hooks,
+            silence_limit: options.silence_limit,
+            mailbox: mailbox.clone(),
+            handle: Default::default(),
+        });
+        Ok(Self {
+            interfaces,
+            mailbox,
+            calls_until_clock_reading: PROGRESS_CALLS_PER_CLOCK_READING,
+            last_tick: Ticks::now(),
+            sessions: PackedMap::default(),
+            reported_silent: BTreeSet::new(),
+            calls: BTreeMap::new(),
+            registration,
+            address: None,
+            wait_set,
+            context,
+        })
+    }
+
+    /// The worker's name, as its peers know it.
+    pub fn id(&self) -> PeerId {
+        self.registration.id
+    }
+
+    /// The worker's address. From the first call on, peers can connect, whether or not the worker
+    /// progresses.
+    pub fn address(&mut self) -> Result<Address> {
+        self.context.origin.check()?;
+        if let Some(address) = &self.address {
+            return Ok(address.clone());
+        }
+        let address = self.context.service.register(&self.registration)?;
+        Ok(self.address.insert(address).clone())
+    }
+
+    /// Starts to connect, unless the two are connected. It never waits: the outcome goes to the
+    /// handler.
+    pub fn connect(&mut self, peer: &Address) -> Result<()> {
+        self.address()?;
+        if self.sessions.contains_key(&peer.id()) && !self.reported_silent.remove(&peer.id()) {
+            return Ok(());
+        }
+        if peer.id() == self.id() && self.interfaces.has_loopback() {
+            self.mailbox.post(Notice::Loopback);
+        } else {
+            self.command(Command::Connect { worker: self.id(), peer: peer.clone() });
+        }
+        Ok(())
+    }
+
+    /// Checks, without any traffic, that a transport is open on both sides that may reach the peer.
+    /// Returns the reach of the nearest.
+    #[doc(hidden)]
+    pub fn can_reach(&self, peer: &Address) -> Result<Reach> {
+        if peer.id() == self.id() && self.interfaces.has_loopback() {
+            return Ok(Reach::Worker);
+        }
+        self.context.service.network().check_reach(self.registration.transports, peer)
+    }
+
+    /// Every transport, with why a connected peer has no lane on it; `None` if it has one.
+    #[doc(hidden)]
+    pub fn passed_over(&self, peer: PeerId) -> Vec<(&'static str, Option<String>)> {
+        let explain = |session| registry::explain(session, self.registration.transports);
+        self.sessions.get(&peer).map(explain).unwrap_or_default()
+    }
+
+    /// Ends a connection in good order. Messages that were not flushed may be lost, and the handler
+    /// is told nothing more about the connection.
+    pub fn disconnect(&mut self, peer: PeerId) {
+        if let Some(session) = self.sessions.remove(&peer) {
+            self.reported_silent.remove(&peer);
+            self.interfaces.close(session.id);
+            session.release();
+        }
+    }
+
+    /// Asks the [`HandshakeHooks`] of a connected peer to cancel the disconnect that `subject`
+    /// names. The peer's worker need not progress. If the hooks grant the request, the handler is
+    /// told. The request replaces an earlier service request to that peer.
+    #[doc(hidden)]
+    pub fn request_cancel_disconnect(&mut self, peer: PeerId, subject: u64) {
+        if let Some(session) = self.sessions.get(&peer) {
+            session.request_service(subject);
+        }
+    }
+
+    /// Accepts clients at a socket address, until the listener is dropped.
+    pub fn listen(&mut self, at: SocketAddr) -> Result<Listener> {
+        self.address()?;
+        self.context.service.listen(self.id(), at)
+    }
+
+    /// Asks the listener at a socket address for a connection. The answer goes to the handler, with
+    /// the number that this returns; the listener sees that number and `client_id`. The call comes
+    /// `from` a local address, or from one that the system picks.
+    pub fn call(
+        &mut self,
+        listener: SocketAddr,
+        from: Option<SocketAddr>,
+        client_id: u64,
+    ) -> Result<u64> {
+        self.address()?;
+        let call = api::random()?;
+        self.calls.insert(call, listener);
+        self.command(Command::Call { worker: self.id(), listener, from, call, client_id });
+        Ok(call)
+    }
+
+    /// Gives a client of any worker's listener this worker's address. The client then connects.
+    pub fn accept(&mut self, request: ConnectionRequest) -> Result<()> {
+        self.address().map(|address| request.admit(address))
+    }
+
+    /// Delivers what has happened to `handler`, moves pending operations on, and returns the number
+    /// of events. It never waits.
+    #[inline(always)]
+    pub fn progress<H: Handler>(&mut self, handler: &mut H) -> usize {
+        let mut events = self.interfaces.progress(handler);
+        self.calls_until_clock_reading -= 1;
+        if self.calls_until_clock_reading == 0 || self.mailbox.has_mail() {
+            events += self.do_rare_work(handler);
+        }
+        events
+    }
+
+    /// Whether the next progress has a connection event to report, such as a peer's death.
+    #[doc(hidden)]
+    #[inline]
+    pub fn has_news(&self) -> bool {
+        self.mailbox.has_mail()
+    }
+
+    /// The descriptor that becomes readable at the first event after [`arm`](Self::arm). Only a
+    /// worker made with [`WorkerOptions::wakeup`] has one.
+    pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        self.wait_set.as_ref().map(|wait_set| wait_set.events.as_fd())
+    }
+
+    /// A handle with which other threads end this worker's sleep.
+    pub fn waker(&self) -> Waker {
+        Waker(self.mailbox.clone())
+    }
+
+    /// Prepares to sleep on the descriptor, for at most `limit`. `lanes` is the least that
+    /// [`Endpoint::arm`](crate::Endpoint::arm) gave for the lanes with refused or pending
+    /// operations. Fails with [`Status::Busy`] if there is work to do: then progress, and try
+    /// again.
+    pub fn arm(&mut self, lanes: Rest, limit: Option<Duration>) -> Result<()> {
+        self.context.origin.check()?;
+        let Some(wait_set) = &mut self.wait_set else {
+            let why = "cannot sleep: the worker was made without wake-up";
+            return Err(Error::new(Status::Unsupported, why));
+        };
+        if lanes == Rest::No || self.mailbox.take_wakeup() || self.mailbox.has_mail() {
+            return Err(Status::Busy.into());
+        }
+        match lanes.min(self.interfaces.arm()) {
+            Rest::No => Err(Status::Busy.into()),
+            Rest::Briefly => {
+                wait_set.set_timer(Some(limit.map_or(BRIEF_REST, |l| l.min(BRIEF_REST))))
+            }
+            Rest::Yes => wait_set.set_timer(limit),
+        }
+    }
+
+    fn command(&self, command: Command) {
+        self.context.service.command(command);
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn do_rare_work<H: Handler>(&mut self, handler: &mut H) -> usize {
+        self.calls_until_clock_reading = PROGRESS_CALLS_PER_CLOCK_READING;
+        if self.last_tick.has_aged(time::roughly(TICK_NANOS)) {
+            self.last_tick = Ticks::now();
+            self.interfaces.tick();
+            handler.tick();
+        }
+        let mut events = 0;
+        while let Some(notice) = self.mailbox.take() {
+            events += 1;
+            match notice {
+                Notice::Loopback => self.connect_to_self(handler),
+                Notice::Up(established) => self.adopt(*established, handler),
+                Notice::Reconnected(session, socket) => {
+                    self.interfaces.reconnect(session, socket, handler)
+                }
+                Notice::FailedOver(session, lane) => {
+                    self.interfaces.fail_over(&session, lane, handler)
+                }
+                Notice::Down(peer, session, error) => self.end(peer, session, error, handler),
+                Notice::Unreachable(peer, _) if self.sessions.contains_key(&peer) => {}
+                Notice::Unreachable(peer, error) => handler.disconnected(peer, Err(error)),
+                Notice::Silent(peer, session, why) => {
+                    self.report_silence(peer, session, why, handler)
+                }
+                Notice::Granted(peer, subject) => handler.disconnect_canceled(peer, subject),
+                Notice::Requested(request) => handler.requested(request),
+                Notice::Answered(call, answer) => {
+                    let listener = self.calls.remove(&call);
+                    handler.answered(call, answer.map_err(|error| name_listener(error, listener)))
+                }
+            }
+        }
+        events
+    }
+
+    fn connect_to_self<H: Handler>(&mut self, handler: &mut H) {
+        let Some(address) = self.address.clone() else { return };
+        if self.sessions.contains_key(&self.id()) {
+            return;
+        }
+        let Some(session) = self.context.service.local_session(&self.registration, address) else {
+            return;
+        };
+        let lanes = self.interfaces.adopt_loopback(&session).into_iter().collect();
+        let credit = self.registration.hooks.as_ref().map_or(0, |hooks| hooks.grant());
+        self.announce(session, lanes, (credit, credit), handler);
+    }
+
+    fn adopt<H: Handler>(&mut self, established: Established, handler: &mut H) {
+        let Established { session, lanes, granted, received } = established;
+        let lanes = lanes.into_iter().map(|lane| self.interfaces.adopt(lane, &session)).collect();
+        self.announce(session, lanes, (granted.keep(), received), handler);
+    }
+
+    fn announce<H: Handler>(
+        &mut self,
+        session: Session,
+        lanes: Result<Vec<Lane>>,
+        (granted, received): (u64, u64),
+        handler: &mut H,
+    ) {
+        let (peer, id, address) = (session.peer, session.id, session.address.clone());
+        self.sessions.insert(peer, session);
+        match lanes {
+            Ok(lanes) => {
+                let token =
+                    handler.connected(Connection { peer, address, lanes, granted, received });
+                self.interfaces.set_token(id, token);
+            }
+            Err(error) => {
+                if let Some(hooks) = &self.registration.hooks {
+                    hooks.revoke(granted);
+                }
+                self.disconnect(peer);
+                handler.disconnected(peer, Err(error));
+            }
+        }
+    }
+
+    fn report_silence<H: Handler>(
+        &mut self,
+        peer: PeerId,
+        id: Option<SessionId>,
+        why: Error,
+        handler: &mut H,
+    ) {
+        if self.sessions.get(&peer).map(|session| session.id) == id {
+            self.reported_silent.extend(id.and(Some(peer)));
+            handler.silent(peer, why);
+        }
+    }
+
+    fn end<H: Handler>(&mut self, peer: PeerId, id: SessionId, error: Error, handler: &mut H) {
+        if self.sessions.get(&peer).is_some_and(|session| session.id == id) {
+            let goodbye = self.interfaces.drain(id, handler);
+            self.disconnect(peer);
+            handler.disconnected(peer, if goodbye { Ok(()) } else { Err(error) });
+        }
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        if self.context.origin.is_inherited() {
+            // The connections are the parent's.
+            return std::mem::forget(std::mem::take(&mut self.interfaces));
+        }
+        self.context.service.leave(self.registration.id, self.interfaces.linger());
+        for session in self.sessions.values() {
+            self.interfaces.close(session.id);
+        }
+        if self.address.is_some() {
+            self.command(Command::Deregister(self.id()));
+        }
+        self.mailbox.close();
+    }
+}
+
+impl fmt::Debug for Worker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(&self.id(), f)
+    }
+}
