@@ -9,6 +9,7 @@
 pub mod config;
 #[doc(hidden)]
 pub mod cpu;
+mod cpuset;
 mod error;
 #[doc(hidden)]
 pub mod event;
@@ -18,6 +19,7 @@ pub mod fork;
 pub mod list;
 #[doc(hidden)]
 pub mod log;
+mod logger;
 #[doc(hidden)]
 pub mod mmio;
 #[doc(hidden)]
@@ -38,6 +40,7 @@ pub mod time;
 pub mod topology;
 #[doc(hidden)]
 pub mod unwind;
+mod value;
 
 pub use error::{Error, Result};
 pub use status::Status;

@@ -12,6 +12,12 @@ pub fn page_size() -> usize {
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }
 
+/// The host's name without its domain.
+pub fn host() -> String {
+    let name = nix::unistd::gethostname().unwrap_or_default();
+    name.to_string_lossy().split('.').next().unwrap_or_default().into()
+}
+
 /// Starts a thread on which no signal handler ever runs. An error calls it by its `role`.
 pub fn spawn_without_signals(
     name: &str,

@@ -1,36 +1,25 @@
-//! The macros that declare settings and keyword enums, and the tables that they generate.
+//! The macro that declares a group of settings, and the table that it generates.
 
-use super::Config;
+use super::{Entry, Field};
 use crate::Result;
 
 /// A struct of settings, declared by [`settings!`](crate::settings).
 pub trait Group: Sized {
-    /// The settings of this group, to pass to [`Config::load`].
+    /// The settings of this group, to pass to [`Config::load`](super::Config::load).
     const TABLE: &'static Table;
 
     #[doc(hidden)]
-    fn read(config: &Config) -> Result<Self>;
+    fn read(entries: &[Entry]) -> Result<Self>;
 }
 
 /// The names, defaults and help of a group of settings. A crate that has settings lists its tables,
-/// to be passed to [`Config::load`].
+/// to be passed to [`Config::load`](super::Config::load).
 #[derive(Debug)]
 pub struct Table {
     #[doc(hidden)]
     pub title: &'static str,
     #[doc(hidden)]
     pub fields: &'static [Field],
-}
-
-/// One setting with its type erased. Public only because the macro builds it.
-#[doc(hidden)]
-#[derive(Debug)]
-pub struct Field {
-    pub name: &'static str,
-    pub default: &'static str,
-    pub help: &'static str,
-    pub syntax: fn() -> String,
-    pub validate: fn(&str) -> Result<(), String>,
 }
 
 /// Declares a struct of settings, and implements [`Group`] for it.
@@ -93,65 +82,10 @@ macro_rules! settings {
                 }),*],
             };
 
-            fn read(_config: &$crate::config::Config) -> $crate::Result<Self> {
-                Ok(Self { $($field: _config.field($title, concat!("UCX_", $name))?,)* })
-            }
-        }
-    };
-}
-
-/// Declares an enum of keywords that can be a setting's value. Keywords match in any case, and the
-/// first of each variant is the one printed.
-///
-/// ```
-/// use ucs::config::Value;
-///
-/// ucs::choice! {
-///     /// How a large message moves.
-///     pub enum Scheme {
-///         /// Whichever is cheapest.
-///         Auto = "auto",
-///         /// The receiver reads it.
-///         Get = "get_zcopy" | "get",
-///     }
-/// }
-///
-/// assert_eq!(Scheme::parse("GET"), Ok(Scheme::Get));
-/// assert_eq!(Scheme::Get.to_string(), "get_zcopy");
-/// ```
-#[macro_export]
-#[doc(hidden)]
-macro_rules! choice {
-    (
-        $(#[$meta:meta])*
-        $vis:vis enum $choice:ident {
-            $($(#[$variant_meta:meta])* $variant:ident = $word:literal $(| $alias:literal)*),+ $(,)?
-        }
-    ) => {
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-        $(#[$meta])*
-        $vis enum $choice {
-            $($(#[$variant_meta])* $variant,)+
-        }
-
-        impl $crate::config::Value for $choice {
-            fn parse(text: &str) -> $crate::Result<Self, String> {
-                $(if [$word $(, $alias)*].iter().any(|word| word.eq_ignore_ascii_case(text)) {
-                    return Ok(Self::$variant);
-                })+
-                Err("not a known keyword".into())
-            }
-
-            fn syntax() -> String {
-                format!("one of {}", [$($word),+].join(", "))
-            }
-        }
-
-        impl ::std::fmt::Display for $choice {
-            fn fmt(&self, f: &mut ::std::fmt::Formatter<'_>) -> ::std::fmt::Result {
-                f.pad(match self {
-                    $(Self::$variant => $word,)+
-                })
+            fn read(_entries: &[$crate::config::Entry]) -> $crate::Result<Self> {
+                Ok(Self {$(
+                    $field: $crate::config::value_of(_entries, $title, concat!("UCX_", $name))?,
+                )*})
             }
         }
     };

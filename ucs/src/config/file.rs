@@ -6,7 +6,8 @@ use std::io::{ErrorKind, Read};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use super::{Bytes, machine};
+use super::machine;
+use crate::value::Bytes;
 use crate::{Error, Result, Status};
 
 /// Several times the size of a file that lists every UCX setting with its help.

@@ -3,7 +3,7 @@
 //! Most of UCX's names are a family and a member, as in `RC_VERBS` and `TX_QUEUE_LEN`. Any family
 //! is accepted with any member, which keeps the lists short and errs towards silence.
 
-use super::NAMESPACE;
+use super::entry::NAMESPACE;
 
 /// What an undeclared name is.
 pub(super) enum Verdict {

@@ -4,57 +4,20 @@
 //! Every value in a [`Config`] has passed its setting's parser and check.
 
 mod declare;
+mod entry;
 mod file;
 mod foreign;
 mod machine;
 mod store;
-mod units;
-mod value;
 
-use std::fmt;
-use std::path::PathBuf;
-
+#[doc(hidden)]
+pub use declare::Group;
 pub use declare::Table;
+pub use entry::{Entry, Origin};
 #[doc(hidden)]
-pub use declare::{Field, Group};
-pub use store::{Config, Entry};
+pub use entry::{Field, value_of};
+pub use store::Config;
+pub(crate) use store::LogSettings;
+
 #[doc(hidden)]
-pub use units::{Bytes, Count, Interval};
-#[doc(hidden)]
-pub use value::{AllowList, Auto, PortRange, Threshold, Value};
-
-/// What the name of every setting starts with.
-const NAMESPACE: &str = "UCX_";
-
-/// Where a value came from.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Origin {
-    /// Nothing set it.
-    Default,
-    /// A line of a configuration file.
-    File {
-        /// The file.
-        path: PathBuf,
-        /// The line, counted from 1.
-        line: usize,
-    },
-    /// An environment variable.
-    Environment {
-        /// Its whole name, with the application's prefix if it has one.
-        variable: String,
-    },
-    /// A call of [`Config::set`].
-    Code,
-}
-
-impl fmt::Display for Origin {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Default => f.write_str("default"),
-            Self::File { path, line } => write!(f, "{}:{line}", path.display()),
-            Self::Environment { variable } => write!(f, "environment variable {variable}"),
-            Self::Code => f.write_str("code"),
-        }
-    }
-}
+pub use crate::value::{AllowList, Auto, Bytes, Count, Interval, PortRange, Threshold, Value};

@@ -1,113 +1,35 @@
-//! The current value of every setting, and the rules by which one source outranks another.
+//! The current value of every setting, as loaded from files, the environment and code.
 
-use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::env;
 use std::path::Path;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
+use super::entry::NAMESPACE;
 use super::file::{self, Line};
 use super::foreign::{self, Verdict};
-use super::{Field, Group, NAMESPACE, Origin, Table, Value};
-use crate::{Error, Result, Status, log};
+use super::{Entry, Group, Origin, Table};
+use crate::logger::Level;
+use crate::sync::lock;
+use crate::{Error, Result, Status};
+
+crate::settings! {
+    /// Where the log goes, and how much of it.
+    pub(crate) struct LogSettings("Logging") {
+        /// The most detailed level that is logged. The levels req, data, async, func and poll are
+        /// accepted, and mean trace.
+        pub level: Level = ("LOG_LEVEL", "warn"),
+        /// The file that the log is appended to, or stdout, or stderr (the same as empty).
+        /// In a file name, %p is the process id, %h the host, %e the program, %u the user's name,
+        /// %i the user's id, %c the first allowed CPU, %t the time, and %% a percent sign.
+        pub file: String = ("LOG_FILE", ""),
+    }
+}
 
 crate::settings! {
     struct Settings("Configuration") {
         /// Warn about names in the environment and in ucx.conf that look like settings and are not.
         warn_unused: bool = ("WARN_UNUSED_ENV_VARS", "y"),
-    }
-}
-
-/// One setting of a [`Config`], with its value.
-#[derive(Clone, Debug)]
-pub struct Entry {
-    group: &'static str,
-    field: &'static Field,
-    value: Cow<'static, str>,
-    origin: Origin,
-    /// Whether the name carried the application's prefix, which wins within one kind of origin.
-    prefixed: bool,
-}
-
-impl Entry {
-    /// The name, with `UCX_`.
-    pub fn name(&self) -> &'static str {
-        self.field.name
-    }
-
-    /// The value, as it was written.
-    pub fn value(&self) -> &str {
-        &self.value
-    }
-
-    /// The setting as a line of `ucx.conf`, quoted if a reader would take a part of it for a
-    /// comment.
-    #[doc(hidden)]
-    pub fn assignment(&self) -> String {
-        let (name, value) = (self.name(), self.value());
-        match (value.contains('"'), value.contains(['#', ';', '\''])) {
-            (true, _) if !value.contains('\'') => format!("{name}='{value}'"),
-            (false, true) => format!("{name}=\"{value}\""),
-            // No quotes can enclose both kinds, but a bare value may hold them.
-            _ => format!("{name}={value}"),
-        }
-    }
-
-    /// The value when nothing sets it.
-    pub fn default_value(&self) -> &'static str {
-        self.field.default
-    }
-
-    /// What the setting does, in one or more lines.
-    pub fn help(&self) -> String {
-        let lines = self.field.help.lines().map(|line| line.strip_prefix(' ').unwrap_or(line));
-        lines.collect::<Vec<_>>().join("\n")
-    }
-
-    /// The values that the setting accepts.
-    pub fn syntax(&self) -> String {
-        (self.field.syntax)()
-    }
-
-    /// The title of the setting's group.
-    pub fn group(&self) -> &'static str {
-        self.group
-    }
-
-    /// Where the value came from.
-    pub fn origin(&self) -> &Origin {
-        &self.origin
-    }
-
-    fn validate(&mut self) -> Result<()> {
-        if self.value.contains([char::REPLACEMENT_CHARACTER, '\0']) {
-            return Err(self.refusal("not UTF-8 text"));
-        }
-        match (self.field.validate)(&self.value) {
-            // UCX takes `auto` for most sizes and times, and the default is the library's choice.
-            Err(_) if self.value.eq_ignore_ascii_case("auto") => {
-                self.value = self.field.default.into();
-                Ok(())
-            }
-            outcome => outcome.map_err(|why| self.refusal(&why)),
-        }
-    }
-
-    fn refusal(&self, why: &str) -> Error {
-        let Self { field: Field { name, .. }, value, origin, .. } = self;
-        let syntax = self.syntax();
-        let message =
-            format!("invalid value {value:?} for {name} (from {origin}): {why}; expected {syntax}");
-        Error::new(Status::InvalidParam, message)
-    }
-}
-
-fn rank(origin: &Origin) -> u8 {
-    match origin {
-        Origin::Default => 0,
-        Origin::File { .. } => 1,
-        Origin::Environment { .. } => 2,
-        Origin::Code => 3,
     }
 }
 
@@ -126,20 +48,14 @@ impl Config {
     pub fn defaults(tables: &[&'static Table]) -> Self {
         let mut seen: Vec<&Table> = Vec::new();
         let mut entries = Vec::new();
-        for &table in [log::Settings::TABLE, Settings::TABLE].iter().chain(tables) {
+        for &table in [LogSettings::TABLE, Settings::TABLE].iter().chain(tables) {
             // A constant has no one address, so a repeated table is known by what it holds.
             let names = |table: &'static Table| table.fields.iter().map(|field| field.name);
             if seen.iter().any(|seen| seen.title == table.title && names(seen).eq(names(table))) {
                 continue;
             }
             seen.push(table);
-            entries.extend(table.fields.iter().map(|field| Entry {
-                group: table.title,
-                field,
-                value: field.default.into(),
-                origin: Origin::Default,
-                prefixed: false,
-            }));
+            entries.extend(table.fields.iter().map(|field| Entry::new(table.title, field)));
         }
         Self { entries, prefix: None, warnings: Vec::new() }
     }
@@ -201,17 +117,7 @@ impl Config {
     /// The values of one group, whose table must be among those that this was made with.
     #[doc(hidden)]
     pub fn get<G: Group>(&self) -> Result<G> {
-        G::read(self)
-    }
-
-    #[doc(hidden)]
-    pub fn field<T: Value>(&self, group: &str, name: &str) -> Result<T> {
-        let Some(entry) = self.entries().find(|entry| entry.name() == name && entry.group == group)
-        else {
-            let message = format!("cannot read {name}: the table {group:?} was not loaded");
-            return Err(Error::new(Status::NoElem, message));
-        };
-        T::parse(&entry.value).map_err(|why| entry.refusal(&why))
+        G::read(&self.entries)
     }
 
     /// Every setting, group by group, in the order of declaration.
@@ -231,7 +137,7 @@ impl Config {
             return;
         }
         for warning in &self.warnings {
-            let new = LOGGED.lock().unwrap_or_else(PoisonError::into_inner).insert(warning.clone());
+            let new = lock(&LOGGED).insert(warning.clone());
             if new {
                 crate::warn!("{warning}");
             }
@@ -275,11 +181,7 @@ impl Config {
         let mut declared = false;
         for entry in self.entries.iter_mut().filter(|entry| entry.name() == name) {
             declared = true;
-            if (rank(origin), prefixed) >= (rank(&entry.origin), entry.prefixed) {
-                entry.value = value.trim().to_owned().into();
-                entry.origin = origin.clone();
-                entry.prefixed = prefixed;
-            }
+            entry.assign(value, origin, prefixed);
         }
         declared
     }

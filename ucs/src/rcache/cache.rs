@@ -13,13 +13,27 @@ use super::frames::Snapshot;
 use super::index::Index;
 use super::monitor::Monitor;
 use super::process::{Member, Process};
+use super::range::{overlaps, pages};
 use super::settings::{Enable, Limits};
-use super::{Access, Counters, Lease, Registrar, Settings, Source, journal, maps, overlaps, pages};
+use super::{Access, Counters, Lease, Settings, Source, journal, maps};
 use crate::{Error, Result, Status};
 
 /// A miss also takes in the regions that it overlaps, up to this many times its own length. Buffers
 /// at shifting offsets then come to share a region, while a walk through an array stays linear.
 const WIDENING: usize = 2;
+
+/// Registers memory with one adapter.
+pub trait Registrar: Send + Sync + 'static {
+    /// A live registration, which ends when it is dropped. That may happen on any thread, and after
+    /// the registrar has gone.
+    type Registration: Send + Sync + 'static;
+
+    /// Registers a range of addresses, which is not empty.
+    ///
+    /// The statuses `InvalidAddr`, `InvalidParam` and `Unsupported` blame the request. After any
+    /// other failure, the cache gives up idle registrations and asks again.
+    fn register(&self, range: Range<usize>, access: Access) -> Result<Self::Registration>;
+}
 
 type Registration<R> = <R as Registrar>::Registration;
 

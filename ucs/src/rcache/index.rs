@@ -10,9 +10,10 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use super::range::covers;
 use super::settings::Limits;
 use super::uncovered::Uncovered;
-use super::{Access, Counters, Lease, covers};
+use super::{Access, Counters, Lease};
 
 pub(super) struct Index<T> {
     by_access: [BTreeMap<usize, Lease<T>>; Access::COUNT],
@@ -31,7 +32,7 @@ impl<T> Index<T> {
 
     #[inline]
     pub fn covering(&self, range: &Range<usize>, access: Access) -> Option<&Lease<T>> {
-        let (_, lease) = self.by_access[access.0 as usize].range(..=range.start).next_back()?;
+        let (_, lease) = self.by_access[access.index()].range(..=range.start).next_back()?;
         (range.end <= lease.range().end).then_some(lease)
     }
 
@@ -43,7 +44,7 @@ impl<T> Index<T> {
 
     /// `range`, widened over those that it overlaps for as long as it stays within `most` bytes.
     pub fn widen(&self, range: Range<usize>, access: Access, most: usize) -> Range<usize> {
-        self.overlapping(access.0 as usize, range.clone()).fold(range, |hull, other| {
+        self.overlapping(access.index(), range.clone()).fold(range, |hull, other| {
             let wider = hull.start.min(other.start)..hull.end.max(other.end);
             if wider.len() <= most { wider } else { hull }
         })
@@ -57,7 +58,7 @@ impl<T> Index<T> {
         limits: Limits,
         retired: &mut Vec<Lease<T>>,
     ) -> bool {
-        let table = access.0 as usize;
+        let table = access.index();
         let inside = self.overlapping(table, range.clone()).filter(|other| covers(range, other));
         for other in inside.collect::<Vec<_>>() {
             retired.extend(self.remove(table, other.start));
@@ -76,7 +77,7 @@ impl<T> Index<T> {
         self.uncovered.forget(&lease.range());
         self.counters.regions += 1;
         self.counters.bytes += lease.range().len();
-        self.by_access[access.0 as usize].insert(lease.range().start, lease);
+        self.by_access[access.index()].insert(lease.range().start, lease);
     }
 
     fn remove(&mut self, table: usize, start: usize) -> Option<Lease<T>> {

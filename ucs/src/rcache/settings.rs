@@ -1,8 +1,8 @@
 //! What users can set of the registration cache.
 
 use super::Source;
-use crate::config::{Auto, Bytes, Count};
 use crate::os::page_size;
+use crate::value::{Auto, Bytes, Count};
 
 crate::choice! {
     /// Whether registrations are kept.

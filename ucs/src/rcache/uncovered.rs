@@ -9,7 +9,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::overlaps;
+use super::range::overlaps;
 
 const MOST_ENTRIES: usize = 32;
 const MOST_ANSWERS: u64 = 256;

@@ -7,24 +7,21 @@ use hwlocality::object::distance::DistancesKind;
 use hwlocality::object::{TopologyObject, types::ObjectType};
 use hwlocality::topology::builder::{BuildFlags, TopologyBuilder};
 
-use super::{Cache, CpuSet, Node, Topology};
+use super::parts::{Cache, Node, Parts};
+use crate::cpuset::CpuSet;
 use crate::{Error, Result, Status};
 
-impl Topology {
-    /// This machine as hwloc sees it. `HWLOC_XMLFILE` and `HWLOC_SYNTHETIC` substitute another.
-    pub fn from_hwloc() -> Result<Self> {
-        load(TopologyBuilder::new())
-    }
-
-    /// An imaginary machine in hwloc's synthetic syntax, such as `pack:2 numa:1 core:8 pu:2`.
-    pub fn from_hwloc_synthetic(description: &str) -> Result<Self> {
-        load(TopologyBuilder::new().from_synthetic(description).map_err(|cause| {
-            Error::new(Status::InvalidParam, format!("invalid topology {description:?}: {cause}"))
-        })?)
-    }
+pub(super) fn read() -> Result<Parts> {
+    load(TopologyBuilder::new())
 }
 
-fn load(builder: TopologyBuilder) -> Result<Topology> {
+pub(super) fn synthesize(description: &str) -> Result<Parts> {
+    load(TopologyBuilder::new().from_synthetic(description).map_err(|cause| {
+        Error::new(Status::InvalidParam, format!("invalid topology {description:?}: {cause}"))
+    })?)
+}
+
+fn load(builder: TopologyBuilder) -> Result<Parts> {
     fn failure(cause: impl Display) -> Error {
         Error::new(Status::IoError, format!("cannot load the topology from hwloc: {cause}"))
     }
@@ -32,14 +29,13 @@ fn load(builder: TopologyBuilder) -> Result<Topology> {
     let builder = builder.with_flags(BuildFlags::INCLUDE_DISALLOWED).map_err(failure)?;
     let machine = builder.build().map_err(failure)?;
     let sets = |kind| machine.objects_with_type(kind).map(cpus).collect();
-    let topology = Topology {
+    Ok(Parts {
         cpus: cpus(machine.root_object()),
         cores: sets(ObjectType::Core),
         packages: sets(ObjectType::Package),
         caches: machine.normal_objects().filter_map(cache).collect(),
         nodes: nodes(&machine),
-    };
-    Ok(topology.completed())
+    })
 }
 
 fn cpus(object: &TopologyObject) -> CpuSet {

@@ -3,46 +3,24 @@
 //! Each source fills in what it knows, and `Topology::completed` supplies the rest, so that every
 //! CPU is in a core, a package and a node whatever the source lacked.
 
-mod cpuset;
 #[cfg(feature = "hwloc")]
 mod hwloc;
+mod parts;
 mod sysfs;
 
 use std::cmp::Reverse;
 use std::fmt;
 use std::path::Path;
 
-pub use cpuset::{CpuSet, affinity, pin};
+use parts::Parts;
+pub use parts::{Cache, Node};
 
-use crate::config::Bytes;
+pub use crate::cpuset::{CpuSet, affinity, pin};
+use crate::value::Bytes;
 
 /// The firmware's distance from a node to itself, and its usual one to another node.
 const LOCAL_DISTANCE: u32 = 10;
 const REMOTE_DISTANCE: u32 = 20;
-
-/// A data or unified cache.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-#[non_exhaustive]
-pub struct Cache {
-    /// 1 for the one nearest to the core.
-    pub level: u8,
-    /// The CPUs that share it.
-    pub cpus: CpuSet,
-    /// Its size in bytes, or 0 if that is not known.
-    pub size: usize,
-}
-
-/// A NUMA node.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub struct Node {
-    /// The kernel's number for it. Numbers may have gaps.
-    pub id: usize,
-    /// Its CPUs; none if it has only memory.
-    pub cpus: CpuSet,
-    /// The distance to each of [`Topology::nodes`], in that order. A node is 10 from itself.
-    pub distances: Vec<u32>,
-}
 
 /// Where a device is attached.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -78,13 +56,23 @@ impl Topology {
     /// The machine that the sysfs mounted at `root` describes. If nothing is there, the answer is
     /// the calling thread's CPUs, as separate cores of one package and one node.
     pub fn from_sysfs(root: impl AsRef<Path>) -> Self {
-        sysfs::read(root.as_ref()).completed()
+        Self::from_parts(sysfs::read(root.as_ref()))
     }
 
-    /// What a source starts from. It has no node yet, so users never see it.
-    fn empty() -> Self {
-        let (cpus, cores, packages, caches, nodes) = Default::default();
-        Self { cpus, cores, packages, caches, nodes }
+    /// This machine as hwloc sees it. `HWLOC_XMLFILE` and `HWLOC_SYNTHETIC` substitute another.
+    #[cfg(feature = "hwloc")]
+    pub fn from_hwloc() -> crate::Result<Self> {
+        hwloc::read().map(Self::from_parts)
+    }
+
+    /// An imaginary machine in hwloc's synthetic syntax, such as `pack:2 numa:1 core:8 pu:2`.
+    #[cfg(feature = "hwloc")]
+    pub fn from_hwloc_synthetic(description: &str) -> crate::Result<Self> {
+        hwloc::synthesize(description).map(Self::from_parts)
+    }
+
+    fn from_parts(Parts { cpus, cores, packages, caches, nodes }: Parts) -> Self {
+        Self { cpus, cores, packages, caches, nodes }.completed()
     }
 
     fn completed(mut self) -> Self {

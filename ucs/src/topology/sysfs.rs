@@ -4,8 +4,9 @@ use std::fs;
 use std::path::Path;
 use std::str::FromStr;
 
-use super::{Cache, CpuSet, Node, Topology};
-use crate::config::Bytes;
+use super::parts::{Cache, Node, Parts};
+use crate::cpuset::CpuSet;
+use crate::value::Bytes;
 
 fn attribute<T: FromStr>(dir: &Path, name: &str) -> Option<T> {
     fs::read_to_string(dir.join(name)).ok()?.trim().parse().ok()
@@ -21,21 +22,21 @@ fn numbered(dir: &Path, stem: &str) -> Vec<usize> {
     numbers
 }
 
-pub(super) fn read(root: &Path) -> Topology {
+pub(super) fn read(root: &Path) -> Parts {
     let cpu_root = root.join("devices/system/cpu");
-    let Some(online) = attribute::<CpuSet>(&cpu_root, "online") else { return Topology::empty() };
+    let Some(online) = attribute::<CpuSet>(&cpu_root, "online") else { return Parts::default() };
     let cpus_in = |dir: &Path, name| Some(attribute::<CpuSet>(dir, name)?.intersection(&online));
-    let mut topology = Topology::empty();
+    let mut parts = Parts::default();
 
     for cpu in online.iter() {
         // The threads of a core share everything, so the first speaks for the rest.
-        if topology.cores.iter().any(|core| core.contains(cpu)) {
+        if parts.cores.iter().any(|core| core.contains(cpu)) {
             continue;
         }
         let dir = cpu_root.join(format!("cpu{cpu}"));
-        topology.cores.extend(cpus_in(&dir, "topology/thread_siblings_list"));
-        if !topology.packages.iter().any(|package| package.contains(cpu)) {
-            topology.packages.extend(cpus_in(&dir, "topology/core_siblings_list"));
+        parts.cores.extend(cpus_in(&dir, "topology/thread_siblings_list"));
+        if !parts.packages.iter().any(|package| package.contains(cpu)) {
+            parts.packages.extend(cpus_in(&dir, "topology/core_siblings_list"));
         }
         for index in numbered(&dir.join("cache"), "index") {
             let dir = dir.join(format!("cache/index{index}"));
@@ -44,7 +45,7 @@ pub(super) fn read(root: &Path) -> Topology {
                 && let Some(cpus) = cpus_in(&dir, "shared_cpu_list")
             {
                 let size = attribute(&dir, "size").map_or(0, |Bytes(size)| size);
-                topology.caches.push(Cache { level, cpus, size });
+                parts.caches.push(Cache { level, cpus, size });
             }
         }
     }
@@ -54,13 +55,13 @@ pub(super) fn read(root: &Path) -> Topology {
         let dir = node_root.join(format!("node{id}"));
         let row: String = attribute(&dir, "distance").unwrap_or_default();
         let distances = row.split_whitespace().map_while(|word| word.parse().ok()).collect();
-        topology.nodes.push(Node {
+        parts.nodes.push(Node {
             id,
             cpus: cpus_in(&dir, "cpulist").unwrap_or_default(),
             distances,
         });
     }
-    Topology { cpus: online, ..topology }
+    Parts { cpus: online, ..parts }
 }
 
 /// The node and the CPUs of a device. They are attributes of the bus device above it.

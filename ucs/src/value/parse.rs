@@ -2,8 +2,6 @@
 
 use std::fmt;
 
-use super::Bytes;
-
 /// A type that a setting can have.
 pub trait Value: Sized {
     /// Reads `text`, which has no space around it, or says in a few words what is wrong with it.
@@ -109,41 +107,6 @@ impl<T: fmt::Display> fmt::Display for Auto<T> {
             Self::Auto => f.pad("auto"),
             Self::Value(value) => value.fmt(f),
         }
-    }
-}
-
-/// A message size that may differ by where the peer is: `8k`, `intra:8k,inter:auto` or
-/// `1k,inter:4k`. A side that is not mentioned is `auto`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Threshold {
-    /// For peers on this host.
-    pub intra: Auto<Bytes>,
-    /// For peers on other hosts.
-    pub inter: Auto<Bytes>,
-}
-
-impl Value for Threshold {
-    fn parse(text: &str) -> Result<Self, String> {
-        let (mut both, mut intra, mut inter) = (None, None, None);
-        for item in text.split(',') {
-            let (key, size) = item.split_once(':').unwrap_or(("", item));
-            let slot = match key.trim().to_ascii_lowercase().as_str() {
-                "" => &mut both,
-                "intra" => &mut intra,
-                "inter" => &mut inter,
-                _ => return Err(format!("{key:?} is neither intra nor inter")),
-            };
-            if slot.replace(Auto::parse(size.trim())?).is_some() {
-                return Err("two sizes for the same peers".into());
-            }
-        }
-        let both = both.unwrap_or(Auto::Auto);
-        Ok(Self { intra: intra.unwrap_or(both), inter: inter.unwrap_or(both) })
-    }
-
-    fn syntax() -> String {
-        "auto, inf, a size such as 8k, or intra:SIZE,inter:SIZE for peers on this host and on others"
-            .into()
     }
 }
 

@@ -11,7 +11,8 @@ use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::sys::signal::{SigSet, SigmaskHow, Signal};
 use nix::unistd;
 
-use super::host;
+use crate::cpuset::affinity;
+use crate::os::host;
 use crate::{Error, Result};
 
 /// Where text for people goes: a standard stream, or a file that is appended to.
@@ -75,7 +76,7 @@ fn replacement(letter: char) -> Option<String> {
         'e' => env::current_exe().ok()?.file_name()?.to_string_lossy().into_owned(),
         'u' => unistd::User::from_uid(uid).ok().flatten().map_or(uid.to_string(), |user| user.name),
         'i' => uid.to_string(),
-        'c' => format!("{:02}", crate::topology::affinity().ok()?.iter().next()?),
+        'c' => format!("{:02}", affinity().ok()?.iter().next()?),
         't' => SystemTime::now().duration_since(UNIX_EPOCH).ok()?.as_secs().to_string(),
         '%' => "%".into(),
         _ => return None,

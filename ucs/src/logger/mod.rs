@@ -1,4 +1,4 @@
-//! Logging, through the macros `error!` to `debug!`.
+//! The process's logger, and the macros `error!` to `debug!` that write to it.
 //!
 //! If the application has a `tracing` subscriber, events go to it and its filter decides. Otherwise
 //! they are printed here, by `UCX_LOG_LEVEL` and `UCX_LOG_FILE`. The choice is made for each event
@@ -14,12 +14,9 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use std::{process, ptr};
 
 pub use destination::Destination;
-use nix::unistd;
-#[doc(hidden)]
-pub use tracing;
 
 use crate::Result;
-use crate::config::{Config, Origin};
+use crate::os::host;
 
 crate::choice! {
     /// How much is logged. Each level includes those before it.
@@ -43,20 +40,6 @@ crate::choice! {
     }
 }
 
-crate::settings! {
-    /// Where the log goes, and how much of it.
-    #[non_exhaustive]
-    pub struct Settings("Logging") {
-        /// The most detailed level that is logged. The levels req, data, async, func and poll are
-        /// accepted, and mean trace.
-        pub level: Level = ("LOG_LEVEL", "warn"),
-        /// The file that the log is appended to, or stdout, or stderr (the same as empty).
-        /// In a file name, %p is the process id, %h the host, %e the program, %u the user's name,
-        /// %i the user's id, %c the first allowed CPU, %t the time, and %% a percent sign.
-        pub file: String = ("LOG_FILE", ""),
-    }
-}
-
 /// A destination, with the setting and the process that it was opened for.
 struct Sink {
     setting: String,
@@ -74,31 +57,21 @@ fn sink() -> Option<&'static Sink> {
     unsafe { SINK.load(Ordering::Acquire).as_ref() }
 }
 
-/// Applies the log settings of `config` to the whole process. Repeating a call changes nothing, and
-/// a setting that `config` leaves at its default does not undo an earlier call's choice.
-pub fn init(config: &Config) -> Result<()> {
-    let Settings { level, file } = config.get()?;
-    let chosen = |name| {
-        config.entries().any(|entry| entry.name() == name && *entry.origin() != Origin::Default)
-    };
+/// Sends the log to what `file` names, unless this process already sends it there.
+pub fn set_file(file: String) -> Result<()> {
     let pid = process::id();
-    if chosen("UCX_LOG_FILE") && !sink().is_some_and(|sink| sink.setting == file && sink.pid == pid)
-    {
+    if !sink().is_some_and(|sink| sink.setting == file && sink.pid == pid) {
         let sink =
             Sink { destination: Destination::open(&file, "UCX_LOG_FILE")?, setting: file, pid };
         // Publishes the sink's contents to `sink()`.
         SINK.store(Box::into_raw(Box::new(sink)), Ordering::Release);
     }
-    if chosen("UCX_LOG_LEVEL") {
-        LEVEL.store(level as u8, Ordering::Relaxed);
-    }
     Ok(())
 }
 
-/// The host's name without its domain.
-pub fn host() -> String {
-    let name = unistd::gethostname().unwrap_or_default();
-    name.to_string_lossy().split('.').next().unwrap_or_default().into()
+/// Sets the most detailed level that is printed.
+pub fn set_level(level: Level) {
+    LEVEL.store(level as u8, Ordering::Relaxed);
 }
 
 #[doc(hidden)]

@@ -1,0 +1,173 @@
+//! One setting: its declaration, its current value, and which source outranks which.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::path::PathBuf;
+
+use crate::value::Value;
+use crate::{Error, Result, Status};
+
+/// What the name of every setting starts with.
+pub(super) const NAMESPACE: &str = "UCX_";
+
+/// One setting with its type erased. Public only because the macro builds it.
+#[doc(hidden)]
+#[derive(Debug)]
+pub struct Field {
+    pub name: &'static str,
+    pub default: &'static str,
+    pub help: &'static str,
+    pub syntax: fn() -> String,
+    pub validate: fn(&str) -> Result<(), String>,
+}
+
+/// Where a value came from.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Origin {
+    /// Nothing set it.
+    Default,
+    /// A line of a configuration file.
+    File {
+        /// The file.
+        path: PathBuf,
+        /// The line, counted from 1.
+        line: usize,
+    },
+    /// An environment variable.
+    Environment {
+        /// Its whole name, with the application's prefix if it has one.
+        variable: String,
+    },
+    /// A call of [`Config::set`](super::Config::set).
+    Code,
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Default => f.write_str("default"),
+            Self::File { path, line } => write!(f, "{}:{line}", path.display()),
+            Self::Environment { variable } => write!(f, "environment variable {variable}"),
+            Self::Code => f.write_str("code"),
+        }
+    }
+}
+
+/// One setting of a [`Config`](super::Config), with its value.
+#[derive(Clone, Debug)]
+pub struct Entry {
+    group: &'static str,
+    field: &'static Field,
+    value: Cow<'static, str>,
+    origin: Origin,
+    /// Whether the name carried the application's prefix, which wins within one kind of origin.
+    prefixed: bool,
+}
+
+impl Entry {
+    /// A setting at its default.
+    pub(super) fn new(group: &'static str, field: &'static Field) -> Self {
+        Self { group, field, value: field.default.into(), origin: Origin::Default, prefixed: false }
+    }
+
+    /// The name, with `UCX_`.
+    pub fn name(&self) -> &'static str {
+        self.field.name
+    }
+
+    /// The value, as it was written.
+    pub fn value(&self) -> &str {
+        &self.value
+    }
+
+    /// The setting as a line of `ucx.conf`, quoted if a reader would take a part of it for a
+    /// comment.
+    #[doc(hidden)]
+    pub fn assignment(&self) -> String {
+        let (name, value) = (self.name(), self.value());
+        match (value.contains('"'), value.contains(['#', ';', '\''])) {
+            (true, _) if !value.contains('\'') => format!("{name}='{value}'"),
+            (false, true) => format!("{name}=\"{value}\""),
+            // No quotes can enclose both kinds, but a bare value may hold them.
+            _ => format!("{name}={value}"),
+        }
+    }
+
+    /// The value when nothing sets it.
+    pub fn default_value(&self) -> &'static str {
+        self.field.default
+    }
+
+    /// What the setting does, in one or more lines.
+    pub fn help(&self) -> String {
+        let lines = self.field.help.lines().map(|line| line.strip_prefix(' ').unwrap_or(line));
+        lines.collect::<Vec<_>>().join("\n")
+    }
+
+    /// The values that the setting accepts.
+    pub fn syntax(&self) -> String {
+        (self.field.syntax)()
+    }
+
+    /// The title of the setting's group.
+    pub fn group(&self) -> &'static str {
+        self.group
+    }
+
+    /// Where the value came from.
+    pub fn origin(&self) -> &Origin {
+        &self.origin
+    }
+
+    /// Takes a value, unless the source of the current one outranks `origin`.
+    pub(super) fn assign(&mut self, value: &str, origin: &Origin, prefixed: bool) {
+        if (rank(origin), prefixed) >= (rank(&self.origin), self.prefixed) {
+            self.value = value.trim().to_owned().into();
+            self.origin = origin.clone();
+            self.prefixed = prefixed;
+        }
+    }
+
+    pub(super) fn validate(&mut self) -> Result<()> {
+        if self.value.contains([char::REPLACEMENT_CHARACTER, '\0']) {
+            return Err(self.refusal("not UTF-8 text"));
+        }
+        match (self.field.validate)(&self.value) {
+            // UCX takes `auto` for most sizes and times, and the default is the library's choice.
+            Err(_) if self.value.eq_ignore_ascii_case("auto") => {
+                self.value = self.field.default.into();
+                Ok(())
+            }
+            outcome => outcome.map_err(|why| self.refusal(&why)),
+        }
+    }
+
+    fn refusal(&self, why: &str) -> Error {
+        let Self { field: Field { name, .. }, value, origin, .. } = self;
+        let syntax = self.syntax();
+        let message =
+            format!("invalid value {value:?} for {name} (from {origin}): {why}; expected {syntax}");
+        Error::new(Status::InvalidParam, message)
+    }
+}
+
+fn rank(origin: &Origin) -> u8 {
+    match origin {
+        Origin::Default => 0,
+        Origin::File { .. } => 1,
+        Origin::Environment { .. } => 2,
+        Origin::Code => 3,
+    }
+}
+
+/// Parses the value of the setting `name` of `group`. Public only because the macro calls it.
+#[doc(hidden)]
+pub fn value_of<T: Value>(entries: &[Entry], group: &str, name: &str) -> Result<T> {
+    let Some(entry) = entries.iter().find(|entry| entry.name() == name && entry.group == group)
+    else {
+        let message = format!("cannot read {name}: the table {group:?} was not loaded");
+        return Err(Error::new(Status::NoElem, message));
+    };
+    T::parse(&entry.value).map_err(|why| entry.refusal(&why))
+}
