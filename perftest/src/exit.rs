@@ -9,8 +9,8 @@ use std::process::{self, Child, ExitStatus};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use crate::report::{ReaderLeft, progress};
-use crate::side::Loss;
+use crate::progress;
+use crate::side::{Loss, Side};
 
 /// What a shell reports for a process that `SIGPIPE` ended.
 const CLOSED_PIPE: i32 = 141;
@@ -18,6 +18,11 @@ const CLOSED_PIPE: i32 = 141;
 static QUIET: AtomicBool = AtomicBool::new(false);
 static DEFERRING: AtomicBool = AtomicBool::new(false);
 static SERVER: Mutex<Option<Child>> = Mutex::new(None);
+
+/// Standard output was a pipe, and its reader has seen enough.
+#[derive(Debug, thiserror::Error)]
+#[error("its output was closed")]
+pub struct ReaderLeft;
 
 /// Stops all output to standard error.
 pub fn be_quiet() {
@@ -64,6 +69,18 @@ pub fn fail(error: &anyhow::Error) -> ! {
     let is_ours =
         !DEFERRING.load(Relaxed) || matches!(error.downcast_ref(), Some(Loss::Gone { .. }));
     leave(1, is_ours.then_some(error))
+}
+
+/// Like [`fail`], but tells the peer first.
+pub fn abort(side: &Side, error: &anyhow::Error) -> ! {
+    // The library may see the peer's end first, but only the side channel can tell the cause.
+    if error.is::<ucs::Error>()
+        && let Some(loss) = side.await_loss()
+    {
+        fail(&loss.into());
+    }
+    side.confess(error);
+    fail(error)
 }
 
 /// Exits with a failure that has been told already.

@@ -11,9 +11,11 @@ mod exit;
 pub mod fuzz;
 mod pair;
 mod placement;
+mod progress;
 mod report;
 mod session;
 mod side;
+mod spec;
 
 use std::io::{self, IsTerminal, Write};
 use std::os::fd::OwnedFd;
@@ -23,11 +25,10 @@ use anyhow::Result;
 use clap::Parser;
 
 use cli::{Cli, Plan};
-use driver::Role;
 use placement::Placement;
 use report::Report;
 use session::Session;
-use side::{Side, meet};
+use side::{Role, Side, meet};
 
 /// The command line, for the manual page and the completions.
 pub fn command() -> clap::Command {
@@ -90,7 +91,7 @@ fn lead(cli: &Cli) -> Result<()> {
 
     let session = Session { side: &side, placement, driver: driver::run };
     if let Err(error) = session.lead(role, &plan, &mut report) {
-        side.abort(&error);
+        exit::abort(&side, &error);
     }
     pair::wait_for_server()
 }
@@ -118,7 +119,7 @@ fn serve(cli: &Cli) -> Result<()> {
         }
         log(&report::table::announcement(test));
     });
-    served.or_else(|error| side.abort(&error))
+    served.or_else(|error| exit::abort(&side, &error))
 }
 
 fn serve_pair(cli: &Cli) -> Result<()> {
@@ -127,7 +128,7 @@ fn serve_pair(cli: &Cli) -> Result<()> {
     let served = Placement::pin(cli.cpus()).and_then(|placement| {
         Session { side: &side, placement, driver: driver::run }.serve(|_, _| {})
     });
-    served.or_else(|error| side.abort(&error))
+    served.or_else(|error| exit::abort(&side, &error))
 }
 
 /// Settings under which a property test tries the same cases on every run.

@@ -4,11 +4,12 @@
 use anyhow::{Context, Result};
 
 use crate::cli::{Case, Flags, Plan, check};
-use crate::driver::{Role, Run, Test};
+use crate::driver::Run;
 use crate::exit;
 use crate::placement::Placement;
 use crate::report::Report;
-use crate::side::Side;
+use crate::side::{Role, Side};
+use crate::spec::Test;
 
 /// One side, ready to run tests.
 pub struct Session<'a> {

@@ -7,7 +7,7 @@ use ucp::MAX_AM_HEADER;
 
 use super::Flags;
 use super::values::{Layout, MAX_PIECES};
-use crate::driver::{
+use crate::spec::{
     Api, Kind, Layer, Operation, StreamReceive, Test, ThreadMode, Traffic, UcpLayout, UcpOptions,
     UctLayout, UctOptions, WaitMode,
 };

@@ -5,7 +5,7 @@ use clap::Args;
 use serde::{Deserialize, Serialize};
 
 use super::values::{self, Layout, Pieces};
-use crate::driver::{StreamReceive, ThreadMode, WaitMode};
+use crate::spec::{StreamReceive, ThreadMode, WaitMode};
 
 const UCT: &str = "UCT tests";
 const UCP: &str = "UCP tests";

@@ -22,7 +22,7 @@ pub use plan::{Case, Plan};
 #[cfg(test)]
 pub use tests::{cli_of, test_of};
 
-use crate::driver::{Api, KINDS};
+use crate::spec::{Api, KINDS};
 
 const DEFAULT_PORT: u16 = 13337;
 const OUTPUT: &str = "Output";

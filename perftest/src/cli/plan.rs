@@ -9,7 +9,7 @@ use super::batch::{self, Line};
 use super::check::{check, size_objection};
 use super::values::{Pieces, Sweep};
 use super::{Cli, Flags};
-use crate::driver::Test;
+use crate::spec::Test;
 
 const MAX_FILES: usize = 32;
 const MAX_CASES: usize = 10_000;

@@ -5,7 +5,7 @@ use std::fs;
 use clap::CommandFactory;
 
 use super::*;
-use crate::driver::{Layer, Test};
+use crate::spec::{Layer, Test};
 
 pub fn cli_of(words: &str) -> Result<Cli> {
     let cli = Cli::try_parse_from(["ucx_perftest"].into_iter().chain(words.split_whitespace()))?;

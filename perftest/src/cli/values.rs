@@ -3,7 +3,7 @@
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
-use crate::driver::{KINDS, Kind, UcpLayout, UctLayout};
+use crate::spec::{KINDS, Kind, UcpLayout, UctLayout};
 
 /// The most pieces in one message.
 pub const MAX_PIECES: usize = 16_384;

@@ -10,12 +10,26 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
-use super::{Gauge, Loop, Measurement, Meter, Role, Test};
+use super::{Gauge, Measurement, Meter};
+use crate::exit;
 use crate::placement::Placement;
-use crate::side::Side;
+use crate::side::{Role, Side};
+use crate::spec::Test;
 
 /// Warm-up ends after this long even if `-w` is not reached, as in UCX.
 const WARMUP_TIME: Duration = Duration::from_millis(100);
+
+/// One thread's part in a test.
+pub trait Loop {
+    /// Progresses the library without sleeping. It is called while the thread waits for the others
+    /// between rounds and after the last, so the target of a one-sided test may leave
+    /// [`Loop::round`] at once and serve the client from here.
+    fn progress(&mut self);
+
+    /// Runs `iterations` iterations, which both sides begin together, and leaves none in flight.
+    /// The clock is already running. Except on the server, the ticks must add up to `iterations`.
+    fn round(&mut self, iterations: u64, meter: Meter<'_>) -> Result<Measurement>;
+}
 
 /// One side of one test.
 pub struct Run<'a> {
@@ -71,12 +85,12 @@ impl<'a> Run<'a> {
                 let work = move || {
                     let outcome = self.placement.pin_thread(index).and_then(|()| body(index));
                     if let Err(error) = outcome {
-                        self.side.abort(&error.context(format!("thread {index} failed")));
+                        exit::abort(self.side, &error.context(format!("thread {index} failed")));
                     }
                 };
                 let started = thread::Builder::new().spawn_scoped(scope, work);
                 if let Err(error) = started.context("cannot start a thread (lower -T)") {
-                    self.side.abort(&error);
+                    exit::abort(self.side, &error);
                 }
             }
         });

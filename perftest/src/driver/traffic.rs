@@ -7,7 +7,9 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use super::{Measurement, Meter, Role, Run, Traffic};
+use super::{Measurement, Meter, Run};
+use crate::side::Role;
+use crate::spec::Traffic;
 
 /// A way to move numbered messages, for one round.
 pub trait Channel {

@@ -2,7 +2,8 @@
 //!
 //! As in UCX, a round trip is two messages: its time is halved, and its bytes count twice.
 
-use crate::driver::{Measurement, Reading, Test, percentile};
+use crate::driver::{Measurement, Reading, percentile};
+use crate::spec::Test;
 
 /// The percentiles of `--tail` and `--json`.
 pub const TAIL: [(&str, f64); 5] =

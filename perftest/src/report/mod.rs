@@ -6,7 +6,6 @@
 mod figures;
 mod json;
 mod plot;
-pub mod progress;
 pub mod table;
 
 use std::io::{ErrorKind, Write};
@@ -18,18 +17,15 @@ use anyhow::{Context, Result, anyhow};
 
 use crate::cli::{Case, Cli, Plan};
 use crate::driver::{Gauge, Measurement, Reading, Run};
+use crate::exit::{self, ReaderLeft};
 use crate::placement::Placement;
+use crate::progress;
 use figures::{Row, Speed, Summary};
 use plot::Plot;
 use table::Table;
 
 const ROW_INTERVAL: Duration = Duration::from_secs(1);
 const BAR_STEPS_PER_ROW: u32 = 4;
-
-/// Standard output was a pipe, and its reader has seen enough.
-#[derive(Debug, thiserror::Error)]
-#[error("its output was closed")]
-pub struct ReaderLeft;
 
 /// The output of one plan.
 pub struct Report<'a> {
@@ -82,7 +78,7 @@ impl<'a> Report<'a> {
                 thread::Builder::new().name("monitor".into()).spawn_scoped(scope, move || {
                     placement.release_thread();
                     self.monitor(case, run.gauges(), &stopped)
-                        .unwrap_or_else(|e| run.side.abort(&e))
+                        .unwrap_or_else(|e| exit::abort(run.side, &e))
                 });
             let monitor = monitor.context("cannot start the thread that reports progress")?;
             let driven = drive();

@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use super::figures::{Row, Summary, TAIL};
 use crate::cli::{Case, Cli, DEFAULT_RANK};
-use crate::driver::{Kind, Layer, Operation, Test, UctLayout};
+use crate::spec::{Kind, Layer, Operation, Test, UctLayout};
 
 const TOP_RULE: &str = "+--------------+--------------+------------------------------+---------------------+-----------------------+";
 const RULE: &str = "+--------------+--------------+----------+---------+---------+----------+----------+-----------+-----------+";

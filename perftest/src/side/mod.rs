@@ -21,8 +21,6 @@ use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{Shutdown, shutdown};
 
-use crate::driver::Role;
-use crate::exit;
 use frame::Type;
 
 /// How long a waiting side does its idle work between two looks at the socket.
@@ -31,6 +29,17 @@ const HANG_UP: PollFlags = PollFlags::from_bits_retain(nix::libc::POLLRDHUP);
 /// How long after its other sockets a dying peer may close this one.
 const HANG_UP_LAG_MILLIS: u16 = 500;
 const MAX_REASON_CHARS: usize = 1000;
+
+/// This process's part in a test.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// Issues the operations of a one-way test, and reports.
+    Client,
+    /// Receives, answers, or is the target.
+    Server,
+    /// Does both, over an endpoint to its own worker.
+    Loopback,
+}
 
 /// Why the peer is no longer there.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -149,17 +158,10 @@ impl Side {
         }
     }
 
-    /// Ends the process because of `error`, after telling the peer.
-    pub fn abort(&self, error: &anyhow::Error) -> ! {
-        // The library may see the peer's end first, but only this channel can tell the cause.
-        if let Some(link) = &self.0
-            && error.is::<ucs::Error>()
-            && link.is_ready(HANG_UP, HANG_UP_LAG_MILLIS.into())
-        {
-            exit::fail(&link.last_words().into());
-        }
-        self.confess(error);
-        exit::fail(error)
+    /// Why the peer has gone, if it hangs up within a short time.
+    pub fn await_loss(&self) -> Option<Loss> {
+        let link = self.0.as_ref()?;
+        link.is_ready(HANG_UP, HANG_UP_LAG_MILLIS.into()).then(|| link.last_words())
     }
 }
 

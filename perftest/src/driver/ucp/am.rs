@@ -1,75 +1,20 @@
 //! `ucp_am_lat` and `ucp_am_bw`.
-//!
-//! The handler counts a message whose data came with it, and copies the data only with `-y`. It
-//! keeps any other for the loop, which receives it into the buffer. With `--verify` it keeps all.
 
-use std::collections::VecDeque;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
-use ucp::{ActiveMessage, Mode};
-use ucs::sync::lock;
+use anyhow::{Context, Result, ensure};
+use ucp::ActiveMessage;
 
-use super::buffers::Buffers;
 use super::flight::Flight;
+use super::inbox::{HANDLER, Inbox};
 use super::station::Station;
 use super::style::Style;
 use crate::driver::pattern::Pattern;
 use crate::driver::traffic::{self, Channel};
 
-pub const HANDLER: u16 = 5;
-
-/// What the handler leaves for the loop. Both run on one thread, so the counts need no ordering.
-pub struct Inbox<M: Mode> {
-    /// Messages with which the handler has done all that there was to do.
-    handled: AtomicU64,
-    kept: Mutex<VecDeque<ActiveMessage<M>>>,
-    /// The length of `kept`, which spares a waiting loop the lock.
-    kept_count: AtomicU64,
-    keeps_all: bool,
-    copy_to: Option<Arc<Buffers>>,
-    failure: OnceLock<anyhow::Error>,
-}
-
-/// Changes a count without the cost of a locked instruction.
-#[inline(always)]
-fn adjust(count: &AtomicU64, change: i64) {
-    count.store(count.load(Relaxed).wrapping_add_signed(change), Relaxed);
-}
-
-impl<M: Mode> Inbox<M> {
-    #[inline(always)]
-    pub fn handle(&self, message: ActiveMessage<M>) {
-        let Some(data) = message.data().filter(|_| !self.keeps_all) else {
-            lock(&self.kept).push_back(message);
-            return adjust(&self.kept_count, 1);
-        };
-        match self.copy_to.as_ref().map_or(Ok(()), |buffers| buffers.store(data)) {
-            Ok(()) => adjust(&self.handled, 1),
-            Err(error) => _ = self.failure.set(error),
-        }
-    }
-
-    #[inline(always)]
-    fn take_kept(&self) -> Option<ActiveMessage<M>> {
-        if self.kept_count.load(Relaxed) == 0 {
-            return None;
-        }
-        adjust(&self.kept_count, -1);
-        lock(&self.kept).pop_front()
-    }
-}
-
 pub fn measure<S: Style>(station: &Station<'_, S>) -> Result<()> {
-    let inbox = Arc::new(Inbox {
-        handled: 0.into(),
-        kept: Mutex::default(),
-        kept_count: 0.into(),
-        keeps_all: station.verifies(),
-        copy_to: station.options.copy_in_handler.then(|| station.incoming.clone()),
-        failure: OnceLock::new(),
-    });
+    let copy_to = station.options.copy_in_handler.then(|| station.incoming.clone());
+    let inbox = Arc::new(Inbox::new(station.verifies(), copy_to));
     S::deliver_to(&station.worker, inbox.clone());
     station.measure(|numbers, meter| {
         station.scope(|scope| {
@@ -123,7 +68,7 @@ impl<S: Style> Channel for Messages<'_, '_, S> {
     #[inline(always)]
     fn receive(&mut self, number: u64, _: u64) -> Result<()> {
         let (station, inbox) = (self.station, self.inbox);
-        while inbox.handled.load(Relaxed) == 0 {
+        while !inbox.take_handled() {
             while !self.receives.is_full()
                 && let Some(message) = inbox.take_kept()
             {
@@ -136,12 +81,9 @@ impl<S: Style> Channel for Messages<'_, '_, S> {
             if let Some(length) = self.receives.finish_oldest()? {
                 return station.check(number, length);
             }
-            if let Some(error) = inbox.failure.get() {
-                bail!("cannot copy a message in its handler: {error:#}");
-            }
+            inbox.status()?;
             station.idle()?;
         }
-        adjust(&inbox.handled, -1);
         Ok(())
     }
 

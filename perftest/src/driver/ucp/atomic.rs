@@ -9,9 +9,9 @@ use ucp::{AtomicOp, Fits, RemoteKey, Word};
 use super::flight::Flight;
 use super::station::Station;
 use super::style::Style;
-use crate::driver::Operation;
 use crate::driver::pattern::check_word;
 use crate::driver::traffic::{self, Initiator, OneSided};
+use crate::spec::Operation;
 
 pub trait Operand: Word {
     /// The low bits of `number`.

@@ -11,7 +11,7 @@ use ucp::raw::Data;
 use ucp::{Access, Context, Memory, Sink, Source, Window};
 
 use crate::driver::pattern::{Bytes, FILLER, Pattern};
-use crate::driver::{Test, UcpLayout};
+use crate::spec::{Test, UcpLayout};
 
 /// Room for one message.
 pub struct Buffer {

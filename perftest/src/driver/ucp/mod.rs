@@ -7,6 +7,7 @@ mod am;
 mod atomic;
 mod buffers;
 mod flight;
+mod inbox;
 mod rma;
 mod station;
 mod stream;
@@ -16,7 +17,8 @@ mod tag;
 use anyhow::Result;
 use ucp::{Context, Fits, Multi, Serialized, Single};
 
-use super::{Operation, Run, ThreadMode, UcpLayout, UcpOptions, WaitMode};
+use super::Run;
+use crate::spec::{Operation, ThreadMode, UcpLayout, UcpOptions, WaitMode};
 use station::Station;
 use style::{General, Plain, Style};
 

@@ -11,7 +11,8 @@ use super::station::Station;
 use super::style::Style;
 use crate::driver::pattern::Pattern;
 use crate::driver::traffic::{self, Channel, Initiator, OneSided};
-use crate::driver::{Role, Traffic};
+use crate::side::Role;
+use crate::spec::Traffic;
 
 pub fn measure_put<S: Style>(station: &Station<'_, S>) -> Result<()>
 where

@@ -12,8 +12,12 @@ use ucp::{
 use super::buffers::Buffers;
 use super::style::Style;
 use crate::driver::pattern::Pattern;
+use crate::driver::rounds::Loop;
 use crate::driver::traffic::Numbering;
-use crate::driver::{Loop, Measurement, Meter, Operation, Role, Run, UcpOptions, WaitMode};
+use crate::driver::{Measurement, Meter, Run};
+use crate::exit;
+use crate::side::Role;
+use crate::spec::{Operation, UcpOptions, WaitMode};
 
 /// The tag of the message that ends a one-way round.
 const ACKNOWLEDGEMENT: u64 = 1;
@@ -23,7 +27,7 @@ const ACKNOWLEDGEMENT: u64 = 1;
 fn give_up_soon(error: Error) {
     std::thread::spawn(move || {
         std::thread::sleep(std::time::Duration::from_secs(2));
-        crate::exit::fail(&anyhow::anyhow!("the endpoint failed: {error}"))
+        exit::fail(&anyhow::anyhow!("the endpoint failed: {error}"))
     });
 }
 
@@ -106,7 +110,7 @@ impl<'a, S: Style> Station<'a, S> {
                 |scope| match body(scope) {
                     Ok(output) => Ok(output),
                     // Leaving the scope would wait for operations that the peer may never finish.
-                    Err(error) => self.run.side.abort(&error),
+                    Err(error) => exit::abort(self.run.side, &error),
                 },
             )
             .map_err(Into::into)

@@ -5,9 +5,9 @@ use anyhow::Result;
 use super::flight::Flight;
 use super::station::Station;
 use super::style::Style;
-use crate::driver::StreamReceive;
 use crate::driver::pattern::Pattern;
 use crate::driver::traffic::{self, Channel};
+use crate::spec::StreamReceive;
 
 pub fn measure<S: Style>(station: &Station<'_, S>) -> Result<()> {
     station.measure(|numbers, meter| {

@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use ucp::{Endpoint, Error, Fits, Mode, Multi, Serialized, Single, Sink, Source, Window, Worker};
 
-use super::am::{HANDLER, Inbox};
 use super::buffers::Buffer;
+use super::inbox::{HANDLER, Inbox};
 
 /// One compiled form of the loops.
 pub trait Style: 'static {

@@ -1,105 +1,18 @@
-//! `am_lat` and `am_bw`, and the handler of every UCT test.
+//! `am_lat` and `am_bw`.
 //!
-//! As in UCX, the handler reads a message's first word and does not copy the rest. In `am_bw` the
-//! server says how many messages it has, twice in each flow-control window.
+//! In `am_bw` the server says how many messages it has, twice in each flow-control window.
 
-use std::mem::MaybeUninit;
+use anyhow::Result;
+use uct::{Endpoint, Pace};
 
-use anyhow::{Error, Result, ensure};
-use uct::{Connection, Endpoint, Flow, Handler, Lane, Pace, Payload, PeerId, Token};
-
+use super::inbox::{ACKNOWLEDGEMENT, DATA};
 use super::node::Node;
 use crate::driver::pattern::Pattern;
 use crate::driver::traffic::{self, Channel};
-use crate::driver::{Role, Test, Traffic, UctLayout};
+use crate::side::Role;
+use crate::spec::{Traffic, UctLayout};
 
-const DATA: u8 = 0;
-const ACKNOWLEDGEMENT: u8 = 1;
 const WORD: usize = size_of::<u64>();
-
-/// What has arrived.
-pub struct Inbox {
-    pub lane: Option<Lane>,
-    received: u64,
-    /// How many of this side's messages the peer has.
-    acknowledged: u64,
-    /// The size that each message must have, if the test verifies.
-    verified_size: Option<usize>,
-    /// Where zero-copy payloads land. Every byte is initialised.
-    landing: Vec<MaybeUninit<u8>>,
-    failure: Option<Error>,
-}
-
-impl Inbox {
-    pub fn new(test: &Test, is_zero_copy: bool) -> Self {
-        Self {
-            lane: None,
-            received: 0,
-            acknowledged: 0,
-            verified_size: test.verify.then(|| test.size()),
-            landing: vec![MaybeUninit::new(1); if is_zero_copy { test.size() } else { 0 }],
-            failure: None,
-        }
-    }
-
-    /// Fails if a message was wrong or the peer is gone.
-    #[inline(always)]
-    pub fn status(&mut self) -> Result<()> {
-        if self.failure.is_none() { Ok(()) } else { self.failure.take().map_or(Ok(()), Err) }
-    }
-
-    /// Counts a message: `front`, and then `landed` bytes of the landing.
-    #[inline(always)]
-    fn count(&mut self, mut front: Payload<'_>, landed: usize) {
-        if let Some(size) = self.verified_size
-            && let Err(error) = self.check(size, front, landed)
-        {
-            self.failure.get_or_insert(error);
-        }
-        front.take_word();
-        self.received += 1;
-    }
-
-    #[cold]
-    fn check(&self, size: usize, front: Payload<'_>, landed: usize) -> Result<()> {
-        let (number, length) = (self.received, front.len() + landed);
-        ensure!(length == size, "message {number} arrived with {length} of its {size} bytes");
-        let rest = &self.landing[..landed.min(self.landing.len())];
-        // SAFETY: the landing starts initialised, and a transport writes only received bytes to it.
-        let rest = unsafe { Payload::new(rest.as_ptr().cast(), rest.len()) };
-        Pattern(number).check(0, &front.to_vec())?;
-        Pattern(number).check(front.len(), &rest.to_vec())
-    }
-}
-
-impl Handler for Inbox {
-    fn connected(&mut self, mut connection: Connection) -> Token {
-        self.lane = connection.lanes.pop();
-        0
-    }
-
-    #[inline(always)]
-    fn message(&mut self, _: Token, id: u8, mut payload: Payload<'_>) -> Flow {
-        match id {
-            DATA => self.count(payload, 0),
-            _ => self.acknowledged = payload.take_word().unwrap_or(self.acknowledged),
-        }
-        Flow::Continue
-    }
-
-    fn place(&mut self, _: Token, _: u8, _: Payload<'_>, length: usize) -> Option<uct::Target<'_>> {
-        self.landing.get_mut(..length).map(Into::into)
-    }
-
-    fn placed(&mut self, _: Token, _: u8, header: Payload<'_>, length: usize) {
-        self.count(header, length);
-    }
-
-    fn disconnected(&mut self, _: PeerId, why: ucs::Result<()>) {
-        let left = || ucs::Error::new(ucs::Status::ConnectionReset, "the peer has left too early");
-        self.failure.get_or_insert(why.err().unwrap_or_else(left).into());
-    }
-}
 
 pub fn measure<const VERIFY: bool>(node: Node<'_>) -> Result<()> {
     node.measure(|node, numbers, meter| {

@@ -1,6 +1,7 @@
 //! The UCT tests, which use one lane of the transport that `-x` and `-d` name.
 
 mod am;
+mod inbox;
 mod node;
 mod resource;
 mod rma;
@@ -8,7 +9,8 @@ mod space;
 
 use anyhow::Result;
 
-use super::{Operation, Run, UctOptions};
+use super::Run;
+use crate::spec::{Operation, UctOptions};
 use node::Node;
 
 /// Runs this side of a UCT test.

@@ -7,10 +7,13 @@ use anyhow::{Context as _, Result};
 use ucs::Status;
 use uct::{Address, Context, Endpoint, Lane, Posted, Ticket, Worker, WorkerOptions};
 
-use super::am::Inbox;
+use super::inbox::Inbox;
 use super::space::Space;
+use crate::driver::rounds::Loop;
 use crate::driver::traffic::Numbering;
-use crate::driver::{Loop, Measurement, Meter, Operation, Run, UctLayout, UctOptions};
+use crate::driver::{Measurement, Meter, Run};
+use crate::exit;
+use crate::spec::{Operation, UctLayout, UctOptions};
 
 /// The lane and worker come first, so that they are dropped while the buffers still exist.
 pub struct Node<'a> {
@@ -61,7 +64,7 @@ impl<'a> Node<'a> {
         })?;
         let mut rounds = Rounds { node: self, numbering: Numbering::default(), round };
         // The peer must hear of an error before it sees the worker go.
-        run.measure(0, &mut rounds).or_else(|error| run.side.abort(&error))
+        run.measure(0, &mut rounds).or_else(|error| exit::abort(run.side, &error))
     }
 
     /// One turn of a wait.

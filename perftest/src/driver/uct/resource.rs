@@ -4,7 +4,9 @@ use anyhow::{Context as _, Result, bail, ensure};
 use ucs::config::Config;
 use uct::{Capabilities, Context, Reach, Resource, Rma};
 
-use crate::driver::{Operation, Role, Run, Test, UctLayout, UctOptions};
+use crate::driver::Run;
+use crate::side::Role;
+use crate::spec::{Operation, Test, UctLayout, UctOptions};
 
 /// A context that has only that transport, whatever `UCX_TLS` says.
 pub fn open(run: &Run<'_>, options: &UctOptions) -> Result<Context> {

@@ -11,7 +11,7 @@ use uct::{Atomic, AtomicOp, Endpoint, RemoteKey, Width};
 use super::node::Node;
 use crate::driver::pattern::{Bytes, Pattern, check_word};
 use crate::driver::traffic::{self, Channel, Initiator, OneSided};
-use crate::driver::{Operation, Traffic};
+use crate::spec::{Operation, Traffic};
 
 const WORD: usize = size_of::<u64>();
 /// What the target of a get holds.

@@ -6,8 +6,8 @@ use std::sync::atomic::{Ordering, fence};
 use anyhow::{Context as _, Result, ensure};
 use uct::{Access, Context, Region};
 
-use crate::driver::Test;
 use crate::driver::pattern::{Bytes, FILLER, Pattern};
+use crate::spec::Test;
 
 /// Room for one message, and a spare byte after it.
 pub struct Space {
