@@ -1,6 +1,6 @@
 //! The command line, with UCX's flags, and the reasons for which one is refused.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
 use clap::error::ErrorKind;
@@ -8,8 +8,7 @@ use clap::{CommandFactory, Parser, ValueEnum};
 use ucs::config::{Bytes, Interval, Value};
 use uct::Reach;
 
-use crate::doctor::{listening_address, peer_address};
-
+const DEFAULT_PORT: u16 = 13338;
 const OBJECTS: &str = "Objects to make and describe (these need -u)";
 const DOCTOR: &str = "Doctor";
 const SETTINGS: &str = "Settings";
@@ -190,6 +189,31 @@ fn memory_size(text: &str) -> Result<Bytes, String> {
     match size.parse().map_err(|error: ucs::Error| error.to_string())? {
         Bytes(usize::MAX) => Err("the size must be finite".into()),
         size => Ok(size),
+    }
+}
+
+/// Reads `PORT`, `ADDRESS` or `ADDRESS:PORT`.
+pub fn listening_address(text: &str) -> Result<SocketAddr, String> {
+    let port = text.strip_prefix(':').unwrap_or(text);
+    let port = if text.is_empty() { Some(DEFAULT_PORT) } else { port.parse().ok() };
+    let ip = text.trim_matches(['[', ']']).parse::<IpAddr>().ok();
+    (port.map(|port| (Ipv6Addr::UNSPECIFIED, port).into()))
+        .or(ip.map(|ip| (ip, DEFAULT_PORT).into()))
+        .or(text.parse().ok())
+        .ok_or_else(|| "expected a port, an IP address, or both as in 192.0.2.1:13338".into())
+}
+
+/// Reads `HOST` or `HOST:PORT`. An IPv6 address with a port is in brackets.
+pub fn peer_address(text: &str) -> Result<(String, u16), String> {
+    let (host, port) = match text.rsplit_once(':') {
+        Some((host, port)) if host.ends_with(']') || !host.contains(':') => {
+            (host, port.parse().ok())
+        }
+        _ => (text, Some(DEFAULT_PORT)),
+    };
+    match (host.trim_matches(['[', ']']), port) {
+        (host, Some(port @ 1..)) if !host.is_empty() => Ok((host.into(), port)),
+        _ => Err("expected a host, or a host and a port as in node7:13338".into()),
     }
 }
 

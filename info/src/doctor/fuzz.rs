@@ -4,8 +4,9 @@
 use serde_json::{Value, json};
 
 use super::findings::{Area, Findings};
-use super::side::{decode, listening_address, peer_address};
+use super::side::decode;
 use super::transports::{Card, Hello, Trouble, in_common};
+use crate::cli::{listening_address, peer_address};
 use crate::report::Report;
 
 /// A check that panics at what must not happen, and some valid inputs to start from.

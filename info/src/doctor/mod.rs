@@ -19,7 +19,6 @@ mod transports;
 use std::time::Duration;
 
 pub use findings::Findings;
-pub use side::{listening_address, peer_address};
 use ucp::{Config, Context, Result};
 
 use self::findings::Area;

@@ -1,7 +1,7 @@
 //! The socket over which two doctors take their steps together. Each step is a line of JSON each way.
 
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
-use std::net::{IpAddr, Ipv6Addr, SocketAddr, TcpStream, ToSocketAddrs};
+use std::net::{Ipv6Addr, SocketAddr, TcpStream, ToSocketAddrs};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::{Child, Command, Stdio};
@@ -12,7 +12,6 @@ use serde::de::DeserializeOwned;
 use socket2::{Domain, Socket, Type};
 use ucp::{Error, Result, Status};
 
-const DEFAULT_PORT: u16 = 13338;
 /// The number rises whenever the steps change.
 const GREETING: &str = "rucx ucx_info --doctor 2";
 const MAX_LINE: u64 = 64 << 10;
@@ -20,31 +19,6 @@ const MAX_LINE: u64 = 64 << 10;
 const NAP: Duration = Duration::from_millis(1);
 /// Dropping a worker waits five seconds for a peer's host that takes no more data.
 const LINGER: Duration = Duration::from_secs(6);
-
-/// Reads `PORT`, `ADDRESS` or `ADDRESS:PORT`.
-pub fn listening_address(text: &str) -> Result<SocketAddr, String> {
-    let port = text.strip_prefix(':').unwrap_or(text);
-    let port = if text.is_empty() { Some(DEFAULT_PORT) } else { port.parse().ok() };
-    let ip = text.trim_matches(['[', ']']).parse::<IpAddr>().ok();
-    (port.map(|port| (Ipv6Addr::UNSPECIFIED, port).into()))
-        .or(ip.map(|ip| (ip, DEFAULT_PORT).into()))
-        .or(text.parse().ok())
-        .ok_or_else(|| "expected a port, an IP address, or both as in 192.0.2.1:13338".into())
-}
-
-/// Reads `HOST` or `HOST:PORT`. An IPv6 address with a port is in brackets.
-pub fn peer_address(text: &str) -> Result<(String, u16), String> {
-    let (host, port) = match text.rsplit_once(':') {
-        Some((host, port)) if host.ends_with(']') || !host.contains(':') => {
-            (host, port.parse().ok())
-        }
-        _ => (text, Some(DEFAULT_PORT)),
-    };
-    match (host.trim_matches(['[', ']']), port) {
-        (host, Some(port @ 1..)) if !host.is_empty() => Ok((host.into(), port)),
-        _ => Err("expected a host, or a host and a port as in node7:13338".into()),
-    }
-}
 
 pub struct Side {
     socket: BufReader<Socket>,
