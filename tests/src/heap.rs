@@ -31,19 +31,19 @@ impl Heap {
 unsafe impl GlobalAlloc for Heap {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         Self::count(layout);
-        // SAFETY: the caller's promise.
+        // SAFETY: the layout's size is not zero, as `GlobalAlloc` requires of the caller.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         Self::count(layout);
-        // SAFETY: the caller's promise.
+        // SAFETY: the layout's size is not zero, as `GlobalAlloc` requires of the caller.
         unsafe { System.alloc_zeroed(layout) }
     }
 
     unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
         BYTES.fetch_sub(layout.size(), Relaxed);
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller got `memory` with this layout from this allocator, so from `System`.
         unsafe { System.dealloc(memory, layout) }
     }
 }

@@ -2,8 +2,8 @@
 //! must not hold.
 //!
 //! A socket stays open until every process has closed it, so a child that kept its parent's would
-//! hide the parent's death. In the child, each [private] descriptor is therefore replaced by one
-//! that leads nowhere. Its number stays taken, so whoever closes it later harms nothing.
+//! hide the parent's death. In the child, each [private] descriptor is therefore replaced by a
+//! placeholder. Its number stays taken, so whoever closes it later harms nothing.
 //!
 //! An object whose every call borrows a cell needs no check of its own: the cell is [sealed](Seal).
 
@@ -136,23 +136,24 @@ extern "C" fn in_child() {
     let Some(mut private) = HELD.take().map(ManuallyDrop::into_inner) else { return };
     // The application's allocator may not be ready to free anything yet.
     let inherited = ManuallyDrop::new(std::mem::take(&mut *private));
-    // SAFETY: each function goes with its address, whose seal lives.
+    // SAFETY: each function was stored for the cell at its address, and that cell's seal has not
+    // been dropped.
     inherited.cells.iter().for_each(|(&address, borrow)| unsafe { borrow(address) });
     let mut numbers =
         inherited.descriptors.iter().filter_map(|weak| Some(weak.upgrade()?.as_fd().as_raw_fd()));
     let Some(first) = numbers.next() else { return };
     // SAFETY: this is the only thread, and each number is open again when the block ends.
     unsafe {
-        // This makes room for the stand-in even at the open-file limit.
+        // This makes room for the placeholder even at the open-file limit.
         libc::close(first);
-        // The stand-in is always readable, so that nobody sleeps on it.
+        // The placeholder is always readable, so that nobody sleeps on it.
         let flags = libc::EFD_CLOEXEC | libc::EFD_NONBLOCK | libc::EFD_SEMAPHORE;
-        let stand_in = libc::eventfd(u32::MAX, flags);
-        for number in numbers.chain([first]).filter(|&number| number != stand_in) {
-            libc::dup3(stand_in, number, libc::O_CLOEXEC);
+        let placeholder = libc::eventfd(u32::MAX, flags);
+        for number in numbers.chain([first]).filter(|&number| number != placeholder) {
+            libc::dup3(placeholder, number, libc::O_CLOEXEC);
         }
-        if stand_in != first {
-            libc::close(stand_in);
+        if placeholder != first {
+            libc::close(placeholder);
         }
     }
 }

@@ -1,4 +1,5 @@
-//! Talking to a PCI device: the order of memory that it shares, and stores to its registers.
+//! Memory-mapped I/O: barriers for memory that is shared with a PCI device, and stores to its
+//! registers.
 //!
 //! Registers are mapped write-combining, where stores may wait and pass each other. So each
 //! function that writes one is a single piece of machine code with a fence at both ends. A compiler

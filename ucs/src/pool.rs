@@ -2,7 +2,7 @@
 //!
 //! Free slots are on one of two stacks. [`Pool::trim`] releases the chunks that lie wholly on the
 //! `unused` stack, then moves every free slot there; a slot leaves it only when the `recent` stack
-//! runs dry. So taking and returning a slot keeps no statistics, yet a working set is never
+//! is empty. So taking and returning a slot keeps no statistics, yet a working set is never
 //! released.
 
 use std::alloc::{self, Layout};
@@ -63,7 +63,7 @@ impl Pool {
     /// A slot, or `None` when memory has run out.
     #[inline(always)]
     pub fn get(&mut self) -> Option<NonNull<u8>> {
-        self.recent.pop().or_else(|| self.get_slowly())
+        self.recent.pop().or_else(|| self.get_slow_path())
     }
 
     /// Returns a slot.
@@ -78,7 +78,7 @@ impl Pool {
 
     /// Releases the chunks of which no slot has been in use since the call before.
     pub fn trim(&mut self) {
-        // One chunk is not worth releasing, and sparing it keeps a small pool free of allocation.
+        // One chunk is not worth releasing, and keeping it leaves a small pool free of allocation.
         if self.chunks.len() <= 1 && self.slot_size <= CHUNK_BYTES {
             return;
         }
@@ -123,7 +123,7 @@ impl Pool {
     }
 
     #[cold]
-    fn get_slowly(&mut self) -> Option<NonNull<u8>> {
+    fn get_slow_path(&mut self) -> Option<NonNull<u8>> {
         if let Some(slot) = self.unused.pop() {
             return Some(slot);
         }

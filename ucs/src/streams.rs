@@ -12,7 +12,7 @@ pub fn avoid<T>(open: impl FnOnce() -> T) -> T {
     let is_closed =
         |&fd: &i32| unsafe { libc::fcntl(fd, libc::F_GETFD) } < 0 && Errno::last() == Errno::EBADF;
     let closed = (0..=libc::STDERR_FILENO).filter(is_closed).count();
-    let _stand_ins: Vec<_> =
+    let _placeholders: Vec<_> =
         (0..closed).map(|_| Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)).collect();
     open()
 }

@@ -117,7 +117,7 @@ fn a_closed_pipe_or_a_full_disk_does_not_end_the_process() {
     in_child(|_, _| {}, body);
 }
 
-static HEARD: Mutex<Vec<String>> = Mutex::new(Vec::new());
+static LOGGED: Mutex<Vec<String>> = Mutex::new(Vec::new());
 
 struct Application;
 
@@ -127,7 +127,7 @@ impl tracing::Subscriber for Application {
     }
     fn event(&self, event: &tracing::Event<'_>) {
         event.record(&mut |_: &tracing::field::Field, message: &dyn fmt::Debug| {
-            HEARD.lock().unwrap().push(format!("{} {message:?}", event.metadata().level()));
+            LOGGED.lock().unwrap().push(format!("{} {message:?}", event.metadata().level()));
         });
     }
     fn new_span(&self, _: &Attributes<'_>) -> Id {
@@ -148,7 +148,7 @@ fn the_applications_subscriber_takes_over_whenever_it_is_installed() {
         tracing::subscriber::set_global_default(Application).unwrap();
         init(&[("LOG_LEVEL", "trace")]).unwrap();
         log_at_every_level();
-        assert_eq!(*HEARD.lock().unwrap(), ["INFO scoped", "ERROR e1", "WARN w2", "INFO i"]);
+        assert_eq!(*LOGGED.lock().unwrap(), ["INFO scoped", "ERROR e1", "WARN w2", "INFO i"]);
     };
     let Some(child) = in_child(|_, _| {}, body) else { return };
     assert_eq!(messages(&child.stderr), ["ERROR e1"]);

@@ -131,7 +131,7 @@ impl Entry {
 
     pub(super) fn validate(&mut self) -> Result<()> {
         if self.value.contains([char::REPLACEMENT_CHARACTER, '\0']) {
-            return Err(self.refusal("not UTF-8 text"));
+            return Err(self.invalid_value("not UTF-8 text"));
         }
         match (self.field.validate)(&self.value) {
             // UCX takes `auto` for most sizes and times, and the default is the library's choice.
@@ -139,11 +139,11 @@ impl Entry {
                 self.value = self.field.default.into();
                 Ok(())
             }
-            outcome => outcome.map_err(|why| self.refusal(&why)),
+            outcome => outcome.map_err(|why| self.invalid_value(&why)),
         }
     }
 
-    fn refusal(&self, why: &str) -> Error {
+    fn invalid_value(&self, why: &str) -> Error {
         let Self { field: Field { name, .. }, value, origin, .. } = self;
         let syntax = self.syntax();
         let message =
@@ -169,5 +169,5 @@ pub fn value_of<T: Value>(entries: &[Entry], group: &str, name: &str) -> Result<
         let message = format!("cannot read {name}: the table {group:?} was not loaded");
         return Err(Error::new(Status::NoElem, message));
     };
-    T::parse(&entry.value).map_err(|why| entry.refusal(&why))
+    T::parse(&entry.value).map_err(|why| entry.invalid_value(&why))
 }

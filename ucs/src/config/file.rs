@@ -14,7 +14,7 @@ use crate::{Error, Result, Status};
 const MAX_SIZE: usize = 1 << 20;
 
 /// The files that are read without being asked for, in rising rank.
-pub(super) fn usual_places() -> impl Iterator<Item = PathBuf> {
+pub(super) fn search_path() -> impl Iterator<Item = PathBuf> {
     let named_by =
         |variable| env::var_os(variable).filter(|dir| !dir.is_empty()).map(PathBuf::from);
     [Some("/etc/ucx".into()), named_by("HOME"), named_by("UCX_CONFIG_DIR"), env::current_dir().ok()]
@@ -51,13 +51,13 @@ pub(super) fn read(path: &Path) -> Result<String> {
         let why = format!("it is larger than the limit of {}", Bytes(MAX_SIZE));
         return Err(refuse(Status::ExceedsLimit, &why));
     }
-    // It is lossy, so a comment in a legacy encoding does no harm. A damaged value is refused
+    // Decoding is lossy, so a comment in a legacy encoding does no harm. A damaged value is refused
     // later.
     let text = encoding_rs::UTF_8.decode(&bytes).0.into_owned();
     Ok(if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text })
 }
 
-/// A line that says something.
+/// A line that is not blank, a comment, a section heading or a condition.
 pub(super) enum Line<'a> {
     Assignment { name: &'a str, value: &'a str },
     Malformed,
@@ -92,11 +92,11 @@ pub(super) fn lines(text: &str) -> impl Iterator<Item = (usize, Line<'_>)> {
 fn assignment(line: &str) -> Option<(&str, &str)> {
     let exported = line.strip_prefix("export").filter(|rest| rest.starts_with([' ', '\t']));
     let (name, value) = exported.unwrap_or(line).split_once(['=', ':'])?;
-    Some((name.trim(), bare(value)?))
+    Some((name.trim(), unquote(value)?))
 }
 
 /// A value without its quotes and its comment; `None` if the quotes do not enclose all of it.
-fn bare(value: &str) -> Option<&str> {
+fn unquote(value: &str) -> Option<&str> {
     for quote in ['"', '\''] {
         if let Some(quoted) = value.trim_start().strip_prefix(quote) {
             let (inside, rest) = quoted.split_once(quote)?;

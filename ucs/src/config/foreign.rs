@@ -6,16 +6,16 @@
 use super::entry::NAMESPACE;
 
 /// What an undeclared name is.
-pub(super) enum Verdict {
-    /// UCX's, or an installation's: nothing to tell the user.
-    Harmless,
-    /// Close to this declared name.
+pub(super) enum Undeclared {
+    /// It is a setting of UCX or a variable of an installation, and needs no warning.
+    Ignored,
+    /// It is close to this declared name.
     Misspelt(&'static str),
     Unknown,
 }
 
-/// Judges `name`. It and the `declared` names start with `UCX_`.
-pub(super) fn judge(name: &str, declared: impl Iterator<Item = &'static str>) -> Verdict {
+/// Classifies `name`. It and the `declared` names start with `UCX_`.
+pub(super) fn classify(name: &str, declared: impl Iterator<Item = &'static str>) -> Undeclared {
     let name = name.strip_prefix(NAMESPACE).unwrap_or(name);
     let listed = |list: &str, word: &str| list.split_ascii_whitespace().any(|known| known == word);
     let members = |families: &'static str| {
@@ -27,7 +27,7 @@ pub(super) fn judge(name: &str, declared: impl Iterator<Item = &'static str>) ->
         || listed(GLOBALS, name)
         || listed(INSTALLATION, name)
     {
-        return Verdict::Harmless;
+        return Undeclared::Ignored;
     }
     // An open family has real members that are not listed, so a typo there needs better evidence.
     let open = members(OPEN_FAMILIES).next().is_some();
@@ -39,9 +39,9 @@ pub(super) fn judge(name: &str, declared: impl Iterator<Item = &'static str>) ->
         .map(|(whole, bare)| (strsim::osa_distance(&name, bare), whole))
         .min();
     match nearest {
-        Some((distance, meant)) if distance <= tolerance => Verdict::Misspelt(meant),
-        _ if open => Verdict::Harmless,
-        _ => Verdict::Unknown,
+        Some((distance, meant)) if distance <= tolerance => Undeclared::Misspelt(meant),
+        _ if open => Undeclared::Ignored,
+        _ => Undeclared::Unknown,
     }
 }
 

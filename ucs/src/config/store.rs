@@ -7,7 +7,7 @@ use std::sync::Mutex;
 
 use super::entry::NAMESPACE;
 use super::file::{self, Line};
-use super::foreign::{self, Verdict};
+use super::foreign::{self, Undeclared};
 use super::{Entry, Group, Origin, Table};
 use crate::logger::Level;
 use crate::sync::lock;
@@ -70,9 +70,9 @@ impl Config {
     pub fn load(tables: &[&'static Table], prefix: Option<&str>) -> Result<Self> {
         let mut config = Self::defaults(tables);
         config.prefix = prefix.filter(|prefix| !prefix.is_empty()).map(str::to_owned);
-        for path in file::usual_places() {
+        for path in file::search_path() {
             match file::read(&path) {
-                Ok(text) => config.take_file(&path, &text),
+                Ok(text) => config.apply_file(&path, &text),
                 Err(error) if error.status() == Status::NoElem => {}
                 Err(error) if error.status() == Status::ExceedsLimit => return Err(error),
                 Err(error) => config.warn(error.to_string()),
@@ -82,7 +82,7 @@ impl Config {
             let variable = variable.to_string_lossy();
             if variable.contains(NAMESPACE) {
                 let origin = Origin::Environment { variable: variable.to_string() };
-                config.take(&variable, &value.to_string_lossy(), origin);
+                config.apply(&variable, &value.to_string_lossy(), origin);
             }
         }
         config.validated()
@@ -93,7 +93,7 @@ impl Config {
     pub fn read_file(&mut self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
         let mut changed = self.clone();
-        changed.take_file(path, &file::read(path)?);
+        changed.apply_file(path, &file::read(path)?);
         *self = changed.validated()?;
         Ok(())
     }
@@ -106,9 +106,9 @@ impl Config {
         let name = format!("{NAMESPACE}{}", name.strip_prefix(NAMESPACE).unwrap_or(&name));
         let mut changed = self.clone();
         if !changed.assign(&name, value, &Origin::Code, false)
-            && let Some(complaint) = self.complaint(&name, &Origin::Code)
+            && let Some(message) = self.unknown_name(&name, &Origin::Code)
         {
-            return Err(Error::new(Status::NoElem, complaint));
+            return Err(Error::new(Status::NoElem, message));
         }
         *self = changed.validated()?;
         Ok(())
@@ -125,7 +125,7 @@ impl Config {
         self.entries.iter()
     }
 
-    /// What was passed over while loading: unknown names, malformed lines and unreadable files.
+    /// What was skipped while loading: unknown names, malformed lines and unreadable files.
     pub fn warnings(&self) -> &[String] {
         &self.warnings
     }
@@ -144,7 +144,7 @@ impl Config {
         }
     }
 
-    fn take_file(&mut self, path: &Path, text: &str) {
+    fn apply_file(&mut self, path: &Path, text: &str) {
         for (line, content) in file::lines(text) {
             let origin = Origin::File { path: path.into(), line };
             let Line::Assignment { name, value } = content else {
@@ -153,15 +153,15 @@ impl Config {
             };
             let name = name.to_ascii_uppercase();
             if name.starts_with(NAMESPACE) || name.contains("_UCX_") {
-                self.take(&name, value, origin);
+                self.apply(&name, value, origin);
             } else {
                 self.warn(format!("{origin} is ignored: {name:?} does not start with {NAMESPACE}"));
             }
         }
     }
 
-    /// Takes `UCX_NAME` or `PREFIX_UCX_NAME`. Names with other prefixes are other programs'.
-    fn take(&mut self, spelling: &str, value: &str, origin: Origin) {
+    /// Applies `UCX_NAME` or `PREFIX_UCX_NAME`. Names with other prefixes are other programs'.
+    fn apply(&mut self, spelling: &str, value: &str, origin: Origin) {
         let unprefixed = self.prefix.as_deref().and_then(|prefix| {
             let (head, rest) = spelling.split_at_checked(prefix.len())?;
             let name = rest.strip_prefix('_').filter(|name| name.starts_with(NAMESPACE))?;
@@ -170,9 +170,9 @@ impl Config {
         let name = unprefixed.unwrap_or(spelling);
         if name.starts_with(NAMESPACE)
             && !self.assign(name, value, &origin, unprefixed.is_some())
-            && let Some(complaint) = self.complaint(name, &origin)
+            && let Some(message) = self.unknown_name(name, &origin)
         {
-            self.warn(complaint);
+            self.warn(message);
         }
     }
 
@@ -192,11 +192,11 @@ impl Config {
     }
 
     /// What to say about a name that no table declares, if anything.
-    fn complaint(&self, name: &str, origin: &Origin) -> Option<String> {
-        let advice = match foreign::judge(name, self.entries().map(Entry::name)) {
-            Verdict::Harmless => return None,
-            Verdict::Misspelt(meant) => format!("; did you mean {meant}?"),
-            Verdict::Unknown => "; ucx_info -c lists the settings".into(),
+    fn unknown_name(&self, name: &str, origin: &Origin) -> Option<String> {
+        let advice = match foreign::classify(name, self.entries().map(Entry::name)) {
+            Undeclared::Ignored => return None,
+            Undeclared::Misspelt(meant) => format!("; did you mean {meant}?"),
+            Undeclared::Unknown => "; ucx_info -c lists the settings".into(),
         };
         Some(format!("unknown setting {} (from {origin}){advice}", name.escape_debug()))
     }
@@ -204,7 +204,7 @@ impl Config {
     fn warn(&mut self, warning: String) {
         /// A file that is not a configuration at all must not flood the log.
         const MAX_WARNINGS: usize = 32;
-        // The usual places may be one directory, whose file is then read twice.
+        // Two entries of the search path may be one directory, whose file is then read twice.
         if self.warnings.len() < MAX_WARNINGS && !self.warnings.contains(&warning) {
             self.warnings.push(warning);
         }

@@ -28,8 +28,8 @@ pub fn prefetch_for_write(address: *const u8) {
     prefetch_ahead_for_write::<0>(address);
 }
 
-/// The same for the line `BYTES` further on, in one instruction. `BYTES` is a multiple of 8, below
-/// 32 KiB.
+/// Like [`prefetch_for_write`], for the line `BYTES` further on, in one instruction. `BYTES` is a
+/// multiple of 8, below 32 KiB.
 #[inline(always)]
 pub fn prefetch_ahead_for_write<const BYTES: usize>(address: *const u8) {
     #[cfg(target_arch = "x86_64")]

@@ -21,34 +21,34 @@ impl Stores {
     /// The length from which the choice matters.
     pub const SHORTEST: usize = 2048;
 
-    /// The best for a reader that shares a cache with this core. On AMD's CPUs that is whole,
-    /// aligned lines: the string instruction that C libraries use there is five times slower when
-    /// the two ranges start a few bytes apart within their pages, as a buffer and a record often
-    /// do.
+    /// The best stores for a reader that shares a cache with this core. On AMD's CPUs that is
+    /// whole, aligned lines: the string instruction that C libraries use there is five times slower
+    /// when the two ranges start a few bytes apart within their pages, as a buffer and a record
+    /// often do.
     pub fn cached() -> Self {
-        if is_amd() && has_vectors() { Self(CopyMethod::Lines) } else { Self::PLAIN }
+        if is_amd() && has_avx() { Self(CopyMethod::Lines) } else { Self::PLAIN }
     }
 
-    /// Straight to memory, past the caches, if this CPU can.
+    /// Non-temporal stores, which bypass the caches, if this CPU has them.
     pub fn streaming() -> Option<Self> {
-        has_vectors().then_some(Self(CopyMethod::Streaming))
+        has_avx().then_some(Self(CopyMethod::Streaming))
     }
 
-    /// Whether the stores go past the caches.
+    /// Whether the stores bypass the caches.
     #[inline(always)]
     pub fn is_streaming(self) -> bool {
         self.0 == CopyMethod::Streaming
     }
 
-    /// The best for a reader that shares no cache with this core. Between the dies of AMD's CPUs,
-    /// lines move three times as fast through memory as from cache to cache. No others were
+    /// The best stores for a reader that shares no cache with this core. Between the dies of AMD's
+    /// CPUs, lines move three times as fast through memory as from cache to cache. No others were
     /// measured.
     pub fn distant() -> Self {
         Self::streaming().filter(|_| is_amd()).unwrap_or(Self::PLAIN)
     }
 }
 
-fn has_vectors() -> bool {
+fn has_avx() -> bool {
     #[cfg(target_arch = "x86_64")]
     return std::arch::is_x86_feature_detected!("avx");
     #[cfg(not(target_arch = "x86_64"))]

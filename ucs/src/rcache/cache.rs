@@ -12,13 +12,13 @@ use crossbeam_utils::sync::{ShardedLock, ShardedLockReadGuard};
 use super::frames::Snapshot;
 use super::index::Index;
 use super::monitor::Monitor;
-use super::process::{Member, Process};
+use super::process::{AnyCache, Process};
 use super::range::{overlaps, pages};
 use super::settings::{Enable, Limits};
 use super::{Access, Counters, Lease, Settings, Source, journal, maps};
 use crate::{Error, Result, Status};
 
-/// A miss also takes in the regions that it overlaps, up to this many times its own length. Buffers
+/// A miss also merges the regions that it overlaps, up to this many times its own length. Buffers
 /// at shifting offsets then come to share a region, while a walk through an array stays linear.
 const WIDENING: usize = 2;
 
@@ -61,8 +61,8 @@ impl<R: Registrar> Cache<R> {
     /// thread for userfaultfd, unless the settings or the kernel rule that out.
     pub fn new(name: &str, registrar: R, settings: &Settings) -> Self {
         let process = Process::current();
-        let hears_of_forks = Process::prepare_for_caches();
-        let sources = if hears_of_forks { settings.usable_sources() } else { Vec::new() };
+        let handles_forks = Process::prepare_for_caches();
+        let sources = if handles_forks { settings.usable_sources() } else { Vec::new() };
         let monitor = if sources.contains(&Source::Userfaultfd) {
             process.monitor()
         } else {
@@ -119,7 +119,13 @@ impl<R: Registrar> Cache<R> {
     /// for it. This is for memory whose bounds and lifetime the adapter is to enforce.
     pub fn get_exact(&self, range: Range<usize>, access: Access) -> Result<Lease<Registration<R>>> {
         self.check(&range)?;
-        Ok(Lease::new(self.insist(&range, access)?, range, None, Snapshot::default(), self.process))
+        Ok(Lease::new(
+            self.register_with_eviction(&range, access)?,
+            range,
+            None,
+            Snapshot::default(),
+            self.process,
+        ))
     }
 
     /// Whether no source covered some of `range` when its mapping was last registered, so that a
@@ -189,17 +195,17 @@ impl<R: Registrar> Cache<R> {
         // The late event of an earlier unmap of this address would end the new registration.
         self.monitor.map(Monitor::catch_up);
         self.store.collect();
-        let most = pages(&asked).len().saturating_mul(WIDENING).min(self.limits.bytes);
-        let wide = self.store.read().widen(pages(&asked), access, most);
+        let max_len = pages(&asked).len().saturating_mul(WIDENING).min(self.limits.bytes);
+        let wide = self.store.read().widen(pages(&asked), access, max_len);
         // The source is in place before the pages are pinned, so no unmap falls between the two.
-        let cover = (wide.len() <= self.limits.bytes).then(|| self.cover(&wide));
-        let (source, since) = (cover.clone().and_then(Result::ok), journal::end());
+        let found = (wide.len() <= self.limits.bytes).then(|| self.find_source(&wide));
+        let (source, since) = (found.clone().and_then(Result::ok), journal::end());
         // The wider range may hold a hole, or pages with other rights, or be too much to pin.
-        let widely =
+        let wide_registration =
             source.filter(|_| wide != asked).map(|_| self.registrar.register(wide.clone(), access));
-        let (registration, range) = match widely {
+        let (registration, range) = match wide_registration {
             Some(Ok(registration)) => (registration, wide),
-            _ => (self.insist(&asked, access)?, asked),
+            _ => (self.register_with_eviction(&asked, access)?, asked),
         };
         let frames = match (source, self.monitor) {
             (Some(Source::Userfaultfd), Some(monitor)) => monitor.frames.snapshot(&pages(&range)),
@@ -213,7 +219,7 @@ impl<R: Registrar> Cache<R> {
                     && index.covering(&range, access).is_none()
                     && index.make_room(&range, access, self.limits, retired)
             });
-            if let Some(Err(mapping)) = cover {
+            if let Some(Err(mapping)) = found {
                 index.uncovered.remember(mapping);
             }
             let lease =
@@ -229,9 +235,9 @@ impl<R: Registrar> Cache<R> {
         }))
     }
 
-    /// The first source that will tell when any page of `range` goes, or else the addresses that
-    /// are known to have none.
-    fn cover(&self, range: &Range<usize>) -> Result<Source, Range<usize>> {
+    /// The first source that will report when any page of `range` is unmapped, or else the
+    /// addresses that are known to have none.
+    fn find_source(&self, range: &Range<usize>) -> Result<Source, Range<usize>> {
         let mappings = std::cell::LazyCell::new(|| maps::private_anonymous(range));
         let source = self.sources.iter().copied().find(|source| match source {
             Source::Owned => self.process.owns(range),
@@ -246,9 +252,13 @@ impl<R: Registrar> Cache<R> {
         })
     }
 
-    /// Registers a range, and gives up more and more idle registrations while that fails. The limit
+    /// Registers a range, and evicts more and more idle registrations while that fails. The limit
     /// on locked memory is the process's, so those of other caches go after this one's.
-    fn insist(&self, range: &Range<usize>, access: Access) -> Result<Registration<R>> {
+    fn register_with_eviction(
+        &self,
+        range: &Range<usize>,
+        access: Access,
+    ) -> Result<Registration<R>> {
         let mut bytes = Some(range.len());
         loop {
             let error = match self.registrar.register(range.clone(), access) {
@@ -262,8 +272,8 @@ impl<R: Registrar> Cache<R> {
             let Some(wanted) = bytes.filter(|_| !is_final) else { return Err(error) };
             let caches = self.process.caches();
             if !(caches.iter().any(|cache| cache.collect())
-                || self.store.shed(wanted)
-                || caches.iter().any(|cache| cache.shed(wanted)))
+                || self.store.evict_idle(wanted)
+                || caches.iter().any(|cache| cache.evict_idle(wanted)))
             {
                 return Err(error);
             }
@@ -303,8 +313,8 @@ impl<T: Send + Sync> Store<T> {
         Some((index.covering(range, access)?.clone(), self.position.load(Ordering::Relaxed)))
     }
 
-    /// Brings the index up to date with the journal and changes it. What either retires is dropped
-    /// afterwards.
+    /// Brings the index up to date with the journal and changes it. The regions that either step
+    /// removes are dropped after the lock is released.
     #[cold]
     fn change<U>(&self, change: impl FnOnce(&mut Index<T>, &mut Vec<Lease<T>>) -> U) -> U {
         let mut retired = Vec::new();
@@ -319,14 +329,14 @@ impl<T: Send + Sync> Store<T> {
     }
 }
 
-impl<T: Send + Sync> Member for Store<T> {
+impl<T: Send + Sync> AnyCache for Store<T> {
     #[inline]
     fn collect(&self) -> bool {
         self.position.load(Ordering::Relaxed) != journal::end()
             && self.change(|_, retired| !retired.is_empty())
     }
 
-    fn shed(&self, bytes: usize) -> bool {
+    fn evict_idle(&self, bytes: usize) -> bool {
         self.change(|index, retired| {
             let enough = index.counters.bytes.saturating_sub(bytes);
             while index.counters.bytes > enough {

@@ -42,11 +42,12 @@ impl<T> Index<T> {
         before_end.rev().take_while(move |other| other.end > range.start)
     }
 
-    /// `range`, widened over those that it overlaps for as long as it stays within `most` bytes.
-    pub fn widen(&self, range: Range<usize>, access: Access, most: usize) -> Range<usize> {
+    /// Widens `range` over the regions that it overlaps, for as long as it stays within `max_len`
+    /// bytes.
+    pub fn widen(&self, range: Range<usize>, access: Access, max_len: usize) -> Range<usize> {
         self.overlapping(access.index(), range.clone()).fold(range, |hull, other| {
             let wider = hull.start.min(other.start)..hull.end.max(other.end);
-            if wider.len() <= most { wider } else { hull }
+            if wider.len() <= max_len { wider } else { hull }
         })
     }
 
@@ -109,7 +110,8 @@ impl<T> Index<T> {
         for _ in 0..=2 * Access::COUNT {
             let (table, from) = self.hand;
             let mut rest = self.by_access[table].range(from..);
-            if let Some((&start, _)) = rest.find(|(_, lease)| lease.is_idle() && !lease.take_use())
+            if let Some((&start, _)) =
+                rest.find(|(_, lease)| lease.is_idle() && !lease.take_was_used())
             {
                 self.hand.1 = start + 1;
                 self.counters.evictions += 1;

@@ -2,7 +2,7 @@
 //!
 //! Writers run inside `munmap` hooks, and on the thread that `munmap` waits for. So writing never
 //! allocates, locks or waits, not even for a reader. A reader that cannot get an entry, because it
-//! was overwritten or is not finished, takes it that everything was unmapped.
+//! was overwritten or is not finished, assumes that everything was unmapped.
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -13,8 +13,8 @@ pub(super) const EVERYTHING: Range<usize> = 0..usize::MAX;
 const SLOTS: u64 = 4096;
 /// The stamp of a slot that is being written.
 const BUSY: u64 = u64::MAX;
-/// How often a reader looks at an entry that is not finished.
-const LOOKS: usize = 200;
+/// How often a reader tries to read an entry that is still being written.
+const READ_ATTEMPTS: usize = 200;
 
 struct JournalEntry {
     /// One more than the position of the entry that the slot holds.
@@ -60,7 +60,7 @@ pub(super) fn read(mut positions: Range<u64>) -> impl Iterator<Item = Range<usiz
 
 fn entry(position: u64) -> Option<Range<usize>> {
     let slot = &RING[(position % SLOTS) as usize];
-    (0..LOOKS).find(|_| {
+    (0..READ_ATTEMPTS).find(|_| {
         std::hint::spin_loop();
         slot.stamp.load(Acquire) == position + 1
     })?;

@@ -76,7 +76,7 @@ impl<T> Lease<T> {
     }
 
     /// Whether there was a hit since the last call.
-    pub(super) fn take_use(&self) -> bool {
+    pub(super) fn take_was_used(&self) -> bool {
         self.0.was_used.swap(false, Ordering::Relaxed)
     }
 

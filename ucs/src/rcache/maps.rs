@@ -1,7 +1,8 @@
 //! What kind of memory lies behind a range, from `/proc/self/maps`.
 //!
 //! Only private anonymous memory loses its pages by calls of this process alone. Those of a file or
-//! of a shared mapping also go when anyone truncates the file or punches a hole, and nothing tells.
+//! of a shared mapping also go when anyone truncates the file or punches a hole, and no event
+//! reports that.
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
@@ -10,7 +11,7 @@ use std::ops::Range;
 /// The kernel formats only as many lines as are read.
 const CHUNK: usize = 2048;
 /// The kernel's default for `vm.max_map_count`.
-const USUAL_MAP_LIMIT: usize = 65530;
+const DEFAULT_MAP_LIMIT: usize = 65530;
 
 fn lines() -> Option<impl Iterator<Item = Vec<u8>>> {
     let file = File::open("/proc/self/maps").ok()?;
@@ -54,6 +55,6 @@ fn parse(line: &str) -> Option<(Range<usize>, bool)> {
 /// Whether the process has used up half of the mappings that it may have, or of the usual number.
 pub(super) fn are_many() -> bool {
     let limit = fs::read_to_string("/proc/sys/vm/max_map_count").ok();
-    let limit = limit.and_then(|text| text.trim().parse().ok()).unwrap_or(USUAL_MAP_LIMIT);
-    lines().is_none_or(|mut lines| lines.nth(limit.min(USUAL_MAP_LIMIT) / 2).is_some())
+    let limit = limit.and_then(|text| text.trim().parse().ok()).unwrap_or(DEFAULT_MAP_LIMIT);
+    lines().is_none_or(|mut lines| lines.nth(limit.min(DEFAULT_MAP_LIMIT) / 2).is_some())
 }

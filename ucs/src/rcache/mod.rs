@@ -2,7 +2,7 @@
 //!
 //! A registration pins pages, not addresses. Once an address has other pages behind it, the old
 //! registration would silently send the old data. So a range is cached only while a [`Source`] is
-//! sure to tell of that, and any other range is registered for one use.
+//! sure to report that, and any other range is registered for one use.
 //!
 //! ```text
 //!  userfaultfd ── monitor ──┐

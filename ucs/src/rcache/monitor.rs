@@ -39,7 +39,7 @@ use crate::os::{page_size, spawn_without_signals};
 use crate::sync::lock;
 use crate::{Error, Result, Status};
 
-/// How often a lookup gives way to an unmap in progress before it does without the cache.
+/// How often a lookup yields to an unmap in progress before it bypasses the cache.
 const YIELDS: usize = 64;
 /// How many mappings may come to be watched between two counts of them all.
 const WATCHES_PER_COUNT: usize = 1024;
@@ -52,17 +52,17 @@ pub(super) struct Monitor {
     /// True while `reading` is held, so that others can check without locking.
     is_reading: AtomicBool,
     /// Whether the kernel showed the first event as a change under way.
-    is_proven: AtomicBool,
+    is_verified: AtomicBool,
     has_ended: AtomicBool,
     watches: AtomicUsize,
-    is_crowded: AtomicBool,
+    has_many_mappings: AtomicBool,
 }
 
 impl Monitor {
-    /// Starts the thread, and tries all of it on one page.
+    /// Starts the thread, and verifies the whole mechanism on one page.
     pub fn start() -> Result<&'static Self> {
         let events = Userfaultfd::open()?;
-        let page = TrialPage::map()?;
+        let page = ProbePage::map()?;
         let before = events.is_in_watched_mapping(&page.0);
         events.watch(&page.0).map_err(|cause| Error::os("watch memory with userfaultfd", cause))?;
         if (before, events.is_in_watched_mapping(&page.0)) != (Some(false), Some(true)) {
@@ -77,17 +77,17 @@ impl Monitor {
             frames: Frames::open(),
             reading: Mutex::new(()),
             is_reading: false.into(),
-            is_proven: false.into(),
+            is_verified: false.into(),
             has_ended: false.into(),
             watches: 0.into(),
-            is_crowded: false.into(),
+            has_many_mappings: false.into(),
         }));
         spawn_without_signals("rucx-unmaps", "the thread that monitors unmaps", || monitor.run())
             .inspect_err(|_| monitor.close())?;
         // The thread allocates as it starts. The unmap waits for that, with no lock held, and
         // nothing else is watched before it returns.
         drop(page);
-        if !(monitor.is_proven.load(SeqCst) && monitor.catch_up()) {
+        if !(monitor.is_verified.load(SeqCst) && monitor.catch_up()) {
             let why = "cannot rely on userfaultfd: the kernel does not show unmaps in progress";
             return Err(Error::new(Status::Unsupported, why));
         }
@@ -102,7 +102,7 @@ impl Monitor {
                 // With a descriptor limit of zero it fails at once, every time.
                 thread::sleep(Duration::from_millis(1));
             } else if std::mem::take(&mut is_first) {
-                self.is_proven.store(!self.events.is_quiet(), SeqCst);
+                self.is_verified.store(!self.events.is_quiet(), SeqCst);
             }
             let _reading = lock(&self.reading);
             self.is_reading.store(true, SeqCst);
@@ -144,9 +144,9 @@ impl Monitor {
     /// kernel's limit on their number.
     pub fn watch(&self, mappings: &Range<usize>) -> bool {
         if self.watches.fetch_add(1, Relaxed).is_multiple_of(WATCHES_PER_COUNT) {
-            self.is_crowded.store(maps::are_many(), Relaxed);
+            self.has_many_mappings.store(maps::are_many(), Relaxed);
         }
-        if !self.is_running() || self.is_crowded.load(Relaxed) {
+        if !self.is_running() || self.has_many_mappings.load(Relaxed) {
             return false;
         }
         if self.is_watched(mappings) != Some(true) {
@@ -210,9 +210,9 @@ fn retry<T>(ask: impl Fn() -> Option<T>) -> Option<T> {
 }
 
 /// A page that is unmapped when it is dropped.
-struct TrialPage(Range<usize>);
+struct ProbePage(Range<usize>);
 
-impl TrialPage {
+impl ProbePage {
     fn map() -> Result<Self> {
         let (len, flags) = (page_size(), libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
         // SAFETY: the kernel picks a free address.
@@ -224,7 +224,7 @@ impl TrialPage {
     }
 }
 
-impl Drop for TrialPage {
+impl Drop for ProbePage {
     fn drop(&mut self) {
         // SAFETY: the page is this value's, and nothing refers to it.
         unsafe { libc::munmap(ptr::without_provenance_mut(self.0.start), self.0.len()) };

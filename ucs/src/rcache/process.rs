@@ -24,11 +24,11 @@ static HANDLES_FORKS: AtomicBool = AtomicBool::new(false);
 static EXPECTS_REPORTS: AtomicBool = AtomicBool::new(false);
 
 /// A cache, whatever it registers.
-pub(super) trait Member: Send + Sync {
-    /// Gives up the registrations of memory that was unmapped, and says whether there were any.
+pub(super) trait AnyCache: Send + Sync {
+    /// Evicts the registrations of memory that was unmapped, and says whether there were any.
     fn collect(&self) -> bool;
-    /// Gives up idle registrations of at least this many bytes, and says whether there were any.
-    fn shed(&self, bytes: usize) -> bool;
+    /// Evicts idle registrations of at least this many bytes, and says whether there were any.
+    fn evict_idle(&self, bytes: usize) -> bool;
     fn counters(&self) -> Counters;
 }
 
@@ -37,7 +37,7 @@ pub(super) struct Process {
     id: u32,
     is_inherited: AtomicBool,
     monitor: OnceLock<Result<&'static Monitor>>,
-    caches: Mutex<Vec<Weak<dyn Member>>>,
+    caches: Mutex<Vec<Weak<dyn AnyCache>>>,
     /// The end of each owned range, by its start.
     owned: Mutex<BTreeMap<usize, usize>>,
 }
@@ -53,7 +53,7 @@ impl Process {
             }
             let new = Box::into_raw(Box::new(Self { id, ..Self::default() }));
             if CURRENT.compare_exchange(known, new, SeqCst, SeqCst).is_err() {
-                // SAFETY: no other thread has seen it.
+                // SAFETY: the box was never published, so no other thread has its address.
                 drop(unsafe { Box::from_raw(new) });
             }
         }
@@ -85,13 +85,13 @@ impl Process {
         self.monitor.get_or_init(Monitor::start).clone()
     }
 
-    pub fn add(&self, cache: Weak<dyn Member>) {
+    pub fn add(&self, cache: Weak<dyn AnyCache>) {
         let mut caches = lock(&self.caches);
         caches.retain(|cache| cache.strong_count() > 0);
         caches.push(cache);
     }
 
-    pub fn caches(&self) -> Vec<Arc<dyn Member>> {
+    pub fn caches(&self) -> Vec<Arc<dyn AnyCache>> {
         lock(&self.caches).iter().filter_map(Weak::upgrade).collect()
     }
 
@@ -170,11 +170,11 @@ pub fn report_unmap(start: usize, len: usize) {
     }
 }
 
-/// Gives up every idle registration of the process, and says whether there were any. They count
+/// Evicts every idle registration of the process, and says whether there were any. They count
 /// against the same locked-memory limit as an adapter's queues.
 pub fn release_idle() -> bool {
     let caches = Process::current().caches();
-    caches.iter().fold(false, |any, cache| any | cache.collect() | cache.shed(usize::MAX))
+    caches.iter().fold(false, |any, cache| any | cache.collect() | cache.evict_idle(usize::MAX))
 }
 
 /// The sum of the counters of the caches that the process has now.

@@ -6,9 +6,9 @@ crate::choice! {
     pub enum Source {
         /// The library made the mapping, and says when it ends: see [`Owned`](super::Owned).
         Owned = "owned",
-        /// The kernel tells, of private anonymous memory.
+        /// The kernel reports unmaps of private anonymous memory.
         Userfaultfd = "userfaultfd" | "uffd",
-        /// The application tells, of private anonymous memory: see
+        /// The application reports unmaps of private anonymous memory: see
         /// [`expect_reports`](super::expect_reports).
         External = "external",
     }

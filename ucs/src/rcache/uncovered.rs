@@ -1,9 +1,9 @@
 //! The mappings for which a cache has lately found no source, so that its user can avoid
 //! registering them.
 //!
-//! Nothing need tell when such a mapping goes, so an entry may be wrong. That costs only time, and
-//! not for long: an entry gives a limited number of answers, and then the next registration looks
-//! again.
+//! No event may report that such a mapping is unmapped, so an entry may be wrong. That costs only
+//! time, and not for long: an entry serves a limited number of lookups, and then the next
+//! registration checks again.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -11,17 +11,17 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::range::overlaps;
 
-const MOST_ENTRIES: usize = 32;
-const MOST_ANSWERS: u64 = 256;
+const MAX_ENTRIES: usize = 32;
+const MAX_LOOKUPS: u64 = 256;
 
-/// The oldest first, each with how often it was asked for. None overlaps another.
+/// The mappings, oldest first, each with its count of lookups. None overlaps another.
 #[derive(Default)]
 pub(super) struct Uncovered(VecDeque<(Range<usize>, AtomicU64)>);
 
 impl Uncovered {
     pub fn remember(&mut self, mapping: Range<usize>) {
         self.forget(&mapping);
-        if self.0.len() == MOST_ENTRIES {
+        if self.0.len() == MAX_ENTRIES {
             self.0.pop_front();
         }
         self.0.push_back((mapping, 0.into()));
@@ -33,7 +33,7 @@ impl Uncovered {
 
     pub fn touches(&self, range: &Range<usize>) -> bool {
         self.0.iter().any(|(mapping, asked)| {
-            overlaps(mapping, range) && asked.fetch_add(1, Ordering::Relaxed) < MOST_ANSWERS
+            overlaps(mapping, range) && asked.fetch_add(1, Ordering::Relaxed) < MAX_LOOKUPS
         })
     }
 }

@@ -54,7 +54,8 @@ impl Userfaultfd {
             .request(REQUEST_API, [API, events, 0])
             .map_err(|cause| Error::os("ask userfaultfd for unmaps", cause))?;
         // Older kernels keep a flag and not a count of the changes under way, so the end of one
-        // hides another. A feature from 5.18 vouches for those that have fixes carried back.
+        // hides another. A kernel that offers this feature of 5.18 is taken to have the fix
+        // backported.
         if offered & FEATURE_EXACT_ADDRESS == 0 && kernel_version() < Some((5, 15)) {
             let why = "cannot rely on userfaultfd: the kernel is older than 5.15";
             return Err(Error::new(Status::Unsupported, why));

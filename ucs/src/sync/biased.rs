@@ -1,4 +1,5 @@
-//! A lock that its owner takes with plain loads and stores, and a rare visitor at a high price.
+//! A biased lock for two threads. The *owner* locks often, with plain loads and stores. The
+//! *visitor* locks rarely, and pays for a system call.
 //!
 //! Each side raises its flag and then reads the other's, which needs a full fence in between. The
 //! visitor pays for both with `membarrier`, which runs a fence on every thread of the process.
@@ -70,7 +71,7 @@ impl<T> Owner<T> {
             if let Some(guard) = Self::enter(&self.0) {
                 return guard;
             }
-            Self::stand_back(&self.0);
+            Self::wait_for_visitor(&self.0);
         }
     }
 
@@ -95,7 +96,7 @@ impl<T> Owner<T> {
     }
 
     #[cold]
-    fn stand_back(shared: &Shared<T>) {
+    fn wait_for_visitor(shared: &Shared<T>) {
         while shared.visitor_inside.load(Ordering::Relaxed) {
             yield_now();
         }
@@ -109,7 +110,7 @@ impl<T> Visitor<T> {
     /// Locks, waiting if the owner is inside. `None` if the kernel refuses the fence that it
     /// offered.
     pub fn lock(&mut self) -> Option<Guard<'_, T>> {
-        let guard = self.announce()?;
+        let guard = self.raise_flag()?;
         // Acquires what the owner wrote.
         while self.0.owner_inside.load(Ordering::Acquire) {
             yield_now();
@@ -117,15 +118,15 @@ impl<T> Visitor<T> {
         Some(guard)
     }
 
-    /// The same, but `None` if the owner is inside.
+    /// Like [`lock`](Self::lock), but `None` if the owner is inside.
     pub fn try_lock(&mut self) -> Option<Guard<'_, T>> {
         // Acquires what the owner wrote.
-        self.announce().filter(|_| !self.0.owner_inside.load(Ordering::Acquire))
+        self.raise_flag().filter(|_| !self.0.owner_inside.load(Ordering::Acquire))
     }
 
     /// Keeps the owner from entering. The guard must not be used until the owner is seen to be
     /// outside.
-    fn announce(&self) -> Option<Guard<'_, T>> {
+    fn raise_flag(&self) -> Option<Guard<'_, T>> {
         let shared = &*self.0;
         shared.visitor_inside.store(true, Ordering::Relaxed);
         let guard = Guard { inside: &shared.visitor_inside, value: &shared.value };

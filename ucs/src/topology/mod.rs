@@ -96,9 +96,9 @@ impl Topology {
         if self.nodes.is_empty() {
             self.nodes.push(Node { id: 0, cpus: CpuSet::default(), distances: Vec::new() });
         }
-        let homeless =
+        let unassigned =
             outside(&self.nodes.iter().map(|node| node.cpus.clone()).collect::<Vec<_>>());
-        self.nodes[0].cpus = self.nodes[0].cpus.iter().chain(homeless.iter()).collect();
+        self.nodes[0].cpus = self.nodes[0].cpus.iter().chain(unassigned.iter()).collect();
         let count = self.nodes.len();
         for (from, node) in self.nodes.iter_mut().enumerate() {
             if node.distances.len() != count {

@@ -29,7 +29,7 @@ pub(super) fn read(root: &Path) -> Parts {
     let mut parts = Parts::default();
 
     for cpu in online.iter() {
-        // The threads of a core share everything, so the first speaks for the rest.
+        // The threads of a core share everything, so only the first is read.
         if parts.cores.iter().any(|core| core.contains(cpu)) {
             continue;
         }

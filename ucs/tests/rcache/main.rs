@@ -1,6 +1,7 @@
-//! The registration cache, with a pretended adapter and the real kernel.
+//! The registration cache, with a mock adapter and the real kernel.
 //!
-//! Unmaps are heard by a whole process, so each test has its own, which runs as an ordinary user.
+//! The monitor of unmaps is global to a process, so each test has its own, which runs as an
+//! ordinary user.
 #![cfg(not(loom))]
 
 mod kernel;

@@ -34,13 +34,13 @@ static HEAP: Heap = Heap;
 unsafe impl GlobalAlloc for Heap {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         HEAP_CALLS.fetch_add(1, SeqCst);
-        // SAFETY: the caller's promise.
+        // SAFETY: the layout's size is not zero, as `GlobalAlloc` requires of the caller.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
         HEAP_CALLS.fetch_add(1, SeqCst);
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller got `memory` with this layout from this allocator, so from `System`.
         unsafe { System.dealloc(memory, layout) }
     }
 }
