@@ -1,7 +1,7 @@
 //! Warnings, errors and the end of the process.
 //!
 //! Any thread may end the process, since the one in the loop cannot be interrupted. The first to
-//! try wins, so a failure is told once, and it takes the server of a `--pair` along.
+//! try wins, so a failure is reported once. The server of a `--pair` is killed with its client.
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -16,32 +16,32 @@ use crate::side::{Loss, Side};
 const CLOSED_PIPE: i32 = 141;
 
 static QUIET: AtomicBool = AtomicBool::new(false);
-static DEFERRING: AtomicBool = AtomicBool::new(false);
+static CLIENT_REPORTS: AtomicBool = AtomicBool::new(false);
 static SERVER: Mutex<Option<Child>> = Mutex::new(None);
 
-/// Standard output was a pipe, and its reader has seen enough.
+/// Standard output was a pipe, and its reader has closed it.
 #[derive(Debug, thiserror::Error)]
 #[error("its output was closed")]
-pub struct ReaderLeft;
+pub struct OutputClosed;
 
 /// Stops all output to standard error.
 pub fn be_quiet() {
     QUIET.store(true, Relaxed);
 }
 
-/// For the server of a `--pair`, which shares a terminal with its client: leaves it to the client
-/// to tell of any failure but the client's own death.
-pub fn defer_to_client() {
-    DEFERRING.store(true, Relaxed);
+/// Makes the server of a `--pair` report no failure but its client's death. The two share a
+/// terminal, and the client reports the others.
+pub fn let_client_report() {
+    CLIENT_REPORTS.store(true, Relaxed);
 }
 
 pub fn warn(message: impl Display) {
-    say("warning", message);
+    print("warning", message);
 }
 
-fn say(level: &str, message: impl Display) {
+fn print(level: &str, message: impl Display) {
     if !QUIET.load(Relaxed) {
-        // With standard error closed there is nobody left to tell.
+        // If standard error is closed, the message is lost.
         let _ = io::stderr().write_all(format!("ucx_perftest: {level}: {message}\n").as_bytes());
     }
 }
@@ -51,24 +51,24 @@ fn server() -> MutexGuard<'static, Option<Child>> {
 }
 
 /// Makes sure that `child` does not outlive a failure of this process.
-pub fn adopt(child: Child) {
+pub fn register_server(child: Child) {
     *server() = Some(child);
 }
 
-/// Waits for the adopted process, if there is one.
-pub fn wait_for_adopted() -> io::Result<Option<ExitStatus>> {
+/// Waits for the registered server, if there is one.
+pub fn wait_for_server() -> io::Result<Option<ExitStatus>> {
     let child = server().take();
     child.map(|mut child| child.wait()).transpose()
 }
 
-/// Tells of `error` and exits with a failure.
+/// Reports `error` and exits with a failure.
 pub fn fail(error: &anyhow::Error) -> ! {
-    if error.is::<ReaderLeft>() {
-        leave(CLOSED_PIPE, None);
+    if error.is::<OutputClosed>() {
+        terminate(CLOSED_PIPE, None);
     }
     let is_ours =
-        !DEFERRING.load(Relaxed) || matches!(error.downcast_ref(), Some(Loss::Gone { .. }));
-    leave(1, is_ours.then_some(error))
+        !CLIENT_REPORTS.load(Relaxed) || matches!(error.downcast_ref(), Some(Loss::Gone { .. }));
+    terminate(1, is_ours.then_some(error))
 }
 
 /// Like [`fail`], but tells the peer first.
@@ -79,17 +79,17 @@ pub fn abort(side: &Side, error: &anyhow::Error) -> ! {
     {
         fail(&loss.into());
     }
-    side.confess(error);
+    side.send_failure(error);
     fail(error)
 }
 
-/// Exits with a failure that has been told already.
+/// Exits with a failure that has been reported already.
 pub fn fail_silently() -> ! {
-    leave(1, None)
+    terminate(1, None)
 }
 
-fn leave(code: i32, error: Option<&anyhow::Error>) -> ! {
-    // The lock is never released, which holds back any other thread that fails.
+fn terminate(code: i32, error: Option<&anyhow::Error>) -> ! {
+    // The lock is never released, which blocks any other thread that fails.
     let mut server = server();
     if let Some(child) = server.as_mut() {
         // Either call fails only if the child is gone already.
@@ -98,7 +98,7 @@ fn leave(code: i32, error: Option<&anyhow::Error>) -> ! {
     }
     progress::clear();
     if let Some(error) = error {
-        say("error", format_args!("{error:#}"));
+        print("error", format_args!("{error:#}"));
     }
     process::exit(code)
 }

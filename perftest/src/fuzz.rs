@@ -4,7 +4,7 @@
 use crate::cli::{Flags, batch, check};
 use crate::report::table::announcement;
 use crate::side::frame::{self, PRODUCT, Type, VERSION};
-use crate::side::{meet, printable};
+use crate::side::{printable, tcp};
 
 /// A check that panics at what must not happen, and some valid inputs to start from.
 pub type Target = (fn(&[u8]), fn() -> Vec<Vec<u8>>);
@@ -26,7 +26,7 @@ fn samples() -> Vec<Vec<u8>> {
 
 fn check_bytes(bytes: &[u8]) {
     let mut rest = bytes.iter();
-    let version = meet::read_version(|| rest.next().copied());
+    let version = tcp::read_version(|| rest.next().copied());
     assert!(bytes.len() - rest.len() <= 64);
     if version.is_some() {
         assert!(bytes.starts_with(PRODUCT.as_bytes()));

@@ -1,8 +1,7 @@
 //! `ucx_perftest`: measures the latency, bandwidth and message rate of rucx.
 //!
-//! `cli` makes a plan, `side` and `pair` bring two processes together, `session` takes them through
-//! the plan, `driver` runs each test, and `report` prints it. The library is internal to the
-//! program.
+//! `cli` makes a plan, `side` and `pair` connect two processes, `session` takes them through the
+//! plan, `driver` runs each test, and `report` prints it. The library is internal to the program.
 
 mod cli;
 mod driver;
@@ -28,7 +27,7 @@ use cli::{Cli, Plan};
 use placement::Placement;
 use report::Report;
 use session::Session;
-use side::{Role, Side, meet};
+use side::{Role, Side, tcp};
 
 /// The command line, for the manual page and the completions.
 pub fn command() -> clap::Command {
@@ -58,18 +57,18 @@ fn start(cli: &Cli) -> Result<()> {
     if cli.serve_pair {
         serve_pair(cli)
     } else if cli.server.is_some() || cli.pair || cli.loopback {
-        lead(cli)
+        run_client(cli)
     } else {
         serve(cli)
     }
 }
 
 /// A side channel whose loss ends the process.
-fn watched(socket: OwnedFd, role: Role) -> Result<Side> {
+fn watched_side(socket: OwnedFd, role: Role) -> Result<Side> {
     Side::new(socket, role, |loss| exit::fail(&loss.into()))
 }
 
-fn lead(cli: &Cli) -> Result<()> {
+fn run_client(cli: &Cli) -> Result<()> {
     let plan = Plan::new(cli)?;
     let mut output = io::stdout();
     let show_bar = !cli.quiet && io::stderr().is_terminal();
@@ -81,16 +80,16 @@ fn lead(cli: &Cli) -> Result<()> {
         (placement, Some(pair::start_server(&server_cpus, cli.quiet)?))
     } else {
         let placement = Placement::pin(cli.cpus())?;
-        let stream = cli.server.as_ref().map(|host| meet::connect(host, cli.port(), cli.ipv6));
+        let stream = cli.server.as_ref().map(|host| tcp::connect(host, cli.port(), cli.ipv6));
         (placement, stream.transpose()?.map(OwnedFd::from))
     };
     let (role, side) = match socket {
-        Some(socket) => (Role::Client, watched(socket, Role::Client)?),
+        Some(socket) => (Role::Client, watched_side(socket, Role::Client)?),
         None => (Role::Loopback, Side::loopback()),
     };
 
     let session = Session { side: &side, placement, driver: driver::run };
-    if let Err(error) = session.lead(role, &plan, &mut report) {
+    if let Err(error) = session.run_client(role, &plan, &mut report) {
         exit::abort(&side, &error);
     }
     pair::wait_for_server()
@@ -100,16 +99,16 @@ fn serve(cli: &Cli) -> Result<()> {
     // A server's output is only a log, so it carries on if nobody reads it.
     let log = |text: &str| drop(io::stdout().write_all(text.as_bytes()));
     let placement = Placement::pin(cli.cpus())?;
-    let listener = meet::listen(cli.listening_address())?;
+    let listener = tcp::listen(cli.listening_address())?;
     if cli.port() == 0 {
         log(&format!("Listening on port {}\n", listener.local_addr()?.port()));
     }
     log("Waiting for connection...\n");
-    let (stream, client) = meet::accept(&listener, |error| exit::warn(format_args!("{error:#}")))?;
+    let (stream, client) = tcp::accept(&listener, |error| exit::warn(format_args!("{error:#}")))?;
     drop(listener);
     log(&format!("Accepted connection from {client}\n"));
 
-    let side = watched(stream.into(), Role::Server)?;
+    let side = watched_side(stream.into(), Role::Server)?;
     let mut warned = false;
     let session = Session { side: &side, placement, driver: driver::run };
     let served = session.serve(|test, placement| {
@@ -123,8 +122,8 @@ fn serve(cli: &Cli) -> Result<()> {
 }
 
 fn serve_pair(cli: &Cli) -> Result<()> {
-    let side = watched(pair::socket_to_client()?, Role::Server)?;
-    exit::defer_to_client();
+    let side = watched_side(pair::socket_to_client()?, Role::Server)?;
+    exit::let_client_report();
     let served = Placement::pin(cli.cpus()).and_then(|placement| {
         Session { side: &side, placement, driver: driver::run }.serve(|_, _| {})
     });

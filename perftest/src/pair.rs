@@ -26,13 +26,13 @@ pub fn start_server(cpus: &[usize], quiet: bool) -> Result<OwnedFd> {
         .stdout(io::stderr())
         .spawn()
         .with_context(|| format!("cannot start {} as the server", program.display()))?;
-    exit::adopt(server);
+    exit::register_server(server);
     Ok(ours.into())
 }
 
 /// Waits for the server to exit.
 pub fn wait_for_server() -> Result<()> {
-    match exit::wait_for_adopted().context("cannot wait for the server")? {
+    match exit::wait_for_server().context("cannot wait for the server")? {
         Some(status) if !status.success() => bail!("the server failed at the end ({status})"),
         _ => Ok(()),
     }

@@ -16,11 +16,11 @@ pub struct Placement {
     /// The CPUs that the process started with.
     inherited: CpuSet,
     /// The peer's CPUs, if it is on this machine.
-    neighbour: Option<Vec<usize>>,
+    peer_cpus: Option<Vec<usize>>,
 }
 
 impl Placement {
-    /// Keeps the calling thread, and those that it starts, to `cpus`; with none, leaves it be.
+    /// Pins the calling thread, and those that it starts, to `cpus`, unless that is empty.
     pub fn pin(cpus: &[usize]) -> Result<Self> {
         let inherited = affinity()?;
         if cpus.is_empty() {
@@ -31,29 +31,29 @@ impl Placement {
         for &cpu in cpus {
             ensure!(granted.contains(cpu), "cannot run on CPU {cpu}; give -c some of {inherited}");
         }
-        Ok(Self { cpus: cpus.to_vec(), chosen: true, inherited, neighbour: None })
+        Ok(Self { cpus: cpus.to_vec(), chosen: true, inherited, peer_cpus: None })
     }
 
     /// Learns whether the peer runs on this machine, and on which CPUs.
-    pub fn meet(&mut self, side: &Side) -> Result<()> {
+    pub fn exchange_cpus(&mut self, side: &Side) -> Result<()> {
         let machine = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok();
         let answer = side.exchange(&serde_json::to_vec(&(&machine, &self.cpus))?)?;
         let (peer_machine, peer_cpus): (Option<String>, Vec<usize>) =
             serde_json::from_slice(&answer).context("the peer did not say where it runs")?;
-        self.neighbour = (machine.is_some() && machine == peer_machine).then_some(peer_cpus);
+        self.peer_cpus = (machine.is_some() && machine == peer_machine).then_some(peer_cpus);
         Ok(())
     }
 
     /// Whether `threads` on each side are more than there are CPUs for.
-    pub fn is_crowded(&self, threads: usize) -> bool {
+    pub fn is_oversubscribed(&self, threads: usize) -> bool {
         let count = |lists: &[&[usize]]| lists.concat().into_iter().collect::<CpuSet>().len();
         count(&[&self.cpus]) < threads
-            || self.neighbour.as_ref().is_some_and(|peer| count(&[&self.cpus, peer]) < 2 * threads)
+            || self.peer_cpus.as_ref().is_some_and(|peer| count(&[&self.cpus, peer]) < 2 * threads)
     }
 
     /// What the user should know before trusting figures from `threads` threads.
     pub fn warning(&self, threads: usize) -> Option<&'static str> {
-        if self.is_crowded(threads) {
+        if self.is_oversubscribed(threads) {
             Some(
                 "there is not a CPU for every thread of the test, so they yield to each other \
                  and the figures mostly measure the scheduler",
@@ -73,8 +73,9 @@ impl Placement {
         Ok(())
     }
 
-    /// Lets a thread that is not measured run on any CPU, so that it can keep off the loops'.
-    pub fn release_thread(&self) {
+    /// Lets a thread that is not measured run on any CPU, so that it need not disturb a measured
+    /// one.
+    pub fn unpin_thread(&self) {
         // If this fails, the thread only stays where it is.
         let _ = pin(&self.inherited);
     }
@@ -109,21 +110,21 @@ fn halves(cpus: &[usize]) -> (Vec<usize>, Vec<usize>) {
 mod tests {
     use super::*;
 
-    fn placed(cpus: &[usize], neighbour: Option<&[usize]>) -> Placement {
-        Placement { cpus: cpus.into(), neighbour: neighbour.map(Vec::from), ..Placement::default() }
+    fn placed(cpus: &[usize], peer_cpus: Option<&[usize]>) -> Placement {
+        Placement { cpus: cpus.into(), peer_cpus: peer_cpus.map(Vec::from), ..Placement::default() }
     }
 
     #[test]
-    fn sides_are_crowded_only_when_threads_outnumber_their_cpus() {
-        assert!(placed(&[0], Some(&[0])).is_crowded(1));
-        assert!(placed(&[0, 1], Some(&[0, 1])).is_crowded(2));
-        assert!(placed(&[0], None).is_crowded(2));
-        assert!(!placed(&[0], Some(&[1])).is_crowded(1));
-        assert!(!placed(&[0], None).is_crowded(1));
+    fn sides_are_oversubscribed_only_when_threads_outnumber_their_cpus() {
+        assert!(placed(&[0], Some(&[0])).is_oversubscribed(1));
+        assert!(placed(&[0, 1], Some(&[0, 1])).is_oversubscribed(2));
+        assert!(placed(&[0], None).is_oversubscribed(2));
+        assert!(!placed(&[0], Some(&[1])).is_oversubscribed(1));
+        assert!(!placed(&[0], None).is_oversubscribed(1));
     }
 
     #[test]
-    fn a_process_that_may_wander_is_warned() {
+    fn a_process_that_is_not_pinned_is_warned() {
         assert!(placed(&[0, 1], None).warning(1).is_some_and(|text| text.contains("not pinned")));
         assert_eq!(placed(&[1], None).warning(1), None);
     }

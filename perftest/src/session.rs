@@ -1,5 +1,5 @@
-//! What each side does once they have met: the client asks for each test of its plan and reports,
-//! and the server runs whatever it is asked.
+//! What each side does once they are connected: the client asks for each test of its plan and
+//! reports, and the server runs whatever it is asked.
 
 use anyhow::{Context, Result};
 
@@ -20,16 +20,16 @@ pub struct Session<'a> {
 
 impl Session<'_> {
     /// Runs every test of `plan` as the client, or in loopback.
-    pub fn lead(mut self, role: Role, plan: &Plan, report: &mut Report<'_>) -> Result<()> {
+    pub fn run_client(mut self, role: Role, plan: &Plan, report: &mut Report<'_>) -> Result<()> {
         if role == Role::Client {
-            self.placement.meet(self.side)?;
+            self.placement.exchange_cpus(self.side)?;
         }
         if let Some(warning) = self.placement.warning(plan.most_threads()) {
             exit::warn(warning);
         }
         report.begin()?;
         for case in &plan.cases {
-            let outcome = self.lead_case(role, case, report);
+            let outcome = self.run_case(role, case, report);
             if case.names.is_empty() {
                 outcome?;
             } else {
@@ -40,7 +40,7 @@ impl Session<'_> {
         report.end()
     }
 
-    fn lead_case(&self, role: Role, case: &Case, report: &mut Report<'_>) -> Result<()> {
+    fn run_case(&self, role: Role, case: &Case, report: &mut Report<'_>) -> Result<()> {
         self.side.request(&serde_json::to_vec(&case.flags)?)?;
         let run = Run::new(&case.test, role, self.side, &self.placement);
         let reported = report.watch(case, &run, &self.placement, || (self.driver)(&run))?;
@@ -49,7 +49,7 @@ impl Session<'_> {
 
     /// Runs the client's tests until it has no more, passing each to `announce` first.
     pub fn serve(mut self, mut announce: impl FnMut(&Test, &Placement)) -> Result<()> {
-        self.placement.meet(self.side)?;
+        self.placement.exchange_cpus(self.side)?;
         while let Some(request) = self.side.next_request()? {
             let flags: Flags =
                 serde_json::from_slice(&request).context("the client's request is malformed")?;
@@ -70,10 +70,10 @@ mod tests {
     use crate::driver::{Loop, Measurement, Meter};
     use crate::side::tests::connected;
 
-    /// Trades each message over the side channel, in place of a library.
-    struct Chatter<'a>(&'a Side);
+    /// Exchanges each message over the side channel, in place of a library.
+    struct SideChannelLoop<'a>(&'a Side);
 
-    impl Loop for Chatter<'_> {
+    impl Loop for SideChannelLoop<'_> {
         fn progress(&mut self) {}
 
         fn round(&mut self, iterations: u64, mut meter: Meter<'_>) -> Result<Measurement> {
@@ -86,12 +86,12 @@ mod tests {
     }
 
     fn session(side: &Side) -> Session<'_> {
-        let driver = |run: &Run<'_>| run.measure(0, &mut Chatter(run.side));
+        let driver = |run: &Run<'_>| run.measure(0, &mut SideChannelLoop(run.side));
         Session { side, placement: Placement::default(), driver }
     }
 
     /// The client's output for these words, and the sizes that the server was asked for.
-    fn converse(words: &str) -> (String, Vec<usize>) {
+    fn run_both_sides(words: &str) -> (String, Vec<usize>) {
         let cli = cli_of(words).unwrap();
         let plan = Plan::new(&cli).unwrap();
         let ((client, _), (server, _)) = connected();
@@ -99,14 +99,14 @@ mod tests {
         thread::scope(|scope| {
             scope.spawn(|| session(&server).serve(|test, _| sizes.push(test.size())).unwrap());
             let mut report = Report::new(&cli, &plan, &mut output, false).unwrap();
-            session(&client).lead(Role::Client, &plan, &mut report).unwrap();
+            session(&client).run_client(Role::Client, &plan, &mut report).unwrap();
         });
         (String::from_utf8(output).unwrap(), sizes)
     }
 
     #[test]
     fn the_server_follows_the_clients_plan_and_each_test_gets_a_row() {
-        let (csv, sizes) = converse("--pair -t tag_lat --sweep=8:32 -n 7 -w 2 -f -v");
+        let (csv, sizes) = run_both_sides("--pair -t tag_lat --sweep=8:32 -n 7 -w 2 -f -v");
         assert_eq!(sizes, [8, 16, 32]);
         let starts: Vec<_> = csv.lines().map(|row| &row[..7]).collect();
         assert_eq!(starts, ["size,it", "8,   7,", "16,   7", "32,   7"]);
@@ -114,7 +114,7 @@ mod tests {
 
     #[test]
     fn json_is_one_document_whose_figures_agree() {
-        let (json, _) = converse("--pair -t tag_lat --sweep=512:1k -n 9 -w 0 --json");
+        let (json, _) = run_both_sides("--pair -t tag_lat --sweep=512:1k -n 9 -w 0 --json");
         let results: Vec<serde_json::Value> = serde_json::from_str(&json).unwrap();
         let figure = |path| results[1].pointer(path).unwrap().as_f64().unwrap();
         assert_eq!((results.len(), figure("/iterations"), figure("/size")), (2, 9.0, 1024.0));
@@ -131,7 +131,7 @@ mod tests {
         {
             let ((client, _), (server, _)) = connected();
             let served = thread::spawn(move || session(&server).serve(|_, _| {}));
-            Placement::default().meet(&client).unwrap();
+            Placement::default().exchange_cpus(&client).unwrap();
             client.request(&request).unwrap();
             let error = format!("{:#}", served.join().unwrap().unwrap_err());
             assert!(error.contains(fault), "{error}");

@@ -49,14 +49,14 @@ pub fn check(flags: &Flags) -> Result<Test> {
     ensure!((0.0..=100.0).contains(&test.percentile_rank), "-R must be from 0 to 100");
     check_pieces(&test)?;
     let size = test.size();
-    if let Some(reason) = size_objection(flags, size) {
+    if let Some(reason) = size_error(flags, size) {
         bail!("{name} cannot use a message of {size} bytes: {reason}; change -s");
     }
     Ok(test)
 }
 
 /// Why the test of these flags cannot move `size` bytes, if it cannot.
-pub fn size_objection(flags: &Flags, size: usize) -> Option<&'static str> {
+pub fn size_error(flags: &Flags, size: usize) -> Option<&'static str> {
     let kind = Kind::named(flags.test.as_deref()?)?;
     let carries_empty = kind.api == Api::Ucp
         && (kind.operation.is_tagged() || kind.operation == Operation::ActiveMessage);

@@ -93,7 +93,7 @@ pub struct Flags {
 }
 
 impl Flags {
-    /// These flags, with `earlier` supplying what they leave unsaid.
+    /// These flags, with `earlier` supplying those that are not given.
     pub fn over(&self, earlier: &Flags) -> Flags {
         let (new, old) = (self.clone(), earlier.clone());
         Flags {

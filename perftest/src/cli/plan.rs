@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 
 use super::batch::{self, Line};
-use super::check::{check, size_objection};
+use super::check::{check, size_error};
 use super::values::{Pieces, Sweep};
 use super::{Cli, Flags};
 use crate::spec::Test;
@@ -103,8 +103,8 @@ fn swept(flags: &Flags, sweep: Sweep) -> Result<Vec<(usize, Flags)>> {
         (size, Flags { pieces: Some(Pieces(vec![size])), iterations, ..flags.clone() })
     };
     let usable: Vec<_> =
-        sweep.sizes().filter(|&size| size_objection(flags, size).is_none()).map(at).collect();
-    let reason = sweep.sizes().find_map(|size| size_objection(flags, size)).unwrap_or_default();
+        sweep.sizes().filter(|&size| size_error(flags, size).is_none()).map(at).collect();
+    let reason = sweep.sizes().find_map(|size| size_error(flags, size)).unwrap_or_default();
     ensure!(!usable.is_empty(), "no size of --sweep suits this test: {reason}");
     Ok(usable)
 }

@@ -86,7 +86,7 @@ impl<'a> Meter<'a> {
     /// Counts the messages that this side has sent (or, if it only receives, received) since the
     /// last tick: 1 for a round trip, or a batch of a one-way test.
     ///
-    /// In a ping-pong, tick just after sending: the work then overlaps the message's flight.
+    /// In a ping-pong, tick just after sending: the work then overlaps the message's transfer.
     #[inline]
     pub fn tick(&mut self, messages: u64) {
         if messages == 0 {

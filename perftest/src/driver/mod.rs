@@ -1,9 +1,9 @@
 //! The loops that call the library, and all that they need from the rest of the tool.
 //!
-//! [`run`] is called once on each side for each test. A driver opens the library, swaps addresses
-//! and keys over [`Run::side`], and hands a [`Loop`](rounds::Loop) for each thread to [`Run::measure`], which
-//! warms it up and times it, and returns once both sides have finished. A driver never prints, and
-//! never has to notice that the peer has died.
+//! [`run`] is called once on each side for each test. A driver opens the library, exchanges
+//! addresses and keys over [`Run::side`], and hands a [`Loop`](rounds::Loop) for each thread to
+//! [`Run::measure`], which warms it up and times it, and returns once both sides have finished. A
+//! driver never prints, and never has to notice that the peer has died.
 //!
 //! `traffic` has the order of sends and receives, and `ucp` and `uct` have the calls that make them.
 

@@ -27,7 +27,7 @@ pub struct Pattern(pub u64);
 
 impl Pattern {
     /// A pattern that differs from this one in every byte.
-    pub fn spoiled(self) -> Self {
+    pub fn inverted(self) -> Self {
         Self(self.0 ^ 0xff)
     }
 
@@ -97,16 +97,16 @@ pub fn check_word(count: u64, found: u64, width: usize) -> Result<()> {
     Ok(())
 }
 
-/// Calls `visit` with each chunk's offset in the message, its place in memory, and room for it.
+/// Calls `visit` with each chunk's offset in the message, its place in memory, and a buffer for it.
 fn for_each_chunk(
     pieces: &[Range<usize>],
     mut visit: impl FnMut(usize, usize, &mut [u8]) -> Result<()>,
 ) -> Result<()> {
-    let (mut room, mut offset) = ([0; CHUNK], 0);
+    let (mut chunk, mut offset) = ([0; CHUNK], 0);
     for piece in pieces {
         for place in piece.clone().step_by(CHUNK) {
             let length = CHUNK.min(piece.end - place);
-            visit(offset, place, &mut room[..length])?;
+            visit(offset, place, &mut chunk[..length])?;
             offset += length;
         }
     }

@@ -36,15 +36,15 @@ pub struct Run<'a> {
     pub test: &'a Test,
     pub role: Role,
     pub side: &'a Side,
-    /// Whether threads share a CPU, so that one which waits must call [`Run::relax`].
-    pub crowded: bool,
+    /// Whether threads share a CPU, so that one which waits must call [`Run::yield_if_oversubscribed`].
+    pub is_oversubscribed: bool,
     placement: &'a Placement,
     gauges: Vec<Gauge>,
     measurements: Mutex<Vec<Measurement>>,
     turn: AtomicUsize,
     arrived: AtomicUsize,
-    meetings: AtomicUsize,
-    verdict: AtomicBool,
+    barriers: AtomicUsize,
+    both_agree: AtomicBool,
 }
 
 impl<'a> Run<'a> {
@@ -53,26 +53,26 @@ impl<'a> Run<'a> {
             test,
             role,
             side,
-            crowded: placement.is_crowded(test.threads),
+            is_oversubscribed: placement.is_oversubscribed(test.threads),
             placement,
             gauges: (0..test.threads).map(|_| Gauge::default()).collect(),
             measurements: Mutex::default(),
             turn: AtomicUsize::new(0),
             arrived: AtomicUsize::new(0),
-            meetings: AtomicUsize::new(0),
-            verdict: AtomicBool::new(false),
+            barriers: AtomicUsize::new(0),
+            both_agree: AtomicBool::new(false),
         }
     }
 
     /// Call this whenever a wait found nothing to do: it hands a shared CPU to the peer.
     #[inline]
-    pub fn relax(&self) {
-        if self.crowded {
+    pub fn yield_if_oversubscribed(&self) {
+        if self.is_oversubscribed {
             thread::yield_now();
         }
     }
 
-    /// Calls `body` with each thread's number, on that thread. A lone thread is the caller's.
+    /// Calls `body` with each thread's number, on that thread. A single thread is the caller's.
     ///
     /// An error in one of several threads ends the process, as the others would spin for ever.
     pub fn on_threads(&self, body: impl Fn(usize) -> Result<()> + Sync) -> Result<()> {
@@ -97,7 +97,7 @@ impl<'a> Run<'a> {
         Ok(())
     }
 
-    /// Swaps `bytes` with the peer's thread of the same number, and calls `progress` meanwhile.
+    /// Exchanges `bytes` with the peer's thread of the same number, and calls `progress` meanwhile.
     /// Every thread of both sides calls this equally often.
     pub fn exchange(
         &self,
@@ -113,7 +113,7 @@ impl<'a> Run<'a> {
             idle();
         }
         let answer = self.side.exchange_while(bytes, idle);
-        // Hands the side channel on.
+        // Passes the side channel to the next thread.
         self.turn.store((thread + 1) % self.test.threads, Release);
         answer
     }
@@ -122,13 +122,13 @@ impl<'a> Run<'a> {
     /// sides has finished.
     pub fn measure(&self, thread: usize, work: &mut impl Loop) -> Result<()> {
         let deadline = Instant::now() + WARMUP_TIME;
-        let unwatched = Gauge::default();
+        let warmup_gauge = Gauge::default();
         let mut left = self.test.warmup_iterations;
         // Rounds double, so that a slow test overshoots the deadline by little.
         let mut iterations = 1u64;
-        while self.agree(thread, work, left > 0 && Instant::now() < deadline)? {
+        while self.barrier(thread, work, left > 0 && Instant::now() < deadline)? {
             iterations = iterations.min(left);
-            work.round(iterations, Meter::start(&unwatched))?;
+            work.round(iterations, Meter::start(&warmup_gauge))?;
             left -= iterations;
             iterations = iterations.saturating_mul(2);
         }
@@ -141,32 +141,33 @@ impl<'a> Run<'a> {
             self.test.iterations
         );
         self.measurements.lock().unwrap_or_else(PoisonError::into_inner).push(measurement);
-        self.agree(thread, work, false).map(drop)
+        self.barrier(thread, work, false).map(drop)
     }
 
-    /// Waits for all threads of both sides, and tells each whether both first threads said yes.
-    fn agree(&self, thread: usize, work: &mut impl Loop, vote: bool) -> Result<bool> {
+    /// Waits for all threads of both sides, and tells each whether thread 0 of both sides voted
+    /// true.
+    fn barrier(&self, thread: usize, work: &mut impl Loop, vote: bool) -> Result<bool> {
         let mut idle = || {
             work.progress();
-            self.relax();
+            self.yield_if_oversubscribed();
         };
-        let meeting = self.meetings.load(Acquire);
-        // Releases this thread's reading of the last verdict, before the next is written.
+        let passed = self.barriers.load(Acquire);
+        // Releases this thread's reading of the last result, before the next is written.
         self.arrived.fetch_add(1, AcqRel);
         if thread == 0 {
-            while self.arrived.load(Acquire) < self.test.threads * (meeting + 1) {
+            while self.arrived.load(Acquire) < self.test.threads * (passed + 1) {
                 idle();
             }
             let peer = self.side.exchange_while(&[vote.into()], idle)?;
-            self.verdict.store(vote && peer == [1], Relaxed);
-            // Publishes the verdict.
-            self.meetings.store(meeting + 1, Release);
+            self.both_agree.store(vote && peer == [1], Relaxed);
+            // Publishes the result.
+            self.barriers.store(passed + 1, Release);
         } else {
-            while self.meetings.load(Acquire) == meeting {
+            while self.barriers.load(Acquire) == passed {
                 idle();
             }
         }
-        Ok(self.verdict.load(Relaxed))
+        Ok(self.both_agree.load(Relaxed))
     }
 
     /// The timed round's progress, by thread.

@@ -11,10 +11,10 @@ use super::{Measurement, Meter, Run};
 use crate::side::Role;
 use crate::spec::Traffic;
 
-/// A way to move numbered messages, for one round.
+/// Sends and receives the numbered messages of one round.
 pub trait Channel {
     /// Whether it does nothing but the operation, so that a call's overhead would show.
-    const IS_BARE: bool;
+    const IS_PLAIN: bool;
     const CARRIES_PING_PONG: bool = true;
     const CARRIES_ONE_WAY: bool = true;
 
@@ -44,10 +44,10 @@ pub trait Channel {
     }
 }
 
-/// A way to access the peer's memory, for one round.
+/// Accesses the peer's memory during one round.
 pub trait Initiator {
-    /// As [`Channel::IS_BARE`].
-    const IS_BARE: bool;
+    /// As [`Channel::IS_PLAIN`].
+    const IS_PLAIN: bool;
 
     /// Starts an access, first waiting for room in the window.
     fn issue(&mut self, number: u64) -> Result<()>;
@@ -60,7 +60,7 @@ pub trait Initiator {
 pub struct OneSided<I>(pub I);
 
 impl<I: Initiator> Channel for OneSided<I> {
-    const IS_BARE: bool = I::IS_BARE;
+    const IS_PLAIN: bool = I::IS_PLAIN;
     const CARRIES_PING_PONG: bool = false;
 
     #[inline(always)]
@@ -95,7 +95,7 @@ impl Numbering {
 
 /// Runs this side of one round.
 ///
-/// Each inlined call of the library is much code to compile. So only a bare channel between two
+/// Each inlined call of the library is much code to compile. So only a plain channel between two
 /// processes is inlined into its loop, and the others share loops that call through a pointer.
 #[inline(always)]
 pub fn round<C: Channel>(
@@ -112,9 +112,9 @@ pub fn round<C: Channel>(
     }
     if role == Role::Loopback {
         loopback(&mut channel, kind.messages_per_iteration(), numbers, &mut meter)?;
-    } else if const { C::IS_BARE && C::CARRIES_ONE_WAY } && is_one_way {
+    } else if const { C::IS_PLAIN && C::CARRIES_ONE_WAY } && is_one_way {
         one_way(&mut channel, role, numbers, &mut meter)?;
-    } else if const { C::IS_BARE && C::CARRIES_PING_PONG } && !is_one_way {
+    } else if const { C::IS_PLAIN && C::CARRIES_PING_PONG } && !is_one_way {
         ping_pong(&mut channel, role, numbers, &mut meter)?;
     } else if is_one_way {
         one_way::<dyn Steps>(&mut channel, role, numbers, &mut meter)?;

@@ -17,7 +17,7 @@ use anyhow::{Context, Result, anyhow};
 
 use crate::cli::{Case, Cli, Plan};
 use crate::driver::{Gauge, Measurement, Reading, Run};
-use crate::exit::{self, ReaderLeft};
+use crate::exit::{self, OutputClosed};
 use crate::placement::Placement;
 use crate::progress;
 use figures::{Row, Speed, Summary};
@@ -76,7 +76,7 @@ impl<'a> Report<'a> {
         thread::scope(|scope| {
             let monitor =
                 thread::Builder::new().name("monitor".into()).spawn_scoped(scope, move || {
-                    placement.release_thread();
+                    placement.unpin_thread();
                     self.monitor(case, run.gauges(), &stopped)
                         .unwrap_or_else(|e| exit::abort(run.side, &e))
                 });
@@ -176,7 +176,7 @@ impl<'a> Report<'a> {
     fn print(&mut self, text: &str) -> Result<()> {
         let output = &mut self.output;
         match progress::around(|| output.write_all(text.as_bytes()).and_then(|()| output.flush())) {
-            Err(error) if error.kind() == ErrorKind::BrokenPipe => Err(ReaderLeft.into()),
+            Err(error) if error.kind() == ErrorKind::BrokenPipe => Err(OutputClosed.into()),
             outcome => outcome.context("cannot write the results to standard output"),
         }
     }

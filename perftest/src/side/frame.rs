@@ -15,7 +15,7 @@ pub enum Type {
     Test = 1,
     /// One side's half of an exchange.
     Data,
-    /// The client has no more tests, or the server has heard so.
+    /// The client has no more tests, or the server confirms that.
     Done,
     /// Why the sender is about to exit.
     Failed,

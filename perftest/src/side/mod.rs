@@ -1,10 +1,10 @@
-//! The socket beside the test, over which the two sides agree on what to run and swap addresses.
+//! The side channel: a socket over which the two sides agree on what to run and exchange addresses.
 //!
 //! A thread sleeps on it until the peer hangs up, so a death is noticed even while this side spins
 //! in a loop. Frames are read by the thread that wants them, which keeps wake-ups out of barriers.
 
 pub mod frame;
-pub mod meet;
+pub mod tcp;
 #[cfg(test)]
 pub mod tests;
 
@@ -23,8 +23,8 @@ use nix::sys::socket::{Shutdown, shutdown};
 
 use frame::Type;
 
-/// How long a waiting side does its idle work between two looks at the socket.
-const IDLE_SPELL: Duration = Duration::from_micros(50);
+/// How long a waiting side does its idle work between two polls of the socket.
+const POLL_INTERVAL: Duration = Duration::from_micros(50);
 const HANG_UP: PollFlags = PollFlags::from_bits_retain(nix::libc::POLLRDHUP);
 /// How long after its other sockets a dying peer may close this one.
 const HANG_UP_LAG_MILLIS: u16 = 500;
@@ -50,18 +50,18 @@ pub enum Loss {
     Gone { peer: &'static str },
 }
 
-/// The side channel. In loopback it has no socket, and answers for itself.
-pub struct Side(Option<Arc<Link>>);
+/// The side channel. In loopback it has no socket, and an exchange returns its own bytes.
+pub struct Side(Option<Arc<Connection>>);
 
-struct Link {
+struct Connection {
     socket: File,
     role: Role,
     /// Held while reading or writing, so that frames stay whole. A reader keeps here the reason
     /// for the end, which only one thread can read from the socket.
     reading: Mutex<Option<Loss>>,
     writing: Mutex<()>,
-    /// Set once a hang-up is no surprise.
-    parting: AtomicBool,
+    /// Set once a hang-up is expected.
+    closing: AtomicBool,
 }
 
 impl Side {
@@ -75,14 +75,15 @@ impl Side {
         role: Role,
         lost: impl FnOnce(Loss) + Send + 'static,
     ) -> Result<Self> {
-        let (reading, writing, parting) = Default::default();
-        let link = Arc::new(Link { socket: socket.into(), role, reading, writing, parting });
-        let watched = link.clone();
+        let (reading, writing, closing) = Default::default();
+        let connection =
+            Arc::new(Connection { socket: socket.into(), role, reading, writing, closing });
+        let watched = connection.clone();
         thread::Builder::new()
             .name("watcher".into())
             .spawn(move || watched.watch().map(lost))
             .context("cannot start the thread that watches the peer")?;
-        Ok(Self(Some(link)))
+        Ok(Self(Some(connection)))
     }
 
     /// Gives the peer `bytes`, up to 16 MiB, and sleeps until it has the peer's. One thread of each
@@ -93,9 +94,9 @@ impl Side {
 
     /// As [`Side::exchange`], but calls `idle` over and over instead of sleeping.
     pub fn exchange_while(&self, bytes: &[u8], mut idle: impl FnMut()) -> Result<Vec<u8>> {
-        self.swap(bytes, |link| {
-            while !link.is_ready(PollFlags::POLLIN, PollTimeout::ZERO) {
-                let until = Instant::now() + IDLE_SPELL;
+        self.swap(bytes, |connection| {
+            while !connection.is_ready(PollFlags::POLLIN, PollTimeout::ZERO) {
+                let until = Instant::now() + POLL_INTERVAL;
                 while Instant::now() < until {
                     idle();
                 }
@@ -110,72 +111,72 @@ impl Side {
 
     /// The server answers second: so large exchanges cannot block each other, and the server is
     /// under way before the client starts its clock.
-    fn swap(&self, bytes: &[u8], wait: impl FnOnce(&Link)) -> Result<Vec<u8>> {
-        let Some(link) = &self.0 else { return Ok(bytes.to_vec()) };
-        if link.role == Role::Client {
-            link.send(Type::Data, bytes)?;
+    fn swap(&self, bytes: &[u8], wait: impl FnOnce(&Connection)) -> Result<Vec<u8>> {
+        let Some(connection) = &self.0 else { return Ok(bytes.to_vec()) };
+        if connection.role == Role::Client {
+            connection.send(Type::Data, bytes)?;
         }
-        wait(link);
-        let answer = link.expect(Type::Data)?;
-        if link.role == Role::Server {
-            link.send(Type::Data, bytes)?;
+        wait(connection);
+        let answer = connection.expect(Type::Data)?;
+        if connection.role == Role::Server {
+            connection.send(Type::Data, bytes)?;
         }
         Ok(answer)
     }
 
     /// On the client: asks the server for a test.
     pub fn request(&self, test: &[u8]) -> Result<()> {
-        self.0.as_ref().map_or(Ok(()), |link| link.send(Type::Test, test))
+        self.0.as_ref().map_or(Ok(()), |connection| connection.send(Type::Test, test))
     }
 
-    /// On the client: says that there are no more tests, and waits for the server to hear it.
+    /// On the client: says that there are no more tests, and waits for the server to confirm that.
     pub fn finish(&self) -> Result<()> {
-        let Some(link) = &self.0 else { return Ok(()) };
-        link.parting.store(true, SeqCst);
-        link.send(Type::Done, &[])?;
-        link.expect(Type::Done).map(drop)
+        let Some(connection) = &self.0 else { return Ok(()) };
+        connection.closing.store(true, SeqCst);
+        connection.send(Type::Done, &[])?;
+        connection.expect(Type::Done).map(drop)
     }
 
     /// On the server: the client's next request, or `None` after its last.
     pub fn next_request(&self) -> Result<Option<Vec<u8>>> {
-        let Some(link) = &self.0 else { return Ok(None) };
-        match link.receive()? {
+        let Some(connection) = &self.0 else { return Ok(None) };
+        match connection.receive()? {
             (Type::Test, test) => Ok(Some(test)),
             (Type::Done, _) => {
-                link.parting.store(true, SeqCst);
-                link.send(Type::Done, &[]).map(|()| None)
+                connection.closing.store(true, SeqCst);
+                connection.send(Type::Done, &[]).map(|()| None)
             }
             (other, _) => bail!("the client is out of step: it sent {other:?} between tests"),
         }
     }
 
-    /// Tells the peer why this side gives up.
-    pub fn confess(&self, error: &anyhow::Error) {
-        if let Some(link) = &self.0 {
-            link.parting.store(true, SeqCst);
-            // If the peer cannot hear this, it is gone and needs no reason.
-            let _ = link.write(Type::Failed, format!("{error:#}").as_bytes());
+    /// Tells the peer why this side is about to exit.
+    pub fn send_failure(&self, error: &anyhow::Error) {
+        if let Some(connection) = &self.0 {
+            connection.closing.store(true, SeqCst);
+            // If the write fails, the peer is gone and needs no reason.
+            let _ = connection.write(Type::Failed, format!("{error:#}").as_bytes());
         }
     }
 
     /// Why the peer has gone, if it hangs up within a short time.
     pub fn await_loss(&self) -> Option<Loss> {
-        let link = self.0.as_ref()?;
-        link.is_ready(HANG_UP, HANG_UP_LAG_MILLIS.into()).then(|| link.last_words())
+        let connection = self.0.as_ref()?;
+        connection.is_ready(HANG_UP, HANG_UP_LAG_MILLIS.into()).then(|| connection.read_loss())
     }
 }
 
 impl Drop for Side {
     fn drop(&mut self) {
-        if let Some(link) = &self.0 {
-            link.parting.store(true, SeqCst);
+        if let Some(connection) = &self.0 {
+            connection.closing.store(true, SeqCst);
             // This wakes the watcher, and fails only if a hang-up has woken it already.
-            let _ = shutdown(link.socket.as_raw_fd(), Shutdown::Both);
+            let _ = shutdown(connection.socket.as_raw_fd(), Shutdown::Both);
         }
     }
 }
 
-impl Link {
+impl Connection {
     fn peer(&self) -> &'static str {
         if self.role == Role::Client { "server" } else { "client" }
     }
@@ -183,7 +184,7 @@ impl Link {
     /// Sleeps until the peer hangs up, and says why unless that was expected.
     fn watch(&self) -> Option<Loss> {
         self.is_ready(HANG_UP, PollTimeout::NONE);
-        (!self.parting.load(SeqCst)).then(|| self.last_words())
+        (!self.closing.load(SeqCst)).then(|| self.read_loss())
     }
 
     /// An error counts as ready, so that the read which follows reports it.
@@ -196,8 +197,8 @@ impl Link {
         }
     }
 
-    /// Reads what is left in a socket whose peer has hung up.
-    fn last_words(&self) -> Loss {
+    /// Reads what is left in a socket whose peer has hung up, to learn why it has.
+    fn read_loss(&self) -> Loss {
         loop {
             if let Err(error) = self.receive() {
                 return error.downcast().unwrap_or(Loss::Gone { peer: self.peer() });
@@ -215,7 +216,7 @@ impl Link {
             Err(error)
                 if matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::ConnectionReset) =>
             {
-                Err(self.last_words().into())
+                Err(self.read_loss().into())
             }
             outcome => outcome.with_context(|| format!("cannot write to the {}", self.peer())),
         }

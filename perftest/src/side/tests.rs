@@ -57,7 +57,7 @@ fn a_death_is_noticed_by_a_side_that_is_not_reading() {
 #[test]
 fn the_reason_for_a_failure_reaches_both_the_watcher_and_the_caller() {
     let ((client, losses), (server, _)) = connected();
-    server.confess(&anyhow!("no\u{1b}memory"));
+    server.send_failure(&anyhow!("no\u{1b}memory"));
     drop(server);
     let expected = Loss::Failed { peer: "server", reason: "no memory".into() };
     assert_eq!(losses.recv().as_ref(), Ok(&expected));

@@ -10,7 +10,7 @@ use serde_json::Value;
 use tempfile::NamedTempFile;
 
 /// Only a test that has failed waits this long.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 pub type Settings<'a> = &'a [(&'a str, &'a str)];
 pub const SHM: Settings<'_> = &[("UCX_TLS", "self,shm")];
@@ -86,7 +86,7 @@ impl Running {
             if let Some(found) = look(self) {
                 return found;
             }
-            assert!(start.elapsed() < PATIENCE, "it hangs:\n{}{}", self.output(), self.errors());
+            assert!(start.elapsed() < TIMEOUT, "it hangs:\n{}{}", self.output(), self.errors());
             sleep(Duration::from_millis(2));
         }
     }

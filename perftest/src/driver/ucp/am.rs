@@ -5,46 +5,46 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use ucp::ActiveMessage;
 
-use super::flight::Flight;
 use super::inbox::{HANDLER, Inbox};
-use super::station::Station;
-use super::style::Style;
+use super::outstanding::Outstanding;
+use super::runner::Runner;
+use super::variant::Variant;
 use crate::driver::pattern::Pattern;
 use crate::driver::traffic::{self, Channel};
 
-pub fn measure<S: Style>(station: &Station<'_, S>) -> Result<()> {
-    let copy_to = station.options.copy_in_handler.then(|| station.incoming.clone());
-    let inbox = Arc::new(Inbox::new(station.verifies(), copy_to));
-    S::deliver_to(&station.worker, inbox.clone());
-    station.measure(|numbers, meter| {
-        station.scope(|scope| {
+pub fn measure<V: Variant>(runner: &Runner<'_, V>) -> Result<()> {
+    let copy_to = runner.options.copy_in_handler.then(|| runner.incoming.clone());
+    let inbox = Arc::new(Inbox::new(runner.verifies(), copy_to));
+    V::set_am_handler(&runner.worker, inbox.clone());
+    runner.measure(|numbers, meter| {
+        runner.scope(|scope| {
             let messages = Messages {
-                station,
+                runner,
                 inbox: &inbox,
-                header: vec![0; station.run.test.header_size],
-                sends: Flight::new(station, scope),
-                receives: Flight::new(station, scope),
+                header: vec![0; runner.run.test.header_size],
+                sends: Outstanding::new(runner, scope),
+                receives: Outstanding::new(runner, scope),
             };
-            traffic::round(station.run, messages, numbers, meter)
+            traffic::round(runner.run, messages, numbers, meter)
         })
     })
 }
 
-struct Messages<'scope, 'env, S: Style> {
-    station: &'env Station<'env, S>,
-    inbox: &'scope Inbox<S::Mode>,
+struct Messages<'scope, 'env, V: Variant> {
+    runner: &'env Runner<'env, V>,
+    inbox: &'scope Inbox<V::Mode>,
     header: Vec<u8>,
-    sends: Flight<'scope, 'env, S, (), S::Lent<'env>>,
-    receives: Flight<'scope, 'env, S, usize, S::Lent<'env>>,
+    sends: Outstanding<'scope, 'env, V, (), V::Borrowed<'env>>,
+    receives: Outstanding<'scope, 'env, V, usize, V::Borrowed<'env>>,
 }
 
 fn header_pattern(number: u64) -> Pattern {
-    Pattern(number).spoiled()
+    Pattern(number).inverted()
 }
 
-impl<S: Style> Messages<'_, '_, S> {
+impl<V: Variant> Messages<'_, '_, V> {
     /// Checks all of a message that can be seen before it is received.
-    fn check_arrival(&self, number: u64, message: &ActiveMessage<S::Mode>) -> Result<()> {
+    fn check_arrival(&self, number: u64, message: &ActiveMessage<V::Mode>) -> Result<()> {
         let (length, size) = (message.header().len(), self.header.len());
         ensure!(length == size, "message {number} arrived with {length} of {size} header bytes");
         header_pattern(number).check(0, message.header()).context("a header is wrong")?;
@@ -52,37 +52,37 @@ impl<S: Style> Messages<'_, '_, S> {
     }
 }
 
-impl<S: Style> Channel for Messages<'_, '_, S> {
-    const IS_BARE: bool = S::IS_PLAIN;
+impl<V: Variant> Channel for Messages<'_, '_, V> {
+    const IS_PLAIN: bool = V::IS_PLAIN;
 
     #[inline(always)]
     fn send(&mut self, number: u64) -> Result<()> {
         self.sends.make_room()?;
-        if self.station.verifies() {
+        if self.runner.verifies() {
             header_pattern(number).fill(0, &mut self.header);
         }
-        let buffer = self.station.source(number)?;
-        self.sends.start(self.station.endpoint.am_send(HANDLER, &self.header, buffer))
+        let buffer = self.runner.source(number)?;
+        self.sends.start(self.runner.endpoint.am_send(HANDLER, &self.header, buffer))
     }
 
     #[inline(always)]
     fn receive(&mut self, number: u64, _: u64) -> Result<()> {
-        let (station, inbox) = (self.station, self.inbox);
+        let (runner, inbox) = (self.runner, self.inbox);
         while !inbox.take_handled() {
             while !self.receives.is_full()
                 && let Some(message) = inbox.take_kept()
             {
                 let next = number + self.receives.len() as u64;
-                if station.verifies() {
+                if runner.verifies() {
                     self.check_arrival(next, &message)?;
                 }
-                self.receives.push(message.recv(station.sink(next)?));
+                self.receives.push(message.recv(runner.sink(next)?));
             }
             if let Some(length) = self.receives.finish_oldest()? {
-                return station.check(number, length);
+                return runner.check(number, length);
             }
             inbox.status()?;
-            station.idle()?;
+            runner.idle()?;
         }
         Ok(())
     }
@@ -92,6 +92,6 @@ impl<S: Style> Channel for Messages<'_, '_, S> {
     }
 
     fn acknowledge(&mut self) -> Result<()> {
-        self.station.acknowledge()
+        self.runner.acknowledge()
     }
 }

@@ -6,9 +6,9 @@ use std::ops::Range;
 use anyhow::Result;
 use ucp::{AtomicOp, Fits, RemoteKey, Word};
 
-use super::flight::Flight;
-use super::station::Station;
-use super::style::Style;
+use super::outstanding::Outstanding;
+use super::runner::Runner;
+use super::variant::Variant;
 use crate::driver::pattern::check_word;
 use crate::driver::traffic::{self, Initiator, OneSided};
 use crate::spec::Operation;
@@ -30,43 +30,43 @@ impl Operand for u64 {
     }
 }
 
-pub fn measure<S: Style, W: Operand>(station: &Station<'_, S>) -> Result<()>
+pub fn measure<V: Variant, W: Operand>(runner: &Runner<'_, V>) -> Result<()>
 where
-    (): Fits<S::Mode>,
+    (): Fits<V::Mode>,
 {
-    station.incoming.memory.write(0, &[0; size_of::<u64>()])?;
-    let key = station.swap_keys(&station.incoming.memory)?;
-    station.measure(|numbers, meter| {
-        station.scope(|scope| {
-            let atomics = Atomics::<S, W> {
-                station,
+    runner.incoming.memory.write(0, &[0; size_of::<u64>()])?;
+    let key = runner.exchange_keys(&runner.incoming.memory)?;
+    runner.measure(|numbers, meter| {
+        runner.scope(|scope| {
+            let atomics = Atomics::<V, W> {
+                runner,
                 key: &key,
                 address: key.address(),
-                operation: station.run.test.kind.operation,
-                adds: Flight::new(station, scope),
-                fetches: Flight::new(station, scope),
+                operation: runner.run.test.kind.operation,
+                adds: Outstanding::new(runner, scope),
+                fetches: Outstanding::new(runner, scope),
                 unchecked: numbers.start..numbers.start,
             };
-            traffic::round(station.run, OneSided(atomics), numbers, meter)
+            traffic::round(runner.run, OneSided(atomics), numbers, meter)
         })
     })
 }
 
-struct Atomics<'scope, 'env, S: Style, W> {
-    station: &'env Station<'env, S>,
+struct Atomics<'scope, 'env, V: Variant, W> {
+    runner: &'env Runner<'env, V>,
     key: &'scope RemoteKey,
     address: u64,
     operation: Operation,
-    adds: Flight<'scope, 'env, S, (), ()>,
-    fetches: Flight<'scope, 'env, S, W, ()>,
+    adds: Outstanding<'scope, 'env, V, (), ()>,
+    fetches: Outstanding<'scope, 'env, V, W, ()>,
     /// If the test verifies: the operations that have started and are not yet checked.
     unchecked: Range<u64>,
 }
 
-impl<S: Style, W: Operand> Atomics<'_, '_, S, W> {
+impl<V: Variant, W: Operand> Atomics<'_, '_, V, W> {
     #[inline(always)]
     fn check_oldest(&mut self, found: W) -> Result<()> {
-        if self.station.verifies()
+        if self.runner.verifies()
             && let Some(number) = self.unchecked.next()
         {
             check_word(number, found.into(), size_of::<W>())?;
@@ -75,16 +75,16 @@ impl<S: Style, W: Operand> Atomics<'_, '_, S, W> {
     }
 }
 
-impl<S: Style, W: Operand> Initiator for Atomics<'_, '_, S, W>
+impl<V: Variant, W: Operand> Initiator for Atomics<'_, '_, V, W>
 where
-    (): Fits<S::Mode>,
+    (): Fits<V::Mode>,
 {
-    const IS_BARE: bool = S::IS_PLAIN;
+    const IS_PLAIN: bool = V::IS_PLAIN;
 
     #[inline(always)]
     fn issue(&mut self, number: u64) -> Result<()> {
-        let (endpoint, address, key) = (&self.station.endpoint, self.address, self.key);
-        if self.station.verifies() {
+        let (endpoint, address, key) = (&self.runner.endpoint, self.address, self.key);
+        if self.runner.verifies() {
             self.unchecked.end += 1;
         }
         if self.operation == Operation::Add {
@@ -103,15 +103,15 @@ where
     }
 
     fn flush(&mut self) -> Result<()> {
-        let (station, endpoint) = (self.station, &self.station.endpoint);
+        let (runner, endpoint) = (self.runner, &self.runner.endpoint);
         self.adds.drain()?;
         while let Some(found) = self.fetches.finish_oldest()? {
             self.check_oldest(found)?;
         }
-        station.complete(endpoint.flush())?;
-        if station.verifies() {
+        runner.complete(endpoint.flush())?;
+        if runner.verifies() {
             let read = endpoint.atomic_fetch(AtomicOp::Add, W::of(0), self.address, self.key);
-            check_word(self.unchecked.end, station.complete(read)?.into(), size_of::<W>())?;
+            check_word(self.unchecked.end, runner.complete(read)?.into(), size_of::<W>())?;
         }
         Ok(())
     }

@@ -13,7 +13,7 @@ use ucp::{Access, Context, Memory, Sink, Source, Window};
 use crate::driver::pattern::{Bytes, FILLER, Pattern};
 use crate::spec::{Test, UcpLayout};
 
-/// Room for one message.
+/// The buffer of one message.
 pub struct Buffer {
     window: Window,
     /// Where the message's pieces lie in the region.
@@ -24,7 +24,7 @@ pub struct Buffer {
 
 // SAFETY: the scatter list is never changed, and points into the window, which any thread may use.
 unsafe impl Send for Buffer {}
-// SAFETY: as above.
+// SAFETY: no method changes the scatter list, and threads may share the window.
 unsafe impl Sync for Buffer {}
 
 impl Buffer {
@@ -46,7 +46,8 @@ impl Buffer {
 
 impl ucp::raw::Sealed for &Buffer {}
 
-// SAFETY: the window keeps the bytes, to which no reference ever exists, and the borrow keeps the list.
+// SAFETY: the window keeps its bytes alive, no reference to them ever exists, and the borrow keeps
+// the list alive.
 unsafe impl Source for &Buffer {
     #[inline]
     fn source(&mut self) -> Data {
@@ -58,7 +59,8 @@ unsafe impl Source for &Buffer {
     }
 }
 
-// SAFETY: as for `Source`; a window may be written too.
+// SAFETY: the window keeps its bytes alive and writable, no reference to them ever exists, and the
+// borrow keeps the list alive.
 unsafe impl Sink for &Buffer {
     #[inline]
     fn sink(&mut self) -> Data {

@@ -1,26 +1,26 @@
 //! The UCP tests.
 //!
-//! Each loop is written once and compiled for each [`Style`], so that a test with no special flag
+//! Each loop is written once and compiled for each [`Variant`], so that a test with no special flag
 //! has nothing in its loop but the operation.
 
 mod am;
 mod atomic;
 mod buffers;
-mod flight;
 mod inbox;
+mod outstanding;
 mod rma;
-mod station;
+mod runner;
 mod stream;
-mod style;
 mod tag;
+mod variant;
 
 use anyhow::Result;
 use ucp::{Context, Fits, Multi, Serialized, Single};
 
 use super::Run;
 use crate::spec::{Operation, ThreadMode, UcpLayout, UcpOptions, WaitMode};
-use station::Station;
-use style::{General, Plain, Style};
+use runner::Runner;
+use variant::{General, Plain, Variant};
 
 /// Runs this side of a UCP test.
 pub fn run(run: &Run<'_>, options: &UcpOptions) -> Result<()> {
@@ -28,7 +28,7 @@ pub fn run(run: &Run<'_>, options: &UcpOptions) -> Result<()> {
     let is_plain = [options.send_layout, options.receive_layout] == [UcpLayout::Contig; 2]
         && options.wait_mode == WaitMode::Poll
         && !(options.wakeup || options.unexpected || options.error_handling)
-        && !(run.test.verify || run.crowded);
+        && !(run.test.verify || run.is_oversubscribed);
     let body = match options.thread_mode {
         ThreadMode::Single if is_plain => run_thread::<Plain>,
         ThreadMode::Single => run_thread::<General<Single>>,
@@ -38,25 +38,25 @@ pub fn run(run: &Run<'_>, options: &UcpOptions) -> Result<()> {
     run.on_threads(|thread| body(run, options, &context, thread))
 }
 
-fn run_thread<S: Style>(
+fn run_thread<V: Variant>(
     run: &Run<'_>,
     options: &UcpOptions,
     context: &Context,
     thread: usize,
 ) -> Result<()>
 where
-    (): Fits<S::Mode>,
+    (): Fits<V::Mode>,
 {
-    let station = Station::<S>::open(run, options, context, thread)?;
+    let runner = Runner::<V>::open(run, options, context, thread)?;
     match run.test.kind.operation {
-        Operation::Tag => tag::measure::<S, false>(&station),
-        Operation::TagSync => tag::measure::<S, true>(&station),
-        Operation::ActiveMessage => am::measure(&station),
-        Operation::Stream => stream::measure(&station),
-        Operation::Put => rma::measure_put(&station),
-        Operation::Get => rma::measure_get(&station),
-        _ if run.test.size() == size_of::<u32>() => atomic::measure::<S, u32>(&station),
-        _ => atomic::measure::<S, u64>(&station),
+        Operation::Tag => tag::measure::<V, false>(&runner),
+        Operation::TagSync => tag::measure::<V, true>(&runner),
+        Operation::ActiveMessage => am::measure(&runner),
+        Operation::Stream => stream::measure(&runner),
+        Operation::Put => rma::measure_put(&runner),
+        Operation::Get => rma::measure_get(&runner),
+        _ if run.test.size() == size_of::<u32>() => atomic::measure::<V, u32>(&runner),
+        _ => atomic::measure::<V, u64>(&runner),
     }?;
-    station.close()
+    runner.close()
 }

@@ -6,163 +6,169 @@ use std::ops::Range;
 use anyhow::Result;
 use ucp::{Fits, RemoteKey};
 
-use super::flight::Flight;
-use super::station::Station;
-use super::style::Style;
+use super::outstanding::Outstanding;
+use super::runner::Runner;
+use super::variant::Variant;
 use crate::driver::pattern::Pattern;
 use crate::driver::traffic::{self, Channel, Initiator, OneSided};
 use crate::side::Role;
 use crate::spec::Traffic;
 
-pub fn measure_put<S: Style>(station: &Station<'_, S>) -> Result<()>
+pub fn measure_put<V: Variant>(runner: &Runner<'_, V>) -> Result<()>
 where
-    (): Fits<S::Mode>,
+    (): Fits<V::Mode>,
 {
-    let key = station.swap_keys(&station.incoming.memory)?;
-    station.measure(|numbers, meter| {
-        station.scope(|scope| {
-            let accesses = Accesses::new(station, &key, Flight::new(station, scope), &numbers);
-            match station.run.test.kind.traffic {
+    let key = runner.exchange_keys(&runner.incoming.memory)?;
+    runner.measure(|numbers, meter| {
+        runner.scope(|scope| {
+            let accesses = Accesses::new(runner, &key, Outstanding::new(runner, scope), &numbers);
+            match runner.run.test.kind.traffic {
                 Traffic::PingPong => {
-                    traffic::round(station.run, Echo::new(accesses), numbers, meter)
+                    traffic::round(runner.run, PingPongPuts::new(accesses), numbers, meter)
                 }
                 Traffic::OneWay => {
-                    traffic::round(station.run, OneSided(Puts(accesses)), numbers, meter)
+                    traffic::round(runner.run, OneSided(Puts(accesses)), numbers, meter)
                 }
             }
         })
     })
 }
 
-pub fn measure_get<S: Style>(station: &Station<'_, S>) -> Result<()>
+pub fn measure_get<V: Variant>(runner: &Runner<'_, V>) -> Result<()>
 where
-    (): Fits<S::Mode>,
+    (): Fits<V::Mode>,
 {
-    if station.verifies() {
-        (0..station.run.test.window as u64)
-            .try_for_each(|number| station.outgoing.fill(number, Pattern(number)))?;
+    if runner.verifies() {
+        (0..runner.run.test.window as u64)
+            .try_for_each(|number| runner.outgoing.fill(number, Pattern(number)))?;
     }
-    let key = station.swap_keys(&station.outgoing.memory)?;
-    station.measure(|numbers, meter| {
-        station.scope(|scope| {
-            let accesses = Accesses::new(station, &key, Flight::new(station, scope), &numbers);
-            traffic::round(station.run, OneSided(Gets(accesses)), numbers, meter)
+    let key = runner.exchange_keys(&runner.outgoing.memory)?;
+    runner.measure(|numbers, meter| {
+        runner.scope(|scope| {
+            let accesses = Accesses::new(runner, &key, Outstanding::new(runner, scope), &numbers);
+            traffic::round(runner.run, OneSided(Gets(accesses)), numbers, meter)
         })
     })
 }
 
-struct Accesses<'scope, 'env, S: Style> {
-    station: &'env Station<'env, S>,
+struct Accesses<'scope, 'env, V: Variant> {
+    runner: &'env Runner<'env, V>,
     key: &'scope RemoteKey,
     base: u64,
-    flight: Flight<'scope, 'env, S, (), S::Lent<'env>>,
+    outstanding: Outstanding<'scope, 'env, V, (), V::Borrowed<'env>>,
     /// If the test verifies: the accesses that have started and are not yet checked.
     unchecked: Range<u64>,
 }
 
-impl<'scope, 'env, S: Style> Accesses<'scope, 'env, S> {
+impl<'scope, 'env, V: Variant> Accesses<'scope, 'env, V> {
     fn new(
-        station: &'env Station<'env, S>,
+        runner: &'env Runner<'env, V>,
         key: &'scope RemoteKey,
-        flight: Flight<'scope, 'env, S, (), S::Lent<'env>>,
+        outstanding: Outstanding<'scope, 'env, V, (), V::Borrowed<'env>>,
         numbers: &Range<u64>,
     ) -> Self {
-        Self { station, key, base: key.address(), flight, unchecked: numbers.start..numbers.start }
+        Self {
+            runner,
+            key,
+            base: key.address(),
+            outstanding,
+            unchecked: numbers.start..numbers.start,
+        }
     }
 
     /// Where the peer has this message.
     #[inline(always)]
     fn address(&self, number: u64) -> u64 {
-        if self.station.verifies() {
-            return self.base + self.station.incoming.of(number).offset() as u64;
+        if self.runner.verifies() {
+            return self.base + self.runner.incoming.of(number).offset() as u64;
         }
         self.base
     }
 
     #[inline(always)]
     fn put(&mut self, number: u64) -> Result<()> {
-        let buffer = self.station.source(number)?;
-        self.flight.start(self.station.endpoint.put(buffer, self.address(number), self.key))
+        let buffer = self.runner.source(number)?;
+        self.outstanding.start(self.runner.endpoint.put(buffer, self.address(number), self.key))
     }
 
     fn flush(&mut self) -> Result<()>
     where
-        (): Fits<S::Mode>,
+        (): Fits<V::Mode>,
     {
-        self.flight.drain()?;
-        self.station.complete(self.station.endpoint.flush())
+        self.outstanding.drain()?;
+        self.runner.complete(self.runner.endpoint.flush())
     }
 }
 
 /// A stream of puts. To verify, it reads each window of them back, as the target may not take part.
-struct Puts<'scope, 'env, S: Style>(Accesses<'scope, 'env, S>);
+struct Puts<'scope, 'env, V: Variant>(Accesses<'scope, 'env, V>);
 
-impl<S: Style> Initiator for Puts<'_, '_, S>
+impl<V: Variant> Initiator for Puts<'_, '_, V>
 where
-    (): Fits<S::Mode>,
+    (): Fits<V::Mode>,
 {
-    const IS_BARE: bool = S::IS_PLAIN;
+    const IS_PLAIN: bool = V::IS_PLAIN;
 
     #[inline(always)]
     fn issue(&mut self, number: u64) -> Result<()> {
-        if self.0.station.verifies() {
-            if self.0.flight.is_full() {
+        if self.0.runner.verifies() {
+            if self.0.outstanding.is_full() {
                 self.flush()?;
             }
             self.0.unchecked.end += 1;
         }
-        self.0.flight.make_room()?;
+        self.0.outstanding.make_room()?;
         self.0.put(number)
     }
 
     fn flush(&mut self) -> Result<()> {
-        let (station, accesses) = (self.0.station, &mut self.0);
+        let (runner, accesses) = (self.0.runner, &mut self.0);
         accesses.flush()?;
         while let Some(number) = accesses.unchecked.next() {
-            if station.run.role != Role::Loopback {
-                let (buffer, address) = (station.sink(number)?, accesses.address(number));
-                station.complete(station.endpoint.get(buffer, address, accesses.key))?;
+            if runner.run.role != Role::Loopback {
+                let (buffer, address) = (runner.sink(number)?, accesses.address(number));
+                runner.complete(runner.endpoint.get(buffer, address, accesses.key))?;
             }
-            station.incoming.check(number, Pattern(number))?;
+            runner.incoming.check(number, Pattern(number))?;
         }
         Ok(())
     }
 }
 
 /// A stream of gets. The peer's buffers never change, and each holds the pattern of its own index.
-struct Gets<'scope, 'env, S: Style>(Accesses<'scope, 'env, S>);
+struct Gets<'scope, 'env, V: Variant>(Accesses<'scope, 'env, V>);
 
-impl<S: Style> Gets<'_, '_, S> {
+impl<V: Variant> Gets<'_, '_, V> {
     fn pattern(&self, number: u64) -> Pattern {
-        Pattern(number % self.0.station.run.test.window as u64)
+        Pattern(number % self.0.runner.run.test.window as u64)
     }
 
     fn check_oldest(&mut self) -> Result<()> {
         let Some(number) = self.0.unchecked.next() else { return Ok(()) };
-        self.0.station.incoming.check(number, self.pattern(number))
+        self.0.runner.incoming.check(number, self.pattern(number))
     }
 }
 
-impl<S: Style> Initiator for Gets<'_, '_, S>
+impl<V: Variant> Initiator for Gets<'_, '_, V>
 where
-    (): Fits<S::Mode>,
+    (): Fits<V::Mode>,
 {
-    const IS_BARE: bool = S::IS_PLAIN;
+    const IS_PLAIN: bool = V::IS_PLAIN;
 
     #[inline(always)]
     fn issue(&mut self, number: u64) -> Result<()> {
-        let (station, was_full) = (self.0.station, self.0.flight.make_room()?.is_some());
-        let mut buffer = station.incoming.first();
-        if station.verifies() {
+        let (runner, was_full) = (self.0.runner, self.0.outstanding.make_room()?.is_some());
+        let mut buffer = runner.incoming.first();
+        if runner.verifies() {
             if was_full {
                 self.check_oldest()?;
             }
             self.0.unchecked.end += 1;
-            station.incoming.fill(number, self.pattern(number).spoiled())?;
-            buffer = station.incoming.of(number);
+            runner.incoming.fill(number, self.pattern(number).inverted())?;
+            buffer = runner.incoming.of(number);
         }
-        let get = station.endpoint.get(S::lend(buffer), self.0.address(number), self.0.key);
-        self.0.flight.start(get)
+        let get = runner.endpoint.get(V::borrow(buffer), self.0.address(number), self.0.key);
+        self.0.outstanding.start(get)
     }
 
     fn flush(&mut self) -> Result<()> {
@@ -173,59 +179,59 @@ where
 
 /// Puts that answer each other. A side knows that one has come by the number in its last byte.
 ///
-/// The other bytes may land after that one. So to verify, the number follows behind a fence.
-struct Echo<'scope, 'env, S: Style> {
-    accesses: Accesses<'scope, 'env, S>,
+/// The other bytes may arrive after that one. So to verify, the number follows behind a fence.
+struct PingPongPuts<'scope, 'env, V: Variant> {
+    accesses: Accesses<'scope, 'env, V>,
     /// The offsets of the number in the outgoing and the incoming region.
     written: usize,
     watched: usize,
 }
 
-impl<'scope, 'env, S: Style> Echo<'scope, 'env, S> {
-    fn new(accesses: Accesses<'scope, 'env, S>) -> Self {
-        let station = accesses.station;
-        let [written, watched] = [&station.outgoing, &*station.incoming].map(|buffers| {
-            if station.verifies() { buffers.spare_byte() } else { buffers.first() }.last_offset()
+impl<'scope, 'env, V: Variant> PingPongPuts<'scope, 'env, V> {
+    fn new(accesses: Accesses<'scope, 'env, V>) -> Self {
+        let runner = accesses.runner;
+        let [written, watched] = [&runner.outgoing, &*runner.incoming].map(|buffers| {
+            if runner.verifies() { buffers.spare_byte() } else { buffers.first() }.last_offset()
         });
         Self { accesses, written, watched }
     }
 }
 
-impl<S: Style> Channel for Echo<'_, '_, S>
+impl<V: Variant> Channel for PingPongPuts<'_, '_, V>
 where
-    (): Fits<S::Mode>,
+    (): Fits<V::Mode>,
 {
-    const IS_BARE: bool = S::IS_PLAIN;
+    const IS_PLAIN: bool = V::IS_PLAIN;
     const CARRIES_ONE_WAY: bool = false;
 
     #[inline(always)]
     fn send(&mut self, number: u64) -> Result<()> {
-        let Accesses { station, key, base, .. } = self.accesses;
-        self.accesses.flight.make_room()?;
-        station.outgoing.memory.write(self.written, &[number as u8])?;
+        let Accesses { runner, key, base, .. } = self.accesses;
+        self.accesses.outstanding.make_room()?;
+        runner.outgoing.memory.write(self.written, &[number as u8])?;
         self.accesses.put(number)?;
-        if station.verifies() {
-            station.worker.fence()?;
-            let byte = S::lend(station.outgoing.spare_byte());
-            station.complete(station.endpoint.put(byte, base + self.watched as u64, key))?;
+        if runner.verifies() {
+            runner.worker.fence()?;
+            let byte = V::borrow(runner.outgoing.spare_byte());
+            runner.complete(runner.endpoint.put(byte, base + self.watched as u64, key))?;
         }
         Ok(())
     }
 
     #[inline(always)]
     fn receive(&mut self, number: u64, _: u64) -> Result<()> {
-        let (station, mut byte) = (self.accesses.station, [0]);
+        let (runner, mut byte) = (self.accesses.runner, [0]);
         loop {
-            station.incoming.memory.read(self.watched, &mut byte)?;
+            runner.incoming.memory.read(self.watched, &mut byte)?;
             if byte == [number as u8] {
                 break;
-            } else if station.run.test.progress_target {
-                station.idle()?;
+            } else if runner.run.test.progress_target {
+                runner.idle()?;
             } else {
-                station.run.relax();
+                runner.run.yield_if_oversubscribed();
             }
         }
-        if station.verifies() { station.incoming.check(number, Pattern(number)) } else { Ok(()) }
+        if runner.verifies() { runner.incoming.check(number, Pattern(number)) } else { Ok(()) }
     }
 
     fn drain(&mut self) -> Result<()> {

@@ -2,38 +2,38 @@
 
 use anyhow::Result;
 
-use super::flight::Flight;
-use super::station::Station;
-use super::style::Style;
+use super::outstanding::Outstanding;
+use super::runner::Runner;
+use super::variant::Variant;
 use crate::driver::pattern::Pattern;
 use crate::driver::traffic::{self, Channel};
 use crate::spec::StreamReceive;
 
-pub fn measure<S: Style>(station: &Station<'_, S>) -> Result<()> {
-    station.measure(|numbers, meter| {
-        station.scope(|scope| {
+pub fn measure<V: Variant>(runner: &Runner<'_, V>) -> Result<()> {
+    runner.measure(|numbers, meter| {
+        runner.scope(|scope| {
             let stream = Stream {
-                station,
-                sends: Flight::new(station, scope),
-                mode: station.options.stream_receive,
-                size: station.run.test.size(),
+                runner,
+                sends: Outstanding::new(runner, scope),
+                mode: runner.options.stream_receive,
+                size: runner.run.test.size(),
                 taken: 0,
             };
-            traffic::round(station.run, stream, numbers, meter)
+            traffic::round(runner.run, stream, numbers, meter)
         })
     })
 }
 
-struct Stream<'scope, 'env, S: Style> {
-    station: &'env Station<'env, S>,
-    sends: Flight<'scope, 'env, S, (), S::Lent<'env>>,
+struct Stream<'scope, 'env, V: Variant> {
+    runner: &'env Runner<'env, V>,
+    sends: Outstanding<'scope, 'env, V, (), V::Borrowed<'env>>,
     mode: StreamReceive,
     size: usize,
     /// With `-r recv_data`: the bytes that were taken from the start of the next message on.
     taken: usize,
 }
 
-impl<S: Style> Stream<'_, '_, S> {
+impl<V: Variant> Stream<'_, '_, V> {
     /// Checks the next bytes of the stream, which may reach from message `number` into later ones.
     fn check(&self, number: u64, mut bytes: &[u8]) -> Result<()> {
         let (mut pattern, mut offset) = (Pattern(number), self.taken);
@@ -46,28 +46,28 @@ impl<S: Style> Stream<'_, '_, S> {
     }
 }
 
-impl<S: Style> Channel for Stream<'_, '_, S> {
-    const IS_BARE: bool = S::IS_PLAIN;
+impl<V: Variant> Channel for Stream<'_, '_, V> {
+    const IS_PLAIN: bool = V::IS_PLAIN;
 
     #[inline(always)]
     fn send(&mut self, number: u64) -> Result<()> {
         self.sends.make_room()?;
-        self.sends.start(self.station.endpoint.stream_send(self.station.source(number)?))
+        self.sends.start(self.runner.endpoint.stream_send(self.runner.source(number)?))
     }
 
     #[inline(always)]
     fn receive(&mut self, number: u64, _: u64) -> Result<()> {
-        let (station, endpoint) = (self.station, &self.station.endpoint);
+        let (runner, endpoint) = (self.runner, &self.runner.endpoint);
         if self.mode == StreamReceive::Recv {
-            let length = station.complete(endpoint.stream_recv_all(station.sink(number)?))?;
-            return station.check(number, length);
+            let length = runner.complete(endpoint.stream_recv_all(runner.sink(number)?))?;
+            return runner.check(number, length);
         }
         while self.taken < self.size {
             let Some(bytes) = endpoint.take_stream_data()? else {
-                station.idle()?;
+                runner.idle()?;
                 continue;
             };
-            if station.verifies() {
+            if runner.verifies() {
                 self.check(number, &bytes)?;
             }
             self.taken += bytes.len();
@@ -81,6 +81,6 @@ impl<S: Style> Channel for Stream<'_, '_, S> {
     }
 
     fn acknowledge(&mut self) -> Result<()> {
-        self.station.acknowledge()
+        self.runner.acknowledge()
     }
 }

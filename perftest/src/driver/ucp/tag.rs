@@ -5,46 +5,46 @@ use std::ops::Range;
 use anyhow::Result;
 use ucp::{ANY, EXACT, Received};
 
-use super::flight::Flight;
-use super::station::Station;
-use super::style::Style;
+use super::outstanding::Outstanding;
+use super::runner::Runner;
+use super::variant::Variant;
 use crate::driver::traffic::{self, Channel};
 
 const TAG: u64 = 0x1337_a880;
 
-pub fn measure<S: Style, const SYNCHRONOUS: bool>(station: &Station<'_, S>) -> Result<()> {
-    station.measure(|numbers, meter| {
-        station.scope(|scope| {
-            let tags = Tags::<S, SYNCHRONOUS> {
-                station,
-                sends: Flight::new(station, scope),
-                receives: Flight::new(station, scope),
-                mask: if station.options.wildcard { ANY } else { EXACT },
-                receives_singly: station.run.test.window == 1 || station.options.unexpected,
+pub fn measure<V: Variant, const SYNCHRONOUS: bool>(runner: &Runner<'_, V>) -> Result<()> {
+    runner.measure(|numbers, meter| {
+        runner.scope(|scope| {
+            let tags = Tags::<V, SYNCHRONOUS> {
+                runner,
+                sends: Outstanding::new(runner, scope),
+                receives: Outstanding::new(runner, scope),
+                mask: if runner.options.wildcard { ANY } else { EXACT },
+                receives_singly: runner.run.test.window == 1 || runner.options.unexpected,
             };
-            traffic::round(station.run, tags, numbers, meter)
+            traffic::round(runner.run, tags, numbers, meter)
         })
     })
 }
 
-struct Tags<'scope, 'env, S: Style, const SYNCHRONOUS: bool> {
-    station: &'env Station<'env, S>,
-    sends: Flight<'scope, 'env, S, (), S::Lent<'env>>,
-    receives: Flight<'scope, 'env, S, Received, S::Lent<'env>>,
+struct Tags<'scope, 'env, V: Variant, const SYNCHRONOUS: bool> {
+    runner: &'env Runner<'env, V>,
+    sends: Outstanding<'scope, 'env, V, (), V::Borrowed<'env>>,
+    receives: Outstanding<'scope, 'env, V, Received, V::Borrowed<'env>>,
     mask: u64,
     receives_singly: bool,
 }
 
-impl<'env, S: Style, const SYNCHRONOUS: bool> Channel for Tags<'_, 'env, S, SYNCHRONOUS>
+impl<'env, V: Variant, const SYNCHRONOUS: bool> Channel for Tags<'_, 'env, V, SYNCHRONOUS>
 where
-    S::Lent<'env>: 'env,
+    V::Borrowed<'env>: 'env,
 {
-    const IS_BARE: bool = S::IS_PLAIN;
+    const IS_PLAIN: bool = V::IS_PLAIN;
 
     #[inline(always)]
     fn send(&mut self, number: u64) -> Result<()> {
         self.sends.make_room()?;
-        let (endpoint, buffer) = (&self.station.endpoint, self.station.source(number)?);
+        let (endpoint, buffer) = (&self.runner.endpoint, self.runner.source(number)?);
         self.sends.start(if SYNCHRONOUS {
             endpoint.send_sync(TAG, buffer)
         } else {
@@ -54,50 +54,50 @@ where
 
     #[inline(always)]
     fn receive(&mut self, number: u64, end: u64) -> Result<()> {
-        let (station, worker) = (self.station, &self.station.worker);
+        let (runner, worker) = (self.runner, &self.runner.worker);
         if self.receives_singly {
-            while !S::IS_PLAIN
-                && station.options.unexpected
+            while !V::IS_PLAIN
+                && runner.options.unexpected
                 && worker.probe(TAG, self.mask).is_none()
             {
-                station.idle()?;
+                runner.idle()?;
             }
-            let received = station.complete(worker.recv(TAG, self.mask, station.sink(number)?))?;
-            return station.check(number, received.len);
+            let received = runner.complete(worker.recv(TAG, self.mask, runner.sink(number)?))?;
+            return runner.check(number, received.len);
         }
         let mut next = number + self.receives.len() as u64;
         while next < end && !self.receives.is_full() {
-            self.receives.push(worker.recv(TAG, self.mask, station.sink(next)?));
+            self.receives.push(worker.recv(TAG, self.mask, runner.sink(next)?));
             next += 1;
         }
         let received = self.receives.finish_oldest()?;
-        station.check(number, received.map_or(0, |received| received.len))
+        runner.check(number, received.map_or(0, |received| received.len))
     }
 
     /// The same window as `receive` keeps, with each new receive put in the place of the oldest.
     #[inline(always)]
     fn receive_all(&mut self, mut numbers: Range<u64>) -> Result<()> {
-        let (station, scope, mask, end) =
-            (self.station, self.receives.scope(), self.mask, numbers.end);
-        if self.receives_singly || !S::IS_PLAIN {
+        let (runner, scope, mask, end) =
+            (self.runner, self.receives.scope(), self.mask, numbers.end);
+        if self.receives_singly || !V::IS_PLAIN {
             return numbers.try_for_each(|number| self.receive(number, end));
         }
-        let buffer = |number| -> Result<S::Lent<'env>> { station.sink(number) };
-        let first = numbers.by_ref().take(station.run.test.window);
+        let buffer = |number| -> Result<V::Borrowed<'env>> { runner.sink(number) };
+        let first = numbers.by_ref().take(runner.run.test.window);
         let post =
-            |number| Ok(Some(station.worker.recv(TAG, mask, buffer(number)?).start_in(scope)));
+            |number| Ok(Some(runner.worker.recv(TAG, mask, buffer(number)?).start_in(scope)));
         let mut window = first.map(post).collect::<Result<Vec<_>>>()?;
         while !numbers.is_empty() {
             for (place, number) in window.iter_mut().zip(numbers.by_ref()) {
                 if let Some(oldest) = place.take() {
-                    station.finish(oldest)?;
+                    runner.finish(oldest)?;
                 }
-                let next = station.worker.recv(TAG, mask, buffer(number)?).start_in(scope);
+                let next = runner.worker.recv(TAG, mask, buffer(number)?).start_in(scope);
                 // The place is empty, so nothing needs dropping.
                 std::mem::forget(place.replace(next));
             }
         }
-        window.into_iter().flatten().try_for_each(|receive| station.finish(receive).map(drop))
+        window.into_iter().flatten().try_for_each(|receive| runner.finish(receive).map(drop))
     }
 
     fn drain(&mut self) -> Result<()> {
@@ -105,6 +105,6 @@ where
     }
 
     fn acknowledge(&mut self) -> Result<()> {
-        self.station.acknowledge()
+        self.runner.acknowledge()
     }
 }

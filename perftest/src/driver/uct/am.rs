@@ -6,7 +6,7 @@ use anyhow::Result;
 use uct::{Endpoint, Pace};
 
 use super::inbox::{ACKNOWLEDGEMENT, DATA};
-use super::node::Node;
+use super::runner::Runner;
 use crate::driver::pattern::Pattern;
 use crate::driver::traffic::{self, Channel};
 use crate::side::Role;
@@ -14,13 +14,13 @@ use crate::spec::{Traffic, UctLayout};
 
 const WORD: usize = size_of::<u64>();
 
-pub fn measure<const VERIFY: bool>(node: Node<'_>) -> Result<()> {
-    node.measure(|node, numbers, meter| {
-        let (run, options) = (node.run, node.options);
+pub fn measure<const VERIFY: bool>(runner: Runner<'_>) -> Result<()> {
+    runner.measure(|runner, numbers, meter| {
+        let (run, options) = (runner.run, runner.options);
         let is_stream = run.test.kind.traffic == Traffic::OneWay;
         let has_flow_control = is_stream && run.role != Role::Loopback;
         let messages = Messages::<VERIFY> {
-            node,
+            runner,
             layout: options.layout,
             pace: if is_stream { Pace::Burst } else { Pace::Now },
             size: run.test.size(),
@@ -33,7 +33,7 @@ pub fn measure<const VERIFY: bool>(node: Node<'_>) -> Result<()> {
 }
 
 struct Messages<'n, 'a, const VERIFY: bool> {
-    node: &'n mut Node<'a>,
+    runner: &'n mut Runner<'a>,
     layout: UctLayout,
     pace: Pace,
     size: usize,
@@ -46,57 +46,58 @@ struct Messages<'n, 'a, const VERIFY: bool> {
 impl<const VERIFY: bool> Messages<'_, '_, VERIFY> {
     fn report(&mut self, count: u64) -> Result<()> {
         self.reported = count;
-        self.node
-            .insist(|lane, _| lane.send_short(ACKNOWLEDGEMENT, count, &[], Pace::Now))
+        self.runner
+            .post(|lane, _| lane.send_short(ACKNOWLEDGEMENT, count, &[], Pace::Now))
             .map(drop)
     }
 }
 
 impl<const VERIFY: bool> Channel for Messages<'_, '_, VERIFY> {
-    const IS_BARE: bool = !VERIFY;
+    const IS_PLAIN: bool = !VERIFY;
 
     #[inline(always)]
     fn send(&mut self, number: u64) -> Result<()> {
-        let (node, size, pace) = (&mut *self.node, self.size, self.pace);
-        while number.saturating_sub(node.inbox.acknowledged) >= self.flow_window {
-            node.idle()?;
+        let (runner, size, pace) = (&mut *self.runner, self.size, self.pace);
+        while number.saturating_sub(runner.inbox.acknowledged) >= self.flow_window {
+            runner.idle()?;
         }
         if VERIFY {
-            node.settle()?;
-            node.local.fill(Pattern(number))?;
+            runner.wait_for_all()?;
+            runner.local.fill(Pattern(number))?;
         }
         // SAFETY: the buffer holds a message of any layout. In this test the peer has no key to it,
         // and this side writes it only above.
-        let bytes = unsafe { &*node.local.region.memory() };
+        let bytes = unsafe { &*runner.local.region.memory() };
         // A copied message needs no place in the window, since its buffer is free at once.
         match self.layout {
             UctLayout::Short => {
                 let header = bytes.first_chunk().map_or(0, |word| u64::from_le_bytes(*word));
-                node.insist(
-                    #[inline(always)]
-                    |lane, _| lane.send_short(DATA, header, &bytes[WORD..size], pace),
-                )
-                .map(drop)
+                runner
+                    .post(
+                        #[inline(always)]
+                        |lane, _| lane.send_short(DATA, header, &bytes[WORD..size], pace),
+                    )
+                    .map(drop)
             }
-            UctLayout::ShortIov | UctLayout::Bcopy => node
-                .insist(|lane, local| {
+            UctLayout::ShortIov | UctLayout::Bcopy => runner
+                .post(|lane, local| {
                     lane.send(DATA, size, pace, |slot| {
                         local.pieces.iter().for_each(|piece| slot.push(&bytes[piece.clone()]));
                     })
                 })
                 .map(drop),
             UctLayout::Zcopy => {
-                let (header, payload) = bytes[..size].split_at(node.run.test.header_size);
+                let (header, payload) = bytes[..size].split_at(runner.run.test.header_size);
                 // SAFETY: the buffer outlives the lane and the worker.
-                node.start(|lane, _| unsafe { lane.send_zero_copy(DATA, header, payload) })
+                runner.start(|lane, _| unsafe { lane.send_zero_copy(DATA, header, payload) })
             }
         }
     }
 
     #[inline(always)]
     fn receive(&mut self, number: u64, _: u64) -> Result<()> {
-        while self.node.inbox.received <= number {
-            self.node.idle()?;
+        while self.runner.inbox.received <= number {
+            self.runner.idle()?;
         }
         // The round's last message is acknowledged apart.
         if number + 1 - self.reported >= self.flow_window / 2 && number + 1 < self.end {
@@ -106,16 +107,16 @@ impl<const VERIFY: bool> Channel for Messages<'_, '_, VERIFY> {
     }
 
     fn drain(&mut self) -> Result<()> {
-        self.node.settle()?;
-        self.node.inbox.status()
+        self.runner.wait_for_all()?;
+        self.runner.inbox.status()
     }
 
     fn acknowledge(&mut self) -> Result<()> {
-        if self.node.run.role == Role::Server {
+        if self.runner.run.role == Role::Server {
             return self.report(self.end);
         }
-        while self.node.inbox.acknowledged < self.end {
-            self.node.idle()?;
+        while self.runner.inbox.acknowledged < self.end {
+            self.runner.idle()?;
         }
         Ok(())
     }

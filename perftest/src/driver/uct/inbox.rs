@@ -20,8 +20,8 @@ pub struct Inbox {
     pub acknowledged: u64,
     /// The size that each message must have, if the test verifies.
     verified_size: Option<usize>,
-    /// Where zero-copy payloads land. Every byte is initialised.
-    landing: Vec<MaybeUninit<u8>>,
+    /// Where zero-copy payloads are received. Every byte is initialised.
+    zcopy_buffer: Vec<MaybeUninit<u8>>,
     failure: Option<Error>,
 }
 
@@ -32,7 +32,7 @@ impl Inbox {
             received: 0,
             acknowledged: 0,
             verified_size: test.verify.then(|| test.size()),
-            landing: vec![MaybeUninit::new(1); if is_zero_copy { test.size() } else { 0 }],
+            zcopy_buffer: vec![MaybeUninit::new(1); if is_zero_copy { test.size() } else { 0 }],
             failure: None,
         }
     }
@@ -43,11 +43,11 @@ impl Inbox {
         if self.failure.is_none() { Ok(()) } else { self.failure.take().map_or(Ok(()), Err) }
     }
 
-    /// Counts a message: `front`, and then `landed` bytes of the landing.
+    /// Counts a message: `front`, and then `zcopy_len` bytes of `zcopy_buffer`.
     #[inline(always)]
-    fn count(&mut self, mut front: Payload<'_>, landed: usize) {
+    fn count(&mut self, mut front: Payload<'_>, zcopy_len: usize) {
         if let Some(size) = self.verified_size
-            && let Err(error) = self.check(size, front, landed)
+            && let Err(error) = self.check(size, front, zcopy_len)
         {
             self.failure.get_or_insert(error);
         }
@@ -56,11 +56,12 @@ impl Inbox {
     }
 
     #[cold]
-    fn check(&self, size: usize, front: Payload<'_>, landed: usize) -> Result<()> {
-        let (number, length) = (self.received, front.len() + landed);
+    fn check(&self, size: usize, front: Payload<'_>, zcopy_len: usize) -> Result<()> {
+        let (number, length) = (self.received, front.len() + zcopy_len);
         ensure!(length == size, "message {number} arrived with {length} of its {size} bytes");
-        let rest = &self.landing[..landed.min(self.landing.len())];
-        // SAFETY: the landing starts initialised, and a transport writes only received bytes to it.
+        let rest = &self.zcopy_buffer[..zcopy_len.min(self.zcopy_buffer.len())];
+        // SAFETY: `zcopy_buffer` starts initialised, and a transport writes only received bytes to
+        // it.
         let rest = unsafe { Payload::new(rest.as_ptr().cast(), rest.len()) };
         Pattern(number).check(0, &front.to_vec())?;
         Pattern(number).check(front.len(), &rest.to_vec())
@@ -83,7 +84,7 @@ impl Handler for Inbox {
     }
 
     fn place(&mut self, _: Token, _: u8, _: Payload<'_>, length: usize) -> Option<uct::Target<'_>> {
-        self.landing.get_mut(..length).map(Into::into)
+        self.zcopy_buffer.get_mut(..length).map(Into::into)
     }
 
     fn placed(&mut self, _: Token, _: u8, header: Payload<'_>, length: usize) {

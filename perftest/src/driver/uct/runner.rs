@@ -7,8 +7,8 @@ use anyhow::{Context as _, Result};
 use ucs::Status;
 use uct::{Address, Context, Endpoint, Lane, Posted, Ticket, Worker, WorkerOptions};
 
+use super::buffer::Buffer;
 use super::inbox::Inbox;
-use super::space::Space;
 use crate::driver::rounds::Loop;
 use crate::driver::traffic::Numbering;
 use crate::driver::{Measurement, Meter, Run};
@@ -16,25 +16,25 @@ use crate::exit;
 use crate::spec::{Operation, UctLayout, UctOptions};
 
 /// The lane and worker come first, so that they are dropped while the buffers still exist.
-pub struct Node<'a> {
+pub struct Runner<'a> {
     pub lane: Lane,
     worker: Worker,
     pub inbox: Inbox,
     /// The buffer that this side's operations name, laid out as `-D` says.
-    pub local: Space,
+    pub local: Buffer,
     /// The buffer that the peer's operations access.
-    pub exposed: Space,
+    pub target: Buffer,
     pub run: &'a Run<'a>,
     pub options: &'a UctOptions,
     pending: VecDeque<Ticket>,
 }
 
-impl<'a> Node<'a> {
+impl<'a> Runner<'a> {
     pub fn connect(run: &'a Run<'a>, options: &'a UctOptions, context: &Context) -> Result<Self> {
         let is_message = run.test.kind.operation == Operation::ActiveMessage;
         let scattering = if is_message { UctLayout::ShortIov } else { UctLayout::Zcopy };
-        let local = Space::allocate(context, run.test, options.layout == scattering)?;
-        let exposed = Space::allocate(context, run.test, false)?;
+        let local = Buffer::allocate(context, run.test, options.layout == scattering)?;
+        let target = Buffer::allocate(context, run.test, false)?;
         let mut inbox = Inbox::new(run.test, is_message && options.layout == UctLayout::Zcopy);
 
         let mut worker = context.worker(WorkerOptions::default())?;
@@ -49,7 +49,7 @@ impl<'a> Node<'a> {
             }
         };
         let pending = VecDeque::with_capacity(run.test.window);
-        Ok(Self { lane, worker, inbox, local, exposed, run, options, pending })
+        Ok(Self { lane, worker, inbox, local, target, run, options, pending })
     }
 
     /// Warms up and times `round`, which gets the numbers of its messages.
@@ -60,27 +60,27 @@ impl<'a> Node<'a> {
         let run = self.run;
         run.side.barrier(|| {
             self.worker.progress(&mut self.inbox);
-            run.relax();
+            run.yield_if_oversubscribed();
         })?;
-        let mut rounds = Rounds { node: self, numbering: Numbering::default(), round };
-        // The peer must hear of an error before it sees the worker go.
+        let mut rounds = Rounds { runner: self, numbering: Numbering::default(), round };
+        // The peer must receive the error before it sees the worker close.
         run.measure(0, &mut rounds).or_else(|error| exit::abort(run.side, &error))
     }
 
-    /// One turn of a wait.
+    /// Progresses the worker once, and fails if the handler has seen an error.
     #[inline(always)]
     pub fn idle(&mut self) -> Result<()> {
         if self.worker.progress(&mut self.inbox) == 0 {
-            self.run.relax();
+            self.run.yield_if_oversubscribed();
         }
         self.inbox.status()
     }
 
     /// Repeats `attempt`, which gets the lane and the local buffer, until the lane has room for it.
     #[inline(always)]
-    pub fn insist(
+    pub fn post(
         &mut self,
-        mut attempt: impl FnMut(&mut Lane, &Space) -> Result<Posted, Status>,
+        mut attempt: impl FnMut(&mut Lane, &Buffer) -> Result<Posted, Status>,
     ) -> Result<Posted> {
         loop {
             match attempt(&mut self.lane, &self.local) {
@@ -98,12 +98,12 @@ impl<'a> Node<'a> {
     #[inline(always)]
     pub fn start(
         &mut self,
-        attempt: impl FnMut(&mut Lane, &Space) -> Result<Posted, Status>,
+        attempt: impl FnMut(&mut Lane, &Buffer) -> Result<Posted, Status>,
     ) -> Result<()> {
         if !self.pending.is_empty() {
             self.wait_for_all_but(self.run.test.window - 1)?;
         }
-        if let Posted::Pending(ticket) = self.insist(attempt)? {
+        if let Posted::Pending(ticket) = self.post(attempt)? {
             self.pending.push_back(ticket);
         }
         Ok(())
@@ -125,7 +125,7 @@ impl<'a> Node<'a> {
     }
 
     /// Waits until no operation uses the local buffer.
-    pub fn settle(&mut self) -> Result<()> {
+    pub fn wait_for_all(&mut self) -> Result<()> {
         self.wait_for_all_but(0)
     }
 
@@ -134,29 +134,29 @@ impl<'a> Node<'a> {
         if let Posted::Pending(ticket) = self.lane.flush() {
             self.pending.push_back(ticket);
         }
-        self.settle()
+        self.wait_for_all()
     }
 }
 
 struct Rounds<'a, F> {
-    node: Node<'a>,
+    runner: Runner<'a>,
     numbering: Numbering,
     round: F,
 }
 
 impl<'a, F> Loop for Rounds<'a, F>
 where
-    F: FnMut(&mut Node<'a>, Range<u64>, Meter<'_>) -> Result<Measurement>,
+    F: FnMut(&mut Runner<'a>, Range<u64>, Meter<'_>) -> Result<Measurement>,
 {
     fn progress(&mut self) {
-        if self.node.run.test.progress_target {
-            self.node.worker.progress(&mut self.node.inbox);
+        if self.runner.run.test.progress_target {
+            self.runner.worker.progress(&mut self.runner.inbox);
         }
     }
 
     #[inline(never)]
     fn round(&mut self, iterations: u64, meter: Meter<'_>) -> Result<Measurement> {
-        let numbers = self.numbering.take(self.node.run, iterations);
-        (self.round)(&mut self.node, numbers, meter)
+        let numbers = self.numbering.take(self.runner.run, iterations);
+        (self.round)(&mut self.runner, numbers, meter)
     }
 }

@@ -5,27 +5,26 @@ use std::collections::VecDeque;
 use anyhow::Result;
 use ucp::{Call, Fits, Outcome, Scope, Scoped};
 
-use super::station::Station;
-use super::style::Style;
+use super::runner::Runner;
+use super::variant::Variant;
 
 /// Operations that give a `T` and use a buffer `B`.
-pub struct Flight<'scope, 'env, S: Style, T, B> {
-    station: &'env Station<'env, S>,
-    scope: &'scope Scope<'scope, 'env, S::Mode>,
-    operations: VecDeque<Scoped<'scope, T, B, S::Mode>>,
+pub struct Outstanding<'scope, 'env, V: Variant, T, B> {
+    runner: &'env Runner<'env, V>,
+    scope: &'scope Scope<'scope, 'env, V::Mode>,
+    operations: VecDeque<Scoped<'scope, T, B, V::Mode>>,
     window: usize,
 }
 
-impl<'scope, 'env, S: Style, T: Outcome, B: Fits<S::Mode> + 'env> Flight<'scope, 'env, S, T, B> {
-    pub fn new(
-        station: &'env Station<'env, S>,
-        scope: &'scope Scope<'scope, 'env, S::Mode>,
-    ) -> Self {
-        let window = station.run.test.window;
-        Self { station, scope, operations: VecDeque::with_capacity(window), window }
+impl<'scope, 'env, V: Variant, T: Outcome, B: Fits<V::Mode> + 'env>
+    Outstanding<'scope, 'env, V, T, B>
+{
+    pub fn new(runner: &'env Runner<'env, V>, scope: &'scope Scope<'scope, 'env, V::Mode>) -> Self {
+        let window = runner.run.test.window;
+        Self { runner, scope, operations: VecDeque::with_capacity(window), window }
     }
 
-    pub fn scope(&self) -> &'scope Scope<'scope, 'env, S::Mode> {
+    pub fn scope(&self) -> &'scope Scope<'scope, 'env, V::Mode> {
         self.scope
     }
 
@@ -41,16 +40,16 @@ impl<'scope, 'env, S: Style, T: Outcome, B: Fits<S::Mode> + 'env> Flight<'scope,
 
     /// Starts an operation whose outcome [`finish_oldest`](Self::finish_oldest) will give.
     #[inline(always)]
-    pub fn push(&mut self, call: Call<'_, T, B, S::Mode>) {
+    pub fn push(&mut self, call: Call<'_, T, B, V::Mode>) {
         self.operations.push_back(call.start_in(self.scope));
     }
 
     /// Starts an operation, which takes a place in the window only if it is not complete at once.
     /// When the test verifies it always does, because its place is what names its buffer.
     #[inline(always)]
-    pub fn start(&mut self, call: Call<'_, T, B, S::Mode>) -> Result<()> {
+    pub fn start(&mut self, call: Call<'_, T, B, V::Mode>) -> Result<()> {
         let operation = call.start_in(self.scope);
-        if operation.is_complete() && !self.station.verifies() {
+        if operation.is_complete() && !self.runner.verifies() {
             operation.wait().0?;
         } else {
             self.operations.push_back(operation);
@@ -62,7 +61,7 @@ impl<'scope, 'env, S: Style, T: Outcome, B: Fits<S::Mode> + 'env> Flight<'scope,
     #[inline(always)]
     pub fn finish_oldest(&mut self) -> Result<Option<T>> {
         match self.operations.pop_front() {
-            Some(operation) => self.station.finish(operation).map(Some),
+            Some(operation) => self.runner.finish(operation).map(Some),
             None => Ok(None),
         }
     }

@@ -10,13 +10,13 @@ use crate::driver::pattern::{Bytes, FILLER, Pattern};
 use crate::spec::Test;
 
 /// Room for one message, and a spare byte after it.
-pub struct Space {
+pub struct Buffer {
     pub region: Region,
     /// Where the message's pieces lie. None is empty.
     pub pieces: Vec<Range<usize>>,
 }
 
-impl Space {
+impl Buffer {
     /// With `is_scattered` the message has the pieces of `-s`, and otherwise one.
     pub fn allocate(context: &Context, test: &Test, is_scattered: bool) -> Result<Self> {
         let region = context
@@ -64,7 +64,7 @@ impl Space {
     }
 }
 
-impl Bytes for Space {
+impl Bytes for Buffer {
     #[inline(always)]
     fn load(&self, offset: usize, target: &mut [u8]) -> Result<()> {
         let source = self.checked(offset, target.len())?;

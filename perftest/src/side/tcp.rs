@@ -1,4 +1,4 @@
-//! How a client finds its server over TCP, and how each makes sure of the other.
+//! How a client finds its server over TCP, and how each checks the other's greeting.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
@@ -10,10 +10,10 @@ use nix::sys::socket::{setsockopt, sockopt};
 
 use super::frame::{PRODUCT, VERSION};
 
-/// How long a server waits for a greeting. A client waits for twice that, in case a silent stranger
-/// is ahead of it.
-const PATIENCE: Duration = Duration::from_secs(5);
-/// How long a client keeps knocking, since scripts start both sides at once.
+/// How long a server waits for a greeting. A client waits for twice that, in case a silent
+/// connection is ahead of it in the server's queue.
+const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a client retries a refused connection, since scripts start both sides at once.
 const SERVER_START: Duration = Duration::from_secs(2);
 const MAX_GREETING: usize = 64;
 
@@ -22,7 +22,8 @@ pub fn listen(address: SocketAddr) -> Result<TcpListener> {
         .with_context(|| format!("cannot listen on {address} (-p chooses another port)"))
 }
 
-/// Waits for a client. Anyone else is turned away and passed to `refused`, and the wait goes on.
+/// Waits for a client. Any other connection is closed and reported to `refused`, and the wait goes
+/// on.
 pub fn accept(
     listener: &TcpListener,
     mut refused: impl FnMut(anyhow::Error),
@@ -32,10 +33,10 @@ pub fn accept(
             Err(error) if error.kind() == ErrorKind::ConnectionAborted => continue,
             outcome => outcome.context("cannot accept a connection")?,
         };
-        match greet(&mut stream, PATIENCE) {
+        match greet(&mut stream, GREETING_TIMEOUT) {
             Ok(()) => return Ok((stream, address)),
             Err(error) => {
-                // A courtesy to whoever reads it; a stranger may well have gone.
+                // The other program may have closed the connection already.
                 let _ = stream.write_all(format!("refusing this client: {error:#}\n").as_bytes());
                 refused(error.context(format!("refused {address}")));
             }
@@ -64,7 +65,8 @@ pub fn connect(host: &str, port: u16, ipv6: bool) -> Result<TcpStream> {
             }
         }
     };
-    greet(&mut stream, 2 * PATIENCE).with_context(|| format!("cannot use {host} port {port}"))?;
+    greet(&mut stream, 2 * GREETING_TIMEOUT)
+        .with_context(|| format!("cannot use {host} port {port}"))?;
     Ok(stream)
 }
 
@@ -76,7 +78,7 @@ fn is_refusal(error: &io::Error) -> bool {
 fn connect_to_any(addresses: &[SocketAddr]) -> io::Result<TcpStream> {
     let mut first_error = None;
     for address in addresses {
-        match TcpStream::connect_timeout(address, 2 * PATIENCE) {
+        match TcpStream::connect_timeout(address, 2 * GREETING_TIMEOUT) {
             Ok(stream) => return Ok(stream),
             Err(error) => first_error = first_error.or(Some(error)),
         }
@@ -84,8 +86,8 @@ fn connect_to_any(addresses: &[SocketAddr]) -> io::Result<TcpStream> {
     Err(first_error.unwrap_or_else(|| ErrorKind::NotFound.into()))
 }
 
-fn greet(stream: &mut TcpStream, patience: Duration) -> Result<()> {
-    const STRANGER: &str =
+fn greet(stream: &mut TcpStream, timeout: Duration) -> Result<()> {
+    const OTHER_PROGRAM: &str =
         "it is not rucx's ucx_perftest; run that on both sides, as UCX's cannot talk to it";
     stream.set_nodelay(true)?;
     // A machine that loses power closes no socket. These probes notice it within half a minute.
@@ -94,8 +96,8 @@ fn greet(stream: &mut TcpStream, patience: Duration) -> Result<()> {
     setsockopt(stream, sockopt::TcpKeepInterval, &5)?;
     setsockopt(stream, sockopt::TcpKeepCount, &3)?;
 
-    stream.write_all(format!("{PRODUCT}{VERSION}\n").as_bytes()).context(STRANGER)?;
-    let deadline = Instant::now() + patience;
+    stream.write_all(format!("{PRODUCT}{VERSION}\n").as_bytes()).context(OTHER_PROGRAM)?;
+    let deadline = Instant::now() + timeout;
     let next_byte = || {
         stream.set_read_timeout(Some(deadline.checked_duration_since(Instant::now())?)).ok()?;
         let mut byte = [0];
@@ -106,7 +108,7 @@ fn greet(stream: &mut TcpStream, patience: Duration) -> Result<()> {
         Some(other) => bail!(
             "it speaks protocol {other} and this program {VERSION}; use one version on both sides"
         ),
-        None => bail!(STRANGER),
+        None => bail!(OTHER_PROGRAM),
     }
 }
 

@@ -10,7 +10,7 @@ use ucp::{
 };
 
 use super::buffers::Buffers;
-use super::style::Style;
+use super::variant::Variant;
 use crate::driver::pattern::Pattern;
 use crate::driver::rounds::Loop;
 use crate::driver::traffic::Numbering;
@@ -23,27 +23,27 @@ use crate::spec::{Operation, UcpOptions, WaitMode};
 const ACKNOWLEDGEMENT: u64 = 1;
 
 /// A connection can fail while both sides live, and a receive would then wait for ever. The delay
-/// lets an operation or the peer tell a better cause first.
-fn give_up_soon(error: Error) {
+/// lets an operation or the peer report a better cause first.
+fn fail_after_delay(error: Error) {
     std::thread::spawn(move || {
         std::thread::sleep(std::time::Duration::from_secs(2));
         exit::fail(&anyhow::anyhow!("the endpoint failed: {error}"))
     });
 }
 
-/// What one thread communicates with.
-pub struct Station<'a, S: Style> {
+/// Runs one thread's side of a UCP test.
+pub struct Runner<'a, V: Variant> {
     pub run: &'a Run<'a>,
     pub options: &'a UcpOptions,
-    pub worker: Worker<S::Mode>,
-    pub endpoint: Endpoint<S::Mode>,
+    pub worker: Worker<V::Mode>,
+    pub endpoint: Endpoint<V::Mode>,
     pub outgoing: Buffers,
     pub incoming: Arc<Buffers>,
     thread: usize,
     failure: Arc<OnceLock<Error>>,
 }
 
-impl<'a, S: Style> Station<'a, S> {
+impl<'a, V: Variant> Runner<'a, V> {
     /// Connects to the peer's thread of the same number.
     pub fn open(
         run: &'a Run<'a>,
@@ -64,22 +64,22 @@ impl<'a, S: Style> Station<'a, S> {
         let failure = Arc::<OnceLock<Error>>::default();
         if options.error_handling {
             let failure = failure.clone();
-            S::watch(&endpoint, move |error| _ = failure.set(error));
+            V::set_error_handler(&endpoint, move |error| _ = failure.set(error));
         } else {
-            S::watch(&endpoint, give_up_soon);
+            V::set_error_handler(&endpoint, fail_after_delay);
         }
         // Connecting is no part of the test, even without a warm-up.
         endpoint.describe().context("cannot connect the two sides")?;
         Ok(Self { run, options, worker, endpoint, outgoing, incoming, thread, failure })
     }
 
-    /// Swaps `bytes` with the peer's station.
+    /// Exchanges `bytes` with the peer's thread of the same number.
     fn exchange(&self, bytes: &[u8]) -> Result<Vec<u8>> {
         self.run.exchange(self.thread, bytes, || _ = self.worker.progress())
     }
 
     /// Gives the peer the key to `memory`, and returns the peer's.
-    pub fn swap_keys(&self, memory: &Memory) -> Result<RemoteKey> {
+    pub fn exchange_keys(&self, memory: &Memory) -> Result<RemoteKey> {
         let key = self.endpoint.unpack_key(&self.exchange(&memory.pack_key())?)?;
         if !self.run.test.progress_target && self.run.role != Role::Loopback {
             key.direct_ptr(key.address())
@@ -94,7 +94,7 @@ impl<'a, S: Style> Station<'a, S> {
         round: impl FnMut(Range<u64>, Meter<'_>) -> Result<Measurement>,
     ) -> Result<()> {
         self.exchange(&[])?;
-        let mut rounds = Rounds { station: self, numbering: Numbering::default(), round };
+        let mut rounds = Rounds { runner: self, numbering: Numbering::default(), round };
         self.run.measure(self.thread, &mut rounds)
     }
 
@@ -102,7 +102,7 @@ impl<'a, S: Style> Station<'a, S> {
     #[inline(always)]
     pub fn scope<'env, R>(
         &'env self,
-        body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env, S::Mode>) -> Result<R>,
+        body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env, V::Mode>) -> Result<R>,
     ) -> Result<R> {
         self.worker
             .scope(
@@ -118,7 +118,7 @@ impl<'a, S: Style> Station<'a, S> {
 
     pub fn close(self) -> Result<()>
     where
-        (): Fits<S::Mode>,
+        (): Fits<V::Mode>,
     {
         self.endpoint.close().wait().context("cannot close the endpoint")?;
         self.exchange(&[]).map(drop)
@@ -126,21 +126,21 @@ impl<'a, S: Style> Station<'a, S> {
 
     #[inline(always)]
     pub fn verifies(&self) -> bool {
-        !S::IS_PLAIN && self.run.test.verify
+        !V::IS_PLAIN && self.run.test.verify
     }
 
-    /// One turn of a wait.
+    /// Progresses the worker once, and yields or sleeps if it had nothing to do.
     #[inline(always)]
     pub fn idle(&self) -> Result<()> {
-        if self.worker.progress() == 0 && !S::IS_PLAIN { self.rest() } else { Ok(()) }
+        if self.worker.progress() == 0 && !V::IS_PLAIN { self.pause() } else { Ok(()) }
     }
 
-    fn rest(&self) -> Result<()> {
+    fn pause(&self) -> Result<()> {
         if let Some(error) = self.failure.get() {
             return Err(Error::new(error.status(), format!("the endpoint failed: {error}")).into());
         }
         match self.options.wait_mode {
-            WaitMode::Poll => self.run.relax(),
+            WaitMode::Poll => self.run.yield_if_oversubscribed(),
             WaitMode::Sleep => self.worker.wait(None)?,
         }
         Ok(())
@@ -148,8 +148,8 @@ impl<'a, S: Style> Station<'a, S> {
 
     /// Waits for an operation as `-E` says, which the library's own wait would not.
     #[inline(always)]
-    pub fn finish<T: Outcome, B>(&self, operation: Scoped<'_, T, B, S::Mode>) -> Result<T> {
-        while !S::IS_PLAIN && !operation.is_complete() {
+    pub fn finish<T: Outcome, B>(&self, operation: Scoped<'_, T, B, V::Mode>) -> Result<T> {
+        while !V::IS_PLAIN && !operation.is_complete() {
             self.idle()?;
         }
         Ok(operation.wait().0?)
@@ -157,11 +157,11 @@ impl<'a, S: Style> Station<'a, S> {
 
     /// Runs an operation to its end.
     #[inline(always)]
-    pub fn complete<T: Outcome, B: Fits<S::Mode>>(
+    pub fn complete<T: Outcome, B: Fits<V::Mode>>(
         &self,
-        call: Call<'_, T, B, S::Mode>,
+        call: Call<'_, T, B, V::Mode>,
     ) -> Result<T> {
-        if S::IS_PLAIN {
+        if V::IS_PLAIN {
             return Ok(call.wait()?);
         }
         self.scope(|scope| self.finish(call.start_in(scope)))
@@ -169,22 +169,22 @@ impl<'a, S: Style> Station<'a, S> {
 
     /// The buffer to send this message from, filled if the test verifies.
     #[inline(always)]
-    pub fn source(&self, number: u64) -> Result<S::Lent<'_>> {
+    pub fn source(&self, number: u64) -> Result<V::Borrowed<'_>> {
         if self.verifies() {
             self.outgoing.fill(number, Pattern(number))?;
-            return Ok(S::lend(self.outgoing.of(number)));
+            return Ok(V::borrow(self.outgoing.of(number)));
         }
-        Ok(S::lend(self.outgoing.first()))
+        Ok(V::borrow(self.outgoing.first()))
     }
 
     /// The buffer to receive this message into. If the test verifies, every byte of it is wrong.
     #[inline(always)]
-    pub fn sink(&self, number: u64) -> Result<S::Lent<'_>> {
+    pub fn sink(&self, number: u64) -> Result<V::Borrowed<'_>> {
         if self.verifies() {
-            self.incoming.fill(number, Pattern(number).spoiled())?;
-            return Ok(S::lend(self.incoming.of(number)));
+            self.incoming.fill(number, Pattern(number).inverted())?;
+            return Ok(V::borrow(self.incoming.of(number)));
         }
-        Ok(S::lend(self.incoming.first()))
+        Ok(V::borrow(self.incoming.first()))
     }
 
     /// If the test verifies, checks a message of which `length` bytes were received.
@@ -200,7 +200,7 @@ impl<'a, S: Style> Station<'a, S> {
 
     /// The server says with one byte that it has all of a round, and the client waits for that.
     pub fn acknowledge(&self) -> Result<()> {
-        let byte = S::lend(self.outgoing.spare_byte());
+        let byte = V::borrow(self.outgoing.spare_byte());
         if self.run.role == Role::Server {
             self.complete(self.endpoint.send(ACKNOWLEDGEMENT, byte))
         } else {
@@ -209,24 +209,24 @@ impl<'a, S: Style> Station<'a, S> {
     }
 }
 
-struct Rounds<'a, S: Style, F> {
-    station: &'a Station<'a, S>,
+struct Rounds<'a, V: Variant, F> {
+    runner: &'a Runner<'a, V>,
     numbering: Numbering,
     round: F,
 }
 
-impl<S: Style, F> Loop for Rounds<'_, S, F>
+impl<V: Variant, F> Loop for Rounds<'_, V, F>
 where
     F: FnMut(Range<u64>, Meter<'_>) -> Result<Measurement>,
 {
     fn progress(&mut self) {
-        if self.station.run.test.progress_target {
-            self.station.worker.progress();
+        if self.runner.run.test.progress_target {
+            self.runner.worker.progress();
         }
     }
 
     #[inline(never)]
     fn round(&mut self, iterations: u64, meter: Meter<'_>) -> Result<Measurement> {
-        (self.round)(self.numbering.take(self.station.run, iterations), meter)
+        (self.round)(self.numbering.take(self.runner.run, iterations), meter)
     }
 }
