@@ -1,4 +1,4 @@
-//! What the doctor has found. Nothing can be found wrong without a remedy.
+//! What the doctor has found. Every warning and problem comes with a remedy.
 
 use std::fmt::Display;
 
@@ -64,7 +64,7 @@ impl Findings {
     }
 
     fn add(&mut self, area: Area, level: Level, text: impl Display, remedy: Option<String>) {
-        // It may quote a peer.
+        // The text may quote a peer.
         let text = text.to_string().replace(char::is_control, " ");
         let finding = Finding { area, level, text, remedy };
         if !self.0.contains(&finding) {

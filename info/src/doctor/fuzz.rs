@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::findings::{Area, Findings};
 use super::side::decode;
-use super::transports::{Card, Hello, Trouble, in_common};
+use super::transports::{Contact, Errors, Hello, in_common};
 use crate::cli::{listening_address, peer_address};
 use crate::report::Report;
 
@@ -32,13 +32,14 @@ fn samples() -> Vec<Vec<u8>> {
         r#"{"Err":"a\nb"}"#,
         r#"{"logged":"\u001b[2J","failure":null}"#,
     ];
-    let places = ["4000", ":4000", "node7:13338", "192.0.2.1", "[fe80::1%2]:80", "[2001:db8::1]"];
-    let texts = lines.into_iter().chain(places).map(Vec::from);
+    let addresses =
+        ["4000", ":4000", "node7:13338", "192.0.2.1", "[fe80::1%2]:80", "[2001:db8::1]"];
+    let texts = lines.into_iter().chain(addresses).map(Vec::from);
     texts.chain([hello(&["tcp", "shm", "tcp"]), hello(&["rc_verbs", "a\nUCX_TLS=b"])]).collect()
 }
 
 fn check(bytes: &[u8]) {
-    str::from_utf8(bytes).into_iter().for_each(check_places);
+    str::from_utf8(bytes).into_iter().for_each(check_addresses);
     let mut findings = Findings::default();
     if let Ok(theirs) = decode::<Hello>(bytes) {
         let ours = ["shm", "tcp"];
@@ -48,13 +49,13 @@ fn check(bytes: &[u8]) {
         assert!(common.iter().all(|transport| left.any(|&name| name == transport.name)));
         assert_eq!(findings.has_problems(), common.is_empty());
     }
-    let refusal = decode::<Result<Card, String>>(bytes).ok().and_then(Result::err);
-    let account = decode(bytes).ok().and_then(|theirs| Trouble::default().explain(theirs));
+    let refusal = decode::<Result<Contact, String>>(bytes).ok().and_then(Result::err);
+    let explanation = decode(bytes).ok().and_then(|theirs| Errors::default().explain(theirs));
     let dial = decode::<Option<String>>(bytes).ok().flatten();
-    for trouble in [refusal, account, dial].into_iter().flatten() {
-        findings.problem(Area::Peer, trouble, "none");
+    for error in [refusal, explanation, dial].into_iter().flatten() {
+        findings.problem(Area::Peer, error, "none");
     }
-    // Nothing that is quoted can steer a terminal, or be read back as a setting.
+    // Nothing that is quoted can control a terminal, or be read back as a setting.
     let mut report = Report::default();
     findings.show(&mut report);
     for line in report.into_text().split_terminator('\n') {
@@ -63,7 +64,7 @@ fn check(bytes: &[u8]) {
 }
 
 /// What is accepted means the same when it is written out in full.
-fn check_places(text: &str) {
+fn check_addresses(text: &str) {
     if let Ok(address) = listening_address(text) {
         assert_eq!(listening_address(&address.to_string()), Ok(address));
     }

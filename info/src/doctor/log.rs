@@ -7,18 +7,18 @@ use tracing::span::{Attributes, Id, Record};
 use tracing::{Event, Level, Metadata, Subscriber};
 use ucs::sync::lock;
 
-static HEARD: Mutex<Vec<String>> = Mutex::new(Vec::new());
+static LOGGED: Mutex<Vec<String>> = Mutex::new(Vec::new());
 
-struct Listener;
+struct Collector;
 
-impl Subscriber for Listener {
+impl Subscriber for Collector {
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
         metadata.is_event() && *metadata.level() <= Level::WARN
     }
 
     fn event(&self, event: &Event<'_>) {
         event.record(&mut |_: &Field, message: &dyn std::fmt::Debug| {
-            lock(&HEARD).push(format!("{message:?}"));
+            lock(&LOGGED).push(format!("{message:?}"));
         });
     }
 
@@ -35,12 +35,12 @@ impl Subscriber for Listener {
     fn exit(&self, _: &Id) {}
 }
 
-pub fn listen() {
-    // It fails only if it has been done.
-    let _ = tracing::subscriber::set_global_default(Listener);
+pub fn capture() {
+    // This fails only if a subscriber is installed already.
+    let _ = tracing::subscriber::set_global_default(Collector);
 }
 
 /// What has been logged since the last call.
 pub fn take() -> Vec<String> {
-    std::mem::take(&mut lock(&HEARD))
+    std::mem::take(&mut lock(&LOGGED))
 }

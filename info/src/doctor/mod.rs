@@ -3,8 +3,8 @@
 //! Whatever can be tried is tried: the devices are opened, and each transport carries checked traffic
 //! to a second process here, and to a peer if there is one.
 
+mod connectivity;
 mod devices;
-mod dialing;
 mod findings;
 #[cfg(any(fuzzing, test))]
 pub mod fuzz;
@@ -25,15 +25,15 @@ use self::findings::Area;
 use self::side::Side;
 use crate::cli::Options;
 
-const DEFAULT_PATIENCE: Duration = Duration::from_secs(30);
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 
-fn patience(options: &Options) -> Duration {
-    options.timeout.unwrap_or(DEFAULT_PATIENCE)
+fn timeout(options: &Options) -> Duration {
+    options.timeout.unwrap_or(DEFAULT_TIMEOUT)
 }
 
 pub fn examine(options: &Options) -> Findings {
-    log::listen();
-    let (mut findings, patience) = (Findings::default(), patience(options));
+    log::capture();
+    let (mut findings, timeout) = (Findings::default(), timeout(options));
     // With a bad setting, the rest is still worth checking.
     let config = Config::from_env().unwrap_or_else(|error| {
         findings.problem(Area::Settings, error, "correct or unset it: no program starts with it");
@@ -51,13 +51,13 @@ pub fn examine(options: &Options) -> Findings {
         }
     };
     settings::check_selection(&config, &available, &selected, &mut findings);
-    // What opening has logged, the checks above have said.
+    // The checks above have already reported what opening the devices has logged.
     log::take();
 
     let mut try_with = |area, side: Result<Side>, remedy| {
         let tried = side.and_then(|mut side| {
-            side.addresses().inspect(|&ends| routes::check_way(ends, &config, &mut findings));
-            transports::check(area, &mut side, &config, patience, &mut findings)
+            side.addresses().inspect(|&ends| routes::check_route(ends, &config, &mut findings));
+            transports::check(area, &mut side, &config, timeout, &mut findings)
         });
         tried.unwrap_or_else(|error| findings.problem(area, error, remedy));
     };
@@ -65,18 +65,18 @@ pub fn examine(options: &Options) -> Findings {
                   on the other; let the port through any firewall between them";
     // The peer comes first, since the library warns of each kind of fault only once.
     if let Some(address) = options.listen {
-        try_with(Area::Peer, Side::accept(address, patience), remedy);
+        try_with(Area::Peer, Side::accept(address, timeout), remedy);
     } else if let Some((host, port)) = &options.peer {
-        try_with(Area::Peer, Side::connect(host, *port, patience), remedy);
+        try_with(Area::Peer, Side::connect(host, *port, timeout), remedy);
     }
-    try_with(Area::Host, Side::spawn(patience), "look at this user's limits with ulimit -a");
+    try_with(Area::Host, Side::spawn(timeout), "look at this user's limits with ulimit -a");
     findings
 }
 
-/// Is the second process of a doctor, which reports for both.
+/// Runs as the second process of a doctor. The first process reports for both.
 pub fn assist(options: &Options) -> Result<()> {
-    log::listen();
-    let (config, patience) = (Config::from_env().unwrap_or_default(), patience(options));
-    let mut side = Side::of_parent(patience)?;
-    transports::check(Area::Host, &mut side, &config, patience, &mut Findings::default())
+    log::capture();
+    let (config, timeout) = (Config::from_env().unwrap_or_default(), timeout(options));
+    let mut side = Side::of_parent(timeout)?;
+    transports::check(Area::Host, &mut side, &config, timeout, &mut Findings::default())
 }

@@ -11,27 +11,27 @@ use super::devices::is_rdma;
 use super::findings::{Area, Findings};
 
 /// An address of a device that is up.
-struct Port {
+struct LocalAddress {
     device: String,
     ip: IpAddr,
     mask: IpAddr,
     flags: InterfaceFlags,
 }
 
-fn ports() -> nix::Result<Vec<Port>> {
+fn local_addresses() -> nix::Result<Vec<LocalAddress>> {
     let ip = |address: Option<SockaddrStorage>| {
         let v4 = address?.as_sockaddr_in().map(|address| IpAddr::from(address.ip()));
         v4.or(address?.as_sockaddr_in6().map(|address| address.ip().into()))
     };
     let up = nix::ifaddrs::getifaddrs()?.filter(|it| it.flags.contains(InterfaceFlags::IFF_UP));
-    let port = |found: nix::ifaddrs::InterfaceAddress| {
+    let local = |found: nix::ifaddrs::InterfaceAddress| {
         let (ip, mask) = (ip(found.address)?, ip(found.netmask)?);
-        Some(Port { device: found.interface_name, ip, mask, flags: found.flags })
+        Some(LocalAddress { device: found.interface_name, ip, mask, flags: found.flags })
     };
-    Ok(up.filter_map(port).collect())
+    Ok(up.filter_map(local).collect())
 }
 
-impl Port {
+impl LocalAddress {
     fn is_link_local(&self) -> bool {
         matches!(self.ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
     }
@@ -54,7 +54,8 @@ impl Port {
     }
 }
 
-/// The IP devices that the settings select for connections. With none of them, all serve.
+/// The IP devices that the settings select for connections. If they select none, every device is
+/// used.
 fn selected(config: &Config) -> Vec<String> {
     let mut config = config.clone();
     let context = config.set("TLS", "tcp").and_then(|config| uct::Context::new(config.as_ucs()));
@@ -65,24 +66,24 @@ fn selected(config: &Config) -> Vec<String> {
 }
 
 pub fn check(config: &Config, findings: &mut Findings) {
-    let mut ports = match ports() {
-        Ok(ports) => ports,
+    let mut addresses = match local_addresses() {
+        Ok(addresses) => addresses,
         Err(cause) => {
             let error = Error::os("list the network devices", cause);
             return findings.problem(Area::Routes, error, "let the process open netlink sockets");
         }
     };
     let selected = selected(config);
-    ports.retain(|port| !port.flags.contains(InterfaceFlags::IFF_LOOPBACK));
-    let has_any = !ports.is_empty();
-    ports.retain(|port| selected.is_empty() || selected.contains(&port.device));
-    for Port { device, .. } in
-        ports.extract_if(.., |it| !it.flags.contains(InterfaceFlags::IFF_RUNNING))
+    addresses.retain(|local| !local.flags.contains(InterfaceFlags::IFF_LOOPBACK));
+    let has_any = !addresses.is_empty();
+    addresses.retain(|local| selected.is_empty() || selected.contains(&local.device));
+    for LocalAddress { device, .. } in
+        addresses.extract_if(.., |it| !it.flags.contains(InterfaceFlags::IFF_RUNNING))
     {
         let remedy = format!("connect it, or leave it out with UCX_NET_DEVICES=^{device}");
         findings.warning(Area::Routes, format!("{device} has an address but no carrier"), remedy);
     }
-    if ports.is_empty() {
+    if addresses.is_empty() {
         let remedy = match has_any {
             true => "for jobs on several hosts, let UCX_NET_DEVICES allow a device that has a link",
             false => {
@@ -91,28 +92,30 @@ pub fn check(config: &Config, findings: &mut Findings) {
         };
         return findings.warning(Area::Routes, "no other host can reach this one", remedy);
     }
-    if ports.iter().all(Port::is_link_local) {
+    if addresses.iter().all(LocalAddress::is_link_local) {
         let text = "every address is link-local, so no router leads here";
         findings.warning(Area::Routes, text, "give a device a routable address");
     }
-    for (at, port) in ports.iter().enumerate() {
-        if let Some(other) = ports[..at].iter().find(|other| other.clashes_with(port)) {
+    for (at, local) in addresses.iter().enumerate() {
+        if let Some(other) = addresses[..at].iter().find(|other| other.clashes_with(local)) {
             let text = format!(
                 "{} ({}) and {} ({}) are on one subnet, and each answers ARP for the other",
-                other.device, other.ip, port.device, port.ip
+                other.device, other.ip, local.device, local.ip
             );
             let remedy = "give each its own subnet, or set net.ipv4.conf.all.arp_ignore=1 and route by source";
             findings.warning(Area::Routes, text, remedy);
         }
     }
-    let list: Vec<_> = ports.iter().map(|port| format!("{} ({})", port.ip, port.device)).collect();
+    let list: Vec<_> =
+        addresses.iter().map(|local| format!("{} ({})", local.ip, local.device)).collect();
     findings.ok(Area::Routes, format!("this host has {}", list.join(", ")));
 }
 
-/// Says by which device the doctors have met, which is known to lead to the peer.
-pub fn check_way([ours, theirs]: [SocketAddr; 2], config: &Config, findings: &mut Findings) {
+/// Reports the device that carries the side channel, which is known to reach the peer.
+pub fn check_route([ours, theirs]: [SocketAddr; 2], config: &Config, findings: &mut Findings) {
     let (ours, theirs) = (ours.ip().to_canonical(), theirs.ip().to_canonical());
-    let Some(Port { device, .. }) = ports().into_iter().flatten().find(|port| port.ip == ours)
+    let Some(LocalAddress { device, .. }) =
+        local_addresses().into_iter().flatten().find(|local| local.ip == ours)
     else {
         return;
     };

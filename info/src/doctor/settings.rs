@@ -10,29 +10,29 @@ use super::findings::{Area, Findings};
 use crate::devices::transports;
 
 /// A setting, the test of a doubtful value, and what follows from such a value.
-type Doubt = (&'static str, fn(&str) -> bool, &'static str);
+type Rule = (&'static str, fn(&str) -> bool, &'static str);
 
 const NO_PROBES: &str = "lets a job wait for ever for a host that has gone silent";
 
-const DOUBTS: &[Doubt] = &[
+const RULES: &[Rule] = &[
     (
         "UCX_LOG_LEVEL",
         |value| Level::parse(value).is_ok_and(|level| level < Level::Warn),
         "hides the warnings that tell of a lost device or transport",
     ),
-    ("UCX_KEEPALIVE_INTERVAL", is_endless, NO_PROBES),
-    ("UCX_TCP_KEEPIDLE", is_endless, NO_PROBES),
-    ("UCX_TCP_KEEPINTVL", is_endless, NO_PROBES),
-    ("UCX_KEEPALIVE_INTERVAL", is_brief, "lets a short outage of the network end the job"),
-    ("UCX_HANDSHAKE_TIMEOUT", is_brief, "gives up on a new peer that is merely stopped or busy"),
+    ("UCX_KEEPALIVE_INTERVAL", is_infinite, NO_PROBES),
+    ("UCX_TCP_KEEPIDLE", is_infinite, NO_PROBES),
+    ("UCX_TCP_KEEPINTVL", is_infinite, NO_PROBES),
+    ("UCX_KEEPALIVE_INTERVAL", is_short, "lets a short outage of the network end the job"),
+    ("UCX_HANDSHAKE_TIMEOUT", is_short, "gives up on a new peer that is merely stopped or busy"),
     ("UCX_FAILOVER", is_off, "lets one failed RDMA completion end a connection"),
     ("UCX_TCP_SNDBUF", is_small_buffer, "slows large messages over TCP"),
     ("UCX_TCP_RCVBUF", is_small_buffer, "slows large messages over TCP"),
-    ("UCX_RC_TIMEOUT", is_endless, "lets an adapter wait for ever for a lost packet"),
+    ("UCX_RC_TIMEOUT", is_infinite, "lets an adapter wait for ever for a lost packet"),
     (
         "UCX_IB_PROBE_TIMEOUT",
         |value| {
-            is_endless(value)
+            is_infinite(value)
                 || Interval::parse(value).is_ok_and(|time| time.0 == Some(Default::default()))
         },
         "lets a broken provider stop the job",
@@ -65,11 +65,11 @@ const DOUBTS: &[Doubt] = &[
     ),
 ];
 
-fn is_endless(value: &str) -> bool {
+fn is_infinite(value: &str) -> bool {
     Interval::parse(value).is_ok_and(|time| time.0.is_none())
 }
 
-fn is_brief(value: &str) -> bool {
+fn is_short(value: &str) -> bool {
     Interval::parse(value).is_ok_and(|time| time.0.is_some_and(|time| time.as_secs() < 5))
 }
 
@@ -104,7 +104,7 @@ pub fn check_values(config: &Config, findings: &mut Findings) {
         findings.warning(Area::Settings, warning, "correct or remove it: it has no effect");
     }
     let set: Vec<_> = config.entries().filter(|entry| *entry.origin() != Origin::Default).collect();
-    for (name, is_doubtful, effect) in DOUBTS {
+    for (name, is_doubtful, effect) in RULES {
         for entry in set.iter().filter(|entry| entry.name() == *name && is_doubtful(entry.value()))
         {
             let remedy = format!("unset it; the default is {}", entry.default_value());

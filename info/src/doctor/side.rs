@@ -16,55 +16,51 @@ use ucp::{Error, Result, Status};
 const GREETING: &str = "rucx ucx_info --doctor 2";
 const MAX_LINE: u64 = 64 << 10;
 /// How long a read sleeps before the caller's idle work has another turn.
-const NAP: Duration = Duration::from_millis(1);
+const POLL_INTERVAL: Duration = Duration::from_millis(1);
 /// Dropping a worker waits five seconds for a peer's host that takes no more data.
 const LINGER: Duration = Duration::from_secs(6);
 
 pub struct Side {
     socket: BufReader<Socket>,
-    patience: Duration,
+    timeout: Duration,
     child: Option<Child>,
 }
 
 impl Side {
-    fn greet(socket: impl Into<OwnedFd>, patience: Duration, child: Option<Child>) -> Result<Self> {
-        let mut side = Self { socket: BufReader::new(socket.into().into()), patience, child };
+    fn greet(socket: impl Into<OwnedFd>, timeout: Duration, child: Option<Child>) -> Result<Self> {
+        let mut side = Self { socket: BufReader::new(socket.into().into()), timeout, child };
         let socket = side.socket.get_ref();
         (socket
-            .set_read_timeout(Some(NAP))
-            .and_then(|()| socket.set_write_timeout(Some(patience))))
+            .set_read_timeout(Some(POLL_INTERVAL))
+            .and_then(|()| socket.set_write_timeout(Some(timeout))))
         .map_err(|cause| Error::os("set up a socket", cause))?;
         match side.exchange(&GREETING.to_owned(), || {})? {
             greeting if greeting == GREETING => Ok(side),
-            _ => Err(stranger()),
+            _ => Err(other_program()),
         }
     }
 
     /// Starts a second process of this program.
-    pub fn spawn(patience: Duration) -> Result<Self> {
+    pub fn spawn(timeout: Duration) -> Result<Self> {
         let spawn = || {
             let (ours, theirs) = UnixStream::pair()?;
             let mut command = Command::new(std::env::current_exe()?);
-            command.args([
-                "--doctor",
-                "--assist",
-                &format!("--timeout={}us", patience.as_micros()),
-            ]);
+            command.args(["--doctor", "--assist", &format!("--timeout={}us", timeout.as_micros())]);
             let child = command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).spawn()?;
             io::Result::Ok((ours, child))
         };
         let (socket, child) =
             spawn().map_err(|cause| Error::os("start a second process", cause))?;
-        Self::greet(socket, patience, Some(child))
+        Self::greet(socket, timeout, Some(child))
     }
 
-    pub fn of_parent(patience: Duration) -> Result<Self> {
+    pub fn of_parent(timeout: Duration) -> Result<Self> {
         let socket = io::stdin().as_fd().try_clone_to_owned();
-        Self::greet(socket.map_err(|cause| Error::os("use standard input", cause))?, patience, None)
+        Self::greet(socket.map_err(|cause| Error::os("use standard input", cause))?, timeout, None)
     }
 
-    /// Waits for a doctor, however long that takes. Anyone else is turned away.
-    pub fn accept(address: SocketAddr, patience: Duration) -> Result<Self> {
+    /// Waits for a doctor, however long that takes. Any other connection is closed.
+    pub fn accept(address: SocketAddr, timeout: Duration) -> Result<Self> {
         let failed = |cause| Error::os(format_args!("listen on {address}"), cause);
         let listen = |address: SocketAddr| {
             let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
@@ -89,7 +85,7 @@ impl Side {
             match listener.accept() {
                 Err(cause) if cause.kind() == ErrorKind::ConnectionAborted => {}
                 Err(cause) => return Err(failed(cause)),
-                Ok((socket, from)) => match Self::greet(socket, patience, None) {
+                Ok((socket, from)) => match Self::greet(socket, timeout, None) {
                     Err(error) => note(format!("{from} is turned away: {error}")),
                     side => return side,
                 },
@@ -98,15 +94,15 @@ impl Side {
     }
 
     /// Keeps trying, since the two sides are often started at once.
-    pub fn connect(host: &str, port: u16, patience: Duration) -> Result<Self> {
+    pub fn connect(host: &str, port: u16, timeout: Duration) -> Result<Self> {
         let failed = |cause| Error::os(format_args!("reach {host} port {port}"), cause);
         let addresses: Vec<_> = (host, port).to_socket_addrs().map_err(failed)?.collect();
-        let (start, each) = (Instant::now(), patience / addresses.len().max(1) as u32);
+        let (start, each) = (Instant::now(), timeout / addresses.len().max(1) as u32);
         let mut cause = ErrorKind::NotFound.into();
-        while start.elapsed() < patience {
+        while start.elapsed() < timeout {
             for address in &addresses {
                 match TcpStream::connect_timeout(address, each) {
-                    Ok(socket) => return Self::greet(socket, patience, None),
+                    Ok(socket) => return Self::greet(socket, timeout, None),
                     Err(error) => cause = error,
                 }
             }
@@ -115,7 +111,7 @@ impl Side {
         Err(failed(cause))
     }
 
-    /// This end's and the peer's, unless the other side is a second process.
+    /// The local and the remote address, unless the other side is a second process.
     pub fn addresses(&self) -> Option<[SocketAddr; 2]> {
         let socket = self.socket.get_ref();
         Some([socket.local_addr().ok()?.as_socket()?, socket.peer_addr().ok()?.as_socket()?])
@@ -132,9 +128,9 @@ impl Side {
         self.socket.get_ref().write_all(line.as_bytes()).map_err(failed)?;
         let (start, mut line) = (Instant::now(), Vec::new());
         let mut bounded = (&mut self.socket).take(MAX_LINE);
-        // The other side may spend all of its own patience, and drop a worker, before it takes this
+        // The other side may spend all of its own time-out, and drop a worker, before it takes this
         // step.
-        while start.elapsed() < 2 * self.patience + LINGER {
+        while start.elapsed() < 2 * self.timeout + LINGER {
             match bounded.read_until(b'\n', &mut line) {
                 Ok(_) if line.is_empty() => return Err(failed(ErrorKind::UnexpectedEof.into())),
                 Ok(_) => return decode(&line),
@@ -147,16 +143,16 @@ impl Side {
 }
 
 pub fn decode<T: DeserializeOwned>(line: &[u8]) -> Result<T> {
-    serde_json::from_slice(line).map_err(|_| stranger())
+    serde_json::from_slice(line).map_err(|_| other_program())
 }
 
-fn stranger() -> Error {
+fn other_program() -> Error {
     Error::new(Status::Unsupported, "the other side is not the doctor of this release of rucx")
 }
 
 impl Drop for Side {
     fn drop(&mut self) {
-        // It has nothing more to say, and may be stuck.
+        // The second process has nothing more to send, and may be stuck.
         self.child.iter_mut().for_each(|child| _ = child.kill().and_then(|()| child.wait()));
     }
 }

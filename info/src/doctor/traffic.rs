@@ -13,13 +13,13 @@ const WORD: usize = size_of::<u64>();
 
 pub const DESCRIPTION: &str = "messages of up to 1 MiB, puts, gets and atomics";
 
-/// One side's objects.
-pub struct Station {
+/// Runs one side of the traffic, with its worker and its region.
+pub struct Runner {
     pub worker: Worker,
     pub memory: Memory,
 }
 
-/// It has no short period, so a misplaced piece shows.
+/// The pattern has no short period, so a misplaced piece shows.
 fn pattern(seed: u64, len: usize) -> Vec<u8> {
     let byte = |at| (seed.wrapping_add(at).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56) as u8;
     (0..len as u64).map(byte).collect()
@@ -40,7 +40,7 @@ pub fn finish<T: Outcome, B>(
     }
 }
 
-impl Station {
+impl Runner {
     pub fn new(context: &Context) -> Result<Self> {
         let memory = context.allocate(WORD + LARGEST, Access::ReadWrite)?;
         Ok(Self { worker: context.worker()?, memory })

@@ -9,12 +9,12 @@ use uct::Reach;
 
 use super::findings::{Area, Findings};
 use super::side::Side;
-use super::traffic::{self, Station};
-use super::{devices, dialing, log};
+use super::traffic::{self, Runner};
+use super::{connectivity, devices, log};
 
 #[derive(Serialize, Deserialize)]
 pub struct Hello {
-    /// The same for processes under one kernel.
+    /// The kernel's boot id, which is the same for all processes of a host.
     boot: Option<String>,
     transports: Vec<Transport>,
 }
@@ -29,7 +29,7 @@ pub struct Transport {
 
 /// What the peer needs to send to one side.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Card {
+pub struct Contact {
     address: Vec<u8>,
     key: Vec<u8>,
 }
@@ -52,14 +52,14 @@ impl Hello {
 
 /// What one side has seen go wrong with a transport.
 #[derive(Default, Serialize, Deserialize)]
-pub struct Trouble {
+pub struct Errors {
     /// The library's first warning. It names the cause, and may be all that shows of a fault.
     logged: Option<String>,
     failure: Option<String>,
 }
 
-impl Trouble {
-    /// The most telling account that either side has.
+impl Errors {
+    /// The most specific error that either side has.
     pub fn explain(self, theirs: Self) -> Option<String> {
         let at_peer = |why| format!("at the peer: {why}");
         (self.logged.or(theirs.logged.map(at_peer)))
@@ -134,30 +134,30 @@ pub fn check(
     area: Area,
     side: &mut Side,
     config: &Config,
-    patience: Duration,
+    timeout: Duration,
     findings: &mut Findings,
 ) -> Result<()> {
     let ours = Hello::new(config);
     let theirs = side.exchange(&ours, || {})?;
     let common = in_common(area, ours, theirs, findings);
-    let must_wait = area == Area::Peer && dialing::check(side, config, patience, findings)?;
-    let mut carrier = None;
+    let must_wait = area == Area::Peer && connectivity::check(side, config, timeout, findings)?;
+    let mut message_transport = None;
     for transport in &common {
         let Transport { name, crosses_hosts, carries_messages, .. } = transport;
         // The backslash keeps a name from being read as an alias.
-        let list = match carrier {
+        let list = match message_transport {
             _ if *carries_messages => format!("\\{name}"),
-            Some(carrier) => format!("\\{carrier},\\{name}"),
+            Some(message_transport) => format!("\\{message_transport},\\{name}"),
             None => continue,
         };
         let config = config.clone().set("TLS", &list)?.clone();
         let text = |why: &str| format!("{name}: {why}");
-        match try_alone(side, &config, name, must_wait && *crosses_hosts, patience)? {
+        match try_alone(side, &config, name, must_wait && *crosses_hosts, timeout)? {
             Ok(()) => {
                 findings.ok(area, text(&format!("{} arrive intact", traffic::DESCRIPTION)));
-                carrier = carrier.or((!crosses_hosts).then_some(name));
+                message_transport = message_transport.or((!crosses_hosts).then_some(name));
             }
-            // Something slower stands in for these. Two containers of a host may well lack them.
+            // A slower transport can replace these. Two containers of a host may well lack them.
             Err(why) if !carries_messages || !crosses_hosts && area == Area::Peer => {
                 findings.warning(area, text(&why), transport.remedy(&why));
             }
@@ -173,35 +173,35 @@ fn try_alone(
     config: &Config,
     name: &str,
     must_wait: bool,
-    patience: Duration,
+    timeout: Duration,
 ) -> Result<Result<(), String>> {
     let open = || {
         let context = Context::with_config(config)?;
         // The devices' own faults have been reported.
         log::take();
-        let station = Station::new(&context)?;
-        let address = station.worker.address()?;
-        Result::<_>::Ok((station, address))
+        let runner = Runner::new(&context)?;
+        let address = runner.worker.address()?;
+        Result::<_>::Ok((runner, address))
     };
     let opened = open().map_err(|error| error.to_string());
-    let card = opened.as_ref().map_err(String::clone).map(|(station, address)| Card {
+    let contact = opened.as_ref().map_err(String::clone).map(|(runner, address)| Contact {
         address: address.as_bytes().into(),
-        key: station.memory.pack_key(),
+        key: runner.memory.pack_key(),
     });
-    let ((station, address), card) = match (opened, side.exchange(&card, || {})?) {
-        (Ok(opened), Ok(card)) => (opened, card),
+    let ((runner, address), contact) = match (opened, side.exchange(&contact, || {})?) {
+        (Ok(opened), Ok(contact)) => (opened, contact),
         (Err(why), _) => return Ok(Err(why)),
         (_, Err(why)) => return Ok(Err(format!("at the peer: {why}"))),
     };
     let mut endpoint = None;
     let mut run = || {
-        let (peer, by) = (Address::from_bytes(&card.address)?, Instant::now() + patience);
+        let (peer, by) = (Address::from_bytes(&contact.address)?, Instant::now() + timeout);
         if must_wait {
-            station.await_peer(by);
+            runner.await_peer(by);
         }
-        let endpoint = endpoint.insert(station.worker.endpoint(&peer)?);
+        let endpoint = endpoint.insert(runner.worker.endpoint(&peer)?);
         let seeds = [address.id().get(), peer.id().get()];
-        station.run(endpoint, &card.key, seeds, by)?;
+        runner.run(endpoint, &contact.key, seeds, by)?;
         let description = endpoint.describe()?;
         match description.passed_over.iter().find(|(passed, _)| *passed == name) {
             Some((_, why)) => Err(Error::new(Status::Unreachable, why)),
@@ -210,9 +210,9 @@ fn try_alone(
     };
     let failure = run().err().map(|error| error.to_string());
     // One side may fail at once, and the other warn only a moment later.
-    let mut idle = || _ = station.worker.progress();
+    let mut idle = || _ = runner.worker.progress();
     side.exchange(&(), &mut idle)?;
-    let ours = Trouble { logged: log::take().into_iter().next(), failure };
+    let ours = Errors { logged: log::take().into_iter().next(), failure };
     let theirs = side.exchange(&ours, idle)?;
     Ok(ours.explain(theirs).map_or(Ok(()), Err))
 }
