@@ -211,7 +211,10 @@ fn a_transport_that_fails_on_one_side_is_a_problem_on_both() {
 fn a_listener_turns_strangers_away_and_still_takes_its_peer() {
     let (listener, port, mut notes) = listen("", "");
     let endless = vec![b'['; 65 << 10];
-    for opening in [&b"GET / HTTP/1.1\r\n"[..], b"\"rucx ucx_info --doctor 0\"\n", &endless] {
+    let endless_version = [&b"rucx ucx_info --doctor "[..], &endless].concat();
+    let other_versions = [&b"\"rucx ucx_info --doctor 0\"\n"[..], b"rucx ucx_info --doctor 0\n"];
+    let others = [&b"GET / HTTP/1.1\r\n"[..], &endless, &endless_version];
+    for opening in others.into_iter().chain(other_versions) {
         let mut stranger = TcpStream::connect(("127.0.0.1", port)).unwrap();
         _ = stranger.write_all(opening);
         assert!(notes.next().unwrap().contains("is not the doctor of this release"));
@@ -220,28 +223,38 @@ fn a_listener_turns_strangers_away_and_still_takes_its_peer() {
     Findings::from(listener).has(&["peer ok: tcp: "]);
 }
 
+/// A doctor's greeting, and then a frame with the JSON of each step.
+fn script(steps: &[&str]) -> Vec<u8> {
+    const DATA: u8 = 2;
+    let mut bytes = b"rucx ucx_info --doctor 3\n".to_vec();
+    for json in steps {
+        bytes.push(DATA);
+        bytes.extend((json.len() as u32).to_le_bytes());
+        bytes.extend(json.bytes());
+    }
+    bytes
+}
+
 #[test]
 fn a_peer_that_is_silent_leaves_or_talks_nonsense_is_a_problem() {
-    let greeting = "\"rucx ucx_info --doctor 2\"\n";
     let tcp = r#"{"name":"tcp","crosses_hosts":true,"carries_messages":true,"is_rdma":false}"#;
-    let hello = format!("{greeting}{{\"boot\":null,\"transports\":[{tcp}]}}\nnull\n");
+    let hello = format!(r#"{{"boot":null,"transports":[{tcp}]}}"#);
+    let bad_address = r#"{"Ok":{"address":[1],"key":[]}}"#;
     for (says, stays, text) in [
-        (String::new(), true, "timed out"),
-        (greeting.into(), false, "cannot talk to the other doctor"),
-        (format!("{greeting}7\n"), true, "is not the doctor"),
-        (
-            format!("{hello}{{\"Ok\":{{\"address\":[1],\"key\":[]}}}}\nnull\n{{}}\n"),
-            true,
-            "worker address",
-        ),
-        (format!("{hello}{{\"Err\":\"a\\u001bb\"}}\n"), true, "at the peer: a b"),
+        (Vec::new(), true, "timed out"),
+        (script(&[]), false, "cannot talk to the other doctor"),
+        (script(&["7"]), true, "is not the doctor"),
+        (script(&[&format!("{hello}{}", " ".repeat(64 << 10))]), true, "is not the doctor"),
+        (script(&[&hello, "null", bad_address, "null", "{}"]), true, "worker address"),
+        (script(&[&hello, "null", r#"{"Err":"a\u001bb"}"#]), true, "at the peer: a b"),
     ] {
         let mock = TcpListener::bind("127.0.0.1:0").unwrap();
         let timeout = if says.is_empty() { "500ms" } else { "30s" };
         let arguments = format!("--peer {} --timeout {timeout}", mock.local_addr().unwrap());
         let child = doctor(&arguments, "UCX_TLS=tcp").spawn().unwrap();
         let (mut socket, _) = mock.accept().unwrap();
-        socket.write_all(says.as_bytes()).unwrap();
+        // A doctor that refuses a frame by its header may close before the rest is written.
+        _ = socket.write_all(&says);
         _ = stays.then(|| socket.read_to_end(&mut Vec::new()));
         drop(socket);
         Findings::from(child).has(&["peer problem", text]);

@@ -1,10 +1,11 @@
 //! What must hold of a batch file and of the side channel, whatever their bytes. The fuzzer and the
 //! seeded property tests call the same checks.
 
+use ucs::side_channel::Type;
+
 use crate::cli::{Flags, batch, check};
 use crate::report::table::announcement;
-use crate::side::frame::{self, PRODUCT, Type, VERSION};
-use crate::side::{printable, tcp};
+use crate::side::{PROTOCOL, printable};
 
 /// A check that panics at what must not happen, and some valid inputs to start from.
 pub type Target = (fn(&[u8]), fn() -> Vec<Vec<u8>>);
@@ -16,30 +17,30 @@ const BATCH: &str = "a -t tag_bw -D iov -s 8,1k -i 2k -n 5 # b\r\nc -t am_lat -x
 
 fn samples() -> Vec<Vec<u8>> {
     let client = |line: batch::Line| {
-        let mut bytes = format!("{PRODUCT}{VERSION}\n").into_bytes();
-        frame::write(&mut bytes, Type::Test, &serde_json::to_vec(&line.flags).unwrap()).unwrap();
-        frame::write(&mut bytes, Type::Failed, b"why").unwrap();
+        let mut bytes = PROTOCOL.greeting().into_bytes();
+        PROTOCOL.write(&mut bytes, Type::Test, &serde_json::to_vec(&line.flags).unwrap()).unwrap();
+        PROTOCOL.write(&mut bytes, Type::Failed, b"why").unwrap();
         bytes
     };
     batch::parse("", BATCH).unwrap().into_iter().map(client).chain([BATCH.into()]).collect()
 }
 
 fn check_bytes(bytes: &[u8]) {
-    let mut rest = bytes.iter();
-    let version = tcp::read_version(|| rest.next().copied());
+    let mut rest = bytes;
+    let version = PROTOCOL.read_version(&mut rest).unwrap_or(None);
     assert!(bytes.len() - rest.len() <= 64);
     if version.is_some() {
-        assert!(bytes.starts_with(PRODUCT.as_bytes()));
-        check_frames(rest.as_slice());
+        assert!(bytes.starts_with(PROTOCOL.product.as_bytes()));
+        check_frames(rest);
     } else if let Ok(text) = str::from_utf8(bytes) {
         check_batch(text);
     }
 }
 
 fn check_frames(mut bytes: &[u8]) {
-    while let (before, Ok((kind, payload))) = (bytes, frame::read(&mut bytes)) {
+    while let (before, Ok((kind, payload))) = (bytes, PROTOCOL.read(&mut bytes)) {
         let mut again = Vec::new();
-        frame::write(&mut again, kind, &payload).unwrap();
+        PROTOCOL.write(&mut again, kind, &payload).unwrap();
         assert_eq!(again, before[..before.len() - bytes.len()]);
         assert!(!printable(&payload).contains(char::is_control));
         serde_json::from_slice(&payload).iter().for_each(check_flags);

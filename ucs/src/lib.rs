@@ -2,9 +2,9 @@
 //! [settings](config), and the machine's [topology].
 //!
 //! The crate also holds logging, pools, intrusive queues, time, events, the handling of forks, the
-//! registration cache, and everything that depends on the CPU. Those are hidden from this
-//! documentation. Whatever is hidden is internal to rucx's own crates, and may change in any
-//! release.
+//! registration cache, the tools' side channel, and everything that depends on the CPU. Those are
+//! hidden from this documentation. Whatever is hidden is internal to rucx's own crates, and may
+//! change in any release.
 
 pub mod config;
 #[doc(hidden)]
@@ -30,6 +30,8 @@ pub mod packed;
 pub mod pool;
 #[doc(hidden)]
 pub mod rcache;
+#[doc(hidden)]
+pub mod side_channel;
 mod status;
 #[doc(hidden)]
 pub mod streams;

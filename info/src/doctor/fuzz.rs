@@ -12,7 +12,7 @@ use crate::report::Report;
 /// A check that panics at what must not happen, and some valid inputs to start from.
 pub type Target = (fn(&[u8]), fn() -> Vec<Vec<u8>>);
 
-/// The values of `--listen` and `--peer`, and a line from the peer.
+/// The values of `--listen` and `--peer`, and a frame's payload from the peer.
 pub const DOCTOR: Target = (check, samples);
 
 fn hello(names: &[&str]) -> Vec<u8> {

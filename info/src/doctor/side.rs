@@ -1,43 +1,44 @@
-//! The socket over which two doctors take their steps together. Each step is a line of JSON each way.
+//! The side channel over which two doctors take their steps together. Each step is one frame of JSON
+//! each way.
 
-use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
-use std::net::{Ipv6Addr, SocketAddr, TcpStream, ToSocketAddrs};
+use std::io::{self, ErrorKind, Write};
+use std::net::{Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::{Child, Command, Stdio};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use socket2::{Domain, Socket, Type};
+use socket2::{Domain, Socket};
 use ucp::{Error, Result, Status};
+use ucs::side_channel::{self, Protocol, Retry, TimedReader, Type};
 
-/// The number rises whenever the steps change.
-const GREETING: &str = "rucx ucx_info --doctor 2";
-const MAX_LINE: u64 = 64 << 10;
-/// How long a read sleeps before the caller's idle work has another turn.
-const POLL_INTERVAL: Duration = Duration::from_millis(1);
+/// Raise the version whenever the steps change.
+const PROTOCOL: Protocol =
+    Protocol { product: "rucx ucx_info --doctor ", version: 3, max_payload: 64 << 10 };
 /// Dropping a worker waits five seconds for a peer's host that takes no more data.
 const LINGER: Duration = Duration::from_secs(6);
 
 pub struct Side {
-    socket: BufReader<Socket>,
+    socket: Socket,
     timeout: Duration,
     child: Option<Child>,
 }
 
 impl Side {
     fn greet(socket: impl Into<OwnedFd>, timeout: Duration, child: Option<Child>) -> Result<Self> {
-        let mut side = Self { socket: BufReader::new(socket.into().into()), timeout, child };
-        let socket = side.socket.get_ref();
-        (socket
-            .set_read_timeout(Some(POLL_INTERVAL))
-            .and_then(|()| socket.set_write_timeout(Some(timeout))))
-        .map_err(|cause| Error::os("set up a socket", cause))?;
-        match side.exchange(&GREETING.to_owned(), || {})? {
-            greeting if greeting == GREETING => Ok(side),
-            _ => Err(other_program()),
-        }
+        let mut side = Self { socket: socket.into().into(), timeout, child };
+        let limited = side.socket.set_write_timeout(Some(timeout));
+        limited.map_err(|cause| Error::os("set up a socket", cause))?;
+        let read_timeout = side.read_timeout();
+        let version = PROTOCOL.greet(&mut side.socket, read_timeout).map_err(io_error)?;
+        if version == Some(PROTOCOL.version) { Ok(side) } else { Err(other_program()) }
+    }
+
+    /// The other side may spend all of its own time-out, and drop a worker, before it takes a step.
+    fn read_timeout(&self) -> Duration {
+        2 * self.timeout + LINGER
     }
 
     /// Starts a second process of this program.
@@ -63,7 +64,7 @@ impl Side {
     pub fn accept(address: SocketAddr, timeout: Duration) -> Result<Self> {
         let failed = |cause| Error::os(format_args!("listen on {address}"), cause);
         let listen = |address: SocketAddr| {
-            let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+            let socket = Socket::new(Domain::for_address(address), socket2::Type::STREAM, None)?;
             socket.set_reuse_address(true)?;
             address.is_ipv6().then(|| socket.set_only_v6(false)).transpose()?;
             socket.bind(&address.into()).and_then(|()| socket.listen(8)).map(|()| socket)
@@ -81,39 +82,29 @@ impl Side {
             "waiting for the peer on port {}",
             listener.local_addr().map_err(failed)?.port()
         ));
-        loop {
-            match listener.accept() {
-                Err(cause) if cause.kind() == ErrorKind::ConnectionAborted => {}
-                Err(cause) => return Err(failed(cause)),
-                Ok((socket, from)) => match Self::greet(socket, timeout, None) {
-                    Err(error) => note(format!("{from} is turned away: {error}")),
-                    side => return side,
-                },
-            }
-        }
+        let admit = |socket, from| {
+            let side = Self::greet(socket, timeout, None);
+            side.inspect_err(|error| note(format!("{from} is turned away: {error}"))).ok()
+        };
+        side_channel::accept(&listener, admit).map_err(failed)
     }
 
-    /// Keeps trying, since the two sides are often started at once.
+    /// Retries after any error, until the time is up.
     pub fn connect(host: &str, port: u16, timeout: Duration) -> Result<Self> {
         let failed = |cause| Error::os(format_args!("reach {host} port {port}"), cause);
         let addresses: Vec<_> = (host, port).to_socket_addrs().map_err(failed)?.collect();
-        let (start, each) = (Instant::now(), timeout / addresses.len().max(1) as u32);
-        let mut cause = ErrorKind::NotFound.into();
-        while start.elapsed() < timeout {
-            for address in &addresses {
-                match TcpStream::connect_timeout(address, each) {
-                    Ok(socket) => return Self::greet(socket, timeout, None),
-                    Err(error) => cause = error,
-                }
-            }
-            std::thread::sleep(Duration::from_millis(100));
-        }
-        Err(failed(cause))
+        let retry = Retry {
+            timeout: timeout / addresses.len().max(1) as u32,
+            pause: Duration::from_millis(100),
+            period: timeout,
+            is_transient: |_| true,
+        };
+        Self::greet(side_channel::connect(&addresses, &retry).map_err(failed)?, timeout, None)
     }
 
     /// The local and the remote address, unless the other side is a second process.
     pub fn addresses(&self) -> Option<[SocketAddr; 2]> {
-        let socket = self.socket.get_ref();
+        let socket = &self.socket;
         Some([socket.local_addr().ok()?.as_socket()?, socket.peer_addr().ok()?.as_socket()?])
     }
 
@@ -121,29 +112,24 @@ impl Side {
     pub fn exchange<T: Serialize + DeserializeOwned>(
         &mut self,
         ours: &T,
-        mut idle: impl FnMut(),
+        idle: impl FnMut(),
     ) -> Result<T> {
-        let failed = |cause| Error::os("talk to the other doctor", cause);
-        let line = serde_json::to_string(ours).map_err(|cause| failed(cause.into()))? + "\n";
-        self.socket.get_ref().write_all(line.as_bytes()).map_err(failed)?;
-        let (start, mut line) = (Instant::now(), Vec::new());
-        let mut bounded = (&mut self.socket).take(MAX_LINE);
-        // The other side may spend all of its own time-out, and drop a worker, before it takes this
-        // step.
-        while start.elapsed() < 2 * self.timeout + LINGER {
-            match bounded.read_until(b'\n', &mut line) {
-                Ok(_) if line.is_empty() => return Err(failed(ErrorKind::UnexpectedEof.into())),
-                Ok(_) => return decode(&line),
-                Err(cause) if cause.kind() == ErrorKind::WouldBlock => idle(),
-                Err(cause) => return Err(failed(cause)),
-            }
+        let json = serde_json::to_vec(ours).map_err(|cause| io_error(cause.into()))?;
+        PROTOCOL.write(&self.socket, Type::Data, &json).map_err(io_error)?;
+        match PROTOCOL.read(TimedReader::new(self.socket.as_fd(), self.read_timeout(), idle)) {
+            Ok((Type::Data, json)) => decode(&json),
+            Err(cause) if cause.kind() != ErrorKind::InvalidData => Err(io_error(cause)),
+            _ => Err(other_program()),
         }
-        Err(failed(ErrorKind::TimedOut.into()))
     }
 }
 
-pub fn decode<T: DeserializeOwned>(line: &[u8]) -> Result<T> {
-    serde_json::from_slice(line).map_err(|_| other_program())
+pub fn decode<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
+    serde_json::from_slice(json).map_err(|_| other_program())
+}
+
+fn io_error(cause: io::Error) -> Error {
+    Error::os("talk to the other doctor", cause)
 }
 
 fn other_program() -> Error {

@@ -3,25 +3,27 @@
 //! A thread sleeps on it until the peer hangs up, so a death is noticed even while this side spins
 //! in a loop. Frames are read by the thread that wants them, which keeps wake-ups out of barriers.
 
-pub mod frame;
 pub mod tcp;
 #[cfg(test)]
 pub mod tests;
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use nix::errno::Errno;
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::poll::{PollFlags, PollTimeout};
 use nix::sys::socket::{Shutdown, shutdown};
+use ucs::side_channel::{Protocol, Type, is_ready};
+use ucs::sync::lock;
 
-use frame::Type;
+/// Raise the version whenever frames, `Flags` or the drivers' exchanges change.
+pub const PROTOCOL: Protocol =
+    Protocol { product: "rucx ucx_perftest protocol ", version: 1, max_payload: 16 << 20 };
 
 /// How long a waiting side does its idle work between two polls of the socket.
 const POLL_INTERVAL: Duration = Duration::from_micros(50);
@@ -95,7 +97,7 @@ impl Side {
     /// As [`Side::exchange`], but calls `idle` over and over instead of sleeping.
     pub fn exchange_while(&self, bytes: &[u8], mut idle: impl FnMut()) -> Result<Vec<u8>> {
         self.swap(bytes, |connection| {
-            while !connection.is_ready(PollFlags::POLLIN, PollTimeout::ZERO) {
+            while !is_ready(&connection.socket, PollFlags::POLLIN, PollTimeout::ZERO) {
                 let until = Instant::now() + POLL_INTERVAL;
                 while Instant::now() < until {
                     idle();
@@ -162,7 +164,8 @@ impl Side {
     /// Why the peer has gone, if it hangs up within a short time.
     pub fn await_loss(&self) -> Option<Loss> {
         let connection = self.0.as_ref()?;
-        connection.is_ready(HANG_UP, HANG_UP_LAG_MILLIS.into()).then(|| connection.read_loss())
+        is_ready(&connection.socket, HANG_UP, HANG_UP_LAG_MILLIS.into())
+            .then(|| connection.read_loss())
     }
 }
 
@@ -183,18 +186,8 @@ impl Connection {
 
     /// Sleeps until the peer hangs up, and says why unless that was expected.
     fn watch(&self) -> Option<Loss> {
-        self.is_ready(HANG_UP, PollTimeout::NONE);
+        is_ready(&self.socket, HANG_UP, PollTimeout::NONE);
         (!self.closing.load(SeqCst)).then(|| self.read_loss())
-    }
-
-    /// An error counts as ready, so that the read which follows reports it.
-    fn is_ready(&self, events: PollFlags, timeout: PollTimeout) -> bool {
-        loop {
-            match poll(&mut [PollFd::new(self.socket.as_fd(), events)], timeout) {
-                Err(Errno::EINTR) => {}
-                outcome => return outcome != Ok(0),
-            }
-        }
     }
 
     /// Reads what is left in a socket whose peer has hung up, to learn why it has.
@@ -208,7 +201,7 @@ impl Connection {
 
     fn write(&self, kind: Type, payload: &[u8]) -> io::Result<()> {
         let _writing = lock(&self.writing);
-        frame::write(&self.socket, kind, payload)
+        PROTOCOL.write(&self.socket, kind, payload)
     }
 
     fn send(&self, kind: Type, payload: &[u8]) -> Result<()> {
@@ -227,7 +220,7 @@ impl Connection {
         let mut end = lock(&self.reading);
         let loss = match end.take() {
             Some(loss) => loss,
-            None => match frame::read(&self.socket) {
+            None => match PROTOCOL.read(&self.socket) {
                 Ok((Type::Failed, reason)) => Loss::Failed { peer, reason: printable(&reason) },
                 Ok(frame) => return Ok(frame),
                 Err(error) if error.kind() == ErrorKind::InvalidData => {
@@ -244,10 +237,6 @@ impl Connection {
         ensure!(kind == wanted, "the {} is out of step: {kind:?} came for {wanted:?}", self.peer());
         Ok(payload)
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// A peer's text, made safe for a terminal.

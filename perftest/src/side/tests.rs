@@ -4,6 +4,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::mpsc::{Receiver, channel};
 
 use anyhow::anyhow;
+use proptest::prelude::*;
 
 use super::*;
 
@@ -71,4 +72,23 @@ fn an_orderly_end_alarms_nobody() {
     client.finish().unwrap();
     assert_eq!(served.join().unwrap(), None);
     assert!(client_losses.recv().is_err() && server_losses.recv().is_err());
+}
+
+#[test]
+fn an_enormous_length_or_unknown_type_is_refused_from_the_header_alone() {
+    for header in [[2, 0xff, 0xff, 0xff, 0xff], [9, 1, 0, 0, 0]] {
+        assert_eq!(PROTOCOL.read(&header[..]).unwrap_err().kind(), ErrorKind::InvalidData);
+    }
+}
+
+proptest! {
+    #![proptest_config(crate::seeded())]
+
+    #[test]
+    fn a_frame_is_read_back_whole_or_not_at_all(payload: Vec<u8>, cut: prop::sample::Index) {
+        let mut bytes = Vec::new();
+        PROTOCOL.write(&mut bytes, Type::Data, &payload).unwrap();
+        prop_assert_eq!(PROTOCOL.read(&bytes[..]).unwrap(), (Type::Data, payload));
+        prop_assert!(PROTOCOL.read(&bytes[..cut.index(bytes.len())]).is_err());
+    }
 }
