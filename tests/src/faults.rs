@@ -1,4 +1,4 @@
-//! Faults that a test brings upon its own processes.
+//! Faults that a test injects into its own processes.
 
 use std::net::TcpStream;
 use std::os::fd::{AsRawFd, BorrowedFd};

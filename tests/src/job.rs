@@ -1,4 +1,4 @@
-//! Starting a job's ranks, relaying their side channel, and judging how they ended.
+//! Starting a job's ranks, relaying their side channel, and checking how they ended.
 
 use std::io::{Read, Write};
 use std::os::fd::OwnedFd;
@@ -119,7 +119,7 @@ impl Job {
         if let Some(index) = Self::index() {
             let rank = Rank::new(index, self.size, self.setup, settings);
             body(&rank);
-            rank.say(FINISHED, &[]);
+            rank.send(FINISHED, &[]);
         } else if self.setup.lacks_ipv6() {
             assert!(std::env::var_os("CI").is_none(), "this machine has no IPv6 loopback");
             eprintln!("{} does not apply: this machine has no IPv6 loopback", self.test);
@@ -155,7 +155,7 @@ impl Job {
     }
 
     fn supervise(&self) {
-        let (mut children, lines): (Vec<_>, Vec<_>) =
+        let (mut children, sockets): (Vec<_>, Vec<_>) =
             (0..self.size).map(|index| self.start(index)).unzip();
         let (finished, errors) = std::thread::scope(|scope| {
             let read_errors = |child: &mut Child| {
@@ -167,7 +167,7 @@ impl Job {
                 })
             };
             let readers: Vec<_> = children.iter_mut().map(read_errors).collect();
-            let finished = relay(lines);
+            let finished = relay(sockets);
             if finished.contains(&false) {
                 children.iter_mut().for_each(|child| child.kill().unwrap());
             }
@@ -176,21 +176,21 @@ impl Job {
         let statuses: Vec<_> = children.iter_mut().map(|child| child.wait().unwrap()).collect();
         let report =
             |index: usize| format!("rank {index}, {}:\n{}", statuses[index], errors[index]);
-        let is_meant =
+        let is_expected =
             |status: &ExitStatus| status.success() || status.signal() == Some(libc::SIGKILL);
-        let passed = !finished.contains(&false) && statuses.iter().all(is_meant);
+        let passed = !finished.contains(&false) && statuses.iter().all(is_expected);
         assert!(passed, "{}", (0..self.size).map(report).collect::<Vec<_>>().join("\n"));
     }
 }
 
 /// Serves gathers until every rank has finished, or one has ended without finishing. Returns which finished.
-fn relay(lines: Vec<UnixStream>) -> Vec<bool> {
+fn relay(sockets: Vec<UnixStream>) -> Vec<bool> {
     let (sender, frames) = std::sync::mpsc::channel();
-    for (index, line) in lines.iter().enumerate() {
-        let (mut line, sender) = (line.try_clone().unwrap(), sender.clone());
+    for (index, socket) in sockets.iter().enumerate() {
+        let (mut socket, sender) = (socket.try_clone().unwrap(), sender.clone());
         std::thread::spawn(move || {
             loop {
-                let frame = read_frame(&mut line);
+                let frame = read_frame(&mut socket);
                 let is_last = frame.as_ref().is_none_or(|frame| frame.0 == FINISHED);
                 if sender.send((index, frame)).is_err() || is_last {
                     break;
@@ -198,7 +198,7 @@ fn relay(lines: Vec<UnixStream>) -> Vec<bool> {
             }
         });
     }
-    let (mut finished, mut parts) = (vec![false; lines.len()], vec![None; lines.len()]);
+    let (mut finished, mut parts) = (vec![false; sockets.len()], vec![None; sockets.len()]);
     while finished.contains(&false) {
         match frames.recv().unwrap() {
             (_, None) => break,
@@ -210,9 +210,10 @@ fn relay(lines: Vec<UnixStream>) -> Vec<bool> {
                 .iter_mut()
                 .flat_map(|part| frame(GATHER, &part.take().unwrap_or_default()))
                 .collect();
-            for (mut line, _) in lines.iter().zip(&finished).filter(|(_, finished)| !**finished) {
+            for (mut socket, _) in sockets.iter().zip(&finished).filter(|(_, finished)| !**finished)
+            {
                 // If this fails the rank has died, which its reader reports.
-                let _ = line.write_all(&all);
+                let _ = socket.write_all(&all);
             }
         }
     }
@@ -223,10 +224,10 @@ pub(crate) fn frame(kind: u8, bytes: &[u8]) -> Vec<u8> {
     [&[kind][..], &(bytes.len() as u32).to_le_bytes(), bytes].concat()
 }
 
-pub(crate) fn read_frame(mut line: impl Read) -> Option<(u8, Vec<u8>)> {
+pub(crate) fn read_frame(mut socket: impl Read) -> Option<(u8, Vec<u8>)> {
     let mut header = [0; 5];
-    line.read_exact(&mut header).ok()?;
+    socket.read_exact(&mut header).ok()?;
     let [kind, len @ ..] = header;
     let mut bytes = vec![0; u32::from_le_bytes(len) as usize];
-    line.read_exact(&mut bytes).ok().map(|()| (kind, bytes))
+    socket.read_exact(&mut bytes).ok().map(|()| (kind, bytes))
 }

@@ -20,7 +20,7 @@ pub struct Rank {
     pub setup: Setup,
     /// The job's settings. Files and the environment have no part in them.
     pub config: Config,
-    line: UnixStream,
+    socket: UnixStream,
 }
 
 impl Rank {
@@ -40,35 +40,36 @@ impl Rank {
         {
             config.set(name, value).unwrap();
         }
-        let line = std::io::stdin().as_fd().try_clone_to_owned().unwrap().into();
-        Self { index, size, setup, config, line }
+        let socket = std::io::stdin().as_fd().try_clone_to_owned().unwrap().into();
+        Self { index, size, setup, config, socket }
     }
 
-    pub(crate) fn say(&self, kind: u8, bytes: &[u8]) {
-        (&self.line).write_all(&frame(kind, bytes)).unwrap();
+    pub(crate) fn send(&self, kind: u8, bytes: &[u8]) {
+        (&self.socket).write_all(&frame(kind, bytes)).unwrap();
     }
 
     /// Gives every rank the bytes of every rank; those of one that has finished are empty. It calls
     /// `idle` while it waits.
     pub fn gather_while(&self, bytes: &[u8], mut idle: impl FnMut()) -> Vec<Vec<u8>> {
-        self.say(GATHER, bytes);
-        let mut line = libc::pollfd { fd: self.line.as_raw_fd(), events: libc::POLLIN, revents: 0 };
+        self.send(GATHER, bytes);
+        let mut entry =
+            libc::pollfd { fd: self.socket.as_raw_fd(), events: libc::POLLIN, revents: 0 };
         // SAFETY: the call gets one valid entry.
-        while unsafe { libc::poll(&mut line, 1, 0) } <= 0 {
+        while unsafe { libc::poll(&mut entry, 1, 0) } <= 0 {
             idle();
             std::thread::yield_now();
         }
         self.read_gathered()
     }
 
-    /// The same, doing nothing meanwhile.
+    /// Like [`gather_while`](Self::gather_while), but it sleeps while it waits.
     pub fn gather(&self, bytes: &[u8]) -> Vec<Vec<u8>> {
-        self.say(GATHER, bytes);
+        self.send(GATHER, bytes);
         self.read_gathered()
     }
 
     fn read_gathered(&self) -> Vec<Vec<u8>> {
-        (0..self.size).map(|_| read_frame(&self.line).expect("the job has ended").1).collect()
+        (0..self.size).map(|_| read_frame(&self.socket).expect("the job has ended").1).collect()
     }
 
     /// Waits for all ranks that have not finished, without progress, as in a launcher's barrier.
@@ -102,7 +103,7 @@ impl Rank {
         self.pair_with(&[])
     }
 
-    /// The same, with more settings.
+    /// Like [`pair`](Self::pair), with more settings.
     pub fn pair_with(&self, settings: &[(&str, &str)]) -> (Worker, Endpoint) {
         let mut config = self.config.clone();
         settings.iter().for_each(|(name, value)| _ = config.set(name, value).unwrap());
@@ -115,14 +116,14 @@ impl Rank {
 
     /// Ends this rank as a success, without dropping anything.
     pub fn exit(&self) -> ! {
-        self.say(FINISHED, &[]);
+        self.send(FINISHED, &[]);
         // SAFETY: the process ends here.
         unsafe { libc::_exit(0) }
     }
 
     /// Counts as finished, and does nothing until another rank kills it.
     pub fn await_kill(&self) -> ! {
-        self.say(FINISHED, &[]);
+        self.send(FINISHED, &[]);
         loop {
             std::thread::park();
         }
@@ -130,7 +131,7 @@ impl Rank {
 
     /// Ends this rank as a success, by SIGKILL.
     pub fn die(&self) -> ! {
-        self.say(FINISHED, &[]);
+        self.send(FINISHED, &[]);
         loop {
             // SAFETY: the call takes no pointer.
             unsafe { libc::raise(libc::SIGKILL) };

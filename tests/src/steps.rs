@@ -8,7 +8,7 @@ use ucp::{EXACT, Endpoint, Mode, Worker};
 use crate::{Rank, check};
 
 /// Only a test that has failed waits this long.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Progresses a worker until `is_done` holds.
 #[track_caller]
@@ -16,7 +16,7 @@ pub fn until<M: Mode>(worker: &Worker<M>, mut is_done: impl FnMut() -> bool) {
     let (start, mut idle) = (Instant::now(), 0);
     while !is_done() {
         idle = if worker.progress() > 0 { 0 } else { idle + 1 };
-        assert!(start.elapsed() < PATIENCE, "what was awaited did not happen");
+        assert!(start.elapsed() < TIMEOUT, "what was awaited did not happen");
         // Another rank may need this core.
         if idle > 50 {
             std::thread::sleep(Duration::from_micros(20));
