@@ -36,7 +36,9 @@ pub fn main() -> ExitCode {
     let findings = options.doctor.then(|| doctor::examine(&options));
     let has_problems = findings.as_ref().is_some_and(doctor::Findings::has_problems);
     let gathered = gather(&options, &mut report);
-    findings.into_iter().for_each(|findings| findings.show(&mut report));
+    if let Some(findings) = findings {
+        findings.show(&mut report);
+    }
     // What came before a failure helps to explain it, but a program must not get half a document.
     let printed = match (options.json, &gathered) {
         (false, _) => print(&report.into_text()),

@@ -89,9 +89,9 @@ impl Findings {
             for Finding { level, text, remedy, .. } in group {
                 let level = ["ok", "warning", "problem"][*level as usize];
                 report.comment(format_args!("{level:>9}: {text}"));
-                remedy
-                    .iter()
-                    .for_each(|remedy| report.comment(format_args!("   remedy: {remedy}")));
+                if let Some(remedy) = remedy {
+                    report.comment(format_args!("   remedy: {remedy}"));
+                }
                 list.push(json!({ "area": area, "level": level, "text": text, "remedy": remedy }));
             }
         }

@@ -39,7 +39,9 @@ fn samples() -> Vec<Vec<u8>> {
 }
 
 fn check(bytes: &[u8]) {
-    str::from_utf8(bytes).into_iter().for_each(check_addresses);
+    if let Ok(text) = str::from_utf8(bytes) {
+        check_addresses(text);
+    }
     let mut findings = Findings::default();
     if let Ok(theirs) = decode::<Hello>(bytes) {
         let ours = ["shm", "tcp"];

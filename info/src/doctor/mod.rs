@@ -56,7 +56,9 @@ pub fn examine(options: &Options) -> Findings {
 
     let mut try_with = |area, side: Result<Side>, remedy| {
         let tried = side.and_then(|mut side| {
-            side.addresses().inspect(|&ends| routes::check_route(ends, &config, &mut findings));
+            if let Some(ends) = side.addresses() {
+                routes::check_route(ends, &config, &mut findings);
+            }
             transports::check(area, &mut side, &config, timeout, &mut findings)
         });
         tried.unwrap_or_else(|error| findings.problem(area, error, remedy));

@@ -139,6 +139,8 @@ fn other_program() -> Error {
 impl Drop for Side {
     fn drop(&mut self) {
         // The second process has nothing more to send, and may be stuck.
-        self.child.iter_mut().for_each(|child| _ = child.kill().and_then(|()| child.wait()));
+        if let Some(child) = &mut self.child {
+            _ = child.kill().and_then(|()| child.wait());
+        }
     }
 }

@@ -193,7 +193,9 @@ impl<R: Registrar> Cache<R> {
     #[cold]
     fn miss(&self, asked: Range<usize>, access: Access) -> Result<Lease<Registration<R>>> {
         // The late event of an earlier unmap of this address would end the new registration.
-        self.monitor.map(Monitor::catch_up);
+        if let Some(monitor) = self.monitor {
+            monitor.catch_up();
+        }
         self.store.collect();
         let max_len = pages(&asked).len().saturating_mul(WIDENING).min(self.limits.bytes);
         let wide = self.store.read().widen(pages(&asked), access, max_len);

@@ -143,7 +143,9 @@ impl Registrar for Adapter {
         state.live_bytes += range.len();
         let (number, meanwhile) = (state.requests.len(), state.meanwhile.take());
         drop(state);
-        meanwhile.into_iter().for_each(|hook| hook());
+        if let Some(hook) = meanwhile {
+            hook();
+        }
         Ok(Key { number, len: range.len(), adapter: self.clone() })
     }
 }
