@@ -1,12 +1,11 @@
 //! Starting a job's ranks, relaying their side channel, and checking how they ended.
 
 use std::io::{Read, Write};
-use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::process::{Child, Command, ExitStatus, Stdio};
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Child, ExitStatus, Stdio};
 
-use crate::Rank;
+use crate::{Rank, launch};
 
 const RANK: &str = "RUCX_TEST_RANK";
 /// Words, such as `valgrind --error-exitcode=1`, to put before each rank's command.
@@ -132,26 +131,10 @@ impl Job {
         let (ours, theirs) = UnixStream::pair().unwrap();
         let wrapper = std::env::var(WRAPPER).unwrap_or_default();
         let own = self.wrappers.get(index).into_iter().flatten().map(String::as_str);
-        let mut words =
-            own.chain(wrapper.split_whitespace()).map(Into::into).chain(std::env::current_exe());
-        let mut command = Command::new(words.next().unwrap());
-        command.args(words).args([
-            "--exact",
-            &self.test,
-            "--nocapture",
-            "--test-threads=1",
-            "--include-ignored",
-        ]);
-        command.env(RANK, index.to_string()).stdin(OwnedFd::from(theirs));
-        // SAFETY: the hook makes only system calls, which take no pointer.
-        unsafe {
-            command.pre_exec(|| {
-                libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
-                libc::alarm(TIME_LIMIT_SECONDS);
-                Ok(())
-            })
-        };
-        (command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap(), ours)
+        let words: Vec<_> = own.chain(wrapper.split_whitespace()).collect();
+        let mut command = launch::command(&words, &self.test);
+        command.env(RANK, index.to_string()).stderr(Stdio::piped());
+        (launch::spawn(command, theirs, Some(TIME_LIMIT_SECONDS)), ours)
     }
 
     fn supervise(&self) {

@@ -7,6 +7,7 @@ mod data;
 mod faults;
 mod heap;
 mod job;
+pub mod launch;
 mod rank;
 mod steps;
 

@@ -1,13 +1,13 @@
 //! One process of a job: its settings, its side channel, and the usual way to connect it.
 
 use std::io::Write;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 
 use ucp::{Address, Config, Context, Endpoint, Mode, Worker};
 
-use crate::Setup;
 use crate::job::{FINISHED, GATHER, frame, read_frame};
+use crate::{Setup, launch};
 
 /// One process of a job.
 #[derive(Debug)]
@@ -40,7 +40,7 @@ impl Rank {
         {
             config.set(name, value).unwrap();
         }
-        let socket = std::io::stdin().as_fd().try_clone_to_owned().unwrap().into();
+        let socket = launch::parent_socket();
         Self { index, size, setup, config, socket }
     }
 

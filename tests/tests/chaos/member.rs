@@ -2,7 +2,6 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
-use std::os::fd::AsFd;
 use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Poll, Waker};
@@ -89,7 +88,7 @@ impl Member {
         let (context, can_sleep) = (Context::with_config(&config).unwrap(), life % 4 != 3);
         let worker = Worker::new(&context, WorkerOptions::default().wakeup(can_sleep)).unwrap();
         let listener = worker.listen(([127, 0, 0, 1], 0).into()).unwrap();
-        let line = Line(std::io::stdin().as_fd().try_clone_to_owned().unwrap().into());
+        let line = Line(rucx_tests::launch::parent_socket());
         let address = worker.address().unwrap().as_bytes().into();
         line.say(&Report::Born(Card { life, address, listener: listener.local_addr() }));
         // The first allocation opens a file for good.

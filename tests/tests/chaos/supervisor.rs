@@ -1,13 +1,11 @@
 //! The supervisor: it starts the members, brings faults upon them, and judges the run.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixDatagram;
-use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, Stdio};
+use std::process::Child;
 use std::time::{Duration, Instant};
 
-use rucx_tests::{Random, signal};
+use rucx_tests::{Random, launch, signal};
 
 use crate::conversation::KINDS;
 use crate::line::{Card, Deeds, Line, Order, Report};
@@ -40,12 +38,9 @@ impl Member {
             "posix" => format!("posix,{network}"),
             _ => network.into(),
         };
-        let mut command = Command::new(std::env::current_exe().unwrap());
-        command.args(["--exact", TEST, "--ignored", "--nocapture"]);
+        let mut command = launch::command(&[], TEST);
         command.env("RUCX_CHAOS_LIFE", life.to_string()).env("UCX_TLS", transports);
-        // SAFETY: the hook makes one system call, which takes no pointer.
-        unsafe { command.pre_exec(|| Ok(_ = libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL))) };
-        let process = command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).spawn().unwrap();
+        let process = launch::spawn(command, theirs, None);
         let (card, stopped_until, is_paused, usage) = Default::default();
         let (line, heard_at) = (Line(ours), Instant::now());
         Self { life, process, line, card, heard_at, stopped_until, is_paused, usage }

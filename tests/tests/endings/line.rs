@@ -2,12 +2,11 @@
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
-use std::process::{self, Child, Stdio};
+use std::process::Child;
 use std::time::Duration;
 
+use rucx_tests::launch;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -90,7 +89,7 @@ pub struct Line(BufReader<UnixStream>);
 
 impl Line {
     pub fn to_supervisor() -> Self {
-        Self(BufReader::new(std::io::stdin().as_fd().try_clone_to_owned().unwrap().into()))
+        Self(BufReader::new(launch::parent_socket()))
     }
 
     pub fn say(&mut self, what: &impl Serialize) {
@@ -121,17 +120,9 @@ impl Process {
     pub fn start() -> Self {
         let (ours, theirs) = UnixStream::pair().unwrap();
         ours.set_read_timeout(Some(PATIENCE)).unwrap();
-        let mut command = process::Command::new(std::env::current_exe().unwrap());
-        command.args(std::env::args_os().skip(1)).env(PLAYER, "1");
-        command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null());
-        // SAFETY: the hook makes one system call, which takes no pointer.
-        unsafe {
-            command.pre_exec(|| {
-                libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
-                Ok(())
-            })
-        };
-        Self { line: Line(BufReader::new(ours)), child: command.spawn().unwrap() }
+        let mut command = launch::command(&[], &launch::current_test());
+        command.env(PLAYER, "1");
+        Self { line: Line(BufReader::new(ours)), child: launch::spawn(command, theirs, None) }
     }
 }
 

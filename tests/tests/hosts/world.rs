@@ -4,7 +4,7 @@
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use rucx_tests::{Job, Rank, Setup};
+use rucx_tests::{Job, Rank, Setup, launch};
 
 const WORDS: &str = include_str!("world.sh");
 /// Set inside a world.
@@ -57,14 +57,13 @@ pub fn play(
 }
 
 fn make_world(test: &str) {
-    let mut command = Command::new("unshare");
+    let mut unshare = vec!["unshare"];
     // SAFETY: the call takes no pointer.
-    command.args((unsafe { libc::geteuid() } != 0).then_some("--map-root-user"));
-    command.args(["--mount", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]);
-    command.arg(std::env::current_exe().unwrap()).env(INSIDE, "1");
-    let output = command.args(["--exact", test, "--ignored", "--nocapture"]).output().unwrap();
+    unshare.extend((unsafe { libc::geteuid() } != 0).then_some("--map-root-user"));
+    unshare.extend(["--mount", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]);
+    let output = launch::command(&unshare, test).env(INSIDE, "1").output().unwrap();
     eprint!("{}", String::from_utf8_lossy(&output.stderr));
-    assert!(String::from_utf8_lossy(&output.stdout).contains("ok. 1 passed"));
+    assert!(launch::has_passed(&output));
 }
 
 /// Shows the times that the ranks took, and their logs if they have failed.

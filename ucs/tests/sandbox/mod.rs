@@ -2,10 +2,13 @@
 //! environment, the current directory, the standard streams and the log.
 #![allow(dead_code, reason = "each test file uses a part")]
 
+#[path = "../../../tests/src/launch.rs"]
+mod launch;
+
 use std::path::{Path, PathBuf};
 use std::process::{self, Command};
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::{env, fs, thread};
+use std::{env, fs};
 
 const CHILD_MARK: &str = "RUCX_TEST_CHILD";
 
@@ -53,13 +56,13 @@ pub fn in_child(
         return None;
     }
     let dir = Scratch::new();
-    let mut command = Command::new(env::current_exe().unwrap());
-    command.args([thread::current().name().unwrap(), "--exact", "--nocapture"]);
+    let mut command = launch::command(&[], &launch::current_test());
     command.env_clear().env(CHILD_MARK, "1").current_dir(&dir.0);
     prepare(&mut command, &dir);
     let output = command.output().unwrap();
+    let has_passed = launch::has_passed(&output);
     let [stdout, stderr] =
         [output.stdout, output.stderr].map(|out| String::from_utf8(out).unwrap());
-    assert!(stdout.contains(" 1 passed"), "the child failed, {}:\n{stdout}{stderr}", output.status);
+    assert!(has_passed, "the child failed, {}:\n{stdout}{stderr}", output.status);
     Some(Finished { stdout, stderr, dir })
 }

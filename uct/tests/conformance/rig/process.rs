@@ -1,10 +1,11 @@
 //! The processes of a test. The binary starts itself as the *near* side, which runs the test with
 //! descriptors of its own, and that starts the *far* side, which does as it is told.
 
-use std::os::fd::{AsFd, OwnedFd};
+#[path = "../../../../tests/src/launch.rs"]
+mod launch;
+
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Command};
 
 use super::wire::{Line, run_call};
 use super::{Node, Rig, Transport};
@@ -38,19 +39,20 @@ pub fn exit_near() -> ! {
 }
 
 fn supervise(name: &str) {
-    let output = command(name, "near").output().unwrap();
+    let mut near = command(name, "near");
+    launch::limit_lifetime(&mut near, Some(TIME_LIMIT_SECONDS));
+    let output = near.output().unwrap();
     let [out, errors] = [&output.stdout, &output.stderr].map(|text| String::from_utf8_lossy(text));
     assert!(output.status.success() && out.contains(FINISHED), "{}\n{errors}", output.status);
 }
 
 pub fn start_far(name: &str) -> (Child, Line) {
     let (ours, theirs) = UnixStream::pair().unwrap();
-    let child = command(name, "far").stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).spawn();
-    (child.unwrap(), Line(ours))
+    (launch::spawn(command(name, "far"), theirs, Some(TIME_LIMIT_SECONDS)), Line(ours))
 }
 
 fn serve(mut node: Node) {
-    let mut line = Line(std::io::stdin().as_fd().try_clone_to_owned().unwrap().into());
+    let mut line = Line(launch::parent_socket());
     loop {
         if !node.frozen {
             node.until(|_| line.is_ready());
@@ -61,17 +63,7 @@ fn serve(mut node: Node) {
 }
 
 fn command(name: &str, role: &str) -> Command {
-    let mut command = Command::new(std::env::current_exe().unwrap());
-    command
-        .args(["--exact", name, "--nocapture", "--test-threads=1", "--include-ignored"])
-        .env(ROLE, role);
-    // SAFETY: the hook makes only system calls, which take no pointer.
-    unsafe {
-        command.pre_exec(|| {
-            libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
-            libc::alarm(TIME_LIMIT_SECONDS);
-            Ok(())
-        })
-    };
+    let mut command = launch::command(&[], name);
+    command.env(ROLE, role);
     command
 }
