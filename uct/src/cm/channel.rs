@@ -19,7 +19,7 @@ use socket2::{SockAddr, Socket};
 use ucs::{Error, Result, Status};
 
 use super::auth::{Cipher, Opening};
-use super::keepalive::Pulse;
+use super::keepalive::Liveness;
 use super::message::{self, Files, HEADER_LEN, MAX_FILES, Message};
 
 /// Why a channel cannot go on now.
@@ -44,7 +44,7 @@ pub(super) struct Channel {
     pub local: bool,
     /// Where this side has dialed, if that was over TCP.
     pub dialed: Option<SocketAddr>,
-    pub pulse: Pulse,
+    pub liveness: Liveness,
     /// Since when no message could pass for lack of descriptors.
     pub lacks_files_since: Option<Instant>,
     /// Since when the peer's queue of connections has been full.
@@ -75,7 +75,7 @@ impl Channel {
             socket,
             local,
             dialed: connect_to.first().and_then(SockAddr::as_socket),
-            pulse: Pulse::default(),
+            liveness: Liveness::default(),
             lacks_files_since: None,
             backlog_full_since: None,
             is_at_user_limit: false,

@@ -30,7 +30,7 @@ pub(crate) enum Command {
     },
     Release(PairKey, SessionId),
     Push(PairKey),
-    Borrow(PairKey),
+    Unwatch(PairKey),
     ServiceRequest(PairKey, Address, u64),
     /// `FailOver`, `ProbePeer` and `CancelProbe` name the session by the worker's id for it.
     FailOver((PairKey, SessionId), Error, bool),

@@ -5,8 +5,8 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, LazyLock};
 
 use super::message::{
-    Epoch, HEADER_LEN, HandshakeParams, Hello, MAX_BODY_LEN, MAX_FILES, Message, Piece, Proof,
-    len_from_header,
+    Epoch, HEADER_LEN, HandshakeParams, Hello, MAX_BODY_LEN, MAX_FILES, Message, Proof,
+    RemainderPiece, len_from_header,
 };
 use super::{WireupData, malformed};
 use crate::api::TransportSet;
@@ -31,7 +31,7 @@ pub(crate) fn samples() -> Vec<Vec<u8>> {
         Message::Ready(TransportSet(3)),
         Message::Forgotten(1),
         Message::Admit(address.clone()),
-        Message::Remainder(Piece {
+        Message::Remainder(RemainderPiece {
             from: address.id(),
             session: 1,
             offset: 0,

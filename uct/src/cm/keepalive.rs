@@ -78,7 +78,7 @@ impl Keepalive {
 
 /// What the periodic checks of one control connection have shown.
 #[derive(Default)]
-pub(super) struct Pulse {
+pub(super) struct Liveness {
     is_tuned: bool,
     /// When a check first saw that the peer's host owed an answer that has still not come.
     owed_since: Option<Instant>,
@@ -86,7 +86,7 @@ pub(super) struct Pulse {
     pub lost_at: Option<Instant>,
 }
 
-impl Pulse {
+impl Liveness {
     /// Checks a TCP control connection. If it has been silent for too long, returns for how long.
     pub fn check(&mut self, socket: &Socket, keepalive: Keepalive) -> Option<Duration> {
         let info = tcp_info(socket).filter(|info| info.tcpi_state == TCP_ESTABLISHED)?;

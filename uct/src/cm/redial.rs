@@ -3,8 +3,8 @@
 //! A repair goes on until the keepalive time is over. Meanwhile the network may come back, or the
 //! peer may dial, which is the only path if the peer is behind address translation. The repair ends
 //! sooner if this host's kernel says that the peer's process has ended. Where the kernel cannot
-//! say, it ends when the *witness* refuses connections. The witness is the peer's own port, at the
-//! IP address that the broken control connection really led to. Any other address may belong to
+//! say, it ends when the *known address* refuses connections. That is the peer's own port, at
+//! the IP address that the broken control connection really led to. Any other address may belong to
 //! another host.
 //!
 //! When the keepalive time is over, a worker with a
@@ -19,7 +19,7 @@ use ucs::{Error, Status};
 
 use super::channel::Channel;
 use super::keepalive::{Keepalive, USUAL_TIME};
-use super::route::{Failure, Route, Target};
+use super::route::{DialTarget, Failure, Route};
 use super::socket_calls::has_listener;
 use super::{Network, Session, plain_address};
 use crate::api::Place;
@@ -31,7 +31,7 @@ const FIRST_ROUNDS: u32 = 6;
 /// In a repair a silent route is dialed anew after this long, since TCP's own waits keep doubling.
 const CONNECT_TIME: Duration = Duration::from_secs(2);
 const SHORTEST_CONNECT_TIME: Duration = Duration::from_millis(200);
-/// For how long the witness must refuse before the peer counts as gone. A packet filter that is
+/// For how long the known address must refuse before the peer counts as gone. A packet filter that is
 /// being reloaded refuses just as the kernel of a dead process does, and a handshake may be refused
 /// because another has overtaken it.
 const REFUSAL_ON_THIS_HOST: Duration = Duration::from_millis(500);
@@ -54,7 +54,7 @@ enum Outage {
 #[derive(Default)]
 pub(super) struct Redial {
     peer: Place,
-    witness: Option<SocketAddr>,
+    known_address: Option<SocketAddr>,
     /// When the peer's host last answered, or else when the repair began.
     since: Option<Instant>,
     outage: Outage,
@@ -62,7 +62,7 @@ pub(super) struct Redial {
     round_began: Option<Instant>,
     /// The rounds of a first connection whose handshake was cut off.
     cut_off_rounds: u32,
-    /// The witness is on this host, and has refused.
+    /// The known address is on this host, and has refused.
     is_closed_here: bool,
     /// The peer's process was found on this host. The host's id is not proof, since a machine
     /// restored from the same snapshot has the same id.
@@ -71,9 +71,9 @@ pub(super) struct Redial {
 
 impl Redial {
     /// Makes the state for a first connection, or for a session that was parked.
-    pub fn new(peer: Place, witness: Option<Route>, sees_process: bool) -> Self {
-        let witness = if let Some(Route::Tcp(at)) = witness { Some(at) } else { None };
-        Self { peer, witness, sees_process, ..Self::default() }
+    pub fn new(peer: Place, known_address: Option<Route>, sees_process: bool) -> Self {
+        let known_address = if let Some(Route::Tcp(at)) = known_address { Some(at) } else { None };
+        Self { peer, known_address, sees_process, ..Self::default() }
     }
 
     /// Records where a session's peer listens.
@@ -84,17 +84,17 @@ impl Redial {
 
     /// Records the control connection that carries the session from now on.
     pub fn carry(&mut self, channel: &Channel) {
-        let mut witness = plain_address(channel.socket.peer_addr());
-        if let Some(address) = &mut witness {
+        let mut known_address = plain_address(channel.socket.peer_addr());
+        if let Some(address) = &mut known_address {
             address.set_port(self.peer.port);
         }
-        (self.witness, self.since, self.refused_since) = (witness, None, None);
+        (self.known_address, self.since, self.refused_since) = (known_address, None, None);
         (self.is_closed_here, self.outage) = (false, Outage::WithinKeepalive);
     }
 
     /// Records the end of the control connection that carried the session.
     pub fn lose(&mut self, channel: &Channel) {
-        (self.since, self.round_began) = (channel.pulse.lost_at, None);
+        (self.since, self.round_began) = (channel.liveness.lost_at, None);
     }
 
     /// Records that a peer without a control connection has not answered for `silence`.
@@ -123,22 +123,22 @@ impl Redial {
         self.sees_process
     }
 
-    pub fn witness(&self) -> Option<Route> {
-        self.witness.map(Route::Tcp)
+    pub fn known_address(&self) -> Option<Route> {
+        self.known_address.map(Route::Tcp)
     }
 
     /// How to dial the peer again. First come the routes that are known to work: that of the
-    /// witness, and the one that was dialed, which may be a listener's and the only port that a
+    /// known address, and the one that was dialed, which may be a listener's and the only port that a
     /// firewall admits.
     pub fn target(
         &self,
         session: &Session,
         mut routes: Vec<Route>,
         dialed: Option<Route>,
-    ) -> Target {
+    ) -> DialTarget {
         routes.extend(dialed.filter(|dialed| !routes.contains(dialed)));
-        routes.sort_by_key(|&route| (Some(route) != self.witness(), Some(route) != dialed));
-        Target { secret: session.address.secret(), routes: routes.into() }
+        routes.sort_by_key(|&route| (Some(route) != self.known_address(), Some(route) != dialed));
+        DialTarget { secret: session.address.secret(), routes: routes.into() }
     }
 
     /// How long a route may take to connect, given the `failures` of its round so far. The first
@@ -223,7 +223,7 @@ impl Redial {
         *self.since.get_or_insert_with(Instant::now) + limit.min(LONGEST_LIMIT)
     }
 
-    /// Whether the witness refused in the last round.
+    /// Whether the known address refused in the last round.
     pub fn was_refused(&self) -> bool {
         self.refused_since.is_some()
     }
@@ -233,7 +233,7 @@ impl Redial {
         *self.since.get_or_insert_with(Instant::now) + time
     }
 
-    /// If the kernel or the witness says that the peer is gone, returns the time from which the
+    /// If the kernel or the known address says that the peer is gone, returns the time from which the
     /// peer counts as dead.
     fn refusal(&mut self, network: &Network, failures: &[Failure]) -> Option<Instant> {
         let has_ended = self.sees_process.then(|| self.peer.process.has_ended()).flatten();
@@ -243,7 +243,7 @@ impl Redial {
         let shares_stack = network.shares_stack(&self.peer);
         let timeout = |(route, error): &Failure| {
             let &Some(Route::Tcp(at)) = route else { return None };
-            if Some(at) != self.witness && !(shares_stack && at.port() == self.peer.port) {
+            if Some(at) != self.known_address && !(shares_stack && at.port() == self.peer.port) {
                 return None;
             }
             match error.os_code() {

@@ -33,7 +33,7 @@ pub(super) type Failure = (Option<Route>, Error);
 
 /// What it takes to dial a peer.
 #[derive(Clone, Debug)]
-pub(super) struct Target {
+pub(super) struct DialTarget {
     pub secret: Secret,
     pub routes: VecDeque<Route>,
 }

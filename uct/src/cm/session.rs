@@ -9,7 +9,7 @@ use ucs::Error;
 use ucs::sync::lock;
 
 use super::command::{Command, Inbox, PairKey};
-use super::message::Piece;
+use super::message::RemainderPiece;
 use super::route::Route;
 use super::{MAX_REMAINDER, Network};
 use crate::api::memory::Arena;
@@ -114,8 +114,8 @@ impl Session {
 
     /// Has the service thread stop watching the control connection for a moment, since the worker
     /// is reading it. A socket that nobody waits on spares the kernel a callback for each packet.
-    pub fn borrow_socket(&self) {
-        self.worker.inbox.send(Command::Borrow(self.key()));
+    pub fn unwatch_socket(&self) {
+        self.worker.inbox.send(Command::Unwatch(self.key()));
     }
 
     /// Asks the service thread to send a service request with this subject to the peer's handshake
@@ -143,7 +143,7 @@ impl Session {
 
     /// Appends a piece to the peer's remainder. Returns false if the piece does not follow the last
     /// one, or if there is no room for it.
-    pub(super) fn add_to_remainder(&self, piece: &Piece) -> bool {
+    pub(super) fn add_to_remainder(&self, piece: &RemainderPiece) -> bool {
         let mut remainders = lock(&self.worker.remainders);
         let remainder = remainders.entry(self.peer).or_default();
         if piece.offset == 0 {

@@ -76,7 +76,7 @@ impl Replay {
     /// # Safety
     /// The payload is readable.
     pub unsafe fn zero_copy(&mut self, id: u8, header: &[u8], payload: *const [u8]) {
-        let frame = Frame::Direct { id, header_len: header.len(), len: payload.len() };
+        let frame = Frame::ZeroCopy { id, header_len: header.len(), len: payload.len() };
         self.0.append_bytes(&[&frame.encode(), header], true);
         // SAFETY: `payload` is readable during this call, as this function requires, and `detach`
         // replaces it with a copy before the call returns.

@@ -20,7 +20,7 @@ const MAX_BACKLOG: usize = 256 << 10;
 const KEPT_WHEN_IDLE: usize = 512;
 
 /// What a lane's two halves share.
-pub(super) struct Shared {
+pub(super) struct SharedSender {
     pub sender: RefCell<Owner<Sender>>,
     /// The lane has sent since the last progress or has a backlog, and is on the interface's list.
     pub active: Cell<bool>,
@@ -28,9 +28,9 @@ pub(super) struct Shared {
 }
 
 /// The lanes that the next progress must write for.
-pub(super) type ActiveLanes = Rc<RefCell<Vec<Rc<Shared>>>>;
+pub(super) type ActiveLanes = Rc<RefCell<Vec<Rc<SharedSender>>>>;
 
-impl Shared {
+impl SharedSender {
     #[inline(always)]
     pub fn with<T>(&self, action: impl FnOnce(&mut Sender) -> T) -> T {
         action(&mut self.sender.borrow_mut().lock())
@@ -45,7 +45,7 @@ impl Shared {
 }
 
 pub(crate) struct Endpoint {
-    shared: Rc<Shared>,
+    shared: Rc<SharedSender>,
     active_lanes: ActiveLanes,
     capabilities: Capabilities,
     /// The most copied bytes that may wait for their acknowledgement.
@@ -61,7 +61,7 @@ pub(crate) struct Endpoint {
 
 impl Endpoint {
     pub(super) fn new(
-        shared: Rc<Shared>,
+        shared: Rc<SharedSender>,
         active_lanes: ActiveLanes,
         capabilities: Capabilities,
         window: usize,
@@ -155,7 +155,7 @@ impl api::Endpoint for Endpoint {
         if header.len() > Capabilities::MAX_ZERO_COPY_HEADER || payload.len() > MAX_ZERO_COPY {
             return Err(Status::InvalidParam);
         }
-        let frame = Frame::Direct { id, header_len: header.len(), len: payload.len() };
+        let frame = Frame::ZeroCopy { id, header_len: header.len(), len: payload.len() };
         let (end, _) = self.post(Pace::Burst, |sender| {
             sender.log.append_bytes(&[&frame.encode(), header], true);
             // SAFETY: the caller keeps the payload until the log has released it.

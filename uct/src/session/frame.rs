@@ -40,7 +40,7 @@ pub(super) enum Frame {
         len: usize,
     },
     /// A header, and then a payload that goes straight to its place.
-    Direct {
+    ZeroCopy {
         id: u8,
         header_len: usize,
         len: usize,
@@ -54,7 +54,7 @@ impl Frame {
     pub fn encode(self) -> [u8; HEADER] {
         let (len, kind, id, header_len) = match self {
             Self::Message { id, len } => (len, 0, id, 0),
-            Self::Direct { id, header_len, len } => (header_len + len, 1, id, header_len),
+            Self::ZeroCopy { id, header_len, len } => (header_len + len, 1, id, header_len),
             Self::Control(control) => (size_of::<u64>(), control as u64, 0, 0),
         };
         (len as u64 | kind << 32 | u64::from(id) << 40 | (header_len as u64) << 48).to_le_bytes()
@@ -70,7 +70,7 @@ impl Frame {
             0 => return (len <= MAX_MESSAGE).then_some(Self::Message { id, len }),
             1 if header_len <= Capabilities::MAX_ZERO_COPY_HEADER => {
                 let len = len.checked_sub(header_len).filter(|&len| len <= MAX_ZERO_COPY)?;
-                return Some(Self::Direct { id, header_len, len });
+                return Some(Self::ZeroCopy { id, header_len, len });
             }
             2 => Control::Ack,
             3 => Control::AckRequest,
@@ -88,7 +88,7 @@ impl Frame {
     pub fn lead(self) -> usize {
         match self {
             Self::Message { len, .. } => len,
-            Self::Direct { header_len, .. } => header_len,
+            Self::ZeroCopy { header_len, .. } => header_len,
             Self::Control(_) => size_of::<u64>(),
         }
     }
@@ -127,7 +127,7 @@ mod tests {
             let fits = header_len <= Capabilities::MAX_ZERO_COPY_HEADER && len <= MAX_ZERO_COPY;
             for (frame, fits) in [
                 (Frame::Message { id, len: short }, short <= MAX_MESSAGE),
-                (Frame::Direct { id, header_len, len }, fits),
+                (Frame::ZeroCopy { id, header_len, len }, fits),
             ] {
                 assert_eq!(Frame::decode(frame.encode()), fits.then_some(frame));
             }

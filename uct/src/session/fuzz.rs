@@ -98,10 +98,10 @@ fn stand_by(bytes: &[u8], piece: usize) {
     ours.set_nonblocking(true).unwrap();
     let (mut backup_lane, mut written) = (BackupLane::new(Idle), 0);
     backup_lane.resume(Arc::new(ours.into())).unwrap();
-    let heard = bytes.chunks(piece).find_map(|piece| {
+    let event = bytes.chunks(piece).find_map(|piece| {
         theirs.write_all(piece).unwrap();
         written += piece.len();
-        Some(backup_lane.next_event()).filter(|heard| !matches!(heard, BackupEvent::Nothing))
+        Some(backup_lane.next_event()).filter(|event| !matches!(event, BackupEvent::Nothing))
     });
     let frames = bytes.as_chunks::<{ 2 * HEADER }>().0.iter();
     let frames = frames.map(|frame| {
@@ -110,19 +110,18 @@ fn stand_by(bytes: &[u8], piece: usize) {
     });
     let decisive =
         (1..).zip(frames).find(|(_, frame)| frame.0 != Some(Frame::Control(Control::Park)));
-    match (decisive, heard) {
-        (Some((number, (Some(Frame::Control(Control::Restart)), count))), heard) => {
-            let Some(BackupEvent::Takeover(lane)) = heard else {
-                panic!("a restart was not heard")
-            };
+    match (decisive, event) {
+        (Some((number, (Some(Frame::Control(Control::Restart)), count))), event) => {
+            let Some(BackupEvent::Takeover(lane)) = event else { panic!("a restart was not seen") };
+            let lane = lane.downcast::<super::Takeover>().unwrap();
             let mut rest = Vec::new();
             drop(theirs);
             // This ends in a reset, since the lane's own restart was never read.
             _ = std::io::Read::read_to_end(&mut &*lane.socket, &mut rest);
             assert_eq!((lane.restart, &rest[..]), (count, &bytes[number * 2 * HEADER..written]));
         }
-        (Some(_), heard) => assert!(matches!(heard, Some(BackupEvent::End(_)))),
-        (None, heard) => assert!(heard.is_none()),
+        (Some(_), event) => assert!(matches!(event, Some(BackupEvent::End(_)))),
+        (None, event) => assert!(event.is_none()),
     }
 }
 
@@ -135,12 +134,12 @@ pub(crate) fn check(bytes: &[u8]) {
 
 pub(crate) fn samples() -> Vec<Vec<u8>> {
     let short = [&Frame::Message { id: 1, len: 5 }.encode()[..], b"hello"].concat();
-    let direct = Frame::Direct { id: 2, header_len: 8, len: 40 }.encode();
-    let direct = [&direct[..], &[7; 48]].concat();
+    let zero_copy = Frame::ZeroCopy { id: 2, header_len: 8, len: 40 }.encode();
+    let zero_copy = [&zero_copy[..], &[7; 48]].concat();
     let [ack, restart] = [Control::Ack.encode(3), Control::Restart.encode(1)];
     let [park, goodbye] = [Control::Park.encode(0), Control::Goodbye.encode(0)];
     vec![
-        [&[6][..], &short, &direct, &ack, &restart, &direct, &short, &direct].concat(),
+        [&[6][..], &short, &zero_copy, &ack, &restart, &zero_copy, &short, &zero_copy].concat(),
         [&[20][..], &park, &restart, &short, &goodbye].concat(),
     ]
 }

@@ -19,7 +19,7 @@ use ucs::sync::{Owner, Visitor};
 use ucs::time::{self, Ticks};
 use ucs::{Error, Result, Status};
 
-use super::endpoint::{ActiveLanes, Shared};
+use super::endpoint::{ActiveLanes, SharedSender};
 use super::frame::Control;
 use super::receiver::{Malformed, Read, Receiver};
 use super::sender::Sender;
@@ -30,10 +30,10 @@ use crate::cm::{NewLane, Repair, Session};
 use crate::{PeerId, Rest, Token, api};
 
 const MAX_HOT: usize = 2;
-const TICKS_PER_LOAN: u32 = 10;
+const TICKS_PER_UNWATCH: u32 = 10;
 /// How long hot sockets are not read once they are empty. A read takes the socket's lock, and the
 /// kernel's delivery of the next packet waits for that.
-const HOT_REST_NANOS: u64 = 400;
+const HOT_PAUSE_NANOS: u64 = 400;
 const QUIET_POLL_NANOS: u64 = 3_000;
 
 /// Both halves of a new lane.
@@ -62,7 +62,7 @@ struct Inbound {
     /// `None` from the end of one socket until the next.
     socket: Option<Arc<Socket>>,
     receiver: Receiver,
-    shared: Rc<Shared>,
+    shared: Rc<SharedSender>,
     has_read_since_tick: bool,
     hot_ticks: u32,
     /// What the event set reports of the socket.
@@ -215,7 +215,8 @@ impl Interface {
 
     fn admit(&mut self, opened: Opened, session: &Session, receiver: Receiver) -> Result<Endpoint> {
         let sender = RefCell::new(opened.sender);
-        let shared = Rc::new(Shared { sender, active: Cell::new(false), session: session.clone() });
+        let shared =
+            Rc::new(SharedSender { sender, active: Cell::new(false), session: session.clone() });
         let mut inbound = Inbound {
             socket: Some(opened.socket),
             receiver,
@@ -298,7 +299,7 @@ impl Interface {
     #[inline(never)]
     fn serve<H: Sink>(&mut self, handler: &mut H) -> usize {
         let mut events = self.write_backlogs();
-        if self.emptied_at.is_none_or(|then| then.has_aged(time::roughly(HOT_REST_NANOS))) {
+        if self.emptied_at.is_none_or(|then| then.has_aged(time::roughly(HOT_PAUSE_NANOS))) {
             let hot = self.hot.iter_mut();
             let found: usize =
                 hot.map(|lane| usize::from(lane.poll(&mut self.common, handler))).sum();
@@ -347,8 +348,8 @@ impl api::Interface for Interface {
     fn tick(&mut self) {
         self.cool(0, |inbound| !std::mem::take(&mut inbound.has_read_since_tick));
         for inbound in self.hot.iter_mut().filter(|lane| !self.wakeup && lane.socket.is_some()) {
-            if inbound.hot_ticks.is_multiple_of(TICKS_PER_LOAN) {
-                inbound.shared.session.borrow_socket();
+            if inbound.hot_ticks.is_multiple_of(TICKS_PER_UNWATCH) {
+                inbound.shared.session.unwatch_socket();
             }
             inbound.hot_ticks = inbound.hot_ticks.wrapping_add(1);
         }

@@ -16,7 +16,7 @@ const BUFFER: usize = 256 << 10;
 /// payload that lands in the buffer has to be copied once more.
 const CAUTIOUS_READ: usize = 16 << 10;
 /// How much is read after a large payload: enough for the frames that announce the next one.
-const READ_AFTER_DIRECT: usize = 1 << 10;
+const READ_AFTER_ZERO_COPY: usize = 1 << 10;
 /// The bytes after which an acknowledgement is due.
 const ACK_BATCH: usize = 128 << 10;
 
@@ -34,7 +34,7 @@ pub(super) enum Read {
 }
 
 /// A zero-copy message that is arriving.
-struct Direct {
+struct ZeroCopy {
     id: u8,
     header: SmallVec<[u8; Capabilities::MAX_ZERO_COPY_HEADER]>,
     len: usize,
@@ -48,7 +48,7 @@ pub(super) struct Receiver {
     buffer: Vec<u8>,
     /// How many bytes of the buffer have been handled.
     consumed: usize,
-    direct: Option<Direct>,
+    zero_copy: Option<ZeroCopy>,
     /// The last read took all that it asked for.
     streaming: bool,
     /// The handler paused, so the buffer may hold whole frames.
@@ -76,7 +76,7 @@ impl Receiver {
     /// Forgets the bytes of the old socket. The peer sends again whatever they were part of.
     pub fn restart(&mut self) {
         self.buffer.clear();
-        (self.consumed, self.direct, self.paused) = (0, None, false);
+        (self.consumed, self.zero_copy, self.paused) = (0, None, false);
         // The last acknowledgement may have been lost, and the peer may be waiting for it.
         self.request_ack();
     }
@@ -126,8 +126,8 @@ impl Receiver {
     /// Where the rest of the zero-copy payload goes, unless it is to be dropped. It may be
     /// written until the handler is next used.
     fn place<H: Sink>(&self, handler: &mut H) -> Option<*mut [u8]> {
-        let Direct { id, header, len, arrived } =
-            self.direct.as_ref().filter(|_| self.repeats == 0)?;
+        let ZeroCopy { id, header, len, arrived } =
+            self.zero_copy.as_ref().filter(|_| self.repeats == 0)?;
         let memory = handler.place(self.token, *id, header.as_slice().into(), *len)?.memory;
         let rest = memory.cast::<u8>().wrapping_add(*arrived);
         (memory.len() >= *len).then(|| std::ptr::slice_from_raw_parts_mut(rest, len - arrived))
@@ -143,8 +143,8 @@ impl Receiver {
             self.buffer.drain(..std::mem::take(&mut self.consumed));
         }
         let place = self.place(handler);
-        let limit = match (&place, self.streaming || self.direct.is_some()) {
-            (Some(_), _) => READ_AFTER_DIRECT,
+        let limit = match (&place, self.streaming || self.zero_copy.is_some()) {
+            (Some(_), _) => READ_AFTER_ZERO_COPY,
             (None, true) => BUFFER,
             (None, false) => CAUTIOUS_READ,
         };
@@ -159,16 +159,16 @@ impl Receiver {
             ),
             part(std::ptr::from_mut(self.buffer.spare_capacity_mut()) as *mut [u8], limit),
         ];
-        let [direct_len, buffer_len] = parts.map(|part| part.iov_len);
+        let [placed_len, buffer_len] = parts.map(|part| part.iov_len);
         // SAFETY: both parts may be written, and nothing has used them since.
-        match unsafe { super::syscalls::receive(fd, &parts[usize::from(direct_len == 0)..]) } {
+        match unsafe { super::syscalls::receive(fd, &parts[usize::from(placed_len == 0)..]) } {
             Ok(0) => Read::End,
             Ok(len) => {
-                let (placed, buffered) = (len.min(direct_len), len.saturating_sub(direct_len));
-                if let Some(direct) = &mut self.direct {
-                    direct.arrived += placed;
+                let (placed, buffered) = (len.min(placed_len), len.saturating_sub(placed_len));
+                if let Some(zero_copy) = &mut self.zero_copy {
+                    zero_copy.arrived += placed;
                 }
-                self.streaming = direct_len == 0 && buffered == buffer_len;
+                self.streaming = placed_len == 0 && buffered == buffer_len;
                 // SAFETY: the kernel has written that many bytes of the spare capacity.
                 unsafe { self.buffer.set_len(self.buffer.len() + buffered) };
                 Read::Bytes
@@ -191,7 +191,7 @@ impl Receiver {
     #[inline]
     pub fn deliver<H: Sink>(&mut self, handler: &mut H) -> Result<(), Malformed> {
         self.paused = false;
-        while !self.paused && (self.direct.is_none() || self.continue_direct(handler)) {
+        while !self.paused && (self.zero_copy.is_none() || self.continue_zero_copy(handler)) {
             let Some((header, rest)) = self.buffer[self.consumed..].split_first_chunk() else {
                 break;
             };
@@ -206,8 +206,8 @@ impl Receiver {
                     self.paused = handler.message(self.token, id, lead.into()) == Flow::Pause
                         && self.consumed < self.buffer.len();
                 }
-                Frame::Direct { id, len, .. } => {
-                    self.direct = Some(Direct { id, header: lead.into(), len, arrived: 0 });
+                Frame::ZeroCopy { id, len, .. } => {
+                    self.zero_copy = Some(ZeroCopy { id, header: lead.into(), len, arrived: 0 });
                 }
                 Frame::Control(control) => {
                     let value = Payload::from(lead).take_word().ok_or(Malformed)?;
@@ -234,8 +234,8 @@ impl Receiver {
 
     /// Moves what the buffer holds of the zero-copy payload to its place. Returns whether that was
     /// the end of it.
-    fn continue_direct<H: Sink>(&mut self, handler: &mut H) -> bool {
-        let Some(Direct { len, arrived, .. }) = self.direct else { return true };
+    fn continue_zero_copy<H: Sink>(&mut self, handler: &mut H) -> bool {
+        let Some(ZeroCopy { len, arrived, .. }) = self.zero_copy else { return true };
         let bytes = &self.buffer[self.consumed..];
         let bytes = &bytes[..bytes.len().min(len - arrived)];
         if !bytes.is_empty()
@@ -247,10 +247,10 @@ impl Receiver {
         }
         let arrived = arrived + bytes.len();
         self.consumed += bytes.len();
-        if let Some(direct) = &mut self.direct {
-            direct.arrived = arrived;
+        if let Some(zero_copy) = &mut self.zero_copy {
+            zero_copy.arrived = arrived;
         }
-        let Some(Direct { id, header, .. }) = self.direct.take_if(|_| arrived == len) else {
+        let Some(ZeroCopy { id, header, .. }) = self.zero_copy.take_if(|_| arrived == len) else {
             return false;
         };
         self.request_ack();

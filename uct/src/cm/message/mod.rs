@@ -67,7 +67,7 @@ pub(super) struct HandshakeParams {
 
 /// A part of what a departing peer could not send on its session's control connection.
 #[derive(Clone, Debug)]
-pub(super) struct Piece {
+pub(super) struct RemainderPiece {
     pub from: PeerId,
     pub session: SessionId,
     pub offset: u64,
@@ -75,7 +75,7 @@ pub(super) struct Piece {
     pub bytes: Vec<u8>,
 }
 
-impl Piece {
+impl RemainderPiece {
     /// The most bytes in one piece. The rest of the body is for the other fields and the seal.
     pub const MAX_LEN: usize = MAX_BODY_LEN - 64;
 }
@@ -111,7 +111,7 @@ pub(super) enum Message {
     /// `ServiceReply`.
     ServiceRequest(u64),
     /// A piece of a departing peer's remainder. The last piece is answered with a `ServiceReply`.
-    Remainder(Piece),
+    Remainder(RemainderPiece),
     ServiceReply {
         is_granted: bool,
     },
@@ -160,7 +160,7 @@ impl Message {
             Self::Admit(address) => (7, body.blob(address.as_bytes())),
             Self::FetchArena => (8, &mut body),
             Self::ServiceRequest(subject) => (16, body.words(&[*subject])),
-            Self::Remainder(Piece { from, session, offset, is_last, bytes }) => {
+            Self::Remainder(RemainderPiece { from, session, offset, is_last, bytes }) => {
                 (18, body.words(&[from.0, *session, *offset, (*is_last).into()]).blob(bytes))
             }
             Self::ServiceReply { is_granted } => (17, body.words(&[(*is_granted).into()])),
@@ -256,7 +256,7 @@ impl<'a> Decoder<'a> {
             8 => Message::FetchArena,
             16 => Message::ServiceRequest(self.word()?),
             17 => Message::ServiceReply { is_granted: self.word()? != 0 },
-            18 => Message::Remainder(Piece {
+            18 => Message::Remainder(RemainderPiece {
                 from: PeerId(self.word()?),
                 session: self.word()?,
                 offset: self.word()?,

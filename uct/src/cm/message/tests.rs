@@ -44,7 +44,7 @@ fn message() -> impl Strategy<Value = Message> {
             Message::Refuse(format!("{word} ≠ {session}")),
             Message::ConnRequest { call: word, client_id: generation, address: address.clone() },
             Message::Admit(address),
-            Message::Remainder(Piece {
+            Message::Remainder(RemainderPiece {
                 from,
                 session,
                 offset: word,

@@ -9,7 +9,7 @@ use super::Environment;
 use super::candidate::{Candidate, Stage};
 use crate::PeerId;
 use crate::cm::message::{Hello, Message};
-use crate::cm::route::{Failure, Route, Target};
+use crate::cm::route::{DialTarget, Failure, Route};
 
 /// Once this many dialed connections are slow, each further wait doubles their number.
 const MANY_SLOW: usize = 4;
@@ -19,7 +19,7 @@ const FAILURES_TOLD: usize = 8;
 #[derive(Debug)]
 pub(super) struct Dialing {
     /// The peer's secret, and the routes that are left to try in this round.
-    target: Target,
+    target: DialTarget,
     tried: VecDeque<Route>,
     round: u32,
     is_paused: bool,
@@ -43,7 +43,7 @@ pub(super) enum Dialed {
 }
 
 impl Dialing {
-    pub fn new(target: Target, cause: Option<Error>) -> Self {
+    pub fn new(target: DialTarget, cause: Option<Error>) -> Self {
         let (tried, round, is_paused, may_widen, failures) = Default::default();
         Self { target, tried, round, is_paused, may_widen, cause, failures }
     }
@@ -118,7 +118,7 @@ impl Dialing {
             Ok(conn) => {
                 env.send(conn, Message::Hello(hello));
                 env.widen_soon();
-                env.hurry(conn, self.cause.is_some(), &self.failures);
+                env.set_connect_timeout(conn, self.cause.is_some(), &self.failures);
                 let (stage, repairs) = (Stage::Dialed, hello.repairs.is_some());
                 candidates.push(Candidate {
                     conn,
@@ -152,7 +152,7 @@ impl Dialing {
     }
 }
 
-pub(super) fn close_open_routes(target: &Target, env: &mut impl Environment) {
+pub(super) fn close_open_routes(target: &DialTarget, env: &mut impl Environment) {
     for route in &target.routes {
         if let Route::Open(conn) = *route {
             env.close(conn);

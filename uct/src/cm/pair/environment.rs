@@ -5,7 +5,7 @@ use ucs::{Error, Result};
 use crate::api::{Secret, SessionId, TransportSet};
 use crate::cm::ConnId;
 use crate::cm::message::{HandshakeParams, Message};
-use crate::cm::route::{Failure, Route, Target};
+use crate::cm::route::{DialTarget, Failure, Route};
 
 pub(in crate::cm) trait Environment {
     /// Starts a control connection. The first message sent on it reaches the peer only if the peer
@@ -22,7 +22,7 @@ pub(in crate::cm) trait Environment {
     fn widen_soon(&mut self);
     /// If another round of dialing may follow, sets a short timeout for connecting, so that a
     /// silent route does not delay that round.
-    fn hurry(&mut self, _conn: ConnId, _repairs: bool, _failures: &[Failure]) {}
+    fn set_connect_timeout(&mut self, _conn: ConnId, _repairs: bool, _failures: &[Failure]) {}
     /// Reports that every route has failed in this round (the first round is 0). Returns whether
     /// another round follows, and if so calls [`Pair::redial`](super::Pair::redial) after a pause.
     fn redial_soon(&mut self, _repairs: bool, _round: u32, _failures: &[Failure]) -> bool {
@@ -52,7 +52,7 @@ pub(in crate::cm) trait Environment {
         conn: ConnId,
         session: SessionId,
         lanes: TransportSet,
-    ) -> Result<Option<Target>>;
+    ) -> Result<Option<DialTarget>>;
     /// Moves the session's lanes to a new control connection.
     fn resume(&mut self, conn: ConnId, session: SessionId) -> Result<()>;
     /// Tells the worker that its session has ended, or that none could be made.

@@ -30,7 +30,7 @@ use self::candidate::{Candidate, Stage};
 use self::dialing::{Dialed, Dialing, close_open_routes};
 pub(super) use self::environment::Environment;
 use super::message::{Epoch, Hello, Message};
-use super::route::{Route, Target};
+use super::route::{DialTarget, Route};
 use super::{ConnId, malformed};
 use crate::api::{PeerId, SessionId, TransportSet};
 
@@ -43,7 +43,7 @@ struct SessionState {
     epoch: Epoch,
     /// `None` while the session is parked or being repaired.
     conn: Option<ConnId>,
-    redial: Option<Target>,
+    redial: Option<DialTarget>,
     was_parked: bool,
 }
 
@@ -55,7 +55,7 @@ pub(super) struct Pair {
     candidates: Vec<Candidate>,
     /// Control connections that broke before `Ready` came, with the sessions that they were to
     /// carry.
-    stranded: Vec<(ConnId, SessionId)>,
+    unconfirmed: Vec<(ConnId, SessionId)>,
     dialing: Option<Dialing>,
     session: Option<SessionState>,
 }
@@ -63,14 +63,14 @@ pub(super) struct Pair {
 impl Pair {
     pub fn new(worker: PeerId, peer: PeerId) -> Self {
         let name = if peer == worker { PeerId(worker.0 | 1) } else { worker };
-        let (candidates, stranded, dialing, session) = Default::default();
-        Self { name, peer, candidates, stranded, dialing, session }
+        let (candidates, unconfirmed, dialing, session) = Default::default();
+        Self { name, peer, candidates, unconfirmed, dialing, session }
     }
 
     /// Whether the pair has no state, and so can be dropped.
     pub fn is_idle(&self) -> bool {
         self.candidates.is_empty()
-            && self.stranded.is_empty()
+            && self.unconfirmed.is_empty()
             && self.dialing.is_none()
             && self.session.is_none()
     }
@@ -98,7 +98,7 @@ impl Pair {
 
     /// Starts to dial the peer at the worker's request, unless the pair has a session or is dialing
     /// already.
-    pub fn connect(&mut self, target: Target, env: &mut impl Environment) {
+    pub fn connect(&mut self, target: DialTarget, env: &mut impl Environment) {
         if self.is_engaged() {
             close_open_routes(&target, env);
         } else {
@@ -360,7 +360,7 @@ impl Pair {
                 Stage::Answered(epoch)
             }
             (Stage::Verified, Message::Offer(epoch, None)) if !self.decides() && repairs => {
-                self.take_up(epoch, env)?;
+                self.adopt_generation(epoch, env)?;
                 env.send(conn, Message::Answer(None));
                 Stage::Answered(epoch)
             }
@@ -384,7 +384,7 @@ impl Pair {
 
     /// Adopts the generation that a repair's offer names. The decider has given up all earlier
     /// generations, whose messages may still arrive on other control connections.
-    fn take_up(&mut self, epoch: Epoch, env: &mut impl Environment) -> Result<()> {
+    fn adopt_generation(&mut self, epoch: Epoch, env: &mut impl Environment) -> Result<()> {
         let precedes = |ours: &&mut SessionState| {
             ours.epoch.session == epoch.session && ours.epoch.generation < epoch.generation
         };
@@ -406,8 +406,8 @@ impl Pair {
         if let Some(lanes) = lanes {
             self.end_session(Some(self.superseded()), env);
             let redial = env.establish(conn, epoch.session, lanes);
-            let redial = redial.inspect_err(|_| self.disown(epoch.session, env))?;
-            self.stranded.drain(..).for_each(|(conn, _)| env.close(conn));
+            let redial = redial.inspect_err(|_| self.report_forgotten(epoch.session, env))?;
+            self.unconfirmed.drain(..).for_each(|(conn, _)| env.close(conn));
             if redial.is_some() && !self.decides() {
                 // The decider has given up the other candidates, but an earlier offer may still
                 // arrive on one of them.
@@ -432,7 +432,7 @@ impl Pair {
 
     /// Tells the decider, on the control connections that wait for its offer, that a session could
     /// not be established.
-    fn disown(&self, session: SessionId, env: &mut impl Environment) {
+    fn report_forgotten(&self, session: SessionId, env: &mut impl Environment) {
         let waits =
             |c: &&Candidate| !self.decides() && c.stage == Stage::Verified && c.route.is_some();
         for candidate in self.candidates.iter().filter(waits) {
@@ -492,12 +492,12 @@ impl Pair {
     /// Handles a control connection that does not carry the session, when it has failed or its
     /// lanes have been kept for long enough.
     fn cut_off(&mut self, conn: ConnId, error: Error, env: &mut impl Environment) {
-        self.stranded.retain(|&(kept, _)| kept != conn);
+        self.unconfirmed.retain(|&(kept, _)| kept != conn);
         let unready = self.unready().find(|&(unready, _)| unready == conn);
         match unready.filter(|_| self.session.is_none() && env.keep(conn)) {
             Some((_, epoch)) => {
                 self.forget_candidate(conn, error);
-                self.stranded.push((conn, epoch.session));
+                self.unconfirmed.push((conn, epoch.session));
                 self.confirm(epoch, env);
             }
             None => self.drop_candidate(conn, error, env),
@@ -529,7 +529,7 @@ impl Pair {
         for candidate in self.candidates.iter_mut().filter(|c| Some(c.conn) == unready) {
             candidate.stage = Stage::Answered(epoch);
         }
-        let kept = self.stranded.extract_if(.., |kept| kept.1 == epoch.session).next();
+        let kept = self.unconfirmed.extract_if(.., |kept| kept.1 == epoch.session).next();
         let Some((conn, _)) = kept else { return };
         match self.commit(conn, epoch, Some(epoch.lanes), env) {
             Ok(()) => self.break_connection(broken(), env),
@@ -544,7 +544,7 @@ impl Pair {
 /// Each side sends `Park` to say that it does not need the connection, and closes the connection
 /// when it receives the same. So neither side parks a session that the other does not have.
 impl Pair {
-    pub fn with_parked(self, epoch: Epoch, target: Target) -> Self {
+    pub fn with_parked(self, epoch: Epoch, target: DialTarget) -> Self {
         Self {
             session: Some(SessionState {
                 epoch,
@@ -562,7 +562,7 @@ impl Pair {
 
     /// The state that must be kept of the pair, if its session is parked and neither side has
     /// dialed.
-    pub fn parked(&self) -> Option<(Epoch, &Target)> {
+    pub fn parked(&self) -> Option<(Epoch, &DialTarget)> {
         let session =
             self.session.as_ref().filter(|_| self.is_parked() && self.candidates.is_empty())?;
         Some((session.epoch, session.redial.as_ref()?))

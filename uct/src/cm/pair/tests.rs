@@ -49,7 +49,7 @@ struct End {
     known: bool,
     closed: bool,
     /// The connection has broken, and its lanes are kept.
-    is_stranded: bool,
+    is_unconfirmed: bool,
 }
 
 #[derive(Debug, Default)]
@@ -113,9 +113,9 @@ impl World {
     }
 }
 
-fn target() -> Target {
+fn target() -> DialTarget {
     let route = |port| Route::Tcp(([127, 0, 0, 1], port).into());
-    Target { secret: SECRET, routes: [1, 2].map(route).into() }
+    DialTarget { secret: SECRET, routes: [1, 2].map(route).into() }
 }
 
 fn params() -> HandshakeParams {
@@ -146,7 +146,7 @@ impl Environment for World {
         let conn = &mut self.conns[conn as usize];
         conn.broken = true;
         conn.ends[self.side].arriving.clear();
-        conn.ends[self.side].is_stranded = true;
+        conn.ends[self.side].is_unconfirmed = true;
         true
     }
 
@@ -181,7 +181,7 @@ impl Environment for World {
         conn: ConnId,
         id: SessionId,
         _: TransportSet,
-    ) -> Result<Option<Target>> {
+    ) -> Result<Option<DialTarget>> {
         let worker = &mut self.workers[self.side];
         assert_eq!(worker.session.replace(id), None, "a worker has two sessions");
         (worker.waiting, worker.has_failed_over, worker.has_taken_over) = Default::default();
@@ -215,7 +215,7 @@ enum Step {
     ProbePeer,
     CancelProbe,
     Die,
-    /// The lanes of a stranded control connection have been kept for long enough.
+    /// The lanes of a unconfirmed control connection have been kept for long enough.
     Expire,
     /// The number of `Deliver` and `Break` picks one of the connections that the step applies to.
     Deliver(usize),
@@ -278,7 +278,9 @@ impl Simulation {
                 *pair = Pair::new(NAMES[side], NAMES[1 - side]);
             }
             Step::Expire => {
-                let Some(id) = pick(0, &|conn| conn.ends[side].is_stranded) else { return false };
+                let Some(id) = pick(0, &|conn| conn.ends[side].is_unconfirmed) else {
+                    return false;
+                };
                 pair.lost(id as ConnId, Status::TimedOut.into(), world);
             }
             Step::Deliver(choice) => {
@@ -288,7 +290,7 @@ impl Simulation {
                         || conn.ends[1 - side].closed
                 };
                 let has_news =
-                    |conn: &ControlConnection| has_news(conn) && !conn.ends[side].is_stranded;
+                    |conn: &ControlConnection| has_news(conn) && !conn.ends[side].is_unconfirmed;
                 let Some(id) = pick(choice, &has_news) else { return false };
                 let (end, conn) = (&mut world.conns[id].ends[side], id as ConnId);
                 match (end.arriving.pop_front(), std::mem::replace(&mut end.known, true)) {

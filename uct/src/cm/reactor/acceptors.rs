@@ -24,7 +24,7 @@ use crate::api::{Address, PeerId};
 use crate::cm::auth::{self, Cipher, Opening};
 use crate::cm::channel::Channel;
 use crate::cm::command::PairKey;
-use crate::cm::message::{Block, Hello, Message, Piece, Proof};
+use crate::cm::message::{Block, Hello, Message, Proof, RemainderPiece};
 use crate::cm::{
     Admission, ConnId, ConnectionRequest, Notice, USUAL_BURST, is_same_user, malformed,
     plain_address, sockets,
@@ -393,7 +393,13 @@ impl Acceptors {
         pairs.conns.close(conn);
     }
 
-    fn handle_remainder(&mut self, pairs: &mut Pairs, conn: ConnId, worker: PeerId, piece: Piece) {
+    fn handle_remainder(
+        &mut self,
+        pairs: &mut Pairs,
+        conn: ConnId,
+        worker: PeerId,
+        piece: RemainderPiece,
+    ) {
         let Some(is_granted) = pairs.keep_remainder(worker, &piece) else {
             return self.refuse(pairs, conn, "the connection cannot take that");
         };

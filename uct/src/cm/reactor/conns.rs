@@ -21,10 +21,10 @@ const RETRY_INTERVAL: Duration = Duration::from_millis(20);
 
 /// How long a control connection stays unwatched after its worker last said that it reads the
 /// socket itself.
-const LOAN: Duration = Duration::from_millis(250);
+const UNWATCHED_TIME: Duration = Duration::from_millis(250);
 
 /// How long the lanes of a handshake that was cut off are kept. A peer that has them dials at once.
-const STRANDED_TIME: Duration = Duration::from_secs(2);
+const UNCONFIRMED_TIME: Duration = Duration::from_secs(2);
 
 /// What a control connection is being used for, which decides who handles its events.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,7 +60,7 @@ impl Owner {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Timer {
     Widen(PairKey),
-    Reclaim(PairKey),
+    Rewatch(PairKey),
     ServiceRequest(PairKey),
     Accept(ConnId),
     Retry(ConnId),
@@ -84,9 +84,9 @@ pub(super) struct ControlConnection {
     alive: Arc<AtomicBool>,
     deadline: Option<Instant>,
     retry_is_set: bool,
-    is_stranded: bool,
+    is_unconfirmed: bool,
     has_backlog: bool,
-    lent_until: Option<Instant>,
+    unwatched_until: Option<Instant>,
 }
 
 impl ControlConnection {
@@ -154,9 +154,9 @@ impl ControlConnections {
                 alive,
                 deadline: None,
                 retry_is_set: false,
-                is_stranded: false,
+                is_unconfirmed: false,
                 has_backlog: false,
-                lent_until: None,
+                unwatched_until: None,
             }),
         );
         id
@@ -180,7 +180,7 @@ impl ControlConnections {
         let Some(keepalive) = self.network.keepalive else { return Vec::new() };
         let (mut silent, mut any) = (Vec::new(), false);
         for (&id, conn) in self.conns.iter_mut().filter(|(_, conn)| !conn.channel.local) {
-            if let Some(time) = conn.channel.pulse.check(&conn.channel.socket, keepalive) {
+            if let Some(time) = conn.channel.liveness.check(&conn.channel.socket, keepalive) {
                 let why = format!(
                     "its host has not answered for {time:.1?} (see UCX_KEEPALIVE_INTERVAL)"
                 );
@@ -243,7 +243,7 @@ impl ControlConnections {
     /// Shuts a TCP control connection down, but keeps its negotiation until a deadline. Returns
     /// false if the connection is not TCP. If it fell silent, the peer cannot dial before the
     /// outage is over, so the deadline is the silence limit.
-    pub fn strand(&mut self, id: ConnId, silence_limit: Option<Duration>) -> bool {
+    pub fn keep_unconfirmed(&mut self, id: ConnId, silence_limit: Option<Duration>) -> bool {
         let Some(conn) = self.conns.get_mut(&id).filter(|conn| !conn.channel.local) else {
             return false;
         };
@@ -253,9 +253,9 @@ impl ControlConnections {
         // lane's data that followed is sent again.
         let _ = socket.shutdown(Shutdown::Both);
         let _ = std::io::copy(&mut socket, &mut std::io::sink());
-        conn.is_stranded = true;
-        let time = silence_limit.filter(|_| conn.channel.pulse.lost_at.is_some());
-        self.set_deadline(id, time.max(Some(STRANDED_TIME)));
+        conn.is_unconfirmed = true;
+        let time = silence_limit.filter(|_| conn.channel.liveness.lost_at.is_some());
+        self.set_deadline(id, time.max(Some(UNCONFIRMED_TIME)));
         true
     }
 
@@ -291,7 +291,7 @@ impl ControlConnections {
     /// again when one may have come.
     pub fn receive(&mut self, id: ConnId) -> Result<Option<Message>> {
         let is_read = |conn: &&mut ControlConnection| {
-            !conn.is_stranded && !matches!(conn.owner, Owner::Carrier(_))
+            !conn.is_unconfirmed && !matches!(conn.owner, Owner::Carrier(_))
         };
         let conn = self.conns.get_mut(&id).map(Box::as_mut).filter(is_read);
         let Some(ControlConnection { channel, .. }) = conn else { return Ok(None) };
@@ -357,16 +357,16 @@ impl ControlConnections {
         }
     }
 
-    /// Stops watching a session's control connection for the time `LOAN`, while its worker reads
+    /// Stops watching a session's control connection for the time `UNWATCHED_TIME`, while its worker reads
     /// the socket.
-    pub fn lend_carrier(&mut self, id: ConnId, key: PairKey) {
+    pub fn unwatch_carrier(&mut self, id: ConnId, key: PairKey) {
         let Some(conn) = self.conns.get_mut(&id).filter(|conn| !conn.has_backlog) else { return };
         self.events.forget(&*conn.channel.socket);
-        let until = Instant::now() + LOAN;
-        if let Some(old) = conn.lent_until.replace(until) {
-            self.timers.remove(&(old, Timer::Reclaim(key)));
+        let until = Instant::now() + UNWATCHED_TIME;
+        if let Some(old) = conn.unwatched_until.replace(until) {
+            self.timers.remove(&(old, Timer::Rewatch(key)));
         }
-        self.timers.insert((until, Timer::Reclaim(key)));
+        self.timers.insert((until, Timer::Rewatch(key)));
     }
 
     pub fn why_ended(&self, id: ConnId) -> Error {

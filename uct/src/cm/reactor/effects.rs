@@ -15,7 +15,7 @@ use crate::cm::message::{HandshakeParams, Message};
 use crate::cm::negotiate::Negotiation;
 use crate::cm::pair::Environment;
 use crate::cm::redial::Redial;
-use crate::cm::route::{Failure, Route, Target};
+use crate::cm::route::{DialTarget, Failure, Route};
 use crate::cm::{
     Backup, ConnId, Established, Goodbye, Notice, Registration, Repair, Session, malformed, sockets,
 };
@@ -112,10 +112,10 @@ impl Environment for Effects<'_> {
     }
 
     fn keep(&mut self, conn: ConnId) -> bool {
-        self.conns.strand(conn, self.worker.silence_limit)
+        self.conns.keep_unconfirmed(conn, self.worker.silence_limit)
     }
 
-    fn hurry(&mut self, conn: ConnId, repairs: bool, failures: &[Failure]) {
+    fn set_connect_timeout(&mut self, conn: ConnId, repairs: bool, failures: &[Failure]) {
         if let Some(time) = self.redial.connect_time(&self.conns.network, repairs, failures) {
             self.conns.set_timer(time, Timer::Connected(conn));
         }
@@ -185,7 +185,7 @@ impl Environment for Effects<'_> {
         conn: ConnId,
         agreed: SessionId,
         lanes: TransportSet,
-    ) -> Result<Option<Target>> {
+    ) -> Result<Option<DialTarget>> {
         let ControlConnection { negotiation, channel, .. } = self.flushed(conn)?;
         let (socket, dialed) = (channel.socket.clone(), channel.dialed);
         let mut negotiation = negotiation.take().ok_or_else(malformed)?;

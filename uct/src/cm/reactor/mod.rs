@@ -128,7 +128,7 @@ impl Reactor {
             Command::ProbePeer(session, silence) => pairs.probe_peer(session, silence),
             Command::CancelProbe(session) => pairs.cancel_probe(session),
             Command::Push(key) => pairs.push(key),
-            Command::Borrow(key) => pairs.lend_socket(key),
+            Command::Unwatch(key) => pairs.unwatch_socket(key),
             Command::Listen(id, socket, worker) => acceptors.listen(pairs, id, socket, worker),
             Command::Close(id) => acceptors.stop_listening(pairs, id),
             Command::Call { worker, listener, from, call, client_id } => {
@@ -166,7 +166,7 @@ impl Reactor {
         let pairs = &mut self.pairs;
         match timer {
             Timer::Widen(key) => pairs.drive(key, |pair, effects| pair.widen(effects)),
-            Timer::Reclaim(key) => pairs.push(key),
+            Timer::Rewatch(key) => pairs.push(key),
             Timer::ServiceRequest(key) => self.requests.dial(key, pairs),
             Timer::Accept(id) => self.acceptors.resume_accepting(pairs, id),
             Timer::Retry(conn) => self.retry(conn),

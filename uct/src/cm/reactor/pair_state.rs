@@ -23,8 +23,8 @@ pub(super) struct Parked {
     /// A route that is known to work, and that the address does not give.
     dialed: Option<Box<Route>>,
     generation: u32,
-    /// The index of the witness (see `redial`) among the routes that the address gives.
-    witness: Option<u8>,
+    /// The index of the known address (see `redial`) among the routes that the address gives.
+    known_address: Option<u8>,
     sees_process: bool,
 }
 
@@ -34,16 +34,17 @@ impl PairState {
         let parked = self.pair.parked().and_then(|(epoch, target)| {
             let routes = self.session.as_ref()?.routes(network);
             let dialed = target.routes.iter().find(|route| !routes.contains(route));
-            let witness = routes.iter().position(|&route| Some(route) == self.redial.witness());
-            let witness = witness.and_then(|place| place.try_into().ok());
-            Some((epoch.generation.try_into().ok()?, dialed.copied().map(Box::new), witness))
+            let known_address =
+                routes.iter().position(|&route| Some(route) == self.redial.known_address());
+            let known_address = known_address.and_then(|place| place.try_into().ok());
+            Some((epoch.generation.try_into().ok()?, dialed.copied().map(Box::new), known_address))
         });
         let sees_process = self.redial.sees_process();
         match (parked, *self) {
             (
-                Some((generation, dialed, witness)),
+                Some((generation, dialed, known_address)),
                 Self { repair: Some(repair), session: Some(session), .. },
-            ) => Ok(Parked { repair, session, dialed, generation, witness, sees_process }),
+            ) => Ok(Parked { repair, session, dialed, generation, known_address, sees_process }),
             (_, state) => Err(state.into()),
         }
     }
@@ -51,10 +52,10 @@ impl PairState {
 
 impl Parked {
     pub fn unpark(self, key: PairKey, network: &Network) -> PairState {
-        let Self { repair, session, dialed, generation, witness, sees_process } = self;
+        let Self { repair, session, dialed, generation, known_address, sees_process } = self;
         let routes = session.routes(network);
-        let witness = witness.and_then(|place| routes.get(usize::from(place)).copied());
-        let redial = Redial::new(session.address.place(), witness, sees_process);
+        let known_address = known_address.and_then(|place| routes.get(usize::from(place)).copied());
+        let redial = Redial::new(session.address.place(), known_address, sees_process);
         let target = redial.target(&session, routes, dialed.map(|route| *route));
         let epoch = Epoch::new(session.agreed, generation.into());
         let pair = Pair::new(key.worker, key.peer).with_parked(epoch, target);

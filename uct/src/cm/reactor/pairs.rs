@@ -12,10 +12,10 @@ use super::effects::Effects;
 use super::pair_state::{PairState, Parked};
 use crate::api::{Address, PeerId, SessionId};
 use crate::cm::command::PairKey;
-use crate::cm::message::Piece;
+use crate::cm::message::RemainderPiece;
 use crate::cm::pair::Pair;
 use crate::cm::redial::Redial;
-use crate::cm::route::{Route, Target};
+use crate::cm::route::{DialTarget, Route};
 use crate::cm::{BackupEvent, ConnId, Delivery, Notice, Periodic, Registration};
 
 pub(super) struct Pairs {
@@ -83,10 +83,10 @@ impl Pairs {
     }
 
     /// Stops watching a pair's control connection for a moment, because the worker is reading it.
-    pub fn lend_socket(&mut self, key: PairKey) {
+    pub fn unwatch_socket(&mut self, key: PairKey) {
         let state = self.pairs.get(&key).filter(|state| state.repair.is_some());
         if let Some(conn) = state.and_then(|state| state.pair.conn()) {
-            self.conns.lend_carrier(conn, key);
+            self.conns.unwatch_carrier(conn, key);
         }
     }
 
@@ -136,7 +136,7 @@ impl Pairs {
             let error = self.conns.network.no_route(registration.transports, peer);
             return registration.mailbox.post(Notice::Unreachable(peer.id(), error));
         }
-        let target = Target { secret: peer.secret(), routes: routes.into() };
+        let target = DialTarget { secret: peer.secret(), routes: routes.into() };
         self.drive(key, |pair, effects| {
             if pair.is_engaged() {
                 effects.redial.report_again();
@@ -260,7 +260,7 @@ impl Pairs {
     /// Keeps a piece of a departing peer's remainder. Returns whether the worker still has that
     /// session, or `None` if the piece is refused. The peer tries again after a refusal, and by then
     /// the messages of a failed RDMA lane have moved to TCP.
-    pub fn keep_remainder(&mut self, worker: PeerId, piece: &Piece) -> Option<bool> {
+    pub fn keep_remainder(&mut self, worker: PeerId, piece: &RemainderPiece) -> Option<bool> {
         let state = self.state(PairKey { worker, peer: piece.from });
         match state.filter(|state| state.pair.has_session(piece.session)) {
             Some(PairState { session: Some(session), repair: Some(repair), .. }) => {

@@ -15,7 +15,7 @@ use super::pairs::Pairs;
 use crate::api::{Address, PeerId, SessionId, lacks_descriptors};
 use crate::cm::auth::Opening;
 use crate::cm::command::PairKey;
-use crate::cm::message::{Message, Piece};
+use crate::cm::message::{Message, RemainderPiece};
 use crate::cm::route::Route;
 use crate::cm::{ConnId, Notice, sockets};
 
@@ -46,11 +46,17 @@ impl Request {
         match *self {
             Self::Subject(subject) => send(&Message::ServiceRequest(subject)),
             Self::Remainder { from, session, ref bytes } => {
-                for (index, piece) in bytes.chunks(Piece::MAX_LEN).enumerate() {
-                    let offset = index * Piece::MAX_LEN;
+                for (index, piece) in bytes.chunks(RemainderPiece::MAX_LEN).enumerate() {
+                    let offset = index * RemainderPiece::MAX_LEN;
                     let is_last = offset + piece.len() == bytes.len();
                     let (offset, bytes) = (offset as u64, piece.to_vec());
-                    send(&Message::Remainder(Piece { from, session, offset, is_last, bytes }));
+                    send(&Message::Remainder(RemainderPiece {
+                        from,
+                        session,
+                        offset,
+                        is_last,
+                        bytes,
+                    }));
                 }
             }
         }

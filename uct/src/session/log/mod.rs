@@ -13,7 +13,7 @@ use std::collections::VecDeque;
 const FIRST_SEGMENT: usize = 2 << 10;
 const LARGEST_SEGMENT: usize = 128 << 10;
 
-struct Segment {
+struct LogSegment {
     bytes: Vec<u8>,
     /// The user's memory that ends the last frame.
     borrowed: Option<*const [u8]>,
@@ -23,7 +23,7 @@ struct Segment {
     messages: u64,
 }
 
-impl Segment {
+impl LogSegment {
     fn parts(&self) -> impl Iterator<Item = *const [u8]> {
         [Some(std::ptr::from_ref(&*self.bytes)), self.borrowed].into_iter().flatten()
     }
@@ -35,7 +35,7 @@ impl Segment {
 
 #[derive(Default)]
 pub(super) struct Log {
-    segments: VecDeque<Segment>,
+    segments: VecDeque<LogSegment>,
     spare: Vec<Vec<u8>>,
     /// The segment that the cursor is in or at the end of, with the position of its start.
     current: (usize, u64),
@@ -83,8 +83,9 @@ impl Log {
         is_message: bool,
         write: impl FnOnce(*mut u8) -> usize,
     ) {
-        let fits =
-            |last: &Segment| !last.sealed && last.bytes.capacity() - last.bytes.len() >= capacity;
+        let fits = |last: &LogSegment| {
+            !last.sealed && last.bytes.capacity() - last.bytes.len() >= capacity
+        };
         if !self.segments.back().is_some_and(fits) {
             self.open_segment(capacity);
         }
@@ -134,7 +135,7 @@ impl Log {
         let mut bytes = self.spare.pop().unwrap_or_default();
         bytes
             .reserve_exact(capacity.max(self.next_capacity).max(FIRST_SEGMENT).next_power_of_two());
-        self.segments.push_back(Segment {
+        self.segments.push_back(LogSegment {
             bytes,
             borrowed: None,
             sealed: false,
@@ -146,7 +147,7 @@ impl Log {
     #[inline]
     pub fn unwritten(&self) -> impl Iterator<Item = *const [u8]> {
         let mut skip = (self.cursor - self.current.1) as usize;
-        self.segments.range(self.current.0..).flat_map(Segment::parts).filter_map(move |part| {
+        self.segments.range(self.current.0..).flat_map(LogSegment::parts).filter_map(move |part| {
             let skipped = skip.min(part.len());
             skip -= skipped;
             let rest = std::ptr::slice_from_raw_parts(
@@ -198,7 +199,7 @@ impl Log {
                 .0
                 .checked_sub(1)
                 .map_or((0, self.start), |index| (index, self.current.1));
-            let Some(Segment { mut bytes, .. }) = self.segments.pop_front() else { break };
+            let Some(LogSegment { mut bytes, .. }) = self.segments.pop_front() else { break };
             bytes.clear();
             self.spare.push(bytes);
         }
@@ -217,7 +218,8 @@ impl Log {
         if len > limit || bytes.try_reserve_exact(len).is_err() {
             return None;
         }
-        for part in self.segments.iter().flat_map(Segment::parts).filter(|part| !part.is_empty()) {
+        for part in self.segments.iter().flat_map(LogSegment::parts).filter(|part| !part.is_empty())
+        {
             let start = bytes.len();
             bytes.resize(start + part.len(), 0);
             // SAFETY: the part is a segment's own bytes, or memory that the caller of `borrow`

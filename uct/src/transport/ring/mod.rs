@@ -288,7 +288,7 @@ pub(crate) struct Record {
 }
 
 /// Why a reader has stopped.
-pub(crate) enum End {
+pub(crate) enum StopReason {
     Empty,
     /// There may be more.
     Paused,
@@ -353,7 +353,7 @@ impl<M: Memory> Reader<M> {
         &mut self,
         budget: usize,
         mut take: impl FnMut(Record) -> bool,
-    ) -> Result<End, Corrupt> {
+    ) -> Result<StopReason, Corrupt> {
         if self.header().is_some_and(|header| (header >> 32) as usize & JUMP == JUMP) {
             self.follow_jump(JUMP)?;
         }
@@ -363,17 +363,17 @@ impl<M: Memory> Reader<M> {
             // SAFETY: the cursor is a line of the ring. The load acquires the record.
             let header = unsafe { self.memory.word(cursor) }.load(Ordering::Acquire);
             if header as u32 != sequence {
-                return Ok(End::Empty);
+                return Ok(StopReason::Empty);
             }
             let len = (header >> 32) as usize & JUMP;
             let record = Record { id: (header >> 56) as u8, offset: cursor + HEADER, len };
             (cursor, sequence) = (cursor + record_size(len), sequence.wrapping_add(1));
             if cursor >= capacity {
-                return self.follow_jump(len).map(|()| End::Paused);
+                return self.follow_jump(len).map(|()| StopReason::Paused);
             }
             (self.cursor, self.sequence) = (cursor, sequence);
             if !take(record) || cursor >= stop {
-                return Ok(End::Paused);
+                return Ok(StopReason::Paused);
             }
         }
     }

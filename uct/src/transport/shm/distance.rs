@@ -17,13 +17,13 @@ const FAR_TICKS: u64 = 250;
 /// little can hasten it.
 const TOP_SCORE: u8 = 7;
 
-pub(super) struct Gauge {
+pub(super) struct Distance {
     score: Cell<u8>,
     /// The kind of stores to use for a near reader, and for a far one.
     choices: [Stores; 2],
 }
 
-impl Gauge {
+impl Distance {
     /// `streaming` says whether long copies go past the caches.
     pub fn new(streaming: Auto<bool>) -> Self {
         let choices = match streaming {
@@ -65,12 +65,12 @@ mod tests {
 
     #[test]
     fn it_follows_a_move_and_ignores_stray_and_local_loads() {
-        let gauge = Gauge::new(Auto::Auto);
+        let distance = Distance::new(Auto::Auto);
         for (usual, stray, is_far) in [(400, 130, true), (130, 9000, false), (400, 130, true)] {
-            (0..8).for_each(|_| gauge.record(usual));
+            (0..8).for_each(|_| distance.record(usual));
             for ticks in [stray, 50, 50, usual, usual, usual].repeat(10) {
-                gauge.record(ticks);
-                assert_eq!(gauge.is_far(), is_far);
+                distance.record(ticks);
+                assert_eq!(distance.is_far(), is_far);
             }
         }
     }

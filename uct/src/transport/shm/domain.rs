@@ -7,8 +7,8 @@ use ucs::config::Auto;
 use ucs::{Error, Result, Status};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::bell::{Bell, Door, Page};
-use super::distance::Gauge;
+use super::distance::Distance;
+use super::doorbells::{DoorbellPage, OwnDoorbell, PeerDoorbell};
 use super::prefetch_state::PrefetchState;
 use super::{Interface, Opened, Settings, capabilities, segment};
 use crate::api::Resource;
@@ -20,7 +20,7 @@ pub(crate) struct Domain(Settings);
 impl Domain {
     pub fn new(settings: Settings) -> Result<Self> {
         // Where memory files are forbidden, the transport is left out and does not fail each worker.
-        Door::new().map(|_| Self(settings))
+        OwnDoorbell::new().map(|_| Self(settings))
     }
 }
 
@@ -32,11 +32,14 @@ impl transport::Domain for Domain {
     }
 
     fn open(&self, wakeup: bool) -> Result<transport::Opened<Interface>> {
-        let (door, page) = Door::new()?;
+        let (own_doorbell, page) = OwnDoorbell::new()?;
         let interface = Interface::new(page, &self.0, wakeup)?;
         let Settings { ring_size, streaming_stores, .. } = self.0;
         let capacity = ring_size.0.next_power_of_two();
-        Ok((interface, Some(Arc::new(ShmConnector { door, capacity, streaming_stores, wakeup }))))
+        Ok((
+            interface,
+            Some(Arc::new(ShmConnector { own_doorbell, capacity, streaming_stores, wakeup })),
+        ))
     }
 }
 
@@ -51,7 +54,7 @@ struct ShmParams {
 }
 
 struct ShmConnector {
-    door: Arc<Door>,
+    own_doorbell: Arc<OwnDoorbell>,
     capacity: usize,
     streaming_stores: Auto<bool>,
     wakeup: bool,
@@ -62,14 +65,14 @@ impl Connector for ShmConnector {
         if !conn.is_local() {
             return Ok(None);
         }
-        let number = self.door.take_number();
+        let number = self.own_doorbell.take_number();
         let params = ShmParams {
             capacity: self.capacity as u64,
             bell_number: number.value as u32,
             may_sleep: self.wakeup.into(),
         };
         let mut ours = WireupData::of(&params);
-        ours.files.push(self.door.file.clone());
+        ours.files.push(self.own_doorbell.file.clone());
         let mut rings = None;
         if offer.is_none() {
             let (file, created) = segment::create(self.capacity)?;
@@ -78,7 +81,8 @@ impl Connector for ShmConnector {
             rings = Some(created);
         }
         let (network, socket) = (conn.network.clone(), conn.socket.clone());
-        let prefetch_state = PrefetchState::new(offer.is_none(), Gauge::new(self.streaming_stores));
+        let prefetch_state =
+            PrefetchState::new(offer.is_none(), Distance::new(self.streaming_stores));
         let complete = move |theirs: WireupData| {
             let params: ShmParams = theirs.read()?;
             let (doorbell, [outbound, inbound]) = match (&theirs.files[..], rings) {
@@ -89,9 +93,14 @@ impl Connector for ShmConnector {
                 }
                 _ => return Err(Error::new(Status::ShmemSegment, "the peer sent the wrong files")),
             };
-            let page = Page::map(doorbell.as_fd())?;
-            let bell =
-                Bell { page, number: params.bell_number as usize, socket, network, prefetch_state };
+            let page = DoorbellPage::map(doorbell.as_fd())?;
+            let bell = PeerDoorbell {
+                page,
+                number: params.bell_number as usize,
+                socket,
+                network,
+                prefetch_state,
+            };
             let peer_may_sleep = params.may_sleep != 0;
             Ok(Box::new(Opened { outbound, inbound, number, bell, peer_may_sleep }) as _)
         };

@@ -6,11 +6,11 @@ use std::rc::Rc;
 use ucs::cpu::{CACHE_LINE as LINE, Stores, prefetch_for_write};
 use ucs::{Result, Status};
 
-use super::bell::Bell;
+use super::doorbells::PeerDoorbell;
 use super::ping_pong::SlotRecord;
 use super::prefetch_state::MOST_AHEAD;
 use super::segment::Ring;
-use super::width::Width;
+use super::width::RingLimit;
 use super::{MAX_MESSAGE, capabilities};
 use crate::transport::ring::{HEADER, Memory, PREFETCH_DISTANCE, SHORT, Writer, record_size};
 use crate::{
@@ -26,16 +26,16 @@ pub(crate) struct Endpoint {
     peer_may_sleep: bool,
     /// A send was refused for lack of room, and the reader has not been seen to move since.
     blocked: bool,
-    /// The kind of stores that the distance gauge last chose.
+    /// The kind of stores that the distance to the peer last called for.
     stores: Stores,
-    bell: Rc<Bell>,
+    bell: Rc<PeerDoorbell>,
     /// Boxed, because a lane of any transport is as large as the largest endpoint.
     cold: Box<Cold>,
 }
 
 /// The rarely used parts of an endpoint.
 struct Cold {
-    width: Width,
+    width: RingLimit,
     inbound: Ring,
     address: Address,
 }
@@ -43,13 +43,15 @@ struct Cold {
 impl Endpoint {
     pub(super) fn new(
         [outbound, inbound]: [Ring; 2],
-        bell: Rc<Bell>,
+        bell: Rc<PeerDoorbell>,
         peer_may_sleep: bool,
         peer: Address,
-        width: Width,
+        width: RingLimit,
     ) -> Self {
-        let (cold, stores) =
-            (Box::new(Cold { width, inbound, address: peer }), bell.prefetch_state.gauge.stores());
+        let (cold, stores) = (
+            Box::new(Cold { width, inbound, address: peer }),
+            bell.prefetch_state.distance.stores(),
+        );
         Self { writer: Writer::new(outbound), peer_may_sleep, blocked: false, stores, bell, cold }
     }
 
@@ -138,8 +140,8 @@ impl Endpoint {
     #[inline(never)]
     fn make_room(&mut self, len: usize) {
         if len > SHORT {
-            self.bell.prefetch_state.gauge.sample(self.writer.memory.position());
-            self.stores = self.bell.prefetch_state.gauge.stores();
+            self.bell.prefetch_state.distance.sample(self.writer.memory.position());
+            self.stores = self.bell.prefetch_state.distance.stores();
         }
         self.blocked |= self.writer.reserve_asking(len, |end| self.cold.width.widen(end)).is_none();
     }
@@ -249,7 +251,7 @@ impl api::Endpoint for Endpoint {
     fn trim(&mut self) {
         // A second `shrink` treats any empty ring as idle, which frees a wide ring sooner for a
         // peer that wants one.
-        let tries = 1 + usize::from(self.cold.width.is_envied());
+        let tries = 1 + usize::from(self.cold.width.is_wanted_elsewhere());
         if let Some(unused) = (0..tries).find_map(|_| self.writer.shrink()) {
             unused.into_iter().for_each(|range| self.writer.memory.discard(range));
             self.cold.width.narrow();

@@ -17,23 +17,25 @@ use ucs::sync::atomic::Ordering;
 use ucs::time::{self, Ticks};
 use ucs::{Error, Result, Status};
 
-use super::bell::{Bell, Number, Page};
 use super::doorbell::BITS;
+use super::doorbells::{DoorbellNumber, DoorbellPage, PeerDoorbell};
 use super::ping_pong::{self, SlotRecord};
 use super::prefetch_state::MOST_AHEAD;
 use super::segment::Ring;
-use super::width::{Permits, Width};
+use super::width::{Permits, RingLimit};
 use super::{Endpoint, Settings};
 use crate::api::SessionId;
 use crate::api::Sink;
 use crate::cm::{Goodbye, NewLane, Session};
-use crate::transport::ring::{Corrupt, End, HEADER, Memory, Reader, Record, SHORT, record_size};
+use crate::transport::ring::{
+    Corrupt, HEADER, Memory, Reader, Record, SHORT, StopReason, record_size,
+};
 use crate::{Flow, Payload, Rest, Token, api};
 
 /// The most bytes that one progress reads from one ring.
 const BYTES_PER_POLL: usize = 16 << 10;
 /// How long a reader leaves a ring alone after it has caught up with a stream.
-const REST_NANOS: u64 = 200;
+const BACKOFF_NANOS: u64 = 200;
 
 /// How far a reader fetches ahead once it has found more than one record.
 const READ_AHEAD_LINES: usize = 12;
@@ -46,11 +48,11 @@ fn fetch_lines(address: *const u8, count: usize) {
 
 /// What the traffic with a peer has been like since its last record.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Rhythm {
+enum Traffic {
     /// This side has sent nothing.
     Stream,
     /// This side has sent, and then waited.
-    Conversation,
+    PingPong,
     Mixed,
 }
 
@@ -58,8 +60,8 @@ enum Rhythm {
 pub(crate) struct Opened {
     pub(super) outbound: Ring,
     pub(super) inbound: Ring,
-    pub(super) number: Number,
-    pub(super) bell: Bell,
+    pub(super) number: DoorbellNumber,
+    pub(super) bell: PeerDoorbell,
     pub(super) peer_may_sleep: bool,
 }
 
@@ -76,17 +78,17 @@ impl NewLane for Opened {
 struct Inbound {
     reader: Reader<Ring>,
     token: Token,
-    /// When the reader last caught up with a stream, until it has rested.
+    /// When the reader last caught up with a stream, until its backoff is over.
     caught_up_at: Option<Ticks>,
     /// The last poll found nothing.
     was_waiting: bool,
     peer_may_sleep: bool,
     /// The peer was asked to ring.
-    cooling: bool,
+    was_asked_to_ring: bool,
     corrupt: bool,
     sequence_at_tick: u32,
-    number: Number,
-    bell: Rc<Bell>,
+    number: DoorbellNumber,
+    bell: Rc<PeerDoorbell>,
     outbound: Ring,
     session: Session,
 }
@@ -94,16 +96,16 @@ struct Inbound {
 impl Inbound {
     #[inline(always)]
     fn poll<H: Sink>(&mut self, handler: &mut H) -> usize {
-        if self.caught_up_at.is_some() && self.is_resting() {
+        if self.caught_up_at.is_some() && self.is_backing_off() {
             // A caller may take zero to mean that nothing has arrived.
             return 1;
         }
         let prefetch_state = &self.bell.prefetch_state;
         let Some(Record { id, offset, len }) = self.reader.peek() else {
-            let is_resting = prefetch_state.is_resting(&self.outbound);
-            let Some(slot_record) = (!is_resting).then(|| self.slot_record()).flatten() else {
+            let is_backing_off = prefetch_state.is_backing_off(&self.outbound);
+            let Some(slot_record) = (!is_backing_off).then(|| self.slot_record()).flatten() else {
                 self.was_waiting = true;
-                return is_resting.into();
+                return is_backing_off.into();
             };
             if !H::defers(slot_record.id) {
                 prefetch_state.anticipate_reply(&self.outbound, true);
@@ -111,12 +113,12 @@ impl Inbound {
             self.was_waiting = false;
             return self.open(slot_record, handler);
         };
-        let rhythm = match (prefetch_state.has_sent(), std::mem::take(&mut self.was_waiting)) {
-            (false, _) => Rhythm::Stream,
-            (true, true) => Rhythm::Conversation,
-            (true, false) => Rhythm::Mixed,
+        let traffic = match (prefetch_state.has_sent(), std::mem::take(&mut self.was_waiting)) {
+            (false, _) => Traffic::Stream,
+            (true, true) => Traffic::PingPong,
+            (true, false) => Traffic::Mixed,
         };
-        if rhythm != Rhythm::Stream {
+        if traffic != Traffic::Stream {
             fetch_lines(
                 self.reader.memory.at(offset),
                 (record_size(len) / LINE - 1).min(MOST_AHEAD),
@@ -125,7 +127,7 @@ impl Inbound {
                 prefetch_state.anticipate_reply(&self.outbound, false);
             }
         }
-        self.consume(handler, rhythm)
+        self.consume(handler, traffic)
     }
 
     /// The next record, if it is in the ping-pong slot.
@@ -142,7 +144,7 @@ impl Inbound {
     fn collect<H: Sink>(&mut self, handler: &mut H) -> usize {
         match self.slot_record() {
             Some(slot_record) => self.open(slot_record, handler),
-            None => self.consume(handler, Rhythm::Mixed),
+            None => self.consume(handler, Traffic::Mixed),
         }
     }
 
@@ -175,17 +177,17 @@ impl Inbound {
     }
 
     #[inline(never)]
-    fn is_resting(&mut self) -> bool {
-        self.caught_up_at.take_if(|then| then.has_aged(time::roughly(REST_NANOS)));
+    fn is_backing_off(&mut self) -> bool {
+        self.caught_up_at.take_if(|then| then.has_aged(time::roughly(BACKOFF_NANOS)));
         self.caught_up_at.is_some()
     }
 
     #[inline(never)]
-    fn consume<H: Sink>(&mut self, handler: &mut H, rhythm: Rhythm) -> usize {
+    fn consume<H: Sink>(&mut self, handler: &mut H, traffic: Traffic) -> usize {
         let (start, before) = (self.reader.memory.at(0), self.reader.sequence());
         let mut recipient = handler.recipient(self.token);
         // Looking for a second record is a cache miss, which would come before the reply.
-        let budget = if rhythm == Rhythm::Conversation { 0 } else { BYTES_PER_POLL };
+        let budget = if traffic == Traffic::PingPong { 0 } else { BYTES_PER_POLL };
         let mut fetch_after = self.reader.cursor() + HEADER;
         let end = self.reader.read(
             budget,
@@ -205,13 +207,13 @@ impl Inbound {
         match end {
             // A reader that closely follows a streaming writer takes each cache line away while it
             // is being written, which slows both.
-            Ok(End::Empty) if rhythm == Rhythm::Stream && events > 1 => {
+            Ok(StopReason::Empty) if traffic == Traffic::Stream && events > 1 => {
                 self.caught_up_at = Some(Ticks::now())
             }
             Ok(_) => {}
             Err(Corrupt) => return self.give_up(),
         }
-        if self.reader.should_publish(rhythm != Rhythm::Conversation) {
+        if self.reader.should_publish(traffic != Traffic::PingPong) {
             self.publish();
         }
         events
@@ -237,20 +239,20 @@ impl Inbound {
     }
 
     fn ask_to_ring(&mut self) {
-        self.cooling = true;
+        self.was_asked_to_ring = true;
         self.publish();
         self.reader.memory.signals().reader_is_quiet.request();
     }
 
     fn stop_ringing(&mut self) {
-        self.cooling = false;
+        self.was_asked_to_ring = false;
         self.reader.memory.signals().reader_is_quiet.withdraw();
     }
 }
 
 pub(crate) struct Interface {
     busy: Vec<Inbound>,
-    page: Page,
+    page: DoorbellPage,
     /// The peers that are not polled, by doorbell number. A busy peer's entry is `None`.
     quiet: Vec<Option<Inbound>>,
     numbers: HashMap<SessionId, usize>,
@@ -262,7 +264,7 @@ pub(crate) struct Interface {
 }
 
 impl Interface {
-    pub(super) fn new(page: Page, settings: &Settings, wakeup: bool) -> Result<Self> {
+    pub(super) fn new(page: DoorbellPage, settings: &Settings, wakeup: bool) -> Result<Self> {
         Ok(Self {
             busy: Vec::new(),
             page,
@@ -282,7 +284,7 @@ impl Interface {
             sockets.watch(&*bell.socket, Interest::Read, index as u64)?;
         }
         let rings = [outbound.clone(), inbound.clone()];
-        let (address, width) = (session.address.clone(), Width::new(self.permits.clone()));
+        let (address, width) = (session.address.clone(), RingLimit::new(self.permits.clone()));
         let endpoint = Endpoint::new(rings, bell.clone(), peer_may_sleep, address, width);
         if self.quiet.len() <= index {
             self.quiet.resize_with(index + 1, || None);
@@ -294,7 +296,7 @@ impl Interface {
             caught_up_at: None,
             was_waiting: false,
             peer_may_sleep,
-            cooling: true,
+            was_asked_to_ring: true,
             corrupt: false,
             sequence_at_tick: 0,
             number,
@@ -371,7 +373,7 @@ impl api::Interface for Interface {
         self.retire(|inbound| {
             let sequence = inbound.reader.sequence();
             let silent = std::mem::replace(&mut inbound.sequence_at_tick, sequence) == sequence;
-            match (silent && !inbound.has_record(), inbound.cooling) {
+            match (silent && !inbound.has_record(), inbound.was_asked_to_ring) {
                 (true, true) => return true,
                 (true, false) => inbound.ask_to_ring(),
                 (false, true) => inbound.stop_ringing(),

@@ -5,17 +5,17 @@
 //! [doorbell]. Memory that the peer's context allocated is mapped, so put, get and atomics on it
 //! are loads and stores.
 
-mod attention;
-mod bell;
 mod distance;
 mod domain;
 mod doorbell;
+mod doorbells;
 mod endpoint;
 mod interface;
 #[cfg(all(test, loom))]
 mod model;
 mod ping_pong;
 mod prefetch_state;
+mod ring_request;
 mod segment;
 mod width;
 

@@ -1,4 +1,4 @@
-//! Loom models of the ring, the ping-pong slot, the doorbell and the attention flags. The models
+//! Loom models of the ring, the ping-pong slot, the doorbell and the ring requests. The models
 //! use them in the same order as the endpoint and the interface do. A lost wake-up shows as a
 //! deadlock.
 
@@ -10,9 +10,9 @@ use loom::sync::{Condvar, Mutex};
 use loom::thread::{spawn, yield_now};
 use ucs::cpu::CACHE_LINE as LINE;
 
-use super::attention::Attention;
 use super::doorbell::Doorbell;
 use super::ping_pong::{SlotRecord, Turn};
+use super::ring_request::RingRequest;
 use crate::transport::ring::{HEADER, Memory, Reader, Writer};
 
 /// The smallest ring that takes a record: three fit, and the fourth wraps around.
@@ -54,8 +54,8 @@ struct Segment {
     /// Plain memory, so that loom reports any access that the ring does not order.
     payloads: [UnsafeCell<u8>; LINES],
     position: AtomicU64,
-    reader_is_quiet: Attention,
-    writer_wants_room: Attention,
+    reader_is_quiet: RingRequest,
+    writer_wants_room: RingRequest,
     sleeper: Sleeper,
 }
 
@@ -65,8 +65,8 @@ fn segment() -> Arc<Segment> {
         words: Default::default(),
         payloads: Default::default(),
         position: AtomicU64::new(0),
-        reader_is_quiet: Attention::new(),
-        writer_wants_room: Attention::new(),
+        reader_is_quiet: RingRequest::new(),
+        writer_wants_room: RingRequest::new(),
         sleeper: Sleeper::new(),
     })
 }

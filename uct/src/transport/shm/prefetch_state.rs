@@ -4,7 +4,7 @@
 //! In request-reply traffic, a reply is likely to be about as long as the last one. Its lines are
 //! in the peer's cache. Fetching them as the request arrives overlaps those misses with the work
 //! before the reply. If that work takes longer than the miss, the peer takes back the line that it
-//! polls, and nothing is gained. So the peer *rests*: it leaves the ping-pong slot alone for as
+//! polls, and nothing is gained. So the peer backs off: it leaves the ping-pong slot alone for as
 //! long as the quickest reply takes, and then prefetches the line for writing. The line then
 //! crosses between the cores once for each message, and not twice.
 
@@ -13,7 +13,7 @@ use std::cell::Cell;
 use ucs::cpu::{CACHE_LINE as LINE, prefetch_for_write};
 use ucs::time::{self, Ticks};
 
-use super::distance::Gauge;
+use super::distance::Distance;
 use super::ping_pong::{self, Turn};
 use super::segment::Ring;
 use crate::transport::ring::SHORT;
@@ -23,8 +23,8 @@ pub(super) const MOST_AHEAD: usize = 16;
 
 /// How long the ping-pong slot is left alone, for a near and a far peer. Either is less than a
 /// reply takes when the slot is polled at once.
-const NEAR_REST_NANOS: u64 = 66;
-const FAR_REST_NANOS: u64 = 106;
+const NEAR_BACKOFF_NANOS: u64 = 66;
+const FAR_BACKOFF_NANOS: u64 = 106;
 /// Marks a record that went through the ping-pong slot.
 const SLOT_RECORD: usize = LINE / 2;
 const _: () = assert!(MOST_AHEAD < SLOT_RECORD && ping_pong::ROOM / LINE <= MOST_AHEAD);
@@ -32,15 +32,15 @@ const _: () = assert!(MOST_AHEAD < SLOT_RECORD && ping_pong::ROOM / LINE <= MOST
 pub(super) struct PrefetchState {
     pub turn: Turn,
     /// When the turn was passed, and how many lines that record had after its first. It is `None`
-    /// once the rest is over.
+    /// once the backoff is over.
     passed: Cell<Option<(Ticks, u8)>>,
     /// Zero unless a record was sent since the peer's last one. Otherwise it is the ring offset of
     /// the next record, plus the number of lines to fetch after the first, plus perhaps
     /// [`SLOT_RECORD`].
     reply: Cell<usize>,
-    /// A wrapping count of the rests so far.
-    rests: Cell<u8>,
-    pub gauge: Gauge,
+    /// A wrapping count of the backoffs so far.
+    backoffs: Cell<u8>,
+    pub distance: Distance,
 }
 
 /// Starts to fetch a line and `more` after it. The first is the one that the peer polls, so it
@@ -52,16 +52,16 @@ fn claim_lines(first: *mut u8, more: usize) {
 }
 
 impl PrefetchState {
-    pub fn new(is_first: bool, gauge: Gauge) -> Self {
-        let (passed, reply, rests) = Default::default();
-        Self { turn: Turn::new(is_first), passed, reply, rests, gauge }
+    pub fn new(is_first: bool, distance: Distance) -> Self {
+        let (passed, reply, backoffs) = Default::default();
+        Self { turn: Turn::new(is_first), passed, reply, backoffs, distance }
     }
 
     /// Whether a payload goes through the ping-pong slot when it is this side's turn. Between far
     /// cores, several lines were measured to be quicker through the ring.
     #[inline(always)]
     pub fn suits_ping_pong(&self, len: usize) -> bool {
-        len <= SHORT || len <= ping_pong::ROOM && !self.gauge.is_far()
+        len <= SHORT || len <= ping_pong::ROOM && !self.distance.is_far()
     }
 
     /// Records that `size` bytes were sent through the ring, and that the next record goes at
@@ -85,18 +85,18 @@ impl PrefetchState {
 
     /// Whether it is too early to look at the ping-pong slot.
     #[inline(always)]
-    pub fn is_resting(&self, ring: &Ring) -> bool {
+    pub fn is_backing_off(&self, ring: &Ring) -> bool {
         let Some((then, more)) = self.passed.get() else { return false };
-        let nanos = if self.gauge.is_far() { FAR_REST_NANOS } else { NEAR_REST_NANOS };
+        let nanos = if self.distance.is_far() { FAR_BACKOFF_NANOS } else { NEAR_BACKOFF_NANOS };
         // The peer copies each further line out and in again; the first few cost it the most.
         let copying = 6 * u64::from(more + more.min(4));
         if !then.has_aged(time::roughly(nanos + copying)) {
             return true;
         }
         self.passed.set(None);
-        self.rests.set(self.rests.get().wrapping_add(1));
-        if self.rests.get() == 0 {
-            self.gauge.sample(ring.ping_pong().0);
+        self.backoffs.set(self.backoffs.get().wrapping_add(1));
+        if self.backoffs.get() == 0 {
+            self.distance.sample(ring.ping_pong().0);
         }
         claim_lines(ring.ping_pong().1, more.into());
         false

@@ -11,8 +11,8 @@ use std::sync::Arc;
 use ucs::sync::atomic::{AtomicU32, AtomicU64};
 use ucs::{Error, Result, Status};
 
-use super::attention::Attention;
 use super::ping_pong;
+use super::ring_request::RingRequest;
 use crate::ControlWords;
 use crate::api::memory::{Mapping, PAGE_ALIGN, create_file};
 use crate::transport::ring::Memory;
@@ -27,8 +27,8 @@ pub(super) struct Apart<T>(pub T);
 /// What the writer of a ring reads at every record, and what rarely changes.
 #[repr(C)]
 pub(super) struct Signals {
-    pub reader_is_quiet: Attention,
-    pub writer_wants_room: Attention,
+    pub reader_is_quiet: RingRequest,
+    pub writer_wants_room: RingRequest,
     /// The writer has disconnected in good order.
     pub goodbye: AtomicU32,
 }

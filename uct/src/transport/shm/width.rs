@@ -29,13 +29,13 @@ impl Permits {
 }
 
 /// One ring's claim on the permits.
-pub(super) struct Width {
+pub(super) struct RingLimit {
     permits: Rc<Permits>,
     /// How much of the ring may be used.
     limit: usize,
 }
 
-impl Width {
+impl RingLimit {
     pub fn new(permits: Rc<Permits>) -> Self {
         Self { permits, limit: NARROW }
     }
@@ -58,7 +58,7 @@ impl Width {
     }
 
     /// Whether another ring could use this ring's permit, or some of its memory.
-    pub fn is_envied(&self) -> bool {
+    pub fn is_wanted_elsewhere(&self) -> bool {
         let Permits { count, free, are_wanted, .. } = &*self.permits;
         self.limit > NARROW && are_wanted.get()
             || self.limit == usize::MAX && free.get() + 1 < *count
@@ -72,7 +72,7 @@ impl Width {
     }
 }
 
-impl Drop for Width {
+impl Drop for RingLimit {
     fn drop(&mut self) {
         self.narrow();
     }
@@ -86,11 +86,15 @@ mod tests {
     fn a_ring_gets_everything_alone_a_share_among_a_few_and_nothing_among_many() {
         const RING: usize = 1 << 20;
         let permits = Permits::new(4, RING);
-        let mut rings = [(); 5].map(|()| Width::new(permits.clone()));
-        assert!(rings[0].widen(RING) >= RING && !rings[0].is_envied());
+        let mut rings = [(); 5].map(|()| RingLimit::new(permits.clone()));
+        assert!(rings[0].widen(RING) >= RING && !rings[0].is_wanted_elsewhere());
         assert!(rings[1..4].iter_mut().all(|ring| ring.widen(RING) == RING / 4));
-        assert!(rings[0].widen(RING) >= RING && rings[0].is_envied() && !rings[1].is_envied());
-        assert!(rings[4].widen(RING) == NARROW && rings[1].is_envied());
+        assert!(
+            rings[0].widen(RING) >= RING
+                && rings[0].is_wanted_elsewhere()
+                && !rings[1].is_wanted_elsewhere()
+        );
+        assert!(rings[4].widen(RING) == NARROW && rings[1].is_wanted_elsewhere());
         rings[0].narrow();
         assert_eq!((rings[4].widen(RING), rings[0].widen(RING)), (RING / 4, NARROW));
     }

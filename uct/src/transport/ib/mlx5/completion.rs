@@ -19,7 +19,7 @@ use super::sys::*;
 use super::{SendQueue, SharedQueue};
 use crate::transport::ib::verbs::queues::{Completion, Completions, POLLED_AT_ONCE, Sends};
 use crate::transport::ib::verbs::sys::*;
-use crate::transport::ib::verbs::{Channel, Cq, Device, Fault, Origin};
+use crate::transport::ib::verbs::{Channel, Cq, Device, ErrorCqe, Fault};
 
 const CQE: usize = size_of::<mlx5_cqe64>();
 /// Queue pairs' numbers, and the adapter's count of CQEs, have 24 bits.
@@ -65,7 +65,7 @@ pub(crate) struct CompletionQueue {
     /// The work ids of each send queue, by queue pair number.
     sends: BTreeMap<u32, Ids>,
     /// When `sends` reaches this size, the entries of destroyed queues are dropped.
-    crowd: usize,
+    prune_at: usize,
     register: *mut u8,
     number: u32,
     cq: Arc<Cq>,
@@ -113,9 +113,9 @@ impl CompletionQueue {
                 cqe.sop_drop_qpn = 0;
             }
         }
-        if self.sends.len() >= self.crowd {
+        if self.sends.len() >= self.prune_at {
             self.sends.retain(|_, ids| Arc::strong_count(ids) > 1);
-            self.crowd = 2 * self.sends.len();
+            self.prune_at = 2 * self.sends.len();
         }
         self.sends.insert(number, sends.ids.clone());
     }
@@ -183,7 +183,7 @@ fn fault(&mlx5_err_cqe { syndrome, vendor_err_synd, .. }: &mlx5_err_cqe, wqe: u1
         MLX5_CQE_SYNDROME_REMOTE_ABORTED_ERR => IBV_WC_REM_ABORT_ERR,
         _ => IBV_WC_GENERAL_ERR,
     };
-    Fault { status, vendor: vendor_err_synd.into(), origin: Some(Origin { syndrome, wqe }) }
+    Fault { status, vendor: vendor_err_synd.into(), origin: Some(ErrorCqe { syndrome, wqe }) }
 }
 
 impl Completions for CompletionQueue {
@@ -201,7 +201,7 @@ impl Completions for CompletionQueue {
             record: parts.dbrec,
             receives: None,
             sends: BTreeMap::new(),
-            crowd: 0,
+            prune_at: 0,
             register: parts.cq_uar.wrapping_add(MLX5_CQ_DOORBELL),
             number: parts.cqn,
             cq,

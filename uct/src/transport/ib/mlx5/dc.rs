@@ -7,7 +7,7 @@ use ucs::{Error, Result, Status};
 
 use super::library::{Library, locate};
 use super::sys::*;
-use super::wqe::Route;
+use super::wqe::DcAddress;
 use super::{CompletionQueue, Direct, Doorbell, SendQueue, SharedQueue};
 use crate::transport::ib::verbs::queues::{Backend, Sends, Work};
 use crate::transport::ib::verbs::sys::*;
@@ -53,7 +53,7 @@ fn target(port: &Port, ours: End, cq: &Arc<Cq>, srq: &Arc<Srq>, key: u64) -> Res
 
 /// The route to the far port of a path. On RoCE, the kernel must find the next hop's MAC address,
 /// which can take as long as ARP does.
-fn route(path: &Path) -> Result<Route> {
+fn route(path: &Path) -> Result<DcAddress> {
     // DC has no connection in which the two ends could agree on the smaller MTU.
     if path.ours.mtu != path.theirs.mtu {
         let why = format!("the MTUs differ {path}; set UCX_IB_PATH_MTU to the smaller");
@@ -64,14 +64,14 @@ fn route(path: &Path) -> Result<Route> {
     let link = |request: &mut mlx5dv_obj, out| (request.ah, request.ah_out) = (handle.raw(), out);
     // SAFETY: the handle lives, and holds the vector.
     let vector = unsafe { locate(pd, MLX5DV_OBJ_AH, link)?.av.read_unaligned() };
-    Ok(Route::new(vector, address.is_global != 0 || !path.port.device.settings.compact_vector))
+    Ok(DcAddress::new(vector, address.is_global != 0 || !path.port.device.settings.compact_vector))
 }
 
 /// A DC initiator: a send queue that reaches any target. It finishes with one target before it
 /// turns to the next, and the failure of one stops it for all.
 pub(crate) struct Initiator {
     pub(super) sends: SendQueue,
-    route: Route,
+    route: DcAddress,
     attributes: ibv_qp_attr,
 }
 
@@ -141,7 +141,7 @@ impl Backend for Dynamic {
     type Sends = Initiator;
     type Completions = CompletionQueue;
     type Receives = SharedQueue;
-    type Vector = Route;
+    type Vector = DcAddress;
 
     fn drives(device: &Device) -> bool {
         Direct::drives(device)
@@ -165,7 +165,7 @@ impl Backend for Dynamic {
         let cap = ibv_qp_cap { max_send_wr, max_send_sge: 2, max_inline_data, ..Zeroed::zeroed() };
         let this = Initiator {
             sends: SendQueue::create(doorbell, [cq; 2], None, cap, true)?,
-            route: Route::new(Zeroed::zeroed(), false),
+            route: DcAddress::new(Zeroed::zeroed(), false),
             attributes: attributes(port, End::new(port, &port.gids[0]), IBV_QPS_RESET),
         };
         this.start().map(|()| this)
@@ -175,12 +175,12 @@ impl Backend for Dynamic {
         target(port, ours, cq, srq, key)
     }
 
-    fn vector(path: &Path) -> Result<Route> {
+    fn vector(path: &Path) -> Result<DcAddress> {
         route(path)
     }
 
     #[inline]
-    fn aim(initiator: &mut Initiator, port: &Route, target: u32, key: u64) {
+    fn aim(initiator: &mut Initiator, port: &DcAddress, target: u32, key: u64) {
         initiator.route = port.aimed(target, key);
     }
 

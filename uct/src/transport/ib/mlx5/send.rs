@@ -14,7 +14,7 @@ use super::Doorbell;
 use super::library::unknown_layout;
 use super::qp::make_qp;
 use super::sys::*;
-use super::wqe::{self, BLOCK, Draft, Ring, Route};
+use super::wqe::{self, BLOCK, DcAddress, Draft, Ring};
 use crate::transport::ib::verbs::queues::{Operation, Segment, Sends, Work};
 use crate::transport::ib::verbs::sys::*;
 use crate::transport::ib::verbs::{Cq, Fault, Qp, Srq};
@@ -102,7 +102,7 @@ impl SendQueue {
     /// # Safety
     /// As for [`Sends::push`]. There is a route exactly if this is an initiator.
     #[inline(always)]
-    pub(super) unsafe fn push_to(&mut self, work: Work, route: Option<&Route>) {
+    pub(super) unsafe fn push_to(&mut self, work: Work, route: Option<&DcAddress>) {
         // SAFETY: the ring has room for as many of the longest WQE as the queue has for requests.
         let size = unsafe { self.ring.write(self.head, self.number, &work, route) };
         self.unrung = Some((self.head, self.unrung.is_none()));
@@ -118,7 +118,7 @@ impl SendQueue {
         id: u64,
         message: *const [u8],
         signal: bool,
-        route: Option<&Route>,
+        route: Option<&DcAddress>,
     ) {
         // SAFETY: the queue has room and a block from the message's start is readable, as this
         // function requires. The queue is also attached, so the worker's register is this thread's.
@@ -146,7 +146,7 @@ impl SendQueue {
         id: u64,
         message: *const [u8],
         signal: bool,
-        route: Option<&Route>,
+        route: Option<&DcAddress>,
     ) {
         let data = [Segment::new(message.cast(), message.len(), 0), Segment::NONE];
         // SAFETY: the queue has room, the message is readable, and there is a route exactly for an

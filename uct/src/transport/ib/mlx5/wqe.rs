@@ -22,9 +22,9 @@ pub(super) const INLINE_LEAD: usize = size_of::<u32>();
 
 /// Where a DC initiator's WQE goes: a port, a target there, and that target's key.
 #[derive(Clone, Copy)]
-pub(crate) struct Route(mlx5_wqe_av);
+pub(crate) struct DcAddress(mlx5_wqe_av);
 
-impl Route {
+impl DcAddress {
     /// Makes a route from an address vector. Within an InfiniBand subnet, its first 16 bytes are
     /// enough.
     pub(super) fn new(vector: mlx5_wqe_av, is_long: bool) -> Self {
@@ -97,7 +97,7 @@ pub(super) unsafe fn write_short(
     block: *mut u8,
     (draft, signal): (&Draft, bool),
     message: *const [u8],
-    route: Option<&Route>,
+    route: Option<&DcAddress>,
 ) -> bool {
     type Piece = MaybeUninit<[u8; UNIT]>;
     let (lead, len) = (if route.is_some() { 2 * UNIT } else { UNIT }, message.len());
@@ -133,7 +133,7 @@ pub(super) unsafe fn write_short(
 
 /// The size of the longest WQE with that much inline data.
 pub(super) fn longest(inline: usize, is_routed: bool) -> usize {
-    let route = if is_routed { size_of::<Route>() } else { 0 };
+    let route = if is_routed { size_of::<DcAddress>() } else { 0 };
     2 * UNIT + route + (INLINE_LEAD + inline).max(2 * UNIT)
 }
 
@@ -161,7 +161,13 @@ impl Ring {
     /// # Safety
     /// Those blocks are free, and inline data may be read.
     #[inline(always)]
-    pub unsafe fn write(self, index: u16, qp: u32, work: &Work, route: Option<&Route>) -> usize {
+    pub unsafe fn write(
+        self,
+        index: u16,
+        qp: u32,
+        work: &Work,
+        route: Option<&DcAddress>,
+    ) -> usize {
         let first = usize::from(index) * BLOCK;
         let mut writer = Writer { ring: self, offset: first + UNIT };
         let remote = |address: u64, key: u32| mlx5_wqe_raddr_seg {
@@ -177,7 +183,7 @@ impl Ring {
         // route fits the first block, which never wraps.
         unsafe {
             if let Some(route) = route {
-                self.at(writer.offset).cast::<Route>().write(*route);
+                self.at(writer.offset).cast::<DcAddress>().write(*route);
                 writer.offset += route.size();
             }
             let opcode = match work.operation {

@@ -21,7 +21,7 @@ use super::queue_pair::{QueuePair, depth};
 use super::receive_port::{BufferClaim, ReceivePort};
 use super::remote::RemoteEnd;
 use super::resources::Resources;
-use super::send_port::Landing;
+use super::send_port::Scratch;
 use super::shared_lane::{ConnectionIndex, ConnectionTable, SharedLane};
 use crate::api::{self, warn_once};
 use crate::cm::{NewLane, Repair};
@@ -156,9 +156,11 @@ fn passes_trial<B: Backend>(
         return send_port.prober.as_ref().and_then(read) == Some(theirs.mark);
     };
     // The worker owns the completion queue, so this asks for no completion and watches the memory.
-    let (landed, data) =
-        (send_port.landed(Landing::Trial), [send_port.landing(Landing::Trial), Segment::NONE]);
-    landed.store(!theirs.mark, Ordering::Release);
+    let (scratch_word, data) = (
+        send_port.scratch_word(Scratch::Trial),
+        [send_port.scratch_segment(Scratch::Trial), Segment::NONE],
+    );
+    scratch_word.store(!theirs.mark, Ordering::Release);
     // SAFETY: the queue is empty, and the send port outlives it.
     unsafe {
         queue_pair.sends.push(Work {
@@ -168,8 +170,8 @@ fn passes_trial<B: Backend>(
             is_inline: false,
         })
     };
-    let has_landed = || (landed.load(Ordering::Acquire) == theirs.mark).then_some(());
-    let passes = queue_pair.sends.ring(false).is_ok() && watch(timeout, has_landed).is_some();
+    let has_arrived = || (scratch_word.load(Ordering::Acquire) == theirs.mark).then_some(());
+    let passes = queue_pair.sends.ring(false).is_ok() && watch(timeout, has_arrived).is_some();
     if !passes {
         queue_pair.sends.qp().stop();
     }

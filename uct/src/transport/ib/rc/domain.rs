@@ -8,7 +8,7 @@ use ucs::Result;
 use super::Interface;
 use super::capabilities::capabilities;
 use super::resources::Resources;
-use super::service::Service;
+use super::service::RcConnector;
 use super::shared_lane::ConnectionTable;
 use super::transmitter::Transmitter;
 use crate::api::Resource;
@@ -47,7 +47,7 @@ impl<B: Backend> transport::Domain for Domain<B> {
     fn open(&self, wakeup: bool) -> Result<Opened<Interface<B>>> {
         let table = Arc::new(ConnectionTable::new(Resources::new(&self.adapters, wakeup)?));
         let (owner, visitor) = ucs::sync::biased(Transmitter::new());
-        let service = Service::new(table.clone(), visitor, self.is_last_resort);
+        let service = RcConnector::new(table.clone(), visitor, self.is_last_resort);
         for events in &self.adapters.events {
             events.subscribe(Arc::downgrade(&service) as _);
         }

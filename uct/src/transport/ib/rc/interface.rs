@@ -62,11 +62,11 @@ impl<B: Backend> Interface<B> {
 
     pub fn adopt(&mut self, opened: Opened<B>, session: &Session) -> Result<Endpoint<B>> {
         let Opened { queue_pairs, own, receive_port, first_packet, silent, shared, .. } = opened;
-        let inbox = self.receiver.inbox_of(&receive_port)?;
+        let rx_context = self.receiver.rx_context_of(&receive_port)?;
         self.receiver
             .handle
             .with(|transmitter| transmitter.admit(&shared, (queue_pairs, first_packet), silent))?;
-        self.receiver.adopt(&shared, own, inbox);
+        self.receiver.adopt(&shared, own, rx_context);
         self.sessions.insert(session.id, shared.conn_index.number() as u32);
         self.is_in_use = true;
         let rails = (shared.rails.len() - silent.count_ones() as usize).max(1);

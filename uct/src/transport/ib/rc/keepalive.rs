@@ -20,7 +20,7 @@ const INDICES_AT_ONCE: usize = 4096;
 /// The rounds from one probe of a peer on this host to the next.
 const NEAR_PERIOD: u16 = 2;
 
-pub(super) struct Keepalive<B: Backend> {
+pub(super) struct DcKeepalive<B: Backend> {
     round: u16,
     /// The connection index at which the next round starts.
     next: usize,
@@ -35,7 +35,7 @@ fn on_one_port<B: Backend>(one: &Arc<SharedLane<B>>, other: &Arc<SharedLane<B>>)
     Arc::ptr_eq(&one.rails[0].resolved.send_port, &other.rails[0].resolved.send_port)
 }
 
-impl<B: Backend> Keepalive<B> {
+impl<B: Backend> DcKeepalive<B> {
     pub fn new() -> Self {
         Self { round: 0, next: 0, asked: Vec::new(), suspected_along: 0 }
     }

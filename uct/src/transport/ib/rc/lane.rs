@@ -68,7 +68,7 @@ pub(super) struct Lane<B: Backend> {
     pub is_warm: bool,
     pub has_failed: bool,
     pub closing: Closing,
-    /// The progress_count at the last tick, and when it last changed or the lane failed.
+    /// The progress count at the last tick, and when it last changed or the lane failed.
     pub reading: u64,
     pub still_since: Instant,
     pub counters: CompletionCounters,

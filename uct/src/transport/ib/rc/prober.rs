@@ -30,7 +30,7 @@ pub(super) struct Probe<'a, B: Backend> {
 pub(super) struct Prober<B: Backend> {
     sends: B::Sends,
     completions: B::Completions,
-    landings: Pinned,
+    scratch: Pinned,
     asked: usize,
     /// The answers to a batch that was ended early for a trial.
     set_aside: Option<Vec<u64>>,
@@ -60,13 +60,13 @@ impl<B: Backend> Prober<B> {
         let sends = with_room(|| B::initiator(port, doorbell, &cq, BATCH as u32, 0))?;
         let mut completions = B::Completions::new(cq)?;
         B::listen(&mut completions, &sends);
-        let landings = Pinned::new(&port.device.pd, BATCH * size_of::<u64>())?;
-        Ok(Self { sends, completions, landings, asked: 0, set_aside: None, is_broken: false })
+        let scratch = Pinned::new(&port.device.pd, BATCH * size_of::<u64>())?;
+        Ok(Self { sends, completions, scratch, asked: 0, set_aside: None, is_broken: false })
     }
 
-    fn landing(&self, index: usize) -> &AtomicU64 {
+    fn scratch_word(&self, index: usize) -> &AtomicU64 {
         // SAFETY: the memory holds `BATCH` aligned words, and the index is below that.
-        unsafe { &*self.landings.start().cast::<AtomicU64>().add(index % BATCH) }
+        unsafe { &*self.scratch.start().cast::<AtomicU64>().add(index % BATCH) }
     }
 
     /// Adds a peer to the batch.
@@ -74,10 +74,10 @@ impl<B: Backend> Prober<B> {
         if self.is_broken || self.asked == BATCH {
             return;
         }
-        let (start, key) = (self.landing(self.asked).as_ptr().cast(), self.landings.mr.lkey);
+        let (start, key) = (self.scratch_word(self.asked).as_ptr().cast(), self.scratch.mr.lkey);
         let data = [Segment::new(start, size_of::<u64>(), key), Segment::NONE];
         B::aim(&mut self.sends, probe.vector, probe.target, probe.access_key);
-        // SAFETY: the queue has room for a whole batch, and `landings` outlives it.
+        // SAFETY: the queue has room for a whole batch, and `scratch` outlives it.
         unsafe { self.sends.push(Work { id: 0, operation: probe.read, data, is_inline: false }) };
         self.asked += 1;
         self.is_broken = self.sends.ring(true).is_err();
@@ -102,7 +102,7 @@ impl<B: Backend> Prober<B> {
             B::listen(&mut self.completions, &self.sends);
             let _ = self.completions.poll(drop);
         }
-        (0..answered).map(|index| self.landing(index).load(Ordering::Acquire)).collect()
+        (0..answered).map(|index| self.scratch_word(index).load(Ordering::Acquire)).collect()
     }
 
     /// Reads one mark at once.

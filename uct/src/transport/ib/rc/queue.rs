@@ -12,7 +12,7 @@ use ucs::{Error, Status};
 use super::queue_pair::QueuePair;
 use super::remote::RemoteEnd;
 use super::send_buffers::SendBuffer;
-use super::send_port::Landing;
+use super::send_port::Scratch;
 use super::tx_context::TxContext;
 use crate::api::PeerId;
 use crate::transport::ib::verbs::queues::{Backend, Operation, Segment, Sends, Work};
@@ -244,7 +244,8 @@ impl<B: Backend> Queue<B> {
     pub fn push_echo(&mut self, tx_context: &mut TxContext<B>) -> bool {
         let has_room = self.has_room(tx_context);
         if has_room {
-            let work = (self.remote.read_mark(), tx_context.send_port.landing(Landing::Ignored));
+            let work =
+                (self.remote.read_mark(), tx_context.send_port.scratch_segment(Scratch::Ignored));
             // SAFETY: the send port outlives the queue.
             unsafe { self.push(tx_context, work, None, Purpose::Control) };
             self.wants_signal = true;
@@ -362,7 +363,7 @@ impl<B: Backend> Queue<B> {
     /// Returns the log entries of the outstanding requests.
     pub fn retire(&mut self, tx_context: &mut TxContext<B>) -> VecDeque<Entry> {
         if !self.is_idle() {
-            tx_context.remains.push_back((Instant::now(), (self.pushed - self.completed) as usize));
+            tx_context.retired.push_back((Instant::now(), (self.pushed - self.completed) as usize));
         }
         if !self.is_idle() || !B::IS_DYNAMIC {
             self.stop();

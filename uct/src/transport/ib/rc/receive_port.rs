@@ -62,12 +62,12 @@ pub(super) struct ReceivePort<B: Backend> {
     pub port: Port,
     /// How many messages each peer may have in the buffers.
     pub window: u32,
-    stock: Mutex<Stock>,
+    pool: Mutex<BufferPool>,
 }
 
 /// No chunk is freed before its receive port, so even a stale completion names valid memory.
 #[derive(Default)]
-struct Stock {
+struct BufferPool {
     chunks: Vec<Chunk>,
     count: usize,
     lanes: usize,
@@ -108,7 +108,7 @@ impl<B: Backend> ReceivePort<B> {
             completions: WatchedCq::new::<B>(port, entries, events)?,
             port: port.clone(),
             window: window.min(settings.window),
-            stock: Mutex::default(),
+            pool: Mutex::default(),
         })
     }
 
@@ -130,31 +130,31 @@ impl<B: Backend> ReceivePort<B> {
     }
 
     pub fn claim(self: &Arc<Self>) -> Result<BufferClaim<B>> {
-        let (mut stock, each) = (lock(&self.stock), self.buffers_of_a_lane() as usize);
+        let (mut pool, each) = (lock(&self.pool), self.buffers_of_a_lane() as usize);
         let (pd, most) = (&self.port.device.pd, self.completions.entries as usize);
         let mut own = Vec::new();
         if let Some((queue, _)) = &self.shared {
-            let needed = ((stock.lanes + 1) * each + REPOSTED_AT_ONCE).min(most);
-            let missing = needed.saturating_sub(stock.count);
+            let needed = ((pool.lanes + 1) * each + REPOSTED_AT_ONCE).min(most);
+            let missing = needed.saturating_sub(pool.count);
             // A dynamic transport has all its buffers from the start, so that no peer adds any.
             let all =
-                (B::IS_DYNAMIC && stock.count == 0).then(|| Chunk::new(pd, most).ok()).flatten();
+                (B::IS_DYNAMIC && pool.count == 0).then(|| Chunk::new(pd, most).ok()).flatten();
             match all.map(Ok).or_else(|| (missing > 0).then(|| Chunk::new(pd, missing))) {
                 Some(Ok(chunk)) => {
                     let buffers: Vec<_> = chunk.buffers().collect();
-                    stock.chunks.push(chunk);
-                    stock.count += buffers.len();
+                    pool.chunks.push(chunk);
+                    pool.count += buffers.len();
                     // SAFETY: the queue has room for `most` buffers, and is dropped before them.
                     unsafe { queue.post(&buffers) }.map_err(|_| self.cannot_post())?;
                 }
-                Some(Err(error)) if stock.count == 0 => return Err(error),
+                Some(Err(error)) if pool.count == 0 => return Err(error),
                 // With fewer buffers, senders only have to pause more often.
                 Some(Err(error)) => ucs::info!("{error}"),
                 None => {}
             }
-        } else if let Some(spare) = stock.spare.pop() {
+        } else if let Some(spare) = pool.spare.pop() {
             own = spare;
-        } else if stock.count + each > most {
+        } else if pool.count + each > most {
             let why = format!(
                 "{} has no shared receive queue, and serves only {} peers",
                 self.port.name,
@@ -164,10 +164,10 @@ impl<B: Backend> ReceivePort<B> {
         } else {
             let chunk = Chunk::new(pd, each)?;
             own.extend(chunk.buffers());
-            stock.chunks.push(chunk);
-            stock.count += each;
+            pool.chunks.push(chunk);
+            pool.count += each;
         }
-        stock.lanes += 1;
+        pool.lanes += 1;
         Ok(BufferClaim { receive_port: self.clone(), own })
     }
 
@@ -191,8 +191,8 @@ impl<B: Backend> BufferClaim<B> {
 
 impl<B: Backend> Drop for BufferClaim<B> {
     fn drop(&mut self) {
-        let mut stock = lock(&self.receive_port.stock);
-        stock.lanes -= 1;
-        stock.spare.extend(Some(std::mem::take(&mut self.own)).filter(|own| !own.is_empty()));
+        let mut pool = lock(&self.receive_port.pool);
+        pool.lanes -= 1;
+        pool.spare.extend(Some(std::mem::take(&mut self.own)).filter(|own| !own.is_empty()));
     }
 }

@@ -36,7 +36,7 @@ pub(super) struct Inbound<B: Backend> {
     /// The queue pair's number. A dynamic lane has none, and accepts what any DC target receives
     /// under the lane's name.
     qp: u32,
-    inbox: u8,
+    rx_context: u8,
     pub receive_mode: ReceiveMode,
     /// How much of the current zero-copy message has come.
     placed: u32,
@@ -48,7 +48,7 @@ pub(super) struct Inbound<B: Backend> {
 }
 
 /// The worker's side of a [`ReceivePort`].
-struct Inbox<B: Backend> {
+struct RxContext<B: Backend> {
     completions: B::Completions,
     /// Shared buffers that are free, and not posted yet.
     emptied: Vec<Segment>,
@@ -56,10 +56,10 @@ struct Inbox<B: Backend> {
     receive_port: Arc<ReceivePort<B>>,
 }
 
-/// A filled buffer, with the index of its [`Inbox`].
+/// A filled buffer, with the index of its [`RxContext`].
 pub(super) type Arrival = (usize, Completion);
 
-impl<B: Backend> Inbox<B> {
+impl<B: Backend> RxContext<B> {
     pub fn new(receive_port: &Arc<ReceivePort<B>>) -> Result<Self> {
         let mut completions = B::Completions::new(receive_port.completions.cq.clone())?;
         if let Some((shared, _)) = &receive_port.shared {
@@ -102,8 +102,8 @@ impl<B: Backend> Inbox<B> {
 
 impl<B: Backend> Inbound<B> {
     #[inline(always)]
-    fn is_fed_by(&self, &(inbox, Completion { qp, .. }): &Arrival) -> bool {
-        !B::IS_DYNAMIC && (self.qp, usize::from(self.inbox)) == (qp, inbox)
+    fn is_fed_by(&self, &(rx_context, Completion { qp, .. }): &Arrival) -> bool {
+        !B::IS_DYNAMIC && (self.qp, usize::from(self.rx_context)) == (qp, rx_context)
     }
 
     #[inline(always)]
@@ -192,29 +192,38 @@ pub(super) struct Receiver<B: Backend> {
     /// The arrivals for lanes that the worker has not adopted yet.
     early: Vec<Arrival>,
     closed: VecDeque<(Instant, Inbound<B>)>,
-    inboxes: Vec<Inbox<B>>,
+    rx_contexts: Vec<RxContext<B>>,
     pub table: Arc<ConnectionTable<B>>,
 }
 
 impl<B: Backend> Receiver<B> {
     pub fn new(handle: Rc<TransmitterHandle<B>>, table: Arc<ConnectionTable<B>>) -> Self {
-        let (arrivals, lanes, early, closed, inboxes) = Default::default();
-        Self { handle, arrivals, lanes, early, closed, inboxes, table }
+        let (arrivals, lanes, early, closed, rx_contexts) = Default::default();
+        Self { handle, arrivals, lanes, early, closed, rx_contexts, table }
     }
 
-    /// The index of a receive port's inbox, which is made on first use.
-    pub fn inbox_of(&mut self, receive_port: &Arc<ReceivePort<B>>) -> Result<usize> {
-        match self.inboxes.iter().position(|inbox| Arc::ptr_eq(&inbox.receive_port, receive_port)) {
+    /// The index of a receive port's RX context, which is made on first use.
+    pub fn rx_context_of(&mut self, receive_port: &Arc<ReceivePort<B>>) -> Result<usize> {
+        match self
+            .rx_contexts
+            .iter()
+            .position(|rx_context| Arc::ptr_eq(&rx_context.receive_port, receive_port))
+        {
             Some(index) => Ok(index),
             None => {
-                self.inboxes.push(Inbox::new(receive_port)?);
-                Ok(self.inboxes.len() - 1)
+                self.rx_contexts.push(RxContext::new(receive_port)?);
+                Ok(self.rx_contexts.len() - 1)
             }
         }
     }
 
-    pub fn adopt(&mut self, shared: &Arc<SharedLane<B>>, own: Option<Box<Own<B>>>, inbox: usize) {
-        if let Some(cause) = &self.inboxes[inbox].failure {
+    pub fn adopt(
+        &mut self,
+        shared: &Arc<SharedLane<B>>,
+        own: Option<Box<Own<B>>>,
+        rx_context: usize,
+    ) {
+        if let Some(cause) = &self.rx_contexts[rx_context].failure {
             shared.fail(cause.clone(), false);
         }
         let conn_index = shared.conn_index.number();
@@ -224,7 +233,7 @@ impl<B: Backend> Receiver<B> {
         self.lanes[conn_index] = Some(Inbound {
             name: shared.conn_index.name,
             qp: own.as_ref().map_or(0, |own| own.qp.number),
-            inbox: inbox as u8,
+            rx_context: rx_context as u8,
             receive_mode: ReceiveMode::Open,
             placed: 0,
             delivered: 0,
@@ -244,11 +253,11 @@ impl<B: Backend> Receiver<B> {
     /// Asks for an event at the next arrival. Returns false if a completion queue cannot be armed.
     pub fn arm(&mut self) -> bool {
         let mut is_armed = true;
-        for inbox in &mut self.inboxes {
-            if let Some(channel) = &inbox.receive_port.completions.channel {
+        for rx_context in &mut self.rx_contexts {
+            if let Some(channel) = &rx_context.receive_port.completions.channel {
                 channel.clear();
             }
-            is_armed &= inbox.completions.arm().is_ok() || inbox.failure.is_some();
+            is_armed &= rx_context.completions.arm().is_ok() || rx_context.failure.is_some();
         }
         is_armed
     }
@@ -261,17 +270,19 @@ impl<B: Backend> Receiver<B> {
     #[inline]
     pub fn poll(&mut self) -> usize {
         let mut count = 0;
-        for (index, inbox) in self.inboxes.iter_mut().enumerate() {
-            match inbox.completions.poll(|completion| self.arrivals.push_back((index, completion)))
+        for (index, rx_context) in self.rx_contexts.iter_mut().enumerate() {
+            match rx_context
+                .completions
+                .poll(|completion| self.arrivals.push_back((index, completion)))
             {
                 Ok(polled) => count += polled,
-                Err(_) if inbox.failure.is_some() => {}
+                Err(_) if rx_context.failure.is_some() => {}
                 Err(_) => {
-                    let port = &inbox.receive_port.port;
+                    let port = &rx_context.receive_port.port;
                     let why = format!("cannot poll for messages on {}", port.name);
                     self.table.lose_port(
                         port,
-                        inbox.failure.insert(Error::new(Status::IoError, why)),
+                        rx_context.failure.insert(Error::new(Status::IoError, why)),
                         true,
                     );
                 }
@@ -304,7 +315,7 @@ impl<B: Backend> Receiver<B> {
     #[inline(always)]
     pub fn deliver<H: Sink>(
         &mut self,
-        arrival @ (inbox, completion): Arrival,
+        arrival @ (rx_context, completion): Arrival,
         handler: &mut H,
     ) -> Flow {
         let (header, bytes) = open(completion);
@@ -331,11 +342,11 @@ impl<B: Backend> Receiver<B> {
         };
         // The buffer is recycled before the peer can be told that it is free.
         let own = || inbound.own.as_ref()?.receives.as_ref();
-        match self.inboxes[inbox].recycle(completion.id, own) {
+        match self.rx_contexts[rx_context].recycle(completion.id, own) {
             Ok(()) => {}
             Err(error) if own().is_some() => inbound.shared.fail(error, true),
             Err(error) => {
-                self.table.lose_port(&self.inboxes[inbox].receive_port.port, &error, true)
+                self.table.lose_port(&self.rx_contexts[rx_context].receive_port.port, &error, true)
             }
         }
         if flow.is_none() || !self.handle.with(|transmitter| transmitter.handle_header(header)) {
@@ -346,14 +357,14 @@ impl<B: Backend> Receiver<B> {
 
     /// Deals with a completion that is not a message of a lane that is open.
     #[cold]
-    fn set_aside(&mut self, arrival @ (inbox, completion): Arrival, header: Option<Header>) {
+    fn set_aside(&mut self, arrival @ (rx_context, completion): Arrival, header: Option<Header>) {
         let is_early = header.is_some_and(|Header { conn_index, .. }| {
             self.lanes.get(conn_number(conn_index)).is_none_or(Option::is_none)
                 && self.table.awaits(conn_index)
         });
         // Another queue may have reported the lane's failure first, but only this completion has
         // the cause.
-        let port = &self.inboxes[inbox].receive_port.port.name;
+        let port = &self.rx_contexts[rx_context].receive_port.port.name;
         if let Some(fault) = completion.outcome.err().filter(|fault| !fault.is_flush()) {
             let why = fault.explain(format_args!("a receive"), format_args!("on {port}"));
             warn_once(&why, &why);
@@ -375,7 +386,7 @@ impl<B: Backend> Receiver<B> {
             _ => {}
         }
         // If the queue takes no more buffers, the next lane that receives reports the failure.
-        let _ = self.inboxes[inbox].recycle(completion.id, || None);
+        let _ = self.rx_contexts[rx_context].recycle(completion.id, || None);
     }
 
     /// Frees the resources of closed lanes. Returns whether those still held could delay other

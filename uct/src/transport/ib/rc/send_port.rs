@@ -34,23 +34,23 @@ pub(super) struct Words {
 
 /// Where a read of a peer's mark ends up.
 #[derive(Clone, Copy)]
-pub(super) enum Landing {
+pub(super) enum Scratch {
     Ignored,
     Trial,
 }
 
 /// What a port's TX context starts with: buffers, so that no lane opens without any, and
 /// initiators.
-type Stock<B> = (SendBuffers, Vec<Box<QueuePair<B>>>);
+type TxSupplies<B> = (SendBuffers, Vec<Box<QueuePair<B>>>);
 
 /// The sending side of a port.
 pub(super) struct SendPort<B: Backend> {
     pub prober: Option<Mutex<Prober<B>>>,
-    pub stock: Mutex<Option<Stock<B>>>,
+    pub supplies: Mutex<Option<TxSupplies<B>>>,
     pub doorbell: B::Doorbell,
     pub port: Port,
     pub completions: WatchedCq,
-    landings: Pinned,
+    scratch: Pinned,
     table: Mutex<Vec<Pinned>>,
 }
 
@@ -72,8 +72,8 @@ impl<B: Backend> SendPort<B> {
             prober: B::IS_DYNAMIC
                 .then(|| Prober::new(port, &doorbell).map(Mutex::new))
                 .transpose()?,
-            stock: Mutex::new(Some((SendBuffers::new(&device.pd)?, initiators))),
-            landings: Pinned::new(&device.pd, 2 * size_of::<u64>())?,
+            supplies: Mutex::new(Some((SendBuffers::new(&device.pd)?, initiators))),
+            scratch: Pinned::new(&device.pd, 2 * size_of::<u64>())?,
             table: Mutex::default(),
             doorbell,
             port: port.clone(),
@@ -81,13 +81,17 @@ impl<B: Backend> SendPort<B> {
         })
     }
 
-    pub fn landed(&self, landing: Landing) -> &AtomicU64 {
-        // SAFETY: the memory holds an aligned word for each `Landing`.
-        unsafe { &*self.landings.start().cast::<AtomicU64>().add(landing as usize) }
+    pub fn scratch_word(&self, which: Scratch) -> &AtomicU64 {
+        // SAFETY: the memory holds an aligned word for each `Scratch`.
+        unsafe { &*self.scratch.start().cast::<AtomicU64>().add(which as usize) }
     }
 
-    pub fn landing(&self, landing: Landing) -> Segment {
-        Segment::new(self.landed(landing).as_ptr().cast(), size_of::<u64>(), self.landings.mr.lkey)
+    pub fn scratch_segment(&self, which: Scratch) -> Segment {
+        Segment::new(
+            self.scratch_word(which).as_ptr().cast(),
+            size_of::<u64>(),
+            self.scratch.mr.lkey,
+        )
     }
 
     /// The words of a connection index, and the rkey with which a peer reaches them.

@@ -10,7 +10,7 @@ use ucs::{Error, Result, Status};
 
 use super::choice::Chooser;
 use super::connect::ProposedLane;
-use super::keepalive::Keepalive;
+use super::keepalive::DcKeepalive;
 use super::lane::Closing;
 use super::params::LaneParams;
 use super::shared_lane::{ConnectionTable, Flag, SharedLane};
@@ -29,10 +29,10 @@ struct Checks<B: Backend> {
     /// The worker's ticks at the last check, and for how many checks there has been none.
     ticks: u32,
     absence: u32,
-    keepalive: Keepalive<B>,
+    keepalive: DcKeepalive<B>,
 }
 
-pub(super) struct Service<B: Backend> {
+pub(super) struct RcConnector<B: Backend> {
     this: Weak<Self>,
     transmitter: Mutex<Visitor<Transmitter<B>>>,
     checks: Mutex<Checks<B>>,
@@ -40,13 +40,13 @@ pub(super) struct Service<B: Backend> {
     table: Arc<ConnectionTable<B>>,
 }
 
-impl<B: Backend> Service<B> {
+impl<B: Backend> RcConnector<B> {
     pub fn new(
         table: Arc<ConnectionTable<B>>,
         transmitter: Visitor<Transmitter<B>>,
         is_last_resort: bool,
     ) -> Arc<Self> {
-        let checks = Mutex::new(Checks { ticks: 0, absence: 0, keepalive: Keepalive::new() });
+        let checks = Mutex::new(Checks { ticks: 0, absence: 0, keepalive: DcKeepalive::new() });
         let transmitter = Mutex::new(transmitter);
         Arc::new_cyclic(|this| Self {
             this: this.clone(),
@@ -63,7 +63,7 @@ impl<B: Backend> Service<B> {
     }
 }
 
-impl<B: Backend> Connector for Service<B> {
+impl<B: Backend> Connector for RcConnector<B> {
     fn propose(&self, conn: &ConnInfo, offer: Option<&WireupData>) -> Result<Option<Proposal>> {
         // A peer with a local control connection is served by shared memory.
         let Some(service) = self.this.upgrade().filter(|_| !conn.is_local()) else {
@@ -132,7 +132,7 @@ impl<B: Backend> Connector for Service<B> {
     }
 }
 
-impl<B: Backend> FailureListener for Service<B> {
+impl<B: Backend> FailureListener for RcConnector<B> {
     fn handle_failure(&self, device: &Device, queue: Option<usize>, what: &str) {
         let why = format!("{what} on {}; {LOOK_AT_DRIVER}", device.pd.name);
         let (resources, cause) = (&self.table.resources, Error::new(Status::IoError, why));
@@ -157,7 +157,7 @@ impl<B: Backend> FailureListener for Service<B> {
 
 /// The service thread's handle to one lane, for as long as its session lasts.
 struct ServiceLane<B: Backend> {
-    service: Arc<Service<B>>,
+    service: Arc<RcConnector<B>>,
     shared: Arc<SharedLane<B>>,
 }
 

@@ -498,14 +498,14 @@ impl<B: Backend> Transmitter<B> {
     pub fn reclaim(&mut self) -> bool {
         for index in 0..self.tx_contexts.len() {
             let is_old = |(since, _): &mut (Instant, usize)| since.elapsed() > LATE_COMPLETION_TIME;
-            while let Some((_, room)) = self.tx_contexts[index].remains.pop_front_if(is_old) {
+            while let Some((_, room)) = self.tx_contexts[index].retired.pop_front_if(is_old) {
                 while self.reap() > 0 {}
                 self.events += usize::from(self.tx_contexts[index].is_short());
                 self.tx_contexts[index].room += room;
             }
         }
         self.tx_contexts.iter().any(|tx_context| {
-            !tx_context.remains.is_empty() && tx_context.is_short()
+            !tx_context.retired.is_empty() && tx_context.is_short()
                 || !tx_context.pool.waiters.is_empty()
         })
     }

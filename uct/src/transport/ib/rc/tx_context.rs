@@ -26,7 +26,7 @@ pub(super) struct TxContext<B: Backend> {
     /// With less room than this, all work asks for a completion, so idle lanes cannot hold it all.
     pub scarce: usize,
     /// The room that the work of retired queues still holds, with the time of each retirement.
-    pub remains: VecDeque<(Instant, usize)>,
+    pub retired: VecDeque<(Instant, usize)>,
     /// Polling the completion queue has failed.
     pub has_failed: bool,
     pub pool: InitiatorPool<B>,
@@ -41,18 +41,18 @@ impl<B: Backend> TxContext<B> {
         // The rest is for the trials of new connections.
         let room = send_port.completions.entries as usize / 16 * 15;
         let mut completions = B::Completions::new(send_port.completions.cq.clone())?;
-        let (buffers, mut free) = lock(&send_port.stock).take().ok_or(Status::NoResource)?;
+        let (buffers, mut free) = lock(&send_port.supplies).take().ok_or(Status::NoResource)?;
         // SAFETY: one thread at a time uses the worker's queues, as this function requires.
         free.iter_mut()
             .for_each(|queue_pair| unsafe { B::attach(&mut completions, &mut queue_pair.sends) });
-        let (holders, waiters, round, still_since, remains) = Default::default();
+        let (holders, waiters, round, still_since, retired) = Default::default();
         let quota = send_port.port.device.settings.quota.into();
         let pool = InitiatorPool { free, holders, waiters, quota, round, still_since };
         Ok(Self {
             completions,
             room,
             scarce: room / 2,
-            remains,
+            retired,
             has_failed: false,
             pool,
             buffers,

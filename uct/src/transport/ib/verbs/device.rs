@@ -11,7 +11,7 @@ use ucs::topology::Locality;
 use super::objects::{Pd, check};
 use super::port_info::PortInfo;
 use super::registration::Registrar;
-use super::settings::{Settings, Wish};
+use super::settings::{Settings, Ternary};
 use super::sys::*;
 use crate::api::Omission;
 
@@ -56,7 +56,7 @@ impl Device {
             }
         }
         let registrar =
-            Registrar { pd: pd.clone(), is_relaxed: settings.relaxed_ordering == Wish::Yes };
+            Registrar { pd: pd.clone(), is_relaxed: settings.relaxed_ordering == Ternary::Yes };
         let (cache, settings) = (Cache::new(&pd.name, registrar, cache), settings.clone());
         Ok(Self { index, attributes, ports, cache, settings, pd, locality, path })
     }

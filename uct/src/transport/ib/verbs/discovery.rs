@@ -17,7 +17,7 @@ use super::failure::LOOK_AT_DRIVER;
 use super::library::Library;
 use super::objects::{Pd, check};
 use super::probe::{self, Verdict};
-use super::settings::{Settings, Wish};
+use super::settings::{Settings, Ternary};
 use super::sys::*;
 use crate::Omission;
 use crate::api::memory::Rkeys;
@@ -79,15 +79,15 @@ fn names(devices: &[Listed]) -> Vec<&str> {
     devices.iter().map(|device| &*device.name).collect()
 }
 
-fn protect_from_forks(library: &Library, wish: Wish) -> Result<()> {
+fn protect_from_forks(library: &Library, setting: Ternary) -> Result<()> {
     // A kernel that copies pinned pages at a fork needs no protection, which would only split
     // mappings.
     // SAFETY: the calls take no argument.
     unsafe {
         let is_needed =
             library.ibv_is_fork_initialized.is_none_or(|ask| ask() == IBV_FORK_DISABLED);
-        match (wish != Wish::No && is_needed).then(|| check((library.ibv_fork_init)())) {
-            Some(Err(cause)) if wish == Wish::Yes => {
+        match (setting != Ternary::No && is_needed).then(|| check((library.ibv_fork_init)())) {
+            Some(Err(cause)) if setting == Ternary::Yes => {
                 Err(Error::os("protect registered memory from forks", cause))
             }
             _ => Ok(()),

@@ -2,7 +2,8 @@
 //!
 //! An adapter's atomics are atomic only with respect to each other. So when an adapter executes a
 //! region's atomics, those that arrive as messages go through it too, and operations that it lacks
-//! become compare-and-swap loops.
+//! become compare-and-swap loops. The CPU always executes 32-bit atomics, because an adapter would
+//! rewrite the neighbouring word.
 
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -17,7 +18,7 @@ use crate::api::memory::{AtomicExecutor, Rkeys};
 use crate::api::{Atomic, AtomicOp};
 
 /// An adapter that takes this long to answer itself has failed.
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A device's loopback queue pair. It is made for the first region, and again after a failure.
 pub(super) struct Executor {
@@ -77,7 +78,7 @@ impl Loop {
         while outcome.is_none() {
             let polled =
                 self.completions.poll(|completion| outcome = Some(completion.outcome.map(drop)));
-            if polled.is_err() || outcome.is_none() && start.elapsed() > PATIENCE {
+            if polled.is_err() || outcome.is_none() && start.elapsed() > TIMEOUT {
                 outcome = Some(Err(Fault::FATAL));
             } else if start.elapsed() > Duration::from_micros(50) {
                 std::thread::yield_now();

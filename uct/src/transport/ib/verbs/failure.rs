@@ -38,12 +38,12 @@ pub(crate) struct Fault {
     /// An `ibv_wc_status`.
     pub status: u32,
     pub vendor: u32,
-    pub origin: Option<Origin>,
+    pub origin: Option<ErrorCqe>,
 }
 
 /// What a ConnectX itself says of a failure.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Origin {
+pub(crate) struct ErrorCqe {
     pub syndrome: u8,
     /// The place of the WQE in its queue.
     pub wqe: u16,
@@ -107,7 +107,7 @@ impl Fault {
         };
         let Self { status, vendor, origin } = self;
         let code = match origin {
-            Some(Origin { syndrome, .. }) => format!("syndrome {syndrome:#x}"),
+            Some(ErrorCqe { syndrome, .. }) => format!("syndrome {syndrome:#x}"),
             None => format!("status {status}"),
         };
         let why = format!("{work} failed: {cause} ({code}, vendor {vendor:#x}), {path}; {remedy}");

@@ -25,7 +25,7 @@ pub(crate) use adapters::Adapters;
 pub(crate) use device::Device;
 pub(crate) use discovery::kernel_lists_devices;
 pub(crate) use events::FailureListener;
-pub(crate) use failure::{Fault, LOOK_AT_DRIVER, Origin};
+pub(crate) use failure::{ErrorCqe, Fault, LOOK_AT_DRIVER};
 pub(crate) use library::{functions, symbol};
 pub(crate) use objects::{Ah, Channel, Cq, Mr, Pd, Qp, Srq, ThreadDomain, check};
 pub(crate) use path::{End, Fit, Path};

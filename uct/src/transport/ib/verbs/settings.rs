@@ -4,7 +4,7 @@ use ucs::config::{Auto, Bytes, Interval};
 
 ucs::choice! {
     /// Whether to use something.
-    pub enum Wish {
+    pub enum Ternary {
         /// Where it is of use.
         Auto = "auto" | "try",
         /// Yes.
@@ -95,16 +95,16 @@ ucs::settings! {
         pub(crate) mtu: Mtu = ("IB_PATH_MTU", "default"),
         /// Whether the adapter may reorder its writes to the application's memory, which is faster
         /// on some hosts. Fence and flush order puts either way. With auto it may not.
-        pub(crate) relaxed_ordering: Wish = ("IB_PCI_RELAXED_ORDERING", "auto"),
+        pub(crate) relaxed_ordering: Ternary = ("IB_PCI_RELAXED_ORDERING", "auto"),
         /// Whether to keep registered memory out of forked children, on a kernel that needs it.
-        /// With y, a device is not used if that fails.
-        pub(crate) fork_init: Wish = ("IB_FORK_INIT", "try"),
+        /// With y, a device is not used if that fails. try is the same as auto.
+        pub(crate) fork_init: Ternary = ("IB_FORK_INIT", "try"),
         /// Each device is first tried in a child process. A provider that stays this long in one call
         /// there counts as hung, and its device is not used. With 0, devices are used untried.
         pub(crate) probe_timeout: Interval = ("IB_PROBE_TIMEOUT", "30s"),
         /// Whether a worker takes the adapters nearest to the CPUs of the thread that makes it.
         pub(crate) prefers_nearest: bool = ("IB_PREFER_NEAREST_DEVICE", "y"),
-        /// How a ConnectX that is driven directly is told of a send: bf_post writes a lone WQE into its
+        /// How a ConnectX that is driven directly is told of a send: auto, or bf_post, writes a lone WQE into its
         /// BlueFlame register, and db writes 8 bytes and lets it fetch the WQE. Both are safe with threads.
         pub(crate) mmio_mode: MmioMode = ("IB_MMIO_MODE", "auto"),
         /// The longest message, with its headers, that such an adapter puts into its completion. It is

@@ -9,13 +9,13 @@ use ucs::Status;
 use ucs::config::Config;
 
 use super::dc::Initiator;
-use super::wqe::Route;
+use super::wqe::DcAddress;
 use super::*;
 use crate::transport::ib::verbs::queues::{
     Backend, Completion, Completions, Operation, Receives, Segment, Sends, Work,
 };
 use crate::transport::ib::verbs::sys::*;
-use crate::transport::ib::verbs::{Adapters, End, Mr, Path, Pinned, Qp, Srq};
+use crate::transport::ib::verbs::{Adapters, Cq, End, Mr, Path, Pinned, Qp, Srq};
 
 const KEY: u64 = 0x1122_3344_5566_7788;
 const DEPTH: u32 = 16;
@@ -91,7 +91,7 @@ impl Bench {
         Segment::new(self.pages.start().wrapping_add(offset), len, self.memory.lkey)
     }
 
-    fn route(&self, key: u64) -> Route {
+    fn route(&self, key: u64) -> DcAddress {
         Dynamic::vector(&self.path).unwrap().aimed(self.target.number, key)
     }
 

@@ -38,7 +38,7 @@ const NOT_STARTED: c_int = 255;
 
 /// How the program ended.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum End {
+pub(super) enum ChildEnd {
     Exited(c_int),
     Signalled(Signal),
     /// It wrote nothing for too long, and was killed.
@@ -78,8 +78,8 @@ fn executable(image: &[u8]) -> io::Result<File> {
 pub(super) fn run(
     image: &[u8],
     arguments: &[CString],
-    patience: Option<Duration>,
-) -> io::Result<(End, Vec<u8>)> {
+    timeout: Option<Duration>,
+) -> io::Result<(ChildEnd, Vec<u8>)> {
     let program = executable(image)?;
     let mut report = aside(memfd_create(c"rucx-report", MFdFlags::MFD_CLOEXEC)?.into())?;
     let nowhere = aside(File::options().read(true).write(true).open("/dev/null")?)?;
@@ -98,7 +98,7 @@ pub(super) fn run(
             report: report.as_raw_fd(),
             nowhere: nowhere.as_raw_fd(),
             host: Pid::this().as_raw(),
-            look: (patience.unwrap_or(Duration::MAX) / LOOKS)
+            look: (timeout.unwrap_or(Duration::MAX) / LOOKS)
                 .min(Duration::from_secs(1 << 30))
                 .into(),
         })
@@ -115,7 +115,7 @@ pub(super) fn run(
     Ok((end, written))
 }
 
-fn start_keeper(orders: &Orders) -> io::Result<End> {
+fn start_keeper(orders: &Orders) -> io::Result<ChildEnd> {
     let mut stack = Vec::<u128>::with_capacity(STACK / size_of::<u128>());
     let top = stack.spare_capacity_mut().as_mut_ptr_range().end.cast();
     // Valgrind turns this clone into a fork, so no result is passed back through memory.
@@ -127,9 +127,10 @@ fn start_keeper(orders: &Orders) -> io::Result<End> {
     loop {
         return match waitpid(keeper, Some(WaitPidFlag::__WALL)) {
             Err(Errno::EINTR) => continue,
-            Ok(WaitStatus::Exited(_, SILENT)) => Ok(End::Silent),
+            Ok(WaitStatus::Exited(_, SILENT)) => Ok(ChildEnd::Silent),
             Ok(WaitStatus::Exited(_, status)) if status != NOT_STARTED => {
-                Ok(Signal::try_from(status - 128).map_or(End::Exited(status), End::Signalled))
+                Ok(Signal::try_from(status - 128)
+                    .map_or(ChildEnd::Exited(status), ChildEnd::Signalled))
             }
             Ok(_) => Err(io::Error::other("it could not be started")),
             Err(cause) => Err(cause.into()),

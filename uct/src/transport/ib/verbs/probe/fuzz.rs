@@ -3,7 +3,7 @@
 
 use nix::sys::signal::Signal;
 
-use super::{End, Verdict, judge};
+use super::{ChildEnd, Verdict, judge};
 
 pub(crate) fn samples() -> Vec<Vec<u8>> {
     let whole = "ibv_get_device_list\nibv_open_device\nibv_close_device\n\n\nibv_create_cq\n";
@@ -12,7 +12,7 @@ pub(crate) fn samples() -> Vec<Vec<u8>> {
 
 pub(crate) fn check(report: &[u8]) {
     for (devices, end) in
-        [(1, End::Exited(0)), (2, End::Silent), (4, End::Signalled(Signal::SIGSEGV))]
+        [(1, ChildEnd::Exited(0)), (2, ChildEnd::Silent), (4, ChildEnd::Signalled(Signal::SIGSEGV))]
     {
         let Ok(verdicts) = judge(report, end, devices, None) else {
             return assert!(report.is_empty());

@@ -17,7 +17,7 @@ use std::time::Duration;
 
 use ucs::sync::lock;
 
-use self::child::End;
+use self::child::ChildEnd;
 use super::Settings;
 use super::library::Library;
 
@@ -73,9 +73,9 @@ fn try_in_turn(library: &Library, names: &[&str], settings: &Settings) -> io::Re
 /// Reads the report of a child that was given so many devices. A provider may have scribbled in it.
 fn judge(
     report: &[u8],
-    end: End,
+    end: ChildEnd,
     devices: usize,
-    patience: Option<Duration>,
+    timeout: Option<Duration>,
 ) -> io::Result<Vec<Verdict>> {
     let report = String::from_utf8_lossy(report);
     let passed = report.lines().filter(|line| line.is_empty()).count().min(devices);
@@ -86,10 +86,10 @@ fn judge(
     let is_name = call.len() < 64 && call.bytes().all(|byte| byte.is_ascii_graphic());
     let call = if is_name { call } else { "an unknown call" };
     let what = match end {
-        End::Exited(status) => format!("exited with status {status} in {call}"),
-        End::Signalled(signal) => format!("crashed with {signal} in {call}"),
-        End::Silent => {
-            let seconds = patience.unwrap_or_default().as_secs_f64();
+        ChildEnd::Exited(status) => format!("exited with status {status} in {call}"),
+        ChildEnd::Signalled(signal) => format!("crashed with {signal} in {call}"),
+        ChildEnd::Silent => {
+            let seconds = timeout.unwrap_or_default().as_secs_f64();
             format!("hung in {call} for {seconds} s (UCX_IB_PROBE_TIMEOUT)")
         }
     };

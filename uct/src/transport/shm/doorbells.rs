@@ -14,9 +14,9 @@ use crate::api::memory::{Mapping, create_file};
 use crate::cm::Network;
 
 /// A mapped doorbell.
-pub(super) struct Page(Mapping);
+pub(super) struct DoorbellPage(Mapping);
 
-impl Page {
+impl DoorbellPage {
     pub fn map(file: BorrowedFd<'_>) -> Result<Self> {
         Mapping::of_file(file, 0, size_of::<Doorbell>()).map(Self)
     }
@@ -29,41 +29,41 @@ impl Page {
 }
 
 /// The file of a worker's doorbell, and the numbers that are free for new peers.
-pub(super) struct Door {
+pub(super) struct OwnDoorbell {
     pub file: Arc<OwnedFd>,
     /// The numbers given back, and the next that was never used.
     numbers: Mutex<(Vec<usize>, usize)>,
 }
 
-impl Door {
-    pub fn new() -> Result<(Arc<Self>, Page)> {
+impl OwnDoorbell {
+    pub fn new() -> Result<(Arc<Self>, DoorbellPage)> {
         let file = create_file(c"rucx-doorbell", size_of::<Doorbell>())?;
-        let page = Page::map(file.as_fd())?;
+        let page = DoorbellPage::map(file.as_fd())?;
         Ok((Arc::new(Self { file: Arc::new(file), numbers: Mutex::default() }), page))
     }
 
-    pub fn take_number(self: &Arc<Self>) -> Number {
+    pub fn take_number(self: &Arc<Self>) -> DoorbellNumber {
         let (free, next) = &mut *lock(&self.numbers);
         let value = free.pop().unwrap_or_else(|| std::mem::replace(next, *next + 1));
-        Number { value, door: self.clone() }
+        DoorbellNumber { value, own_doorbell: self.clone() }
     }
 }
 
 /// A peer's number in a worker's doorbell, which is freed on drop.
-pub(super) struct Number {
+pub(super) struct DoorbellNumber {
     pub value: usize,
-    door: Arc<Door>,
+    own_doorbell: Arc<OwnDoorbell>,
 }
 
-impl Drop for Number {
+impl Drop for DoorbellNumber {
     fn drop(&mut self) {
-        lock(&self.door.numbers).0.push(self.value);
+        lock(&self.own_doorbell.numbers).0.push(self.value);
     }
 }
 
 /// A peer's doorbell, with what is needed to ring it and to wake the peer.
-pub(super) struct Bell {
-    pub page: Page,
+pub(super) struct PeerDoorbell {
+    pub page: DoorbellPage,
     pub number: usize,
     /// The control connection. A byte written to it wakes the peer.
     pub socket: Arc<Socket>,
@@ -72,7 +72,7 @@ pub(super) struct Bell {
     pub prefetch_state: PrefetchState,
 }
 
-impl Bell {
+impl PeerDoorbell {
     #[cold]
     #[inline(never)]
     pub fn ring(&self) {

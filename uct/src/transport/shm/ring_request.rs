@@ -9,9 +9,9 @@
 use ucs::sync::atomic::{AtomicU32, Ordering, fence};
 
 #[repr(transparent)]
-pub(super) struct Attention(AtomicU32);
+pub(super) struct RingRequest(AtomicU32);
 
-impl Attention {
+impl RingRequest {
     #[cfg(all(test, loom))]
     pub fn new() -> Self {
         Self(AtomicU32::new(0))
