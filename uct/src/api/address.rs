@@ -216,7 +216,7 @@ impl fmt::Debug for Address {
         let (first, rest) = ips.split_at(ips.len().min(12));
         let more =
             if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) };
-        write!(f, "{} at {first:?}{more}, port {port}", self.id())
+        write!(f, "{} ({}) at {first:?}{more}, port {port}", self.id(), self.transports())
     }
 }
 

@@ -1,8 +1,8 @@
 //! The vocabulary of all layers: addresses, memory and keys, capabilities and costs, and the traits
 //! of a transport's data path.
 //!
-//! An [`Interface`] receives from all of a worker's peers, and an [`Endpoint`] sends to one of them.
-//! They are separate objects, so a [`Sink`] may send while it is given a message.
+//! An [`Interface`] receives from all of a worker's peers, and an [`Endpoint`] sends to one of
+//! them. They are separate objects, so a [`Sink`] may send while it is given a message.
 
 mod address;
 mod atomic;
@@ -34,5 +34,5 @@ pub(crate) use process::Process;
 pub(crate) use random::{random, random_bytes};
 pub(crate) use ticket::Milestone;
 pub use ticket::{Posted, Ticket};
-pub(crate) use transport_set::{TransportNames, TransportSet};
+pub(crate) use transport_set::{TransportKind, TransportSet};
 pub(crate) use warnings::{lacks_descriptors, warn_again, warn_once, warn_unused};

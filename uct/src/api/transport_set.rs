@@ -1,16 +1,38 @@
-//! Sets of transports, as addresses and handshakes carry them.
-//!
-//! A transport is known by its number, which also says how far it reaches. So an address shows
-//! which routes are worth trying, and the layers below the registry need no list of transports.
-//!
-//! | Number | Reaches |
-//! |---|---|
-//! | 0 | the worker itself |
-//! | 1 and 2 | its host |
-//! | 3 | the network, over the control connection |
-//! | 4 to 7 | the network, through an RDMA adapter; the preferred transport comes first |
+//! Transports as addresses and handshakes know them: by number, and in sets.
+
+use std::fmt;
 
 use super::Reach;
+
+/// What a transport's number means to a peer.
+pub(crate) struct TransportKind {
+    pub name: &'static str,
+    pub reach: Reach,
+    /// The transport runs on RDMA devices, which most machines lack.
+    pub needs_adapter: bool,
+}
+
+impl TransportKind {
+    /// The kinds by number. Of those that need an adapter, the preferred one comes first.
+    pub const ALL: [Self; 6] = [
+        Self { name: "self", reach: Reach::Worker, needs_adapter: false },
+        Self { name: "shm", reach: Reach::Host, needs_adapter: false },
+        Self { name: "cma", reach: Reach::Host, needs_adapter: false },
+        Self { name: "tcp", reach: Reach::Network, needs_adapter: false },
+        Self { name: "dc_mlx5", reach: Reach::Network, needs_adapter: true },
+        Self { name: "rc", reach: Reach::Network, needs_adapter: true },
+    ];
+
+    /// The kind of one of this process's own transports.
+    pub fn of(number: u8) -> &'static Self {
+        &Self::ALL[usize::from(number)]
+    }
+
+    /// The name of the first transport that has this reach.
+    pub fn first_with(reach: Reach) -> &'static str {
+        Self::ALL.iter().find(|kind| kind.reach == reach).map_or("", |kind| kind.name)
+    }
+}
 
 /// A bit for each transport's number.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -18,8 +40,6 @@ pub(crate) struct TransportSet(pub u8);
 
 impl TransportSet {
     pub const ALL: Self = Self(u8::MAX);
-    /// The transports that need an RDMA adapter.
-    pub const ADAPTERS: Self = Self(0xf0);
 
     pub fn contains(self, number: u8) -> bool {
         self.0.checked_shr(number.into()).is_some_and(|bits| bits & 1 != 0)
@@ -35,7 +55,7 @@ impl TransportSet {
 
     /// The members that need an RDMA adapter.
     pub fn adapters(self) -> Self {
-        self.common(Self::ADAPTERS)
+        self.members().filter(|&number| TransportKind::of(number).needs_adapter).collect()
     }
 
     pub fn reaches(self, reach: Reach) -> bool {
@@ -43,19 +63,11 @@ impl TransportSet {
     }
 
     pub fn with_reach(self, reach: Reach) -> Self {
-        self.members().filter(|&number| Self::reach_of(number) == reach).collect()
-    }
-
-    pub fn reach_of(number: u8) -> Reach {
-        match number {
-            0 => Reach::Worker,
-            1 | 2 => Reach::Host,
-            _ => Reach::Network,
-        }
+        self.members().filter(|&number| TransportKind::of(number).reach == reach).collect()
     }
 
     pub fn members(self) -> impl Iterator<Item = u8> {
-        (0..u8::BITS as u8).filter(move |&number| self.contains(number))
+        (0..TransportKind::ALL.len() as u8).filter(move |&number| self.contains(number))
     }
 }
 
@@ -65,22 +77,9 @@ impl FromIterator<u8> for TransportSet {
     }
 }
 
-/// Looks up a transport's name by its number, for messages to the user.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct TransportNames(pub fn(u8) -> Option<&'static str>);
-
-impl TransportNames {
-    pub fn of(self, number: u8) -> &'static str {
-        self.0(number).unwrap_or_default()
-    }
-
-    /// The name of the first transport that has this reach.
-    pub fn first_with(self, reach: Reach) -> &'static str {
-        TransportSet::ALL.with_reach(reach).members().find_map(self.0).unwrap_or_default()
-    }
-
-    pub fn list(self, transports: TransportSet) -> String {
-        let names: Vec<_> = transports.members().filter_map(self.0).collect();
-        if names.is_empty() { "none".into() } else { names.join(",") }
+impl fmt::Display for TransportSet {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let names: Vec<_> = self.members().map(|number| TransportKind::of(number).name).collect();
+        f.write_str(&if names.is_empty() { "none".into() } else { names.join(",") })
     }
 }

@@ -53,8 +53,8 @@ impl Progress {
 }
 
 impl Heartbeat {
-    /// Gives `start` a heartbeat, and waits until all its clones are dropped. The wait has a timeout,
-    /// because a service thread blocks if it needs a lock that the exiting thread holds.
+    /// Gives `start` a heartbeat, and waits until all its clones are dropped. The wait has a
+    /// timeout, because a service thread blocks if it needs a lock that the exiting thread holds.
     pub fn wait_for(start: impl FnOnce(&Self)) {
         let progress = Arc::<Progress>::default();
         start(&Self(Arc::new(DoneOnDrop(progress.clone()))));

@@ -13,7 +13,8 @@ use crate::api::SessionId;
 /// be called on any thread.
 pub(crate) type Goodbye = Box<dyn Fn() + Send>;
 
-/// A lane that both sides have agreed on, on its way to the worker. Only the registry knows its type.
+/// A lane that both sides have agreed on, on its way to the worker. Only the registry knows its
+/// type.
 pub(crate) trait NewLane: Any + Send {
     fn carries_messages(&self) -> bool {
         true
@@ -79,8 +80,8 @@ pub(crate) trait Backup {
 
     fn has_failed_over(&self) -> bool;
 
-    /// Reads the control connection. After any result but `BackupEvent::Nothing`, the backup lane no
-    /// longer reads that connection.
+    /// Reads the control connection. After any result but `BackupEvent::Nothing`, the backup lane
+    /// no longer reads that connection.
     fn next_event(&mut self) -> BackupEvent;
 }
 

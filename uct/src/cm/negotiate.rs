@@ -12,10 +12,7 @@ use super::connector::FinishLane;
 use super::hooks::Grant;
 use super::message::HandshakeParams;
 use super::{ConnInfo, Connector, NewLane, Registration, WireupData, malformed};
-use crate::api::{Address, PeerId, TransportNames, TransportSet, warn_unused};
-
-/// The most offers on one control connection. Each RDMA transport needs at most two.
-const MAX_ROUNDS: usize = 6;
+use crate::api::{Address, PeerId, TransportKind, TransportSet, warn_unused};
 
 /// What one control connection's earlier offers have shown.
 #[derive(Default)]
@@ -60,7 +57,6 @@ pub(super) struct Negotiation {
     /// The peer's address and grant.
     pub peer: Option<(Address, u64)>,
     needs_messages: bool,
-    names: TransportNames,
     may_amend: TransportSet,
     pub rounds: Rounds,
 }
@@ -73,7 +69,6 @@ impl Negotiation {
         rounds.count += 1;
         Self {
             grant: Grant::new(worker.hooks.clone()),
-            names: conn.network.names,
             proposed: Vec::new(),
             opened: Vec::new(),
             peer: None,
@@ -110,7 +105,7 @@ impl Negotiation {
         offer: &HandshakeParams,
         rounds: Rounds,
     ) -> Result<Self> {
-        if rounds.count >= MAX_ROUNDS {
+        if rounds.count >= TransportKind::ALL.len() {
             return Err(malformed());
         }
         let mut this = Self::new(worker, conn, rounds);
@@ -204,9 +199,9 @@ impl Negotiation {
     }
 
     fn fail(&mut self, number: u8, scope: impl std::fmt::Display, error: Error) {
-        let name = self.names.of(number);
+        let TransportKind { name, needs_adapter, .. } = *TransportKind::of(number);
         // An RDMA transport logs its own warnings.
-        if TransportSet::ADAPTERS.contains(number) {
+        if needs_adapter {
             ucs::info!("{name} is not used {scope}: {error}");
         } else {
             warn_unused(name, scope, &error);

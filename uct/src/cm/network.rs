@@ -12,7 +12,7 @@ use super::directory::Directory;
 use super::keepalive::Keepalive;
 use super::route::Route;
 use super::settings::{Family, Settings};
-use crate::api::{Address, Place, Process, Reach, TransportNames, TransportSet, lacks_descriptors};
+use crate::api::{Address, Place, Process, Reach, TransportSet, lacks_descriptors};
 
 /// The most link-local IPv6 addresses that peers are told, and the most devices through which a
 /// peer's are tried. Every device has such an address, so a host of containers has hundreds.
@@ -23,7 +23,6 @@ const MAX_LISTENERS: usize = 16;
 #[derive(Clone, Debug)]
 pub(crate) struct Network {
     pub settings: Settings,
-    pub(super) names: TransportNames,
     /// This host's IP addresses, those of the preferred IP version first.
     pub ports: Vec<NetDevice>,
     pub(super) keepalive: Option<Keepalive>,
@@ -37,11 +36,7 @@ pub(crate) struct Network {
 }
 
 impl Network {
-    pub fn discover(
-        settings: Settings,
-        names: TransportNames,
-        allows: impl Fn(&str) -> bool,
-    ) -> Result<Self> {
+    pub fn discover(settings: Settings, allows: impl Fn(&str) -> bool) -> Result<Self> {
         let rank = |port: &NetDevice| {
             let family = if port.ip.is_ipv4() { Family::V4 } else { Family::V6 };
             settings.families.iter().position(|&wanted| wanted == family)
@@ -68,7 +63,6 @@ impl Network {
             namespace: std::fs::metadata("/proc/thread-self/ns/net").map_or(0, |file| file.ino()),
             process: Process::this(),
             settings,
-            names,
         })
     }
 
@@ -202,16 +196,15 @@ impl Network {
         match self.routes(ours, peer).first() {
             Some(Route::Local(_)) => Ok(Reach::Host),
             Some(_) => Ok(Reach::Network),
-            None => Err(self.no_route(ours, peer)),
+            None => Err(no_route(ours, peer)),
         }
     }
+}
 
-    pub(super) fn no_route(&self, ours: TransportSet, peer: &Address) -> Error {
-        let (ours, theirs) = (self.names.list(ours), self.names.list(peer.transports()));
-        let why = format!(
-            "cannot reach {peer:?}, which has {theirs}: none of this worker's transports ({ours}) \
+pub(super) fn no_route(ours: TransportSet, peer: &Address) -> Error {
+    let why = format!(
+        "cannot reach {peer:?}: none of this worker's transports ({ours}) \
              leads there; check UCX_TLS and UCX_NET_DEVICES on both sides"
-        );
-        Error::new(Status::Unreachable, why)
-    }
+    );
+    Error::new(Status::Unreachable, why)
 }

@@ -31,9 +31,9 @@ const FIRST_ROUNDS: u32 = 6;
 /// In a repair a silent route is dialed anew after this long, since TCP's own waits keep doubling.
 const CONNECT_TIME: Duration = Duration::from_secs(2);
 const SHORTEST_CONNECT_TIME: Duration = Duration::from_millis(200);
-/// For how long the known address must refuse before the peer counts as gone. A packet filter that is
-/// being reloaded refuses just as the kernel of a dead process does, and a handshake may be refused
-/// because another has overtaken it.
+/// For how long the known address must refuse before the peer counts as gone. A packet filter that
+/// is being reloaded refuses just as the kernel of a dead process does, and a handshake may be
+/// refused because another has overtaken it.
 const REFUSAL_ON_THIS_HOST: Duration = Duration::from_millis(500);
 const REFUSAL_ELSEWHERE: Duration = Duration::from_secs(3);
 const REFUSAL_OF_THE_HANDSHAKE: Duration = Duration::from_millis(100);
@@ -128,8 +128,8 @@ impl Redial {
     }
 
     /// How to dial the peer again. First come the routes that are known to work: that of the
-    /// known address, and the one that was dialed, which may be a listener's and the only port that a
-    /// firewall admits.
+    /// known address, and the one that was dialed, which may be a listener's and the only port that
+    /// a firewall admits.
     pub fn target(
         &self,
         session: &Session,
@@ -233,8 +233,8 @@ impl Redial {
         *self.since.get_or_insert_with(Instant::now) + time
     }
 
-    /// If the kernel or the known address says that the peer is gone, returns the time from which the
-    /// peer counts as dead.
+    /// If the kernel or the known address says that the peer is gone, returns the time from which
+    /// the peer counts as dead.
     fn refusal(&mut self, network: &Network, failures: &[Failure]) -> Option<Instant> {
         let has_ended = self.sees_process.then(|| self.peer.process.has_ended()).flatten();
         if has_ended == Some(true) {

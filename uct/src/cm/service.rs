@@ -17,7 +17,8 @@ use super::reactor::{NewWorkers, Reactor};
 use super::{EventSource, Listener, Network, Registration, Session, exit, sockets};
 use crate::api::memory::Arena;
 use crate::api::{
-    Address, PeerId, Place, Reach, TransportSet, lacks_descriptors, random, warn_unused,
+    Address, PeerId, Place, Reach, TransportKind, TransportSet, lacks_descriptors, random,
+    warn_unused,
 };
 
 struct Running {
@@ -53,7 +54,7 @@ impl Service {
         &self.network
     }
 
-    /// Makes a worker reachable, and returns its address.
+    /// Makes a worker reachable, and returns its address. The child of a fork must not call this.
     pub fn register(&self, worker: &Arc<Registration>) -> Result<Address> {
         let running = self.running()?;
         let address = Address::new(worker.id, worker.secret, worker.transports, &running.place);
@@ -159,7 +160,7 @@ impl Service {
             return Err(error.clone());
         }
         for (reach, scope, error) in failures {
-            warn_unused(self.network.names.first_with(reach), scope, &error);
+            warn_unused(TransportKind::first_with(reach), scope, &error);
         }
         Ok((self.network.place(context, port), name))
     }

@@ -50,9 +50,9 @@ where
     }
 }
 
-/// Transports that peers cannot tell apart, the best first, under one transport number. Each side of
-/// a connection uses the first of its own alternatives that can create its queues, so no peer costs
-/// the queues of two transports.
+/// Transports that peers cannot tell apart, the best first, under one transport number. Each side
+/// of a connection uses the first of its own alternatives that can create its queues, so no peer
+/// costs the queues of two transports.
 pub(super) struct Alternatives<T: ?Sized>(pub Vec<Arc<T>>);
 
 impl AnyDomain for Alternatives<dyn AnyDomain> {

@@ -1,7 +1,6 @@
 //! Telling the user why a peer has no lane on a transport.
 
-use super::table::TRANSPORTS;
-use crate::api::{Reach, TransportSet};
+use crate::api::{Reach, TransportKind, TransportSet};
 use crate::cm::Session;
 
 /// Every transport, with why the session has no lane on it. `ours` are the worker's transports.
@@ -11,7 +10,7 @@ pub(crate) fn explain(
 ) -> Vec<(&'static str, Option<String>)> {
     let lanes = session.lanes();
     let explain = |number| {
-        let why = match TransportSet::reach_of(number) {
+        let why = match TransportKind::of(number).reach {
             _ if lanes.contains(number) => return None,
             _ if !ours.contains(number) => "the settings leave it out, or it did not open",
             Reach::Worker => "it reaches only the worker itself",
@@ -22,7 +21,7 @@ pub(crate) fn explain(
             _ if lanes.reaches(Reach::Worker) => "the peer is the worker itself",
             Reach::Network if lanes.reaches(Reach::Host) => "the peer is on this host",
             Reach::Network if lanes.adapters() != TransportSet(0) => {
-                match TransportSet::ADAPTERS.contains(number) {
+                match TransportKind::of(number).needs_adapter {
                     true => "another RDMA transport serves (see UCX_DC_MLX5_MIN_EPS)",
                     false => "RDMA is faster",
                 }
@@ -34,5 +33,8 @@ pub(crate) fn explain(
         };
         Some(why.into())
     };
-    (0..).zip(TRANSPORTS).map(|(number, transport)| (transport.name, explain(number))).collect()
+    (0..)
+        .zip(&TransportKind::ALL)
+        .map(|(number, transport)| (transport.name, explain(number)))
+        .collect()
 }

@@ -20,8 +20,8 @@ use crate::transport::{cma, loopback, shm, tcp};
 pub(crate) struct Interfaces {
     pub(super) loopback: Option<loopback::Interface>,
     pub(super) shm: Option<shm::Interface>,
-    /// The streams over control connections: the lanes of `tcp`, and those that have taken over from
-    /// RDMA.
+    /// The streams over control connections: the lanes of `tcp`, and those that have taken over
+    /// from RDMA.
     pub(super) tcp: Option<session::Interface>,
     pub(super) dc_mlx5: Option<Box<rc::Interface<Dynamic>>>,
     pub(super) rc_mlx5: Option<Box<rc::Interface<Direct>>>,

@@ -7,10 +7,12 @@ use ucs::config::{Config, Entry};
 use ucs::{Error, Result, Status};
 
 use super::domains::AnyDomain;
-use super::table::{Devices, NAMES, TRANSPORTS};
+use super::table::{Devices, TRANSPORTS};
 use super::{Interfaces, selection};
 use crate::api::memory::MemoryDomain;
-use crate::api::{Omission, Resource, Rma, TransportSet, lacks_descriptors, warn_unused};
+use crate::api::{
+    Omission, Resource, Rma, TransportKind, TransportSet, lacks_descriptors, warn_unused,
+};
 use crate::cm::{Connectors, EventSource, Network};
 use crate::transport::ib::verbs::{Adapters, kernel_lists_devices};
 
@@ -30,7 +32,7 @@ impl Transports {
     pub fn open(config: &Config) -> Result<(Self, Network)> {
         let selection: selection::Settings = config.get()?;
         let allows_device = |device: &str| selection.allows_device(device);
-        let network = Network::discover(config.get()?, NAMES, allows_device)?;
+        let network = Network::discover(config.get()?, allows_device)?;
         let devices = Devices {
             config,
             network: &network,
@@ -38,7 +40,7 @@ impl Transports {
             allows_device: &allows_device,
             adapters: OnceCell::new(),
         };
-        let needs_adapter = |number| TransportSet::ADAPTERS.contains(number);
+        let needs_adapter = |number| TransportKind::of(number).needs_adapter;
         let (mut domains, mut deviceless, mut shares_memory) = (Vec::new(), Vec::new(), false);
         let mut omissions = Vec::new();
         for (number, transport) in (0..).zip(TRANSPORTS) {
@@ -56,7 +58,7 @@ impl Transports {
                 }
                 Err(error) => {
                     let remedy = "leave it out with UCX_TLS if it is not needed";
-                    omissions.push(Omission::fault(transport.name, error, remedy));
+                    omissions.push(Omission::fault(TransportKind::of(number).name, error, remedy));
                 }
             }
         }
@@ -67,7 +69,11 @@ impl Transports {
         let (rdma, others): (Vec<_>, Vec<_>) =
             deviceless.into_iter().partition(|&number| needs_adapter(number));
         for &number in others.iter().filter(|_| adapters.is_none()) {
-            ucs::warn!("{} is not used: {}", NAMES.of(number), network.why_no_device());
+            ucs::warn!(
+                "{} is not used: {}",
+                TransportKind::of(number).name,
+                network.why_no_device()
+            );
         }
         // One list of transports often serves machines with adapters and without.
         if !rdma.is_empty()
@@ -140,7 +146,7 @@ impl Transports {
             if !interfaces.carry_messages() {
                 return Err(error);
             }
-            warn_unused(NAMES.of(number), "by this worker", &error);
+            warn_unused(TransportKind::of(number).name, "by this worker", &error);
         }
         Ok((interfaces, TransportSet::from_iter(opened), connectors))
     }

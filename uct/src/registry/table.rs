@@ -8,7 +8,7 @@ use ucs::{Error, Result, Status};
 
 use super::Interfaces;
 use super::domains::{Alternatives, AnyDomain, listed};
-use crate::api::TransportNames;
+use crate::api::TransportKind;
 use crate::cm::Network;
 use crate::transport::ib::mlx5::{Direct, Dynamic};
 use crate::transport::ib::rc;
@@ -35,22 +35,19 @@ impl Devices<'_> {
 }
 
 pub(super) struct Transport {
-    pub name: &'static str,
     /// The transport's name, or the names of its [`Alternatives`], each with the aliases that
     /// select it in `UCX_TLS`.
     pub names: &'static [(&'static str, &'static [&'static str])],
     pub open: fn(&Devices<'_>) -> Result<Arc<dyn AnyDomain>>,
 }
 
-/// A transport's index is its [number](crate::api::TransportSet), which also says what it reaches.
-pub(super) const TRANSPORTS: &[Transport] = &[
+/// The implementation of each [`TransportKind`], in the same order.
+pub(super) const TRANSPORTS: &[Transport; TransportKind::ALL.len()] = &[
     Transport {
-        name: "self",
         names: &[("self", &[])],
         open: |_| Ok(listed(loopback::Domain, |all, new, _| install(&mut all.loopback, new))),
     },
     Transport {
-        name: "shm",
         names: &[("shm", &["sm", "mm", "posix", "sysv"])],
         open: |devices| {
             let domain = shm::Domain::new(devices.config.get()?)?;
@@ -58,28 +55,22 @@ pub(super) const TRANSPORTS: &[Transport] = &[
         },
     },
     Transport {
-        name: "cma",
         names: &[("cma", &["sm", "shm"])],
         open: |_| Ok(listed(cma::Domain::new()?, |_, (), _| Ok(()))),
     },
     Transport {
-        name: "tcp",
         names: &[("tcp", &[])],
         open: |devices| {
             let domain = tcp::Domain::new(devices.config.get()?, devices.network);
             Ok(listed(domain, |all, new, _| install(&mut all.tcp, new)))
         },
     },
-    Transport { name: "dc_mlx5", names: &[("dc_mlx5", &["ib", "dc", "dc_x"])], open: open_dc },
+    Transport { names: &[("dc_mlx5", &["ib", "dc", "dc_x"])], open: open_dc },
     Transport {
-        name: "rc",
         names: &[("rc_mlx5", &["ib", "rc", "rc_x"]), ("rc_verbs", &["ib", "rc", "rc_v"])],
         open: open_rc,
     },
 ];
-
-pub(super) const NAMES: TransportNames =
-    TransportNames(|number| Some(TRANSPORTS.get(usize::from(number))?.name));
 
 fn install<I>(place: &mut Option<I>, interface: I) -> Result<()> {
     *place = Some(interface);

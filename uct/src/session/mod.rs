@@ -7,8 +7,8 @@
 //! repeated or reordered.
 //!
 //! The `tcp` transport uses the stream as its lane. For an RDMA lane it is the
-//! [backup lane](backup_lane), which starts with a replay of that lane's unacknowledged messages and
-//! then serves as its [fallback].
+//! [backup lane](backup_lane), which starts with a replay of that lane's unacknowledged messages
+//! and then serves as its [fallback].
 
 mod backup_lane;
 mod endpoint;

@@ -46,11 +46,13 @@ pub struct Exposure {
 }
 
 impl Exposure {
+    #[inline]
     pub(crate) fn new() -> Self {
         Self { keys: Rkeys::default(), registrations: SmallVec::new() }
     }
 
     /// Adds a device's rkey, which is valid for as long as `registration` lives.
+    #[inline]
     pub(crate) fn add(&mut self, device: u8, key: u32, registration: Arc<dyn Send + Sync>) {
         self.keys.set(device, key);
         self.registrations.push(registration);

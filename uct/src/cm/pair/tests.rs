@@ -215,7 +215,7 @@ enum Step {
     ProbePeer,
     CancelProbe,
     Die,
-    /// The lanes of a unconfirmed control connection have been kept for long enough.
+    /// The lanes of an unconfirmed control connection have been kept for long enough.
     Expire,
     /// The number of `Deliver` and `Break` picks one of the connections that the step applies to.
     Deliver(usize),

@@ -3,8 +3,8 @@
 //!
 //! An unauthenticated connection is told nothing, and what it may cost is limited: it gets one
 //! short message and a deadline, and the number of such connections is bounded. A connection whose
-//! [challenge](crate::cm::auth) is valid, or that is the client of a listener, needs a round trip for
-//! its next message. It is counted separately, so that a storm of connections does not evict it
+//! [challenge](crate::cm::auth) is valid, or that is the client of a listener, needs a round trip
+//! for its next message. It is counted separately, so that a storm of connections does not evict it
 //! meanwhile.
 
 use std::collections::{HashMap, VecDeque};
@@ -159,8 +159,8 @@ impl Acceptors {
             (Owner::Challenged(worker), Message::Remainder(piece)) => {
                 self.handle_remainder(pairs, conn, worker, piece)
             }
-            // The `ConnRequest` goes out now, and the server's application may take any time to answer
-            // it.
+            // The `ConnRequest` goes out now, and the server's application may take any time to
+            // answer it.
             (Owner::Calling(..), Message::KeyShare(_)) => pairs.conns.set_deadline(conn, None),
             (Owner::Calling(worker, call), Message::Admit(server)) => {
                 self.admitted(pairs, conn, worker, call, server)

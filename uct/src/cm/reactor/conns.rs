@@ -357,7 +357,7 @@ impl ControlConnections {
         }
     }
 
-    /// Stops watching a session's control connection for the time `UNWATCHED_TIME`, while its worker reads
+    /// Stops watching a session's control connection for `UNWATCHED_TIME`, while its worker reads
     /// the socket.
     pub fn unwatch_carrier(&mut self, id: ConnId, key: PairKey) {
         let Some(conn) = self.conns.get_mut(&id).filter(|conn| !conn.has_backlog) else { return };

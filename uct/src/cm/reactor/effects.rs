@@ -7,7 +7,8 @@ use ucs::{Error, Result, Status};
 
 use super::conns::{ControlConnection, ControlConnections, Owner, Timer};
 use crate::api::{
-    Address, Reach, Secret, SessionId, TransportSet, lacks_descriptors, random, warn_unused,
+    Address, Reach, Secret, SessionId, TransportKind, TransportSet, lacks_descriptors, random,
+    warn_unused,
 };
 use crate::cm::auth::Opening;
 use crate::cm::command::PairKey;
@@ -77,7 +78,7 @@ impl Environment for Effects<'_> {
         let warn = |error: &Error| {
             if !lacks_descriptors(error) {
                 warn_unused(
-                    network.names.first_with(Reach::Host),
+                    TransportKind::first_with(Reach::Host),
                     format_args!("with {}", self.key.peer),
                     error,
                 );
@@ -192,11 +193,7 @@ impl Environment for Effects<'_> {
         let opened_on = negotiation.settle(lanes)?;
         let Negotiation { grant: granted, opened, peer, rounds, .. } = *negotiation;
         let (address, received) = peer.ok_or_else(malformed)?;
-        ucs::debug!(
-            "connected to {} by {}",
-            self.key.peer,
-            self.conns.network.names.list(opened_on)
-        );
+        ucs::debug!("connected to {} by {opened_on}", self.key.peer);
         let mut lanes: Vec<_> = opened.into_iter().map(|(_, lane)| lane).collect();
         let (worker, peer) = (self.worker.handle(&self.conns.inbox), (self.key.peer, address));
         let session = Session::new(worker, (conn, agreed), peer, opened_on, rounds.failures);

@@ -27,7 +27,7 @@ use self::service_requests::{Request, ServiceRequests};
 use super::command::{Command, Inbox};
 use super::message::Message;
 use super::{ConnId, EventSource, Network, Registration};
-use crate::api::{Address, Reach, warn_unused};
+use crate::api::{Address, Reach, TransportKind, warn_unused};
 
 /// The event token of the inbox. No control connection has this id.
 const INBOX_TOKEN: u64 = 0;
@@ -279,7 +279,7 @@ impl Reactor {
             self.pairs.conns.warn_of_files();
         } else if since.elapsed() > timeout {
             let error = Error::os("pass shared memory", nix::errno::Errno::EMFILE);
-            let transport = self.pairs.conns.network.names.first_with(Reach::Host);
+            let transport = TransportKind::first_with(Reach::Host);
             warn_unused(transport, format_args!("with {}", key.peer), &error);
             self.pairs.conns.send(id, &Message::Refuse(error.to_string()));
             self.lose(id, error);

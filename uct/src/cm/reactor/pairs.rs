@@ -13,6 +13,7 @@ use super::pair_state::{PairState, Parked};
 use crate::api::{Address, PeerId, SessionId};
 use crate::cm::command::PairKey;
 use crate::cm::message::RemainderPiece;
+use crate::cm::network::no_route;
 use crate::cm::pair::Pair;
 use crate::cm::redial::Redial;
 use crate::cm::route::{DialTarget, Route};
@@ -133,7 +134,7 @@ impl Pairs {
         }
         let key = PairKey { worker, peer: peer.id() };
         if routes.is_empty() && !self.contains(key) {
-            let error = self.conns.network.no_route(registration.transports, peer);
+            let error = no_route(registration.transports, peer);
             return registration.mailbox.post(Notice::Unreachable(peer.id(), error));
         }
         let target = DialTarget { secret: peer.secret(), routes: routes.into() };
@@ -258,8 +259,8 @@ impl Pairs {
     }
 
     /// Keeps a piece of a departing peer's remainder. Returns whether the worker still has that
-    /// session, or `None` if the piece is refused. The peer tries again after a refusal, and by then
-    /// the messages of a failed RDMA lane have moved to TCP.
+    /// session, or `None` if the piece is refused. The peer tries again after a refusal, and by
+    /// then the messages of a failed RDMA lane have moved to TCP.
     pub fn keep_remainder(&mut self, worker: PeerId, piece: &RemainderPiece) -> Option<bool> {
         let state = self.state(PairKey { worker, peer: piece.from });
         match state.filter(|state| state.pair.has_session(piece.session)) {

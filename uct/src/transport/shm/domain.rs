@@ -19,7 +19,8 @@ pub(crate) struct Domain(Settings);
 
 impl Domain {
     pub fn new(settings: Settings) -> Result<Self> {
-        // Where memory files are forbidden, the transport is left out and does not fail each worker.
+        // Where memory files are forbidden, the transport is left out and does not fail each
+        // worker.
         OwnDoorbell::new().map(|_| Self(settings))
     }
 }

@@ -25,21 +25,21 @@ pub(super) const INLINE_LEAD: usize = size_of::<u32>();
 pub(crate) struct DcAddress(mlx5_wqe_av);
 
 impl DcAddress {
-    /// Makes a route from an address vector. Within an InfiniBand subnet, its first 16 bytes are
+    /// Makes one from an address vector. Within an InfiniBand subnet, its first 16 bytes are
     /// enough.
     pub(super) fn new(vector: mlx5_wqe_av, is_long: bool) -> Self {
         let extent = if is_long { MLX5_EXTENDED_UD_AV } else { 0 };
         Self(mlx5_wqe_av { dqp_dct: extent.to_be(), ..vector })
     }
 
-    /// The route to a target on the same port.
+    /// The address of a target on the same port.
     #[inline]
     pub(super) fn aimed(&self, target: u32, key: u64) -> Self {
         let dqp_dct = self.0.dqp_dct & MLX5_EXTENDED_UD_AV.to_be() | (target & 0xff_ffff).to_be();
         Self(mlx5_wqe_av { dc_key: key.to_be(), dqp_dct, ..self.0 })
     }
 
-    /// How many bytes the route takes in a WQE.
+    /// How many bytes the address takes in a WQE.
     #[inline(always)]
     pub(super) fn size(&self) -> usize {
         if self.0.dqp_dct & MLX5_EXTENDED_UD_AV.to_be() != 0 { size_of::<Self>() } else { UNIT }

@@ -3,8 +3,8 @@
 //! Work that cannot be posted at once stays in the lane, and [`Lane::pump`] posts it when there is
 //! room. Until then the lane takes nothing new of that kind, so nothing overtakes it.
 //!
-//! When a lane fails, its messages stop at once. Its rails may finish the accesses under way, so that
-//! no atomic fails for another queue's fault. They are aborted if they do not finish in time.
+//! When a lane fails, its messages stop at once. Its rails may finish the accesses under way, so
+//! that no atomic fails for another queue's fault. They are aborted if they do not finish in time.
 
 use std::fmt::Display;
 use std::sync::Arc;
@@ -626,8 +626,8 @@ impl<B: Backend> Lane<B> {
         self.messages.take_replay(&mut tx_contexts[self.queue.tx_context].buffers)
     }
 
-    /// Stops the lane for good, and returns its counters. No adapter touches the user's memory for it
-    /// afterwards.
+    /// Stops the lane for good, and returns its counters. No adapter touches the user's memory for
+    /// it afterwards.
     pub fn end(&mut self, tx_contexts: &mut TxContexts<B>) -> CompletionCounters {
         self.halt();
         self.rails.abort(tx_contexts, &mut self.counters, &mut self.flushes);

@@ -236,8 +236,8 @@ impl Messages {
         self.keep(buffer, queue.pushed);
     }
 
-    /// Reserves room and buffers for a run of short sends. Any other work on the queue ends the run,
-    /// as does a fence, a backlog or a failure.
+    /// Reserves room and buffers for a run of short sends. Any other work on the queue ends the
+    /// run, as does a fence, a backlog or a failure.
     #[inline(never)]
     pub fn start_short_run<B: Backend>(
         &mut self,

@@ -11,9 +11,9 @@
 //! keeps a large transfer from delaying small ones. When the message queue fails, the
 //! [session](crate::session) replays the messages over TCP.
 //!
-//! All of it is generic over the [backend](super::verbs::queues::Backend) that posts and polls. On a
-//! *dynamic* backend (DC), a queue has no queue pair of its own but takes [turns](initiator_pool) on
-//! shared initiators, and an idle lane shrinks to its [shared state](shared_lane).
+//! All of it is generic over the [backend](super::verbs::queues::Backend) that posts and polls. On
+//! a *dynamic* backend (DC), a queue has no queue pair of its own but takes [turns](initiator_pool)
+//! on shared initiators, and an idle lane shrinks to its [shared state](shared_lane).
 //!
 //! # The path of a message
 //!
@@ -28,13 +28,14 @@
 //! | Part | File | Job |
 //! |---|---|---|
 //! | API | [`domain`], [`interface`], [`endpoint`] | The transport, a worker's lanes, and one lane |
+//! | | [`capabilities`] | Limits and costs |
 //! | Connecting | [`service`] | All that the service thread does for a worker |
 //! | | [`choice`], [`params`], [`connect`] | Choosing ports, telling the peer, making queue pairs |
 //! | Shared state | [`resources`] | A worker's [`send_port`] and [`receive_port`] on each port |
 //! | | [`shared_lane`], [`remote`] | A lane's index, and what is known of its peer |
 //! | Sending | [`transmitter`], [`handle`] | The sending halves of all lanes, and their lock |
-//! | | [`tx_context`], [`send_buffers`] | The completion queue and buffers shared on a port |
-//! | | [`lane`], [`queue`] | One lane, and its send queues |
+//! | | [`tx_context`], [`watched_cq`], [`send_buffers`] | The completion queue and buffers shared on a port |
+//! | | [`lane`], [`queue`], [`queue_pair`] | One lane, and its send queues |
 //! | | [`counters`], [`flushes`] | What a lane has completed, and what waits for that |
 //! | | [`messages`], [`zero_copy`] | Flow control, and zero-copy messages |
 //! | | [`rails`], [`rail`], [`accesses`] | Put, get and atomics, and the queues that carry them |

@@ -418,8 +418,8 @@ impl<B: Backend> Queue<B> {
         }
     }
 
-    /// Whether the queue has just got its turn. It keeps that for a whole progress call, so that the
-    /// user can retry the send.
+    /// Whether the queue has just got its turn. It keeps that for a whole progress call, so that
+    /// the user can retry the send.
     pub fn has_fresh_turn(&self, tx_context: &TxContext<B>) -> bool {
         self.pushed == self.turn.start && tx_context.pool.round.wrapping_sub(self.turn.round) < 2
     }

@@ -40,7 +40,7 @@ enum State {
 pub(super) struct Rail<B: Backend> {
     pub queue: Queue<B>,
     /// The rail's position among those of its lane.
-    index: usize,
+    index: u8,
     state: State,
     /// The state that the peer last reported for its end.
     theirs: State,
@@ -67,7 +67,7 @@ impl<B: Backend> Rail<B> {
         let (was_refused, faults, unlanded) = Default::default();
         Self {
             queue,
-            index,
+            index: index as u8,
             state: if is_dead { State::Dead } else { State::Up },
             theirs: State::Up,
             has_written,
@@ -136,7 +136,7 @@ impl<B: Backend> Rail<B> {
             self.queue.stop();
             self.state = State::Stopped;
             if !B::IS_DYNAMIC {
-                messages.queue_control(MessageKind::Stopped, self.index);
+                messages.queue_control(MessageKind::Stopped, self.index.into());
             }
         }
     }
@@ -144,7 +144,7 @@ impl<B: Backend> Rail<B> {
     pub fn give_up(&mut self, messages: &mut Messages) {
         if std::mem::replace(&mut self.state, State::Dead) != State::Dead {
             self.queue.stop();
-            messages.queue_control(MessageKind::Dead, self.index);
+            messages.queue_control(MessageKind::Dead, self.index.into());
         }
     }
 
@@ -154,7 +154,8 @@ impl<B: Backend> Rail<B> {
         self.queue.retire(tx_context)
     }
 
-    /// Handles the peer's control message about the rail. Returns false if it violates the protocol.
+    /// Handles the peer's control message about the rail. Returns false if it violates the
+    /// protocol.
     #[cold]
     pub fn handle_message(&mut self, kind: MessageKind, messages: &mut Messages) -> bool {
         match (kind, self.theirs, self.state) {
@@ -174,6 +175,7 @@ impl<B: Backend> Rail<B> {
     }
 
     /// Brings a stopped rail back once it is idle, and posts the puts that it has held back.
+    #[inline]
     pub fn pump(
         &mut self,
         tx_contexts: &mut TxContexts<B>,
@@ -215,7 +217,7 @@ impl<B: Backend> Rail<B> {
         if self.theirs == State::Ready {
             (self.state, self.theirs) = (State::Up, State::Up);
         }
-        messages.queue_control(MessageKind::Ready, self.index);
+        messages.queue_control(MessageKind::Ready, self.index.into());
     }
 
     /// Counts the oldest request as complete, and returns its entry.

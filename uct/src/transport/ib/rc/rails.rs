@@ -61,11 +61,12 @@ impl<B: Backend> Rails<B> {
         }
     }
 
-    /// Starts a put or get that is not empty. One of at most a segment is pushed, and a longer one is
-    /// left for [`pump`](Self::pump).
+    /// Starts a put or get that is not empty. One of at most a segment is pushed, and a longer one
+    /// is left for [`pump`](Self::pump).
     ///
     /// # Safety
     /// As for [`Endpoint::put`](crate::Endpoint::put) or [`Endpoint::get`](crate::Endpoint::get).
+    #[inline]
     pub unsafe fn transfer(
         &mut self,
         tx_contexts: &mut TxContexts<B>,
@@ -141,6 +142,7 @@ impl<B: Backend> Rails<B> {
 
     /// # Safety
     /// `result` stays writable until completion.
+    #[inline]
     pub unsafe fn atomic(
         &mut self,
         tx_contexts: &mut TxContexts<B>,
@@ -240,6 +242,7 @@ impl<B: Backend> Rails<B> {
     }
 
     /// Rings every rail, and returns the first failure.
+    #[inline]
     pub fn ring(&mut self, tx_contexts: &TxContexts<B>) -> Result<(), Fault> {
         let mut outcome = Ok(());
         for Rail { queue, .. } in &mut self.all {

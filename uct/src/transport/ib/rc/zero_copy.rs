@@ -1,5 +1,5 @@
-//! Zero-copy messages. Each goes as a run of [pieces](super::header::Piece), from the user's memory if that can be
-//! registered, and is complete when the peer has acknowledged the last.
+//! Zero-copy messages. Each goes as a run of [pieces](super::header::Piece), from the user's memory
+//! if that can be registered, and is complete when the peer has acknowledged the last.
 
 use smallvec::SmallVec;
 use ucs::rcache::{Access, Lease};
@@ -26,6 +26,7 @@ pub(super) struct ZeroCopy {
 impl ZeroCopy {
     /// # Safety
     /// The payload stays readable until the message is complete or detached.
+    #[inline]
     pub unsafe fn new(device: &Device, id: u8, header: &[u8], payload: *const [u8]) -> Self {
         let start = payload.cast::<u8>().expose_provenance();
         // Memory that cannot be registered can still be copied.
@@ -36,6 +37,7 @@ impl ZeroCopy {
     }
 
     /// The lkey of the payload, if the adapter can read it in place.
+    #[inline]
     pub fn lkey(&self) -> Option<u32> {
         self.lease.as_ref().filter(|_| self.copy.is_none()).map(|lease| lease.lkey)
     }
