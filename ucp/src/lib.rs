@@ -33,49 +33,28 @@
 //! Nothing here depends on a destructor running: forgetting an operation only leaks. Every failure
 //! is an [`Error`], whose [`Status`] is for programs and whose text says what to do.
 
-mod am;
-mod context;
-mod endpoint;
+mod api;
+mod core;
 mod engine;
 #[cfg(any(fuzzing, test))]
 #[doc(hidden)]
 pub mod fuzz;
-mod operation;
-mod protocol;
+mod proto;
 #[doc(hidden)]
 pub mod raw;
-mod request;
-mod rma;
-mod settings;
-mod statistics;
-mod stream;
-mod tag;
-mod wireup;
-mod worker;
 
-pub use am::{ActiveMessage, AmOptions, MAX_AM_HEADER};
-pub use context::{Config, Context};
-pub use endpoint::Endpoint;
-pub use operation::{
-    Buffer, Call, Completion, Contiguous, ContiguousMut, Deadline, Generic, Operation, Outcome,
-    Pack, Scope, Scoped, Sink, Source, Timed, Unpack, Vectored,
-};
-pub use protocol::Delivery;
-pub use rma::{AtomicOp, Memory, RemoteKey, Window, Word};
-pub use stream::StreamData;
-pub use tag::{ANY, EXACT, MAX_TRY_SEND, Message, Received};
 pub use ucs::{Error, Result, Status};
 pub use uct::{Access, Address};
-pub use worker::{
-    ConnectionRequest, Fits, Listener, Mode, Multi, Serialized, Signal, Single, Worker,
-    WorkerOptions,
-};
+
+pub use crate::api::*;
+pub use crate::core::{Delivery, EXACT, MAX_AM_HEADER, RemoteKey};
+pub use crate::engine::submit::MAX_TRY_SEND;
 
 /// What rucx has found and chosen: settings, devices, and the protocols of an endpoint.
 pub mod inspect {
     pub use ucs::config::{Entry, Origin};
     pub use uct::{Capabilities, Costs, Reach, Resource, Rma};
 
-    pub use crate::endpoint::Description;
-    pub use crate::protocol::{Protocol, ProtocolRange};
+    pub use crate::core::{Protocol, ProtocolRange};
+    pub use crate::engine::Description;
 }

@@ -2,10 +2,8 @@
 
 use uct::Atomic;
 
-use super::{EndpointKey, Role};
-use crate::protocol::Delivery;
-use crate::raw::Message;
-use crate::rma::RemoteKey;
+use super::message::Message;
+use crate::core::{Delivery, EndpointKey, RemoteKey};
 
 /// What an operation does with its [`Data`](crate::raw::Data).
 #[derive(Debug)]
@@ -123,4 +121,17 @@ impl Action<'_> {
             _ => Role::Other,
         }
     }
+}
+
+/// The kind of an operation, which decides what happens when it is dropped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// A tagged receive.
+    TagReceive,
+    /// A receive of a stream's bytes.
+    StreamReceive,
+    /// A flush or a close.
+    Flush,
+    /// Anything else.
+    Other,
 }

@@ -6,8 +6,9 @@ use uct::{
     Admission, Connection, ConnectionRequest, Flow, Payload, PeerId, Target, Token, UnlandedPut,
 };
 
-use super::{Core, Event, Peer, PeerKey, State};
-use crate::protocol::{Fault, Handled, MessageId};
+use super::{abort, background, dispatch, lose, wireup};
+use crate::core::{Core, Event, Fault, Handled, MessageId, Peer, PeerKey, State};
+use crate::proto::{am, control, rendezvous, rma, select, stream, tag};
 
 #[inline(always)]
 fn key(token: Token) -> PeerKey {
@@ -28,25 +29,23 @@ fn put_header(kind: u8, mut header: Payload<'_>) -> Option<[u64; 3]> {
     ])
 }
 
-impl Peer {
-    /// Runs `handle` unless an error is pending, and rejects the peer if it returns a fault. Each
-    /// instance is a separate function, so none pays for another's stack frame.
-    #[inline(never)]
-    fn guard(
-        &mut self,
-        state: &mut State,
-        handle: impl FnOnce(&mut Self, &mut State) -> Handled<Flow>,
-    ) -> Flow {
-        if self.has_pending_error {
-            return Flow::Continue;
-        }
-        handle(self, state).unwrap_or_else(|fault| self.reject(fault, state))
+/// Runs `handle` unless an error is pending, and rejects the peer if it returns a fault. Each
+/// instance is a separate function, so none pays for another's stack frame.
+#[inline(never)]
+fn guard(
+    peer: &mut Peer,
+    state: &mut State,
+    handle: impl FnOnce(&mut Peer, &mut State) -> Handled<Flow>,
+) -> Flow {
+    if peer.has_pending_error {
+        return Flow::Continue;
     }
+    handle(peer, state).unwrap_or_else(|fault| control::reject(peer, fault, state))
 }
 
 impl uct::Handler for Core {
     fn connected(&mut self, connection: Connection) -> Token {
-        slotmap::Key::data(&self.adopt(connection)).as_ffi() as Token
+        slotmap::Key::data(&wireup::adopt(self, connection)).as_ffi() as Token
     }
 
     #[inline(always)]
@@ -61,14 +60,16 @@ impl uct::Handler for Core {
         move |kind, payload| {
             let Some(peer) = &mut peer else { return Flow::Continue };
             match kind {
-                MessageId::TAG => peer.handle_tagged(payload, state),
+                MessageId::TAG => tag::handle_whole(peer, payload, state),
                 MessageId::AM => {
-                    peer.guard(state, move |peer, state| peer.handle_whole_am(payload, state))
+                    guard(peer, state, move |peer, state| am::handle_whole(peer, payload, state))
                 }
-                MessageId::STREAM => {
-                    peer.guard(state, move |peer, state| peer.handle_stream(payload, state))
-                }
-                _ => peer.guard(state, move |peer, state| peer.handle(kind, payload, state)),
+                MessageId::STREAM => guard(peer, state, move |peer, state| {
+                    stream::handle_piece(peer, payload, state)
+                }),
+                _ => guard(peer, state, move |peer, state| {
+                    dispatch::handle(peer, kind, payload, state)
+                }),
             }
         }
     }
@@ -87,10 +88,10 @@ impl uct::Handler for Core {
     ) -> Option<Target<'_>> {
         let peer = self.peers.get_mut(key(token)).filter(|peer| !peer.has_pending_error)?;
         if let Some(header) = put_header(kind, header) {
-            return self.state.place_put(header, len);
+            return rma::place_put(&mut self.state, header, len);
         }
         let (id, offset) = data_header(kind, header)?;
-        peer.place_data(id, offset, len)
+        rendezvous::place_data(peer, id, offset, len)
     }
 
     fn placed(&mut self, token: Token, kind: u8, header: Payload<'_>, len: usize) {
@@ -99,20 +100,20 @@ impl uct::Handler for Core {
             return;
         };
         if let Some(header) = put_header(kind, header) {
-            return peer.handle_placed_put(header, len, &mut self.state);
+            return rma::handle_placed_put(peer, header, len, &mut self.state);
         }
         let header = data_header(kind, header).ok_or(Fault::Malformed);
-        if let Err(fault) =
-            header.and_then(|(id, offset)| peer.handle_data(id, offset, len, None, &mut self.state))
-        {
-            peer.reject(fault, &mut self.state);
+        if let Err(fault) = header.and_then(|(id, offset)| {
+            rendezvous::handle_data(peer, id, offset, len, None, &mut self.state)
+        }) {
+            control::reject(peer, fault, &mut self.state);
         }
     }
 
     fn failed_over(&mut self, token: Token, transport: &'static str) {
         let Some(peer) = self.peers.get_mut(key(token)) else { return };
         if let Some(lanes) = &mut peer.lanes {
-            self.state.fail_over(lanes, transport);
+            select::fail_over(&mut self.state, lanes, transport);
         }
         peer.refresh();
     }
@@ -120,18 +121,18 @@ impl uct::Handler for Core {
     fn unlanded(&mut self, token: Token, puts: Vec<UnlandedPut>) -> bool {
         self.peers
             .get_mut(key(token))
-            .map(|peer| peer.retry_unlanded(puts, &mut self.state))
+            .map(|peer| rma::retry_unlanded(peer, puts, &mut self.state))
             .is_some()
     }
 
     fn disconnected(&mut self, peer: PeerId, why: Result<()>) {
-        if let Some(&key) = self.by_id.get(&peer) {
-            self.lose_connection(key, why);
+        if let Some(key) = self.peers.find(peer) {
+            lose::connection(self, key, why);
         }
     }
 
     fn silent(&mut self, peer: PeerId, why: Error) {
-        self.handle_silence(peer, why);
+        abort::handle_silence(self, peer, why);
     }
 
     fn requested(&mut self, request: ConnectionRequest) {
@@ -139,18 +140,18 @@ impl uct::Handler for Core {
     }
 
     fn answered(&mut self, call: u64, answer: Result<Admission>) {
-        self.handle_answer(call, answer);
+        wireup::handle_answer(self, call, answer);
     }
 
     fn disconnect_canceled(&mut self, peer: PeerId, serial: u64) {
-        if let Some(peer) = self.by_id.get(&peer).and_then(|&key| self.peers.get_mut(key)) {
-            peer.release.disconnect_canceled(serial);
+        if let Some(peer) = self.peers.find(peer).and_then(|key| self.peers.get_mut(key)) {
+            peer.disconnect.disconnect_canceled(serial);
             self.state.schedule(peer);
         }
     }
 
     fn tick(&mut self) {
-        self.check_timers();
-        self.trim();
+        background::check_timers(self);
+        background::trim(self);
     }
 }

@@ -2,89 +2,87 @@
 //! lane, or an access to mapped memory. Each is done whole or not at all, and is otherwise
 //! [posted](super::post).
 
-use uct::{Endpoint, Lane, Slot};
+use ucs::{Result, Status};
+use uct::{Endpoint, Lane, Posted, Slot};
 
-use super::{Action, Core, EndpointKey, Peer};
-use crate::am::MAX_AM_HEADER;
-use crate::protocol::{Delivery, MessageId, Protocol, charge};
-use crate::request::Data;
+use super::action::Action;
+use crate::core::{
+    Core, Data, Delivery, EndpointKey, MAX_AM_HEADER, MessageId, Peer, Protocol, RemoteKey, charge,
+};
 
-impl Peer {
-    /// Sends a whole message of `len` bytes after `lead` bytes of header, if only a few stores do
-    /// it.
-    ///
-    /// # Safety
-    /// With `EXPRESS`, as for [`Lane::send_express`].
-    #[inline(always)]
-    unsafe fn send_by<const EXPRESS: bool>(
-        &mut self,
-        kind: u8,
-        lead: usize,
-        len: usize,
-        pack: impl FnOnce(&mut Slot<'_>),
-    ) -> bool {
-        // The narrow limit tells the compiler that no sum below overflows.
-        if len >= self.single_limit as usize {
-            return false;
-        }
-        let cost = if kind == MessageId::PUT { 0 } else { charge(len) };
-        let (Some(left), Some(lanes)) = (self.credit.left.checked_sub(cost), &mut self.lanes)
-        else {
-            return false;
-        };
-        let (credit, counters, lane) =
-            (&mut self.credit.left, &lanes.counters, &mut lanes.messages);
-        let pack = inlined(
+/// Sends a whole message of `len` bytes after `lead` bytes of header, if only a few stores do
+/// it.
+///
+/// # Safety
+/// With `EXPRESS`, as for [`Lane::send_express`].
+#[inline(always)]
+unsafe fn send_by<const EXPRESS: bool>(
+    peer: &mut Peer,
+    kind: u8,
+    lead: usize,
+    len: usize,
+    pack: impl FnOnce(&mut Slot<'_>),
+) -> bool {
+    // The narrow limit tells the compiler that no sum below overflows.
+    if len >= peer.single_limit as usize {
+        return false;
+    }
+    let cost = if kind == MessageId::PUT { 0 } else { charge(len) };
+    let (Some(left), Some(lanes)) = (peer.credit.left.checked_sub(cost), &mut peer.lanes) else {
+        return false;
+    };
+    let (credit, counters, lane) = (&mut peer.credit.left, &lanes.counters, &mut lanes.messages);
+    let pack = inlined(
+        #[inline(always)]
+        move |slot| {
+            pack(slot);
+            *credit = left;
+            counters.count(Protocol::Eager, len);
+        },
+    );
+    if EXPRESS {
+        // SAFETY: with `EXPRESS`, this function requires what `send_express` does.
+        unsafe { lane.send_express(kind, lead + len, pack) }
+    } else {
+        lane.send_inline(kind, lead + len, pack)
+    }
+}
+
+#[inline(always)]
+fn send_single(
+    peer: &mut Peer,
+    kind: u8,
+    lead: usize,
+    len: usize,
+    pack: impl FnOnce(&mut Slot<'_>),
+) -> bool {
+    // SAFETY: `send_by` has no requirements when `EXPRESS` is false.
+    unsafe { send_by::<false>(peer, kind, lead, len, pack) }
+}
+
+/// # Safety
+/// The memory is readable. With `EXPRESS`, also as for [`Lane::send_express`].
+#[inline(always)]
+pub(crate) unsafe fn send_tagged<const EXPRESS: bool>(
+    peer: &mut Peer,
+    tag: u64,
+    memory: *const [u8],
+) -> bool {
+    // SAFETY: this function requires that `memory` is readable and, with `EXPRESS`, what
+    // `send_express` does. The slot is sized for the tag and `memory`.
+    unsafe {
+        let payload = appending(memory);
+        send_by::<EXPRESS>(
+            peer,
+            MessageId::TAG,
+            size_of::<u64>(),
+            memory.len(),
             #[inline(always)]
             move |slot| {
-                pack(slot);
-                *credit = left;
-                counters.count(Protocol::Eager, len);
+                slot.push_word(tag);
+                payload(slot);
             },
-        );
-        if EXPRESS {
-            // SAFETY: with `EXPRESS`, this function requires what `send_express` does.
-            unsafe { lane.send_express(kind, lead + len, pack) }
-        } else {
-            lane.send_inline(kind, lead + len, pack)
-        }
-    }
-
-    #[inline(always)]
-    fn send_single(
-        &mut self,
-        kind: u8,
-        lead: usize,
-        len: usize,
-        pack: impl FnOnce(&mut Slot<'_>),
-    ) -> bool {
-        // SAFETY: `send_by` has no requirements when `EXPRESS` is false.
-        unsafe { self.send_by::<false>(kind, lead, len, pack) }
-    }
-
-    /// # Safety
-    /// The memory is readable. With `EXPRESS`, also as for [`Lane::send_express`].
-    #[inline(always)]
-    pub(crate) unsafe fn send_tagged<const EXPRESS: bool>(
-        &mut self,
-        tag: u64,
-        memory: *const [u8],
-    ) -> bool {
-        // SAFETY: this function requires that `memory` is readable and, with `EXPRESS`, what
-        // `send_express` does. The slot is sized for the tag and `memory`.
-        unsafe {
-            let payload = appending(memory);
-            self.send_by::<EXPRESS>(
-                MessageId::TAG,
-                size_of::<u64>(),
-                memory.len(),
-                #[inline(always)]
-                move |slot| {
-                    slot.push_word(tag);
-                    payload(slot);
-                },
-            )
-        }
+        )
     }
 }
 
@@ -107,132 +105,145 @@ unsafe fn appending(memory: *const [u8]) -> impl Fn(&mut Slot<'_>) {
     }
 }
 
-impl Core {
-    /// The peer of an endpoint that writes to mapped memory. The next flush fails if that peer
-    /// dies.
-    #[inline(always)]
-    fn written_peer(&mut self, endpoint: EndpointKey) -> Option<&mut Peer> {
-        match self.open_peer(endpoint)?.accesses.has_written {
-            true => self.open_peer(endpoint),
-            false => self.note_first_write(endpoint),
+/// Runs an access of `len` bytes on the direct lane, and returns whether that has done it.
+#[inline(always)]
+fn access_directly(
+    peer: &mut Peer,
+    key: &RemoteKey,
+    len: usize,
+    access: impl FnOnce(&mut Lane) -> Result<Posted, Status>,
+) -> bool {
+    let is_done = peer.direct_lane(key).is_some_and(|lane| access(lane) == Ok(Posted::Done));
+    if is_done && let Some(lanes) = &peer.lanes {
+        lanes.counters.count_direct(len);
+    }
+    is_done
+}
+
+/// The peer of an endpoint that writes to mapped memory. The next flush fails if that peer
+/// dies.
+#[inline(always)]
+fn written_peer(core: &mut Core, endpoint: EndpointKey) -> Option<&mut Peer> {
+    match core.open_peer(endpoint)?.accesses.has_written {
+        true => core.open_peer(endpoint),
+        false => note_first_write(core, endpoint),
+    }
+}
+
+#[inline(never)]
+fn note_first_write(core: &mut Core, endpoint: EndpointKey) -> Option<&mut Peer> {
+    let peer = core.peers.get_mut(core.state.endpoints.get(endpoint)?.peer)?;
+    peer.accesses.has_written = true;
+    core.state.mark_unflushed(peer);
+    Some(peer)
+}
+
+/// Does the whole operation if that is quick and needs no request. Returns the value that an
+/// atomic fetched, or zero.
+///
+/// # Safety
+/// The memory of `data` allows what the action does with it.
+#[inline(always)]
+pub(crate) unsafe fn post(core: &mut Core, action: &Action<'_>, data: &Data) -> Option<u64> {
+    const WORD: usize = size_of::<u64>();
+    let memory = data.as_contiguous()?;
+    let len = memory.len();
+    // SAFETY: `memory` is readable for a send or a put, as this function requires, and each
+    // slot below is sized to hold it.
+    let payload = unsafe { appending(memory) };
+    let is_done = match *action {
+        Action::Send { endpoint, tag, synchronous: false } | Action::FastSend { endpoint, tag } => {
+            // SAFETY: `memory` is readable for a send, as this function requires.
+            unsafe { send_tagged::<false>(core.open_peer(endpoint)?, tag, memory) }
         }
-    }
-
-    #[inline(never)]
-    fn note_first_write(&mut self, endpoint: EndpointKey) -> Option<&mut Peer> {
-        let peer = self.peers.get_mut(self.state.endpoints.get(endpoint)?.peer)?;
-        peer.accesses.has_written = true;
-        peer.mark_unflushed(&mut self.state);
-        Some(peer)
-    }
-
-    /// Does the whole operation if that is quick and needs no request. Returns the value that an
-    /// atomic fetched, or zero.
-    ///
-    /// # Safety
-    /// The memory of `data` allows what the action does with it.
-    #[inline(always)]
-    pub unsafe fn post_inline(&mut self, action: &Action<'_>, data: &Data) -> Option<u64> {
-        const WORD: usize = size_of::<u64>();
-        let memory = data.as_contiguous()?;
-        let len = memory.len();
-        // SAFETY: `memory` is readable for a send or a put, as this function requires, and each
-        // slot below is sized to hold it.
-        let payload = unsafe { appending(memory) };
-        let is_done = match *action {
-            Action::Send { endpoint, tag, synchronous: false }
-            | Action::FastSend { endpoint, tag } => {
-                // SAFETY: `memory` is readable for a send, as this function requires.
-                unsafe { self.open_peer(endpoint)?.send_tagged::<false>(tag, memory) }
-            }
-            Action::AmSend {
-                endpoint,
-                id,
-                header,
-                reply: false,
-                delivery: Delivery::Auto | Delivery::Eager,
-            } if header.len() <= MAX_AM_HEADER => {
-                let total = len.checked_add(header.len())?;
-                self.open_peer(endpoint)?.send_single(
-                    MessageId::AM,
-                    WORD,
-                    total,
-                    #[inline(always)]
-                    |slot| {
-                        slot.push_word(u64::from(id) | (header.len() as u64) << 16);
-                        slot.push(header);
-                        payload(slot);
-                    },
-                )
-            }
-            Action::StreamSend(endpoint) if len > 0 => {
-                let channel =
-                    self.state.endpoints.get(endpoint).filter(|e| e.has_reader())?.channel;
-                self.open_peer(endpoint)?.send_single(
-                    MessageId::STREAM,
-                    WORD,
-                    len,
-                    #[inline(always)]
-                    |slot| {
-                        slot.push_word(channel);
-                        payload(slot);
-                    },
-                )
-            }
-            Action::Put { endpoint, address, key, notify: None } if !key.inner.is_mapped() => {
-                key.inner.check(address, len, uct::Access::Write).ok()?;
-                let channel = self.state.endpoints.note_access(endpoint);
-                let peer = self
-                    .open_peer(endpoint)
-                    .filter(|peer| peer.is_unflushed && peer.id() == key.owner)
-                    // An adapter writes without the owner's progress, which a message would need.
-                    .filter(|peer| key.inner.rkeys().is_empty() || !peer.has_adapter())?;
-                let is_sent = peer.send_single(
-                    MessageId::PUT,
-                    3 * WORD,
-                    len,
-                    #[inline(always)]
-                    |slot| {
-                        slot.push_word(channel);
-                        slot.push_word(key.inner.id());
-                        slot.push_word(address);
-                        payload(slot);
-                    },
+        Action::AmSend {
+            endpoint,
+            id,
+            header,
+            reply: false,
+            delivery: Delivery::Auto | Delivery::Eager,
+        } if header.len() <= MAX_AM_HEADER => {
+            let total = len.checked_add(header.len())?;
+            send_single(
+                core.open_peer(endpoint)?,
+                MessageId::AM,
+                WORD,
+                total,
+                #[inline(always)]
+                |slot| {
+                    slot.push_word(u64::from(id) | (header.len() as u64) << 16);
+                    slot.push(header);
+                    payload(slot);
+                },
+            )
+        }
+        Action::StreamSend(endpoint) if len > 0 => {
+            let channel = core.state.endpoints.get(endpoint).filter(|e| e.has_reader())?.channel;
+            send_single(
+                core.open_peer(endpoint)?,
+                MessageId::STREAM,
+                WORD,
+                len,
+                #[inline(always)]
+                |slot| {
+                    slot.push_word(channel);
+                    payload(slot);
+                },
+            )
+        }
+        Action::Put { endpoint, address, key, notify: None } if !key.inner.is_mapped() => {
+            key.inner.check(address, len, uct::Access::Write).ok()?;
+            let channel = core.state.endpoints.note_access(endpoint);
+            let peer = core
+                .open_peer(endpoint)
+                .filter(|peer| peer.is_unflushed && peer.id() == key.owner)
+                // An adapter writes without the owner's progress, which a message would need.
+                .filter(|peer| key.inner.rkeys().is_empty() || !peer.has_adapter())?;
+            let is_sent = send_single(
+                peer,
+                MessageId::PUT,
+                3 * WORD,
+                len,
+                #[inline(always)]
+                |slot| {
+                    slot.push_word(channel);
+                    slot.push_word(key.inner.id());
+                    slot.push_word(address);
+                    payload(slot);
+                },
+            );
+            peer.accesses.posted += u64::from(is_sent);
+            peer.unfenced |= is_sent;
+            is_sent
+        }
+        // SAFETY: `memory` is readable for a put, as this function requires, and the key is
+        // mapped.
+        Action::Put { endpoint, address, key, notify: None } => unsafe {
+            let put = |lane: &mut Lane| lane.put(memory, address, Some(&key.inner));
+            access_directly(written_peer(core, endpoint)?, key, len, put)
+        },
+        // SAFETY: `memory` is writable for a get, as this function requires, and the key is
+        // mapped.
+        Action::Get { endpoint, address, key } => unsafe {
+            let get = |lane: &mut Lane| lane.get(memory, address, Some(&key.inner));
+            access_directly(core.open_peer(endpoint)?, key, len, get)
+        },
+        Action::Atomic { endpoint, address, key, atomic, .. } if key.inner.is_mapped() => {
+            let (peer, mut old) = (written_peer(core, endpoint)?, 0u64);
+            // SAFETY: the key is mapped, and `old` is a local. `memory` is writable for an
+            // atomic, as this function requires, and at most `len` bytes are copied to it.
+            unsafe {
+                let apply = |lane: &mut Lane| lane.atomic(atomic, address, &key.inner, &mut old);
+                access_directly(peer, key, atomic.width as usize, apply).then_some(())?;
+                ucs::cpu::copy(
+                    old.to_le_bytes().as_ptr(),
+                    memory.cast(),
+                    len.min(atomic.width as usize),
                 );
-                peer.accesses.posted += u64::from(is_sent);
-                peer.unfenced |= is_sent;
-                is_sent
             }
-            // SAFETY: `memory` is readable for a put, as this function requires, and the key is
-            // mapped.
-            Action::Put { endpoint, address, key, notify: None } => unsafe {
-                let put = |lane: &mut Lane| lane.put(memory, address, Some(&key.inner));
-                self.written_peer(endpoint)?.access_directly(key, len, put)
-            },
-            // SAFETY: `memory` is writable for a get, as this function requires, and the key is
-            // mapped.
-            Action::Get { endpoint, address, key } => unsafe {
-                let get = |lane: &mut Lane| lane.get(memory, address, Some(&key.inner));
-                self.open_peer(endpoint)?.access_directly(key, len, get)
-            },
-            Action::Atomic { endpoint, address, key, atomic, .. } if key.inner.is_mapped() => {
-                let (peer, mut old) = (self.written_peer(endpoint)?, 0u64);
-                // SAFETY: the key is mapped, and `old` is a local. `memory` is writable for an
-                // atomic, as this function requires, and at most `len` bytes are copied to it.
-                unsafe {
-                    let apply =
-                        |lane: &mut Lane| lane.atomic(atomic, address, &key.inner, &mut old);
-                    peer.access_directly(key, atomic.width as usize, apply).then_some(())?;
-                    ucs::cpu::copy(
-                        old.to_le_bytes().as_ptr(),
-                        memory.cast(),
-                        len.min(atomic.width as usize),
-                    );
-                }
-                return Some(old);
-            }
-            _ => false,
-        };
-        is_done.then_some(0)
-    }
+            return Some(old);
+        }
+        _ => false,
+    };
+    is_done.then_some(0)
 }

@@ -9,7 +9,7 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 use ucs::Result;
 
 use crate::Config;
-use crate::settings::Settings;
+use crate::core::Settings;
 
 fn read(bytes: &[u8]) -> Result<Config> {
     let mut file = File::from(memfd_create(c"ucx.conf", MFdFlags::MFD_CLOEXEC).unwrap());

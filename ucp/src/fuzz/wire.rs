@@ -3,10 +3,8 @@
 use ucs::Status;
 use uct::{Atomic, AtomicOp, Slot, Width};
 
-use crate::protocol::{
-    Class, ControlMessage, Envelope, Fault, Limit, NO_CHANNEL, Reason, Rts, Source,
-};
-use crate::wireup::ReleaseMessage;
+use crate::core::DisconnectMessage;
+use crate::core::{Class, ControlMessage, Envelope, Fault, Limit, NO_CHANNEL, Reason, Rts, Source};
 
 pub(crate) fn to_bytes(words: &[u64]) -> Vec<u8> {
     words.iter().flat_map(|word| word.to_le_bytes()).collect()
@@ -37,7 +35,7 @@ pub(crate) fn control_messages(
         ControlMessage::Rtr { id, receiver: b, len, in_place, last },
         ControlMessage::Help { id, target: b, len, claim: d },
         ControlMessage::Cancel { id, tag: b },
-        ControlMessage::Deposit(a),
+        ControlMessage::FetchAll(a),
         ControlMessage::Matched(id),
         ControlMessage::Stalled(Limit::ALL[len % Limit::ALL.len()]),
         ControlMessage::GrowWindow(a as u32),
@@ -53,9 +51,9 @@ pub(crate) fn control_messages(
         ControlMessage::Deny,
         ControlMessage::Return(len),
         ControlMessage::Closed { channel: a, is_aborted: last },
-        ControlMessage::Release(ReleaseMessage::Propose(a)),
-        ControlMessage::Release(ReleaseMessage::Agree(a)),
-        ControlMessage::Release(ReleaseMessage::Keep),
+        ControlMessage::Disconnect(DisconnectMessage::Propose(a)),
+        ControlMessage::Disconnect(DisconnectMessage::Agree(a)),
+        ControlMessage::Disconnect(DisconnectMessage::Keep),
         ControlMessage::Get { id, region: b, address: d, len, in_place },
         ControlMessage::Atomic { id, channel: e, region: b, address: c, atomic },
         ControlMessage::Flush { id, posted: b },

@@ -7,238 +7,211 @@ use std::ptr::NonNull;
 
 use ucs::{Error, Result, Status, fork};
 
-use super::{Action, Callback, Data, Message, Request, Role, Worker};
-use crate::request::{Active, Task};
+use super::messages;
+use super::worker::Worker;
+use crate::core::{Active, Body, Callback, Data, Op, Request, Task};
+use crate::engine::{Action, Message, Role, cancel, give_back, post};
 
-impl Worker {
-    /// Does the whole operation if that is quick and needs no request, and returns the value that
-    /// an atomic fetched, or zero. Otherwise it does nothing, and the operation must be posted.
-    ///
-    /// # Safety
-    /// The memory of `data` allows what the action does with it.
-    #[cfg_attr(not(debug_assertions), inline(always))]
-    pub unsafe fn post_inline(&self, action: &Action<'_>, data: &Data) -> Option<u64> {
-        // SAFETY: the memory of `data` allows the action, as this function requires.
-        unsafe { self.engine.try_borrow_mut().ok()?.core.post_inline(action, data) }
+/// Starts an operation, and returns its status. Unless that is [`Status::InProgress`], the
+/// request is complete already, and `callback` is never called.
+///
+/// # Safety
+/// `request` is aligned and writable; it need not be initialised. Until the request is
+/// complete, it and the memory of `data` stay valid and in place, and that memory allows what
+/// the action does with it and is left alone. A message in the action came from this worker.
+#[cfg_attr(not(debug_assertions), inline(always))]
+pub unsafe fn post(
+    worker: &Worker,
+    action: Action<'_>,
+    data: Data,
+    request: NonNull<Request>,
+    callback: Option<Callback>,
+) -> Status {
+    // SAFETY: `request` is writable, and it and `data` stay valid until completion, as this
+    // function requires. Posting initialises the request, and nothing can free it before this
+    // returns.
+    unsafe {
+        match worker.engine.try_borrow_mut() {
+            Ok(mut engine) => post::post(&mut engine, action, data, request),
+            Err(_) => refuse(worker, action, request, worker.refusal_status()),
+        }
+        let status = request.as_ref().status();
+        if status == Status::InProgress && callback.is_some() {
+            request.as_ref().set_callback(callback);
+        }
+        status
     }
+}
 
-    /// Starts an operation, and returns its status. Unless that is [`Status::InProgress`], the
-    /// request is complete already, and `callback` is never called.
-    ///
-    /// # Safety
-    /// `request` is aligned and writable; it need not be initialised. Until the request is
-    /// complete, it and the memory of `data` stay valid and in place, and that memory allows what
-    /// the action does with it and is left alone. A message in the action came from this worker.
-    #[cfg_attr(not(debug_assertions), inline(always))]
-    pub unsafe fn post(
-        &self,
-        action: Action<'_>,
-        data: Data,
-        request: NonNull<Request>,
-        callback: Option<Callback>,
-    ) -> Status {
-        // SAFETY: `request` is writable, and it and `data` stay valid until completion, as this
-        // function requires. Posting initialises the request, and nothing can free it before this
-        // returns.
-        unsafe {
-            match self.engine.try_borrow_mut() {
-                Ok(mut engine) => engine.post(action, data, request),
-                Err(_) => self.refuse(action, request, self.refusal_status()),
-            }
-            let status = request.as_ref().status();
-            if status == Status::InProgress && callback.is_some() {
-                request.as_ref().set_callback(callback);
-            }
-            status
+/// Starts a tagged receive in the request that `place` gives, and returns that request, which
+/// is in progress. This fast path calls no function: with a wildcard, an unexpected message, or
+/// more posted receives than the recent peak, it does nothing, and the receive must be
+/// [posted](Self::post). `place` cannot use the worker.
+///
+/// # Safety
+/// As for [`post`](Self::post).
+#[inline(always)]
+pub unsafe fn post_exact_receive(
+    worker: &Worker,
+    (tag, mask): (u64, u64),
+    data: Data,
+    place: impl FnOnce() -> Option<NonNull<Request>>,
+    callback: Option<Callback>,
+) -> Option<NonNull<Request>> {
+    let matcher = &mut worker.engine.try_borrow_mut().ok()?.core.state.matcher;
+    let request = if matcher.is_ready_for(mask) { place() } else { None }?;
+    // SAFETY: `request` is writable, and it and `data` stay valid until completion, as this
+    // function requires. `Active::new` initialises the request.
+    unsafe {
+        matcher.post_exact(tag, |tag, task| Active::new(request, data, tag, task));
+        if callback.is_some() {
+            request.as_ref().set_callback(callback);
         }
     }
+    Some(request)
+}
 
-    /// Starts a tagged receive in the request that `place` gives, and returns that request, which
-    /// is in progress. This fast path calls no function: with a wildcard, an unexpected message, or
-    /// more posted receives than the recent peak, it does nothing, and the receive must be
-    /// [posted](Self::post). `place` cannot use the worker.
-    ///
-    /// # Safety
-    /// As for [`post`](Self::post).
-    #[inline(always)]
-    pub unsafe fn post_receive_inline(
-        &self,
-        (tag, mask): (u64, u64),
-        data: Data,
-        place: impl FnOnce() -> Option<NonNull<Request>>,
-        callback: Option<Callback>,
-    ) -> Option<NonNull<Request>> {
-        let matcher = &mut self.engine.try_borrow_mut().ok()?.core.state.matcher;
-        let request = if matcher.is_ready_for(mask) { place() } else { None }?;
-        // SAFETY: `request` is writable, and it and `data` stay valid until completion, as this
-        // function requires. `Active::new` initialises the request.
-        unsafe {
-            matcher.post_exact(tag, |tag, task| Active::new(request, data, tag, task));
-            if callback.is_some() {
-                request.as_ref().set_callback(callback);
+/// Puts a request that is complete back in progress, so that the next progress completes it
+/// with the same results, and calls `callback`.
+///
+/// # Safety
+/// The request was posted on this worker, and stays valid and in place until then.
+pub unsafe fn complete_later(worker: &Worker, request: NonNull<Request>, callback: Callback) {
+    // SAFETY: the request stays valid and in place until completion, as this function requires.
+    let request = unsafe { Active::revive(request, callback) };
+    worker.eventually(move |engine| engine.core.state.complete(request));
+}
+
+/// Completes a request with an error, in place of posting it.
+///
+/// # Safety
+/// `request` is aligned and writable, and a message in the action came from this worker.
+#[inline(always)]
+pub unsafe fn refuse(
+    worker: &Worker,
+    action: Action<'_>,
+    request: NonNull<Request>,
+    status: Status,
+) {
+    // SAFETY: `request` is writable and the message is this worker's, as this function
+    // requires.
+    unsafe { fail(worker, action.into_message(), request, status) }
+}
+
+#[cold]
+unsafe fn fail(
+    worker: &Worker,
+    message: Option<Message>,
+    request: NonNull<Request>,
+    status: Status,
+) {
+    // SAFETY: `request` is writable and the message is this worker's, as `refuse` requires.
+    unsafe {
+        if let Some(message) = message {
+            messages::drop_message(worker, message);
+        }
+        let mut request = Active::new(request, Data::EMPTY, 0, Task::Committed);
+        request.outcome = if status.is_error() { status } else { Status::InvalidParam };
+        request.publish();
+    }
+}
+
+/// Withdraws an operation that has had no effect yet, which then completes as cancelled. For a
+/// tagged send that its peer knows of, that takes the peer's progress. Otherwise it does
+/// nothing. In the child of a fork, any operation of the parent's fails at once, without its
+/// callback.
+///
+/// # Safety
+/// The request was posted on this worker, and is still valid.
+pub unsafe fn cancel(worker: &Worker, request: NonNull<Request>) -> Result<()> {
+    if worker.is_inherited() && worker.seal.get().is_some() && worker.is_busy() {
+        // SAFETY: the request is valid, as this function requires. In the child of a fork, the
+        // engine never runs again.
+        unsafe { Active::disown(request, worker.refusal_status()) };
+        return Ok(());
+    }
+    let mut engine = worker.engine()?;
+    // SAFETY: the request is this worker's and is valid, as this function requires.
+    unsafe { cancel::cancel(&mut engine.core, request) };
+    engine.notify_sleepers();
+    Ok(())
+}
+
+/// Lets go of an operation whose result nobody will look at. A receive is withdrawn, and gives
+/// whatever it has got or will get to the next one. An access leaves its failure to the next
+/// flush. Returns whether the request is complete. If it is not, `callback` runs when it is.
+///
+/// # Safety
+/// The request was posted on this worker in this role. It and its buffer stay valid until it is
+/// complete.
+pub unsafe fn give_back(
+    worker: &Worker,
+    request: NonNull<Request>,
+    role: Role,
+    callback: Callback,
+) -> bool {
+    // SAFETY: the request is this worker's and is valid, as this function requires.
+    unsafe {
+        match worker.engine.try_borrow_mut() {
+            Ok(mut engine) => {
+                give_back::give_back(&mut engine.core, request, role, callback);
+                engine.notify_sleepers();
             }
-        }
-        Some(request)
-    }
-
-    /// Does a whole receive of exactly this tag, if its message has arrived, is quickly found and
-    /// fits, and returns the message's length. Otherwise it does nothing.
-    ///
-    /// # Safety
-    /// The memory of `data` may be written.
-    #[inline(always)]
-    pub unsafe fn receive_inline(&self, tag: u64, data: &Data) -> Option<usize> {
-        let mut engine = self.engine.try_borrow_mut().ok()?;
-        let state = &mut engine.core.state;
-        let message = state.matcher.take_first(tag, |message| message.is_ready_for(data))?;
-        let len = message.bytes().len();
-        // SAFETY: the memory of `data` is writable, as this function requires.
-        unsafe { data.unpack_whole(message.bytes().into()) };
-        state.discard(message);
-        engine.notify_sleepers();
-        Some(len)
-    }
-
-    /// Puts a request that is complete back in progress, so that the next progress completes it
-    /// with the same results, and calls `callback`.
-    ///
-    /// # Safety
-    /// The request was posted on this worker, and stays valid and in place until then.
-    pub unsafe fn complete_later(&self, request: NonNull<Request>, callback: Callback) {
-        // SAFETY: the request stays valid and in place until completion, as this function requires.
-        let request = unsafe { Active::revive(request, callback) };
-        self.eventually(move |engine| engine.core.state.complete(request));
-    }
-
-    /// Completes a request with an error, in place of posting it.
-    ///
-    /// # Safety
-    /// `request` is aligned and writable, and a message in the action came from this worker.
-    #[inline(always)]
-    pub unsafe fn refuse(&self, action: Action<'_>, request: NonNull<Request>, status: Status) {
-        // SAFETY: `request` is writable and the message is this worker's, as this function
-        // requires.
-        unsafe { self.fail(action.into_message(), request, status) }
-    }
-
-    #[cold]
-    unsafe fn fail(&self, message: Option<Message>, request: NonNull<Request>, status: Status) {
-        // SAFETY: `request` is writable and the message is this worker's, as `refuse` requires.
-        unsafe {
-            if let Some(message) = message {
-                self.drop_message(message);
-            }
-            let mut request = Active::new(request, Data::EMPTY, 0, Task::Committed);
-            request.outcome = if status.is_error() { status } else { Status::InvalidParam };
-            request.publish();
-        }
-    }
-
-    /// Withdraws an operation that has had no effect yet, which then completes as cancelled. For a
-    /// tagged send that its peer knows of, that takes the peer's progress. Otherwise it does
-    /// nothing. In the child of a fork, any operation of the parent's fails at once, without its
-    /// callback.
-    ///
-    /// # Safety
-    /// The request was posted on this worker, and is still valid.
-    pub unsafe fn cancel(&self, request: NonNull<Request>) -> Result<()> {
-        if self.is_inherited() && self.seal.get().is_some() && self.is_busy() {
-            // SAFETY: the request is valid, as this function requires. In the child of a fork, the
-            // engine never runs again.
-            unsafe { Active::disown(request, self.refusal_status()) };
-            return Ok(());
-        }
-        let mut engine = self.engine()?;
-        // SAFETY: the request is this worker's and is valid, as this function requires.
-        unsafe { engine.core.cancel(request) };
-        engine.notify_sleepers();
-        Ok(())
-    }
-
-    /// Lets go of an operation whose result nobody will look at. A receive is withdrawn, and gives
-    /// whatever it has got or will get to the next one. An access leaves its failure to the next
-    /// flush. Returns whether the request is complete. If it is not, `callback` runs when it is.
-    ///
-    /// # Safety
-    /// The request was posted on this worker in this role. It and its buffer stay valid until it is
-    /// complete.
-    pub unsafe fn give_back(
-        &self,
-        request: NonNull<Request>,
-        role: Role,
-        callback: Callback,
-    ) -> bool {
-        // SAFETY: the request is this worker's and is valid, as this function requires.
-        unsafe {
-            match self.engine.try_borrow_mut() {
-                Ok(mut engine) => {
-                    engine.core.give_back(request, role, callback);
-                    engine.notify_sleepers();
-                }
-                // In the child of a fork, cancelling ends the request. Inside a pack function, the
-                // request goes on.
-                Err(_) => {
-                    let _ = self.cancel(request);
-                    if request.as_ref().status() == Status::InProgress {
-                        request.as_ref().set_callback(Some(callback));
-                    }
+            // In the child of a fork, cancelling ends the request. Inside a pack function, the
+            // request goes on.
+            Err(_) => {
+                let _ = cancel(worker, request);
+                if request.as_ref().status() == Status::InProgress {
+                    request.as_ref().set_callback(Some(callback));
                 }
             }
-            request.as_ref().status() != Status::InProgress
         }
+        request.as_ref().status() != Status::InProgress
     }
+}
 
-    /// Says that the application has cancelled a send that goes on all the same, so that a close
-    /// does not wait for it.
-    ///
-    /// # Safety
-    /// The request was posted on this worker, and is still valid.
-    pub unsafe fn disregard(&self, request: NonNull<Request>) {
-        if let Ok(mut engine) = self.engine.try_borrow_mut() {
-            // SAFETY: the request is this worker's and is valid, as this function requires.
-            unsafe { engine.core.disregard(request) };
-        }
+/// Says that the application has cancelled a send that goes on all the same, so that a close
+/// does not wait for it.
+///
+/// # Safety
+/// The request was posted on this worker, and is still valid.
+pub unsafe fn disregard(worker: &Worker, request: NonNull<Request>) {
+    if !worker.is_busy()
+    // SAFETY: the request is valid, and the engine is not running.
+    && let Some(Body { task: Task::Remote(remote), .. }) = unsafe { Active::peek(request) }
+    {
+        remote.is_withdrawn |= matches!(remote.op, Op::Tag(_) | Op::Am { .. });
     }
+}
 
-    /// Says that the application has freed a request that is in progress. A close may then complete
-    /// a send early, and go on from a copy of its data.
-    ///
-    /// # Safety
-    /// The request was posted on this worker, and is still valid.
-    pub unsafe fn abandon(&self, request: NonNull<Request>) {
-        if let Ok(mut engine) = self.engine.try_borrow_mut() {
-            // SAFETY: the request is this worker's and is valid, as this function requires.
-            unsafe { engine.core.abandon(request) };
-        }
+/// Says that the application has freed a request that is in progress. A close may then complete
+/// a send early, and go on from a copy of its data.
+///
+/// # Safety
+/// The request was posted on this worker, and is still valid.
+pub unsafe fn abandon(worker: &Worker, request: NonNull<Request>) {
+    if let Ok(mut engine) = worker.engine.try_borrow_mut() {
+        // SAFETY: the request is this worker's and is valid, as this function requires.
+        unsafe { give_back::abandon(&mut engine.core, request) };
     }
+}
 
-    /// The error of a request that has failed, with its cause in words where that is known.
-    #[cold]
-    pub fn error(&self, request: &Request) -> Error {
-        let recorded =
-            self.engine().ok().and_then(|engine| engine.core.state.cause(request.cause()).cloned());
-        match request.status() {
-            Status::Unsupported if self.is_inherited() => fork::inherited(),
-            Status::MessageTruncated => {
-                let (len, tag) = (request.received_len(), request.value());
-                Error::new(
-                    Status::MessageTruncated,
-                    format!("a message of {len} bytes with tag {tag:#x} is longer than its buffer"),
-                )
-            }
-            status => {
-                recorded.filter(|error| error.status() == status).unwrap_or_else(|| status.into())
-            }
+/// The error of a request that has failed, with its cause in words where that is known.
+#[cold]
+pub fn error(worker: &Worker, request: &Request) -> Error {
+    let recorded =
+        worker.engine().ok().and_then(|engine| engine.core.state.cause(request.cause()).cloned());
+    match request.status() {
+        Status::Unsupported if worker.is_inherited() => fork::inherited(),
+        Status::MessageTruncated => {
+            let (len, tag) = (request.received_len(), request.value());
+            Error::new(
+                Status::MessageTruncated,
+                format!("a message of {len} bytes with tag {tag:#x} is longer than its buffer"),
+            )
         }
-    }
-
-    /// Orders the puts, gets and atomics posted so far before those posted later, for each peer.
-    pub fn fence(&self) -> Result<()> {
-        let mut engine = self.engine()?;
-        engine.core.fence();
-        if engine.core.state.has_work {
-            engine.notify_sleepers();
+        status => {
+            recorded.filter(|error| error.status() == status).unwrap_or_else(|| status.into())
         }
-        Ok(())
     }
 }

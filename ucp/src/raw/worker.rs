@@ -3,18 +3,20 @@
 use std::cell::{Cell, OnceCell, RefCell, RefMut};
 use std::collections::HashMap;
 use std::mem::ManuallyDrop;
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
 
 use ucs::fork::{Origin, Seal};
 use ucs::{Error, Result, Status};
 use uct::{Address, ConnectionRequest, Waker};
 
-use super::{Api, EndpointKey, Message};
-use crate::Context;
-use crate::engine::Engine;
+use crate::core::{Api, ContextState, EndpointKey};
+use crate::engine::{Engine, Message, flushes};
 
 type AmHandler = Rc<dyn Fn(Message)>;
+
 type Deferred = Box<dyn FnOnce(&mut Engine)>;
 
 #[derive(Default)]
@@ -43,13 +45,8 @@ pub struct Worker {
 }
 
 impl Worker {
-    /// A worker of `context` for the Rust API. With `wakeup` it can sleep.
-    pub fn new(context: &Context, wakeup: bool) -> Result<Self> {
-        Self::for_api(context, wakeup, Api::Rust)
-    }
-
-    /// Like [`new`](Self::new), for either API.
-    pub fn for_api(context: &Context, wakeup: bool, api: Api) -> Result<Self> {
+    /// With `wakeup`, the worker can sleep.
+    pub(crate) fn new(context: &Arc<ContextState>, wakeup: bool, api: Api) -> Result<Self> {
         let engine = Engine::new(context, wakeup, api)?;
         let (descriptor, waker) =
             (engine.transport.descriptor().map(|fd| fd.as_raw_fd()), engine.transport.waker());
@@ -138,16 +135,79 @@ impl Worker {
         engine.core.state.is_published = true;
         engine.transport.address()
     }
-}
 
-impl Drop for Worker {
-    fn drop(&mut self) {
-        self.seal.take();
-        if !self.is_inherited() {
-            self.shut_down();
-            // SAFETY: the engine is not used again.
-            unsafe { ManuallyDrop::drop(&mut self.engine) };
+    /// Calls `trim` about once a second during progress, so that the caller can shrink its own
+    /// pools.
+    pub fn on_trim(&self, trim: impl Fn() + 'static) {
+        let old = self.handlers.borrow_mut().trim.replace(Rc::new(trim));
+        drop(old);
+    }
+
+    /// Sets what is called for each endpoint that has no error handler, when its peer has died or
+    /// cannot be reached.
+    pub fn on_unhandled_failure(&self, handler: fn(&Error)) {
+        self.handlers.borrow_mut().unhandled_failure = Some(handler);
+    }
+
+    /// Orders the puts, gets and atomics posted so far before those posted later, for each peer.
+    pub fn fence(&self) -> Result<()> {
+        let mut engine = self.engine()?;
+        flushes::fence(&mut engine.core);
+        if engine.core.state.has_work {
+            engine.notify_sleepers();
         }
+        Ok(())
+    }
+
+    /// Whether the worker was made with wake-up.
+    pub fn can_sleep(&self) -> bool {
+        self.descriptor.is_some()
+    }
+
+    /// The descriptor that becomes readable at the first event after [`arm`](Self::arm).
+    pub fn descriptor(&self) -> Result<BorrowedFd<'_>> {
+        let missing = || {
+            Error::new(
+                Status::Unsupported,
+                "cannot sleep: the worker was made without wake-up (WorkerOptions::wakeup, or UCP_FEATURE_WAKEUP in C)",
+            )
+        };
+        // SAFETY: the engine owns the descriptor for as long as the worker lives.
+        self.descriptor.map(|fd| unsafe { BorrowedFd::borrow_raw(fd) }).ok_or_else(missing)
+    }
+
+    /// Prepares to sleep on the descriptor, for at most `limit`. Returns false if there is work to
+    /// do first. Whatever is done with the worker afterwards that a sleeper must see also wakes it.
+    pub fn arm(&self, limit: Option<Duration>) -> Result<bool> {
+        match self.engine()?.arm(limit) {
+            Ok(()) => Ok(!self.has_deferred.get()),
+            Err(error) if error.status() == Status::Busy => Ok(false),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Whether the worker was armed, and nothing that a sleeper must see has been done since.
+    pub fn is_armed(&self) -> bool {
+        self.engine().is_ok_and(|engine| engine.is_armed)
+    }
+
+    /// Says that nobody sleeps any more, which spares a wake-up.
+    pub fn disarm(&self) {
+        if let Ok(mut engine) = self.engine() {
+            engine.is_armed = false;
+        }
+    }
+
+    /// Wakes whoever sleeps on the armed descriptor.
+    pub fn wake_sleepers(&self) {
+        if let Ok(mut engine) = self.engine() {
+            engine.notify_sleepers();
+        }
+    }
+
+    /// A handle with which any thread ends the worker's sleep.
+    pub fn waker(&self) -> &Waker {
+        &self.waker
     }
 }
 

@@ -1,0 +1,319 @@
+//! Memory that is exposed to peers. They may write it at any moment, so it offers copies and
+//! atomics, and never a slice.
+
+use std::any::Any;
+use std::ops::{Bound, RangeBounds};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering, fence};
+
+use memmap2::{Advice, MmapMut};
+use ucs::sync::lock;
+use ucs::{Error, Result, Status};
+use uct::{Access, Region, Rma};
+
+use super::widths::Widths;
+use super::{Contiguous, ContiguousMut};
+use crate::core::{ContextState, LocalRegion};
+
+/// A region that peers can access with its [key](Self::pack_key), through any worker of its
+/// context. Once it is dropped, new accesses fail; those under way keep the memory until they end.
+pub struct Memory {
+    local: Arc<LocalRegion>,
+    context: Arc<ContextState>,
+    widths: Widths,
+}
+
+impl Memory {
+    pub(super) fn allocate(
+        context: &Arc<ContextState>,
+        len: usize,
+        access: Access,
+    ) -> Result<Memory> {
+        if let Some(region) =
+            Self::try_sharing(context, || context.transport.allocate(len, access))?
+        {
+            return Ok(Self::expose(context, region, None));
+        }
+        let mut mapping = MmapMut::map_anon(len)
+            .map_err(|cause| Error::os(format_args!("allocate {len} bytes"), cause))?;
+        // Where the system has no huge pages, ordinary ones serve.
+        let _ = mapping.advise(Advice::HugePage);
+        // SAFETY: the region owns the mapping, which stays in place.
+        let region = unsafe { context.transport.register(&raw mut *mapping, access) }?;
+        Ok(Self::expose(context, region, Some(Box::new(mapping))))
+    }
+
+    /// # Safety
+    /// As for [`Context::allocate_at`](crate::Context::allocate_at).
+    pub(super) unsafe fn allocate_at(
+        context: &Arc<ContextState>,
+        memory: *mut [u8],
+        access: Access,
+    ) -> Result<Memory> {
+        // SAFETY: nothing uses those addresses, as this function requires.
+        let allocate = |shared| unsafe { context.transport.allocate_at(memory, access, shared) };
+        let region =
+            Self::try_sharing(context, || allocate(true))?.map_or_else(|| allocate(false), Ok)?;
+        Ok(Self::expose(context, region, None))
+    }
+
+    /// A region that peers can map, unless the settings, a limit or a policy stand against that.
+    fn try_sharing(
+        context: &Arc<ContextState>,
+        allocate: impl FnOnce() -> Result<Region>,
+    ) -> Result<Option<Region>> {
+        static HAS_WARNED: AtomicBool = AtomicBool::new(false);
+        match (!context.settings.allocates_privately()).then(allocate).transpose() {
+            Err(error) if matches!(error.status(), Status::IoError | Status::ExceedsLimit) => {
+                let maps = |resource: &uct::Resource| resource.capabilities.rma == Rma::Allocated;
+                if context.transport.resources().iter().any(maps)
+                    && !HAS_WARNED.swap(true, Ordering::Relaxed)
+                {
+                    ucs::warn!("{error}; peers access the region through messages instead");
+                }
+                Ok(None)
+            }
+            outcome => outcome,
+        }
+    }
+
+    pub(super) fn register(
+        context: &Arc<ContextState>,
+        mut buffer: Vec<u8>,
+        access: Access,
+    ) -> Result<Memory> {
+        // SAFETY: the region owns the buffer, whose bytes stay in place.
+        let region = unsafe { context.transport.register(buffer.memory_mut(), access) }?;
+        Ok(Self::expose(context, region, Some(Box::new(buffer))))
+    }
+
+    /// # Safety
+    /// As for [`Context::register_raw`](crate::Context::register_raw).
+    pub(super) unsafe fn register_raw(
+        context: &Arc<ContextState>,
+        memory: *mut [u8],
+        access: Access,
+    ) -> Result<Memory> {
+        // SAFETY: the memory allows `access` for as long as the region is in use, as this function
+        // requires.
+        Ok(Self::expose(context, unsafe { context.transport.register(memory, access) }?, None))
+    }
+
+    fn expose(
+        context: &Arc<ContextState>,
+        region: Region,
+        owner: Option<Box<dyn Any + Send>>,
+    ) -> Memory {
+        let local = context.regions.expose(region, owner);
+        Memory { local, context: context.clone(), widths: Widths::default() }
+    }
+}
+
+impl Memory {
+    /// The bytes that a peer passes to [`Endpoint::unpack_key`](crate::Endpoint::unpack_key).
+    pub fn pack_key(&self) -> Vec<u8> {
+        self.local.region.key()
+    }
+
+    /// The address of the region's first byte, as peers name it.
+    #[inline]
+    pub fn address(&self) -> u64 {
+        self.as_ptr().addr() as u64
+    }
+
+    /// The length of the region, in bytes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.local.region.memory().len()
+    }
+
+    /// Whether the region has no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// What peers may do with the region.
+    pub fn access(&self) -> Access {
+        self.local.region.access()
+    }
+
+    /// Whether peers on this host can map the region.
+    pub fn is_shared(&self) -> bool {
+        self.local.region.is_allocated()
+    }
+
+    /// Whether CPUs execute its 64-bit atomics. If not, an RDMA adapter does (see
+    /// `UCX_ATOMIC_MODE`), and this process joins in through an endpoint to itself.
+    pub fn has_cpu_atomics(&self) -> bool {
+        self.local.region.allows_cpu_atomics(uct::Width::U64)
+    }
+
+    /// A pointer to the region's first byte.
+    #[inline]
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.local.region.memory().cast()
+    }
+
+    #[inline]
+    fn at(&self, offset: usize, len: usize) -> Result<*mut u8> {
+        if offset > self.len() || len > self.len() - offset {
+            let why = format!(
+                "cannot access {len} bytes at offset {offset} of a region of {}",
+                self.len()
+            );
+            return Err(Error::new(Status::OutOfRange, why));
+        }
+        Ok(self.as_ptr().wrapping_add(offset))
+    }
+
+    /// Copies out the bytes from `offset` on. If a peer is writing them, any mix of old and new may
+    /// be seen.
+    #[inline]
+    pub fn read(&self, offset: usize, target: &mut [u8]) -> Result<()> {
+        let source = self.at(offset, target.len())?;
+        // Each call reads anew, and after whatever told the caller that the bytes are there.
+        fence(Ordering::Acquire);
+        // SAFETY: the range lies in the region, of which no slice exists.
+        unsafe { ucs::cpu::copy(source, target.as_mut_ptr(), target.len()) };
+        Ok(())
+    }
+
+    /// Copies in bytes from `offset` on.
+    #[inline]
+    pub fn write(&self, offset: usize, source: &[u8]) -> Result<()> {
+        // SAFETY: the range lies in the region, of which no slice exists.
+        unsafe { ucs::cpu::copy(source.as_ptr(), self.at(offset, source.len())?, source.len()) };
+        fence(Ordering::Release);
+        Ok(())
+    }
+
+    /// The aligned 32-bit word at `offset`. Operations on it are atomic with those of peers.
+    ///
+    /// # Errors
+    /// Also if it is half of a word that [`atomic_u64`](Self::atomic_u64) has given.
+    pub fn atomic_u32(&self, offset: usize) -> Result<&AtomicU32> {
+        // SAFETY: the word is aligned, lies in the region, and is lent at no other width.
+        self.word(offset).map(|word| unsafe { AtomicU32::from_ptr(word) })
+    }
+
+    /// The aligned 64-bit word at `offset`. Changes through it are atomic with those of peers only
+    /// if the region [has CPU atomics](Self::has_cpu_atomics).
+    ///
+    /// # Errors
+    /// Also if [`atomic_u32`](Self::atomic_u32) has given either half of it.
+    pub fn atomic_u64(&self, offset: usize) -> Result<&AtomicU64> {
+        // SAFETY: the word is aligned, lies in the region, and is lent at no other width.
+        self.word(offset).map(|word| unsafe { AtomicU64::from_ptr(word) })
+    }
+
+    fn word<W>(&self, offset: usize) -> Result<*mut W> {
+        let (word, width) = (self.at(offset, size_of::<W>())?, size_of::<W>());
+        let refuse = |why: &str| {
+            Err(Error::new(Status::InvalidParam, format!("the word at offset {offset} {why}")))
+        };
+        if !word.addr().is_multiple_of(width) {
+            return refuse("is not aligned");
+        }
+        // The region may start and end within a word.
+        let (index, count) = (word.addr() / 8 - self.as_ptr().addr() / 8, self.len() / 8 + 2);
+        if usize::from(self.widths.claim(index, count, width as u8)?) != width {
+            return refuse("overlaps an atomic of the other width; give each width its own words");
+        }
+        Ok(word.cast())
+    }
+
+    /// A range of the region, as a buffer for any operation.
+    pub fn window(&self, range: impl RangeBounds<usize>) -> Result<Window> {
+        let offset = |bound: Bound<&usize>, unbounded, past: fn(&Bound<&usize>) -> bool| match bound
+        {
+            Bound::Included(&at) | Bound::Excluded(&at) => at.saturating_add(past(&bound).into()),
+            Bound::Unbounded => unbounded,
+        };
+        let start = offset(range.start_bound(), 0, |bound| matches!(bound, Bound::Excluded(_)));
+        let end =
+            offset(range.end_bound(), self.len(), |bound| matches!(bound, Bound::Included(_)));
+        let len = end.wrapping_sub(start);
+        Ok(Window {
+            memory: std::ptr::slice_from_raw_parts_mut(self.at(start, len)?, len),
+            _region: self.local.clone(),
+        })
+    }
+
+    /// Ends the region, and gives back the buffer that was [registered](crate::Context::register), or else
+    /// a copy of the bytes. It is a copy too while a window or a peer's access still uses them.
+    pub fn into_vec(self) -> Vec<u8> {
+        let local = self.local.clone();
+        drop(self);
+        let copy = |local: &LocalRegion| {
+            let memory = local.region.memory();
+            let mut copy = vec![0; memory.len()];
+            // SAFETY: the region keeps its memory, and the copy is as long.
+            unsafe { ucs::cpu::copy(memory.cast(), copy.as_mut_ptr(), copy.len()) };
+            copy
+        };
+        match Arc::try_unwrap(local) {
+            Ok(local) => {
+                let buffer = lock(&local.owner).take_if(|owner| owner.is::<Vec<u8>>());
+                buffer
+                    .and_then(|buffer| buffer.downcast().ok())
+                    .map_or_else(|| copy(&local), |buffer| *buffer)
+            }
+            Err(local) => copy(&local),
+        }
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        self.context.regions.revoke(&self.local);
+    }
+}
+
+impl std::fmt::Debug for Memory {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Memory({} bytes at {:#x})", self.len(), self.address())
+    }
+}
+
+/// A range of a [`Memory`] to send from or receive into. It keeps the bytes alive. As with a peer's
+/// accesses, what is written to them meanwhile may or may not be seen. A transfer between ranges
+/// that overlap leaves some mix of their bytes.
+#[derive(Clone)]
+pub struct Window {
+    memory: *mut [u8],
+    _region: Arc<LocalRegion>,
+}
+
+// SAFETY: a window only points into its region, which any thread may use.
+unsafe impl Send for Window {}
+
+// SAFETY: a shared window gives out only raw pointers into its region, which any thread may use.
+unsafe impl Sync for Window {}
+
+macro_rules! window {
+    ($($type:ty),*) => {$(
+        // SAFETY: the window keeps the bytes, and the engine reaches buffers by raw pointers alone.
+        unsafe impl Contiguous for $type {
+            #[inline(always)]
+            fn memory(&self) -> *const [u8] {
+                self.memory
+            }
+        }
+
+        // SAFETY: the window keeps the bytes, and no reference to a region's bytes exists.
+        unsafe impl ContiguousMut for $type {
+            #[inline(always)]
+            fn memory_mut(&mut self) -> *mut [u8] {
+                self.memory
+            }
+        }
+    )*};
+}
+
+window!(Window, &Window);
+
+impl std::fmt::Debug for Window {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Window({} bytes at {:p})", self.memory.len(), self.memory.cast::<u8>())
+    }
+}

@@ -1,0 +1,44 @@
+//! Tagged messages and bytes of streams that the application has taken from the worker.
+
+use super::operation::held::Held;
+use super::{Call, Mode, Received, Single, Sink};
+
+/// A message that [`Worker::take_message`](crate::Worker::take_message) has matched. Dropping it discards it.
+pub struct Message<M: Mode = Single>(pub(super) Held<M>);
+
+impl<M: Mode> Message<M> {
+    /// The message's tag and length.
+    pub fn matched(&self) -> Received {
+        Received { tag: self.0.tag(), len: self.0.payload_len() }
+    }
+
+    /// Receives the message into `buffer`.
+    #[inline]
+    pub fn recv<B: Sink>(self, buffer: B) -> Call<'static, Received, B, M> {
+        Call::receiving(self.0, buffer)
+    }
+}
+
+impl<M: Mode> std::fmt::Debug for Message<M> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// Bytes of a stream, in the worker's memory.
+pub struct StreamData<M: Mode = Single>(pub(super) Held<M>);
+
+impl<M: Mode> std::ops::Deref for StreamData<M> {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        self.0.payload().unwrap_or_default()
+    }
+}
+
+impl<M: Mode> std::fmt::Debug for StreamData<M> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "StreamData({} bytes)", self.len())
+    }
+}

@@ -1,0 +1,246 @@
+//! An operation that is described and has not started, and the three forms in which it runs.
+
+use std::marker::PhantomData;
+use std::mem::MaybeUninit;
+use std::pin::Pin;
+use std::ptr::NonNull;
+use std::task::{Context, Poll};
+
+use ucs::unwind::forbid;
+use ucs::{Result, Status};
+
+use super::held::Held;
+use super::started::{Plan, abandon, result, wait_for};
+use crate::api::buffer::Lent;
+use crate::api::worker::shared::WorkerRef;
+use crate::api::{Buffer, Fits, Mode, Operation, Outcome, Scope, Scoped, Single, Sink, Source};
+use crate::raw::{self, Action, Data, EndpointKey, Request};
+
+/// An operation that gives a `T` and uses a buffer `B`. Nothing happens until it is run by
+/// [`wait`](Self::wait), [`start`](Self::start), [`start_in`](Self::start_in) or `.await`.
+#[must_use = "nothing happens until the call is waited for, started or awaited"]
+pub struct Call<'a, T, B, M: Mode = Single> {
+    plan: Plan<'a, M>,
+    data: Data,
+    buffer: Lent<B>,
+    outcome: PhantomData<fn() -> T>,
+}
+
+impl<'a, T: Outcome, M: Mode> Call<'a, T, (), M> {
+    /// A call whose action uses no data.
+    #[inline(always)]
+    pub(crate) fn bare(worker: &'a WorkerRef<M>, action: Action<'a>) -> Self {
+        Self::new(Plan::Action(worker, action), (), |()| Data::EMPTY)
+    }
+}
+
+impl<'a, T: Outcome, B, M: Mode> Call<'a, T, B, M> {
+    #[inline(always)]
+    fn new(plan: Plan<'a, M>, buffer: B, describe: impl FnOnce(&mut B) -> Data) -> Self {
+        let (buffer, data) = Lent::new(buffer, describe);
+        Self { plan, data, buffer, outcome: PhantomData }
+    }
+
+    /// A call whose action only reads its data.
+    #[inline(always)]
+    pub(crate) fn reading(worker: &'a WorkerRef<M>, action: Action<'a>, buffer: B) -> Self
+    where
+        B: Source,
+    {
+        Self::new(Plan::Action(worker, action), buffer, B::source)
+    }
+
+    /// A call whose action writes its data.
+    #[inline(always)]
+    pub(crate) fn writing(worker: &'a WorkerRef<M>, action: Action<'a>, buffer: B) -> Self
+    where
+        B: Sink,
+    {
+        Self::new(Plan::Action(worker, action), buffer, B::sink)
+    }
+
+    #[inline(always)]
+    pub(crate) fn receiving(message: Held<M>, buffer: B) -> Self
+    where
+        B: Sink,
+    {
+        Self::new(Plan::Receive(message), buffer, B::sink)
+    }
+
+    /// Runs the operation, and progresses the worker until it is complete.
+    ///
+    /// If a handler panics meanwhile, the operation is withdrawn or finished before the panic
+    /// leaves this call.
+    #[inline(always)]
+    pub fn wait(self) -> Result<T>
+    where
+        B: Fits<M>,
+    {
+        let Self { plan, data, buffer: _in_use, .. } = self;
+        plan.run(
+            #[inline(always)]
+            |worker, action| {
+                // SAFETY: the buffer is kept until this returns, which is after completion.
+                unsafe {
+                    let Action::Send { endpoint, tag, synchronous: false } = action else {
+                        return run(worker, action, data);
+                    };
+                    if !raw::send_words(&worker.lock().raw, endpoint, tag, &data) {
+                        run_send(worker, endpoint, tag, data)?;
+                    }
+                    Ok(T::from_parts(0, 0))
+                }
+            },
+        )
+    }
+}
+
+impl<T: Outcome, B: Fits<M> + 'static, M: Mode> Call<'_, T, B, M> {
+    /// Starts the operation, which owns its buffer from here on.
+    #[inline(always)]
+    pub fn start(self) -> Operation<T, B, M> {
+        // SAFETY: the buffer fits the mode, and `new` has described it for the action.
+        unsafe { Operation::start(self.plan, self.data, self.buffer) }
+    }
+}
+
+impl<T: Outcome, B: Fits<M>, M: Mode> Call<'_, T, B, M> {
+    /// Starts the operation in a scope of its worker's. The buffer outlives the scope, so it cannot
+    /// hold the scope or one of its handles.
+    #[inline(always)]
+    pub fn start_in<'scope, 'env>(
+        self,
+        scope: &'scope Scope<'scope, 'env, M>,
+    ) -> Scoped<'scope, T, B, M>
+    where
+        B: 'env,
+    {
+        // SAFETY: the buffer lives for `'env` and fits the mode, and `new` has described it.
+        unsafe { Scoped::start(scope, self.plan, self.data, self.buffer) }
+    }
+}
+
+impl<T: Outcome, B: Buffer + Fits<M> + 'static, M: Mode> IntoFuture for Call<'_, T, B, M> {
+    type Output = (Result<T>, B);
+    type IntoFuture = Operation<T, B, M>;
+
+    #[inline(always)]
+    fn into_future(self) -> Operation<T, B, M> {
+        self.start()
+    }
+}
+
+impl<T: Outcome, M: Mode> IntoFuture for Call<'_, T, (), M>
+where
+    (): Fits<M>,
+{
+    type Output = Result<T>;
+    type IntoFuture = Completion<T, M>;
+
+    #[inline(always)]
+    fn into_future(self) -> Completion<T, M> {
+        Completion(self.start())
+    }
+}
+
+/// The future of a [`Call`] that has no buffer, such as a flush or an atomic. It gives the result
+/// alone. If it is dropped, the operation goes on.
+#[must_use = "dropping an operation ignores its result"]
+pub struct Completion<T, M: Mode = Single>(Operation<T, (), M>);
+
+impl<T: Outcome, M: Mode> Future for Completion<T, M> {
+    type Output = Result<T>;
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
+        Pin::new(&mut self.0).poll(context).map(|(result, ())| result)
+    }
+}
+
+impl<T: Outcome, M: Mode> std::fmt::Debug for Completion<T, M> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// Runs an operation, without a request if it can.
+///
+/// # Safety
+/// As for [`block`].
+#[inline(always)]
+unsafe fn run<T: Outcome, M: Mode>(
+    worker: &WorkerRef<M>,
+    action: Action<'_>,
+    data: Data,
+) -> Result<T> {
+    // SAFETY: `data` allows the action until this returns or unwinds, as this function requires.
+    unsafe {
+        let done = raw::post_inline(&worker.lock().raw, &action, &data);
+        // In a closure, the action would go through memory and no longer be a constant.
+        match done {
+            Some(value) => Ok(T::from_parts(value, 0)),
+            None => block(worker, action, data),
+        }
+    }
+}
+
+/// Runs a tagged send. It is a separate function, so that a short send saves no registers for it.
+///
+/// # Safety
+/// As for [`block`].
+#[inline(never)]
+unsafe fn run_send<M: Mode>(
+    worker: &WorkerRef<M>,
+    endpoint: EndpointKey,
+    tag: u64,
+    data: Data,
+) -> Result<()> {
+    // SAFETY: `data` is readable until this returns or unwinds, as this function requires.
+    unsafe { run(worker, Action::Send { endpoint, tag, synchronous: false }, data) }
+}
+
+/// Runs an operation with its request on the stack.
+///
+/// # Safety
+/// The memory of `data` allows the action until this returns or unwinds.
+#[inline(always)]
+unsafe fn block<T: Outcome, M: Mode>(
+    worker: &WorkerRef<M>,
+    action: Action<'_>,
+    data: Data,
+) -> Result<T> {
+    struct OnUnwind<'a, M: Mode>(&'a WorkerRef<M>, NonNull<Request>);
+
+    impl<M: Mode> Drop for OnUnwind<'_, M> {
+        fn drop(&mut self) {
+            // SAFETY: the request was posted on this worker, and is still on the stack.
+            unsafe { abandon(self.0, self.1) }
+        }
+    }
+
+    let mut memory = MaybeUninit::<Request>::uninit();
+    let pointer = NonNull::from(&mut memory).cast::<Request>();
+    // SAFETY: the request is complete before its memory goes, also when unwinding.
+    let (status, request) = unsafe {
+        let status = forbid(
+            #[inline(always)]
+            || raw::post(&worker.lock().raw, action, data, pointer, None),
+        );
+        (status, pointer.as_ref())
+    };
+    if status == Status::InProgress {
+        let guard = OnUnwind(worker, pointer);
+        wait_for(worker, request);
+        std::mem::forget(guard);
+    }
+    result(worker, request)
+}
+
+impl<T, B, M: Mode> std::fmt::Debug for Call<'_, T, B, M> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match &self.plan {
+            Plan::Action(_, action) => f.debug_tuple("Call").field(action).finish(),
+            Plan::Receive(message) => f.debug_tuple("Call").field(&**message).finish(),
+        }
+    }
+}

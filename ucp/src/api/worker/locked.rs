@@ -1,0 +1,57 @@
+//! What a worker's lock protects.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::task::Waker;
+use std::time::Instant;
+
+use ucs::Result;
+
+use super::slots::RequestSlots;
+use crate::raw;
+
+/// What the lock protects.
+pub(crate) struct Locked {
+    /// This field is first, so that it is dropped while the slots of its requests still exist.
+    pub raw: raw::Worker,
+    pub slots: Rc<RequestSlots>,
+    /// The wakers of deadlines, by due time and a number that tells apart those of one instant.
+    pub timers: RefCell<BTreeMap<(Instant, usize), Waker>>,
+    pub has_timers: Cell<bool>,
+    /// The threads and tasks that are asleep on the descriptor.
+    pub sleepers: Cell<usize>,
+}
+
+impl Locked {
+    /// Takes one timer at a time, so that a waker's panic leaves the others for the next progress.
+    #[cold]
+    pub fn fire_timers(&self) -> usize {
+        let now = Instant::now();
+        let next = || {
+            let mut timers = self.timers.borrow_mut();
+            let waker = timers.first_entry().filter(|timer| timer.key().0 <= now)?.remove();
+            self.has_timers.set(!timers.is_empty());
+            Some(waker)
+        };
+        std::iter::from_fn(next).map(Waker::wake).count()
+    }
+
+    /// Whether the caller is a pack or unpack function, for which the engine cannot do anything.
+    pub fn is_in_engine(&self) -> bool {
+        self.raw.is_busy() && !self.raw.is_inherited()
+    }
+
+    pub fn remove_sleeper(&self) {
+        self.sleepers.set(self.sleepers.get() - 1);
+        if self.sleepers.get() == 0 { self.raw.disarm() } else { self.raw.wake_sleepers() }
+    }
+
+    pub fn arm(&self) -> Result<bool> {
+        if self.sleepers.get() > 0 {
+            return Ok(self.raw.is_armed());
+        }
+        let first_timer = self.timers.borrow().first_key_value().map(|((due, _), _)| *due);
+        self.raw.arm(first_timer.map(|due| due.saturating_duration_since(Instant::now())))
+    }
+}

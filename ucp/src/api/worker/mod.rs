@@ -1,0 +1,9 @@
+//! What is behind a [`Worker`](crate::Worker): a [raw worker](crate::raw::Worker) under its mode's
+//! lock, with the memory for requests.
+
+pub(super) mod deferred;
+pub(super) mod drive;
+pub(super) mod locked;
+pub(super) mod shared;
+pub(super) mod sleep;
+pub(super) mod slots;

@@ -1,0 +1,104 @@
+//! The state of one endpoint.
+
+use std::net::SocketAddr;
+
+use slotmap::Key;
+use ucs::Error;
+use uct::Address;
+
+use crate::core::{PeerKey, Stream};
+
+/// Marks the channels of connections made by socket address, which are random and not counted.
+pub(crate) const CLIENT_SERVER: u64 = 1 << 63;
+/// Marks the server's channel of such a connection.
+pub(crate) const ACCEPTED: u64 = CLIENT_SERVER | 1;
+/// Marks the channels of a worker's endpoints to itself that are paired with each other, two by
+/// two.
+pub(crate) const CROSSED: u64 = 1 << 62;
+
+pub(crate) fn counterpart(channel: u64) -> u64 {
+    if channel & (CLIENT_SERVER | CROSSED) != 0 { channel ^ 1 } else { channel }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Condition {
+    #[default]
+    Open,
+    /// The endpoint has failed. The flag says whether the peer left in good order.
+    Failed(bool),
+    Closing,
+    Closed,
+}
+
+/// Fields that few endpoints need, kept out of their records.
+#[derive(Default)]
+pub(crate) struct Details {
+    /// Why the endpoint has failed.
+    pub failure: Option<Error>,
+    /// The peer that reported accepting the connection request, before the listener's answer
+    /// confirmed it.
+    pub acceptor: PeerKey,
+    /// The local and the remote socket address, if the endpoint was connected through a listener.
+    pub sockets: Option<(SocketAddr, SocketAddr)>,
+}
+
+/// An endpoint's state. Code that changes `peer` or `condition` must remove the endpoint from the
+/// [short send cache](PeerCache).
+#[derive(Default)]
+pub(crate) struct Record {
+    /// The endpoint's peer. Null until the endpoint is first used.
+    pub peer: PeerKey,
+    pub channel: u64,
+    /// `None` until a listener has answered.
+    pub address: Option<Address>,
+    pub condition: Condition,
+    /// The application's handles.
+    pub handles: u32,
+    /// The application asked for this endpoint, so releasing the last handle closes it.
+    pub is_owned: bool,
+    /// The paired endpoint at the peer is closed.
+    pub is_counterpart_closed: bool,
+    /// The pair was connected through a listener, so the peer's close has ended this side too.
+    pub is_peer_closed: bool,
+    /// A stream send has failed part of the way, so no more can follow.
+    pub has_broken_stream: bool,
+    /// The endpoint has error handling: it is told of its peer's failure.
+    pub handles_errors: bool,
+    /// The endpoint has posted a put, a get or an atomic that was not done on mapped memory.
+    pub has_accessed: bool,
+    /// The worker at `address` is gone for good.
+    pub is_peer_gone: bool,
+    /// The number of the endpoint's requests that have a request id on the wire.
+    pub(super) requests: u32,
+    pub stream: Option<Box<Stream>>,
+    pub details: Option<Box<Details>>,
+}
+
+impl Record {
+    /// The endpoint's peer, if the endpoint is open and has been used.
+    #[inline(always)]
+    pub fn open_peer(&self) -> Option<PeerKey> {
+        (self.condition == Condition::Open && !self.peer.is_null()).then_some(self.peer)
+    }
+
+    pub fn failure(&self) -> Option<Error> {
+        let is_failed = matches!(self.condition, Condition::Failed(_));
+        self.details.as_ref().filter(|_| is_failed)?.failure.clone()
+    }
+
+    /// Whether the endpoint closes once it has no handle. One that the worker made by itself stays
+    /// for as long as its counterpart does, or its stream holds data.
+    pub fn ends_with_its_handles(&self) -> bool {
+        self.is_owned || self.is_counterpart_closed && !self.has_data()
+    }
+
+    /// Whether the peer can still read bytes that are sent on the endpoint's stream.
+    #[inline(always)]
+    pub fn has_reader(&self) -> bool {
+        !self.is_counterpart_closed && !self.has_broken_stream
+    }
+
+    pub fn has_data(&self) -> bool {
+        self.stream.as_ref().is_some_and(|stream| !stream.is_drained())
+    }
+}

@@ -1,0 +1,37 @@
+//! The counts of the puts, gets and atomics between a worker and a peer.
+
+use ucs::Status;
+
+/// The accesses that travel between this worker and a peer.
+#[derive(Default)]
+pub(crate) struct Accesses {
+    /// The number of this worker's accesses that await an answer.
+    pub in_flight: u32,
+    /// How many puts and atomics this worker has sent that get no answer.
+    pub posted: u64,
+    /// How many of those the peer is known to have executed or refused.
+    pub confirmed: u64,
+    /// How many such puts and atomics of the peer's this worker has executed or refused.
+    pub executed: u64,
+    /// An RDMA adapter has completed puts locally that may not have reached the peer's memory.
+    pub has_put: bool,
+    /// This worker has mapped a region of the peer's, where accesses succeed even if the peer is
+    /// dead.
+    pub is_mapped: bool,
+    /// This worker has written to such a region since the last flush.
+    pub has_written: bool,
+    /// Why the peer's last put was refused, if it was. A notification that follows it is dropped.
+    pub last_put_refused: Option<Status>,
+}
+
+impl Accesses {
+    #[inline]
+    pub fn is_unconfirmed(&self) -> bool {
+        self.confirmed < self.posted
+    }
+
+    /// The peer has dealt with the first `count` of those that were posted.
+    pub fn confirm(&mut self, count: u64) {
+        self.confirmed = count.clamp(self.confirmed, self.posted);
+    }
+}

@@ -1,0 +1,258 @@
+//! A peer: the connection to one other worker, and everything that waits on it. All the endpoints
+//! to that worker share it.
+
+pub(super) mod accesses;
+pub(super) mod cpu_gets;
+pub(super) mod disconnect;
+pub(super) mod ids;
+pub(super) mod lanes;
+pub(super) mod offloads;
+mod split;
+pub(super) mod work;
+
+use ucs::Error;
+use uct::{Address, Endpoint, Lane, Pace, PeerId, Posted, Rest, Rma, Slot};
+
+use super::{
+    Accesses, Active, Allowance, ControlMessage, Credit, Disconnect, Fault, Lanes, LazyWork,
+    MessageId, Offloads, PeerKey, Protocol, Queue, RemoteKey, RequestId, Window, Work,
+};
+
+/// The accesses that await one peer's answer. Later ones wait in the queue.
+const MOST_ACCESSES: u32 = 1 << 17;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Wireup {
+    /// The peer is connected, or nothing needs a connection.
+    #[default]
+    No,
+    Wanted,
+    Started,
+    /// This worker has agreed to disconnect, and must ask the peer to cancel that.
+    CancelDisconnect,
+    /// Both sides have agreed to end the connection.
+    Disconnect,
+}
+
+/// A process may have a hundred thousand peers, so what only a busy one needs is in [`Work`].
+#[derive(Default)]
+pub(crate) struct Peer {
+    /// Messages shorter than this may go straight to the lane. Zero while anything must go first.
+    pub single_limit: u32,
+    pub credit: Credit,
+    pub allowance: Allowance,
+    pub window: Window,
+    pub lanes: Option<Lanes>,
+    pub key: PeerKey,
+    /// The peer's id among the connections, and its address. The id is the address's, except at the
+    /// far end of a loopback connection. `None` until a listener has answered.
+    pub identity: Option<(PeerId, Address)>,
+    pub wireup: Wireup,
+    pub sends: Queue<Active>,
+    pub work: LazyWork,
+    pub accesses: Accesses,
+    /// Accesses were posted since the last fence.
+    pub unfenced: bool,
+    /// The number of this worker's fences that are not complete.
+    pub fences: u32,
+    /// A fence awaits the peer's answer, and an RDMA access would overtake it.
+    pub is_fence_out: bool,
+    pub disconnect: Disconnect,
+    /// The last serial number given to a request or a pull, which tells it from earlier ones.
+    pub serial: u32,
+    /// How many times this worker has revoked the buffer addresses that it sent to the peer.
+    pub revocations: u32,
+    /// How many of the peer's rendezvous requests and accesses the worker holds.
+    pub held: u32,
+    /// How many endpoints the worker has made implicitly for this peer, wrapping around.
+    pub channels: u16,
+    /// This worker has used an endpoint to the peer that was made from its address, and not by a
+    /// listener.
+    pub is_addressed: bool,
+    /// An error is pending: the next progress ends the connection with it.
+    pub has_pending_error: bool,
+    /// A close has detached a freed send, whose data the peer may not have taken yet.
+    pub owes_data: bool,
+    /// The worker has held a synchronous message of the peer's that came with its data.
+    pub has_held_synchronous: bool,
+    pub wants_top_up: bool,
+    pub is_scheduled: bool,
+    pub is_unflushed: bool,
+}
+
+impl Peer {
+    #[inline(always)]
+    pub fn id(&self) -> Option<PeerId> {
+        self.identity.as_ref().map(|identity| identity.0)
+    }
+
+    pub fn address(&self) -> Option<&Address> {
+        self.identity.as_ref().map(|identity| &identity.1)
+    }
+
+    #[inline]
+    pub fn next_serial(&mut self) -> u32 {
+        self.serial = self.serial.wrapping_add(1);
+        self.serial
+    }
+
+    /// Whether control messages wait for room in the lane.
+    #[inline(always)]
+    pub fn has_pending_control(&self) -> bool {
+        self.work.has(|work| !work.control_queue.is_empty())
+    }
+
+    #[inline]
+    pub fn fragment(&self) -> usize {
+        self.lanes.as_ref().map_or(0, |lanes| lanes.table.fragment)
+    }
+
+    /// Counts a message whose data this worker moves.
+    #[inline(always)]
+    pub fn count(&self, protocol: Protocol, len: usize) {
+        if let Some(lanes) = &self.lanes {
+            lanes.counters.count(protocol, len);
+        }
+    }
+
+    /// Whether a new send may go to the lane without overtaking anything.
+    #[inline]
+    pub fn is_clear(&self) -> bool {
+        self.sends.is_empty() && !self.has_pending_control() && self.may_send()
+    }
+
+    #[inline]
+    pub fn may_send(&self) -> bool {
+        self.lanes.is_some() && !self.disconnect.holds_sends() && !self.has_pending_error
+    }
+
+    #[inline]
+    pub fn refresh(&mut self) {
+        self.single_limit = self
+            .lanes
+            .as_ref()
+            .filter(|_| self.is_clear())
+            .map_or(0, |lanes| lanes.table.single_limit() as u32);
+    }
+
+    /// Whether each progress must look at this peer.
+    pub fn has_work(&self) -> bool {
+        self.lanes.is_some() && (!self.sends.is_empty() || self.work.has(Work::is_running))
+    }
+
+    /// Whether nothing is under way in either direction.
+    pub fn is_idle(&self) -> bool {
+        !self.has_work() && self.sends.is_empty() && !self.work.has(Work::awaits_peer)
+    }
+
+    /// Whether the engine must do something for this peer with the transports.
+    #[inline]
+    pub fn needs_wireup(&self) -> bool {
+        matches!(self.wireup, Wireup::Wanted | Wireup::CancelDisconnect | Wireup::Disconnect)
+            || self.has_pending_error
+    }
+
+    /// Why the connection must end, if it must.
+    pub fn pending_error(&self) -> Option<Error> {
+        self.work.get()?.pending_error.clone()
+    }
+
+    /// The peer's fault that caused the pending error, if any.
+    pub fn fault(&self) -> Option<Fault> {
+        self.work.get()?.fault
+    }
+
+    /// Whether the peer's lane reaches registered memory.
+    #[inline]
+    pub fn has_adapter(&self) -> bool {
+        self.lanes.as_ref().is_some_and(|lanes| lanes.table.messages.rma == Rma::Registered)
+    }
+
+    pub fn has_unflushed_puts(&self) -> bool {
+        self.accesses.has_put || self.work.has(|work| work.offloads.flush.is_some())
+    }
+
+    /// Whether one more access may await the peer's answer.
+    #[inline]
+    pub fn may_access(&self) -> bool {
+        self.accesses.in_flight < MOST_ACCESSES
+    }
+
+    /// Whether a flush would have nothing to wait for.
+    pub fn is_flushed(&mut self) -> bool {
+        self.accesses.in_flight == 0
+            && !self.accesses.is_unconfirmed()
+            && !self.has_unflushed_puts()
+            && self.sends.is_empty()
+            && !self.has_pending_control()
+            && self.lanes.as_mut().is_none_or(|lanes| lanes.messages.flush() == Posted::Done)
+    }
+
+    /// Sends one message on the lane, or gives `None` if that has no room.
+    #[inline(always)]
+    pub fn put_message(
+        &mut self,
+        kind: u8,
+        capacity: usize,
+        pack: impl FnOnce(&mut Slot<'_>),
+    ) -> Option<Posted> {
+        self.lanes.as_mut()?.messages.send(kind, capacity, Pace::Burst, pack).ok()
+    }
+
+    pub fn try_send_control(&mut self, control: ControlMessage, pace: Pace) -> Option<Posted> {
+        let (lane, words) = (&mut self.lanes.as_mut()?.messages, control.words());
+        let pack = |slot: &mut uct::Slot<'_>| words.iter().for_each(|&word| slot.push_word(word));
+        let posted = lane.send(MessageId::CONTROL, size_of_val(&*words), pace, pack).ok()?;
+        if let Posted::Pending(ticket) = posted {
+            self.work.make().last_control = Some(ticket);
+        }
+        Some(posted)
+    }
+
+    /// Whether the control messages so far arrive even if this worker never progresses again.
+    pub fn is_control_sent(&mut self) -> bool {
+        let Some(work) = self.work.get_mut() else { return true };
+        if let Some(lanes) = &mut self.lanes {
+            work.last_control.take_if(|ticket| lanes.messages.is_complete(*ticket));
+        }
+        work.control_queue.is_empty() && work.last_control.is_none()
+    }
+
+    /// Keeps a request until the peer answers it. A close has no wire id, and waits for its
+    /// endpoint.
+    pub fn await_answer(&mut self, mut request: Active) {
+        let work = self.work.make();
+        match work.awaiting.place(request.remote().id) {
+            Some(place) => *place = Some(request),
+            None => work.closers.push(request),
+        }
+    }
+
+    pub fn awaiting_mut(&mut self, id: RequestId) -> Option<&mut Active> {
+        self.work.get_mut()?.awaiting.place(id)?.as_mut()
+    }
+
+    /// Takes out a request that awaits the peer. It keeps its wire id.
+    pub fn take_awaiting(&mut self, id: RequestId) -> Option<Active> {
+        self.work.get_mut()?.awaiting.place(id)?.take()
+    }
+
+    /// What the adapter has been given, if the peer has any work.
+    pub fn offloading(&mut self) -> Option<(&mut Offloads, &mut Lane)> {
+        Some((&mut self.work.get_mut()?.offloads, &mut self.lanes.as_mut()?.messages))
+    }
+
+    /// The lane on which to access a region with loads and stores, if that overtakes no fence.
+    #[inline(always)]
+    pub fn direct_lane(&mut self, key: &RemoteKey) -> Option<&mut Lane> {
+        let is_allowed = key.inner.is_mapped() && self.fences == 0 && self.id() == key.owner;
+        Some(&mut self.lanes.as_mut().filter(|_| is_allowed)?.messages)
+    }
+
+    /// How long the worker may sleep as far as this peer's work goes.
+    pub fn arm(&mut self) -> Rest {
+        let rest = self.lanes.as_mut().map_or(Rest::Yes, |lanes| lanes.messages.arm());
+        // No event says that a helper has finished its piece.
+        if self.work.has(|work| !work.cpu_gets.is_empty()) { rest.min(Rest::Briefly) } else { rest }
+    }
+}

@@ -1,0 +1,156 @@
+//! What is under way with a peer. A peer has this only while it needs it, and for a second or two
+//! after that, so that an idle one stays small. Nothing here may have to outlast that.
+
+use std::collections::{HashSet, VecDeque};
+
+use ucs::Error;
+use uct::Ticket;
+
+use crate::core::{
+    Active, ControlMessage, CpuGets, EndpointKey, Fault, Offloads, PutTarget, Queue, RequestIds,
+    Stored,
+};
+
+/// Requests that wait for the lane, in three queues whose tickets each complete in order.
+#[derive(Default)]
+pub(crate) struct Tickets {
+    pub copied: VecDeque<(Ticket, Active)>,
+    pub in_place: VecDeque<(Ticket, Active)>,
+    pub flushes: VecDeque<(Ticket, Active)>,
+}
+
+impl Tickets {
+    pub fn queues(&mut self) -> [&mut VecDeque<(Ticket, Active)>; 3] {
+        [&mut self.copied, &mut self.in_place, &mut self.flushes]
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.copied.is_empty() && self.in_place.is_empty() && self.flushes.is_empty()
+    }
+}
+
+/// Where the fragments of an eager message go.
+pub(crate) enum Assembly {
+    /// Into a receive, which awaits `missing` more bytes from the endpoint on `channel`.
+    Receive {
+        request: Active,
+        missing: usize,
+        channel: u64,
+    },
+    Tagged(Stored),
+    Am(Stored),
+    /// Into a region, or nowhere if the put has failed.
+    Put(Option<PutTarget>, usize),
+    /// Nowhere, because the receive has ended with its endpoint. This many bytes are still to come.
+    Discard(usize),
+}
+
+#[derive(Default)]
+pub(crate) struct Work {
+    pub control_queue: VecDeque<ControlMessage>,
+    /// The ticket of the last control message that the lane did not pass on at once.
+    pub last_control: Option<Ticket>,
+    /// Receives that have their data, and wait for their acknowledgments to leave.
+    pub answered: Queue<Active>,
+    pub transfers: Queue<Active>,
+    pub awaiting: RequestIds,
+    pub tickets: Tickets,
+    /// Closes that wait for their endpoints' requests.
+    pub closers: Vec<Active>,
+    pub assembly: Option<Assembly>,
+    pub cpu_gets: CpuGets,
+    pub offloads: Offloads,
+    /// The channel and endpoint of the stream that last received a message.
+    pub last_stream: Option<(u64, EndpointKey)>,
+    /// The peer's channels that were told of a refused access since its last flush.
+    pub refused: HashSet<u64>,
+    /// The channels that the peer has aborted, kept while the worker holds any RTS from it.
+    pub aborted: HashSet<u64>,
+    /// Why the connection must end, until the engine gets to it.
+    pub pending_error: Option<Error>,
+    /// The peer's fault that caused `pending_error`, if any.
+    pub fault: Option<Fault>,
+    /// The work was [needed](LazyWork::make) since the last trim.
+    was_needed: bool,
+}
+
+impl Work {
+    /// Whether any of the work can advance without a message from the peer.
+    #[inline]
+    pub fn is_running(&self) -> bool {
+        !self.control_queue.is_empty()
+            || !self.transfers.is_empty()
+            || !self.tickets.is_empty()
+            || !self.answered.is_empty()
+            || !self.cpu_gets.is_empty()
+            || !self.offloads.is_idle()
+    }
+
+    pub fn awaits_peer(&self) -> bool {
+        self.awaiting.count() > 0 || self.assembly.is_some()
+    }
+
+    /// Whether ending the connection would fail a request that is not an answer to the peer.
+    pub fn has_own_requests(&self) -> bool {
+        self.awaiting.count() > 0
+            || matches!(self.assembly, Some(Assembly::Receive { .. }))
+            || !(self.tickets.copied.is_empty() && self.tickets.flushes.is_empty())
+            || !(self.answered.is_empty() && self.cpu_gets.is_empty() && self.offloads.is_idle())
+    }
+
+    fn is_empty(&self) -> bool {
+        !self.is_running()
+            && !self.awaits_peer()
+            && self.last_control.is_none()
+            && self.closers.is_empty()
+            && self.aborted.is_empty()
+            && self.offloads.is_empty()
+            && self.pending_error.is_none()
+    }
+}
+
+/// A peer's work, if it has any.
+#[derive(Default)]
+pub(crate) struct LazyWork(Option<Box<Work>>);
+
+impl LazyWork {
+    #[inline(always)]
+    pub fn get(&self) -> Option<&Work> {
+        self.0.as_deref()
+    }
+
+    #[inline(always)]
+    pub fn get_mut(&mut self) -> Option<&mut Work> {
+        self.0.as_deref_mut()
+    }
+
+    #[inline(always)]
+    pub fn has(&self, op: impl FnOnce(&Work) -> bool) -> bool {
+        self.get().is_some_and(op)
+    }
+
+    /// Returns the work to add to, and allocates it if there is none.
+    #[inline(always)]
+    pub fn make(&mut self) -> &mut Work {
+        #[cold]
+        #[inline(never)]
+        fn new() -> Box<Work> {
+            Box::default()
+        }
+        let work = self.0.get_or_insert_with(new);
+        work.was_needed = true;
+        work
+    }
+
+    /// Frees the memory that is left unused after a busy period.
+    pub fn trim(&mut self) {
+        const KEPT: usize = 256;
+        self.0.take_if(|work| !std::mem::take(&mut work.was_needed) && work.is_empty());
+        let Some(work) = self.get_mut() else { return };
+        work.cpu_gets.shrink();
+        work.control_queue.shrink_to(KEPT);
+        for queue in work.tickets.queues() {
+            queue.shrink_to(KEPT.max(2 * queue.len()));
+        }
+    }
+}

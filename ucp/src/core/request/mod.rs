@@ -1,0 +1,321 @@
+//! Requests: the state of an operation that could not finish at once.
+//!
+//! The caller supplies a request's memory, which may be uninitialised. From the post until the
+//! completion the engine holds it as an [`Active`], a unique handle that moves from queue to queue.
+
+pub(super) mod data;
+pub(crate) mod internal;
+pub(super) mod queue;
+pub(super) mod stored;
+pub(super) mod task;
+
+use std::cell::{Cell, UnsafeCell};
+use std::ops::{Deref, DerefMut};
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicI8, Ordering};
+
+use ucs::Status;
+use ucs::list::{Link, Linked};
+use uct::{Payload, Slot};
+
+use super::{Body, Data, Handle, Op, Task};
+
+/// Called when a request is complete, with its status already set. It may use the worker, and may
+/// free the request.
+pub type Callback = unsafe fn(NonNull<Request>);
+
+/// What happens at completion, besides the status being set.
+#[derive(Clone, Copy)]
+pub(crate) enum Hook {
+    None,
+    Callback(Callback),
+    /// The engine made the request for itself.
+    Internal,
+}
+
+/// An operation in progress. It must stay in place until it is complete.
+#[repr(C)]
+pub struct Request {
+    link: UnsafeCell<Link<Request>>,
+    status: AtomicI8,
+    hook: Cell<Hook>,
+    body: UnsafeCell<Body>,
+}
+
+// SAFETY: `LINK_OFFSET` is the offset of the `link` field.
+unsafe impl Linked for Request {
+    const LINK_OFFSET: usize = std::mem::offset_of!(Request, link);
+}
+
+const _: () = assert!(size_of::<Request>() <= 256 && align_of::<Request>() == 8);
+
+impl Request {
+    /// The status: [`Status::InProgress`] until completion. Any thread may ask, without the worker.
+    #[inline(always)]
+    pub fn status(&self) -> Status {
+        // SAFETY: only the code of a status is ever stored. The load acquires the results.
+        unsafe { std::mem::transmute::<i8, Status>(self.status.load(Ordering::Acquire)) }
+    }
+
+    /// The results, and the description of the buffer, once it is complete.
+    #[inline(always)]
+    pub(crate) fn finished(&self) -> Option<&Body> {
+        // SAFETY: the engine has let go of a request whose status is final.
+        (self.status() != Status::InProgress).then(|| unsafe { &*self.body.get() })
+    }
+
+    /// Once it is complete: the tag of the message received, or the value that an atomic fetched.
+    #[inline(always)]
+    pub fn value(&self) -> u64 {
+        self.finished().map_or(0, |body| body.tag)
+    }
+
+    /// Once it is complete: the length of the message received, even if that was truncated, or the
+    /// bytes taken from a stream.
+    #[inline(always)]
+    pub fn received_len(&self) -> usize {
+        self.finished().map_or(0, |body| body.len)
+    }
+
+    /// The value and the length, if it has succeeded.
+    #[inline(always)]
+    pub(crate) fn success(&self) -> Option<(u64, usize)> {
+        // SAFETY: the engine has let go of a request whose status is final.
+        let body = (self.status() == Status::Ok).then(|| unsafe { &*self.body.get() })?;
+        Some((body.tag, body.len))
+    }
+
+    /// Once it is complete: the bytes that it took from a stream, if it was a stream receive.
+    pub(crate) fn taken_from_stream(&self) -> usize {
+        self.finished().filter(|body| body.has_stream_bytes).map_or(0, |body| body.len)
+    }
+
+    pub(crate) fn cause(&self) -> u32 {
+        self.finished().map_or(0, |body| body.cause)
+    }
+
+    /// Sends the request to the engine's own completion queue, when it completes.
+    ///
+    /// # Safety
+    /// As for [`set_callback`](Self::set_callback), and the engine knows what to do with it then.
+    pub(crate) unsafe fn intercept(&self) {
+        self.hook.set(Hook::Internal);
+    }
+
+    /// Sets or removes what is called at completion.
+    ///
+    /// # Safety
+    /// The request is in progress, and no other thread is using its worker.
+    #[inline(always)]
+    pub unsafe fn set_callback(&self, callback: Option<Callback>) {
+        self.hook.set(callback.map_or(Hook::None, Hook::Callback));
+    }
+}
+
+/// The engine's hold on a request that is not complete.
+#[must_use = "a request that is dropped never completes"]
+pub(crate) struct Active(NonNull<Request>);
+
+impl Active {
+    /// # Safety
+    /// The memory is aligned and stays valid and in place until completion, as does that of `data`.
+    #[inline(always)]
+    pub unsafe fn new(memory: NonNull<Request>, data: Data, tag: u64, task: Task) -> Self {
+        let request = memory.as_ptr();
+        let body = Body {
+            data,
+            tag,
+            len: 0,
+            outcome: Status::Ok,
+            has_stream_bytes: false,
+            cause: 0,
+            arrival: 0,
+            task,
+        };
+        // SAFETY: `memory` is aligned and valid, as this function requires. The `link` field is
+        // written when the request is queued.
+        unsafe {
+            (&raw mut (*request).status).write(AtomicI8::new(Status::InProgress.code()));
+            (&raw mut (*request).hook).write(Cell::new(Hook::None));
+            (&raw mut (*request).body).write(UnsafeCell::new(body));
+        }
+        Self(memory)
+    }
+
+    /// Puts a complete request back in progress, and keeps its results.
+    ///
+    /// # Safety
+    /// As for [`new`](Self::new).
+    pub unsafe fn revive(request: NonNull<Request>, callback: Callback) -> Self {
+        let active = Self(request);
+        active.request().status.store(Status::InProgress.code(), Ordering::Relaxed);
+        active.request().hook.set(Hook::Callback(callback));
+        active
+    }
+
+    /// Fails a request behind the engine's back, unless it is complete.
+    ///
+    /// # Safety
+    /// The request is valid, and its engine never runs again.
+    pub unsafe fn disown(request: NonNull<Request>, status: Status) {
+        let mut active = Self(request);
+        if active.request().status() == Status::InProgress {
+            active.outcome = status;
+            active.publish();
+        }
+    }
+
+    #[inline(always)]
+    fn request(&self) -> &Request {
+        // SAFETY: the request is valid for as long as it is active.
+        unsafe { self.0.as_ref() }
+    }
+
+    #[inline(always)]
+    pub fn hook(&self) -> Hook {
+        self.request().hook.get()
+    }
+
+    /// The request's address, which is unique among active requests.
+    #[inline(always)]
+    pub fn address(&self) -> usize {
+        self.0.addr().get()
+    }
+
+    /// Where a lane may put the value that an atomic fetches, while the request is active.
+    pub fn value_address(&self) -> *mut u64 {
+        // SAFETY: the body is valid. The pointer is not made from a reference, so it outlasts
+        // those.
+        unsafe { &raw mut (*UnsafeCell::raw_get(&raw const (*self.0.as_ptr()).body)).tag }
+    }
+
+    pub fn set_callback(&self, callback: Callback) {
+        self.request().hook.set(Hook::Callback(callback));
+    }
+
+    pub fn mark_internal(&self) {
+        self.request().hook.set(Hook::Internal);
+    }
+
+    /// Gives the request back to its owner, who may free it from this moment on.
+    #[inline(always)]
+    pub fn publish(self) -> NonNull<Request> {
+        let (request, outcome) = (self.0, self.outcome);
+        // SAFETY: the request is valid up to this store, which publishes the results.
+        unsafe { (*request.as_ptr()).status.store(outcome.code(), Ordering::Release) };
+        request
+    }
+
+    /// What a request that is in progress is doing.
+    ///
+    /// # Safety
+    /// The request is valid, and the result is dropped before the engine touches the request.
+    pub unsafe fn peek<'a>(request: NonNull<Request>) -> Option<&'a mut Body> {
+        // SAFETY: the request is valid, as this function requires.
+        let request = unsafe { request.as_ref() };
+        // SAFETY: the engine does not touch the body while the result lives, as this function
+        // requires.
+        (request.status() == Status::InProgress).then(|| unsafe { &mut *request.body.get() })
+    }
+}
+
+impl Deref for Active {
+    type Target = Body;
+
+    #[inline(always)]
+    fn deref(&self) -> &Body {
+        // SAFETY: this is the only handle, and the owner leaves the body alone until completion.
+        unsafe { &*self.request().body.get() }
+    }
+}
+
+impl DerefMut for Active {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut Body {
+        // SAFETY: this is the only handle, and the owner leaves the body alone until completion.
+        unsafe { &mut *self.request().body.get() }
+    }
+}
+
+// SAFETY: an active request is unique, and stays valid and in place while the handle exists.
+unsafe impl Handle for Active {
+    type Element = Request;
+
+    #[inline(always)]
+    fn into_raw(self) -> NonNull<Request> {
+        self.0
+    }
+
+    #[inline(always)]
+    unsafe fn from_raw(request: NonNull<Request>) -> Self {
+        Self(request)
+    }
+}
+
+impl Active {
+    /// Records the tag and the length of the message that a receive has matched.
+    #[inline(always)]
+    pub fn matched(&mut self, tag: u64, len: usize) {
+        (self.tag, self.len) = (tag, len);
+        if len > self.data.remaining() {
+            self.outcome = Status::MessageTruncated;
+        }
+    }
+
+    /// Stores a whole message in a receive that has room for it in place, and needs no tag set.
+    #[inline(always)]
+    pub fn store_whole(&mut self, bytes: Payload<'_>) {
+        // SAFETY: whoever posted the receive keeps its memory writable while it is active.
+        unsafe { self.data.unpack_whole(bytes) };
+        self.len = bytes.len();
+    }
+
+    /// Stores the next bytes of a receive. Those that do not fit are dropped.
+    #[inline(always)]
+    pub fn store(&mut self, bytes: Payload<'_>) {
+        // SAFETY: whoever posted the receive keeps its memory writable while it is active.
+        if let Err(status) = unsafe { self.data.unpack(bytes) } {
+            self.note_failure(status);
+        }
+    }
+
+    /// Packs all the remaining bytes of a send into memory.
+    ///
+    /// # Safety
+    /// That many bytes may be written at `target`.
+    pub unsafe fn load_into(&mut self, mut target: *mut u8) {
+        while self.data.remaining() > 0 && !self.outcome.is_error() {
+            let room = self.data.remaining();
+            // SAFETY: `target` has room for the remaining bytes, as this function requires.
+            target = target
+                .wrapping_add(unsafe { Slot::fill(target, room, |slot| self.load(slot, room)) });
+        }
+    }
+
+    /// Packs up to `limit` of the next bytes of a send.
+    #[inline(always)]
+    pub fn load(&mut self, slot: &mut Slot<'_>, limit: usize) {
+        // SAFETY: whoever posted the send keeps its memory readable while it is active.
+        if let Err(status) = unsafe { self.data.pack(slot, limit) } {
+            self.note_failure(status);
+        }
+    }
+}
+
+impl Active {
+    /// Records a failure to end with, unless there is one already.
+    #[inline]
+    pub fn note_failure(&mut self, status: Status) {
+        if self.outcome == Status::Ok {
+            self.outcome = status;
+        }
+    }
+
+    pub fn finish_atomic(&mut self, old: u64, status: Status) {
+        let Op::Atomic { atomic, .. } = self.remote().op else { return };
+        (self.tag, self.outcome) = (old, status);
+        if status == Status::Ok {
+            self.store(old.to_le_bytes()[..atomic.width as usize].into());
+        }
+    }
+}

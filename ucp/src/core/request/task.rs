@@ -1,0 +1,274 @@
+//! What a request is doing, which also says where the engine keeps it.
+
+use slotmap::KeyData;
+use ucs::Status;
+use uct::{Atomic, Rkeys};
+
+use crate::core::{BounceKey, Data, Delivery, EndpointKey, NO_CHANNEL, RequestId, Stored};
+
+pub(crate) enum Task {
+    /// Past the point where it could be withdrawn.
+    Committed,
+    /// The request has ended, and waits for its callback to run.
+    Completed,
+    /// A flush of the worker, which waits for its peers.
+    FlushAll { is_abandoned: bool },
+    /// A send or an access that failed when it was posted. Its tag is its endpoint's key.
+    Refused,
+    /// A receive in the matcher.
+    Posted { mask: u64, sequence: u64 },
+    /// A receive in its endpoint's stream, complete at the next multiple of this many bytes.
+    Streaming { endpoint: EndpointKey, multiple: usize },
+    /// A receive that has matched a message whose data is being fetched for a closing sender.
+    Claiming(BounceKey),
+    /// In one of a peer's queues, or in its table of requests that await an answer.
+    Remote(Remote),
+}
+
+pub(crate) struct Remote {
+    /// Null for a receive, for what a peer asked for, and for a send that has outlasted its
+    /// endpoint.
+    pub endpoint: EndpointKey,
+    /// The request's id on the wire, once it has one.
+    pub id: RequestId,
+    pub op: Op,
+    pub stage: Stage,
+    pub delivery: Delivery,
+    /// The peer has denied it credit, so it is sent by rendezvous whatever `delivery` says.
+    pub is_denied: bool,
+    /// The application has dropped or freed the request, and will not learn when it completes.
+    pub is_abandoned: bool,
+    /// The application has cancelled the request or aborted its endpoint, so no later flush covers
+    /// it.
+    pub is_withdrawn: bool,
+    /// The send is a rendezvous in place of an eager send, so a close must deliver it like an eager
+    /// one.
+    pub expects_buffering: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum TagKind {
+    Plain,
+    /// The caller is blocked until the send completes, so the rendezvous threshold is higher.
+    Fast,
+    Synchronous,
+    /// The notification of a put. If `guarded`, the target drops it when that put failed.
+    Notification {
+        guarded: bool,
+    },
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum FlushKind {
+    Fence,
+    Flush,
+    Close,
+}
+
+pub(crate) enum Op {
+    Tag(TagKind),
+    /// The header is a copy, kept until it is sent.
+    Am {
+        id: u16,
+        reply: bool,
+        header_len: u16,
+        header: Option<Stored>,
+    },
+    Stream,
+    /// With `notify`, the notification has the request's tag.
+    Put {
+        region: u64,
+        address: u64,
+        notify: bool,
+        keys: Rkeys,
+    },
+    Get {
+        region: u64,
+        address: u64,
+        keys: Rkeys,
+    },
+    Atomic {
+        region: u64,
+        address: u64,
+        atomic: Atomic,
+        fetch: bool,
+        keys: Rkeys,
+    },
+    Flush(FlushKind),
+    /// The receiving end of a rendezvous, which ends with the endpoint that is paired with
+    /// `channel`.
+    Receive {
+        channel: u64,
+    },
+    /// The data that a peer's get asked for.
+    Reply,
+}
+
+impl Op {
+    /// Drops an access's rkeys, so that it goes as messages and not by RDMA.
+    pub fn forget_keys(&mut self) {
+        if let Self::Put { keys, .. } | Self::Get { keys, .. } | Self::Atomic { keys, .. } = self {
+            *keys = Rkeys::default();
+        }
+    }
+
+    pub fn is_flush(&self) -> bool {
+        matches!(self, Self::Flush(_))
+    }
+
+    /// Whether this is an RMA operation or a flush, whose answer a fence or flush must wait for.
+    pub fn is_access(&self) -> bool {
+        matches!(self, Self::Put { .. } | Self::Get { .. } | Self::Atomic { .. } | Self::Flush(_))
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Stage {
+    /// In the queue of sends, and nothing of it has left.
+    Queued,
+    /// At the head of that queue, and some of it has left.
+    Started,
+    /// A put at the head of that queue, which leaves in zero-copy pieces; or one that has left so.
+    InPlace,
+    /// The peer knows of the send, and has not reported a match.
+    RtsSent,
+    /// Like `RtsSent`, and the peer has been asked to cancel the send.
+    Canceling,
+    /// The request awaits an answer, a transport completion or its turn, and cannot be cancelled.
+    Waiting,
+    /// A close whose control message is queued. It is complete once that has been sent.
+    Announced,
+    /// The request sends the data that the peer's request `receiver` asked for, between these
+    /// offsets.
+    Sending { receiver: u64, start: usize, end: usize, zero_copy: bool, last: bool },
+    /// The request awaits data messages, and has `arrived` of the `expected` bytes.
+    Receiving { arrived: usize, expected: usize },
+}
+
+impl Stage {
+    /// Whether a send may wait for good, because no receive is known to have matched it.
+    pub fn is_unmatched(self) -> bool {
+        matches!(self, Self::RtsSent | Self::Canceling)
+    }
+
+    /// Whether the receiver may pull a send's data, or ask for it.
+    pub fn awaits_receiver(self) -> bool {
+        self.is_unmatched() || self == Self::Waiting
+    }
+}
+
+impl Remote {
+    /// Detaches the request from its endpoint, so that no flush covers it.
+    pub fn disown(&mut self) {
+        (self.endpoint, self.is_withdrawn) = (EndpointKey::default(), true);
+        if let Op::Receive { channel } = &mut self.op {
+            *channel = NO_CHANNEL;
+        }
+    }
+
+    /// Whether a flush of the endpoint covers the request. It does not cover a send that awaits a
+    /// receive.
+    pub fn is_covered_by_flush(&self) -> bool {
+        let is_own = !matches!(self.op, Op::Flush(_) | Op::Receive { .. } | Op::Reply);
+        is_own && !self.is_withdrawn && (self.id == 0 || self.op.is_access())
+    }
+
+    pub fn new(endpoint: EndpointKey, op: Op, delivery: Delivery) -> Self {
+        Self {
+            endpoint,
+            id: RequestId::default(),
+            op,
+            stage: Stage::Queued,
+            delivery,
+            is_denied: false,
+            is_abandoned: false,
+            is_withdrawn: false,
+            expects_buffering: false,
+        }
+    }
+}
+
+/// The part of a request that only the engine touches until completion.
+#[repr(C)]
+pub(crate) struct Body {
+    pub data: Data,
+    /// The tag to send or match; afterwards the tag received, or the value that an atomic fetched.
+    pub tag: u64,
+    /// The length of what was received.
+    pub len: usize,
+    /// The status that the request will end with, unless something worse happens.
+    pub outcome: Status,
+    /// The request is a stream receive that has taken `len` bytes, which it reports even if it
+    /// fails.
+    pub has_stream_bytes: bool,
+    /// The number of the recorded failure that ended the request, or zero.
+    pub cause: u32,
+    /// The position of the received data: in the worker's order of arrival, or in its stream.
+    pub arrival: u32,
+    pub task: Task,
+}
+
+impl Body {
+    /// The state of a request that a peer holds.
+    #[inline]
+    pub fn remote(&mut self) -> &mut Remote {
+        if !matches!(self.task, Task::Remote(_)) {
+            self.receive_from(NO_CHANNEL);
+        }
+        match &mut self.task {
+            Task::Remote(remote) => remote,
+            _ => unreachable!("it was just made remote"),
+        }
+    }
+
+    /// Makes the request the receiving end of a message from the peer's endpoint on `channel`.
+    #[inline]
+    pub fn receive_from(&mut self, channel: u64) {
+        let op = Op::Receive { channel };
+        self.task = Task::Remote(Remote::new(EndpointKey::default(), op, Delivery::Auto));
+    }
+
+    pub fn is_receive_from(&self, from: u64) -> bool {
+        matches!(self.task, Task::Remote(Remote { op: Op::Receive { channel }, .. }) if channel == from)
+    }
+
+    /// Whether the application has dropped or freed the request before its completion.
+    pub fn is_abandoned(&self) -> bool {
+        match self.task {
+            Task::FlushAll { is_abandoned } | Task::Remote(Remote { is_abandoned, .. }) => {
+                is_abandoned
+            }
+            _ => false,
+        }
+    }
+
+    pub fn as_remote(&self) -> Option<&Remote> {
+        if let Task::Remote(remote) = &self.task { Some(remote) } else { None }
+    }
+
+    /// Whether the request is anything but a flush, a fence or a close.
+    pub fn is_message(&self) -> bool {
+        !matches!(&self.task, Task::Remote(Remote { op: Op::Flush(_), .. }))
+    }
+
+    pub fn has_started(&self) -> bool {
+        matches!(&self.task, Task::Remote(Remote { stage: Stage::Started, .. }))
+    }
+
+    pub fn is_guarded_notification(&self) -> bool {
+        let Task::Remote(remote) = &self.task else { return false };
+        matches!(remote.op, Op::Tag(TagKind::Notification { guarded: true }))
+    }
+
+    pub fn belongs_to(&self, endpoint: EndpointKey) -> bool {
+        matches!(&self.task, Task::Remote(remote) if remote.endpoint == endpoint)
+    }
+}
+
+impl Body {
+    /// The endpoint of a stream receive, or of a send or an access that was refused when it was
+    /// posted.
+    pub fn tagged_endpoint(&self) -> EndpointKey {
+        KeyData::from_ffi(self.tag).into()
+    }
+}

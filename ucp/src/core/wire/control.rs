@@ -1,0 +1,274 @@
+//! Control messages, which have no payload.
+
+use smallvec::{SmallVec, smallvec};
+use ucs::{Result, Status};
+use uct::{Atomic, AtomicOp, Payload, Width};
+
+use crate::core::{NO_CHANNEL, Reason, Rts};
+
+/// Why a peer's message cannot be dealt with, which ends the connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Fault {
+    Malformed,
+    NoMemory,
+    /// The peer has exceeded one of the [limits].
+    Excess,
+}
+
+impl Fault {
+    pub const ALL: [Self; 3] = [Self::Malformed, Self::NoMemory, Self::Excess];
+}
+
+pub(crate) type Handled<T = ()> = Result<T, Fault>;
+
+/// What can hold a sender back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Limit {
+    Budget,
+    Window,
+}
+
+impl Limit {
+    pub const ALL: [Self; 2] = [Self::Budget, Self::Window];
+}
+
+/// Names a proposal: the proposer's number for the connection in the high half, and a count in the
+/// low.
+pub(crate) type Serial = u64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum DisconnectMessage {
+    Propose(Serial),
+    Agree(Serial),
+    Keep,
+}
+
+/// A message without a payload. Unless it says otherwise, `id` names a request of the message's
+/// receiver.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum ControlMessage {
+    /// Acknowledgment to the sender: the request has ended, with the value that it fetched if it is
+    /// an atomic.
+    Ats {
+        id: u64,
+        status: Status,
+        value: u64,
+    },
+    /// Ready to receive: send the next `len` bytes of a rendezvous to the request `receiver`.
+    Rtr {
+        id: u64,
+        receiver: u64,
+        len: usize,
+        in_place: bool,
+        last: bool,
+    },
+    /// Help to copy the data of a rendezvous to `target`, claiming pieces in a shared control word.
+    Help {
+        id: u64,
+        target: u64,
+        len: usize,
+        claim: u64,
+    },
+    /// The sender withdraws its request `id`, if that is still unmatched.
+    Cancel {
+        id: u64,
+        tag: u64,
+    },
+    /// The sender is closing its endpoint on this channel, and asks the receiver to take the data
+    /// of that endpoint's rendezvous requests without waiting for receives.
+    FetchAll(u64),
+    /// A receive has matched the RTS with this id, which must therefore outlast a close.
+    Matched(u64),
+    /// The sender ends the connection, for this fault of the receiver's.
+    FaultReport(Fault),
+    /// The sender has accepted a connection request, with an endpoint on this channel.
+    Accepted(u64),
+    /// The message that was started last will not be finished.
+    Abort,
+    Grant(usize),
+    /// The sender waits for this much credit, or to be told that there is none.
+    Need(usize),
+    Deny,
+    /// Credit that the sender has no use for.
+    Return(usize),
+    /// A limit keeps the sender from sending its next message.
+    Stalled(Limit),
+    /// The receiver of this message may have this many more rendezvous requests outstanding.
+    GrowWindow(u32),
+    /// The sender gives back that much of what its window has grown by.
+    ShrinkWindow(u32),
+    /// The sender's endpoint on this channel is closed: in order, or by force.
+    Closed {
+        channel: u64,
+        is_aborted: bool,
+    },
+    /// A send on the stream of this channel has failed part of the way, so the stream ends there.
+    StreamBroken(u64),
+    Disconnect(DisconnectMessage),
+    /// `id` is the sender's here and in the next two.
+    Get {
+        id: u64,
+        region: u64,
+        address: u64,
+        len: usize,
+        in_place: bool,
+    },
+    /// `id` is zero if no answer is wanted.
+    Atomic {
+        id: u64,
+        channel: u64,
+        region: u64,
+        address: u64,
+        atomic: Atomic,
+    },
+    /// The flush follows this many puts and atomics that get no answer.
+    Flush {
+        id: u64,
+        posted: u64,
+    },
+    /// A put or an atomic that gets no answer has failed. It came from this channel.
+    Refused {
+        channel: u64,
+        status: Status,
+    },
+    /// The sender has dealt with this many unanswered puts and atomics, and may not answer a flush
+    /// any more.
+    Executed(u64),
+    /// The data of a get may be pulled.
+    Readable {
+        id: u64,
+        rts: Rts,
+    },
+}
+
+impl ControlMessage {
+    pub fn ats(id: u64, status: Status) -> Self {
+        Self::Ats { id, status, value: 0 }
+    }
+
+    /// The first word has the variant in its low byte, and small fields in the bytes above.
+    #[inline]
+    pub fn words(&self) -> SmallVec<[u64; 7]> {
+        let first = |code: u8, a: u8, b: u8| u64::from_le_bytes([code, a, b, 0, 0, 0, 0, 0]);
+        match *self {
+            Self::Ats { id, status, value } => {
+                smallvec![first(0, status.code() as u8, 0), id, value]
+            }
+            Self::Rtr { id, receiver, len, in_place, last } => {
+                smallvec![first(1, in_place.into(), last.into()), id, receiver, len as u64]
+            }
+            Self::Help { id, target, len, claim } => smallvec![2, id, target, len as u64, claim],
+            Self::Cancel { id, tag } => smallvec![3, id, tag],
+            Self::Abort => smallvec![4],
+            Self::Grant(amount) => smallvec![5, amount as u64],
+            Self::Need(amount) => smallvec![6, amount as u64],
+            Self::Deny => smallvec![7],
+            Self::Return(amount) => smallvec![8, amount as u64],
+            Self::Closed { channel, is_aborted } => {
+                smallvec![first(9, is_aborted.into(), 0), channel]
+            }
+            Self::Disconnect(DisconnectMessage::Propose(serial)) => smallvec![10, serial],
+            Self::Disconnect(DisconnectMessage::Agree(serial)) => smallvec![11, serial],
+            Self::Disconnect(DisconnectMessage::Keep) => smallvec![12],
+            Self::Get { id, region, address, len, in_place } => {
+                smallvec![first(13, in_place.into(), 0), id, region, address, len as u64]
+            }
+            Self::Atomic { id, channel, region, address, atomic } => {
+                let first = first(14, atomic.op as u8, atomic.width as u8);
+                smallvec![first, id, channel, region, address, atomic.operand, atomic.comparand]
+            }
+            Self::Flush { id, posted } => smallvec![15, id, posted],
+            Self::Readable { id, rts } => {
+                smallvec![16, id, rts.id, rts.len as u64, rts.address, rts.revocations.into()]
+            }
+            Self::FetchAll(channel) => smallvec![17, channel],
+            Self::FaultReport(fault) => smallvec![first(18, fault as u8, 0)],
+            Self::Accepted(channel) => smallvec![19, channel],
+            Self::Matched(id) => smallvec![20, id],
+            Self::Stalled(limit) => smallvec![first(21, limit as u8, 0)],
+            Self::GrowWindow(count) => smallvec![22, count.into()],
+            Self::ShrinkWindow(count) => smallvec![23, count.into()],
+            Self::StreamBroken(channel) => smallvec![24, channel],
+            Self::Refused { channel, status } => {
+                smallvec![first(25, status.code() as u8, 0), channel]
+            }
+            Self::Executed(count) => smallvec![26, count],
+        }
+    }
+
+    #[inline]
+    pub fn read(mut bytes: Payload<'_>) -> Option<Self> {
+        let mut word = || bytes.take_word();
+        let [code, a, b, ..] = word()?.to_le_bytes();
+        Some(match code {
+            0 => {
+                let status =
+                    Status::from_code(a as i8).filter(|&status| status != Status::InProgress)?;
+                Self::Ats { id: word()?, status, value: word()? }
+            }
+            1 => Self::Rtr {
+                id: word()?,
+                receiver: word()?,
+                len: word()? as usize,
+                in_place: a != 0,
+                last: b != 0,
+            },
+            2 => Self::Help { id: word()?, target: word()?, len: word()? as usize, claim: word()? },
+            3 => Self::Cancel { id: word()?, tag: word()? },
+            4 => Self::Abort,
+            5 => Self::Grant(word()? as usize),
+            6 => Self::Need(word()? as usize),
+            7 => Self::Deny,
+            8 => Self::Return(word()? as usize),
+            9 => Self::Closed { channel: word()?, is_aborted: a != 0 },
+            10 => Self::Disconnect(DisconnectMessage::Propose(word()?)),
+            11 => Self::Disconnect(DisconnectMessage::Agree(word()?)),
+            12 => Self::Disconnect(DisconnectMessage::Keep),
+            13 => Self::Get {
+                id: word()?,
+                region: word()?,
+                address: word()?,
+                len: word()? as usize,
+                in_place: a != 0,
+            },
+            14 => {
+                let op = *AtomicOp::ALL.get(usize::from(a))?;
+                let width = [Width::U32, Width::U64].into_iter().find(|&width| width as u8 == b)?;
+                let (id, channel, region, address) = (word()?, word()?, word()?, word()?);
+                Self::Atomic {
+                    id,
+                    channel,
+                    region,
+                    address,
+                    atomic: Atomic::new(op, width, word()?, word()?),
+                }
+            }
+            15 => Self::Flush { id: word()?, posted: word()? },
+            16 => Self::Readable {
+                id: word()?,
+                rts: Rts {
+                    id: word()?,
+                    len: word()? as usize,
+                    address: word()?,
+                    revocations: word()? as u32,
+                    channel: NO_CHANNEL,
+                    reason: Reason::Size,
+                },
+            },
+            17 => Self::FetchAll(word()?),
+            18 => Self::FaultReport(*Fault::ALL.get(usize::from(a))?),
+            19 => Self::Accepted(word()?),
+            20 => Self::Matched(word()?),
+            21 => Self::Stalled(*Limit::ALL.get(usize::from(a))?),
+            22 => Self::GrowWindow(word()? as u32),
+            23 => Self::ShrinkWindow(word()? as u32),
+            24 => Self::StreamBroken(word()?),
+            25 => {
+                let status = Status::from_code(a as i8).filter(|status| status.is_error())?;
+                Self::Refused { channel: word()?, status }
+            }
+            26 => Self::Executed(word()?),
+            _ => return None,
+        })
+    }
+}

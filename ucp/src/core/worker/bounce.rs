@@ -1,0 +1,99 @@
+//! The table of a worker's [bounce buffers](crate::proto::rendezvous::bounce).
+
+use std::collections::BTreeMap;
+
+use slotmap::SlotMap;
+use ucs::{Result, Status};
+
+use crate::core::{Active, BounceKey, PeerKey, Rts, Sender, Stored, Task};
+
+/// The end of a deposit: its data, as far as there is any, and the status and cause for its
+/// receive.
+pub(crate) type Fetched = (Option<Stored>, (Status, u32));
+
+enum BounceBuffer {
+    /// Its data is on its way, and a receive may have matched it.
+    Coming(Option<Active>),
+    Settled(Fetched),
+}
+
+#[derive(Default)]
+pub(crate) struct BounceBuffers {
+    all: SlotMap<BounceKey, BounceBuffer>,
+    /// The active messages that came as an RTS for lack of credit, by peer and id. The application
+    /// holds their records, so changes are kept here until it gives them back.
+    pub messages: BTreeMap<(PeerKey, u64), Sender>,
+}
+
+impl BounceBuffers {
+    /// A deposit whose data is on its way.
+    pub fn open(&mut self) -> BounceKey {
+        self.all.insert(BounceBuffer::Coming(None))
+    }
+
+    pub fn keys(&self) -> Vec<BounceKey> {
+        self.all.keys().collect()
+    }
+
+    /// Lets the RTS of an active message be deposited while the application holds its record.
+    pub fn track(&mut self, peer: PeerKey, rts: Rts) {
+        self.messages.insert((peer, rts.id), Sender::Rts(rts));
+    }
+
+    /// Brings the record of a message up to date, as it comes back from the application.
+    #[inline]
+    pub fn refresh(&mut self, message: &mut Stored) {
+        if let Sender::Rts(rts) = message.sender
+            && let Some(sender) = self.messages.remove(&(message.peer, rts.id))
+        {
+            message.sender = sender;
+        }
+    }
+
+    pub fn has_waiting_messages(&self) -> bool {
+        self.messages.values().any(|sender| matches!(sender, Sender::Rts(_)))
+    }
+
+    /// Takes a deposit's data, unless that is still on its way.
+    pub fn take_settled(&mut self, key: BounceKey) -> Option<Fetched> {
+        if let Some(BounceBuffer::Coming(_)) = self.all.get(key) {
+            return None;
+        }
+        match self.all.remove(key) {
+            Some(BounceBuffer::Settled(fetched)) => Some(fetched),
+            _ => Some((None, (Status::Canceled, 0))),
+        }
+    }
+
+    /// Takes back the receive that waits for a deposit.
+    pub fn unclaim(&mut self, key: BounceKey) -> Option<Active> {
+        if let BounceBuffer::Coming(receive) = self.all.get_mut(key)? {
+            receive.take()
+        } else {
+            None
+        }
+    }
+}
+
+impl BounceBuffers {
+    /// Stores how a fetch has ended, and returns the receive that waits for it. Fails if the buffer
+    /// has been given up.
+    pub fn settle(&mut self, key: BounceKey, fetched: Fetched) -> Result<Option<Active>, Fetched> {
+        let Some(buffer) = self.all.get_mut(key) else { return Err(fetched) };
+        match std::mem::replace(buffer, BounceBuffer::Settled(fetched)) {
+            BounceBuffer::Coming(receive) => Ok(receive),
+            BounceBuffer::Settled(_) => Ok(None),
+        }
+    }
+
+    /// Keeps a receive until the data of its buffer has come.
+    pub fn claim(&mut self, key: BounceKey, mut receive: Active) {
+        receive.task = Task::Claiming(key);
+        self.all[key] = BounceBuffer::Coming(Some(receive));
+    }
+
+    /// Gives up a buffer, and returns its data if that has come.
+    pub fn remove(&mut self, key: BounceKey) -> Option<Stored> {
+        if let BounceBuffer::Settled((whole, _)) = self.all.remove(key)? { whole } else { None }
+    }
+}

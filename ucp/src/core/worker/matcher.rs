@@ -1,0 +1,400 @@
+//! Tag matching, in MPI's order: a message goes to the oldest receive that matches it, and a
+//! receive takes the oldest message that matches it.
+//!
+//! Receives are hashed by their mask and the bits of their tag that count, so a message needs one
+//! look-up for each distinct mask that is posted. Unexpected messages are hashed by their tag, and
+//! are also on one list in order of arrival, which receives with wildcards search.
+
+use std::ptr::NonNull;
+
+use ucs::list::List;
+use uct::Flow;
+
+use crate::core::{Active, ByTag, Handle, Meta, PeerKey, Queue, Request, Sender, Stored, Task};
+
+/// The mask with which every bit of a tag counts.
+pub const EXACT: u64 = u64::MAX;
+
+const FEWEST_BUCKETS: usize = 64;
+
+/// A hash table whose buckets are lists. It has a power of two of them.
+struct Buckets<L> {
+    lists: Box<[L]>,
+    shift: u32,
+    len: usize,
+    /// The most elements since the last trim.
+    peak: usize,
+}
+
+impl<L: Default> Buckets<L> {
+    fn new(count: usize) -> Self {
+        let lists = std::iter::repeat_with(L::default).take(count).collect();
+        Self { lists, shift: u64::BITS - count.ilog2(), len: 0, peak: 0 }
+    }
+
+    #[inline(always)]
+    fn of(&mut self, key: u64) -> &mut L {
+        // The high bits of this product depend on every bit of the key.
+        let index = key.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> self.shift;
+        // SAFETY: the shift leaves log2(`lists.len()`) bits, so the index is in bounds.
+        unsafe { self.lists.get_unchecked_mut(index as usize) }
+    }
+
+    /// Counts a new element. Returns the number of buckets to change to, if there are too few.
+    #[inline(always)]
+    fn count_in(&mut self) -> Option<usize> {
+        self.len += 1;
+        if self.len <= self.peak {
+            return None;
+        }
+        self.peak = self.len;
+        (self.len > self.lists.len()).then(|| 4 * self.lists.len())
+    }
+
+    /// The number of buckets to change to, if there have long been far too many.
+    fn excess(&mut self) -> Option<usize> {
+        let wanted = (2 * std::mem::replace(&mut self.peak, self.len))
+            .next_power_of_two()
+            .max(FEWEST_BUCKETS);
+        (wanted <= self.lists.len() / 8).then_some(wanted)
+    }
+
+    /// Swaps in `count` empty buckets, and returns the old ones.
+    fn replace(&mut self, count: usize) -> Box<[L]> {
+        std::mem::replace(self, Self { len: self.len, peak: self.peak, ..Self::new(count) }).lists
+    }
+}
+
+#[inline(always)]
+fn key(tag: u64, mask: u64) -> u64 {
+    tag | !mask
+}
+
+#[inline(always)]
+fn posted_as(request: &Active) -> (u64, u64) {
+    match request.task {
+        Task::Posted { mask, sequence } => (mask, sequence),
+        _ => (0, 0),
+    }
+}
+
+pub(crate) struct Matcher {
+    posted: Buckets<Queue<Active>>,
+    /// Each mask but the exact one that is posted, with the number of receives that have it.
+    wildcards: Vec<(u64, usize)>,
+    sequence: u64,
+    /// Numbers the messages as they arrive, so that one which is given back finds its place again.
+    arrivals: u32,
+    /// The last receive that was posted has just been matched.
+    is_satisfied: bool,
+    /// The unexpected messages, in order of arrival. This queue owns them.
+    unexpected: Queue<Stored>,
+    by_tag: Buckets<List<Meta, ByTag>>,
+}
+
+impl Default for Matcher {
+    fn default() -> Self {
+        let (wildcards, sequence, arrivals, is_satisfied, unexpected) = Default::default();
+        let (posted, by_tag) = (Buckets::new(FEWEST_BUCKETS), Buckets::new(FEWEST_BUCKETS));
+        Self { posted, wildcards, sequence, arrivals, is_satisfied, unexpected, by_tag }
+    }
+}
+
+impl Matcher {
+    /// How many receives have been posted so far.
+    pub fn receives(&self) -> u64 {
+        self.sequence
+    }
+
+    pub fn has_receives(&self) -> bool {
+        self.posted.len > 0
+    }
+
+    /// The next place in the order of arrival.
+    #[inline(always)]
+    fn next_arrival(&mut self) -> u32 {
+        self.arrivals = self.arrivals.wrapping_add(1);
+        self.arrivals
+    }
+
+    /// The unexpected message that a new receive gets, if there is one.
+    #[inline(always)]
+    pub fn take_for_receive(&mut self, tag: u64, mask: u64) -> Option<Stored> {
+        if self.unexpected.is_empty() { None } else { self.take(tag, mask) }
+    }
+
+    /// Posts the receive that `make` makes from a tag and a task. No unexpected message matches it.
+    #[inline(always)]
+    pub fn post(&mut self, tag: u64, mask: u64, make: impl FnOnce(u64, Task) -> Active) {
+        self.enqueue(tag, mask, make);
+        if mask != EXACT {
+            self.count_wildcard(mask);
+        }
+        if let Some(count) = self.posted.count_in() {
+            self.rehash_posted(count);
+        }
+    }
+
+    /// Whether a receive with this mask can be posted without a search or a rehash.
+    #[inline(always)]
+    pub fn is_ready_for(&self, mask: u64) -> bool {
+        mask == EXACT && self.posted.len < self.posted.peak && self.unexpected.is_empty()
+    }
+
+    /// Posts an exact receive that the matcher [is ready for](Self::is_ready_for).
+    #[inline(always)]
+    pub fn post_exact(&mut self, tag: u64, make: impl FnOnce(u64, Task) -> Active) {
+        self.posted.len += 1;
+        self.enqueue(tag, EXACT, make);
+    }
+
+    #[inline(always)]
+    fn enqueue(&mut self, tag: u64, mask: u64, make: impl FnOnce(u64, Task) -> Active) {
+        self.sequence += 1;
+        let request = make(key(tag, mask), Task::Posted { mask, sequence: self.sequence });
+        self.posted.of(key(tag, mask)).push_back(request);
+    }
+
+    fn count_wildcard(&mut self, mask: u64) {
+        match self.wildcards.iter_mut().find(|wildcard| wildcard.0 == mask) {
+            Some((_, count)) => *count += 1,
+            None => self.wildcards.push((mask, 1)),
+        }
+    }
+
+    /// The oldest receive with this mask that matches, and its sequence number.
+    #[inline(always)]
+    fn oldest(
+        posted: &mut Buckets<Queue<Active>>,
+        tag: u64,
+        mask: u64,
+    ) -> Option<(NonNull<Request>, u64)> {
+        posted.of(key(tag, mask)).search(|request| {
+            let (own_mask, sequence) = posted_as(request);
+            (request.tag == key(tag, mask) && own_mask == mask).then_some(sequence)
+        })
+    }
+
+    /// Like [`claim`](Self::claim), if that takes no search and the receive `is_simple`.
+    #[inline(always)]
+    pub fn claim_first(
+        &mut self,
+        tag: u64,
+        is_simple: impl FnOnce(&Active) -> bool,
+    ) -> Option<Active> {
+        if !self.wildcards.is_empty() {
+            return None;
+        }
+        let mut request =
+            self.posted.of(tag).pop_front_if(|request| request.tag == tag && is_simple(request))?;
+        request.arrival = self.next_arrival();
+        self.posted.len -= 1;
+        Some(request)
+    }
+
+    /// Takes the receive that a message with this tag goes to.
+    #[inline(always)]
+    pub fn claim(&mut self, tag: u64) -> Option<Active> {
+        let mut oldest = Self::oldest(&mut self.posted, tag, EXACT);
+        for &(mask, _) in &self.wildcards {
+            let found = Self::oldest(&mut self.posted, tag, mask);
+            oldest = found.filter(|found| oldest.is_none_or(|old| found.1 < old.1)).or(oldest);
+        }
+        let (request, _) = oldest?;
+        // SAFETY: the request was just found among the posted receives.
+        let mut request = unsafe { self.withdraw(request) };
+        request.arrival = self.next_arrival();
+        Some(request)
+    }
+
+    /// # Safety
+    /// The request is a posted receive of this matcher.
+    pub unsafe fn withdraw(&mut self, request: NonNull<Request>) -> Active {
+        // SAFETY: the request is a posted receive, as this function requires. Its `tag` is its hash
+        // key, so it is in that bucket.
+        let request = unsafe {
+            let key = Active::peek(request).map_or(0, |body| body.tag);
+            self.posted.of(key).remove(request)
+        };
+        self.posted.len -= 1;
+        let (mask, _) = posted_as(&request);
+        if let Some(index) = self.wildcards.iter().position(|wildcard| wildcard.0 == mask) {
+            self.wildcards[index].1 -= 1;
+            if self.wildcards[index].1 == 0 {
+                self.wildcards.swap_remove(index);
+            }
+        }
+        request
+    }
+
+    /// After a match: whether to read on. Once no receive is posted, the messages behind are better
+    /// left in the transport, where they cost no copy, until the application has posted more.
+    #[inline(always)]
+    pub fn flow_after_match(&self) -> Flow {
+        if self.posted.len == 0 { Flow::Pause } else { Flow::Continue }
+    }
+
+    /// Records a match for the next call of [`flow`](Self::flow).
+    pub fn note_match(&mut self) {
+        self.is_satisfied = self.posted.len == 0;
+    }
+
+    #[inline]
+    pub fn flow(&mut self) -> Flow {
+        if std::mem::take(&mut self.is_satisfied) { Flow::Pause } else { Flow::Continue }
+    }
+
+    /// Keeps a message that no receive matches.
+    #[inline(always)]
+    pub fn keep(&mut self, mut message: Stored) {
+        message.arrival = self.next_arrival();
+        let (tag, message) = (message.tag, message.into_raw());
+        // SAFETY: the queue owns the message from here on, and it leaves the queue and its bucket
+        // together.
+        unsafe {
+            self.by_tag.of(tag).push_back(message);
+            self.unexpected.push_back(Stored::from_raw(message));
+        }
+        if let Some(count) = self.by_tag.count_in() {
+            self.rehash_unexpected(count);
+        }
+    }
+
+    /// Keeps a message that a receive has given back, in its place among the others.
+    #[cold]
+    pub fn restore(&mut self, message: Stored) {
+        let (tag, arrival, message) = (message.tag, message.arrival, message.into_raw());
+        let age = |arrival: u32| self.arrivals.wrapping_sub(arrival);
+        let is_ahead = |other: &Meta| age(other.arrival) > age(arrival);
+        // SAFETY: the matcher owns every message in its buckets, and from here on this one too.
+        unsafe {
+            self.by_tag.of(tag).insert(message, |other| is_ahead(other.as_ref()));
+            self.unexpected.insert(Stored::from_raw(message), |other| is_ahead(other));
+        }
+        if let Some(count) = self.by_tag.count_in() {
+            self.rehash_unexpected(count);
+        }
+    }
+
+    #[inline]
+    fn find(&mut self, tag: u64, mask: u64, also: impl Fn(&Meta) -> bool) -> Option<NonNull<Meta>> {
+        let matches = |message: &Meta| (message.tag ^ tag) & mask == 0 && also(message);
+        if mask == EXACT {
+            // SAFETY: the matcher owns every message in its buckets.
+            self.by_tag.of(tag).iter().find(|message| matches(unsafe { message.as_ref() }))
+        } else {
+            self.unexpected.search(|message| matches(message).then_some(())).map(|found| found.0)
+        }
+    }
+
+    /// The tag and the length of the oldest unexpected message that matches.
+    pub fn peek(&mut self, tag: u64, mask: u64) -> Option<(u64, usize)> {
+        // SAFETY: the matcher owns the message.
+        self.find(tag, mask, |_| true)
+            .map(|message| unsafe { message.as_ref() })
+            .map(|message| (message.tag, message.len()))
+    }
+
+    /// Takes the oldest unexpected message that matches.
+    #[inline(never)]
+    pub fn take(&mut self, tag: u64, mask: u64) -> Option<Stored> {
+        self.take_where(tag, mask, |_| true)
+    }
+
+    /// Like [`take`](Self::take) for an exact tag, if that takes no search and the message
+    /// `is_simple`.
+    #[inline(always)]
+    pub fn take_first(
+        &mut self,
+        tag: u64,
+        is_simple: impl FnOnce(&Meta) -> bool,
+    ) -> Option<Stored> {
+        let message = self.by_tag.of(tag).front()?;
+        // SAFETY: the matcher owns every message in its buckets.
+        unsafe {
+            (message.as_ref().tag == tag && is_simple(message.as_ref()))
+                .then(|| self.remove(message))
+        }
+    }
+
+    /// Takes the unexpected message that a peer's request has sent.
+    pub fn take_sent_by(&mut self, peer: PeerKey, id: u64, tag: u64) -> Option<Stored> {
+        self.take_where(tag, EXACT, |message| {
+            message.peer == peer && message.sender.id() == Some(id)
+        })
+    }
+
+    /// Lets `update` change what the sender of each unexpected message waits for, oldest first.
+    pub fn update_senders(&mut self, mut update: impl FnMut(PeerKey, &mut Sender)) {
+        self.unexpected.update(|message| update(message.peer, &mut message.sender));
+    }
+
+    /// Takes every unexpected message that is selected.
+    pub fn take_all(&mut self, selected: impl Fn(&Meta) -> bool) -> Queue<Stored> {
+        let mut taken = Queue::default();
+        for message in self.unexpected.extract(|message| selected(message)) {
+            let (tag, message) = (message.tag, message.into_raw());
+            self.by_tag.len -= 1;
+            // SAFETY: an unexpected message is in the bucket of its tag, and its handle was just
+            // given up.
+            unsafe {
+                self.by_tag.of(tag).remove(message);
+                taken.push_back(Stored::from_raw(message));
+            }
+        }
+        taken
+    }
+
+    #[inline]
+    fn take_where(&mut self, tag: u64, mask: u64, also: impl Fn(&Meta) -> bool) -> Option<Stored> {
+        let message = self.find(tag, mask, also)?;
+        // SAFETY: the message was just found among the unexpected messages.
+        Some(unsafe { self.remove(message) })
+    }
+
+    /// # Safety
+    /// The message is an unexpected message of this matcher.
+    #[inline(always)]
+    unsafe fn remove(&mut self, message: NonNull<Meta>) -> Stored {
+        self.by_tag.len -= 1;
+        // SAFETY: an unexpected message is in the queue, and in the bucket of its tag.
+        unsafe {
+            self.by_tag.of(message.as_ref().tag).remove(message);
+            self.unexpected.remove(message)
+        }
+    }
+
+    pub fn take_posted(&mut self) -> impl Iterator<Item = Active> + use<> {
+        self.wildcards.clear();
+        std::mem::replace(&mut self.posted, Buckets::new(FEWEST_BUCKETS))
+            .lists
+            .into_iter()
+            .flatten()
+    }
+
+    #[cold]
+    fn rehash_posted(&mut self, count: usize) {
+        for request in self.posted.replace(count).into_iter().flatten() {
+            self.posted.of(request.tag).push_back(request);
+        }
+    }
+
+    #[cold]
+    fn rehash_unexpected(&mut self, count: usize) {
+        for mut list in self.by_tag.replace(count) {
+            while let Some(message) = list.pop_front() {
+                // SAFETY: the matcher owns the message, which has just left its old bucket.
+                unsafe { self.by_tag.of(message.as_ref().tag).push_back(message) };
+            }
+        }
+    }
+
+    pub fn trim(&mut self) {
+        if let Some(count) = self.posted.excess() {
+            self.rehash_posted(count);
+        }
+        if let Some(count) = self.by_tag.excess() {
+            self.rehash_unexpected(count);
+        }
+    }
+}

@@ -1,0 +1,41 @@
+//! The state of one worker. It is in two parts, so that a protocol can borrow one peer together
+//! with everything that the peers share.
+
+pub(super) mod bounce;
+pub(super) mod failures;
+pub(super) mod matcher;
+pub(super) mod peers;
+pub(super) mod state;
+pub(super) mod timers;
+pub(super) mod upcalls;
+
+use std::time::Instant;
+
+use super::{Condition, EndpointKey, Peer, PeerKey, Peers, State};
+
+/// A worker without its transports, which call it back while they are borrowed.
+pub(crate) struct Core {
+    pub peers: Peers,
+    pub state: State,
+    pub last_trim: Instant,
+    /// The peers that the current trim has not reached yet.
+    pub to_trim: Vec<PeerKey>,
+}
+
+impl Core {
+    /// The peer of an endpoint that is open and has been used.
+    #[inline(always)]
+    pub fn open_peer(&mut self, endpoint: EndpointKey) -> Option<&mut Peer> {
+        self.peers.of_endpoint(endpoint, &mut self.state.endpoints)
+    }
+
+    /// The peer at the address of an endpoint that is not closed, even if the endpoint was never
+    /// used.
+    pub fn peer_at(&self, key: EndpointKey) -> Option<PeerKey> {
+        let record = self.state.endpoints.get(key).filter(|r| r.condition != Condition::Closed)?;
+        match self.peers.get(record.peer).is_some() {
+            true => Some(record.peer),
+            false => self.peers.find(record.address.as_ref()?.id()),
+        }
+    }
+}

@@ -1,0 +1,200 @@
+//! What a worker's protocols share, apart from the peers. It is a separate struct so that a
+//! protocol can borrow it together with one peer.
+
+use std::collections::{HashMap, VecDeque};
+use std::rc::Rc;
+use std::sync::Arc;
+
+use slotmap::{Key, SlotMap};
+use ucs::Error;
+
+use crate::core::{
+    Active, Backpressure, BounceBuffers, BounceKey, Budget, Callback, ContextState, Deadlines,
+    EndpointKey, Endpoints, Event, Failures, FlushGroup, GroupKey, Hook, Matcher, Peer, PeerKey,
+    PendingDisconnects, Queue, RegionCache, Store, Stored, Table, Task, Upcalls, charge,
+};
+
+/// How many failures are remembered, so that a request's error can name its cause.
+const CAUSES_KEPT: usize = 64;
+
+/// Which API a worker serves. The two differ in what their programs have been promised.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Api {
+    /// Every operation returns its errors, so every endpoint counts as handling them. A close waits
+    /// for the peer to take its sends. Active messages count against the budget until they are
+    /// dropped.
+    Rust,
+    /// As in UCX: an endpoint has error handling only if it asks for that, a close does not depend
+    /// on the peer's receives, and an active message is the application's once its handler is
+    /// called.
+    C,
+}
+
+pub(crate) struct State {
+    pub matcher: Matcher,
+    /// The next progress has more to do than poll the transports.
+    pub has_work: bool,
+    pub is_progressing: bool,
+    pub upcalls: Upcalls,
+    pub endpoints: Endpoints,
+    pub budget: Budget,
+    pub store: Store,
+    /// The peers that have work.
+    pub scheduled: Vec<PeerKey>,
+    /// The peers that a flush of the worker must include.
+    pub unflushed: Vec<PeerKey>,
+    /// The engine's own requests that are complete.
+    pub internal: Queue<Active>,
+    /// Pieces of streams that nobody will read, whose senders are still to be told.
+    pub unwanted: Queue<Stored>,
+    /// The streams whose receives may be able to go on.
+    pub ready_streams: Vec<EndpointKey>,
+    /// The streams whose next bytes are in a deposit that has not settled.
+    pub awaiting_bounces: Vec<EndpointKey>,
+    pub flush_groups: SlotMap<GroupKey, FlushGroup>,
+    pub bounce_buffers: BounceBuffers,
+    /// The dropped receives that are still being filled, by their addresses. Each fills a deposit
+    /// when it completes, and then runs its callback.
+    pub dropped_receives: HashMap<usize, (BounceKey, Callback)>,
+    pub failures: Failures,
+    pub backpressure: Backpressure,
+    pub deadlines: Deadlines,
+    pub api: Api,
+    /// The application has asked for the worker's address, so any peer may have it.
+    pub is_published: bool,
+    pub regions: RegionCache,
+    pub tables: Vec<Rc<Table>>,
+    /// The first peer of each table that is still to be logged.
+    pub unreported: Vec<PeerKey>,
+    /// Endpoints whose last handle was a message that is gone.
+    pub released: Vec<EndpointKey>,
+    pub connections: usize,
+    pub pending_disconnects: Arc<PendingDisconnects>,
+    causes: VecDeque<(u32, Error)>,
+    pub context: Arc<ContextState>,
+}
+
+impl State {
+    pub fn new(context: Arc<ContextState>, api: Api) -> Self {
+        Self {
+            matcher: Matcher::default(),
+            has_work: false,
+            is_progressing: false,
+            upcalls: Upcalls::default(),
+            endpoints: Endpoints::default(),
+            budget: Budget::new(context.settings.unexpected_budget.0),
+            store: Store::default(),
+            scheduled: Vec::new(),
+            unflushed: Vec::new(),
+            internal: Queue::default(),
+            unwanted: Queue::default(),
+            ready_streams: Vec::new(),
+            awaiting_bounces: Vec::new(),
+            flush_groups: SlotMap::default(),
+            bounce_buffers: BounceBuffers::default(),
+            dropped_receives: HashMap::new(),
+            failures: Failures::default(),
+            backpressure: Backpressure::default(),
+            deadlines: Deadlines::default(),
+            api,
+            is_published: false,
+            regions: RegionCache::default(),
+            tables: Vec::new(),
+            unreported: Vec::new(),
+            released: Vec::new(),
+            connections: 0,
+            pending_disconnects: Arc::default(),
+            causes: VecDeque::new(),
+            context,
+        }
+    }
+
+    /// Makes progress look at a peer until it has no work.
+    #[inline]
+    pub fn schedule(&mut self, peer: &mut Peer) {
+        if !std::mem::replace(&mut peer.is_scheduled, true) {
+            self.scheduled.push(peer.key);
+        }
+        self.has_work = true;
+    }
+
+    /// Ends a request with its outcome.
+    #[inline(always)]
+    pub fn complete(&mut self, mut request: Active) {
+        match request.hook() {
+            Hook::None => _ = request.publish(),
+            Hook::Callback(_) => {
+                request.task = Task::Completed;
+                self.upcalls.push_completion(request);
+            }
+            Hook::Internal => {
+                self.internal.push_back(request);
+                self.has_work = true;
+            }
+        }
+    }
+
+    /// Ends a request with a status.
+    pub fn finish(&mut self, mut request: Active, status: ucs::Status) {
+        request.outcome = status;
+        self.complete(request);
+    }
+
+    /// Ends a request with an error, whose message its owner can ask for.
+    #[cold]
+    pub fn fail(&mut self, mut request: Active, error: &Error) {
+        request.cause = self.record(error);
+        self.finish(request, error.status());
+    }
+
+    pub fn announce(&mut self, event: Event) {
+        self.upcalls.push_event(event);
+    }
+
+    /// Takes a message off the budget, since it is the application's now or about to be freed.
+    #[inline(always)]
+    pub fn uncharge(&mut self, message: &mut Stored) {
+        if std::mem::take(&mut message.is_charged) {
+            self.budget.held -= charge(message.size());
+            self.has_work |= self.budget.has_starved();
+        }
+    }
+
+    #[inline(always)]
+    pub fn discard(&mut self, mut message: Stored) {
+        self.uncharge(&mut message);
+        if !message.reply.is_null() && !self.endpoints.release_quietly(message.reply) {
+            self.released.push(message.reply);
+            self.has_work = true;
+        }
+        self.store.put(message);
+    }
+
+    /// Remembers a failure, and returns the number by which requests refer to it.
+    pub fn record(&mut self, error: &Error) -> u32 {
+        match self.causes.back() {
+            Some((number, last)) if last == error => return *number,
+            last => self
+                .causes
+                .push_back((last.map_or(1, |last| last.0.wrapping_add(1).max(1)), error.clone())),
+        }
+        if self.causes.len() > CAUSES_KEPT {
+            self.causes.pop_front();
+        }
+        self.causes.back().map_or(0, |last| last.0)
+    }
+
+    pub fn cause(&self, number: u32) -> Option<&Error> {
+        self.causes.iter().find(|cause| cause.0 == number).map(|cause| &cause.1)
+    }
+}
+
+impl State {
+    /// Makes the next flush of the worker include a peer.
+    #[inline]
+    pub fn mark_unflushed(&mut self, peer: &mut Peer) {
+        if !std::mem::replace(&mut peer.is_unflushed, true) {
+            self.unflushed.push(peer.key);
+        }
+    }
+}

@@ -1,0 +1,218 @@
+//! Starting puts, gets and atomics: directly where the region is mapped, and otherwise through the
+//! peer's queue.
+
+use std::time::{Duration, Instant};
+
+use ucs::{Error, Result, Status};
+use uct::{Access, Atomic, Endpoint, Reach, Rkeys};
+
+use super::progress::Engine;
+use super::submit;
+use crate::core::{Active, Core, Delivery, EndpointKey, Op, RemoteKey, TagKind, explain};
+
+/// How long unpacking a key waits for the connection that lets it map the region.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// Reads a key, and maps its region if the peer is on this host and allocated it.
+pub(crate) fn unpack_key(
+    engine: &mut Engine,
+    endpoint: EndpointKey,
+    bytes: &[u8],
+) -> Result<RemoteKey> {
+    let mut inner = uct::RemoteKey::from_bytes(bytes)?;
+    let address = engine.core.state.endpoints.check_open(endpoint)?.address.clone();
+    let owner = address.as_ref().map(uct::Address::id);
+    if inner.is_allocated()
+        && address.is_some_and(|address| {
+            engine.transport.can_reach(&address).is_ok_and(|r| r != Reach::Network)
+        })
+    {
+        let (key, start) = (engine.bind(endpoint)?, Instant::now());
+        while engine.core.peers.get(key).is_some_and(|peer| peer.lanes.is_none())
+            && start.elapsed() < CONNECT_TIMEOUT
+        {
+            if engine.progress() == 0 {
+                std::thread::sleep(Duration::from_micros(20));
+            }
+        }
+        engine.core.state.endpoints.check_open(endpoint)?;
+        match engine
+            .core
+            .peers
+            .get_mut(key)
+            .and_then(|peer| peer.lanes.as_mut())
+            .map(|lanes| lanes.messages.attach(&mut inner))
+        {
+            Some(Err(error)) if error.status() == Status::InvalidAddr => return Err(error),
+            Some(Err(error)) => {
+                ucs::warn!("{error}; the region is accessed through messages instead")
+            }
+            _ => {}
+        }
+        if let Some(peer) = engine.core.peers.get_mut(key) {
+            peer.accesses.is_mapped |= inner.is_mapped();
+        }
+    }
+    Ok(RemoteKey { inner, owner })
+}
+
+/// Progresses once if a flush covers a peer with mapped regions. Mapped accesses and their
+/// flushes are complete at once, so a program of only those would never progress, nor learn of
+/// the peer's death. `endpoint` is `None` for a flush of the worker.
+#[cold]
+pub(crate) fn notice_dead_owner(engine: &mut Engine, endpoint: Option<EndpointKey>) {
+    let Core { peers, state, .. } = &engine.core;
+    let is_mapped = |key| peers.get(key).is_some_and(|peer| peer.accesses.is_mapped);
+    let is_covered = match endpoint {
+        Some(endpoint) => {
+            state.endpoints.get(endpoint).is_some_and(|record| is_mapped(record.peer))
+        }
+        None => state.unflushed.iter().copied().any(is_mapped),
+    };
+    if is_covered {
+        engine.progress();
+    }
+}
+
+/// Completes a put or a get on mapped memory, which fails only if its datatype does.
+fn finish_direct(engine: &mut Engine, request: Active, endpoint: EndpointKey) {
+    match request.outcome {
+        Status::Ok => engine.core.state.complete(request),
+        failure => submit::refuse(engine, request, endpoint, &failure.into()),
+    }
+}
+
+/// Checks an access against its key, and returns where it is in this process if it can be done
+/// there.
+fn check_access(
+    engine: &mut Engine,
+    endpoint: EndpointKey,
+    (key, may_map): (&RemoteKey, bool),
+    (address, len): (u64, usize),
+    needed: Access,
+) -> Result<Option<*mut u8>> {
+    let peer = engine.bind(endpoint)?;
+    let peer = &mut engine.core.peers[peer];
+    if key.owner.is_some() && peer.id() != key.owner {
+        return Err(Error::new(
+            Status::InvalidParam,
+            "the remote key was unpacked for another peer",
+        ));
+    }
+    let is_direct = may_map && peer.direct_lane(key).is_some();
+    let checked = if key.inner.is_mapped() {
+        key.inner.locate(address, len, needed)
+    } else {
+        key.inner.check(address, len, needed).map(|_| std::ptr::null_mut())
+    };
+    let memory = checked.map_err(|status| explain(status, &key.inner, address, len))?;
+    if is_direct && needed != Access::Read {
+        peer.accesses.has_written = true;
+        engine.core.state.mark_unflushed(peer);
+    } else if !is_direct {
+        peer.unfenced = true;
+        engine.core.state.endpoints.note_access(endpoint);
+    }
+    if is_direct && let Some(lanes) = &peer.lanes {
+        lanes.counters.count_direct(len);
+    }
+    Ok(is_direct.then_some(memory))
+}
+
+pub(crate) fn put(
+    engine: &mut Engine,
+    mut request: Active,
+    endpoint: EndpointKey,
+    address: u64,
+    key: &RemoteKey,
+    notify: Option<u64>,
+) {
+    let len = request.data.remaining();
+    match check_access(engine, endpoint, (key, true), (address, len), Access::Write) {
+        Err(error) => submit::refuse(engine, request, endpoint, &error),
+        Ok(Some(target)) => {
+            // SAFETY: the range lies in the key's mapping.
+            unsafe { request.load_into(target) };
+            match notify.filter(|_| !request.outcome.is_error()) {
+                Some(tag) => submit::tagged(
+                    engine,
+                    request,
+                    endpoint,
+                    tag,
+                    TagKind::Notification { guarded: false },
+                ),
+                None => finish_direct(engine, request, endpoint),
+            }
+        }
+        Ok(None) => {
+            request.tag = notify.unwrap_or(0);
+            // The target drops the notification of a failed put, so the put must go as
+            // messages, which the target sees.
+            let keys = if notify.is_some() { Rkeys::default() } else { *key.inner.rkeys() };
+            submit::to_peer(
+                engine,
+                request,
+                endpoint,
+                Op::Put { region: key.inner.id(), address, notify: notify.is_some(), keys },
+                Delivery::Auto,
+            );
+        }
+    }
+}
+
+pub(crate) fn get(
+    engine: &mut Engine,
+    mut request: Active,
+    endpoint: EndpointKey,
+    address: u64,
+    key: &RemoteKey,
+) {
+    let len = request.data.remaining();
+    match check_access(engine, endpoint, (key, true), (address, len), Access::Read) {
+        Err(error) => submit::refuse(engine, request, endpoint, &error),
+        Ok(None) if len > 0 => submit::to_peer(
+            engine,
+            request,
+            endpoint,
+            Op::Get { region: key.inner.id(), address, keys: *key.inner.rkeys() },
+            Delivery::Auto,
+        ),
+        Ok(source) => {
+            if let Some(source) = source {
+                // SAFETY: the range lies in the key's mapping.
+                request.store(unsafe { uct::Payload::new(source, len) });
+            }
+            finish_direct(engine, request, endpoint);
+        }
+    }
+}
+
+pub(crate) fn atomic(
+    engine: &mut Engine,
+    mut request: Active,
+    endpoint: EndpointKey,
+    (address, key): (u64, &RemoteKey),
+    atomic: Atomic,
+    fetch: bool,
+) {
+    let width = atomic.width as usize;
+    if !address.is_multiple_of(width as u64) {
+        let why = format!(
+            "cannot apply an atomic at {address:#x}: the address is not a multiple of {width}"
+        );
+        return submit::refuse(engine, request, endpoint, &Error::new(Status::InvalidParam, why));
+    }
+    let op =
+        Op::Atomic { region: key.inner.id(), address, atomic, fetch, keys: *key.inner.rkeys() };
+    let may_map = key.inner.allows_cpu_atomics(atomic.width);
+    match check_access(engine, endpoint, (key, may_map), (address, width), Access::ReadWrite) {
+        Err(error) => submit::refuse(engine, request, endpoint, &error),
+        Ok(None) => submit::to_peer(engine, request, endpoint, op, Delivery::Auto),
+        Ok(Some(word)) => {
+            request.remote().op = op;
+            // SAFETY: the word lies in the key's mapping, which is aligned like the owner's.
+            request.finish_atomic(unsafe { atomic.execute(word) }, Status::Ok);
+            engine.core.state.complete(request);
+        }
+    }
+}

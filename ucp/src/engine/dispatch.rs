@@ -1,0 +1,109 @@
+//! Passing each message that has no path of its own to its protocol.
+
+use ucs::Status;
+use uct::{Flow, Payload};
+
+use super::abort;
+use crate::core::{
+    ControlMessage, Envelope, Fault, Handled, MessageId, Op, Peer, Stage, State, Task,
+};
+use crate::proto::{
+    assembly, completion, connect, control, credit, disconnect, flush, rendezvous, rma, stream, tag,
+};
+
+/// Deals with the messages that have no path of their own.
+#[inline]
+pub(crate) fn handle(
+    peer: &mut Peer,
+    kind: u8,
+    mut bytes: Payload<'_>,
+    state: &mut State,
+) -> Handled<Flow> {
+    let mut word = || bytes.take_word().ok_or(Fault::Malformed);
+    match kind {
+        MessageId::PUT => {
+            let header = [word()?, word()?, word()?];
+            rma::handle_whole_put(peer, header, bytes, state);
+        }
+        MessageId::START => {
+            let envelope = Envelope::read(&mut bytes).ok_or(Fault::Malformed)?;
+            assembly::handle_start(peer, envelope, bytes, state)?;
+        }
+        MessageId::MORE => assembly::assemble(peer, bytes, state)?,
+        MessageId::DATA => {
+            let (id, offset) = (word()?, word()? as usize);
+            rendezvous::handle_data(peer, id, offset, bytes.len(), Some(bytes), state)?;
+        }
+        MessageId::CONTROL => {
+            handle_control(peer, ControlMessage::read(bytes).ok_or(Fault::Malformed)?, state)?
+        }
+        _ => return Err(Fault::Malformed),
+    }
+    Ok(state.matcher.flow())
+}
+
+fn handle_control(peer: &mut Peer, control: ControlMessage, state: &mut State) -> Handled {
+    match control {
+        ControlMessage::Ats { id, status, value } => handle_ats(peer, id, status, value, state)?,
+        ControlMessage::Rtr { id, receiver, len, in_place, last } => {
+            rendezvous::handle_rtr(peer, id, receiver, len, (in_place, last), state)?
+        }
+        ControlMessage::Help { id, target, len, claim } => {
+            rendezvous::handle_matched(peer, id);
+            peer.work.make().cpu_gets.add_help(id, target, len, claim);
+            state.schedule(peer);
+        }
+        ControlMessage::Cancel { id, tag } => tag::handle_cancel(peer, id, tag, state),
+        ControlMessage::FetchAll(channel) => rendezvous::handle_fetch_all(peer, channel, state),
+        ControlMessage::Matched(id) => rendezvous::handle_matched(peer, id),
+        ControlMessage::FaultReport(fault) => control::handle_fault_report(peer, fault, state),
+        ControlMessage::Accepted(channel) => connect::handle_accepted(peer, channel, state),
+        ControlMessage::Abort => assembly::abandon(peer, Status::Canceled, 0, state),
+        ControlMessage::Grant(amount) => peer.credit.grant(amount),
+        ControlMessage::Need(charge) => credit::handle_need(peer, charge, state),
+        ControlMessage::Deny => credit::handle_denial(peer),
+        ControlMessage::Return(amount) => credit::handle_return(peer, amount, state)?,
+        ControlMessage::Stalled(limit) => credit::handle_stall(peer, limit, state),
+        ControlMessage::GrowWindow(count) => peer.window.grow(count),
+        ControlMessage::ShrinkWindow(count) => credit::handle_window_return(peer, count, state)?,
+        ControlMessage::Closed { channel, is_aborted } => {
+            abort::handle_closed(peer, channel, is_aborted, state)
+        }
+        ControlMessage::StreamBroken(channel) => stream::handle_broken(peer, channel, state),
+        ControlMessage::Disconnect(control) => disconnect::handle(peer, control, state),
+        ControlMessage::Get { id, region, address, len, in_place } => {
+            rma::handle_get(peer, id, region, address, (len, in_place), state)
+        }
+        ControlMessage::Atomic { id, channel, region, address, atomic } => {
+            rma::handle_atomic(peer, (id, channel), region, address, atomic, state)
+        }
+        ControlMessage::Flush { id, posted } => rma::handle_flush(peer, id, posted, state),
+        ControlMessage::Refused { channel, status } => {
+            rma::handle_refusal(peer, channel, status, state)
+        }
+        ControlMessage::Executed(count) => peer.accesses.confirm(count),
+        ControlMessage::Readable { id, rts } => rma::handle_readable(peer, id, rts, state)?,
+    }
+    Ok(())
+}
+
+/// An unknown id belongs to a request that was given up, so it is not a protocol error.
+fn handle_ats(peer: &mut Peer, id: u64, status: Status, value: u64, state: &mut State) -> Handled {
+    let Some(mut request) = peer.take_awaiting(id) else { return Ok(()) };
+    let lacks_data =
+        matches!(request.remote().stage, Stage::Receiving { .. }) && status == Status::Ok;
+    match &request.task {
+        Task::Remote(remote) if matches!(remote.op, Op::Flush(_)) => {
+            flush::confirm(peer, request, state);
+            return Ok(());
+        }
+        Task::Remote(remote) if matches!(remote.op, Op::Atomic { .. }) => {
+            request.finish_atomic(value, status);
+        }
+        _ if lacks_data => request.outcome = Status::IoError,
+        _ if status.is_error() => request.outcome = status,
+        _ => {}
+    }
+    completion::conclude(peer, request, state);
+    if lacks_data { Err(Fault::Malformed) } else { Ok(()) }
+}

@@ -1,0 +1,93 @@
+//! Making and aborting endpoints.
+
+use std::net::SocketAddr;
+
+use ucs::{Result, Status};
+use uct::{Address, ConnectionRequest};
+
+use super::progress::Engine;
+use super::{abort, wireup};
+use crate::core::{Core, EndpointKey};
+use crate::proto::{close, connect, disconnect, stream};
+
+pub(crate) fn create(
+    engine: &mut Engine,
+    address: &Address,
+    loopback: bool,
+) -> Result<EndpointKey> {
+    let Core { peers, state, .. } = &mut engine.core;
+    let address = match peers.find(address.id()) {
+        // All endpoints to a peer share one copy of its address.
+        Some(peer) => peers[peer].address().filter(|&known| known == address).unwrap_or(address),
+        None => engine.transport.can_reach(address).map(|_| address)?,
+    };
+    let is_crossed = !loopback && address.id() == engine.transport.id();
+    let (key, early_close) = state.endpoints.create(address, is_crossed);
+    if let Some(is_aborted) = early_close {
+        stream::end(state, key, &close::stream_end(is_aborted));
+    }
+    Ok(key)
+}
+
+pub(crate) fn connect(
+    engine: &mut Engine,
+    listener: SocketAddr,
+    from: Option<SocketAddr>,
+    client_id: u64,
+) -> Result<EndpointKey> {
+    let (call, waiting) =
+        (engine.transport.call(listener, from, client_id)?, engine.core.peers.add());
+    Ok(engine.core.state.endpoints.call(call, waiting))
+}
+
+pub(crate) fn accept(engine: &mut Engine, request: ConnectionRequest) -> Result<EndpointKey> {
+    let (client, call, to, from) =
+        (request.address.clone(), request.call, request.to, request.from);
+    engine.transport.accept(request)?;
+    let key = engine.core.state.endpoints.accept(&client, call);
+    engine.core.state.endpoints.set_sockets(key, to, from);
+    // If the client cannot be reached, the endpoint fails like any other.
+    if let Ok(peer) = engine.bind(key) {
+        connect::announce_acceptance(&mut engine.core.peers[peer], key, &mut engine.core.state);
+    }
+    engine.notify_sleepers();
+    Ok(key)
+}
+
+/// Enables error handling: the endpoint connects now, so that it learns of its peer's failure
+/// even if it never sends.
+pub(crate) fn handle_errors(engine: &mut Engine, key: EndpointKey) {
+    if let Some(record) = engine.core.state.endpoints.get_mut(key) {
+        record.handles_errors = true;
+        // If it cannot connect, it fails like any other endpoint.
+        let peer = engine.bind(key).ok().and_then(|peer| engine.core.peers.get(peer));
+        // If the peer is silent already, connecting again has that reported again.
+        if let Some(address) =
+            peer.filter(|peer| peer.lanes.is_some()).and_then(|peer| peer.address())
+        {
+            let _ = engine.transport.connect(address);
+        }
+    }
+}
+
+/// Closes an endpoint at once. Its requests complete as cancelled.
+pub(crate) fn abort(engine: &mut Engine, key: EndpointKey) {
+    let core = &mut engine.core;
+    let Some(peer) = core.peer_at(key).and_then(|peer| core.peers.get_mut(peer)) else {
+        return close::free_endpoint(&mut core.state, key);
+    };
+    abort::end_requests(peer, key, (Status::Canceled, 0), &mut core.state);
+    let peer_key = peer.key;
+    if core.state.endpoints.get(key).is_none_or(|record| record.peer != peer_key) {
+        return close::unused(core, key, true);
+    }
+    close::announce(peer, key, true, &mut core.state);
+    // If the lane is full, only the end of the connection can tell the peer without more
+    // progress.
+    if !peer.is_control_sent() {
+        disconnect::force(core, peer_key, true);
+        if core.peers[peer_key].needs_wireup() {
+            wireup::wire_up(&mut engine.transport, core, peer_key);
+        }
+    }
+}

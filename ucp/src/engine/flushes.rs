@@ -1,0 +1,126 @@
+//! Posting a fence, a [flush](crate::proto::flush) or a close.
+
+use super::{cancel, queue};
+use crate::core::request::internal;
+use crate::core::{
+    Active, ControlMessage, Core, Delivery, EndpointKey, FlushGroup, FlushKind, Op, Peer, Purpose,
+    Remote, Stage, State, Task,
+};
+use crate::proto::{close, completion, control, flush};
+
+fn task(endpoint: EndpointKey, kind: FlushKind) -> Task {
+    Task::Remote(Remote::new(endpoint, Op::Flush(kind), Delivery::Auto))
+}
+
+pub(crate) fn post(core: &mut Core, mut request: Active, key: EndpointKey, kind: FlushKind) {
+    let Core { peers, state, .. } = core;
+    std::sync::atomic::fence(std::sync::atomic::Ordering::AcqRel);
+    state.failures.number(&mut request);
+    let target = state.endpoints.flush_target(key, kind == FlushKind::Close);
+    if let Some(peer) = target.as_ref().ok().and_then(|&peer| peers.get_mut(peer)) {
+        request.task = task(key, kind);
+        return start(peer, request, state);
+    }
+    if completion::is_watched(&request, kind) {
+        state.failures.report(&mut request, key);
+        state.failures.note_completion(&request);
+    }
+    match target {
+        Ok(_) => {
+            if kind == FlushKind::Close {
+                close::unused(core, key, false);
+            }
+            core.state.complete(request);
+        }
+        Err(error) => {
+            // One that is closing already is left to that close.
+            if kind == FlushKind::Close && state.endpoints.failure(key).is_some() {
+                close::free_endpoint(state, key);
+            }
+            state.fail(request, &error);
+        }
+    }
+}
+
+pub(crate) fn post_all(core: &mut Core, mut request: Active) {
+    let Core { peers, state, .. } = core;
+    state.failures.number(&mut request);
+    state.failures.report_all(&mut request, None);
+    std::sync::atomic::fence(std::sync::atomic::Ordering::AcqRel);
+    state.unflushed.retain(|&key| {
+        peers.get_mut(key).is_some_and(|peer| {
+            (peer.is_unflushed, peer.accesses.has_written) = (!peer.is_flushed(), false);
+            peer.is_unflushed
+        })
+    });
+    let (waiting, number) = (state.unflushed.len(), request.len);
+    if waiting == 0 {
+        state.failures.note_completion(&request);
+        return state.complete(request);
+    }
+    request.task = Task::FlushAll { is_abandoned: false };
+    let group = state.flush_groups.insert(FlushGroup { request, waiting });
+    for index in 0..waiting {
+        let mut part = internal::empty_request(
+            Purpose::FlushPart(group),
+            task(EndpointKey::default(), FlushKind::Flush),
+        );
+        part.len = number;
+        queue::enqueue(&mut peers[state.unflushed[index]], part, state);
+    }
+}
+
+/// Orders the accesses that were posted so far before those that are posted later.
+///
+/// Direct accesses are done when they are posted. Those that go through the lane get a fence
+/// behind them, and until that is complete, later ones follow them through the queue.
+pub(crate) fn fence(core: &mut Core) {
+    let Core { peers, state, .. } = core;
+    std::sync::atomic::fence(std::sync::atomic::Ordering::AcqRel);
+    for index in 0..state.unflushed.len() {
+        let Some(peer) = peers.get_mut(state.unflushed[index]) else { continue };
+        if std::mem::take(&mut peer.unfenced) {
+            peer.fences += 1;
+            queue::enqueue(
+                peer,
+                internal::empty_request(
+                    Purpose::Background,
+                    task(EndpointKey::default(), FlushKind::Fence),
+                ),
+                state,
+            );
+        }
+    }
+}
+
+/// Queues a flush or a close, unless the peer has closed its side and there is nothing to wait
+/// for.
+fn start(peer: &mut Peer, mut request: Active, state: &mut State) {
+    let Remote { endpoint, op: Op::Flush(kind), .. } = *request.remote() else { return };
+    let is_close = kind == FlushKind::Close;
+    if state.endpoints.is_peer_closed(endpoint)
+        && !peer.has_unflushed_puts()
+        && !(is_close && state.endpoints.has_requests(endpoint))
+    {
+        let posted = flush::flush_lane(peer, &mut request, kind, state);
+        return completion::settle(peer, request, posted, state);
+    }
+    if is_close && peer.window.has_reported {
+        control::send(peer, ControlMessage::FetchAll(state.endpoints.channel(endpoint)), state);
+    }
+    queue::enqueue(peer, request, state);
+}
+
+/// Starts the selected flushes again, because the answer that they wait for may never come.
+pub(crate) fn restart(peer: &mut Peer, selected: impl Fn(&Remote) -> bool, state: &mut State) {
+    let is_selected = |remote: &Remote| remote.op.is_flush() && selected(remote);
+    for mut flush in
+        cancel::withdraw(peer, |request| request.as_remote().is_some_and(is_selected), state)
+    {
+        completion::free_id(peer, &mut flush, state);
+        let remote = flush.remote();
+        peer.is_fence_out &= !matches!(remote.op, Op::Flush(FlushKind::Fence));
+        remote.stage = Stage::Queued;
+        start(peer, flush, state);
+    }
+}

@@ -1,0 +1,116 @@
+//! Serving one peer: each request at the head of a queue goes to its protocol.
+//!
+//! Three queues feed the lane. Control messages go first, then the data that the peer has asked
+//! for, then new sends in the order of their posting. So a send that waits for credit holds up no
+//! answer.
+
+use uct::Pace;
+
+use crate::core::{Active, Op, Peer, Queue, State, Work};
+use crate::proto::transmit::Step;
+use crate::proto::{completion, credit, disconnect, eager, flush, rendezvous, rma, stream};
+
+/// The messages that one call sends for one queue, so that a long transfer does not hold up the
+/// rest.
+const MESSAGES_PER_TURN: usize = 256;
+
+/// Queues a new send, and sends as much of it as the lane takes now.
+pub(crate) fn enqueue(peer: &mut Peer, request: Active, state: &mut State) {
+    let was_clear = peer.is_clear();
+    peer.sends.push_back(request);
+    state.mark_unflushed(peer);
+    if was_clear {
+        run_sends(peer, state);
+    } else {
+        disconnect::cancel(peer, state);
+    }
+    peer.refresh();
+    if peer.has_work() || peer.lanes.is_none() {
+        state.schedule(peer);
+    }
+}
+
+/// Advances all of this peer's work that can advance, and returns the number of events.
+pub(crate) fn serve(peer: &mut Peer, state: &mut State) -> usize {
+    let mut events = 0;
+    if std::mem::take(&mut peer.wants_top_up) {
+        credit::top_up(peer, state);
+    }
+    // The last control message ends the burst, since this may be the worker's last progress.
+    let pace = |left| if left > 1 { Pace::Burst } else { Pace::Now };
+    while let Some(Work { control_queue, .. }) = peer.work.get()
+        && let (Some(&control), left) = (control_queue.front(), control_queue.len())
+        && peer.try_send_control(control, pace(left)).is_some()
+    {
+        peer.work.make().control_queue.pop_front();
+        events += 1;
+    }
+    if peer.work.has(|work| !work.offloads.is_idle()) {
+        events += rma::serve_offloads(peer, state);
+    }
+    if peer.work.has(|work| !work.transfers.is_empty()) {
+        events += run(peer, |peer| &mut peer.work.make().transfers, rendezvous::send_data, state);
+    }
+    if peer.may_send() {
+        events += run_sends(peer, state);
+    }
+    if peer.work.has(|work| !work.cpu_gets.is_empty()) {
+        events += rendezvous::serve_cpu_gets(peer, state);
+    }
+    events += completion::complete_tickets(peer, state);
+    if peer.work.has(|work| !work.answered.is_empty()) && peer.is_control_sent() {
+        let answered = std::mem::take(&mut peer.work.make().answered);
+        events += answered.map(|request| completion::conclude(peer, request, state)).count();
+    }
+    disconnect::propose(peer, state);
+    peer.refresh();
+    events
+}
+
+fn run_sends(peer: &mut Peer, state: &mut State) -> usize {
+    let step = |peer: &mut Peer, request: &mut Active, state: &mut State| {
+        let op = &request.remote().op;
+        if let Op::Put { keys, .. } | Op::Get { keys, .. } | Op::Atomic { keys, .. } = op
+            && !keys.is_empty()
+            && let Some(step) = rma::offload(peer, request, state)
+        {
+            return step;
+        }
+        match request.remote().op {
+            Op::Stream => stream::send(peer, request, state),
+            Op::Get { .. } | Op::Atomic { .. } => rma::send_access(peer, request, state),
+            Op::Flush(kind) => flush::send(peer, request, kind, state),
+            _ => eager::send(peer, request, state),
+        }
+    };
+    run(peer, |peer| &mut peer.sends, step, state)
+}
+
+#[inline(always)]
+fn run(
+    peer: &mut Peer,
+    queue: fn(&mut Peer) -> &mut Queue<Active>,
+    step: impl Fn(&mut Peer, &mut Active, &mut State) -> Step,
+    state: &mut State,
+) -> usize {
+    let mut events = 0;
+    while events < MESSAGES_PER_TURN
+        && !peer.has_pending_control()
+        && let Some(mut request) = queue(peer).pop_front()
+    {
+        match step(peer, &mut request, state) {
+            Step::Blocked => {
+                queue(peer).push_front(request);
+                break;
+            }
+            Step::Partial => queue(peer).push_front(request),
+            Step::Sent(posted) => completion::settle(peer, request, posted, state),
+            Step::Awaits => peer.await_answer(request),
+            Step::Offloaded(ticket) => {
+                peer.work.make().offloads.running.push_back((ticket, request, None))
+            }
+        }
+        events += 1;
+    }
+    events
+}

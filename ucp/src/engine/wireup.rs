@@ -1,0 +1,126 @@
+//! The life of a connection. It is made at an endpoint's first use and shared by all the endpoints
+//! to that worker, and it ends when it fails or [neither side needs it](crate::proto::disconnect).
+
+use std::sync::Arc;
+
+use ucs::{Error, Result, Status};
+use uct::{Admission, Connection, Pace};
+
+use super::{lose, queue};
+use crate::core::{
+    Allowance, ControlMessage, Core, Credit, Free, PeerKey, PendingDisconnects, Report, Wireup,
+};
+use crate::proto::{connect, control, rendezvous, select};
+
+pub(crate) struct HandshakeHooks {
+    pub credit: Arc<Free>,
+    pub pending_disconnects: Arc<PendingDisconnects>,
+}
+
+impl uct::HandshakeHooks for HandshakeHooks {
+    fn grant(&self) -> u64 {
+        self.credit.first_grant() as u64
+    }
+
+    fn revoke(&self, amount: u64) {
+        self.credit.take_back(amount as usize);
+    }
+
+    fn cancel_disconnect(&self, serial: u64) -> bool {
+        self.pending_disconnects.withdraw_proposal(serial)
+    }
+}
+
+/// Does what a peer needs of the transports. Returns the number of events.
+#[cold]
+pub(crate) fn wire_up(transport: &mut uct::Worker, core: &mut Core, key: PeerKey) -> usize {
+    let (peer, state) = (&mut core.peers[key], &mut core.state);
+    let why = match (peer.pending_error(), peer.wireup, peer.address()) {
+        (Some(error), ..) => Err(error),
+        (None, Wireup::Disconnect, _) => Ok(()),
+        (None, Wireup::CancelDisconnect, _) => {
+            peer.wireup = Wireup::No;
+            let cancel_request = peer.id().zip(peer.disconnect.cancel_request());
+            if let Some((id, serial)) = cancel_request {
+                transport.request_cancel_disconnect(id, serial);
+            }
+            return 0;
+        }
+        (None, _, address) => match address.map_or(Ok(()), |address| transport.connect(address)) {
+            Ok(()) => {
+                peer.wireup = Wireup::Started;
+                return 0;
+            }
+            Err(error) => Err(error),
+        },
+    };
+    // Only while the connection is open does the kernel say whether a helper can still be
+    // writing.
+    for request in rendezvous::stop_cpu_gets(peer, |_| true, state) {
+        peer.work.make().closers.push(request);
+    }
+    // If the lane has no room for this, the peer learns only that this worker has left.
+    if let Some(fault) = peer.fault() {
+        peer.try_send_control(ControlMessage::FaultReport(fault), Pace::Now);
+    }
+    if let Some(id) = peer.id() {
+        transport.disconnect(id);
+    }
+    lose::connection(core, key, why);
+    1
+}
+
+/// Takes a new connection into use.
+pub(crate) fn adopt(core: &mut Core, connection: Connection) -> PeerKey {
+    let Connection { peer: id, address, lanes, granted, received, .. } = connection;
+    let key = core.peers.find_or_add(id, &address);
+    let (peer, state) = (&mut core.peers[key], &mut core.state);
+    state.endpoints.share_address(&address);
+    if peer.address() == Some(&address) {
+        peer.identity = Some((id, address));
+    }
+    (peer.credit, peer.allowance) =
+        (Credit::new(received as usize), Allowance::new(granted as usize));
+    let tables = state.tables.len();
+    (peer.lanes, peer.wireup) = (select::choose_lanes(state, lanes), Wireup::No);
+    if state.tables.len() > tables && state.context.settings.print_protocols == Report::Yes {
+        state.unreported.push(key);
+    }
+    match peer.lanes {
+        Some(_) => state.connections += 1,
+        None => {
+            let why = format!(
+                "cannot reach {id}: no transport in common carries messages; check UCX_TLS"
+            );
+            control::fail_later(peer, Error::new(Status::Unreachable, why), state);
+        }
+    }
+    peer.refresh();
+    state.schedule(peer);
+    key
+}
+
+/// A listener has answered an endpoint's connection request. What the endpoint has queued moves
+/// to its real peer.
+pub(crate) fn handle_answer(core: &mut Core, call: u64, answer: Result<Admission>) {
+    let Some((endpoint, waiting)) = core.state.endpoints.connecting_endpoint(call) else { return };
+    let Admission { address, from, to, .. } = match answer {
+        Ok(admission) => admission,
+        Err(error) => {
+            connect::abandon_request(core, endpoint);
+            return lose::connection(core, waiting, Err(error));
+        }
+    };
+    let key = core.peers.find_or_add(address.id(), &address);
+    core.state.endpoints.set_sockets(endpoint, from, to);
+    core.state.endpoints.resolve(endpoint, address, key);
+    let Some(mut waiting) = core.peers.remove(waiting, &mut core.state.endpoints) else { return };
+    let (peer, state) = (&mut core.peers[key], &mut core.state);
+    connect::want_connection(peer, state);
+    peer.fences += waiting.fences;
+    peer.unfenced |= waiting.unfenced;
+    waiting.sends.for_each(|request| queue::enqueue(peer, request, state));
+    for message in waiting.work.make().control_queue.drain(..) {
+        control::send(peer, message, state);
+    }
+}

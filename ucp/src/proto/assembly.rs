@@ -1,0 +1,133 @@
+//! Receiving a message that begins with an envelope, and reassembling its fragments.
+//!
+//! A peer sends one eager message at a time, so there is one assembly for each peer. An unexpected
+//! message is matched against receives only once it is whole.
+
+use ucs::Status;
+use uct::Payload;
+
+use super::{am, completion, control, held, rma, stream, tag};
+use crate::core::{
+    Assembly, Class, ControlMessage, Envelope, Fault, Handled, Peer, Sender, State, Task,
+};
+
+pub(crate) fn handle_start(
+    peer: &mut Peer,
+    envelope: Envelope,
+    mut bytes: Payload<'_>,
+    state: &mut State,
+) -> Handled {
+    if peer.work.has(|work| work.assembly.is_some()) {
+        return Err(Fault::Malformed);
+    }
+    if envelope.id != 0 && peer.window.is_peer_stalled {
+        peer.window.make().is_peer_stalled = false;
+    }
+    if envelope.source.is_some()
+        && !matches!(envelope.class, Class::Put { .. })
+        && !held::admits_rts(peer, envelope.channel, state)
+    {
+        control::send(peer, ControlMessage::ats(envelope.id, Status::ConnectionReset), state);
+        return Ok(());
+    }
+    let assembly = match envelope.class {
+        Class::Tag { tag, guarded } => {
+            tag::handle_start(peer, &envelope, (tag, guarded), bytes, state)?
+        }
+        Class::Am { id, header_len, reply } => {
+            let header = bytes.take(header_len.into()).ok_or(Fault::Malformed)?;
+            Some(Assembly::Am(am::handle_start(peer, &envelope, id, header, reply, state)?))
+        }
+        Class::Stream => return stream::handle_rts(peer, &envelope, state),
+        Class::Put { region, address } => {
+            rma::handle_put_start(peer, &envelope, region, address, state)
+        }
+    };
+    if assembly.is_none() {
+        return Ok(());
+    }
+    peer.work.make().assembly = assembly;
+    assemble(peer, bytes, state)
+}
+
+/// Adds a fragment to the assembly, and passes the message on if that was the last.
+pub(crate) fn assemble(peer: &mut Peer, bytes: Payload<'_>, state: &mut State) -> Handled {
+    let count = |missing: &mut usize| {
+        missing.checked_sub(bytes.len()).map(|rest| *missing = rest).ok_or(Fault::Malformed)
+    };
+    let assembly = &mut peer.work.get_mut().ok_or(Fault::Malformed)?.assembly;
+    let mut refused = None;
+    let missing = match assembly.as_mut().ok_or(Fault::Malformed)? {
+        Assembly::Receive { request, missing, .. } => {
+            count(missing)?;
+            request.store(bytes);
+            *missing
+        }
+        Assembly::Tagged(message) | Assembly::Am(message) => {
+            count(&mut message.missing())?;
+            message.append(bytes);
+            message.missing()
+        }
+        Assembly::Put(target, missing) => {
+            count(missing)?;
+            if let Some(Err(status)) = target.as_mut().map(|target| target.write(bytes)) {
+                refused = target.take().map(|target| (target.channel, status));
+            }
+            *missing
+        }
+        Assembly::Discard(missing) => {
+            count(missing)?;
+            *missing
+        }
+    };
+    let whole = assembly.take_if(|_| missing == 0);
+    if let Some((channel, status)) = refused {
+        rma::refuse_put(peer, channel, status, state);
+    }
+    match whole {
+        Some(Assembly::Receive { request, .. }) => {
+            state.matcher.note_match();
+            match request.task {
+                // The receive has acknowledged a synchronous send.
+                Task::Remote(_) => completion::conclude_after_control(peer, request, state),
+                _ => state.complete(request),
+            }
+        }
+        Some(Assembly::Tagged(message)) => tag::match_held(peer, message, state),
+        Some(Assembly::Am(message)) => state.upcalls.push_message(message),
+        Some(Assembly::Put(..)) => peer.accesses.executed += 1,
+        Some(Assembly::Discard(_)) | None => {}
+    }
+    Ok(())
+}
+
+/// Ends the assembly of a message that will never be whole.
+pub(crate) fn abandon(peer: &mut Peer, status: Status, cause: u32, state: &mut State) {
+    match peer.work.get_mut().and_then(|work| work.assembly.take()) {
+        Some(Assembly::Receive { mut request, .. }) => {
+            (request.outcome, request.cause) = (status, cause);
+            state.complete(request);
+        }
+        Some(Assembly::Tagged(message) | Assembly::Am(message)) => {
+            peer.held -= u32::from(matches!(message.sender, Sender::Rts(_)));
+            state.discard(message);
+        }
+        Some(Assembly::Put(..) | Assembly::Discard(_)) | None => {}
+    }
+}
+
+/// Ends the receive that is being filled from a channel. The rest of its message is dropped.
+pub(crate) fn cancel(
+    peer: &mut Peer,
+    from: u64,
+    (status, cause): (Status, u32),
+    state: &mut State,
+) {
+    if let Some(&Assembly::Receive { missing, channel, .. }) =
+        peer.work.get().and_then(|work| work.assembly.as_ref())
+        && channel == from
+    {
+        abandon(peer, status, cause, state);
+        peer.work.make().assembly = Some(Assembly::Discard(missing));
+    }
+}

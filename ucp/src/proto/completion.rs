@@ -1,0 +1,170 @@
+//! Giving a request an id on the wire, and completing a request that a peer holds.
+
+use slotmap::Key;
+use ucs::Status;
+use uct::{Endpoint, Posted};
+
+use crate::core::{
+    Active, EndpointKey, FlushKind, Hook, Op, Peer, Remote, RequestId, Stage, State, Task, Window,
+};
+
+/// Gives a request an id on the wire, unless it has one.
+pub(crate) fn assign_id(peer: &mut Peer, request: &mut Active, state: &mut State) -> RequestId {
+    let remote = request.remote();
+    if remote.id == 0 {
+        let serial = peer.next_serial();
+        remote.id = peer.work.make().awaiting.add(serial);
+        peer.accesses.in_flight += u32::from(remote.op.is_access());
+        if let Op::Am { header_len, .. } = remote.op
+            && Window::places(header_len) > 0
+        {
+            peer.window.make().headers += Window::places(header_len);
+        }
+        state.endpoints.count_request(remote.endpoint, 1);
+    }
+    remote.id
+}
+
+/// Frees a request's wire id, if it has one.
+pub(crate) fn free_id(peer: &mut Peer, request: &mut Active, state: &mut State) {
+    let (Task::Remote(remote), Some(work)) = (&mut request.task, peer.work.get_mut()) else {
+        return;
+    };
+    if work.awaiting.remove(std::mem::take(&mut remote.id)) {
+        peer.accesses.in_flight -= u32::from(remote.op.is_access());
+        if let Op::Am { header_len, .. } = remote.op
+            && Window::places(header_len) > 0
+        {
+            peer.window.make().headers -= Window::places(header_len);
+        }
+        if state.endpoints.count_request(remote.endpoint, -1) && !work.closers.is_empty() {
+            resume_close(peer, remote.endpoint, state);
+        }
+    }
+}
+
+/// Puts the close of an endpoint back in the queue, if it was waiting for the endpoint's
+/// requests.
+pub(crate) fn resume_close(peer: &mut Peer, endpoint: EndpointKey, state: &mut State) {
+    let closers = &mut peer.work.make().closers;
+    closers
+        .extract_if(.., |close| close.belongs_to(endpoint))
+        .for_each(|close| peer.sends.push_back(close));
+    peer.single_limit = 0;
+    state.schedule(peer);
+}
+
+/// Completes a request whose last message has been posted, now or with its ticket.
+pub(crate) fn settle(peer: &mut Peer, mut request: Active, posted: Posted, state: &mut State) {
+    let Posted::Pending(ticket) = posted else { return conclude_sent(peer, request, state) };
+    let (remote, tickets) = (request.remote(), &mut peer.work.make().tickets);
+    let queue = match (remote.stage, &remote.op) {
+        (Stage::Sending { zero_copy: true, .. } | Stage::InPlace, _) => &mut tickets.in_place,
+        (_, Op::Flush(_)) => &mut tickets.flushes,
+        _ => &mut tickets.copied,
+    };
+    if remote.stage != Stage::Announced {
+        remote.stage = Stage::Waiting;
+    }
+    queue.push_back((ticket, request));
+    state.schedule(peer);
+}
+
+/// Completes a request that the lane is done with. A process may exit after a close, and only
+/// the control message tells the stream's reader that it has ended in order.
+#[inline]
+fn conclude_sent(peer: &mut Peer, mut request: Active, state: &mut State) {
+    match request.remote().stage {
+        Stage::Announced => conclude_after_control(peer, request, state),
+        _ => conclude(peer, request, state),
+    }
+}
+
+pub(crate) fn complete_tickets(peer: &mut Peer, state: &mut State) -> usize {
+    let mut events = 0;
+    for index in 0..if peer.work.has(|work| !work.tickets.is_empty()) { 3 } else { 0 } {
+        while let (Some(lanes), Some(work)) = (&mut peer.lanes, peer.work.get_mut())
+            && let Some((_, request)) = work.tickets.queues()[index]
+                .pop_front_if(|(ticket, _)| lanes.messages.is_complete(*ticket))
+        {
+            conclude_sent(peer, request, state);
+            events += 1;
+        }
+    }
+    events
+}
+
+/// Completes a receive whose sender waits for a control message, once that message has left.
+/// Until then, the pending receive keeps the application progressing.
+pub(crate) fn conclude_after_control(peer: &mut Peer, request: Active, state: &mut State) {
+    if peer.is_control_sent() {
+        return conclude(peer, request, state);
+    }
+    peer.work.make().answered.push_back(request);
+    state.schedule(peer);
+}
+
+/// Completes a request that this peer held, and frees what it had here.
+pub(crate) fn conclude(peer: &mut Peer, mut request: Active, state: &mut State) {
+    free_id(peer, &mut request, state);
+    if let Some(work) = peer.work.get_mut() {
+        work.offloads.release(&request);
+    }
+    let end = (request.outcome, request.cause);
+    if let Task::Remote(remote) = &mut request.task {
+        match &mut remote.op {
+            Op::Am { header, .. } => {
+                if let Some(header) = header.take() {
+                    state.store.put(header);
+                }
+            }
+            Op::Flush(FlushKind::Fence) => {
+                peer.fences -= 1;
+                peer.is_fence_out = false;
+            }
+            // The part of a worker's flush belongs to no endpoint, and completes with its
+            // group.
+            Op::Flush(_) if !remote.endpoint.is_null() => state.failures.note_completion(&request),
+            Op::Put { .. } | Op::Get { .. } | Op::Atomic { .. }
+                if end.0.is_error() && !remote.is_withdrawn =>
+            {
+                lose_accesses(peer, remote.endpoint, end, state)
+            }
+            _ => {}
+        }
+    }
+    state.complete(request);
+}
+
+/// Makes the next flush of an endpoint fail. A null key means that the endpoint is unknown, so
+/// this applies to every endpoint that has accessed this peer.
+#[cold]
+pub(crate) fn lose_accesses(
+    peer: &Peer,
+    endpoint: EndpointKey,
+    end: (Status, u32),
+    state: &mut State,
+) {
+    let mut endpoints = vec![endpoint];
+    if endpoint.is_null() {
+        let has_accessed = state.endpoints.using(peer).filter(|(_, record)| record.has_accessed);
+        endpoints.extend(has_accessed.map(|(key, _)| key));
+    }
+    endpoints.into_iter().for_each(|endpoint| state.failures.record(endpoint, peer.key, end));
+}
+
+/// Fails a flush if something that it covers has failed.
+pub(crate) fn report_failures(peer: &Peer, request: &mut Active, state: &mut State) {
+    let Remote { op: Op::Flush(kind), endpoint, .. } = *request.remote() else { return };
+    match is_watched(request, kind) {
+        true if endpoint.is_null() => state.failures.report_all(request, Some(peer.key)),
+        true => state.failures.report(request, endpoint),
+        false => {}
+    }
+}
+
+/// Whether anyone will see how a flush ends. Nobody does for a fence, or for a close in the
+/// background.
+pub(crate) fn is_watched(request: &Active, kind: FlushKind) -> bool {
+    kind == FlushKind::Flush || !matches!(request.hook(), Hook::Internal)
+}

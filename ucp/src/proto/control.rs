@@ -1,0 +1,118 @@
+//! Sending control messages, and ending the connection to a peer that breaks the protocol.
+//!
+//! A sender keeps within its credit and its window, so only a faulty one meets the limits here.
+
+use ucs::{Error, Status};
+use uct::{Flow, Pace};
+
+use crate::core::{ControlMessage, EndpointKey, FIRST_RTS_WINDOW, Fault, Peer, State};
+
+/// The most rendezvous requests and accesses that are held for one peer, and the most control
+/// messages that it has not read, while no window has grown.
+const MOST_HELD: usize = 2 * FIRST_RTS_WINDOW as usize;
+/// The endpoints that a worker makes by itself for one peer's streams and replies.
+const MOST_CHANNELS: usize = 1 << 16;
+/// A peer's endpoints are counted each time that this many more were made.
+const CHANNELS_PER_COUNT: u16 = 1 << 10;
+
+/// Sends a control message, now if the lane has room.
+pub(crate) fn send(peer: &mut Peer, control: ControlMessage, state: &mut State) {
+    // Outside progress, nothing may come later to finish a burst.
+    let pace = if state.is_progressing { Pace::Burst } else { Pace::Now };
+    if peer.has_pending_control() || peer.try_send_control(control, pace).is_none() {
+        let control_queue = &mut peer.work.make().control_queue;
+        control_queue.push_back(control);
+        let count = control_queue.len();
+        peer.single_limit = 0;
+        check_held(peer, count.saturating_sub(peer.window.excess), state);
+        state.schedule(peer);
+    }
+    state.mark_unflushed(peer);
+}
+
+/// Counts an RTS or an access that is held for the peer.
+#[inline]
+pub(crate) fn hold_one(peer: &mut Peer, state: &mut State) {
+    peer.held += 1;
+    check_held(peer, peer.held as usize, state);
+}
+
+#[inline]
+pub(crate) fn check_held(peer: &mut Peer, count: usize, state: &mut State) {
+    if count > MOST_HELD + peer.window.granted as usize {
+        reject(peer, Fault::Excess, state);
+    }
+}
+
+/// The endpoint that is [paired](crate::endpoint::Endpoints::pair) with one of the peer's
+/// channels.
+pub(crate) fn paired_endpoint(
+    peer: &mut Peer,
+    channel: u64,
+    even_if_closed: bool,
+    state: &mut State,
+) -> Option<EndpointKey> {
+    let (address, before) = (&peer.identity.as_ref()?.1, state.endpoints.count());
+    let key = state.endpoints.pair(address, channel, even_if_closed)?;
+    if state.endpoints.count() > before {
+        peer.channels = peer.channels.wrapping_add(1);
+        let all = state.endpoints.of_peer(address.id());
+        let uninvited = all.filter(|(_, record)| !record.is_owned && !record.is_counterpart_closed);
+        if peer.channels.is_multiple_of(CHANNELS_PER_COUNT) && uninvited.count() > MOST_CHANNELS {
+            reject(peer, Fault::Excess, state);
+        }
+    }
+    Some(key)
+}
+
+/// Marks the connection to be ended for the peer's fault, once the transports are not borrowed.
+#[cold]
+pub(crate) fn reject(peer: &mut Peer, fault: Fault, state: &mut State) -> Flow {
+    if !peer.has_pending_error {
+        let error = explain(fault, &title(peer), "this worker");
+        ucs::warn!("{error}; the connection is ended");
+        peer.work.make().fault = Some(fault);
+        fail_later(peer, error, state);
+    }
+    Flow::Pause
+}
+
+/// The peer ends the connection, for what this worker has sent.
+#[cold]
+pub(crate) fn handle_fault_report(peer: &mut Peer, fault: Fault, state: &mut State) {
+    let why = explain(fault, "this worker", "it");
+    let text = format!("{} has ended the connection: {why}", title(peer));
+    fail_later(peer, Error::new(why.status(), text), state);
+}
+
+pub(crate) fn fail_later(peer: &mut Peer, error: Error, state: &mut State) {
+    (peer.work.make().pending_error, peer.has_pending_error) = (Some(error), true);
+    // Without credit, whatever else the peer has sent is refused too.
+    state.budget.reclaim(&std::mem::take(&mut peer.allowance));
+    peer.single_limit = 0;
+    state.schedule(peer);
+}
+
+fn title(peer: &Peer) -> String {
+    peer.id().map(|id| id.to_string()).unwrap_or_default()
+}
+
+/// Makes the error that says what one worker, the culprit, has done to the other.
+fn explain(fault: Fault, culprit: &str, victim: &str) -> Error {
+    match fault {
+        Fault::Malformed => {
+            Error::new(Status::IoError, format!("{culprit} does not keep to the protocol"))
+        }
+        Fault::NoMemory => Error::new(
+            Status::NoMemory,
+            format!("{victim} cannot hold a message from {culprit}: out of memory"),
+        ),
+        Fault::Excess => Error::new(
+            Status::ExceedsLimit,
+            format!(
+                "{culprit} has made {victim} hold more than {MOST_HELD} requests or unread \
+                 answers, or {MOST_CHANNELS} endpoints"
+            ),
+        ),
+    }
+}

@@ -1,0 +1,134 @@
+//! Sending a tagged message, an active message or a put: eagerly, in one piece or in fragments, or
+//! else by starting a rendezvous.
+
+use super::credit::{self, CreditCheck};
+use super::transmit::{self, Step};
+use super::{completion, control, rendezvous, rma};
+use crate::core::{
+    Active, Class, ControlMessage, Delivery, Envelope, MessageId, Op, Peer, Protocol, Reason,
+    Stage, State, TagKind, charge,
+};
+
+/// Sends the next message of a tagged or active message, or of a put.
+pub(crate) fn send(peer: &mut Peer, request: &mut Active, state: &mut State) -> Step {
+    let posted = match request.remote().stage {
+        Stage::Queued => match start(peer, request, state) {
+            Step::Sent(posted) => Some(posted),
+            other => return other,
+        },
+        Stage::InPlace => return rma::send_put_piece(peer, request, state),
+        _ => {
+            let len = request.data.remaining().min(peer.fragment());
+            peer.put_message(MessageId::MORE, len, |slot| request.load(slot, len))
+        }
+    };
+    let Some(posted) = posted else { return Step::Blocked };
+    request.remote().stage = Stage::Started;
+    if request.outcome.is_error() {
+        control::send(peer, ControlMessage::Abort, state);
+    } else if request.data.remaining() > 0 {
+        return Step::Partial;
+    } else if let Op::Put { notify: true, .. } = request.remote().op {
+        let remote = request.remote();
+        (remote.op, remote.delivery) =
+            (Op::Tag(TagKind::Notification { guarded: true }), Delivery::Eager);
+        (remote.stage, remote.is_denied) = (Stage::Queued, false);
+        return Step::Partial;
+    }
+    Step::Sent(posted)
+}
+
+fn start(peer: &mut Peer, request: &mut Active, state: &mut State) -> Step {
+    let Some(table) = peer.lanes.as_ref().map(|lanes| &*lanes.table) else {
+        return Step::Blocked;
+    };
+    let (len, contiguous, tag) =
+        (request.data.remaining(), request.data.as_contiguous().is_some(), request.tag);
+    let remote = request.remote();
+    let (class, header_len) = match remote.op {
+        Op::Am { id, reply, header_len, .. } => {
+            (Class::Am { id, header_len, reply }, header_len.into())
+        }
+        Op::Put { region, address, .. } => (Class::Put { region, address }, 0),
+        Op::Tag(kind) => {
+            (Class::Tag { tag, guarded: kind == TagKind::Notification { guarded: true } }, 0)
+        }
+        _ => return Step::Blocked,
+    };
+    let room = (table.fragment - header_len) / 16 * 16;
+    let is_single = contiguous && len <= room;
+    let is_put = matches!(class, Class::Put { .. });
+    let is_synchronous = matches!(remote.op, Op::Tag(TagKind::Synchronous));
+    let large = match remote.op {
+        Op::Tag(kind) if table.is_buffered(len, kind == TagKind::Fast, contiguous) => Reason::Speed,
+        _ => Reason::Size,
+    };
+    let wants_eager = match remote.delivery {
+        // The answer to a synchronous send must not come while it is still in the queue.
+        _ if is_synchronous && !is_single => false,
+        _ if matches!(remote.op, Op::Put { notify: true, .. }) => true,
+        Delivery::Auto if table.is_eager(len, contiguous) => true,
+        // A put that goes through the lane needs no answer first, and later messages follow it.
+        Delivery::Auto if is_put => match table.transfer(len) {
+            Protocol::Get | Protocol::Split if contiguous && !peer.has_adapter() => false,
+            Protocol::ZeroCopy if contiguous => {
+                return rma::start_put_in_place(peer, request, state);
+            }
+            _ => true,
+        },
+        Delivery::Auto if !peer.has_adapter() => false,
+        Delivery::Auto => {
+            // The choice holds for as long as the send waits for credit or room.
+            let is_copied = transmit::would_copy(peer, request, len, Protocol::Fragmented, true);
+            request.remote().delivery =
+                if is_copied { Delivery::Eager } else { Delivery::Rendezvous };
+            is_copied
+        }
+        Delivery::Eager => true,
+        Delivery::Rendezvous => false,
+    };
+    // A put is never held, so it needs no credit.
+    let cost = if is_put { 0 } else { charge(len.saturating_add(header_len)) };
+    let may_be_eager = wants_eager && !(request.remote().is_denied && cost > 0);
+    match if may_be_eager { credit::check(peer, cost, state) } else { CreditCheck::Denied } {
+        CreditCheck::Enough if is_synchronous && !credit::may_send_rts(peer, state) => {
+            return Step::Blocked;
+        }
+        CreditCheck::Enough => {}
+        CreditCheck::Asked => return Step::Blocked,
+        CreditCheck::Denied => {
+            let reason = match (is_synchronous, wants_eager) {
+                (true, _) => Reason::Synchronous,
+                (false, true) => Reason::NoCredit,
+                (false, false) => large,
+            };
+            return rendezvous::send_rts(peer, request, class, reason, state);
+        }
+    }
+    let posted = if is_single && !is_synchronous && class == (Class::Tag { tag, guarded: false }) {
+        peer.put_message(MessageId::TAG, size_of::<u64>() + len, |slot| {
+            slot.push_word(tag);
+            request.load(slot, len);
+        })
+    } else {
+        let id = if is_synchronous { completion::assign_id(peer, request, state) } else { 0 };
+        let channel = state.endpoints.channel(request.remote().endpoint);
+        transmit::put_envelope(
+            peer,
+            request,
+            Envelope { class, channel, len, id, source: None },
+            (&[], len.min(room)),
+            state,
+        )
+    };
+    let Some(posted) = posted else { return Step::Blocked };
+    peer.credit.left -= cost;
+    let protocol = if len <= room { Protocol::Eager } else { Protocol::Fragmented };
+    peer.count(protocol, len + header_len);
+    peer.accesses.posted += u64::from(is_put);
+    if is_synchronous {
+        request.remote().stage = Stage::RtsSent;
+        return Step::Awaits;
+    }
+    Step::Sent(posted)
+}

@@ -1,0 +1,98 @@
+//! Deposits: rendezvous whose data the receiver fetches into its own memory, before any receive has
+//! matched them. That completes a send that [must not wait](super::Reason) for its receive.
+//!
+//! A deposit counts against the budget. The record of the RTS keeps its place among the unexpected
+//! messages or in its stream, and from then on stands for the deposit.
+
+use super::accept;
+use crate::core::request::internal;
+use crate::core::{
+    Active, BounceKey, Data, Fetched, Peer, Purpose, Reason, Rts, Sender, State, Task, charge,
+};
+use crate::proto::held;
+
+/// Starts to fetch the data of an RTS that the worker holds, if the budget has room. Returns
+/// what replaces the RTS in the message's record.
+fn fetch(peer: &mut Peer, rts: Rts, state: &mut State) -> Option<Sender> {
+    if held::has_ended(peer, rts.channel, state) || !state.budget.reserve(charge(rts.len)) {
+        return None;
+    }
+    let whole = held::hold_paid(peer, rts.len, [][..].into(), state).ok()?;
+    let (key, data) = (state.bounce_buffers.open(), Data::contiguous(whole.data(), rts.len));
+    // SAFETY: `data` is the payload of `whole`, which the purpose keeps alive.
+    let mut request =
+        unsafe { internal::request(Purpose::Bounce(key, whole), data, Task::Committed) };
+    request.receive_from(rts.channel);
+    peer.held -= 1;
+    accept::accept(peer, request, rts, state);
+    Some(Sender::Bounced(key, rts.len))
+}
+
+/// Deposits a held message if its sender expects that. Returns false if there is no room for
+/// it.
+pub(crate) fn bounce_if_expected(peer: &mut Peer, sender: &mut Sender, state: &mut State) -> bool {
+    match *sender {
+        Sender::Rts(rts)
+            if rts.reason.expects_buffering() && !held::has_ended(peer, rts.channel, state) =>
+        {
+            fetch(peer, rts, state).map(|buffer| *sender = buffer).is_some()
+        }
+        _ => true,
+    }
+}
+
+/// The peer is closing its endpoint on `channel`, and may exit when that is done.
+#[cold]
+pub(crate) fn handle_fetch_all(peer: &mut Peer, channel: u64, state: &mut State) {
+    if peer.held == 0 && state.backpressure.deadline().is_none() {
+        return;
+    }
+    let (mut matcher, mut has_room) = (std::mem::take(&mut state.matcher), true);
+    matcher.update_senders(|from, sender| {
+        if let Sender::Rts(rts) = sender
+            && (from, rts.channel) == (peer.key, channel)
+            && rts.reason != Reason::Synchronous
+        {
+            rts.reason = Reason::NoCredit;
+            has_room &= bounce_if_expected(peer, sender, state);
+        }
+    });
+    state.matcher = matcher;
+    if !has_room || state.backpressure.deadline().is_some() {
+        state.backpressure.is_closing = true;
+        state.backpressure.note_held_back();
+    }
+}
+
+/// The data of a deposit has come, or will not.
+pub(crate) fn settle_bounce(state: &mut State, key: BounceKey, fetched: Fetched) {
+    match state.bounce_buffers.settle(key, fetched) {
+        Ok(Some(request)) => claim_bounce(state, key, request),
+        Err((Some(whole), _)) => state.discard(whole),
+        Ok(None) | Err((None, _)) => {}
+    }
+}
+
+/// Completes a receive that has matched a deposit, now or when the data has come.
+pub(crate) fn claim_bounce(state: &mut State, key: BounceKey, mut request: Active) {
+    let Some((whole, (status, cause))) = state.bounce_buffers.take_settled(key) else {
+        return state.bounce_buffers.claim(key, request);
+    };
+    request.task = Task::Committed;
+    if status.is_error() {
+        (request.outcome, request.cause) = (status, cause);
+    }
+    if let Some(whole) = whole {
+        request.store(whole.bytes().into());
+        state.discard(whole);
+    }
+    state.complete(request);
+}
+
+/// Gives up a deposit that no receive has matched.
+#[cold]
+pub(crate) fn drop_bounce(state: &mut State, key: BounceKey) {
+    if let Some(whole) = state.bounce_buffers.remove(key) {
+        state.discard(whole);
+    }
+}

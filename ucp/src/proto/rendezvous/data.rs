@@ -1,0 +1,149 @@
+//! Moving the data of a rendezvous as messages: the receiver sends an RTR, and the sender answers
+//! with `DATA` messages.
+
+use ucs::Status;
+use uct::{Payload, Target};
+
+use crate::core::{
+    Active, ControlMessage, Fault, Handled, MessageId, Op, Peer, Protocol, Stage, State,
+};
+use crate::proto::transmit::{self, Step};
+use crate::proto::{completion, control};
+
+/// Sends an RTR for the next `len` bytes of a rendezvous. After the `last` of them, the send is
+/// complete.
+pub(crate) fn send_rtr(
+    peer: &mut Peer,
+    mut request: Active,
+    id: u64,
+    len: usize,
+    last: bool,
+    state: &mut State,
+) {
+    let (receiver, in_place) =
+        (completion::assign_id(peer, &mut request, state), request.data.as_contiguous().is_some());
+    request.remote().stage = Stage::Receiving { arrived: 0, expected: len };
+    peer.await_answer(request);
+    control::send(peer, ControlMessage::Rtr { id, receiver, len, in_place, last }, state);
+}
+
+pub(crate) fn handle_rtr(
+    peer: &mut Peer,
+    id: u64,
+    receiver: u64,
+    len: usize,
+    (in_place, last): (bool, bool),
+    state: &mut State,
+) -> Handled {
+    let Some(mut request) = peer.take_awaiting(id) else {
+        control::send(peer, ControlMessage::ats(receiver, Status::Canceled), state);
+        return Ok(());
+    };
+    let remote = request.remote();
+    let is_rts = remote.stage.awaits_receiver()
+        && matches!(
+            remote.op,
+            Op::Tag(_) | Op::Am { .. } | Op::Stream | Op::Put { .. } | Op::Reply
+        );
+    if !is_rts || len == 0 || len > request.data.remaining() {
+        peer.await_answer(request);
+        return Err(Fault::Malformed);
+    }
+    // A put ends here once its data has left, so a flush must ask whether that has landed.
+    peer.accesses.posted += u64::from(matches!(request.remote().op, Op::Put { .. }));
+    start_transfer(peer, request, receiver, len, (in_place, last), state);
+    Ok(())
+}
+
+/// Queues the next `len` bytes of a request as data for the peer's request `receiver`.
+pub(crate) fn start_transfer(
+    peer: &mut Peer,
+    mut request: Active,
+    receiver: u64,
+    len: usize,
+    (in_place, last): (bool, bool),
+    state: &mut State,
+) {
+    let is_cheaper =
+        peer.lanes.as_ref().is_some_and(|lanes| lanes.table.transfer(len) == Protocol::ZeroCopy);
+    let (start, zero_copy) =
+        (request.data.done(), is_cheaper && in_place && request.data.as_contiguous().is_some());
+    request.remote().stage = Stage::Sending { receiver, start, end: start + len, zero_copy, last };
+    peer.work.make().transfers.push_back(request);
+    peer.count(if zero_copy { Protocol::ZeroCopy } else { Protocol::Pipeline }, len);
+    state.mark_unflushed(peer);
+    state.schedule(peer);
+}
+
+/// Sends the next message of a transfer.
+pub(crate) fn send_data(peer: &mut Peer, request: &mut Active, state: &mut State) -> Step {
+    let Stage::Sending { receiver, start, end, zero_copy, last } = request.remote().stage else {
+        return Step::Blocked;
+    };
+    let (left, header) =
+        (end - request.data.done(), [receiver, (request.data.done() - start) as u64]);
+    let posted = if zero_copy {
+        transmit::put_in_place(peer, request, MessageId::DATA, header, left)
+    } else {
+        let len = left.min(peer.fragment());
+        peer.put_message(MessageId::DATA, size_of_val(&header) + len, |slot| {
+            header.into_iter().for_each(|word| slot.push_word(word));
+            request.load(slot, len);
+        })
+    };
+    let Some(posted) = posted else { return Step::Blocked };
+    if request.outcome.is_error() {
+        control::send(peer, ControlMessage::ats(receiver, Status::Canceled), state);
+    } else if request.data.done() < end {
+        return Step::Partial;
+    } else if !last {
+        request.remote().stage = Stage::RtsSent;
+        return Step::Awaits;
+    }
+    Step::Sent(posted)
+}
+
+/// Where data for a request goes, if the request awaits exactly that.
+pub(crate) fn place_data(
+    peer: &mut Peer,
+    id: u64,
+    offset: usize,
+    len: usize,
+) -> Option<Target<'_>> {
+    let request = peer.awaiting_mut(id)?;
+    let Stage::Receiving { arrived, expected } = request.remote().stage else { return None };
+    let memory = request.data.as_contiguous().filter(|memory| len <= memory.len())?;
+    // SAFETY: whoever posted the receive keeps its memory writable while it is active.
+    (offset == arrived && (1..=expected - arrived).contains(&len))
+        .then(|| unsafe { Target::new(std::ptr::slice_from_raw_parts_mut(memory.cast(), len)) })
+}
+
+/// Counts `len` bytes of data: those in `bytes`, or else those that were placed.
+pub(crate) fn handle_data(
+    peer: &mut Peer,
+    id: u64,
+    offset: usize,
+    len: usize,
+    bytes: Option<Payload<'_>>,
+    state: &mut State,
+) -> Handled {
+    let Some(request) = peer.awaiting_mut(id) else { return Ok(()) };
+    let Stage::Receiving { arrived, expected } = request.remote().stage else {
+        return Err(Fault::Malformed);
+    };
+    if offset != arrived || len > expected - arrived {
+        return Err(Fault::Malformed);
+    }
+    match bytes {
+        Some(bytes) => request.store(bytes),
+        None if request.data.as_contiguous().is_some() => request.data.skip(len),
+        None => return Err(Fault::Malformed),
+    }
+    request.remote().stage = Stage::Receiving { arrived: arrived + len, expected };
+    if arrived + len == expected
+        && let Some(request) = peer.take_awaiting(id)
+    {
+        completion::conclude(peer, request, state);
+    }
+    Ok(())
+}

@@ -1,0 +1,104 @@
+//! The sender's side of a rendezvous, up to the receiver's answer.
+
+use uct::{Endpoint, Exposure, Rkeys};
+
+use crate::core::{
+    Active, Class, CpuGets, Envelope, Op, Peer, Protocol, Reason, Rts, Source, Stage, State,
+};
+use crate::proto::transmit::{self, Step};
+use crate::proto::{completion, credit};
+
+/// Gives a send a wire id, and makes the RTS for its remaining data.
+pub(crate) fn make_rts(
+    peer: &mut Peer,
+    request: &mut Active,
+    reason: Reason,
+    state: &mut State,
+) -> Rts {
+    let is_readable = peer.lanes.as_ref().is_some_and(|lanes| lanes.table.bulk.is_some());
+    let memory = request
+        .data
+        .as_contiguous()
+        .filter(|_| is_readable && !matches!(request.remote().op, Op::Stream));
+    Rts {
+        id: completion::assign_id(peer, request, state),
+        len: request.data.remaining(),
+        address: memory.map_or(0, |memory| memory.cast::<u8>().expose_provenance() as u64),
+        revocations: peer.revocations,
+        channel: state.endpoints.channel(request.remote().endpoint),
+        reason,
+    }
+}
+
+pub(crate) fn send_rts(
+    peer: &mut Peer,
+    request: &mut Active,
+    class: Class,
+    reason: Reason,
+    state: &mut State,
+) -> Step {
+    request.remote().expects_buffering = reason.expects_buffering();
+    let may_go = match class {
+        Class::Put { .. } => peer.may_access(),
+        _ => credit::may_send_rts(peer, state),
+    };
+    if !may_go {
+        return Step::Blocked;
+    }
+    let Rts { id, len, channel, address, revocations, .. } = make_rts(peer, request, reason, state);
+    let keys = peer.has_adapter().then(|| expose(peer, request).map(Rkeys::to_bytes));
+    let (address, keys) = match &keys {
+        None => (address, &[][..]),
+        // An address is of no use to an adapter without rkeys.
+        Some(None) => (0, &[][..]),
+        Some(Some(keys)) => (address, &keys[..]),
+    };
+    let source = Some(Source { address, revocations, reason });
+    let envelope = Envelope { class, channel, len, id, source };
+    if transmit::put_envelope(peer, request, envelope, (keys, 0), state).is_none() {
+        return Step::Blocked;
+    }
+    request.remote().stage = Stage::RtsSent;
+    Step::Awaits
+}
+
+/// The rkeys with which the receiver may read a send's buffer, if that is how it is to move.
+fn expose(peer: &mut Peer, request: &mut Active) -> Option<Rkeys> {
+    let memory = request.data.as_contiguous()?;
+    let is_read = peer.lanes.as_ref()?.table.transfer(memory.len()) == Protocol::Get
+        && matches!(request.remote().op, Op::Tag(_) | Op::Am { .. });
+    is_read.then_some(())?;
+    let exposure = match peer.work.make().offloads.exposures.remove(&request.address()) {
+        Some(exposure) => exposure,
+        None if transmit::would_copy(peer, request, memory.len(), Protocol::Pipeline, true) => None,
+        // SAFETY: the buffer is readable until the send is concluded, which drops the exposure.
+        None => unsafe { peer.lanes.as_mut()?.messages.expose(memory) }.ok(),
+    };
+    let exposures = &mut peer.work.make().offloads.exposures;
+    exposures.entry(request.address()).or_insert(exposure).as_ref().map(Exposure::keys)
+}
+
+/// Records that a receive at the peer has matched the RTS with this id.
+pub(crate) fn handle_matched(peer: &mut Peer, id: u64) {
+    if let Some(remote) = peer.awaiting_mut(id).map(|request| request.remote())
+        && remote.stage.is_unmatched()
+    {
+        remote.stage = Stage::Waiting;
+    }
+}
+
+/// Keeps the peer from trusting whatever it reads of these sends' buffers from now on.
+pub(crate) fn revoke(peer: &mut Peer, sends: &[Active]) {
+    let count = peer.revocations.wrapping_add(1);
+    if !peer.has_adapter() {
+        peer.revocations = count;
+        if let Some(lanes) = &peer.lanes {
+            CpuGets::revoke(lanes, count);
+        }
+    } else if let Some((offloads, lane)) = peer.offloading()
+        && sends.iter().any(|send| matches!(offloads.exposures.get(&send.address()), Some(Some(_))))
+    {
+        lane.revoke(count.into());
+        peer.revocations = count;
+    }
+}

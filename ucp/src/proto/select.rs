@@ -1,0 +1,291 @@
+//! Protocol selection. Each protocol prices itself from its lanes' costs, as a fixed time and a
+//! time for each byte. The cheapest for each range of sizes goes in a table, which all peers with
+//! lanes of the same kind share.
+
+use std::rc::Rc;
+
+use ucs::config::{Auto, Bytes};
+use uct::{Capabilities, Endpoint, Lane, Reach, Rma};
+
+use crate::core::{
+    Counters, Envelope, Lanes, Protocol, ProtocolRange, Scheme, Settings, State, Table,
+};
+
+/// Bytes a nanosecond of a copy within one process.
+const COPY_BANDWIDTH: f64 = 25.0;
+/// The share of eager messages that are assumed to arrive before their receive, and be copied
+/// again.
+const UNEXPECTED_SHARE: f64 = 0.25;
+/// Programs count on a send of this size not to wait for its receive.
+const ALWAYS_EAGER: usize = 8 << 10;
+/// Where the receiver cannot read the sender's memory, programs written for UCX count on a tagged
+/// send below this size not to wait for its receive.
+const BUFFERED_WITHOUT_GET: usize = 640 << 10;
+/// How much faster two cores copy than one.
+const SPLIT_SPEEDUP: f64 = 1.8;
+
+/// The size at which lanes are compared for messages.
+const TYPICAL_MESSAGE: f64 = 1024.0;
+
+/// The fastest lane for messages, and the fastest that reaches any memory.
+pub(crate) fn choose_lanes(state: &mut State, mut lanes: Vec<Lane>) -> Option<Lanes> {
+    let mut take_best = |price: fn(&uct::Capabilities) -> Option<f64>| {
+        let prices = lanes
+            .iter()
+            .enumerate()
+            .filter_map(|(index, lane)| Some((index, price(lane.capabilities())?)));
+        prices.min_by(|a, b| a.1.total_cmp(&b.1)).map(|(index, _)| lanes.swap_remove(index))
+    };
+    let messages = take_best(|lane| {
+        let costs = lane.costs;
+        lane.carries_messages()
+            .then(|| costs.latency + costs.overhead + TYPICAL_MESSAGE / costs.bandwidth)
+    })?;
+    // A pull needs the shared control words to learn of revocations.
+    let can_get = messages.control_words().is_some();
+    let bulk = take_best(|lane| (lane.rma == Rma::Any).then(|| 1.0 / lane.costs.bandwidth))
+        .filter(|_| can_get);
+    let own = Some(*messages.capabilities())
+        .filter(|lane| can_get && lane.rma == Rma::Any || lane.rma == Rma::Registered);
+    let table = table_for(
+        state,
+        *messages.capabilities(),
+        bulk.as_ref().map(|lane| *lane.capabilities()).or(own),
+    );
+    Some(Lanes { messages, bulk: bulk.map(Box::new), counters: table.counters.clone(), table })
+}
+
+/// Switches lanes whose adapter has failed to the protocols that need only messages. An RTS
+/// keeps its layout, since some are in flight.
+pub(crate) fn fail_over(state: &mut State, lanes: &mut Lanes, transport: &'static str) {
+    let mut messages = lanes.table.messages;
+    messages.transport = transport;
+    lanes.table = table_for(state, messages, None);
+    lanes.counters = lanes.table.counters.clone();
+}
+
+fn table_for(
+    state: &mut State,
+    messages: uct::Capabilities,
+    bulk: Option<uct::Capabilities>,
+) -> Rc<Table> {
+    if let Some(table) =
+        state.tables.iter().find(|table| (table.messages, table.bulk) == (messages, bulk))
+    {
+        return table.clone();
+    }
+    let table = Rc::new(build_table(messages, bulk, &state.context.settings));
+    state.tables.push(table.clone());
+    table
+}
+
+fn build_table(messages: Capabilities, bulk: Option<Capabilities>, settings: &Settings) -> Table {
+    let fragment = (messages.max_message - Envelope::MAX_LEN) / 16 * 16;
+    let all = candidates(&messages, bulk.as_ref(), fragment);
+    let thresholds = &settings.rendezvous_threshold;
+    let threshold =
+        if messages.reach == Reach::Network { thresholds.inter } else { thresholds.intra };
+    let rendezvous = |contiguous| rendezvous_choices(&all, contiguous, settings);
+    let rows = [true, false].map(|contiguous| {
+        let mut eager: Vec<_> =
+            all.iter().filter(|row| !row.protocol.is_rendezvous()).cloned().collect();
+        let mut rendezvous = rendezvous(contiguous);
+        match threshold {
+            Auto::Value(Bytes(threshold)) => split_at(threshold, &mut eager, &mut rendezvous),
+            Auto::Auto => split_at(ALWAYS_EAGER + 1, &mut Vec::new(), &mut rendezvous),
+        }
+        cheapest(&[eager, rendezvous].concat())
+    });
+    let rendezvous_from = rows.each_ref().map(|rows| {
+        rows.iter()
+            .find(|row| row.protocol.is_rendezvous())
+            .map_or(usize::MAX, |row| *row.sizes.start())
+    });
+    let may_stand_in = |row: &&ProtocolRange| match row.protocol {
+        Protocol::Fragmented => threshold == Auto::Auto,
+        Protocol::Pipeline => settings.scheme == Scheme::Auto,
+        _ => false,
+    };
+    let plain = if bulk.is_none() { BUFFERED_WITHOUT_GET } else { 0 };
+    let waits_from = match threshold {
+        Auto::Auto => [plain, BUFFERED_WITHOUT_GET, settings.fast_send_threshold()],
+        Auto::Value(_) => [0; 3],
+    };
+    Table {
+        waits_from,
+        messages,
+        bulk,
+        rows,
+        matched: cheapest(&rendezvous(true)),
+        copies: all.iter().filter(may_stand_in).cloned().collect(),
+        fragment,
+        rendezvous_from,
+        counters: Counters::new(messages.transport, bulk.unwrap_or(messages).transport),
+    }
+}
+
+/// Every protocol that these lanes allow, with its price.
+fn candidates(
+    messages: &Capabilities,
+    bulk: Option<&Capabilities>,
+    fragment: usize,
+) -> Vec<ProtocolRange> {
+    let row = |protocol, sizes, lane: &Capabilities, fixed_nanos, nanos_per_byte| ProtocolRange {
+        sizes,
+        protocol,
+        transport: lane.transport,
+        fixed_nanos,
+        nanos_per_byte,
+    };
+    let (costs, any) = (messages.costs, || 0..=usize::MAX);
+    let (message, wire) = (costs.latency + costs.overhead, 1.0 / costs.bandwidth);
+    // A lane that can send in place copies into and out of its own buffers when it does not. In any
+    // other, those two copies are the transfer itself, and overlap only between fragments.
+    let (copies, unoverlapped) =
+        if messages.max_zero_copy > 0 { (2.0 / COPY_BANDWIDTH, 0.0) } else { (0.0, wire) };
+    let (first_fragment, stream) =
+        (unoverlapped * fragment as f64, wire + copies + costs.overhead / fragment as f64);
+    let unexpected = UNEXPECTED_SHARE / COPY_BANDWIDTH;
+    let mut all = vec![
+        row(
+            Protocol::Eager,
+            0..=fragment,
+            messages,
+            message,
+            wire + copies + unoverlapped + unexpected,
+        ),
+        row(
+            Protocol::Fragmented,
+            fragment + 1..=usize::MAX,
+            messages,
+            message + first_fragment,
+            stream + unexpected,
+        ),
+        row(Protocol::Pipeline, any(), messages, 3.0 * message + first_fragment, stream),
+    ];
+    if messages.max_zero_copy > 0 {
+        all.push(row(Protocol::ZeroCopy, any(), messages, 3.0 * message + costs.overhead, wire));
+    }
+    if let Some(bulk) = bulk {
+        // The sender registers its buffer, and then the receiver does.
+        let (registering, pinning) = bulk
+            .registration
+            .map_or((0.0, 0.0), |costs| (2.0 * costs.overhead, 2.0 / costs.bandwidth));
+        let fixed = 2.0 * message + bulk.costs.latency + bulk.costs.overhead + registering;
+        let per_byte = 1.0 / (bulk.costs.bandwidth * bulk.rails as f64) + pinning;
+        all.push(row(Protocol::Get, any(), bulk, fixed, per_byte));
+        // The two sides share memory to divide the work in, and are two threads.
+        if messages.reach == Reach::Host {
+            all.push(row(
+                Protocol::Split,
+                any(),
+                bulk,
+                fixed + 3.0 * message,
+                per_byte / SPLIT_SPEEDUP,
+            ));
+        }
+    }
+    all
+}
+
+/// The rendezvous protocols that the buffers and the settings leave.
+fn rendezvous_choices(
+    all: &[ProtocolRange],
+    contiguous: bool,
+    settings: &Settings,
+) -> Vec<ProtocolRange> {
+    let only = |protocol| -> Vec<_> {
+        let is_possible = contiguous || protocol == Protocol::Pipeline;
+        all.iter().filter(|row| is_possible && row.protocol == protocol).cloned().collect()
+    };
+    let (mut pipeline, mut zero_copy) = (only(Protocol::Pipeline), only(Protocol::ZeroCopy));
+    if let (Auto::Value(Bytes(threshold)), false) =
+        (settings.zero_copy_threshold, zero_copy.is_empty())
+    {
+        split_at(threshold, &mut pipeline, &mut zero_copy);
+    }
+    let (get, split) = (only(Protocol::Get), only(Protocol::Split));
+    match settings.scheme {
+        Scheme::Split if !split.is_empty() => split,
+        Scheme::Get | Scheme::Split if !get.is_empty() => get,
+        // A receiver that pulls can finish while its sender computes, which no price shows.
+        Scheme::Auto if !get.is_empty() => [get, split].concat(),
+        _ => [pipeline, zero_copy].concat(),
+    }
+}
+
+/// Keeps one group of protocols below a threshold, and the other from it on.
+fn split_at(threshold: usize, below: &mut Vec<ProtocolRange>, above: &mut Vec<ProtocolRange>) {
+    match threshold {
+        0 => below.clear(),
+        usize::MAX => above.clear(),
+        _ => {
+            below.iter_mut().for_each(|row| {
+                row.sizes = *row.sizes.start()..=(threshold - 1).min(*row.sizes.end())
+            });
+            above
+                .iter_mut()
+                .for_each(|row| row.sizes = threshold.max(*row.sizes.start())..=*row.sizes.end());
+        }
+    }
+}
+
+/// The cheapest candidate at each size. It can change only where a range ends or two prices cross.
+fn cheapest(candidates: &[ProtocolRange]) -> Vec<ProtocolRange> {
+    let mut starts = vec![0];
+    for a in candidates {
+        starts.extend([*a.sizes.start(), a.sizes.end().saturating_add(1)]);
+        let crossing = |b: &ProtocolRange| {
+            (b.fixed_nanos - a.fixed_nanos) / (a.nanos_per_byte - b.nanos_per_byte)
+        };
+        // Rounding can put a crossing just below a size at which the prices are still equal.
+        let past = |size: f64| [1, 2].map(|step| (size as usize).saturating_add(step));
+        starts.extend(candidates.iter().map(crossing).flat_map(past));
+    }
+    starts.sort_unstable();
+    let mut rows: Vec<ProtocolRange> = Vec::new();
+    for start in starts.into_iter().filter(|&start| start < usize::MAX) {
+        let possible = candidates.iter().filter(|row| row.sizes.contains(&start));
+        let Some(best) = possible.min_by(|a, b| a.price(start).total_cmp(&b.price(start))) else {
+            continue;
+        };
+        match rows.last_mut() {
+            // A message that waits for its receive at one size does so at every larger one.
+            Some(last)
+                if last.protocol == best.protocol
+                    || last.protocol.is_rendezvous() && !best.protocol.is_rendezvous() =>
+            {
+                continue;
+            }
+            Some(last) => last.sizes = *last.sizes.start()..=start - 1,
+            None => {}
+        }
+        rows.push(ProtocolRange { sizes: start..=usize::MAX, ..best.clone() });
+    }
+    rows
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_lower_price_for_each_byte_wins_wherever_the_prices_cross() {
+        let row = |protocol, fixed_nanos, nanos_per_byte| ProtocolRange {
+            sizes: 0..=usize::MAX,
+            protocol,
+            transport: "any",
+            fixed_nanos,
+            nanos_per_byte,
+        };
+        for (nanos, bandwidth) in (1..200).flat_map(|nanos| (1..30).map(move |rate| (nanos, rate)))
+        {
+            let (message, stream) = (f64::from(nanos), 1.0 / f64::from(bandwidth));
+            let rows = cheapest(&[
+                row(Protocol::Fragmented, message, stream + 0.01),
+                row(Protocol::Pipeline, 3.0 * message, stream),
+            ]);
+            assert_eq!(rows.last().map(|row| row.protocol), Some(Protocol::Pipeline), "{rows:?}");
+        }
+    }
+}

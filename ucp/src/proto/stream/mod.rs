@@ -1,0 +1,18 @@
+//! Streams in the engine.
+//!
+//! A stream is sent eagerly, piece by piece, for as long as there is credit. Without credit, the
+//! rest of a send becomes a rendezvous, which the receiver fetches a piece at a time as it reads.
+//!
+//! After its last byte, a stream that its writer closed gives `ConnectionReset`. No other end does.
+
+mod arrival;
+mod pieces;
+mod receive;
+mod send;
+
+pub(crate) use arrival::{handle_broken, handle_piece, handle_rts};
+pub(crate) use pieces::{cut, discard, end, resume_waiting, unread, update_senders};
+pub(crate) use receive::{
+    feed, finish_fetch, next_readable, receive, take_piece, waiting_receives,
+};
+pub(crate) use send::send;

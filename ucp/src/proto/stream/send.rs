@@ -1,0 +1,64 @@
+//! Sending on a stream.
+
+use ucs::{Error, Status};
+
+use crate::core::{
+    Active, Class, ControlMessage, MessageId, Peer, Protocol, Reason, Stage, State, charge,
+};
+use crate::proto::credit::{self, CreditCheck};
+use crate::proto::transmit::Step;
+use crate::proto::{control, rendezvous};
+
+pub(crate) fn send(peer: &mut Peer, request: &mut Active, state: &mut State) -> Step {
+    let (len, channel) = (
+        request.data.remaining().min(peer.fragment()),
+        state.endpoints.channel(request.remote().endpoint),
+    );
+    if len == 0 {
+        return Step::Sent(uct::Posted::Done);
+    }
+    if let Some(record) = state.endpoints.get(request.remote().endpoint).filter(|r| !r.has_reader())
+    {
+        let error = match record.has_broken_stream {
+            true => Error::new(Status::NotConnected, "an earlier send has broken the stream"),
+            false => {
+                Error::new(Status::ConnectionReset, "the stream's reader has closed its endpoint")
+            }
+        };
+        (request.outcome, request.cause) = (error.status(), state.record(&error));
+        return Step::Sent(uct::Posted::Done);
+    }
+    match if request.remote().is_denied {
+        CreditCheck::Denied
+    } else {
+        credit::check(peer, charge(len), state)
+    } {
+        CreditCheck::Enough => {}
+        CreditCheck::Asked => return Step::Blocked,
+        CreditCheck::Denied => {
+            return rendezvous::send_rts(peer, request, Class::Stream, Reason::NoCredit, state);
+        }
+    }
+    let before = request.data.done();
+    let Some(posted) = peer.put_message(MessageId::STREAM, size_of::<u64>() + len, |slot| {
+        slot.push_word(channel);
+        request.load(slot, len);
+    }) else {
+        return Step::Blocked;
+    };
+    peer.credit.left -= charge(request.data.done() - before);
+    peer.count(Protocol::Eager, request.data.done() - before);
+    request.remote().stage = Stage::Started;
+    if request.outcome.is_error() {
+        // What follows must not be read as if it came next.
+        if let Some(record) =
+            state.endpoints.get_mut(request.remote().endpoint).filter(|_| before > 0)
+        {
+            record.has_broken_stream = true;
+            control::send(peer, ControlMessage::StreamBroken(channel), state);
+        }
+    } else if request.data.remaining() > 0 {
+        return Step::Partial;
+    }
+    Step::Sent(posted)
+}

@@ -1,0 +1,99 @@
+//! What the protocols share for putting a request's messages on the lane.
+
+use uct::{Endpoint, Posted, Ticket};
+
+use super::completion;
+use crate::core::{Active, Envelope, MessageId, Op, Peer, Protocol, State};
+
+/// How far a request has come.
+pub(crate) enum Step {
+    /// The request cannot go on now.
+    Blocked,
+    /// Some of the request has left, and more can.
+    Partial,
+    /// All of the request has left.
+    Sent(Posted),
+    /// The request waits for the peer's answer.
+    Awaits,
+    /// The request waits for the adapter.
+    Offloaded(Ticket),
+}
+
+/// The most in one zero-copy message. Other messages to the peer wait for as long as one takes.
+const ZERO_COPY_PIECE: usize = 1 << 20;
+
+/// Sends an envelope, the header of an active message, and `keys` or up to `len` bytes of
+/// payload. If the lane has no room, the request gives up the wire id that it got for this.
+pub(crate) fn put_envelope(
+    peer: &mut Peer,
+    request: &mut Active,
+    envelope: Envelope,
+    (keys, len): (&[u8], usize),
+    state: &mut State,
+) -> Option<Posted> {
+    let header = match &mut request.remote().op {
+        Op::Am { header, .. } => header.take(),
+        _ => None,
+    };
+    let header_bytes = header.as_ref().map_or(&[][..], |header| header.header());
+    let posted = peer.put_message(
+        MessageId::START,
+        Envelope::MAX_LEN + header_bytes.len() + keys.len() + len,
+        |slot| {
+            envelope.write(slot);
+            slot.push(header_bytes);
+            slot.push(keys);
+            request.load(slot, len);
+        },
+    );
+    match (&mut request.remote().op, header) {
+        (Op::Am { header: place, .. }, header) if posted.is_none() => *place = header,
+        (_, header) => {
+            if let Some(header) = header {
+                state.store.put(header);
+            }
+        }
+    }
+    if posted.is_none() {
+        completion::free_id(peer, request, state);
+    }
+    posted
+}
+
+/// Sends the next piece of the `left` bytes of a contiguous buffer without a copy.
+pub(crate) fn put_in_place<const WORDS: usize>(
+    peer: &mut Peer,
+    request: &mut Active,
+    kind: u8,
+    header: [u64; WORDS],
+    left: usize,
+) -> Option<Posted> {
+    let lanes = peer.lanes.as_mut()?;
+    let len = left.min(ZERO_COPY_PIECE).min(lanes.table.messages.max_zero_copy);
+    let payload = std::ptr::slice_from_raw_parts(request.data.as_contiguous()?.cast::<u8>(), len);
+    let header = header.map(u64::to_le_bytes);
+    // SAFETY: the request completes only with the ticket of its last piece, after the lane was
+    // detached from it, or after the connection has ended.
+    let posted =
+        unsafe { lanes.messages.send_zero_copy(kind, header.as_flattened(), payload) }.ok()?;
+    request.data.skip(len);
+    Some(posted)
+}
+
+/// Whether the first `len` bytes of a send's or a receive's buffer are so costly to register
+/// that they had better move by `copy`.
+#[inline(never)]
+pub(crate) fn would_copy(
+    peer: &Peer,
+    request: &Active,
+    len: usize,
+    copy: Protocol,
+    is_send: bool,
+) -> bool {
+    let (Some(lanes), Some(memory)) = (&peer.lanes, request.data.as_contiguous()) else {
+        return false;
+    };
+    let memory = std::ptr::slice_from_raw_parts(memory.cast(), len);
+    let surcharge = lanes.messages.surcharge(memory, is_send);
+    surcharge.is_some_and(|surcharge| lanes.table.is_cheaper(copy, len, surcharge))
+}
