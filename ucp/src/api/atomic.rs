@@ -4,8 +4,8 @@ use uct::{Atomic, Width};
 
 use super::Outcome;
 
-/// What an atomic operation does to its word. [`Endpoint::compare_swap`](crate::Endpoint::compare_swap) is the one with two
-/// operands.
+/// What an atomic operation does to its word.
+/// [`Endpoint::compare_swap`](crate::Endpoint::compare_swap) is the one with two operands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum AtomicOp {

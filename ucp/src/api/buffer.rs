@@ -102,26 +102,8 @@ macro_rules! contiguous_mut {
     )*};
 }
 
-contiguous!(
-    &[u8],
-    #[N]
-    &[u8; N],
-    &Vec<u8>,
-    &str,
-    &String,
-    String,
-    Arc<[u8]>,
-    Arc<Vec<u8>>
-);
-
-contiguous_mut!(
-    &mut [u8],
-    #[N]
-    &mut [u8; N],
-    &mut Vec<u8>,
-    Vec<u8>,
-    Box<[u8]>
-);
+contiguous! { &[u8], #[N] &[u8; N], &Vec<u8>, &str, &String, String, Arc<[u8]>, Arc<Vec<u8>> }
+contiguous_mut! { &mut [u8], #[N] &mut [u8; N], &mut Vec<u8>, Vec<u8>, Box<[u8]> }
 
 /// A buffer whose memory the engine may be using. Moving a `Box` or a reference would claim that
 /// nothing else points there; moving this does not.

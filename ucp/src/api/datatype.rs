@@ -1,5 +1,6 @@
 //! Buffers that are not in one piece. The two sides of an operation need not use the same kind.
 
+use std::mem::transmute;
 use std::ptr::NonNull;
 
 use ucs::{Result, Status};
@@ -189,10 +190,8 @@ unsafe impl<T: Pack> Source for Generic<T> {
     fn source(&mut self) -> Data {
         let (len, packer) = (self.packed_len(), NonNull::from(&mut *self.0 as &mut dyn Packer));
         // SAFETY: only the lifetime is erased. The pointer is used while this value is lent.
-        Data::packed(
-            unsafe { std::mem::transmute::<NonNull<dyn Packer + '_>, NonNull<dyn Packer>>(packer) },
-            len,
-        )
+        let packer = unsafe { transmute::<NonNull<dyn Packer + '_>, NonNull<dyn Packer>>(packer) };
+        Data::packed(packer, len)
     }
 }
 
@@ -202,12 +201,9 @@ unsafe impl<T: Unpack> Sink for Generic<T> {
         self.0.1 = None;
         let (len, unpacker) = (self.capacity(), NonNull::from(&mut *self.0 as &mut dyn Unpacker));
         // SAFETY: only the lifetime is erased. The pointer is used while this value is lent.
-        Data::unpacked(
-            unsafe {
-                std::mem::transmute::<NonNull<dyn Unpacker + '_>, NonNull<dyn Unpacker>>(unpacker)
-            },
-            len,
-        )
+        let unpacker =
+            unsafe { transmute::<NonNull<dyn Unpacker + '_>, NonNull<dyn Unpacker>>(unpacker) };
+        Data::unpacked(unpacker, len)
     }
 }
 

@@ -31,7 +31,7 @@ use crate::raw::{self, Action, Api, Data, EndpointKey};
 /// The open transports, and the memory that peers may access. Clones share them, and any thread may
 /// use them.
 #[derive(Clone)]
-pub struct Context(pub(crate) Arc<ContextState>);
+pub struct Context(Arc<ContextState>);
 
 impl Context {
     /// A context with the settings of [`Config::from_env`].
@@ -312,6 +312,7 @@ impl<M: Mode> Clone for Worker<M> {
 }
 
 impl<M: Mode> PartialEq for Worker<M> {
+    #[inline(always)]
     fn eq(&self, other: &Self) -> bool {
         self.0 == other.0
     }
@@ -339,12 +340,12 @@ pub struct Endpoint<M: Mode = Single> {
 
 impl<M: Mode> Endpoint<M> {
     /// Wraps a handle that the endpoint's reference count includes already.
-    pub(crate) fn new(worker: Worker<M>, key: EndpointKey) -> Self {
+    fn new(worker: Worker<M>, key: EndpointKey) -> Self {
         Self { worker, key }
     }
 
     /// Makes a new handle, and adds it to the endpoint's reference count.
-    pub(crate) fn retain(worker: &Worker<M>, key: EndpointKey) -> Self {
+    fn retain(worker: &Worker<M>, key: EndpointKey) -> Self {
         // SAFETY: the closure holds only a key, which is `Send`.
         unsafe { worker.0.without_waiting(move |worker| raw::retain_endpoint(&worker.raw, key)) };
         Self::new(worker.clone(), key)
@@ -413,9 +414,6 @@ impl<M: Mode> Endpoint<M> {
     pub fn peer_addr(&self) -> Option<SocketAddr> {
         raw::socket_addresses(&self.worker.0.lock().raw, self.key).map(|(_, peer)| peer)
     }
-}
-
-impl<M: Mode> Endpoint<M> {
     /// Sends a message. It is complete when the buffer can be reused, which for a large message is
     /// once a receive has taken it. Messages to one worker are matched in the order of their
     /// posting.
@@ -615,12 +613,8 @@ impl<M: Mode> Endpoint<M> {
         address: u64,
         key: &'a RemoteKey,
     ) -> Call<'a, W, (), M> {
-        self.apply(
-            Atomic::new(uct::AtomicOp::CompareSwap, W::WIDTH, new.into(), expected.into()),
-            true,
-            address,
-            key,
-        )
+        let atomic = Atomic::new(uct::AtomicOp::CompareSwap, W::WIDTH, new.into(), expected.into());
+        self.apply(atomic, true, address, key)
     }
 
     #[inline(always)]
@@ -631,10 +625,8 @@ impl<M: Mode> Endpoint<M> {
         address: u64,
         key: &'a RemoteKey,
     ) -> Call<'a, T, (), M> {
-        Call::bare(
-            &self.worker.0,
-            Action::Atomic { endpoint: self.key, address, key, atomic, fetch },
-        )
+        let action = Action::Atomic { endpoint: self.key, address, key, atomic, fetch };
+        Call::bare(&self.worker.0, action)
     }
 }
 
@@ -648,9 +640,7 @@ impl<M: Mode> Drop for Endpoint<M> {
     fn drop(&mut self) {
         let key = self.key;
         // SAFETY: the closure holds only a key, which is `Send`.
-        unsafe {
-            self.worker.0.without_waiting(move |worker| raw::release_endpoint(&worker.raw, key))
-        }
+        unsafe { self.worker.0.without_waiting(move |w| raw::release_endpoint(&w.raw, key)) }
     }
 }
 

@@ -107,9 +107,6 @@ impl Memory {
         let local = context.regions.expose(region, owner);
         Memory { local, context: context.clone(), widths: Widths::default() }
     }
-}
-
-impl Memory {
     /// The bytes that a peer passes to [`Endpoint::unpack_key`](crate::Endpoint::unpack_key).
     pub fn pack_key(&self) -> Vec<u8> {
         self.local.region.key()
@@ -157,10 +154,8 @@ impl Memory {
     #[inline]
     fn at(&self, offset: usize, len: usize) -> Result<*mut u8> {
         if offset > self.len() || len > self.len() - offset {
-            let why = format!(
-                "cannot access {len} bytes at offset {offset} of a region of {}",
-                self.len()
-            );
+            let size = self.len();
+            let why = format!("cannot access {len} bytes at offset {offset} of a region of {size}");
             return Err(Error::new(Status::OutOfRange, why));
         }
         Ok(self.as_ptr().wrapping_add(offset))
@@ -190,7 +185,7 @@ impl Memory {
     /// The aligned 32-bit word at `offset`. Operations on it are atomic with those of peers.
     ///
     /// # Errors
-    /// Also if it is half of a word that [`atomic_u64`](Self::atomic_u64) has given.
+    /// It also fails if it is half of a word that [`atomic_u64`](Self::atomic_u64) has given.
     pub fn atomic_u32(&self, offset: usize) -> Result<&AtomicU32> {
         // SAFETY: the word is aligned, lies in the region, and is lent at no other width.
         self.word(offset).map(|word| unsafe { AtomicU32::from_ptr(word) })
@@ -200,7 +195,7 @@ impl Memory {
     /// if the region [has CPU atomics](Self::has_cpu_atomics).
     ///
     /// # Errors
-    /// Also if [`atomic_u32`](Self::atomic_u32) has given either half of it.
+    /// It also fails if [`atomic_u32`](Self::atomic_u32) has given either half of it.
     pub fn atomic_u64(&self, offset: usize) -> Result<&AtomicU64> {
         // SAFETY: the word is aligned, lies in the region, and is lent at no other width.
         self.word(offset).map(|word| unsafe { AtomicU64::from_ptr(word) })
@@ -233,14 +228,13 @@ impl Memory {
         let end =
             offset(range.end_bound(), self.len(), |bound| matches!(bound, Bound::Included(_)));
         let len = end.wrapping_sub(start);
-        Ok(Window {
-            memory: std::ptr::slice_from_raw_parts_mut(self.at(start, len)?, len),
-            _region: self.local.clone(),
-        })
+        let memory = std::ptr::slice_from_raw_parts_mut(self.at(start, len)?, len);
+        Ok(Window { memory, _region: self.local.clone() })
     }
 
-    /// Ends the region, and gives back the buffer that was [registered](crate::Context::register), or else
-    /// a copy of the bytes. It is a copy too while a window or a peer's access still uses them.
+    /// Ends the region, and gives back the buffer that was [registered](crate::Context::register),
+    /// or else a copy of the bytes. It is a copy too while a window or a peer's access still uses
+    /// them.
     pub fn into_vec(self) -> Vec<u8> {
         let local = self.local.clone();
         drop(self);

@@ -3,7 +3,8 @@
 use super::operation::held::Held;
 use super::{Call, Mode, Received, Single, Sink};
 
-/// A message that [`Worker::take_message`](crate::Worker::take_message) has matched. Dropping it discards it.
+/// A message that [`Worker::take_message`](crate::Worker::take_message) has matched. Dropping it
+/// discards it.
 pub struct Message<M: Mode = Single>(pub(super) Held<M>);
 
 impl<M: Mode> Message<M> {

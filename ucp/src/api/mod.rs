@@ -1,4 +1,5 @@
-//! The safe API, which the crate's root exports. It only translates onto the [raw layer](crate::raw).
+//! The safe API, which the crate's root exports. It only translates onto the [raw
+//! layer](crate::raw).
 
 mod atomic;
 mod buffer;

@@ -4,7 +4,7 @@ slotmap::new_key_type! {
     pub(crate) struct PeerKey;
     pub(crate) struct GroupKey;
     pub(crate) struct BounceKey;
-    /// Names an endpoint of a [`raw::Worker`](crate::raw::Worker). A stale key names nothing.
+    /// Names an endpoint of a [`raw::Worker`](crate::raw::Worker).
     pub struct EndpointKey;
 }
 

@@ -42,16 +42,12 @@ pub(crate) struct Regions(Mutex<HashMap<u64, Weak<LocalRegion>>>);
 
 impl Regions {
     pub fn expose(&self, region: Region, owner: Option<Box<dyn Any + Send>>) -> Arc<LocalRegion> {
-        let local = Arc::new(LocalRegion {
-            region,
-            is_live: AtomicBool::new(true),
-            owner: Mutex::new(owner),
-        });
+        let local = Arc::new(LocalRegion { region, is_live: true.into(), owner: owner.into() });
         lock(&self.0).insert(local.region.id(), Arc::downgrade(&local));
         local
     }
 
-    /// From here on, new accesses fail.
+    /// Makes every later access to a region fail.
     pub fn revoke(&self, local: &LocalRegion) {
         local.is_live.store(false, Ordering::SeqCst);
         local.region.revoke();
@@ -61,6 +57,9 @@ impl Regions {
         }
     }
 }
+
+/// The region and the memory of an access, or why it is refused.
+pub(crate) type Located = Result<(Arc<LocalRegion>, *mut u8), Status>;
 
 /// The regions that one worker has used.
 #[derive(Default)]
@@ -78,14 +77,14 @@ impl RegionCache {
         &mut self,
         all: &Regions,
         id: u64,
-        (address, len): (u64, usize),
+        range: (u64, usize),
         needed: Access,
-    ) -> Result<(Arc<LocalRegion>, *mut u8), Status> {
+    ) -> Located {
         if self.last.0 != id {
             self.last = (id, self.look_up(all, id).ok_or(Status::InvalidAddr)?);
         }
         let local = self.last.1.upgrade().ok_or(Status::InvalidAddr)?;
-        local.locate(address, len, needed).map(|memory| (local, memory))
+        local.locate(range.0, range.1, needed).map(|memory| (local, memory))
     }
 
     fn look_up(&mut self, all: &Regions, id: u64) -> Option<Weak<LocalRegion>> {

@@ -5,7 +5,8 @@ use std::ptr::NonNull;
 use ucs::{Error, Result, Status};
 use uct::{Access, PeerId};
 
-/// The right to access a region of a peer, from [`Endpoint::unpack_key`](crate::Endpoint::unpack_key).
+/// The right to access a region of a peer, from
+/// [`Endpoint::unpack_key`](crate::Endpoint::unpack_key).
 #[derive(Debug)]
 pub struct RemoteKey {
     pub(crate) inner: uct::RemoteKey,
@@ -55,10 +56,8 @@ impl RemoteKey {
             let why = "there is no direct pointer: the peer is on another host, or did not allocate the region";
             return Err(Error::new(Status::Unreachable, why));
         }
-        let pointer = self
-            .inner
-            .locate(address, 0, Access::None)
-            .map_err(|status| explain(status, &self.inner, address, 0))?;
+        let pointer = self.inner.locate(address, 0, Access::None);
+        let pointer = pointer.map_err(|status| explain(status, &self.inner, address, 0))?;
         NonNull::new(pointer).ok_or(Status::InvalidAddr.into())
     }
 }

@@ -46,10 +46,8 @@ impl Table {
     /// How matched data moves between contiguous buffers.
     #[inline]
     pub fn transfer(&self, len: usize) -> Protocol {
-        self.matched
-            .iter()
-            .find(|row| row.sizes.contains(&len))
-            .map_or(Protocol::Pipeline, |row| row.protocol)
+        let row = self.matched.iter().find(|row| row.sizes.contains(&len));
+        row.map_or(Protocol::Pipeline, |row| row.protocol)
     }
 
     /// Whether `copy` is allowed, and cheaper than a rendezvous whose buffer costs so much more.

@@ -9,30 +9,24 @@ use uct::PeerId;
 
 use super::{cancel, flushes};
 use crate::core::{
-    Active, CLIENT_SERVER, Condition, Core, EndpointKey, Op, Peer, Remote, Stage, State,
+    Active, CLIENT_SERVER, Condition, Core, End, EndpointKey, Op, Peer, Remote, Stage, State,
     counterpart,
 };
 use crate::proto::{assembly, close, completion, control, held, rendezvous, rma, stream};
 
 /// Handles a peer that has been silent for the keepalive time. Its endpoints with error
 /// handling fail, and if it has no others, the connection ends.
-pub(crate) fn handle_silence(core: &mut Core, id: PeerId, error: Error) {
-    let Some(peer) = core.peers.find(id).and_then(|key| core.peers.get_mut(key)) else {
-        return;
-    };
-    let state = &mut core.state;
-    let all = state
-        .endpoints
-        .using(peer)
-        .filter(|(_, record)| !matches!(record.condition, Condition::Failed(_)));
+pub fn handle_silence(core: &mut Core, id: PeerId, error: Error) {
+    let Some((peer, state)) = core.peers.find(id).and_then(|key| core.peer(key)) else { return };
+    let all =
+        state.endpoints.using(peer).filter(|(_, r)| !matches!(r.condition, Condition::Failed(_)));
     let (handling, waiting): (Vec<_>, Vec<_>) = all.partition(|(_, record)| record.handles_errors);
-    let handling: Vec<_> =
-        handling.into_iter().map(|(key, record)| (key, record.channel)).collect();
+    let handling: Vec<_> = handling.into_iter().map(|(key, r)| (key, r.channel)).collect();
     if !waiting.iter().any(|(_, record)| record.is_owned) && !handling.is_empty() {
         return control::fail_later(peer, error, state);
     }
     ucs::warn!("{id} does not answer, and endpoints without error handling wait for it ({error})");
-    let end = (error.status(), state.record(&error));
+    let end = state.end_for(&error);
     for (key, channel) in handling {
         let is_closing =
             state.endpoints.get(key).is_some_and(|r| r.condition == Condition::Closing);
@@ -47,7 +41,7 @@ pub(crate) fn handle_silence(core: &mut Core, id: PeerId, error: Error) {
 
 /// Handles the close of a peer's endpoint. That ends the local counterpart's stream, and the
 /// counterpart itself if the two were connected through a listener.
-pub(crate) fn handle_closed(peer: &mut Peer, channel: u64, is_aborted: bool, state: &mut State) {
+pub fn handle_closed(peer: &mut Peer, channel: u64, is_aborted: bool, state: &mut State) {
     let Some(id) = peer.id() else { return };
     if is_aborted {
         handle_abort(peer, channel, state);
@@ -77,7 +71,7 @@ pub(crate) fn handle_closed(peer: &mut Peer, channel: u64, is_aborted: bool, sta
 /// The peer has aborted its endpoint on `channel`, so no more data of its messages will come.
 fn handle_abort(peer: &mut Peer, channel: u64, state: &mut State) {
     let why = "the message's sender has aborted its endpoint";
-    let end = (Status::Canceled, state.record(&Error::new(Status::Canceled, why)));
+    let end = state.end_for(&Error::new(Status::Canceled, why));
     end_selected(peer, |request| request.is_receive_from(channel), end, state);
     held::drop_unmatched_rts(peer, channel, state);
     if peer.held > 0 {
@@ -89,12 +83,7 @@ fn handle_abort(peer: &mut Peer, channel: u64, state: &mut State) {
 }
 
 /// Ends all the requests of an endpoint at once. Other endpoints to the peer are not affected.
-pub(crate) fn end_requests(
-    peer: &mut Peer,
-    key: EndpointKey,
-    end: (Status, u32),
-    state: &mut State,
-) {
+pub fn end_requests(peer: &mut Peer, key: EndpointKey, end: End, state: &mut State) {
     let source = counterpart(state.endpoints.channel(key));
     let is_owned = |request: &Active| request.belongs_to(key) || request.is_receive_from(source);
     assembly::cancel(peer, source, end, state);
@@ -135,7 +124,7 @@ fn end_unwanted_requests(
     };
     let Some(record) = state.endpoints.get(key) else { return };
     let (is_closing, has_accessed) = (record.condition == Condition::Closing, record.has_accessed);
-    let end = (error.status(), state.record(error));
+    let end = state.end_for(error);
     let ended = end_selected(peer, selected, end, state);
     // A close also reports the loss of sends that await their receives.
     let mut has_lost = ended.is_some_and(|is_covered| is_covered || is_closing);
@@ -155,7 +144,7 @@ fn end_unwanted_requests(
 fn end_selected(
     peer: &mut Peer,
     selected: impl Fn(&Active) -> bool,
-    end: (Status, u32),
+    end: End,
     state: &mut State,
 ) -> Option<bool> {
     completion::complete_tickets(peer, state);

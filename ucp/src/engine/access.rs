@@ -14,19 +14,12 @@ use crate::core::{Active, Core, Delivery, EndpointKey, Op, RemoteKey, TagKind, e
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Reads a key, and maps its region if the peer is on this host and allocated it.
-pub(crate) fn unpack_key(
-    engine: &mut Engine,
-    endpoint: EndpointKey,
-    bytes: &[u8],
-) -> Result<RemoteKey> {
+pub fn unpack_key(engine: &mut Engine, endpoint: EndpointKey, bytes: &[u8]) -> Result<RemoteKey> {
     let mut inner = uct::RemoteKey::from_bytes(bytes)?;
     let address = engine.core.state.endpoints.check_open(endpoint)?.address.clone();
     let owner = address.as_ref().map(uct::Address::id);
-    if inner.is_allocated()
-        && address.is_some_and(|address| {
-            engine.transport.can_reach(&address).is_ok_and(|r| r != Reach::Network)
-        })
-    {
+    let is_near = |address| engine.transport.can_reach(&address).is_ok_and(|r| r != Reach::Network);
+    if inner.is_allocated() && address.is_some_and(is_near) {
         let (key, start) = (engine.bind(endpoint)?, Instant::now());
         while engine.core.peers.get(key).is_some_and(|peer| peer.lanes.is_none())
             && start.elapsed() < CONNECT_TIMEOUT
@@ -36,20 +29,14 @@ pub(crate) fn unpack_key(
             }
         }
         engine.core.state.endpoints.check_open(endpoint)?;
-        match engine
-            .core
-            .peers
-            .get_mut(key)
-            .and_then(|peer| peer.lanes.as_mut())
-            .map(|lanes| lanes.messages.attach(&mut inner))
-        {
-            Some(Err(error)) if error.status() == Status::InvalidAddr => return Err(error),
-            Some(Err(error)) => {
-                ucs::warn!("{error}; the region is accessed through messages instead")
-            }
-            _ => {}
-        }
         if let Some(peer) = engine.core.peers.get_mut(key) {
+            match peer.lanes.as_mut().map_or(Ok(()), |lanes| lanes.messages.attach(&mut inner)) {
+                Err(error) if error.status() == Status::InvalidAddr => return Err(error),
+                Err(error) => {
+                    ucs::warn!("{error}; the region is accessed through messages instead")
+                }
+                Ok(()) => {}
+            }
             peer.accesses.is_mapped |= inner.is_mapped();
         }
     }
@@ -60,13 +47,11 @@ pub(crate) fn unpack_key(
 /// flushes are complete at once, so a program of only those would never progress, nor learn of
 /// the peer's death. `endpoint` is `None` for a flush of the worker.
 #[cold]
-pub(crate) fn notice_dead_owner(engine: &mut Engine, endpoint: Option<EndpointKey>) {
+pub fn notice_dead_owner(engine: &mut Engine, endpoint: Option<EndpointKey>) {
     let Core { peers, state, .. } = &engine.core;
     let is_mapped = |key| peers.get(key).is_some_and(|peer| peer.accesses.is_mapped);
     let is_covered = match endpoint {
-        Some(endpoint) => {
-            state.endpoints.get(endpoint).is_some_and(|record| is_mapped(record.peer))
-        }
+        Some(key) => state.endpoints.get(key).is_some_and(|record| is_mapped(record.peer)),
         None => state.unflushed.iter().copied().any(is_mapped),
     };
     if is_covered {
@@ -94,10 +79,8 @@ fn check_access(
     let peer = engine.bind(endpoint)?;
     let peer = &mut engine.core.peers[peer];
     if key.owner.is_some() && peer.id() != key.owner {
-        return Err(Error::new(
-            Status::InvalidParam,
-            "the remote key was unpacked for another peer",
-        ));
+        let why = "the remote key was unpacked for another peer";
+        return Err(Error::new(Status::InvalidParam, why));
     }
     let is_direct = may_map && peer.direct_lane(key).is_some();
     let checked = if key.inner.is_mapped() {
@@ -119,7 +102,7 @@ fn check_access(
     Ok(is_direct.then_some(memory))
 }
 
-pub(crate) fn put(
+pub fn put(
     engine: &mut Engine,
     mut request: Active,
     endpoint: EndpointKey,
@@ -133,14 +116,9 @@ pub(crate) fn put(
         Ok(Some(target)) => {
             // SAFETY: the range lies in the key's mapping.
             unsafe { request.load_into(target) };
+            let kind = TagKind::Notification { guarded: false };
             match notify.filter(|_| !request.outcome.is_error()) {
-                Some(tag) => submit::tagged(
-                    engine,
-                    request,
-                    endpoint,
-                    tag,
-                    TagKind::Notification { guarded: false },
-                ),
+                Some(tag) => submit::tagged(engine, request, endpoint, tag, kind),
                 None => finish_direct(engine, request, endpoint),
             }
         }
@@ -149,18 +127,13 @@ pub(crate) fn put(
             // The target drops the notification of a failed put, so the put must go as
             // messages, which the target sees.
             let keys = if notify.is_some() { Rkeys::default() } else { *key.inner.rkeys() };
-            submit::to_peer(
-                engine,
-                request,
-                endpoint,
-                Op::Put { region: key.inner.id(), address, notify: notify.is_some(), keys },
-                Delivery::Auto,
-            );
+            let op = Op::Put { region: key.inner.id(), address, notify: notify.is_some(), keys };
+            submit::to_peer(engine, request, endpoint, op, Delivery::Auto);
         }
     }
 }
 
-pub(crate) fn get(
+pub fn get(
     engine: &mut Engine,
     mut request: Active,
     endpoint: EndpointKey,
@@ -170,13 +143,10 @@ pub(crate) fn get(
     let len = request.data.remaining();
     match check_access(engine, endpoint, (key, true), (address, len), Access::Read) {
         Err(error) => submit::refuse(engine, request, endpoint, &error),
-        Ok(None) if len > 0 => submit::to_peer(
-            engine,
-            request,
-            endpoint,
-            Op::Get { region: key.inner.id(), address, keys: *key.inner.rkeys() },
-            Delivery::Auto,
-        ),
+        Ok(None) if len > 0 => {
+            let op = Op::Get { region: key.inner.id(), address, keys: *key.inner.rkeys() };
+            submit::to_peer(engine, request, endpoint, op, Delivery::Auto)
+        }
         Ok(source) => {
             if let Some(source) = source {
                 // SAFETY: the range lies in the key's mapping.
@@ -187,7 +157,7 @@ pub(crate) fn get(
     }
 }
 
-pub(crate) fn atomic(
+pub fn atomic(
     engine: &mut Engine,
     mut request: Active,
     endpoint: EndpointKey,

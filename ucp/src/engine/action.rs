@@ -8,89 +8,34 @@ use crate::core::{Delivery, EndpointKey, RemoteKey};
 /// What an operation does with its [`Data`](crate::raw::Data).
 #[derive(Debug)]
 #[non_exhaustive]
+#[expect(missing_docs, reason = "each variant explains its fields")]
 pub enum Action<'a> {
-    /// Sends the data with a tag.
-    Send {
-        /// Where to.
-        endpoint: EndpointKey,
-        /// The tag.
-        tag: u64,
-        /// The send is complete only once a receive has matched it.
-        synchronous: bool,
-    },
+    /// Sends the data with a tag. A `synchronous` send is complete only once a receive has matched
+    /// it.
+    Send { endpoint: EndpointKey, tag: u64, synchronous: bool },
     /// Sends the data with a tag, for a caller that blocks until it is complete. Below
     /// `UCX_RNDV_SEND_NBR_THRESH`, completion does not depend on a receive.
-    FastSend {
-        /// Where to.
-        endpoint: EndpointKey,
-        /// The tag.
-        tag: u64,
-    },
+    FastSend { endpoint: EndpointKey, tag: u64 },
     /// Receives the first message whose tag equals `tag` in the bits of `mask`.
-    Receive {
-        /// The tag to match.
-        tag: u64,
-        /// The bits that count.
-        mask: u64,
-    },
+    Receive { tag: u64, mask: u64 },
     /// Receives a message that a probe took, or the data of an active message.
     ReceiveMessage(Message),
-    /// Sends the data as an active message.
-    AmSend {
-        /// Where to.
-        endpoint: EndpointKey,
-        /// The handler's id.
-        id: u16,
-        /// The header. It is copied.
-        header: &'a [u8],
-        /// The handler is given an endpoint to reply on.
-        reply: bool,
-        /// Whether the data waits for the handler to ask for it.
-        delivery: Delivery,
-    },
+    /// Sends the data and a copy of `header` to the handler for `id`. With `reply`, the handler is
+    /// given an endpoint to reply on.
+    AmSend { endpoint: EndpointKey, id: u16, header: &'a [u8], reply: bool, delivery: Delivery },
     /// Appends the data to an endpoint's stream.
     StreamSend(EndpointKey),
-    /// Fills the buffer from an endpoint's stream.
-    StreamReceive {
-        /// Whose stream.
-        endpoint: EndpointKey,
-        /// The receive completes when it is full, or has a multiple of this many bytes.
-        multiple: usize,
-    },
-    /// Writes the data to a peer's memory.
-    Put {
-        /// The peer.
-        endpoint: EndpointKey,
-        /// Where, in the peer's address space.
-        address: u64,
-        /// The key of the region.
-        key: &'a RemoteKey,
-        /// The tag of an empty message that the peer gets once the data has landed.
-        notify: Option<u64>,
-    },
+    /// Fills the buffer from an endpoint's stream, until it is full or has a `multiple` of that
+    /// many bytes.
+    StreamReceive { endpoint: EndpointKey, multiple: usize },
+    /// Writes the data to a peer's memory. Once it has landed, the peer gets an empty message with
+    /// the tag in `notify`.
+    Put { endpoint: EndpointKey, address: u64, key: &'a RemoteKey, notify: Option<u64> },
     /// Fills the buffer from a peer's memory.
-    Get {
-        /// The peer.
-        endpoint: EndpointKey,
-        /// From where, in the peer's address space.
-        address: u64,
-        /// The key of the region.
-        key: &'a RemoteKey,
-    },
-    /// Applies an atomic operation to a peer's memory.
-    Atomic {
-        /// The peer.
-        endpoint: EndpointKey,
-        /// The word, in the peer's address space.
-        address: u64,
-        /// The key of the region.
-        key: &'a RemoteKey,
-        /// The operation.
-        atomic: Atomic,
-        /// The word's old value is wanted: in the data, if there is room, and as the request's
-        /// value.
-        fetch: bool,
-    },
+    Get { endpoint: EndpointKey, address: u64, key: &'a RemoteKey },
+    /// Applies an atomic operation to a peer's memory. With `fetch`, the word's old value is the
+    /// request's value, and is stored in the data if there is room.
+    Atomic { endpoint: EndpointKey, address: u64, key: &'a RemoteKey, atomic: Atomic, fetch: bool },
     /// Waits until what was posted on an endpoint has left for good, and its accesses are done.
     Flush(EndpointKey),
     /// Flushes all endpoints.

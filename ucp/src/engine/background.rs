@@ -19,7 +19,7 @@ const TRIM_INTERVAL: Duration = Duration::from_secs(1);
 const PEERS_TRIMMED_PER_TICK: usize = 16;
 
 /// Does what could not be done while one peer was borrowed. Returns the number of events.
-pub(crate) fn run_deferred_work(core: &mut Core) -> usize {
+pub fn run_deferred_work(core: &mut Core) -> usize {
     for events in 0.. {
         if let Some(request) = core.state.internal.pop_front() {
             finish_internal(core, request);
@@ -43,7 +43,8 @@ fn finish_internal(core: &mut Core, request: Active) {
         return give_back::finish_dropped_receive(&mut core.state, request, dropped);
     }
     let (outcome, cause) = (request.outcome, request.cause);
-    // SAFETY: apart from dropped receives, only `internal::request` makes requests that end up here.
+    // SAFETY: apart from dropped receives, only `internal::request` makes requests that end up
+    // here.
     match unsafe { internal::free(request) } {
         Purpose::Background | Purpose::Copy(_) => {}
         Purpose::Access(peer, _) => {
@@ -88,18 +89,14 @@ fn keep_if_filled(state: &mut State, mut message: Stored, outcome: Status) -> Op
 }
 
 /// Releases one handle. With the last one the endpoint closes, unless the peer still needs it.
-pub(crate) fn release_endpoint(core: &mut Core, key: EndpointKey) {
+pub fn release_endpoint(core: &mut Core, key: EndpointKey) {
     let Some(record) = core.state.endpoints.get_mut(key) else { return };
     record.handles = record.handles.saturating_sub(1);
     match record.condition {
         _ if record.handles > 0 => {}
         Condition::Open if record.ends_with_its_handles() => {
-            flushes::post(
-                core,
-                internal::empty_request(Purpose::Background, Task::Committed),
-                key,
-                FlushKind::Close,
-            );
+            let close = internal::empty_request(Purpose::Background, Task::Committed);
+            flushes::post(core, close, key, FlushKind::Close);
         }
         Condition::Open | Condition::Closing => {}
         Condition::Failed(..) if !record.is_owned && record.has_data() => {}
@@ -108,23 +105,21 @@ pub(crate) fn release_endpoint(core: &mut Core, key: EndpointKey) {
 }
 
 /// The next time at which the engine has something to do.
-pub(crate) fn deadline(core: &Core) -> Option<Instant> {
+pub fn deadline(core: &Core) -> Option<Instant> {
     let Deadlines { closes, disconnects, .. } = &core.state.deadlines;
-    [closes.deadline(), disconnects.deadline(), core.state.backpressure.deadline()]
-        .into_iter()
-        .flatten()
-        .min()
+    let all = [closes.deadline(), disconnects.deadline(), core.state.backpressure.deadline()];
+    all.into_iter().flatten().min()
 }
 
 /// Has the next progress run the timers, if one has expired.
-pub(crate) fn check_timers(core: &mut Core) {
+pub fn check_timers(core: &mut Core) {
     if deadline(core).is_some_and(|deadline| deadline <= Instant::now()) {
         (core.state.deadlines.is_due, core.state.has_work) = (true, true);
     }
 }
 
 #[cold]
-pub(crate) fn run_timers(core: &mut Core) {
+pub fn run_timers(core: &mut Core) {
     core.state.deadlines.is_due = false;
     let now = Instant::now();
     while let Some(endpoint) = core.state.deadlines.closes.take_expired(now) {
@@ -139,7 +134,7 @@ pub(crate) fn run_timers(core: &mut Core) {
 }
 
 /// Frees unused memory, a few peers at a time.
-pub(crate) fn trim(core: &mut Core) {
+pub fn trim(core: &mut Core) {
     const KEPT: usize = 64;
     if core.to_trim.is_empty() && core.last_trim.elapsed() >= TRIM_INTERVAL {
         core.last_trim = Instant::now();

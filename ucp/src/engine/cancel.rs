@@ -16,7 +16,7 @@ use crate::proto::{close, completion, control, rendezvous, rma};
 ///
 /// # Safety
 /// The request is valid, and was posted on this engine.
-pub(crate) unsafe fn cancel(core: &mut Core, request: NonNull<Request>) {
+pub unsafe fn cancel(core: &mut Core, request: NonNull<Request>) {
     let Core { peers, state, .. } = core;
     // SAFETY: the request is valid, as this function requires, and the body is not used once
     // the request has been moved.
@@ -34,16 +34,11 @@ pub(crate) unsafe fn cancel(core: &mut Core, request: NonNull<Request>) {
             let request = unsafe { stream.receives.remove(request) };
             state.finish(request, Status::Canceled);
         }
-        Task::Remote(Remote {
-            op: Op::Tag(TagKind::Notification { .. }) | Op::Flush(FlushKind::Close),
-            ..
-        }) => {}
+        Task::Remote(Remote { op: Op::Tag(TagKind::Notification { .. }), .. }) => {}
+        Task::Remote(Remote { op: Op::Flush(FlushKind::Close), .. }) => {}
         Task::Remote(remote) => {
-            let Some(peer) =
-                state.endpoints.get(remote.endpoint).and_then(|e| peers.get_mut(e.peer))
-            else {
-                return;
-            };
+            let Some(record) = state.endpoints.get(remote.endpoint) else { return };
+            let Some(peer) = peers.get_mut(record.peer) else { return };
             match (remote.stage, &remote.op) {
                 (Stage::Queued, _) => {
                     // SAFETY: a request at stage `Queued` is in the send queue of its
@@ -67,15 +62,14 @@ pub(crate) unsafe fn cancel(core: &mut Core, request: NonNull<Request>) {
 
 /// Takes the selected requests out of every queue, so that nobody touches their buffers any
 /// more, and tells the peer what it would otherwise wait for.
-pub(crate) fn withdraw(
+pub fn withdraw(
     peer: &mut Peer,
     selected: impl Fn(&Active) -> bool,
     state: &mut State,
 ) -> Vec<Active> {
     if let Some(work) = peer.work.get_mut() {
-        work.answered
-            .extract(&selected)
-            .for_each(|request| completion::conclude(peer, request, state));
+        let answered = work.answered.extract(&selected);
+        answered.for_each(|request| completion::conclude(peer, request, state));
     }
     let mut taken = rendezvous::stop_cpu_gets(peer, &selected, state);
     taken.extend(rma::stop_offloads(peer, &selected, state));
@@ -105,7 +99,7 @@ pub(crate) fn withdraw(
                 control::send(peer, ControlMessage::Cancel { id: remote.id, tag }, state)
             }
             (Stage::Sending { receiver, .. }, _) => {
-                control::send(peer, ControlMessage::ats(receiver, Status::Canceled), state)
+                control::send_ats(peer, receiver, Status::Canceled, state)
             }
             _ => {}
         }

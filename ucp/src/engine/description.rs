@@ -21,11 +21,8 @@ pub struct Description {
 impl Description {
     /// `unopened` says why each transport that has no lane to the peer has none.
     pub(crate) fn new(table: &Table, unopened: Vec<(&'static str, Option<String>)>) -> Self {
-        let mut transports: Vec<_> = [Some(table.messages), table.bulk]
-            .into_iter()
-            .flatten()
-            .map(|lane| lane.transport)
-            .collect();
+        let mut transports = vec![table.messages.transport];
+        transports.extend(table.bulk.map(|lane| lane.transport));
         transports.dedup();
         let idle = || match table.messages.rma == uct::Rma::Registered && table.bulk.is_none() {
             true => "its connection has failed".into(),

@@ -5,7 +5,7 @@ use uct::{Flow, Payload};
 
 use super::abort;
 use crate::core::{
-    ControlMessage, Envelope, Fault, Handled, MessageId, Op, Peer, Stage, State, Task,
+    ControlMessage, Envelope, Fault, Handled, MessageId, Op, Peer, Remote, Stage, State,
 };
 use crate::proto::{
     assembly, completion, connect, control, credit, disconnect, flush, rendezvous, rma, stream, tag,
@@ -13,7 +13,7 @@ use crate::proto::{
 
 /// Deals with the messages that have no path of their own.
 #[inline]
-pub(crate) fn handle(
+pub fn handle(
     peer: &mut Peer,
     kind: u8,
     mut bytes: Payload<'_>,
@@ -58,7 +58,7 @@ fn handle_control(peer: &mut Peer, control: ControlMessage, state: &mut State) -
         ControlMessage::Matched(id) => rendezvous::handle_matched(peer, id),
         ControlMessage::FaultReport(fault) => control::handle_fault_report(peer, fault, state),
         ControlMessage::Accepted(channel) => connect::handle_accepted(peer, channel, state),
-        ControlMessage::Abort => assembly::abandon(peer, Status::Canceled, 0, state),
+        ControlMessage::Abort => assembly::abandon(peer, (Status::Canceled, 0), state),
         ControlMessage::Grant(amount) => peer.credit.grant(amount),
         ControlMessage::Need(charge) => credit::handle_need(peer, charge, state),
         ControlMessage::Deny => credit::handle_denial(peer),
@@ -87,19 +87,18 @@ fn handle_control(peer: &mut Peer, control: ControlMessage, state: &mut State) -
     Ok(())
 }
 
-/// An unknown id belongs to a request that was given up, so it is not a protocol error.
+/// Completes the request that an ATS names. An unknown id belongs to a request that was given up,
+/// so it is not a protocol error.
 fn handle_ats(peer: &mut Peer, id: u64, status: Status, value: u64, state: &mut State) -> Handled {
     let Some(mut request) = peer.take_awaiting(id) else { return Ok(()) };
-    let lacks_data =
-        matches!(request.remote().stage, Stage::Receiving { .. }) && status == Status::Ok;
-    match &request.task {
-        Task::Remote(remote) if matches!(remote.op, Op::Flush(_)) => {
+    let Remote { op, stage, .. } = request.remote();
+    let lacks_data = matches!(stage, Stage::Receiving { .. }) && status == Status::Ok;
+    match op {
+        Op::Flush(_) => {
             flush::confirm(peer, request, state);
             return Ok(());
         }
-        Task::Remote(remote) if matches!(remote.op, Op::Atomic { .. }) => {
-            request.finish_atomic(value, status);
-        }
+        Op::Atomic { .. } => request.finish_atomic(value, status),
         _ if lacks_data => request.outcome = Status::IoError,
         _ if status.is_error() => request.outcome = status,
         _ => {}

@@ -7,14 +7,10 @@ use uct::{Address, ConnectionRequest};
 
 use super::progress::Engine;
 use super::{abort, wireup};
-use crate::core::{Core, EndpointKey};
+use crate::core::{Core, EndpointKey, Peer};
 use crate::proto::{close, connect, disconnect, stream};
 
-pub(crate) fn create(
-    engine: &mut Engine,
-    address: &Address,
-    loopback: bool,
-) -> Result<EndpointKey> {
+pub fn create(engine: &mut Engine, address: &Address, loopback: bool) -> Result<EndpointKey> {
     let Core { peers, state, .. } = &mut engine.core;
     let address = match peers.find(address.id()) {
         // All endpoints to a peer share one copy of its address.
@@ -29,20 +25,19 @@ pub(crate) fn create(
     Ok(key)
 }
 
-pub(crate) fn connect(
+pub fn connect(
     engine: &mut Engine,
     listener: SocketAddr,
     from: Option<SocketAddr>,
     client_id: u64,
 ) -> Result<EndpointKey> {
-    let (call, waiting) =
-        (engine.transport.call(listener, from, client_id)?, engine.core.peers.add());
-    Ok(engine.core.state.endpoints.call(call, waiting))
+    let call = engine.transport.call(listener, from, client_id)?;
+    Ok(engine.core.state.endpoints.connect(call, engine.core.peers.add()))
 }
 
-pub(crate) fn accept(engine: &mut Engine, request: ConnectionRequest) -> Result<EndpointKey> {
-    let (client, call, to, from) =
-        (request.address.clone(), request.call, request.to, request.from);
+pub fn accept(engine: &mut Engine, request: ConnectionRequest) -> Result<EndpointKey> {
+    let ConnectionRequest { call, to, from, .. } = request;
+    let client = request.address.clone();
     engine.transport.accept(request)?;
     let key = engine.core.state.endpoints.accept(&client, call);
     engine.core.state.endpoints.set_sockets(key, to, from);
@@ -56,34 +51,31 @@ pub(crate) fn accept(engine: &mut Engine, request: ConnectionRequest) -> Result<
 
 /// Enables error handling: the endpoint connects now, so that it learns of its peer's failure
 /// even if it never sends.
-pub(crate) fn handle_errors(engine: &mut Engine, key: EndpointKey) {
+pub fn handle_errors(engine: &mut Engine, key: EndpointKey) {
     if let Some(record) = engine.core.state.endpoints.get_mut(key) {
         record.handles_errors = true;
         // If it cannot connect, it fails like any other endpoint.
         let peer = engine.bind(key).ok().and_then(|peer| engine.core.peers.get(peer));
         // If the peer is silent already, connecting again has that reported again.
-        if let Some(address) =
-            peer.filter(|peer| peer.lanes.is_some()).and_then(|peer| peer.address())
-        {
+        if let Some(address) = peer.filter(|peer| peer.lanes.is_some()).and_then(Peer::address) {
             let _ = engine.transport.connect(address);
         }
     }
 }
 
 /// Closes an endpoint at once. Its requests complete as cancelled.
-pub(crate) fn abort(engine: &mut Engine, key: EndpointKey) {
+pub fn abort(engine: &mut Engine, key: EndpointKey) {
     let core = &mut engine.core;
-    let Some(peer) = core.peer_at(key).and_then(|peer| core.peers.get_mut(peer)) else {
+    let Some((peer, state)) = core.peer_at(key) else {
         return close::free_endpoint(&mut core.state, key);
     };
-    abort::end_requests(peer, key, (Status::Canceled, 0), &mut core.state);
+    abort::end_requests(peer, key, (Status::Canceled, 0), state);
     let peer_key = peer.key;
-    if core.state.endpoints.get(key).is_none_or(|record| record.peer != peer_key) {
+    if state.endpoints.get(key).is_none_or(|record| record.peer != peer_key) {
         return close::unused(core, key, true);
     }
-    close::announce(peer, key, true, &mut core.state);
-    // If the lane is full, only the end of the connection can tell the peer without more
-    // progress.
+    close::announce(peer, key, true, state);
+    // If the lane is full, only the end of the connection can tell the peer without more progress.
     if !peer.is_control_sent() {
         disconnect::force(core, peer_key, true);
         if core.peers[peer_key].needs_wireup() {

@@ -8,17 +8,19 @@ use crate::core::{
 };
 use crate::proto::{close, completion, control, flush};
 
-fn task(endpoint: EndpointKey, kind: FlushKind) -> Task {
-    Task::Remote(Remote::new(endpoint, Op::Flush(kind), Delivery::Auto))
+/// A flush or a fence of the engine's own, which belongs to no endpoint.
+fn own_flush(purpose: Purpose, kind: FlushKind) -> Active {
+    let task = Remote::task(EndpointKey::default(), Op::Flush(kind), Delivery::Auto);
+    internal::empty_request(purpose, task)
 }
 
-pub(crate) fn post(core: &mut Core, mut request: Active, key: EndpointKey, kind: FlushKind) {
+pub fn post(core: &mut Core, mut request: Active, key: EndpointKey, kind: FlushKind) {
     let Core { peers, state, .. } = core;
     std::sync::atomic::fence(std::sync::atomic::Ordering::AcqRel);
     state.failures.number(&mut request);
     let target = state.endpoints.flush_target(key, kind == FlushKind::Close);
     if let Some(peer) = target.as_ref().ok().and_then(|&peer| peers.get_mut(peer)) {
-        request.task = task(key, kind);
+        request.task = Remote::task(key, Op::Flush(kind), Delivery::Auto);
         return start(peer, request, state);
     }
     if completion::is_watched(&request, kind) {
@@ -42,7 +44,7 @@ pub(crate) fn post(core: &mut Core, mut request: Active, key: EndpointKey, kind:
     }
 }
 
-pub(crate) fn post_all(core: &mut Core, mut request: Active) {
+pub fn post_all(core: &mut Core, mut request: Active) {
     let Core { peers, state, .. } = core;
     state.failures.number(&mut request);
     state.failures.report_all(&mut request, None);
@@ -61,10 +63,7 @@ pub(crate) fn post_all(core: &mut Core, mut request: Active) {
     request.task = Task::FlushAll { is_abandoned: false };
     let group = state.flush_groups.insert(FlushGroup { request, waiting });
     for index in 0..waiting {
-        let mut part = internal::empty_request(
-            Purpose::FlushPart(group),
-            task(EndpointKey::default(), FlushKind::Flush),
-        );
+        let mut part = own_flush(Purpose::FlushPart(group), FlushKind::Flush);
         part.len = number;
         queue::enqueue(&mut peers[state.unflushed[index]], part, state);
     }
@@ -74,27 +73,19 @@ pub(crate) fn post_all(core: &mut Core, mut request: Active) {
 ///
 /// Direct accesses are done when they are posted. Those that go through the lane get a fence
 /// behind them, and until that is complete, later ones follow them through the queue.
-pub(crate) fn fence(core: &mut Core) {
+pub fn fence(core: &mut Core) {
     let Core { peers, state, .. } = core;
     std::sync::atomic::fence(std::sync::atomic::Ordering::AcqRel);
     for index in 0..state.unflushed.len() {
         let Some(peer) = peers.get_mut(state.unflushed[index]) else { continue };
         if std::mem::take(&mut peer.unfenced) {
             peer.fences += 1;
-            queue::enqueue(
-                peer,
-                internal::empty_request(
-                    Purpose::Background,
-                    task(EndpointKey::default(), FlushKind::Fence),
-                ),
-                state,
-            );
+            queue::enqueue(peer, own_flush(Purpose::Background, FlushKind::Fence), state);
         }
     }
 }
 
-/// Queues a flush or a close, unless the peer has closed its side and there is nothing to wait
-/// for.
+/// Queues a flush or a close, unless the peer has closed its side and there is nothing to wait for.
 fn start(peer: &mut Peer, mut request: Active, state: &mut State) {
     let Remote { endpoint, op: Op::Flush(kind), .. } = *request.remote() else { return };
     let is_close = kind == FlushKind::Close;
@@ -112,11 +103,9 @@ fn start(peer: &mut Peer, mut request: Active, state: &mut State) {
 }
 
 /// Starts the selected flushes again, because the answer that they wait for may never come.
-pub(crate) fn restart(peer: &mut Peer, selected: impl Fn(&Remote) -> bool, state: &mut State) {
+pub fn restart(peer: &mut Peer, selected: impl Fn(&Remote) -> bool, state: &mut State) {
     let is_selected = |remote: &Remote| remote.op.is_flush() && selected(remote);
-    for mut flush in
-        cancel::withdraw(peer, |request| request.as_remote().is_some_and(is_selected), state)
-    {
+    for mut flush in cancel::withdraw(peer, |r| r.as_remote().is_some_and(is_selected), state) {
         completion::free_id(peer, &mut flush, state);
         let remote = flush.remote();
         peer.is_fence_out &= !matches!(remote.op, Op::Flush(FlushKind::Fence));

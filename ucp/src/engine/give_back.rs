@@ -18,7 +18,7 @@ use crate::proto::{close, rendezvous, stream, tag};
 /// # Safety
 /// The request was posted on this engine in this role, and it and its buffer stay valid until
 /// it is complete.
-pub(crate) unsafe fn give_back(
+pub unsafe fn give_back(
     core: &mut Core,
     request: NonNull<Request>,
     role: Role,
@@ -27,11 +27,7 @@ pub(crate) unsafe fn give_back(
     // SAFETY: the request is valid, as this function requires.
     let results = unsafe { request.as_ref() }.finished();
     match (role, results) {
-        (Role::TagReceive, Some(receive)) => {
-            if matches!(receive.outcome, Status::Ok | Status::MessageTruncated) {
-                restore_whole(core, receive);
-            }
-        }
+        (Role::TagReceive, Some(receive)) => restore_whole(core, receive),
         (Role::StreamReceive, Some(receive)) => restore_bytes(core, receive),
         (Role::Flush, Some(flush)) => core.state.failures.take_back(flush),
         (Role::Other, Some(access)) if matches!(access.task, Task::Refused) => {
@@ -49,7 +45,7 @@ pub(crate) unsafe fn give_back(
 }
 
 /// # Safety
-/// As for [`give_back`](Self::give_back), and the request is in progress.
+/// As for [`give_back`], and the request is in progress.
 unsafe fn leave(core: &mut Core, request: NonNull<Request>, role: Role, callback: Callback) {
     // SAFETY: the request is valid, and the body is not used once the request has been moved.
     let Some(body) = (unsafe { Active::peek(request) }) else { return };
@@ -69,12 +65,7 @@ unsafe fn leave(core: &mut Core, request: NonNull<Request>, role: Role, callback
         // The request has completed, and only its callback is still to run.
         (Role::StreamReceive, _) => return restore_bytes(core, body),
         (Role::Flush, Task::Completed) => return core.state.failures.take_back(body),
-        (Role::TagReceive, Task::Completed) => {
-            if matches!(body.outcome, Status::Ok | Status::MessageTruncated) {
-                restore_whole(core, body);
-            }
-            return;
-        }
+        (Role::TagReceive, Task::Completed) => return restore_whole(core, body),
         (Role::TagReceive, _) => {
             let key = core.state.bounce_buffers.open();
             restore_bounce(core, key, body);
@@ -128,30 +119,30 @@ fn read_back(state: &mut State, receive: &Body) -> Fetched {
         state.store.put(copy);
     }
     let why = "a dropped receive had the data, and there was no memory to give it back in";
-    (None, (Status::NoMemory, state.record(&Error::new(Status::NoMemory, why))))
+    (None, state.end_for(&Error::new(Status::NoMemory, why)))
 }
 
-/// The message of a tagged receive that has ended.
-fn message_of(state: &mut State, receive: &Body) -> Fetched {
-    match receive.outcome {
-        Status::Ok | Status::MessageTruncated => read_back(state, receive),
-        failure => (None, (failure, receive.cause)),
-    }
-}
+/// Fills the bounce buffer that stands for the message of a dropped receive, which has just ended.
 
-pub(crate) fn finish_dropped_receive(
+pub fn finish_dropped_receive(
     state: &mut State,
     request: Active,
     (key, callback): (BounceKey, Callback),
 ) {
-    let message = message_of(state, &request);
+    let message = match request.outcome {
+        Status::Ok | Status::MessageTruncated => read_back(state, &request),
+        failure => (None, (failure, request.cause)),
+    };
     rendezvous::settle_bounce(state, key, message);
     request.set_callback(callback);
     state.complete(request);
 }
 
-/// Gives back the message of a tagged receive that has got all of it.
+/// Gives back the message of a tagged receive that has ended, if it has got one.
 fn restore_whole(core: &mut Core, receive: &Body) {
+    if !matches!(receive.outcome, Status::Ok | Status::MessageTruncated) {
+        return;
+    }
     match read_back(&mut core.state, receive) {
         (Some(message), (Status::Ok, _)) => restore(core, message, receive),
         fetched => {
@@ -162,7 +153,7 @@ fn restore_whole(core: &mut Core, receive: &Body) {
     }
 }
 
-/// Gives back a message whose data is, or will be, in a deposit.
+/// Gives back a message whose data is, or will be, in a bounce buffer.
 fn restore_bounce(core: &mut Core, key: BounceKey, receive: &Body) {
     let Some(mut record) = core.state.store.get(0, [][..].into()) else {
         ucs::error!("the message of a dropped receive is lost: out of memory");

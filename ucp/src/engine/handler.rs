@@ -22,11 +22,8 @@ fn data_header(kind: u8, mut header: Payload<'_>) -> Option<(u64, usize)> {
 
 /// The channel, the region and the address of a zero-copy put.
 fn put_header(kind: u8, mut header: Payload<'_>) -> Option<[u64; 3]> {
-    (kind == MessageId::PUT).then_some([
-        header.take_word()?,
-        header.take_word()?,
-        header.take_word()?,
-    ])
+    let mut word = || header.take_word();
+    (kind == MessageId::PUT).then_some([word()?, word()?, word()?])
 }
 
 /// Runs `handle` unless an error is pending, and rejects the peer if it returns a fault. Each
@@ -61,15 +58,11 @@ impl uct::Handler for Core {
             let Some(peer) = &mut peer else { return Flow::Continue };
             match kind {
                 MessageId::TAG => tag::handle_whole(peer, payload, state),
-                MessageId::AM => {
-                    guard(peer, state, move |peer, state| am::handle_whole(peer, payload, state))
+                MessageId::AM => guard(peer, state, move |p, s| am::handle_whole(p, payload, s)),
+                MessageId::STREAM => {
+                    guard(peer, state, move |p, s| stream::handle_piece(p, payload, s))
                 }
-                MessageId::STREAM => guard(peer, state, move |peer, state| {
-                    stream::handle_piece(peer, payload, state)
-                }),
-                _ => guard(peer, state, move |peer, state| {
-                    dispatch::handle(peer, kind, payload, state)
-                }),
+                _ => guard(peer, state, move |p, s| dispatch::handle(p, kind, payload, s)),
             }
         }
     }
@@ -95,19 +88,16 @@ impl uct::Handler for Core {
     }
 
     fn placed(&mut self, token: Token, kind: u8, header: Payload<'_>, len: usize) {
-        let Some(peer) = self.peers.get_mut(key(token)).filter(|peer| !peer.has_pending_error)
-        else {
-            return;
-        };
-        if let Some(header) = put_header(kind, header) {
-            return rma::handle_placed_put(peer, header, len, &mut self.state);
-        }
-        let header = data_header(kind, header).ok_or(Fault::Malformed);
-        if let Err(fault) = header.and_then(|(id, offset)| {
-            rendezvous::handle_data(peer, id, offset, len, None, &mut self.state)
-        }) {
-            control::reject(peer, fault, &mut self.state);
-        }
+        let Some((peer, state)) = self.peer(key(token)) else { return };
+        guard(peer, state, |peer, state| {
+            if let Some(header) = put_header(kind, header) {
+                rma::handle_placed_put(peer, header, len, state);
+            } else {
+                let (id, offset) = data_header(kind, header).ok_or(Fault::Malformed)?;
+                rendezvous::handle_data(peer, id, offset, len, None, state)?;
+            }
+            Ok(Flow::Continue)
+        });
     }
 
     fn failed_over(&mut self, token: Token, transport: &'static str) {
@@ -119,10 +109,7 @@ impl uct::Handler for Core {
     }
 
     fn unlanded(&mut self, token: Token, puts: Vec<UnlandedPut>) -> bool {
-        self.peers
-            .get_mut(key(token))
-            .map(|peer| rma::retry_unlanded(peer, puts, &mut self.state))
-            .is_some()
+        self.peer(key(token)).map(|(peer, state)| rma::retry_unlanded(peer, puts, state)).is_some()
     }
 
     fn disconnected(&mut self, peer: PeerId, why: Result<()>) {

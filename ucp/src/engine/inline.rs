@@ -10,8 +10,7 @@ use crate::core::{
     Core, Data, Delivery, EndpointKey, MAX_AM_HEADER, MessageId, Peer, Protocol, RemoteKey, charge,
 };
 
-/// Sends a whole message of `len` bytes after `lead` bytes of header, if only a few stores do
-/// it.
+/// Sends a whole message of `len` bytes after `lead` bytes of header, if only a few stores do it.
 ///
 /// # Safety
 /// With `EXPRESS`, as for [`Lane::send_express`].
@@ -63,7 +62,7 @@ fn send_single(
 /// # Safety
 /// The memory is readable. With `EXPRESS`, also as for [`Lane::send_express`].
 #[inline(always)]
-pub(crate) unsafe fn send_tagged<const EXPRESS: bool>(
+pub unsafe fn send_tagged<const EXPRESS: bool>(
     peer: &mut Peer,
     tag: u64,
     memory: *const [u8],
@@ -120,8 +119,7 @@ fn access_directly(
     is_done
 }
 
-/// The peer of an endpoint that writes to mapped memory. The next flush fails if that peer
-/// dies.
+/// The peer of an endpoint that writes to mapped memory. The next flush fails if that peer dies.
 #[inline(always)]
 fn written_peer(core: &mut Core, endpoint: EndpointKey) -> Option<&mut Peer> {
     match core.open_peer(endpoint)?.accesses.has_written {
@@ -138,13 +136,13 @@ fn note_first_write(core: &mut Core, endpoint: EndpointKey) -> Option<&mut Peer>
     Some(peer)
 }
 
-/// Does the whole operation if that is quick and needs no request. Returns the value that an
+/// Does the whole operation if that takes only a few stores. Returns the value that an
 /// atomic fetched, or zero.
 ///
 /// # Safety
 /// The memory of `data` allows what the action does with it.
 #[inline(always)]
-pub(crate) unsafe fn post(core: &mut Core, action: &Action<'_>, data: &Data) -> Option<u64> {
+pub unsafe fn post(core: &mut Core, action: &Action<'_>, data: &Data) -> Option<u64> {
     const WORD: usize = size_of::<u64>();
     let memory = data.as_contiguous()?;
     let len = memory.len();
@@ -156,13 +154,9 @@ pub(crate) unsafe fn post(core: &mut Core, action: &Action<'_>, data: &Data) -> 
             // SAFETY: `memory` is readable for a send, as this function requires.
             unsafe { send_tagged::<false>(core.open_peer(endpoint)?, tag, memory) }
         }
-        Action::AmSend {
-            endpoint,
-            id,
-            header,
-            reply: false,
-            delivery: Delivery::Auto | Delivery::Eager,
-        } if header.len() <= MAX_AM_HEADER => {
+        Action::AmSend { endpoint, id, header, reply: false, delivery }
+            if delivery != Delivery::Rendezvous && header.len() <= MAX_AM_HEADER =>
+        {
             let total = len.checked_add(header.len())?;
             send_single(
                 core.open_peer(endpoint)?,
@@ -216,14 +210,12 @@ pub(crate) unsafe fn post(core: &mut Core, action: &Action<'_>, data: &Data) -> 
             peer.unfenced |= is_sent;
             is_sent
         }
-        // SAFETY: `memory` is readable for a put, as this function requires, and the key is
-        // mapped.
+        // SAFETY: `memory` is readable for a put, as this function requires, and the key is mapped.
         Action::Put { endpoint, address, key, notify: None } => unsafe {
             let put = |lane: &mut Lane| lane.put(memory, address, Some(&key.inner));
             access_directly(written_peer(core, endpoint)?, key, len, put)
         },
-        // SAFETY: `memory` is writable for a get, as this function requires, and the key is
-        // mapped.
+        // SAFETY: `memory` is writable for a get, as this function requires, and the key is mapped.
         Action::Get { endpoint, address, key } => unsafe {
             let get = |lane: &mut Lane| lane.get(memory, address, Some(&key.inner));
             access_directly(core.open_peer(endpoint)?, key, len, get)
@@ -235,11 +227,8 @@ pub(crate) unsafe fn post(core: &mut Core, action: &Action<'_>, data: &Data) -> 
             unsafe {
                 let apply = |lane: &mut Lane| lane.atomic(atomic, address, &key.inner, &mut old);
                 access_directly(peer, key, atomic.width as usize, apply).then_some(())?;
-                ucs::cpu::copy(
-                    old.to_le_bytes().as_ptr(),
-                    memory.cast(),
-                    len.min(atomic.width as usize),
-                );
+                let len = len.min(atomic.width as usize);
+                ucs::cpu::copy(old.to_le_bytes().as_ptr(), memory.cast(), len);
             }
             return Some(old);
         }

@@ -1,4 +1,4 @@
-//! When a connection has ended: every request that depends on it completes once, and every endpoint
+//! The end of a connection. Every request that depends on it completes once, and every endpoint
 //! that used it is told once.
 
 use ucs::{Error, Result, Status};
@@ -7,9 +7,10 @@ use super::cancel;
 use crate::core::{Accesses, Core, EndpointKey, FlushKind, Op, Peer, PeerKey, State, Window};
 use crate::proto::{assembly, close, completion, connect, held, rma};
 
-/// `why` is `Ok` if the peer left in good order. The transports no longer know the connection.
-pub(crate) fn connection(core: &mut Core, key: PeerKey, why: Result<()>) {
-    let (Some(peer), state) = (core.peers.get_mut(key), &mut core.state) else { return };
+/// Handles the end of a connection. `why` is `Ok` if the peer left in good order. The transports no
+/// longer know the connection.
+pub fn connection(core: &mut Core, key: PeerKey, why: Result<()>) {
+    let Some((peer, state)) = core.peer(key) else { return };
     state.budget.reclaim(&std::mem::take(&mut peer.allowance));
     state.backpressure.give_back(Window::memory(peer.window.granted));
     state.has_work |= state.budget.has_starved();
@@ -31,12 +32,7 @@ pub(crate) fn connection(core: &mut Core, key: PeerKey, why: Result<()>) {
     }
     let is_unconfirmed = peer.accesses.is_unconfirmed() || peer.has_unflushed_puts();
     if !was_agreed && is_unconfirmed || !is_orderly && peer.accesses.has_written {
-        completion::lose_accesses(
-            peer,
-            EndpointKey::default(),
-            (error.status(), state.record(&error)),
-            state,
-        );
+        completion::lose_accesses(peer, EndpointKey::default(), state.end_for(&error), state);
     }
     fail_all(peer, &error, is_orderly, state);
     held::drop_excess(peer, state);
@@ -47,9 +43,8 @@ pub(crate) fn connection(core: &mut Core, key: PeerKey, why: Result<()>) {
     core.peers.remove(key, &mut core.state.endpoints);
 }
 
-/// Has a new connection made for the sends that were held. The peer gets a new key, so that
-/// what still refers to the old connection, such as an RTS that a probe took, cannot act on the
-/// new.
+/// Has a new connection made for the sends that were held. The peer gets a new key, so that what
+/// still refers to the old connection, such as an RTS that a probe took, cannot act on the new.
 fn start_over(core: &mut Core, old_key: PeerKey, error: &Error, is_orderly: bool) {
     let Some(mut old) = core.peers.remove(old_key, &mut core.state.endpoints) else { return };
     let key = core.peers.add();
@@ -76,13 +71,12 @@ fn start_over(core: &mut Core, old_key: PeerKey, error: &Error, is_orderly: bool
     connect::want_connection(peer, state);
 }
 
-pub(crate) fn fail_all(peer: &mut Peer, error: &Error, is_orderly: bool, state: &mut State) {
-    let cause = state.record(error);
-    assembly::abandon(peer, error.status(), cause, state);
-    let (end, requests) = ((error.status(), cause), cancel::withdraw(peer, |_| true, state));
+pub fn fail_all(peer: &mut Peer, error: &Error, is_orderly: bool, state: &mut State) {
+    let end = state.end_for(error);
+    assembly::abandon(peer, end, state);
+    let requests = cancel::withdraw(peer, |_| true, state);
     let (messages, flushes): (Vec<_>, Vec<_>) = requests.into_iter().partition(|r| r.is_message());
-    // A peer that left in good order had all that it wanted, unless something was still under
-    // way.
+    // A peer that left in good order had all that it wanted, unless something was still under way.
     let mut lost_nothing = is_orderly;
     for mut request in messages {
         (request.outcome, request.cause) = end;

@@ -54,7 +54,7 @@ impl Message {
     }
 
     /// Keeps the header in place, even once the message is received or dropped, until
-    /// [`Worker::unpin`].
+    /// [`unpin`](crate::raw::unpin).
     #[inline]
     pub fn pin(&mut self) -> Pin {
         self.0.pin()
@@ -79,9 +79,7 @@ impl Message {
 
 impl std::fmt::Debug for Message {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Message")
-            .field("tag", &self.tag())
-            .field("len", &self.payload_len())
-            .finish()
+        let (tag, len) = (self.tag(), self.payload_len());
+        f.debug_struct("Message").field("tag", &tag).field("len", &len).finish()
     }
 }

@@ -14,14 +14,9 @@ use crate::proto::{stream, tag};
 /// Starts an operation in `memory`. It may be complete when this returns.
 ///
 /// # Safety
-/// As for [`raw::Worker::post`](crate::raw::Worker::post).
+/// As for [`raw::post`](crate::raw::post).
 #[inline(always)]
-pub(crate) unsafe fn post(
-    engine: &mut Engine,
-    action: Action<'_>,
-    data: Data,
-    memory: NonNull<Request>,
-) {
+pub unsafe fn post(engine: &mut Engine, action: Action<'_>, data: Data, memory: NonNull<Request>) {
     // SAFETY: `memory` and the buffer of `data` stay valid until the request is complete, as
     // this function requires.
     let request = |tag, task| unsafe { Active::new(memory, data, tag, task) };

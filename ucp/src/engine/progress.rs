@@ -28,10 +28,8 @@ impl Engine {
     pub fn new(context: &Arc<ContextState>, wakeup: bool, api: Api) -> Result<Self> {
         let state = State::new(context.clone(), api);
         let mut options = uct::WorkerOptions::default();
-        let hooks = HandshakeHooks {
-            credit: state.budget.free(),
-            pending_disconnects: state.pending_disconnects.clone(),
-        };
+        let pending_disconnects = state.pending_disconnects.clone();
+        let hooks = HandshakeHooks { credit: state.budget.free(), pending_disconnects };
         options.wakeup = wakeup;
         options.silence_limit = (api == Api::C).then_some(SILENCE_LIMIT);
         options.hooks = Some(Arc::new(hooks));
@@ -109,9 +107,9 @@ impl Engine {
         if self.core.state.has_work && self.serve() > 0 || self.core.state.upcalls.any {
             return Err(Status::Busy.into());
         }
-        let timer = background::deadline(&mut self.core)
-            .map(|at| at.saturating_duration_since(Instant::now()));
-        let limit = limit.into_iter().chain(timer.map(|left| left + TIMER_SLACK)).min();
+        let timer = background::deadline(&self.core);
+        let left = timer.map(|at| at.saturating_duration_since(Instant::now()) + TIMER_SLACK);
+        let limit = limit.into_iter().chain(left).min();
         let Core { peers, state, .. } = &mut self.core;
         let rest = state.scheduled.iter().filter_map(|&key| Some(peers.get_mut(key)?.arm())).min();
         self.transport.arm(rest.unwrap_or(Rest::Yes), limit)?;

@@ -15,7 +15,7 @@ use crate::proto::{completion, credit, disconnect, eager, flush, rendezvous, rma
 const MESSAGES_PER_TURN: usize = 256;
 
 /// Queues a new send, and sends as much of it as the lane takes now.
-pub(crate) fn enqueue(peer: &mut Peer, request: Active, state: &mut State) {
+pub fn enqueue(peer: &mut Peer, request: Active, state: &mut State) {
     let was_clear = peer.is_clear();
     peer.sends.push_back(request);
     state.mark_unflushed(peer);
@@ -31,7 +31,7 @@ pub(crate) fn enqueue(peer: &mut Peer, request: Active, state: &mut State) {
 }
 
 /// Advances all of this peer's work that can advance, and returns the number of events.
-pub(crate) fn serve(peer: &mut Peer, state: &mut State) -> usize {
+pub fn serve(peer: &mut Peer, state: &mut State) -> usize {
     let mut events = 0;
     if std::mem::take(&mut peer.wants_top_up) {
         credit::top_up(peer, state);

@@ -15,7 +15,7 @@ const LINGER: Duration = Duration::from_secs(1);
 const DELIVERY_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Ends every connection and completes every request, before the worker is dropped.
-pub(crate) fn shut_down(engine: &mut Engine) {
+pub fn shut_down(engine: &mut Engine) {
     let Core { peers, state, .. } = &mut engine.core;
     peers.values_mut().for_each(|peer| rma::report_executed(peer, state));
     let start = Instant::now();
@@ -23,7 +23,7 @@ pub(crate) fn shut_down(engine: &mut Engine) {
         peer.lanes.is_some() && peer.has_pending_control() && start.elapsed() < LINGER
             || has_undelivered_sends(peer) && start.elapsed() < DELIVERY_TIMEOUT
     };
-    while engine.core.peers.values().any(|peer| is_waited_for(peer)) {
+    while engine.core.peers.values().any(is_waited_for) {
         if engine.progress() == 0 {
             std::thread::yield_now();
         }

@@ -15,7 +15,7 @@ use crate::proto::credit::{self, CreditCheck};
 /// The longest message that [`Endpoint::try_send`](crate::Endpoint::try_send) takes, in bytes.
 pub const MAX_TRY_SEND: usize = 8192;
 
-pub(crate) fn tagged(
+pub fn tagged(
     engine: &mut Engine,
     mut request: Active,
     endpoint: EndpointKey,
@@ -28,7 +28,7 @@ pub(crate) fn tagged(
     to_peer(engine, request, endpoint, Op::Tag(kind), delivery);
 }
 
-pub(crate) fn active_message(
+pub fn active_message(
     engine: &mut Engine,
     request: Active,
     endpoint: EndpointKey,
@@ -50,7 +50,7 @@ pub(crate) fn active_message(
 }
 
 /// Queues a request for an endpoint's peer, and connects if this is its first use.
-pub(crate) fn to_peer(
+pub fn to_peer(
     engine: &mut Engine,
     mut request: Active,
     endpoint: EndpointKey,
@@ -59,7 +59,7 @@ pub(crate) fn to_peer(
 ) {
     match engine.bind(endpoint) {
         Ok(key) => {
-            request.task = Task::Remote(Remote::new(endpoint, op, delivery));
+            request.task = Remote::task(endpoint, op, delivery);
             queue::enqueue(&mut engine.core.peers[key], request, &mut engine.core.state);
         }
         Err(error) => {
@@ -74,30 +74,17 @@ pub(crate) fn to_peer(
 /// Fails a send or an access as it is posted. A flush reports that only if the caller does not
 /// look.
 #[cold]
-pub(crate) fn refuse(
-    engine: &mut Engine,
-    mut request: Active,
-    endpoint: EndpointKey,
-    error: &Error,
-) {
+pub fn refuse(engine: &mut Engine, mut request: Active, endpoint: EndpointKey, error: &Error) {
     (request.task, request.tag) = (Task::Refused, endpoint.data().as_ffi());
     engine.core.state.fail(request, error);
 }
 
 /// Sends a tagged message now, or fails with [`Status::NoResource`] and sends nothing.
 #[inline(never)]
-pub(crate) fn try_send(
-    engine: &mut Engine,
-    endpoint: EndpointKey,
-    tag: u64,
-    bytes: &[u8],
-) -> Result<(), Error> {
+pub fn try_send(engine: &mut Engine, endpoint: EndpointKey, tag: u64, bytes: &[u8]) -> Result<()> {
     if bytes.len() > MAX_TRY_SEND {
-        let why = format!(
-            "cannot send {} bytes with try_send: the limit is {}",
-            bytes.len(),
-            MAX_TRY_SEND
-        );
+        let len = bytes.len();
+        let why = format!("cannot send {len} bytes with try_send: the limit is {MAX_TRY_SEND}");
         return Err(Error::new(Status::ExceedsLimit, why));
     }
     let key = engine.bind(endpoint)?;

@@ -33,15 +33,14 @@ impl uct::HandshakeHooks for HandshakeHooks {
 
 /// Does what a peer needs of the transports. Returns the number of events.
 #[cold]
-pub(crate) fn wire_up(transport: &mut uct::Worker, core: &mut Core, key: PeerKey) -> usize {
+pub fn wire_up(transport: &mut uct::Worker, core: &mut Core, key: PeerKey) -> usize {
     let (peer, state) = (&mut core.peers[key], &mut core.state);
     let why = match (peer.pending_error(), peer.wireup, peer.address()) {
         (Some(error), ..) => Err(error),
         (None, Wireup::Disconnect, _) => Ok(()),
         (None, Wireup::CancelDisconnect, _) => {
             peer.wireup = Wireup::No;
-            let cancel_request = peer.id().zip(peer.disconnect.cancel_request());
-            if let Some((id, serial)) = cancel_request {
+            if let Some((id, serial)) = peer.id().zip(peer.disconnect.cancel_request()) {
                 transport.request_cancel_disconnect(id, serial);
             }
             return 0;
@@ -54,8 +53,7 @@ pub(crate) fn wire_up(transport: &mut uct::Worker, core: &mut Core, key: PeerKey
             Err(error) => Err(error),
         },
     };
-    // Only while the connection is open does the kernel say whether a helper can still be
-    // writing.
+    // Only while the connection is open does the kernel say whether a helper can still be writing.
     for request in rendezvous::stop_cpu_gets(peer, |_| true, state) {
         peer.work.make().closers.push(request);
     }
@@ -71,7 +69,7 @@ pub(crate) fn wire_up(transport: &mut uct::Worker, core: &mut Core, key: PeerKey
 }
 
 /// Takes a new connection into use.
-pub(crate) fn adopt(core: &mut Core, connection: Connection) -> PeerKey {
+pub fn adopt(core: &mut Core, connection: Connection) -> PeerKey {
     let Connection { peer: id, address, lanes, granted, received, .. } = connection;
     let key = core.peers.find_or_add(id, &address);
     let (peer, state) = (&mut core.peers[key], &mut core.state);
@@ -86,14 +84,11 @@ pub(crate) fn adopt(core: &mut Core, connection: Connection) -> PeerKey {
     if state.tables.len() > tables && state.context.settings.print_protocols == Report::Yes {
         state.unreported.push(key);
     }
-    match peer.lanes {
-        Some(_) => state.connections += 1,
-        None => {
-            let why = format!(
-                "cannot reach {id}: no transport in common carries messages; check UCX_TLS"
-            );
-            control::fail_later(peer, Error::new(Status::Unreachable, why), state);
-        }
+    state.connections += usize::from(peer.lanes.is_some());
+    if peer.lanes.is_none() {
+        let why =
+            format!("cannot reach {id}: no transport in common carries messages; check UCX_TLS");
+        control::fail_later(peer, Error::new(Status::Unreachable, why), state);
     }
     peer.refresh();
     state.schedule(peer);
@@ -102,7 +97,7 @@ pub(crate) fn adopt(core: &mut Core, connection: Connection) -> PeerKey {
 
 /// A listener has answered an endpoint's connection request. What the endpoint has queued moves
 /// to its real peer.
-pub(crate) fn handle_answer(core: &mut Core, call: u64, answer: Result<Admission>) {
+pub fn handle_answer(core: &mut Core, call: u64, answer: Result<Admission>) {
     let Some((endpoint, waiting)) = core.state.endpoints.connecting_endpoint(call) else { return };
     let Admission { address, from, to, .. } = match answer {
         Ok(admission) => admission,

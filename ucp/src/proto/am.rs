@@ -1,4 +1,4 @@
-//! Active messages in the engine. Each is copied out of the transport and queued for its handler.
+//! Active messages that arrive. Each is copied out of the transport and queued for its handler.
 
 use uct::{Endpoint, Flow, Payload};
 
@@ -6,11 +6,7 @@ use super::{control, held};
 use crate::core::{Envelope, Fault, Handled, MAX_AM_HEADER, Peer, Reason, State, Stored};
 
 #[inline(always)]
-pub(crate) fn handle_whole(
-    peer: &mut Peer,
-    mut bytes: Payload<'_>,
-    state: &mut State,
-) -> Handled<Flow> {
+pub fn handle_whole(peer: &mut Peer, mut bytes: Payload<'_>, state: &mut State) -> Handled<Flow> {
     let first = bytes.take_word().ok_or(Fault::Malformed)?;
     let header_len = Some((first >> 16) as usize).filter(|&len| len <= MAX_AM_HEADER);
     let header = header_len.and_then(|len| bytes.take(len)).ok_or(Fault::Malformed)?;
@@ -25,7 +21,7 @@ pub(crate) fn handle_whole(
 }
 
 /// Makes the record of an active message that has begun.
-pub(crate) fn handle_start(
+pub fn handle_start(
     peer: &mut Peer,
     envelope: &Envelope,
     id: u16,

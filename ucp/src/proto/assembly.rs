@@ -7,11 +7,9 @@ use ucs::Status;
 use uct::Payload;
 
 use super::{am, completion, control, held, rma, stream, tag};
-use crate::core::{
-    Assembly, Class, ControlMessage, Envelope, Fault, Handled, Peer, Sender, State, Task,
-};
+use crate::core::{Assembly, Class, End, Envelope, Fault, Handled, Peer, Sender, State, Task};
 
-pub(crate) fn handle_start(
+pub fn handle_start(
     peer: &mut Peer,
     envelope: Envelope,
     mut bytes: Payload<'_>,
@@ -27,7 +25,7 @@ pub(crate) fn handle_start(
         && !matches!(envelope.class, Class::Put { .. })
         && !held::admits_rts(peer, envelope.channel, state)
     {
-        control::send(peer, ControlMessage::ats(envelope.id, Status::ConnectionReset), state);
+        control::send_ats(peer, envelope.id, Status::ConnectionReset, state);
         return Ok(());
     }
     let assembly = match envelope.class {
@@ -51,7 +49,7 @@ pub(crate) fn handle_start(
 }
 
 /// Adds a fragment to the assembly, and passes the message on if that was the last.
-pub(crate) fn assemble(peer: &mut Peer, bytes: Payload<'_>, state: &mut State) -> Handled {
+pub fn assemble(peer: &mut Peer, bytes: Payload<'_>, state: &mut State) -> Handled {
     let count = |missing: &mut usize| {
         missing.checked_sub(bytes.len()).map(|rest| *missing = rest).ok_or(Fault::Malformed)
     };
@@ -102,10 +100,10 @@ pub(crate) fn assemble(peer: &mut Peer, bytes: Payload<'_>, state: &mut State) -
 }
 
 /// Ends the assembly of a message that will never be whole.
-pub(crate) fn abandon(peer: &mut Peer, status: Status, cause: u32, state: &mut State) {
+pub(crate) fn abandon(peer: &mut Peer, end: End, state: &mut State) {
     match peer.work.get_mut().and_then(|work| work.assembly.take()) {
         Some(Assembly::Receive { mut request, .. }) => {
-            (request.outcome, request.cause) = (status, cause);
+            (request.outcome, request.cause) = end;
             state.complete(request);
         }
         Some(Assembly::Tagged(message) | Assembly::Am(message)) => {
@@ -117,17 +115,12 @@ pub(crate) fn abandon(peer: &mut Peer, status: Status, cause: u32, state: &mut S
 }
 
 /// Ends the receive that is being filled from a channel. The rest of its message is dropped.
-pub(crate) fn cancel(
-    peer: &mut Peer,
-    from: u64,
-    (status, cause): (Status, u32),
-    state: &mut State,
-) {
+pub fn cancel(peer: &mut Peer, from: u64, end: End, state: &mut State) {
     if let Some(&Assembly::Receive { missing, channel, .. }) =
         peer.work.get().and_then(|work| work.assembly.as_ref())
         && channel == from
     {
-        abandon(peer, status, cause, state);
+        abandon(peer, end, state);
         peer.work.make().assembly = Some(Assembly::Discard(missing));
     }
 }

@@ -19,9 +19,10 @@ const QUIET_TIMEOUT: Duration = Duration::from_secs(1);
 /// grow is logged.
 const STALL_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Looks at the shortage, which is due, and relieves it if it has become a standstill.
+/// Makes the check that is due. If nothing has moved since the last one, it takes the data that
+/// there is room for, and after a timeout lets the limit grow.
 #[cold]
-pub(crate) fn check(core: &mut Core, now: Instant) {
+pub fn check(core: &mut Core, now: Instant) {
     let state = &mut core.state;
     let has_probed = std::mem::take(&mut state.backpressure.has_probed);
     let stall = state.backpressure.observe(now, state.budget.held, state.matcher.receives());
@@ -48,7 +49,8 @@ pub(crate) fn check(core: &mut Core, now: Instant) {
     }
 }
 
-/// Deposits every RTS whose sender expects that. Returns whether there was room for them all.
+/// Fetches the data of every RTS whose sender expects buffering. Returns whether there was room for
+/// them all.
 fn bounce_waiting_sends(core: &mut Core) -> bool {
     let (Core { peers, state, .. }, mut has_room) = (core, true);
     let mut update = |peer: PeerKey, sender: &mut Sender, state: &mut State| {

@@ -1,15 +1,15 @@
 //! Giving a request an id on the wire, and completing a request that a peer holds.
 
 use slotmap::Key;
-use ucs::Status;
 use uct::{Endpoint, Posted};
 
 use crate::core::{
-    Active, EndpointKey, FlushKind, Hook, Op, Peer, Remote, RequestId, Stage, State, Task, Window,
+    Active, End, EndpointKey, FlushKind, Hook, Op, Peer, Remote, RequestId, Stage, State, Task,
+    Window,
 };
 
 /// Gives a request an id on the wire, unless it has one.
-pub(crate) fn assign_id(peer: &mut Peer, request: &mut Active, state: &mut State) -> RequestId {
+pub fn assign_id(peer: &mut Peer, request: &mut Active, state: &mut State) -> RequestId {
     let remote = request.remote();
     if remote.id == 0 {
         let serial = peer.next_serial();
@@ -26,7 +26,7 @@ pub(crate) fn assign_id(peer: &mut Peer, request: &mut Active, state: &mut State
 }
 
 /// Frees a request's wire id, if it has one.
-pub(crate) fn free_id(peer: &mut Peer, request: &mut Active, state: &mut State) {
+pub fn free_id(peer: &mut Peer, request: &mut Active, state: &mut State) {
     let (Task::Remote(remote), Some(work)) = (&mut request.task, peer.work.get_mut()) else {
         return;
     };
@@ -43,19 +43,16 @@ pub(crate) fn free_id(peer: &mut Peer, request: &mut Active, state: &mut State) 
     }
 }
 
-/// Puts the close of an endpoint back in the queue, if it was waiting for the endpoint's
-/// requests.
-pub(crate) fn resume_close(peer: &mut Peer, endpoint: EndpointKey, state: &mut State) {
-    let closers = &mut peer.work.make().closers;
-    closers
-        .extract_if(.., |close| close.belongs_to(endpoint))
-        .for_each(|close| peer.sends.push_back(close));
+/// Puts the close of an endpoint back in the queue, if it was waiting for the endpoint's requests.
+pub fn resume_close(peer: &mut Peer, endpoint: EndpointKey, state: &mut State) {
+    let closes = peer.work.make().closers.extract_if(.., |close| close.belongs_to(endpoint));
+    closes.for_each(|close| peer.sends.push_back(close));
     peer.single_limit = 0;
     state.schedule(peer);
 }
 
 /// Completes a request whose last message has been posted, now or with its ticket.
-pub(crate) fn settle(peer: &mut Peer, mut request: Active, posted: Posted, state: &mut State) {
+pub fn settle(peer: &mut Peer, mut request: Active, posted: Posted, state: &mut State) {
     let Posted::Pending(ticket) = posted else { return conclude_sent(peer, request, state) };
     let (remote, tickets) = (request.remote(), &mut peer.work.make().tickets);
     let queue = match (remote.stage, &remote.op) {
@@ -80,7 +77,7 @@ fn conclude_sent(peer: &mut Peer, mut request: Active, state: &mut State) {
     }
 }
 
-pub(crate) fn complete_tickets(peer: &mut Peer, state: &mut State) -> usize {
+pub fn complete_tickets(peer: &mut Peer, state: &mut State) -> usize {
     let mut events = 0;
     for index in 0..if peer.work.has(|work| !work.tickets.is_empty()) { 3 } else { 0 } {
         while let (Some(lanes), Some(work)) = (&mut peer.lanes, peer.work.get_mut())
@@ -96,7 +93,7 @@ pub(crate) fn complete_tickets(peer: &mut Peer, state: &mut State) -> usize {
 
 /// Completes a receive whose sender waits for a control message, once that message has left.
 /// Until then, the pending receive keeps the application progressing.
-pub(crate) fn conclude_after_control(peer: &mut Peer, request: Active, state: &mut State) {
+pub fn conclude_after_control(peer: &mut Peer, request: Active, state: &mut State) {
     if peer.is_control_sent() {
         return conclude(peer, request, state);
     }
@@ -105,7 +102,7 @@ pub(crate) fn conclude_after_control(peer: &mut Peer, request: Active, state: &m
 }
 
 /// Completes a request that this peer held, and frees what it had here.
-pub(crate) fn conclude(peer: &mut Peer, mut request: Active, state: &mut State) {
+pub fn conclude(peer: &mut Peer, mut request: Active, state: &mut State) {
     free_id(peer, &mut request, state);
     if let Some(work) = peer.work.get_mut() {
         work.offloads.release(&request);
@@ -122,8 +119,7 @@ pub(crate) fn conclude(peer: &mut Peer, mut request: Active, state: &mut State) 
                 peer.fences -= 1;
                 peer.is_fence_out = false;
             }
-            // The part of a worker's flush belongs to no endpoint, and completes with its
-            // group.
+            // The part of a worker's flush belongs to no endpoint, and completes with its group.
             Op::Flush(_) if !remote.endpoint.is_null() => state.failures.note_completion(&request),
             Op::Put { .. } | Op::Get { .. } | Op::Atomic { .. }
                 if end.0.is_error() && !remote.is_withdrawn =>
@@ -139,12 +135,7 @@ pub(crate) fn conclude(peer: &mut Peer, mut request: Active, state: &mut State) 
 /// Makes the next flush of an endpoint fail. A null key means that the endpoint is unknown, so
 /// this applies to every endpoint that has accessed this peer.
 #[cold]
-pub(crate) fn lose_accesses(
-    peer: &Peer,
-    endpoint: EndpointKey,
-    end: (Status, u32),
-    state: &mut State,
-) {
+pub fn lose_accesses(peer: &Peer, endpoint: EndpointKey, end: End, state: &mut State) {
     let mut endpoints = vec![endpoint];
     if endpoint.is_null() {
         let has_accessed = state.endpoints.using(peer).filter(|(_, record)| record.has_accessed);
@@ -154,7 +145,7 @@ pub(crate) fn lose_accesses(
 }
 
 /// Fails a flush if something that it covers has failed.
-pub(crate) fn report_failures(peer: &Peer, request: &mut Active, state: &mut State) {
+pub fn report_failures(peer: &Peer, request: &mut Active, state: &mut State) {
     let Remote { op: Op::Flush(kind), endpoint, .. } = *request.remote() else { return };
     match is_watched(request, kind) {
         true if endpoint.is_null() => state.failures.report_all(request, Some(peer.key)),
@@ -165,6 +156,6 @@ pub(crate) fn report_failures(peer: &Peer, request: &mut Active, state: &mut Sta
 
 /// Whether anyone will see how a flush ends. Nobody does for a fence, or for a close in the
 /// background.
-pub(crate) fn is_watched(request: &Active, kind: FlushKind) -> bool {
+pub fn is_watched(request: &Active, kind: FlushKind) -> bool {
     kind == FlushKind::Flush || !matches!(request.hook(), Hook::Internal)
 }

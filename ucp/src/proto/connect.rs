@@ -9,7 +9,7 @@ use crate::core::{
 };
 
 /// Ties an endpoint to the peer of its address, and marks that as wanting a connection.
-pub(crate) fn attach_endpoint(core: &mut Core, key: EndpointKey) -> Result<PeerKey> {
+pub fn attach_endpoint(core: &mut Core, key: EndpointKey) -> Result<PeerKey> {
     let address =
         core.state.endpoints.check_open(key)?.address.clone().ok_or(Status::NotConnected)?;
     let peer = core.peers.find_or_add(address.id(), &address);
@@ -19,7 +19,7 @@ pub(crate) fn attach_endpoint(core: &mut Core, key: EndpointKey) -> Result<PeerK
     Ok(peer)
 }
 
-pub(crate) fn want_connection(peer: &mut Peer, state: &mut State) {
+pub fn want_connection(peer: &mut Peer, state: &mut State) {
     if let Some(control) = peer.disconnect.withdraw() {
         control::send(peer, ControlMessage::Disconnect(control), state);
     }
@@ -31,7 +31,7 @@ pub(crate) fn want_connection(peer: &mut Peer, state: &mut State) {
 }
 
 /// If the endpoint was made by accepting a client, tells that client so.
-pub(crate) fn announce_acceptance(peer: &mut Peer, key: EndpointKey, state: &mut State) {
+pub fn announce_acceptance(peer: &mut Peer, key: EndpointKey, state: &mut State) {
     let channel = state.endpoints.channel(key);
     if channel & ACCEPTED == ACCEPTED {
         control::send(peer, ControlMessage::Accepted(channel), state);
@@ -40,27 +40,23 @@ pub(crate) fn announce_acceptance(peer: &mut Peer, key: EndpointKey, state: &mut
 
 /// The peer has accepted a connection request. The control connection to its listener may break
 /// before it delivers that answer.
-pub(crate) fn handle_accepted(peer: &mut Peer, channel: u64, state: &mut State) {
+pub fn handle_accepted(peer: &mut Peer, channel: u64, state: &mut State) {
     let key = peer.id().and_then(|id| state.endpoints.paired(id, channel));
     match key.and_then(|key| state.endpoints.get_mut(key)) {
         Some(record) => record.details.get_or_insert_default().acceptor = peer.key,
-        None => control::send(
-            peer,
-            ControlMessage::Closed { channel: counterpart(channel), is_aborted: true },
-            state,
-        ),
+        None => refuse_channel(peer, counterpart(channel), state),
     }
 }
 
 /// Handles a failed connection request. If the server has accepted it all the same, it is told
 /// not to wait for this side.
-pub(crate) fn abandon_request(core: &mut Core, key: EndpointKey) {
+pub fn abandon_request(core: &mut Core, key: EndpointKey) {
     let Some(record) = core.state.endpoints.get(key) else { return };
     if let Some(peer) = record.details.as_ref().and_then(|p| core.peers.get_mut(p.acceptor)) {
-        control::send(
-            peer,
-            ControlMessage::Closed { channel: record.channel, is_aborted: true },
-            &mut core.state,
-        );
+        refuse_channel(peer, record.channel, &mut core.state);
     }
+}
+
+fn refuse_channel(peer: &mut Peer, channel: u64, state: &mut State) {
+    control::send(peer, ControlMessage::Closed { channel, is_aborted: true }, state);
 }

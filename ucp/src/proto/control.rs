@@ -16,7 +16,7 @@ const MOST_CHANNELS: usize = 1 << 16;
 const CHANNELS_PER_COUNT: u16 = 1 << 10;
 
 /// Sends a control message, now if the lane has room.
-pub(crate) fn send(peer: &mut Peer, control: ControlMessage, state: &mut State) {
+pub fn send(peer: &mut Peer, control: ControlMessage, state: &mut State) {
     // Outside progress, nothing may come later to finish a burst.
     let pace = if state.is_progressing { Pace::Burst } else { Pace::Now };
     if peer.has_pending_control() || peer.try_send_control(control, pace).is_none() {
@@ -30,23 +30,27 @@ pub(crate) fn send(peer: &mut Peer, control: ControlMessage, state: &mut State) 
     state.mark_unflushed(peer);
 }
 
+/// Tells the peer that its request `id` has ended with `status`.
+pub fn send_ats(peer: &mut Peer, id: u64, status: Status, state: &mut State) {
+    send(peer, ControlMessage::ats(id, status), state);
+}
+
 /// Counts an RTS or an access that is held for the peer.
 #[inline]
-pub(crate) fn hold_one(peer: &mut Peer, state: &mut State) {
+pub fn hold_one(peer: &mut Peer, state: &mut State) {
     peer.held += 1;
     check_held(peer, peer.held as usize, state);
 }
 
 #[inline]
-pub(crate) fn check_held(peer: &mut Peer, count: usize, state: &mut State) {
+pub fn check_held(peer: &mut Peer, count: usize, state: &mut State) {
     if count > MOST_HELD + peer.window.granted as usize {
         reject(peer, Fault::Excess, state);
     }
 }
 
-/// The endpoint that is [paired](crate::endpoint::Endpoints::pair) with one of the peer's
-/// channels.
-pub(crate) fn paired_endpoint(
+/// The endpoint that is [paired](crate::core::Endpoints::pair) with one of the peer's channels.
+pub fn paired_endpoint(
     peer: &mut Peer,
     channel: u64,
     even_if_closed: bool,
@@ -67,7 +71,7 @@ pub(crate) fn paired_endpoint(
 
 /// Marks the connection to be ended for the peer's fault, once the transports are not borrowed.
 #[cold]
-pub(crate) fn reject(peer: &mut Peer, fault: Fault, state: &mut State) -> Flow {
+pub fn reject(peer: &mut Peer, fault: Fault, state: &mut State) -> Flow {
     if !peer.has_pending_error {
         let error = explain(fault, &title(peer), "this worker");
         ucs::warn!("{error}; the connection is ended");
@@ -79,13 +83,13 @@ pub(crate) fn reject(peer: &mut Peer, fault: Fault, state: &mut State) -> Flow {
 
 /// The peer ends the connection, for what this worker has sent.
 #[cold]
-pub(crate) fn handle_fault_report(peer: &mut Peer, fault: Fault, state: &mut State) {
+pub fn handle_fault_report(peer: &mut Peer, fault: Fault, state: &mut State) {
     let why = explain(fault, "this worker", "it");
     let text = format!("{} has ended the connection: {why}", title(peer));
     fail_later(peer, Error::new(why.status(), text), state);
 }
 
-pub(crate) fn fail_later(peer: &mut Peer, error: Error, state: &mut State) {
+pub fn fail_later(peer: &mut Peer, error: Error, state: &mut State) {
     (peer.work.make().pending_error, peer.has_pending_error) = (Some(error), true);
     // Without credit, whatever else the peer has sent is refused too.
     state.budget.reclaim(&std::mem::take(&mut peer.allowance));
@@ -99,20 +103,17 @@ fn title(peer: &Peer) -> String {
 
 /// Makes the error that says what one worker, the culprit, has done to the other.
 fn explain(fault: Fault, culprit: &str, victim: &str) -> Error {
-    match fault {
-        Fault::Malformed => {
-            Error::new(Status::IoError, format!("{culprit} does not keep to the protocol"))
-        }
-        Fault::NoMemory => Error::new(
+    let (status, text) = match fault {
+        Fault::Malformed => (Status::IoError, format!("{culprit} does not keep to the protocol")),
+        Fault::NoMemory => (
             Status::NoMemory,
             format!("{victim} cannot hold a message from {culprit}: out of memory"),
         ),
-        Fault::Excess => Error::new(
-            Status::ExceedsLimit,
-            format!(
-                "{culprit} has made {victim} hold more than {MOST_HELD} requests or unread \
-                 answers, or {MOST_CHANNELS} endpoints"
-            ),
-        ),
-    }
+        Fault::Excess => {
+            let held =
+                format!("{MOST_HELD} requests or unread answers, or {MOST_CHANNELS} endpoints");
+            (Status::ExceedsLimit, format!("{culprit} has made {victim} hold more than {held}"))
+        }
+    };
+    Error::new(status, text)
 }

@@ -19,7 +19,7 @@ pub(crate) enum CreditCheck {
 
 /// Checks the credit for a send, and asks for more if that is worth it.
 #[inline]
-pub(crate) fn check(peer: &mut Peer, charge: usize, state: &mut State) -> CreditCheck {
+pub fn check(peer: &mut Peer, charge: usize, state: &mut State) -> CreditCheck {
     if charge <= peer.credit.left {
         return CreditCheck::Enough;
     }
@@ -33,7 +33,7 @@ pub(crate) fn check(peer: &mut Peer, charge: usize, state: &mut State) -> Credit
 }
 
 /// A message that cannot become a rendezvous was denied credit. The peer is told of that once.
-pub(crate) fn report_denial(peer: &mut Peer, state: &mut State) {
+pub fn report_denial(peer: &mut Peer, state: &mut State) {
     if !std::mem::replace(&mut peer.credit.has_reported, true) {
         control::send(peer, ControlMessage::Stalled(Limit::Budget), state);
     }
@@ -41,7 +41,7 @@ pub(crate) fn report_denial(peer: &mut Peer, state: &mut State) {
 
 /// Counts an eager message that has arrived.
 #[inline(always)]
-pub(crate) fn spend(peer: &mut Peer, charge: usize, state: &mut State) -> Handled {
+pub fn spend(peer: &mut Peer, charge: usize, state: &mut State) -> Handled {
     if peer.allowance.spend(charge)? {
         // The message may be about to be held, so the budget must not be settled yet.
         peer.wants_top_up = true;
@@ -51,13 +51,13 @@ pub(crate) fn spend(peer: &mut Peer, charge: usize, state: &mut State) -> Handle
 }
 
 /// Grants credit that the peer has not asked for.
-pub(crate) fn top_up(peer: &mut Peer, state: &mut State) {
+pub fn top_up(peer: &mut Peer, state: &mut State) {
     if let Some(amount) = state.budget.top_up(&mut peer.allowance, state.connections) {
         control::send(peer, ControlMessage::Grant(amount), state);
     }
 }
 
-pub(crate) fn handle_need(peer: &mut Peer, charge: usize, state: &mut State) {
+pub fn handle_need(peer: &mut Peer, charge: usize, state: &mut State) {
     match state.budget.cover(&mut peer.allowance, charge, state.connections) {
         Some(amount) => control::send(peer, ControlMessage::Grant(amount), state),
         None => {
@@ -69,7 +69,7 @@ pub(crate) fn handle_need(peer: &mut Peer, charge: usize, state: &mut State) {
 }
 
 /// A limit of this worker's keeps the peer from sending.
-pub(crate) fn handle_stall(peer: &mut Peer, limit: Limit, state: &mut State) {
+pub fn handle_stall(peer: &mut Peer, limit: Limit, state: &mut State) {
     match limit {
         Limit::Budget => peer.allowance.stall(),
         Limit::Window => peer.window.make().is_peer_stalled = true,
@@ -77,7 +77,7 @@ pub(crate) fn handle_stall(peer: &mut Peer, limit: Limit, state: &mut State) {
     state.backpressure.note_held_back();
 }
 
-pub(crate) fn handle_denial(peer: &mut Peer) {
+pub fn handle_denial(peer: &mut Peer) {
     peer.credit.deny();
     // A grant may follow at once, and still not be enough for the message that asked.
     if let Some(mut asker) = peer.sends.pop_front() {
@@ -86,14 +86,14 @@ pub(crate) fn handle_denial(peer: &mut Peer) {
     }
 }
 
-pub(crate) fn handle_return(peer: &mut Peer, amount: usize, state: &mut State) -> Handled {
+pub fn handle_return(peer: &mut Peer, amount: usize, state: &mut State) -> Handled {
     state.budget.take_back(&mut peer.allowance, amount)?;
     state.has_work |= state.budget.has_starved();
     Ok(())
 }
 
 /// Grants credit to the peers that were denied, for as long as there is a useful amount.
-pub(crate) fn feed_starved(state: &mut State, peers: &mut Peers) {
+pub fn feed_starved(state: &mut State, peers: &mut Peers) {
     while let Some(&key) = state.budget.starved.last() {
         if let Some(peer) = peers.get_mut(key) {
             let Some(amount) = state.budget.feed(&mut peer.allowance, state.connections) else {
@@ -107,7 +107,7 @@ pub(crate) fn feed_starved(state: &mut State, peers: &mut Peers) {
 
 /// Whether the window lets one more send await a receive. If not, the peer is told.
 #[inline]
-pub(crate) fn may_send_rts(peer: &mut Peer, state: &mut State) -> bool {
+pub fn may_send_rts(peer: &mut Peer, state: &mut State) -> bool {
     let named = peer.work.get().map_or(0, |work| work.awaiting.count());
     let used = named - peer.accesses.in_flight as usize + peer.window.headers as usize;
     let (has_room, must_report) = peer.window.admit(used);
@@ -117,7 +117,7 @@ pub(crate) fn may_send_rts(peer: &mut Peer, state: &mut State) -> bool {
     has_room
 }
 
-pub(crate) fn handle_window_return(peer: &mut Peer, count: u32, state: &mut State) -> Handled {
+pub fn handle_window_return(peer: &mut Peer, count: u32, state: &mut State) -> Handled {
     peer.window.make().granted = peer.window.granted.checked_sub(count).ok_or(Fault::Malformed)?;
     state.backpressure.give_back(Window::memory(count));
     Ok(())
@@ -125,7 +125,7 @@ pub(crate) fn handle_window_return(peer: &mut Peer, count: u32, state: &mut Stat
 
 /// Returns surplus credit if none was spent since the last trim, and what the window has grown by
 /// once no send awaits a receive.
-pub(crate) fn return_surplus(peer: &mut Peer, state: &mut State) {
+pub fn return_surplus(peer: &mut Peer, state: &mut State) {
     if let Some(amount) = peer.credit.take_surplus(peer.sends.is_empty()) {
         control::send(peer, ControlMessage::Return(amount), state);
     }

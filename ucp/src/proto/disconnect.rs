@@ -1,4 +1,5 @@
-//! Disconnecting from a peer that no endpoint uses. The two sides [negotiate](Disconnect) that.
+//! Disconnecting from a peer that no endpoint uses. The two sides
+//! [negotiate](crate::core::Disconnect) that.
 
 use std::time::Duration;
 
@@ -14,7 +15,7 @@ fn is_unused(peer: &Peer, state: &State) -> bool {
     peer.is_idle() && peer.id().is_some_and(|id| state.endpoints.of_peer(id).next().is_none())
 }
 
-pub(crate) fn propose(peer: &mut Peer, state: &mut State) {
+pub fn propose(peer: &mut Peer, state: &mut State) {
     let is_loop =
         peer.lanes.as_ref().is_none_or(|lanes| lanes.table.messages.reach == uct::Reach::Worker);
     if peer.disconnect.is_due()
@@ -26,7 +27,7 @@ pub(crate) fn propose(peer: &mut Peer, state: &mut State) {
     }
 }
 
-pub(crate) fn handle(peer: &mut Peer, control: DisconnectMessage, state: &mut State) {
+pub fn handle(peer: &mut Peer, control: DisconnectMessage, state: &mut State) {
     match peer.disconnect.handle(control, is_unused(peer, state), &state.pending_disconnects) {
         Reaction::Nothing => {}
         Reaction::Send(control) => control::send(peer, ControlMessage::Disconnect(control), state),
@@ -38,7 +39,7 @@ pub(crate) fn handle(peer: &mut Peer, control: DisconnectMessage, state: &mut St
 
 /// There is something to send, which must not wait for the peer to end the connection.
 #[inline]
-pub(crate) fn cancel(peer: &mut Peer, state: &mut State) {
+pub fn cancel(peer: &mut Peer, state: &mut State) {
     if peer.disconnect.needs_connection() {
         peer.wireup = Wireup::CancelDisconnect;
         state.schedule(peer);
@@ -47,17 +48,16 @@ pub(crate) fn cancel(peer: &mut Peer, state: &mut State) {
 
 /// An endpoint that a listener made is closed. The peer may have stopped progressing, and must
 /// not keep the connection's descriptors in use for that.
-pub(crate) fn expect(peer: &mut Peer, is_aborted: bool, state: &mut State) {
+pub fn expect(peer: &mut Peer, is_aborted: bool, state: &mut State) {
     if !peer.is_addressed && !state.is_published {
         state.deadlines.disconnects.start((peer.key, is_aborted), AGREEMENT_TIMEOUT);
     }
 }
 
-/// Ends a connection without the peer's agreement, if the peer can have no use for it. The peer
-/// has no endpoint that is not paired with one here, since it was never given this worker's
-/// address.
-pub(crate) fn force(core: &mut Core, key: PeerKey, is_aborted: bool) {
-    let (Some(peer), state) = (core.peers.get_mut(key), &mut core.state) else { return };
+/// Ends a connection without the peer's agreement, if the peer can have no use for it. The peer has
+/// no endpoint that is not paired with one here, since it was never given this worker's address.
+pub fn force(core: &mut Core, key: PeerKey, is_aborted: bool) {
+    let Some((peer, state)) = core.peer(key) else { return };
     let is_needed =
         |work: &Work| work.has_own_requests() || !is_aborted && !work.control_queue.is_empty();
     if peer.lanes.as_ref().is_some_and(|lanes| lanes.table.messages.reach != uct::Reach::Worker)

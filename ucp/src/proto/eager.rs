@@ -5,12 +5,12 @@ use super::credit::{self, CreditCheck};
 use super::transmit::{self, Step};
 use super::{completion, control, rendezvous, rma};
 use crate::core::{
-    Active, Class, ControlMessage, Delivery, Envelope, MessageId, Op, Peer, Protocol, Reason,
-    Stage, State, TagKind, charge,
+    Active, Class, ControlMessage, Delivery, Envelope, Lanes, MessageId, Op, Peer, Protocol,
+    Reason, Stage, State, TagKind, charge,
 };
 
 /// Sends the next message of a tagged or active message, or of a put.
-pub(crate) fn send(peer: &mut Peer, request: &mut Active, state: &mut State) -> Step {
+pub fn send(peer: &mut Peer, request: &mut Active, state: &mut State) -> Step {
     let posted = match request.remote().stage {
         Stage::Queued => match start(peer, request, state) {
             Step::Sent(posted) => Some(posted),
@@ -39,9 +39,7 @@ pub(crate) fn send(peer: &mut Peer, request: &mut Active, state: &mut State) -> 
 }
 
 fn start(peer: &mut Peer, request: &mut Active, state: &mut State) -> Step {
-    let Some(table) = peer.lanes.as_ref().map(|lanes| &*lanes.table) else {
-        return Step::Blocked;
-    };
+    let Some(Lanes { table, .. }) = &peer.lanes else { return Step::Blocked };
     let (len, contiguous, tag) =
         (request.data.remaining(), request.data.as_contiguous().is_some(), request.tag);
     let remote = request.remote();
@@ -113,13 +111,8 @@ fn start(peer: &mut Peer, request: &mut Active, state: &mut State) -> Step {
     } else {
         let id = if is_synchronous { completion::assign_id(peer, request, state) } else { 0 };
         let channel = state.endpoints.channel(request.remote().endpoint);
-        transmit::put_envelope(
-            peer,
-            request,
-            Envelope { class, channel, len, id, source: None },
-            (&[], len.min(room)),
-            state,
-        )
+        let envelope = Envelope { class, channel, len, id, source: None };
+        transmit::put_envelope(peer, request, envelope, (&[], len.min(room)), state)
     };
     let Some(posted) = posted else { return Step::Blocked };
     peer.credit.left -= cost;

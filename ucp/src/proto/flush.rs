@@ -3,7 +3,7 @@
 //! At the head of the queue, a flush waits for the accesses that are in flight, and for an
 //! adapter's puts to land. If puts or atomics were sent that no answer confirms, it asks the peer.
 //! By then every access that it covers has ended, so it takes over their
-//! [failures](super::failures). Then it flushes the lane. Only the accesses need the peer to
+//! [failures](crate::core::Failures). Then it flushes the lane. Only the accesses need the peer to
 //! progress: for messages it is enough that the peer's host has them.
 
 use uct::{Endpoint, Pace, Posted};
@@ -12,12 +12,7 @@ use super::transmit::Step;
 use super::{close, completion, rma};
 use crate::core::{Active, ControlMessage, FlushKind, Op, Peer, Stage, State};
 
-pub(crate) fn send(
-    peer: &mut Peer,
-    request: &mut Active,
-    kind: FlushKind,
-    state: &mut State,
-) -> Step {
+pub fn send(peer: &mut Peer, request: &mut Active, kind: FlushKind, state: &mut State) -> Step {
     if peer.accesses.in_flight > 0 || !rma::flush_offloads(peer, state) {
         return Step::Blocked;
     }
@@ -40,7 +35,7 @@ pub(crate) fn send(
 }
 
 /// The peer has dealt with all that came before a flush, and has reported what it refused.
-pub(crate) fn confirm(peer: &mut Peer, mut request: Active, state: &mut State) {
+pub fn confirm(peer: &mut Peer, mut request: Active, state: &mut State) {
     completion::free_id(peer, &mut request, state);
     peer.accesses.confirm(request.tag);
     let kind = if let Op::Flush(kind) = request.remote().op { kind } else { FlushKind::Flush };
@@ -48,7 +43,7 @@ pub(crate) fn confirm(peer: &mut Peer, mut request: Active, state: &mut State) {
     completion::settle(peer, request, posted, state);
 }
 
-pub(crate) fn flush_lane(
+pub fn flush_lane(
     peer: &mut Peer,
     request: &mut Active,
     kind: FlushKind,

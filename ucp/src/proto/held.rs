@@ -6,13 +6,12 @@ use uct::{Payload, Rkeys};
 
 use super::{control, credit};
 use crate::core::{
-    CLIENT_SERVER, ControlMessage, Envelope, Fault, Handled, Peer, Reason, Rts, Sender, State,
-    Stored, charge,
+    CLIENT_SERVER, Envelope, Fault, Handled, Peer, Reason, Rts, Sender, State, Stored, charge,
 };
 
 /// Spends the peer's credit on room for an eager message.
 #[inline(always)]
-pub(crate) fn hold(
+pub fn hold(
     peer: &mut Peer,
     len: usize,
     header: Payload<'_>,
@@ -24,7 +23,7 @@ pub(crate) fn hold(
 
 /// Makes room for an eager message whose credit is spent.
 #[inline(always)]
-pub(crate) fn hold_paid(
+pub fn hold_paid(
     peer: &Peer,
     len: usize,
     header: Payload<'_>,
@@ -38,7 +37,7 @@ pub(crate) fn hold_paid(
 
 /// Makes the record of a message: with room for its payload, or with its RTS and room for the
 /// rkeys that follow it.
-pub(crate) fn hold_envelope(
+pub fn hold_envelope(
     peer: &mut Peer,
     envelope: &Envelope,
     header: Payload<'_>,
@@ -55,27 +54,27 @@ pub(crate) fn hold_envelope(
 }
 
 /// The length of the rkeys that follow an RTS.
-pub(crate) fn keys_len(peer: &Peer, rts: &Rts) -> usize {
+pub fn keys_len(peer: &Peer, rts: &Rts) -> usize {
     if peer.has_adapter() && rts.address != 0 { Rkeys::LEN } else { 0 }
 }
 
 /// Tells a sender that waits that its message ends with `status`.
-pub(crate) fn refuse(peer: &mut Peer, message: &Stored, status: Status, state: &mut State) {
+pub fn refuse(peer: &mut Peer, message: &Stored, status: Status, state: &mut State) {
     peer.held -= u32::from(matches!(message.sender, Sender::Rts(_)));
     if let Some(id) = message.sender.id() {
-        control::send(peer, ControlMessage::ats(id, status), state);
+        control::send_ats(peer, id, status, state);
     }
 }
 
 /// Drops the unexpected messages from the peer's endpoint on `channel` whose sends are not
 /// complete.
-pub(crate) fn drop_unmatched_rts(peer: &mut Peer, channel: u64, state: &mut State) {
+pub fn drop_unmatched_rts(peer: &mut Peer, channel: u64, state: &mut State) {
     if peer.held == 0 && !peer.has_held_synchronous {
         return;
     }
     let is_from = |sender| match sender {
-        Sender::Rts(Rts { channel: from, .. }) | Sender::Match { channel: from, .. } => {
-            from == channel
+        Sender::Rts(Rts { channel: own, .. }) | Sender::Match { channel: own, .. } => {
+            own == channel
         }
         Sender::Nothing | Sender::Bounced(..) => false,
     };
@@ -87,7 +86,7 @@ pub(crate) fn drop_unmatched_rts(peer: &mut Peer, channel: u64, state: &mut Stat
 
 /// Drops the rendezvous requests of a peer that has sent too many. After any other error they
 /// stay, so that the receives that match them fail.
-pub(crate) fn drop_excess(peer: &Peer, state: &mut State) {
+pub fn drop_excess(peer: &Peer, state: &mut State) {
     if peer.fault() != Some(Fault::Excess) {
         return;
     }
@@ -106,7 +105,7 @@ fn is_disconnected(peer: &Peer, channel: u64, state: &State) -> bool {
 
 /// Whether the data of an RTS from the peer's endpoint on `channel` may yet be fetched.
 #[inline]
-pub(crate) fn admits_rts(peer: &mut Peer, channel: u64, state: &State) -> bool {
+pub fn admits_rts(peer: &mut Peer, channel: u64, state: &State) -> bool {
     // An endpoint for replies may take the channel of one that was aborted.
     if let Some(work) = peer.work.get_mut().filter(|work| !work.aborted.is_empty()) {
         work.aborted.remove(&channel);
@@ -116,7 +115,7 @@ pub(crate) fn admits_rts(peer: &mut Peer, channel: u64, state: &State) -> bool {
 
 /// Whether the data of an unexpected RTS from `channel` can no longer be fetched.
 #[inline]
-pub(crate) fn has_ended(peer: &Peer, channel: u64, state: &State) -> bool {
+pub fn has_ended(peer: &Peer, channel: u64, state: &State) -> bool {
     is_disconnected(peer, channel, state)
         || peer.work.has(|work| !work.aborted.is_empty() && work.aborted.contains(&channel))
 }

@@ -5,7 +5,7 @@
 use std::rc::Rc;
 
 use ucs::config::{Auto, Bytes};
-use uct::{Capabilities, Endpoint, Lane, Reach, Rma};
+use uct::{Capabilities, Costs, Endpoint, Lane, Reach, Rma};
 
 use crate::core::{
     Counters, Envelope, Lanes, Protocol, ProtocolRange, Scheme, Settings, State, Table,
@@ -28,12 +28,10 @@ const SPLIT_SPEEDUP: f64 = 1.8;
 const TYPICAL_MESSAGE: f64 = 1024.0;
 
 /// The fastest lane for messages, and the fastest that reaches any memory.
-pub(crate) fn choose_lanes(state: &mut State, mut lanes: Vec<Lane>) -> Option<Lanes> {
-    let mut take_best = |price: fn(&uct::Capabilities) -> Option<f64>| {
-        let prices = lanes
-            .iter()
-            .enumerate()
-            .filter_map(|(index, lane)| Some((index, price(lane.capabilities())?)));
+pub fn choose_lanes(state: &mut State, mut lanes: Vec<Lane>) -> Option<Lanes> {
+    let mut take_best = |price: fn(&Capabilities) -> Option<f64>| {
+        let priced = |(index, lane): (usize, &Lane)| Some((index, price(lane.capabilities())?));
+        let prices = lanes.iter().enumerate().filter_map(priced);
         prices.min_by(|a, b| a.1.total_cmp(&b.1)).map(|(index, _)| lanes.swap_remove(index))
     };
     let messages = take_best(|lane| {
@@ -41,37 +39,28 @@ pub(crate) fn choose_lanes(state: &mut State, mut lanes: Vec<Lane>) -> Option<La
         lane.carries_messages()
             .then(|| costs.latency + costs.overhead + TYPICAL_MESSAGE / costs.bandwidth)
     })?;
-    // A pull needs the shared control words to learn of revocations.
+    // A get by the CPU needs the shared control words to learn of revocations.
     let can_get = messages.control_words().is_some();
     let bulk = take_best(|lane| (lane.rma == Rma::Any).then(|| 1.0 / lane.costs.bandwidth))
         .filter(|_| can_get);
     let own = Some(*messages.capabilities())
         .filter(|lane| can_get && lane.rma == Rma::Any || lane.rma == Rma::Registered);
-    let table = table_for(
-        state,
-        *messages.capabilities(),
-        bulk.as_ref().map(|lane| *lane.capabilities()).or(own),
-    );
+    let reader = bulk.as_ref().map(|lane| *lane.capabilities()).or(own);
+    let table = table_for(state, *messages.capabilities(), reader);
     Some(Lanes { messages, bulk: bulk.map(Box::new), counters: table.counters.clone(), table })
 }
 
 /// Switches lanes whose adapter has failed to the protocols that need only messages. An RTS
 /// keeps its layout, since some are in flight.
-pub(crate) fn fail_over(state: &mut State, lanes: &mut Lanes, transport: &'static str) {
+pub fn fail_over(state: &mut State, lanes: &mut Lanes, transport: &'static str) {
     let mut messages = lanes.table.messages;
     messages.transport = transport;
     lanes.table = table_for(state, messages, None);
     lanes.counters = lanes.table.counters.clone();
 }
 
-fn table_for(
-    state: &mut State,
-    messages: uct::Capabilities,
-    bulk: Option<uct::Capabilities>,
-) -> Rc<Table> {
-    if let Some(table) =
-        state.tables.iter().find(|table| (table.messages, table.bulk) == (messages, bulk))
-    {
+fn table_for(state: &mut State, messages: Capabilities, bulk: Option<Capabilities>) -> Rc<Table> {
+    if let Some(table) = state.tables.iter().find(|t| (t.messages, t.bulk) == (messages, bulk)) {
         return table.clone();
     }
     let table = Rc::new(build_table(messages, bulk, &state.context.settings));
@@ -97,9 +86,8 @@ fn build_table(messages: Capabilities, bulk: Option<Capabilities>, settings: &Se
         cheapest(&[eager, rendezvous].concat())
     });
     let rendezvous_from = rows.each_ref().map(|rows| {
-        rows.iter()
-            .find(|row| row.protocol.is_rendezvous())
-            .map_or(usize::MAX, |row| *row.sizes.start())
+        let first = rows.iter().find(|row| row.protocol.is_rendezvous());
+        first.map_or(usize::MAX, |row| *row.sizes.start())
     });
     let may_stand_in = |row: &&ProtocolRange| match row.protocol {
         Protocol::Fragmented => threshold == Auto::Auto,
@@ -146,21 +134,11 @@ fn candidates(
     let (first_fragment, stream) =
         (unoverlapped * fragment as f64, wire + copies + costs.overhead / fragment as f64);
     let unexpected = UNEXPECTED_SHARE / COPY_BANDWIDTH;
+    let (whole, fragmented) = (wire + copies + unoverlapped + unexpected, stream + unexpected);
+    let larger = fragment + 1..=usize::MAX;
     let mut all = vec![
-        row(
-            Protocol::Eager,
-            0..=fragment,
-            messages,
-            message,
-            wire + copies + unoverlapped + unexpected,
-        ),
-        row(
-            Protocol::Fragmented,
-            fragment + 1..=usize::MAX,
-            messages,
-            message + first_fragment,
-            stream + unexpected,
-        ),
+        row(Protocol::Eager, 0..=fragment, messages, message, whole),
+        row(Protocol::Fragmented, larger, messages, message + first_fragment, fragmented),
         row(Protocol::Pipeline, any(), messages, 3.0 * message + first_fragment, stream),
     ];
     if messages.max_zero_copy > 0 {
@@ -168,21 +146,15 @@ fn candidates(
     }
     if let Some(bulk) = bulk {
         // The sender registers its buffer, and then the receiver does.
-        let (registering, pinning) = bulk
-            .registration
-            .map_or((0.0, 0.0), |costs| (2.0 * costs.overhead, 2.0 / costs.bandwidth));
+        let twice = |costs: Costs| (2.0 * costs.overhead, 2.0 / costs.bandwidth);
+        let (registering, pinning) = bulk.registration.map_or((0.0, 0.0), twice);
         let fixed = 2.0 * message + bulk.costs.latency + bulk.costs.overhead + registering;
         let per_byte = 1.0 / (bulk.costs.bandwidth * bulk.rails as f64) + pinning;
         all.push(row(Protocol::Get, any(), bulk, fixed, per_byte));
         // The two sides share memory to divide the work in, and are two threads.
         if messages.reach == Reach::Host {
-            all.push(row(
-                Protocol::Split,
-                any(),
-                bulk,
-                fixed + 3.0 * message,
-                per_byte / SPLIT_SPEEDUP,
-            ));
+            let fixed = fixed + 3.0 * message;
+            all.push(row(Protocol::Split, any(), bulk, fixed, per_byte / SPLIT_SPEEDUP));
         }
     }
     all
@@ -208,7 +180,7 @@ fn rendezvous_choices(
     match settings.scheme {
         Scheme::Split if !split.is_empty() => split,
         Scheme::Get | Scheme::Split if !get.is_empty() => get,
-        // A receiver that pulls can finish while its sender computes, which no price shows.
+        // A receiver that gets the data can finish while its sender computes, which no price shows.
         Scheme::Auto if !get.is_empty() => [get, split].concat(),
         _ => [pipeline, zero_copy].concat(),
     }
@@ -220,12 +192,12 @@ fn split_at(threshold: usize, below: &mut Vec<ProtocolRange>, above: &mut Vec<Pr
         0 => below.clear(),
         usize::MAX => above.clear(),
         _ => {
-            below.iter_mut().for_each(|row| {
-                row.sizes = *row.sizes.start()..=(threshold - 1).min(*row.sizes.end())
-            });
-            above
-                .iter_mut()
-                .for_each(|row| row.sizes = threshold.max(*row.sizes.start())..=*row.sizes.end());
+            for ProtocolRange { sizes, .. } in below {
+                *sizes = *sizes.start()..=(threshold - 1).min(*sizes.end());
+            }
+            for ProtocolRange { sizes, .. } in above {
+                *sizes = threshold.max(*sizes.start())..=*sizes.end();
+            }
         }
     }
 }
@@ -251,12 +223,10 @@ fn cheapest(candidates: &[ProtocolRange]) -> Vec<ProtocolRange> {
         };
         match rows.last_mut() {
             // A message that waits for its receive at one size does so at every larger one.
-            Some(last)
-                if last.protocol == best.protocol
-                    || last.protocol.is_rendezvous() && !best.protocol.is_rendezvous() =>
-            {
+            Some(last) if last.protocol.is_rendezvous() && !best.protocol.is_rendezvous() => {
                 continue;
             }
+            Some(last) if last.protocol == best.protocol => continue,
             Some(last) => last.sizes = *last.sizes.start()..=start - 1,
             None => {}
         }

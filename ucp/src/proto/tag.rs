@@ -5,14 +5,14 @@ use uct::{Flow, Payload};
 
 use super::{completion, control, credit, held, rendezvous};
 use crate::core::{
-    Active, Assembly, ControlMessage, Core, Envelope, Fault, Handled, Peer, Reason, Sender, Stage,
-    State, Stored, Task, charge,
+    Active, Assembly, Core, Envelope, Fault, Handled, Peer, Reason, Sender, Stage, State, Stored,
+    Task, charge,
 };
 
 /// Handles an eager message that came in one piece. The usual case is here, and all others are
 /// one call away.
 #[inline(always)]
-pub(crate) fn handle_whole(peer: &mut Peer, mut bytes: Payload<'_>, state: &mut State) -> Flow {
+pub fn handle_whole(peer: &mut Peer, mut bytes: Payload<'_>, state: &mut State) -> Flow {
     let Some(tag) = bytes.take_word() else {
         return control::reject(peer, Fault::Malformed, state);
     };
@@ -46,9 +46,8 @@ fn match_whole(peer: &mut Peer, tag: u64, bytes: Payload<'_>, state: &mut State)
     handled.unwrap_or_else(|fault| control::reject(peer, fault, state))
 }
 
-/// Handles the start of any other tagged message. Returns where its payload goes, if that
-/// follows.
-pub(crate) fn handle_start(
+/// Handles the start of any other tagged message. Returns where its payload goes, if that follows.
+pub fn handle_start(
     peer: &mut Peer,
     envelope: &Envelope,
     (tag, guarded): (u64, bool),
@@ -61,7 +60,7 @@ pub(crate) fn handle_start(
     }
     if let Some(status) = peer.accesses.last_put_refused.filter(|_| guarded) {
         if let Some(rts) = rts {
-            control::send(peer, ControlMessage::ats(rts.id, status), state);
+            control::send_ats(peer, rts.id, status, state);
         }
         return Ok(None);
     }
@@ -86,7 +85,7 @@ pub(crate) fn handle_start(
         return Ok(None);
     }
     if envelope.id != 0 {
-        control::send(peer, ControlMessage::ats(envelope.id, Status::Ok), state);
+        control::send_ats(peer, envelope.id, Status::Ok, state);
         request.remote().stage = Stage::Waiting;
     }
     Ok(Some(Assembly::Receive { request, missing: envelope.len, channel: envelope.channel }))
@@ -94,7 +93,7 @@ pub(crate) fn handle_start(
 
 /// Matches a complete message that was unexpected when it began. A receive may have been posted
 /// since.
-pub(crate) fn match_held(peer: &mut Peer, mut message: Stored, state: &mut State) {
+pub fn match_held(peer: &mut Peer, mut message: Stored, state: &mut State) {
     if let Some(request) = state.matcher.claim(message.tag) {
         message.arrival = request.arrival;
         return receive(request, message, Some(peer), state);
@@ -107,7 +106,7 @@ pub(crate) fn match_held(peer: &mut Peer, mut message: Stored, state: &mut State
     state.matcher.keep(message);
 }
 
-pub(crate) fn handle_cancel(peer: &mut Peer, id: u64, tag: u64, state: &mut State) {
+pub fn handle_cancel(peer: &mut Peer, id: u64, tag: u64, state: &mut State) {
     if let Some(message) = state.matcher.take_sent_by(peer.key, id, tag) {
         held::refuse(peer, &message, Status::Canceled, state);
         state.discard(message);
@@ -116,7 +115,7 @@ pub(crate) fn handle_cancel(peer: &mut Peer, id: u64, tag: u64, state: &mut Stat
 
 /// Receives an unexpected message: an eager one, or the data of an RTS.
 #[inline(always)]
-pub(crate) fn receive_held(core: &mut Core, mut request: Active, message: Stored) {
+pub fn receive_held(core: &mut Core, mut request: Active, message: Stored) {
     if message.is_ready_for(&request.data) {
         (request.tag, request.arrival) = (message.tag, message.arrival);
         request.store_whole(message.bytes().into());
@@ -129,7 +128,7 @@ pub(crate) fn receive_held(core: &mut Core, mut request: Active, message: Stored
 
 /// Drops a message that the application will not receive. A sender that waits is told `status`.
 #[inline]
-pub(crate) fn drop_held(core: &mut Core, mut message: Stored, status: Status) {
+pub fn drop_held(core: &mut Core, mut message: Stored, status: Status) {
     core.state.bounce_buffers.refresh(&mut message);
     match message.sender {
         Sender::Nothing => {}
@@ -167,7 +166,7 @@ fn receive(mut request: Active, mut message: Stored, peer: Option<&mut Peer>, st
         }
         (Sender::Bounced(key, _), _) => rendezvous::claim_bounce(state, key, request),
         (Sender::Match { id, .. }, Some(peer)) => {
-            control::send(peer, ControlMessage::ats(id, Status::Ok), state);
+            control::send_ats(peer, id, Status::Ok, state);
             request.store(message.bytes().into());
             completion::conclude_after_control(peer, request, state);
         }

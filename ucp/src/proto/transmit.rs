@@ -24,7 +24,7 @@ const ZERO_COPY_PIECE: usize = 1 << 20;
 
 /// Sends an envelope, the header of an active message, and `keys` or up to `len` bytes of
 /// payload. If the lane has no room, the request gives up the wire id that it got for this.
-pub(crate) fn put_envelope(
+pub fn put_envelope(
     peer: &mut Peer,
     request: &mut Active,
     envelope: Envelope,
@@ -36,23 +36,17 @@ pub(crate) fn put_envelope(
         _ => None,
     };
     let header_bytes = header.as_ref().map_or(&[][..], |header| header.header());
-    let posted = peer.put_message(
-        MessageId::START,
-        Envelope::MAX_LEN + header_bytes.len() + keys.len() + len,
-        |slot| {
-            envelope.write(slot);
-            slot.push(header_bytes);
-            slot.push(keys);
-            request.load(slot, len);
-        },
-    );
+    let capacity = Envelope::MAX_LEN + header_bytes.len() + keys.len() + len;
+    let posted = peer.put_message(MessageId::START, capacity, |slot| {
+        envelope.write(slot);
+        slot.push(header_bytes);
+        slot.push(keys);
+        request.load(slot, len);
+    });
     match (&mut request.remote().op, header) {
         (Op::Am { header: place, .. }, header) if posted.is_none() => *place = header,
-        (_, header) => {
-            if let Some(header) = header {
-                state.store.put(header);
-            }
-        }
+        (_, Some(header)) => state.store.put(header),
+        (_, None) => {}
     }
     if posted.is_none() {
         completion::free_id(peer, request, state);
@@ -61,7 +55,7 @@ pub(crate) fn put_envelope(
 }
 
 /// Sends the next piece of the `left` bytes of a contiguous buffer without a copy.
-pub(crate) fn put_in_place<const WORDS: usize>(
+pub fn put_in_place<const WORDS: usize>(
     peer: &mut Peer,
     request: &mut Active,
     kind: u8,
@@ -83,7 +77,7 @@ pub(crate) fn put_in_place<const WORDS: usize>(
 /// Whether the first `len` bytes of a send's or a receive's buffer are so costly to register
 /// that they had better move by `copy`.
 #[inline(never)]
-pub(crate) fn would_copy(
+pub fn would_copy(
     peer: &Peer,
     request: &Active,
     len: usize,

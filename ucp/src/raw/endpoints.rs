@@ -80,14 +80,11 @@ pub fn handle_errors(worker: &Worker, endpoint: EndpointKey) {
 
 /// Takes the endpoints for replies whose peers have gone, and that have one handle left.
 pub fn take_departed(worker: &Worker) -> Vec<EndpointKey> {
-    worker
-        .engine()
-        .map(|mut engine| engine.core.state.endpoints.take_departed())
-        .unwrap_or_default()
+    worker.engine().map_or(Vec::new(), |mut engine| engine.core.state.endpoints.take_departed())
 }
 
 /// Sets or removes what is called, once, when an endpoint fails. For the Rust API, setting it
-/// gives the endpoint [error handling](Self::handle_errors).
+/// gives the endpoint [error handling](handle_errors).
 pub fn set_error_handler(
     worker: &Worker,
     endpoint: EndpointKey,
@@ -99,11 +96,11 @@ pub fn set_error_handler(
                 endpoints::handle_errors(engine, endpoint);
             }
         });
-    }
-    let failure =
-        worker.engine().ok().and_then(|engine| engine.core.state.endpoints.failure(endpoint));
-    if let (Some(error), Some(_)) = (failure, &handler) {
-        worker.eventually(move |engine| engine.core.state.announce(Event::Failed(endpoint, error)));
+        if let Some(error) =
+            worker.engine().ok().and_then(|e| e.core.state.endpoints.failure(endpoint))
+        {
+            worker.eventually(move |e| e.core.state.announce(Event::Failed(endpoint, error)));
+        }
     }
     let mut handlers = worker.handlers.borrow_mut();
     let old = match handler {
@@ -130,13 +127,9 @@ pub fn endpoint_status(worker: &Worker, endpoint: EndpointKey) -> Result<()> {
     worker.engine()?.core.state.endpoints.check_open(endpoint).map(|_| ())
 }
 
-/// The local and the remote socket address of an endpoint that was connected or accepted by
-/// one.
-pub fn socket_addresses(
-    worker: &Worker,
-    endpoint: EndpointKey,
-) -> Option<(SocketAddr, SocketAddr)> {
-    worker.engine().ok()?.core.state.endpoints.get(endpoint)?.details.as_ref()?.sockets
+/// The local and the remote socket address of an endpoint that was connected or accepted by one.
+pub fn socket_addresses(worker: &Worker, key: EndpointKey) -> Option<(SocketAddr, SocketAddr)> {
+    worker.engine().ok()?.core.state.endpoints.get(key)?.details.as_ref()?.sockets
 }
 
 /// Starts to connect an endpoint, and describes it once it is connected.

@@ -8,7 +8,7 @@ use super::worker::Worker;
 use crate::core::{Data, EndpointBits, EndpointKey, Peer};
 use crate::engine::{Action, inline};
 
-/// Does the whole operation if that is quick and needs no request, and returns the value that
+/// Does the whole operation if that takes only a few stores, and returns the value that
 /// an atomic fetched, or zero. Otherwise it does nothing, and the operation must be posted.
 ///
 /// # Safety
@@ -19,7 +19,7 @@ pub unsafe fn post_inline(worker: &Worker, action: &Action<'_>, data: &Data) -> 
     unsafe { inline::post(&mut worker.engine.try_borrow_mut().ok()?.core, action, data) }
 }
 
-/// Does a whole receive of exactly this tag, if its message has arrived, is quickly found and
+/// Does a whole receive of exactly this tag, if its message has arrived, is first in its bucket and
 /// fits, and returns the message's length. Otherwise it does nothing.
 ///
 /// # Safety
@@ -37,14 +37,13 @@ pub unsafe fn receive_inline(worker: &Worker, tag: u64, data: &Data) -> Option<u
     Some(len)
 }
 
-/// Looks up the peer of an endpoint that [`post_inline`](Self::post_inline) has used recently.
+/// Looks up the peer of an endpoint that [`post_inline`] has used recently.
 ///
 /// # Safety
 /// The worker is not used again until the result is gone.
 #[inline(always)]
 pub unsafe fn way(worker: &Worker, endpoint: EndpointBits) -> Option<Way<'_>> {
-    // SAFETY: the reference ends here. No shared borrow of the engine lasts while its user
-    // runs.
+    // SAFETY: the reference ends here. No shared borrow of the engine lasts while its user runs.
     let engine = unsafe { worker.engine.try_borrow_unguarded() }.ok()?;
     let peer = engine.core.state.endpoints.peer_cache.get(endpoint);
     peer.map(|peer| Way(peer, PhantomData))

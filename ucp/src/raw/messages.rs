@@ -29,8 +29,7 @@ pub unsafe fn take_message(worker: &Worker, tag: u64, mask: u64) -> Option<Messa
     found.map(Message)
 }
 
-/// Takes the next bytes of an endpoint's stream, if there are any and no receive waits for
-/// them.
+/// Takes the next bytes of an endpoint's stream, if there are any and no receive waits for them.
 ///
 /// # Safety
 /// The message is not used after this worker is dropped.

@@ -46,10 +46,10 @@ pub unsafe fn post(
 /// Starts a tagged receive in the request that `place` gives, and returns that request, which
 /// is in progress. This fast path calls no function: with a wildcard, an unexpected message, or
 /// more posted receives than the recent peak, it does nothing, and the receive must be
-/// [posted](Self::post). `place` cannot use the worker.
+/// [posted](post). `place` cannot use the worker.
 ///
 /// # Safety
-/// As for [`post`](Self::post).
+/// As for [`post`].
 #[inline(always)]
 pub unsafe fn post_exact_receive(
     worker: &Worker,
@@ -93,8 +93,7 @@ pub unsafe fn refuse(
     request: NonNull<Request>,
     status: Status,
 ) {
-    // SAFETY: `request` is writable and the message is this worker's, as this function
-    // requires.
+    // SAFETY: `request` is writable and the message is this worker's, as this function requires.
     unsafe { fail(worker, action.into_message(), request, status) }
 }
 
@@ -117,9 +116,8 @@ unsafe fn fail(
 }
 
 /// Withdraws an operation that has had no effect yet, which then completes as cancelled. For a
-/// tagged send that its peer knows of, that takes the peer's progress. Otherwise it does
-/// nothing. In the child of a fork, any operation of the parent's fails at once, without its
-/// callback.
+/// tagged send that its peer knows of, that takes the peer's progress. Otherwise it does nothing.
+/// In the child of a fork, any operation of the parent's fails at once, without its callback.
 ///
 /// # Safety
 /// The request was posted on this worker, and is still valid.
@@ -205,10 +203,9 @@ pub fn error(worker: &Worker, request: &Request) -> Error {
         Status::Unsupported if worker.is_inherited() => fork::inherited(),
         Status::MessageTruncated => {
             let (len, tag) = (request.received_len(), request.value());
-            Error::new(
-                Status::MessageTruncated,
-                format!("a message of {len} bytes with tag {tag:#x} is longer than its buffer"),
-            )
+            let why =
+                format!("a message of {len} bytes with tag {tag:#x} is longer than its buffer");
+            Error::new(Status::MessageTruncated, why)
         }
         status => {
             recorded.filter(|error| error.status() == status).unwrap_or_else(|| status.into())

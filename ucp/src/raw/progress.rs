@@ -19,7 +19,7 @@ pub fn progress(worker: &Worker) -> usize {
     if has_upcalls | worker.has_deferred.get() { events + run_upcalls(worker) } else { events }
 }
 
-/// Like [`progress`](Self::progress), but callbacks stay queued.
+/// Like [`progress`], but callbacks stay queued.
 #[inline(never)]
 pub fn progress_without_callbacks(worker: &Worker) -> usize {
     worker.engine.try_borrow_mut().map_or(0, |mut engine| engine.progress())

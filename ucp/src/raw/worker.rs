@@ -166,12 +166,9 @@ impl Worker {
 
     /// The descriptor that becomes readable at the first event after [`arm`](Self::arm).
     pub fn descriptor(&self) -> Result<BorrowedFd<'_>> {
-        let missing = || {
-            Error::new(
-                Status::Unsupported,
-                "cannot sleep: the worker was made without wake-up (WorkerOptions::wakeup, or UCP_FEATURE_WAKEUP in C)",
-            )
-        };
+        let why = "cannot sleep: the worker was made without wake-up (WorkerOptions::wakeup, or \
+                   UCP_FEATURE_WAKEUP in C)";
+        let missing = || Error::new(Status::Unsupported, why);
         // SAFETY: the engine owns the descriptor for as long as the worker lives.
         self.descriptor.map(|fd| unsafe { BorrowedFd::borrow_raw(fd) }).ok_or_else(missing)
     }

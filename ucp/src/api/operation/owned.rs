@@ -139,10 +139,9 @@ impl<T: Outcome, B, M: Mode> Operation<T, B, M> {
         debug_assert!(self.is_complete());
         let (started, buffer) = self.state.take().expect("an operation gives its result only once");
         // SAFETY: the operation is complete, and has left `state`, so it is finished only once.
-        (
-            unsafe { started.finish(&self.worker, |slot| self.worker.lock().slots.free(slot)) },
-            buffer.into_inner(),
-        )
+        let result =
+            unsafe { started.finish(&self.worker, |slot| self.worker.lock().slots.free(slot)) };
+        (result, buffer.into_inner())
     }
 
     /// Registers the task to be woken at completion. Returns whether the operation is complete

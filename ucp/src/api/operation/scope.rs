@@ -37,12 +37,8 @@ pub(crate) fn run<'env, R, M: Mode>(
     worker: &'env WorkerRef<M>,
     body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env, M>) -> Result<R>,
 ) -> Result<R> {
-    let pending = Pending {
-        worker: worker,
-        newest: Cell::new(None),
-        free: Cell::new(None),
-        unseen: RefCell::default(),
-    };
+    let (newest, free, unseen) = Default::default();
+    let pending = Pending { worker, newest, free, unseen };
     let scope = Scope { pending, scope: PhantomData, env: PhantomData };
     let output = body(&scope)?;
     for slot in scope.pending.in_use() {

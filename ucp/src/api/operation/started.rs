@@ -45,8 +45,7 @@ pub(super) enum Started {
 
 impl Started {
     /// # Safety
-    /// As for [`raw::Worker::post`](crate::raw::Worker::post), apart from the request. The slot
-    /// is unused, and has no waiter.
+    /// As for [`raw::post`], apart from the request. The slot is unused, and has no waiter.
     #[inline(always)]
     pub unsafe fn new(
         worker: &Locked,

@@ -37,10 +37,10 @@ impl<M: Mode> Drop for Inner<M> {
 }
 
 // SAFETY: everything in `Locked` is reached only under the lock, none of its `Rc`s is ever outside
-// it, and what it holds of the user's is `Send`. Releases, too, run only under the lock.
+// it, and what it holds of the user's is `Send`. Deferred work, too, runs only under the lock.
 unsafe impl<M: Mode + Threaded> Send for Inner<M> {}
 
-// SAFETY: shared access reaches `Locked` only under the lock, and the queue of releases only under
+// SAFETY: shared access reaches `Locked` only under the lock, and the deferred work only under
 // its mutex.
 unsafe impl<M: Mode + Threaded> Sync for Inner<M> {}
 
@@ -91,7 +91,7 @@ impl<M: Mode> WorkerRef<M> {
         self.enter(M::lock(&self.inner.lock))
     }
 
-    /// Does the [releases](work) that have waited for the lock, which is now held.
+    /// Does the deferred work that has waited for the lock, which is now held.
     #[inline(always)]
     fn enter<'a>(&'a self, lock: M::Guard<'a>) -> Guard<'a, M> {
         let Inner { locked, deferred, .. } = &*self.inner;

@@ -17,7 +17,7 @@ use super::locked::Locked;
 use super::shared::WorkerRef;
 use crate::api::Mode;
 
-/// The idle progress calls between two looks at the clock.
+/// The idle progress calls between two readings of the clock.
 const SPINS: u32 = 128;
 /// How long a wait spins before it sleeps, or offers its CPU to another thread.
 const SPIN_NANOS: u64 = 30_000;
@@ -87,7 +87,7 @@ pub(crate) fn begin_sleep<M: Mode>(
     mut is_done: impl FnMut() -> bool,
 ) -> Result<Option<Sleeper<M>>> {
     let locked = worker.lock();
-    // The second look sees what came with a wake-up that arming has cleared.
+    // The second call of `is_done` sees what came with a wake-up that arming has cleared.
     if is_done() || !locked.arm()? || is_done() || worker.inner.deferred.any() {
         return Ok(None);
     }
@@ -103,7 +103,7 @@ fn sleep<M: Mode>(
     const LONGEST: Duration = Duration::from_secs(1 << 30);
     let mut descriptor = [PollFd::new(descriptor(worker)?, PollFlags::POLLIN)];
     if let Some(_sleeper) = begin_sleep(worker, is_done)? {
-        // Whatever ends the wait, the caller looks again.
+        // Whatever ends the wait, the caller checks again.
         let _ = ppoll(&mut descriptor, timeout.map(|timeout| timeout.min(LONGEST).into()), None);
     }
     Ok(())

@@ -7,7 +7,7 @@ use slotmap::Key;
 
 use crate::core::{EndpointKey, Peer};
 
-/// An endpoint's key as one word, which is quicker to look up.
+/// An endpoint's key as one word, which is cheaper to look up.
 #[derive(Clone, Copy, Debug)]
 pub struct EndpointBits(u64);
 

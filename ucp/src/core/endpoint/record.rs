@@ -43,7 +43,7 @@ pub(crate) struct Details {
 }
 
 /// An endpoint's state. Code that changes `peer` or `condition` must remove the endpoint from the
-/// [short send cache](PeerCache).
+/// [peer cache](super::cache).
 #[derive(Default)]
 pub(crate) struct Record {
     /// The endpoint's peer. Null until the endpoint is first used.

@@ -13,7 +13,7 @@ pub(crate) struct Stream {
     pub returned: Queue<Stored>,
     /// How many bytes receives have been given for the first time, wrapping around.
     pub position: u32,
-    /// Bytes, rendezvous requests and deposits, in order.
+    /// Bytes, rendezvous requests and bounce buffers, in order.
     pub pieces: Queue<Stored>,
     pub receives: Queue<Active>,
     /// A piece that comes before all those in the queue is on its way.

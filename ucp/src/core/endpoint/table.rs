@@ -96,12 +96,8 @@ impl Endpoints {
     /// Takes those endpoints of departed peers that the worker made by itself, and of which the
     /// application has only one handle and nothing left to read.
     pub fn take_departed(&mut self) -> Vec<EndpointKey> {
-        let is_unused = |key: &mut EndpointKey| {
-            let record = self.records.get(*key);
-            record
-                .is_some_and(|record| !record.is_owned && record.handles == 1 && !record.has_data())
-        };
-        self.departed.extract_if(.., is_unused).collect()
+        let is_unused = |r: &Record| !r.is_owned && r.handles == 1 && !r.has_data();
+        self.departed.extract_if(.., |key| self.records.get(*key).is_some_and(is_unused)).collect()
     }
 
     /// The stream of an endpoint, unless it has none yet or is closed.
@@ -125,11 +121,10 @@ impl Endpoints {
     }
 
     pub fn check_open(&self, key: EndpointKey) -> Result<&Record> {
+        let closed = || Error::new(Status::NotConnected, "the endpoint is closed");
         match self.get(key) {
             Some(record) if record.condition == Condition::Open => Ok(record),
-            _ => Err(self
-                .failure(key)
-                .unwrap_or_else(|| Error::new(Status::NotConnected, "the endpoint is closed"))),
+            _ => Err(self.failure(key).unwrap_or_else(closed)),
         }
     }
 
@@ -170,24 +165,19 @@ impl Endpoints {
 
     /// Releases a handle if that cannot close the endpoint, and returns whether it did.
     pub fn release_quietly(&mut self, key: EndpointKey) -> bool {
-        let is_kept = |record: &&mut Record| {
-            record.handles > 1
-                || !record.ends_with_its_handles() && matches!(record.condition, Condition::Open)
-        };
-        self.get_mut(key).filter(is_kept).map(|record| record.handles -= 1).is_some()
+        let is_open = |r: &Record| !r.ends_with_its_handles() && r.condition == Condition::Open;
+        let kept = self.get_mut(key).filter(|record| record.handles > 1 || is_open(record));
+        kept.map(|record| record.handles -= 1).is_some()
     }
 
     pub fn failure(&self, key: EndpointKey) -> Option<Error> {
         self.get(key)?.failure()
     }
 
-    /// Of an endpoint that has failed: whether its peer left in good order.
+    /// Whether the peer of a failed endpoint left in good order.
     pub fn left_in_order(&self, key: EndpointKey) -> Option<bool> {
-        if let Condition::Failed(is_orderly) = self.get(key)?.condition {
-            Some(is_orderly)
-        } else {
-            None
-        }
+        let Condition::Failed(is_orderly) = self.get(key)?.condition else { return None };
+        Some(is_orderly)
     }
 
     pub fn set_sockets(&mut self, key: EndpointKey, local: SocketAddr, remote: SocketAddr) {
@@ -210,8 +200,7 @@ impl Endpoints {
     /// Makes the endpoints to a worker share this copy of its address, and drop their own.
     pub fn share_address(&mut self, address: &Address) {
         for &key in self.by_channel.values_of((address.id(), 0)..=(address.id(), u64::MAX)) {
-            let copy = self.records[key].address.as_mut().filter(|copy| *copy == address);
-            if let Some(copy) = copy {
+            if let Some(copy) = self.records[key].address.as_mut().filter(|copy| *copy == address) {
                 *copy = address.clone();
             }
         }
@@ -318,7 +307,7 @@ impl Endpoints {
 
     /// Makes a client's endpoint, which queues its requests on the placeholder peer `waiting` until
     /// the listener answers.
-    pub fn call(&mut self, call: u64, waiting: PeerKey) -> EndpointKey {
+    pub fn connect(&mut self, call: u64, waiting: PeerKey) -> EndpointKey {
         let channel = (call | CLIENT_SERVER) & !1;
         let key = self.records.insert(Record { channel, ..Record::default() });
         self.connecting.insert(channel, key);
@@ -351,10 +340,7 @@ impl Endpoints {
     /// The endpoint that is paired with a peer's channel, if it exists.
     pub fn paired(&self, peer: PeerId, theirs: u64) -> Option<EndpointKey> {
         let channel = counterpart(theirs);
-        self.by_channel
-            .get(&(peer.worker(), channel))
-            .or_else(|| self.connecting.get(&channel))
-            .copied()
+        self.on(peer, channel).or_else(|| self.connecting.get(&channel).copied())
     }
 
     /// Like [`paired`](Self::paired), but makes the endpoint if need be. One that was closed is
@@ -391,9 +377,6 @@ impl Endpoints {
             self.early_closes.retain(|(id, ..)| *id != peer);
         }
     }
-}
-
-impl Endpoints {
     /// The endpoints that use a peer's connection, and are not closed.
     pub fn using<'a>(
         &'a self,

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use super::memory_limit::memory_limit;
 use crate::core::{Reason, Rts};
 
-/// How often a shortage is looked at.
+/// How often backpressure is checked.
 const INTERVAL: Duration = Duration::from_millis(100);
 
 /// The memory by which the budgets and windows of all the workers of this process have grown.
@@ -19,13 +19,13 @@ static GROWTH: AtomicUsize = AtomicUsize::new(0);
 #[derive(Clone, Copy)]
 pub(crate) struct Stall {
     last_check: Instant,
-    /// The bytes held and the shortage's `rts_count`, at the last look.
+    /// The bytes held and `rts_count`, at the last check.
     counts: (usize, u64),
     /// How many receives had been posted then.
     receives: u64,
-    /// For this long no held message has come or gone.
+    /// The time for which no held message has come or gone.
     pub stuck: Duration,
-    /// For this long no receive has been posted either.
+    /// The time for which no receive has been posted either.
     pub quiet: Duration,
     /// Whether a held RTS lacks room. `None` if they were not searched since `counts` changed.
     pub lacks_room: Option<bool>,
@@ -37,7 +37,7 @@ pub(crate) struct Backpressure {
     stall: Option<Stall>,
     /// Counts the times that a sender was held back, or that such a send was received.
     rts_count: u64,
-    /// A probe has found nothing since the last look.
+    /// A probe has found nothing since the last check.
     pub has_probed: bool,
     /// A peer cannot close an endpoint until this worker takes its messages.
     pub is_closing: bool,
@@ -57,7 +57,7 @@ impl Backpressure {
     }
 
     /// The application has taken an RTS. Only one that waits for room counts as progress, so that
-    /// the traffic of other peers cannot hide a standstill.
+    /// the traffic of other peers cannot hide a stall.
     #[inline]
     pub fn note_taken(&mut self, rts: &Rts) {
         self.rts_count += u64::from(rts.reason == Reason::NoCredit);
@@ -70,14 +70,14 @@ impl Backpressure {
         self.stall = Some(Stall { last_check, counts, receives, stuck, quiet, lacks_room });
     }
 
-    /// When the shortage must be checked next, if there is one.
+    /// When the next check is due, if a sender may be held back.
     #[inline]
     pub fn deadline(&self) -> Option<Instant> {
         self.stall.as_ref().map(|stall| stall.last_check + INTERVAL)
     }
 
-    /// Takes the look that is due, with the bytes that the worker holds and the number of receives
-    /// posted so far. Returns the stall if nothing has moved since the last look.
+    /// Makes the check that is due, with the bytes that the worker holds and the number of receives
+    /// posted so far. Returns the stall if nothing has moved since the last check.
     pub fn observe(&mut self, now: Instant, held: usize, receives: u64) -> Option<Stall> {
         let (stall, counts) = (self.stall.as_mut()?, (held, self.rts_count));
         // A longer gap is time in which the application was away.
@@ -92,7 +92,7 @@ impl Backpressure {
         (stall.stuck >= INTERVAL).then_some(*stall)
     }
 
-    /// Records what a look has found. Returns whether a sender is still held back.
+    /// Records what a check has found. Returns whether a sender is still held back.
     pub fn update(&mut self, is_held_back: bool, lacks_room: bool) -> bool {
         match &mut self.stall {
             Some(stall) if is_held_back => stall.lacks_room = Some(lacks_room),

@@ -28,10 +28,8 @@ pub(crate) struct Free {
 impl Free {
     /// Takes what `amount` asks for, given what is free. If that is too much, it takes nothing.
     fn take(&self, amount: impl Fn(usize) -> usize) -> Option<usize> {
-        self.left
-            .fetch_update(Relaxed, Relaxed, |free| free.checked_sub(amount(free)))
-            .ok()
-            .map(amount)
+        let rest = |free: usize| free.checked_sub(amount(free));
+        self.left.fetch_update(Relaxed, Relaxed, rest).ok().map(amount)
     }
 
     /// The credit of a new peer, which may never spend it. So half of the budget is not for this.
@@ -61,13 +59,8 @@ impl Budget {
     /// A budget of this much memory. The pools round a message up by a quarter at most.
     pub fn new(memory: usize) -> Self {
         let total = (memory - memory / 5).min(isize::MAX as usize);
-        Self {
-            free: Arc::new(Free { left: AtomicUsize::new(total), total }),
-            total,
-            held: 0,
-            spent: 0,
-            starved: Vec::new(),
-        }
+        let free = Arc::new(Free { left: AtomicUsize::new(total), total });
+        Self { free, total, held: 0, spent: 0, starved: Vec::new() }
     }
 
     pub fn free(&self) -> Arc<Free> {
@@ -139,9 +132,8 @@ impl Budget {
         // Shares of the last quarter shrink so fast that it outlasts any number of idle peers.
         let share =
             |free: usize| (free.saturating_sub(self.total / 4) / 8).max(free / (4 * peers.max(2)));
-        let granted = self
-            .free
-            .take(|free| needed.saturating_add(wanted.min(share(free.saturating_sub(needed)))));
+        let extra = |free: usize| wanted.min(share(free.saturating_sub(needed)));
+        let granted = self.free.take(|free| needed.saturating_add(extra(free)));
         allowance.left += granted.unwrap_or(0);
         allowance.counted = allowance.left;
         // With nothing granted, no top-up is due: the peer asks when it needs more.
@@ -155,7 +147,8 @@ impl Budget {
         if !allowance.is_starved {
             return self.grant(allowance, 0, peers).filter(|&amount| amount > 0);
         }
-        // A starved peer will not ask again, so all that it spends is counted towards its next grant.
+        // A starved peer will not ask again, so all that it spends is counted towards its next
+        // grant.
         self.count(allowance);
         allowance.low = allowance.left;
         None
@@ -207,7 +200,7 @@ impl Budget {
 #[derive(Default)]
 pub(crate) struct Allowance {
     left: usize,
-    /// Below this, more is granted.
+    /// More is granted when `left` falls below this.
     low: usize,
     /// What was left when the budget last counted it.
     counted: usize,

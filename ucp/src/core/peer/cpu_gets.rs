@@ -14,7 +14,7 @@ use uct::{ControlWords, Endpoint, Posted};
 use super::split::{self, Claim, Pieces};
 use crate::core::{Active, ControlMessage, Lanes, RequestIds, Rts, extract};
 
-/// The most pulls that run at once. Each can have one of the shared control words.
+/// The most gets that run at once. Each can have one of the shared control words.
 pub(crate) const WORDS: usize = 64;
 const REVOCATIONS: usize = ControlWords::WORDS - 1;
 /// A helper that takes this long over one piece is not running.
@@ -35,7 +35,7 @@ pub(crate) struct CpuGet {
     pub is_disowned: bool,
 }
 
-/// A peer's pull of one of this worker's sends.
+/// A peer's get of one of this worker's sends.
 #[derive(Clone, Copy)]
 struct Help {
     id: u64,
@@ -60,7 +60,7 @@ impl CpuGets {
         self.running.is_empty() && self.helps.is_empty()
     }
 
-    /// The rendezvous requests that are being pulled, or are about to be.
+    /// The rendezvous requests that are being read, or are about to be.
     pub fn rts_list(&self) -> impl Iterator<Item = &Rts> {
         self.running.iter().chain(&self.waiting).map(|pull| &pull.rts)
     }
@@ -72,15 +72,8 @@ impl CpuGets {
     /// Queues a get of `rts.len` bytes into a contiguous receive that has room for them.
     pub fn push(&mut self, request: Active, rts: Rts, wants_help: bool) {
         let (word, next, is_abandoned, is_disowned) = Default::default();
-        self.waiting.push_back(CpuGet {
-            request,
-            rts,
-            wants_help,
-            word,
-            next,
-            is_abandoned,
-            is_disowned,
-        });
+        let get = CpuGet { request, rts, wants_help, word, next, is_abandoned, is_disowned };
+        self.waiting.push_back(get);
     }
 
     pub fn can_admit(&self) -> bool {
@@ -214,7 +207,7 @@ enum Progress {
 }
 
 impl CpuGet {
-    /// With `has_successor`, the sender has a later pull to help with.
+    /// With `has_successor`, the sender has a later get to help with.
     fn step(&mut self, lanes: &mut Lanes, has_successor: bool) -> Progress {
         let pieces = Pieces::new(self.rts.len, self.word.is_some());
         let Some(control_words) = lanes.messages.control_words() else {
@@ -228,7 +221,7 @@ impl CpuGet {
             None if self.next < pieces.count() => Claim::Pieces(self.next..self.next + 1),
             None => Claim::Finished,
         };
-        // Orders the reads of the sender's memory before this look at its count.
+        // Orders the reads of the sender's memory before this load of its count.
         fence(Ordering::Acquire);
         self.is_abandoned |= control_words.theirs[REVOCATIONS].load(Ordering::Acquire)
             != u64::from(self.rts.revocations);

@@ -58,7 +58,8 @@ pub(crate) struct Peer {
     /// A fence awaits the peer's answer, and an RDMA access would overtake it.
     pub is_fence_out: bool,
     pub disconnect: Disconnect,
-    /// The last serial number given to a request or a pull, which tells it from earlier ones.
+    /// The last serial number given to a request or a get by the CPU, which tells it from earlier
+    /// ones.
     pub serial: u32,
     /// How many times this worker has revoked the buffer addresses that it sent to the peer.
     pub revocations: u32,
@@ -115,6 +116,13 @@ impl Peer {
         }
     }
 
+    /// How matched data of this length moves between contiguous buffers, once the peer is
+    /// connected.
+    #[inline]
+    pub fn transfer(&self, len: usize) -> Option<Protocol> {
+        self.lanes.as_ref().map(|lanes| lanes.table.transfer(len))
+    }
+
     /// Whether a new send may go to the lane without overtaking anything.
     #[inline]
     pub fn is_clear(&self) -> bool {
@@ -128,11 +136,8 @@ impl Peer {
 
     #[inline]
     pub fn refresh(&mut self) {
-        self.single_limit = self
-            .lanes
-            .as_ref()
-            .filter(|_| self.is_clear())
-            .map_or(0, |lanes| lanes.table.single_limit() as u32);
+        let lanes = self.lanes.as_ref().filter(|_| self.is_clear());
+        self.single_limit = lanes.map_or(0, |lanes| lanes.table.single_limit() as u32);
     }
 
     /// Whether each progress must look at this peer.
@@ -237,7 +242,7 @@ impl Peer {
         self.work.get_mut()?.awaiting.place(id)?.take()
     }
 
-    /// What the adapter has been given, if the peer has any work.
+    /// The adapter's work and the lane that does it, if the peer has any work.
     pub fn offloading(&mut self) -> Option<(&mut Offloads, &mut Lane)> {
         Some((&mut self.work.get_mut()?.offloads, &mut self.lanes.as_mut()?.messages))
     }

@@ -32,12 +32,10 @@ impl Tickets {
 /// Where the fragments of an eager message go.
 pub(crate) enum Assembly {
     /// Into a receive, which awaits `missing` more bytes from the endpoint on `channel`.
-    Receive {
-        request: Active,
-        missing: usize,
-        channel: u64,
-    },
+    Receive { request: Active, missing: usize, channel: u64 },
+    /// Into an unexpected tagged message.
     Tagged(Stored),
+    /// Into an active message.
     Am(Stored),
     /// Into a region, or nowhere if the put has failed.
     Put(Option<PutTarget>, usize),

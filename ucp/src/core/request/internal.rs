@@ -24,7 +24,7 @@ pub(crate) enum Purpose {
     Copy(#[expect(dead_code, reason = "it is only held")] Vec<u8>),
     /// The request fills the next piece of an endpoint's stream.
     StreamPiece(EndpointKey, Stored),
-    /// The request fills the message of a deposit.
+    /// The request fills a bounce buffer.
     Bounce(BounceKey, Stored),
     FlushPart(GroupKey),
 }
@@ -43,9 +43,11 @@ pub(crate) unsafe fn request(purpose: Purpose, data: Data, task: Task) -> Active
     let internal =
         NonNull::from(Box::leak(Box::new(Internal { request: MaybeUninit::uninit(), purpose })));
     // SAFETY: the request is the first field, and the box lives until `finish_internal`.
-    let request = unsafe { Active::new(internal.cast(), data, 0, task) };
-    request.mark_internal();
-    request
+    unsafe {
+        let request = Active::new(internal.cast(), data, 0, task);
+        internal.cast::<Request>().as_ref().intercept();
+        request
+    }
 }
 
 /// A request of the engine's own that has no data.

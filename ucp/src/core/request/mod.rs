@@ -193,10 +193,6 @@ impl Active {
         self.request().hook.set(Hook::Callback(callback));
     }
 
-    pub fn mark_internal(&self) {
-        self.request().hook.set(Hook::Internal);
-    }
-
     /// Gives the request back to its owner, who may free it from this moment on.
     #[inline(always)]
     pub fn publish(self) -> NonNull<Request> {
@@ -217,42 +213,7 @@ impl Active {
         // requires.
         (request.status() == Status::InProgress).then(|| unsafe { &mut *request.body.get() })
     }
-}
 
-impl Deref for Active {
-    type Target = Body;
-
-    #[inline(always)]
-    fn deref(&self) -> &Body {
-        // SAFETY: this is the only handle, and the owner leaves the body alone until completion.
-        unsafe { &*self.request().body.get() }
-    }
-}
-
-impl DerefMut for Active {
-    #[inline(always)]
-    fn deref_mut(&mut self) -> &mut Body {
-        // SAFETY: this is the only handle, and the owner leaves the body alone until completion.
-        unsafe { &mut *self.request().body.get() }
-    }
-}
-
-// SAFETY: an active request is unique, and stays valid and in place while the handle exists.
-unsafe impl Handle for Active {
-    type Element = Request;
-
-    #[inline(always)]
-    fn into_raw(self) -> NonNull<Request> {
-        self.0
-    }
-
-    #[inline(always)]
-    unsafe fn from_raw(request: NonNull<Request>) -> Self {
-        Self(request)
-    }
-}
-
-impl Active {
     /// Records the tag and the length of the message that a receive has matched.
     #[inline(always)]
     pub fn matched(&mut self, tag: u64, len: usize) {
@@ -300,9 +261,6 @@ impl Active {
             self.note_failure(status);
         }
     }
-}
-
-impl Active {
     /// Records a failure to end with, unless there is one already.
     #[inline]
     pub fn note_failure(&mut self, status: Status) {
@@ -317,5 +275,38 @@ impl Active {
         if status == Status::Ok {
             self.store(old.to_le_bytes()[..atomic.width as usize].into());
         }
+    }
+}
+
+impl Deref for Active {
+    type Target = Body;
+
+    #[inline(always)]
+    fn deref(&self) -> &Body {
+        // SAFETY: this is the only handle, and the owner leaves the body alone until completion.
+        unsafe { &*self.request().body.get() }
+    }
+}
+
+impl DerefMut for Active {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut Body {
+        // SAFETY: this is the only handle, and the owner leaves the body alone until completion.
+        unsafe { &mut *self.request().body.get() }
+    }
+}
+
+// SAFETY: an active request is unique, and stays valid and in place while the handle exists.
+unsafe impl Handle for Active {
+    type Element = Request;
+
+    #[inline(always)]
+    fn into_raw(self) -> NonNull<Request> {
+        self.0
+    }
+
+    #[inline(always)]
+    unsafe fn from_raw(request: NonNull<Request>) -> Self {
+        Self(request)
     }
 }

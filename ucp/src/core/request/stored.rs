@@ -24,15 +24,13 @@ const FREED_WHILE_PINNED: u8 = u8::MAX - 1;
 /// What the sender is waiting for.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Sender {
+    /// The send is complete.
     Nothing,
     /// An ATS that says that its request `id`, from its endpoint on `channel`, was matched.
-    Match {
-        id: u64,
-        channel: u64,
-    },
+    Match { id: u64, channel: u64 },
     /// A request for the payload, which is not here. The rkeys, if any, are stored in its place.
     Rts(Rts),
-    /// Nothing any more. The payload, of this length, is in a deposit.
+    /// The sender waits no longer. The payload, of this length, is in a bounce buffer.
     Bounced(BounceKey, usize),
 }
 
@@ -255,8 +253,8 @@ impl Store {
     /// An empty message with room for `capacity` bytes, or `None` when memory has run out.
     #[inline(always)]
     pub fn get(&mut self, capacity: usize, header: Payload<'_>) -> Option<Stored> {
-        let (size, header_len) =
-            (footprint(capacity, header.len())?, header.len().try_into().ok()?);
+        let size = footprint(capacity, header.len())?;
+        let header_len = header.len().try_into().ok()?;
         let class = class_of(size);
         let memory = match self.0.get_mut(class) {
             Some(pool) => pool.get()?,

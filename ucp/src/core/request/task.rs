@@ -6,8 +6,12 @@ use uct::{Atomic, Rkeys};
 
 use crate::core::{BounceKey, Data, Delivery, EndpointKey, NO_CHANNEL, RequestId, Stored};
 
+/// The status that a request ends with, and the number of its
+/// [recorded](crate::core::State::record) cause, or zero.
+pub(crate) type End = (Status, u32);
+
 pub(crate) enum Task {
-    /// Past the point where it could be withdrawn.
+    /// The request can no longer be withdrawn.
     Committed,
     /// The request has ended, and waits for its callback to run.
     Completed,
@@ -21,7 +25,7 @@ pub(crate) enum Task {
     Streaming { endpoint: EndpointKey, multiple: usize },
     /// A receive that has matched a message whose data is being fetched for a closing sender.
     Claiming(BounceKey),
-    /// In one of a peer's queues, or in its table of requests that await an answer.
+    /// The request is in one of a peer's queues, or in its table of requests that await an answer.
     Remote(Remote),
 }
 
@@ -48,14 +52,14 @@ pub(crate) struct Remote {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum TagKind {
+    /// An ordinary send.
     Plain,
     /// The caller is blocked until the send completes, so the rendezvous threshold is higher.
     Fast,
+    /// The send completes only once a receive has matched it.
     Synchronous,
     /// The notification of a put. If `guarded`, the target drops it when that put failed.
-    Notification {
-        guarded: bool,
-    },
+    Notification { guarded: bool },
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -65,41 +69,25 @@ pub(crate) enum FlushKind {
     Close,
 }
 
+/// What a request that a peer holds is for.
 pub(crate) enum Op {
+    /// A tagged send.
     Tag(TagKind),
-    /// The header is a copy, kept until it is sent.
-    Am {
-        id: u16,
-        reply: bool,
-        header_len: u16,
-        header: Option<Stored>,
-    },
+    /// An active message. The header is a copy, kept until it is sent.
+    Am { id: u16, reply: bool, header_len: u16, header: Option<Stored> },
+    /// A stream send.
     Stream,
-    /// With `notify`, the notification has the request's tag.
-    Put {
-        region: u64,
-        address: u64,
-        notify: bool,
-        keys: Rkeys,
-    },
-    Get {
-        region: u64,
-        address: u64,
-        keys: Rkeys,
-    },
-    Atomic {
-        region: u64,
-        address: u64,
-        atomic: Atomic,
-        fetch: bool,
-        keys: Rkeys,
-    },
+    /// A put. With `notify`, the notification has the request's tag.
+    Put { region: u64, address: u64, notify: bool, keys: Rkeys },
+    /// A get. Like the other accesses, it goes to the adapter only if it has `keys`.
+    Get { region: u64, address: u64, keys: Rkeys },
+    /// An atomic operation. Without `fetch`, it gets no answer.
+    Atomic { region: u64, address: u64, atomic: Atomic, fetch: bool, keys: Rkeys },
+    /// A fence, a flush or a close.
     Flush(FlushKind),
     /// The receiving end of a rendezvous, which ends with the endpoint that is paired with
     /// `channel`.
-    Receive {
-        channel: u64,
-    },
+    Receive { channel: u64 },
     /// The data that a peer's get asked for.
     Reply,
 }
@@ -124,9 +112,9 @@ impl Op {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Stage {
-    /// In the queue of sends, and nothing of it has left.
+    /// The request is in the queue of sends, and nothing of it has left.
     Queued,
-    /// At the head of that queue, and some of it has left.
+    /// The request is at the head of that queue, and some of it has left.
     Started,
     /// A put at the head of that queue, which leaves in zero-copy pieces; or one that has left so.
     InPlace,
@@ -151,7 +139,7 @@ impl Stage {
         matches!(self, Self::RtsSent | Self::Canceling)
     }
 
-    /// Whether the receiver may pull a send's data, or ask for it.
+    /// Whether the receiver may get a send's data, or ask for it.
     pub fn awaits_receiver(self) -> bool {
         self.is_unmatched() || self == Self::Waiting
     }
@@ -173,8 +161,9 @@ impl Remote {
         is_own && !self.is_withdrawn && (self.id == 0 || self.op.is_access())
     }
 
-    pub fn new(endpoint: EndpointKey, op: Op, delivery: Delivery) -> Self {
-        Self {
+    /// The task of a request that is new to its peer.
+    pub fn task(endpoint: EndpointKey, op: Op, delivery: Delivery) -> Task {
+        Task::Remote(Self {
             endpoint,
             id: RequestId::default(),
             op,
@@ -184,7 +173,7 @@ impl Remote {
             is_abandoned: false,
             is_withdrawn: false,
             expects_buffering: false,
-        }
+        })
     }
 }
 
@@ -225,7 +214,7 @@ impl Body {
     #[inline]
     pub fn receive_from(&mut self, channel: u64) {
         let op = Op::Receive { channel };
-        self.task = Task::Remote(Remote::new(EndpointKey::default(), op, Delivery::Auto));
+        self.task = Remote::task(EndpointKey::default(), op, Delivery::Auto);
     }
 
     pub fn is_receive_from(&self, from: u64) -> bool {
@@ -234,12 +223,8 @@ impl Body {
 
     /// Whether the application has dropped or freed the request before its completion.
     pub fn is_abandoned(&self) -> bool {
-        match self.task {
-            Task::FlushAll { is_abandoned } | Task::Remote(Remote { is_abandoned, .. }) => {
-                is_abandoned
-            }
-            _ => false,
-        }
+        matches!(self.task, Task::FlushAll { is_abandoned: true })
+            || self.as_remote().is_some_and(|remote| remote.is_abandoned)
     }
 
     pub fn as_remote(&self) -> Option<&Remote> {
@@ -263,9 +248,6 @@ impl Body {
     pub fn belongs_to(&self, endpoint: EndpointKey) -> bool {
         matches!(&self.task, Task::Remote(remote) if remote.endpoint == endpoint)
     }
-}
-
-impl Body {
     /// The endpoint of a stream receive, or of a send or an access that was refused when it was
     /// posted.
     pub fn tagged_endpoint(&self) -> EndpointKey {

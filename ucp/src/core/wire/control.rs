@@ -49,31 +49,13 @@ pub(crate) enum DisconnectMessage {
 pub(crate) enum ControlMessage {
     /// Acknowledgment to the sender: the request has ended, with the value that it fetched if it is
     /// an atomic.
-    Ats {
-        id: u64,
-        status: Status,
-        value: u64,
-    },
+    Ats { id: u64, status: Status, value: u64 },
     /// Ready to receive: send the next `len` bytes of a rendezvous to the request `receiver`.
-    Rtr {
-        id: u64,
-        receiver: u64,
-        len: usize,
-        in_place: bool,
-        last: bool,
-    },
+    Rtr { id: u64, receiver: u64, len: usize, in_place: bool, last: bool },
     /// Help to copy the data of a rendezvous to `target`, claiming pieces in a shared control word.
-    Help {
-        id: u64,
-        target: u64,
-        len: usize,
-        claim: u64,
-    },
+    Help { id: u64, target: u64, len: usize, claim: u64 },
     /// The sender withdraws its request `id`, if that is still unmatched.
-    Cancel {
-        id: u64,
-        tag: u64,
-    },
+    Cancel { id: u64, tag: u64 },
     /// The sender is closing its endpoint on this channel, and asks the receiver to take the data
     /// of that endpoint's rendezvous requests without waiting for receives.
     FetchAll(u64),
@@ -85,9 +67,11 @@ pub(crate) enum ControlMessage {
     Accepted(u64),
     /// The message that was started last will not be finished.
     Abort,
+    /// The receiver of this message may spend this much more credit.
     Grant(usize),
     /// The sender waits for this much credit, or to be told that there is none.
     Need(usize),
+    /// The sender has no credit to grant for now.
     Deny,
     /// Credit that the sender has no use for.
     Return(usize),
@@ -98,47 +82,24 @@ pub(crate) enum ControlMessage {
     /// The sender gives back that much of what its window has grown by.
     ShrinkWindow(u32),
     /// The sender's endpoint on this channel is closed: in order, or by force.
-    Closed {
-        channel: u64,
-        is_aborted: bool,
-    },
+    Closed { channel: u64, is_aborted: bool },
     /// A send on the stream of this channel has failed part of the way, so the stream ends there.
     StreamBroken(u64),
+    /// A step in agreeing to end the connection.
     Disconnect(DisconnectMessage),
-    /// `id` is the sender's here and in the next two.
-    Get {
-        id: u64,
-        region: u64,
-        address: u64,
-        len: usize,
-        in_place: bool,
-    },
-    /// `id` is zero if no answer is wanted.
-    Atomic {
-        id: u64,
-        channel: u64,
-        region: u64,
-        address: u64,
-        atomic: Atomic,
-    },
+    /// The sender asks for the data of a get. `id` is the sender's here and in the next two.
+    Get { id: u64, region: u64, address: u64, len: usize, in_place: bool },
+    /// The sender asks for an atomic operation. `id` is zero if no answer is wanted.
+    Atomic { id: u64, channel: u64, region: u64, address: u64, atomic: Atomic },
     /// The flush follows this many puts and atomics that get no answer.
-    Flush {
-        id: u64,
-        posted: u64,
-    },
+    Flush { id: u64, posted: u64 },
     /// A put or an atomic that gets no answer has failed. It came from this channel.
-    Refused {
-        channel: u64,
-        status: Status,
-    },
+    Refused { channel: u64, status: Status },
     /// The sender has dealt with this many unanswered puts and atomics, and may not answer a flush
     /// any more.
     Executed(u64),
-    /// The data of a get may be pulled.
-    Readable {
-        id: u64,
-        rts: Rts,
-    },
+    /// The data of a get may be read by the initiator, as described by `rts`.
+    Readable { id: u64, rts: Rts },
 }
 
 impl ControlMessage {
@@ -206,13 +167,10 @@ impl ControlMessage {
                     Status::from_code(a as i8).filter(|&status| status != Status::InProgress)?;
                 Self::Ats { id: word()?, status, value: word()? }
             }
-            1 => Self::Rtr {
-                id: word()?,
-                receiver: word()?,
-                len: word()? as usize,
-                in_place: a != 0,
-                last: b != 0,
-            },
+            1 => {
+                let (id, receiver, len) = (word()?, word()?, word()? as usize);
+                Self::Rtr { id, receiver, len, in_place: a != 0, last: b != 0 }
+            }
             2 => Self::Help { id: word()?, target: word()?, len: word()? as usize, claim: word()? },
             3 => Self::Cancel { id: word()?, tag: word()? },
             4 => Self::Abort,
@@ -224,37 +182,24 @@ impl ControlMessage {
             10 => Self::Disconnect(DisconnectMessage::Propose(word()?)),
             11 => Self::Disconnect(DisconnectMessage::Agree(word()?)),
             12 => Self::Disconnect(DisconnectMessage::Keep),
-            13 => Self::Get {
-                id: word()?,
-                region: word()?,
-                address: word()?,
-                len: word()? as usize,
-                in_place: a != 0,
-            },
+            13 => {
+                let (id, region, address, len) = (word()?, word()?, word()?, word()? as usize);
+                Self::Get { id, region, address, len, in_place: a != 0 }
+            }
             14 => {
                 let op = *AtomicOp::ALL.get(usize::from(a))?;
                 let width = [Width::U32, Width::U64].into_iter().find(|&width| width as u8 == b)?;
                 let (id, channel, region, address) = (word()?, word()?, word()?, word()?);
-                Self::Atomic {
-                    id,
-                    channel,
-                    region,
-                    address,
-                    atomic: Atomic::new(op, width, word()?, word()?),
-                }
+                let atomic = Atomic::new(op, width, word()?, word()?);
+                Self::Atomic { id, channel, region, address, atomic }
             }
             15 => Self::Flush { id: word()?, posted: word()? },
-            16 => Self::Readable {
-                id: word()?,
-                rts: Rts {
-                    id: word()?,
-                    len: word()? as usize,
-                    address: word()?,
-                    revocations: word()? as u32,
-                    channel: NO_CHANNEL,
-                    reason: Reason::Size,
-                },
-            },
+            16 => {
+                let (get, id, len, address) = (word()?, word()?, word()? as usize, word()?);
+                let (revocations, reason) = (word()? as u32, Reason::Size);
+                let rts = Rts { id, len, address, revocations, channel: NO_CHANNEL, reason };
+                Self::Readable { id: get, rts }
+            }
             17 => Self::FetchAll(word()?),
             18 => Self::FaultReport(*Fault::ALL.get(usize::from(a))?),
             19 => Self::Accepted(word()?),

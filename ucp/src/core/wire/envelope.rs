@@ -6,8 +6,8 @@ use uct::{Payload, Slot};
 /// Stands for the channel of a request that belongs to no endpoint.
 pub(crate) const NO_CHANNEL: u64 = u64::MAX >> 1;
 
-/// Why a message is a rendezvous, which says when its receiver may [take](super::buffer) the data
-/// without a receive.
+/// Why a message is a rendezvous, which says when its receiver may [take](crate::proto::rendezvous)
+/// the data without a receive.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Reason {
     /// The send is synchronous, so its data is never taken early.
@@ -47,21 +47,14 @@ pub(crate) struct Rts {
 /// What a message is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Class {
-    /// A guarded message is dropped if the put before it failed.
-    Tag {
-        tag: u64,
-        guarded: bool,
-    },
-    Am {
-        id: u16,
-        header_len: u16,
-        reply: bool,
-    },
+    /// A tagged message. A guarded one is dropped if the put before it failed.
+    Tag { tag: u64, guarded: bool },
+    /// An active message, whose header follows the envelope.
+    Am { id: u16, header_len: u16, reply: bool },
+    /// The rest of a stream send that has no credit.
     Stream,
-    Put {
-        region: u64,
-        address: u64,
-    },
+    /// A put that does not fit in one message.
+    Put { region: u64, address: u64 },
 }
 
 /// What the envelope of a rendezvous says about the data that stays with the sender.
@@ -134,11 +127,10 @@ impl Envelope {
         let option = first & HAS_OPTION != 0;
         let class = match first as u8 {
             0 => Class::Tag { tag: word()?, guarded: option },
-            1 => Class::Am {
-                id: (first >> 16) as u16,
-                header_len: (first >> 32) as u16,
-                reply: option,
-            },
+            1 => {
+                let (id, header_len) = ((first >> 16) as u16, (first >> 32) as u16);
+                Class::Am { id, header_len, reply: option }
+            }
             2 => Class::Stream,
             3 => Class::Put { region: word()?, address: word()? },
             _ => return None,

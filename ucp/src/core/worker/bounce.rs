@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use slotmap::SlotMap;
 use ucs::{Result, Status};
 
-use crate::core::{Active, BounceKey, PeerKey, Rts, Sender, Stored, Task};
+use crate::core::{Active, BounceKey, End, PeerKey, Rts, Sender, Stored, Task};
 
-/// The end of a deposit: its data, as far as there is any, and the status and cause for its
+/// The end of a bounce buffer: its data, as far as there is any, and the status and cause for its
 /// receive.
-pub(crate) type Fetched = (Option<Stored>, (Status, u32));
+pub(crate) type Fetched = (Option<Stored>, End);
 
 enum BounceBuffer {
     /// Its data is on its way, and a receive may have matched it.
@@ -26,7 +26,7 @@ pub(crate) struct BounceBuffers {
 }
 
 impl BounceBuffers {
-    /// A deposit whose data is on its way.
+    /// A bounce buffer whose data is on its way.
     pub fn open(&mut self) -> BounceKey {
         self.all.insert(BounceBuffer::Coming(None))
     }
@@ -35,7 +35,8 @@ impl BounceBuffers {
         self.all.keys().collect()
     }
 
-    /// Lets the RTS of an active message be deposited while the application holds its record.
+    /// Lets the RTS of an active message have its data fetched while the application holds its
+    /// record.
     pub fn track(&mut self, peer: PeerKey, rts: Rts) {
         self.messages.insert((peer, rts.id), Sender::Rts(rts));
     }
@@ -54,7 +55,7 @@ impl BounceBuffers {
         self.messages.values().any(|sender| matches!(sender, Sender::Rts(_)))
     }
 
-    /// Takes a deposit's data, unless that is still on its way.
+    /// Takes a bounce buffer's data, unless that is still on its way.
     pub fn take_settled(&mut self, key: BounceKey) -> Option<Fetched> {
         if let Some(BounceBuffer::Coming(_)) = self.all.get(key) {
             return None;
@@ -65,7 +66,7 @@ impl BounceBuffers {
         }
     }
 
-    /// Takes back the receive that waits for a deposit.
+    /// Takes back the receive that waits for a bounce buffer.
     pub fn unclaim(&mut self, key: BounceKey) -> Option<Active> {
         if let BounceBuffer::Coming(receive) = self.all.get_mut(key)? {
             receive.take()

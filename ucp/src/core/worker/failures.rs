@@ -6,14 +6,13 @@
 use std::collections::HashMap;
 
 use slotmap::Key;
-use ucs::Status;
 
-use crate::core::{Active, Body, EndpointKey, PeerKey};
+use crate::core::{Active, Body, End, EndpointKey, PeerKey};
 
 struct Failure {
     peer: PeerKey,
     /// The status and its cause.
-    end: (Status, u32),
+    end: End,
     /// The number of the first flush that has reported this failure.
     first_flush: Option<usize>,
     /// Once that flush is complete: the number of the last flush that must report it.
@@ -38,7 +37,7 @@ impl Failures {
     }
 
     #[cold]
-    pub fn record(&mut self, endpoint: EndpointKey, peer: PeerKey, end: (Status, u32)) {
+    pub fn record(&mut self, endpoint: EndpointKey, peer: PeerKey, end: End) {
         if self.by_endpoint.get(&endpoint).is_none_or(|known| known.first_flush.is_some()) {
             let failure = Failure { peer, end, first_flush: None, last_flush: None };
             self.by_endpoint.insert(endpoint, failure);
@@ -51,10 +50,7 @@ impl Failures {
         if flush.is_abandoned() {
             self.take_back(flush);
         } else if flush.outcome.is_error() {
-            let taken = self
-                .by_endpoint
-                .values_mut()
-                .filter(|failure| failure.first_flush == Some(flush.len));
+            let taken = self.by_endpoint.values_mut().filter(|f| f.first_flush == Some(flush.len));
             taken.for_each(|failure| _ = failure.last_flush.get_or_insert(self.flushes));
         }
     }

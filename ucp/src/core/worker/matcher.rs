@@ -227,7 +227,7 @@ impl Matcher {
         request
     }
 
-    /// After a match: whether to read on. Once no receive is posted, the messages behind are better
+    /// Whether to read on after a match. Once no receive is posted, the messages behind are better
     /// left in the transport, where they cost no copy, until the application has posted more.
     #[inline(always)]
     pub fn flow_after_match(&self) -> Flow {
@@ -290,9 +290,8 @@ impl Matcher {
     /// The tag and the length of the oldest unexpected message that matches.
     pub fn peek(&mut self, tag: u64, mask: u64) -> Option<(u64, usize)> {
         // SAFETY: the matcher owns the message.
-        self.find(tag, mask, |_| true)
-            .map(|message| unsafe { message.as_ref() })
-            .map(|message| (message.tag, message.len()))
+        let message = unsafe { self.find(tag, mask, |_| true)?.as_ref() };
+        Some((message.tag, message.len()))
     }
 
     /// Takes the oldest unexpected message that matches.
@@ -366,10 +365,8 @@ impl Matcher {
 
     pub fn take_posted(&mut self) -> impl Iterator<Item = Active> + use<> {
         self.wildcards.clear();
-        std::mem::replace(&mut self.posted, Buckets::new(FEWEST_BUCKETS))
-            .lists
-            .into_iter()
-            .flatten()
+        let posted = std::mem::replace(&mut self.posted, Buckets::new(FEWEST_BUCKETS));
+        posted.lists.into_iter().flatten()
     }
 
     #[cold]

@@ -31,11 +31,18 @@ impl Core {
 
     /// The peer at the address of an endpoint that is not closed, even if the endpoint was never
     /// used.
-    pub fn peer_at(&self, key: EndpointKey) -> Option<PeerKey> {
+    pub fn peer_at(&mut self, key: EndpointKey) -> Option<(&mut Peer, &mut State)> {
         let record = self.state.endpoints.get(key).filter(|r| r.condition != Condition::Closed)?;
-        match self.peers.get(record.peer).is_some() {
-            true => Some(record.peer),
-            false => self.peers.find(record.address.as_ref()?.id()),
-        }
+        let peer = match self.peers.get(record.peer) {
+            Some(_) => record.peer,
+            None => self.peers.find(record.address.as_ref()?.id())?,
+        };
+        self.peer(peer)
+    }
+
+    /// A peer, together with the state that all peers share.
+    #[inline]
+    pub fn peer(&mut self, key: PeerKey) -> Option<(&mut Peer, &mut State)> {
+        Some((self.peers.get_mut(key)?, &mut self.state))
     }
 }

@@ -9,7 +9,7 @@ use slotmap::{Key, SlotMap};
 use ucs::Error;
 
 use crate::core::{
-    Active, Backpressure, BounceBuffers, BounceKey, Budget, Callback, ContextState, Deadlines,
+    Active, Backpressure, BounceBuffers, BounceKey, Budget, Callback, ContextState, Deadlines, End,
     EndpointKey, Endpoints, Event, Failures, FlushGroup, GroupKey, Hook, Matcher, Peer, PeerKey,
     PendingDisconnects, Queue, RegionCache, Store, Stored, Table, Task, Upcalls, charge,
 };
@@ -49,12 +49,12 @@ pub(crate) struct State {
     pub unwanted: Queue<Stored>,
     /// The streams whose receives may be able to go on.
     pub ready_streams: Vec<EndpointKey>,
-    /// The streams whose next bytes are in a deposit that has not settled.
+    /// The streams whose next bytes are in a bounce buffer that has not settled.
     pub awaiting_bounces: Vec<EndpointKey>,
     pub flush_groups: SlotMap<GroupKey, FlushGroup>,
     pub bounce_buffers: BounceBuffers,
-    /// The dropped receives that are still being filled, by their addresses. Each fills a deposit
-    /// when it completes, and then runs its callback.
+    /// The dropped receives that are still being filled, by their addresses. Each fills a bounce
+    /// buffer when it completes, and then runs its callback.
     pub dropped_receives: HashMap<usize, (BounceKey, Callback)>,
     pub failures: Failures,
     pub backpressure: Backpressure,
@@ -147,6 +147,12 @@ impl State {
         self.finish(request, error.status());
     }
 
+    /// Has the next progress give a stream's bytes, or its end, to its receives.
+    pub fn schedule_stream(&mut self, endpoint: EndpointKey) {
+        self.ready_streams.push(endpoint);
+        self.has_work = true;
+    }
+
     pub fn announce(&mut self, event: Event) {
         self.upcalls.push_event(event);
     }
@@ -172,16 +178,20 @@ impl State {
 
     /// Remembers a failure, and returns the number by which requests refer to it.
     pub fn record(&mut self, error: &Error) -> u32 {
-        match self.causes.back() {
+        let number = match self.causes.back() {
             Some((number, last)) if last == error => return *number,
-            last => self
-                .causes
-                .push_back((last.map_or(1, |last| last.0.wrapping_add(1).max(1)), error.clone())),
-        }
+            last => last.map_or(1, |last| last.0.wrapping_add(1).max(1)),
+        };
+        self.causes.push_back((number, error.clone()));
         if self.causes.len() > CAUSES_KEPT {
             self.causes.pop_front();
         }
-        self.causes.back().map_or(0, |last| last.0)
+        number
+    }
+
+    /// Remembers a failure, and returns how the requests that it ends must end.
+    pub fn end_for(&mut self, error: &Error) -> End {
+        (error.status(), self.record(error))
     }
 
     pub fn cause(&self, number: u32) -> Option<&Error> {

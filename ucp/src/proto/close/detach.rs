@@ -22,7 +22,7 @@ const FETCH_TIMEOUT: Duration = Duration::from_millis(250);
 
 /// Whether a close that has reached the head of the send queue must wait for its endpoint's
 /// requests.
-pub(crate) fn must_wait(peer: &mut Peer, key: EndpointKey, state: &mut State) -> bool {
+pub fn must_wait(peer: &mut Peer, key: EndpointKey, state: &mut State) -> bool {
     if state.endpoints.has_requests(key) {
         let api = state.api;
         detach_sends(peer, key, |send| send.stage.is_unmatched() && is_unwanted(send, api), state);
@@ -38,7 +38,7 @@ pub(crate) fn must_wait(peer: &mut Peer, key: EndpointKey, state: &mut State) ->
 }
 
 /// A send was cancelled or abandoned, so a close that waits for it may go on.
-pub(crate) fn reconsider(peer: &mut Peer, send: &mut Remote, state: &mut State) {
+pub fn reconsider(peer: &mut Peer, send: &mut Remote, state: &mut State) {
     let key = send.endpoint;
     let is_waited_for =
         peer.work.has(|work| work.closers.iter().any(|close| close.belongs_to(key)));
@@ -52,11 +52,8 @@ pub(crate) fn reconsider(peer: &mut Peer, send: &mut Remote, state: &mut State) 
 
 /// Ends a close's wait for the peer to take its sends. From now on it waits only for rendezvous
 /// sends that replace eager ones, and that the application still waits for.
-pub(crate) fn stop_waiting_for_receives(core: &mut Core, key: EndpointKey) {
-    let Some(peer) = core.peer_at(key).and_then(|peer| core.peers.get_mut(peer)) else {
-        return;
-    };
-    let state = &mut core.state;
+pub fn stop_waiting_for_receives(core: &mut Core, key: EndpointKey) {
+    let Some((peer, state)) = core.peer_at(key) else { return };
     let is_left = |send: &Remote| !send.expects_buffering || send.is_abandoned || send.is_withdrawn;
     detach_sends(peer, key, is_left, state);
     if state.endpoints.has_requests(key) {

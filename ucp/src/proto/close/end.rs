@@ -9,41 +9,36 @@ use crate::core::{
 };
 use crate::proto::{control, disconnect, held, rma, stream};
 
-pub(crate) fn closed_by_peer() -> Error {
+pub fn closed_by_peer() -> Error {
     Error::new(Status::ConnectionReset, "the peer has closed its endpoint")
 }
 
 /// What the reader of a stream is told after the last byte, when the writer has closed its
 /// endpoint.
-pub(crate) fn stream_end(is_aborted: bool) -> Error {
-    match is_aborted {
-        true => Error::new(
-            Status::NotConnected,
-            "the stream was cut short: the peer has aborted its endpoint",
-        ),
-        false => closed_by_peer(),
-    }
+pub fn stream_end(is_aborted: bool) -> Error {
+    let why = "the stream was cut short: the peer has aborted its endpoint";
+    if is_aborted { Error::new(Status::NotConnected, why) } else { closed_by_peer() }
 }
 
 /// Closes an endpoint that has no requests. Its counterpart may be reading the stream, so the
 /// peer is told if there is a connection.
-pub(crate) fn unused(core: &mut Core, key: EndpointKey, is_aborted: bool) {
-    match core.peer_at(key).and_then(|peer| core.peers.get_mut(peer)) {
-        Some(peer) if !peer.disconnect.holds_sends() => {
-            announce(peer, key, is_aborted, &mut core.state)
+pub fn unused(core: &mut Core, key: EndpointKey, is_aborted: bool) {
+    match core.peer_at(key) {
+        Some((peer, state)) if !peer.disconnect.holds_sends() => {
+            announce(peer, key, is_aborted, state)
         }
         _ => free_endpoint(&mut core.state, key),
     }
 }
 
 /// Closes an endpoint that has nothing more to send, and tells its counterpart.
-pub(crate) fn announce(peer: &mut Peer, key: EndpointKey, is_aborted: bool, state: &mut State) {
+pub fn announce(peer: &mut Peer, key: EndpointKey, is_aborted: bool, state: &mut State) {
     let channel = state.endpoints.channel(key);
     free_endpoint(state, key);
     tell_counterpart(peer, channel, is_aborted, state);
 }
 
-pub(crate) fn tell_counterpart(peer: &mut Peer, channel: u64, is_aborted: bool, state: &mut State) {
+pub fn tell_counterpart(peer: &mut Peer, channel: u64, is_aborted: bool, state: &mut State) {
     if channel & CLIENT_SERVER != 0 {
         end_incoming(peer, counterpart(channel), state);
         rma::report_executed(peer, state);
@@ -68,7 +63,7 @@ fn end_incoming(peer: &mut Peer, channel: u64, state: &mut State) {
 }
 
 /// Frees what an endpoint holds, and the endpoint itself once it has no handle.
-pub(crate) fn free_endpoint(state: &mut State, key: EndpointKey) {
+pub fn free_endpoint(state: &mut State, key: EndpointKey) {
     stream::discard(state, key);
     state.failures.close(key);
     state.endpoints.close(key);
@@ -76,7 +71,7 @@ pub(crate) fn free_endpoint(state: &mut State, key: EndpointKey) {
 
 /// Fails the endpoints of a peer whose connection has ended. A peer without an id stands for a
 /// connection request that no listener has answered.
-pub(crate) fn fail_endpoints(
+pub fn fail_endpoints(
     state: &mut State,
     peer: PeerKey,
     id: Option<PeerId>,
@@ -104,7 +99,7 @@ pub(crate) fn fail_endpoints(
 
 /// Fails an endpoint whose requests have been ended. A stream that has not ended by now is cut
 /// short.
-pub(crate) fn fail_endpoint(state: &mut State, key: EndpointKey, error: &Error, is_orderly: bool) {
+pub fn fail_endpoint(state: &mut State, key: EndpointKey, error: &Error, is_orderly: bool) {
     state.endpoints.peer_cache.forget(key);
     let Some(record) = state.endpoints.get_mut(key) else { return };
     match record.condition {

@@ -4,17 +4,17 @@ use ucs::Status;
 use uct::{Payload, Rkeys};
 
 use super::{cpu_get, data, rdma_get};
-use crate::core::{Active, ControlMessage, Peer, Protocol, Rts, Stage, State};
+use crate::core::{Active, Peer, Protocol, Rts, Stage, State};
 use crate::proto::{completion, control, held, transmit};
 
 /// Starts to move the data of an RTS into a receive, as much as that has room for.
-pub(crate) fn accept(peer: &mut Peer, mut request: Active, rts: Rts, state: &mut State) {
+pub fn accept(peer: &mut Peer, mut request: Active, rts: Rts, state: &mut State) {
     let len = rts.len.min(request.data.remaining());
     request.remote().stage = Stage::Waiting;
     let can_get = rts.address != 0 && !peer.has_adapter() && request.data.as_contiguous().is_some();
     match peer.lanes.as_ref().map(|lanes| lanes.table.transfer(len)) {
         _ if len == 0 => {
-            control::send(peer, ControlMessage::ats(rts.id, Status::Ok), state);
+            control::send_ats(peer, rts.id, Status::Ok, state);
             completion::conclude_after_control(peer, request, state);
         }
         Some(protocol @ (Protocol::Get | Protocol::Split)) if can_get => {
@@ -24,8 +24,8 @@ pub(crate) fn accept(peer: &mut Peer, mut request: Active, rts: Rts, state: &mut
     }
 }
 
-/// Like [`accept`](Self::accept), for an RTS that `keys` may have followed.
-pub(crate) fn accept_with_keys(
+/// Like [`accept`], for an RTS that `keys` may have followed.
+pub fn accept_with_keys(
     peer: &mut Peer,
     mut request: Active,
     rts: Rts,

@@ -1,8 +1,8 @@
-//! Deposits: rendezvous whose data the receiver fetches into its own memory, before any receive has
-//! matched them. That completes a send that [must not wait](super::Reason) for its receive.
+//! Fetching the data of a rendezvous into a *bounce buffer* of the worker's, before any receive has
+//! matched it. That completes a send that [must not wait](crate::core::Reason) for its receive.
 //!
-//! A deposit counts against the budget. The record of the RTS keeps its place among the unexpected
-//! messages or in its stream, and from then on stands for the deposit.
+//! A bounce buffer counts against the budget. The record of the RTS keeps its place among the
+//! unexpected messages or in its stream, and from then on stands for the buffer.
 
 use super::accept;
 use crate::core::request::internal;
@@ -28,9 +28,9 @@ fn fetch(peer: &mut Peer, rts: Rts, state: &mut State) -> Option<Sender> {
     Some(Sender::Bounced(key, rts.len))
 }
 
-/// Deposits a held message if its sender expects that. Returns false if there is no room for
-/// it.
-pub(crate) fn bounce_if_expected(peer: &mut Peer, sender: &mut Sender, state: &mut State) -> bool {
+/// Fetches the data of a held RTS if its sender expects buffering. Returns false if there is no
+/// room for it.
+pub fn bounce_if_expected(peer: &mut Peer, sender: &mut Sender, state: &mut State) -> bool {
     match *sender {
         Sender::Rts(rts)
             if rts.reason.expects_buffering() && !held::has_ended(peer, rts.channel, state) =>
@@ -43,7 +43,7 @@ pub(crate) fn bounce_if_expected(peer: &mut Peer, sender: &mut Sender, state: &m
 
 /// The peer is closing its endpoint on `channel`, and may exit when that is done.
 #[cold]
-pub(crate) fn handle_fetch_all(peer: &mut Peer, channel: u64, state: &mut State) {
+pub fn handle_fetch_all(peer: &mut Peer, channel: u64, state: &mut State) {
     if peer.held == 0 && state.backpressure.deadline().is_none() {
         return;
     }
@@ -64,8 +64,8 @@ pub(crate) fn handle_fetch_all(peer: &mut Peer, channel: u64, state: &mut State)
     }
 }
 
-/// The data of a deposit has come, or will not.
-pub(crate) fn settle_bounce(state: &mut State, key: BounceKey, fetched: Fetched) {
+/// The data of a bounce buffer has come, or will not.
+pub fn settle_bounce(state: &mut State, key: BounceKey, fetched: Fetched) {
     match state.bounce_buffers.settle(key, fetched) {
         Ok(Some(request)) => claim_bounce(state, key, request),
         Err((Some(whole), _)) => state.discard(whole),
@@ -73,8 +73,8 @@ pub(crate) fn settle_bounce(state: &mut State, key: BounceKey, fetched: Fetched)
     }
 }
 
-/// Completes a receive that has matched a deposit, now or when the data has come.
-pub(crate) fn claim_bounce(state: &mut State, key: BounceKey, mut request: Active) {
+/// Completes a receive that has matched a bounce buffer, now or when the data has come.
+pub fn claim_bounce(state: &mut State, key: BounceKey, mut request: Active) {
     let Some((whole, (status, cause))) = state.bounce_buffers.take_settled(key) else {
         return state.bounce_buffers.claim(key, request);
     };
@@ -89,9 +89,9 @@ pub(crate) fn claim_bounce(state: &mut State, key: BounceKey, mut request: Activ
     state.complete(request);
 }
 
-/// Gives up a deposit that no receive has matched.
+/// Gives up a bounce buffer that no receive has matched.
 #[cold]
-pub(crate) fn drop_bounce(state: &mut State, key: BounceKey) {
+pub fn drop_bounce(state: &mut State, key: BounceKey) {
     if let Some(whole) = state.bounce_buffers.remove(key) {
         state.discard(whole);
     }

@@ -5,17 +5,11 @@ use std::ops::ControlFlow;
 use ucs::Status;
 
 use super::data;
-use crate::core::{Active, ControlMessage, CpuGet, Peer, Protocol, Rts, State};
+use crate::core::{Active, CpuGet, End, Peer, Protocol, Rts, State};
 use crate::proto::{completion, control};
 
 /// Queues a get of `rts.len` bytes into a contiguous receive that has room for them.
-pub(crate) fn start(
-    peer: &mut Peer,
-    request: Active,
-    rts: Rts,
-    wants_help: bool,
-    state: &mut State,
-) {
+pub fn start(peer: &mut Peer, request: Active, rts: Rts, wants_help: bool, state: &mut State) {
     peer.work.make().cpu_gets.push(request, rts, wants_help);
     admit(peer, state);
     state.schedule(peer);
@@ -31,7 +25,7 @@ fn admit(peer: &mut Peer, state: &mut State) {
 }
 
 /// Copies one piece, or finishes a get that has ended. Returns the number of events.
-pub(crate) fn serve_cpu_gets(peer: &mut Peer, state: &mut State) -> usize {
+pub fn serve_cpu_gets(peer: &mut Peer, state: &mut State) -> usize {
     let (Some(work), Some(lanes)) = (peer.work.get_mut(), &mut peer.lanes) else { return 0 };
     let CpuGet { mut request, rts, word, is_abandoned, is_disowned, .. } =
         match work.cpu_gets.advance(lanes) {
@@ -46,10 +40,10 @@ pub(crate) fn serve_cpu_gets(peer: &mut Peer, state: &mut State) -> usize {
         }
         request.data.skip(rts.len);
         peer.count(if word.is_some() { Protocol::Split } else { Protocol::Get }, rts.len);
-        control::send(peer, ControlMessage::ats(rts.id, Status::Ok), state);
+        control::send_ats(peer, rts.id, Status::Ok, state);
         completion::conclude_after_control(peer, request, state);
     } else if is_disowned {
-        control::send(peer, ControlMessage::ats(rts.id, Status::Canceled), state);
+        control::send_ats(peer, rts.id, Status::Canceled, state);
         completion::conclude(peer, request, state);
     } else {
         data::send_rtr(peer, request, rts.id, rts.len, true, state);
@@ -60,10 +54,10 @@ pub(crate) fn serve_cpu_gets(peer: &mut Peer, state: &mut State) -> usize {
 
 /// Takes the selected gets from their endpoint if their helper is stopped in the middle of a write.
 /// They end with `outcome` once that is over, and the endpoint need not wait for it.
-pub(crate) fn disown_stuck_gets(
+pub fn disown_stuck_gets(
     peer: &mut Peer,
     selected: impl Fn(&Active) -> bool,
-    outcome: (Status, u32),
+    outcome: End,
     state: &mut State,
 ) {
     let (Some(work), Some(lanes)) = (peer.work.get_mut(), &peer.lanes) else { return };
@@ -74,7 +68,7 @@ pub(crate) fn disown_stuck_gets(
 }
 
 /// Ends the selected gets, and returns their receives.
-pub(crate) fn stop_cpu_gets(
+pub fn stop_cpu_gets(
     peer: &mut Peer,
     selected: impl Fn(&Active) -> bool,
     state: &mut State,
@@ -82,7 +76,7 @@ pub(crate) fn stop_cpu_gets(
     let Some(work) = peer.work.get_mut() else { return Vec::new() };
     let stopped = work.cpu_gets.stop(peer.lanes.as_ref(), selected);
     for get in &stopped {
-        control::send(peer, ControlMessage::ats(get.rts.id, Status::Canceled), state);
+        control::send_ats(peer, get.rts.id, Status::Canceled, state);
     }
     admit(peer, state);
     stopped.into_iter().map(|get| get.request).collect()

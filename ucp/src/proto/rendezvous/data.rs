@@ -12,7 +12,7 @@ use crate::proto::{completion, control};
 
 /// Sends an RTR for the next `len` bytes of a rendezvous. After the `last` of them, the send is
 /// complete.
-pub(crate) fn send_rtr(
+pub fn send_rtr(
     peer: &mut Peer,
     mut request: Active,
     id: u64,
@@ -27,7 +27,7 @@ pub(crate) fn send_rtr(
     control::send(peer, ControlMessage::Rtr { id, receiver, len, in_place, last }, state);
 }
 
-pub(crate) fn handle_rtr(
+pub fn handle_rtr(
     peer: &mut Peer,
     id: u64,
     receiver: u64,
@@ -36,15 +36,13 @@ pub(crate) fn handle_rtr(
     state: &mut State,
 ) -> Handled {
     let Some(mut request) = peer.take_awaiting(id) else {
-        control::send(peer, ControlMessage::ats(receiver, Status::Canceled), state);
+        control::send_ats(peer, receiver, Status::Canceled, state);
         return Ok(());
     };
     let remote = request.remote();
-    let is_rts = remote.stage.awaits_receiver()
-        && matches!(
-            remote.op,
-            Op::Tag(_) | Op::Am { .. } | Op::Stream | Op::Put { .. } | Op::Reply
-        );
+    let has_data =
+        matches!(remote.op, Op::Tag(_) | Op::Am { .. } | Op::Stream | Op::Put { .. } | Op::Reply);
+    let is_rts = has_data && remote.stage.awaits_receiver();
     if !is_rts || len == 0 || len > request.data.remaining() {
         peer.await_answer(request);
         return Err(Fault::Malformed);
@@ -56,7 +54,7 @@ pub(crate) fn handle_rtr(
 }
 
 /// Queues the next `len` bytes of a request as data for the peer's request `receiver`.
-pub(crate) fn start_transfer(
+pub fn start_transfer(
     peer: &mut Peer,
     mut request: Active,
     receiver: u64,
@@ -64,8 +62,7 @@ pub(crate) fn start_transfer(
     (in_place, last): (bool, bool),
     state: &mut State,
 ) {
-    let is_cheaper =
-        peer.lanes.as_ref().is_some_and(|lanes| lanes.table.transfer(len) == Protocol::ZeroCopy);
+    let is_cheaper = peer.transfer(len) == Some(Protocol::ZeroCopy);
     let (start, zero_copy) =
         (request.data.done(), is_cheaper && in_place && request.data.as_contiguous().is_some());
     request.remote().stage = Stage::Sending { receiver, start, end: start + len, zero_copy, last };
@@ -76,7 +73,7 @@ pub(crate) fn start_transfer(
 }
 
 /// Sends the next message of a transfer.
-pub(crate) fn send_data(peer: &mut Peer, request: &mut Active, state: &mut State) -> Step {
+pub fn send_data(peer: &mut Peer, request: &mut Active, state: &mut State) -> Step {
     let Stage::Sending { receiver, start, end, zero_copy, last } = request.remote().stage else {
         return Step::Blocked;
     };
@@ -93,7 +90,7 @@ pub(crate) fn send_data(peer: &mut Peer, request: &mut Active, state: &mut State
     };
     let Some(posted) = posted else { return Step::Blocked };
     if request.outcome.is_error() {
-        control::send(peer, ControlMessage::ats(receiver, Status::Canceled), state);
+        control::send_ats(peer, receiver, Status::Canceled, state);
     } else if request.data.done() < end {
         return Step::Partial;
     } else if !last {
@@ -104,12 +101,7 @@ pub(crate) fn send_data(peer: &mut Peer, request: &mut Active, state: &mut State
 }
 
 /// Where data for a request goes, if the request awaits exactly that.
-pub(crate) fn place_data(
-    peer: &mut Peer,
-    id: u64,
-    offset: usize,
-    len: usize,
-) -> Option<Target<'_>> {
+pub fn place_data(peer: &mut Peer, id: u64, offset: usize, len: usize) -> Option<Target<'_>> {
     let request = peer.awaiting_mut(id)?;
     let Stage::Receiving { arrived, expected } = request.remote().stage else { return None };
     let memory = request.data.as_contiguous().filter(|memory| len <= memory.len())?;
@@ -119,7 +111,7 @@ pub(crate) fn place_data(
 }
 
 /// Counts `len` bytes of data: those in `bytes`, or else those that were placed.
-pub(crate) fn handle_data(
+pub fn handle_data(
     peer: &mut Peer,
     id: u64,
     offset: usize,

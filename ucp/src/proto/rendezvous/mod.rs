@@ -6,7 +6,7 @@
 //!   RTS    ->                       matches it, now or later, and then either
 //!                      <- RTR       asks for the data,
 //!   data, data, ... ->
-//!                      <- ATS       or pulls it (see `pull` and `offload`)
+//!                      <- ATS       or reads it (see `cpu_get` and `rdma_get`)
 //! ```
 
 mod accept;

@@ -4,19 +4,17 @@ use ucs::Status;
 use uct::{Endpoint, Posted, RemoteKey};
 
 use super::data;
-use crate::core::{Active, ControlMessage, Peer, Protocol, Rts, State};
+use crate::core::{Active, Peer, Protocol, Rts, State};
 use crate::proto::{completion, control};
 
-pub(crate) fn start_reads(peer: &mut Peer, state: &mut State) -> usize {
+pub fn start_reads(peer: &mut Peer, state: &mut State) -> usize {
     let mut events = 0;
     while let Some((offloads, lane)) = peer.offloading()
         && let Some((request, rts, keys)) = offloads.waiting.pop_front()
     {
         let start = request.data.as_contiguous().map_or(std::ptr::null_mut(), <*mut [u8]>::cast);
-        let (target, key) = (
-            std::ptr::slice_from_raw_parts_mut(start, rts.len),
-            RemoteKey::of_adapters(keys, rts.address, rts.len),
-        );
+        let target = std::ptr::slice_from_raw_parts_mut(start, rts.len);
+        let key = RemoteKey::of_adapters(keys, rts.address, rts.len);
         // SAFETY: the receive has room for `rts.len` bytes, and is held until the lane is done
         // with it.
         match unsafe { lane.get(target, rts.address, Some(&key)) } {
@@ -32,7 +30,7 @@ pub(crate) fn start_reads(peer: &mut Peer, state: &mut State) -> usize {
     events
 }
 
-pub(crate) fn finish_read(
+pub fn finish_read(
     peer: &mut Peer,
     mut request: Active,
     rts: Rts,
@@ -43,7 +41,7 @@ pub(crate) fn finish_read(
     if is_whole && revocations == Some(rts.revocations.into()) {
         request.data.skip(rts.len);
         peer.count(Protocol::Get, rts.len);
-        control::send(peer, ControlMessage::ats(rts.id, Status::Ok), state);
+        control::send_ats(peer, rts.id, Status::Ok, state);
         completion::conclude_after_control(peer, request, state);
     } else {
         data::send_rtr(peer, request, rts.id, rts.len, true, state);

@@ -9,17 +9,10 @@ use crate::proto::transmit::{self, Step};
 use crate::proto::{completion, credit};
 
 /// Gives a send a wire id, and makes the RTS for its remaining data.
-pub(crate) fn make_rts(
-    peer: &mut Peer,
-    request: &mut Active,
-    reason: Reason,
-    state: &mut State,
-) -> Rts {
+pub fn make_rts(peer: &mut Peer, request: &mut Active, reason: Reason, state: &mut State) -> Rts {
     let is_readable = peer.lanes.as_ref().is_some_and(|lanes| lanes.table.bulk.is_some());
-    let memory = request
-        .data
-        .as_contiguous()
-        .filter(|_| is_readable && !matches!(request.remote().op, Op::Stream));
+    let is_stream = matches!(request.remote().op, Op::Stream);
+    let memory = request.data.as_contiguous().filter(|_| is_readable && !is_stream);
     Rts {
         id: completion::assign_id(peer, request, state),
         len: request.data.remaining(),
@@ -30,7 +23,7 @@ pub(crate) fn make_rts(
     }
 }
 
-pub(crate) fn send_rts(
+pub fn send_rts(
     peer: &mut Peer,
     request: &mut Active,
     class: Class,
@@ -79,7 +72,7 @@ fn expose(peer: &mut Peer, request: &mut Active) -> Option<Rkeys> {
 }
 
 /// Records that a receive at the peer has matched the RTS with this id.
-pub(crate) fn handle_matched(peer: &mut Peer, id: u64) {
+pub fn handle_matched(peer: &mut Peer, id: u64) {
     if let Some(remote) = peer.awaiting_mut(id).map(|request| request.remote())
         && remote.stage.is_unmatched()
     {
@@ -87,8 +80,9 @@ pub(crate) fn handle_matched(peer: &mut Peer, id: u64) {
     }
 }
 
-/// Keeps the peer from trusting whatever it reads of these sends' buffers from now on.
-pub(crate) fn revoke(peer: &mut Peer, sends: &[Active]) {
+/// Raises the count of revocations, so that the peer discards whatever it reads of these sends'
+/// buffers from now on.
+pub fn revoke(peer: &mut Peer, sends: &[Active]) {
     let count = peer.revocations.wrapping_add(1);
     if !peer.has_adapter() {
         peer.revocations = count;

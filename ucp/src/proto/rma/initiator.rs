@@ -10,26 +10,21 @@ use crate::core::{
 use crate::proto::transmit::{self, Step};
 use crate::proto::{completion, control, rendezvous};
 
-pub(crate) fn send_access(peer: &mut Peer, request: &mut Active, state: &mut State) -> Step {
+pub fn send_access(peer: &mut Peer, request: &mut Active, state: &mut State) -> Step {
     if !peer.may_access() {
         return Step::Blocked;
     }
     let (len, in_place) = (request.data.remaining(), request.data.as_contiguous().is_some());
     let control = match request.remote().op {
-        Op::Get { region, address, .. } => ControlMessage::Get {
-            id: completion::assign_id(peer, request, state),
-            region,
-            address,
-            len,
-            in_place,
-        },
-        Op::Atomic { region, address, atomic, fetch, .. } => ControlMessage::Atomic {
-            id: if fetch { completion::assign_id(peer, request, state) } else { 0 },
-            channel: state.endpoints.channel(request.remote().endpoint),
-            region,
-            address,
-            atomic,
-        },
+        Op::Get { region, address, .. } => {
+            let id = completion::assign_id(peer, request, state);
+            ControlMessage::Get { id, region, address, len, in_place }
+        }
+        Op::Atomic { region, address, atomic, fetch, .. } => {
+            let id = if fetch { completion::assign_id(peer, request, state) } else { 0 };
+            let channel = state.endpoints.channel(request.remote().endpoint);
+            ControlMessage::Atomic { id, channel, region, address, atomic }
+        }
         _ => return Step::Blocked,
     };
     let Some(posted) = peer.try_send_control(control, Pace::Burst) else {
@@ -52,7 +47,7 @@ pub(crate) fn send_access(peer: &mut Peer, request: &mut Active, state: &mut Sta
 
 /// Starts a put that leaves in zero-copy pieces, each of which is a whole put to its target. It
 /// counts as in flight until the lane is done with its buffer.
-pub(crate) fn start_put_in_place(peer: &mut Peer, request: &mut Active, state: &mut State) -> Step {
+pub fn start_put_in_place(peer: &mut Peer, request: &mut Active, state: &mut State) -> Step {
     if !peer.may_access() {
         return Step::Blocked;
     }
@@ -62,7 +57,7 @@ pub(crate) fn start_put_in_place(peer: &mut Peer, request: &mut Active, state: &
     Step::Partial
 }
 
-pub(crate) fn send_put_piece(peer: &mut Peer, request: &mut Active, state: &mut State) -> Step {
+pub fn send_put_piece(peer: &mut Peer, request: &mut Active, state: &mut State) -> Step {
     let (offset, left) = (request.data.done() as u64, request.data.remaining());
     let remote = request.remote();
     let Op::Put { region, address, .. } = remote.op else { return Step::Blocked };
@@ -76,9 +71,9 @@ pub(crate) fn send_put_piece(peer: &mut Peer, request: &mut Active, state: &mut 
 
 /// The target has refused a put or an atomic from this worker's endpoint on `channel`.
 #[cold]
-pub(crate) fn handle_refusal(peer: &mut Peer, channel: u64, status: Status, state: &mut State) {
+pub fn handle_refusal(peer: &mut Peer, channel: u64, status: Status, state: &mut State) {
     let why = format!("the peer has refused a put or an atomic: {}", refusal(status));
-    let end = (status, state.record(&Error::new(status, why)));
+    let end = state.end_for(&Error::new(status, why));
     match peer.id().and_then(|id| state.endpoints.on(id, channel)) {
         Some(endpoint) => completion::lose_accesses(peer, endpoint, end, state),
         None if channel == NO_CHANNEL => {
@@ -89,9 +84,9 @@ pub(crate) fn handle_refusal(peer: &mut Peer, channel: u64, status: Status, stat
 }
 
 /// Handles the RTS with which the target answers a get: the initiator fetches the data.
-pub(crate) fn handle_readable(peer: &mut Peer, id: u64, rts: Rts, state: &mut State) -> Handled {
+pub fn handle_readable(peer: &mut Peer, id: u64, rts: Rts, state: &mut State) -> Handled {
     let Some(mut request) = peer.take_awaiting(id) else {
-        control::send(peer, ControlMessage::ats(rts.id, Status::Canceled), state);
+        control::send_ats(peer, rts.id, Status::Canceled, state);
         return Ok(());
     };
     let remote = request.remote();

@@ -8,15 +8,14 @@ use uct::{Endpoint, Posted, RemoteKey, Rkeys, UnlandedPut};
 
 use crate::core::request::internal;
 use crate::core::{
-    Active, ControlMessage, Data, Delivery, EndpointKey, Lanes, Op, Peer, Purpose, Remote, Rts,
-    Stage, State, Task, extract,
+    Active, Data, Delivery, EndpointKey, Lanes, Op, Peer, Purpose, Remote, Stage, State, extract,
 };
 use crate::proto::transmit::Step;
 use crate::proto::{completion, control, rendezvous};
 
 /// Gives the adapter the request at the head of the queue, if that is an access that it can do.
 #[inline(never)]
-pub(crate) fn offload(peer: &mut Peer, request: &mut Active, state: &mut State) -> Option<Step> {
+pub fn offload(peer: &mut Peer, request: &mut Active, state: &mut State) -> Option<Step> {
     let (memory, result, is_fenced) =
         (request.data.as_contiguous(), request.value_address(), peer.is_fence_out);
     peer.has_adapter().then_some(())?;
@@ -68,7 +67,7 @@ pub(crate) fn offload(peer: &mut Peer, request: &mut Active, state: &mut State) 
 
 /// Moves the adapter's work on, and returns the number of events.
 #[inline(never)]
-pub(crate) fn serve_offloads(peer: &mut Peer, state: &mut State) -> usize {
+pub fn serve_offloads(peer: &mut Peer, state: &mut State) -> usize {
     let mut events = 0;
     while let Some((offloads, lane)) = peer.offloading()
         && let Some((ticket, mut request, rts)) =
@@ -112,10 +111,10 @@ fn retry(peer: &mut Peer, mut request: Active, state: &mut State) {
 }
 
 /// Sends puts as messages that the adapter had reported done, and has given back.
-pub(crate) fn retry_unlanded(peer: &mut Peer, puts: Vec<UnlandedPut>, state: &mut State) {
+pub fn retry_unlanded(peer: &mut Peer, puts: Vec<UnlandedPut>, state: &mut State) {
     for UnlandedPut { region, address, mut bytes, .. } in puts.into_iter().rev() {
         let op = Op::Put { region, address, notify: false, keys: Rkeys::default() };
-        let task = Task::Remote(Remote::new(EndpointKey::default(), op, Delivery::Eager));
+        let task = Remote::task(EndpointKey::default(), op, Delivery::Eager);
         let data = Data::contiguous(bytes.as_mut_ptr(), bytes.len());
         // SAFETY: `data` points into `bytes`, which the purpose keeps alive.
         retry(peer, unsafe { internal::request(Purpose::Copy(bytes), data, task) }, state);
@@ -124,7 +123,7 @@ pub(crate) fn retry_unlanded(peer: &mut Peer, puts: Vec<UnlandedPut>, state: &mu
 
 /// Whether all the puts that the adapter has taken have landed or failed. If not, the lane is
 /// flushed.
-pub(crate) fn flush_offloads(peer: &mut Peer, state: &mut State) -> bool {
+pub fn flush_offloads(peer: &mut Peer, state: &mut State) -> bool {
     while peer.has_unflushed_puts()
         && let Some(Lanes { messages: lane, .. }) = &mut peer.lanes
     {
@@ -146,7 +145,7 @@ pub(crate) fn flush_offloads(peer: &mut Peer, state: &mut State) -> bool {
 }
 
 /// Takes the selected requests from the adapter, once that is done with their buffers.
-pub(crate) fn stop_offloads(
+pub fn stop_offloads(
     peer: &mut Peer,
     selected: impl Fn(&Active) -> bool,
     state: &mut State,
@@ -159,14 +158,12 @@ pub(crate) fn stop_offloads(
     }
     running.iter().for_each(|&(ticket, ..)| _ = lane.outcome(ticket));
     let running = running.into_iter().map(|(_, request, rts)| (request, rts));
-    let stop = |(request, rts): (Active, Option<Rts>)| {
+    let mut stopped = Vec::new();
+    for (request, rts) in running.chain(waiting.into_iter().map(|(r, rts, _)| (r, Some(rts)))) {
         if let Some(rts) = rts {
-            control::send(peer, ControlMessage::ats(rts.id, Status::Canceled), state);
+            control::send_ats(peer, rts.id, Status::Canceled, state);
         }
-        request
-    };
-    running
-        .chain(waiting.into_iter().map(|(request, rts, _)| (request, Some(rts))))
-        .map(stop)
-        .collect()
+        stopped.push(request);
+    }
+    stopped
 }

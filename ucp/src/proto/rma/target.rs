@@ -3,28 +3,23 @@
 
 use std::sync::Arc;
 
-use ucs::{Result, Status};
+use ucs::Status;
 use uct::{Access, Atomic, Payload, Target};
 
 use crate::core::request::internal;
 use crate::core::{
-    Assembly, ControlMessage, Data, Delivery, EndpointKey, Envelope, LocalRegion, MessageId, Op,
-    Peer, Protocol, Purpose, PutTarget, Reason, Remote, Stage, State, Task,
+    Assembly, ControlMessage, Data, Delivery, EndpointKey, Envelope, LocalRegion, Located,
+    MessageId, Op, Peer, Protocol, Purpose, PutTarget, Reason, Remote, Stage, State, Task,
 };
 use crate::proto::{control, rendezvous};
 
 #[inline]
-fn locate(
-    state: &mut State,
-    region: u64,
-    range: (u64, usize),
-    needed: Access,
-) -> Result<(Arc<LocalRegion>, *mut u8), Status> {
+fn locate(state: &mut State, region: u64, range: (u64, usize), needed: Access) -> Located {
     state.regions.locate(&state.context.regions, region, range, needed)
 }
 
 /// Where a zero-copy put goes, if its region lives and allows it.
-pub(crate) fn place_put(
+pub fn place_put(
     state: &mut State,
     [_, region, address]: [u64; 3],
     len: usize,
@@ -41,8 +36,7 @@ fn hold_access(peer: &mut Peer, local: Arc<LocalRegion>, state: &mut State) -> P
     Purpose::Access(peer.key, local)
 }
 
-/// Tells the peer that an access which gets no answer has failed. Once is enough for each
-/// flush.
+/// Tells the peer that an access which gets no answer has failed. Once is enough for each flush.
 #[cold]
 fn refuse(peer: &mut Peer, channel: u64, status: Status, state: &mut State) {
     let refused = &mut peer.work.make().refused;
@@ -53,21 +47,21 @@ fn refuse(peer: &mut Peer, channel: u64, status: Status, state: &mut State) {
     }
 }
 
-pub(crate) fn refuse_put(peer: &mut Peer, channel: u64, status: Status, state: &mut State) {
+pub fn refuse_put(peer: &mut Peer, channel: u64, status: Status, state: &mut State) {
     peer.accesses.last_put_refused = Some(status);
     refuse(peer, channel, status, state);
 }
 
 /// Answers a flush that follows `posted` puts and atomics.
-pub(crate) fn handle_flush(peer: &mut Peer, id: u64, posted: u64, state: &mut State) {
+pub fn handle_flush(peer: &mut Peer, id: u64, posted: u64, state: &mut State) {
     peer.accesses.executed = posted.min(u64::MAX / 2);
     forget_refusals(peer);
-    control::send(peer, ControlMessage::ats(id, Status::Ok), state);
+    control::send_ats(peer, id, Status::Ok, state);
 }
 
 /// Tells the peer, unasked, how many of its puts and atomics were executed. The peer's flush
 /// can then report the right status even if this worker never answers again.
-pub(crate) fn report_executed(peer: &mut Peer, state: &mut State) {
+pub fn report_executed(peer: &mut Peer, state: &mut State) {
     if peer.accesses.executed > 0 && peer.lanes.is_some() {
         forget_refusals(peer);
         control::send(peer, ControlMessage::Executed(peer.accesses.executed), state);
@@ -80,7 +74,7 @@ fn forget_refusals(peer: &mut Peer) {
     }
 }
 
-pub(crate) fn handle_whole_put(
+pub fn handle_whole_put(
     peer: &mut Peer,
     [channel, region, address]: [u64; 3],
     bytes: Payload<'_>,
@@ -96,7 +90,7 @@ pub(crate) fn handle_whole_put(
 
 /// Handles the end of a zero-copy put. A revoked region stays revoked, so if the region allows
 /// the put now, it has taken every piece.
-pub(crate) fn handle_placed_put(
+pub fn handle_placed_put(
     peer: &mut Peer,
     [channel, region, address]: [u64; 3],
     len: usize,
@@ -110,7 +104,7 @@ pub(crate) fn handle_placed_put(
 }
 
 /// A longer put has begun. Returns where its payload goes, if that follows.
-pub(crate) fn handle_put_start(
+pub fn handle_put_start(
     peer: &mut Peer,
     envelope: &Envelope,
     region: u64,
@@ -123,14 +117,10 @@ pub(crate) fn handle_put_start(
             let data = Data::contiguous(target, rts.len);
             let purpose = hold_access(peer, local, state);
             // SAFETY: the data lies in the region, which `purpose` keeps alive.
-            rendezvous::accept(
-                peer,
-                unsafe { internal::request(purpose, data, Task::Committed) },
-                rts,
-                state,
-            );
+            let request = unsafe { internal::request(purpose, data, Task::Committed) };
+            rendezvous::accept(peer, request, rts, state);
         }
-        (Err(status), Some(rts)) => control::send(peer, ControlMessage::ats(rts.id, status), state),
+        (Err(status), Some(rts)) => control::send_ats(peer, rts.id, status, state),
         (Ok((local, _)), None) => {
             let target = PutTarget { local, address, channel: envelope.channel };
             return Some(Assembly::Put(Some(target), envelope.len));
@@ -143,7 +133,7 @@ pub(crate) fn handle_put_start(
     None
 }
 
-pub(crate) fn handle_get(
+pub fn handle_get(
     peer: &mut Peer,
     id: u64,
     region: u64,
@@ -153,13 +143,8 @@ pub(crate) fn handle_get(
 ) {
     let (local, source) = match locate(state, region, (address, len), Access::Read) {
         Ok(found) if len > 0 => found,
-        found => {
-            return control::send(
-                peer,
-                ControlMessage::ats(id, found.err().unwrap_or(Status::InvalidParam)),
-                state,
-            );
-        }
+        Ok(_) => return control::send_ats(peer, id, Status::InvalidParam, state),
+        Err(status) => return control::send_ats(peer, id, status, state),
     };
     let Some(table) = peer.lanes.as_ref().map(|lanes| &lanes.table) else { return };
     let is_read = !peer.has_adapter()
@@ -178,7 +163,7 @@ pub(crate) fn handle_get(
         return peer.count(Protocol::Eager, len);
     }
     let purpose = hold_access(peer, local, state);
-    let task = Task::Remote(Remote::new(EndpointKey::default(), Op::Reply, Delivery::Auto));
+    let task = Remote::task(EndpointKey::default(), Op::Reply, Delivery::Auto);
     // SAFETY: the data lies in the region, which `purpose` keeps alive.
     let mut request = unsafe { internal::request(purpose, Data::contiguous(source, len), task) };
     if is_read {
@@ -191,7 +176,7 @@ pub(crate) fn handle_get(
     }
 }
 
-pub(crate) fn handle_atomic(
+pub fn handle_atomic(
     peer: &mut Peer,
     (id, channel): (u64, u64),
     region: u64,
@@ -215,6 +200,6 @@ pub(crate) fn handle_atomic(
         (id, Ok(value)) => {
             control::send(peer, ControlMessage::Ats { id, status: Status::Ok, value }, state)
         }
-        (id, Err(status)) => control::send(peer, ControlMessage::ats(id, status), state),
+        (id, Err(status)) => control::send_ats(peer, id, status, state),
     }
 }

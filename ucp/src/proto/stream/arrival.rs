@@ -5,18 +5,12 @@ use uct::{Flow, Payload};
 
 use super::pieces;
 use super::receive::is_satisfied;
-use crate::core::{
-    Active, ControlMessage, EndpointKey, Envelope, Fault, Handled, Peer, State, Task, charge,
-};
+use crate::core::{Active, EndpointKey, Envelope, Fault, Handled, Peer, State, Task, charge};
 use crate::proto::{control, credit, held};
 
 /// Handles a piece of a stream. The fast path is here: the bytes complete the first receive.
 #[inline(always)]
-pub(crate) fn handle_piece(
-    peer: &mut Peer,
-    mut bytes: Payload<'_>,
-    state: &mut State,
-) -> Handled<Flow> {
+pub fn handle_piece(peer: &mut Peer, mut bytes: Payload<'_>, state: &mut State) -> Handled<Flow> {
     let channel = bytes.take_word().ok_or(Fault::Malformed)?;
     credit::spend(peer, charge(bytes.len()), state)?;
     if let Some((last, key)) = peer.work.get().and_then(|work| work.last_stream)
@@ -52,8 +46,7 @@ fn deliver_piece(
     {
         bytes.take(stream.fill(&mut request, bytes));
         if is_satisfied(&request) {
-            // As with tags, what follows is better left in the transport until the next
-            // receive.
+            // As with tags, what follows is better left in the transport until the next receive.
             flow = if stream.receives.is_empty() { Flow::Pause } else { Flow::Continue };
             state.complete(request);
         } else {
@@ -68,20 +61,19 @@ fn deliver_piece(
     Ok(flow)
 }
 
-pub(crate) fn handle_rts(peer: &mut Peer, envelope: &Envelope, state: &mut State) -> Handled {
+pub fn handle_rts(peer: &mut Peer, envelope: &Envelope, state: &mut State) -> Handled {
     let rts = envelope.rts().filter(|rts| rts.len > 0).ok_or(Fault::Malformed)?;
     let Some(key) = stream_of(peer, rts.channel, state) else {
-        control::send(peer, ControlMessage::ats(rts.id, Status::ConnectionReset), state);
+        control::send_ats(peer, rts.id, Status::ConnectionReset, state);
         return Ok(());
     };
     let piece = held::hold_envelope(peer, envelope, [][..].into(), state)?;
     pieces::keep_piece(state, key, piece);
-    state.ready_streams.push(key);
-    state.has_work = true;
+    state.schedule_stream(key);
     Ok(())
 }
 
-pub(crate) fn handle_broken(peer: &mut Peer, channel: u64, state: &mut State) {
+pub fn handle_broken(peer: &mut Peer, channel: u64, state: &mut State) {
     if let Some(key) = stream_of(peer, channel, state) {
         let why = "the stream was cut short: a send has failed part of the way";
         pieces::end(state, key, &Error::new(Status::NotConnected, why));

@@ -1,4 +1,4 @@
-//! Streams in the engine.
+//! Streams.
 //!
 //! A stream is sent eagerly, piece by piece, for as long as there is credit. Without credit, the
 //! rest of a send becomes a rendezvous, which the receiver fetches a piece at a time as it reads.

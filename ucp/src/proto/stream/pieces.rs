@@ -4,7 +4,7 @@ use ucs::{Error, Status};
 
 use crate::core::{EndpointKey, PeerKey, Sender, State, Stored};
 
-pub(crate) fn keep_piece(state: &mut State, key: EndpointKey, piece: Stored) {
+pub fn keep_piece(state: &mut State, key: EndpointKey, piece: Stored) {
     match state.endpoints.stream(key) {
         Some(stream) if stream.end.is_none() => stream.pieces.push_back(piece),
         _ => return refuse_piece(state, piece),
@@ -12,14 +12,14 @@ pub(crate) fn keep_piece(state: &mut State, key: EndpointKey, piece: Stored) {
     list_readable(state, key);
 }
 
-pub(crate) fn refuse_piece(state: &mut State, piece: Stored) {
+pub fn refuse_piece(state: &mut State, piece: Stored) {
     state.unwanted.push_back(piece);
     state.has_work = true;
 }
 
 /// Takes back the bytes that a dropped receive had at a position, or `None` if they are lost.
 /// Receives get them at the next progress, by when others may have been dropped too.
-pub(crate) fn unread(state: &mut State, key: EndpointKey, bytes: Option<Stored>, position: u32) {
+pub fn unread(state: &mut State, key: EndpointKey, bytes: Option<Stored>, position: u32) {
     match (state.endpoints.open_stream(key), bytes) {
         (Some(stream), Some(mut piece)) => {
             let age = |position: u32| stream.position.wrapping_sub(position).wrapping_sub(1);
@@ -30,22 +30,14 @@ pub(crate) fn unread(state: &mut State, key: EndpointKey, bytes: Option<Stored>,
         (Some(_), None) => {
             lose_bytes(state, key, "there was no memory for the bytes of a dropped receive")
         }
-        (None, bytes) => {
-            if let Some(bytes) = bytes {
-                state.discard(bytes);
-            }
-            return;
-        }
+        (None, Some(bytes)) => return state.discard(bytes),
+        (None, None) => return,
     }
-    state.ready_streams.push(key);
-    state.has_work = true;
+    state.schedule_stream(key);
 }
 
 /// Lets `update` change what the sender of each piece of each stream waits for.
-pub(crate) fn update_senders(
-    state: &mut State,
-    mut update: impl FnMut(PeerKey, &mut Sender, &mut State),
-) {
+pub fn update_senders(state: &mut State, mut update: impl FnMut(PeerKey, &mut Sender, &mut State)) {
     let holding = state.endpoints.with_streams().filter(|(_, stream)| !stream.is_fetching);
     for key in holding.map(|(key, _)| key).collect::<Vec<_>>() {
         let Some(stream) = state.endpoints.open_stream(key) else { continue };
@@ -58,8 +50,8 @@ pub(crate) fn update_senders(
     }
 }
 
-/// A deposit has settled, so the streams that were waiting for one may go on.
-pub(crate) fn resume_waiting(state: &mut State) {
+/// A bounce buffer has settled, so the streams that were waiting for one may go on.
+pub fn resume_waiting(state: &mut State) {
     while let Some(key) = state.awaiting_bounces.pop() {
         state.ready_streams.push(key);
         if state.endpoints.open_stream(key).is_some() {
@@ -68,34 +60,30 @@ pub(crate) fn resume_waiting(state: &mut State) {
     }
 }
 
-pub(crate) fn list_readable(state: &mut State, key: EndpointKey) {
-    if state
-        .endpoints
-        .stream(key)
-        .is_some_and(|stream| !std::mem::replace(&mut stream.is_listed, true))
-    {
+pub fn list_readable(state: &mut State, key: EndpointKey) {
+    let Some(stream) = state.endpoints.stream(key) else { return };
+    if !std::mem::replace(&mut stream.is_listed, true) {
         state.endpoints.readable.push_back(key);
     }
 }
 
 /// Nothing more will come on a stream. What it holds can still be read.
-pub(crate) fn end(state: &mut State, key: EndpointKey, why: &Error) {
+pub fn end(state: &mut State, key: EndpointKey, why: &Error) {
     if let Some(stream) = state.endpoints.stream(key) {
         stream.end.get_or_insert_with(|| why.clone());
-        state.ready_streams.push(key);
-        state.has_work = true;
+        state.schedule_stream(key);
     }
 }
 
 /// Ends a stream for a failure of the endpoint, which must not look like the writer's close.
-pub(crate) fn cut(state: &mut State, key: EndpointKey, why: &Error) {
+pub fn cut(state: &mut State, key: EndpointKey, why: &Error) {
     let cut = || Error::new(Status::NotConnected, format!("the stream was cut short: {why}"));
     let why = if why.status() == Status::ConnectionReset { cut() } else { why.clone() };
     end(state, key, &why);
 }
 
 /// Bytes of a stream are lost, so those after them must not be read either.
-pub(crate) fn lose_bytes(state: &mut State, key: EndpointKey, why: &str) {
+pub fn lose_bytes(state: &mut State, key: EndpointKey, why: &str) {
     let Some(stream) = state.endpoints.stream(key) else { return };
     stream.end = Some(Error::new(Status::NotConnected, format!("the stream was cut short: {why}")));
     std::mem::take(&mut stream.pieces).for_each(|piece| state.unwanted.push_back(piece));
@@ -103,8 +91,8 @@ pub(crate) fn lose_bytes(state: &mut State, key: EndpointKey, why: &str) {
 }
 
 /// Cancels a stream's receives, and drops what it holds.
-pub(crate) fn discard(state: &mut State, key: EndpointKey) {
-    let Some(stream) = state.endpoints.get_mut(key).and_then(|record| record.stream.take()) else {
+pub fn discard(state: &mut State, key: EndpointKey) {
+    let Some(stream) = state.endpoints.get_mut(key).and_then(|r| r.stream.take()) else {
         return;
     };
     stream.receives.for_each(|request| state.finish(request, Status::Canceled));

@@ -23,17 +23,16 @@ pub(super) fn is_satisfied(request: &Active) -> bool {
     request.data.remaining() == 0 || done > 0 && (multiple <= 1 || done.is_multiple_of(multiple))
 }
 
-/// Where a new receive goes if it only has to wait: on a connected stream that has nothing for
-/// it.
+/// Where a new receive goes if it only has to wait: on a connected stream that has nothing for it.
 #[inline(always)]
-pub(crate) fn waiting_receives(core: &mut Core, key: EndpointKey) -> Option<&mut Queue<Active>> {
+pub fn waiting_receives(core: &mut Core, key: EndpointKey) -> Option<&mut Queue<Active>> {
     let record = core.state.endpoints.get_mut(key)?;
     let stream = record.open_peer().and(record.stream.as_mut())?;
     let is_open = stream.end.is_none();
     (is_open && stream.is_drained()).then_some(&mut stream.receives)
 }
 
-pub(crate) fn receive(core: &mut Core, mut request: Active, key: EndpointKey, multiple: usize) {
+pub fn receive(core: &mut Core, mut request: Active, key: EndpointKey, multiple: usize) {
     let has_stream = core.state.endpoints.get(key).is_some_and(|record| record.stream.is_some());
     match (has_stream, core.state.endpoints.check_open(key).err()) {
         (false, Some(error)) => core.state.fail(request, &error),
@@ -64,13 +63,12 @@ fn watch(core: &mut Core, key: EndpointKey) {
 }
 
 /// Gives a stream's bytes to its receives, and its end once there are no more.
-pub(crate) fn feed(core: &mut Core, key: EndpointKey) {
+pub fn feed(core: &mut Core, key: EndpointKey) {
     let Core { peers, state, .. } = core;
     while let Some(mut request) =
-        state.endpoints.get_mut(key).and_then(|record| record.stream.as_mut()?.receives.pop_front())
+        state.endpoints.open_stream(key).and_then(|s| s.receives.pop_front())
     {
-        // Bytes that were given back need not be next to those behind them, so they end a
-        // receive.
+        // Bytes that were given back need not be next to those behind them, so they end a receive.
         while !is_satisfied(&request)
             && let Some(stream) = state.endpoints.open_stream(key)
             && let Some(mut piece) = stream.returned.pop_front()
@@ -109,7 +107,7 @@ pub(crate) fn feed(core: &mut Core, key: EndpointKey) {
 }
 
 /// Takes the next bytes of a stream as the worker holds them.
-pub(crate) fn take_piece(core: &mut Core, key: EndpointKey) -> ucs::Result<Option<Stored>> {
+pub fn take_piece(core: &mut Core, key: EndpointKey) -> ucs::Result<Option<Stored>> {
     let Core { peers, state, .. } = core;
     if state.endpoints.get(key).is_none_or(|record| record.stream.is_none()) {
         return state.endpoints.check_open(key).map(|_| None);
@@ -124,16 +122,12 @@ pub(crate) fn take_piece(core: &mut Core, key: EndpointKey) -> ucs::Result<Optio
         piece.compact();
         return Ok(Some(piece));
     }
-    let end = state
-        .endpoints
-        .stream(key)
-        .filter(|stream| stream.is_drained())
-        .and_then(|stream| stream.end.clone());
-    end.map_or(Ok(None), Err)
+    let drained = state.endpoints.stream(key).filter(|stream| stream.is_drained());
+    drained.and_then(|stream| stream.end.clone()).map_or(Ok(None), Err)
 }
 
 /// The next endpoint whose stream has come to hold data.
-pub(crate) fn next_readable(core: &mut Core) -> Option<EndpointKey> {
+pub fn next_readable(core: &mut Core) -> Option<EndpointKey> {
     while let Some(key) = core.state.endpoints.readable.pop_front() {
         let Some(record) = core.state.endpoints.get_mut(key) else { continue };
         let Some(stream) = &mut record.stream else { continue };
@@ -146,20 +140,19 @@ pub(crate) fn next_readable(core: &mut Core) -> Option<EndpointKey> {
 }
 
 /// The fetch of a piece has ended, with the piece if it has succeeded.
-pub(crate) fn finish_fetch(core: &mut Core, key: EndpointKey, piece: Option<Stored>) {
-    let Some(stream) = core.state.endpoints.open_stream(key) else {
-        if let Some(piece) = piece {
-            core.state.discard(piece);
-        }
-        return;
-    };
-    stream.is_fetching = false;
-    match piece {
-        Some(piece) => {
+pub fn finish_fetch(core: &mut Core, key: EndpointKey, piece: Option<Stored>) {
+    match (core.state.endpoints.open_stream(key), piece) {
+        (None, Some(piece)) => return core.state.discard(piece),
+        (None, None) => return,
+        (Some(stream), Some(piece)) => {
+            stream.is_fetching = false;
             stream.pieces.push_front(piece);
             pieces::list_readable(&mut core.state, key);
         }
-        None => pieces::lose_bytes(&mut core.state, key, SENDER_IS_GONE),
+        (Some(stream), None) => {
+            stream.is_fetching = false;
+            pieces::lose_bytes(&mut core.state, key, SENDER_IS_GONE);
+        }
     }
     feed(core, key);
 }

@@ -9,30 +9,23 @@ use crate::proto::credit::{self, CreditCheck};
 use crate::proto::transmit::Step;
 use crate::proto::{control, rendezvous};
 
-pub(crate) fn send(peer: &mut Peer, request: &mut Active, state: &mut State) -> Step {
-    let (len, channel) = (
-        request.data.remaining().min(peer.fragment()),
-        state.endpoints.channel(request.remote().endpoint),
-    );
+pub fn send(peer: &mut Peer, request: &mut Active, state: &mut State) -> Step {
+    let (len, endpoint) =
+        (request.data.remaining().min(peer.fragment()), request.remote().endpoint);
+    let channel = state.endpoints.channel(endpoint);
     if len == 0 {
         return Step::Sent(uct::Posted::Done);
     }
-    if let Some(record) = state.endpoints.get(request.remote().endpoint).filter(|r| !r.has_reader())
-    {
-        let error = match record.has_broken_stream {
-            true => Error::new(Status::NotConnected, "an earlier send has broken the stream"),
-            false => {
-                Error::new(Status::ConnectionReset, "the stream's reader has closed its endpoint")
-            }
+    if let Some(record) = state.endpoints.get(endpoint).filter(|r| !r.has_reader()) {
+        let (status, why) = match record.has_broken_stream {
+            true => (Status::NotConnected, "an earlier send has broken the stream"),
+            false => (Status::ConnectionReset, "the stream's reader has closed its endpoint"),
         };
-        (request.outcome, request.cause) = (error.status(), state.record(&error));
+        (request.outcome, request.cause) = state.end_for(&Error::new(status, why));
         return Step::Sent(uct::Posted::Done);
     }
-    match if request.remote().is_denied {
-        CreditCheck::Denied
-    } else {
-        credit::check(peer, charge(len), state)
-    } {
+    let is_denied = request.remote().is_denied;
+    match if is_denied { CreditCheck::Denied } else { credit::check(peer, charge(len), state) } {
         CreditCheck::Enough => {}
         CreditCheck::Asked => return Step::Blocked,
         CreditCheck::Denied => {
@@ -51,9 +44,7 @@ pub(crate) fn send(peer: &mut Peer, request: &mut Active, state: &mut State) -> 
     request.remote().stage = Stage::Started;
     if request.outcome.is_error() {
         // What follows must not be read as if it came next.
-        if let Some(record) =
-            state.endpoints.get_mut(request.remote().endpoint).filter(|_| before > 0)
-        {
+        if let Some(record) = state.endpoints.get_mut(endpoint).filter(|_| before > 0) {
             record.has_broken_stream = true;
             control::send(peer, ControlMessage::StreamBroken(channel), state);
         }

@@ -74,7 +74,7 @@ impl PendingDisconnects {
     }
 }
 
-/// What this side has promised.
+/// What this side has committed itself to.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum Commitment {
     #[default]
@@ -90,7 +90,7 @@ enum Commitment {
 #[derive(Debug, Default)]
 struct Negotiation {
     commitment: Commitment,
-    /// An endpoint was closed or a release came to nothing, and no proposal has been made since.
+    /// An endpoint was closed or a proposal came to nothing, and no proposal has been made since.
     is_due: bool,
     last: Option<Serial>,
     /// The peer has not been told to forget the last proposal.
