@@ -1,5 +1,5 @@
-//! Symbols that exist only so that a library which names them can be loaded: the C API of UCT, which
-//! Open MPI's `btl/uct` links, and the internals of `libucs` that UCC links.
+//! Symbols that exist only so that a library which names them can be loaded: the C API of UCT,
+//! which Open MPI's `btl/uct` links, and the internals of `libucs` that UCC links.
 //!
 //! Each function logs that it is not implemented, and fails. None reads its arguments, so none
 //! declares them: on every supported system, the caller cleans them up.

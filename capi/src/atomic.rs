@@ -8,11 +8,13 @@ use ucp::raw::AtomicOp::{self, Add, And, CompareSwap, Or, Swap, Xor};
 use ucp::raw::{Action, Atomic, Width};
 use ucs::{Result, Status};
 
-use crate::abi::ucp_op_attr::UCP_OP_ATTR_FIELD_REPLY_BUFFER;
+use crate::abi::ucp_op_attr::*;
 use crate::abi::*;
 use crate::datatype::{BYTES, Buffer, element_size};
-use crate::ffi::{self, as_pointer, as_status, live, pointer_of, present};
-use crate::request::{Notify, Options, Timing, detach, post_on, wait};
+use crate::ffi::{self, Object, as_pointer, as_status, pointer_of, present};
+use crate::operation::header::{detach, wait};
+use crate::operation::options::{Notify, Options, Timing};
+use crate::operation::post::post_on;
 
 /// The operations, indexed by `ucp_atomic_op_t` or `ucp_atomic_fetch_op_t`.
 const OPERATIONS: &[AtomicOp] = &[Add, Swap, CompareSwap, And, Or, Xor];
@@ -30,10 +32,8 @@ fn width(size: usize) -> Result<Width> {
 }
 
 fn choose(operations: &[AtomicOp], number: u32) -> Result<AtomicOp> {
-    operations
-        .get(number as usize)
-        .copied()
-        .ok_or_else(|| ffi::invalid(format!("there is no atomic operation {number}")))
+    let operation = operations.get(number as usize).copied();
+    operation.ok_or_else(|| ffi::invalid(format!("there is no atomic operation {number}")))
 }
 
 /// # Safety
@@ -66,8 +66,8 @@ fn overhanging_read(
     (is_read && overhangs).then(|| address.max(start)..word_end.min(end))
 }
 
-/// Starts an atomic, which fetches unless `result` is null. A compare-and-swap compares with `value`,
-/// and stores what is in `result`.
+/// Starts an atomic, which fetches unless `result` is null. A compare-and-swap compares with
+/// `value`, and stores what is in `result`.
 ///
 /// # Safety
 /// The target's handles are null or live, and `result` is null or holds a word until completion.
@@ -82,7 +82,7 @@ unsafe fn apply(
     // SAFETY: `ep` and `rkey` are null or live, and `result` is null or holds a word until
     // completion.
     pointer_of(|| unsafe {
-        let key = &live(rkey, "key")?.0;
+        let key = RemoteKey::of(rkey)?;
         let atomic = match op {
             Swap | CompareSwap if !fetch => {
                 return Err(ffi::invalid("a swap needs a place for the old value"));
@@ -103,6 +103,13 @@ unsafe fn apply(
             Ok(Action::Atomic { endpoint, address, key, atomic, fetch })
         }))
     })
+}
+
+/// Starts an atomic that fetches nothing and has no options.
+#[inline(always)]
+unsafe fn apply_plain(target: Target, operation: (AtomicOp, Width, u64)) -> *mut c_void {
+    // SAFETY: the target's handles are null or live, and there is no local buffer.
+    unsafe { apply(target, operation, std::ptr::null_mut(), Options::PLAIN) }
 }
 
 /// Frees the request of a non-fetching atomic, which needs no buffer and so counts as complete.
@@ -144,12 +151,8 @@ pub unsafe extern "C" fn ucp_atomic_op_nbx(
             || !options.request.is_null()
             || options.timing != Timing::AtOnce
             || !matches!(options.notify, Notify::Nobody);
-        let started = apply(
-            Target(ep, remote_addr, rkey),
-            (op, width, load(buffer, width)),
-            result.unwrap_or_default(),
-            options,
-        );
+        let (target, operation) = (Target(ep, remote_addr, rkey), (op, width, load(buffer, width)));
+        let started = apply(target, operation, result.unwrap_or_default(), options);
         Ok(if is_watched { started } else { as_pointer(forget(started)) })
     })
 }
@@ -168,12 +171,7 @@ pub unsafe extern "C" fn ucp_atomic_post(
     as_status(pointer_of(|| unsafe {
         let operation =
             (choose(&[Add, And, Or, Xor], ffi::number(opcode))?, width(op_size)?, value);
-        Ok(as_pointer(forget(apply(
-            Target(ep, remote_addr, rkey),
-            operation,
-            std::ptr::null_mut(),
-            Options::PLAIN,
-        ))))
+        Ok(as_pointer(forget(apply_plain(Target(ep, remote_addr, rkey), operation))))
     }))
 }
 
@@ -214,12 +212,8 @@ unsafe fn fetch_now<W: Into<u64>>(
     unsafe {
         wait(pointer_of(|| {
             ffi::place(result)?.write(stored);
-            Ok(apply(
-                target,
-                (op, width(size_of::<W>())?, value.into()),
-                result.cast(),
-                Options::PLAIN,
-            ))
+            let operation = (op, width(size_of::<W>())?, value.into());
+            Ok(apply(target, operation, result.cast(), Options::PLAIN))
         }))
     }
 }
@@ -233,14 +227,7 @@ pub unsafe extern "C" fn ucp_atomic_add32(
     rkey: ucp_rkey_h,
 ) -> Status {
     // SAFETY: `ep` and `rkey` are null or live, and there is no local buffer.
-    unsafe {
-        wait(apply(
-            Target(ep, remote_addr, rkey),
-            (Add, Width::U32, add.into()),
-            std::ptr::null_mut(),
-            Options::PLAIN,
-        ))
-    }
+    unsafe { wait(apply_plain(Target(ep, remote_addr, rkey), (Add, Width::U32, add.into()))) }
 }
 
 /// Adds to a 64-bit word, and progresses until that is on its way.
@@ -252,14 +239,7 @@ pub unsafe extern "C" fn ucp_atomic_add64(
     rkey: ucp_rkey_h,
 ) -> Status {
     // SAFETY: `ep` and `rkey` are null or live, and there is no local buffer.
-    unsafe {
-        wait(apply(
-            Target(ep, remote_addr, rkey),
-            (Add, Width::U64, add),
-            std::ptr::null_mut(),
-            Options::PLAIN,
-        ))
-    }
+    unsafe { wait(apply_plain(Target(ep, remote_addr, rkey), (Add, Width::U64, add))) }
 }
 
 /// Adds to a 32-bit word, and progresses until `result` has its old value.

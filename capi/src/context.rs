@@ -1,84 +1,22 @@
 //! The library's version, and contexts.
 
-use std::ffi::{CStr, CString, c_char, c_uint};
+use std::ffi::{c_char, c_uint};
 use std::mem::MaybeUninit;
 use std::sync::Arc;
 
+use ucp::Config;
 use ucs::{Error, Status};
 
 use crate::abi::ucp_context_attr_field::*;
 use crate::abi::ucp_feature::*;
 use crate::abi::ucp_params_field::*;
-use crate::abi::ucs_memory_type::UCS_MEMORY_TYPE_HOST;
+use crate::abi::ucs_memory_type::*;
 use crate::abi::ucs_thread_mode::*;
 use crate::abi::*;
-use crate::ffi::{self, Name, live, place, present, status_of};
-use crate::memory::MemoryTypes;
-use crate::request::{Area, REQUEST_SIZE};
-
-/// The version string. It starts with UCX's numbers, which programs compare.
-const VERSION: &str = concat!("1.22.0 (rucx ", env!("CARGO_PKG_VERSION"), ")\0");
-
-/// A context.
-pub struct ucp_context {
-    pub(crate) inner: ucp::Context,
-    pub(crate) area: Area,
-    pub(crate) has_wakeup: bool,
-    pub(crate) memory_types: MemoryTypes,
-    is_shared: bool,
-    name: Name,
-    /// Each open transport, with its devices.
-    transports: Vec<(CString, CString)>,
-}
-
-impl ucp_context {
-    /// Takes a reference to the context, which keeps it alive past `ucp_cleanup`.
-    ///
-    /// # Safety
-    /// The handle is null or live.
-    pub(crate) unsafe fn share(handle: ucp_context_h) -> ucs::Result<Arc<Self>> {
-        present(handle, "context")?;
-        // SAFETY: a live handle came from `Arc::into_raw`.
-        unsafe {
-            Arc::increment_strong_count(handle);
-            Ok(Arc::from_raw(handle))
-        }
-    }
-
-    /// The names of a transport and of its devices, for C to keep.
-    pub(crate) fn names(&self, transport: &str) -> Option<(&CStr, &CStr)> {
-        let found =
-            self.transports.iter().find(|(name, _)| name.as_bytes() == transport.as_bytes());
-        found.map(|(name, devices)| (&**name, &**devices))
-    }
-
-    /// Open MPI reads these lines to learn the transports, so their shape is UCX's.
-    pub(crate) fn describe(&self) -> String {
-        let mut text = format!("\nUCP context of UCX API {}\n\n", VERSION.trim_end_matches('\0'));
-        for (index, resource) in self.inner.resources().iter().enumerate() {
-            let (transport, device) = (resource.capabilities.transport, &resource.device);
-            text += &format!(
-                "     resource {index:<2} :  md {index:<2} dev {index:<2} flags -- {transport}/{device}\n"
-            );
-        }
-        text + "\n"
-    }
-}
-
-fn transports_of(context: &ucp::Context) -> Vec<(CString, CString)> {
-    let resources = context.resources();
-    let by_transport =
-        resources.chunk_by(|a, b| a.capabilities.transport == b.capabilities.transport);
-    by_transport
-        .filter_map(|group| {
-            let devices: Vec<_> = group.iter().map(|resource| &*resource.device).collect();
-            Some((
-                CString::new(group[0].capabilities.transport).ok()?,
-                CString::new(devices.join(",")).ok()?,
-            ))
-        })
-        .collect()
-}
+use crate::ffi::{self, Name, Object, place, present, status_of};
+use crate::object::context::{Context, MemoryTypes, VERSION, transports_of};
+use crate::object::pool::Area;
+use crate::operation::header::REQUEST_SIZE;
 
 /// The version of UCX whose API is offered.
 #[unsafe(no_mangle)]
@@ -139,18 +77,16 @@ pub unsafe extern "C" fn ucp_init_version(
             return Err(ffi::invalid("cannot make a context: its parameters name no feature"));
         }
         if has!(features, UCP_FEATURE_DEVICE) {
-            return Err(Error::new(
-                Status::Unsupported,
-                "cannot make a context: calls from a GPU are unsupported",
-            ));
+            let why = "cannot make a context: calls from a GPU are unsupported";
+            return Err(Error::new(Status::Unsupported, why));
         }
         let area = Area::new(
+            REQUEST_SIZE,
             given!(params.request_size if UCP_PARAM_FIELD_REQUEST_SIZE).unwrap_or(0),
             given!(params.request_init if UCP_PARAM_FIELD_REQUEST_INIT).flatten(),
             given!(params.request_cleanup if UCP_PARAM_FIELD_REQUEST_CLEANUP).flatten(),
         )?;
-        let mut config =
-            config.as_ref().map_or_else(ucp::Config::from_env, |config| Ok(config.0.clone()))?;
+        let mut config = Config::get(config).cloned().map_or_else(Config::from_env, Ok)?;
         if let Some(count) = given!(params.estimated_num_eps if UCP_PARAM_FIELD_ESTIMATED_NUM_EPS) {
             config.expect_peers(count)?;
         }
@@ -158,7 +94,7 @@ pub unsafe extern "C" fn ucp_init_version(
         if api_minor_version > UCP_API_MINOR {
             ucs::warn!("{built_for}; later options are ignored");
         }
-        let context = ucp_context {
+        let context = Context {
             transports: transports_of(&inner),
             inner,
             area,
@@ -169,7 +105,7 @@ pub unsafe extern "C" fn ucp_init_version(
                 != 0,
             name: Name::new(given!(params.name if UCP_PARAM_FIELD_NAME)),
         };
-        result.write(Arc::into_raw(Arc::new(context)).cast_mut());
+        result.write(Arc::into_raw(Arc::new(context)).cast_mut().cast());
         Ok(())
     })
 }
@@ -180,7 +116,7 @@ pub unsafe extern "C" fn ucp_cleanup(context_p: ucp_context_h) {
     if !context_p.is_null() {
         // SAFETY: `ucp_init_version` made `context_p` with `Arc::into_raw`, and it is not used
         // again.
-        drop(unsafe { Arc::from_raw(context_p) });
+        drop(unsafe { Arc::from_raw(context_p.cast::<Context>()) });
     }
 }
 
@@ -193,7 +129,7 @@ pub unsafe extern "C" fn ucp_context_query(
     // SAFETY: `context_p` is null or live, and `attr` is null or has the fields that its mask
     // names.
     status_of(|| unsafe {
-        let context = live(context_p, "context")?;
+        let context = Context::of(context_p)?;
         present(attr, "query")?;
         let mode = if context.is_shared { UCS_THREAD_MODE_MULTI } else { UCS_THREAD_MODE_SINGLE };
         answer!(attr.request_size if UCP_ATTR_FIELD_REQUEST_SIZE => REQUEST_SIZE);
@@ -210,7 +146,7 @@ pub unsafe extern "C" fn ucp_context_query(
 pub unsafe extern "C" fn ucp_context_print_info(context: ucp_context_h, stream: *mut libc::FILE) {
     // SAFETY: `context` is null or live, and `stream` is null or open.
     unsafe {
-        if let Some(context) = context.as_ref() {
+        if let Some(context) = Context::get(context) {
             ffi::print_comment(stream, context.describe());
         }
     }

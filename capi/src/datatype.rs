@@ -8,8 +8,7 @@ use ucs::{Error, Result, Status};
 use crate::abi::ucp_datatype_attr_field::*;
 use crate::abi::ucp_dt_type::*;
 use crate::abi::*;
-use crate::ffi::{self, Code, live, place, present, status_of};
-use crate::request::Payload;
+use crate::ffi::{self, live, place, present, status_of};
 
 const SHIFT: u32 = UCP_DATATYPE_SHIFT as u32;
 const CONTIGUOUS: u64 = UCP_DATATYPE_CONTIG as u64;
@@ -25,6 +24,14 @@ pub(crate) const fn contiguous(element: usize) -> ucp_datatype_t {
 #[inline(always)]
 pub(crate) fn element_size(datatype: ucp_datatype_t) -> Option<usize> {
     (datatype & UCP_DATATYPE_CLASS_MASK == CONTIGUOUS).then_some((datatype >> SHIFT) as usize)
+}
+
+/// What an operation works on.
+pub(crate) enum Payload {
+    Plain(Data),
+    Generic(Generic, Buffer),
+    /// An endpoint to free at completion. Until then, callbacks may still name it.
+    Closing(ucp_ep_h),
 }
 
 /// A buffer as C passes it.
@@ -68,10 +75,8 @@ impl Buffer {
             // SAFETY: `start` points to `count` entries of `ucp_dt_iov_t`, laid out like `iovec`.
             IOV => unsafe {
                 let entries = std::slice::from_raw_parts(start.cast::<libc::iovec>(), count);
-                let (data, has_hole) = (
-                    Data::vectored(entries),
-                    entries.iter().any(|e| e.iov_base.is_null() && e.iov_len > 0),
-                );
+                let data = Data::vectored(entries);
+                let has_hole = entries.iter().any(|e| e.iov_base.is_null() && e.iov_len > 0);
                 if has_hole || data.remaining() > isize::MAX as usize {
                     Err(impossible())
                 } else {
@@ -129,10 +134,8 @@ impl Generic {
                         ));
                     }
                 };
-            Ok((
-                Cursor { state, pack, unpack, finish },
-                packed_size(state).min(isize::MAX as usize),
-            ))
+            let cursor = Cursor { state, pack, unpack, finish };
+            Ok((cursor, packed_size(state).min(isize::MAX as usize)))
         }
     }
 }
@@ -193,10 +196,8 @@ pub unsafe extern "C" fn ucp_dt_create_generic(
         // SAFETY: `ops` is null or readable, and `datatype_p` is null or writable.
         let (&functions, result) =
             unsafe { (live(ops, "table of functions")?, place(datatype_p)?) };
-        result.write(
-            Box::into_raw(Box::new(Generic { functions, context })).expose_provenance() as u64
-                | GENERIC,
-        );
+        let generic = Box::into_raw(Box::new(Generic { functions, context }));
+        result.write(generic.expose_provenance() as u64 | GENERIC);
         Ok(())
     })
 }
@@ -221,10 +222,8 @@ pub unsafe extern "C" fn ucp_dt_query(
     status_of(|| unsafe {
         present(attr, "query")?;
         let count = given!(attr.count if UCP_DATATYPE_ATTR_FIELD_COUNT).unwrap_or(1);
-        let size = || match (
-            element_size(datatype),
-            given!(attr.buffer if UCP_DATATYPE_ATTR_FIELD_BUFFER),
-        ) {
+        let start = given!(attr.buffer if UCP_DATATYPE_ATTR_FIELD_BUFFER);
+        let size = || match (element_size(datatype), start) {
             (Some(size), _) => size
                 .checked_mul(count)
                 .ok_or_else(|| ffi::invalid("the buffer is longer than any can be")),

@@ -6,9 +6,11 @@ use std::mem::MaybeUninit;
 use std::net::SocketAddr;
 
 use socket2::{SockAddr, SockAddrStorage};
+use ucp::raw::ConnectionRequest;
+use ucp::{Config, Memory, RemoteKey};
 use ucs::{Error, Result, Status};
 
-use crate::abi::{UCP_ENTITY_NAME_MAX, ucs_sock_addr_t};
+use crate::abi::*;
 
 /// Whether a bit of a C enumeration is set.
 macro_rules! has {
@@ -33,21 +35,56 @@ macro_rules! answer {
     };
 }
 
-/// A status as C wrote it, which may be any number.
-#[derive(Clone, Copy)]
-#[repr(transparent)]
-pub struct Code(i8);
+/// An object that C names by a pointer to an opaque type. All casts between the two are here.
+pub trait Object: Sized {
+    type Opaque;
+    /// What errors call the object.
+    const NAME: &str;
 
-impl Code {
-    pub(crate) fn known(self) -> Option<Status> {
-        Status::from_code(self.0)
+    /// # Safety
+    /// The handle is null, or live for as long as the result is used.
+    #[inline(always)]
+    unsafe fn get<'a>(handle: *const Self::Opaque) -> Option<&'a Self> {
+        // SAFETY: a live handle points to an object of this type.
+        unsafe { handle.cast::<Self>().as_ref() }
     }
 
-    /// A number that is no status counts as a failure.
-    pub(crate) fn status(self) -> Status {
-        self.known().unwrap_or(Status::IoError)
+    /// Like [`get`](Self::get), but null is an error.
+    #[inline(always)]
+    unsafe fn of<'a>(handle: *const Self::Opaque) -> Result<&'a Self> {
+        // SAFETY: a live handle points to an object of this type.
+        unsafe { live(handle.cast(), Self::NAME) }
+    }
+
+    fn as_handle(&self) -> *mut Self::Opaque {
+        std::ptr::from_ref(self).cast_mut().cast()
+    }
+
+    fn into_handle(self) -> *mut Self::Opaque {
+        Box::into_raw(Box::new(self)).cast()
+    }
+
+    /// # Safety
+    /// The handle is null or came from [`into_handle`](Self::into_handle), and is not used again.
+    unsafe fn take(handle: *mut Self::Opaque) -> Result<Box<Self>> {
+        // SAFETY: a handle that is not null is the box that `into_handle` made.
+        present(handle, Self::NAME).map(|()| unsafe { Box::from_raw(handle.cast()) })
     }
 }
+
+macro_rules! object {
+    ($type:ty, $opaque:ty, $name:literal) => {
+        impl $crate::ffi::Object for $type {
+            type Opaque = $opaque;
+            const NAME: &str = $name;
+        }
+    };
+}
+
+object!(Config, ucp_config, "settings");
+object!(ConnectionRequest, ucp_conn_request, "connection request");
+object!(Memory, ucp_mem, "region");
+object!(RemoteKey, ucp_rkey, "key");
 
 /// The number in an enumeration that C passed, which need not be one of its members.
 ///
@@ -76,7 +113,7 @@ pub fn present<T>(pointer: *const T, name: &str) -> Result<()> {
     if pointer.is_null() { Err(null(name)) } else { Ok(()) }
 }
 
-/// The object behind a handle.
+/// The value behind a pointer that must not be null.
 ///
 /// # Safety
 /// The handle is null, or live for as long as the result is used.

@@ -7,8 +7,11 @@ use ucs::Status;
 
 use crate::abi::*;
 use crate::datatype::{BYTES, Buffer};
-use crate::ffi::{live, pointer_of, status_of};
-use crate::request::{Notify, Options, post_on, wait};
+use crate::ffi::{Object, pointer_of, status_of};
+use crate::object::worker::Worker;
+use crate::operation::header::wait;
+use crate::operation::options::{Notify, Options};
+use crate::operation::post::{self, post_on};
 
 #[inline(never)]
 unsafe fn flush_endpoint(ep: ucp_ep_h, options: Options) -> *mut c_void {
@@ -25,7 +28,7 @@ unsafe fn flush_worker(worker: ucp_worker_h, options: Options) -> *mut c_void {
     let options = Options { datatype: BYTES, ..options };
     // SAFETY: `worker` is null or live, and a flush has no buffer.
     pointer_of(|| unsafe {
-        Ok(live(worker, "worker")?.post(&options, Action::FlushAll, Buffer::NONE, |_| {}))
+        Ok(post::post(Worker::of(worker)?, &options, Action::FlushAll, Buffer::NONE, |_| {}))
     })
 }
 
@@ -94,7 +97,7 @@ pub unsafe extern "C" fn ucp_worker_flush(worker: ucp_worker_h) -> Status {
 pub unsafe extern "C" fn ucp_worker_fence(worker: ucp_worker_h) -> Status {
     status_of(|| {
         // SAFETY: `worker` is null or live.
-        let worker = unsafe { live(worker, "worker") }?;
+        let worker = unsafe { Worker::of(worker) }?;
         let _lock = worker.lock();
         worker.raw.fence()
     })

@@ -1,6 +1,7 @@
 //! The C API of UCX's protocol layer, translated onto [`ucp::raw`].
 //!
-//! The header is generated from these sources, so the comment on each exported item is written for C.
+//! The header is generated from these sources, so the comment on each exported item is written for
+//! C.
 //!
 //! # Safety
 //!
@@ -31,6 +32,10 @@ pub mod endpoint;
 pub mod flush;
 pub mod listener;
 pub mod memory;
+/// cbindgen:ignore
+mod object;
+/// cbindgen:ignore
+mod operation;
 pub mod request;
 pub mod rkey;
 pub mod rma;

@@ -12,52 +12,9 @@ use crate::abi::ucp_mem_map_params_field::*;
 use crate::abi::ucp_mem_map_prot::*;
 use crate::abi::ucs_memory_type::*;
 use crate::abi::*;
-use crate::context::ucp_context;
-use crate::ffi::{self, live, place, present, status_of};
+use crate::ffi::{self, Object, place, present, status_of};
+use crate::object::context::{Context, MemoryTypes};
 use crate::services::MEMORY_TYPES;
-
-/// A region.
-pub struct ucp_mem(pub(crate) Memory);
-
-/// How a program numbers the types of memory.
-#[derive(Clone, Copy)]
-pub(crate) struct MemoryTypes {
-    unknown: u32,
-}
-
-impl MemoryTypes {
-    /// "Unknown" is the last type, so its number has moved whenever UCX added one.
-    pub fn of_version(minor: u32) -> Self {
-        let unknown = match minor {
-            ..=15 => UCS_MEMORY_TYPE_RDMA,
-            16 => UCS_MEMORY_TYPE_ZE_HOST,
-            17..=20 => UCS_MEMORY_TYPE_GAUDI,
-            21.. => UCS_MEMORY_TYPE_LAST,
-        };
-        Self { unknown: unknown as u32 }
-    }
-
-    /// Refuses any type but host memory, which an unknown one is taken to be.
-    #[inline(always)]
-    pub fn check(self, kind: u32) -> Result<()> {
-        let is_host = kind == UCS_MEMORY_TYPE_HOST as u32 || kind == self.unknown;
-        if is_host { Ok(()) } else { Err(not_host(kind)) }
-    }
-}
-
-#[cold]
-fn not_host(kind: u32) -> Error {
-    match MEMORY_TYPES.get(kind as usize) {
-        Some(name) => Error::new(
-            Status::Unsupported,
-            format!(
-                "{} memory is unsupported: rucx moves host memory only",
-                name.to_string_lossy()
-            ),
-        ),
-        None => ffi::invalid(format!("there is no memory type {kind}")),
-    }
-}
 
 pub(crate) fn no_export() -> Error {
     Error::new(Status::Unsupported, "exporting a memory handle is unsupported by every transport")
@@ -75,8 +32,8 @@ fn access(rights: u32) -> Access {
 
 /// # Safety
 /// `params` has the fields that its mask names, and the application owns the memory that they give.
-unsafe fn map(context: &ucp_context, params: *const ucp_mem_map_params_t) -> Result<Memory> {
-    let ucp_context { inner: context, memory_types, .. } = context;
+unsafe fn map(context: &Context, params: *const ucp_mem_map_params_t) -> Result<Memory> {
+    let Context { inner: context, memory_types, .. } = context;
     // SAFETY: `params` has the fields that its mask names, and the memory that they give is the
     // application's to expose or replace.
     unsafe {
@@ -115,9 +72,9 @@ pub unsafe extern "C" fn ucp_mem_map(
     // SAFETY: `context` is null or live, `params` is null or has the fields that its mask names,
     // and `memh_p` is null or writable.
     status_of(|| unsafe {
-        let (context, result) = (live(context, "context")?, place(memh_p)?);
+        let (context, result) = (Context::of(context)?, place(memh_p)?);
         present(params, "region's parameter block")?;
-        result.write(Box::into_raw(Box::new(ucp_mem(map(context, params)?))));
+        result.write(map(context, params)?.into_handle());
         Ok(())
     })
 }
@@ -126,10 +83,9 @@ pub unsafe extern "C" fn ucp_mem_map(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_mem_unmap(context: ucp_context_h, memh: ucp_mem_h) -> Status {
     status_of(|| {
-        present(context, "context").and(present(memh, "region"))?;
-        // SAFETY: `memh` is the box that `ucp_mem_map` made, and is not used again.
-        drop(unsafe { Box::from_raw(memh) });
-        Ok(())
+        present(context, "context")?;
+        // SAFETY: `memh` is null or came from `ucp_mem_map`, and is not used again.
+        unsafe { Memory::take(memh) }.map(drop)
     })
 }
 
@@ -139,7 +95,7 @@ pub unsafe extern "C" fn ucp_mem_query(memh: ucp_mem_h, attr: *mut ucp_mem_attr_
     use ucp_mem_attr_field::*;
     // SAFETY: `memh` is null or live, and `attr` is null or has the fields that its mask names.
     status_of(|| unsafe {
-        let memory = &live(memh, "region")?.0;
+        let memory = Memory::of(memh)?;
         present(attr, "query")?;
         answer!(attr.address if UCP_MEM_ATTR_FIELD_ADDRESS => memory.as_ptr().cast());
         answer!(attr.length if UCP_MEM_ATTR_FIELD_LENGTH => memory.len());
@@ -168,7 +124,7 @@ pub unsafe extern "C" fn ucp_mem_advise(
     // SAFETY: `memh` is null or live, and `params` is null or has the fields that its mask names.
     status_of(|| unsafe {
         present(context, "context").and(present(params, "advice"))?;
-        let memory = &live(memh, "region")?.0;
+        let memory = Memory::of(memh)?;
         let (Some(start), Some(len), Some(advice)) = (
             given!(params.address if UCP_MEM_ADVISE_PARAM_FIELD_ADDRESS),
             given!(params.length if UCP_MEM_ADVISE_PARAM_FIELD_LENGTH),
@@ -177,10 +133,8 @@ pub unsafe extern "C" fn ucp_mem_advise(
         ) else {
             return Err(ffi::invalid("advice needs an address, a length and the advice itself"));
         };
-        let end = start
-            .addr()
-            .checked_sub(memory.as_ptr().addr())
-            .and_then(|offset| offset.checked_add(len));
+        let offset = start.addr().checked_sub(memory.as_ptr().addr());
+        let end = offset.and_then(|offset| offset.checked_add(len));
         match advice {
             _ if end.is_none_or(|end| end > memory.len()) => {
                 return Err(ffi::invalid("the advice reaches outside its region"));
@@ -221,7 +175,7 @@ pub unsafe extern "C" fn ucp_mem_print_info(
     // SAFETY: `mem_spec` is null or a C string, `context` is null or live, and `stream` is null or
     // open.
     unsafe {
-        let (Some(request), Some(context)) = (ffi::text(mem_spec), context.as_ref()) else {
+        let (Some(request), Some(context)) = (ffi::text(mem_spec), Context::get(context)) else {
             return;
         };
         let text =

@@ -2,15 +2,12 @@
 
 use std::ffi::{c_int, c_void};
 
-use ucp::RemoteKey;
+use ucp::{Memory, RemoteKey, raw};
 use ucs::Status;
 
 use crate::abi::*;
-use crate::endpoint::Endpoint;
-use crate::ffi::{self, live, place, present, status_of};
-
-/// The right to access a peer's region.
-pub struct ucp_rkey(pub(crate) RemoteKey);
+use crate::ffi::{self, Object, live, place, present, status_of};
+use crate::object::endpoint::Endpoint;
 
 /// Packs the key of a region, as bytes to pass to peers and then to `ucp_memh_buffer_release`.
 #[unsafe(no_mangle)]
@@ -25,7 +22,7 @@ pub unsafe extern "C" fn ucp_memh_pack(
     // both result pointers are null or writable.
     status_of(|| unsafe {
         let (key, buffer, size) =
-            (live(memh, "region")?.0.pack_key(), place(buffer_p)?, place(buffer_size_p)?);
+            (Memory::of(memh)?.pack_key(), place(buffer_p)?, place(buffer_size_p)?);
         present(params, "parameter block")?;
         let flags = given!(params.flags if UCP_MEMH_PACK_PARAM_FIELD_FLAGS).unwrap_or(0);
         if has!(flags, ucp_memh_pack_flags::UCP_MEMH_PACK_FLAG_EXPORT) {
@@ -56,16 +53,10 @@ pub unsafe extern "C" fn ucp_rkey_pack(
     rkey_buffer_p: *mut *mut c_void,
     size_p: *mut usize,
 ) -> Status {
+    let params = ucp_memh_pack_params { field_mask: 0, flags: 0 };
     match present(context, "context") {
         // SAFETY: `memh` is null or live, and both result pointers are null or writable.
-        Ok(()) => unsafe {
-            ucp_memh_pack(
-                memh,
-                &ucp_memh_pack_params { field_mask: 0, flags: 0 },
-                rkey_buffer_p,
-                size_p,
-            )
-        },
+        Ok(()) => unsafe { ucp_memh_pack(memh, &params, rkey_buffer_p, size_p) },
         Err(error) => ffi::report(error),
     }
 }
@@ -92,9 +83,7 @@ pub unsafe extern "C" fn ucp_ep_rkey_unpack(
         present(rkey_buffer, "packed key")?;
         let bytes = std::slice::from_raw_parts(rkey_buffer.cast(), RemoteKey::PACKED_LEN);
         let _lock = endpoint.worker.lock();
-        result.write(Box::into_raw(Box::new(ucp_rkey(
-            endpoint.worker.raw.unpack_key(endpoint.key, bytes)?,
-        ))));
+        result.write(raw::unpack_key(&endpoint.worker.raw, endpoint.key, bytes)?.into_handle());
         Ok(())
     })
 }
@@ -108,13 +97,13 @@ pub unsafe extern "C" fn ucp_rkey_ptr(
     addr_p: *mut *mut c_void,
 ) -> Status {
     // SAFETY: `rkey` is null or live, and `addr_p` is null or writable.
-    let (key, result) = match unsafe { live(rkey, "key").and_then(|key| Ok((key, place(addr_p)?))) }
-    {
-        Ok(both) => both,
-        Err(error) => return ffi::report(error),
-    };
+    let (key, result) =
+        match unsafe { RemoteKey::of(rkey).and_then(|key| Ok((key, place(addr_p)?))) } {
+            Ok(both) => both,
+            Err(error) => return ffi::report(error),
+        };
     // Callers ask in order to find out, so a failure is not logged.
-    match key.0.direct_ptr(raddr).map(|pointer| result.write(pointer.as_ptr().cast())) {
+    match key.direct_ptr(raddr).map(|pointer| result.write(pointer.as_ptr().cast())) {
         Ok(_) => Status::Ok,
         Err(error) if error.status() == Status::OutOfRange => Status::InvalidAddr,
         Err(error) => error.status(),
@@ -136,9 +125,9 @@ pub unsafe extern "C" fn ucp_rkey_compare(
         if live(params, "parameter block")?.field_mask != 0 {
             return Err(ffi::invalid("comparing keys has no options"));
         }
-        place(result)?.write(
-            live(rkey1, "key")?.0.region_id().cmp(&live(rkey2, "key")?.0.region_id()) as c_int,
-        );
+        let (first, second) =
+            (RemoteKey::of(rkey1)?.region_id(), RemoteKey::of(rkey2)?.region_id());
+        place(result)?.write(first.cmp(&second) as c_int);
         Ok(())
     })
 }
@@ -146,8 +135,6 @@ pub unsafe extern "C" fn ucp_rkey_compare(
 /// Frees a key. Operations that were posted with it are not affected.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_rkey_destroy(rkey: ucp_rkey_h) {
-    if !rkey.is_null() {
-        // SAFETY: `rkey` is the box that `ucp_ep_rkey_unpack` made, and is not used again.
-        drop(unsafe { Box::from_raw(rkey) });
-    }
+    // SAFETY: `rkey` is null or came from `ucp_ep_rkey_unpack`, and is not used again.
+    drop(unsafe { RemoteKey::take(rkey) });
 }

@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 
+use ucp::RemoteKey;
 use ucp::raw::Action;
 use ucs::{Result, Status};
 
@@ -10,8 +11,11 @@ use crate::abi::ucp_dt_remote_sgl_field::*;
 use crate::abi::ucp_op_attr::*;
 use crate::abi::*;
 use crate::datatype::{BYTES, Buffer};
-use crate::ffi::{self, as_pointer, live, pointer_of, present};
-use crate::request::{Notify, Options, Timing, detach, post_on, post_quickly, wait};
+use crate::ffi::{self, Object, as_pointer, pointer_of, present};
+use crate::operation::header::{detach, wait};
+use crate::operation::inline::post_quickly;
+use crate::operation::options::{Notify, Options, Timing};
+use crate::operation::post::post_on;
 
 const PIECES: ucp_datatype_t = ucp_dt_type::UCP_DATATYPE_SGL as u64;
 
@@ -35,7 +39,7 @@ unsafe fn put(
             if is_empty(buffer, options) {
                 return Ok(Action::Nothing);
             }
-            Ok(Action::Put { endpoint, address, key: &live(rkey, "key")?.0, notify: None })
+            Ok(Action::Put { endpoint, address, key: RemoteKey::of(rkey)?, notify: None })
         })
     }
 }
@@ -54,7 +58,7 @@ pub(crate) unsafe fn get(
             if is_empty(buffer, options) {
                 return Ok(Action::Nothing);
             }
-            Ok(Action::Get { endpoint, address, key: &live(rkey, "key")?.0 })
+            Ok(Action::Get { endpoint, address, key: RemoteKey::of(rkey)? })
         })
     }
 }
@@ -90,25 +94,19 @@ unsafe fn blocks(
         let entry = |array: Option<*const usize>, index| {
             array.filter(|array| !array.is_null()).map(|array| array.add(index).read())
         };
+        let arrays = [
+            given!(local.buffers if UCP_DT_LOCAL_SGL_FIELD_BUFFERS).map(<*const _>::cast),
+            given!(local.lengths if UCP_DT_LOCAL_SGL_FIELD_LENGTHS),
+            given!(remote.remote_addrs if UCP_DT_REMOTE_SGL_FIELD_REMOTE_ADDRS)
+                .map(<*const _>::cast),
+            given!(remote.lengths if UCP_DT_REMOTE_SGL_FIELD_LENGTHS),
+            given!(remote.rkeys if UCP_DT_REMOTE_SGL_FIELD_RKEYS).map(<*const _>::cast),
+        ];
         let mut blocks = Vec::new();
         for index in 0..count {
-            let (Some(start), Some(len), Some(target), Some(whole), Some(key)) = (
-                entry(
-                    given!(local.buffers if UCP_DT_LOCAL_SGL_FIELD_BUFFERS).map(<*const _>::cast),
-                    index,
-                ),
-                entry(given!(local.lengths if UCP_DT_LOCAL_SGL_FIELD_LENGTHS), index),
-                entry(
-                    given!(remote.remote_addrs if UCP_DT_REMOTE_SGL_FIELD_REMOTE_ADDRS)
-                        .map(<*const _>::cast),
-                    index,
-                ),
-                entry(given!(remote.lengths if UCP_DT_REMOTE_SGL_FIELD_LENGTHS), index),
-                entry(
-                    given!(remote.rkeys if UCP_DT_REMOTE_SGL_FIELD_RKEYS).map(<*const _>::cast),
-                    index,
-                ),
-            ) else {
+            let [Some(start), Some(len), Some(target), Some(whole), Some(key)] =
+                arrays.map(|array| entry(array, index))
+            else {
                 return Err(incomplete());
             };
             let repeats =
@@ -118,18 +116,13 @@ unsafe fn blocks(
             if len.checked_mul(repeats) != Some(whole) {
                 return Err(incomplete());
             }
-            let (start, key) = (
-                std::ptr::with_exposed_provenance::<c_void>(start),
-                std::ptr::with_exposed_provenance_mut(key),
-            );
+            let start = std::ptr::with_exposed_provenance::<c_void>(start);
+            let key = std::ptr::with_exposed_provenance_mut(key);
             let repeats = if len == 0 { 0 } else { repeats };
             blocks.try_reserve(repeats).map_err(|_| Status::NoMemory)?;
             blocks.extend((0..repeats).map(|block| {
-                (
-                    Buffer(start.wrapping_byte_add(block.wrapping_mul(stride)), len),
-                    target.wrapping_add(block * len) as u64,
-                    key,
-                )
+                let source = Buffer(start.wrapping_byte_add(block.wrapping_mul(stride)), len);
+                (source, target.wrapping_add(block * len) as u64, key)
             }));
         }
         Ok(blocks)
@@ -189,11 +182,11 @@ pub unsafe extern "C" fn ucp_put_nbx(
     // SAFETY: `ep` and `rkey` are null or live, `param` is null or has the fields that its mask
     // names, and `buffer` holds `count` elements until completion.
     unsafe {
-        if let Some(key) = rkey.as_ref()
+        if let Some(key) = RemoteKey::get(rkey)
             && post_quickly(ep, buffer, param, |endpoint| Action::Put {
                 endpoint,
                 address,
-                key: &key.0,
+                key,
                 notify: None,
             })
         {
@@ -262,12 +255,8 @@ pub unsafe extern "C" fn ucp_get_nbx(
     // SAFETY: `ep` and `rkey` are null or live, `param` is null or has the fields that its mask
     // names, and `buffer` holds `count` elements until completion.
     unsafe {
-        if let Some(key) = rkey.as_ref()
-            && post_quickly(ep, buffer, param, |endpoint| Action::Get {
-                endpoint,
-                address,
-                key: &key.0,
-            })
+        if let Some(key) = RemoteKey::get(rkey)
+            && post_quickly(ep, buffer, param, |endpoint| Action::Get { endpoint, address, key })
         {
             return std::ptr::null_mut();
         }

@@ -6,8 +6,8 @@ use std::mem::MaybeUninit;
 use ucs::Status;
 use ucs::config::Bytes;
 
-use crate::abi::ucs_sock_addr;
-use crate::ffi::{self, Code, place};
+use crate::abi::*;
+use crate::ffi::{self, place};
 
 /// The names of the memory types, indexed by `ucs_memory_type`.
 pub(crate) const MEMORY_TYPES: [&CStr; 11] = [
@@ -113,8 +113,8 @@ pub unsafe extern "C" fn ucs_strncpy_safe(
     dst
 }
 
-// A program tells UCX of its allocations with these two, for a report that is off by default and that
-// rucx does not make.
+// A program tells UCX of its allocations with these two, for a report that is off by default and
+// that rucx does not make.
 
 /// cbindgen:ignore
 #[unsafe(no_mangle)]

@@ -7,10 +7,10 @@ use std::os::fd::AsRawFd;
 use ucp::raw;
 use ucs::{Error, Result, Status};
 
-use crate::abi::ucp_wakeup_event_types::UCP_WAKEUP_EDGE;
-use crate::abi::ucp_worker_h;
-use crate::ffi::{self, live, place, status_of};
-use crate::worker::ucp_worker;
+use crate::abi::ucp_wakeup_event_types::*;
+use crate::abi::*;
+use crate::ffi::{self, Object, place, status_of};
+use crate::object::worker::Worker;
 
 /// Adds the worker's descriptor to the application's epoll set. Closing the descriptor removes it.
 pub(crate) fn join_event_set(
@@ -37,14 +37,14 @@ pub(crate) fn join_event_set(
 ///
 /// # Safety
 /// As for [`live`].
-unsafe fn sleeper<'a>(worker: ucp_worker_h) -> Result<(&'a ucp_worker, c_int)> {
+unsafe fn sleeper<'a>(worker: ucp_worker_h) -> Result<(&'a Worker, c_int)> {
     // SAFETY: `worker` is null or live for `'a`, as this function requires.
-    let worker = unsafe { live(worker, "worker") }?;
+    let worker = unsafe { Worker::of(worker) }?;
     let missing = |_| ffi::invalid("the worker cannot sleep: its context lacks UCP_FEATURE_WAKEUP");
     Ok((worker, worker.raw.descriptor().map_err(missing)?.as_raw_fd()))
 }
 
-fn arm(worker: &ucp_worker) -> Result<bool> {
+fn arm(worker: &Worker) -> Result<bool> {
     let _lock = worker.lock();
     worker.raw.arm(None)
 }

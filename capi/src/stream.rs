@@ -3,14 +3,17 @@
 use std::ffi::{c_uint, c_void};
 use std::ptr::NonNull;
 
-use ucp::raw::{Action, Message};
+use ucp::raw::{self, Action, Message};
 
-use crate::abi::ucp_stream_recv_flags::UCP_STREAM_RECV_FLAG_WAITALL;
+use crate::abi::ucp_stream_recv_flags::*;
 use crate::abi::*;
 use crate::datatype::{Buffer, element_size};
-use crate::endpoint::Endpoint;
-use crate::ffi::{self, live, place, pointer_of, present};
-use crate::request::{Notify, Options, post_on};
+use crate::ffi::{self, Object, place, pointer_of, present};
+use crate::object::endpoint::Endpoint;
+use crate::object::handles::EndpointData;
+use crate::object::worker::Worker;
+use crate::operation::options::{Notify, Options};
+use crate::operation::post::{self, post_on};
 
 #[inline(never)]
 unsafe fn send(ep: ucp_ep_h, buffer: Buffer, options: &Options) -> *mut c_void {
@@ -63,9 +66,9 @@ unsafe fn receive(
         ffi::store(length, 0);
         let endpoint = Endpoint::of(ep)?;
         let action = Action::StreamReceive { endpoint: endpoint.key, multiple };
-        Ok(endpoint
-            .worker
-            .post(options, action, buffer, |done| ffi::store(length, done.received_len())))
+        Ok(post::post(endpoint.worker, options, action, buffer, |done| {
+            ffi::store(length, done.received_len())
+        }))
     })
 }
 
@@ -97,12 +100,8 @@ pub unsafe extern "C" fn ucp_stream_recv_nb(
     length: *mut usize,
     flags: c_uint,
 ) -> ucs_status_ptr_t {
-    let options = Options {
-        datatype,
-        flags,
-        notify: cb.map_or(Notify::Nobody, Notify::OldLength),
-        ..Options::PLAIN
-    };
+    let notify = cb.map_or(Notify::Nobody, Notify::OldLength);
+    let options = Options { datatype, flags, notify, ..Options::PLAIN };
     // SAFETY: `ep` is null or from a live worker, `length` is null or writable, and `buffer` is
     // valid until completion.
     unsafe { receive(ep, Buffer(buffer, count), length, &options) }
@@ -120,7 +119,7 @@ pub unsafe extern "C" fn ucp_stream_recv_data_nb(
     pointer_of(|| unsafe {
         let (endpoint, length) = (Endpoint::of(ep)?, place(length)?);
         let _lock = endpoint.worker.lock();
-        let piece = endpoint.worker.raw.take_stream_data(endpoint.key)?;
+        let piece = raw::take_stream_data(&endpoint.worker.raw, endpoint.key)?;
         length.write(piece.as_ref().map_or(0, Message::payload_len));
         Ok(piece.map_or(std::ptr::null_mut(), |piece| piece.into_raw().as_ptr().cast()))
     })
@@ -134,7 +133,7 @@ pub unsafe extern "C" fn ucp_stream_data_release(ep: ucp_ep_h, data: *mut c_void
     unsafe {
         let (Ok(endpoint), Some(data)) = (Endpoint::of(ep), NonNull::new(data)) else { return };
         let _lock = endpoint.worker.lock();
-        endpoint.worker.raw.drop_message(Message::from_raw(data.cast()));
+        raw::drop_message(&endpoint.worker.raw, Message::from_raw(data.cast()));
     }
 }
 
@@ -150,17 +149,14 @@ pub unsafe extern "C" fn ucp_stream_worker_poll(
     let _ = flags;
     // SAFETY: `worker` is null or live, and `poll_eps` is null or has room for `max_eps` entries.
     let poll = || unsafe {
-        let worker = live(worker, "worker")?;
+        let worker = Worker::of(worker)?;
         present(poll_eps, "array of endpoints")?;
         let (_lock, mut count) = (worker.lock(), 0);
-        let readable = std::iter::from_fn(|| worker.raw.next_readable());
+        let readable = std::iter::from_fn(|| raw::next_readable(&worker.raw));
         for ep in readable.filter_map(|key| worker.endpoints.get(key)).take(max_eps) {
-            poll_eps.offset(count).write(ucp_stream_poll_ep {
-                ep,
-                user_data: (*ep).user_data.get(),
-                flags: 0,
-                reserved: [0; 16],
-            });
+            let user_data = EndpointData::of(ep)?.user_data.get();
+            let entry = ucp_stream_poll_ep { ep, user_data, flags: 0, reserved: [0; 16] };
+            poll_eps.offset(count).write(entry);
             count += 1;
         }
         Ok(count)

@@ -3,21 +3,18 @@
 use std::ffi::{c_int, c_void};
 use std::ptr::NonNull;
 
-use ucp::raw::{Action, Message, Way};
+use ucp::raw::{self, Action, Message, Way};
 use ucs::Status;
 
-use crate::abi::ucp_op_attr::UCP_OP_ATTR_FLAG_FAST_CMPL;
+use crate::abi::ucp_op_attr::*;
 use crate::abi::*;
 use crate::datatype::{BYTES, Buffer};
-use crate::ffi::{self, as_status, live, pointer_of};
-use crate::request::{
-    Notify, Options, Timing, post_on, post_quickly, receive_quickly, tag_info, usual_receive,
-    way_for,
-};
-use crate::worker::ucp_worker;
-
-/// A message that a probe has found.
-pub struct ucp_recv_desc;
+use crate::ffi::{self, Object, as_status, pointer_of};
+use crate::object::worker::Worker;
+use crate::operation::header::tag_info;
+use crate::operation::inline::{post_quickly, receive_quickly, usual_receive, way_for};
+use crate::operation::options::{Notify, Options, Timing};
+use crate::operation::post::{self, post_on};
 
 /// What a probe gives for a message that it leaves in place. Such a handle cannot be received.
 const SEEN: ucp_tag_message_h = NonNull::dangling().as_ptr();
@@ -152,13 +149,8 @@ pub unsafe extern "C" fn ucp_tag_send_sync_nbx(
     // SAFETY: `ep` is null or from a live worker, `param` is null or has the fields that its mask
     // names, and `buffer` holds `count` elements until completion.
     unsafe {
-        send(
-            ep,
-            Buffer(buffer, count),
-            tag,
-            Mode::Synchronous,
-            &Options::read(param, Notify::of_send),
-        )
+        let options = Options::read(param, Notify::of_send);
+        send(ep, Buffer(buffer, count), tag, Mode::Synchronous, &options)
     }
 }
 
@@ -221,8 +213,9 @@ unsafe fn receive(
     pointer_of(
         #[inline(always)]
         || unsafe {
-            Ok(live(worker, "worker")?
-                .post(&options, action, buffer, |done| ffi::store(result, tag_info(done))))
+            Ok(post::post(Worker::of(worker)?, &options, action, buffer, |done| {
+                ffi::store(result, tag_info(done))
+            }))
         },
     )
 }
@@ -264,7 +257,7 @@ pub unsafe extern "C" fn ucp_tag_recv_nbx(
 /// The fast path of a tagged receive. This function and the next two are reached by tail calls.
 #[inline(never)]
 unsafe extern "C" fn receive_usually<const PLAIN: bool>(
-    worker: &ucp_worker,
+    worker: &Worker,
     buffer: *mut c_void,
     count: usize,
     tag: u64,
@@ -277,14 +270,7 @@ unsafe extern "C" fn receive_usually<const PLAIN: bool>(
         match receive_quickly::<PLAIN>(worker, Buffer(buffer, count), (tag, mask), param) {
             Some(request) => request,
             None if PLAIN => receive_arrived(worker, buffer, count, tag, mask, param),
-            None => receive_slowly(
-                std::ptr::from_ref(worker).cast_mut(),
-                buffer,
-                count,
-                tag,
-                mask,
-                param,
-            ),
+            None => receive_slowly(worker.as_handle(), buffer, count, tag, mask, param),
         }
     }
 }
@@ -292,7 +278,7 @@ unsafe extern "C" fn receive_usually<const PLAIN: bool>(
 /// A plain receive whose message has arrived needs no request.
 #[inline(never)]
 unsafe extern "C" fn receive_arrived(
-    worker: &ucp_worker,
+    worker: &Worker,
     buffer: *mut c_void,
     count: usize,
     tag: u64,
@@ -305,12 +291,12 @@ unsafe extern "C" fn receive_arrived(
         if let (Options { timing: Timing::AtOnce, .. }, result) =
             Options::read_for_receive(param, Notify::of_tag)
             && let (Some(data), u64::MAX) = (Buffer(buffer, count).contiguous(BYTES), mask)
-            && let Some(length) = worker.raw.receive_inline(tag, &data)
+            && let Some(length) = raw::receive_inline(&worker.raw, tag, &data)
         {
             ffi::store(result, ucp_tag_recv_info { sender_tag: tag, length });
             return std::ptr::null_mut();
         }
-        receive_slowly(std::ptr::from_ref(worker).cast_mut(), buffer, count, tag, mask, param)
+        receive_slowly(worker.as_handle(), buffer, count, tag, mask, param)
     }
 }
 
@@ -332,19 +318,15 @@ unsafe extern "C" fn receive_slowly(
             && let (options, result) = Options::read_for_receive(param, Notify::of_tag)
             && let (Some(data), None) =
                 (Buffer(buffer, count).contiguous(options.datatype), options.flaw)
-            && let Some(place) = worker.place_for(&options)
+            && let Some(place) = post::place_for(worker, &options)
         {
             let action = Action::Receive { tag, mask };
-            return worker.start_in(place, &options, action, data, |done| {
+            return post::start_in(worker, place, &options, action, data, |done| {
                 ffi::store(result, tag_info(done))
             });
         }
-        receive(
-            worker,
-            Buffer(buffer, count),
-            action,
-            Options::read_for_receive(param, Notify::of_tag),
-        )
+        let options = Options::read_for_receive(param, Notify::of_tag);
+        receive(worker, Buffer(buffer, count), action, options)
     }
 }
 
@@ -360,15 +342,9 @@ pub unsafe extern "C" fn ucp_tag_recv_nb(
     tag_mask: ucp_tag_t,
     cb: ucp_tag_recv_callback_t,
 ) -> ucs_status_ptr_t {
+    let action = Action::Receive { tag, mask: tag_mask };
     // SAFETY: `worker` is null or live, and `buffer` holds `count` elements until completion.
-    unsafe {
-        receive(
-            worker,
-            Buffer(buffer, count),
-            Action::Receive { tag, mask: tag_mask },
-            old_receive(datatype, cb),
-        )
-    }
+    unsafe { receive(worker, Buffer(buffer, count), action, old_receive(datatype, cb)) }
 }
 
 /// An older receive, in a request that the application supplies. After `UCS_OK`, poll that.
@@ -382,14 +358,11 @@ pub unsafe extern "C" fn ucp_tag_recv_nbr(
     tag_mask: ucp_tag_t,
     req: *mut c_void,
 ) -> Status {
-    let options = (
-        Options { timing: Timing::InCall, ..Options::supplied(datatype, req) },
-        std::ptr::null_mut(),
-    );
+    let options = Options { timing: Timing::InCall, ..Options::supplied(datatype, req) };
+    let (action, options) =
+        (Action::Receive { tag, mask: tag_mask }, (options, std::ptr::null_mut()));
     // SAFETY: `worker` is null or live, and `buffer` and `req` are valid until completion.
-    match as_status(unsafe {
-        receive(worker, Buffer(buffer, count), Action::Receive { tag, mask: tag_mask }, options)
-    }) {
+    match as_status(unsafe { receive(worker, Buffer(buffer, count), action, options) }) {
         Status::InProgress => Status::Ok,
         status => status,
     }
@@ -408,11 +381,11 @@ pub unsafe extern "C" fn ucp_tag_probe_nb(
     // SAFETY: `worker` is null or live, `info` is null or writable, and C does not use the message
     // after the worker is destroyed.
     unsafe {
-        let Some(worker) = worker.as_ref() else { return std::ptr::null_mut() };
+        let Some(worker) = Worker::get(worker) else { return std::ptr::null_mut() };
         let _lock = worker.lock();
         let found = match remove {
-            0 => worker.raw.probe(tag, tag_mask).map(|found| (found, SEEN)),
-            _ => worker.raw.take_message(tag, tag_mask).map(|message| {
+            0 => raw::probe(&worker.raw, tag, tag_mask).map(|found| (found, SEEN)),
+            _ => raw::take_message(&worker.raw, tag, tag_mask).map(|message| {
                 ((message.tag(), message.payload_len()), message.into_raw().as_ptr().cast())
             }),
         };
@@ -453,12 +426,8 @@ pub unsafe extern "C" fn ucp_tag_msg_recv_nbx(
     // SAFETY: `worker` is null or live, `message` is null or from its probe, `param` is null or has
     // the fields that its mask names, and `buffer` holds `count` elements until completion.
     unsafe {
-        receive_probed(
-            worker,
-            Buffer(buffer, count),
-            message,
-            Options::read_for_receive(param, Notify::of_tag),
-        )
+        let options = Options::read_for_receive(param, Notify::of_tag);
+        receive_probed(worker, Buffer(buffer, count), message, options)
     }
 }
 

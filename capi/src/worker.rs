@@ -1,85 +1,25 @@
 //! Workers and their addresses.
-//!
-//! A multi-threaded worker has a lock that each call takes, and callbacks run under it. In the other
-//! modes the application keeps one thread at a time inside, so there is none.
 
 use std::cell::{Cell, RefCell};
-use std::collections::HashSet;
 use std::ffi::c_uint;
 use std::mem::MaybeUninit;
-use std::sync::Arc;
 
-use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
-use ucp::{Address, raw};
-use ucs::{Result, Status};
+use parking_lot::ReentrantMutex;
+use ucp::raw;
+use ucs::Status;
 
 use crate::abi::ucp_worker_attr_field::*;
 use crate::abi::ucp_worker_params_field::*;
 use crate::abi::ucs_thread_mode::*;
 use crate::abi::*;
-use crate::am::Inbox;
-use crate::context::ucp_context;
-use crate::endpoint::Endpoints;
-use crate::ffi::{self, Name, live, place, present, status_of};
+use crate::ffi::{self, Name, Object, place, present, status_of};
 use crate::listener::ucp_listener_destroy;
-use crate::request::Pool;
+use crate::object::context::Context;
+use crate::object::inbox::Inbox;
+use crate::object::pool::Pool;
+use crate::object::worker::{Endpoints, Worker, read_address};
 
-/// MPICH copies this much of any address.
-const ADDRESS_ROOM: usize = 4096;
 const DEBUG_TEXT_ROOM: usize = 512;
-
-/// The bytes of a worker's address.
-pub struct ucp_address;
-
-/// A worker.
-pub struct ucp_worker {
-    pub(crate) raw: raw::Worker,
-    lock: Option<ReentrantMutex<()>>,
-    pub(crate) requests: Pool,
-    pub(crate) endpoints: Endpoints,
-    pub(crate) listeners: RefCell<HashSet<ucp_listener_h>>,
-    pub(crate) inbox: Inbox,
-    /// The worker is being destroyed, so the application's callbacks no longer run.
-    pub(crate) is_ending: Cell<bool>,
-    /// The worker's events go to the application's epoll descriptor.
-    pub(crate) has_event_fd: bool,
-    pub(crate) client_id: u64,
-    mode: ucs_thread_mode,
-    name: Name,
-    pub(crate) context: Arc<ucp_context>,
-}
-
-impl ucp_worker {
-    #[inline(always)]
-    pub(crate) fn needs_lock(&self) -> bool {
-        self.lock.is_some()
-    }
-
-    #[inline(always)]
-    pub(crate) fn lock(&self) -> Option<ReentrantMutexGuard<'_, ()>> {
-        self.lock.as_ref().map(ReentrantMutex::lock)
-    }
-
-    fn address(&self, flags: u32) -> Result<(*mut ucp_address_t, usize)> {
-        let _lock = self.lock();
-        let mut address = self.raw.address()?;
-        if has!(flags, ucp_worker_address_flags::UCP_WORKER_ADDRESS_FLAG_NET_ONLY) {
-            address = address.network_only();
-        }
-        Ok((ffi::malloced(address.as_bytes(), ADDRESS_ROOM)?.cast(), address.as_bytes().len()))
-    }
-}
-
-/// # Safety
-/// The pointer is null, or that of a whole address, which need not be rucx's.
-pub(crate) unsafe fn read_address(address: *const ucp_address_t) -> Result<Address> {
-    present(address, "worker address")?;
-    // SAFETY: every address is longer than the prefix, and one of ours says how long.
-    unsafe {
-        let len = Address::len_from_prefix(address.cast::<[u8; Address::PREFIX_LEN]>().read())?;
-        Address::from_bytes(std::slice::from_raw_parts(address.cast(), len))
-    }
-}
 
 /// Makes a worker.
 #[unsafe(no_mangle)]
@@ -91,7 +31,7 @@ pub unsafe extern "C" fn ucp_worker_create(
     // SAFETY: `context` is null or live, `params` is null or has the fields that its mask names,
     // and `worker_p` is null or writable. The worker owns the closure that points to it.
     status_of(|| unsafe {
-        let (context, result) = (ucp_context::share(context)?, place(worker_p)?);
+        let (context, result) = (Context::share(context)?, place(worker_p)?);
         present(params, "worker's parameter block")?;
         let mode = given!(params.thread_mode if UCP_WORKER_PARAM_FIELD_THREAD_MODE)
             .map_or(0, |mode| ffi::number(mode));
@@ -102,7 +42,7 @@ pub unsafe extern "C" fn ucp_worker_create(
         let inbox = Inbox::new(
             given!(params.am_alignment if UCP_WORKER_PARAM_FIELD_AM_ALIGNMENT).unwrap_or(1),
         )?;
-        let raw = raw::Worker::for_api(&context.inner, context.has_wakeup, raw::Api::C)?;
+        let raw = context.inner.raw_worker(context.has_wakeup)?;
         raw.on_unhandled_failure(|error| ucs::error!("{error}"));
         let event_fd = given!(params.event_fd if UCP_WORKER_PARAM_FIELD_EVENT_FD)
             .filter(|_| context.has_wakeup);
@@ -112,7 +52,7 @@ pub unsafe extern "C" fn ucp_worker_create(
                 given!(params.user_data if UCP_WORKER_PARAM_FIELD_USER_DATA).unwrap_or_default();
             crate::sleep::join_event_set(&raw, event_fd, events, user_data)?;
         }
-        let worker = Box::into_raw(Box::new(ucp_worker {
+        let worker = Box::into_raw(Box::new(Worker {
             raw,
             lock: matches!(mode, UCS_THREAD_MODE_MULTI).then(ReentrantMutex::default),
             requests: Pool::new(context.area),
@@ -128,7 +68,7 @@ pub unsafe extern "C" fn ucp_worker_create(
         }));
         (*worker).raw.guard_against_forks();
         (*worker).raw.on_trim(move || (*worker).free_departed_endpoints());
-        result.write(worker);
+        result.write(worker.cast());
         Ok(())
     })
 }
@@ -140,11 +80,11 @@ pub unsafe extern "C" fn ucp_worker_destroy(worker: ucp_worker_h) {
     // SAFETY: `worker` is null or the box that `ucp_worker_create` made. Nothing refers to the box
     // once the engine is shut down.
     unsafe {
-        let Some(ending) = worker.as_ref() else { return };
+        let Some(ending) = Worker::get(worker) else { return };
         ending.is_ending.set(true);
         ending.listeners.take().into_iter().for_each(|listener| ucp_listener_destroy(listener));
-        ending.raw.shut_down();
-        drop(Box::from_raw(worker));
+        raw::shut_down(&ending.raw);
+        drop(Worker::take(worker));
     }
 }
 
@@ -157,7 +97,7 @@ pub unsafe extern "C" fn ucp_worker_query(
 ) -> Status {
     // SAFETY: `worker` is null or live, and `attr` is null or has the fields that its mask names.
     status_of(|| unsafe {
-        let worker = live(worker, "worker")?;
+        let worker = Worker::of(worker)?;
         present(attr, "query")?;
         if has!((*attr).field_mask, UCP_WORKER_ATTR_FIELD_ADDRESS) {
             let flags = given!(attr.address_flags if UCP_WORKER_ATTR_FIELD_ADDRESS_FLAGS);
@@ -175,7 +115,7 @@ pub unsafe extern "C" fn ucp_worker_query(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_print_info(worker: ucp_worker_h, stream: *mut libc::FILE) {
     // SAFETY: `worker` is null or live.
-    let Some(worker) = (unsafe { worker.as_ref() }) else { return };
+    let Some(worker) = (unsafe { Worker::get(worker) }) else { return };
     let _lock = worker.lock();
     let address = worker.raw.address().map_or_else(
         |error| error.to_string(),
@@ -196,7 +136,7 @@ pub unsafe extern "C" fn ucp_worker_get_address(
     status_of(|| {
         // SAFETY: `worker` is null or live, and both result pointers are null or writable.
         let (worker, address, len) =
-            unsafe { (live(worker, "worker")?, place(address_p)?, place(address_length_p)?) };
+            unsafe { (Worker::of(worker)?, place(address_p)?, place(address_length_p)?) };
         worker.address(0).map(|result| {
             (*address, *len) = (MaybeUninit::new(result.0), MaybeUninit::new(result.1))
         })
@@ -210,7 +150,7 @@ pub unsafe extern "C" fn ucp_worker_release_address(
     address: *mut ucp_address_t,
 ) {
     let _ = worker;
-    // SAFETY: `address` is null, or `ucp_worker::address` allocated it with `calloc`.
+    // SAFETY: `address` is null, or `Worker::address` allocated it with `calloc`.
     unsafe { libc::free(address.cast()) }
 }
 
@@ -236,12 +176,10 @@ pub unsafe extern "C" fn ucp_worker_address_query(
 #[inline(never)]
 pub unsafe extern "C" fn ucp_worker_progress(worker: ucp_worker_h) -> c_uint {
     // SAFETY: `worker` is null or live.
-    let Some(worker) = (unsafe { worker.as_ref() }) else { return 0 };
-    if worker.needs_lock() { progress_locked(worker) } else { worker.raw.progress() as c_uint }
-}
-
-#[inline(never)]
-extern "C" fn progress_locked(worker: &ucp_worker) -> c_uint {
-    let _lock = worker.lock();
-    worker.raw.progress() as c_uint
+    let Some(worker) = (unsafe { Worker::get(worker) }) else { return 0 };
+    if worker.needs_lock() {
+        worker.progress_locked()
+    } else {
+        raw::progress(&worker.raw) as c_uint
+    }
 }

@@ -2,8 +2,8 @@
 
 use std::ffi::{c_uint, c_void};
 
+use super::Code;
 use super::ucp_ep_h;
-use crate::ffi::Code;
 
 /// Options of a handler. Both always hold.
 #[derive(Clone, Copy)]

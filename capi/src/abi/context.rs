@@ -3,9 +3,9 @@
 use std::ffi::{c_char, c_int, c_void};
 use std::mem::MaybeUninit;
 
+use super::ucp_config;
+use super::ucp_context;
 use super::ucs_thread_mode_t;
-use crate::config::ucp_config;
-use crate::context::ucp_context;
 
 /// The major version of the API of UCX that is offered.
 pub const UCP_API_MAJOR: u32 = 1;

@@ -5,11 +5,8 @@ use std::mem::MaybeUninit;
 
 use ucs::Status;
 
+use super::ucp_ep_h;
 use super::{UCP_ENTITY_NAME_MAX, ucp_address_t, ucp_conn_request_h, ucs_sock_addr_t};
-use crate::endpoint::ucp_ep;
-
-/// An endpoint: the way from one worker to another.
-pub type ucp_ep_h = *mut ucp_ep;
 
 /// How a peer's failure is handled. It is the same in each mode: requests complete with an error,
 /// and the endpoint's handler runs.

@@ -1,22 +1,24 @@
 //! Active messages: sending, setting handlers, and taking the data that a handler was shown.
 
+mod deliver;
 mod fetch;
-mod inbox;
 
 use std::ffi::{c_uint, c_void};
 
-use inbox::Handler;
-pub(crate) use inbox::Inbox;
 use ucp::Delivery;
-use ucp::raw::Action;
+use ucp::raw::{self, Action, Request};
 use ucs::{Result, Status};
 
+use self::fetch::set_handler;
 use crate::abi::ucp_am_handler_param_field::*;
 use crate::abi::ucp_send_am_flags::*;
 use crate::abi::*;
 use crate::datatype::Buffer;
-use crate::ffi::{self, live, pointer_of, present, status_of};
-use crate::request::{Notify, Options, Timing, post_on};
+use crate::ffi::{self, Object, pointer_of, present, status_of};
+use crate::object::inbox::Handler;
+use crate::object::worker::Worker;
+use crate::operation::options::{Notify, Options, Timing};
+use crate::operation::post::{self, post_on};
 
 fn handler_id(id: c_uint) -> Result<u16> {
     id.try_into().map_err(|_| {
@@ -33,7 +35,7 @@ pub unsafe extern "C" fn ucp_worker_set_am_recv_handler(
 ) -> Status {
     // SAFETY: `worker` is null or live, and `param` is null or has the fields that its mask names.
     status_of(|| unsafe {
-        let worker = live(worker, "worker")?;
+        let worker = Worker::of(worker)?;
         present(param, "handler's parameter block")?;
         let (Some(id), Some(callback)) = (
             given!(param.id if UCP_AM_HANDLER_PARAM_FIELD_ID),
@@ -42,7 +44,7 @@ pub unsafe extern "C" fn ucp_worker_set_am_recv_handler(
             return Err(ffi::invalid("a handler needs an id and a function"));
         };
         let arg = given!(param.arg if UCP_AM_HANDLER_PARAM_FIELD_ARG).unwrap_or_default();
-        worker.set_handler(handler_id(id)?, callback.map(|callback| Handler::New(callback, arg)));
+        set_handler(worker, handler_id(id)?, callback.map(|callback| Handler::New(callback, arg)));
         Ok(())
     })
 }
@@ -59,8 +61,8 @@ pub unsafe extern "C" fn ucp_worker_set_am_handler(
     let _ = flags;
     status_of(|| {
         // SAFETY: `worker` is null or live.
-        let worker = unsafe { live(worker, "worker") }?;
-        worker.set_handler(id, cb.map(|cb| Handler::Old(cb, arg)));
+        let worker = unsafe { Worker::of(worker) }?;
+        set_handler(worker, id, cb.map(|cb| Handler::Old(cb, arg)));
         Ok(())
     })
 }
@@ -74,26 +76,17 @@ unsafe fn send(
     options: &Options,
 ) -> *mut c_void {
     let action = |endpoint| {
-        let delivery = match (
-            has!(options.flags, UCP_AM_SEND_FLAG_EAGER),
-            has!(options.flags, UCP_AM_SEND_FLAG_RNDV),
-        ) {
+        let has = |flag| has!(options.flags, flag);
+        let delivery = match (has(UCP_AM_SEND_FLAG_EAGER), has(UCP_AM_SEND_FLAG_RNDV)) {
             (false, false) => Delivery::Auto,
             (true, false) => Delivery::Eager,
             (false, true) => Delivery::Rendezvous,
             (true, true) => {
-                return Err(ffi::invalid(
-                    "an active message cannot be both eager and a rendezvous",
-                ));
+                let why = "an active message cannot be both eager and a rendezvous";
+                return Err(ffi::invalid(why));
             }
         };
-        Ok(Action::AmSend {
-            endpoint,
-            id,
-            header,
-            reply: has!(options.flags, UCP_AM_SEND_FLAG_REPLY),
-            delivery,
-        })
+        Ok(Action::AmSend { endpoint, id, header, reply: has(UCP_AM_SEND_FLAG_REPLY), delivery })
     };
     // SAFETY: `ep` is null or from a live worker, and `buffer` is valid until completion.
     unsafe { post_on(ep, options, buffer, action) }
@@ -126,13 +119,8 @@ pub unsafe extern "C" fn ucp_am_send_nbx(
                 )));
             }
         };
-        Ok(send(
-            ep,
-            handler_id(id)?,
-            header,
-            Buffer(buffer, count),
-            &Options::read(param, Notify::of_send),
-        ))
+        let options = Options::read(param, Notify::of_send);
+        Ok(send(ep, handler_id(id)?, header, Buffer(buffer, count), &options))
     })
 }
 
@@ -168,16 +156,16 @@ pub unsafe extern "C" fn ucp_am_recv_data_nbx(
     // still owns, `param` is null or has the fields that its mask names, and `buffer` holds `count`
     // elements until completion.
     pointer_of(|| unsafe {
-        let worker = live(worker, "worker")?;
+        let worker = Worker::of(worker)?;
         let _lock = worker.lock();
         let message = worker.inbox.take(data_desc)?;
         let (mut options, length) = Options::read_for_receive(param, Notify::of_length);
         if message.payload().is_none() {
             options.timing = Timing::Later;
         }
-        Ok(worker.post(&options, Action::ReceiveMessage(message), Buffer(buffer, count), |done| {
-            ffi::store(length, done.received_len())
-        }))
+        let done = |done: &Request| ffi::store(length, done.received_len());
+        let action = Action::ReceiveMessage(message);
+        Ok(post::post(worker, &options, action, Buffer(buffer, count), done))
     })
 }
 
@@ -186,8 +174,8 @@ pub unsafe extern "C" fn ucp_am_recv_data_nbx(
 pub unsafe extern "C" fn ucp_am_data_release(worker: ucp_worker_h, data: *mut c_void) {
     // SAFETY: `worker` is null or live, and `data` is null or data that a handler still owns.
     status_of(|| unsafe {
-        let worker = live(worker, "worker")?;
+        let worker = Worker::of(worker)?;
         let _lock = worker.lock();
-        worker.inbox.take(data).map(|message| worker.raw.drop_message(message))
+        worker.inbox.take(data).map(|message| raw::drop_message(&worker.raw, message))
     });
 }

@@ -2,14 +2,17 @@
 
 use std::ffi::{c_uint, c_void};
 
-use ucp::raw::Action;
+use ucp::raw::{self, Action};
 
-use super::Endpoint;
-use crate::abi::ucp_ep_close_flags::UCP_EP_CLOSE_FLAG_FORCE;
+use crate::abi::ucp_ep_close_flags::*;
 use crate::abi::ucp_ep_close_mode::*;
 use crate::abi::*;
+use crate::datatype::Payload;
 use crate::ffi::{self, pointer_of, present};
-use crate::request::{Notify, Options, Payload};
+use crate::object::endpoint::Endpoint;
+use crate::operation::header::wait;
+use crate::operation::options::{Notify, Options};
+use crate::operation::post;
 
 /// # Safety
 /// `handle` is null or from a live worker, and any request in `options` stays valid until
@@ -27,15 +30,15 @@ unsafe fn close(handle: ucp_ep_h, options: &Options, is_forced: bool) -> *mut c_
         if worker.endpoints.get(key) != Some(handle) {
             return Err(ffi::invalid("the endpoint is being closed already"));
         }
-        worker.raw.set_error_handler(key, None);
+        raw::set_error_handler(&worker.raw, key, None);
         worker.endpoints.open.borrow_mut().remove(key);
         if is_forced {
-            worker.raw.abort_endpoint(key);
-            worker.raw.run_completions();
+            raw::abort_endpoint(&worker.raw, key);
+            raw::run_completions(&worker.raw);
         }
         let action = if is_forced { Action::Nothing } else { Action::Close(key) };
-        let result = worker.start(options, action, Payload::Closing(handle), |_| {});
-        worker.raw.release_endpoint(key);
+        let result = post::start(worker, options, action, Payload::Closing(handle), |_| {});
+        raw::release_endpoint(&worker.raw, key);
         Ok(result)
     })
 }
@@ -79,5 +82,5 @@ pub unsafe extern "C" fn ucp_disconnect_nb(ep: ucp_ep_h) -> ucs_status_ptr_t {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_ep_destroy(ep: ucp_ep_h) {
     // SAFETY: `ep` is null or from a live worker.
-    unsafe { crate::request::wait(ucp_disconnect_nb(ep)) };
+    unsafe { wait(ucp_disconnect_nb(ep)) };
 }

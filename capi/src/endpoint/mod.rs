@@ -1,116 +1,53 @@
-//! Endpoints, and the table that maps each of the engine's endpoints to one `ucp_ep_h`.
+//! Making and changing endpoints.
 
 pub mod close;
-mod handles;
-pub mod query;
 
-use std::cell::RefCell;
-
-pub(crate) use handles::Endpoint;
-use handles::Handles;
-pub use handles::ucp_ep;
-use slotmap::SecondaryMap;
-use ucp::raw::EndpointKey;
+use ucp::raw::{self, ConnectionRequest, EndpointKey};
 use ucs::{Result, Status};
 
 use crate::abi::ucp_ep_params_field::*;
 use crate::abi::ucp_ep_params_flags_field::*;
 use crate::abi::ucp_err_handling_mode::*;
 use crate::abi::*;
-use crate::ffi::{self, Name, live, place, pointer_of, present, status_of};
-use crate::worker::{read_address, ucp_worker};
+use crate::ffi::{self, Name, Object, place, pointer_of, present, status_of};
+use crate::object::endpoint::Endpoint;
+use crate::object::handles::EndpointData;
+use crate::object::worker::{Worker, read_address};
 
-/// The endpoints that C has been given and has not closed. Each holds one of the engine's handles.
-#[derive(Default)]
-pub(crate) struct Endpoints {
-    open: RefCell<SecondaryMap<EndpointKey, ucp_ep_h>>,
-    pub handles: Handles,
-}
-
-impl Endpoints {
-    pub fn get(&self, key: EndpointKey) -> Option<ucp_ep_h> {
-        self.open.borrow().get(key).copied()
-    }
-}
-
-impl ucp_worker {
-    /// The `ucp_ep_h` of an endpoint. Takes over the caller's reference to the engine's endpoint.
-    pub(crate) fn adopt_endpoint(&self, key: EndpointKey) -> Result<ucp_ep_h> {
-        if let Some(known) = self.endpoints.get(key) {
-            self.raw.release_endpoint(key);
-            return Ok(known);
-        }
-        let made = self.endpoints.handles.make(self, key);
-        match made {
-            Ok(handle) => _ = self.endpoints.open.borrow_mut().insert(key, handle),
-            Err(_) => self.raw.release_endpoint(key),
-        }
-        made
-    }
-
-    /// The `ucp_ep_h` of a message's reply endpoint, which is created if C has none yet.
-    #[inline]
-    pub(crate) fn named_endpoint(&self, key: EndpointKey) -> Result<ucp_ep_h> {
-        self.endpoints.get(key).map_or_else(
-            || {
-                self.raw.retain_endpoint(key);
-                self.adopt_endpoint(key)
-            },
-            Ok,
-        )
-    }
-
-    /// Frees the reply endpoints whose peers have gone. Applications do not close those.
-    pub(crate) fn free_departed_endpoints(&self) {
-        for key in self.raw.take_departed() {
-            let handle = self.endpoints.open.borrow_mut().remove(key);
-            if let Some(handle) = handle {
-                self.raw.release_endpoint(key);
-                // SAFETY: the handle is this worker's, and has just left the table.
-                unsafe { self.endpoints.handles.free(handle) };
-            }
-        }
-    }
-}
+pub mod query;
 
 /// # Safety
 /// `params` has the fields that its mask names, and the pointers in them are valid.
-unsafe fn connect(worker: &ucp_worker, params: *const ucp_ep_params_t) -> Result<EndpointKey> {
+unsafe fn connect(worker: &Worker, params: *const ucp_ep_params_t) -> Result<EndpointKey> {
     // SAFETY: `params` has the fields that its mask names, and the addresses and the connection
     // request in them are null or valid.
     unsafe {
         let client = given!(params.conn_request if UCP_EP_PARAM_FIELD_CONN_REQUEST);
-        let client = client.map(|client| crate::listener::take_request(client)).transpose()?;
+        let client = client.map(|client| ConnectionRequest::take(client)).transpose()?;
         let handles_errors = handles_errors(params)?;
         let flags = given!(params.flags if UCP_EP_PARAM_FIELD_FLAGS).unwrap_or(0);
         let listener = given!(params.sockaddr if UCP_EP_PARAM_FIELD_SOCK_ADDR)
             .filter(|_| has!(flags, UCP_EP_PARAMS_FLAGS_CLIENT_SERVER));
-        let key = match (
-            client,
-            listener,
-            given!(params.address if UCP_EP_PARAM_FIELD_REMOTE_ADDRESS),
-        ) {
-            (Some(client), ..) => worker.raw.accept(client),
+        let address = given!(params.address if UCP_EP_PARAM_FIELD_REMOTE_ADDRESS);
+        let key = match (client, listener, address) {
+            (Some(client), ..) => raw::accept(&worker.raw, *client),
             (_, Some(listener), _) => {
                 let from = given!(params.local_sockaddr if UCP_EP_PARAM_FIELD_LOCAL_SOCK_ADDR);
                 let from = from.map(|from| ffi::socket_address(from)).transpose()?;
-                let id = if has!(flags, UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID) {
-                    worker.client_id
-                } else {
-                    0
-                };
-                worker.raw.connect(ffi::socket_address(listener)?, from, id)
+                let sends_id = has!(flags, UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID);
+                let id = if sends_id { worker.client_id } else { 0 };
+                raw::connect(&worker.raw, ffi::socket_address(listener)?, from, id)
             }
-            (.., Some(address)) if has!(flags, UCP_EP_PARAMS_FLAGS_NO_LOOPBACK) => {
-                worker.raw.endpoint_without_loopback(&read_address(address)?)
+            (.., Some(address)) => {
+                let loopback = !(has!(flags, UCP_EP_PARAMS_FLAGS_NO_LOOPBACK));
+                raw::endpoint(&worker.raw, &read_address(address)?, loopback)
             }
-            (.., Some(address)) => worker.raw.endpoint(&read_address(address)?),
             _ => Err(ffi::invalid(
                 "an endpoint needs an address, a conn_request, or a sockaddr with UCP_EP_PARAMS_FLAGS_CLIENT_SERVER",
             )),
         }?;
         if handles_errors {
-            worker.raw.handle_errors(key);
+            raw::handle_errors(&worker.raw, key);
         }
         Ok(key)
     }
@@ -145,18 +82,18 @@ unsafe fn configure(
     // SAFETY: `handle` is live, and `params` has the fields that its mask names. Closing the
     // endpoint removes the handler that refers to it.
     unsafe {
-        let endpoint = &*handle;
+        let Some(endpoint) = EndpointData::get(handle) else { return };
         if let Some(ucp_err_handler { cb, arg }) =
             given!(params.err_handler if UCP_EP_PARAM_FIELD_ERR_HANDLER)
         {
             let handler = cb.map(|cb| {
                 Box::new(move |error: ucs::Error| {
                     ucs::info!("an endpoint has failed: {error}");
-                    cb((*handle).user_data.get(), handle, error.status());
+                    cb(endpoint.user_data.get(), handle, error.status());
                 }) as Box<dyn FnOnce(_)>
             });
             endpoint.user_data.set(arg);
-            worker.raw.set_error_handler(key, handler);
+            raw::set_error_handler(&worker.raw, key, handler);
         }
         if let Some(data) = given!(params.user_data if UCP_EP_PARAM_FIELD_USER_DATA) {
             endpoint.user_data.set(data);
@@ -179,7 +116,7 @@ pub unsafe extern "C" fn ucp_ep_create(
     // SAFETY: `worker` is null or live, `params` is null or has the fields that its mask names, and
     // `ep_p` is null or writable.
     status_of(|| unsafe {
-        let (worker, result) = (live(worker, "worker")?, place(ep_p)?);
+        let (worker, result) = (Worker::of(worker)?, place(ep_p)?);
         present(params, "endpoint's parameter block")?;
         let _lock = worker.lock();
         let key = connect(worker, params)?;

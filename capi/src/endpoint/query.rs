@@ -1,28 +1,31 @@
 //! What an endpoint is, and what it uses.
 
+use std::ffi::c_char;
 use std::mem::offset_of;
 use std::time::{Duration, Instant};
 
 use ucp::inspect::Description;
+use ucp::raw;
 use ucs::{Error, Result, Status};
 
-use super::Endpoint;
 use crate::abi::ucp_ep_attr_field::*;
 use crate::abi::*;
-use crate::ffi::{self, present, status_of};
+use crate::ffi::{self, Object, present, status_of};
+use crate::object::endpoint::Endpoint;
+use crate::object::handles::EndpointData;
 
 /// How long a query waits for the connection. A listener's answer may take for ever.
-const PATIENCE: Duration = Duration::from_secs(5);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Connects, without running callbacks, and describes the connection.
 fn describe(endpoint: Endpoint<'_>) -> Result<Description> {
     let (worker, start) = (endpoint.worker, Instant::now());
     let _lock = worker.lock();
-    while start.elapsed() < PATIENCE {
-        if let Some(description) = worker.raw.describe(endpoint.key)? {
+    while start.elapsed() < CONNECT_TIMEOUT {
+        if let Some(description) = raw::describe(&worker.raw, endpoint.key)? {
             return Ok(description);
         }
-        if worker.raw.progress_without_callbacks() == 0 {
+        if raw::progress_without_callbacks(&worker.raw) == 0 {
             std::thread::sleep(Duration::from_micros(20));
         }
     }
@@ -45,10 +48,7 @@ unsafe fn list_transports(endpoint: Endpoint<'_>, list: &mut ucp_transports) -> 
             if offset + size_of_val(&name.as_ptr()) <= list.entry_size {
                 // SAFETY: the caller's entry is long enough to have this field.
                 unsafe {
-                    entry
-                        .byte_add(offset)
-                        .cast::<*const std::ffi::c_char>()
-                        .write_unaligned(name.as_ptr())
+                    entry.byte_add(offset).cast::<*const c_char>().write_unaligned(name.as_ptr())
                 };
             }
         }
@@ -67,9 +67,9 @@ pub unsafe extern "C" fn ucp_ep_query(ep: ucp_ep_h, attr: *mut ucp_ep_attr_t) ->
         present(attr, "query")?;
         let _lock = endpoint.worker.lock();
         let sockets =
-            endpoint.worker.raw.socket_addresses(endpoint.key).ok_or(Status::NotConnected);
-        answer!(attr.name if UCP_EP_ATTR_FIELD_NAME => (*ep).name.get().or_address(ep));
-        answer!(attr.user_data if UCP_EP_ATTR_FIELD_USER_DATA => (*ep).user_data.get());
+            raw::socket_addresses(&endpoint.worker.raw, endpoint.key).ok_or(Status::NotConnected);
+        answer!(attr.name if UCP_EP_ATTR_FIELD_NAME => EndpointData::of(ep)?.name.get().or_address(ep));
+        answer!(attr.user_data if UCP_EP_ATTR_FIELD_USER_DATA => EndpointData::of(ep)?.user_data.get());
         answer!(attr.local_sockaddr if UCP_EP_ATTR_FIELD_LOCAL_SOCKADDR => ffi::socket_storage(sockets?.0));
         answer!(attr.remote_sockaddr if UCP_EP_ATTR_FIELD_REMOTE_SOCKADDR => ffi::socket_storage(sockets?.1));
         if has!((*attr).field_mask, UCP_EP_ATTR_FIELD_TRANSPORTS) {

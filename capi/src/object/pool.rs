@@ -4,17 +4,20 @@
 use std::alloc::{self, Layout};
 use std::cell::{Cell, RefCell};
 use std::collections::HashSet;
+use std::ffi::c_void;
 use std::ptr::NonNull;
 
+use ucp::raw::Request;
 use ucs::{Error, Result, Status};
 
-use super::{Header, REQUEST_SIZE};
-use crate::abi::{ucp_request_cleanup_callback_t, ucp_request_init_callback_t};
+use crate::abi::*;
 use crate::ffi;
 
 /// The application's part of each request.
 #[derive(Clone, Copy)]
 pub(crate) struct Area {
+    /// The bytes before the area.
+    offset: usize,
     whole: Layout,
     init: ucp_request_init_callback_t,
     cleanup: ucp_request_cleanup_callback_t,
@@ -22,26 +25,28 @@ pub(crate) struct Area {
 
 impl Area {
     pub fn new(
+        offset: usize,
         size: usize,
         init: ucp_request_init_callback_t,
         cleanup: ucp_request_cleanup_callback_t,
     ) -> Result<Self> {
-        let whole = Layout::from_size_align(size.saturating_add(REQUEST_SIZE), 64);
-        Ok(Self {
-            whole: whole
-                .map_err(|_| ffi::invalid(format!("a request cannot have {size} bytes")))?,
-            init,
-            cleanup,
-        })
+        let whole = Layout::from_size_align(size.saturating_add(offset), 64);
+        let whole =
+            whole.map_err(|_| ffi::invalid(format!("a request cannot have {size} bytes")))?;
+        Ok(Self { offset, whole, init, cleanup })
+    }
+
+    fn within(&self, request: NonNull<Request>) -> *mut c_void {
+        request.as_ptr().wrapping_byte_add(self.offset).cast()
     }
 }
 
 /// The first word of a free request, which is the engine's and means nothing after completion.
-type Next = Option<NonNull<Header>>;
+type Next = Option<NonNull<Request>>;
 
 pub(crate) struct Pool {
     free: Cell<Next>,
-    all: RefCell<HashSet<NonNull<Header>>>,
+    all: RefCell<HashSet<NonNull<Request>>>,
     area: Area,
     has_reported: Cell<bool>,
 }
@@ -58,13 +63,13 @@ impl Pool {
 
     /// Room for a header, or `None` when memory has run out.
     #[inline(always)]
-    pub(super) fn get(&self) -> Next {
+    pub fn get(&self) -> Next {
         self.reuse().or_else(|| self.grow())
     }
 
     /// Takes a free request, if there is one. Calls none of the application's functions.
     #[inline(always)]
-    pub(super) fn reuse(&self) -> Next {
+    pub fn reuse(&self) -> Next {
         let header = self.free.get()?;
         // SAFETY: `put` wrote the word, and the request has been free since.
         self.free.set(unsafe { header.cast::<Next>().read() });
@@ -79,7 +84,7 @@ impl Pool {
         self.all.borrow_mut().insert(header);
         if let Some(init) = self.area.init {
             // SAFETY: the area has the size that the application asked for.
-            unsafe { init(Header::handle(header)) };
+            unsafe { init(self.area.within(header)) };
         }
         Some(header)
     }
@@ -87,19 +92,19 @@ impl Pool {
     /// # Safety
     /// The request is from this pool, is complete, and is not free already.
     #[inline(always)]
-    pub(super) unsafe fn put(&self, header: NonNull<Header>) {
+    pub unsafe fn put(&self, header: NonNull<Request>) {
         // SAFETY: the request is complete and from this pool, so nothing else uses its first word.
         unsafe { header.cast::<Next>().write(self.free.replace(Some(header))) };
     }
 
     #[cold]
-    pub(super) fn owns(&self, header: NonNull<Header>) -> bool {
+    pub fn owns(&self, header: NonNull<Request>) -> bool {
         self.all.borrow().contains(&header)
     }
 
     /// Logs the first failure that the application has no request or callback to learn of.
     #[cold]
-    pub(super) fn report_unwatched(&self, error: Error) {
+    pub fn report_unwatched(&self, error: Error) {
         if error.status() != Status::Canceled && !self.has_reported.replace(true) {
             ucs::warn!(
                 "an operation failed after its request was freed: {error} (later ones are not logged)"
@@ -115,7 +120,7 @@ impl Drop for Pool {
             // layout.
             unsafe {
                 if let Some(cleanup) = self.area.cleanup {
-                    cleanup(Header::handle(header));
+                    cleanup(self.area.within(header));
                 }
                 alloc::dealloc(header.as_ptr().cast(), self.area.whole);
             }

@@ -74,8 +74,8 @@ pub(crate) enum Timing {
     OnlyAtOnce,
     /// A request, whose callback has run.
     InCall,
-    /// A request, whose callback runs at the next progress. MPICH 5 needs that of receives too: it is
-    /// ready for the callback of one from any source only when the call has returned.
+    /// A request, whose callback runs at the next progress. MPICH 5 needs that of receives too: it
+    /// is ready for the callback of one from any source only when the call has returned.
     Later,
 }
 
@@ -119,12 +119,8 @@ impl Options {
 
     /// The options of an older call whose request memory the application supplies.
     pub fn supplied(datatype: ucp_datatype_t, request: *mut c_void) -> Self {
-        Self {
-            datatype,
-            request,
-            flaw: request.is_null().then_some(Flaw::NullRequest),
-            ..Self::PLAIN
-        }
+        let flaw = request.is_null().then_some(Flaw::NullRequest);
+        Self { datatype, request, flaw, ..Self::PLAIN }
     }
 
     /// # Safety
@@ -183,10 +179,8 @@ impl Options {
             let options = Self::read(param, notify);
             let has_result =
                 !param.is_null() && has!((*param).op_attr_mask, UCP_OP_ATTR_FIELD_RECV_INFO);
-            (
-                options,
-                if has_result { (*param).recv_info.length.cast() } else { std::ptr::null_mut() },
-            )
+            let result = if has_result { (*param).recv_info.length } else { std::ptr::null_mut() };
+            (options, result.cast())
         }
     }
 

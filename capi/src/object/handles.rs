@@ -12,80 +12,52 @@ use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering};
 
 use memmap2::{Advice, MmapMut, MmapOptions, UncheckedAdvice};
 use slotmap::{Key, KeyData};
-use ucp::raw::{EndpointKey, WayKey};
+use ucp::raw::{EndpointBits, EndpointKey};
 use ucs::{Error, Result, Status};
 
-use crate::abi::ucp_ep_h;
-use crate::ffi::{Name, live};
-use crate::worker::ucp_worker;
+use crate::abi::*;
+use crate::ffi::Name;
 
 /// The pages of the first mapping and of the largest. Each has twice those of the one before.
 const FIRST_PAGES: usize = 16;
 const MOST_PAGES: usize = 1 << 14;
 
-/// An endpoint.
-pub struct ucp_ep {
+/// What a `ucp_ep_h` points to.
+pub(crate) struct EndpointData {
     /// The worker, or null once the endpoint is gone. Another thread's progress may clear it at any
     /// time.
     worker: AtomicPtr<ucp_worker>,
     /// Equal to `worker` if that has no lock, and otherwise null.
-    lockless: Cell<*const ucp_worker>,
+    lockless: Cell<ucp_worker_h>,
     key: AtomicU64,
     pub(crate) user_data: Cell<*mut c_void>,
-    pub(super) name: Cell<Name>,
+    pub(crate) name: Cell<Name>,
 }
 
-/// An endpoint's worker and key, copied out of its handle, since a callback may close the endpoint
-/// during the call. The worker outlives the call.
-#[derive(Clone, Copy)]
-pub(crate) struct Endpoint<'a> {
-    pub worker: &'a ucp_worker,
-    pub key: EndpointKey,
-}
+object!(EndpointData, ucp_ep, "endpoint");
 
-impl ucp_ep {
+impl EndpointData {
     #[inline(always)]
-    fn key(&self) -> EndpointKey {
+    pub fn key(&self) -> EndpointKey {
         KeyData::from_ffi(self.key.load(Ordering::Relaxed)).into()
     }
 
     #[inline(always)]
-    pub(crate) fn way(&self) -> WayKey {
-        WayKey::from_ffi(self.key.load(Ordering::Relaxed))
+    pub fn key_bits(&self) -> EndpointBits {
+        EndpointBits::from_ffi(self.key.load(Ordering::Relaxed))
     }
 
-    /// The endpoint, if it exists and its worker has no lock.
+    /// The worker, or null once the endpoint is gone.
     #[inline(always)]
-    pub(crate) fn without_lock<'a>(&self) -> Option<Endpoint<'a>> {
-        Some(Endpoint { worker: self.lockless_worker()?, key: self.key() })
+    pub fn worker(&self) -> ucp_worker_h {
+        self.worker.load(Ordering::Relaxed)
     }
 
-    /// The worker, if the endpoint exists and the worker has no lock.
+    /// The worker if the endpoint exists and the worker has no lock, and otherwise null.
     #[inline(always)]
-    pub(crate) fn lockless_worker<'a>(&self) -> Option<&'a ucp_worker> {
-        // SAFETY: an endpoint is used only inside calls on its worker, which is live for those.
-        unsafe { self.lockless.get().as_ref() }
+    pub fn lockless_worker(&self) -> ucp_worker_h {
+        self.lockless.get()
     }
-}
-
-impl Endpoint<'_> {
-    /// # Safety
-    /// The handle is null, or came from a worker that is live for as long as the result is used.
-    #[inline(always)]
-    pub unsafe fn of(handle: ucp_ep_h) -> Result<Self> {
-        // SAFETY: a handle stays readable for as long as its worker is live.
-        let endpoint = unsafe { live(handle, "endpoint") }?;
-        // SAFETY: the worker is live, as this function requires.
-        match unsafe { endpoint.worker.load(Ordering::Relaxed).as_ref() } {
-            Some(worker) => Ok(Self { worker, key: endpoint.key() }),
-            None => Err(gone()),
-        }
-    }
-}
-
-#[cold]
-fn gone() -> Error {
-    Error::new(Status::ConnectionReset, "the endpoint is closed, or has gone with its peer")
 }
 
 /// A worker's handles.
@@ -103,9 +75,9 @@ struct Pages {
 }
 
 impl Handles {
-    pub fn make(&self, worker: &ucp_worker, key: EndpointKey) -> Result<ucp_ep_h> {
+    pub fn make(&self, worker: ucp_worker_h, has_lock: bool, key: EndpointKey) -> Result<ucp_ep_h> {
         let (pages, page) = (&mut *self.0.borrow_mut(), ucs::os::page_size());
-        if page - pages.next % page < size_of::<ucp_ep>() {
+        if page - pages.next % page < size_of::<EndpointData>() {
             pages.next = pages.next.next_multiple_of(page);
         }
         let last = pages.mappings.last().map_or(0, |mapping| mapping.len());
@@ -119,13 +91,14 @@ impl Handles {
             pages.next = 0;
         }
         let start = pages.mappings.last().ok_or(Status::NoMemory)?.as_ptr().cast_mut();
-        let handle = start.wrapping_add(pages.next).cast::<ucp_ep>();
-        pages.next += size_of::<ucp_ep>();
-        pages.unfreed.entry(handle.addr() / page * page).or_insert(page / size_of::<ucp_ep>());
-        let pointer = std::ptr::from_ref(worker);
-        let endpoint = ucp_ep {
-            worker: AtomicPtr::new(pointer.cast_mut()),
-            lockless: Cell::new(if worker.needs_lock() { std::ptr::null() } else { pointer }),
+        let handle = start.wrapping_add(pages.next).cast::<EndpointData>();
+        pages.next += size_of::<EndpointData>();
+        let per_page = page / size_of::<EndpointData>();
+        pages.unfreed.entry(handle.addr() / page * page).or_insert(per_page);
+
+        let endpoint = EndpointData {
+            worker: AtomicPtr::new(worker),
+            lockless: Cell::new(if has_lock { std::ptr::null_mut() } else { worker }),
             key: AtomicU64::new(key.data().as_ffi()),
             user_data: Cell::default(),
             name: Cell::default(),
@@ -133,16 +106,16 @@ impl Handles {
         // SAFETY: the place lies in the mapping, is aligned like every handle before it, and is
         // unused.
         unsafe { handle.write(endpoint) };
-        Ok(handle)
+        Ok(handle.cast())
     }
 
     /// # Safety
     /// The handle came from [`make`](Self::make) here, and is freed once.
     pub unsafe fn free(&self, handle: ucp_ep_h) {
         // SAFETY: the handle lies in one of the mappings.
-        let endpoint = unsafe { &*handle };
+        let endpoint = unsafe { &*handle.cast::<EndpointData>() };
         if !endpoint.lockless.get().is_null() {
-            endpoint.lockless.set(std::ptr::null());
+            endpoint.lockless.set(std::ptr::null_mut());
         }
         endpoint.worker.store(std::ptr::null_mut(), Ordering::Relaxed);
         let (pages, page) = (&mut *self.0.borrow_mut(), ucs::os::page_size());

@@ -5,14 +5,17 @@ use std::ffi::c_void;
 use std::ptr::NonNull;
 use std::sync::atomic::AtomicBool;
 
-use ucp::raw::{Action, EndpointKey, Way};
+use ucp::raw::{self, Action, EndpointKey, Way};
 
-use super::{Header, Notify, Options, complete};
+use super::header::{Header, complete};
+use super::options::{Notify, Options};
+use super::post;
 use crate::abi::ucp_op_attr::*;
-use crate::abi::{ucp_ep_h, ucp_request_param_t, ucp_worker_h};
+use crate::abi::*;
 use crate::datatype::{BYTES, Buffer};
-use crate::endpoint::Endpoint;
-use crate::worker::ucp_worker;
+use crate::ffi::Object;
+use crate::object::handles::EndpointData;
+use crate::object::worker::Worker;
 
 const UNUSUAL: u32 = UCP_OP_ATTR_FLAG_NO_IMM_CMPL as u32
     | UCP_OP_ATTR_FIELD_MEMORY_TYPE as u32
@@ -37,14 +40,16 @@ pub(crate) unsafe fn way_for<'a>(
     // SAFETY: `ep` is null or from a live worker, and `datatype` is read only if the mask names it.
     // The worker has no lock, so only this thread uses it.
     unsafe {
-        let (endpoint, mask) =
-            (ep.as_ref()?, NonNull::new(param.cast_mut()).map(|_| (*param).op_attr_mask)?);
+        let (endpoint, mask) = (
+            EndpointData::get(ep)?,
+            NonNull::new(param.cast_mut()).map(|_| (*param).op_attr_mask)?,
+        );
         if mask & (UNUSUAL | UCP_OP_ATTR_FIELD_DATATYPE as u32) != 0
             && (mask & UNUSUAL != 0 || (*param).datatype != BYTES)
         {
             return None;
         }
-        endpoint.lockless_worker()?.raw.way(endpoint.way())
+        raw::way(&Worker::get(endpoint.lockless_worker())?.raw, endpoint.key_bits())
     }
 }
 
@@ -64,29 +69,31 @@ pub(crate) unsafe fn post_quickly<'a>(
     // SAFETY: `ep` is null or from a live worker, `datatype` is read only if the mask names it, and
     // `buffer` is valid for the call.
     unsafe {
-        let Some(endpoint) = ep.as_ref().filter(|_| !param.is_null()) else { return false };
-        let Some(Endpoint { worker, key }) = endpoint.without_lock() else { return false };
+        let Some(endpoint) = EndpointData::get(ep).filter(|_| !param.is_null()) else {
+            return false;
+        };
+        let Some(worker) = Worker::get(endpoint.lockless_worker()) else { return false };
         let mask = (*param).op_attr_mask;
         let datatype =
             if has!(mask, UCP_OP_ATTR_FIELD_DATATYPE) { (*param).datatype } else { BYTES };
         match buffer.contiguous(datatype) {
             Some(data) if mask & UNUSUAL == 0 => {
-                worker.raw.post_inline(&action(key), &data).is_some()
+                raw::post_inline(&worker.raw, &action(endpoint.key()), &data).is_some()
             }
             _ => false,
         }
     }
 }
 
-/// Starts an exact, tagged receive of bytes, if no message can be waiting for it, and returns its handle.
-/// With `PLAIN`, the parameters have neither a callback nor a request.
+/// Starts an exact, tagged receive of bytes, if no message can be waiting for it, and returns its
+/// handle. With `PLAIN`, the parameters have neither a callback nor a request.
 ///
 /// # Safety
 /// `buffer` and any request in `param` stay valid until completion, and the worker and the
 /// parameters are [usual](usual_receive).
 #[inline(always)]
 pub(crate) unsafe fn receive_quickly<const PLAIN: bool>(
-    worker: &ucp_worker,
+    worker: &Worker,
     buffer: Buffer,
     matching: (u64, u64),
     param: *const ucp_request_param_t,
@@ -99,14 +106,15 @@ pub(crate) unsafe fn receive_quickly<const PLAIN: bool>(
             return None;
         }
         let needs_hook = !matches!(options.notify, Notify::Nobody);
-        let request = worker.raw.post_receive_inline(
+        let request = raw::post_exact_receive(
+            &worker.raw,
             matching,
             buffer.contiguous(BYTES)?,
             #[inline(always)]
             || {
                 let supplied = NonNull::new(options.request).map(|handle| Header::before(handle));
-                let place = supplied.or_else(|| worker.requests.reuse())?;
-                worker.prepare(place, &options, true);
+                let place = supplied.or_else(|| worker.requests.reuse().map(NonNull::cast))?;
+                post::prepare(worker, place, &options, true);
                 (&raw mut (*place.as_ptr()).is_hooked).write(AtomicBool::new(needs_hook));
                 Some(place.cast())
             },
@@ -125,12 +133,12 @@ pub(crate) unsafe fn receive_quickly<const PLAIN: bool>(
 pub(crate) unsafe fn usual_receive<'a>(
     worker: ucp_worker_h,
     param: *const ucp_request_param_t,
-) -> Option<(&'a ucp_worker, bool)> {
+) -> Option<(&'a Worker, bool)> {
     const ORDINARY: u32 = UCP_OP_ATTR_FLAG_NO_IMM_CMPL as u32 | UCP_OP_ATTR_FIELD_RECV_INFO as u32;
     const REFUSED: u32 = UNUSUAL & !ORDINARY | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL as u32;
     // SAFETY: `worker` is null or live, and `param` is null or has a readable mask.
     let (worker, mask) = unsafe {
-        (worker.as_ref()?, NonNull::new(param.cast_mut()).map(|_| (*param).op_attr_mask)?)
+        (Worker::get(worker)?, NonNull::new(param.cast_mut()).map(|_| (*param).op_attr_mask)?)
     };
     (!worker.needs_lock() && mask & REFUSED == 0).then_some((worker, mask & !ORDINARY == 0))
 }

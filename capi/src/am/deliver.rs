@@ -1,0 +1,83 @@
+//! Calling a handler with an active message.
+
+use std::cell::Cell;
+use std::ffi::c_uint;
+
+use ucp::raw::{self, Message};
+use ucs::Status;
+
+use crate::abi::ucp_am_recv_attr::*;
+use crate::abi::ucp_cb_param_flags::*;
+use crate::abi::*;
+use crate::object::inbox::{Frame, Handler};
+use crate::object::worker::Worker;
+
+/// Calls a handler, and frees the message unless the handler has kept, received or released it.
+///
+/// # Safety
+/// The message came from this worker, and has its payload if the handler is an older one.
+#[inline(always)]
+pub(super) unsafe fn deliver(worker: &Worker, handler: Handler, mut message: Message) {
+    let (len, is_here) = (message.payload_len(), message.payload().is_some());
+    let (header, header_len) = (message.header().as_ptr(), message.header().len());
+    // SAFETY: the message is this worker's. The frame is unlinked, and the pin ended, before
+    // this returns.
+    unsafe {
+        let reply_ep = match message.reply_endpoint().map(|key| worker.named_endpoint(key)) {
+            None => std::ptr::null_mut(),
+            Some(Ok(handle)) => handle,
+            Some(Err(error)) => return lose(worker, message, error.status()),
+        };
+        // The header lasts as long as the message, and at least for the call.
+        let pin = (header_len > 0).then(|| message.pin());
+        let unpin = || {
+            if let Some(pin) = pin {
+                raw::unpin(&worker.raw, pin);
+            }
+        };
+        let data = match worker.inbox.lend(message) {
+            Ok(data) => data,
+            Err(message) => {
+                unpin();
+                return lose(worker, message, Status::NoMemory);
+            }
+        };
+        let frame = Frame { data, is_taken: Cell::new(false), outer: worker.inbox.innermost.get() };
+        worker.inbox.innermost.set(&frame);
+        let status = match handler {
+            Handler::Old(handler, arg) => {
+                handler(arg, data, len, reply_ep, UCP_CB_PARAM_FLAG_DATA as c_uint)
+            }
+            Handler::New(handler, arg) => {
+                let kind =
+                    if is_here { UCP_AM_RECV_ATTR_FLAG_DATA } else { UCP_AM_RECV_ATTR_FLAG_RNDV };
+                let reply =
+                    if reply_ep.is_null() { 0 } else { UCP_AM_RECV_ATTR_FIELD_REPLY_EP as u64 };
+                let param = ucp_am_recv_param { recv_attr: kind as u64 | reply, reply_ep };
+                handler(arg, header.cast(), header_len, data, len, &param)
+            }
+        }
+        .status();
+        unpin();
+        if status != Status::InProgress
+            && !frame.is_taken.get()
+            && let Ok(message) = worker.inbox.take(data)
+        {
+            raw::refuse_message(&worker.raw, message, status);
+        }
+        worker.inbox.innermost.set(frame.outer);
+    }
+}
+
+/// Drops a message that no handler will see, and says so.
+///
+/// # Safety
+/// The message came from this worker.
+#[cold]
+pub(super) unsafe fn lose(worker: &Worker, message: Message, why: Status) {
+    if !worker.is_ending.get() {
+        ucs::warn!("an active message with the id {} was dropped: {why}", message.tag());
+    }
+    // SAFETY: the message came from this worker, as this function requires.
+    unsafe { raw::refuse_message(&worker.raw, message, why) }
+}

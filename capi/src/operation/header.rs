@@ -1,0 +1,241 @@
+//! Requests as C sees them.
+//!
+//! ```text
+//! | Header: the engine's request, then ours | the application's area |
+//!                                           ^ the handle
+//! ```
+//!
+//! The engine publishes a request's status before it calls back. So while a callback of ours is
+//! still to run, the request counts as in progress: its owner may free it the moment that it does
+//! not.
+
+use std::cell::{Cell, UnsafeCell};
+use std::ffi::c_void;
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use ucp::raw::{self, Request};
+use ucs::Status;
+
+use super::options::Notify;
+use crate::abi::*;
+use crate::datatype::Cursor;
+use crate::ffi::as_status;
+use crate::object::worker::Worker;
+
+/// The bytes before a handle.
+pub(crate) const REQUEST_SIZE: usize = size_of::<Header>().next_multiple_of(64);
+
+/// A resource that a request holds until it is complete, and no longer.
+pub(crate) enum Held {
+    Nothing,
+    Cursor(Cursor),
+    Endpoint(ucp_ep_h),
+}
+
+#[repr(C)]
+pub(crate) struct Header {
+    pub request: Request,
+    pub worker: NonNull<Worker>,
+    pub(super) notify: Cell<Notify>,
+    pub(super) user_data: *mut c_void,
+    /// [`complete`] is still to run.
+    pub(super) is_hooked: AtomicBool,
+    /// The application has freed or released the request, so completion returns it to the pool.
+    pub(super) is_released: Cell<bool>,
+    /// The application supplied the memory.
+    pub(super) is_external: bool,
+    pub is_receive: bool,
+    /// This field is last, since most requests touch only its first word.
+    pub(super) held: UnsafeCell<Held>,
+}
+
+const _: () = assert!(align_of::<Header>() == 8);
+
+impl Header {
+    /// # Safety
+    /// The handle has a header's room before it.
+    #[inline(always)]
+    pub(super) unsafe fn before(handle: NonNull<c_void>) -> NonNull<Self> {
+        // SAFETY: the allocation has `REQUEST_SIZE` bytes before `handle`, as this function
+        // requires.
+        unsafe { handle.byte_sub(REQUEST_SIZE).cast() }
+    }
+
+    #[inline(always)]
+    pub(super) fn handle(header: NonNull<Self>) -> *mut c_void {
+        header.as_ptr().wrapping_byte_add(REQUEST_SIZE).cast()
+    }
+
+    /// The header of a request that was posted. NULL and a status are no requests.
+    ///
+    /// # Safety
+    /// The handle is one of those, or has a header's room before it.
+    #[inline(always)]
+    pub unsafe fn of(handle: *mut c_void) -> Option<NonNull<Self>> {
+        const LOWEST_STATUS: isize = -100;
+        let above_lowest = handle.addr().wrapping_sub(LOWEST_STATUS as usize);
+        let is_pointer = above_lowest > (Status::InProgress as isize - LOWEST_STATUS) as usize;
+        // SAFETY: a handle that is neither NULL nor a status has room for a header before it.
+        NonNull::new(handle).filter(|_| is_pointer).map(|handle| unsafe { Self::before(handle) })
+    }
+
+    #[inline(always)]
+    pub fn status(&self) -> Status {
+        // Acquires what finishing a datatype wrote.
+        if self.is_hooked.load(Ordering::Acquire) {
+            Status::InProgress
+        } else {
+            self.request.status()
+        }
+    }
+
+    /// # Safety
+    /// The request is complete in the engine.
+    #[inline(always)]
+    pub(super) unsafe fn let_go(&self) {
+        // SAFETY: the engine no longer uses what was held, and the close is what frees an endpoint.
+        unsafe {
+            if !matches!(*self.held.get(), Held::Nothing) {
+                match self.held.get().replace(Held::Nothing) {
+                    Held::Endpoint(handle) => self.worker.as_ref().endpoints.handles.free(handle),
+                    Held::Cursor(cursor) => drop(cursor),
+                    Held::Nothing => {}
+                }
+            }
+        }
+    }
+}
+
+pub(crate) fn tag_info(request: &Request) -> ucp_tag_recv_info {
+    ucp_tag_recv_info { sender_tag: request.value(), length: request.received_len() }
+}
+
+/// The engine's callback for each request that needs one.
+///
+/// # Safety
+/// The request is that of a header, and has just completed. Its worker is locked.
+pub(crate) unsafe fn complete(request: NonNull<Request>) {
+    let place = request.cast::<Header>();
+    // SAFETY: `request` is the first field of a header, whose worker is live and locked. The header
+    // is not touched once its owner may have freed it.
+    unsafe {
+        let header = place.as_ref();
+        let (worker, notify, user_data) =
+            (header.worker.as_ref(), header.notify.get(), header.user_data);
+        let (status, info) = (header.request.status(), tag_info(&header.request));
+        let is_ours = header.is_released.get() && !header.is_external;
+        if is_ours && status.is_error() && matches!(notify, Notify::Nobody) {
+            worker.requests.report_unwatched(raw::error(&worker.raw, &header.request));
+        }
+        header.let_go();
+        header.is_hooked.store(false, Ordering::Release);
+        if !worker.is_ending.get() {
+            notify.call(Header::handle(place), status, info, user_data);
+        }
+        if is_ours {
+            worker.requests.put(place.cast());
+        }
+    }
+}
+
+/// # Safety
+/// `handle` is NULL, a status, or a request of a live worker.
+#[inline(always)]
+pub(crate) unsafe fn release(handle: *mut c_void, keeps_callback: bool) {
+    // SAFETY: `handle` is NULL, a status or a request of a live worker. If that has no lock, no
+    // other thread uses it.
+    unsafe {
+        let Some(place) = Header::of(handle) else { return };
+        let header = place.as_ref();
+        let worker = header.worker.as_ref();
+        if worker.needs_lock()
+            || header.status() == Status::InProgress
+            || header.is_released.get()
+            || header.is_external
+        {
+            return release_slowly(place, keeps_callback);
+        }
+        header.is_released.set(true);
+        worker.requests.put(place.cast());
+    }
+}
+
+/// The slow path of [`release`]. As `extern "C"` it cannot unwind, so its caller needs no stack
+/// frame.
+///
+/// # Safety
+/// `place` is the header of a request that was posted on a worker that is still live.
+#[inline(never)]
+unsafe extern "C" fn release_slowly(place: NonNull<Header>, keeps_callback: bool) {
+    // SAFETY: the header and its worker are live, and the lock keeps the request from completing
+    // meanwhile.
+    unsafe {
+        let header = place.as_ref();
+        let worker = header.worker.as_ref();
+        let _lock = worker.lock();
+        if header.status() != Status::InProgress {
+            // Giving a request back twice, as a callback may, must not put it in the pool twice.
+            let is_ours = match header.is_external {
+                true => worker.requests.owns(place.cast()),
+                false => !header.is_released.replace(true),
+            };
+            if is_ours {
+                worker.requests.put(place.cast());
+            }
+            return;
+        }
+        if !keeps_callback {
+            header.notify.set(Notify::Nobody);
+        }
+        header.is_released.set(true);
+        header.is_hooked.store(true, Ordering::Relaxed);
+        header.request.set_callback(Some(complete));
+        raw::abandon(&worker.raw, place.cast());
+    }
+}
+
+/// Frees an operation's request without cancelling the operation. Takes the result of the call that
+/// started it, and returns that as a status.
+///
+/// # Safety
+/// `started` is NULL, a status, or a request that has not been freed.
+#[inline(always)]
+pub(crate) unsafe fn detach(started: ucs_status_ptr_t) -> Status {
+    let status = as_status(started);
+    if status == Status::InProgress {
+        // SAFETY: `started` is not a status, so it is a request that has not been freed.
+        unsafe { release(started, false) };
+    }
+    status
+}
+
+/// Progresses until an operation is complete, and frees its request. Takes the result of the call
+/// that started it.
+///
+/// # Safety
+/// `started` is NULL, a status, or a request that has not been freed.
+pub(crate) unsafe fn wait(started: ucs_status_ptr_t) -> Status {
+    /// The idle progress calls after which another thread, perhaps the peer, is offered the CPU.
+    const SPINS: u32 = 1024;
+    if as_status(started) != Status::InProgress {
+        return as_status(started);
+    }
+    // SAFETY: `started` is a request of a live worker, and is valid until it is freed here.
+    unsafe {
+        let Some(header) = Header::of(started).map(|header| header.as_ref()) else {
+            return Status::InvalidParam;
+        };
+        let mut idle = 0u32;
+        while header.status() == Status::InProgress {
+            let events = header.worker.as_ref().progress_locked();
+            idle = if events > 0 { 0 } else { idle.saturating_add(1) };
+            if idle > SPINS {
+                std::thread::yield_now();
+            }
+        }
+        let status = header.status();
+        release(started, false);
+        status
+    }
+}
