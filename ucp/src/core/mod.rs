@@ -31,7 +31,7 @@ pub(crate) use flow::window::{FIRST_RTS_WINDOW, Window};
 pub use keys::EndpointKey;
 pub(crate) use keys::{BounceKey, GroupKey, PeerKey, RequestId};
 pub(crate) use peer::accesses::Accesses;
-pub(crate) use peer::cpu_gets::{CpuGet, CpuGets};
+pub(crate) use peer::cpu_gets::CpuGets;
 pub(crate) use peer::disconnect::{Disconnect, PendingDisconnects, Reaction};
 pub(crate) use peer::ids::RequestIds;
 pub(crate) use peer::lanes::Lanes;

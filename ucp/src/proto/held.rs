@@ -44,18 +44,14 @@ pub fn hold_envelope(
     state: &mut State,
 ) -> Handled<Stored> {
     let Some(rts) = envelope.rts() else { return hold(peer, envelope.len, header, state) };
-    let mut message = state.store.get(keys_len(peer, &rts), header).ok_or(Fault::NoMemory)?;
+    let rkeys = if peer.has_adapter() && rts.address != 0 { Rkeys::LEN } else { 0 };
+    let mut message = state.store.get(rkeys, header).ok_or(Fault::NoMemory)?;
     (message.peer, message.sender) = (peer.key, Sender::Rts(rts));
     control::hold_one(peer, state);
     if rts.reason == Reason::NoCredit {
         state.backpressure.note_held_back();
     }
     Ok(message)
-}
-
-/// The length of the rkeys that follow an RTS.
-pub fn keys_len(peer: &Peer, rts: &Rts) -> usize {
-    if peer.has_adapter() && rts.address != 0 { Rkeys::LEN } else { 0 }
 }
 
 /// Tells a sender that waits that its message ends with `status`.

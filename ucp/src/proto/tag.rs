@@ -81,7 +81,7 @@ pub fn handle_start(
     if let Some(rts) = rts {
         state.matcher.note_match();
         request.receive_from(rts.channel);
-        rendezvous::accept_with_keys(peer, request, rts, rest, state);
+        rendezvous::accept(peer, request, rts, rest, state);
         return Ok(None);
     }
     if envelope.id != 0 {
@@ -155,7 +155,7 @@ fn receive(mut request: Active, mut message: Stored, peer: Option<&mut Peer>, st
             peer.held -= 1;
             state.backpressure.note_taken(&rts);
             request.receive_from(rts.channel);
-            rendezvous::accept_with_keys(peer, request, rts, message.bytes().into(), state)
+            rendezvous::accept(peer, request, rts, message.bytes().into(), state)
         }
         (Sender::Rts(_), peer) => {
             if let Some(peer) = peer {

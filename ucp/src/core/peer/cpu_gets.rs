@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use uct::{ControlWords, Endpoint, Posted};
 
 use super::split::{self, Claim, Pieces};
-use crate::core::{Active, ControlMessage, Lanes, RequestIds, Rts, extract};
+use crate::core::{Active, ControlMessage, Lanes, Protocol, RequestIds, Rts, extract};
 
 /// The most gets that run at once. Each can have one of the shared control words.
 pub(crate) const WORDS: usize = 64;
@@ -26,12 +26,13 @@ pub(crate) struct CpuGet {
     pub rts: Rts,
     wants_help: bool,
     /// The index of the get's control word, if the sender was asked to help.
-    pub word: Option<usize>,
+    word: Option<usize>,
     /// The next piece, if the sender was not asked to help.
     next: u64,
     /// A read has failed, or the sender has revoked its buffer.
-    pub is_abandoned: bool,
-    /// The receive's endpoint is gone, so its data is no longer wanted.
+    is_abandoned: bool,
+    /// The get is abandoned because the receive's endpoint is gone, so its data is no longer
+    /// wanted.
     pub is_disowned: bool,
 }
 
@@ -229,7 +230,12 @@ impl CpuGet {
             _ if self.is_abandoned && word.is_some_and(split::close) => Progress::Waiting,
             _ if self.is_abandoned => Progress::Ended,
             Claim::Wait => Progress::Waiting,
-            Claim::Finished => Progress::Ended,
+            Claim::Finished => {
+                let filled =
+                    std::ptr::slice_from_raw_parts(self.start().cast_const(), self.rts.len);
+                ucs::cpu::note_foreign_write(filled);
+                Progress::Ended
+            }
             Claim::Pieces(indices) => {
                 let bytes = pieces.bytes(indices);
                 let start = self.start().wrapping_add(bytes.start);
@@ -243,6 +249,12 @@ impl CpuGet {
                 Progress::Copied
             }
         }
+    }
+
+    /// The protocol by which a get that has ended has read its data, unless it was abandoned.
+    pub fn protocol(&self) -> Option<Protocol> {
+        let protocol = if self.word.is_some() { Protocol::Split } else { Protocol::Get };
+        (!self.is_abandoned).then_some(protocol)
     }
 
     fn start(&self) -> *mut u8 {

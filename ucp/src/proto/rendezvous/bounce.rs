@@ -4,7 +4,7 @@
 //! A bounce buffer counts against the budget. The record of the RTS keeps its place among the
 //! unexpected messages or in its stream, and from then on stands for the buffer.
 
-use super::accept;
+use super::get;
 use crate::core::request::internal;
 use crate::core::{
     Active, BounceKey, Data, Fetched, Peer, Purpose, Reason, Rts, Sender, State, Task, charge,
@@ -24,7 +24,7 @@ fn fetch(peer: &mut Peer, rts: Rts, state: &mut State) -> Option<Sender> {
         unsafe { internal::request(Purpose::Bounce(key, whole), data, Task::Committed) };
     request.receive_from(rts.channel);
     peer.held -= 1;
-    accept::accept(peer, request, rts, state);
+    get::accept(peer, request, rts, [][..].into(), state);
     Some(Sender::Bounced(key, rts.len))
 }
 

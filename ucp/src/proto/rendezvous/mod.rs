@@ -6,21 +6,19 @@
 //!   RTS    ->                       matches it, now or later, and then either
 //!                      <- RTR       asks for the data,
 //!   data, data, ... ->
-//!                      <- ATS       or reads it (see `cpu_get` and `rdma_get`)
+//!                      <- ATS       or reads it (see `get`)
 //! ```
 
-mod accept;
 mod bounce;
-mod cpu_get;
 mod data;
-mod rdma_get;
+mod get;
 mod rts;
 
-pub(crate) use accept::{accept, accept_with_keys};
 pub(crate) use bounce::{
     bounce_if_expected, claim_bounce, drop_bounce, handle_fetch_all, settle_bounce,
 };
-pub(crate) use cpu_get::{disown_stuck_gets, serve_cpu_gets, stop_cpu_gets};
 pub(crate) use data::{handle_data, handle_rtr, place_data, send_data, send_rtr, start_transfer};
-pub(crate) use rdma_get::{finish_read, start_reads};
+pub(crate) use get::{
+    accept, disown_stuck_gets, finish_read, serve_cpu_gets, start_reads, stop_cpu_gets,
+};
 pub(crate) use rts::{handle_matched, make_rts, revoke, send_rts};

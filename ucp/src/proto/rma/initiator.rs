@@ -96,7 +96,7 @@ pub fn handle_readable(peer: &mut Peer, id: u64, rts: Rts, state: &mut State) ->
         peer.await_answer(request);
         return Err(Fault::Malformed);
     }
-    rendezvous::accept(peer, request, rts, state);
+    rendezvous::accept(peer, request, rts, [][..].into(), state);
     Ok(())
 }
 

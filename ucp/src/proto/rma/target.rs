@@ -118,7 +118,7 @@ pub fn handle_put_start(
             let purpose = hold_access(peer, local, state);
             // SAFETY: the data lies in the region, which `purpose` keeps alive.
             let request = unsafe { internal::request(purpose, data, Task::Committed) };
-            rendezvous::accept(peer, request, rts, state);
+            rendezvous::accept(peer, request, rts, [][..].into(), state);
         }
         (Err(status), Some(rts)) => control::send_ats(peer, rts.id, status, state),
         (Ok((local, _)), None) => {

@@ -1,0 +1,155 @@
+//! Accepting a matched RTS, and reading its data from the sender's buffer: by the
+//! [CPU](crate::core::CpuGets) if a lane reaches any memory, or else by an RDMA adapter.
+//!
+//! A sender that gives a buffer up before its receiver is done, as in a forced close, first raises
+//! its count of revocations. The receiver checks that count after it has read. If a get fails or
+//! was revoked, the receiver sends an RTR instead, and the sender sends the data or says that it is
+//! gone.
+
+use std::ops::ControlFlow;
+
+use ucs::Status;
+use uct::{Endpoint, Payload, Posted, RemoteKey, Rkeys};
+
+use super::data;
+use crate::core::{Active, End, Peer, Protocol, Rts, Stage, State};
+use crate::proto::{completion, control, transmit};
+
+/// Starts to move the data of an RTS into a receive, as much as that has room for. `rkeys` is what
+/// followed the RTS.
+pub fn accept(
+    peer: &mut Peer,
+    mut request: Active,
+    rts: Rts,
+    rkeys: Payload<'_>,
+    state: &mut State,
+) {
+    let (len, mut keys) = (rts.len.min(request.data.remaining()), [0; Rkeys::LEN]);
+    let rts = Rts { len, ..rts };
+    let is_readable = rts.address != 0 && request.data.as_contiguous().is_some();
+    request.remote().stage = Stage::Waiting;
+    match peer.transfer(len) {
+        _ if len == 0 => return acknowledge(peer, request, rts.id, state),
+        Some(protocol @ (Protocol::Get | Protocol::Split))
+            if is_readable && !peer.has_adapter() =>
+        {
+            peer.work.make().cpu_gets.push(request, rts, protocol == Protocol::Split);
+            admit(peer, state);
+        }
+        Some(Protocol::Get)
+            if is_readable
+                && rkeys.copy_to(&mut keys) == Rkeys::LEN
+                && !transmit::would_copy(peer, &request, len, Protocol::Pipeline, false) =>
+        {
+            peer.work.make().offloads.waiting.push_back((request, rts, Rkeys::from_bytes(keys)));
+            start_reads(peer, state);
+        }
+        _ => return data::send_rtr(peer, request, rts.id, len, true, state),
+    }
+    state.schedule(peer);
+}
+
+/// Ends a get that has read all the data `by` a protocol, or else falls back to an RTR.
+fn finish(peer: &mut Peer, mut request: Active, rts: Rts, by: Option<Protocol>, state: &mut State) {
+    let Some(protocol) = by else {
+        return data::send_rtr(peer, request, rts.id, rts.len, true, state);
+    };
+    request.data.skip(rts.len);
+    peer.count(protocol, rts.len);
+    acknowledge(peer, request, rts.id, state);
+}
+
+fn acknowledge(peer: &mut Peer, request: Active, id: u64, state: &mut State) {
+    control::send_ats(peer, id, Status::Ok, state);
+    completion::conclude_after_control(peer, request, state);
+}
+
+fn admit(peer: &mut Peer, state: &mut State) {
+    while peer.work.has(|work| work.cpu_gets.can_admit()) {
+        let serial = peer.next_serial();
+        if let Some(help) = peer.work.make().cpu_gets.admit(serial, peer.lanes.as_ref()) {
+            control::send(peer, help, state);
+        }
+    }
+}
+
+/// Copies one piece, or finishes a get that has ended. Returns the number of events.
+pub fn serve_cpu_gets(peer: &mut Peer, state: &mut State) -> usize {
+    let (Some(work), Some(lanes)) = (peer.work.get_mut(), &mut peer.lanes) else { return 0 };
+    let get = match work.cpu_gets.advance(lanes) {
+        ControlFlow::Continue(events) => {
+            return events.max(work.cpu_gets.help(&mut work.awaiting, lanes));
+        }
+        ControlFlow::Break(get) => get,
+    };
+    if get.is_disowned {
+        control::send_ats(peer, get.rts.id, Status::Canceled, state);
+        completion::conclude(peer, get.request, state);
+    } else {
+        let protocol = get.protocol();
+        finish(peer, get.request, get.rts, protocol, state);
+    }
+    admit(peer, state);
+    1
+}
+
+/// Takes the selected gets from their endpoint if their helper is stopped in the middle of a write.
+/// They end with `outcome` once that is over, and the endpoint need not wait for it.
+pub fn disown_stuck_gets(
+    peer: &mut Peer,
+    selected: impl Fn(&Active) -> bool,
+    outcome: End,
+    state: &mut State,
+) {
+    let (Some(work), Some(lanes)) = (peer.work.get_mut(), &peer.lanes) else { return };
+    work.cpu_gets.disown_stuck(lanes, selected, |request| {
+        state.endpoints.disown(request.remote());
+        (request.outcome, request.cause) = outcome;
+    });
+}
+
+/// Ends the selected gets, and returns their receives.
+pub fn stop_cpu_gets(
+    peer: &mut Peer,
+    selected: impl Fn(&Active) -> bool,
+    state: &mut State,
+) -> Vec<Active> {
+    let Some(work) = peer.work.get_mut() else { return Vec::new() };
+    let stopped = work.cpu_gets.stop(peer.lanes.as_ref(), selected);
+    for get in &stopped {
+        control::send_ats(peer, get.rts.id, Status::Canceled, state);
+    }
+    admit(peer, state);
+    stopped.into_iter().map(|get| get.request).collect()
+}
+
+/// Gives the adapter the reads that wait, for as long as the lane has room. Returns how many.
+pub fn start_reads(peer: &mut Peer, state: &mut State) -> usize {
+    let mut events = 0;
+    while let Some((offloads, lane)) = peer.offloading()
+        && let Some((request, rts, keys)) = offloads.waiting.pop_front()
+    {
+        let start = request.data.as_contiguous().map_or(std::ptr::null_mut(), <*mut [u8]>::cast);
+        let target = std::ptr::slice_from_raw_parts_mut(start, rts.len);
+        let key = RemoteKey::of_adapters(keys, rts.address, rts.len);
+        // SAFETY: the receive has room for `rts.len` bytes, and is held until the lane is done
+        // with it.
+        match unsafe { lane.get(target, rts.address, Some(&key)) } {
+            Ok(Posted::Pending(ticket)) => offloads.running.push_back((ticket, request, Some(rts))),
+            Err(Status::NoResource) => {
+                offloads.waiting.push_front((request, rts, keys));
+                break;
+            }
+            outcome => finish_read(peer, request, rts, outcome.is_ok(), state),
+        }
+        events += 1;
+    }
+    events
+}
+
+/// Ends an adapter's read, which counts only if the sender has not revoked its buffer meanwhile.
+pub fn finish_read(peer: &mut Peer, request: Active, rts: Rts, is_whole: bool, state: &mut State) {
+    let revocations = peer.lanes.as_ref().and_then(|lanes| lanes.messages.revocations());
+    let is_valid = is_whole && revocations == Some(rts.revocations.into());
+    finish(peer, request, rts, is_valid.then_some(Protocol::Get), state);
+}
