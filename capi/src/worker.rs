@@ -4,8 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::ffi::c_uint;
 use std::mem::MaybeUninit;
 
-use parking_lot::ReentrantMutex;
-use ucp::raw;
+use ucp::raw::{self, Lock};
 use ucs::Status;
 
 use crate::abi::ucp_worker_attr_field::*;
@@ -54,7 +53,7 @@ pub unsafe extern "C" fn ucp_worker_create(
         }
         let worker = Box::into_raw(Box::new(Worker {
             raw,
-            lock: matches!(mode, UCS_THREAD_MODE_MULTI).then(ReentrantMutex::default),
+            lock: matches!(mode, UCS_THREAD_MODE_MULTI).then(Lock::default),
             requests: Pool::new(context.area),
             endpoints: Endpoints::default(),
             listeners: RefCell::default(),

@@ -19,17 +19,19 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Connects, without running callbacks, and describes the connection.
 fn describe(endpoint: Endpoint<'_>) -> Result<Description> {
-    let (worker, start) = (endpoint.worker, Instant::now());
-    let _lock = worker.lock();
-    while start.elapsed() < CONNECT_TIMEOUT {
-        if let Some(description) = raw::describe(&worker.raw, endpoint.key)? {
-            return Ok(description);
-        }
-        if raw::progress_without_callbacks(&worker.raw) == 0 {
-            std::thread::sleep(Duration::from_micros(20));
-        }
-    }
-    Err(Error::new(Status::NotConnected, "the endpoint is not connected yet"))
+    let (Endpoint { worker, key }, deadline) = (endpoint, Instant::now() + CONNECT_TIMEOUT);
+    let (_lock, mut outcome) = (worker.lock(), None);
+    let is_done = || {
+        outcome = raw::describe(&worker.raw, key).transpose();
+        outcome.is_some()
+    };
+    let progress = || raw::progress_without_callbacks(&worker.raw);
+    raw::wait_until(Some(deadline), is_done, progress, |_, _| {
+        std::thread::sleep(Duration::from_micros(20));
+        true
+    });
+    let why = "the endpoint is not connected yet";
+    outcome.unwrap_or_else(|| Err(Error::new(Status::NotConnected, why)))
 }
 
 /// # Safety

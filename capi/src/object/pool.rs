@@ -1,13 +1,13 @@
 //! A worker's requests. Each keeps the application's area as it was left, from `request_init` until
 //! `request_cleanup`. Applications point into those areas, so the pool never shrinks.
 
-use std::alloc::{self, Layout};
+use std::alloc::Layout;
 use std::cell::{Cell, RefCell};
 use std::collections::HashSet;
 use std::ffi::c_void;
 use std::ptr::NonNull;
 
-use ucp::raw::Request;
+use ucp::raw::{Request, RequestPool};
 use ucs::{Error, Result, Status};
 
 use crate::abi::*;
@@ -41,11 +41,8 @@ impl Area {
     }
 }
 
-/// The first word of a free request, which is the engine's and means nothing after completion.
-type Next = Option<NonNull<Request>>;
-
 pub(crate) struct Pool {
-    free: Cell<Next>,
+    memory: RequestPool,
     all: RefCell<HashSet<NonNull<Request>>>,
     area: Area,
     has_reported: Cell<bool>,
@@ -53,34 +50,28 @@ pub(crate) struct Pool {
 
 impl Pool {
     pub fn new(area: Area) -> Self {
-        Self {
-            free: Cell::new(None),
-            all: RefCell::default(),
-            area,
-            has_reported: Cell::new(false),
-        }
+        let memory = RequestPool::new(area.whole.size());
+        Self { memory, all: RefCell::default(), area, has_reported: Cell::new(false) }
     }
 
     /// Room for a header, or `None` when memory has run out.
     #[inline(always)]
-    pub fn get(&self) -> Next {
+    pub fn get(&self) -> Option<NonNull<Request>> {
         self.reuse().or_else(|| self.grow())
     }
 
     /// Takes a free request, if there is one. Calls none of the application's functions.
     #[inline(always)]
-    pub fn reuse(&self) -> Next {
-        let header = self.free.get()?;
-        // SAFETY: `put` wrote the word, and the request has been free since.
-        self.free.set(unsafe { header.cast::<Next>().read() });
-        Some(header)
+    pub fn reuse(&self) -> Option<NonNull<Request>> {
+        self.memory.reuse()
     }
 
     #[cold]
-    fn grow(&self) -> Next {
+    fn grow(&self) -> Option<NonNull<Request>> {
         self.all.borrow_mut().try_reserve(1).ok()?;
-        // SAFETY: the size is not zero.
-        let header = NonNull::new(unsafe { alloc::alloc_zeroed(self.area.whole) })?.cast();
+        let header = self.memory.allocate()?;
+        // SAFETY: the memory is new, and has that size.
+        unsafe { header.cast::<u8>().write_bytes(0, self.area.whole.size()) };
         self.all.borrow_mut().insert(header);
         if let Some(init) = self.area.init {
             // SAFETY: the area has the size that the application asked for.
@@ -93,8 +84,8 @@ impl Pool {
     /// The request is from this pool, is complete, and is not free already.
     #[inline(always)]
     pub unsafe fn put(&self, header: NonNull<Request>) {
-        // SAFETY: the request is complete and from this pool, so nothing else uses its first word.
-        unsafe { header.cast::<Next>().write(self.free.replace(Some(header))) };
+        // SAFETY: the request is complete and from this pool, as this function requires.
+        unsafe { self.memory.put(header) }
     }
 
     #[cold]
@@ -115,15 +106,10 @@ impl Pool {
 
 impl Drop for Pool {
     fn drop(&mut self) {
+        let Some(cleanup) = self.area.cleanup else { return };
         for header in self.all.take() {
-            // SAFETY: the engine has let go of every request, and each was allocated with this
-            // layout.
-            unsafe {
-                if let Some(cleanup) = self.area.cleanup {
-                    cleanup(self.area.within(header));
-                }
-                alloc::dealloc(header.as_ptr().cast(), self.area.whole);
-            }
+            // SAFETY: the engine has let go of every request, and the pool still has their memory.
+            unsafe { cleanup(self.area.within(header)) };
         }
     }
 }

@@ -8,10 +8,9 @@ use std::collections::HashSet;
 use std::ffi::c_uint;
 use std::sync::Arc;
 
-use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 use slotmap::SecondaryMap;
 use ucp::Address;
-use ucp::raw::{self, EndpointKey};
+use ucp::raw::{self, EndpointKey, Lock, LockGuard};
 use ucs::Result;
 
 use super::context::Context;
@@ -27,7 +26,7 @@ const ADDRESS_ROOM: usize = 4096;
 /// A worker.
 pub(crate) struct Worker {
     pub(crate) raw: raw::Worker,
-    pub(crate) lock: Option<ReentrantMutex<()>>,
+    pub(crate) lock: Option<Lock>,
     pub(crate) requests: Pool,
     pub(crate) endpoints: Endpoints,
     pub(crate) listeners: RefCell<HashSet<ucp_listener_h>>,
@@ -51,8 +50,8 @@ impl Worker {
     }
 
     #[inline(always)]
-    pub(crate) fn lock(&self) -> Option<ReentrantMutexGuard<'_, ()>> {
-        self.lock.as_ref().map(ReentrantMutex::lock)
+    pub(crate) fn lock(&self) -> Option<LockGuard<'_>> {
+        self.lock.as_ref().map(Lock::lock)
     }
 
     pub(crate) fn address(&self, flags: u32) -> Result<(*mut ucp_address_t, usize)> {

@@ -216,8 +216,6 @@ pub(crate) unsafe fn detach(started: ucs_status_ptr_t) -> Status {
 /// # Safety
 /// `started` is NULL, a status, or a request that has not been freed.
 pub(crate) unsafe fn wait(started: ucs_status_ptr_t) -> Status {
-    /// The idle progress calls after which another thread, perhaps the peer, is offered the CPU.
-    const SPINS: u32 = 1024;
     if as_status(started) != Status::InProgress {
         return as_status(started);
     }
@@ -226,14 +224,17 @@ pub(crate) unsafe fn wait(started: ucs_status_ptr_t) -> Status {
         let Some(header) = Header::of(started).map(|header| header.as_ref()) else {
             return Status::InvalidParam;
         };
-        let mut idle = 0u32;
-        while header.status() == Status::InProgress {
-            let events = header.worker.as_ref().progress_locked();
-            idle = if events > 0 { 0 } else { idle.saturating_add(1) };
-            if idle > SPINS {
+        let (worker, is_done) = (header.worker.as_ref(), || header.status() != Status::InProgress);
+        raw::wait_until(
+            None,
+            is_done,
+            || worker.progress_locked() as usize,
+            |_, _| {
+                // Another thread, perhaps the peer, is offered the CPU.
                 std::thread::yield_now();
-            }
-        }
+                true
+            },
+        );
         let status = header.status();
         release(started, false);
         status

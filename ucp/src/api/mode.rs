@@ -7,7 +7,7 @@ use std::ops::Deref;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
+use crate::raw::{Lock, LockGuard};
 
 pub(crate) mod sealed {
     use super::Deref;
@@ -104,15 +104,11 @@ macro_rules! mode {
     };
 }
 
-type Lock = ReentrantMutex<()>;
-
-type Guard<'a> = ReentrantMutexGuard<'a, ()>;
-
 mode!(Single, Rc, std::rc::Weak, (), (), |_| (), |_| Some(()), ());
 
-mode!(Serialized, Arc, std::sync::Weak, Lock, Guard<'a>, Lock::lock, Lock::try_lock, Cell<()>);
+mode!(Serialized, Arc, std::sync::Weak, Lock, LockGuard<'a>, Lock::lock, Lock::try_lock, Cell<()>);
 
-mode!(Multi, Arc, std::sync::Weak, Lock, Guard<'a>, Lock::lock, Lock::try_lock, ());
+mode!(Multi, Arc, std::sync::Weak, Lock, LockGuard<'a>, Lock::lock, Lock::try_lock, ());
 
 impl sealed::Threaded for Serialized {}
 

@@ -22,7 +22,8 @@ pub use uct::{Atomic, AtomicOp, ConnectionRequest, Listener, Payload, Waker, Wid
 pub use worker::Worker;
 
 pub use crate::core::{
-    Api, Callback, Data, EndpointBits, EndpointKey, Packer, Pin, Request, Unpacker,
+    Api, Callback, Data, EndpointBits, EndpointKey, Lock, LockGuard, Packer, Pin, Request,
+    RequestPool, Unpacker, wait_until,
 };
 pub use crate::engine::{Action, Message, Role};
 

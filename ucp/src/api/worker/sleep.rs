@@ -11,16 +11,11 @@ use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, ppoll};
 use ucs::Result;
-use ucs::time::{self, Ticks};
 
 use super::locked::Locked;
 use super::shared::WorkerRef;
 use crate::api::Mode;
-
-/// The idle progress calls between two readings of the clock.
-const SPINS: u32 = 128;
-/// How long a wait spins before it sleeps, or offers its CPU to another thread.
-const SPIN_NANOS: u64 = 30_000;
+use crate::raw::wait_until;
 
 /// Ends a worker's [`wait`](crate::Worker::wait) from any thread.
 #[derive(Clone)]
@@ -114,50 +109,32 @@ fn sleep<M: Mode>(
 pub(crate) fn progress_until<M: Mode>(
     worker: &WorkerRef<M>,
     deadline: Option<Instant>,
-    mut is_done: impl FnMut() -> bool,
+    is_done: impl FnMut() -> bool,
 ) -> bool {
-    let (mut calls, mut events, mut busy_at) = (0u32, 0, None);
-    while !is_done() {
-        events |= worker.progress();
-        calls = calls.wrapping_add(1);
-        if calls.is_multiple_of(SPINS)
-            && !pause(worker, deadline, std::mem::take(&mut events), &mut busy_at, &mut is_done)
-        {
-            return is_done();
-        }
-    }
-    true
+    wait_until(
+        deadline,
+        is_done,
+        #[inline(always)]
+        || worker.progress(),
+        move |timeout, is_done| idle(worker, timeout, is_done),
+    )
 }
 
-/// Gives up the CPU if the wait has been idle for long. Returns false once the deadline has
-/// passed, and in the child of a fork, where nothing can happen.
-#[cold]
-fn pause<M: Mode>(
+/// Gives up the CPU. Returns false in the child of a fork, where nothing can happen.
+fn idle<M: Mode>(
     worker: &WorkerRef<M>,
-    deadline: Option<Instant>,
-    events: usize,
-    busy_at: &mut Option<Ticks>,
+    timeout: Option<Duration>,
     is_done: &mut dyn FnMut() -> bool,
 ) -> bool {
-    let timeout = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-    if timeout == Some(Duration::ZERO) {
-        return false;
-    }
-    let (locked, now) = (worker.lock(), Ticks::now());
+    let locked = worker.lock();
     if locked.raw.is_inherited() {
         return false;
     }
     assert!(!locked.raw.is_busy(), "a pack or unpack function must not wait on its own worker");
     let can_sleep = locked.raw.can_sleep();
     drop(locked);
-    match *busy_at {
-        Some(then) if events == 0 && now - then < time::roughly(SPIN_NANOS) => {}
-        Some(_) if events == 0 => {
-            if !can_sleep || sleep(worker, timeout, is_done).is_err() {
-                std::thread::yield_now();
-            }
-        }
-        _ => *busy_at = Some(now),
+    if !can_sleep || sleep(worker, timeout, is_done).is_err() {
+        std::thread::yield_now();
     }
     true
 }

@@ -1,13 +1,11 @@
 //! The memory of operations that outlive the call that started them.
 
-use std::cell::{Cell, UnsafeCell};
+use std::cell::Cell;
 use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 use std::task::Waker;
 
-use ucs::pool::Pool;
-
-use crate::raw::Request;
+use crate::raw::{Request, RequestPool};
 
 /// Who is interested in a request's completion, besides its handle.
 pub(crate) enum Waiter {
@@ -30,32 +28,26 @@ pub(crate) struct RequestSlot {
     pub is_canceled: bool,
 }
 
-pub(crate) struct RequestSlots(UnsafeCell<Pool>);
+pub(crate) struct RequestSlots(RequestPool);
 
 impl Default for RequestSlots {
     fn default() -> Self {
-        Self(UnsafeCell::new(Pool::new(size_of::<RequestSlot>())))
+        Self(RequestPool::new(size_of::<RequestSlot>()))
     }
 }
 
 impl RequestSlots {
-    #[inline(always)]
-    fn with<T>(&self, action: impl FnOnce(&mut Pool) -> T) -> T {
-        // SAFETY: the type is not `Sync`, and no action below reaches the pool a second time.
-        action(unsafe { &mut *self.0.get() })
-    }
-
     /// Takes a slot from the pool. The slot has no waiter.
     #[inline(always)]
     pub(crate) fn take(&self) -> Option<NonNull<RequestSlot>> {
-        let slot = self.with(Pool::get)?.cast::<RequestSlot>();
+        let slot = self.0.reuse().or_else(|| self.0.allocate())?.cast::<RequestSlot>();
         // SAFETY: the pool's slots are large and aligned enough.
         unsafe { (&raw mut (*slot.as_ptr()).waiter).write(Cell::new(None)) };
         Some(slot)
     }
 
     pub fn trim(&self) {
-        self.with(Pool::trim);
+        self.0.trim();
     }
 
     /// # Safety
@@ -68,7 +60,7 @@ impl RequestSlots {
             if waiter.is_some() {
                 return self.free_with(slot, waiter.take());
             }
-            self.with(|pool| pool.put(slot.cast()));
+            self.0.put(slot.cast());
         }
     }
 
@@ -76,9 +68,7 @@ impl RequestSlots {
     #[cold]
     unsafe fn free_with(&self, slot: NonNull<RequestSlot>, _waiter: Option<Waiter>) {
         // SAFETY: the slot is from this pool and is no longer in use, as `free` requires.
-        unsafe {
-            self.with(|pool| pool.put(slot.cast()));
-        }
+        unsafe { self.0.put(slot.cast()) }
     }
 }
 

@@ -5,6 +5,7 @@
 
 pub(super) mod data;
 pub(crate) mod internal;
+pub(super) mod pool;
 pub(super) mod queue;
 pub(super) mod stored;
 pub(super) mod task;
