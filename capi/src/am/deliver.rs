@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::ffi::c_uint;
+use std::ptr::NonNull;
 
 use ucp::raw::{self, Message};
 use ucs::Status;
@@ -12,12 +13,24 @@ use crate::abi::*;
 use crate::object::inbox::{Frame, Handler};
 use crate::object::worker::Worker;
 
+pub(super) fn set_handler(worker: &Worker, id: u16, handler: Option<Handler>) {
+    let (_lock, pointer) = (worker.lock(), NonNull::from(worker));
+    let is_old = matches!(handler, Some(Handler::Old(..)));
+    // SAFETY: the worker stays in place and keeps the closure, and C's use of a message ends with
+    // it. An older handler is always given the payload.
+    unsafe {
+        let handler =
+            handler.map(|handler| move |message| deliver(pointer.as_ref(), handler, message));
+        raw::set_fetching_handler(&worker.raw, id, is_old, handler);
+    }
+}
+
 /// Calls a handler, and frees the message unless the handler has kept, received or released it.
 ///
 /// # Safety
 /// The message came from this worker, and has its payload if the handler is an older one.
 #[inline(always)]
-pub(super) unsafe fn deliver(worker: &Worker, handler: Handler, mut message: Message) {
+unsafe fn deliver(worker: &Worker, handler: Handler, mut message: Message) {
     let (len, is_here) = (message.payload_len(), message.payload().is_some());
     let (header, header_len) = (message.header().as_ptr(), message.header().len());
     // SAFETY: the message is this worker's. The frame is unlinked, and the pin ended, before
@@ -26,7 +39,7 @@ pub(super) unsafe fn deliver(worker: &Worker, handler: Handler, mut message: Mes
         let reply_ep = match message.reply_endpoint().map(|key| worker.named_endpoint(key)) {
             None => std::ptr::null_mut(),
             Some(Ok(handle)) => handle,
-            Some(Err(error)) => return lose(worker, message, error.status()),
+            Some(Err(error)) => return raw::lose_message(&worker.raw, message, error.status()),
         };
         // The header lasts as long as the message, and at least for the call.
         let pin = (header_len > 0).then(|| message.pin());
@@ -39,7 +52,7 @@ pub(super) unsafe fn deliver(worker: &Worker, handler: Handler, mut message: Mes
             Ok(data) => data,
             Err(message) => {
                 unpin();
-                return lose(worker, message, Status::NoMemory);
+                return raw::lose_message(&worker.raw, message, Status::NoMemory);
             }
         };
         let frame = Frame { data, is_taken: Cell::new(false), outer: worker.inbox.innermost.get() };
@@ -67,17 +80,4 @@ pub(super) unsafe fn deliver(worker: &Worker, handler: Handler, mut message: Mes
         }
         worker.inbox.innermost.set(frame.outer);
     }
-}
-
-/// Drops a message that no handler will see, and says so.
-///
-/// # Safety
-/// The message came from this worker.
-#[cold]
-pub(super) unsafe fn lose(worker: &Worker, message: Message, why: Status) {
-    if !worker.is_ending.get() {
-        ucs::warn!("an active message with the id {} was dropped: {why}", message.tag());
-    }
-    // SAFETY: the message came from this worker, as this function requires.
-    unsafe { raw::refuse_message(&worker.raw, message, why) }
 }

@@ -1,7 +1,6 @@
 //! Active messages: sending, setting handlers, and taking the data that a handler was shown.
 
 mod deliver;
-mod fetch;
 
 use std::ffi::{c_uint, c_void};
 
@@ -9,7 +8,7 @@ use ucp::Delivery;
 use ucp::raw::{self, Action, Request};
 use ucs::{Result, Status};
 
-use self::fetch::set_handler;
+use self::deliver::set_handler;
 use crate::abi::ucp_am_handler_param_field::*;
 use crate::abi::ucp_send_am_flags::*;
 use crate::abi::*;

@@ -4,7 +4,7 @@
 //! each handler call in progress has a frame that records whether it did.
 
 use std::cell::{Cell, RefCell};
-use std::collections::{HashMap, VecDeque};
+use std::collections::HashMap;
 use std::ffi::{c_uint, c_void};
 use std::ptr::NonNull;
 
@@ -51,9 +51,6 @@ pub(crate) struct Inbox {
     alignment: usize,
     /// Aligned copies of the data, each with its message, if `alignment` exceeds the natural one.
     copies: RefCell<HashMap<*mut c_void, (Message, Vec<u8>)>>,
-    pub handlers: RefCell<HashMap<u16, Handler>>,
-    /// For each peer from which data is being fetched, the messages that wait for that fetch.
-    pub fetches: RefCell<HashMap<u64, VecDeque<Message>>>,
 }
 
 impl Inbox {

@@ -4,7 +4,7 @@ use std::ptr::NonNull;
 
 use slotmap::Key;
 
-use crate::core::{DATA_OFFSET, EndpointKey, Handle, Pin, Reason, Sender, Stored};
+use crate::core::{DATA_OFFSET, EndpointKey, Handle, Pin, Sender, Stored};
 
 /// A message in its worker's memory. It must go back to that worker, to be received or dropped.
 #[must_use]
@@ -27,18 +27,6 @@ impl Message {
     #[inline]
     pub fn payload(&self) -> Option<&[u8]> {
         (!matches!(self.0.sender, Sender::Rts(_) | Sender::Bounced(..))).then(|| self.0.bytes())
-    }
-
-    /// Whether an active message's payload is with the sender only because this worker had no room.
-    #[inline]
-    pub fn is_postponed(&self) -> bool {
-        matches!(self.0.sender, Sender::Rts(rts) if rts.reason == Reason::NoCredit)
-    }
-
-    /// A number that the messages of one connection share.
-    #[inline]
-    pub fn source(&self) -> u64 {
-        self.0.peer.data().as_ffi()
     }
 
     /// The header of an active message.

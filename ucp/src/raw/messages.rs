@@ -6,7 +6,7 @@ use slotmap::Key;
 use ucs::{Result, Status};
 
 use super::worker::Worker;
-use crate::core::{Data, EndpointKey, Pin, Sender};
+use crate::core::{EndpointKey, Pin, Sender};
 use crate::engine::Message;
 use crate::proto::{stream, tag};
 
@@ -45,23 +45,6 @@ pub unsafe fn take_stream_data(worker: &Worker, endpoint: EndpointKey) -> Result
 /// The next endpoint whose stream has come to hold data since it was last reported.
 pub fn next_readable(worker: &Worker) -> Option<EndpointKey> {
     stream::next_readable(&mut worker.engine().ok()?.core)
-}
-
-/// Makes an active message that takes the place of `rts`, header and reply endpoint included,
-/// once the rendezvous data has been received into the returned [`Data`].
-///
-/// # Safety
-/// `rts` came from this worker. The new message is not used after this worker is dropped, nor
-/// its payload before that receive has succeeded.
-pub unsafe fn make_room_for(worker: &Worker, rts: &mut Message) -> Option<(Message, Data)> {
-    let len = rts.payload_len();
-    let mut whole = worker.engine().ok()?.core.state.store.get(len, rts.header().into())?;
-    (whole.tag, whole.peer, whole.reply) =
-        (rts.0.tag, rts.0.peer, std::mem::take(&mut rts.0.reply));
-    // SAFETY: the payload is not read until a receive has filled it, as this function requires.
-    unsafe { whole.assume_filled() };
-    let data = Data::contiguous(whole.data(), len);
-    Some((Message(whole), data))
 }
 
 /// Frees a message. If its sender waits, it is told that the message was delivered.

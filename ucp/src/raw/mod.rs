@@ -7,6 +7,7 @@
 //! with [`Status::Busy`](crate::Status::Busy), or is put off if it is a release.
 
 mod endpoints;
+mod fetch;
 mod inline;
 mod messages;
 mod post;
@@ -14,6 +15,7 @@ mod progress;
 mod worker;
 
 pub use endpoints::*;
+pub use fetch::*;
 pub use inline::*;
 pub use messages::*;
 pub use post::*;

@@ -1,7 +1,7 @@
 //! The raw worker: the engine, behind the borrow that keeps the user's code from re-entering it.
 
 use std::cell::{Cell, OnceCell, RefCell, RefMut};
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::mem::ManuallyDrop;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::rc::Rc;
@@ -12,10 +12,10 @@ use ucs::fork::{Origin, Seal};
 use ucs::{Error, Result, Status};
 use uct::{Address, ConnectionRequest, Waker};
 
-use crate::core::{Api, ContextState, EndpointKey};
+use crate::core::{Api, ContextState, EndpointKey, PeerKey};
 use crate::engine::{Engine, Message, flushes};
 
-type AmHandler = Rc<dyn Fn(Message)>;
+pub(crate) type AmHandler = Rc<dyn Fn(Message)>;
 
 type Deferred = Box<dyn FnOnce(&mut Engine)>;
 
@@ -23,6 +23,8 @@ type Deferred = Box<dyn FnOnce(&mut Engine)>;
 pub(super) struct Handlers {
     /// The active message handlers, by id.
     pub messages: Vec<Option<AmHandler>>,
+    /// Those of them that get [fetched](super::fetch) messages, and whether they always do.
+    pub fetching: HashMap<u16, Option<(bool, AmHandler)>>,
     pub failures: HashMap<EndpointKey, Box<dyn FnOnce(Error)>>,
     pub listeners: HashMap<u64, Rc<dyn Fn(ConnectionRequest)>>,
     pub unhandled_failure: Option<fn(&Error)>,
@@ -34,6 +36,8 @@ pub struct Worker {
     /// The child of a fork never drops the engine, since its connections are the parent's.
     pub(super) engine: ManuallyDrop<RefCell<Engine>>,
     pub(super) handlers: RefCell<Handlers>,
+    /// For each peer from which data is being fetched, the active messages that wait for that.
+    pub(super) fetches: RefCell<HashMap<PeerKey, VecDeque<Message>>>,
     /// The actions that were deferred because the engine was borrowed.
     pub(super) deferred: RefCell<Vec<Deferred>>,
     pub(super) has_deferred: Cell<bool>,
@@ -50,10 +54,11 @@ impl Worker {
         let engine = Engine::new(context, wakeup, api)?;
         let (descriptor, waker) =
             (engine.transport.descriptor().map(|fd| fd.as_raw_fd()), engine.transport.waker());
-        let (handlers, deferred, has_deferred, is_shut_down) = Default::default();
+        let (handlers, fetches, deferred, has_deferred, is_shut_down) = Default::default();
         Ok(Self {
             engine: ManuallyDrop::new(RefCell::new(engine)),
             handlers,
+            fetches,
             deferred,
             has_deferred,
             is_shut_down,
