@@ -13,7 +13,7 @@ use crate::abi::*;
 use crate::datatype::{BYTES, Buffer};
 use crate::ffi::{self, Object, as_pointer, pointer_of, present};
 use crate::operation::header::{detach, wait};
-use crate::operation::inline::post_quickly;
+use crate::operation::inline;
 use crate::operation::options::{Notify, Options, Timing};
 use crate::operation::post::post_on;
 
@@ -183,7 +183,7 @@ pub unsafe extern "C" fn ucp_put_nbx(
     // names, and `buffer` holds `count` elements until completion.
     unsafe {
         if let Some(key) = RemoteKey::get(rkey)
-            && post_quickly(ep, buffer, param, |endpoint| Action::Put {
+            && inline::post_to(ep, buffer, param, |endpoint| Action::Put {
                 endpoint,
                 address,
                 key,
@@ -256,7 +256,7 @@ pub unsafe extern "C" fn ucp_get_nbx(
     // names, and `buffer` holds `count` elements until completion.
     unsafe {
         if let Some(key) = RemoteKey::get(rkey)
-            && post_quickly(ep, buffer, param, |endpoint| Action::Get { endpoint, address, key })
+            && inline::post_to(ep, buffer, param, |endpoint| Action::Get { endpoint, address, key })
         {
             return std::ptr::null_mut();
         }

@@ -3,21 +3,24 @@
 use std::ffi::{c_int, c_void};
 use std::ptr::NonNull;
 
-use ucp::raw::{self, Action, Message, Way};
+use ucp::raw::{self, Action, Message};
 use ucs::Status;
 
 use crate::abi::ucp_op_attr::*;
 use crate::abi::*;
-use crate::datatype::{BYTES, Buffer};
+use crate::datatype::Buffer;
 use crate::ffi::{self, Object, as_status, pointer_of};
 use crate::object::worker::Worker;
 use crate::operation::header::tag_info;
-use crate::operation::inline::{post_quickly, receive_quickly, usual_receive, way_for};
+use crate::operation::inline::{self, post_exact_receive, usual_receive};
 use crate::operation::options::{Notify, Options, Timing};
 use crate::operation::post::{self, post_on};
 
 /// What a probe gives for a message that it leaves in place. Such a handle cannot be received.
 const SEEN: ucp_tag_message_h = NonNull::dangling().as_ptr();
+
+/// With these, a receive has a request even if its message has arrived.
+const NEEDS_REQUEST: u32 = UCP_OP_ATTR_FIELD_REQUEST as u32 | UCP_OP_ATTR_FLAG_NO_IMM_CMPL as u32;
 
 /// When a tagged send may complete.
 #[derive(Clone, Copy)]
@@ -45,10 +48,10 @@ unsafe fn send(
     unsafe { post_on(ep, options, buffer, action) }
 }
 
-/// The general path of a tagged send. This function and the next two are reached by tail calls, so
+/// The request tier of a tagged send. This function and the next are reached by tail calls, so
 /// each saves only the registers that it needs.
 #[inline(never)]
-unsafe extern "C" fn send_slowly(
+unsafe extern "C" fn send_with_options(
     ep: ucp_ep_h,
     buffer: *const c_void,
     count: usize,
@@ -64,8 +67,9 @@ unsafe extern "C" fn send_slowly(
     }
 }
 
+/// The inline tier of a tagged send.
 #[inline(never)]
-unsafe extern "C" fn send_quickly(
+unsafe extern "C" fn send_any_length(
     ep: ucp_ep_h,
     buffer: *const c_void,
     count: usize,
@@ -76,37 +80,27 @@ unsafe extern "C" fn send_quickly(
     // names, and `buffer` holds `count` elements until completion.
     unsafe {
         let action = |endpoint| Action::Send { endpoint, tag, synchronous: false };
-        if post_quickly(ep, Buffer(buffer, count), param, action) {
+        if inline::post_to(ep, Buffer(buffer, count), param, action) {
             std::ptr::null_mut()
         } else {
-            send_slowly(ep, buffer, count, tag, param)
+            send_with_options(ep, buffer, count, tag, param)
         }
     }
 }
 
-#[inline(never)]
-unsafe extern "C" fn send_words<const STRAIGHT: bool>(
-    ep: ucp_ep_h,
-    buffer: *const c_void,
-    count: usize,
-    tag: u64,
-    param: *const ucp_request_param_t,
-    way: Way<'_>,
-) -> *mut c_void {
-    // SAFETY: `way_for` returned `way` for these arguments, and `buffer` holds `count` elements
-    // until completion.
-    unsafe {
-        if STRAIGHT && !way.is_straight() {
-            return send_words::<false>(ep, buffer, count, tag, param, way);
-        } else if way.send::<false>(tag, std::ptr::slice_from_raw_parts(buffer.cast(), count)) {
-            return std::ptr::null_mut();
-        }
-        ucs::cpu::cold_path();
-        if STRAIGHT {
-            send_quickly(ep, buffer, count, tag, param)
-        } else {
-            send_slowly(ep, buffer, count, tag, param)
-        }
+struct AnyLength;
+
+impl raw::ForeignSend<ucp_ep, ucp_request_param_t> for AnyLength {
+    #[inline(always)]
+    unsafe fn send(
+        ep: ucp_ep_h,
+        start: *const u8,
+        len: usize,
+        tag: u64,
+        param: *const ucp_request_param_t,
+    ) -> *mut u8 {
+        // SAFETY: these are the arguments of `ucp_tag_send_nbx`, which has the same contract.
+        unsafe { send_any_length(ep, start.cast(), len, tag, param) }.cast()
     }
 }
 
@@ -124,16 +118,10 @@ pub unsafe extern "C" fn ucp_tag_send_nbx(
     // SAFETY: `ep` is null or from a live worker, `param` is null or has the fields that its mask
     // names, and `buffer` holds `count` elements until completion.
     unsafe {
-        let Some(way) = way_for(ep, Buffer(buffer, count), param) else {
-            return send_quickly(ep, buffer, count, tag, param);
+        let Some(short) = inline::short_send(ep, Buffer(buffer, count), param) else {
+            return send_any_length(ep, buffer, count, tag, param);
         };
-        if !way.is_light() {
-            send_words::<true>(ep, buffer, count, tag, param, way)
-        } else if way.send::<true>(tag, std::ptr::slice_from_raw_parts(buffer.cast(), count)) {
-            std::ptr::null_mut()
-        } else {
-            send_slowly(ep, buffer, count, tag, param)
-        }
+        raw::send_short_or::<_, _, AnyLength>(short, (ep, buffer.cast(), count, tag, param)).cast()
     }
 }
 
@@ -244,19 +232,20 @@ pub unsafe extern "C" fn ucp_tag_recv_nbx(
     unsafe {
         match usual_receive(worker, param) {
             Some((worker, true)) => {
-                receive_usually::<true>(worker, buffer, count, tag, tag_mask, param)
+                receive_bytes::<true>(worker, buffer, count, tag, tag_mask, param)
             }
             Some((worker, false)) => {
-                receive_usually::<false>(worker, buffer, count, tag, tag_mask, param)
+                receive_bytes::<false>(worker, buffer, count, tag, tag_mask, param)
             }
-            None => receive_slowly(worker, buffer, count, tag, tag_mask, param),
+            None => receive_in_request(worker, buffer, count, tag, tag_mask, param),
         }
     }
 }
 
-/// The fast path of a tagged receive. This function and the next two are reached by tail calls.
+/// Posts a tagged receive that needs no search. This function and the next two are reached by tail
+/// calls.
 #[inline(never)]
-unsafe extern "C" fn receive_usually<const PLAIN: bool>(
+unsafe extern "C" fn receive_bytes<const PLAIN: bool>(
     worker: &Worker,
     buffer: *mut c_void,
     count: usize,
@@ -267,15 +256,18 @@ unsafe extern "C" fn receive_usually<const PLAIN: bool>(
     // SAFETY: `usual_receive` accepted `worker` and `param`, and `buffer` holds `count` elements
     // until completion.
     unsafe {
-        match receive_quickly::<PLAIN>(worker, Buffer(buffer, count), (tag, mask), param) {
+        match post_exact_receive::<PLAIN>(worker, Buffer(buffer, count), (tag, mask), param) {
             Some(request) => request,
-            None if PLAIN => receive_arrived(worker, buffer, count, tag, mask, param),
-            None => receive_slowly(worker.as_handle(), buffer, count, tag, mask, param),
+            None if mask == u64::MAX && (PLAIN || (*param).op_attr_mask & NEEDS_REQUEST == 0) => {
+                receive_arrived(worker, buffer, count, tag, mask, param)
+            }
+            None => receive_in_request(worker.as_handle(), buffer, count, tag, mask, param),
         }
     }
 }
 
-/// A plain receive whose message has arrived needs no request.
+/// The inline tier of a tagged receive: one whose message has arrived needs no request. The tag is
+/// exact, and the application has supplied no request.
 #[inline(never)]
 unsafe extern "C" fn receive_arrived(
     worker: &Worker,
@@ -288,20 +280,21 @@ unsafe extern "C" fn receive_arrived(
     // SAFETY: `usual_receive` accepted `worker` and `param`, and `buffer` holds `count` elements
     // until completion.
     unsafe {
-        if let (Options { timing: Timing::AtOnce, .. }, result) =
+        if let (Options { timing: Timing::AtOnce, datatype, .. }, result) =
             Options::read_for_receive(param, Notify::of_tag)
-            && let (Some(data), u64::MAX) = (Buffer(buffer, count).contiguous(BYTES), mask)
+            && let Some(data) = Buffer(buffer, count).contiguous(datatype)
             && let Some(length) = raw::receive_inline(&worker.raw, tag, &data)
         {
             ffi::store(result, ucp_tag_recv_info { sender_tag: tag, length });
             return std::ptr::null_mut();
         }
-        receive_slowly(worker.as_handle(), buffer, count, tag, mask, param)
+        receive_in_request(worker.as_handle(), buffer, count, tag, mask, param)
     }
 }
 
+/// The request tier of a tagged receive.
 #[inline(never)]
-unsafe extern "C" fn receive_slowly(
+unsafe extern "C" fn receive_in_request(
     worker: ucp_worker_h,
     buffer: *mut c_void,
     count: usize,

@@ -154,7 +154,7 @@ pub(crate) unsafe fn release(handle: *mut c_void, keeps_callback: bool) {
             || header.is_released.get()
             || header.is_external
         {
-            return release_slowly(place, keeps_callback);
+            return release_locked(place, keeps_callback);
         }
         header.is_released.set(true);
         worker.requests.put(place.cast());
@@ -167,7 +167,7 @@ pub(crate) unsafe fn release(handle: *mut c_void, keeps_callback: bool) {
 /// # Safety
 /// `place` is the header of a request that was posted on a worker that is still live.
 #[inline(never)]
-unsafe extern "C" fn release_slowly(place: NonNull<Header>, keeps_callback: bool) {
+unsafe extern "C" fn release_locked(place: NonNull<Header>, keeps_callback: bool) {
     // SAFETY: the header and its worker are live, and the lock keeps the request from completing
     // meanwhile.
     unsafe {

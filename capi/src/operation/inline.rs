@@ -1,11 +1,12 @@
-//! Fast paths for common sends, RMA operations and receives, on a worker without a lock. Each does
-//! a whole operation in a few stores, or does nothing, and the caller then [posts](super::post) it.
+//! The usual parameters of sends, RMA operations and receives, on a worker without a lock. Each
+//! function here does its whole job in a few stores or does nothing, and the caller then reads all
+//! the options and [posts](super::post) the operation.
 
 use std::ffi::c_void;
 use std::ptr::NonNull;
 use std::sync::atomic::AtomicBool;
 
-use ucp::raw::{self, Action, EndpointKey, Way};
+use ucp::raw::{self, Action, EndpointBits, EndpointKey};
 
 use super::header::{Header, complete};
 use super::options::{Notify, Options};
@@ -22,34 +23,31 @@ const UNUSUAL: u32 = UCP_OP_ATTR_FLAG_NO_IMM_CMPL as u32
     | UCP_OP_ATTR_FIELD_FLAGS as u32
     | UCP_OP_ATTR_FIELD_REMOTE_DATATYPE as u32;
 
-/// The endpoint's short-send path, if the buffer is bytes of a suitable length and no parameter is
-/// unusual.
+/// The worker and the endpoint of a short send, if the buffer is bytes of a suitable length and no
+/// parameter is unusual.
 ///
 /// # Safety
-/// `ep` is null or from a live worker, `param` is null or has the fields that its mask names, and
-/// as for [`ucp::raw::Worker::way`].
+/// `ep` is null or from a live worker, and `param` is null or has the fields that its mask names.
 #[inline(always)]
-pub(crate) unsafe fn way_for<'a>(
+pub(crate) unsafe fn short_send<'a>(
     ep: ucp_ep_h,
     Buffer(start, count): Buffer,
     param: *const ucp_request_param_t,
-) -> Option<Way<'a>> {
-    if !Way::LENGTHS.contains(&count) || start.is_null() {
+) -> Option<(&'a raw::Worker, EndpointBits)> {
+    if !raw::SHORT.contains(&count) || start.is_null() {
         return None;
     }
     // SAFETY: `ep` is null or from a live worker, and `datatype` is read only if the mask names it.
     // The worker has no lock, so only this thread uses it.
     unsafe {
-        let (endpoint, mask) = (
-            EndpointData::get(ep)?,
-            NonNull::new(param.cast_mut()).map(|_| (*param).op_attr_mask)?,
-        );
+        let endpoint = EndpointData::get(ep)?;
+        let mask = NonNull::new(param.cast_mut()).map(|_| (*param).op_attr_mask)?;
         if mask & (UNUSUAL | UCP_OP_ATTR_FIELD_DATATYPE as u32) != 0
             && (mask & UNUSUAL != 0 || (*param).datatype != BYTES)
         {
             return None;
         }
-        raw::way(&Worker::get(endpoint.lockless_worker())?.raw, endpoint.key_bits())
+        Some((&Worker::get(endpoint.lockless_worker())?.raw, endpoint.key_bits()))
     }
 }
 
@@ -60,7 +58,7 @@ pub(crate) unsafe fn way_for<'a>(
 /// `ep` is null or from a live worker, `param` is null or has the fields that its mask names, and
 /// `buffer` matches the datatype.
 #[inline(always)]
-pub(crate) unsafe fn post_quickly<'a>(
+pub(crate) unsafe fn post_to<'a>(
     ep: ucp_ep_h,
     buffer: Buffer,
     param: *const ucp_request_param_t,
@@ -92,7 +90,7 @@ pub(crate) unsafe fn post_quickly<'a>(
 /// `buffer` and any request in `param` stay valid until completion, and the worker and the
 /// parameters are [usual](usual_receive).
 #[inline(always)]
-pub(crate) unsafe fn receive_quickly<const PLAIN: bool>(
+pub(crate) unsafe fn post_exact_receive<const PLAIN: bool>(
     worker: &Worker,
     buffer: Buffer,
     matching: (u64, u64),

@@ -438,7 +438,7 @@ impl<M: Mode> Endpoint<M> {
     pub fn try_send(&self, tag: u64, bytes: &[u8]) -> Result<()> {
         let data = Data::contiguous(bytes.as_ptr().cast_mut(), bytes.len());
         // SAFETY: `data` describes `bytes`, which is borrowed for the whole call.
-        if unsafe { raw::send_words(&self.worker.0.lock().raw, self.key, tag, &data) } {
+        if unsafe { raw::send_short(&self.worker.0.lock().raw, self.key, tag, &data) } {
             return Ok(());
         }
         self.try_send_any(tag, bytes)

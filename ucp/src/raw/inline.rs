@@ -1,8 +1,13 @@
 //! The inline tier: operations that are done whole in their call, with no request. Each returns
 //! without any effect if it cannot do that.
+//!
+//! A *short send* is the inline tagged send compiled for one or two words and for one kind of lane,
+//! which then needs so few registers that it saves none.
 
-use std::marker::PhantomData;
+use std::ops::RangeInclusive;
 use std::ptr::NonNull;
+
+use uct::Lane;
 
 use super::worker::Worker;
 use crate::core::{Data, EndpointBits, EndpointKey, Peer};
@@ -37,88 +42,107 @@ pub unsafe fn receive_inline(worker: &Worker, tag: u64, data: &Data) -> Option<u
     Some(len)
 }
 
-/// Looks up the peer of an endpoint that [`post_inline`] has used recently.
-///
-/// # Safety
-/// The worker is not used again until the result is gone.
+/// The payload lengths of a short send.
+pub const SHORT: RangeInclusive<usize> = 8..=Lane::MAX_EXPRESS - size_of::<u64>();
+
+/// The peer of an endpoint that [`post_inline`] has used recently, unless the engine is in use.
 #[inline(always)]
-pub unsafe fn way(worker: &Worker, endpoint: EndpointBits) -> Option<Way<'_>> {
+fn cached_peer(worker: &Worker, endpoint: EndpointBits) -> Option<NonNull<Peer>> {
     // SAFETY: the reference ends here. No shared borrow of the engine lasts while its user runs.
     let engine = unsafe { worker.engine.try_borrow_unguarded() }.ok()?;
-    let peer = engine.core.state.endpoints.peer_cache.get(endpoint);
-    peer.map(|peer| Way(peer, PhantomData))
+    engine.core.state.endpoints.peer_cache.get(endpoint)
 }
 
-/// Does a whole tagged send if it is a short send that can be inlined, and otherwise nothing.
-/// Returns whether it has sent.
+/// # Safety
+/// The peer has just been taken from the cache.
+#[inline(always)]
+unsafe fn lane_is(peer: NonNull<Peer>, test: impl FnOnce(&Lane) -> bool) -> bool {
+    // SAFETY: the worker has not been used since, so the peer is valid and not borrowed.
+    unsafe { peer.as_ref() }.lanes.as_ref().is_some_and(|lanes| test(&lanes.messages))
+}
+
+/// # Safety
+/// The peer has just been taken from the cache. The bytes may be read, and are [`SHORT`].
+#[inline(always)]
+unsafe fn send<const EXPRESS: bool>(mut peer: NonNull<Peer>, tag: u64, bytes: *const [u8]) -> bool {
+    // SAFETY: `bytes` is readable and short, as this function requires. Nothing else borrows the
+    // peer, and no user code runs here.
+    unsafe {
+        std::hint::assert_unchecked(bytes.len() >= *SHORT.start());
+        std::hint::assert_unchecked(bytes.len() <= *SHORT.end());
+        inline::send_tagged::<EXPRESS>(peer.as_mut(), tag, bytes)
+    }
+}
+
+/// Does a short send if the lane's code for it is small enough to inline. Returns whether it has.
 ///
 /// # Safety
 /// The memory of `data` may be read.
 #[cfg_attr(not(debug_assertions), inline(always))]
-pub(crate) unsafe fn send_words(
-    worker: &Worker,
-    endpoint: EndpointKey,
-    tag: u64,
-    data: &Data,
-) -> bool {
-    // SAFETY: `data` is readable, as this function requires. Its length is checked, and the
-    // worker is not used while `way` exists.
-    unsafe {
-        if let Some(bytes) = data.as_contiguous()
-            && Way::LENGTHS.contains(&bytes.len())
-            && let Some(way) = way(worker, endpoint.into())
-        {
-            return way.is_light() && way.send::<true>(tag, bytes);
-        }
+pub(crate) unsafe fn send_short(worker: &Worker, key: EndpointKey, tag: u64, data: &Data) -> bool {
+    if let Some(bytes) = data.as_contiguous()
+        && SHORT.contains(&bytes.len())
+        && let Some(peer) = cached_peer(worker, key.into())
+    {
+        // SAFETY: the peer is fresh from the cache, and `bytes` is readable and short.
+        return unsafe { lane_is(peer, Lane::is_light) && send::<false>(peer, tag, bytes) };
     }
     false
 }
 
-/// An endpoint's peer, looked up for one short send.
-#[derive(Debug)]
-#[repr(transparent)]
-pub struct Way<'a>(NonNull<Peer>, PhantomData<&'a Worker>);
-
-impl Way<'_> {
-    /// The payload lengths that a short send takes.
-    pub const LENGTHS: std::ops::RangeInclusive<usize> =
-        8..=uct::Lane::MAX_EXPRESS - size_of::<u64>();
-
-    /// Whether the lane's short send is so little code that the caller can inline it.
-    #[inline(always)]
-    pub fn is_light(&self) -> bool {
-        // SAFETY: the worker is not used while `self` exists, so the peer is valid and not
-        // borrowed.
-        unsafe { self.0.as_ref() }.lanes.as_ref().is_some_and(|lanes| lanes.messages.is_light())
-    }
-
-    /// Whether the lane's short send is too long to inline, but gains from a function that serves
-    /// no other kind of lane.
-    #[inline(always)]
-    pub fn is_straight(&self) -> bool {
-        // SAFETY: the worker is not used while `self` exists, so the peer is valid and not
-        // borrowed.
-        unsafe { self.0.as_ref() }.lanes.as_ref().is_some_and(|lanes| lanes.messages.is_straight())
-    }
-
-    /// Does the whole send or nothing, and returns whether it has sent. `LIGHT` should equal
-    /// [`is_light`](Self::is_light).
+/// The arguments of a tagged send from C, of which only the buffer and the tag are understood here.
+pub trait ForeignSend<E, P> {
+    /// Sends by any other means.
     ///
     /// # Safety
-    /// The bytes may be read, and their number is one of [`LENGTHS`](Self::LENGTHS).
-    #[inline(always)]
-    pub unsafe fn send<const LIGHT: bool>(mut self, tag: u64, bytes: *const [u8]) -> bool {
-        // SAFETY: `bytes` is readable and its length is in `LENGTHS`, as this function requires.
-        // Nothing else borrows the peer while `self` exists, and no user code runs here.
-        unsafe {
-            std::hint::assert_unchecked(bytes.len() >= *Self::LENGTHS.start());
-            std::hint::assert_unchecked(bytes.len() <= *Self::LENGTHS.end());
-            let peer = self.0.as_mut();
-            if LIGHT {
-                inline::send_tagged::<false>(peer, tag, bytes)
-            } else {
-                inline::send_tagged::<true>(peer, tag, bytes)
-            }
+    /// The arguments are those that [`send_short_or`] was given.
+    unsafe fn send(ep: *mut E, start: *const u8, len: usize, tag: u64, param: *const P) -> *mut u8;
+}
+
+/// Does a short send on any lane and returns null, or else passes the arguments on to `F`. Every
+/// call from here is a tail call that leaves them in their registers.
+///
+/// # Safety
+/// `len` bytes may be read at `start`, and `len` is [`SHORT`]. As for [`ForeignSend::send`].
+#[inline(always)]
+pub unsafe fn send_short_or<E, P, F: ForeignSend<E, P>>(
+    (worker, endpoint): (&Worker, EndpointBits),
+    (ep, start, len, tag, param): (*mut E, *const u8, usize, u64, *const P),
+) -> *mut u8 {
+    // SAFETY: the peer is fresh from the cache, and the bytes are readable and short.
+    unsafe {
+        let Some(peer) = cached_peer(worker, endpoint) else {
+            return F::send(ep, start, len, tag, param);
+        };
+        if !lane_is(peer, Lane::is_light) {
+            send_out_of_line::<true, E, P, F>(ep, start, len, tag, param, peer)
+        } else if send::<false>(peer, tag, std::ptr::slice_from_raw_parts(start, len)) {
+            std::ptr::null_mut()
+        } else {
+            F::send(ep, start, len, tag, param)
         }
+    }
+}
+
+/// The short send on the other lanes. With `CALL_FREE`, it serves only those whose code makes no
+/// call.
+#[inline(never)]
+unsafe extern "C" fn send_out_of_line<const CALL_FREE: bool, E, P, F: ForeignSend<E, P>>(
+    ep: *mut E,
+    start: *const u8,
+    len: usize,
+    tag: u64,
+    param: *const P,
+    peer: NonNull<Peer>,
+) -> *mut u8 {
+    // SAFETY: `send_short_or` has passed on its arguments, and a peer that is fresh from the cache.
+    unsafe {
+        if CALL_FREE && !lane_is(peer, Lane::is_straight) {
+            return send_out_of_line::<false, E, P, F>(ep, start, len, tag, param, peer);
+        } else if send::<true>(peer, tag, std::ptr::slice_from_raw_parts(start, len)) {
+            return std::ptr::null_mut();
+        }
+        ucs::cpu::cold_path();
+        F::send(ep, start, len, tag, param)
     }
 }

@@ -85,7 +85,7 @@ impl<'a, T: Outcome, B, M: Mode> Call<'a, T, B, M> {
                     let Action::Send { endpoint, tag, synchronous: false } = action else {
                         return run(worker, action, data);
                     };
-                    if !raw::send_words(&worker.lock().raw, endpoint, tag, &data) {
+                    if !raw::send_short(&worker.lock().raw, endpoint, tag, &data) {
                         run_send(worker, endpoint, tag, data)?;
                     }
                     Ok(T::from_parts(0, 0))

@@ -59,7 +59,7 @@ impl Started {
             let Action::Send { endpoint, tag, synchronous: false } = action else {
                 return Self::post(worker, action, data, slot);
             };
-            if raw::send_words(&worker.raw, endpoint, tag, &data) {
+            if raw::send_short(&worker.raw, endpoint, tag, &data) {
                 return Self::Done(0);
             }
             Self::post_send(worker, endpoint, tag, data, slot)
