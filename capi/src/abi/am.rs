@@ -2,8 +2,7 @@
 
 use std::ffi::{c_uint, c_void};
 
-use super::Code;
-use super::ucp_ep_h;
+use super::{Code, ucp_ep_h};
 
 /// Options of a handler. Both always hold.
 #[derive(Clone, Copy)]

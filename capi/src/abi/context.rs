@@ -3,9 +3,7 @@
 use std::ffi::{c_char, c_int, c_void};
 use std::mem::MaybeUninit;
 
-use super::ucp_config;
-use super::ucp_context;
-use super::ucs_thread_mode_t;
+use super::{ucp_config, ucp_context, ucs_thread_mode_t};
 
 /// The major version of the API of UCX that is offered.
 pub const UCP_API_MAJOR: u32 = 1;

@@ -2,8 +2,7 @@
 
 use std::ffi::c_void;
 
-use super::Code;
-use super::{ucp_mem_h, ucp_rkey_h};
+use super::{Code, ucp_mem_h, ucp_rkey_h};
 
 /// The layout of a buffer, from `ucp_dt_make_contig`, `ucp_dt_make_iov`, `ucp_dt_make_sgl` or
 /// `ucp_dt_create_generic`. The two sides of a transfer may use different ones.

@@ -5,8 +5,7 @@ use std::mem::MaybeUninit;
 
 use ucs::Status;
 
-use super::ucp_ep_h;
-use super::{UCP_ENTITY_NAME_MAX, ucp_address_t, ucp_conn_request_h, ucs_sock_addr_t};
+use super::{UCP_ENTITY_NAME_MAX, ucp_address_t, ucp_conn_request_h, ucp_ep_h, ucs_sock_addr_t};
 
 /// How a peer's failure is handled. It is the same in each mode: requests complete with an error,
 /// and the endpoint's handler runs.

@@ -3,9 +3,7 @@
 use std::ffi::{c_uint, c_void};
 use std::mem::MaybeUninit;
 
-use super::ucp_mem;
-use super::ucp_rkey;
-use super::ucs_memory_type_t;
+use super::{ucp_mem, ucp_rkey, ucs_memory_type_t};
 
 /// A region of memory that peers may access.
 pub type ucp_mem_h = *mut ucp_mem;

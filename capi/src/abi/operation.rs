@@ -5,8 +5,7 @@ use std::mem::MaybeUninit;
 
 use ucs::Status;
 
-use super::ucp_recv_desc;
-use super::{ucp_datatype_t, ucp_ep_h, ucp_mem_h, ucs_memory_type_t};
+use super::{ucp_datatype_t, ucp_ep_h, ucp_mem_h, ucp_recv_desc, ucs_memory_type_t};
 
 /// A tag.
 pub type ucp_tag_t = u64;

@@ -3,9 +3,10 @@
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::mem::MaybeUninit;
 
-use super::{UCP_ENTITY_NAME_MAX, ucp_ep_h, ucs_cpu_set_t, ucs_sock_addr_t, ucs_thread_mode_t};
-use super::{ucp_address, ucp_worker};
-use super::{ucp_conn_request, ucp_listener};
+use super::{
+    UCP_ENTITY_NAME_MAX, ucp_address, ucp_conn_request, ucp_ep_h, ucp_listener, ucp_worker,
+    ucs_cpu_set_t, ucs_sock_addr_t, ucs_thread_mode_t,
+};
 
 /// A worker: it progresses communication, and matches the messages that arrive.
 pub type ucp_worker_h = *mut ucp_worker;

@@ -31,7 +31,6 @@ pub unsafe trait ContiguousMut: Contiguous {
 pub trait Buffer: Sealed {}
 
 impl<B: Sealed> Buffer for B {}
-
 impl<B: Contiguous> Sealed for B {}
 
 /// What an operation can send from: anything [`Contiguous`], such as `&[u8]`, `Vec<u8>` or `&str`;

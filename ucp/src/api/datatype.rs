@@ -21,7 +21,6 @@ pub struct Vectored<B> {
 
 // SAFETY: the entries only point into the parts.
 unsafe impl<B: Send> Send for Vectored<B> {}
-
 // SAFETY: the entries only point into the parts, and are not used through `&self`.
 unsafe impl<B: Sync> Sync for Vectored<B> {}
 
@@ -78,8 +77,7 @@ pub trait Pack {
     fn packed_len(&self) -> usize;
 
     /// Writes the bytes from `offset` on, and returns how many. It is called in order. `target`
-    /// holds all the bytes that are left, or at least 16. An error, or writing none, fails the
-    /// operation.
+    /// holds all the bytes that are left, or at least 16. An error or zero fails the operation.
     fn pack(&mut self, offset: usize, target: &mut [u8]) -> Result<usize>;
 }
 
@@ -139,12 +137,7 @@ fn guarded<T>(code: impl FnOnce() -> Result<T>) -> Result<T, Status> {
 // SAFETY: `pack` writes the bytes that it reports, and catches panics. The user's code sees only a
 // copy, never memory that a peer can write.
 unsafe impl<T: Pack> Packer for Adapter<T> {
-    unsafe fn pack(
-        &mut self,
-        offset: usize,
-        target: *mut u8,
-        room: usize,
-    ) -> Result<usize, Status> {
+    unsafe fn pack(&mut self, offset: usize, to: *mut u8, room: usize) -> Result<usize, Status> {
         let (mut piece, mut done) = ([0; PIECE], 0);
         while done == 0 || room - done >= PIECE {
             let piece = &mut piece[..PIECE.min(room - done)];
@@ -152,7 +145,7 @@ unsafe impl<T: Pack> Packer for Adapter<T> {
             let bytes =
                 piece.get(..len).filter(|bytes| !bytes.is_empty()).ok_or(Status::InvalidParam)?;
             // SAFETY: the bytes fit in what is left of the room.
-            unsafe { ucs::cpu::copy(bytes.as_ptr(), target.add(done), len) };
+            unsafe { ucs::cpu::copy(bytes.as_ptr(), to.add(done), len) };
             done += len;
         }
         Ok(done)
@@ -208,11 +201,8 @@ unsafe impl<T: Unpack> Sink for Generic<T> {
 }
 
 impl<B> Sealed for Vectored<B> {}
-
 impl<B> Sealed for &mut Vectored<B> {}
-
 impl<T> Sealed for Generic<T> {}
-
 impl<T> Sealed for &mut Generic<T> {}
 
 macro_rules! by_reference {

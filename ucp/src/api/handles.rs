@@ -218,8 +218,7 @@ impl<M: Mode> Worker<M> {
         unsafe { raw::set_am_handler(&self.0.lock().raw, id, None) }
     }
 
-    /// An endpoint whose stream has unread data. Each is reported once, and again when more
-    /// arrives.
+    /// An endpoint whose stream has unread data. Each is reported again only when more arrives.
     pub fn next_readable(&self) -> Option<Endpoint<M>> {
         let worker = self.0.lock();
         let key = raw::next_readable(&worker.raw)?;
@@ -319,12 +318,11 @@ impl<M: Mode> PartialEq for Worker<M> {
 }
 
 impl<M: Mode> Eq for Worker<M> {}
-
 impl<M: Mode> Unpin for Worker<M> {}
 
 impl<M: Mode> std::fmt::Debug for Worker<M> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.0.fmt(f)
+        f.write_str(&self.0.inner.name)
     }
 }
 
@@ -388,13 +386,12 @@ impl<M: Mode> Endpoint<M> {
         raw::set_error_handler(&self.worker.0.lock().raw, self.key, Some(Box::new(handler)));
     }
 
-    /// Connects the endpoint if need be, waits for that, and says which transports and protocols it
-    /// uses.
+    /// Waits until the endpoint is connected, and says which transports and protocols it uses.
     pub fn describe(&self) -> Result<Description> {
-        let mut outcome = None;
+        let (worker, mut outcome) = (&self.worker.0, None);
         loop {
-            sleep::progress_until(&self.worker.0, None, || {
-                outcome = raw::describe(&self.worker.0.lock().raw, self.key).transpose();
+            sleep::progress_until(worker, None, || {
+                outcome = raw::describe(&worker.lock().raw, self.key).transpose();
                 outcome.is_some()
             });
             if let Some(outcome) = outcome {
@@ -404,8 +401,7 @@ impl<M: Mode> Endpoint<M> {
     }
 
     /// The socket address of this side, if the endpoint was [connected](Worker::connect) or
-    /// [accepted](crate::ConnectionRequest::accept). A client has one once the server has accepted
-    /// it.
+    /// [accepted](crate::ConnectionRequest::accept). A client has one once it is accepted.
     pub fn local_addr(&self) -> Option<SocketAddr> {
         raw::socket_addresses(&self.worker.0.lock().raw, self.key).map(|(local, _)| local)
     }
@@ -415,8 +411,7 @@ impl<M: Mode> Endpoint<M> {
         raw::socket_addresses(&self.worker.0.lock().raw, self.key).map(|(_, peer)| peer)
     }
     /// Sends a message. It is complete when the buffer can be reused, which for a large message is
-    /// once a receive has taken it. Messages to one worker are matched in the order of their
-    /// posting.
+    /// once a receive has taken it. Messages to one worker are matched in posting order.
     #[inline(always)]
     pub fn send<B: Source>(&self, tag: u64, buffer: B) -> Call<'_, (), B, M> {
         let action = Action::Send { endpoint: self.key, tag, synchronous: false };
@@ -444,8 +439,7 @@ impl<M: Mode> Endpoint<M> {
         self.try_send_any(tag, bytes)
     }
 
-    /// The general case of `try_send`. It is a separate function, so that a short send saves no
-    /// registers for it.
+    /// The general case of `try_send`, kept apart so that a short send saves no registers for it.
     #[inline(never)]
     fn try_send_any(&self, tag: u64, bytes: &[u8]) -> Result<()> {
         let (worker, action) =
@@ -578,8 +572,7 @@ impl<M: Mode> Endpoint<M> {
         Call::writing(&self.worker.0, Action::Get { endpoint: self.key, address, key }, buffer)
     }
 
-    /// Applies an atomic operation to an aligned word of the peer's memory, and does not wait for
-    /// it.
+    /// Applies an atomic operation to an aligned word of the peer's memory, without waiting.
     #[inline(always)]
     pub fn atomic<'a, W: Word>(
         &'a self,

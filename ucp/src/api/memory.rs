@@ -15,20 +15,18 @@ use super::widths::Widths;
 use super::{Contiguous, ContiguousMut};
 use crate::core::{ContextState, LocalRegion};
 
+type Shared = Arc<ContextState>;
+
 /// A region that peers can access with its [key](Self::pack_key), through any worker of its
 /// context. Once it is dropped, new accesses fail; those under way keep the memory until they end.
 pub struct Memory {
     local: Arc<LocalRegion>,
-    context: Arc<ContextState>,
+    context: Shared,
     widths: Widths,
 }
 
 impl Memory {
-    pub(super) fn allocate(
-        context: &Arc<ContextState>,
-        len: usize,
-        access: Access,
-    ) -> Result<Memory> {
+    pub(super) fn allocate(context: &Shared, len: usize, access: Access) -> Result<Memory> {
         if let Some(region) =
             Self::try_sharing(context, || context.transport.allocate(len, access))?
         {
@@ -46,7 +44,7 @@ impl Memory {
     /// # Safety
     /// As for [`Context::allocate_at`](crate::Context::allocate_at).
     pub(super) unsafe fn allocate_at(
-        context: &Arc<ContextState>,
+        context: &Shared,
         memory: *mut [u8],
         access: Access,
     ) -> Result<Memory> {
@@ -59,7 +57,7 @@ impl Memory {
 
     /// A region that peers can map, unless the settings, a limit or a policy stand against that.
     fn try_sharing(
-        context: &Arc<ContextState>,
+        context: &Shared,
         allocate: impl FnOnce() -> Result<Region>,
     ) -> Result<Option<Region>> {
         static HAS_WARNED: AtomicBool = AtomicBool::new(false);
@@ -78,7 +76,7 @@ impl Memory {
     }
 
     pub(super) fn register(
-        context: &Arc<ContextState>,
+        context: &Shared,
         mut buffer: Vec<u8>,
         access: Access,
     ) -> Result<Memory> {
@@ -90,20 +88,15 @@ impl Memory {
     /// # Safety
     /// As for [`Context::register_raw`](crate::Context::register_raw).
     pub(super) unsafe fn register_raw(
-        context: &Arc<ContextState>,
+        context: &Shared,
         memory: *mut [u8],
         access: Access,
     ) -> Result<Memory> {
-        // SAFETY: the memory allows `access` for as long as the region is in use, as this function
-        // requires.
+        // SAFETY: the memory allows `access` while the region is in use, as this function requires.
         Ok(Self::expose(context, unsafe { context.transport.register(memory, access) }?, None))
     }
 
-    fn expose(
-        context: &Arc<ContextState>,
-        region: Region,
-        owner: Option<Box<dyn Any + Send>>,
-    ) -> Memory {
+    fn expose(context: &Shared, region: Region, owner: Option<Box<dyn Any + Send>>) -> Memory {
         let local = context.regions.expose(region, owner);
         Memory { local, context: context.clone(), widths: Widths::default() }
     }
@@ -280,7 +273,6 @@ pub struct Window {
 
 // SAFETY: a window only points into its region, which any thread may use.
 unsafe impl Send for Window {}
-
 // SAFETY: a shared window gives out only raw pointers into its region, which any thread may use.
 unsafe impl Sync for Window {}
 

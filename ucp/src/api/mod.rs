@@ -1,5 +1,4 @@
-//! The safe API, which the crate's root exports. It only translates onto the [raw
-//! layer](crate::raw).
+//! The safe API, which the crate's root exports. It translates onto the [raw layer](crate::raw).
 
 mod atomic;
 mod buffer;

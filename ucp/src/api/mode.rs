@@ -1,5 +1,4 @@
-//! Which threads may use a worker. The mode is a type, so a single-threaded worker has no lock at
-//! all.
+//! Which threads may use a worker. The mode is a type, so a single-threaded worker has no lock.
 
 use std::cell::Cell;
 use std::marker::PhantomData;
@@ -60,10 +59,8 @@ pub unsafe trait Fits<M: Mode> {}
 
 // SAFETY: the value stays on the worker's only thread.
 unsafe impl<T: ?Sized> Fits<Single> for T {}
-
 // SAFETY: the value is used by one thread at a time.
 unsafe impl<T: Send + ?Sized> Fits<Serialized> for T {}
-
 // SAFETY: the value is used by one thread at a time.
 unsafe impl<T: Send + ?Sized> Fits<Multi> for T {}
 
@@ -105,11 +102,7 @@ macro_rules! mode {
 }
 
 mode!(Single, Rc, std::rc::Weak, (), (), |_| (), |_| Some(()), ());
-
 mode!(Serialized, Arc, std::sync::Weak, Lock, LockGuard<'a>, Lock::lock, Lock::try_lock, Cell<()>);
-
 mode!(Multi, Arc, std::sync::Weak, Lock, LockGuard<'a>, Lock::lock, Lock::try_lock, ());
-
 impl sealed::Threaded for Serialized {}
-
 impl sealed::Threaded for Multi {}

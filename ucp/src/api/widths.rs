@@ -13,8 +13,7 @@ use ucs::{Error, Result};
 pub(super) struct Widths(OnceLock<MmapRaw>);
 
 impl Widths {
-    /// Gives `width` to the word at `index`, of `count`, unless it has one. Returns the one that it
-    /// has.
+    /// Gives `width` to the word at `index`, of `count`, unless it has one. Returns its width.
     pub fn claim(&self, index: usize, count: usize, width: u8) -> Result<u8> {
         let table = match self.0.get() {
             Some(table) => table,

@@ -1,7 +1,6 @@
 //! The regions of a context, as its workers find them when a peer names one.
 //!
-//! A worker keeps what it has looked up, so only its first use of a region takes the context's
-//! lock.
+//! A worker keeps what it has looked up, so only its first use of a region takes a lock.
 
 use std::any::Any;
 use std::collections::HashMap;
@@ -73,18 +72,12 @@ pub(crate) struct RegionCache {
 impl RegionCache {
     /// The region and the memory of an access, if the region lives and allows it.
     #[inline]
-    pub fn locate(
-        &mut self,
-        all: &Regions,
-        id: u64,
-        range: (u64, usize),
-        needed: Access,
-    ) -> Located {
+    pub fn locate(&mut self, all: &Regions, id: u64, range: (u64, usize), how: Access) -> Located {
         if self.last.0 != id {
             self.last = (id, self.look_up(all, id).ok_or(Status::InvalidAddr)?);
         }
         let local = self.last.1.upgrade().ok_or(Status::InvalidAddr)?;
-        local.locate(range.0, range.1, needed).map(|memory| (local, memory))
+        local.locate(range.0, range.1, how).map(|memory| (local, memory))
     }
 
     fn look_up(&mut self, all: &Regions, id: u64) -> Option<Weak<LocalRegion>> {

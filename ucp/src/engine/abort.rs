@@ -9,8 +9,8 @@ use uct::PeerId;
 
 use super::{cancel, flushes};
 use crate::core::{
-    Active, CLIENT_SERVER, Condition, Core, End, EndpointKey, Op, Peer, Remote, Stage, State,
-    counterpart,
+    Active, CLIENT_SERVER, Condition, Core, End, EndpointKey, Filter, Op, Peer, Remote, Stage,
+    State, counterpart,
 };
 use crate::proto::{assembly, close, completion, control, held, rendezvous, rma, stream};
 
@@ -72,7 +72,7 @@ pub fn handle_closed(peer: &mut Peer, channel: u64, is_aborted: bool, state: &mu
 fn handle_abort(peer: &mut Peer, channel: u64, state: &mut State) {
     let why = "the message's sender has aborted its endpoint";
     let end = state.end_for(&Error::new(Status::Canceled, why));
-    end_selected(peer, |request| request.is_receive_from(channel), end, state);
+    end_selected(peer, &|request| request.is_receive_from(channel), end, state);
     held::drop_unmatched_rts(peer, channel, state);
     if peer.held > 0 {
         let aborted = &mut peer.work.make().aborted;
@@ -87,7 +87,7 @@ pub fn end_requests(peer: &mut Peer, key: EndpointKey, end: End, state: &mut Sta
     let source = counterpart(state.endpoints.channel(key));
     let is_owned = |request: &Active| request.belongs_to(key) || request.is_receive_from(source);
     assembly::cancel(peer, source, end, state);
-    let mut has_lost = end_selected(peer, is_owned, end, state) == Some(true);
+    let mut has_lost = end_selected(peer, &is_owned, end, state) == Some(true);
     if is_last(peer, key, state) && peer.accesses.is_unconfirmed() {
         give_up_confirmation(peer, state);
         has_lost = true;
@@ -125,7 +125,7 @@ fn end_unwanted_requests(
     let Some(record) = state.endpoints.get(key) else { return };
     let (is_closing, has_accessed) = (record.condition == Condition::Closing, record.has_accessed);
     let end = state.end_for(error);
-    let ended = end_selected(peer, selected, end, state);
+    let ended = end_selected(peer, &selected, end, state);
     // A close also reports the loss of sends that await their receives.
     let mut has_lost = ended.is_some_and(|is_covered| is_covered || is_closing);
     has_lost |= is_connection && has_accessed && peer.accesses.is_unconfirmed();
@@ -141,15 +141,10 @@ fn end_unwanted_requests(
 }
 
 /// Ends the selected requests. If there are any, returns whether a flush covers one of them.
-fn end_selected(
-    peer: &mut Peer,
-    selected: impl Fn(&Active) -> bool,
-    end: End,
-    state: &mut State,
-) -> Option<bool> {
+fn end_selected(peer: &mut Peer, selected: Filter, end: End, state: &mut State) -> Option<bool> {
     completion::complete_tickets(peer, state);
     rma::serve_offloads(peer, state);
-    rendezvous::disown_stuck_gets(peer, &selected, end, state);
+    rendezvous::disown_stuck_gets(peer, selected, end, state);
     let mut is_covered = None;
     for mut request in cancel::withdraw(peer, selected, state) {
         (request.outcome, request.cause) = end;

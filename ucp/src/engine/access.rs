@@ -1,5 +1,4 @@
-//! Starting puts, gets and atomics: directly where the region is mapped, and otherwise through the
-//! peer's queue.
+//! Starting puts, gets and atomics: directly on a mapped region, or else through the peer's queue.
 
 use std::time::{Duration, Instant};
 
@@ -67,8 +66,7 @@ fn finish_direct(engine: &mut Engine, request: Active, endpoint: EndpointKey) {
     }
 }
 
-/// Checks an access against its key, and returns where it is in this process if it can be done
-/// there.
+/// Checks an access against its key, and returns its address if it can be done in this process.
 fn check_access(
     engine: &mut Engine,
     endpoint: EndpointKey,

@@ -10,8 +10,7 @@ use crate::core::{Delivery, EndpointKey, RemoteKey};
 #[non_exhaustive]
 #[expect(missing_docs, reason = "each variant explains its fields")]
 pub enum Action<'a> {
-    /// Sends the data with a tag. A `synchronous` send is complete only once a receive has matched
-    /// it.
+    /// Sends the data with a tag. A `synchronous` send completes only once a receive matches it.
     Send { endpoint: EndpointKey, tag: u64, synchronous: bool },
     /// Sends the data with a tag, for a caller that blocks until it is complete. Below
     /// `UCX_RNDV_SEND_NBR_THRESH`, completion does not depend on a receive.

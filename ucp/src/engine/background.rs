@@ -43,8 +43,7 @@ fn finish_internal(core: &mut Core, request: Active) {
         return give_back::finish_dropped_receive(&mut core.state, request, dropped);
     }
     let (outcome, cause) = (request.outcome, request.cause);
-    // SAFETY: apart from dropped receives, only `internal::request` makes requests that end up
-    // here.
+    // SAFETY: apart from dropped receives, only `internal::request` makes such requests.
     match unsafe { internal::free(request) } {
         Purpose::Background | Purpose::Copy(_) => {}
         Purpose::Access(peer, _) => {
@@ -147,7 +146,7 @@ pub fn trim(core: &mut Core) {
         core.state.unflushed.retain(|&key| core.peers.get(key).is_some());
         core.state.scheduled.shrink_to(KEPT.max(2 * core.state.scheduled.len()));
         core.to_trim.extend(core.peers.keys());
-        core.state.announce(Event::Trim);
+        core.state.upcalls.push_event(Event::Trim);
     }
     for key in core.to_trim.drain(core.to_trim.len().saturating_sub(PEERS_TRIMMED_PER_TICK)..) {
         if let Some(peer) = core.peers.get_mut(key) {

@@ -6,8 +6,8 @@ use ucs::Status;
 use uct::Endpoint;
 
 use crate::core::{
-    Active, ControlMessage, Core, FlushKind, Op, Peer, Remote, Request, Stage, State, TagKind,
-    Task, extract,
+    Active, ControlMessage, Core, Filter, FlushKind, Op, Peer, Remote, Request, Stage, State,
+    TagKind, Task, extract,
 };
 use crate::proto::{close, completion, control, rendezvous, rma};
 
@@ -41,8 +41,7 @@ pub unsafe fn cancel(core: &mut Core, request: NonNull<Request>) {
             let Some(peer) = peers.get_mut(record.peer) else { return };
             match (remote.stage, &remote.op) {
                 (Stage::Queued, _) => {
-                    // SAFETY: a request at stage `Queued` is in the send queue of its
-                    // endpoint's peer.
+                    // SAFETY: a request at stage `Queued` is in its peer's queue of sends.
                     let mut request = unsafe { peer.sends.remove(request) };
                     (request.outcome, request.remote().is_withdrawn) = (Status::Canceled, true);
                     completion::conclude(peer, request, state);
@@ -62,24 +61,20 @@ pub unsafe fn cancel(core: &mut Core, request: NonNull<Request>) {
 
 /// Takes the selected requests out of every queue, so that nobody touches their buffers any
 /// more, and tells the peer what it would otherwise wait for.
-pub fn withdraw(
-    peer: &mut Peer,
-    selected: impl Fn(&Active) -> bool,
-    state: &mut State,
-) -> Vec<Active> {
+pub fn withdraw(peer: &mut Peer, selected: Filter, state: &mut State) -> Vec<Active> {
     if let Some(work) = peer.work.get_mut() {
-        let answered = work.answered.extract(&selected);
+        let answered = work.answered.extract(selected);
         answered.for_each(|request| completion::conclude(peer, request, state));
     }
-    let mut taken = rendezvous::stop_cpu_gets(peer, &selected, state);
-    taken.extend(rma::stop_offloads(peer, &selected, state));
+    let mut taken = rendezvous::stop_cpu_gets(peer, selected, state);
+    taken.extend(rma::stop_offloads(peer, selected, state));
     if let Some(work) = peer.work.get_mut() {
         taken.extend(work.closers.extract_if(.., |close| selected(close)));
         let places = work.awaiting.places();
         taken.extend(places.filter_map(|place| place.take_if(|request| selected(request))));
-        taken.extend(work.transfers.extract(&selected));
+        taken.extend(work.transfers.extract(selected));
     }
-    taken.extend(peer.sends.extract(&selected));
+    taken.extend(peer.sends.extract(selected));
     for queue in peer.work.get_mut().into_iter().flat_map(|work| work.tickets.queues()) {
         let picked = extract(queue, |(_, request)| selected(request));
         taken.extend(picked.into_iter().map(|(_, request)| request));

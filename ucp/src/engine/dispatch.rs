@@ -5,7 +5,7 @@ use uct::{Flow, Payload};
 
 use super::abort;
 use crate::core::{
-    ControlMessage, Envelope, Fault, Handled, MessageId, Op, Peer, Remote, Stage, State,
+    ControlMessage, Envelope, Fault, Handled, MessageId, Op, Peer, PutHeader, Remote, Stage, State,
 };
 use crate::proto::{
     assembly, completion, connect, control, credit, disconnect, flush, rendezvous, rma, stream, tag,
@@ -16,26 +16,26 @@ use crate::proto::{
 pub fn handle(
     peer: &mut Peer,
     kind: u8,
-    mut bytes: Payload<'_>,
+    mut rest: Payload<'_>,
     state: &mut State,
 ) -> Handled<Flow> {
-    let mut word = || bytes.take_word().ok_or(Fault::Malformed);
+    let mut word = || rest.take_word().ok_or(Fault::Malformed);
     match kind {
         MessageId::PUT => {
-            let header = [word()?, word()?, word()?];
-            rma::handle_whole_put(peer, header, bytes, state);
+            let header = PutHeader::read(&mut rest).ok_or(Fault::Malformed)?;
+            rma::handle_whole_put(peer, header, rest, state);
         }
         MessageId::START => {
-            let envelope = Envelope::read(&mut bytes).ok_or(Fault::Malformed)?;
-            assembly::handle_start(peer, envelope, bytes, state)?;
+            let envelope = Envelope::read(&mut rest).ok_or(Fault::Malformed)?;
+            assembly::handle_start(peer, envelope, rest, state)?;
         }
-        MessageId::MORE => assembly::assemble(peer, bytes, state)?,
+        MessageId::MORE => assembly::assemble(peer, rest, state)?,
         MessageId::DATA => {
             let (id, offset) = (word()?, word()? as usize);
-            rendezvous::handle_data(peer, id, offset, bytes.len(), Some(bytes), state)?;
+            rendezvous::handle_data(peer, id, offset, rest.len(), Some(rest), state)?;
         }
         MessageId::CONTROL => {
-            handle_control(peer, ControlMessage::read(bytes).ok_or(Fault::Malformed)?, state)?
+            handle_control(peer, ControlMessage::read(rest).ok_or(Fault::Malformed)?, state)?
         }
         _ => return Err(Fault::Malformed),
     }

@@ -105,7 +105,7 @@ fn start(peer: &mut Peer, mut request: Active, state: &mut State) {
 /// Starts the selected flushes again, because the answer that they wait for may never come.
 pub fn restart(peer: &mut Peer, selected: impl Fn(&Remote) -> bool, state: &mut State) {
     let is_selected = |remote: &Remote| remote.op.is_flush() && selected(remote);
-    for mut flush in cancel::withdraw(peer, |r| r.as_remote().is_some_and(is_selected), state) {
+    for mut flush in cancel::withdraw(peer, &|r| r.as_remote().is_some_and(is_selected), state) {
         completion::free_id(peer, &mut flush, state);
         let remote = flush.remote();
         peer.is_fence_out &= !matches!(remote.op, Op::Flush(FlushKind::Fence));

@@ -13,17 +13,12 @@ use crate::proto::{close, rendezvous, stream, tag};
 
 /// Handles a request that the application has dropped without reading its result.
 ///
-/// A request that is still in progress afterwards runs `callback` when it completes.
+/// A request that is still in progress afterwards runs `done` when it completes.
 ///
 /// # Safety
 /// The request was posted on this engine in this role, and it and its buffer stay valid until
 /// it is complete.
-pub unsafe fn give_back(
-    core: &mut Core,
-    request: NonNull<Request>,
-    role: Role,
-    callback: Callback,
-) {
+pub unsafe fn give_back(core: &mut Core, request: NonNull<Request>, role: Role, done: Callback) {
     // SAFETY: the request is valid, as this function requires.
     let results = unsafe { request.as_ref() }.finished();
     match (role, results) {
@@ -38,8 +33,8 @@ pub unsafe fn give_back(
         (_, Some(_)) => {}
         // SAFETY: the request is in progress on this engine, and stays valid.
         (_, None) => unsafe {
-            request.as_ref().set_callback(Some(callback));
-            leave(core, request, role, callback);
+            request.as_ref().set_callback(Some(done));
+            leave(core, request, role, done);
         },
     }
 }

@@ -7,7 +7,7 @@ use uct::{
 };
 
 use super::{abort, background, dispatch, lose, wireup};
-use crate::core::{Core, Event, Fault, Handled, MessageId, Peer, PeerKey, State};
+use crate::core::{Core, Event, Fault, Handled, MessageId, Peer, PeerKey, PutHeader, State};
 use crate::proto::{am, control, rendezvous, rma, select, stream, tag};
 
 #[inline(always)]
@@ -18,12 +18,6 @@ fn key(token: Token) -> PeerKey {
 /// The request and the offset that a zero-copy message is for.
 fn data_header(kind: u8, mut header: Payload<'_>) -> Option<(u64, usize)> {
     (kind == MessageId::DATA).then_some((header.take_word()?, header.take_word()? as usize))
-}
-
-/// The channel, the region and the address of a zero-copy put.
-fn put_header(kind: u8, mut header: Payload<'_>) -> Option<[u64; 3]> {
-    let mut word = || header.take_word();
-    (kind == MessageId::PUT).then_some([word()?, word()?, word()?])
 }
 
 /// Runs `handle` unless an error is pending, and rejects the peer if it returns a fault. Each
@@ -80,7 +74,7 @@ impl uct::Handler for Core {
         len: usize,
     ) -> Option<Target<'_>> {
         let peer = self.peers.get_mut(key(token)).filter(|peer| !peer.has_pending_error)?;
-        if let Some(header) = put_header(kind, header) {
+        if let (MessageId::PUT, Some(header)) = (kind, PutHeader::read(&mut { header })) {
             return rma::place_put(&mut self.state, header, len);
         }
         let (id, offset) = data_header(kind, header)?;
@@ -90,7 +84,7 @@ impl uct::Handler for Core {
     fn placed(&mut self, token: Token, kind: u8, header: Payload<'_>, len: usize) {
         let Some((peer, state)) = self.peer(key(token)) else { return };
         guard(peer, state, |peer, state| {
-            if let Some(header) = put_header(kind, header) {
+            if let (MessageId::PUT, Some(header)) = (kind, PutHeader::read(&mut { header })) {
                 rma::handle_placed_put(peer, header, len, state);
             } else {
                 let (id, offset) = data_header(kind, header).ok_or(Fault::Malformed)?;
@@ -123,7 +117,7 @@ impl uct::Handler for Core {
     }
 
     fn requested(&mut self, request: ConnectionRequest) {
-        self.state.announce(Event::Requested(request));
+        self.state.upcalls.push_event(Event::Requested(request));
     }
 
     fn answered(&mut self, call: u64, answer: Result<Admission>) {

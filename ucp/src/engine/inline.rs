@@ -47,16 +47,31 @@ unsafe fn send_by<const EXPRESS: bool>(
     }
 }
 
+/// Sends a message of some words, a header and a payload.
+///
+/// # Safety
+/// The payload is readable.
 #[inline(always)]
-fn send_single(
+unsafe fn send<const WORDS: usize>(
     peer: &mut Peer,
-    kind: u8,
-    lead: usize,
-    len: usize,
-    pack: impl FnOnce(&mut Slot<'_>),
+    (kind, words): (u8, [u64; WORDS]),
+    header: Option<&[u8]>,
+    payload: *const [u8],
 ) -> bool {
+    let len = payload.len().saturating_add(header.map_or(0, <[u8]>::len));
+    let pack = inlined(
+        #[inline(always)]
+        move |slot| {
+            words.into_iter().for_each(|word| slot.push_word(word));
+            if let Some(header) = header {
+                slot.push(header);
+            }
+            // SAFETY: the payload is readable, as this function requires, and the slot holds it.
+            unsafe { slot.push_raw(payload.cast(), payload.len()) };
+        },
+    );
     // SAFETY: `send_by` has no requirements when `EXPRESS` is false.
-    unsafe { send_by::<false>(peer, kind, lead, len, pack) }
+    unsafe { send_by::<false>(peer, kind, size_of_val(&words), len, pack) }
 }
 
 /// # Safety
@@ -67,41 +82,22 @@ pub unsafe fn send_tagged<const EXPRESS: bool>(
     tag: u64,
     memory: *const [u8],
 ) -> bool {
-    // SAFETY: this function requires that `memory` is readable and, with `EXPRESS`, what
-    // `send_express` does. The slot is sized for the tag and `memory`.
-    unsafe {
-        let payload = appending(memory);
-        send_by::<EXPRESS>(
-            peer,
-            MessageId::TAG,
-            size_of::<u64>(),
-            memory.len(),
-            #[inline(always)]
-            move |slot| {
-                slot.push_word(tag);
-                payload(slot);
-            },
-        )
-    }
+    let pack = inlined(
+        #[inline(always)]
+        move |slot| {
+            slot.push_word(tag);
+            // SAFETY: `memory` is readable, as this function requires, and the slot holds it.
+            unsafe { slot.push_raw(memory.cast(), memory.len()) };
+        },
+    );
+    // SAFETY: with `EXPRESS`, this function requires what `send_express` does.
+    unsafe { send_by::<EXPRESS>(peer, MessageId::TAG, size_of::<u64>(), memory.len(), pack) }
 }
 
 /// Returns `pack` unchanged. A closure can take an inline attribute only as an argument.
 #[inline(always)]
 fn inlined<F: FnOnce(&mut Slot<'_>)>(pack: F) -> F {
     pack
-}
-
-/// Returns a closure that appends `memory` to a slot.
-///
-/// # Safety
-/// The memory is readable, and fits every slot that the result is given.
-#[inline(always)]
-unsafe fn appending(memory: *const [u8]) -> impl Fn(&mut Slot<'_>) {
-    #[inline(always)]
-    move |slot| {
-        // SAFETY: `memory` is readable and fits the slot, as `appending` requires.
-        unsafe { slot.push_raw(memory.cast(), memory.len()) }
-    }
 }
 
 /// Runs an access of `len` bytes on the direct lane, and returns whether that has done it.
@@ -136,19 +132,15 @@ fn note_first_write(core: &mut Core, endpoint: EndpointKey) -> Option<&mut Peer>
     Some(peer)
 }
 
-/// Does the whole operation if that takes only a few stores. Returns the value that an
-/// atomic fetched, or zero.
+/// Does the whole operation if a few stores suffice. Returns what an atomic fetched, or zero.
 ///
 /// # Safety
 /// The memory of `data` allows what the action does with it.
 #[inline(always)]
 pub unsafe fn post(core: &mut Core, action: &Action<'_>, data: &Data) -> Option<u64> {
-    const WORD: usize = size_of::<u64>();
     let memory = data.as_contiguous()?;
     let len = memory.len();
-    // SAFETY: `memory` is readable for a send or a put, as this function requires, and each
-    // slot below is sized to hold it.
-    let payload = unsafe { appending(memory) };
+
     let is_done = match *action {
         Action::Send { endpoint, tag, synchronous: false } | Action::FastSend { endpoint, tag } => {
             // SAFETY: `memory` is readable for a send, as this function requires.
@@ -157,33 +149,14 @@ pub unsafe fn post(core: &mut Core, action: &Action<'_>, data: &Data) -> Option<
         Action::AmSend { endpoint, id, header, reply: false, delivery }
             if delivery != Delivery::Rendezvous && header.len() <= MAX_AM_HEADER =>
         {
-            let total = len.checked_add(header.len())?;
-            send_single(
-                core.open_peer(endpoint)?,
-                MessageId::AM,
-                WORD,
-                total,
-                #[inline(always)]
-                |slot| {
-                    slot.push_word(u64::from(id) | (header.len() as u64) << 16);
-                    slot.push(header);
-                    payload(slot);
-                },
-            )
+            let first = (MessageId::AM, [u64::from(id) | (header.len() as u64) << 16]);
+            // SAFETY: `memory` is readable for a send, as this function requires.
+            unsafe { send(core.open_peer(endpoint)?, first, Some(header), memory) }
         }
         Action::StreamSend(endpoint) if len > 0 => {
             let channel = core.state.endpoints.get(endpoint).filter(|e| e.has_reader())?.channel;
-            send_single(
-                core.open_peer(endpoint)?,
-                MessageId::STREAM,
-                WORD,
-                len,
-                #[inline(always)]
-                |slot| {
-                    slot.push_word(channel);
-                    payload(slot);
-                },
-            )
+            // SAFETY: `memory` is readable for a send, as this function requires.
+            unsafe { send(core.open_peer(endpoint)?, (MessageId::STREAM, [channel]), None, memory) }
         }
         Action::Put { endpoint, address, key, notify: None } if !key.inner.is_mapped() => {
             key.inner.check(address, len, uct::Access::Write).ok()?;
@@ -193,19 +166,9 @@ pub unsafe fn post(core: &mut Core, action: &Action<'_>, data: &Data) -> Option<
                 .filter(|peer| peer.is_unflushed && peer.id() == key.owner)
                 // An adapter writes without the owner's progress, which a message would need.
                 .filter(|peer| key.inner.rkeys().is_empty() || !peer.has_adapter())?;
-            let is_sent = send_single(
-                peer,
-                MessageId::PUT,
-                3 * WORD,
-                len,
-                #[inline(always)]
-                |slot| {
-                    slot.push_word(channel);
-                    slot.push_word(key.inner.id());
-                    slot.push_word(address);
-                    payload(slot);
-                },
-            );
+            let first = (MessageId::PUT, [channel, key.inner.id(), address]);
+            // SAFETY: `memory` is readable for a put, as this function requires.
+            let is_sent = unsafe { send(peer, first, None, memory) };
             peer.accesses.posted += u64::from(is_sent);
             peer.unfenced |= is_sent;
             is_sent

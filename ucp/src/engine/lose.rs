@@ -74,7 +74,7 @@ fn start_over(core: &mut Core, old_key: PeerKey, error: &Error, is_orderly: bool
 pub fn fail_all(peer: &mut Peer, error: &Error, is_orderly: bool, state: &mut State) {
     let end = state.end_for(error);
     assembly::abandon(peer, end, state);
-    let requests = cancel::withdraw(peer, |_| true, state);
+    let requests = cancel::withdraw(peer, &|_| true, state);
     let (messages, flushes): (Vec<_>, Vec<_>) = requests.into_iter().partition(|r| r.is_message());
     // A peer that left in good order had all that it wanted, unless something was still under way.
     let mut lost_nothing = is_orderly;

@@ -81,8 +81,7 @@ fn post_other(engine: &mut Engine, action: Action<'_>, request: Active) {
             if engine.transport.has_news() {
                 access::notice_dead_owner(engine, Some(endpoint));
             }
-            // A flush is how programs check a new endpoint. One that cannot be bound fails it
-            // below.
+            // Programs check a new endpoint by a flush. One that cannot be bound fails it below.
             let _ = engine.bind(endpoint);
             flushes::post(&mut engine.core, request, endpoint, FlushKind::Flush)
         }

@@ -10,8 +10,7 @@ use crate::core::{Active, Op, Peer, Queue, State, Work};
 use crate::proto::transmit::Step;
 use crate::proto::{completion, credit, disconnect, eager, flush, rendezvous, rma, stream};
 
-/// The messages that one call sends for one queue, so that a long transfer does not hold up the
-/// rest.
+/// The messages that one call sends for one queue, so that a long transfer holds up no other.
 const MESSAGES_PER_TURN: usize = 256;
 
 /// Queues a new send, and sends as much of it as the lane takes now.

@@ -15,17 +15,11 @@ use crate::proto::credit::{self, CreditCheck};
 /// The longest message that [`Endpoint::try_send`](crate::Endpoint::try_send) takes, in bytes.
 pub const MAX_TRY_SEND: usize = 8192;
 
-pub fn tagged(
-    engine: &mut Engine,
-    mut request: Active,
-    endpoint: EndpointKey,
-    tag: u64,
-    kind: TagKind,
-) {
+pub fn tagged(engine: &mut Engine, mut request: Active, key: EndpointKey, tag: u64, kind: TagKind) {
     request.tag = tag;
     let delivery =
         if let TagKind::Notification { .. } = kind { Delivery::Eager } else { Delivery::Auto };
-    to_peer(engine, request, endpoint, Op::Tag(kind), delivery);
+    to_peer(engine, request, key, Op::Tag(kind), delivery);
 }
 
 pub fn active_message(
@@ -52,27 +46,26 @@ pub fn active_message(
 /// Queues a request for an endpoint's peer, and connects if this is its first use.
 pub fn to_peer(
     engine: &mut Engine,
-    mut request: Active,
-    endpoint: EndpointKey,
+    mut send: Active,
+    key: EndpointKey,
     op: Op,
     delivery: Delivery,
 ) {
-    match engine.bind(endpoint) {
-        Ok(key) => {
-            request.task = Remote::task(endpoint, op, delivery);
-            queue::enqueue(&mut engine.core.peers[key], request, &mut engine.core.state);
+    match engine.bind(key) {
+        Ok(peer) => {
+            send.task = Remote::task(key, op, delivery);
+            queue::enqueue(&mut engine.core.peers[peer], send, &mut engine.core.state);
         }
         Err(error) => {
             if let Op::Am { header: Some(header), .. } = op {
                 engine.core.state.store.put(header);
             }
-            refuse(engine, request, endpoint, &error);
+            refuse(engine, send, key, &error);
         }
     }
 }
 
-/// Fails a send or an access as it is posted. A flush reports that only if the caller does not
-/// look.
+/// Fails a send or an access as it is posted. A flush reports that if the caller ignores it.
 #[cold]
 pub fn refuse(engine: &mut Engine, mut request: Active, endpoint: EndpointKey, error: &Error) {
     (request.task, request.tag) = (Task::Refused, endpoint.data().as_ffi());

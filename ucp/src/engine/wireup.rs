@@ -54,7 +54,7 @@ pub fn wire_up(transport: &mut uct::Worker, core: &mut Core, key: PeerKey) -> us
         },
     };
     // Only while the connection is open does the kernel say whether a helper can still be writing.
-    for request in rendezvous::stop_cpu_gets(peer, |_| true, state) {
+    for request in rendezvous::stop_cpu_gets(peer, &|_| true, state) {
         peer.work.make().closers.push(request);
     }
     // If the lane has no room for this, the peer learns only that this worker has left.

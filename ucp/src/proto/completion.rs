@@ -154,8 +154,7 @@ pub fn report_failures(peer: &Peer, request: &mut Active, state: &mut State) {
     }
 }
 
-/// Whether anyone will see how a flush ends. Nobody does for a fence, or for a close in the
-/// background.
+/// Whether anyone will see how a flush ends. Nobody does for a fence or a background close.
 pub fn is_watched(request: &Active, kind: FlushKind) -> bool {
     kind == FlushKind::Flush || !matches!(request.hook(), Hook::Internal)
 }

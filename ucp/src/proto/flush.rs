@@ -45,20 +45,20 @@ pub fn confirm(peer: &mut Peer, mut request: Active, state: &mut State) {
 
 pub fn flush_lane(
     peer: &mut Peer,
-    request: &mut Active,
-    kind: FlushKind,
+    flush: &mut Active,
+    how: FlushKind,
     state: &mut State,
 ) -> Posted {
-    completion::report_failures(peer, request, state);
-    peer.accesses.has_written &= kind != FlushKind::Flush;
-    let endpoint = request.remote().endpoint;
-    let has_reader = kind != FlushKind::Fence && !state.endpoints.is_peer_closed(endpoint);
+    completion::report_failures(peer, flush, state);
+    peer.accesses.has_written &= how != FlushKind::Flush;
+    let endpoint = flush.remote().endpoint;
+    let has_reader = how != FlushKind::Fence && !state.endpoints.is_peer_closed(endpoint);
     let lanes = peer.lanes.as_mut().filter(|_| has_reader);
     let posted = lanes.map_or(Posted::Done, |lanes| lanes.messages.flush());
-    if kind == FlushKind::Close {
+    if how == FlushKind::Close {
         close::announce(peer, endpoint, false, state);
         if has_reader {
-            request.remote().stage = Stage::Announced;
+            flush.remote().stage = Stage::Announced;
         }
     }
     posted

@@ -11,25 +11,15 @@ use crate::core::{
 
 /// Spends the peer's credit on room for an eager message.
 #[inline(always)]
-pub fn hold(
-    peer: &mut Peer,
-    len: usize,
-    header: Payload<'_>,
-    state: &mut State,
-) -> Handled<Stored> {
-    credit::spend(peer, charge(len + header.len()), state)?;
-    hold_paid(peer, len, header, state)
+pub fn hold(peer: &mut Peer, len: usize, head: Payload<'_>, state: &mut State) -> Handled<Stored> {
+    credit::spend(peer, charge(len + head.len()), state)?;
+    hold_paid(peer, len, head, state)
 }
 
 /// Makes room for an eager message whose credit is spent.
 #[inline(always)]
-pub fn hold_paid(
-    peer: &Peer,
-    len: usize,
-    header: Payload<'_>,
-    state: &mut State,
-) -> Handled<Stored> {
-    let mut message = state.store.get(len, header).ok_or(Fault::NoMemory)?;
+pub fn hold_paid(peer: &Peer, len: usize, head: Payload<'_>, state: &mut State) -> Handled<Stored> {
+    let mut message = state.store.get(len, head).ok_or(Fault::NoMemory)?;
     (message.peer, message.is_charged) = (peer.key, true);
     state.budget.held += charge(message.size());
     Ok(message)
@@ -62,8 +52,7 @@ pub fn refuse(peer: &mut Peer, message: &Stored, status: Status, state: &mut Sta
     }
 }
 
-/// Drops the unexpected messages from the peer's endpoint on `channel` whose sends are not
-/// complete.
+/// Drops the unexpected messages from the peer's endpoint on `channel` whose sends still wait.
 pub fn drop_unmatched_rts(peer: &mut Peer, channel: u64, state: &mut State) {
     if peer.held == 0 && !peer.has_held_synchronous {
         return;

@@ -13,8 +13,7 @@ use crate::core::{
 
 /// Bytes a nanosecond of a copy within one process.
 const COPY_BANDWIDTH: f64 = 25.0;
-/// The share of eager messages that are assumed to arrive before their receive, and be copied
-/// again.
+/// The share of eager messages assumed to arrive before their receive, and be copied again.
 const UNEXPECTED_SHARE: f64 = 0.25;
 /// Programs count on a send of this size not to wait for its receive.
 const ALWAYS_EAGER: usize = 8 << 10;

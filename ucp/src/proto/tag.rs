@@ -9,8 +9,7 @@ use crate::core::{
     Task, charge,
 };
 
-/// Handles an eager message that came in one piece. The usual case is here, and all others are
-/// one call away.
+/// Handles an eager message that came in one piece. All but the usual case are one call away.
 #[inline(always)]
 pub fn handle_whole(peer: &mut Peer, mut bytes: Payload<'_>, state: &mut State) -> Flow {
     let Some(tag) = bytes.take_word() else {
@@ -91,8 +90,7 @@ pub fn handle_start(
     Ok(Some(Assembly::Receive { request, missing: envelope.len, channel: envelope.channel }))
 }
 
-/// Matches a complete message that was unexpected when it began. A receive may have been posted
-/// since.
+/// Matches a complete message that was unexpected when it began. A receive may be posted by now.
 pub fn match_held(peer: &mut Peer, mut message: Stored, state: &mut State) {
     if let Some(request) = state.matcher.claim(message.tag) {
         message.arrival = request.arrival;

@@ -77,17 +77,11 @@ pub fn put_in_place<const WORDS: usize>(
 /// Whether the first `len` bytes of a send's or a receive's buffer are so costly to register
 /// that they had better move by `copy`.
 #[inline(never)]
-pub fn would_copy(
-    peer: &Peer,
-    request: &Active,
-    len: usize,
-    copy: Protocol,
-    is_send: bool,
-) -> bool {
+pub fn would_copy(peer: &Peer, request: &Active, len: usize, copy: Protocol, sends: bool) -> bool {
     let (Some(lanes), Some(memory)) = (&peer.lanes, request.data.as_contiguous()) else {
         return false;
     };
     let memory = std::ptr::slice_from_raw_parts(memory.cast(), len);
-    let surcharge = lanes.messages.surcharge(memory, is_send);
+    let surcharge = lanes.messages.surcharge(memory, sends);
     surcharge.is_some_and(|surcharge| lanes.table.is_cheaper(copy, len, surcharge))
 }

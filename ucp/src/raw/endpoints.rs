@@ -85,27 +85,22 @@ pub fn take_departed(worker: &Worker) -> Vec<EndpointKey> {
 
 /// Sets or removes what is called, once, when an endpoint fails. For the Rust API, setting it
 /// gives the endpoint [error handling](handle_errors).
-pub fn set_error_handler(
-    worker: &Worker,
-    endpoint: EndpointKey,
-    handler: Option<Box<dyn FnOnce(Error)>>,
-) {
-    if handler.is_some() {
+pub fn set_error_handler(worker: &Worker, key: EndpointKey, new: Option<Box<dyn FnOnce(Error)>>) {
+    if new.is_some() {
         worker.eventually(move |engine| {
             if engine.core.state.api == Api::Rust {
-                endpoints::handle_errors(engine, endpoint);
+                endpoints::handle_errors(engine, key);
             }
         });
-        if let Some(error) =
-            worker.engine().ok().and_then(|e| e.core.state.endpoints.failure(endpoint))
+        if let Some(error) = worker.engine().ok().and_then(|e| e.core.state.endpoints.failure(key))
         {
-            worker.eventually(move |e| e.core.state.announce(Event::Failed(endpoint, error)));
+            worker.eventually(move |e| e.core.state.upcalls.push_event(Event::Failed(key, error)));
         }
     }
     let mut handlers = worker.handlers.borrow_mut();
-    let old = match handler {
-        Some(handler) => handlers.failures.insert(endpoint, handler),
-        None => handlers.failures.remove(&endpoint),
+    let old = match new {
+        Some(new) => handlers.failures.insert(key, new),
+        None => handlers.failures.remove(&key),
     };
     // Dropping a handler runs the user's code.
     drop(handlers);

@@ -124,8 +124,7 @@ pub unsafe fn send_short_or<E, P, F: ForeignSend<E, P>>(
     }
 }
 
-/// The short send on the other lanes. With `CALL_FREE`, it serves only those whose code makes no
-/// call.
+/// The short send on the other lanes. `CALL_FREE` serves only those whose code makes no call.
 #[inline(never)]
 unsafe extern "C" fn send_out_of_line<const CALL_FREE: bool, E, P, F: ForeignSend<E, P>>(
     ep: *mut E,

@@ -28,8 +28,7 @@ pub unsafe fn post(
     callback: Option<Callback>,
 ) -> Status {
     // SAFETY: `request` is writable, and it and `data` stay valid until completion, as this
-    // function requires. Posting initialises the request, and nothing can free it before this
-    // returns.
+    // function requires. Posting initialises the request, and nothing frees it before this returns.
     unsafe {
         match worker.engine.try_borrow_mut() {
             Ok(mut engine) => post::post(&mut engine, action, data, request),
@@ -87,30 +86,20 @@ pub unsafe fn complete_later(worker: &Worker, request: NonNull<Request>, callbac
 /// # Safety
 /// `request` is aligned and writable, and a message in the action came from this worker.
 #[inline(always)]
-pub unsafe fn refuse(
-    worker: &Worker,
-    action: Action<'_>,
-    request: NonNull<Request>,
-    status: Status,
-) {
+pub unsafe fn refuse(worker: &Worker, action: Action<'_>, request: NonNull<Request>, why: Status) {
     // SAFETY: `request` is writable and the message is this worker's, as this function requires.
-    unsafe { fail(worker, action.into_message(), request, status) }
+    unsafe { fail(worker, action.into_message(), request, why) }
 }
 
 #[cold]
-unsafe fn fail(
-    worker: &Worker,
-    message: Option<Message>,
-    request: NonNull<Request>,
-    status: Status,
-) {
+unsafe fn fail(worker: &Worker, message: Option<Message>, request: NonNull<Request>, why: Status) {
     // SAFETY: `request` is writable and the message is this worker's, as `refuse` requires.
     unsafe {
         if let Some(message) = message {
             messages::drop_message(worker, message);
         }
         let mut request = Active::new(request, Data::EMPTY, 0, Task::Committed);
-        request.outcome = if status.is_error() { status } else { Status::InvalidParam };
+        request.outcome = if why.is_error() { why } else { Status::InvalidParam };
         request.publish();
     }
 }

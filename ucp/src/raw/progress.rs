@@ -25,8 +25,7 @@ pub fn progress_without_callbacks(worker: &Worker) -> usize {
     worker.engine.try_borrow_mut().map_or(0, |mut engine| engine.progress())
 }
 
-/// Runs the callbacks of the requests that have ended, such as by being cancelled, and nothing
-/// else.
+/// Runs the callbacks of the requests that have ended, such as by a cancel, and nothing else.
 pub fn run_completions(worker: &Worker) {
     let next = || worker.engine.try_borrow_mut().ok()?.core.state.upcalls.pop_completion();
     std::iter::from_fn(next).for_each(run_callback);

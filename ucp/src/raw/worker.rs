@@ -141,8 +141,7 @@ impl Worker {
         engine.transport.address()
     }
 
-    /// Calls `trim` about once a second during progress, so that the caller can shrink its own
-    /// pools.
+    /// Calls `trim` about once a second during progress, so that the caller can shrink its pools.
     pub fn on_trim(&self, trim: impl Fn() + 'static) {
         let old = self.handlers.borrow_mut().trim.replace(Rc::new(trim));
         drop(old);

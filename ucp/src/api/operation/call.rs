@@ -184,7 +184,7 @@ unsafe fn run<T: Outcome, M: Mode>(
     }
 }
 
-/// Runs a tagged send. It is a separate function, so that a short send saves no registers for it.
+/// Runs a tagged send. It is kept apart so that a short send saves no registers for it.
 ///
 /// # Safety
 /// As for [`block`].

@@ -14,7 +14,6 @@ pub(crate) struct Held<M: Mode> {
 
 // SAFETY: the message's memory is this value's alone, and goes back to the worker under its lock.
 unsafe impl<M: Mode + Threaded> Send for Held<M> {}
-
 // SAFETY: a shared reference only reads that memory.
 unsafe impl<M: Mode + Threaded> Sync for Held<M> {}
 
@@ -46,8 +45,7 @@ impl<M: Mode> std::ops::Deref for Held<M> {
 impl<M: Mode> Drop for Held<M> {
     #[inline]
     fn drop(&mut self) {
-        // SAFETY: the message is taken once, and goes to the worker that it came from, under its
-        // lock.
+        // SAFETY: the message is taken once, and goes to its own worker, under that worker's lock.
         unsafe {
             let message = ManuallyDrop::take(&mut self.message);
             self.worker.without_waiting(move |worker| raw::drop_message(&worker.raw, message));

@@ -38,7 +38,6 @@ pub struct Operation<T, B: 'static, M: Mode = Single> {
 
 // SAFETY: the slot is used under the worker's lock, apart from its atomic status.
 unsafe impl<T, B: Send, M: Mode + Threaded> Send for Operation<T, B, M> {}
-
 impl<T, B, M: Mode> Unpin for Operation<T, B, M> {}
 
 impl<T: Outcome, B, M: Mode> Operation<T, B, M> {
@@ -86,8 +85,7 @@ impl<T: Outcome, B, M: Mode> Operation<T, B, M> {
 
     /// Asks for the operation to be withdrawn. That succeeds for a receive that nothing has
     /// matched, for anything that has not left yet, and for a tagged send that no receive has
-    /// matched; it then completes with [`Status::Canceled`]. Otherwise it completes as it would
-    /// have.
+    /// matched; it then completes with [`Status::Canceled`]. Otherwise it completes as usual.
     pub fn cancel(&self) {
         if let Some((started, _)) = &self.state {
             // SAFETY: the operation was started on this worker, and is still in `state`.
@@ -144,8 +142,7 @@ impl<T: Outcome, B, M: Mode> Operation<T, B, M> {
         (result, buffer.into_inner())
     }
 
-    /// Registers the task to be woken at completion. Returns whether the operation is complete
-    /// already.
+    /// Registers the task to be woken at completion. Returns whether the operation is complete.
     pub(super) fn poll_complete(&mut self, context: &Context<'_>) -> bool {
         let Some((Started::Posted(slot), _)) = self.state else { return true };
         if self.is_complete() {
@@ -168,8 +165,7 @@ impl<T: Outcome, B, M: Mode> Operation<T, B, M> {
 }
 
 impl<B, M: Mode> Operation<Received, B, M> {
-    /// Once it is complete: the tag and the whole length of the message, also if that was
-    /// truncated.
+    /// The tag and the whole length of the message once it is received, even if it was truncated.
     pub fn matched(&self) -> Option<Received> {
         // SAFETY: an operation in `state` has not been finished.
         Received::of(unsafe { self.state.as_ref()?.0.request() }?)
@@ -276,8 +272,7 @@ pub struct Deadline<T: Outcome, B: 'static, M: Mode = Single> {
 }
 
 impl<T: Outcome, B, M: Mode> Deadline<T, B, M> {
-    /// Sets or removes the timer, whose key is the deadline and the address of the operation's
-    /// slot.
+    /// Sets or removes the timer, whose key is the deadline and the address of the slot.
     fn set_timer(&self, waker: Option<&std::task::Waker>) {
         let Some(Operation { state: Some((Started::Posted(slot), _)), worker, .. }) =
             &self.operation

@@ -231,8 +231,7 @@ impl<'scope, T, B: 'scope, M: Mode> Drop for Scoped<'scope, T, B, M> {
         unsafe {
             let buffer = ManuallyDrop::take(&mut self.buffer);
             match self.started {
-                // A failure's cause is read under the lock. If that is taken, the scope's end does
-                // it.
+                // A failure's cause is read under the lock. If that is taken, the scope reads it.
                 started @ Started::Posted(_) if started.is_complete() => {
                     if let Some(_lock) = self.pending.worker.try_lock() {
                         self.pending.reap(started);

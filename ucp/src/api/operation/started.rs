@@ -66,8 +66,7 @@ impl Started {
         }
     }
 
-    /// Posts a tagged send. It is a separate function, so that a short send saves no registers for
-    /// it.
+    /// Posts a tagged send. It is kept apart so that a short send saves no registers for it.
     #[inline(never)]
     unsafe fn post_send(
         worker: &Locked,
@@ -173,8 +172,7 @@ impl Started {
             Self::Refused(code) => {
                 Err(Status::from_code(code as i8).unwrap_or(Status::IoError).into())
             }
-            // SAFETY: the request is complete and its slot is not freed yet, as this function
-            // requires.
+            // SAFETY: the request is complete and its slot not freed, as this function requires.
             Self::Posted(slot) => unsafe {
                 let result = result(worker, slot.cast().as_ref());
                 free(slot);

@@ -2,8 +2,7 @@
 //!
 //! Handlers run under that lock, and may wait for a mutex of the application's. So a handle that is
 //! cloned or dropped under such a mutex only tries the lock. If another thread has it, the work is
-//! queued, and whoever takes the lock next does it first. That keeps it in order with all that
-//! follows.
+//! queued, and whoever takes the lock next does it first. That keeps it in order with later calls.
 
 use std::collections::VecDeque;
 use std::sync::Mutex;

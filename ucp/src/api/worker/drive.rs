@@ -68,7 +68,8 @@ pub(crate) fn spin<M: Mode>(worker: &WorkerRef<M>) -> impl Future<Output = Infal
 /// depends on it waiting.
 fn progress_for_task<M: Mode>(worker: &WorkerRef<M>) -> usize {
     ucs::unwind::contain(|| worker.progress()).unwrap_or_else(|| {
-        ucs::error!("a handler, waker or destructor has panicked in {worker:?}, which goes on");
+        let name = &worker.inner.name;
+        ucs::error!("a handler, waker or destructor has panicked in {name}, which goes on");
         1
     })
 }

@@ -22,14 +22,13 @@ pub(crate) struct Inner<M: Mode> {
     pub(super) waker: uct::Waker,
     pub(super) is_signalled: Arc<AtomicBool>,
     /// What `Debug` prints, which takes no lock.
-    name: String,
+    pub name: String,
 }
 
 impl<M: Mode> Drop for Inner<M> {
     fn drop(&mut self) {
         self.deferred.run(&self.locked);
-        // A waker or a buffer's destructor that panics must not keep the other requests from
-        // ending.
+        // A panic in a waker or a destructor must not keep the other requests from ending.
         while !self.locked.raw.is_inherited()
             && ucs::unwind::contain(|| raw::shut_down(&self.locked.raw)).is_none()
         {}
@@ -39,9 +38,7 @@ impl<M: Mode> Drop for Inner<M> {
 // SAFETY: everything in `Locked` is reached only under the lock, none of its `Rc`s is ever outside
 // it, and what it holds of the user's is `Send`. Deferred work, too, runs only under the lock.
 unsafe impl<M: Mode + Threaded> Send for Inner<M> {}
-
-// SAFETY: shared access reaches `Locked` only under the lock, and the deferred work only under
-// its mutex.
+// SAFETY: shared access reaches `Locked` only under the lock, and deferred work under its mutex.
 unsafe impl<M: Mode + Threaded> Sync for Inner<M> {}
 
 pub(crate) struct Guard<'a, M: Mode> {
@@ -122,8 +119,7 @@ impl<M: Mode> WorkerRef<M> {
         (!M::IS_THREADED || !guard.is_in_engine()).then_some(guard)
     }
 
-    /// Does what cloning or dropping a handle needs: now, or else before the next use of the
-    /// worker.
+    /// Does what cloning or dropping a handle needs: now, or before the next use of the worker.
     ///
     /// # Safety
     /// In a threaded mode, `work` may be run or dropped by any thread that has the worker's lock.
@@ -158,9 +154,3 @@ impl<M: Mode> PartialEq for WorkerRef<M> {
 }
 
 impl<M: Mode> Unpin for WorkerRef<M> {}
-
-impl<M: Mode> std::fmt::Debug for WorkerRef<M> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&self.inner.name)
-    }
-}

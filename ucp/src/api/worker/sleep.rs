@@ -1,8 +1,7 @@
 //! Waiting: spinning on progress, and sleeping on the worker's descriptor.
 //!
 //! Arming clears the descriptor. With several sleepers, that must not happen until each has seen
-//! the last wake-up, so only the first arms, and a newcomer joins only while that arming still
-//! holds.
+//! the last wake-up, so only the first arms, and a newcomer joins only while that arming holds.
 
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Arc;

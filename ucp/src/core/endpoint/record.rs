@@ -12,8 +12,7 @@ use crate::core::{PeerKey, Stream};
 pub(crate) const CLIENT_SERVER: u64 = 1 << 63;
 /// Marks the server's channel of such a connection.
 pub(crate) const ACCEPTED: u64 = CLIENT_SERVER | 1;
-/// Marks the channels of a worker's endpoints to itself that are paired with each other, two by
-/// two.
+/// Marks the channels of a worker's endpoints to itself that are paired with each other.
 pub(crate) const CROSSED: u64 = 1 << 62;
 
 pub(crate) fn counterpart(channel: u64) -> u64 {
@@ -35,8 +34,7 @@ pub(crate) enum Condition {
 pub(crate) struct Details {
     /// Why the endpoint has failed.
     pub failure: Option<Error>,
-    /// The peer that reported accepting the connection request, before the listener's answer
-    /// confirmed it.
+    /// The peer that reported accepting the connection request before its listener answered.
     pub acceptor: PeerKey,
     /// The local and the remote socket address, if the endpoint was connected through a listener.
     pub sockets: Option<(SocketAddr, SocketAddr)>,

@@ -273,8 +273,7 @@ impl Endpoints {
         (self.hand_out(key), is_aborted)
     }
 
-    /// Remembers that a peer has closed a channel, if the application may yet make an endpoint on
-    /// it.
+    /// Remembers that a peer has closed a channel, if the application may yet use it.
     pub fn note_close(&mut self, peer: PeerId, channel: u64, is_aborted: bool) {
         let peer = peer.worker();
         if self.was_made(peer, channel) {
@@ -344,16 +343,11 @@ impl Endpoints {
     }
 
     /// Like [`paired`](Self::paired), but makes the endpoint if need be. One that was closed is
-    /// made again only with `even_if_closed`.
-    pub fn pair(
-        &mut self,
-        address: &Address,
-        theirs: u64,
-        even_if_closed: bool,
-    ) -> Option<EndpointKey> {
+    /// made again only with `reopen`.
+    pub fn pair(&mut self, address: &Address, theirs: u64, reopen: bool) -> Option<EndpointKey> {
         let existing = self.paired(address.id(), theirs);
-        let existing = existing.filter(|&key| !(even_if_closed && self.is_closing(key)));
-        if existing.is_some() || !even_if_closed && self.was_made(address.id(), theirs) {
+        let existing = existing.filter(|&key| !(reopen && self.is_closing(key)));
+        if existing.is_some() || !reopen && self.was_made(address.id(), theirs) {
             return existing;
         }
         let key = self.on_channel(address, counterpart(theirs));

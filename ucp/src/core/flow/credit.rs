@@ -147,21 +147,15 @@ impl Budget {
         if !allowance.is_starved {
             return self.grant(allowance, 0, peers).filter(|&amount| amount > 0);
         }
-        // A starved peer will not ask again, so all that it spends is counted towards its next
-        // grant.
+        // A starved peer will not ask again, so what it spends counts towards its next grant.
         self.count(allowance);
         allowance.low = allowance.left;
         None
     }
 
-    /// The credit to grant to a peer that needs `charge`, or `None` if it must be denied.
-    pub fn cover(
-        &mut self,
-        allowance: &mut Allowance,
-        charge: usize,
-        peers: usize,
-    ) -> Option<usize> {
-        self.grant(allowance, charge.saturating_sub(allowance.left), peers)
+    /// The credit to grant to a peer that needs `cost`, or `None` if it must be denied.
+    pub fn cover(&mut self, allowance: &mut Allowance, cost: usize, peers: usize) -> Option<usize> {
+        self.grant(allowance, cost.saturating_sub(allowance.left), peers)
     }
 
     /// Remembers a peer that was denied, so that it is [fed](Self::feed) later.
@@ -271,8 +265,7 @@ impl Credit {
         (self.is_asking, self.is_denied) = (false, true);
     }
 
-    /// Gives up what exceeds the first grant, if `may_return` and nothing was spent since the last
-    /// call.
+    /// Gives up what exceeds the first grant, if `may_return` and none was spent lately.
     pub fn take_surplus(&mut self, may_return: bool) -> Option<usize> {
         let left = self.left as u32;
         let was_idle = std::mem::replace(&mut self.left_at_trim, left) == left;

@@ -3,8 +3,7 @@
 use std::fs::read_to_string;
 use std::path::Path;
 
-/// The limits of this process's memory cgroup and of its ancestors, under either version of
-/// cgroups.
+/// The limits of this process's memory cgroup and its ancestors, under either version of cgroups.
 fn cgroup_limits() -> Vec<usize> {
     let memberships = read_to_string("/proc/self/cgroup").unwrap_or_default();
     let mut limits = Vec::new();

@@ -28,8 +28,7 @@ pub(crate) struct WindowState {
     pub excess: usize,
     /// What this worker has added to the peer's window.
     pub granted: u32,
-    /// The places that the headers of this worker's rendezvous active messages take, beyond one
-    /// each.
+    /// The extra places that the headers of this worker's rendezvous active messages take.
     pub headers: u32,
     /// The peer knows that this worker's next send waits for the window.
     pub has_reported: bool,

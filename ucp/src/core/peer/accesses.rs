@@ -15,8 +15,7 @@ pub(crate) struct Accesses {
     pub executed: u64,
     /// An RDMA adapter has completed puts locally that may not have reached the peer's memory.
     pub has_put: bool,
-    /// This worker has mapped a region of the peer's, where accesses succeed even if the peer is
-    /// dead.
+    /// This worker has mapped a region of the peer's, where accesses succeed even if it is dead.
     pub is_mapped: bool,
     /// This worker has written to such a region since the last flush.
     pub has_written: bool,

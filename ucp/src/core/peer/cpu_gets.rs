@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use uct::{ControlWords, Endpoint, Posted};
 
 use super::split::{self, Claim, Pieces};
-use crate::core::{Active, ControlMessage, Lanes, Protocol, RequestIds, Rts, extract};
+use crate::core::{Active, ControlMessage, Filter, Lanes, Protocol, RequestIds, Rts, extract};
 
 /// The most gets that run at once. Each can have one of the shared control words.
 pub(crate) const WORDS: usize = 64;
@@ -31,8 +31,7 @@ pub(crate) struct CpuGet {
     next: u64,
     /// A read has failed, or the sender has revoked its buffer.
     is_abandoned: bool,
-    /// The get is abandoned because the receive's endpoint is gone, so its data is no longer
-    /// wanted.
+    /// The get is abandoned because the receive's endpoint is gone, so nobody wants its data.
     pub is_disowned: bool,
 }
 
@@ -151,7 +150,7 @@ impl CpuGets {
     pub fn disown_stuck(
         &mut self,
         lanes: &Lanes,
-        selected: impl Fn(&Active) -> bool,
+        selected: Filter,
         mut disown: impl FnMut(&mut Active),
     ) {
         let Some(words) = lanes.messages.control_words() else { return };
@@ -170,11 +169,7 @@ impl CpuGets {
 
     /// Takes out the selected gets. It waits for a helper that is in the middle of a write, unless
     /// that is dead.
-    pub fn stop(
-        &mut self,
-        lanes: Option<&Lanes>,
-        selected: impl Fn(&Active) -> bool,
-    ) -> Vec<CpuGet> {
+    pub fn stop(&mut self, lanes: Option<&Lanes>, selected: Filter) -> Vec<CpuGet> {
         let mut stopped = extract(&mut self.running, |get| selected(&get.request));
         stopped.extend(extract(&mut self.waiting, |get| selected(&get.request)));
         if let Some(Lanes { messages, bulk: Some(bulk), .. }) = lanes {
@@ -190,8 +185,7 @@ impl CpuGets {
         stopped
     }
 
-    /// Publishes this worker's count of revocations, before the owners of the buffers can change
-    /// them.
+    /// Publishes this worker's count of revocations, before their owners can change the buffers.
     pub fn revoke(lanes: &Lanes, count: u32) {
         if let Some(words) = lanes.messages.control_words() {
             words.ours[REVOCATIONS].store(count.into(), Ordering::SeqCst);
@@ -241,8 +235,7 @@ impl CpuGet {
                 let start = self.start().wrapping_add(bytes.start);
                 let target = std::ptr::slice_from_raw_parts_mut(start, bytes.len());
                 let source = self.rts.address.wrapping_add(bytes.start as u64);
-                // SAFETY: the piece lies in the receive's buffer, and the peer's RTS gave the
-                // source.
+                // SAFETY: the piece lies in the receive's buffer, and the RTS gave the source.
                 self.is_abandoned =
                     unsafe { lanes.bulk().get(target, source, None) } != Ok(Posted::Done);
                 self.next += 1;
@@ -263,12 +256,7 @@ impl CpuGet {
 }
 
 impl Help {
-    fn write_piece(
-        self,
-        sends: &mut RequestIds,
-        lanes: &mut Lanes,
-        has_predecessor: bool,
-    ) -> Option<()> {
+    fn write_piece(self, sends: &mut RequestIds, lanes: &mut Lanes, has_older: bool) -> Option<()> {
         let Self { id, target, len, word, generation } = self;
         let request = sends.place(id)?.as_mut()?;
         let is_rts = request.remote().stage.awaits_receiver();
@@ -277,7 +265,7 @@ impl Help {
             return None;
         }
         let pieces = Pieces::new(len, true);
-        let most = pieces.step(has_predecessor);
+        let most = pieces.step(has_older);
         let indices =
             split::claim_back(&lanes.messages.control_words()?.theirs[word], generation, most)?;
         let (count, bytes) = (indices.end - indices.start, pieces.bytes(indices));

@@ -58,8 +58,7 @@ pub(crate) struct Peer {
     /// A fence awaits the peer's answer, and an RDMA access would overtake it.
     pub is_fence_out: bool,
     pub disconnect: Disconnect,
-    /// The last serial number given to a request or a get by the CPU, which tells it from earlier
-    /// ones.
+    /// The last serial number given to a request or a get, which tells it from earlier ones.
     pub serial: u32,
     /// How many times this worker has revoked the buffer addresses that it sent to the peer.
     pub revocations: u32,
@@ -116,8 +115,7 @@ impl Peer {
         }
     }
 
-    /// How matched data of this length moves between contiguous buffers, once the peer is
-    /// connected.
+    /// How matched data of this length moves between contiguous buffers, if the peer is connected.
     #[inline]
     pub fn transfer(&self, len: usize) -> Option<Protocol> {
         self.lanes.as_ref().map(|lanes| lanes.table.transfer(len))
@@ -223,8 +221,7 @@ impl Peer {
         work.control_queue.is_empty() && work.last_control.is_none()
     }
 
-    /// Keeps a request until the peer answers it. A close has no wire id, and waits for its
-    /// endpoint.
+    /// Keeps a request until the peer answers it. A close has no id, and waits for its endpoint.
     pub fn await_answer(&mut self, mut request: Active) {
         let work = self.work.make();
         match work.awaiting.place(request.remote().id) {

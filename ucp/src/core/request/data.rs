@@ -44,8 +44,7 @@ enum Shape {
     Unpacked(NonNull<dyn Unpacker>),
 }
 
-/// Where an operation's bytes come from or go. It only describes memory; posting it is what is
-/// unsafe.
+/// Where an operation's bytes come from or go. It only describes memory, so making one is safe.
 #[derive(Clone, Copy)]
 pub struct Data {
     shape: Shape,

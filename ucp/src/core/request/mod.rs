@@ -113,6 +113,9 @@ impl Request {
     }
 }
 
+/// Picks the requests that are to be withdrawn.
+pub(crate) type Filter<'a> = &'a dyn Fn(&Active) -> bool;
+
 /// The engine's hold on a request that is not complete.
 #[must_use = "a request that is dropped never completes"]
 pub(crate) struct Active(NonNull<Request>);
@@ -185,8 +188,7 @@ impl Active {
 
     /// Where a lane may put the value that an atomic fetches, while the request is active.
     pub fn value_address(&self) -> *mut u64 {
-        // SAFETY: the body is valid. The pointer is not made from a reference, so it outlasts
-        // those.
+        // SAFETY: the body is valid. The pointer is made from no reference, so it outlasts those.
         unsafe { &raw mut (*UnsafeCell::raw_get(&raw const (*self.0.as_ptr()).body)).tag }
     }
 
@@ -210,7 +212,7 @@ impl Active {
     pub unsafe fn peek<'a>(request: NonNull<Request>) -> Option<&'a mut Body> {
         // SAFETY: the request is valid, as this function requires.
         let request = unsafe { request.as_ref() };
-        // SAFETY: the engine does not touch the body while the result lives, as this function
+        // SAFETY: the engine leaves the body alone while the result lives, as this function
         // requires.
         (request.status() == Status::InProgress).then(|| unsafe { &mut *request.body.get() })
     }

@@ -10,8 +10,7 @@ use crate::core::Request;
 /// The first word of a free request, which means nothing once the request is complete.
 type Next = Option<NonNull<Request>>;
 
-/// A pool of requests, each with room behind it for the fields of its API. Dropping it frees them
-/// all.
+/// A pool of requests, each with room behind it for its API's fields. Dropping it frees them all.
 pub struct RequestPool {
     free: Cell<Next>,
     chunks: RefCell<Pool>,

@@ -30,8 +30,7 @@ pub(crate) enum Task {
 }
 
 pub(crate) struct Remote {
-    /// Null for a receive, for what a peer asked for, and for a send that has outlasted its
-    /// endpoint.
+    /// Null for a receive, for what a peer asked for, and for a send detached from its endpoint.
     pub endpoint: EndpointKey,
     /// The request's id on the wire, once it has one.
     pub id: RequestId,
@@ -42,11 +41,9 @@ pub(crate) struct Remote {
     pub is_denied: bool,
     /// The application has dropped or freed the request, and will not learn when it completes.
     pub is_abandoned: bool,
-    /// The application has cancelled the request or aborted its endpoint, so no later flush covers
-    /// it.
+    /// The request was cancelled or its endpoint aborted, so no later flush covers it.
     pub is_withdrawn: bool,
-    /// The send is a rendezvous in place of an eager send, so a close must deliver it like an eager
-    /// one.
+    /// The send is a rendezvous in place of an eager send, so a close must deliver it.
     pub expects_buffering: bool,
 }
 
@@ -85,8 +82,7 @@ pub(crate) enum Op {
     Atomic { region: u64, address: u64, atomic: Atomic, fetch: bool, keys: Rkeys },
     /// A fence, a flush or a close.
     Flush(FlushKind),
-    /// The receiving end of a rendezvous, which ends with the endpoint that is paired with
-    /// `channel`.
+    /// The receiving end of a rendezvous, which ends with the endpoint paired with `channel`.
     Receive { channel: u64 },
     /// The data that a peer's get asked for.
     Reply,
@@ -126,8 +122,7 @@ pub(crate) enum Stage {
     Waiting,
     /// A close whose control message is queued. It is complete once that has been sent.
     Announced,
-    /// The request sends the data that the peer's request `receiver` asked for, between these
-    /// offsets.
+    /// The request sends the range of its data that the peer's request `receiver` asked for.
     Sending { receiver: u64, start: usize, end: usize, zero_copy: bool, last: bool },
     /// The request awaits data messages, and has `arrived` of the `expected` bytes.
     Receiving { arrived: usize, expected: usize },
@@ -154,8 +149,7 @@ impl Remote {
         }
     }
 
-    /// Whether a flush of the endpoint covers the request. It does not cover a send that awaits a
-    /// receive.
+    /// Whether a flush of the endpoint covers the request. It does not cover an unmatched send.
     pub fn is_covered_by_flush(&self) -> bool {
         let is_own = !matches!(self.op, Op::Flush(_) | Op::Receive { .. } | Op::Reply);
         is_own && !self.is_withdrawn && (self.id == 0 || self.op.is_access())
@@ -187,8 +181,7 @@ pub(crate) struct Body {
     pub len: usize,
     /// The status that the request will end with, unless something worse happens.
     pub outcome: Status,
-    /// The request is a stream receive that has taken `len` bytes, which it reports even if it
-    /// fails.
+    /// The request is a stream receive that reports the `len` bytes it took even if it fails.
     pub has_stream_bytes: bool,
     /// The number of the recorded failure that ended the request, or zero.
     pub cause: u32,
@@ -248,8 +241,7 @@ impl Body {
     pub fn belongs_to(&self, endpoint: EndpointKey) -> bool {
         matches!(&self.task, Task::Remote(remote) if remote.endpoint == endpoint)
     }
-    /// The endpoint of a stream receive, or of a send or an access that was refused when it was
-    /// posted.
+    /// The endpoint of a stream receive, or of a send or an access that was refused at once.
     pub fn tagged_endpoint(&self) -> EndpointKey {
         KeyData::from_ffi(self.tag).into()
     }

@@ -32,8 +32,7 @@ impl Limit {
     pub const ALL: [Self; 2] = [Self::Budget, Self::Window];
 }
 
-/// Names a proposal: the proposer's number for the connection in the high half, and a count in the
-/// low.
+/// Names a proposal: the proposer's number for the connection in the high half, then a count.
 pub(crate) type Serial = u64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,12 +42,10 @@ pub(crate) enum DisconnectMessage {
     Keep,
 }
 
-/// A message without a payload. Unless it says otherwise, `id` names a request of the message's
-/// receiver.
+/// A message without a payload. Unless it says otherwise, `id` names a request of its receiver.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum ControlMessage {
-    /// Acknowledgment to the sender: the request has ended, with the value that it fetched if it is
-    /// an atomic.
+    /// Acknowledgment to the sender: the request has ended. An atomic gets the value it fetched.
     Ats { id: u64, status: Status, value: u64 },
     /// Ready to receive: send the next `len` bytes of a rendezvous to the request `receiver`.
     Rtr { id: u64, receiver: u64, len: usize, in_place: bool, last: bool },
@@ -95,8 +92,7 @@ pub(crate) enum ControlMessage {
     Flush { id: u64, posted: u64 },
     /// A put or an atomic that gets no answer has failed. It came from this channel.
     Refused { channel: u64, status: Status },
-    /// The sender has dealt with this many unanswered puts and atomics, and may not answer a flush
-    /// any more.
+    /// The sender has dealt with this many unanswered puts and atomics, and may answer no flush.
     Executed(u64),
     /// The data of a get may be read by the initiator, as described by `rts`.
     Readable { id: u64, rts: Rts },

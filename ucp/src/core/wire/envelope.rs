@@ -1,5 +1,4 @@
-//! The header of a `START` message, which begins a fragmented message or is the RTS of a
-//! rendezvous.
+//! The header of a `START` message, which begins a fragmented message or is an RTS.
 
 use uct::{Payload, Slot};
 

@@ -6,6 +6,8 @@ pub(super) mod envelope;
 #[cfg(test)]
 mod tests;
 
+use uct::Payload;
+
 /// The ids of a lane's messages.
 pub(crate) struct MessageId;
 
@@ -27,6 +29,21 @@ impl MessageId {
     pub const DATA: u8 = 6;
     /// A [`ControlMessage`].
     pub const CONTROL: u8 = 7;
+}
+
+/// The words that begin a `PUT` message.
+pub(crate) struct PutHeader {
+    pub channel: u64,
+    pub region: u64,
+    pub address: u64,
+}
+
+impl PutHeader {
+    #[inline]
+    pub fn read(bytes: &mut Payload<'_>) -> Option<Self> {
+        let mut word = || bytes.take_word();
+        Some(Self { channel: word()?, region: word()?, address: word()? })
+    }
 }
 
 /// The longest header of an active message, in bytes.

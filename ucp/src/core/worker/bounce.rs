@@ -7,8 +7,7 @@ use ucs::{Result, Status};
 
 use crate::core::{Active, BounceKey, End, PeerKey, Rts, Sender, Stored, Task};
 
-/// The end of a bounce buffer: its data, as far as there is any, and the status and cause for its
-/// receive.
+/// The data of a bounce buffer, if any has come, and how its receive must end.
 pub(crate) type Fetched = (Option<Stored>, End);
 
 enum BounceBuffer {
@@ -35,8 +34,7 @@ impl BounceBuffers {
         self.all.keys().collect()
     }
 
-    /// Lets the RTS of an active message have its data fetched while the application holds its
-    /// record.
+    /// Lets the data of an active message be fetched while the application holds its record.
     pub fn track(&mut self, peer: PeerKey, rts: Rts) {
         self.messages.insert((peer, rts.id), Sender::Rts(rts));
     }
@@ -74,9 +72,7 @@ impl BounceBuffers {
             None
         }
     }
-}
 
-impl BounceBuffers {
     /// Stores how a fetch has ended, and returns the receive that waits for it. Fails if the buffer
     /// has been given up.
     pub fn settle(&mut self, key: BounceKey, fetched: Fetched) -> Result<Option<Active>, Fetched> {

@@ -19,8 +19,7 @@ struct Failure {
     last_flush: Option<usize>,
 }
 
-/// The failures by endpoint. Those of closed endpoints share the null key, for a flush of the
-/// worker.
+/// The failures by endpoint. Closed endpoints share the null key, for a flush of the worker.
 #[derive(Default)]
 pub(crate) struct Failures {
     by_endpoint: HashMap<EndpointKey, Failure>,
@@ -28,8 +27,7 @@ pub(crate) struct Failures {
 }
 
 impl Failures {
-    /// Gives a flush the next number. That is stored in `len`, which a flush does not otherwise
-    /// use.
+    /// Gives a flush the next number, in `len`, which a flush does not otherwise use.
     #[inline]
     pub fn number(&mut self, flush: &mut Active) {
         self.flushes += 1;
@@ -89,8 +87,7 @@ impl Failures {
         }
     }
 
-    /// An endpoint is closed, so only a flush of the worker can report what is left of its
-    /// failures.
+    /// An endpoint is closed, so only a flush of the worker can report its remaining failures.
     pub fn close(&mut self, endpoint: EndpointKey) {
         if self.by_endpoint.is_empty() {
             return;

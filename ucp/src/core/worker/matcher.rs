@@ -78,8 +78,10 @@ fn posted_as(request: &Active) -> (u64, u64) {
     }
 }
 
+type Posted = Buckets<Queue<Active>>;
+
 pub(crate) struct Matcher {
-    posted: Buckets<Queue<Active>>,
+    posted: Posted,
     /// Each mask but the exact one that is posted, with the number of receives that have it.
     wildcards: Vec<(u64, usize)>,
     sequence: u64,
@@ -164,29 +166,21 @@ impl Matcher {
 
     /// The oldest receive with this mask that matches, and its sequence number.
     #[inline(always)]
-    fn oldest(
-        posted: &mut Buckets<Queue<Active>>,
-        tag: u64,
-        mask: u64,
-    ) -> Option<(NonNull<Request>, u64)> {
+    fn oldest(posted: &mut Posted, tag: u64, mask: u64) -> Option<(NonNull<Request>, u64)> {
         posted.of(key(tag, mask)).search(|request| {
             let (own_mask, sequence) = posted_as(request);
             (request.tag == key(tag, mask) && own_mask == mask).then_some(sequence)
         })
     }
 
-    /// Like [`claim`](Self::claim), if that takes no search and the receive `is_simple`.
+    /// Like [`claim`](Self::claim), if that takes no search and the receive `fits`.
     #[inline(always)]
-    pub fn claim_first(
-        &mut self,
-        tag: u64,
-        is_simple: impl FnOnce(&Active) -> bool,
-    ) -> Option<Active> {
+    pub fn claim_first(&mut self, tag: u64, fits: impl FnOnce(&Active) -> bool) -> Option<Active> {
         if !self.wildcards.is_empty() {
             return None;
         }
         let mut request =
-            self.posted.of(tag).pop_front_if(|request| request.tag == tag && is_simple(request))?;
+            self.posted.of(tag).pop_front_if(|request| request.tag == tag && fits(request))?;
         request.arrival = self.next_arrival();
         self.posted.len -= 1;
         Some(request)
@@ -300,19 +294,13 @@ impl Matcher {
         self.take_where(tag, mask, |_| true)
     }
 
-    /// Like [`take`](Self::take) for an exact tag, if that takes no search and the message
-    /// `is_simple`.
+    /// Like [`take`](Self::take) for an exact tag, if that takes no search and the message `fits`.
     #[inline(always)]
-    pub fn take_first(
-        &mut self,
-        tag: u64,
-        is_simple: impl FnOnce(&Meta) -> bool,
-    ) -> Option<Stored> {
+    pub fn take_first(&mut self, tag: u64, fits: impl FnOnce(&Meta) -> bool) -> Option<Stored> {
         let message = self.by_tag.of(tag).front()?;
         // SAFETY: the matcher owns every message in its buckets.
         unsafe {
-            (message.as_ref().tag == tag && is_simple(message.as_ref()))
-                .then(|| self.remove(message))
+            (message.as_ref().tag == tag && fits(message.as_ref())).then(|| self.remove(message))
         }
     }
 

@@ -29,8 +29,7 @@ impl Core {
         self.peers.of_endpoint(endpoint, &mut self.state.endpoints)
     }
 
-    /// The peer at the address of an endpoint that is not closed, even if the endpoint was never
-    /// used.
+    /// The peer at the address of an endpoint that is not closed, even if that was never used.
     pub fn peer_at(&mut self, key: EndpointKey) -> Option<(&mut Peer, &mut State)> {
         let record = self.state.endpoints.get(key).filter(|r| r.condition != Condition::Closed)?;
         let peer = match self.peers.get(record.peer) {

@@ -90,18 +90,17 @@ impl Peers {
     pub(super) fn of_endpoint(
         &mut self,
         key: EndpointKey,
-        endpoints: &mut Endpoints,
+        table: &mut Endpoints,
     ) -> Option<&mut Peer> {
-        let mut peer = match endpoints.peer_cache.get(key) {
+        let mut peer = match table.peer_cache.get(key) {
             Some(peer) => peer,
             None => {
-                let peer = self.all.get(endpoints.get(key)?.open_peer()?)?.0;
-                endpoints.peer_cache.insert(key, peer);
+                let peer = self.all.get(table.get(key)?.open_peer()?)?.0;
+                table.peer_cache.insert(key, peer);
                 peer
             }
         };
-        // SAFETY: removing a peer clears the cache, so this one is alive. `&mut self` borrows all
-        // peers.
+        // SAFETY: removing a peer clears the cache, so this one is alive. `self` borrows them all.
         Some(unsafe { peer.as_mut() })
     }
 }

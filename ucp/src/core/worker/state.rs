@@ -10,7 +10,7 @@ use ucs::Error;
 
 use crate::core::{
     Active, Backpressure, BounceBuffers, BounceKey, Budget, Callback, ContextState, Deadlines, End,
-    EndpointKey, Endpoints, Event, Failures, FlushGroup, GroupKey, Hook, Matcher, Peer, PeerKey,
+    EndpointKey, Endpoints, Failures, FlushGroup, GroupKey, Hook, Matcher, Peer, PeerKey,
     PendingDisconnects, Queue, RegionCache, Store, Stored, Table, Task, Upcalls, charge,
 };
 
@@ -21,12 +21,10 @@ const CAUSES_KEPT: usize = 64;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Api {
     /// Every operation returns its errors, so every endpoint counts as handling them. A close waits
-    /// for the peer to take its sends. Active messages count against the budget until they are
-    /// dropped.
+    /// for the peer to take its sends. Active messages count against the budget until dropped.
     Rust,
     /// As in UCX: an endpoint has error handling only if it asks for that, a close does not depend
-    /// on the peer's receives, and an active message is the application's once its handler is
-    /// called.
+    /// on the peer's receives, and an active message is the application's once its handler runs.
     C,
 }
 
@@ -153,10 +151,6 @@ impl State {
         self.has_work = true;
     }
 
-    pub fn announce(&mut self, event: Event) {
-        self.upcalls.push_event(event);
-    }
-
     /// Takes a message off the budget, since it is the application's now or about to be freed.
     #[inline(always)]
     pub fn uncharge(&mut self, message: &mut Stored) {
@@ -197,9 +191,7 @@ impl State {
     pub fn cause(&self, number: u32) -> Option<&Error> {
         self.causes.iter().find(|cause| cause.0 == number).map(|cause| &cause.1)
     }
-}
 
-impl State {
     /// Makes the next flush of the worker include a peer.
     #[inline]
     pub fn mark_unflushed(&mut self, peer: &mut Peer) {

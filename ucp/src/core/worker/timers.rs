@@ -6,13 +6,8 @@ use std::time::{Duration, Instant};
 use crate::core::{EndpointKey, PeerKey};
 
 /// Timers that all run for the same time, and so expire in order.
+#[derive(Default)]
 pub(crate) struct Timers<K>(VecDeque<(Instant, K)>);
-
-impl<K> Default for Timers<K> {
-    fn default() -> Self {
-        Self(VecDeque::new())
-    }
-}
 
 impl<K> Timers<K> {
     pub fn start(&mut self, key: K, delay: Duration) {

@@ -20,8 +20,7 @@ use crate::proto::{completion, control, rendezvous};
 /// How long a close in C waits for the peer to take the sends that it has not received.
 const FETCH_TIMEOUT: Duration = Duration::from_millis(250);
 
-/// Whether a close that has reached the head of the send queue must wait for its endpoint's
-/// requests.
+/// Whether a close at the head of the send queue must wait for its endpoint's requests.
 pub fn must_wait(peer: &mut Peer, key: EndpointKey, state: &mut State) -> bool {
     if state.endpoints.has_requests(key) {
         let api = state.api;

@@ -13,8 +13,7 @@ pub fn closed_by_peer() -> Error {
     Error::new(Status::ConnectionReset, "the peer has closed its endpoint")
 }
 
-/// What the reader of a stream is told after the last byte, when the writer has closed its
-/// endpoint.
+/// What the reader of a stream is told after the last byte of a writer that has closed.
 pub fn stream_end(is_aborted: bool) -> Error {
     let why = "the stream was cut short: the peer has aborted its endpoint";
     if is_aborted { Error::new(Status::NotConnected, why) } else { closed_by_peer() }
@@ -97,8 +96,7 @@ pub fn fail_endpoints(
     }
 }
 
-/// Fails an endpoint whose requests have been ended. A stream that has not ended by now is cut
-/// short.
+/// Fails an endpoint whose requests have been ended. A stream that has not ended is cut short.
 pub fn fail_endpoint(state: &mut State, key: EndpointKey, error: &Error, is_orderly: bool) {
     state.endpoints.peer_cache.forget(key);
     let Some(record) = state.endpoints.get_mut(key) else { return };
@@ -110,7 +108,7 @@ pub fn fail_endpoint(state: &mut State, key: EndpointKey, error: &Error, is_orde
                 state.endpoints.departed.push(key);
             }
             stream::cut(state, key, error);
-            state.announce(Event::Failed(key, error.clone()));
+            state.upcalls.push_event(Event::Failed(key, error.clone()));
         }
         Condition::Open | Condition::Closed => free_endpoint(state, key),
         Condition::Closing => stream::cut(state, key, error),

@@ -10,8 +10,7 @@ use crate::core::{
 use crate::proto::transmit::{self, Step};
 use crate::proto::{completion, control};
 
-/// Sends an RTR for the next `len` bytes of a rendezvous. After the `last` of them, the send is
-/// complete.
+/// Sends an RTR for the next `len` bytes of a rendezvous, whose send completes after the `last`.
 pub fn send_rtr(
     peer: &mut Peer,
     mut request: Active,

@@ -3,7 +3,7 @@
 //!
 //! A sender that gives a buffer up before its receiver is done, as in a forced close, first raises
 //! its count of revocations. The receiver checks that count after it has read. If a get fails or
-//! was revoked, the receiver sends an RTR instead, and the sender sends the data or says that it is
+//! was revoked, the receiver sends an RTR instead, and the sender sends the data or says it is
 //! gone.
 
 use std::ops::ControlFlow;
@@ -12,39 +12,33 @@ use ucs::Status;
 use uct::{Endpoint, Payload, Posted, RemoteKey, Rkeys};
 
 use super::data;
-use crate::core::{Active, End, Peer, Protocol, Rts, Stage, State};
+use crate::core::{Active, End, Filter, Peer, Protocol, Rts, Stage, State};
 use crate::proto::{completion, control, transmit};
 
-/// Starts to move the data of an RTS into a receive, as much as that has room for. `rkeys` is what
-/// followed the RTS.
-pub fn accept(
-    peer: &mut Peer,
-    mut request: Active,
-    rts: Rts,
-    rkeys: Payload<'_>,
-    state: &mut State,
-) {
-    let (len, mut keys) = (rts.len.min(request.data.remaining()), [0; Rkeys::LEN]);
+/// Starts to move the data of an RTS into a receive, as much as that has room for. `rest` is what
+/// followed the RTS, which is the rkeys if it has any.
+pub fn accept(peer: &mut Peer, mut recv: Active, rts: Rts, rest: Payload<'_>, state: &mut State) {
+    let (len, mut bytes) = (rts.len.min(recv.data.remaining()), [0; Rkeys::LEN]);
     let rts = Rts { len, ..rts };
-    let is_readable = rts.address != 0 && request.data.as_contiguous().is_some();
-    request.remote().stage = Stage::Waiting;
+    let is_readable = rts.address != 0 && recv.data.as_contiguous().is_some();
+    recv.remote().stage = Stage::Waiting;
     match peer.transfer(len) {
-        _ if len == 0 => return acknowledge(peer, request, rts.id, state),
+        _ if len == 0 => return acknowledge(peer, recv, rts.id, state),
         Some(protocol @ (Protocol::Get | Protocol::Split))
             if is_readable && !peer.has_adapter() =>
         {
-            peer.work.make().cpu_gets.push(request, rts, protocol == Protocol::Split);
+            peer.work.make().cpu_gets.push(recv, rts, protocol == Protocol::Split);
             admit(peer, state);
         }
         Some(Protocol::Get)
             if is_readable
-                && rkeys.copy_to(&mut keys) == Rkeys::LEN
-                && !transmit::would_copy(peer, &request, len, Protocol::Pipeline, false) =>
+                && rest.copy_to(&mut bytes) == Rkeys::LEN
+                && !transmit::would_copy(peer, &recv, len, Protocol::Pipeline, false) =>
         {
-            peer.work.make().offloads.waiting.push_back((request, rts, Rkeys::from_bytes(keys)));
+            peer.work.make().offloads.waiting.push_back((recv, rts, Rkeys::from_bytes(bytes)));
             start_reads(peer, state);
         }
-        _ => return data::send_rtr(peer, request, rts.id, len, true, state),
+        _ => return data::send_rtr(peer, recv, rts.id, len, true, state),
     }
     state.schedule(peer);
 }
@@ -95,12 +89,7 @@ pub fn serve_cpu_gets(peer: &mut Peer, state: &mut State) -> usize {
 
 /// Takes the selected gets from their endpoint if their helper is stopped in the middle of a write.
 /// They end with `outcome` once that is over, and the endpoint need not wait for it.
-pub fn disown_stuck_gets(
-    peer: &mut Peer,
-    selected: impl Fn(&Active) -> bool,
-    outcome: End,
-    state: &mut State,
-) {
+pub fn disown_stuck_gets(peer: &mut Peer, selected: Filter, outcome: End, state: &mut State) {
     let (Some(work), Some(lanes)) = (peer.work.get_mut(), &peer.lanes) else { return };
     work.cpu_gets.disown_stuck(lanes, selected, |request| {
         state.endpoints.disown(request.remote());
@@ -109,11 +98,7 @@ pub fn disown_stuck_gets(
 }
 
 /// Ends the selected gets, and returns their receives.
-pub fn stop_cpu_gets(
-    peer: &mut Peer,
-    selected: impl Fn(&Active) -> bool,
-    state: &mut State,
-) -> Vec<Active> {
+pub fn stop_cpu_gets(peer: &mut Peer, selected: Filter, state: &mut State) -> Vec<Active> {
     let Some(work) = peer.work.get_mut() else { return Vec::new() };
     let stopped = work.cpu_gets.stop(peer.lanes.as_ref(), selected);
     for get in &stopped {
@@ -132,8 +117,7 @@ pub fn start_reads(peer: &mut Peer, state: &mut State) -> usize {
         let start = request.data.as_contiguous().map_or(std::ptr::null_mut(), <*mut [u8]>::cast);
         let target = std::ptr::slice_from_raw_parts_mut(start, rts.len);
         let key = RemoteKey::of_adapters(keys, rts.address, rts.len);
-        // SAFETY: the receive has room for `rts.len` bytes, and is held until the lane is done
-        // with it.
+        // SAFETY: the receive has room for `rts.len` bytes, and is held until the read has ended.
         match unsafe { lane.get(target, rts.address, Some(&key)) } {
             Ok(Posted::Pending(ticket)) => offloads.running.push_back((ticket, request, Some(rts))),
             Err(Status::NoResource) => {

@@ -8,7 +8,8 @@ use uct::{Endpoint, Posted, RemoteKey, Rkeys, UnlandedPut};
 
 use crate::core::request::internal;
 use crate::core::{
-    Active, Data, Delivery, EndpointKey, Lanes, Op, Peer, Purpose, Remote, Stage, State, extract,
+    Active, Data, Delivery, EndpointKey, Filter, Lanes, Op, Peer, Purpose, Remote, Stage, State,
+    extract,
 };
 use crate::proto::transmit::Step;
 use crate::proto::{completion, control, rendezvous};
@@ -98,8 +99,7 @@ fn retry(peer: &mut Peer, mut request: Active, state: &mut State) {
     completion::free_id(peer, &mut request, state);
     request.remote().op.forget_keys();
     request.remote().stage = Stage::Queued;
-    // The fragments of one message must follow each other, and a put's notification must follow
-    // the put.
+    // A message's fragments must follow each other, and a put's notification must follow the put.
     let started =
         peer.sends.pop_front_if(|head| head.has_started() || head.is_guarded_notification());
     peer.sends.push_front(request);
@@ -121,8 +121,7 @@ pub fn retry_unlanded(peer: &mut Peer, puts: Vec<UnlandedPut>, state: &mut State
     }
 }
 
-/// Whether all the puts that the adapter has taken have landed or failed. If not, the lane is
-/// flushed.
+/// Whether all the adapter's puts have landed or failed. If not, the lane is flushed.
 pub fn flush_offloads(peer: &mut Peer, state: &mut State) -> bool {
     while peer.has_unflushed_puts()
         && let Some(Lanes { messages: lane, .. }) = &mut peer.lanes
@@ -145,11 +144,7 @@ pub fn flush_offloads(peer: &mut Peer, state: &mut State) -> bool {
 }
 
 /// Takes the selected requests from the adapter, once that is done with their buffers.
-pub fn stop_offloads(
-    peer: &mut Peer,
-    selected: impl Fn(&Active) -> bool,
-    state: &mut State,
-) -> Vec<Active> {
+pub fn stop_offloads(peer: &mut Peer, selected: Filter, state: &mut State) -> Vec<Active> {
     let Some((offloads, lane)) = peer.offloading() else { return Vec::new() };
     let running = extract(&mut offloads.running, |(_, request, _)| selected(request));
     let waiting = extract(&mut offloads.waiting, |(request, ..)| selected(request));

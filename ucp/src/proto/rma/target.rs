@@ -9,7 +9,8 @@ use uct::{Access, Atomic, Payload, Target};
 use crate::core::request::internal;
 use crate::core::{
     Assembly, ControlMessage, Data, Delivery, EndpointKey, Envelope, LocalRegion, Located,
-    MessageId, Op, Peer, Protocol, Purpose, PutTarget, Reason, Remote, Stage, State, Task,
+    MessageId, Op, Peer, Protocol, Purpose, PutHeader, PutTarget, Reason, Remote, Stage, State,
+    Task,
 };
 use crate::proto::{control, rendezvous};
 
@@ -19,12 +20,8 @@ fn locate(state: &mut State, region: u64, range: (u64, usize), needed: Access) -
 }
 
 /// Where a zero-copy put goes, if its region lives and allows it.
-pub fn place_put(
-    state: &mut State,
-    [_, region, address]: [u64; 3],
-    len: usize,
-) -> Option<Target<'_>> {
-    let (local, target) = locate(state, region, (address, len), Access::Write).ok()?;
+pub fn place_put(state: &mut State, put: PutHeader, len: usize) -> Option<Target<'_>> {
+    let (local, target) = locate(state, put.region, (put.address, len), Access::Write).ok()?;
     state.regions.placing = Some(local);
     // SAFETY: the range lies in a region that allows writing, which `placing` keeps until the
     // transport has made its next call.
@@ -74,32 +71,22 @@ fn forget_refusals(peer: &mut Peer) {
     }
 }
 
-pub fn handle_whole_put(
-    peer: &mut Peer,
-    [channel, region, address]: [u64; 3],
-    bytes: Payload<'_>,
-    state: &mut State,
-) {
+pub fn handle_whole_put(peer: &mut Peer, put: PutHeader, bytes: Payload<'_>, state: &mut State) {
     peer.accesses.executed += 1;
-    match locate(state, region, (address, bytes.len()), Access::Write) {
+    match locate(state, put.region, (put.address, bytes.len()), Access::Write) {
         // SAFETY: the range lies in a live region that allows writing, and is never a slice.
         Ok((_alive, target)) => unsafe { ucs::cpu::copy(bytes.as_ptr(), target, bytes.len()) },
-        Err(status) => refuse_put(peer, channel, status, state),
+        Err(status) => refuse_put(peer, put.channel, status, state),
     }
 }
 
 /// Handles the end of a zero-copy put. A revoked region stays revoked, so if the region allows
 /// the put now, it has taken every piece.
-pub fn handle_placed_put(
-    peer: &mut Peer,
-    [channel, region, address]: [u64; 3],
-    len: usize,
-    state: &mut State,
-) {
+pub fn handle_placed_put(peer: &mut Peer, put: PutHeader, len: usize, state: &mut State) {
     peer.accesses.executed += 1;
     state.regions.placing = None;
-    if let Err(status) = locate(state, region, (address, len), Access::Write) {
-        refuse_put(peer, channel, status, state);
+    if let Err(status) = locate(state, put.region, (put.address, len), Access::Write) {
+        refuse_put(peer, put.channel, status, state);
     }
 }
 

@@ -93,8 +93,7 @@ fn stream_of(peer: &mut Peer, channel: u64, state: &mut State) -> Option<Endpoin
     Some(key)
 }
 
-/// Whether a receive that has nothing yet takes `len` bytes in place, and then has what it waits
-/// for.
+/// Whether a receive that has nothing yet takes `len` bytes in place, and is then satisfied.
 #[inline(always)]
 fn is_satisfied_by(request: &Active, len: usize) -> bool {
     let takes_any = matches!(request.task, Task::Streaming { multiple: 1, .. });

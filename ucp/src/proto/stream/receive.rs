@@ -157,8 +157,7 @@ pub fn finish_fetch(core: &mut Core, key: EndpointKey, piece: Option<Stored>) {
     feed(core, key);
 }
 
-/// The next new bytes of a stream. If an RTS stands for them, this starts to fetch them and
-/// gives `None`.
+/// The next new bytes of a stream. For an RTS, this starts to fetch them and gives `None`.
 fn next_piece(state: &mut State, key: EndpointKey, peers: &mut Peers) -> Option<Stored> {
     let stream = state.endpoints.stream(key).filter(|stream| !stream.is_fetching)?;
     let mut next = stream.pieces.pop_front()?;

@@ -9,8 +9,7 @@
 //!
 //! A may not progress for a long time after it has proposed. So when B has something to send, it
 //! asks A's service thread to cancel the disconnect. The [`PendingDisconnects`] decides who came
-//! first: either the proposal is void and B goes on, or A is disconnecting and B makes a new
-//! connection.
+//! first: either the proposal is void and B goes on, or A is disconnecting and B connects again.
 //!
 //! This is a state machine without I/O.
 
@@ -126,23 +125,17 @@ impl Disconnect {
     }
 
     /// Proposes to disconnect. Call this when a proposal is due and the connection is unused.
-    pub fn propose(
-        &mut self,
-        pending_disconnects: &PendingDisconnects,
-    ) -> Option<DisconnectMessage> {
+    pub fn propose(&mut self, pending: &PendingDisconnects) -> Option<DisconnectMessage> {
         let negotiation = self.negotiation();
         negotiation.is_due = false;
         if negotiation.commitment == Commitment::Leaving {
             return None;
         }
         negotiation.is_proposed = true;
-        Some(DisconnectMessage::Propose(
-            *negotiation.last.insert(pending_disconnects.enter(negotiation.last)),
-        ))
+        Some(DisconnectMessage::Propose(*negotiation.last.insert(pending.enter(negotiation.last))))
     }
 
-    /// Takes back this side's proposal, if it has made one. That comes before any use of the
-    /// connection.
+    /// Takes back this side's proposal, if there is one. Call it before any use of the connection.
     pub fn withdraw(&mut self) -> Option<DisconnectMessage> {
         let negotiation = self.0.as_mut()?;
         negotiation.is_due |= negotiation.is_proposed;
@@ -174,7 +167,7 @@ impl Disconnect {
         &mut self,
         control: DisconnectMessage,
         is_unused: bool,
-        pending_disconnects: &PendingDisconnects,
+        pending: &PendingDisconnects,
     ) -> Reaction {
         let negotiation = self.negotiation();
         match control {
@@ -194,9 +187,7 @@ impl Disconnect {
             {
                 Reaction::Nothing
             }
-            DisconnectMessage::Agree(serial)
-                if is_unused && pending_disconnects.commit_proposal(serial) =>
-            {
+            DisconnectMessage::Agree(serial) if is_unused && pending.commit_proposal(serial) => {
                 (negotiation.commitment, negotiation.is_proposed) = (Commitment::Leaving, false);
                 Reaction::Disconnect
             }
