@@ -454,8 +454,8 @@ impl<M: Mode> Endpoint<M> {
         raw::try_send(&worker.raw, self.key, tag, bytes)
     }
 
-    /// Sends a header of at most [`MAX_AM_HEADER`] bytes and a buffer to the peer's handler for
-    /// `id`. The header is copied when the operation starts.
+    /// Sends a header of at most [`MAX_AM_HEADER`](crate::MAX_AM_HEADER) bytes and a buffer to the
+    /// peer's handler for `id`. The header is copied when the operation starts.
     #[inline(always)]
     pub fn am_send<'a, B: Source>(
         &'a self,
@@ -520,10 +520,11 @@ impl<M: Mode> Endpoint<M> {
     }
 }
 
-/// An access outside the key's bounds or rights fails at once, with [`Status::OutOfRange`] or
-/// [`Status::Rejected`]. One to a region that the peer has freed fails with
-/// [`Status::InvalidAddr`]; for a put or an atomic that fetches nothing, it may be the next flush
-/// that does. A failed access leaves the peer's memory untouched.
+/// An access outside the key's bounds or rights fails at once, with
+/// [`Status::OutOfRange`](crate::Status::OutOfRange) or
+/// [`Status::Rejected`](crate::Status::Rejected). One to a region that the peer has freed fails
+/// with [`Status::InvalidAddr`](crate::Status::InvalidAddr); for a put or an atomic that fetches
+/// nothing, it may be the next flush that does. A failed access leaves the peer's memory untouched.
 ///
 /// Unless the key has a [direct pointer](RemoteKey::direct_ptr), or an RDMA adapter does the
 /// access, the peer's worker must progress.

@@ -118,7 +118,6 @@ fn read_back(state: &mut State, receive: &Body) -> Fetched {
 }
 
 /// Fills the bounce buffer that stands for the message of a dropped receive, which has just ended.
-
 pub fn finish_dropped_receive(
     state: &mut State,
     request: Active,

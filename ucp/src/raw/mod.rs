@@ -2,7 +2,7 @@
 //! release.
 //!
 //! Here the caller supplies the memory of each [`Request`], vouches for buffers, and keeps one
-//! thread at a time in a [`Worker`]. Callbacks run only inside [`progress`], and may use the
+//! thread at a time in a [`Worker`]. Callbacks run only inside [`progress()`], and may use the
 //! worker. A [`Packer`] or [`Unpacker`] runs inside the engine: what it asks of the worker fails
 //! with [`Status::Busy`](crate::Status::Busy), or is put off if it is a release.
 

@@ -45,10 +45,10 @@ pub unsafe fn post(
 /// Starts a tagged receive in the request that `place` gives, and returns that request, which
 /// is in progress. This fast path calls no function: with a wildcard, an unexpected message, or
 /// more posted receives than the recent peak, it does nothing, and the receive must be
-/// [posted](post). `place` cannot use the worker.
+/// [posted](post()). `place` cannot use the worker.
 ///
 /// # Safety
-/// As for [`post`].
+/// As for [`post()`].
 #[inline(always)]
 pub unsafe fn post_exact_receive(
     worker: &Worker,

@@ -21,8 +21,9 @@ use crate::raw::{self, Data, Request, Role};
 
 /// An operation in progress. It gives its result and its buffer back, on success and on failure.
 ///
-/// As a future it needs a driver: [`Worker::block_on`], [`Worker::spin`], tokio's `Worker::drive`,
-/// or any other caller of [`Worker::progress`].
+/// As a future it needs a driver: [`Worker::block_on`](crate::Worker::block_on),
+/// [`Worker::spin`](crate::Worker::spin), tokio's `Worker::drive`, or any other caller of
+/// [`Worker::progress`](crate::Worker::progress).
 ///
 /// Dropping it never blocks, and loses nothing. A tagged or stream receive is withdrawn, and the
 /// next one gets whatever message or bytes it had got. Anything else goes on, and the worker drops

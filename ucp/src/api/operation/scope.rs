@@ -16,7 +16,8 @@ use crate::api::worker::slots::{RequestSlot, Waiter};
 use crate::api::{Mode, Outcome, Received, Single};
 use crate::raw::Data;
 
-/// The operations of one call of [`Worker::scope`]. They may borrow whatever outlives that call.
+/// The operations of one call of [`Worker::scope`](crate::Worker::scope). They may borrow whatever
+/// outlives that call.
 pub struct Scope<'scope, 'env: 'scope, M: Mode = Single> {
     pending: Pending<'env, M>,
     scope: PhantomData<Cell<&'scope ()>>,
