@@ -13,9 +13,9 @@ use crate::core::{
 /// Sends a whole message of `len` bytes after `lead` bytes of header, if only a few stores do it.
 ///
 /// # Safety
-/// With `EXPRESS`, as for [`Lane::send_express`].
+/// With `SHORT_NOW`, as for [`Lane::send_short_now`].
 #[inline(always)]
-unsafe fn send_by<const EXPRESS: bool>(
+unsafe fn send_by<const SHORT_NOW: bool>(
     peer: &mut Peer,
     kind: u8,
     lead: usize,
@@ -39,9 +39,9 @@ unsafe fn send_by<const EXPRESS: bool>(
             counters.count(Protocol::Eager, len);
         },
     );
-    if EXPRESS {
-        // SAFETY: with `EXPRESS`, this function requires what `send_express` does.
-        unsafe { lane.send_express(kind, lead + len, pack) }
+    if SHORT_NOW {
+        // SAFETY: with `SHORT_NOW`, this function requires what `send_short_now` does.
+        unsafe { lane.send_short_now(kind, lead + len, pack) }
     } else {
         lane.send_inline(kind, lead + len, pack)
     }
@@ -70,14 +70,14 @@ unsafe fn send<const WORDS: usize>(
             unsafe { slot.push_raw(payload.cast(), payload.len()) };
         },
     );
-    // SAFETY: `send_by` has no requirements when `EXPRESS` is false.
+    // SAFETY: `send_by` has no requirements when `SHORT_NOW` is false.
     unsafe { send_by::<false>(peer, kind, size_of_val(&words), len, pack) }
 }
 
 /// # Safety
-/// The memory is readable. With `EXPRESS`, also as for [`Lane::send_express`].
+/// The memory is readable. With `SHORT_NOW`, also as for [`Lane::send_short_now`].
 #[inline(always)]
-pub unsafe fn send_tagged<const EXPRESS: bool>(
+pub unsafe fn send_tagged<const SHORT_NOW: bool>(
     peer: &mut Peer,
     tag: u64,
     memory: *const [u8],
@@ -90,8 +90,8 @@ pub unsafe fn send_tagged<const EXPRESS: bool>(
             unsafe { slot.push_raw(memory.cast(), memory.len()) };
         },
     );
-    // SAFETY: with `EXPRESS`, this function requires what `send_express` does.
-    unsafe { send_by::<EXPRESS>(peer, MessageId::TAG, size_of::<u64>(), memory.len(), pack) }
+    // SAFETY: with `SHORT_NOW`, this function requires what `send_short_now` does.
+    unsafe { send_by::<SHORT_NOW>(peer, MessageId::TAG, size_of::<u64>(), memory.len(), pack) }
 }
 
 /// Returns `pack` unchanged. A closure can take an inline attribute only as an argument.

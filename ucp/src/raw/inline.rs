@@ -43,7 +43,7 @@ pub unsafe fn receive_inline(worker: &Worker, tag: u64, data: &Data) -> Option<u
 }
 
 /// The payload lengths of a short send.
-pub const SHORT: RangeInclusive<usize> = 8..=Lane::MAX_EXPRESS - size_of::<u64>();
+pub const SHORT: RangeInclusive<usize> = 8..=Lane::MAX_SHORT - size_of::<u64>();
 
 /// The peer of an endpoint that [`post_inline`] has used recently, unless the engine is in use.
 #[inline(always)]
@@ -64,13 +64,17 @@ unsafe fn lane_is(peer: NonNull<Peer>, test: impl FnOnce(&Lane) -> bool) -> bool
 /// # Safety
 /// The peer has just been taken from the cache. The bytes may be read, and are [`SHORT`].
 #[inline(always)]
-unsafe fn send<const EXPRESS: bool>(mut peer: NonNull<Peer>, tag: u64, bytes: *const [u8]) -> bool {
+unsafe fn send<const SHORT_NOW: bool>(
+    mut peer: NonNull<Peer>,
+    tag: u64,
+    bytes: *const [u8],
+) -> bool {
     // SAFETY: `bytes` is readable and short, as this function requires. Nothing else borrows the
     // peer, and no user code runs here.
     unsafe {
         std::hint::assert_unchecked(bytes.len() >= *SHORT.start());
         std::hint::assert_unchecked(bytes.len() <= *SHORT.end());
-        inline::send_tagged::<EXPRESS>(peer.as_mut(), tag, bytes)
+        inline::send_tagged::<SHORT_NOW>(peer.as_mut(), tag, bytes)
     }
 }
 
@@ -85,7 +89,9 @@ pub(crate) unsafe fn send_short(worker: &Worker, key: EndpointKey, tag: u64, dat
         && let Some(peer) = cached_peer(worker, key.into())
     {
         // SAFETY: the peer is fresh from the cache, and `bytes` is readable and short.
-        return unsafe { lane_is(peer, Lane::is_light) && send::<false>(peer, tag, bytes) };
+        return unsafe {
+            lane_is(peer, Lane::is_inline_call_free) && send::<false>(peer, tag, bytes)
+        };
     }
     false
 }
@@ -114,7 +120,7 @@ pub unsafe fn send_short_or<E, P, F: ForeignSend<E, P>>(
         let Some(peer) = cached_peer(worker, endpoint) else {
             return F::send(ep, start, len, tag, param);
         };
-        if !lane_is(peer, Lane::is_light) {
+        if !lane_is(peer, Lane::is_inline_call_free) {
             send_out_of_line::<true, E, P, F>(ep, start, len, tag, param, peer)
         } else if send::<false>(peer, tag, std::ptr::slice_from_raw_parts(start, len)) {
             std::ptr::null_mut()
@@ -136,7 +142,7 @@ unsafe extern "C" fn send_out_of_line<const CALL_FREE: bool, E, P, F: ForeignSen
 ) -> *mut u8 {
     // SAFETY: `send_short_or` has passed on its arguments, and a peer that is fresh from the cache.
     unsafe {
-        if CALL_FREE && !lane_is(peer, Lane::is_straight) {
+        if CALL_FREE && !lane_is(peer, Lane::is_short_call_free) {
             return send_out_of_line::<false, E, P, F>(ep, start, len, tag, param, peer);
         } else if send::<true>(peer, tag, std::ptr::slice_from_raw_parts(start, len)) {
             return std::ptr::null_mut();

@@ -83,38 +83,38 @@ impl Lane {
     /// Whether [`send_inline`](Self::send_inline) makes no function call on this lane.
     #[inline(always)]
     #[doc(hidden)]
-    pub fn is_light(&self) -> bool {
+    pub fn is_inline_call_free(&self) -> bool {
         matches!(self.0, AnyLane::Shm(_))
     }
 
-    /// Whether [`send_express`](Self::send_express) makes no function call on this lane, and so
+    /// Whether [`send_short_now`](Self::send_short_now) makes no function call on this lane, and so
     /// needs few registers.
     #[inline(always)]
     #[doc(hidden)]
-    pub fn is_straight(&self) -> bool {
+    pub fn is_short_call_free(&self) -> bool {
         matches!(self.0, AnyLane::RcMlx5(_))
     }
 
-    /// The longest message of [`send_express`](Self::send_express).
+    /// The longest message of [`send_short_now`](Self::send_short_now).
     #[doc(hidden)]
-    pub const MAX_EXPRESS: usize = MAX_SHORT;
+    pub const MAX_SHORT: usize = MAX_SHORT;
 
-    /// A short send: the usual case of [`send_inline`](Self::send_inline) on a lane that is not
-    /// [light](Self::is_light), without the function call. It may refuse a message that
-    /// `send_inline` would accept.
+    /// A short send: the usual case of [`send_inline`](Self::send_inline), for a lane on which that
+    /// [makes a call](Self::is_inline_call_free). It may refuse a message that `send_inline` would
+    /// accept.
     ///
     /// # Safety
-    /// `len` is at most [`MAX_EXPRESS`](Self::MAX_EXPRESS). This call is not nested in another call
+    /// `len` is at most [`MAX_SHORT`](Self::MAX_SHORT). This call is not nested in another call
     /// on the worker or one of its lanes, and `pack` makes no such call.
     #[inline(always)]
     #[doc(hidden)]
-    pub unsafe fn send_express(
+    pub unsafe fn send_short_now(
         &mut self,
         id: u8,
         len: usize,
         pack: impl FnOnce(&mut Slot<'_>),
     ) -> bool {
-        // SAFETY: `len` is at most `MAX_EXPRESS`, and neither this call nor `pack` re-enters the
+        // SAFETY: `len` is at most `MAX_SHORT`, and neither this call nor `pack` re-enters the
         // worker or its lanes, as this function requires.
         unsafe {
             match &mut self.0 {

@@ -55,7 +55,7 @@ impl<B: Backend> Endpoint<B> {
     }
 
     /// # Safety
-    /// As for [`crate::Lane::send_express`].
+    /// As for [`crate::Lane::send_short_now`].
     #[inline(always)]
     pub unsafe fn send_short_now(
         &mut self,
