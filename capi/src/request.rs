@@ -119,7 +119,8 @@ pub unsafe extern "C" fn ucp_request_query(
 }
 
 /// Withdraws a receive that has got nothing yet. It completes with `UCS_ERR_CANCELED`, and its callback
-/// runs, inside the call. For any other request this does nothing. The request must still be freed.
+/// runs, inside the call. A send goes on, but an endpoint's close no longer waits for its receiver. The
+/// request must still be freed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_request_cancel(worker: ucp_worker_h, request: *mut c_void) {
     // SAFETY: `request` is NULL, a status or a live request, with one exception: for some sends

@@ -381,7 +381,7 @@ impl<M: Mode> Endpoint<M> {
     }
 
     /// Sets what progress calls, once, when the endpoint has failed: its peer has left, has died or
-    /// cannot be reached. That can be known only once one of the two has used the connection.
+    /// cannot be reached. Setting it connects the endpoint, so that this can be known.
     pub fn set_error_handler(&self, handler: impl FnOnce(Error) + Fits<M> + 'static) {
         raw::set_error_handler(&self.worker.0.lock().raw, self.key, Some(Box::new(handler)));
     }

@@ -1,6 +1,7 @@
-//! Active messages that arrive. Each is copied out of the transport and queued for its handler.
+//! Active messages that arrive. Each is copied out of the transport and queued for its handler,
+//! because safe code must never see memory that a peer can write.
 
-use uct::{Endpoint, Flow, Payload};
+use uct::{Flow, Payload};
 
 use super::{control, held};
 use crate::core::{Envelope, Fault, Handled, MAX_AM_HEADER, Peer, Reason, State, Stored};

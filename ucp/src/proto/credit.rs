@@ -4,7 +4,8 @@
 //! The receiver grants more when half is spent, whether or not the messages were received. A sender
 //! that runs out says how much it needs, and waits. If the budget cannot cover that, the answer is
 //! a denial, and its messages are rendezvous until credit comes again. If that stalls the job, the
-//! budget may [grow](super::backpressure).
+//! budget may [grow](super::backpressure). Switching to rendezvous before a denial would make a
+//! blocking send wait for its receive whenever a grant was merely late.
 
 use super::control;
 use crate::core::{ControlMessage, Fault, Handled, Limit, Peer, Peers, State, Window};

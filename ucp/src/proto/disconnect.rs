@@ -8,7 +8,8 @@ use crate::core::{
     ControlMessage, Core, DisconnectMessage, Peer, PeerKey, Reaction, State, Wireup, Work,
 };
 
-/// How long a peer that a listener connected has to agree to the end of the connection.
+/// How long a peer that a listener connected has to agree to the end of the connection. A
+/// stalled client must not tie up a server's descriptors.
 const AGREEMENT_TIMEOUT: Duration = Duration::from_millis(100);
 
 fn is_unused(peer: &Peer, state: &State) -> bool {

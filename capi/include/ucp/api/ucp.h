@@ -2948,7 +2948,8 @@ ucs_status_t ucp_request_query(void *request, ucp_request_attr_t *attr);
 
 /**
  * Withdraws a receive that has got nothing yet. It completes with `UCS_ERR_CANCELED`, and its callback
- * runs, inside the call. For any other request this does nothing. The request must still be freed.
+ * runs, inside the call. A send goes on, but an endpoint's close no longer waits for its receiver. The
+ * request must still be freed.
  */
 void ucp_request_cancel(ucp_worker_h worker,
                         void *request);

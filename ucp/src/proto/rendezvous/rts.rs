@@ -1,6 +1,6 @@
 //! The sender's side of a rendezvous, up to the receiver's answer.
 
-use uct::{Endpoint, Exposure, Rkeys};
+use uct::{Exposure, Rkeys};
 
 use crate::core::{
     Active, Class, CpuGets, Envelope, Op, Peer, Protocol, Reason, Rts, Source, Stage, State,

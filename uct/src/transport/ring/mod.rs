@@ -6,8 +6,9 @@
 //!
 //! The reader polls the header where the next record will be, and takes it when it has the next
 //! sequence number. Before the writer publishes a record, it makes sure that the place of the one
-//! after it does not hold that number already, so old payload never passes for a header. The line
-//! at the writer's cursor is always free.
+//! after it does not hold that number already, so old payload never passes for a header. Clearing
+//! that place each time would cost a second cache miss for each message. The line at the writer's
+//! cursor is always free.
 //!
 //! A *jump* record tells the reader where to go on. With it the writer wraps around early while the
 //! reader keeps up, so a quiet pair touches one page, and widens that window when the pair is busy.

@@ -4,6 +4,9 @@
 //! silent for a tick is asked to ring again, and is polled for one more tick, since its writer does
 //! not fence and may have missed the request. Each tick also looks at one quiet ring in turn, so
 //! even a request that is missed for longer than that loses nothing.
+//!
+//! Between near cores, a stream of small messages is limited by this side's instructions, and not
+//! by memory.
 
 use std::collections::HashMap;
 use std::mem::MaybeUninit;

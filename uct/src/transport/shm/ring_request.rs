@@ -4,7 +4,8 @@
 //! The asker raises the flag and then looks at the ring; the other side changes the ring and then
 //! looks at the flag. With a full fence on both sides, at least one of them sees the other. The
 //! second fence is on the data path, so it is paid only towards a worker that may sleep. A worker
-//! that never sleeps looks at the ring again later instead.
+//! that never sleeps looks at the ring again later instead. `membarrier` would also work, but would
+//! interrupt every rank on the host.
 
 use ucs::sync::atomic::{AtomicU32, Ordering, fence};
 

@@ -1,4 +1,8 @@
 //! The flushes and fences of a lane, which are numbered in order.
+//!
+//! A write's completion does not prove that the data is in the peer's memory, least of all with
+//! relaxed ordering or a second adapter. So a flush ends with a read on each rail that has written,
+//! and a fence holds later work until a flush completes.
 
 use std::collections::VecDeque;
 

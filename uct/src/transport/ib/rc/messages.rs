@@ -5,7 +5,8 @@
 //! message is sent. So a receiver that does not progress stops its senders, and their adapters
 //! retry nothing.
 //!
-//! The same count is the acknowledgement. Until it arrives, a message stays in its send buffer for
+//! The same count is the acknowledgement. A completion is not enough, because a failed adapter may
+//! lose what it has received. Until it arrives, a message stays in its send buffer for
 //! a replay. A sender that needs the count sooner asks for it, with at most one
 //! request outstanding.
 
