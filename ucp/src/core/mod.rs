@@ -48,7 +48,7 @@ pub(crate) use request::internal::{FlushGroup, Purpose};
 pub use request::pool::RequestPool;
 pub(crate) use request::queue::{Handle, Queue, extract};
 pub use request::stored::Pin;
-pub(crate) use request::stored::{ByTag, DATA_OFFSET, Meta, Sender, Store, Stored};
+pub(crate) use request::stored::{ByTag, DATA_OFFSET, Meta, SenderWaitsFor, Store, Stored};
 pub(crate) use request::task::{Body, End, FlushKind, Op, Remote, Stage, TagKind, Task};
 pub(crate) use request::{Active, Filter, Hook};
 pub use request::{Callback, Request};

@@ -50,7 +50,7 @@ impl Table {
         row.map_or(Protocol::Pipeline, |row| row.protocol)
     }
 
-    /// Whether `copy` is allowed, and cheaper than a rendezvous whose buffer costs so much more.
+    /// Whether `copy` is allowed, and is cheaper than the usual rendezvous plus `surcharge`.
     pub fn is_cheaper(&self, copy: Protocol, len: usize, surcharge: Costs) -> bool {
         let surcharge = surcharge.overhead + len as f64 / surcharge.bandwidth;
         let copy = self.copies.iter().find(|row| row.protocol == copy);

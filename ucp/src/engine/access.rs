@@ -114,7 +114,7 @@ pub fn put(
         Ok(Some(target)) => {
             // SAFETY: the range lies in the key's mapping.
             unsafe { request.load_into(target) };
-            let kind = TagKind::Notification { guarded: false };
+            let kind = TagKind::Notification { depends_on_put: false };
             match notify.filter(|_| !request.outcome.is_error()) {
                 Some(tag) => submit::tagged(engine, request, endpoint, tag, kind),
                 None => finish_direct(engine, request, endpoint),

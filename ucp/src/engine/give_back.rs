@@ -7,7 +7,8 @@ use ucs::{Error, Status};
 
 use super::action::Role;
 use crate::core::{
-    Active, Body, BounceKey, Callback, Core, Fetched, PeerKey, Request, Sender, State, Stored, Task,
+    Active, Body, BounceKey, Callback, Core, Fetched, PeerKey, Request, SenderWaitsFor, State,
+    Stored, Task,
 };
 use crate::proto::{close, rendezvous, stream, tag};
 
@@ -153,7 +154,7 @@ fn restore_bounce(core: &mut Core, key: BounceKey, receive: &Body) {
         ucs::error!("the message of a dropped receive is lost: out of memory");
         return rendezvous::drop_bounce(&mut core.state, key);
     };
-    record.sender = Sender::Bounced(key, receive.len);
+    record.sender = SenderWaitsFor::Bounced(key, receive.len);
     restore(core, record, receive);
 }
 

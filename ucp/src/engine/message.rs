@@ -4,7 +4,7 @@ use std::ptr::NonNull;
 
 use slotmap::Key;
 
-use crate::core::{DATA_OFFSET, EndpointKey, Handle, Pin, Sender, Stored};
+use crate::core::{DATA_OFFSET, EndpointKey, Handle, Pin, SenderWaitsFor, Stored};
 
 /// A message in its worker's memory. It must go back to that worker, to be received or dropped.
 #[must_use]
@@ -26,7 +26,8 @@ impl Message {
     /// The payload, unless it is still with the sender.
     #[inline]
     pub fn payload(&self) -> Option<&[u8]> {
-        (!matches!(self.0.sender, Sender::Rts(_) | Sender::Bounced(..))).then(|| self.0.bytes())
+        (!matches!(self.0.sender, SenderWaitsFor::Rts(_) | SenderWaitsFor::Bounced(..)))
+            .then(|| self.0.bytes())
     }
 
     /// The header of an active message.

@@ -78,7 +78,7 @@ fn post_other(engine: &mut Engine, action: Action<'_>, request: Active) {
             access::atomic(engine, request, endpoint, (address, key), atomic, fetch)
         }
         Action::Flush(endpoint) => {
-            if engine.transport.has_news() {
+            if engine.transport.has_connection_event() {
                 access::notice_dead_owner(engine, Some(endpoint));
             }
             // Programs check a new endpoint by a flush. One that cannot be bound fails it below.
@@ -87,7 +87,7 @@ fn post_other(engine: &mut Engine, action: Action<'_>, request: Active) {
         }
         Action::Nothing => engine.core.state.complete(request),
         Action::FlushAll => {
-            if engine.transport.has_news() {
+            if engine.transport.has_connection_event() {
                 access::notice_dead_owner(engine, None);
             }
             flushes::post_all(&mut engine.core, request)

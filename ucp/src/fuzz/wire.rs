@@ -65,7 +65,7 @@ pub(crate) fn control_messages(
                 address: d,
                 revocations: e as u32,
                 channel: NO_CHANNEL,
-                reason: Reason::Size,
+                reason: Reason::Large,
             },
         },
     ]
@@ -73,7 +73,7 @@ pub(crate) fn control_messages(
 
 pub(super) fn samples() -> Vec<Vec<u8>> {
     let class = Class::Put { region: 1, address: 2 };
-    let source = Some(Source { address: 5, revocations: 6, reason: Reason::Size });
+    let source = Some(Source { address: 5, revocations: 6, reason: Reason::Large });
     let envelope = written(&Envelope { class, channel: 7, len: 3, id: 4, source });
     let control_messages = control_messages([1, 2, 3, 4, 5], true, false).into_iter();
     control_messages.map(|control| to_bytes(&control.words())).chain([envelope]).collect()

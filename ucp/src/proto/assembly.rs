@@ -7,7 +7,9 @@ use ucs::Status;
 use uct::Payload;
 
 use super::{am, completion, control, held, rma, stream, tag};
-use crate::core::{Assembly, Class, End, Envelope, Fault, Handled, Peer, Sender, State, Task};
+use crate::core::{
+    Assembly, Class, End, Envelope, Fault, Handled, Peer, SenderWaitsFor, State, Task,
+};
 
 pub fn handle_start(
     peer: &mut Peer,
@@ -29,8 +31,8 @@ pub fn handle_start(
         return Ok(());
     }
     let assembly = match envelope.class {
-        Class::Tag { tag, guarded } => {
-            tag::handle_start(peer, &envelope, (tag, guarded), bytes, state)?
+        Class::Tag { tag, depends_on_put } => {
+            tag::handle_start(peer, &envelope, (tag, depends_on_put), bytes, state)?
         }
         Class::Am { id, header_len, reply } => {
             let header = bytes.take(header_len.into()).ok_or(Fault::Malformed)?;
@@ -107,7 +109,7 @@ pub(crate) fn abandon(peer: &mut Peer, end: End, state: &mut State) {
             state.complete(request);
         }
         Some(Assembly::Tagged(message) | Assembly::Am(message)) => {
-            peer.held -= u32::from(matches!(message.sender, Sender::Rts(_)));
+            peer.held -= u32::from(matches!(message.sender, SenderWaitsFor::Rts(_)));
             state.discard(message);
         }
         Some(Assembly::Put(..) | Assembly::Discard(_)) | None => {}

@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 
 use super::{control, rendezvous, stream};
 use crate::core::{
-    Backpressure, ControlMessage, Core, FIRST_RTS_WINDOW, PeerKey, Sender, Stall, State, Window,
-    Work,
+    Backpressure, ControlMessage, Core, FIRST_RTS_WINDOW, PeerKey, SenderWaitsFor, Stall, State,
+    Window, Work,
 };
 
 /// A limit grows after this long if the application waits and does nothing else.
@@ -53,7 +53,7 @@ pub fn check(core: &mut Core, now: Instant) {
 /// them all.
 fn bounce_waiting_sends(core: &mut Core) -> bool {
     let (Core { peers, state, .. }, mut has_room) = (core, true);
-    let mut update = |peer: PeerKey, sender: &mut Sender, state: &mut State| {
+    let mut update = |peer: PeerKey, sender: &mut SenderWaitsFor, state: &mut State| {
         if let Some(peer) = peers.get_mut(peer) {
             has_room &= rendezvous::bounce_if_expected(peer, sender, state);
         }

@@ -31,7 +31,7 @@ pub fn send(peer: &mut Peer, request: &mut Active, state: &mut State) -> Step {
     } else if let Op::Put { notify: true, .. } = request.remote().op {
         let remote = request.remote();
         (remote.op, remote.delivery) =
-            (Op::Tag(TagKind::Notification { guarded: true }), Delivery::Eager);
+            (Op::Tag(TagKind::Notification { depends_on_put: true }), Delivery::Eager);
         (remote.stage, remote.is_denied) = (Stage::Queued, false);
         return Step::Partial;
     }
@@ -48,9 +48,13 @@ fn start(peer: &mut Peer, request: &mut Active, state: &mut State) -> Step {
             (Class::Am { id, header_len, reply }, header_len.into())
         }
         Op::Put { region, address, .. } => (Class::Put { region, address }, 0),
-        Op::Tag(kind) => {
-            (Class::Tag { tag, guarded: kind == TagKind::Notification { guarded: true } }, 0)
-        }
+        Op::Tag(kind) => (
+            Class::Tag {
+                tag,
+                depends_on_put: kind == TagKind::Notification { depends_on_put: true },
+            },
+            0,
+        ),
         _ => return Step::Blocked,
     };
     let room = (table.fragment - header_len) / 16 * 16;
@@ -58,8 +62,10 @@ fn start(peer: &mut Peer, request: &mut Active, state: &mut State) -> Step {
     let is_put = matches!(class, Class::Put { .. });
     let is_synchronous = matches!(remote.op, Op::Tag(TagKind::Synchronous));
     let large = match remote.op {
-        Op::Tag(kind) if table.is_buffered(len, kind == TagKind::Fast, contiguous) => Reason::Speed,
-        _ => Reason::Size,
+        Op::Tag(kind) if table.is_buffered(len, kind == TagKind::Fast, contiguous) => {
+            Reason::Buffered
+        }
+        _ => Reason::Large,
     };
     let wants_eager = match remote.delivery {
         // The answer to a synchronous send must not come while it is still in the queue.
@@ -103,17 +109,18 @@ fn start(peer: &mut Peer, request: &mut Active, state: &mut State) -> Step {
             return rendezvous::send_rts(peer, request, class, reason, state);
         }
     }
-    let posted = if is_single && !is_synchronous && class == (Class::Tag { tag, guarded: false }) {
-        peer.put_message(MessageId::TAG, size_of::<u64>() + len, |slot| {
-            slot.push_word(tag);
-            request.load(slot, len);
-        })
-    } else {
-        let id = if is_synchronous { completion::assign_id(peer, request, state) } else { 0 };
-        let channel = state.endpoints.channel(request.remote().endpoint);
-        let envelope = Envelope { class, channel, len, id, source: None };
-        transmit::put_envelope(peer, request, envelope, (&[], len.min(room)), state)
-    };
+    let posted =
+        if is_single && !is_synchronous && class == (Class::Tag { tag, depends_on_put: false }) {
+            peer.put_message(MessageId::TAG, size_of::<u64>() + len, |slot| {
+                slot.push_word(tag);
+                request.load(slot, len);
+            })
+        } else {
+            let id = if is_synchronous { completion::assign_id(peer, request, state) } else { 0 };
+            let channel = state.endpoints.channel(request.remote().endpoint);
+            let envelope = Envelope { class, channel, len, id, source: None };
+            transmit::put_envelope(peer, request, envelope, (&[], len.min(room)), state)
+        };
     let Some(posted) = posted else { return Step::Blocked };
     peer.credit.left -= cost;
     let protocol = if len <= room { Protocol::Eager } else { Protocol::Fragmented };

@@ -6,7 +6,8 @@ use uct::{Payload, Rkeys};
 
 use super::{control, credit};
 use crate::core::{
-    CLIENT_SERVER, Envelope, Fault, Handled, Peer, Reason, Rts, Sender, State, Stored, charge,
+    CLIENT_SERVER, Envelope, Fault, Handled, Peer, Reason, Rts, SenderWaitsFor, State, Stored,
+    charge,
 };
 
 /// Spends the peer's credit on room for an eager message.
@@ -36,7 +37,7 @@ pub fn hold_envelope(
     let Some(rts) = envelope.rts() else { return hold(peer, envelope.len, header, state) };
     let rkeys = if peer.has_adapter() && rts.address != 0 { Rkeys::LEN } else { 0 };
     let mut message = state.store.get(rkeys, header).ok_or(Fault::NoMemory)?;
-    (message.peer, message.sender) = (peer.key, Sender::Rts(rts));
+    (message.peer, message.sender) = (peer.key, SenderWaitsFor::Rts(rts));
     control::hold_one(peer, state);
     if rts.reason == Reason::NoCredit {
         state.backpressure.note_held_back();
@@ -46,7 +47,7 @@ pub fn hold_envelope(
 
 /// Tells a sender that waits that its message ends with `status`.
 pub fn refuse(peer: &mut Peer, message: &Stored, status: Status, state: &mut State) {
-    peer.held -= u32::from(matches!(message.sender, Sender::Rts(_)));
+    peer.held -= u32::from(matches!(message.sender, SenderWaitsFor::Rts(_)));
     if let Some(id) = message.sender.id() {
         control::send_ats(peer, id, status, state);
     }
@@ -58,10 +59,9 @@ pub fn drop_unmatched_rts(peer: &mut Peer, channel: u64, state: &mut State) {
         return;
     }
     let is_from = |sender| match sender {
-        Sender::Rts(Rts { channel: own, .. }) | Sender::Match { channel: own, .. } => {
-            own == channel
-        }
-        Sender::Nothing | Sender::Bounced(..) => false,
+        SenderWaitsFor::Rts(Rts { channel: own, .. })
+        | SenderWaitsFor::Match { channel: own, .. } => own == channel,
+        SenderWaitsFor::Nothing | SenderWaitsFor::Bounced(..) => false,
     };
     for rts in state.matcher.take_all(|held| held.peer == peer.key && is_from(held.sender)) {
         refuse(peer, &rts, Status::ConnectionReset, state);
@@ -75,7 +75,7 @@ pub fn drop_excess(peer: &Peer, state: &mut State) {
     if peer.fault() != Some(Fault::Excess) {
         return;
     }
-    let is_rts = |sender| matches!(sender, Sender::Rts(_));
+    let is_rts = |sender| matches!(sender, SenderWaitsFor::Rts(_));
     let rts_list = state.matcher.take_all(|held| held.peer == peer.key && is_rts(held.sender));
     rts_list.for_each(|rts| state.discard(rts));
 }

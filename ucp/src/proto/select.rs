@@ -50,7 +50,7 @@ pub fn choose_lanes(state: &mut State, mut lanes: Vec<Lane>) -> Option<Lanes> {
 }
 
 /// Switches lanes whose adapter has failed to the protocols that need only messages. An RTS
-/// keeps its layout, since some are in flight.
+/// is still parsed with its rkeys, since some are in flight.
 pub fn fail_over(state: &mut State, lanes: &mut Lanes, transport: &'static str) {
     let mut messages = lanes.table.messages;
     messages.transport = transport;
@@ -150,7 +150,7 @@ fn candidates(
         let fixed = 2.0 * message + bulk.costs.latency + bulk.costs.overhead + registering;
         let per_byte = 1.0 / (bulk.costs.bandwidth * bulk.rails as f64) + pinning;
         all.push(row(Protocol::Get, any(), bulk, fixed, per_byte));
-        // The two sides share memory to divide the work in, and are two threads.
+        // A split copy needs shared control words and a second thread, so loopback cannot use it.
         if messages.reach == Reach::Host {
             let fixed = fixed + 3.0 * message;
             all.push(row(Protocol::Split, any(), bulk, fixed, per_byte / SPLIT_SPEEDUP));

@@ -5,8 +5,8 @@ use uct::{Flow, Payload};
 
 use super::{completion, control, credit, held, rendezvous};
 use crate::core::{
-    Active, Assembly, Core, Envelope, Fault, Handled, Peer, Reason, Sender, Stage, State, Stored,
-    Task, charge,
+    Active, Assembly, Core, Envelope, Fault, Handled, Peer, Reason, SenderWaitsFor, Stage, State,
+    Stored, Task, charge,
 };
 
 /// Handles an eager message that came in one piece. All but the usual case are one call away.
@@ -49,7 +49,7 @@ fn match_whole(peer: &mut Peer, tag: u64, bytes: Payload<'_>, state: &mut State)
 pub fn handle_start(
     peer: &mut Peer,
     envelope: &Envelope,
-    (tag, guarded): (u64, bool),
+    (tag, depends_on_put): (u64, bool),
     rest: Payload<'_>,
     state: &mut State,
 ) -> Handled<Option<Assembly>> {
@@ -57,7 +57,7 @@ pub fn handle_start(
     if rts.is_none() {
         credit::spend(peer, charge(envelope.len), state)?;
     }
-    if let Some(status) = peer.accesses.last_put_refused.filter(|_| guarded) {
+    if let Some(status) = peer.accesses.last_put_refused.filter(|_| depends_on_put) {
         if let Some(rts) = rts {
             control::send_ats(peer, rts.id, status, state);
         }
@@ -70,7 +70,7 @@ pub fn handle_start(
         };
         message.tag = tag;
         if rts.is_none() && envelope.id != 0 {
-            message.sender = Sender::Match { id: envelope.id, channel: envelope.channel };
+            message.sender = SenderWaitsFor::Match { id: envelope.id, channel: envelope.channel };
             peer.has_held_synchronous = true;
         }
         return Ok(Some(Assembly::Tagged(message)));
@@ -96,7 +96,7 @@ pub fn match_held(peer: &mut Peer, mut message: Stored, state: &mut State) {
         message.arrival = request.arrival;
         return receive(request, message, Some(peer), state);
     }
-    if matches!(message.sender, Sender::Rts(rts) if rts.reason == Reason::Speed)
+    if matches!(message.sender, SenderWaitsFor::Rts(rts) if rts.reason == Reason::Buffered)
         && !rendezvous::bounce_if_expected(peer, &mut message.sender, state)
     {
         state.backpressure.note_held_back();
@@ -129,13 +129,13 @@ pub fn receive_held(core: &mut Core, mut request: Active, message: Stored) {
 pub fn drop_held(core: &mut Core, mut message: Stored, status: Status) {
     core.state.bounce_buffers.refresh(&mut message);
     match message.sender {
-        Sender::Nothing => {}
-        Sender::Bounced(key, _) => rendezvous::drop_bounce(&mut core.state, key),
-        Sender::Match { .. } | Sender::Rts(_) => {
+        SenderWaitsFor::Nothing => {}
+        SenderWaitsFor::Bounced(key, _) => rendezvous::drop_bounce(&mut core.state, key),
+        SenderWaitsFor::Match { .. } | SenderWaitsFor::Rts(_) => {
             if let Some(peer) = core.peers.get_mut(message.peer) {
                 held::refuse(peer, &message, status, &mut core.state);
             }
-            if let Sender::Rts(rts) = &message.sender {
+            if let SenderWaitsFor::Rts(rts) = &message.sender {
                 core.state.backpressure.note_taken(rts);
             }
         }
@@ -149,26 +149,26 @@ fn receive(mut request: Active, mut message: Stored, peer: Option<&mut Peer>, st
     (request.task, request.arrival) = (Task::Committed, message.arrival);
     request.matched(message.tag, message.len());
     match (message.sender, peer) {
-        (Sender::Rts(rts), Some(peer)) if !held::has_ended(peer, rts.channel, state) => {
+        (SenderWaitsFor::Rts(rts), Some(peer)) if !held::has_ended(peer, rts.channel, state) => {
             peer.held -= 1;
             state.backpressure.note_taken(&rts);
             request.receive_from(rts.channel);
             rendezvous::accept(peer, request, rts, message.bytes().into(), state)
         }
-        (Sender::Rts(_), peer) => {
+        (SenderWaitsFor::Rts(_), peer) => {
             if let Some(peer) = peer {
                 held::refuse(peer, &message, Status::ConnectionReset, state);
             }
             let why = "the message's sender is gone, and its data with it";
             state.fail(request, &Error::new(Status::ConnectionReset, why));
         }
-        (Sender::Bounced(key, _), _) => rendezvous::claim_bounce(state, key, request),
-        (Sender::Match { id, .. }, Some(peer)) => {
+        (SenderWaitsFor::Bounced(key, _), _) => rendezvous::claim_bounce(state, key, request),
+        (SenderWaitsFor::Match { id, .. }, Some(peer)) => {
             control::send_ats(peer, id, Status::Ok, state);
             request.store(message.bytes().into());
             completion::conclude_after_control(peer, request, state);
         }
-        (Sender::Nothing | Sender::Match { .. }, _) => {
+        (SenderWaitsFor::Nothing | SenderWaitsFor::Match { .. }, _) => {
             request.store(message.bytes().into());
             state.complete(request);
         }

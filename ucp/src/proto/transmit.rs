@@ -19,7 +19,8 @@ pub(crate) enum Step {
     Offloaded(Ticket),
 }
 
-/// The most in one zero-copy message. Other messages to the peer wait for as long as one takes.
+/// The most bytes in one zero-copy message. Other messages to the peer wait for as long as one
+/// takes.
 const ZERO_COPY_PIECE: usize = 1 << 20;
 
 /// Sends an envelope, the header of an active message, and `keys` or up to `len` bytes of

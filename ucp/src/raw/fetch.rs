@@ -13,7 +13,7 @@ use ucs::Status;
 
 use super::worker::{AmHandler, Worker};
 use super::{messages, post};
-use crate::core::{Data, PeerKey, Reason, Request, Sender};
+use crate::core::{Data, PeerKey, Reason, Request, SenderWaitsFor};
 use crate::engine::{Action, Message};
 
 #[repr(C)]
@@ -26,7 +26,7 @@ struct Fetch {
 #[inline(always)]
 fn needs_fetching(message: &Message, always: bool) -> bool {
     let is_postponed =
-        || matches!(message.0.sender, Sender::Rts(rts) if rts.reason == Reason::NoCredit);
+        || matches!(message.0.sender, SenderWaitsFor::Rts(rts) if rts.reason == Reason::NoCredit);
     message.payload().is_none() && (always || is_postponed())
 }
 

@@ -130,7 +130,8 @@ pub unsafe fn send_short_or<E, P, F: ForeignSend<E, P>>(
     }
 }
 
-/// The short send on the other lanes. `CALL_FREE` serves only those whose code makes no call.
+/// The short send on the other lanes. The `CALL_FREE` instance serves the lanes whose short send
+/// makes no call, and tail-calls the other instance for the rest.
 #[inline(never)]
 unsafe extern "C" fn send_out_of_line<const CALL_FREE: bool, E, P, F: ForeignSend<E, P>>(
     ep: *mut E,

@@ -6,7 +6,7 @@ use slotmap::Key;
 use ucs::{Result, Status};
 
 use super::worker::Worker;
-use crate::core::{EndpointKey, Pin, Sender};
+use crate::core::{EndpointKey, Pin, SenderWaitsFor};
 use crate::engine::Message;
 use crate::proto::{stream, tag};
 
@@ -54,7 +54,7 @@ pub fn next_readable(worker: &Worker) -> Option<EndpointKey> {
 #[inline]
 pub unsafe fn drop_message(worker: &Worker, message: Message) {
     // Most messages are eager, and hold no reply endpoint.
-    if matches!(message.0.sender, Sender::Nothing)
+    if matches!(message.0.sender, SenderWaitsFor::Nothing)
         && message.0.reply.is_null()
         && let Ok(mut engine) = worker.engine.try_borrow_mut()
     {

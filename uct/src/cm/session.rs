@@ -125,10 +125,10 @@ impl Session {
         self.worker.inbox.send(Command::ServiceRequest(self.key(), self.address.clone(), subject));
     }
 
-    /// Asks the service thread to fail the messages over to TCP. `is_news` is false if the cause
+    /// Asks the service thread to fail the messages over to TCP. `should_log` is false if the cause
     /// has been logged already.
-    pub fn fail_over(&self, cause: Error, is_news: bool) {
-        self.worker.inbox.send(Command::FailOver((self.key(), self.id), cause, is_news));
+    pub fn fail_over(&self, cause: Error, should_log: bool) {
+        self.worker.inbox.send(Command::FailOver((self.key(), self.id), cause, should_log));
     }
 
     /// Asks the service thread to find out whether a peer is alive that has no control connection

@@ -5,7 +5,7 @@
 //!
 //! | Frame | Says | Then |
 //! |---|---|---|
-//! | `Restart` | the peer's messages go on here | this side's do too; the worker gets the lane |
+//! | `Restart` | the peer has failed over | this side does too, and the worker gets the lane |
 //! | `Park` | the peer needs no control connection now | it is closed, unless this side needs it |
 //! | `Goodbye` | the peer has left | the session ends |
 //!

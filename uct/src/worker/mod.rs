@@ -245,7 +245,7 @@ impl Worker {
     /// Whether the next progress has a connection event to report, such as a peer's death.
     #[doc(hidden)]
     #[inline]
-    pub fn has_news(&self) -> bool {
+    pub fn has_connection_event(&self) -> bool {
         self.mailbox.has_mail()
     }
 

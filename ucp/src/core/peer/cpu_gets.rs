@@ -185,7 +185,7 @@ impl CpuGets {
         stopped
     }
 
-    /// Publishes this worker's count of revocations, before their owners can change the buffers.
+    /// Publishes the revocation count. Call it before the buffers go back to the application.
     pub fn revoke(lanes: &Lanes, count: u32) {
         if let Some(words) = lanes.messages.control_words() {
             words.ours[REVOCATIONS].store(count.into(), Ordering::SeqCst);

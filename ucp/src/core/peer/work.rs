@@ -1,5 +1,5 @@
 //! What is under way with a peer. A peer has this only while it needs it, and for a second or two
-//! after that, so that an idle one stays small. Nothing here may have to outlast that.
+//! after that, so that an idle one stays small. State that must last longer belongs in `Peer`.
 
 use std::collections::{HashSet, VecDeque};
 

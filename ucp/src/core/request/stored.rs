@@ -23,7 +23,7 @@ const FREED_WHILE_PINNED: u8 = u8::MAX - 1;
 
 /// What the sender is waiting for.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Sender {
+pub(crate) enum SenderWaitsFor {
     /// The send is complete.
     Nothing,
     /// An ATS that says that its request `id`, from its endpoint on `channel`, was matched.
@@ -34,7 +34,7 @@ pub(crate) enum Sender {
     Bounced(BounceKey, usize),
 }
 
-impl Sender {
+impl SenderWaitsFor {
     /// The id of the sender's request, if that awaits an answer.
     #[inline]
     pub fn id(self) -> Option<u64> {
@@ -58,7 +58,7 @@ pub(crate) struct Meta {
     pub peer: PeerKey,
     /// Where an active message's reply goes; null if it wants none.
     pub reply: EndpointKey,
-    pub sender: Sender,
+    pub sender: SenderWaitsFor,
     /// The message counts against the worker's budget.
     pub is_charged: bool,
     class: u8,
@@ -88,8 +88,8 @@ impl Meta {
     #[inline]
     pub fn len(&self) -> usize {
         match self.sender {
-            Sender::Rts(rts) => rts.len,
-            Sender::Bounced(_, len) => len,
+            SenderWaitsFor::Rts(rts) => rts.len,
+            SenderWaitsFor::Bounced(_, len) => len,
             _ => self.end - self.start,
         }
     }
@@ -97,7 +97,7 @@ impl Meta {
     /// Whether one copy into an unused buffer is all that receiving it takes.
     #[inline(always)]
     pub fn is_ready_for(&self, data: &Data) -> bool {
-        matches!(self.sender, Sender::Nothing) && data.has_room_in_place(self.len())
+        matches!(self.sender, SenderWaitsFor::Nothing) && data.has_room_in_place(self.len())
     }
 }
 
@@ -263,7 +263,7 @@ impl Store {
         let (stored, class) = (Stored(memory.cast()), class as u8);
         let (tag, peer, reply, is_charged, arrival, start, end) = Default::default();
         let (link, by_tag, sender) =
-            (MaybeUninit::uninit(), MaybeUninit::uninit(), Sender::Nothing);
+            (MaybeUninit::uninit(), MaybeUninit::uninit(), SenderWaitsFor::Nothing);
         // SAFETY: the memory is aligned, and has room for all three parts.
         unsafe {
             stored.0.write(Meta {

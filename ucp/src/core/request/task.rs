@@ -23,7 +23,7 @@ pub(crate) enum Task {
     Posted { mask: u64, sequence: u64 },
     /// A receive in its endpoint's stream, complete at the next multiple of this many bytes.
     Streaming { endpoint: EndpointKey, multiple: usize },
-    /// A receive that has matched a message whose data is being fetched for a closing sender.
+    /// A receive that has matched a bounce buffer whose data has not arrived.
     Claiming(BounceKey),
     /// The request is in one of a peer's queues, or in its table of requests that await an answer.
     Remote(Remote),
@@ -51,12 +51,13 @@ pub(crate) struct Remote {
 pub(crate) enum TagKind {
     /// An ordinary send.
     Plain,
-    /// The caller is blocked until the send completes, so the rendezvous threshold is higher.
+    /// The caller blocks, so below `UCX_RNDV_SEND_NBR_THRESH` the receiver buffers an unexpected
+    /// rendezvous.
     Fast,
     /// The send completes only once a receive has matched it.
     Synchronous,
-    /// The notification of a put. If `guarded`, the target drops it when that put failed.
-    Notification { guarded: bool },
+    /// The notification of a put. If it `depends_on_put`, it is dropped when that put failed.
+    Notification { depends_on_put: bool },
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -235,7 +236,7 @@ impl Body {
 
     pub fn is_guarded_notification(&self) -> bool {
         let Task::Remote(remote) = &self.task else { return false };
-        matches!(remote.op, Op::Tag(TagKind::Notification { guarded: true }))
+        matches!(remote.op, Op::Tag(TagKind::Notification { depends_on_put: true }))
     }
 
     pub fn belongs_to(&self, endpoint: EndpointKey) -> bool {

@@ -11,7 +11,7 @@ use crate::core::{NO_CHANNEL, Reason, Rts};
 pub(crate) enum Fault {
     Malformed,
     NoMemory,
-    /// The peer has exceeded one of the [limits].
+    /// The peer has exceeded a limit of the protocol.
     Excess,
 }
 
@@ -192,7 +192,7 @@ impl ControlMessage {
             15 => Self::Flush { id: word()?, posted: word()? },
             16 => {
                 let (get, id, len, address) = (word()?, word()?, word()? as usize, word()?);
-                let (revocations, reason) = (word()? as u32, Reason::Size);
+                let (revocations, reason) = (word()? as u32, Reason::Large);
                 let rts = Rts { id, len, address, revocations, channel: NO_CHANNEL, reason };
                 Self::Readable { id: get, rts }
             }

@@ -1,4 +1,4 @@
-//! The header of a `START` message, which begins a fragmented message or is an RTS.
+//! The header of a `START` message, which begins any message that has no id of its own.
 
 use uct::{Payload, Slot};
 
@@ -12,19 +12,19 @@ pub(crate) enum Reason {
     /// The send is synchronous, so its data is never taken early.
     Synchronous,
     /// The message is large, so its data is taken early only when its sender closes the endpoint.
-    Size,
+    Large,
     /// A rendezvous is faster if the receive is posted, but the sender expects not to wait for one.
-    Speed,
+    Buffered,
     /// The message would have been eager if the receiver had had room.
     NoCredit,
 }
 
 impl Reason {
-    pub const ALL: [Self; 4] = [Self::Synchronous, Self::Size, Self::Speed, Self::NoCredit];
+    pub const ALL: [Self; 4] = [Self::Synchronous, Self::Large, Self::Buffered, Self::NoCredit];
 
     /// Whether the sender may count on its send completing before a receive is posted.
     pub fn expects_buffering(self) -> bool {
-        matches!(self, Self::Speed | Self::NoCredit)
+        matches!(self, Self::Buffered | Self::NoCredit)
     }
 }
 
@@ -46,8 +46,8 @@ pub(crate) struct Rts {
 /// What a message is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Class {
-    /// A tagged message. A guarded one is dropped if the put before it failed.
-    Tag { tag: u64, guarded: bool },
+    /// A tagged message. One that depends on a put is dropped if that put failed.
+    Tag { tag: u64, depends_on_put: bool },
     /// An active message, whose header follows the envelope.
     Am { id: u16, header_len: u16, reply: bool },
     /// The rest of a stream send that has no credit.
@@ -99,7 +99,7 @@ impl Envelope {
     pub fn write(&self, slot: &mut Slot<'_>) {
         let option = |present: bool| if present { HAS_OPTION } else { 0 };
         let first = match self.class {
-            Class::Tag { guarded, .. } => option(guarded),
+            Class::Tag { depends_on_put, .. } => option(depends_on_put),
             Class::Am { id, header_len, reply } => {
                 1 | option(reply) | u64::from(id) << 16 | u64::from(header_len) << 32
             }
@@ -125,7 +125,7 @@ impl Envelope {
         let (first, channel, len, id) = (word()?, word()?, word()? as usize, word()?);
         let option = first & HAS_OPTION != 0;
         let class = match first as u8 {
-            0 => Class::Tag { tag: word()?, guarded: option },
+            0 => Class::Tag { tag: word()?, depends_on_put: option },
             1 => {
                 let (id, header_len) = ((first >> 16) as u16, (first >> 32) as u16);
                 Class::Am { id, header_len, reply: option }

@@ -20,8 +20,8 @@ impl MessageId {
     pub const STREAM: u8 = 2;
     /// A whole put, copied or zero-copy: the channel, the region and the address, then the bytes.
     pub const PUT: u8 = 3;
-    /// Any message: an [`Envelope`], an active message's header, then the first of an eager payload
-    /// or the rkeys by which an adapter reads the data of a rendezvous.
+    /// Any message: an [`Envelope`], an active message's header, then the first bytes of an eager
+    /// payload or the rkeys by which an adapter reads the data of a rendezvous.
     pub const START: u8 = 4;
     /// The next bytes of the message that was started last.
     pub const MORE: u8 = 5;

@@ -8,7 +8,7 @@ use crate::fuzz::wire::{check, control_messages, to_bytes, written};
 
 fn class() -> impl Strategy<Value = Class> {
     prop_oneof![
-        any::<(u64, bool)>().prop_map(|(tag, guarded)| Class::Tag { tag, guarded }),
+        any::<(u64, bool)>().prop_map(|(tag, depends_on_put)| Class::Tag { tag, depends_on_put }),
         any::<(u16, u16, bool)>().prop_map(|(id, header_len, reply)| Class::Am {
             id,
             header_len,

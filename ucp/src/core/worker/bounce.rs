@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use slotmap::SlotMap;
 use ucs::{Result, Status};
 
-use crate::core::{Active, BounceKey, End, PeerKey, Rts, Sender, Stored, Task};
+use crate::core::{Active, BounceKey, End, PeerKey, Rts, SenderWaitsFor, Stored, Task};
 
 /// The data of a bounce buffer, if any has come, and how its receive must end.
 pub(crate) type Fetched = (Option<Stored>, End);
@@ -21,7 +21,7 @@ pub(crate) struct BounceBuffers {
     all: SlotMap<BounceKey, BounceBuffer>,
     /// The active messages that came as an RTS for lack of credit, by peer and id. The application
     /// holds their records, so changes are kept here until it gives them back.
-    pub messages: BTreeMap<(PeerKey, u64), Sender>,
+    pub messages: BTreeMap<(PeerKey, u64), SenderWaitsFor>,
 }
 
 impl BounceBuffers {
@@ -36,13 +36,13 @@ impl BounceBuffers {
 
     /// Lets the data of an active message be fetched while the application holds its record.
     pub fn track(&mut self, peer: PeerKey, rts: Rts) {
-        self.messages.insert((peer, rts.id), Sender::Rts(rts));
+        self.messages.insert((peer, rts.id), SenderWaitsFor::Rts(rts));
     }
 
     /// Brings the record of a message up to date, as it comes back from the application.
     #[inline]
     pub fn refresh(&mut self, message: &mut Stored) {
-        if let Sender::Rts(rts) = message.sender
+        if let SenderWaitsFor::Rts(rts) = message.sender
             && let Some(sender) = self.messages.remove(&(message.peer, rts.id))
         {
             message.sender = sender;
@@ -50,7 +50,7 @@ impl BounceBuffers {
     }
 
     pub fn has_waiting_messages(&self) -> bool {
-        self.messages.values().any(|sender| matches!(sender, Sender::Rts(_)))
+        self.messages.values().any(|sender| matches!(sender, SenderWaitsFor::Rts(_)))
     }
 
     /// Takes a bounce buffer's data, unless that is still on its way.

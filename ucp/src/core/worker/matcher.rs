@@ -10,7 +10,9 @@ use std::ptr::NonNull;
 use ucs::list::List;
 use uct::Flow;
 
-use crate::core::{Active, ByTag, Handle, Meta, PeerKey, Queue, Request, Sender, Stored, Task};
+use crate::core::{
+    Active, ByTag, Handle, Meta, PeerKey, Queue, Request, SenderWaitsFor, Stored, Task,
+};
 
 /// The mask with which every bit of a tag counts.
 pub const EXACT: u64 = u64::MAX;
@@ -312,7 +314,7 @@ impl Matcher {
     }
 
     /// Lets `update` change what the sender of each unexpected message waits for, oldest first.
-    pub fn update_senders(&mut self, mut update: impl FnMut(PeerKey, &mut Sender)) {
+    pub fn update_senders(&mut self, mut update: impl FnMut(PeerKey, &mut SenderWaitsFor)) {
         self.unexpected.update(|message| update(message.peer, &mut message.sender));
     }
 

@@ -7,13 +7,14 @@
 use super::get;
 use crate::core::request::internal;
 use crate::core::{
-    Active, BounceKey, Data, Fetched, Peer, Purpose, Reason, Rts, Sender, State, Task, charge,
+    Active, BounceKey, Data, Fetched, Peer, Purpose, Reason, Rts, SenderWaitsFor, State, Task,
+    charge,
 };
 use crate::proto::held;
 
 /// Starts to fetch the data of an RTS that the worker holds, if the budget has room. Returns
 /// what replaces the RTS in the message's record.
-fn fetch(peer: &mut Peer, rts: Rts, state: &mut State) -> Option<Sender> {
+fn fetch(peer: &mut Peer, rts: Rts, state: &mut State) -> Option<SenderWaitsFor> {
     if held::has_ended(peer, rts.channel, state) || !state.budget.reserve(charge(rts.len)) {
         return None;
     }
@@ -25,14 +26,14 @@ fn fetch(peer: &mut Peer, rts: Rts, state: &mut State) -> Option<Sender> {
     request.receive_from(rts.channel);
     peer.held -= 1;
     get::accept(peer, request, rts, [][..].into(), state);
-    Some(Sender::Bounced(key, rts.len))
+    Some(SenderWaitsFor::Bounced(key, rts.len))
 }
 
 /// Fetches the data of a held RTS if its sender expects buffering. Returns false if there is no
 /// room for it.
-pub fn bounce_if_expected(peer: &mut Peer, sender: &mut Sender, state: &mut State) -> bool {
+pub fn bounce_if_expected(peer: &mut Peer, sender: &mut SenderWaitsFor, state: &mut State) -> bool {
     match *sender {
-        Sender::Rts(rts)
+        SenderWaitsFor::Rts(rts)
             if rts.reason.expects_buffering() && !held::has_ended(peer, rts.channel, state) =>
         {
             fetch(peer, rts, state).map(|buffer| *sender = buffer).is_some()
@@ -49,7 +50,7 @@ pub fn handle_fetch_all(peer: &mut Peer, channel: u64, state: &mut State) {
     }
     let (mut matcher, mut has_room) = (std::mem::take(&mut state.matcher), true);
     matcher.update_senders(|from, sender| {
-        if let Sender::Rts(rts) = sender
+        if let SenderWaitsFor::Rts(rts) = sender
             && (from, rts.channel) == (peer.key, channel)
             && rts.reason != Reason::Synchronous
         {

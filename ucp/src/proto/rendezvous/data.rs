@@ -10,7 +10,8 @@ use crate::core::{
 use crate::proto::transmit::{self, Step};
 use crate::proto::{completion, control};
 
-/// Sends an RTR for the next `len` bytes of a rendezvous, whose send completes after the `last`.
+/// Sends an RTR for the next `len` bytes of a rendezvous. With `last`, the send completes after
+/// them.
 pub fn send_rtr(
     peer: &mut Peer,
     mut request: Active,

@@ -43,7 +43,7 @@ pub fn accept(peer: &mut Peer, mut recv: Active, rts: Rts, rest: Payload<'_>, st
     state.schedule(peer);
 }
 
-/// Ends a get that has read all the data `by` a protocol, or else falls back to an RTR.
+/// Ends a get. `by` is the protocol that read the data; with `None`, an RTR is sent instead.
 fn finish(peer: &mut Peer, mut request: Active, rts: Rts, by: Option<Protocol>, state: &mut State) {
     let Some(protocol) = by else {
         return data::send_rtr(peer, request, rts.id, rts.len, true, state);

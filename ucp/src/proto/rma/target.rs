@@ -154,7 +154,7 @@ pub fn handle_get(
     // SAFETY: the data lies in the region, which `purpose` keeps alive.
     let mut request = unsafe { internal::request(purpose, Data::contiguous(source, len), task) };
     if is_read {
-        let rts = rendezvous::make_rts(peer, &mut request, Reason::Size, state);
+        let rts = rendezvous::make_rts(peer, &mut request, Reason::Large, state);
         request.remote().stage = Stage::Waiting;
         peer.await_answer(request);
         control::send(peer, ControlMessage::Readable { id, rts }, state);

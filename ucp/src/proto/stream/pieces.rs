@@ -2,7 +2,7 @@
 
 use ucs::{Error, Status};
 
-use crate::core::{EndpointKey, PeerKey, Sender, State, Stored};
+use crate::core::{EndpointKey, PeerKey, SenderWaitsFor, State, Stored};
 
 pub fn keep_piece(state: &mut State, key: EndpointKey, piece: Stored) {
     match state.endpoints.stream(key) {
@@ -37,7 +37,10 @@ pub fn unread(state: &mut State, key: EndpointKey, bytes: Option<Stored>, positi
 }
 
 /// Lets `update` change what the sender of each piece of each stream waits for.
-pub fn update_senders(state: &mut State, mut update: impl FnMut(PeerKey, &mut Sender, &mut State)) {
+pub fn update_senders(
+    state: &mut State,
+    mut update: impl FnMut(PeerKey, &mut SenderWaitsFor, &mut State),
+) {
     let holding = state.endpoints.with_streams().filter(|(_, stream)| !stream.is_fetching);
     for key in holding.map(|(key, _)| key).collect::<Vec<_>>() {
         let Some(stream) = state.endpoints.open_stream(key) else { continue };

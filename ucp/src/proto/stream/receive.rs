@@ -6,8 +6,8 @@ use ucs::Status;
 use super::pieces;
 use crate::core::request::internal;
 use crate::core::{
-    Active, Core, Data, EndpointKey, Peers, Purpose, Queue, Rts, Sender, State, Stored, Task,
-    fill_at,
+    Active, Core, Data, EndpointKey, Peers, Purpose, Queue, Rts, SenderWaitsFor, State, Stored,
+    Task, fill_at,
 };
 use crate::proto::{connect, held, rendezvous};
 
@@ -162,8 +162,8 @@ fn next_piece(state: &mut State, key: EndpointKey, peers: &mut Peers) -> Option<
     let stream = state.endpoints.stream(key).filter(|stream| !stream.is_fetching)?;
     let mut next = stream.pieces.pop_front()?;
     let rts = match next.sender {
-        Sender::Rts(rts) => rts,
-        Sender::Bounced(buffer, _) => {
+        SenderWaitsFor::Rts(rts) => rts,
+        SenderWaitsFor::Bounced(buffer, _) => {
             let Some((whole, _)) = state.bounce_buffers.take_settled(buffer) else {
                 stream.pieces.push_front(next);
                 if !state.awaiting_bounces.contains(&key) {
@@ -199,7 +199,7 @@ fn next_piece(state: &mut State, key: EndpointKey, peers: &mut Peers) -> Option<
     let stream = state.endpoints.stream(key)?;
     stream.is_fetching = true;
     if len < rts.len {
-        next.sender = Sender::Rts(Rts { len: rts.len - len, ..rts });
+        next.sender = SenderWaitsFor::Rts(Rts { len: rts.len - len, ..rts });
         stream.pieces.push_front(next);
     } else {
         state.discard(next);

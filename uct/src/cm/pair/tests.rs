@@ -284,14 +284,15 @@ impl Simulation {
                 pair.lost(id as ConnId, Status::TimedOut.into(), world);
             }
             Step::Deliver(choice) => {
-                let has_news = |conn: &ControlConnection| {
+                let has_connection_event = |conn: &ControlConnection| {
                     !conn.ends[side].arriving.is_empty()
                         || conn.broken
                         || conn.ends[1 - side].closed
                 };
-                let has_news =
-                    |conn: &ControlConnection| has_news(conn) && !conn.ends[side].is_unconfirmed;
-                let Some(id) = pick(choice, &has_news) else { return false };
+                let has_connection_event = |conn: &ControlConnection| {
+                    has_connection_event(conn) && !conn.ends[side].is_unconfirmed
+                };
+                let Some(id) = pick(choice, &has_connection_event) else { return false };
                 let (end, conn) = (&mut world.conns[id].ends[side], id as ConnId);
                 match (end.arriving.pop_front(), std::mem::replace(&mut end.known, true)) {
                     (Some(Item::Message(Message::Hello(hello))), false) => {

@@ -48,7 +48,7 @@ pub(super) enum Owner {
     /// The connection is in a pair's handshake.
     Pair(PairKey),
     /// The connection carries a session, and its bytes belong to the session's lane.
-    Carrier(PairKey),
+    Session(PairKey),
 }
 
 impl Owner {
@@ -264,7 +264,7 @@ impl ControlConnections {
             Owner::Unauthenticated(_) | Owner::Challenged(_) | Owner::Client(_) => false,
             Owner::Requesting(key) => key.worker == worker,
             Owner::Waiting(id) | Owner::Calling(id, _) => id == worker,
-            Owner::Admitted(key) | Owner::Pair(key) | Owner::Carrier(key) => key.worker == worker,
+            Owner::Admitted(key) | Owner::Pair(key) | Owner::Session(key) => key.worker == worker,
         };
         let ids: Vec<_> =
             self.conns.iter().filter(|(_, conn)| is_its(conn)).map(|(&id, _)| id).collect();
@@ -291,7 +291,7 @@ impl ControlConnections {
     /// again when one may have come.
     pub fn receive(&mut self, id: ConnId) -> Result<Option<Message>> {
         let is_read = |conn: &&mut ControlConnection| {
-            !conn.is_unconfirmed && !matches!(conn.owner, Owner::Carrier(_))
+            !conn.is_unconfirmed && !matches!(conn.owner, Owner::Session(_))
         };
         let conn = self.conns.get_mut(&id).map(Box::as_mut).filter(is_read);
         let Some(ControlConnection { channel, .. }) = conn else { return Ok(None) };
@@ -339,7 +339,7 @@ impl ControlConnections {
     }
 
     /// Watches a session's control connection for its end, and for room if its lane has a backlog.
-    pub fn watch_carrier(&mut self, id: ConnId, has_backlog: bool) {
+    pub fn watch_session_socket(&mut self, id: ConnId, has_backlog: bool) {
         let Some(conn) = self.conns.get_mut(&id) else { return };
         conn.has_backlog = has_backlog;
         let channel = &conn.channel;
@@ -359,7 +359,7 @@ impl ControlConnections {
 
     /// Stops watching a session's control connection for `UNWATCHED_TIME`, while its worker reads
     /// the socket.
-    pub fn unwatch_carrier(&mut self, id: ConnId, key: PairKey) {
+    pub fn unwatch_session_socket(&mut self, id: ConnId, key: PairKey) {
         let Some(conn) = self.conns.get_mut(&id).filter(|conn| !conn.has_backlog) else { return };
         self.events.forget(&*conn.channel.socket);
         let until = Instant::now() + UNWATCHED_TIME;

@@ -57,7 +57,7 @@ impl Effects<'_> {
     }
 
     fn carry(&mut self, conn: ConnId, has_backlog: bool) {
-        self.conns.set_owner(conn, Owner::Carrier(self.key));
+        self.conns.set_owner(conn, Owner::Session(self.key));
         let is_backup = self.backup_lane(self.session_id()).is_some();
         if let Ok(conn) = self.conns.get(conn) {
             (conn.has_lane, conn.is_backup) = (self.repair.is_some(), is_backup);
@@ -68,7 +68,7 @@ impl Effects<'_> {
             self.conns.check_lanes_soon();
         }
         self.conns.set_deadline(conn, None);
-        self.conns.watch_carrier(conn, has_backlog);
+        self.conns.watch_session_socket(conn, has_backlog);
     }
 }
 
@@ -104,7 +104,7 @@ impl Environment for Effects<'_> {
     }
 
     fn close(&mut self, conn: ConnId) {
-        if let Ok(ControlConnection { owner: Owner::Carrier(_), channel, .. }) =
+        if let Ok(ControlConnection { owner: Owner::Session(_), channel, .. }) =
             self.conns.get(conn)
         {
             self.redial.lose(channel);

@@ -124,7 +124,9 @@ impl Reactor {
                 requests.cancel(key, pairs);
                 pairs.release(key, session);
             }
-            Command::FailOver(session, cause, is_news) => pairs.fail_over(session, cause, is_news),
+            Command::FailOver(session, cause, should_log) => {
+                pairs.fail_over(session, cause, should_log)
+            }
             Command::ProbePeer(session, silence) => pairs.probe_peer(session, silence),
             Command::CancelProbe(session) => pairs.cancel_probe(session),
             Command::Push(key) => pairs.push(key),
@@ -153,11 +155,11 @@ impl Reactor {
                 Some(_) => {}
                 None => self.accept(conn),
             },
-            Some(Owner::Carrier(key)) if pairs.read_backup_lane(key, conn) => {}
-            Some(Owner::Carrier(key)) if event.ended => {
+            Some(Owner::Session(key)) if pairs.read_backup_lane(key, conn) => {}
+            Some(Owner::Session(key)) if event.ended => {
                 pairs.lose(key, conn, pairs.conns.why_ended(conn))
             }
-            Some(Owner::Carrier(key)) => pairs.push(key),
+            Some(Owner::Session(key)) => pairs.push(key),
             Some(_) => self.read(conn),
         }
     }
@@ -227,7 +229,7 @@ impl Reactor {
         match self.pairs.conns.owner(conn) {
             Some(Owner::Pair(key)) => self.pairs.lose(key, conn, error),
             Some(Owner::Requesting(key)) => self.requests.lose(key, conn, &mut self.pairs),
-            Some(Owner::Carrier(_)) | None => {}
+            Some(Owner::Session(_)) | None => {}
             Some(_) => self.acceptors.lose(&mut self.pairs, conn, error),
         }
     }
@@ -236,7 +238,7 @@ impl Reactor {
     fn sweep(&mut self) {
         for (conn, error) in self.pairs.conns.sweep() {
             match self.pairs.conns.owner(conn) {
-                Some(Owner::Carrier(key)) => self.pairs.lose(key, conn, error),
+                Some(Owner::Session(key)) => self.pairs.lose(key, conn, error),
                 _ => self.lose(conn, error),
             }
         }

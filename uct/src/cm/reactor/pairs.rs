@@ -87,7 +87,7 @@ impl Pairs {
     pub fn unwatch_socket(&mut self, key: PairKey) {
         let state = self.pairs.get(&key).filter(|state| state.repair.is_some());
         if let Some(conn) = state.and_then(|state| state.pair.conn()) {
-            self.conns.unwatch_carrier(conn, key);
+            self.conns.unwatch_session_socket(conn, key);
         }
     }
 
@@ -156,7 +156,7 @@ impl Pairs {
             return;
         };
         if let Some(conn) = pair.conn() {
-            self.conns.watch_carrier(conn, repair.push());
+            self.conns.watch_session_socket(conn, repair.push());
         }
         // This may have completed operations that the worker waits for.
         if let Some((worker, _)) = self.workers.get(&key.worker) {
@@ -165,9 +165,11 @@ impl Pairs {
     }
 
     /// Fails a session's messages over to TCP, and dials the peer if the session is parked.
-    pub fn fail_over(&mut self, (key, id): (PairKey, SessionId), cause: Error, is_news: bool) {
+    pub fn fail_over(&mut self, (key, id): (PairKey, SessionId), cause: Error, should_log: bool) {
         self.drive(key, |pair, effects| {
-            match effects.backup_lane(id).map(|lane| lane.fail_over(is_news.then(|| cause.clone())))
+            match effects
+                .backup_lane(id)
+                .map(|lane| lane.fail_over(should_log.then(|| cause.clone())))
             {
                 Some(Ok(())) => pair.unpark(cause, effects),
                 Some(Err(error)) => pair.end(error, effects),

@@ -45,7 +45,7 @@ pub(crate) struct Opened<B: Backend> {
     pub(super) receive_port: Arc<ReceivePort<B>>,
     pub(super) first_packet: u32,
     /// A bit for each rail that failed its trial.
-    pub(super) silent: u8,
+    pub(super) failed_rails: u8,
     pub(super) shared: Arc<SharedLane<B>>,
     pub(super) repair: Option<Box<dyn Repair>>,
 }
@@ -283,7 +283,7 @@ impl<B: Backend> ProposedLane<B> {
             );
             Err(Error::new(Status::Unreachable, why))
         };
-        let (mut queue_pairs, mut rails, mut silent) = (Vec::new(), Vec::new(), 0);
+        let (mut queue_pairs, mut rails, mut failed_rails) = (Vec::new(), Vec::new(), 0);
         for (index, (mut local_rail, path, params, end)) in paired.into_iter().enumerate() {
             let (words, key, qp) = (params.words.min(u64::MAX / 2), params.key, params.qps[end]);
             let remote = RemoteEnd { resolved: resources.resolve(path)?, words, key, qp };
@@ -304,13 +304,13 @@ impl<B: Backend> ProposedLane<B> {
                 Err(error) if B::IS_DYNAMIC && index == 0 => return Err(error),
                 Err(error) => {
                     warn_once("rail", format_args!("a rail is not used: {error}"));
-                    silent |= 1 << index;
+                    failed_rails |= 1 << index;
                 }
             }
             queue_pairs.extend(local_rail.queue_pair);
             rails.push(remote);
         }
-        if is_first && silent == 0 {
+        if is_first && failed_rails == 0 {
             HAS_FAILED.store(false, Ordering::Relaxed);
         }
         let (
@@ -331,6 +331,14 @@ impl<B: Backend> ProposedLane<B> {
             session,
             socket,
         });
-        Ok(Opened { queue_pairs, own, receive_port, first_packet, silent, shared, repair: None })
+        Ok(Opened {
+            queue_pairs,
+            own,
+            receive_port,
+            first_packet,
+            failed_rails,
+            shared,
+            repair: None,
+        })
     }
 }

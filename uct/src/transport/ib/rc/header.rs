@@ -1,7 +1,7 @@
 //! The word at the start of every message. Nothing in it is trusted.
 //!
 //! ```text
-//! | connection index (32 bits) | consumed (16) | kind (8) | id (8) |
+//! | id (8 bits, the lowest) | kind (8) | consumed (16) | name of the connection index (32) |
 //! ```
 
 use super::capabilities::MAX_ZERO_COPY;

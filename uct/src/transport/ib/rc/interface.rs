@@ -61,19 +61,20 @@ impl<B: Backend> Interface<B> {
     }
 
     pub fn adopt(&mut self, opened: Opened<B>, session: &Session) -> Result<Endpoint<B>> {
-        let Opened { queue_pairs, own, receive_port, first_packet, silent, shared, .. } = opened;
+        let Opened { queue_pairs, own, receive_port, first_packet, failed_rails, shared, .. } =
+            opened;
         let rx_context = self.receiver.rx_context_of(&receive_port)?;
-        self.receiver
-            .handle
-            .with(|transmitter| transmitter.admit(&shared, (queue_pairs, first_packet), silent))?;
+        self.receiver.handle.with(|transmitter| {
+            transmitter.admit(&shared, (queue_pairs, first_packet), failed_rails)
+        })?;
         self.receiver.adopt(&shared, own, rx_context);
         self.sessions.insert(session.id, shared.conn_index.number() as u32);
         self.is_in_use = true;
-        let rails = (shared.rails.len() - silent.count_ones() as usize).max(1);
-        let own = capabilities::<B>(&receive_port.port, rails);
-        let known = self.capabilities.iter().find(|other| ***other == own).cloned();
+        let rails = (shared.rails.len() - failed_rails.count_ones() as usize).max(1);
+        let wanted = capabilities::<B>(&receive_port.port, rails);
+        let known = self.capabilities.iter().find(|other| ***other == wanted).cloned();
         let capabilities = known.unwrap_or_else(|| {
-            let new = Rc::new(own);
+            let new = Rc::new(wanted);
             self.capabilities.push(new.clone());
             new
         });

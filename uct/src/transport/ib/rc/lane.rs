@@ -69,7 +69,7 @@ pub(super) struct Lane<B: Backend> {
     pub has_failed: bool,
     pub closing: Closing,
     /// The progress count at the last tick, and when it last changed or the lane failed.
-    pub reading: u64,
+    pub progress_at_last_tick: u64,
     pub still_since: Instant,
     pub counters: CompletionCounters,
     pub rails: Rails<B>,
@@ -114,7 +114,7 @@ impl<B: Backend> Lane<B> {
             is_warm: false,
             has_failed: false,
             closing: Closing::No,
-            reading: 0,
+            progress_at_last_tick: 0,
             still_since: Instant::now(),
             counters: CompletionCounters {
                 written,
@@ -241,7 +241,7 @@ impl<B: Backend> Lane<B> {
 
     pub fn flush(&mut self, tx_contexts: &mut TxContexts<B>) -> Posted {
         let is_flushed = !self.has_backlog()
-            && self.messages.last <= self.queue.completed
+            && self.messages.last_work <= self.queue.completed
             && self.rails.all.iter().all(|rail| rail.queue.is_idle() && !rail.has_written);
         if is_flushed && self.counters.lost.is_none() && !self.has_failed {
             return Posted::Done;
@@ -263,17 +263,19 @@ impl<B: Backend> Lane<B> {
             return;
         }
         let (queue, mut marks) = (&mut self.queue, Marks::default());
-        if self.messages.last > queue.signalled {
+        if self.messages.last_work > queue.signalled {
             queue.wants_signal = true;
-            if queue.rung == queue.pushed && !queue.push_echo(&mut tx_contexts[queue.tx_context]) {
+            if queue.rung == queue.pushed
+                && !queue.push_flush_read(&mut tx_contexts[queue.tx_context])
+            {
                 return;
             }
         }
-        marks[0] = self.messages.last;
+        marks[0] = self.messages.last_work;
         for (rail, mark) in self.rails.all.iter_mut().zip(&mut marks[1..]) {
             if rail.has_written
                 && rail.is_up()
-                && !rail.queue.push_echo(&mut tx_contexts[rail.queue.tx_context])
+                && !rail.queue.push_flush_read(&mut tx_contexts[rail.queue.tx_context])
             {
                 return;
             }

@@ -6,9 +6,9 @@
 //! retry nothing.
 //!
 //! The same count is the acknowledgement. A completion is not enough, because a failed adapter may
-//! lose what it has received. Until it arrives, a message stays in its send buffer for
-//! a replay. A sender that needs the count sooner asks for it, with at most one
-//! request outstanding.
+//! lose what it has received. A message stays in its send buffer, for a replay, until the
+//! count covers it. A sender that needs the count sooner asks for it, with at most one request
+//! outstanding.
 
 use std::collections::VecDeque;
 
@@ -54,12 +54,12 @@ pub(super) struct Messages {
     /// The peer has asked to be told of at least this many consumed messages.
     owed: u64,
     /// The bits of a header that hold the peer's connection index.
-    address: u64,
+    header_template: u64,
     pub batch: u64,
     /// The lane has sent a message since the last progress.
     pub in_burst: bool,
     /// How many work requests the queue had after the last message.
-    pub last: u64,
+    pub last_work: u64,
     /// The buffers of the unacknowledged messages, and how many of them are not small.
     pub kept: Fifo,
     bulky: usize,
@@ -80,10 +80,10 @@ impl Messages {
         let (window, report_after, batch) = (window.into(), (our_window / 2).into(), batch.into());
         let (whole, sent, reported) = (counts.whole, counts.sent.into(), counts.reported.into());
         let (acknowledged, consumed) = (sent, reported + u64::from(counts.unreported));
-        let address =
+        let header_template =
             Header { id: 0, kind: MessageKind::Message, consumed: 0, conn_index: their_conn_index }
                 .encode();
-        let rest = Self { window, report_after, address, batch, ..Self::default() };
+        let rest = Self { window, report_after, header_template, batch, ..Self::default() };
         Self { whole, sent, acknowledged, consumed, reported, ..rest }
     }
 
@@ -141,7 +141,8 @@ impl Messages {
     #[inline(always)]
     pub fn header(&mut self, kind: MessageKind, id: u8) -> u64 {
         self.reported = self.consumed;
-        Header { id, kind, consumed: self.consumed as u16, conn_index: 0 }.encode() | self.address
+        Header { id, kind, consumed: self.consumed as u16, conn_index: 0 }.encode()
+            | self.header_template
     }
 
     /// Counts a message that needs credit, and keeps its buffer until it is acknowledged. `pushed`
@@ -149,7 +150,7 @@ impl Messages {
     #[inline(always)]
     pub fn keep(&mut self, buffer: SendBuffer, pushed: u64) {
         self.kept.push(buffer);
-        (self.sent, self.last) = (self.sent + 1, pushed);
+        (self.sent, self.last_work) = (self.sent + 1, pushed);
     }
 
     /// Counts a message that has arrived, and takes the acknowledgement that it brings. False if

@@ -95,7 +95,7 @@ pub(super) struct Queue<B: Backend> {
     /// The values of `pushed` up to which short sends are allowed, and up to
     /// which room is reserved in the TX context.
     pub short_end: u64,
-    paid: u64,
+    reserved_end: u64,
     /// The value of `pushed` at which a short send next asks for a completion.
     next_signal: u64,
     /// The next ring must ask for a completion, because pushed work is awaited or holds a buffer.
@@ -126,7 +126,7 @@ impl<B: Backend> Queue<B> {
             signalled: base,
             completed: base,
             short_end: 0,
-            paid: 0,
+            reserved_end: 0,
             next_signal: 0,
             wants_signal: false,
             // An initiator is free only when all its work is known to be complete.
@@ -167,7 +167,7 @@ impl<B: Backend> Queue<B> {
     pub fn has_room(&mut self, tx_context: &mut TxContext<B>) -> bool {
         (!B::IS_DYNAMIC || self.has_turn(tx_context))
             && self.free_entries() > 0
-            && (tx_context.room > 0 || self.pushed < self.paid)
+            && (tx_context.room > 0 || self.pushed < self.reserved_end)
     }
 
     pub fn is_idle(&self) -> bool {
@@ -212,7 +212,7 @@ impl<B: Backend> Queue<B> {
             let is_inline = is_outbound && len <= queue_pair.max_inline;
             queue_pair.sends.push(Work { id, operation, data, is_inline });
         }
-        tx_context.room -= usize::from(self.pushed >= self.paid);
+        tx_context.room -= usize::from(self.pushed >= self.reserved_end);
         (self.pushed, self.short_end) = (self.pushed + 1, 0);
     }
 
@@ -241,7 +241,7 @@ impl<B: Backend> Queue<B> {
 
     /// Pushes a read of the peer's mark, and returns false if there is no room. Its completion
     /// shows that all earlier writes are in the peer's memory, which their own completions do not.
-    pub fn push_echo(&mut self, tx_context: &mut TxContext<B>) -> bool {
+    pub fn push_flush_read(&mut self, tx_context: &mut TxContext<B>) -> bool {
         let has_room = self.has_room(tx_context);
         if has_room {
             let work =
@@ -259,7 +259,7 @@ impl<B: Backend> Queue<B> {
         let Some(queue_pair) = self.queue_pair.as_mut().filter(|_| self.rung != self.pushed) else {
             return Ok(());
         };
-        let is_due = self.pushed - self.signalled >= self.moderation || tx_context.is_short();
+        let is_due = self.pushed - self.signalled >= self.moderation || tx_context.is_low_on_room();
         let signal = std::mem::take(&mut self.wants_signal) || is_due;
         queue_pair.sends.ring(signal)?;
         self.rung = self.pushed;
@@ -281,14 +281,16 @@ impl<B: Backend> Queue<B> {
             };
             let count = share.min(credit.min(run).min(self.free_entries()) as usize);
             tx_context.room -= count;
-            (self.short_end, self.paid) = (self.pushed + count as u64, self.pushed + count as u64);
+            (self.short_end, self.reserved_end) =
+                (self.pushed + count as u64, self.pushed + count as u64);
             self.next_signal = self.short_end.min(self.pushed + due);
         }
     }
 
     /// Returns the room that was reserved for short sends that were not made.
     pub fn refund(&mut self, tx_context: &mut TxContext<B>) {
-        tx_context.room += std::mem::take(&mut self.paid).saturating_sub(self.pushed) as usize;
+        tx_context.room +=
+            std::mem::take(&mut self.reserved_end).saturating_sub(self.pushed) as usize;
         self.short_end = 0;
     }
 

@@ -85,16 +85,16 @@ impl<B: Backend> SharedLane<B> {
         &self.rails[0].resolved.path
     }
 
-    /// Fails over to TCP, or ends the session if failover is off. `is_news` is false if the cause
-    /// has already been logged.
-    pub fn fail(&self, cause: Error, is_news: bool) {
+    /// Fails over to TCP, or ends the session if failover is off. `should_log` is false if the
+    /// cause has already been logged.
+    pub fn fail(&self, cause: Error, should_log: bool) {
         let Some(session) = self.session.get().filter(|_| self.set(Flag::Failed)) else { return };
         if self.is(Flag::Gone) {
             ucs::debug!("{cause}");
         } else if self.conn_index.table.resources.settings.fails_over {
-            session.fail_over(cause, is_news);
+            session.fail_over(cause, should_log);
         } else {
-            if is_news {
+            if should_log {
                 ucs::error!("{cause}");
             }
             self.end(cause);
@@ -253,11 +253,11 @@ impl<B: Backend> ConnectionTable<B> {
     }
 
     /// Fails all the lanes that use a port, on which nothing may complete any more.
-    pub fn lose_port(&self, port: &Port, cause: &Error, is_news: bool) {
+    pub fn lose_port(&self, port: &Port, cause: &Error, should_log: bool) {
         let uses_it = |remote: &RemoteEnd<B>| remote.resolved.path.port.name == port.name;
         let lanes = (0..self.capacity()).filter_map(|conn_index| self.get(conn_index));
         for shared in lanes.filter(|shared| shared.rails.iter().any(uses_it)) {
-            if is_news {
+            if should_log {
                 warn_once(cause, cause);
             }
             shared.set(Flag::Broken);

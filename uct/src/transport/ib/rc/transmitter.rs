@@ -62,13 +62,13 @@ impl<B: Backend> Transmitter<B> {
         Self { lanes, active, warm, returning, events, tx_contexts }
     }
 
-    /// Adds a new lane with its queue pairs. `silent` has a bit for each rail that failed its
+    /// Adds a new lane with its queue pairs. `failed_rails` has a bit for each rail that failed its
     /// trial.
     pub fn admit(
         &mut self,
         shared: &Arc<SharedLane<B>>,
         queue_pairs: (Vec<Box<QueuePair<B>>>, u32),
-        silent: u8,
+        failed_rails: u8,
     ) -> Result<()> {
         for send_port in shared.rails.iter().map(|remote| &remote.resolved.send_port) {
             if !self
@@ -96,7 +96,7 @@ impl<B: Backend> Transmitter<B> {
             failed = failed.or(tx_context.has_failed.then(|| cannot_poll(tx_context)));
         }
         for (index, rail) in lane.rails.all.iter_mut().enumerate() {
-            if silent >> index & 1 != 0 {
+            if failed_rails >> index & 1 != 0 {
                 rail.give_up(&mut lane.messages);
             }
         }
@@ -448,7 +448,7 @@ impl<B: Backend> Transmitter<B> {
         let reading = lane.progress_count() + lane.messages.consumed;
         if lane.has_failed {
             lane.is_warm = !lane.rails.are_drained();
-        } else if std::mem::replace(&mut lane.reading, reading) != reading {
+        } else if std::mem::replace(&mut lane.progress_at_last_tick, reading) != reading {
             lane.still_since = now;
             return true;
         } else {
@@ -484,7 +484,7 @@ impl<B: Backend> Transmitter<B> {
             if tx_context.buffers.is_starved && !lane.has_failed {
                 messages.return_spares(&mut tx_context.buffers);
                 messages.spill(&mut tx_context.buffers, queue.messages_under_way());
-                if queue.signalled < queue.pushed && queue.push_echo(tx_context) {
+                if queue.signalled < queue.pushed && queue.push_flush_read(tx_context) {
                     self.activate(conn_index);
                 }
             }
@@ -500,12 +500,12 @@ impl<B: Backend> Transmitter<B> {
             let is_old = |(since, _): &mut (Instant, usize)| since.elapsed() > LATE_COMPLETION_TIME;
             while let Some((_, room)) = self.tx_contexts[index].retired.pop_front_if(is_old) {
                 while self.reap() > 0 {}
-                self.events += usize::from(self.tx_contexts[index].is_short());
+                self.events += usize::from(self.tx_contexts[index].is_low_on_room());
                 self.tx_contexts[index].room += room;
             }
         }
         self.tx_contexts.iter().any(|tx_context| {
-            !tx_context.retired.is_empty() && tx_context.is_short()
+            !tx_context.retired.is_empty() && tx_context.is_low_on_room()
                 || !tx_context.pool.waiters.is_empty()
         })
     }

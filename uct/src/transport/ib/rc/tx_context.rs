@@ -61,7 +61,7 @@ impl<B: Backend> TxContext<B> {
     }
 
     #[inline(always)]
-    pub fn is_short(&self) -> bool {
+    pub fn is_low_on_room(&self) -> bool {
         self.room < self.scarce
     }
 
