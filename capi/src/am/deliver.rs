@@ -19,13 +19,8 @@ pub(super) fn set_handler(worker: &Worker, id: u16, handler: Option<Handler>) {
     // SAFETY: the worker stays in place and keeps the closure, and C's use of a message ends with
     // it. An older handler is always given the payload.
     unsafe {
-        // A closure can take an inline attribute only as an argument.
-        let handler = handler.map(|handler| {
-            std::convert::identity(
-                #[inline(always)]
-                move |message| deliver(pointer.as_ref(), handler, message),
-            )
-        });
+        let handler =
+            handler.map(|handler| move |message| deliver(pointer.as_ref(), handler, message));
         raw::set_fetching_handler(&worker.raw, id, is_old, handler);
     }
 }

@@ -62,7 +62,9 @@ unsafe fn send<const WORDS: usize>(
     let pack = inlined(
         #[inline(always)]
         move |slot| {
-            words.into_iter().for_each(|word| slot.push_word(word));
+            for word in words {
+                slot.push_word(word);
+            }
             if let Some(header) = header {
                 slot.push(header);
             }

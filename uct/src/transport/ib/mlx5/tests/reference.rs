@@ -25,7 +25,7 @@ struct Request {
 
 fn compile() -> unsafe extern "C" fn(&Request) {
     let library = std::env::temp_dir().join(format!("rucx-reference-{}.so", std::process::id()));
-    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/src/mlx5/tests/reference.c");
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/src/transport/ib/mlx5/tests/reference.c");
     let mut cc = Command::new("cc");
     cc.args(["-shared", "-fPIC", source, "-lmlx5", "-libverbs", "-o"]).arg(&library);
     assert!(cc.status().unwrap().success(), "this test needs cc and libibverbs-dev");
