@@ -26,7 +26,7 @@ fn membarrier(command: libc::c_long) -> libc::c_long {
     unsafe { libc::syscall(libc::SYS_membarrier, command, 0, 0) }
 }
 
-fn has_membarrier() -> bool {
+pub(super) fn has_membarrier() -> bool {
     static OFFERED: OnceLock<bool> = OnceLock::new();
     let offered = || membarrier(MEMBARRIER_QUERY).max(0) & MEMBARRIER_PRIVATE_EXPEDITED != 0;
     !cfg!(loom) && *OFFERED.get_or_init(offered)

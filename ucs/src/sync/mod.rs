@@ -1,5 +1,6 @@
 //! Synchronisation, and the one place where loom's atomics replace the real ones.
 
+mod bias;
 mod biased;
 mod revocable;
 #[cfg(test)]
@@ -7,6 +8,7 @@ mod tests;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+pub use bias::Bias;
 pub use biased::{Guard, Owner, Visitor, biased};
 pub use revocable::{Borrow, Revocable};
 

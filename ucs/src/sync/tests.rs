@@ -102,3 +102,39 @@ fn no_change_is_lost_between_a_busy_owner_and_a_visitor() {
     visits.join().unwrap();
     assert_eq!(*owner.lock(), own + VISITS);
 }
+
+#[cfg(loom)]
+#[test]
+fn the_favoured_thread_and_the_holder_of_the_mutex_are_never_inside_together() {
+    use loom::cell::UnsafeCell;
+    use loom::sync::{Arc, Mutex};
+
+    fn add((bias, mutex, cell): &(super::Bias, Mutex<()>, UnsafeCell<u32>), thread: u64) -> u32 {
+        // SAFETY: loom fails the model if the access races with another.
+        let add = || cell.with_mut(|count| unsafe { count.replace(*count + 1) });
+        if bias.enter(thread) {
+            assert!(bias.enter(thread));
+            bias.leave();
+            let before = add();
+            bias.leave();
+            return before;
+        }
+        let _held = mutex.lock().unwrap();
+        while !bias.revoke() {
+            loom::thread::yield_now();
+        }
+        assert!(thread == 2 || bias.grant(thread));
+        add()
+    }
+    let mut builder = loom::model::Builder::new();
+    builder.preemption_bound.get_or_insert(3);
+    builder.check(|| {
+        let shared = Arc::new(Default::default());
+        add(&shared, 1);
+        let other = shared.clone();
+        let other = loom::thread::spawn(move || add(&other, 2));
+        (0..2).for_each(|_| _ = add(&shared, 1));
+        other.join().unwrap();
+        assert_eq!(add(&shared, 1), 4);
+    });
+}
