@@ -130,7 +130,7 @@ static double polled_transfer(struct order order) {
 }
 
 static void measure_absence(struct order order) {
-    need(order.pattern == GET || order.pattern > FLOW, "take that pattern: see the first lines of absence.h");
+    need(order.pattern == GET || (order.pattern > FLOW && order.pattern < HALO), "take that pattern: see the first lines of absence.h");
     need(order.habit == SLEEPING || order.habit == BUSY, "take that habit: an absent rank is sleeping or busy");
     bool overlaps = order.pattern == OVERLAP || order.pattern == RECEIVER_OVERLAP;
     need(overlaps || order.size < exposed_length, "take that size: only an overlap has more than 1 MiB");

@@ -1,5 +1,6 @@
 // Sends 8 bytes with a tag from one worker to another, over and over, for benches/cost to count.
-// Usage: cost COUNT. Each step happens that often, and all other traffic takes other calls.
+// Usage: cost COUNT [lone]. Each step happens that often, and all other traffic takes other calls. With
+// `lone`, the workers send in turns.
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -21,9 +22,9 @@ static void finish(ucs_status_ptr_t request) {
     ucp_request_free(request);
 }
 
-static void receive(uint64_t expected) {
+static void receive(int worker, uint64_t expected) {
     uint64_t word = ~expected;
-    finish(ucp_tag_recv_nbx(workers[1], &word, sizeof word, 1, -1, &(ucp_request_param_t){0}));
+    finish(ucp_tag_recv_nbx(workers[worker], &word, sizeof word, 1, -1, &(ucp_request_param_t){0}));
     need(word == expected, "receive what was sent");
 }
 
@@ -41,24 +42,39 @@ __attribute__((noipa)) static void step_receive(uint64_t *words) {
 
 __attribute__((noipa)) static unsigned step_idle(void) { return ucp_worker_progress(workers[1]); }
 
-int main(int argc, char **argv) {
-    ucp_context_h context;
-    ucp_params_t features = {.field_mask = UCP_PARAM_FIELD_FEATURES, .features = UCP_FEATURE_TAG};
-    need(argc == 2 && ucp_init(&features, NULL, &context) == UCS_OK, "make a context");
-    for (int i = 0; i < 2; i++)
-        need(ucp_worker_create(context, &(ucp_worker_params_t){0}, &workers[i]) == UCS_OK, "make a worker");
+static ucp_ep_h connect_from(int worker) {
     ucp_address_t *address;
     size_t length;
     ucp_ep_h ep;
-    need(ucp_worker_get_address(workers[1], &address, &length) == UCS_OK, "get an address");
+    need(ucp_worker_get_address(workers[!worker], &address, &length) == UCS_OK, "get an address");
     ucp_ep_params_t peer = {.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS, .address = address};
-    need(ucp_ep_create(workers[0], &peer, &ep) == UCS_OK, "make an endpoint");
-
-    uint64_t words[BATCH] = {0};
-    ucs_status_ptr_t connecting = ucp_tag_send_sync_nbx(ep, words, 8, 1, &(ucp_request_param_t){0});
-    receive(0);
+    need(ucp_ep_create(workers[worker], &peer, &ep) == UCS_OK, "make an endpoint");
+    ucp_worker_release_address(workers[!worker], address);
+    uint64_t word = 0;
+    ucs_status_ptr_t connecting = ucp_tag_send_sync_nbx(ep, &word, 8, 1, &(ucp_request_param_t){0});
+    receive(!worker, 0);
     finish(connecting);
-    for (long sent = 0, count = atol(argv[1]); sent < count; sent += BATCH) {
+    return ep;
+}
+
+static void send_in_turns(ucp_ep_h first, uint64_t count) {
+    ucp_ep_h eps[] = {first, connect_from(1)};
+    for (uint64_t word = 0; word < count; word++) {
+        finish(ucp_tag_send_nbx(eps[word % 2], &word, 8, 1, &(ucp_request_param_t){0}));
+        receive(!(word % 2), word);
+    }
+}
+
+int main(int argc, char **argv) {
+    ucp_context_h context;
+    ucp_params_t features = {.field_mask = UCP_PARAM_FIELD_FEATURES, .features = UCP_FEATURE_TAG};
+    need(argc >= 2 && ucp_init(&features, NULL, &context) == UCS_OK, "make a context");
+    for (int i = 0; i < 2; i++)
+        need(ucp_worker_create(context, &(ucp_worker_params_t){0}, &workers[i]) == UCS_OK, "make a worker");
+    ucp_ep_h ep = connect_from(0);
+    uint64_t words[BATCH] = {0};
+    if (argc == 3) send_in_turns(ep, atol(argv[1]));
+    for (long sent = 0, count = argc == 3 ? 0 : atol(argv[1]); sent < count; sent += BATCH) {
         for (int i = 0; i < BATCH; i++) {
             words[i] = sent + i;
             finish(ucp_tag_send_nbx(ep, &words[i], 8, 1, &(ucp_request_param_t){0}));
@@ -69,7 +85,6 @@ int main(int argc, char **argv) {
         for (int i = 0; i < 2; i++) ucp_worker_progress(workers[i]);
         for (int i = 0; i < BATCH; i++) step_idle();
     }
-    ucp_worker_release_address(workers[1], address);
     for (int i = 0; i < 2; i++) ucp_worker_destroy(workers[i]);
     ucp_cleanup(context);
 }

@@ -69,7 +69,7 @@ static void pass(void (*start)(size_t), size_t size, long count) {
         sent[0]++;
         start(size);
         while (arrivals == before) ucp_worker_progress(receiver);
-        need(received[0] == sent[0], "receive what was sent");
+        need(!size || received[0] == sent[0], "receive what was sent");
         // The sender takes its credit back now and then.
         if (i % 64 == 0) ucp_worker_progress(sender);
     }
@@ -93,7 +93,7 @@ static void count_cells(ucp_context_h context, ucs_thread_mode_t mode, const cha
         const char *name;
         void (*start)(size_t);
     } kinds[] = {{"expected", expected}, {"unexpected", unexpected}, {"active", active}};
-    const size_t sizes[] = {4, 8, 64, LONGEST};
+    const size_t sizes[] = {0, 4, 8, 64, LONGEST};
     for (size_t kind = 0; kind < sizeof kinds / sizeof *kinds; kind++) {
         for (size_t size = 0; size < sizeof sizes / sizeof *sizes; size++) {
             char cell[64];

@@ -1,5 +1,5 @@
 // The workload on MPI, whose own handler ends the job at any error.
-// Usage: echo latency reused 8 30000 | mpirun -n 2 --bind-to none mpi CPU CPU
+// Usage: echo latency reused 8 30000 | mpirun -n 2 --bind-to none mpi CPU CPU [steps|threads]
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <mpi.h>
@@ -35,13 +35,17 @@ static void get_now(void *buffer, size_t size) {
     need(false, "get: only the UCP program does");
 }
 
+#include "steps.h"
+
 int main(int argc, char **argv) {
-    int ranks;
-    MPI_Init(&argc, &argv);
+    const char *set = argc == 4 ? argv[3] : "";
+    int ranks, provided, level = strcmp(set, "threads") ? MPI_THREAD_SINGLE : MPI_THREAD_MULTIPLE;
+    MPI_Init_thread(&argc, &argv, level, &provided);
+    need(provided >= level, "start with threads");
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &ranks);
     need(ranks == 2, "start: it takes two ranks of one host");
-    settle(argc, argv);
+    settle(*set ? argc - 1 : argc, argv);
 
     // A window of MPI's would add its component to the progress loop.
     char path[64];
@@ -49,6 +53,6 @@ int main(int argc, char **argv) {
     MPI_Bcast(path, sizeof path, MPI_CHAR, 0, MPI_COMM_WORLD);
     map_board(open(path, O_RDWR));
 
-    serve(measure);
+    serve(*set ? measure_steps : measure);
     MPI_Finalize();
 }

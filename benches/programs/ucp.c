@@ -1,5 +1,5 @@
 // The workload on the UCP API. It starts its second process itself.
-// Usage: echo latency reused 8 30000 | ucp CPU CPU [links|progress]
+// Usage: echo latency reused 8 30000 | ucp CPU CPU [links|progress|access]
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <limits.h>
@@ -11,6 +11,7 @@ typedef ucs_status_ptr_t request;
 
 enum { ADDRESS, KEY };
 static const ucp_request_param_t plain = {0};
+static ucp_context_h context;
 static ucp_worker_h worker;
 static ucp_ep_h ep;
 static ucp_rkey_h key;
@@ -48,7 +49,13 @@ static void send_now(const void *buffer, size_t size, int tag) { finish(start_se
 static void receive_now(void *buffer, size_t size, int tag) { finish(start_receive(buffer, size, tag)); }
 static void get_now(void *buffer, size_t size) { finish(ucp_get_nbx(ep, buffer, size, theirs, key, &plain)); }
 
+static void publish(int note, const void *bytes, size_t length) {
+    need(length <= PAGE, "fit an address or a key on the board");
+    memcpy(board->notes[rank][note], bytes, length);
+}
+
 #include "absence.h"
+#include "access.h"
 #include "flow.h"
 
 // Features bear on a library's choice of transports, so each set asks only for those that it uses.
@@ -56,41 +63,25 @@ static const struct set { const char *name; uint64_t features; size_t region; vo
     {"", UCP_FEATURE_TAG | UCP_FEATURE_RMA, PAGE, measure},
     {"links", UCP_FEATURE_TAG | UCP_FEATURE_RMA | UCP_FEATURE_STREAM, PAGE, measure_flow},
     {"progress", UCP_FEATURE_TAG | UCP_FEATURE_RMA | UCP_FEATURE_AMO64, (1 << 20) + PAGE, measure_absence},
+    {"access", UCP_FEATURE_RMA, PAGE, measure_accesses},
 };
 
 static const struct set *find_set(const char *name) {
     const struct set *set = sets + sizeof sets / sizeof *sets - 1;
-    for (; strcmp(set->name, name); set--) need(set > sets, "start: the sets are links and progress");
+    for (; strcmp(set->name, name); set--) need(set > sets, "start: the sets are links, progress and access");
     return set;
-}
-
-static void publish(int note, const void *bytes, size_t length) {
-    need(length <= PAGE, "fit an address or a key on the board");
-    memcpy(board->notes[rank][note], bytes, length);
-}
-
-static void notice_death(int signal, siginfo_t *child, void *context) {
-    (void)signal, (void)context;
-    if (child->si_code != CLD_EXITED || child->si_status != 0) _exit(1);
 }
 
 int main(int argc, char **argv) {
     const struct set *set = find_set(argc == 4 ? argv[--argc] : "");
     exposed_length = set->region;
-    map_board(memfd_create("board", 0));
+    pid_t child = fork_ranks(argc, argv);
     // The fork leaves it at the same address in both.
     theirs = (uintptr_t)exposed;
-    struct sigaction watch = {.sa_sigaction = notice_death, .sa_flags = SA_SIGINFO | SA_RESTART | SA_NOCLDSTOP};
-    sigaction(SIGCHLD, &watch, NULL);
-    pid_t child = fork();
-    need(child >= 0, "start the second process");
-    rank = child == 0;
-    settle(argc, argv);
     if (rank == 1 && set->measure == measure_flow) enter_peer_namespaces();
     // A page that both still share would be copied at the first write or pin.
     fill(exposed, exposed_length, 1, true);
 
-    ucp_context_h context;
     ucp_params_t features = {.field_mask = UCP_PARAM_FIELD_FEATURES, .features = set->features};
     need(ucp_init(&features, NULL, &context) == UCS_OK, "make a context");
     need(ucp_worker_create(context, &(ucp_worker_params_t){0}, &worker) == UCS_OK, "make a worker");

@@ -41,9 +41,12 @@ enum { POOL = 128 << 20 };
 enum { PATIENCE_SECONDS = 120 };
 enum { DATA = 1, MARK = 2 };
 
-// Those from FLOW and from TAGGED on belong to flow.h and absence.h.
-enum pattern { LATENCY, STREAM, GET, FLOW, ATOMIC, FIRST_GET, BURST, OVERLAP, RECEIVER_OVERLAP, PATTERNS };
-enum habit { REUSED, REWRITTEN, FRESH, UNEXPECTED, BOTH, TAGGED, STREAMED, IOV, SLEEPING, BUSY, HABITS };
+// Those from FLOW and from TAGGED on belong to flow.h, absence.h, steps.h and access.h.
+enum pattern {
+    LATENCY, STREAM, GET, FLOW, ATOMIC, FIRST_GET, BURST, OVERLAP, RECEIVER_OVERLAP,
+    HALO, STRIDED, ALLREDUCE, PROBED, ONESIDED, BLOCKING, UNPACK, SCATTERED_GET, SCATTERED_PUT, PATTERNS
+};
+enum habit { REUSED, REWRITTEN, FRESH, UNEXPECTED, BOTH, TAGGED, STREAMED, IOV, SLEEPING, BUSY, THREADS, NOLOCAL, HABITS };
 
 // What the ranks share apart from the library. Words that are polled lie two cache lines apart.
 static struct board {
@@ -220,13 +223,8 @@ static double run(struct order order, long batches, bool whole) {
     return now() - start;
 }
 
-static void measure(struct order order) {
-    need(order.pattern <= GET, "take that pattern: it needs the UCP program, with the name of its set");
-    need(order.habit < (order.pattern == STREAM ? TAGGED : UNEXPECTED), "take that habit with that pattern");
-    need(order.pattern != GET || order.size <= PAGE, "take that size: a get has up to 4 KiB");
-    bool is_one_way = order.pattern == STREAM && order.habit != BOTH;
-    if (rank == 0 || !is_one_way) lay_out(&out, order);
-    if (rank == 1 || !is_one_way) lay_out(&in, order);
+// Answers an order with the time of one of the `count` operations in a batch.
+static void time_batches(struct order order, double (*run)(struct order, long batches, bool whole), int count) {
     run(order, 1, true);
 
     // The warm-up doubles until it tells how many batches fill the time.
@@ -239,8 +237,18 @@ static void measure(struct order order) {
     long batches = agree(1 + order.nanos / pace);
     double before = distance(), nanos = run(order, batches, false), after = distance();
     run(order, 1, true);
+    if (rank == 0) printf("result %.3f %.0f %.0f\n", nanos / batches / count, before, after);
+}
+
+static void measure(struct order order) {
+    need(order.pattern <= GET, "take that pattern: it needs the UCP program, with the name of its set");
+    need(order.habit < (order.pattern == STREAM ? TAGGED : UNEXPECTED), "take that habit with that pattern");
+    need(order.pattern != GET || order.size <= PAGE, "take that size: a get has up to 4 KiB");
+    bool is_one_way = order.pattern == STREAM && order.habit != BOTH;
+    if (rank == 0 || !is_one_way) lay_out(&out, order);
+    if (rank == 1 || !is_one_way) lay_out(&in, order);
     int directions = order.pattern == LATENCY || order.habit == BOTH ? 2 : 1;
-    if (rank == 0) printf("result %.3f %.0f %.0f\n", nanos / batches / window(order) / directions, before, after);
+    time_batches(order, run, window(order) * directions);
 }
 
 static int find(const char *word, const char *const *words, int count) {
@@ -251,17 +259,19 @@ static int find(const char *word, const char *const *words, int count) {
 // At the end of the input, the size is zero.
 static struct order read_order(void) {
     static const char *const patterns[] = {"latency", "stream", "get", "flow", "atomic",
-                                           "first_get", "burst", "overlap", "receiver_overlap"};
+                                           "first_get", "burst", "overlap", "receiver_overlap",
+                                           "halo", "strided", "allreduce", "probed", "onesided", "blocking",
+                                           "unpack", "scattered_get", "scattered_put"};
     static const char *const habits[] = {"reused", "rewritten", "fresh", "unexpected", "both",
-                                         "tagged", "streamed", "iov", "sleeping", "busy"};
+                                         "tagged", "streamed", "iov", "sleeping", "busy", "threads", "nolocal"};
     char pattern[32], habit[32];
     struct order order = {0};
     int fields = scanf("%31s %31s %zu %lf", pattern, habit, &order.size, &order.nanos);
     if (fields == EOF) return order;
     need(fields == 4, "read an order, which is as in: stream reused 4096 30000");
     int known[] = {find(pattern, patterns, PATTERNS), find(habit, habits, HABITS)};
-    need(known[0] >= 0, "take that pattern: see the first lines of workload.h, flow.h and absence.h");
-    need(known[1] >= 0, "take that habit: see the first lines of workload.h, flow.h and absence.h");
+    need(known[0] >= 0, "take that pattern: see the first lines of each header");
+    need(known[1] >= 0, "take that habit: see the first lines of each header");
     order.pattern = known[0], order.habit = known[1], order.nanos *= 1e3;
     need(order.size - 1 < LARGEST && (order.size < 8 || order.size % 8 == 0),
          "take that size: it is 1 to 7 or a multiple of 8, up to 1 GiB");
@@ -286,6 +296,23 @@ static void map_board(int file) {
     if (rank == 0) sem_init(&board->ordered, true, 0);
     need(posix_memalign((void **)&exposed, PAGE, exposed_length) == 0, "allocate its region");
     fill(exposed, exposed_length, 1, true);
+}
+
+static void notice_death(int signal, siginfo_t *child, void *context) {
+    (void)signal, (void)context;
+    if (child->si_code != CLD_EXITED || child->si_status != 0) _exit(1);
+}
+
+// Starts rank 1 as a child that shares the board, and returns its id to rank 0.
+static inline pid_t fork_ranks(int argc, char **argv) {
+    map_board(memfd_create("board", 0));
+    struct sigaction watch = {.sa_sigaction = notice_death, .sa_flags = SA_SIGINFO | SA_RESTART | SA_NOCLDSTOP};
+    sigaction(SIGCHLD, &watch, NULL);
+    pid_t child = fork();
+    need(child >= 0, "start the second process");
+    rank = child == 0;
+    settle(argc, argv);
+    return child;
 }
 
 // It first says which libucp is loaded, so that no library is measured under another's name.

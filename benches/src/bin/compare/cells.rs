@@ -24,6 +24,16 @@ pub enum Program {
     Progress,
     /// The block cache on tokio, against the same on tokio's sockets.
     Service,
+    /// The steps of applications under Open MPI, against it on UCX and on its own transports.
+    Openmpi,
+    /// The same under MPICH, against MPICH without `rucx-run`.
+    Mpich,
+    /// The C program's keys and scattered accesses, against UCX.
+    Access,
+    /// The first all-to-all of a job under Open MPI, against it on UCX.
+    Alltoall,
+    /// The C program, against the same workload on libfabric.
+    Fabric,
 }
 
 impl Program {
@@ -107,6 +117,24 @@ impl Cell {
         choice.split_whitespace().all(|word| own.clone().any(|own| own.eq_ignore_ascii_case(word)))
     }
 
+    /// Its habit, if that says how its processes must be started.
+    pub fn start_up(&self) -> Option<&'static str> {
+        matches!(self.habit, "threads" | "nolocal").then_some(self.habit)
+    }
+
+    /// Its index in [`STEPS`].
+    pub fn step(&self) -> Option<usize> {
+        STEPS
+            .iter()
+            .position(|&(work, size, _)| (work, size) == ((self.test, self.habit), self.size))
+    }
+
+    /// Its index in [`CASES`].
+    pub fn case(&self) -> Option<usize> {
+        let own = (self.program, (self.test, self.habit), self.size);
+        CASES.iter().position(|&(program, work, size, ..)| (program, work, size) == own)
+    }
+
     /// Its index in [`SERVICES`].
     pub fn service(&self) -> Option<usize> {
         SERVICES.iter().position(|&(work, ..)| work == (self.test, self.habit))
@@ -181,6 +209,54 @@ pub const SERVICES: [((&str, &str), usize, &str, &str); 6] = [
     (("encrypted", "16"), MIB, "--tasks 16 --sizes 1048576", "1 MiB, 16 tasks, encrypted"),
 ];
 
+/// A test with its habit.
+type Work = (&'static str, &'static str);
+
+/// The set steps in the order of its rows, each with its size and its row's label.
+pub const STEPS: [(Work, usize, &str); 11] = [
+    (("halo", "reused"), 8, "halo exchange, 8 B"),
+    (("halo", "threads"), 8, "halo exchange, 8 B, threads"),
+    (("halo", "reused"), 4 * KIB, "halo exchange, 4 KiB"),
+    (("halo", "reused"), 64 * KIB, "halo exchange, 64 KiB"),
+    (("halo", "reused"), MIB, "halo exchange, 1 MiB"),
+    (("strided", "reused"), 32 * KIB, "strided halo, 32 KiB"),
+    (("allreduce", "reused"), 8, "allreduce, 8 B"),
+    (("allreduce", "reused"), 256 * KIB, "allreduce, 256 KiB"),
+    (("probed", "threads"), 256, "probe and receive, 256 B, threads"),
+    (("onesided", "reused"), 8, "put and get with flushes, 8 B"),
+    (("onesided", "reused"), 256 * KIB, "put and get with flushes, 256 KiB"),
+];
+
+/// The set cases in the order of its rows, each with its size, its paths and its row's label.
+pub const CASES: [(Program, Work, usize, &[Path], &str); 8] = [
+    (Program::Mpich, ("blocking", "nolocal"), 4, &[Path::Shm], "Blocking 4 B sends under MPICH 5"),
+    (Program::Alltoall, ("first", "reused"), 8, &[Path::Shm], "First all-to-all of 16 ranks"),
+    (
+        Program::Access,
+        ("unpack", "reused"),
+        MIB,
+        &[Path::Shm],
+        "Unpacking an allocated region's key",
+    ),
+    (Program::Access, ("scattered_get", "reused"), 4 * KIB, &Path::LOCAL, "Scattered 4 KiB gets"),
+    (Program::Access, ("scattered_put", "reused"), 4 * KIB, &Path::LOCAL, "Scattered 4 KiB puts"),
+    (Program::Fabric, ("latency", "reused"), 8, &Path::LOCAL, "8 B latency, over libfabric"),
+    (
+        Program::Fabric,
+        ("latency", "reused"),
+        4 * KIB,
+        &Path::LOCAL,
+        "4 KiB latency, over libfabric",
+    ),
+    (
+        Program::Fabric,
+        ("latency", "reused"),
+        64 * KIB,
+        &Path::LOCAL,
+        "64 KiB latency, over libfabric",
+    ),
+];
+
 /// Every cell once, with those of one program and path together.
 fn all() -> Vec<Cell> {
     let mut cells: Vec<Cell> = Vec::new();
@@ -225,6 +301,13 @@ fn all() -> Vec<Cell> {
                 add("progress", Program::Progress, path, (test, habit), size);
             }
         }
+    }
+    for (work, size, _) in STEPS {
+        add("steps", Program::Openmpi, Path::Shm, work, size);
+        add("steps", Program::Mpich, Path::Shm, work, size);
+    }
+    for (program, work, size, paths, _) in CASES {
+        paths.iter().for_each(|&path| add("cases", program, path, work, size));
     }
     for habit in ["tagged", "streamed", "iov"] {
         for size in [4 * KIB, 16 * KIB, 64 * KIB, MIB] {

@@ -27,6 +27,9 @@ enum Library {
     Ucx,
     /// Open MPI's own transports.
     Ob1,
+    /// MPICH as it is installed.
+    Mpich,
+    Libfabric,
     /// One of tokio's sockets, which the contender's name selects.
     Tokio,
 }
@@ -44,10 +47,17 @@ pub fn of(cell: &Cell) -> Vec<Contender> {
     let forced = |name, settings| Contender { name, library: Library::Rucx, settings };
     let mut all = vec![plain("rucx", Library::Rucx)];
     match cell.program {
-        Program::Ucp | Program::Perftest | Program::Links | Program::Progress => {
-            all.push(plain("UCX", Library::Ucx))
+        Program::Ucp
+        | Program::Perftest
+        | Program::Links
+        | Program::Progress
+        | Program::Access
+        | Program::Alltoall => all.push(plain("UCX", Library::Ucx)),
+        Program::Mpi | Program::Openmpi => {
+            all.extend([plain("UCX", Library::Ucx), plain("ob1", Library::Ob1)])
         }
-        Program::Mpi => all.extend([plain("UCX", Library::Ucx), plain("ob1", Library::Ob1)]),
+        Program::Mpich => all.push(plain("MPICH", Library::Mpich)),
+        Program::Fabric => all.push(plain("libfabric", Library::Libfabric)),
         Program::Service => {
             let names: &[_] = match cell.path {
                 _ if cell.test == "encrypted" => &["tokio-rustls"],
@@ -120,7 +130,8 @@ impl Contender {
     fn prefix(self, rig: &Rig, program: Program) -> Result<PathBuf> {
         match (self.library, program) {
             (Library::Rucx, _) => Ok(rig.tools.ours.clone()),
-            (_, Program::Mpi) => rig.tools.mpi(),
+            (_, Program::Mpi | Program::Openmpi) => rig.tools.get("openmpi"),
+            (_, Program::Mpich) => rig.tools.get("mpich"),
             _ => Ok(rig.tools.ucx.clone()),
         }
     }
@@ -130,7 +141,7 @@ impl Contender {
         // A setting left in the shell would tune one library and not the other.
         for (name, _) in env::vars_os() {
             let is_setting = |start: &str| name.as_encoded_bytes().starts_with(start.as_bytes());
-            if ["UCX_", "MPI_UCX_", "OMPI_MCA_"].into_iter().any(is_setting) {
+            if ["UCX_", "MPI_UCX_", "OMPI_MCA_", "MPIR_CVAR_", "FI_"].into_iter().any(is_setting) {
                 command.env_remove(name);
             }
         }
@@ -148,43 +159,64 @@ impl Contender {
         command
     }
 
+    /// What runs its arguments on this library.
+    fn launcher(self, rig: &Rig, path: Path) -> Command {
+        let is_ours = self.library == Library::Rucx;
+        self.command(
+            rig,
+            path,
+            if is_ours { rig.tools.ours.join("bin/rucx-run") } else { "env".into() },
+        )
+    }
+
+    /// Adds Open MPI's launcher, with the components that use this library.
+    fn open_mpi(self, rig: &Rig, path: Path, command: &mut Command) -> Result<()> {
+        let components = match (self.library, path) {
+            (Library::Ob1, Path::Shm) => "pml ob1 --mca osc ^ucx --mca btl self,sm",
+            (Library::Ob1, Path::Tcp) => "pml ob1 --mca btl self,tcp --mca btl_tcp_if_include lo",
+            _ => "pml ucx --mca osc ^rdma --mca pml_ucx_tls any --mca pml_ucx_devices any",
+        };
+        command.arg(rig.tools.get("openmpi")?.join("bin/mpirun"));
+        command.args("--allow-run-as-root --oversubscribe --bind-to none --mca".split(' '));
+        command.args(components.split(' '));
+        Ok(())
+    }
+
     /// Gets ready for the cells that have this one's program and path.
     pub fn start(self, rig: &Rig, cell: &Cell) -> Result<Player> {
-        if cell.program == Program::Perftest {
-            return Ok(Player::Perftest(self));
-        } else if cell.program == Program::Service {
-            return Ok(Player::Service(self));
-        }
-        let is_ours = self.library == Library::Rucx;
-        let launcher = if is_ours { rig.tools.ours.join("bin/rucx-run") } else { "env".into() };
-        let mut command = self.command(rig, cell.path, launcher);
-        if cell.program == Program::Mpi {
-            let components = match (self.library, cell.path) {
-                (Library::Ob1, Path::Shm) => "pml ob1 --mca btl self,sm",
-                (Library::Ob1, Path::Tcp) => {
-                    "pml ob1 --mca btl self,tcp --mca btl_tcp_if_include lo"
+        let mut command = self.launcher(rig, cell.path);
+        match (cell.program, self.library) {
+            (Program::Perftest, _) => return Ok(Player::Perftest(self)),
+            (Program::Service, _) => return Ok(Player::Service(self)),
+            (Program::Alltoall, _) => return Ok(Player::Alltoall(self)),
+            (Program::Mpi | Program::Openmpi, _) => {
+                self.open_mpi(rig, cell.path, &mut command)?;
+                // Two CPUs of one core are too few slots, and must not make the ranks yield.
+                command.args("-n 2 --mca mpi_yield_when_idle 0".split(' '));
+                command.arg(rig.tools.get("mpi-program")?)
+            }
+            (Program::Mpich, _) => {
+                if cell.habit == "nolocal" {
+                    command.envs([("MPIR_CVAR_NOLOCAL", "1"), ("MPIR_CVAR_CH4_NETMOD", "ucx")]);
                 }
-                _ => "pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any",
-            };
-            command.arg(rig.tools.mpi()?.join("bin/mpirun"));
-            // Two CPUs of one core are too few slots, and must not make the ranks yield.
-            command.args("--allow-run-as-root -n 2 --oversubscribe --bind-to none".split(' '));
-            command
-                .args("--mca mpi_yield_when_idle 0 --mca".split(' '))
-                .args(components.split(' '));
-            command.arg(rig.tools.mpi_program()?);
-        } else {
-            command.arg(&rig.tools.ucp_program);
-        }
+                command.arg(rig.tools.get("mpich")?.join("bin/mpirun"));
+                command.args("-launcher fork -n 2".split(' ')).arg(rig.tools.get("mpich-program")?)
+            }
+            (_, Library::Libfabric) => command.arg(rig.tools.get("fabric-program")?),
+            _ => command.arg(&rig.tools.ucp_program),
+        };
         command.args([rig.cpus.0, rig.cpus.1].map(|cpu| cpu.to_string()));
-        if matches!(cell.program, Program::Links | Program::Progress) {
-            command.arg(cell.program.name());
-        }
+        command.args(match cell.program {
+            Program::Links | Program::Progress | Program::Access => Some(cell.program.name()),
+            _ if cell.habit == "threads" => Some("threads".into()),
+            Program::Openmpi | Program::Mpich => Some("steps".into()),
+            _ => (self.library == Library::Libfabric).then(|| cell.path.name().into()),
+        });
 
         let (mut pair, prefix) = (Pair::start(command)?, self.prefix(rig, cell.program)?);
         let loaded = PathBuf::from(pair.hear("ready ")?);
         ensure!(
-            self.library == Library::Ob1
+            matches!(self.library, Library::Ob1 | Library::Libfabric)
                 || loaded.canonicalize()?.starts_with(prefix.canonicalize()?),
             "the program has loaded {}, and not the libucp in {}",
             loaded.display(),
@@ -199,8 +231,9 @@ pub enum Player {
     Workload(Pair),
     /// It starts anew for each run.
     Perftest(Contender),
-    /// So does this.
+    /// So do these.
     Service(Contender),
+    Alltoall(Contender),
 }
 
 impl Player {
@@ -215,9 +248,15 @@ impl Player {
                 let count = runs::calibrated(iterations, cell, rig.spell, run)?;
                 rig.between_distances(|| run(count))
             }
+            Self::Alltoall(contender) => {
+                let mut command = contender.launcher(rig, cell.path);
+                contender.open_mpi(rig, cell.path, &mut command)?;
+                command.args(["-n", "16"]).arg(rig.tools.get("alltoall-program")?);
+                rig.between_distances(|| runs::number(&mut command))
+            }
             Self::Service(contender) => {
                 let is_encrypted = contender.library == Library::Rucx && cell.test == "encrypted";
-                let mut command = contender.command(rig, cell.path, rig.tools.cache()?);
+                let mut command = contender.command(rig, cell.path, rig.tools.get("cache")?);
                 command.arg(if is_encrypted { "rucx-tls" } else { contender.name });
                 rig.between_distances(|| runs::cache(command, rig.cpus, cell, rig.spell_of(cell)))
             }

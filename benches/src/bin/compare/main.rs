@@ -36,7 +36,7 @@ use tools::Tools;
 #[derive(Parser)]
 struct Cli {
     /// The cells that have all the words of any one argument, as in 'mpi shm' 'ucp stream 8 B'. The sets
-    /// targets, sizes, habits, forced, perftest, links, progress, service and all are words too
+    /// targets, sizes, habits, forced, perftest, links, progress, service, steps, cases and all are words too
     #[arg(default_value = "targets")]
     cells: Vec<String>,
     /// Name the cells, and run nothing
@@ -56,7 +56,7 @@ struct Cli {
     #[arg(long, value_name = "FOLDER")]
     plots: Option<PathBuf>,
     /// Put the speed-ups into this Markdown file, in the place of its last ones, and the charts beside it.
-    /// The sets links, progress and service have places of their own, and a place for which no cell runs is left as it is
+    /// The sets links, progress, service, steps and cases have places of their own, and a place for which no cell runs is left as it is
     #[arg(long, value_name = "FILE", conflicts_with = "plots")]
     update: Option<PathBuf>,
     /// The two CPUs, as in 0,8 [default: the nearest two cores]
@@ -130,7 +130,7 @@ fn compare(cli: Cli) -> Result<()> {
         eprintln!("round {round} of {rounds}");
         let place = |Record { cell, .. }: &Record| {
             let names: Vec<_> = contenders::of(cell).iter().map(|it| it.name).collect();
-            (cell.program, cell.path, names)
+            (cell.program, cell.path, cell.start_up(), names)
         };
         for group in records.chunk_by_mut(|one, other| place(one) == place(other)) {
             visit(&rig, group)?;

@@ -34,10 +34,13 @@ pub enum Part {
     Links,
     Progress,
     Service,
+    Steps,
+    Cases,
 }
 
 impl Part {
-    pub const ALL: [Self; 4] = [Self::Main, Self::Links, Self::Progress, Self::Service];
+    pub const ALL: [Self; 6] =
+        [Self::Steps, Self::Main, Self::Cases, Self::Links, Self::Progress, Self::Service];
 
     fn of(cell: &Cell) -> Option<Self> {
         match cell.program {
@@ -45,6 +48,12 @@ impl Part {
             Program::Links => Some(Self::Links),
             Program::Progress => Some(Self::Progress),
             Program::Service => Some(Self::Service),
+            Program::Openmpi | Program::Mpich if cell.step().is_some() => Some(Self::Steps),
+            Program::Openmpi
+            | Program::Mpich
+            | Program::Access
+            | Program::Alltoall
+            | Program::Fabric => Some(Self::Cases),
             Program::Forced => None,
         }
     }
@@ -55,6 +64,8 @@ impl Part {
             Self::Links => "results: links",
             Self::Progress => "results: progress",
             Self::Service => "results: service",
+            Self::Steps => "results: steps",
+            Self::Cases => "results: cases",
         };
         [format!("<!-- {name} -->\n"), format!("<!-- end of {name} -->\n")]
     }
@@ -66,6 +77,8 @@ impl Part {
             Self::Links => table::links(records),
             Self::Progress => table::progress(records),
             Self::Service => table::service(records),
+            Self::Steps => table::steps(records),
+            Self::Cases => table::cases(records),
         };
         if table.is_empty() { table } else { table + "\n" }
     }
@@ -155,7 +168,13 @@ mod tests {
 
     fn without_figures(text: &str) -> String {
         text.split('|')
-            .map(|part| if part.contains("<br>") { "entry" } else { part })
+            .map(|part| {
+                if part.contains("<br>") || part.trim().parse::<f64>().is_ok() {
+                    "entry"
+                } else {
+                    part
+                }
+            })
             .collect::<Vec<_>>()
             .join("|")
     }

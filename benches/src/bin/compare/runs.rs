@@ -54,16 +54,20 @@ pub fn bare(
     iterations: u64,
 ) -> Result<f64> {
     let words = format!("{name} -c {},{} -s {size} -n {iterations}", cpus.0, cpus.1);
-    let text = child::output(program.args(words.split(' ')), RUN_LIMIT)?;
-    text.trim().parse().with_context(|| format!("bare printed no result: {text}"))
+    number(program.args(words.split(' ')))
 }
 
 /// Nanoseconds for a request, by the `cache` that `program` starts.
 pub fn cache(mut program: Command, cpus: Cpus, cell: &Cell, spell: Duration) -> Result<f64> {
     let (_, _, load, _) = SERVICES[cell.service().context("the cell is no service")?];
     let words = format!("--cpus {},{} --milliseconds {} {load}", cpus.0, cpus.1, spell.as_millis());
-    let text = child::output(program.args(words.split(' ')), RUN_LIMIT)?;
-    text.trim().parse().with_context(|| format!("cache printed no result: {text}"))
+    number(program.args(words.split(' ')))
+}
+
+/// The number that a program prints.
+pub fn number(program: &mut Command) -> Result<f64> {
+    let text = child::output(program, RUN_LIMIT)?;
+    text.trim().parse().with_context(|| format!("{program:?} printed no result: {text}"))
 }
 
 /// Nanoseconds for a cache line to pass between the two CPUs, just now.

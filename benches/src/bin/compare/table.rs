@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::cells::{ABSENCES, Cell, Links, Path, Program, SERVICES, size_name};
+use crate::cells::{ABSENCES, CASES, Cell, Links, Path, Program, SERVICES, STEPS, size_name};
 use crate::contenders;
 use crate::record::{Record, Round, median};
 
@@ -27,6 +27,11 @@ const MESSAGE_COLUMNS: [Column; 4] = [
 
 const PATH_COLUMNS: [Column; 2] =
     [("shm", |cell| cell.path == Path::Shm), ("tcp", |cell| cell.path == Path::Tcp)];
+
+const MPI_COLUMNS: [Column; 2] = [
+    ("Open MPI 5", |cell| cell.program == Program::Openmpi),
+    ("MPICH 5", |cell| cell.program == Program::Mpich),
+];
 
 const FLOW_COLUMNS: [Column; 3] = [
     ("Tagged, MB/s", |cell| cell.habit == "tagged"),
@@ -90,6 +95,31 @@ pub fn progress(records: &[Record]) -> String {
 pub fn service(records: &[Record]) -> String {
     speed_ups("Load", &PATH_COLUMNS, records, |cell| {
         cell.service().map(|row| (row, SERVICES[row].3.into()))
+    })
+}
+
+/// A column in which every step has run ends with their geometric mean.
+pub fn steps(records: &[Record]) -> String {
+    let table = speed_ups("Step", &MPI_COLUMNS, records, |cell| {
+        cell.step().map(|row| (row, STEPS[row].2.into()))
+    });
+    let means = MPI_COLUMNS.map(|(_, holds)| {
+        let own =
+            records.iter().filter(|record| holds(&record.cell) && record.cell.step().is_some());
+        let logs: Vec<_> =
+            own.filter_map(|record| Some(record.fastest_peer()?.1[1].ln())).collect();
+        let mean = (logs.iter().sum::<f64>() / STEPS.len() as f64).exp();
+        if logs.len() == STEPS.len() { format!("{mean:.2}") } else { String::new() }
+    });
+    match means.concat().is_empty() {
+        true => table,
+        false => format!("{table}| geometric mean | {} |\n", means.join(" | ")),
+    }
+}
+
+pub fn cases(records: &[Record]) -> String {
+    speed_ups("Case", &PATH_COLUMNS, records, |cell| {
+        cell.case().map(|row| (row, CASES[row].4.into()))
     })
 }
 

@@ -1,5 +1,6 @@
 //! Finds the libraries and programs that are compared, building or installing them as needed.
 
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -24,9 +25,8 @@ pub struct Tools {
     links: PathBuf,
     /// It is built once, with UCX's headers and against its libraries.
     pub ucp_program: PathBuf,
-    /// Open MPI's prefix and the program, if a cell needs them.
-    mpi: Option<[PathBuf; 2]>,
-    cache: Option<PathBuf>,
+    /// The further peers and programs that the cells need, by their names in `benches/prepare`.
+    needed: BTreeMap<&'static str, PathBuf>,
 }
 
 impl Tools {
@@ -42,14 +42,14 @@ impl Tools {
             "no rucx in {}; --ours takes the PREFIX of `make install`",
             ours.display()
         );
-        let mpi = match cells.iter().any(|cell| cell.program == Program::Mpi) {
-            true => Some([prepare("openmpi", None)?, prepare("mpi-program", None)?]),
-            false => None,
-        };
-        let has_service = cells.iter().any(|cell| cell.program == Program::Service);
-        let cache = has_service.then(|| prepare("cache", None)).transpose()?;
+        let mut needed = BTreeMap::new();
+        for &name in cells.iter().flat_map(|cell| needs(cell.program)) {
+            if let Entry::Vacant(entry) = needed.entry(name) {
+                entry.insert(prepare(name, None)?);
+            }
+        }
         let (bare, ucp_program) = (prepare("bare", None)?, prepare("ucp-program", Some(&ucx))?);
-        Ok(Self { ours, ucx, bare, links: prepare("links", None)?, ucp_program, mpi, cache })
+        Ok(Self { ours, ucx, bare, links: prepare("links", None)?, ucp_program, needed })
     }
 
     /// Runs `program` in namespaces of its own, if `path` needs some.
@@ -63,16 +63,20 @@ impl Tools {
         command
     }
 
-    pub fn cache(&self) -> Result<PathBuf> {
-        self.cache.clone().context("the block cache is not prepared")
+    /// Where a peer or a program is that only some cells need.
+    pub fn get(&self, name: &str) -> Result<PathBuf> {
+        self.needed.get(name).cloned().with_context(|| format!("{name} is not prepared"))
     }
+}
 
-    pub fn mpi(&self) -> Result<PathBuf> {
-        self.mpi.as_ref().map(|[prefix, _]| prefix.clone()).context("Open MPI is not prepared")
-    }
-
-    pub fn mpi_program(&self) -> Result<PathBuf> {
-        self.mpi.as_ref().map(|[_, program]| program.clone()).context("Open MPI is not prepared")
+fn needs(program: Program) -> &'static [&'static str] {
+    match program {
+        Program::Mpi | Program::Openmpi => &["openmpi", "mpi-program"],
+        Program::Mpich => &["mpich", "mpich-program"],
+        Program::Alltoall => &["openmpi", "alltoall-program"],
+        Program::Fabric => &["fabric-program"],
+        Program::Service => &["cache"],
+        _ => &[],
     }
 }
 

@@ -7,8 +7,11 @@
 //! The program fails if that makes a step much dearer, as it would if matching searched them, or if a
 //! step or a whole message passes its limit.
 
+mod grid;
+
 use std::collections::HashMap;
 use std::hint::black_box;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context as _, Result, ensure};
@@ -161,28 +164,55 @@ fn exchange(step: &str, crowd: u64) -> Result<()> {
     Ok(())
 }
 
-fn count(step: &str, crowd: u64) -> Result<f64> {
-    // It is kept, for callgrind_annotate.
+/// Runs a step under callgrind, and returns the file of its counts, which is kept for callgrind_annotate.
+fn profile(step: &str, crowd: u64) -> Result<PathBuf> {
     let output = std::env::current_exe()?.with_file_name(format!("callgrind.{step}.{crowd}"));
     let status = Command::new("valgrind")
         .args(["--quiet", "--tool=callgrind", &format!("--toggle-collect=*step_{step}*")])
+        .arg("--dump-after=step_cell")
         .arg(format!("--callgrind-out-file={}", output.display()))
         .arg(std::env::current_exe()?)
         .args([step, &crowd.to_string()])
         .status()
         .context("cannot run valgrind; install it")?;
     ensure!(status.success(), "the run for {step} has failed");
-    let report = std::fs::read_to_string(output)?;
-    let total = report
-        .lines()
-        .find_map(|line| line.strip_prefix("totals: "))
-        .context("callgrind gave no total")?;
-    Ok(total.trim().parse::<f64>()? / (BATCHES * BATCH) as f64)
+    Ok(output)
+}
+
+fn total(counts: &Path) -> Result<f64> {
+    let report = std::fs::read_to_string(counts)?;
+    let total = report.lines().find_map(|line| line.strip_prefix("totals: "));
+    Ok(total.context("callgrind gave no total")?.trim().parse()?)
+}
+
+fn count(step: &str, crowd: u64) -> Result<f64> {
+    Ok(total(&profile(step, crowd)?)? / (BATCHES * BATCH) as f64)
+}
+
+/// Prints the [grid], and returns the cells that pass their limits.
+fn report_grid() -> Result<Vec<String>> {
+    let titles = grid::SIZES.map(|size| format!(" {size} B |")).concat();
+    println!("\n| Message |{titles}\n|---|{}", "--:|".repeat(grid::SIZES.len()));
+    let (output, mut dumps, mut dear) = (profile("cell", 0)?, 1.., Vec::new());
+    for (row, limits) in grid::ROWS {
+        print!("| {row} |");
+        for ((size, limit), dump) in grid::SIZES.into_iter().zip(limits).zip(&mut dumps) {
+            let mean =
+                total(&output.with_added_extension(dump.to_string()))? / grid::MESSAGES as f64;
+            print!(" {mean:.0} |");
+            ensure!(mean > 0.0, "callgrind has not found {row}");
+            if cfg!(target_arch = "x86_64") && mean > limit {
+                dear.push(format!("{row} at {size} B"));
+            }
+        }
+        println!();
+    }
+    Ok(dear)
 }
 
 fn main() -> Result<()> {
     if let [_, step, crowd] = &std::env::args().collect::<Vec<_>>()[..] {
-        return exchange(step, crowd.parse()?);
+        return if step == "cell" { grid::run() } else { exchange(step, crowd.parse()?) };
     }
     println!("| Step | Instructions | Among {CROWD} others | Limit |\n|---|--:|--:|--:|");
     let (mut counts, mut dear) = (HashMap::new(), Vec::new());
@@ -205,6 +235,7 @@ fn main() -> Result<()> {
         let whole = steps.fold(counts[send], |sum, step| (sum.0 + step.0, sum.1 + step.1));
         report(format!("whole message, {}", send.replace('_', " ")), whole, Some(limit));
     }
+    dear.extend(report_grid()?);
     ensure!(dear.is_empty(), "these pass their limits: {}", dear.join(", "));
     Ok(())
 }
