@@ -55,6 +55,16 @@ CUresult cuDevicePrimaryCtxRelease_v2(CUdevice device) {
     return CUDA_SUCCESS;
 }
 
+/* The context is unusable until it is retained again. */
+CUresult cuDevicePrimaryCtxReset_v2(CUdevice device) {
+    ENTER();
+    TRY(check_device(device));
+    destroy_streams_of(&contexts[device]);
+    release_memory_of(&contexts[device]);
+    contexts[device].references = 0;
+    return CUDA_SUCCESS;
+}
+
 CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *active) {
     ENTER();
     TRY(check_device(device));

@@ -66,3 +66,24 @@ TEST(context_of_the_caller_stays_current) {
     CHECK(popped == primary && !current_context());
     OK(cuCtxPushCurrent_v2(primary));
 }
+
+/* Each rank resets alone in turn, so that it also has open handles of memory that lives on. */
+TEST(context_after_a_reset, .not_on_ucx = "UCX keeps its streams across a reset") {
+    CUcontext primary = current_context();
+    CUdevice device;
+    OK(cuDeviceGet(&device, 0));
+    for (int resetter = 0; resetter < 2; resetter++) {
+        struct buffer buffer = new_buffer(DEVICE, LARGE);
+        transfer(buffer, 1, &plain);
+        use_memory_of(primary);
+        if (rank == resetter) {
+            free_buffer(buffer);
+            OK(cuDevicePrimaryCtxReset_v2(device));
+            OK(cuDevicePrimaryCtxRetain(&primary, device));
+            buffer = new_buffer(DEVICE, LARGE);
+        }
+        transfer(buffer, 2, &plain);
+        use_memory_of(primary);
+        free_buffer(buffer);
+    }
+}

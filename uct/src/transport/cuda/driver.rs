@@ -35,6 +35,8 @@ pub const CTX_SYNC_MEMOPS: c_uint = 128;
 const STREAM_CAPTURE_MODE_RELAXED: c_uint = 2;
 pub const ERROR_NOT_INITIALIZED: c_int = 3;
 pub const ERROR_STUB_LIBRARY: c_int = 34;
+pub const ERROR_INVALID_CONTEXT: c_int = 201;
+pub const ERROR_CONTEXT_IS_DESTROYED: c_int = 709;
 const ERROR_OUT_OF_MEMORY: c_int = 2;
 
 macro_rules! functions {
@@ -72,6 +74,7 @@ functions! {
     cuDeviceGetName(*mut c_char, c_int, c_int);
     cuDeviceTotalMem_v2(*mut usize, c_int);
     cuDevicePrimaryCtxRetain(*mut Handle, c_int);
+    cuCtxGetId(Handle, *mut u64);
     cuCtxGetDevice(*mut c_int);
     cuCtxPushCurrent_v2(Handle);
     cuCtxPopCurrent_v2(*mut Handle);

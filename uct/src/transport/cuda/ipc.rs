@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 use ucs::fork::PerProcess;
 use ucs::{Result, Status};
 
-use super::driver::{Driver, Handle, IPC_MEM_LAZY_ENABLE_PEER_ACCESS, call};
-use super::pool::{self, Stream};
+use super::driver::{Driver, IPC_MEM_LAZY_ENABLE_PEER_ACCESS, call};
+use super::pool::{self, Primary, Stream};
 use crate::api::memory::{Copier, Export};
 
 /// The most mappings that are cached.
@@ -30,7 +30,7 @@ struct State {
 /// Another process's allocation, as one GPU of this process sees it.
 struct Mapping {
     driver: &'static Driver,
-    context: Handle,
+    context: Primary,
     start: usize,
     of: Export,
 }
@@ -40,7 +40,9 @@ impl Drop for Mapping {
         let Self { driver, context, start, .. } = *self;
         // SAFETY: the mapping is open, and whoever copies from it holds it.
         let close = || unsafe { call!(driver, cuIpcCloseMemHandle(start)) };
-        let _ = driver.within(context, close);
+        if !context.was_reset(driver) {
+            let _ = driver.within(context.handle, close);
+        }
     }
 }
 
@@ -85,7 +87,7 @@ pub unsafe fn import(
 }
 
 fn map(driver: &'static Driver, gpu: u32, export: &Export) -> Result<Arc<Mapping>> {
-    let context = pool::context(driver, gpu)?;
+    let context = pool::primary(driver, gpu)?;
     STATE.with(|State { mappings, .. }| {
         let is_owners = |it: &Mapping| it.of.owner == export.owner;
         let is_wanted = |it: &Mapping| {
@@ -106,7 +108,7 @@ fn map(driver: &'static Driver, gpu: u32, export: &Export) -> Result<Arc<Mapping
                 let open = || unsafe {
                     call!(driver, cuIpcOpenMemHandle_v2(&mut start, export.handle, flags))
                 };
-                driver.within(context, open)?;
+                driver.within(context.handle, open)?;
                 Arc::new(Mapping { driver, context, start, of: *export })
             }
         };

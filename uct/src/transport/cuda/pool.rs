@@ -1,11 +1,11 @@
 //! The streams and pinned buffers of each GPU. Pinning takes about a millisecond, so those that are
 //! idle are kept.
 //!
-//! All are in the GPU's primary context, which no program can destroy while rucx holds it. With
-//! unified addressing, a copy there reaches the memory of any context.
+//! All are in the GPU's primary context, which rucx retains. With unified addressing, a copy there reaches
+//! the memory of any context. A program may still reset the GPU, which destroys all that the context has.
 
 use std::collections::BTreeMap;
-use std::ffi::c_uint;
+use std::ffi::{c_int, c_uint};
 use std::mem::ManuallyDrop;
 
 use ucs::Result;
@@ -19,8 +19,34 @@ const KEPT: usize = 64;
 
 static POOLS: PerProcess<BTreeMap<u32, Pool>> = PerProcess::new();
 
+/// A primary context until its next reset. The handle outlasts that, and the id does not.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Primary {
+    pub handle: Handle,
+    /// A driver before CUDA 12 has none.
+    id: Option<u64>,
+}
+
+impl Primary {
+    /// The context's id, or the driver's error.
+    fn id_of(driver: &Driver, handle: Handle) -> Option<Result<u64, c_int>> {
+        let mut id = 0;
+        // SAFETY: the handle of a primary context stays valid, and the call stores one value.
+        let result = unsafe { driver.cuCtxGetId?(handle, &mut id) };
+        Some(if result == 0 { Ok(id) } else { Err(result) })
+    }
+
+    pub fn was_reset(self, driver: &Driver) -> bool {
+        match Self::id_of(driver, self.handle) {
+            Some(Ok(id)) => self.id.is_some_and(|own| own != id),
+            Some(Err(ERROR_INVALID_CONTEXT | ERROR_CONTEXT_IS_DESTROYED)) => true,
+            _ => false,
+        }
+    }
+}
+
 struct Pool {
-    context: Handle,
+    context: Primary,
     has_synchronous_copies: bool,
     idle: Vec<Parts>,
 }
@@ -31,10 +57,15 @@ struct Parts {
     buffer: Mapping,
 }
 
-/// The primary context of a GPU, which is retained for good.
+/// The handle of a GPU's [primary] context.
 pub fn context(driver: &Driver, gpu: u32) -> Result<Handle> {
+    primary(driver, gpu).map(|it| it.handle)
+}
+
+/// The primary context of a GPU, which is retained for good.
+pub fn primary(driver: &Driver, gpu: u32) -> Result<Primary> {
     POOLS.with(|pools| {
-        if let Some(pool) = pools.get(&gpu) {
+        if let Some(pool) = pools.get(&gpu).filter(|pool| !pool.context.was_reset(driver)) {
             return Ok(pool.context);
         }
         let (mut device, mut context) = Default::default();
@@ -44,6 +75,8 @@ pub fn context(driver: &Driver, gpu: u32) -> Result<Handle> {
             call!(driver, cuDevicePrimaryCtxRetain(&mut context, device))?;
         }
         let has_synchronous_copies = driver.within(context, || synchronise_copies(driver)).is_ok();
+        let id = Primary::id_of(driver, context).and_then(|id| id.ok());
+        let context = Primary { handle: context, id };
         pools.insert(gpu, Pool { context, has_synchronous_copies, idle: Vec::new() });
         Ok(context)
     })
@@ -82,17 +115,17 @@ pub fn prepare(driver: &Driver, gpu: u32, address: *const u8) -> Result<()> {
 pub struct Stream {
     driver: &'static Driver,
     gpu: u32,
-    context: Handle,
+    context: Primary,
     parts: ManuallyDrop<Parts>,
     is_busy: bool,
 }
 
 impl Stream {
     pub fn take(driver: &'static Driver, gpu: u32) -> Result<Self> {
-        let context = context(driver, gpu)?;
+        let context = primary(driver, gpu)?;
         let parts = match POOLS.with(|pools| pools.get_mut(&gpu)?.idle.pop()) {
             Some(parts) => parts,
-            None => driver.within(context, || create(driver))?,
+            None => driver.within(context.handle, || create(driver))?,
         };
         Ok(Self { driver, gpu, context, parts: ManuallyDrop::new(parts), is_busy: false })
     }
@@ -125,7 +158,7 @@ impl Copier for Stream {
         self.is_busy = true;
         // SAFETY: both ranges last until the stream is synchronised, as this function requires.
         let copy = || unsafe { call!(driver, cuMemcpyAsync(target, source, len, stream)) };
-        driver.within(self.context, copy)
+        driver.within(self.context.handle, copy)
     }
 
     fn wait(&mut self) -> Result<()> {
@@ -134,7 +167,7 @@ impl Copier for Stream {
             let mut is_tried = false;
             // SAFETY: the stream is live.
             let wait = || unsafe { call!(driver, cuStreamSynchronize(stream)) };
-            let outcome = driver.within(self.context, || {
+            let outcome = driver.within(self.context.handle, || {
                 is_tried = true;
                 wait()
             });
@@ -148,12 +181,17 @@ impl Copier for Stream {
 
 impl Drop for Stream {
     fn drop(&mut self) {
+        // A reset has ended the stream with its copies, and has unpinned the buffer.
+        let is_gone = self.context.was_reset(self.driver);
         // If even this wait fails, a copy may still use the buffer, which is therefore leaked.
-        if self.wait().is_err() {
+        if !is_gone && self.wait().is_err() {
             return;
         }
         // SAFETY: the field is not used again.
         let (driver, parts) = (self.driver, unsafe { ManuallyDrop::take(&mut self.parts) });
+        if is_gone {
+            return;
+        }
         let surplus = POOLS.with(|pools| match pools.get_mut(&self.gpu) {
             Some(pool) if pool.idle.len() < KEPT => {
                 pool.idle.push(parts);
@@ -163,7 +201,7 @@ impl Drop for Stream {
         });
         if let Some(Parts { stream, buffer }) = surplus {
             // SAFETY: the stream is idle, and neither it nor the buffer is used again.
-            let _ = driver.within(self.context, || unsafe {
+            let _ = driver.within(self.context.handle, || unsafe {
                 call!(driver, cuStreamDestroy_v2(stream))
                     .and(call!(driver, cuMemHostUnregister(buffer.start())))
             });
