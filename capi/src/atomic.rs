@@ -12,6 +12,7 @@ use uct::device;
 use crate::abi::*;
 use crate::datatype::{BYTES, Buffer, element_size};
 use crate::ffi::{self, Object, as_pointer, as_status, pointer_of, present};
+use crate::object::device::{has_driver, is_surely_host};
 use crate::object::worker::Endpoint;
 use crate::operation::header::{detach, wait};
 use crate::operation::options::{Kind, Notify, Options, Timing};
@@ -72,7 +73,7 @@ unsafe fn store(word: *mut c_void, bytes: &[u8]) -> Result<()> {
 
 #[inline(always)]
 fn is_on_device(word: *const c_void) -> bool {
-    device::may_exist() && device::memory_type(word.cast()) != MemoryType::Host
+    !is_surely_host(word) && has_driver() && device::memory_type(word.cast()) != MemoryType::Host
 }
 
 /// Open MPI 4 learns that its accesses are done from adding zero to the aligned word around their

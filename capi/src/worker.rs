@@ -175,7 +175,8 @@ pub unsafe extern "C" fn ucp_worker_progress(worker: ucp_worker_h) -> c_uint {
     /// Each instance is a separate function, so neither pays for the other's stack frame.
     #[inline(never)]
     extern "C" fn progress<const HAS_LOCK: bool>(worker: &Worker) -> c_uint {
-        let _lock = if HAS_LOCK { worker.lock() } else { None };
+        // SAFETY: the match below chooses the instance that suits the worker.
+        let _lock = unsafe { worker.lock_if::<HAS_LOCK>() };
         raw::progress(&worker.raw) as c_uint
     }
 

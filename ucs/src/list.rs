@@ -121,6 +121,13 @@ impl<T: Linked<Role>, Role> List<T, Role> {
         Some(head)
     }
 
+    /// Takes out the element of a list that has exactly one.
+    #[inline(always)]
+    pub fn pop_only(&mut self) -> Option<NonNull<T>> {
+        // SAFETY: the head is in the list, so its link is valid.
+        self.head.take_if(|head| unsafe { (*Self::link(*head)).next } == *head)
+    }
+
     /// The elements, oldest first.
     #[inline(always)]
     pub fn iter(&self) -> impl Iterator<Item = NonNull<T>> + '_ {

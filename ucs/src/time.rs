@@ -17,6 +17,18 @@ impl Ticks {
         Self(cpu::cycle_counter())
     }
 
+    /// The reading as a number, for an atomic.
+    #[inline(always)]
+    pub fn to_raw(self) -> u64 {
+        self.0
+    }
+
+    /// The reading that [`to_raw`](Self::to_raw) has given this number for.
+    #[inline(always)]
+    pub fn from_raw(ticks: u64) -> Self {
+        Self(ticks)
+    }
+
     /// Whether that many ticks have passed since this reading. It is also true if the counter has
     /// gone back.
     #[inline(always)]

@@ -52,7 +52,8 @@ impl Worker {
         /// As `extern "C"` this cannot unwind, so its caller needs no stack frame for it.
         #[inline(never)]
         extern "C" fn with_lock<R, F: FnOnce(&Worker) -> R>(worker: &Worker, body: F) -> R {
-            let _lock = worker.lock();
+            // SAFETY: this is called only for a worker that has a lock.
+            let _lock = unsafe { worker.lock_if::<true>() };
             body(worker)
         }
 
@@ -70,6 +71,16 @@ impl Worker {
     #[inline(always)]
     pub(crate) fn lock(&self) -> Option<LockGuard<'_>> {
         self.lock.as_ref().map(Lock::lock)
+    }
+
+    /// Like [`lock`](Self::lock), without the test.
+    ///
+    /// # Safety
+    /// `HAS_LOCK` says whether the worker has a lock.
+    #[inline(always)]
+    pub(crate) unsafe fn lock_if<const HAS_LOCK: bool>(&self) -> Option<LockGuard<'_>> {
+        // SAFETY: the worker then has a lock, as this function requires.
+        HAS_LOCK.then(|| unsafe { self.lock.as_ref().unwrap_unchecked() }.lock())
     }
 
     pub(crate) fn address(&self, flags: u32) -> Result<(*mut ucp_address_t, usize)> {

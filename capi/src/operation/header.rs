@@ -141,6 +141,15 @@ pub(crate) unsafe fn complete(request: NonNull<Request>) {
     }
 }
 
+/// The callback of a request that holds nothing, until the application gives that back.
+///
+/// # Safety
+/// As for [`complete`].
+pub(super) unsafe fn complete_plain(request: NonNull<Request>) {
+    // SAFETY: `request` is the first field of a header, whose worker is live and locked.
+    unsafe { call_back(request.cast()) }
+}
+
 /// Completes a request that holds a resource, or that the application has given back.
 ///
 /// # Safety
@@ -176,7 +185,8 @@ unsafe fn call_back(place: NonNull<Header>) {
     unsafe {
         let header = place.as_ref();
         let (worker, notify) = (header.worker.as_ref(), header.notify.get());
-        let (status, info) = (header.request.status(), tag_info(&header.request));
+        let (status, (sender_tag, length)) = header.request.ended();
+        let info = ucp_tag_recv_info_t { sender_tag, length };
         header.is_hooked.store(false, Ordering::Release);
         if let Some((notify, user_data)) = notify
             && !worker.is_ending.get()

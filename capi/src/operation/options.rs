@@ -57,9 +57,18 @@ pub(crate) enum Timing {
     OnlyAtOnce,
     /// A request, whose callback has run.
     InCall,
-    /// A request, whose callback runs at the next progress. MPICH 5 needs that of receives too: it
-    /// is ready for the callback of one from any source only when the call has returned.
+    /// A request, whose callback runs at the next progress.
     Later,
+}
+
+impl Timing {
+    /// As in UCX, a tagged receive runs its callback inside the call, which saves a progress. One with
+    /// a wildcard does not, since MPICH 5 is ready for the callback of a receive from any source only
+    /// when the call has returned. The few bits that an MPI's flags take are no wildcard.
+    #[inline(always)]
+    pub fn of_receive(self, mask: u64) -> Self {
+        if self == Self::Later && mask.count_zeros() < u8::BITS { Self::InCall } else { self }
+    }
 }
 
 /// The kind of an `_nbx` call, which selects the members of the unions in its parameters.
@@ -266,7 +275,7 @@ impl Options {
     /// cannot be moved.
     pub fn known_memory_type(&self, context: &Context) -> Result<Option<MemoryType>> {
         let given = self.memory_type().map_or(Ok(None), |kind| context.memory_types.check(kind))?;
-        if !device::may_exist() {
+        if !device::has_driver() {
             return Ok(Some(MemoryType::Host));
         }
         let handle = field!(self.memh if UCP_OP_ATTR_FIELD_MEMH);
@@ -326,6 +335,8 @@ impl Options {
             || self.memory_type().is_some_and(|kind| !context.memory_types.is_host(kind))
         {
             return None;
+        } else if self.has(UCP_OP_ATTR_FIELD_MEMORY_TYPE) && !buffer.0.is_null() {
+            return buffer.as_bytes(self.datatype());
         }
         on_host(buffer, self.datatype())
     }

@@ -6,10 +6,10 @@ use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use ucp::raw::{self, Action, Data, EndpointKey, MemoryType, Request, Tier};
+use ucp::raw::{self, Action, Callback, Data, EndpointKey, MemoryType, Request, Tier};
 use ucs::{Error, Result, Status};
 
-use super::header::{Header, Held, complete};
+use super::header::{Header, Held, complete, complete_plain};
 use super::options::{MakeOptions, Options, Timing};
 use crate::abi::*;
 use crate::datatype::{Buffer, Payload};
@@ -126,11 +126,13 @@ unsafe extern "C" fn start_receive<const HAS_LOCK: bool, O: MakeOptions>(
         mask: u64,
         options: O,
     ) -> *mut c_void {
+        let options = options().with_timing(options().timing().of_receive(mask));
         // SAFETY: the buffer is valid until completion, as `receive` requires.
-        unsafe { post(worker, &options(), Action::Receive { tag, mask }, Buffer(start, count)) }
+        unsafe { post(worker, &options, Action::Receive { tag, mask }, Buffer(start, count)) }
     }
 
-    let _lock = if HAS_LOCK { worker.lock() } else { None };
+    // SAFETY: `HAS_LOCK` suits the worker, as this function requires.
+    let _lock = unsafe { worker.lock_if::<HAS_LOCK>() };
     let (options, buffer, mut needs_hook) = (&make_options(), Buffer(start, count), false);
     // SAFETY: the worker is locked, and `buffer` matches the datatype until completion. The request
     // is the first field of a header that is prepared.
@@ -155,7 +157,9 @@ unsafe extern "C" fn start_receive<const HAS_LOCK: bool, O: MakeOptions>(
                     std::ptr::null_mut()
                 }
                 Tier::Request(request, status) => {
-                    hand_over(worker, request.cast(), (options, needs_hook), status)
+                    let hook = needs_hook.then_some(complete_plain as _);
+                    let timing = || options.timing().of_receive(mask);
+                    hand_over(worker, request.cast(), (options, hook), status, timing)
                 }
             };
         }
@@ -184,14 +188,15 @@ pub(crate) unsafe fn post(
         {
             let needs_hook = prepare(worker, place, options, is_receive(&action));
             let status = raw::post(&worker.raw, action, data, place.cast());
-            return hand_over(worker, place, (options, needs_hook), status);
+            let hook = needs_hook.then_some(complete_plain as _);
+            return hand_over(worker, place, (options, hook), status, || options.timing());
         }
         post_checking(worker, *options, action, buffer)
     }
 }
 
 /// Reports what is wrong with the options or the buffer, or else starts the operation: one with
-/// another datatype, one that must complete immediately, or any in a process that may have device memory.
+/// another datatype, one that must complete immediately, or one whose buffer may be on a device.
 ///
 /// # Safety
 /// As for [`post`], and the worker is locked.
@@ -297,7 +302,8 @@ pub(crate) unsafe fn start(
                 return refuse(worker, options, action, error);
             }
         };
-        let started = hand_over(worker, place, (options, needs_hook), status);
+        let hook = needs_hook.then_some(complete as _);
+        let started = hand_over(worker, place, (options, hook), status, || options.timing());
         if started == Header::handle(place) && options.timing() == Timing::OnlyAtOnce {
             return withdraw(worker, place);
         }
@@ -329,18 +335,19 @@ unsafe fn place_for(
 unsafe fn hand_over(
     worker: &Worker,
     place: NonNull<Header>,
-    (options, needs_hook): (&Options, bool),
+    (options, hook): (&Options, Option<Callback>),
     status: Status,
+    timing: impl FnOnce() -> Timing,
 ) -> *mut c_void {
     // SAFETY: posting has initialised the rest of the header, and the lock keeps the request from
     // completing.
     unsafe {
         if status != Status::InProgress {
             options.store_results(place.as_ref().request.results());
-            return finish_early(worker, place, options.timing());
+            return finish_early(worker, place, timing());
         }
-        if needs_hook {
-            place.as_ref().request.set_callback(Some(complete));
+        if hook.is_some() {
+            place.as_ref().request.set_callback(hook);
             place.as_ref().is_hooked.store(true, Ordering::Relaxed);
         }
         Header::handle(place)

@@ -350,6 +350,25 @@ TEST(a_receive_that_is_complete_is_not_cancelled_before_its_callback)
     }
 }
 
+/* MPICH 5 is not ready for the callback of a receive from any source until the call has returned. */
+TEST(only_a_receive_without_a_wildcard_calls_back_inside_its_call, .solo = true, .only_rucx = true)
+{
+    const struct { ucp_tag_t mask; int calls; } cases[] = {{EXACT, 1}, {~(3ull << 30), 1}, {~0xffff00ull, 0}};
+    for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
+        char word[8];
+        struct outcome outcome = {0};
+        ucp_request_param_t param = on_tag(&outcome);
+        param.op_attr_mask |= UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
+        DONE(ucp_tag_send_nbx(ep, pattern(1), 8, 1, &plain));
+        await_arrival(1);
+        void *receive = ucp_tag_recv_nbx(worker, word, 8, 1, cases[i].mask, &param);
+        EQUAL(outcome.calls, cases[i].calls);
+        UNTIL(outcome.calls);
+        DONE(receive);
+        EQUAL(outcome.calls, 1);
+    }
+}
+
 /* For some sends that it made itself, MPICH 5 passes a pointer into its own memory. */
 TEST(a_cancel_of_other_memory_does_nothing, .solo = true, .only_rucx = true)
 {

@@ -1,6 +1,7 @@
 //! The rules of completion: a success has happened, every request ends with its owner, no limit holds a
 //! job still, and a dropped receive loses nothing.
 
+mod copies;
 mod dropped;
 mod flushes;
 mod owners;

@@ -34,6 +34,26 @@ jobs! {
         });
     }
 
+    /// Some MPIs yield the core at each progress call.
+    fn a_stream_of_lone_receives_takes_few_progress_calls(rank, ranks = 2) on [shm] {
+        const MESSAGES: u64 = 500;
+        let (worker, endpoint) = rank.pair_with(&[("ASYNC_PROGRESS", "n")]);
+        if rank.index == 0 {
+            (0..MESSAGES).for_each(|tag| endpoint.send(tag, pattern(tag, 4)).wait().unwrap());
+        }
+        rank.barrier();
+        let mut calls = 0;
+        for tag in (0..MESSAGES).filter(|_| rank.index == 1) {
+            let receive = worker.recv(tag, EXACT, vec![0; 4]).start();
+            while !receive.is_complete() {
+                calls += u64::from(worker.progress() > 0);
+            }
+            assert_eq!(receive.wait().1, pattern(tag, 4));
+        }
+        assert!(calls < MESSAGES / 10, "{calls}");
+        rank.barrier();
+    }
+
     fn completed_sends_arrive_though_the_sender_never_calls_again(rank, ranks = 2) {
         rank.each_protocol(|worker, endpoint, _, len| {
             if rank.index == 0 {

@@ -7,7 +7,7 @@ use uct::{Access, Atomic, Endpoint, MemoryType, Reach, Rkeys};
 
 use super::progress::Engine;
 use super::submit;
-use crate::core::{Active, Core, Delivery, EndpointKey, Op, RemoteKey, TagKind, explain};
+use crate::core::{Active, Core, Delivery, EndpointKey, Lanes, Op, RemoteKey, TagKind, explain};
 use crate::proto::rendezvous;
 
 /// How long unpacking a key waits for the connection that lets it map the region.
@@ -34,7 +34,12 @@ pub fn unpack_key(engine: &mut Engine, endpoint: EndpointKey, bytes: &[u8]) -> R
         }
         engine.core.state.endpoints.check_open(endpoint)?;
         if let Some(peer) = engine.core.peers.get_mut(key) {
-            match peer.lanes.as_mut().map_or(Ok(()), |lanes| lanes.messages.attach(&mut inner)) {
+            let attach = |lanes: &mut Lanes| {
+                // The bulk lane needs no answer from the owner.
+                lanes.bulk().map_or(Ok(()), |bulk| bulk.attach(&mut inner))?;
+                lanes.messages.attach(&mut inner)
+            };
+            match peer.lanes.as_mut().map_or(Ok(()), attach) {
                 Err(error) if error.status() == Status::InvalidAddr => return Err(error),
                 Err(error) => {
                     ucs::warn!("{error}; the region is accessed through messages instead")

@@ -35,6 +35,12 @@ pub fn handle(
             let header = DataHeader::read(&mut rest).ok_or(Fault::Malformed)?;
             rendezvous::handle_data(peer, header, rest.len(), Some(rest), state)?;
         }
+        MessageId::PUSH => {
+            let header = DataHeader::read(&mut rest).ok_or(Fault::Malformed)?;
+            if let Some(work) = peer.work.get_mut() {
+                work.cpu_gets.store_pushed(header, rest);
+            }
+        }
         MessageId::EXPORT => rendezvous::handle_export(peer, rest, state)?,
         MessageId::CONTROL => {
             handle_control(peer, ControlMessage::read(rest).ok_or(Fault::Malformed)?, state)?
@@ -50,7 +56,7 @@ fn handle_control(peer: &mut Peer, control: ControlMessage, state: &mut State) -
         ControlMessage::Rtr { id, rtr } => rendezvous::handle_rtr(peer, id, rtr, state)?,
         ControlMessage::Help { id, target, len, claim } => {
             rendezvous::handle_matched(peer, id);
-            peer.work.make().cpu_gets.add_help(id, target, len, claim);
+            peer.work.make().helps.add(id, target, len, claim);
             state.schedule(peer);
         }
         ControlMessage::Cancel { id, tag } => tag::handle_cancel(peer, id, tag, state),

@@ -6,7 +6,7 @@
 use super::guard::Guard;
 use super::worker::Worker;
 use super::{endpoints, fetch};
-use crate::core::{Active, Api, Event, Hook, State, Upcall};
+use crate::core::{Active, Api, Event, Hook, State, Stored, Upcall};
 use crate::engine::{Engine, Message, shutdown};
 
 /// Moves communication on, runs callbacks, and returns the number of events. It never waits.
@@ -15,10 +15,23 @@ pub fn progress(worker: &Worker) -> usize {
     let Some(mut engine) = worker.engine.enter() else { return 0 };
     worker.engine.note_progress();
     let events = engine.progress();
-    if engine.core.state.upcalls.any | worker.has_deferred.get() {
-        return events + run_upcalls(worker, engine);
+    if !(engine.core.state.upcalls.any | worker.has_deferred.get()) {
+        return events;
+    } else if !worker.has_deferred.get() {
+        // Most calls have one upcall. Whatever that queues waits for the next progress.
+        let state = &mut engine.core.state;
+        if let Some(request) = state.upcalls.pop_only_completion() {
+            drop(engine);
+            run_callback(request);
+            return events + 1;
+        } else if let Some(mut message) = state.upcalls.pop_only_message() {
+            hand_over(state, &mut message);
+            drop(engine);
+            fetch::deliver(worker, Message(message));
+            return events + 1;
+        }
     }
-    events
+    events + run_upcalls(worker, engine)
 }
 
 /// Like [`progress`], but callbacks stay queued.
@@ -55,14 +68,22 @@ pub fn shut_down(worker: &Worker) {
 #[inline(always)]
 fn next_upcall(state: &mut State) -> Option<Upcall> {
     let mut upcall = state.upcalls.pop()?;
-    if let (Upcall::Message(message), Api::C) = (&mut upcall, state.api) {
-        state.uncharge(message);
+    if let Upcall::Message(message) = &mut upcall {
+        hand_over(state, message);
     }
     Some(upcall)
 }
 
+/// In C, an active message is the application's once its handler runs.
+#[inline(always)]
+fn hand_over(state: &mut State, message: &mut Stored) {
+    if state.api == Api::C {
+        state.uncharge(message);
+    }
+}
+
 /// Runs the deferred actions, and then each upcall with the engine released.
-#[cfg_attr(not(debug_assertions), inline(always))]
+#[inline(never)]
 fn run_upcalls<'a>(worker: &'a Worker, mut engine: Guard<'a>) -> usize {
     let mut events = if worker.has_deferred.get() { run_deferred(worker, &mut engine) } else { 0 };
     while let Some(upcall) = next_upcall(&mut engine.core.state) {

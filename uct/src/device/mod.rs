@@ -10,7 +10,9 @@ pub use self::staging::Staging;
 use crate::api::memory::MemoryType;
 pub use crate::api::memory::{DeviceMemory, Export, Gpu};
 use crate::registry::accelerators;
-pub use crate::registry::accelerators::{gpus, may_exist, memory_types, notice_drivers};
+pub use crate::registry::accelerators::{
+    gpus, has_driver, may_exist, memory_types, notice_drivers,
+};
 
 /// The type of the memory at an address. Pinned memory is host memory.
 pub fn memory_type(address: *const u8) -> MemoryType {

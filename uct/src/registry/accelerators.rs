@@ -18,9 +18,14 @@ pub fn may_exist() -> bool {
     MAY_EXIST.load(Ordering::Relaxed)
 }
 
+/// Whether the process has loaded a driver.
+pub fn has_driver() -> bool {
+    ACCELERATORS.iter().any(|it| it.is_loaded())
+}
+
 /// Looks whether the process has loaded a driver since the last call, and returns [`may_exist`].
 pub fn notice_drivers() -> bool {
-    if ACCELERATORS.iter().any(|it| it.is_loaded()) {
+    if has_driver() {
         MAY_EXIST.store(true, Ordering::Relaxed);
     }
     may_exist()

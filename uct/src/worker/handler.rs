@@ -105,7 +105,7 @@ pub trait Handler {
     #[doc(hidden)]
     fn disconnect_canceled(&mut self, peer: PeerId, subject: u64) {}
 
-    /// Some hundred progress calls have passed.
+    /// Up to some hundred progress calls have passed.
     #[doc(hidden)]
     fn poll_timers(&mut self) {}
 

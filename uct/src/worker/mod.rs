@@ -80,6 +80,8 @@ pub struct Worker {
     interfaces: Interfaces,
     mailbox: Arc<Mailbox>,
     calls_until_clock_reading: u32,
+    calls_per_clock_reading: u32,
+    last_reading: Ticks,
     /// The notices that wait for a lane to drain, each with the time when it came.
     held_notices: VecDeque<(Instant, Notice)>,
     last_tick: Ticks,
@@ -117,7 +119,9 @@ impl Worker {
         Ok(Self {
             interfaces,
             mailbox,
-            calls_until_clock_reading: PROGRESS_CALLS_PER_CLOCK_READING,
+            calls_until_clock_reading: 1,
+            calls_per_clock_reading: 1,
+            last_reading: Ticks::now(),
             held_notices: VecDeque::new(),
             last_tick: Ticks::now(),
             sessions: PackedMap::default(),
@@ -302,7 +306,12 @@ impl Worker {
     #[cold]
     #[inline(never)]
     fn do_rare_work<H: Handler>(&mut self, handler: &mut H) -> usize {
-        self.calls_until_clock_reading = PROGRESS_CALLS_PER_CLOCK_READING;
+        // A program that progresses slowly has the clock read after fewer calls.
+        let is_slow = self.last_reading.has_aged(time::roughly(TICK_NANOS));
+        let more = PROGRESS_CALLS_PER_CLOCK_READING.min(2 * self.calls_per_clock_reading);
+        self.calls_per_clock_reading = if is_slow { 1 } else { more };
+        (self.calls_until_clock_reading, self.last_reading) =
+            (self.calls_per_clock_reading, Ticks::now());
         handler.poll_timers();
         if self.last_tick.has_aged(time::roughly(TICK_NANOS)) {
             self.last_tick = Ticks::now();

@@ -1,5 +1,5 @@
 //! Rendezvous whose data the receiver's CPU copies from the sender's memory. A sender that is
-//! progressing *helps* by writing pieces from the other end.
+//! progressing [helps](super::helps), in the way that the receiver asks for.
 //!
 //! The sender's count of revocations is in the lane's shared control words. The receiver checks it
 //! before and after it reads.
@@ -7,59 +7,83 @@
 use std::collections::VecDeque;
 use std::ops::ControlFlow;
 use std::sync::atomic::{Ordering, fence};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use uct::{ControlWords, Endpoint, Posted};
+use uct::{ControlWords, Endpoint, Payload, Posted};
 
+use super::copy_costs::CopyCosts;
+use super::helps::{DELEGATED, GENERATION_SHIFT, PUSHED, WORDS};
 use super::split::{self, Claim, Pieces};
 use crate::core::{
-    Active, Clock, ControlMessage, Filter, Lanes, Protocol, RequestIds, Rts, extract,
+    Active, Clock, ControlMessage, DataHeader, Filter, Lanes, Protocol, Rts, extract,
 };
 
-/// The most gets that run at once. Each can have one of the shared control words.
-pub(crate) const WORDS: usize = 64;
 const REVOCATIONS: usize = ControlWords::WORDS - 1;
 /// A helper that takes this long over one piece is not running.
 const HELPER_TIMEOUT: Duration = Duration::from_millis(100);
 const HELPER_POLL: Duration = Duration::from_micros(50);
 
+/// How long a get that has left its copy to the sender waits for that, before it reads by itself:
+/// at first, and once the sender has begun.
+const PATIENCE: [Duration; 2] = [Duration::from_micros(10), Duration::from_micros(100)];
+/// For how many accesses after the two sides' have overlapped they count as two-way.
+const TWO_WAY_ACCESSES: u8 = 4;
+
+/// Who copies the data of a get.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Copier {
+    Receiver,
+    /// The sender writes from the back while the receiver reads from the front.
+    Both,
+    /// The sender writes all of it.
+    Sender,
+    /// The sender pushes it through the ring.
+    Ring,
+}
+
 pub(crate) struct CpuGet {
     pub request: Active,
     pub rts: Rts,
-    wants_help: bool,
-    /// The index of the get's control word, if the sender was asked to help.
+    copier: Copier,
+    /// The ring may take the place of `copier`, if it has been cheaper.
+    may_use_ring: bool,
+    /// The index of the get's control word, if the sender was asked to write.
     word: Option<usize>,
-    /// The next piece, if the sender was not asked to help.
-    next: u64,
+    /// The bytes that have arrived, if it was not.
+    done: usize,
+    /// The last of those bytes came through the ring.
+    is_pushed: bool,
     /// A read has failed, or the sender has revoked its buffer.
     is_abandoned: bool,
     /// The get is abandoned because the receive's endpoint is gone, so nobody wants its data.
     pub is_disowned: bool,
 }
 
-/// A peer's get of one of this worker's sends.
-#[derive(Clone, Copy)]
-struct Help {
-    id: u64,
-    target: u64,
-    len: usize,
-    word: usize,
-    generation: u64,
+/// A time during which gets are running without a break. They all use the ring or all do not, so that
+/// the time is the cost of one method.
+struct Period {
+    start: Instant,
+    first_len: usize,
+    bytes: usize,
+    uses_ring: bool,
 }
 
 #[derive(Default)]
 pub(crate) struct CpuGets {
     running: VecDeque<CpuGet>,
     waiting: VecDeque<CpuGet>,
-    helps: VecDeque<Help>,
     /// A bit for each control word that is in use.
     words: u64,
+    /// Since when the gets have waited for the sender with nothing else to do.
+    idle_since: Option<Instant>,
+    two_way_accesses: u8,
+    costs: Option<Box<(CopyCosts, Option<Period>)>>,
 }
 
 impl CpuGets {
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.running.is_empty() && self.helps.is_empty()
+        self.running.is_empty()
     }
 
     /// The rendezvous requests that are being read, or are about to be.
@@ -72,10 +96,27 @@ impl CpuGets {
     }
 
     /// Queues a get of `rts.len` bytes into a contiguous receive that has room for them.
-    pub fn push(&mut self, request: Active, rts: Rts, wants_help: bool) {
-        let (word, next, is_abandoned, is_disowned) = Default::default();
-        let get = CpuGet { request, rts, wants_help, word, next, is_abandoned, is_disowned };
+    pub fn push(&mut self, request: Active, rts: Rts, copier: Copier, may_use_ring: bool) {
+        let (word, done, is_pushed, is_abandoned, is_disowned) = Default::default();
+        let get = CpuGet {
+            request,
+            rts,
+            copier,
+            may_use_ring,
+            word,
+            done,
+            is_pushed,
+            is_abandoned,
+            is_disowned,
+        };
         self.waiting.push_back(get);
+    }
+
+    /// Counts an access, which `overlaps` one of the other side's or not. Returns whether any lately has.
+    pub fn is_two_way(&mut self, overlaps: bool) -> bool {
+        self.two_way_accesses =
+            if overlaps { TWO_WAY_ACCESSES } else { self.two_way_accesses.saturating_sub(1) };
+        self.two_way_accesses > 0
     }
 
     pub fn can_admit(&self) -> bool {
@@ -83,27 +124,93 @@ impl CpuGets {
     }
 
     /// Starts the next get that waits. Returns the message that asks its sender to help.
-    pub fn admit(&mut self, serial: u32, lanes: Option<&Lanes>) -> Option<ControlMessage> {
+    pub fn admit(
+        &mut self,
+        serial: u32,
+        lanes: Option<&Lanes>,
+        clock: &dyn Clock,
+    ) -> Option<ControlMessage> {
         let mut get = self.waiting.pop_front()?;
-        let words = lanes.and_then(|lanes| lanes.messages.control_words());
-        let help = words.filter(|_| get.wants_help).map(|words| {
-            let (word, Rts { id, len, .. }) = (self.words.trailing_ones() as usize, get.rts);
-            self.words |= 1 << word;
-            let generation = split::open(&words.ours[word], serial.into(), Pieces::new(len, true));
-            get.word = Some(word);
-            let target = get.start().expose_provenance() as u64;
-            ControlMessage::Help { id, target, len, claim: generation << 8 | word as u64 }
-        });
+        if self.join_period(&get, clock) {
+            get.copier = Copier::Ring;
+        }
+        let (Rts { id, len, .. }, target) = (get.rts, get.start().expose_provenance() as u64);
+        let claim = match (get.copier, lanes.and_then(|lanes| lanes.messages.control_words())) {
+            (Copier::Receiver, _) | (_, None) => None,
+            (Copier::Ring, _) => Some(PUSHED),
+            (Copier::Both | Copier::Sender, Some(words)) => {
+                let word = self.words.trailing_ones() as usize;
+                (self.words, get.word) = (self.words | 1 << word, Some(word));
+                let generation = split::open(&words.ours[word], serial.into(), Pieces::new(len));
+                let flag = if get.copier == Copier::Sender { DELEGATED } else { 0 };
+                Some(generation << GENERATION_SHIFT | flag | word as u64)
+            }
+        };
         self.running.push_back(get);
-        help
+        self.idle_since = None;
+        claim.map(|claim| ControlMessage::Help { id, target, len, claim })
+    }
+
+    /// Counts a new get in the current period, or starts one. Returns whether the get uses the ring.
+    fn join_period(&mut self, get: &CpuGet, clock: &dyn Clock) -> bool {
+        if self.running.is_empty() && (get.may_use_ring || self.costs.is_some()) {
+            let ((costs, period), first_len) =
+                (&mut **self.costs.get_or_insert_default(), get.rts.len);
+            *period = costs.of(first_len).filter(|_| get.may_use_ring).map(|class| Period {
+                start: clock.now(),
+                first_len,
+                bytes: 0,
+                uses_ring: class.uses_ring(),
+            });
+        }
+        let Some((_, Some(period))) = self.costs.as_deref_mut() else { return false };
+        period.bytes = period.bytes.saturating_add(get.rts.len);
+        period.uses_ring && get.may_use_ring
+    }
+
+    fn end_period(&mut self, clock: &dyn Clock) {
+        if let Some((costs, period)) = self.costs.as_deref_mut()
+            && let Some(Period { start, first_len, bytes, .. }) = period.take()
+            && let Some(class) = costs.of(first_len)
+        {
+            class.record((clock.now() - start).as_secs_f32() * 1e9 / bytes as f32);
+        }
+    }
+
+    /// Stores a fragment that the sender has pushed, unless its get has read past it or has ended.
+    pub fn store_pushed(
+        &mut self,
+        DataHeader { receiver: id, offset }: DataHeader,
+        bytes: Payload<'_>,
+    ) {
+        let is_wanted = |get: &&mut CpuGet| get.rts.id == id && get.copier == Copier::Ring;
+        let Some(get) = self.running.iter_mut().find(is_wanted) else { return };
+        let end = offset.saturating_add(bytes.len());
+        if offset <= get.done && get.done < end && end <= get.rts.len {
+            // SAFETY: the fragment lies in the receive's buffer, which is writable while that is active.
+            unsafe { ucs::cpu::copy(bytes.as_ptr(), get.start().add(offset), bytes.len()) };
+            (get.done, get.is_pushed, self.idle_since) = (end, true, None);
+        }
+    }
+
+    /// Says that this side has been busy, so that the time does not count as waiting for the sender.
+    pub fn note_busy(&mut self) {
+        self.idle_since = None;
     }
 
     /// Copies one piece. Returns the number of events, or else a get that has ended.
-    pub fn advance(&mut self, lanes: &mut Lanes) -> ControlFlow<CpuGet, usize> {
-        let (mut index, mut events) = (0, 0);
+    pub fn advance(&mut self, lanes: &mut Lanes, clock: &dyn Clock) -> ControlFlow<CpuGet, usize> {
+        let (mut index, mut events, mut idle) = (0, 0, None);
         while index < self.running.len() {
             let has_successor = index + 1 < self.running.len();
-            match self.running[index].step(lanes, has_successor) {
+            let is_patient = |has_begun: bool| {
+                let idle = *idle.get_or_insert_with(|| {
+                    let now = clock.now();
+                    now - *self.idle_since.get_or_insert(now)
+                });
+                idle < PATIENCE[usize::from(has_begun)]
+            };
+            match self.running[index].step(lanes, has_successor, is_patient) {
                 Progress::Waiting => index += 1,
                 // A second step finds whether that was the last piece, or copies another.
                 Progress::Copied if events == 0 => events = 1,
@@ -111,40 +218,14 @@ impl CpuGets {
                 Progress::Ended => {
                     let Some(get) = self.running.remove(index) else { break };
                     self.words &= !get.word.map_or(0, |word| 1 << word);
+                    if self.running.is_empty() && !get.is_abandoned {
+                        self.end_period(clock);
+                    }
                     return ControlFlow::Break(get);
                 }
             }
         }
         ControlFlow::Continue(events)
-    }
-
-    /// Takes on the peer's request to help with the send `id`.
-    pub fn add_help(&mut self, id: u64, target: u64, len: usize, claim: u64) {
-        // The peer runs at most `WORDS` gets, so with more than that the oldest has ended.
-        if self.helps.len() >= WORDS {
-            self.helps.pop_front();
-        }
-        let (word, generation) = ((claim & 0xff) as usize, claim >> 8);
-        self.helps.push_back(Help { id, target, len, word, generation });
-    }
-
-    /// Writes one piece of a send that the peer is getting. Returns the number of events.
-    pub fn help(&mut self, sends: &mut RequestIds, lanes: &mut Lanes) -> usize {
-        loop {
-            let is_open = |help: &Help| {
-                let word =
-                    lanes.messages.control_words().and_then(|words| words.theirs.get(help.word));
-                word.is_some_and(|word| split::has_unclaimed(word, help.generation))
-            };
-            // The receiver works from the oldest on, so the two meet as late as can be.
-            while self.helps.len() > 1 && self.helps.pop_front_if(|help| !is_open(help)).is_some() {
-            }
-            let Some(help) = self.helps.back() else { return 0 };
-            if help.write_piece(sends, lanes, self.helps.len() > 1).is_some() {
-                return 1;
-            }
-            self.helps.pop_back();
-        }
     }
 
     /// Abandons the selected gets whose helper is stopped in the middle of a write, and passes
@@ -220,8 +301,13 @@ enum Progress {
 
 impl CpuGet {
     /// With `has_successor`, the sender has a later get to help with.
-    fn step(&mut self, lanes: &mut Lanes, has_successor: bool) -> Progress {
-        let pieces = Pieces::new(self.rts.len, self.word.is_some());
+    fn step(
+        &mut self,
+        lanes: &mut Lanes,
+        has_successor: bool,
+        mut is_patient: impl FnMut(bool) -> bool,
+    ) -> Progress {
+        let (len, pieces) = (self.rts.len, Pieces::new(self.rts.len));
         let Some(control_words) = lanes.messages.control_words() else {
             self.is_abandoned = true;
             return Progress::Ended;
@@ -229,9 +315,17 @@ impl CpuGet {
         let word = self.word.map(|word| &control_words.ours[word]);
         let claim = match word {
             _ if self.is_abandoned => Claim::Finished,
-            Some(word) => split::claim_front(word, pieces.step(has_successor)),
-            None if self.next < pieces.count() => Claim::Pieces(self.next..self.next + 1),
-            None => Claim::Finished,
+            Some(word)
+                if self.copier == Copier::Sender
+                    && split::has_pieces_left(word)
+                    && is_patient(false) =>
+            {
+                Claim::Wait
+            }
+            Some(word) => split::claim_front(word, pieces, pieces.step(has_successor)),
+            None if self.done == len => Claim::Finished,
+            None if self.copier == Copier::Ring && is_patient(self.is_pushed) => Claim::Wait,
+            None => Claim::Bytes(self.done..len.min(self.done.saturating_add(split::STRETCH))),
         };
         // Orders the reads of the sender's memory before this load of its count.
         fence(Ordering::Acquire);
@@ -247,15 +341,14 @@ impl CpuGet {
                 ucs::cpu::note_foreign_write(filled);
                 Progress::Ended
             }
-            Claim::Pieces(indices) => {
-                let bytes = pieces.bytes(indices);
+            Claim::Bytes(bytes) => {
                 let start = self.start().wrapping_add(bytes.start);
                 let target = std::ptr::slice_from_raw_parts_mut(start, bytes.len());
                 let source = self.rts.address.wrapping_add(bytes.start as u64);
                 // SAFETY: the piece lies in the receive's buffer, and the RTS gave the source.
                 let read = lanes.bulk().map(|bulk| unsafe { bulk.get(target, source, None) });
                 self.is_abandoned = read != Some(Ok(Posted::Done));
-                self.next += 1;
+                (self.done, self.is_pushed) = (bytes.end, false);
                 Progress::Copied
             }
         }
@@ -263,36 +356,15 @@ impl CpuGet {
 
     /// The protocol by which a get that has ended has read its data, unless it was abandoned.
     pub fn protocol(&self) -> Option<Protocol> {
-        let protocol = if self.word.is_some() { Protocol::Split } else { Protocol::Get };
+        let protocol = match self.copier {
+            Copier::Receiver => Protocol::Get,
+            Copier::Both | Copier::Sender => Protocol::Split,
+            Copier::Ring => Protocol::Pipeline,
+        };
         (!self.is_abandoned).then_some(protocol)
     }
 
     fn start(&self) -> *mut u8 {
         self.request.data.as_contiguous().map_or(std::ptr::null_mut(), |memory| memory.cast())
-    }
-}
-
-impl Help {
-    fn write_piece(self, sends: &mut RequestIds, lanes: &mut Lanes, has_older: bool) -> Option<()> {
-        let Self { id, target, len, word, generation } = self;
-        let request = sends.place(id)?.as_mut()?;
-        let is_rts = request.remote().stage.awaits_receiver();
-        let memory = request.data.as_contiguous().filter(|memory| is_rts && len <= memory.len())?;
-        if word >= WORDS || lanes.bulk().is_none() {
-            return None;
-        }
-        let pieces = Pieces::new(len, true);
-        let most = pieces.step(has_older);
-        let indices =
-            split::claim_back(&lanes.messages.control_words()?.theirs[word], generation, most)?;
-        let (count, bytes) = (indices.end - indices.start, pieces.bytes(indices));
-        let start = memory.cast::<u8>().wrapping_add(bytes.start);
-        let source = std::ptr::slice_from_raw_parts(start, bytes.len());
-        let target = target.wrapping_add(bytes.start as u64);
-        // SAFETY: the piece lies in the send's buffer, and the peer has exposed the target.
-        let written = unsafe { lanes.bulk()?.put(source, target, None) } == Ok(Posted::Done);
-        let unwritten = if written { 0 } else { count };
-        split::release_back(&lanes.messages.control_words()?.theirs[word], unwritten);
-        written.then_some(())
     }
 }

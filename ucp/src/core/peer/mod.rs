@@ -2,8 +2,10 @@
 //! to that worker share it.
 
 mod accesses;
+mod copy_costs;
 mod cpu_gets;
 mod disconnect;
+mod helps;
 mod ids;
 mod lanes;
 mod offloads;
@@ -14,7 +16,7 @@ use ucs::Error;
 use uct::{Address, Endpoint, Lane, Pace, PeerId, Posted, Reach, Rest, Rma, Slot, WriteGate};
 
 pub(crate) use self::{
-    accesses::*, cpu_gets::*, disconnect::*, ids::*, lanes::*, offloads::*, work::*,
+    accesses::*, cpu_gets::*, disconnect::*, helps::*, ids::*, lanes::*, offloads::*, work::*,
 };
 use super::{
     Active, Allowance, ControlMessage, Credit, EndpointKey, Fault, MessageId, Op, PeerKey,
@@ -442,6 +444,6 @@ impl Peer {
     pub fn arm(&mut self) -> Rest {
         let rest = self.lanes.as_mut().map_or(Rest::Yes, |lanes| lanes.messages.arm());
         // No event says that a helper has finished its piece.
-        if self.work.has(|work| !work.cpu_gets.is_empty()) { rest.min(Rest::Briefly) } else { rest }
+        if self.work.has(|work| work.is_copying()) { rest.min(Rest::Briefly) } else { rest }
     }
 }

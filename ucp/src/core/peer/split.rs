@@ -20,6 +20,8 @@ const GENERATION_SHIFT: u32 = 2 * INDEX_BITS + 1;
 const PAGE: usize = 4096;
 /// Larger pieces would hold up a progress call, and balance the two sides less well.
 const LARGEST_PIECE: usize = 512 << 10;
+/// The most that one system call copies, unless a piece is larger.
+pub(super) const STRETCH: usize = 2 * LARGEST_PIECE;
 
 /// The pieces of a copy. Both sides work them out from its length.
 #[derive(Clone, Copy)]
@@ -29,18 +31,18 @@ pub(crate) struct Pieces {
 }
 
 impl Pieces {
-    pub fn new(len: usize, helped: bool) -> Self {
-        let size = if helped { (len / 2).min(LARGEST_PIECE) } else { 2 * LARGEST_PIECE };
+    pub fn new(len: usize) -> Self {
+        let size = (len / 2).min(LARGEST_PIECE);
         Self { len, size: size.max(len >> (INDEX_BITS - 1)).max(1).next_multiple_of(PAGE) }
     }
 
-    pub fn count(self) -> u64 {
+    fn count(self) -> u64 {
         self.len.div_ceil(self.size) as u64
     }
 
     /// How many to claim at once.
     pub fn step(self, is_stretch: bool) -> u64 {
-        if is_stretch { (2 * LARGEST_PIECE / self.size).max(1) as u64 } else { 1 }
+        if is_stretch { (STRETCH / self.size).max(1) as u64 } else { 1 }
     }
 
     /// The bytes of some pieces: none for an index, which may come from the peer, that is out of
@@ -53,7 +55,7 @@ impl Pieces {
 
 /// What the receiver finds.
 pub(crate) enum Claim {
-    Pieces(Range<u64>),
+    Bytes(Range<usize>),
     /// Nothing is left to claim, and the helper is writing.
     Wait,
     Finished,
@@ -75,12 +77,14 @@ fn share(word: u64, most: u64) -> u64 {
 }
 
 /// Claims the first pieces that are left, for the receiver.
-pub(super) fn claim_front(word: &AtomicU64, most: u64) -> Claim {
+pub(super) fn claim_front(word: &AtomicU64, pieces: Pieces, most: u64) -> Claim {
     // Acquires what the helper has written.
     match word.fetch_update(Ordering::AcqRel, Ordering::Acquire, |word| {
         (!unclaimed(word).is_empty()).then(|| word + share(word, most))
     }) {
-        Ok(word) => Claim::Pieces(unclaimed(word).start..unclaimed(word).start + share(word, most)),
+        Ok(word) => Claim::Bytes(
+            pieces.bytes(unclaimed(word).start..unclaimed(word).start + share(word, most)),
+        ),
         Err(word) if word & WRITING != 0 => Claim::Wait,
         Err(_) => Claim::Finished,
     }
@@ -98,6 +102,11 @@ fn is_open(word: u64, generation: u64) -> bool {
 /// Whether that copy is still under way, with pieces to claim.
 pub(super) fn has_unclaimed(word: &AtomicU64, generation: u64) -> bool {
     is_open(word.load(Ordering::Relaxed), generation)
+}
+
+/// Whether the receiver's own copy has pieces to claim.
+pub(super) fn has_pieces_left(word: &AtomicU64) -> bool {
+    !unclaimed(word.load(Ordering::Relaxed)).is_empty()
 }
 
 /// Claims the last pieces that are left, for the helper, who must then call [`release_back`].

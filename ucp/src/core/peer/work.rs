@@ -7,8 +7,8 @@ use ucs::Error;
 use uct::{Endpoint, Lane, PeerRegions, Ticket};
 
 use crate::core::{
-    Active, ControlMessage, CpuGets, EndpointKey, Fault, Filter, Offloads, Op, Queue, RegionRange,
-    RequestIds, Stage, Stored, extract,
+    Active, ControlMessage, CpuGets, EndpointKey, Fault, Filter, Helps, Offloads, Op, Queue,
+    RegionRange, RequestIds, Stage, Stored, extract,
 };
 
 /// Requests that wait for the lane, in three queues whose tickets each complete in order.
@@ -108,6 +108,7 @@ pub(crate) struct Work {
     pub closers: Vec<Active>,
     pub assembly: Option<Assembly>,
     pub cpu_gets: CpuGets,
+    pub helps: Helps,
     pub offloads: Offloads,
     /// The channel and endpoint of the stream that last received a message.
     pub last_stream: Option<(u64, EndpointKey)>,
@@ -124,6 +125,12 @@ pub(crate) struct Work {
 }
 
 impl Work {
+    /// Whether this side's CPU has a part in a get, of either side.
+    #[inline]
+    pub fn is_copying(&self) -> bool {
+        !self.cpu_gets.is_empty() || !self.helps.is_empty()
+    }
+
     /// Whether any of the work can advance without a message from the peer.
     #[inline]
     pub fn is_running(&self) -> bool {
@@ -131,7 +138,7 @@ impl Work {
             || !self.transfers.is_empty()
             || !self.tickets.is_empty()
             || !self.answered.is_empty()
-            || !self.cpu_gets.is_empty()
+            || self.is_copying()
             || !self.offloads.is_idle()
     }
 
@@ -156,7 +163,7 @@ impl Work {
         self.awaiting.count() > 0
             || matches!(self.assembly, Some(Assembly::Receive { .. }))
             || !(self.tickets.copied.is_empty() && self.tickets.flushes.is_empty())
-            || !(self.answered.is_empty() && self.cpu_gets.is_empty() && self.offloads.is_idle())
+            || !(self.answered.is_empty() && !self.is_copying() && self.offloads.is_idle())
     }
 
     fn is_empty(&self) -> bool {

@@ -110,6 +110,17 @@ impl Request {
         self.finished().map_or((0, 0), |body| (body.tag, body.len))
     }
 
+    /// The status and the [results](Self::results).
+    ///
+    /// # Safety
+    /// The request is complete.
+    #[inline(always)]
+    pub unsafe fn ended(&self) -> (Status, (u64, usize)) {
+        // SAFETY: the engine has let go of a request that is complete, as this function requires.
+        let body = unsafe { &*self.body.get() };
+        (self.status(), (body.tag, body.len))
+    }
+
     /// The value and the length, if it has succeeded.
     #[inline(always)]
     pub(crate) fn success(&self) -> Option<(u64, usize)> {

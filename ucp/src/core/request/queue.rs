@@ -55,6 +55,13 @@ impl<H: Handle> Queue<H> {
         self.0.pop_front().map(|element| unsafe { H::from_raw(element) })
     }
 
+    /// Takes out the element of a queue that has exactly one.
+    #[inline(always)]
+    pub fn pop_only(&mut self) -> Option<H> {
+        // SAFETY: the queue owned the element.
+        self.0.pop_only().map(|element| unsafe { H::from_raw(element) })
+    }
+
     #[inline(always)]
     pub fn front_is(&self, selected: impl FnOnce(&H) -> bool) -> bool {
         // SAFETY: the queue owns the element, and lends it only by shared reference.

@@ -72,7 +72,8 @@ pub(crate) enum ControlMessage {
     Ats { id: u64, status: Status, value: u64 },
     /// Ready to receive: send data of the rendezvous `id`.
     Rtr { id: u64, rtr: Rtr },
-    /// Help to copy the data of a rendezvous to `target`, claiming pieces in a shared control word.
+    /// Help to copy the data of a rendezvous to `target`, in the way that `claim` says: by claiming
+    /// pieces in a shared control word, or by pushing it through the ring.
     Help { id: u64, target: u64, len: usize, claim: u64 },
     /// The sender withdraws its request `id`, if that is still unmatched.
     Cancel { id: u64, tag: u64 },

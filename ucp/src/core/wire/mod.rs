@@ -33,6 +33,9 @@ impl MessageId {
     /// In place of the data that was asked for: an [`ExportHeader`](headers::ExportHeader), then an
     /// [`Export`](uct::device::Export).
     pub const EXPORT: u8 = 8;
+    /// Data for a get that has asked for [help](ControlMessage::Help) through the ring: a
+    /// [`DataHeader`](headers::DataHeader) that names the send, then the bytes.
+    pub const PUSH: u8 = 9;
 }
 
 /// The longest header of an active message, in bytes.

@@ -22,6 +22,7 @@ use crate::core::{
 pub const EXACT: u64 = u64::MAX;
 
 const FEWEST_BUCKETS: usize = 64;
+const SHORT_COPY: usize = 48;
 
 /// A hash table whose buckets are lists. It has a power of two of them.
 struct Buckets<L> {
@@ -99,6 +100,8 @@ pub(crate) struct Matcher {
     /// Each mask but the exact one that is posted, with the number of receives that have it.
     wildcards: Vec<(u64, usize)>,
     sequence: u64,
+    /// What `sequence` was when a match last left no receive posted.
+    sequence_when_empty: u64,
     /// Numbers the messages as they arrive, so that one which is given back finds its place again.
     arrivals: u32,
     /// The value of `arrivals` after which messages are hidden.
@@ -248,11 +251,17 @@ impl Matcher {
         request
     }
 
-    /// Whether to read on after a match. Once no receive is posted, the messages behind are better
-    /// left in the transport, where they cost no copy, until the application has posted more.
+    /// Whether to read on after a message of `len` bytes has matched. Once no receive is posted, the
+    /// messages behind are better left in the transport, where they cost no copy, until the application has
+    /// posted more. But one that posts a receive at a time would need a progress call for each, which costs
+    /// more than a short copy.
     #[inline(always)]
-    pub fn flow_after_match(&self) -> Flow {
-        if self.posted.len == 0 { Flow::Pause } else { Flow::Continue }
+    pub fn flow_after_match(&mut self, len: usize) -> Flow {
+        if self.posted.len > 0 {
+            return Flow::Continue;
+        }
+        let before = std::mem::replace(&mut self.sequence_when_empty, self.sequence);
+        if before + 1 == self.sequence && len <= SHORT_COPY { Flow::Continue } else { Flow::Pause }
     }
 
     /// Records a match for the next call of [`flow`](Self::flow).

@@ -91,6 +91,24 @@ impl Upcalls {
         next.map(Upcall::Completion)
     }
 
+    /// The next upcall, if that is a completion and the only one.
+    #[inline(always)]
+    pub fn pop_only_completion(&mut self) -> Option<Active> {
+        (self.general.is_empty() && self.messages.is_empty()).then_some(())?;
+        let request = self.completions.pop_only()?;
+        self.any = false;
+        Some(request)
+    }
+
+    /// The next upcall, if that is an active message and the only one.
+    #[inline(always)]
+    pub fn pop_only_message(&mut self) -> Option<Stored> {
+        (self.general.is_empty() && self.completions.is_empty()).then_some(())?;
+        let message = self.messages.pop_only()?;
+        self.any = false;
+        Some(message)
+    }
+
     pub fn has_completions(&self) -> bool {
         !self.completions.is_empty()
             || self.general.iter().any(|it| matches!(it, Upcall::Completion(_)))

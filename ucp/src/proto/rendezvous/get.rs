@@ -13,7 +13,7 @@ use uct::{Payload, Rkeys};
 
 use super::data;
 use crate::core::request::internal;
-use crate::core::{Active, End, Filter, Peer, Protocol, Rts, Stage, State};
+use crate::core::{Active, Copier, End, Filter, Op, Peer, Protocol, Rts, Scheme, Stage, State};
 use crate::proto::{completion, control, transmit};
 
 /// Starts to move the data of an RTS into a receive, as much as that has room for. `rest` is what
@@ -29,7 +29,8 @@ pub fn accept(peer: &mut Peer, mut recv: Active, rts: Rts, rest: Payload<'_>, st
         Some(protocol @ (Protocol::Get | Protocol::Split))
             if is_readable && !peer.has_adapter() =>
         {
-            peer.work.make().cpu_gets.push(recv, rts, protocol == Protocol::Split);
+            let (copier, may_use_ring) = choose_copier(peer, &recv.remote().op, protocol, state);
+            peer.work.make().cpu_gets.push(recv, rts, copier, may_use_ring);
             admit(peer, state);
         }
         Some(Protocol::Get)
@@ -43,6 +44,23 @@ pub fn accept(peer: &mut Peer, mut recv: Active, rts: Rts, rest: Payload<'_>, st
         _ => return data::send_rtr(peer, recv, rts, len, state),
     }
     state.schedule(peer);
+}
+
+/// Who copies the data of a CPU get, and whether the ring may carry it instead.
+///
+/// Dividing a copy gains nothing while each side has an access of its own to copy. Its initiator then
+/// copies alone, which keeps the lines in the cache of the side that uses them.
+fn choose_copier(peer: &mut Peer, op: &Op, protocol: Protocol, state: &State) -> (Copier, bool) {
+    let usual = if protocol == Protocol::Split { Copier::Both } else { Copier::Receiver };
+    if state.context.settings.scheme != Scheme::Auto || !peer.is_remote() {
+        return (usual, false);
+    }
+    let (overlaps, initiator) = match op {
+        Op::PutTarget => (peer.accesses.in_flight() > 0, Copier::Sender),
+        Op::Get { .. } => (peer.held > 0, Copier::Receiver),
+        _ => return (usual, true),
+    };
+    (if peer.work.make().cpu_gets.is_two_way(overlaps) { initiator } else { usual }, false)
 }
 
 /// Ends a get. `by` is the protocol that read the data; with `None`, an RTR is sent instead.
@@ -64,7 +82,9 @@ pub(super) fn acknowledge(peer: &mut Peer, mut request: Active, id: u64, state: 
 fn admit(peer: &mut Peer, state: &mut State) {
     while peer.work.has(|work| work.cpu_gets.can_admit()) {
         let serial = peer.next_serial();
-        if let Some(help) = peer.work.make().cpu_gets.admit(serial, peer.lanes.as_ref()) {
+        if let Some(help) =
+            peer.work.make().cpu_gets.admit(serial, peer.lanes.as_ref(), &*state.clock)
+        {
             control::send(peer, help, state);
         }
     }
@@ -73,9 +93,18 @@ fn admit(peer: &mut Peer, state: &mut State) {
 /// Copies one piece, or finishes a get that has ended. Returns the number of events.
 pub fn serve_cpu_gets(peer: &mut Peer, state: &mut State) -> usize {
     let (Some(work), Some(lanes)) = (peer.work.get_mut(), &mut peer.lanes) else { return 0 };
-    let get = match work.cpu_gets.advance(lanes) {
+    // The peer waits for a push, and not for a write.
+    let pushed = work.helps.push(&mut work.awaiting, lanes);
+    if pushed > 0 {
+        work.cpu_gets.note_busy();
+    }
+    let get = match work.cpu_gets.advance(lanes, &*state.clock) {
         ControlFlow::Continue(events) => {
-            return events.max(work.cpu_gets.help(&mut work.awaiting, lanes));
+            let written = work.helps.write(&mut work.awaiting, lanes);
+            if written > 0 {
+                work.cpu_gets.note_busy();
+            }
+            return pushed + events.max(written);
         }
         ControlFlow::Break(get) => get,
     };

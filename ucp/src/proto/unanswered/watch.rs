@@ -15,7 +15,8 @@ const STOP_PERIOD: Duration = Duration::from_millis(2);
 const LONGEST_PERIOD: Duration = Duration::from_millis(320);
 /// A longer get is left to the peer's service thread, which then copies half of it.
 const LONGEST_DIRECT_GET: usize = 4 << 20;
-/// The gets that go through CMA at once, after one that got no answer.
+/// The gets that go through CMA at once, after one that got no answer. More than that many are left
+/// to the peer until it may be stopped, since it answers them sooner than CMA reads them.
 const DIRECT_GETS: u8 = 32;
 
 /// Starts to watch a peer that accesses wait for.
@@ -89,11 +90,13 @@ fn start_timer(peer: &mut Peer, period: Duration, state: &mut State) {
 /// Handles the timer of a peer that had given `answers` one `period` ago. Returns the number of events.
 pub fn check(core: &mut Core, key: PeerKey, answers: u16, period: Duration) -> usize {
     let Some((peer, state)) = core.peer(key) else { return 0 };
-    let is_copying = peer.work.has(|work| !work.cpu_gets.is_empty());
+    let is_copying = peer.work.has(|work| work.is_copying());
     let is_silent = peer.work.has(|work| work.watch.answers == answers) && !is_copying;
     let (mut events, in_flight) = (0, peer.accesses.in_flight());
     if is_silent && awaits_answers(peer) && peer.may_send() {
-        events = read_gets(peer, state);
+        if in_flight <= DIRECT_GETS.into() || period >= STOP_PERIOD {
+            events = read_gets(peer, state);
+        }
         if period >= STOP_PERIOD || peer.work.make().watch.was_stopped {
             events += usize::from(serve_if_stopped(peer, state));
         }

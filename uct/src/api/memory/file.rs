@@ -7,9 +7,10 @@ use std::sync::{Arc, Mutex};
 
 use memmap2::{MmapOptions, MmapRaw, UncheckedAdvice};
 use nix::errno::Errno;
-use nix::fcntl::{FcntlArg, SealFlag, fcntl};
+use nix::fcntl::{FcntlArg, OFlag, SealFlag, fcntl, open};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::resource::{Resource, getrlimit};
+use nix::sys::stat::Mode;
 use ucs::os::page_size;
 use ucs::sync::lock;
 use ucs::{Error, Result, Status};
@@ -132,6 +133,8 @@ impl Drop for Placed {
     }
 }
 
+const ARENA_NAME: &CStr = c"rucx-memory";
+
 /// The one file that holds all the memory that a context allocates, so that a region costs no
 /// descriptor. An offset is never used twice: a stale key can only ever reach a hole.
 #[derive(Default)]
@@ -143,7 +146,7 @@ impl Arena {
         let mut state = lock(&self.0);
         let (file, end) = match &mut *state {
             Some(state) => state,
-            None => state.insert((Arc::new(create_file(c"rucx-memory", 0)?), 0)),
+            None => state.insert((Arc::new(create_file(ARENA_NAME, 0)?), 0)),
         };
         let offset = *end;
         let padded = len.checked_next_multiple_of(PAGE_ALIGN).ok_or(Status::NoMemory)?;
@@ -154,6 +157,15 @@ impl Arena {
         grow_file(file.as_fd(), new_end)?;
         *end = new_end;
         Ok((Mapping::of_file(file.as_fd(), offset, padded)?, offset))
+    }
+
+    /// Opens another process's descriptor, if that is an arena. Opening any other file could have effects.
+    pub fn open(pid: libc::pid_t, descriptor: u64) -> Option<OwnedFd> {
+        let path = format!("/proc/{pid}/fd/{descriptor}");
+        let name = format!("/memfd:{} (deleted)", ARENA_NAME.to_string_lossy());
+        std::fs::read_link(&path).ok().filter(|target| *target == *name)?;
+        let flags = OFlag::O_RDWR | OFlag::O_CLOEXEC | OFlag::O_NONBLOCK | OFlag::O_NOCTTY;
+        ucs::streams::avoid(|| open(path.as_str(), flags, Mode::empty())).ok()
     }
 
     /// The file, once something was allocated.

@@ -27,7 +27,7 @@ pub(crate) fn check(bytes: &[u8]) {
     assert_eq!((0..=u8::MAX).all(|device| adapters.on(device).is_none()), adapters.is_empty());
 
     let (arena, regions) = &*REGIONS;
-    let describe = |key: &RemoteKey| (key.id(), key.range(), key.access(), key.arena_offset);
+    let describe = |key: &RemoteKey| (key.id(), key.range(), key.access(), key.place_in_arena().0);
     let is_genuine = |region: &Region| {
         describe(&RemoteKey::from_bytes(&region.key()).unwrap()) == describe(&key)
     };

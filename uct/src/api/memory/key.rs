@@ -5,18 +5,18 @@
 
 use std::mem::offset_of;
 use std::ops::Range;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::Ordering;
 
 use ucs::{Error, Result, Status};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::label::Label;
-use super::{Access, Mapping, MemoryType, PAGE_ALIGN, Rkeys};
+use super::{Access, Arena, Mapping, MemoryType, PAGE_ALIGN, Rkeys};
 use crate::api::{Posted, Width};
 
 const MAGIC: [u8; 4] = *b"rkey";
-const VERSION: u8 = 4;
+const VERSION: u8 = 5;
 const NOT_ALLOCATED: u64 = u64::MAX;
 const MEMORY_TYPE_SHIFT: u32 = 4;
 const LEN_FIELD: Range<usize> = offset_of!(Packed, packed_len)..offset_of!(Packed, id);
@@ -32,6 +32,7 @@ pub(super) struct Packed {
     id: u64,
     address: u64,
     len: u64,
+    /// The bits below `PAGE_ALIGN` have the number of the owner's descriptor of the arena.
     arena_offset: u64,
     pub adapters: Rkeys,
 }
@@ -70,7 +71,8 @@ pub struct RemoteKey {
     len: u64,
     access: Access,
     memory_type: MemoryType,
-    pub(super) arena_offset: u64,
+    /// As in [`Packed`].
+    arena_offset: u64,
     mapping: Option<Mapping>,
     adapters: Rkeys,
 }
@@ -233,15 +235,23 @@ impl RemoteKey {
         self.is_allocated() && self.mapping.is_none()
     }
 
+    /// The offset of an allocated region in the arena, and the owner's descriptor of that.
+    pub(super) fn place_in_arena(&self) -> (u64, u64) {
+        let descriptor = self.arena_offset % PAGE_ALIGN as u64;
+        (self.arena_offset - descriptor, descriptor)
+    }
+
+    /// Maps the region without the help of its owner, which is a process of the same user.
+    pub(crate) fn map_from_process(&mut self, pid: libc::pid_t) -> Option<()> {
+        self.map(Arena::open(pid, self.place_in_arena().1)?.as_fd()).ok()
+    }
+
     /// Maps the region from its owner's arena.
     pub(crate) fn map(&mut self, arena: BorrowedFd<'_>) -> Result<()> {
         let why = "cannot use the remote key: the peer has no such region";
         let unknown = || Error::new(Status::InvalidAddr, why);
         let len = (self.len as usize).checked_add(PAGE_ALIGN).ok_or_else(unknown)?;
-        if !self.arena_offset.is_multiple_of(PAGE_ALIGN as u64) {
-            return Err(unknown());
-        }
-        let mapping = Mapping::of_file(arena, self.arena_offset, len)?;
+        let mapping = Mapping::of_file(arena, self.place_in_arena().0, len)?;
         let Label { id, address, len, access } = Label::of(&mapping);
         let label = [id, address, len, access].map(|word| word.load(Ordering::Acquire));
         if label != [self.id, self.address, self.len, self.access as u64] {

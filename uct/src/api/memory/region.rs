@@ -1,6 +1,6 @@
 //! A range of this process's memory that peers may access.
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::sync::RwLock;
 use std::sync::atomic::Ordering;
 
@@ -29,6 +29,8 @@ pub struct Region {
     access: Access,
     /// The mapping and its offset in the arena.
     allocation: Option<(Mapping, u64)>,
+    /// The arena's descriptor, or zero if its number is too high for a key.
+    arena_descriptor: u16,
     /// Lets an allocation stay registered with adapters.
     owned: Option<Owned>,
     /// The memory, if the application chose its address.
@@ -56,6 +58,8 @@ impl Region {
         let first = mapping.start().addr();
         region.owned = Some(Owned::new(first..first + mapping.len()));
         region.allocation = Some((mapping, offset));
+        region.arena_descriptor =
+            arena.file().and_then(|file| file.as_raw_fd().try_into().ok()).unwrap_or(0);
         Ok(region)
     }
 
@@ -97,6 +101,7 @@ impl Region {
             memory_type,
             access,
             allocation,
+            arena_descriptor: 0,
             owned,
             placed,
             keys,
@@ -215,7 +220,8 @@ impl Region {
         if let Some(label) = Label::find(self.id).filter(|_| self.memory_type == MemoryType::Host) {
             label.describe(self.memory, self.access);
         }
-        let offset = self.allocation.as_ref().map(|&(_, offset)| offset);
+        let offset =
+            self.allocation.as_ref().map(|&(_, offset)| offset | u64::from(self.arena_descriptor));
         let mut packed =
             Packed::new(self.id, self.memory, self.access, offset).in_memory(self.memory_type);
         packed.adapters = self.keys;

@@ -106,7 +106,11 @@ pub(super) fn wait_for_peers() {
 
 /// A gate. Only the worker of its connection passes writes through it.
 #[derive(Clone)]
-pub struct WriteGate(Arc<Claim>);
+pub struct WriteGate {
+    /// A copy of the claim's reference, which saves each write a load.
+    words: &'static GateWords<AtomicU64>,
+    _claim: Arc<Claim>,
+}
 
 struct Claim {
     words: &'static GateWords<AtomicU64>,
@@ -126,13 +130,16 @@ impl WriteGate {
         words.own_pid.store(process::id().into(), Relaxed);
         words.peer_pid.store(peer_pid.into(), SeqCst);
         let address = std::ptr::from_ref(words).expose_provenance() as u64;
-        Ok((Some(Self(Arc::new(Claim { words, index }))), GateId { address, name }))
+        Ok((
+            Some(Self { words, _claim: Arc::new(Claim { words, index }) }),
+            GateId { address, name },
+        ))
     }
 
     /// Begins the peer's next write, and returns false if the peer has executed that itself.
     #[inline(always)]
     pub fn begin(&self) -> bool {
-        let (words, number) = (self.0.words, self.0.words.begun.load(Relaxed) + 1);
+        let (words, number) = (self.words, self.words.begun.load(Relaxed) + 1);
         words.begun.store(number, Relaxed);
         compiler_fence(SeqCst);
         words.wait_for_peer();
@@ -142,17 +149,17 @@ impl WriteGate {
     /// Ends a write that was begun.
     #[inline(always)]
     pub fn end(&self) {
-        self.0.words.ended.store(self.0.words.ended.load(Relaxed).wrapping_add(1), Release);
+        self.words.ended.store(self.words.ended.load(Relaxed).wrapping_add(1), Release);
     }
 
     /// Counts a refusal that is about to be sent. The peer takes no lock until it has that.
     pub fn count_refusal(&self) {
-        self.0.words.refusals.fetch_add(1, SeqCst);
+        self.words.refusals.fetch_add(1, SeqCst);
     }
 
     /// Whether the peer has had the lock since the last call. It may then have completed a flush by itself.
     pub fn take_was_locked(&self) -> bool {
-        self.0.words.was_locked.swap(0, SeqCst) != 0
+        self.words.was_locked.swap(0, SeqCst) != 0
     }
 }
 

@@ -189,6 +189,14 @@ impl api::Endpoint for Endpoint {
         self.regions.process.is_alive()
     }
 
+    /// If the key cannot be mapped in this way, this lane still reaches its region.
+    fn attach(&mut self, key: &mut RemoteKey) -> Result<()> {
+        if key.can_be_mapped() && self.is_alive() {
+            key.map_from_process(self.regions.process.pid());
+        }
+        Ok(())
+    }
+
     unsafe fn put(
         &mut self,
         source: *const [u8],

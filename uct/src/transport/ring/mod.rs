@@ -327,11 +327,13 @@ pub(crate) struct Reader<M> {
     cursor: usize,
     sequence: u32,
     published: usize,
+    publish_batch: usize,
 }
 
 impl<M: Memory> Reader<M> {
     pub fn new(memory: M) -> Self {
-        Self { memory, cursor: 0, sequence: 1, published: 0 }
+        let publish_batch = PUBLISH_BATCH.min(memory.capacity() / 4);
+        Self { memory, cursor: 0, sequence: 1, published: 0, publish_batch }
     }
 
     #[inline(always)]
@@ -351,6 +353,17 @@ impl<M: Memory> Reader<M> {
     pub fn peek(&self) -> Option<Record> {
         let (header, offset) = (self.header()?, self.cursor + HEADER);
         Some(Record { id: (header >> 56) as u8, offset, len: (header >> 32) as usize & JUMP })
+    }
+
+    /// Takes the record that [`peek`](Self::peek) has just given, if that lies in the ring, as no jump does.
+    #[inline(always)]
+    pub fn take(&mut self, record: Record) -> bool {
+        let next = record.offset - HEADER + record_size(record.len);
+        let fits = next < self.memory.capacity();
+        if fits {
+            (self.cursor, self.sequence) = (next, self.sequence.wrapping_add(1));
+        }
+        fits
     }
 
     /// Counts a record that came through the ping-pong slot.
@@ -421,13 +434,18 @@ impl<M: Memory> Reader<M> {
         Ok(())
     }
 
+    /// Whether [`should_publish`](Self::should_publish) must be asked.
+    #[inline(always)]
+    pub fn has_read_a_batch(&self) -> bool {
+        self.cursor.wrapping_sub(self.published) >= self.publish_batch
+    }
+
     /// Whether enough was consumed to be worth publishing.
     #[inline(always)]
     pub fn should_publish(&self, may_be_behind: bool) -> bool {
-        let has_read = |batch: usize| {
-            self.cursor.wrapping_sub(self.published) >= batch.min(self.memory.capacity() / 4)
-        };
-        has_read(PUBLISH_BATCH)
+        let read = self.cursor.wrapping_sub(self.published);
+        let has_read = |batch: usize| read >= batch.min(self.memory.capacity() / 4);
+        self.has_read_a_batch()
             && (!may_be_behind || has_read(BACKLOG_PUBLISH_BATCH) || !self.has_record())
     }
 

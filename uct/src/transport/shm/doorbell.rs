@@ -7,8 +7,8 @@
 use ucs::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
 
 const GROUPS: usize = if cfg!(loom) { 2 } else { 63 };
-/// In the summary: the owner sleeps, and must be woken.
-const ASLEEP: u64 = 1 << 63;
+/// In the summary: the owner sleeps, and must be woken. The bits of the groups follow it.
+const ASLEEP: u64 = 1;
 
 /// Peers past this number share bits.
 pub(super) const BITS: usize = GROUPS * 64;
@@ -32,7 +32,7 @@ impl Doorbell {
         // Publishes the ringer's records. If the bit was already set, the owner has yet to handle
         // an earlier notification.
         self.groups[group].fetch_or(bit, Ordering::AcqRel) & bit == 0
-            && self.summary.fetch_or(1 << group, Ordering::AcqRel) & ASLEEP != 0
+            && self.summary.fetch_or(2 << group, Ordering::AcqRel) & ASLEEP != 0
     }
 
     /// Sets a peer's bit on the owner's own behalf. It always sets the summary too, since a peer
@@ -40,18 +40,18 @@ impl Doorbell {
     pub fn remind(&self, peer: usize) {
         let group = peer % BITS / 64;
         self.groups[group].fetch_or(1 << (peer % 64), Ordering::AcqRel);
-        self.summary.fetch_or(1 << group, Ordering::AcqRel);
+        self.summary.fetch_or(2 << group, Ordering::AcqRel);
     }
 
     #[inline(always)]
     pub fn was_rung(&self) -> bool {
-        self.summary.load(Ordering::Relaxed) & !ASLEEP != 0
+        self.summary.load(Ordering::Relaxed) > ASLEEP
     }
 
     /// Clears the bell, and calls `answer` with each bit that was set.
     pub fn answer(&self, mut answer: impl FnMut(usize)) {
         for group in
-            set_bits(self.summary.swap(0, Ordering::AcqRel)).filter(|&group| group < GROUPS)
+            set_bits(self.summary.swap(0, Ordering::AcqRel) >> 1).filter(|&group| group < GROUPS)
         {
             // Acquires the ringers' records.
             let bits = self.groups[group].swap(0, Ordering::AcqRel);

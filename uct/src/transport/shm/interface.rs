@@ -22,7 +22,6 @@ use ucs::{Error, Result, Status};
 use super::doorbell::BITS;
 use super::doorbells::{DoorbellNumber, DoorbellPage, PeerDoorbell};
 use super::ping_pong::{self, SlotRecord};
-use super::prefetch_state::MOST_AHEAD;
 use super::segment::{Permits, Ring, RingLimit};
 use super::{Endpoint, Settings};
 use crate::api::{self, Flow, Payload, Rest, SessionId, Sink, Token};
@@ -41,6 +40,9 @@ const SETTLE_NANOS: u64 = 100_000;
 
 /// How far a reader fetches ahead once it has found more than one record.
 const READ_AHEAD_LINES: usize = 12;
+
+/// How much of a record is fetched at once if a reply may be waiting for it.
+const REPLY_AHEAD_LINES: usize = 64;
 
 /// Starts to fetch that many lines after the one at `address`.
 #[inline(always)]
@@ -108,7 +110,7 @@ impl Inbound {
             return 1;
         }
         let prefetch_state = &self.bell.prefetch_state;
-        let Some(Record { id, offset, len }) = self.reader.peek() else {
+        let Some(record @ Record { id, offset, len }) = self.reader.peek() else {
             let is_backing_off = prefetch_state.is_backing_off(&self.outbound);
             let Some(slot_record) = (!is_backing_off).then(|| self.slot_record()).flatten() else {
                 self.was_waiting = true;
@@ -126,13 +128,31 @@ impl Inbound {
             (true, false) => Traffic::Mixed,
         };
         if traffic != Traffic::Stream {
-            let lines = (record_size(len) / LINE - 1).min(MOST_AHEAD);
+            let lines = (record_size(len) / LINE - 1).min(REPLY_AHEAD_LINES);
             fetch_lines(self.reader.memory.at(offset), lines);
             if !H::defers(id) {
                 prefetch_state.anticipate_reply(&self.outbound, false);
             }
         }
-        self.consume(handler, traffic)
+        // Most polls find one record, and are spared the setting up of a loop.
+        let mut delivered = 0;
+        if self.reader.take(record) {
+            // SAFETY: the record lies in the ring, which stays mapped during the call.
+            let payload = unsafe { Payload::new(self.reader.memory.at(offset), len) };
+            // Looking for a second record is a cache miss, which would come before the reply.
+            if handler.message(self.token, id, payload) == Flow::Pause
+                || traffic == Traffic::PingPong
+                || len > BYTES_PER_POLL / 2
+                || !self.reader.has_record()
+            {
+                if self.reader.has_read_a_batch() {
+                    self.publish_if_due(traffic);
+                }
+                return 1;
+            }
+            delivered = 1;
+        }
+        self.consume(handler, traffic, delivered)
     }
 
     /// The next record, if it is in the ping-pong slot.
@@ -149,7 +169,7 @@ impl Inbound {
     fn collect<H: Sink>(&mut self, handler: &mut H) -> usize {
         match self.slot_record() {
             Some(slot_record) => self.deliver_slot_record(slot_record, handler),
-            None => self.consume(handler, Traffic::Mixed),
+            None => self.consume(handler, Traffic::Mixed, 0),
         }
     }
 
@@ -188,13 +208,13 @@ impl Inbound {
         self.caught_up_at.is_some()
     }
 
+    /// Delivers some records, and returns their number with that of those `delivered` just before.
     #[inline(never)]
-    fn consume<H: Sink>(&mut self, handler: &mut H, traffic: Traffic) -> usize {
+    fn consume<H: Sink>(&mut self, handler: &mut H, traffic: Traffic, delivered: usize) -> usize {
         let (start, before) = (self.reader.memory.at(0), self.reader.sequence());
         let mut recipient = handler.recipient(self.token);
-        // Looking for a second record is a cache miss, which would come before the reply.
         let budget = if traffic == Traffic::PingPong { 0 } else { BYTES_PER_POLL };
-        let mut fetch_after = self.reader.cursor() + HEADER;
+        let mut fetch_after = if delivered > 0 { 0 } else { self.reader.cursor() + HEADER };
         let end = self.reader.read(
             budget,
             #[inline(always)]
@@ -209,7 +229,7 @@ impl Inbound {
                 recipient(id, unsafe { Payload::new(start.add(offset), len) }) == Flow::Continue
             },
         );
-        let events = self.reader.sequence().wrapping_sub(before) as usize;
+        let events = delivered + self.reader.sequence().wrapping_sub(before) as usize;
         match end {
             // A reader that closely follows a streaming writer takes each cache line away while it
             // is being written, which slows both.
@@ -219,10 +239,17 @@ impl Inbound {
             Ok(_) => {}
             Err(Corrupt) => return self.give_up(),
         }
+        if self.reader.has_read_a_batch() {
+            self.publish_if_due(traffic);
+        }
+        events
+    }
+
+    #[inline(never)]
+    fn publish_if_due(&mut self, traffic: Traffic) {
         if self.reader.should_publish(traffic != Traffic::PingPong) {
             self.publish();
         }
-        events
     }
 
     #[inline(always)]
@@ -340,6 +367,9 @@ impl Interface {
         let Self { busy, page, quiet, max_busy, .. } = self;
         let mut events = 0;
         page.doorbell().answer(|bit| {
+            // A peer that is still polled would otherwise ring for each message until the next tick.
+            let rung = busy.iter_mut().filter(|it| it.was_asked_to_ring && it.number.value == bit);
+            rung.for_each(Inbound::stop_ringing);
             for place in quiet.iter_mut().skip(bit).step_by(BITS) {
                 let Some(inbound) = place else { continue };
                 let found = inbound.collect(handler);

@@ -73,7 +73,7 @@ impl<B: Backend> Endpoint<B> {
 
     /// Sends within the lane's run of inline sends. Up to a cache line is copied with no call, so
     /// this function leaves longer messages, and the start of a run, to the next.
-    #[inline(never)]
+    #[inline(always)]
     pub fn send_inline(&mut self, id: u8, len: usize, pack: impl FnOnce(&mut Slot<'_>)) -> bool {
         if len <= CACHE_LINE
             && let Ok(mut owner) = self.handle.transmitter.try_borrow_mut()
