@@ -1,8 +1,11 @@
 //! The choice of adapters, ports and their settings, each on a model of the fabric that calls for it.
 
-use uct::{Access, Pace};
+use std::time::{Duration, Instant};
 
-use crate::memory::{far_bytes, far_region, get, put};
+use ucs::Status;
+use uct::{Access, Endpoint, Pace, RemoteKey};
+
+use crate::memory::{attach, far_bytes, far_region, get, put};
 use crate::rig::{Member, Node, Rig, counted, inject, logged, spin};
 
 /// Which side makes the offer is a matter of chance, so a test connects this many pairs.
@@ -115,6 +118,68 @@ pub fn a_rail_that_completes_nothing_is_given_up(rig: &mut Rig) {
         rig.exchange();
     });
     assert!(log.contains("UCX_RC_RAIL_TIMEOUT"), "{log}");
+}
+
+/// Makes the only rail run out of retries, and returns the key of 77 bytes at the peer.
+fn lose_the_rail(rig: &mut Rig) -> RemoteKey {
+    rig.connect();
+    let key = far_region(rig, 77, Access::ReadWrite);
+    inject("syndrome=0x15,op=read,min-length=77");
+    let mut read = || get(&mut rig.near, 77, key.range().start, Some(&key));
+    assert_eq!([read(), read()], [Err(Status::EndpointTimeout), Err(Status::Unsupported)]);
+    key
+}
+
+/// The first trial fails, and after the second both sides use the rail again.
+pub fn a_lost_rail_is_tried_again_in_silence_until_it_answers(rig: &mut Rig) {
+    let key = lose_the_rail(rig);
+    inject("syndrome=0x15,op=read");
+    let start = Instant::now();
+    let log = logged(|| {
+        while put(&mut rig.near, &[7; 77], key.range().start, Some(&key)).is_err() {
+            assert!(start.elapsed() < Duration::from_secs(30), "the rail has not come back");
+            rig.exchange();
+        }
+    });
+    assert_eq!((log.as_str(), far_bytes(rig)), ("", vec![7; 77]));
+    let region = rig.near.context.allocate(8, Access::Read).unwrap();
+    let read = |far: &mut Node, key: Vec<u8>| {
+        let key = attach(far, &key);
+        u64::from(get(far, 8, key.range().start, Some(&key)).is_ok())
+    };
+    while rig.far(region.key(), read) == 0 {
+        assert!(start.elapsed() < Duration::from_secs(30), "the peer's end has not come back");
+        rig.exchange();
+    }
+    assert_eq!(rig.near.lane().replayed(), 0);
+}
+
+/// Neither a flush nor the watchdog counts the trial's read.
+pub fn a_trial_that_gets_no_answer_holds_up_nothing(rig: &mut Rig) {
+    rig.near.reopen(&[("RC_TIMEOUT", "inf"), ("RC_RAIL_TIMEOUT", "1s")]);
+    let key = lose_the_rail(rig);
+    let (reads, start) = (counted("mlx5_0 rc_reads"), Instant::now());
+    inject("lose,op=read");
+    let log = logged(|| {
+        // A flush may read too, so none comes before the two trials.
+        while counted("mlx5_0 rc_reads") == reads {
+            assert!(start.elapsed() < Duration::from_secs(30), "the rail is not tried again");
+            rig.exchange();
+        }
+        (0..2).for_each(|_| rig.exchange());
+        let start = Instant::now();
+        while start.elapsed() < Duration::from_secs(2) {
+            rig.exchange();
+            _ = rig.near.send(8, Pace::Now);
+            rig.near.flush();
+            rig.check_delivery();
+            assert_eq!(
+                get(&mut rig.near, 8, key.range().start, Some(&key)),
+                Err(Status::Unsupported)
+            );
+        }
+    });
+    assert_eq!((log.as_str(), rig.near.lane().replayed()), ("", 0));
 }
 
 /// Nothing is awaited of a peer that the keepalive has missed meanwhile, so this may take another try.

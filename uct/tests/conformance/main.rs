@@ -328,6 +328,10 @@ mod model {
             "--devices ib",
         a_rail_that_completes_nothing_is_given_up: RcVerbs
             "--devices ib",
+        a_lost_rail_is_tried_again_in_silence_until_it_answers: RcMlx5
+            "--devices ib",
+        a_trial_that_gets_no_answer_holds_up_nothing: RcVerbs
+            "--devices ib",
         no_progress_call_waits_for_a_late_goodbye: DcMlx5
             "--devices ib",
         a_device_that_refuses_so_much_inline_data_is_asked_for_less: RcVerbs

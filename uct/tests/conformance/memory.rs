@@ -10,7 +10,7 @@ use crate::rig::{Node, Rig, Transport, pattern};
 const LEN: usize = (1 << 20) + 24;
 const RIGHTS: [Access; 4] = [Access::None, Access::Read, Access::Write, Access::ReadWrite];
 
-fn attach(node: &mut Node, key: &[u8]) -> RemoteKey {
+pub fn attach(node: &mut Node, key: &[u8]) -> RemoteKey {
     let mut key = RemoteKey::from_bytes(key).unwrap();
     node.lane().attach(&mut key).unwrap();
     key

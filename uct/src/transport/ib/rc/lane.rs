@@ -120,9 +120,7 @@ impl<B: Backend> Lane<B> {
 
     /// Whether nothing is left on the rails that a later operation on another lane could overtake.
     pub fn is_drained(&self) -> bool {
-        !self.counters.has_accesses()
-            && !self.rails.has_backlog()
-            && self.rails.queues().all(Queue::is_idle)
+        !self.counters.has_accesses() && !self.rails.has_backlog() && self.rails.are_idle()
     }
 
     fn refresh(&mut self) {

@@ -10,10 +10,15 @@
 //! its work asks for a completion when it is rung, so a rail that has stopped is sure to become
 //! idle.
 //!
+//! A rail that was given up for lack of an answer is tried again after a pause, when its lane is next
+//! in use. The two `Dead` messages stand for `Stopped`, and each end then passes a *trial*, a read that
+//! nothing waits for, before it is up.
+//!
 //! A dynamic rail stops only at the end that failed, and is up again once it has given back its
-//! initiator.
+//! initiator. It is not tried again, since the trials of many peers could hold all initiators.
 
 use std::collections::VecDeque;
+use std::time::{Duration, Instant};
 
 use ucs::Status;
 use ucs::rcache::{Access as Rights, Lease};
@@ -29,12 +34,17 @@ use crate::transport::ib::verbs::{Backend, Fault, Mr, Operation, Sends};
 
 /// After this many faults in a row, other than refused keys, a rail is given up.
 const MOST_FAULTS: u8 = 3;
+/// The pause before a rail is first tried again, and how often later losses double that.
+const FIRST_PAUSE: Duration = Duration::from_secs(1);
+const MOST_DOUBLINGS: u8 = 6;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum State {
     Up,
     Stopped,
     Ready,
+    /// Both ends are connected again after the rail was given up, and no packet has come back yet.
+    Trial,
     Dead,
 }
 
@@ -52,6 +62,11 @@ pub(super) struct Rail<B: Backend> {
     was_refused: bool,
     /// The number of faults since an access last succeeded.
     faults: u8,
+    /// The rail is being tried again, so its queue holds nothing but the trial's read.
+    is_on_trial: bool,
+    /// When it is tried again, and how often that pause has doubled.
+    retry_at: Option<Instant>,
+    doublings: u8,
     first_packet: u32,
     /// The puts that were reported done and that a failure has held back.
     unlanded: VecDeque<(Destination, Vec<u8>)>,
@@ -68,6 +83,9 @@ impl<B: Backend> Rail<B> {
             has_written: written >> index & 1 != 0,
             was_refused: false,
             faults: 0,
+            is_on_trial: false,
+            retry_at: None,
+            doublings: 0,
             first_packet,
             unlanded: VecDeque::new(),
         }
@@ -79,6 +97,11 @@ impl<B: Backend> Rail<B> {
 
     pub fn is_dead(&self) -> bool {
         self.state == State::Dead
+    }
+
+    /// Whether no work is outstanding but a trial.
+    pub fn is_idle(&self) -> bool {
+        self.queue.is_idle() || self.is_on_trial
     }
 
     pub fn has_backlog(&self) -> bool {
@@ -141,7 +164,7 @@ impl<B: Backend> Rail<B> {
     }
 
     fn stop(&mut self, messages: &mut Messages) {
-        if self.is_up() {
+        if matches!(self.state, State::Up | State::Trial) {
             self.queue.stop();
             self.state = State::Stopped;
             if !B::IS_DYNAMIC {
@@ -154,6 +177,10 @@ impl<B: Backend> Rail<B> {
         if std::mem::replace(&mut self.state, State::Dead) != State::Dead {
             self.queue.stop();
             messages.queue_control(MessageKind::Dead, self.index.into());
+            // Only a `Ready` behind the peer's `Dead` asks for a trial.
+            if self.theirs == State::Ready {
+                self.theirs = State::Stopped;
+            }
         }
     }
 
@@ -168,35 +195,44 @@ impl<B: Backend> Rail<B> {
     #[cold]
     pub fn handle_message(&mut self, kind: MessageKind, messages: &mut Messages) -> bool {
         match (kind, self.theirs, self.state) {
-            (MessageKind::Dead, ..) | (.., State::Dead) => self.give_up(messages),
+            (MessageKind::Dead, ..) => {
+                self.theirs = State::Dead;
+                self.give_up(messages);
+            }
+            (MessageKind::Ready, State::Dead, State::Dead) => self.theirs = State::Ready,
+            // The peer sent this before it learned that the rail was given up.
+            (.., State::Dead) => {}
             _ if B::IS_DYNAMIC => return false,
             (MessageKind::Stopped, State::Up, _) => {
                 self.theirs = State::Stopped;
                 self.stop(messages);
             }
-            (MessageKind::Ready, State::Stopped, State::Ready) => {
-                (self.state, self.theirs) = (State::Up, State::Up)
-            }
+            (MessageKind::Ready, State::Stopped, State::Ready) => self.resume(),
             (MessageKind::Ready, State::Stopped, _) => self.theirs = State::Ready,
             _ => return false,
         }
         true
     }
 
-    /// Brings a stopped rail back once it is idle, and posts the puts that it has held back.
+    /// Both ends are connected.
+    fn resume(&mut self) {
+        self.state = if self.is_on_trial { State::Trial } else { State::Up };
+        self.theirs = State::Up;
+    }
+
+    /// Brings a rail back once it is idle, and posts the puts that it has held back. If it was given
+    /// up, it moves those to `returned`.
     #[inline]
     pub fn pump(
         &mut self,
         tx_contexts: &mut TxContexts<B>,
-        messages: &mut Messages,
+        (messages, returned): (&mut Messages, &mut Vec<UnlandedPut>),
         shared: &SharedLane<B>,
     ) {
-        if self.state == State::Stopped && self.queue.is_idle() {
-            if B::IS_DYNAMIC {
-                self.queue.end_turn(&mut tx_contexts[self.queue.tx_context]);
-                (self.state, self.was_refused) = (State::Up, false);
-            } else if self.theirs != State::Up {
-                self.reconnect(messages, shared.peer());
+        if !self.is_up() && self.queue.is_idle() {
+            self.recover(&mut tx_contexts[self.queue.tx_context], messages, shared);
+            if self.is_dead() || self.is_on_trial {
+                returned.extend(self.take_unlanded());
             }
         }
         while self.is_up()
@@ -207,6 +243,39 @@ impl<B: Backend> Rail<B> {
                 return self.unlanded.push_front((to, bytes));
             }
         }
+    }
+
+    #[cold]
+    fn recover(
+        &mut self,
+        tx_context: &mut TxContext<B>,
+        messages: &mut Messages,
+        shared: &SharedLane<B>,
+    ) {
+        if self.is_dead() && self.is_retry_due() {
+            (self.state, self.is_on_trial, self.retry_at) = (State::Stopped, true, None);
+            if self.theirs == State::Dead {
+                self.theirs = State::Stopped;
+            }
+        }
+        if self.state == State::Stopped && B::IS_DYNAMIC {
+            self.queue.end_turn(tx_context);
+            (self.state, self.was_refused) = (State::Up, false);
+        } else if self.state == State::Stopped && self.theirs != State::Up {
+            self.reconnect(messages, shared.peer());
+        }
+        if self.state == State::Trial {
+            self.queue.push_flush_read(tx_context);
+        }
+    }
+
+    /// Whether the peer tries again a rail that both have given up, or this side's pause is over.
+    fn is_retry_due(&self) -> bool {
+        let is_over = || self.retry_at.is_some_and(|at| at <= Instant::now());
+        let is_peer_ready = self.theirs == State::Ready;
+        !B::IS_DYNAMIC
+            && (is_peer_ready
+                || self.theirs == State::Dead && is_over() && !self.queue.path().port.is_down())
     }
 
     #[cold]
@@ -223,7 +292,7 @@ impl<B: Backend> Rail<B> {
         queue_pair.sends.reset();
         (self.state, self.was_refused) = (State::Ready, false);
         if self.theirs == State::Ready {
-            (self.state, self.theirs) = (State::Up, State::Up);
+            self.resume();
         }
         messages.queue_control(MessageKind::Ready, self.index.into());
     }
@@ -234,6 +303,9 @@ impl<B: Backend> Rail<B> {
         let entry = self.queue.pop(tx_context)?;
         if has_succeeded && !matches!(entry.purpose, Purpose::Control) {
             self.faults = 0;
+        } else if has_succeeded && self.state == State::Trial {
+            (self.state, self.is_on_trial, self.faults) = (State::Up, false, 0);
+            ucs::info!("a rail on {} is in use again", self.queue.path().port.name);
         }
         Some(entry)
     }
@@ -242,7 +314,7 @@ impl<B: Backend> Rail<B> {
     /// `peer`, it warns of the failure, once for each kind.
     #[cold]
     pub fn fail(&mut self, fault: Fault, messages: &mut Messages, peer: Option<PeerId>) -> Status {
-        if let Some(peer) = peer.filter(|_| !fault.is_flush()) {
+        if let Some(peer) = peer.filter(|_| !fault.is_flush() && !self.is_on_trial) {
             let (port, what) =
                 (&self.queue.path().port.name, self.queue.oldest().map(|it| it.what));
             let kind = format_args!("{peer} {port} {what:?} {}", fault.status);
@@ -253,7 +325,12 @@ impl<B: Backend> Rail<B> {
         // A refused read proves nothing: it may lose its region after later work has run.
         self.was_refused |= fault.is_refusal() && self.queue.oldest().is_some_and(|it| !it.is_read);
         self.faults = self.faults.saturating_add((!fault.is_flush() && !fault.is_refusal()).into());
-        if status == Status::EndpointTimeout || self.faults >= MOST_FAULTS {
+        let is_lost = status == Status::EndpointTimeout || self.is_on_trial && !fault.is_flush();
+        if is_lost {
+            self.retry_at = Some(Instant::now() + FIRST_PAUSE * (1 << self.doublings));
+            self.doublings = MOST_DOUBLINGS.min(self.doublings + 1);
+        }
+        if is_lost || self.faults >= MOST_FAULTS {
             self.give_up(messages)
         } else {
             self.stop(messages)

@@ -90,7 +90,12 @@ impl<B: Backend> Rails<B> {
     }
 
     pub fn are_flushed(&self) -> bool {
-        self.all.iter().all(|rail| rail.queue.is_idle() && !rail.has_written)
+        self.all.iter().all(|rail| rail.is_idle() && !rail.has_written)
+    }
+
+    /// Whether no work is outstanding but trials.
+    pub fn are_idle(&self) -> bool {
+        self.all.iter().all(Rail::is_idle)
     }
 
     /// Gives up the rails whose bits are set.
@@ -304,10 +309,7 @@ impl<B: Backend> Rails<B> {
         shared: &SharedLane<B>,
     ) {
         for rail in &mut self.all {
-            rail.pump(tx_contexts, messages, shared);
-            if rail.is_dead() && rail.queue.is_idle() {
-                self.returned.extend(rail.take_unlanded());
-            }
+            rail.pump(tx_contexts, (messages, &mut self.returned), shared);
         }
         while let Some(rest) = &mut self.unposted
             && let Some(access) = counters.access(rest.number)
@@ -358,7 +360,8 @@ impl<B: Backend> Rails<B> {
             if rail.has_written && rail.is_up() && !rail.queue.push_flush_read(tx_context) {
                 return false;
             }
-            (rail.has_written, *count) = (false, rail.queue.pushed);
+            rail.has_written = false;
+            *count = if rail.is_idle() { rail.queue.completed } else { rail.queue.pushed };
         }
         true
     }
@@ -367,7 +370,7 @@ impl<B: Backend> Rails<B> {
     /// between two calls hardly counts, since the process may have been stopped.
     pub fn stalled_for(&mut self, now: Instant) -> Option<Duration> {
         const LONGEST_GAP: Duration = Duration::from_secs(2);
-        let is_busy = !self.queues().all(Queue::is_idle);
+        let is_busy = !self.are_idle();
         let completed = self.queues().map(|queue| queue.completed).sum();
         let last = self.stall.take().filter(|last| last.completed == completed);
         let time = last.map_or(Duration::ZERO, |last| last.time + LONGEST_GAP.min(now - last.at));
