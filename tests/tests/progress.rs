@@ -46,16 +46,44 @@ fn service_sleeps() -> u64 {
     sleeps.reduce(|sum, count| sum + count).expect("there is no service thread")
 }
 
-fn falls_asleep(rank: &Rank) {
-    let (worker, endpoint) = rank.pair();
-    endpoint.send(1, pattern(1, 100)).wait().unwrap();
-    expect(&worker, 1, 100);
+/// Returns once no service thread has been woken for longer than the period of any keepalive here.
+fn await_sleep() {
+    let start = Instant::now();
     while {
         let before = service_sleeps();
-        thread::sleep(3 * LONG);
+        thread::sleep(6 * LONG);
         service_sleeps() != before
-    } {}
-    rank.barrier();
+    } {
+        assert!(start.elapsed() < Duration::from_secs(20), "the service thread is still woken");
+    }
+}
+
+fn falls_asleep(rank: &Rank, (worker, endpoint): (Worker, Endpoint)) {
+    for tag in 0..2 {
+        endpoint.send(tag, pattern(tag, 100)).wait().unwrap();
+        expect(&worker, tag, 100);
+        let _receive = worker.recv(2, EXACT, vec![0]).start();
+        worker.descriptor().into_iter().for_each(|_| arm(&worker));
+        await_sleep();
+        rank.barrier();
+    }
+}
+
+/// A worker that can sleep, in a context of its own.
+fn sleeper(rank: &Rank) -> Worker {
+    let context = Context::with_config(&rank.config).unwrap();
+    Worker::new(&context, WorkerOptions::default().wakeup(true)).unwrap()
+}
+
+fn is_woken(worker: &Worker, within: Duration) -> bool {
+    let fd = worker.descriptor().unwrap().as_raw_fd();
+    let mut entry = libc::pollfd { fd, events: libc::POLLIN, revents: 0 };
+    // SAFETY: the entry outlives the call.
+    unsafe { libc::poll(&mut entry, 1, within.as_millis() as i32) == 1 }
+}
+
+fn arm(worker: &Worker) {
+    while worker.progress() > 0 || !worker.arm().unwrap() {}
 }
 
 /// Checks on which thread it is called.
@@ -373,8 +401,7 @@ jobs! {
     }
 
     fn a_sleeper_learns_of_what_has_completed_while_it_was_away(rank, ranks = 2) {
-        let context = Context::with_config(&rank.config).unwrap();
-        let worker: Worker = Worker::new(&context, WorkerOptions::default().wakeup(true)).unwrap();
+        let worker = sleeper(rank);
         let endpoint = rank.endpoints(&worker).swap_remove(1 - rank.index);
         for (tag, arms_first) in [(1, false), (2, true), (3, false)] {
             let receive = (rank.index == 1).then(|| worker.recv(tag, EXACT, vec![0; LARGE]).start());
@@ -386,11 +413,8 @@ jobs! {
             rank.barrier();
             let Some(receive) = receive else { continue };
             thread::sleep(LONG);
-            let fd = worker.descriptor().unwrap().as_raw_fd();
-            let mut entry = libc::pollfd { fd, events: libc::POLLIN, revents: 0 };
             match arms_first {
-                // SAFETY: the entry outlives the call.
-                true => assert_eq!(unsafe { libc::poll(&mut entry, 1, 30_000) }, 1),
+                true => assert!(is_woken(&worker, Duration::from_secs(30))),
                 false => assert!(receive.is_complete() || !worker.arm().unwrap()),
             }
             check(tag, &receive.wait().1);
@@ -398,14 +422,61 @@ jobs! {
         rank.progress_barrier(&worker);
     }
 
-    /// The next test has the one adapter transport for which this holds.
-    fn an_idle_process_is_not_woken(rank, ranks = 2) on [no_rdma, shm, tcp] {
-        falls_asleep(rank);
+    /// With this keepalive time, TCP connections are checked twice a second.
+    fn an_idle_process_is_not_woken(rank, ranks = 2, KEEPALIVE_INTERVAL = "4s") on [shm, tcp] {
+        falls_asleep(rank, rank.pair());
     }
 
-    /// DC has no connection that a peer's death would end, so its keepalive wakes a process.
-    fn nor_is_one_that_has_queue_pairs(rank, ranks = 2) on [rc_verbs] {
-        falls_asleep(rank);
+    fn nor_is_one_that_sleeps_on_its_worker(rank, ranks = 2, KEEPALIVE_INTERVAL = "4s") on [shm, tcp] {
+        let worker = sleeper(rank);
+        let endpoint = rank.endpoints(&worker).swap_remove(1 - rank.index);
+        falls_asleep(rank, (worker, endpoint));
+    }
+
+    fn nor_is_one_whose_control_connection_is_on_datagrams(rank, ranks = 2) on [rc_verbs] {
+        falls_asleep(rank, rank.pair_with(&[("TLS", "rc_v,ud:aux")]));
+    }
+
+    /// Each of rank 0's workers depends on rank 1 in another way, and the last in none.
+    fn a_death_wakes_a_sleeper_that_waits_and_an_idle_worker_finds_it_later(rank, ranks = 2) on [shm, tcp] {
+        let worker = rank.context().worker().unwrap();
+        let address = rank.addresses(&worker).remove(1);
+        if rank.index == 1 {
+            rank.progress_barrier(&worker);
+            rank.barrier();
+            rank.die();
+        }
+        let pairs = [(); 4].map(|()| {
+            let worker = sleeper(rank);
+            let endpoint = worker.endpoint(&address).unwrap();
+            endpoint.send(1, "").wait().unwrap();
+            endpoint.flush().wait().unwrap();
+            (worker, endpoint)
+        });
+        rank.barrier();
+        await_sleep();
+        let [waiting @ .., (idle, unused)] = &pairs;
+        let send = waiting[0].1.send_sync(1, vec![0]).start();
+        let receive = waiting[1].1.stream_recv(vec![0]).start();
+        waiting[2].1.set_error_handler(drop);
+        while {
+            waiting.iter().for_each(|(worker, _)| arm(worker));
+            thread::sleep(8 * LONG);
+            waiting.iter().any(|(worker, _)| is_woken(worker, Duration::ZERO))
+        } {}
+        rank.barrier();
+        for (worker, endpoint) in waiting {
+            while endpoint.status().is_ok() {
+                assert!(is_woken(worker, Duration::from_secs(20)));
+                arm(worker);
+            }
+        }
+        assert!(send.wait().0.is_err() && receive.wait().0.is_err());
+        // The service thread takes over between any two of these calls.
+        while unused.status().is_ok() {
+            thread::sleep(4 * LONG);
+            idle.progress();
+        }
     }
 
     fn a_get_on_one_host_needs_nothing_of_the_owner_and_follows_its_puts(rank, ranks = 2, ASYNC_PROGRESS = "n") on [shm] {

@@ -58,12 +58,28 @@ scenes! {
         sleep_through(rank, |_| _ = sh(SILENCE));
     }
 
+    /// The service thread sleeps too by then, so the verdict is the kernel's.
+    fn so_does_one_that_has_slept_for_long(rank, KEEPALIVE_INTERVAL = "2s")
+        in "routed", ["machine a", "machine b"] =>
+    {
+        sleep_through(rank, |_| _ = sh(&format!("sleep 1.5; {SILENCE}")));
+    }
+
     /// TCP sends no probe of its own then.
     fn so_does_one_with_data_in_flight(rank, KEEPALIVE_INTERVAL = "2s")
         in "routed", ["machine a", "machine b"] =>
     {
         sleep_through(rank, |endpoint| {
             sh(SILENCE);
+            endpoint.send(51, "lost").wait().unwrap();
+        });
+    }
+
+    fn so_does_one_that_sends_after_a_long_sleep(rank, KEEPALIVE_INTERVAL = "2s")
+        in "routed", ["machine a", "machine b"] =>
+    {
+        sleep_through(rank, |endpoint| {
+            sh(&format!("sleep 1.5; {SILENCE}"));
             endpoint.send(51, "lost").wait().unwrap();
         });
     }

@@ -80,6 +80,12 @@ fn standstill_deadline(state: &State) -> Option<Instant> {
     state.backpressure.deadline().filter(|_| !state.is_async())
 }
 
+/// Whether a peer's death would end a request, or be reported to the application.
+pub fn needs_keepalive(core: &Core) -> bool {
+    let is_awaited = |peer: &Peer| !peer.is_idle() || peer.work.has(|it| !it.closers.is_empty());
+    core.state.endpoints.await_failure() || core.peers.values().any(is_awaited)
+}
+
 /// Has the next progress run the timers, if one has expired.
 pub fn check_timers(core: &mut Core) {
     if deadline(core).is_some_and(|deadline| deadline <= core.state.clock.now()) {

@@ -18,7 +18,7 @@ use uct::{Rest, Waiter};
 
 use super::guard::GuardedEngine;
 use crate::core::{Regions, Server};
-use crate::engine::{Engine, Urgency, unmap};
+use crate::engine::{Engine, Urgency, background, unmap};
 
 const SHORTEST_PERIOD: Duration = Duration::from_micros(800);
 const LONGEST_PERIOD: Duration = Duration::from_millis(32);
@@ -121,6 +121,15 @@ impl uct::AsyncProgress for AsyncProgress {
             false => {}
         }
         next.map(|time| Instant::now() + time)
+    }
+
+    fn needs_no_keepalive(&self) -> bool {
+        let watch = lock(&self.watch);
+        // SAFETY: the engine is in place, since `stop` waits for the lock that is held here.
+        let engine = watch.as_ref().map(|watch| unsafe { watch.engine.as_ref() });
+        // SAFETY: the lock admits one visit at a time.
+        let visit = engine.filter(|it| it.is_taken_over()).and_then(|it| unsafe { it.visit() });
+        visit.is_some_and(|engine| !background::needs_keepalive(&engine.core))
     }
 }
 

@@ -92,6 +92,10 @@ pub fn set_error_handler(worker: &Worker, key: EndpointKey, new: Option<Box<dyn 
         worker.eventually(move |engine| {
             if engine.core.state.api == Api::Rust {
                 endpoints::handle_errors(engine, key);
+            } else if let Some(record) = engine.core.state.endpoints.get_mut(key)
+                && !record.handles_errors
+            {
+                record.details.get_or_insert_default().has_error_handler = true;
             }
         });
         if let Some(error) = worker.engine.enter().and_then(|e| e.core.state.endpoints.failure(key))

@@ -51,6 +51,8 @@ pub(crate) enum Command {
     /// nobody waits on spares the kernel a callback for each packet, which makes a round trip 5 %
     /// faster.
     Unwatch(PairKey),
+    /// Watches the connection again at once, since the worker has found it broken.
+    Watch(PairKey),
     /// Sends a service request with this subject to the peer's handshake hooks.
     ServiceRequest(PairKey, Address, u64),
     /// `FailOver`, `ProbePeer` and `CancelProbe` name the session by the worker's id for it.

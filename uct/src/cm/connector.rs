@@ -75,8 +75,8 @@ pub(crate) trait Connector: Send + Sync {
 
     /// Does the periodic work that the transport's lanes need whether or not their worker
     /// progresses. Once a session has a lane on an adapter, it is called a few times a second, for as long
-    /// as any connector has lanes.
-    fn check_lanes(&self, _: &Network) -> Periodic {
+    /// as any connector has lanes. Peers that are not suspected are probed only if `keeps_alive`.
+    fn check_lanes(&self, _: &Network, _keeps_alive: bool) -> Periodic {
         Periodic::NoLanes
     }
 }

@@ -61,6 +61,13 @@ pub trait AsyncProgress: Send + Sync {
     /// [asks](crate::Worker::request_async_progress), has news of a connection, or has an event after it
     /// was [armed](crate::Worker::arm_for_async_progress), and may be called for no reason.
     fn run(&self, waiter: &Waiter<'_>) -> Option<Instant>;
+
+    /// Whether a peer's death may go unnoticed until the next [`run`](Self::run): the user is away,
+    /// awaits nothing of any peer, and has not asked to be told of failures. It is called at most once
+    /// after a `run` that has returned `None`.
+    fn needs_no_keepalive(&self) -> bool {
+        false
+    }
 }
 
 /// The service thread's wait set, as one worker may use it.

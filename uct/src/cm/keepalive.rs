@@ -4,7 +4,9 @@
 //! silent when that kernel has owed an answer for too long. TCP's keepalive sends the probes of an
 //! idle connection. Its verdict is not enough, because it does not run while data is in flight, and
 //! `TCP_USER_TIMEOUT` would end the connection to a stopped peer whose buffers are full. So the
-//! service thread reads the socket's own counts now and then, and gives the verdict itself.
+//! service thread reads the socket's own counts now and then, and gives the verdict itself. While
+//! the workers sleep and nothing is in flight, it leaves that to the kernel, which is set to give up
+//! at about the same time.
 //!
 //! ```text
 //! last answer      first probe    the connection is broken  the peer is gone
@@ -29,7 +31,10 @@ const LONGEST: u64 = 32767;
 const TCP_RTO_MAX_MS: libc::c_int = 44;
 /// Longer than the kernel's first retransmission takes on a short path.
 const STALL_TIME: Duration = Duration::from_millis(400);
+/// The coarsest unit of the kernel's times.
+const JIFFY: Duration = Duration::from_millis(10);
 const TCP_ESTABLISHED: u8 = 1;
+const TCP_CLOSE: u8 = 7;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Keepalive {
@@ -58,7 +63,12 @@ impl Keepalive {
 
     pub fn apply(self, socket: &Socket) -> io::Result<()> {
         let probes = TcpKeepalive::new().with_time(self.idle).with_interval(self.interval);
-        socket.set_tcp_keepalive(&probes.with_retries(self.count))
+        socket.set_tcp_keepalive(&probes.with_retries(self.kernel_count()))
+    }
+
+    /// The unanswered probes after which the kernel gives up. The rest of the count is the reserve.
+    fn kernel_count(self) -> u32 {
+        self.count.div_ceil(2)
     }
 
     /// How long a peer's host may be silent.
@@ -81,6 +91,8 @@ impl Keepalive {
 #[derive(Default)]
 pub(super) struct Liveness {
     is_tuned: bool,
+    /// The last check found no data that the peer's host has yet to acknowledge.
+    pub is_idle: bool,
     /// When a check first saw that the peer's host owed an answer that has still not come.
     owed_since: Option<Instant>,
     /// When the peer's host last answered, if the connection was found silent.
@@ -90,7 +102,9 @@ pub(super) struct Liveness {
 impl Liveness {
     /// Checks a TCP connection. If it has been silent for too long, returns for how long.
     pub fn check(&mut self, socket: &Socket, keepalive: Keepalive) -> Option<Duration> {
-        let info = tcp_info(socket).filter(|info| info.tcpi_state == TCP_ESTABLISHED)?;
+        let info = tcp_info(socket).filter(|info| info.tcpi_state == TCP_ESTABLISHED);
+        self.is_idle = info.is_some_and(|it| it.tcpi_unacked == 0 && it.tcpi_notsent_bytes == 0);
+        let info = info?;
         if !std::mem::replace(&mut self.is_tuned, true) {
             // Otherwise the probes of a peer with full buffers come to be two minutes apart. Set
             // any earlier, this would also cut short the attempts of `UCX_TCP_SYN_CNT`.
@@ -102,6 +116,19 @@ impl Liveness {
         let silence = silence.filter(|&silence| silence >= keepalive.time() - keepalive.reserve());
         self.lost_at = silence.and_then(|silence| Instant::now().checked_sub(silence));
         silence
+    }
+
+    /// If the kernel has ended a connection because its probes got no answer, returns for how long
+    /// that has been silent.
+    pub fn check_ended(&mut self, socket: &Socket, keepalive: Keepalive) -> Option<Duration> {
+        let info = tcp_info(socket).filter(|info| {
+            info.tcpi_state == TCP_CLOSE && u32::from(info.tcpi_probes) >= keepalive.kernel_count()
+        })?;
+        let silence = Some(last_answer(&info)).filter(|&silence| {
+            silence >= keepalive.idle + keepalive.interval * keepalive.kernel_count() - JIFFY
+        })?;
+        self.lost_at = Instant::now().checked_sub(silence);
+        Some(silence)
     }
 
     /// The quicker verdict for a connection that another device could stand in for.
@@ -118,13 +145,17 @@ impl Liveness {
 
     /// For how long the peer's host has been silent, if it has owed an answer since the last check.
     fn silence(&mut self, info: &libc::tcp_info, is_owed: bool) -> Option<Duration> {
-        let silence = info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv);
-        let (silence, now) = (Duration::from_millis(silence.into()), Instant::now());
+        let (silence, now) = (last_answer(info), Instant::now());
         // A probe that was sent just now proves nothing, however long ago the one before it was.
         let was_owed = self.owed_since.filter(|&since| now - since < silence);
         self.owed_since = is_owed.then(|| was_owed.unwrap_or(now));
         (is_owed && was_owed.is_some()).then_some(silence)
     }
+}
+
+/// How long ago the peer's host last answered.
+fn last_answer(info: &libc::tcp_info) -> Duration {
+    Duration::from_millis(info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv).into())
 }
 
 #[cfg(all(test, not(loom)))]

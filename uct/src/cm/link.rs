@@ -26,6 +26,9 @@ pub(crate) trait Datagrams: Send + Sync {
     /// `keepalive` is how long a peer may be silent.
     fn serve(&self, keepalive: Option<Duration>) -> Served;
 
+    /// Stops or resumes the pings on idle streams, which are sent at first.
+    fn pause_keepalive(&self, is_paused: bool);
+
     /// Waits a moment for peers to acknowledge what was sent, since no kernel would repeat it after
     /// the context has gone.
     fn settle(&self);
@@ -36,6 +39,8 @@ pub(crate) struct Served {
     pub accepted: Vec<Arc<dyn Stream>>,
     /// The tokens of the streams that have something to be received.
     pub ready: Vec<u64>,
+    /// The streams that were due for a ping have had it.
+    pub has_kept_alive: bool,
 }
 
 /// Reliable, ordered messages. Dropping a stream closes it behind what was sent.

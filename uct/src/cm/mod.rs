@@ -18,6 +18,9 @@
 //! probe, only raises a suspicion. The pair then [dials again](redial), and the peer is gone if that
 //! fails. The end of a Unix socket needs no such check.
 //!
+//! A lane's probes, unlike the kernel's, wake the process. So they pause while its worker
+//! [needs none](AsyncProgress::needs_no_keepalive).
+//!
 //! This layer knows a transport only as a [`Connector`], and a lane only by the traits in
 //! [connector].
 

@@ -61,9 +61,14 @@ impl Socket {
     pub(super) fn lacks_rest_of_record(&self, time: Duration) -> bool {
         let is_quiet =
             |info: libc::tcp_info| u128::from(info.tcpi_last_data_recv) >= time.as_millis();
-        self.tls.get().is_some_and(|tls| tls.is_within_record())
+        self.is_within_record()
             && ucs::sys::tcp_info(&self.raw).is_some_and(is_quiet)
             && syscalls::peek(&self.raw, &mut Vec::new(), 1).is_err()
+    }
+
+    /// Whether only a part of a TLS record has been read.
+    pub(super) fn is_within_record(&self) -> bool {
+        self.tls.get().is_some_and(|tls| tls.is_within_record())
     }
 
     /// Writes from the start of the parts, and returns how much. The next call must go on with the

@@ -43,6 +43,8 @@ pub(crate) struct Details {
     pub(super) last_posted: u64,
     /// The application takes its stream sends for written once they are posted.
     pub(super) lingers: bool,
+    /// It was given an error handler although it has no error handling, as C allows.
+    pub has_error_handler: bool,
 }
 
 /// An endpoint's state. Only its [table](super::table) changes `peer` and `condition`, since the

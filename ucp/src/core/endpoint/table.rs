@@ -118,6 +118,15 @@ impl Endpoints {
         self.records.iter().filter_map(|(key, record)| Some((key, record.stream.as_deref()?)))
     }
 
+    /// Whether the failure of an endpoint would end a stream receive, or be reported.
+    pub fn await_failure(&self) -> bool {
+        let is_reported = |it: &Record| {
+            it.handles_errors || it.details.as_ref().is_some_and(|it| it.has_error_handler)
+        };
+        self.records.values().any(|it| it.open_peer().is_some() && is_reported(it))
+            || self.has_stream_receives()
+    }
+
     pub fn has_stream_receives(&self) -> bool {
         self.with_streams().any(|(_, stream)| !stream.receives.is_empty())
     }

@@ -15,7 +15,18 @@ struct Entry {
     due: Option<Instant>,
     /// The periodic checks of the worker's lanes start again when it next runs.
     are_checks_paused: bool,
+    /// Likewise the probes that those checks send.
+    are_probes_paused: bool,
+    /// What the worker has answered since it last ran, if it was asked.
+    needs_no_keepalive: Option<bool>,
     is_peer_waiting: bool,
+}
+
+impl Entry {
+    fn needs_no_keepalive(&mut self) -> bool {
+        let ask = || self.worker.async_progress.as_ref().is_some_and(|it| it.needs_no_keepalive());
+        self.due.is_none() && *self.needs_no_keepalive.get_or_insert_with(ask)
+    }
 }
 
 #[derive(Default)]
@@ -23,8 +34,15 @@ pub(super) struct AsyncWorkers(Vec<Entry>);
 
 impl AsyncWorkers {
     pub fn add(&mut self, worker: &Arc<Registration>, token: u64) {
-        let (worker, due) = (worker.clone(), Some(Instant::now()));
-        let entry = Entry { worker, token, due, are_checks_paused: false, is_peer_waiting: false };
+        let entry = Entry {
+            worker: worker.clone(),
+            token,
+            due: Some(Instant::now()),
+            are_checks_paused: false,
+            are_probes_paused: false,
+            needs_no_keepalive: None,
+            is_peer_waiting: false,
+        };
         self.0.extend(Some(entry).filter(|entry| entry.worker.async_progress.is_some()));
     }
 
@@ -60,6 +78,29 @@ impl AsyncWorkers {
         entry.map(|entry| entry.are_checks_paused = true).is_some()
     }
 
+    /// Whether this check of the worker's lanes is to probe their peers.
+    pub fn keeps_alive(&self, worker: PeerId) -> bool {
+        !self.0.iter().any(|entry| entry.worker.id == worker && entry.are_probes_paused)
+    }
+
+    /// Has later checks send no probes until the worker next runs, if it needs none. So the first
+    /// check after a run always probes, and an application that calls only now and then finds a death.
+    pub fn pause_probes(&mut self, worker: PeerId) {
+        if let Some(entry) = self.0.iter_mut().find(|entry| entry.worker.id == worker) {
+            entry.are_probes_paused = entry.needs_no_keepalive();
+        }
+    }
+
+    /// Whether all `count` workers of the context sleep until an event or their applications' next calls.
+    pub fn are_asleep(&self, count: usize) -> bool {
+        self.0.len() == count && self.0.iter().all(|entry| entry.due.is_none())
+    }
+
+    /// Whether, beside that, none of them needs a keepalive.
+    pub fn need_no_keepalive(&mut self, count: usize) -> bool {
+        self.are_asleep(count) && self.0.iter_mut().all(Entry::needs_no_keepalive)
+    }
+
     /// Runs those that are due or have mail, and returns when the next is due.
     pub fn run(&mut self, conns: &mut Conns) -> Option<Instant> {
         let now = Instant::now();
@@ -72,6 +113,9 @@ impl AsyncWorkers {
                 if std::mem::take(&mut entry.are_checks_paused) {
                     conns.check_lanes_soon();
                 }
+                (entry.are_probes_paused, entry.needs_no_keepalive) = (false, None);
+                conns.pause_pings(false);
+                conns.resume_sweep();
             }
         }
         self.0.iter().filter_map(|entry| entry.due).min()

@@ -128,13 +128,27 @@ pub(super) struct Conns {
     set_once: BTreeSet<Timer>,
     /// The reasons why connections wait that have been warned of.
     warned: BTreeSet<&'static str>,
+    are_pings_paused: bool,
+    is_sweep_paused: bool,
 }
 
 impl Conns {
     pub fn new(inbox: Arc<Inbox>, network: Arc<Network>) -> Result<Self> {
         let (failed, conns, handshakes, timers, set_once, warned) = Default::default();
         let events = EventSet::new()?;
-        Ok(Self { events, inbox, network, failed, conns, handshakes, timers, set_once, warned })
+        Ok(Self {
+            events,
+            inbox,
+            network,
+            failed,
+            conns,
+            handshakes,
+            timers,
+            set_once,
+            warned,
+            are_pings_paused: false,
+            is_sweep_paused: false,
+        })
     }
 
     pub fn add(&mut self, channel: Channel, owner: Owner) -> ConnId {
@@ -193,32 +207,55 @@ impl Conns {
     }
 
     /// Returns the TCP connections that have fallen silent, each with its error,
-    /// and sets the timer for the next sweep.
-    pub fn sweep(&mut self) -> Vec<(ConnId, Error)> {
+    /// and sets the timer for the next sweep. If the workers `are_asleep` and all connections are idle,
+    /// the kernel's keepalive suffices until [`resume_sweep`](Self::resume_sweep).
+    pub fn sweep(&mut self, are_asleep: bool) -> Vec<(ConnId, Error)> {
         let Some(keepalive) = self.network.keepalive else { return Vec::new() };
-        let (mut silent, mut any) = (Vec::new(), false);
+        let (mut silent, mut any, mut can_pause) = (Vec::new(), false, are_asleep);
         for (&id, conn) in self.conns.iter_mut().filter(|(_, conn)| !conn.channel.local) {
             let Some(socket) = conn.channel.link.socket() else { continue };
             if let Some(time) = conn.channel.liveness.check(socket, keepalive) {
-                let why = format!(
-                    "its host has not answered for {time:.1?} (see UCX_KEEPALIVE_INTERVAL)"
-                );
-                silent.push((id, Error::new(Status::EndpointTimeout, why)));
+                silent.push((id, silence(time)));
             } else if socket.lacks_rest_of_record(keepalive.time()) {
                 let why = "the rest of a TLS record has not come";
                 silent.push((id, Error::new(Status::ConnectionReset, why)));
             }
             any = true;
+            can_pause &= conn.channel.liveness.is_idle && !socket.is_within_record();
         }
-        if any {
-            self.set_timer_once(keepalive.period(), Timer::Sweep);
+        self.is_sweep_paused = any;
+        if !can_pause {
+            self.resume_sweep();
         }
         silent
+    }
+
+    /// Sets the timer for the next sweep if that is paused, because a connection may be in use again.
+    pub fn resume_sweep(&mut self) {
+        if std::mem::take(&mut self.is_sweep_paused)
+            && let Some(keepalive) = self.network.keepalive
+        {
+            self.set_timer_once(keepalive.period(), Timer::Sweep);
+        }
+    }
+
+    /// The error that a sweep would have given, if the kernel's keepalive has ended the connection.
+    pub fn timeout(&mut self, id: ConnId) -> Option<Error> {
+        let keepalive = self.network.keepalive?;
+        let Channel { link, liveness, .. } = &mut self.get(id).ok()?.channel;
+        liveness.check_ended(link.socket()?, keepalive).map(silence)
     }
 
     /// Sets the timer for the transports' periodic check, unless it is set.
     pub fn check_lanes_soon(&mut self) {
         self.set_timer_once(CHECK_PERIOD, Timer::CheckLanes);
+    }
+
+    /// Stops or resumes the keepalive of datagram streams.
+    pub fn pause_pings(&mut self, is_paused: bool) {
+        if std::mem::replace(&mut self.are_pings_paused, is_paused) != is_paused {
+            self.network.datagrams.iter().for_each(|it| it.pause_keepalive(is_paused));
+        }
     }
 
     pub fn is_overdue(&self, id: ConnId) -> bool {
@@ -302,6 +339,7 @@ impl Conns {
 
     /// Writes what a connection has queued.
     pub fn flush(&mut self, id: ConnId) {
+        self.resume_sweep();
         let Some(conn) = self.conns.get_mut(&id) else { return };
         let flushed = conn.channel.flush();
         if conn.channel.has_failed() {
@@ -313,6 +351,7 @@ impl Conns {
     /// Receives the connection's next message. If there is none, arranges to be called
     /// again when one may have come.
     pub fn receive(&mut self, id: ConnId) -> Result<Option<Message>> {
+        self.resume_sweep();
         let is_read =
             |conn: &&mut Conn| !conn.is_unconfirmed && !matches!(conn.owner, Owner::Lane(_));
         let conn = self.conns.get_mut(&id).map(Box::as_mut).filter(is_read);
@@ -365,6 +404,7 @@ impl Conns {
     /// Watches a data connection for a failure, and for room if its lane has a backlog. The lane
     /// handles the end of the stream, because only it knows whether a goodbye came before.
     pub fn watch_data_connection(&mut self, id: ConnId, has_backlog: bool) {
+        self.resume_sweep();
         let Some(conn) = self.data_connection(id) else { return };
         conn.has_backlog = has_backlog;
         let Some(socket) = self.socket(id) else { return };
@@ -426,6 +466,11 @@ impl Wire for Conns {
     fn close(&mut self, conn: ConnId) {
         self.close(conn);
     }
+}
+
+fn silence(time: Duration) -> Error {
+    let why = format!("its host has not answered for {time:.1?} (see UCX_KEEPALIVE_INTERVAL)");
+    Error::new(Status::EndpointTimeout, why)
 }
 
 /// A quarter of the open-file limit, but at least 8.

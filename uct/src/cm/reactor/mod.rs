@@ -148,6 +148,8 @@ impl Reactor {
         for (worker, address) in new_workers {
             self.async_workers.add(&worker, self.pairs.conns.inbox.new_id());
             self.pairs.add_worker(worker, address);
+            self.pairs.conns.pause_pings(false);
+            self.pairs.conns.resume_sweep();
         }
         for command in commands.drain(..) {
             if !self.has_stopped {
@@ -184,6 +186,7 @@ impl Reactor {
             Command::WantRails(key, count) => self.rails.want(key, count, pairs),
             Command::Push(key) => pairs.push(key),
             Command::Unwatch(key) => pairs.unwatch_socket(key),
+            Command::Watch(key) => pairs.watch_socket(key),
             Command::Listen(id, socket, worker) => acceptors.listen(pairs, id, socket, worker),
             Command::Close(id) => acceptors.stop_listening(pairs, id),
             Command::Call { worker, listener, from, call, client_id } => {
@@ -197,6 +200,7 @@ impl Reactor {
                 if keys.is_none() {
                     // A message behind the goodbye would make the exit look like a failure.
                     *async_workers = AsyncWorkers::default();
+                    pairs.conns.pause_pings(false);
                 }
                 departures.start(keys, waiter, pairs, requests)
             }
@@ -217,7 +221,8 @@ impl Reactor {
                 None => self.accept(conn),
             },
             Some(Owner::Lane(key)) if event.ended => {
-                pairs.lose(key, conn, pairs.conns.why_ended(conn))
+                let why = pairs.conns.timeout(conn).unwrap_or_else(|| pairs.conns.why_ended(conn));
+                pairs.lose(key, conn, why)
             }
             Some(Owner::Lane(key)) => pairs.push(key),
             Some(_) => self.read(conn),
@@ -276,6 +281,10 @@ impl Reactor {
             self.drop_excess();
         }
         served.ready.into_iter().for_each(|conn| self.read(conn));
+        if served.has_kept_alive && self.async_workers.need_no_keepalive(self.pairs.worker_count())
+        {
+            self.pairs.conns.pause_pings(true);
+        }
     }
 
     /// Moves a connection's handshake on as far as it can go.
@@ -284,7 +293,10 @@ impl Reactor {
             let message = match self.pairs.conns.receive(conn) {
                 Ok(Some(message)) => message,
                 Ok(None) => return,
-                Err(error) => return self.lose(conn, error),
+                Err(error) => {
+                    let error = self.pairs.conns.timeout(conn).unwrap_or(error);
+                    return self.lose(conn, error);
+                }
             };
             match self.pairs.conns.owner(conn) {
                 // The channel has verified the response, and the next turn of the loop sends the
@@ -344,7 +356,8 @@ impl Reactor {
 
     /// Breaks the TCP connections whose peers' hosts have stopped answering.
     fn sweep(&mut self) {
-        for (conn, error) in self.pairs.conns.sweep() {
+        let are_asleep = self.async_workers.are_asleep(self.pairs.worker_count());
+        for (conn, error) in self.pairs.conns.sweep(are_asleep) {
             match self.pairs.conns.owner(conn) {
                 Some(Owner::Lane(key)) => self.pairs.lose(key, conn, error),
                 _ => self.lose(conn, error),

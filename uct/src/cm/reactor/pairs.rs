@@ -63,6 +63,10 @@ impl Pairs {
         self.workers.get(&id).map(|(worker, _)| &**worker)
     }
 
+    pub fn worker_count(&self) -> usize {
+        self.workers.len()
+    }
+
     pub fn address(&self, worker: PeerId) -> Option<&Address> {
         self.workers.get(&worker).map(|(_, address)| address)
     }
@@ -115,6 +119,13 @@ impl Pairs {
     pub fn unwatch_socket(&mut self, key: PairKey) {
         if let Some(conn) = self.pairs.get(&key).and_then(|state| state.pair.conn()) {
             self.conns.unwatch_data_connection(conn, key);
+        }
+    }
+
+    /// Watches a pair's connection for its end. Unlike `push`, this does not wake the worker.
+    pub fn watch_socket(&mut self, key: PairKey) {
+        if let Some(conn) = self.pairs.get(&key).and_then(|state| state.pair.conn()) {
+            self.conns.watch_data_connection(conn, false);
         }
     }
 
@@ -313,14 +324,17 @@ impl Pairs {
     /// Idle lanes need no timer if the service thread is sure to learn of their worker's next call.
     pub fn check_lanes(&mut self, async_workers: &mut AsyncWorkers) {
         for (worker, _) in self.workers.values() {
+            let (network, keeps_alive) =
+                (&self.conns.network, async_workers.keeps_alive(worker.id));
             let checked =
-                worker.connectors.iter().map(|(_, it)| it.check_lanes(&self.conns.network));
+                worker.connectors.iter().map(|(_, it)| it.check_lanes(network, keeps_alive));
             let outcome = checked.max().unwrap_or(Periodic::NoLanes);
             if outcome == Periodic::Progressed {
                 worker.mailbox.wake();
             }
             let can_pause = outcome == Periodic::Idle && async_workers.pause_checks(worker.id);
             if outcome != Periodic::NoLanes && !can_pause {
+                async_workers.pause_probes(worker.id);
                 self.conns.check_lanes_soon();
             }
         }

@@ -171,7 +171,7 @@ impl Inbound {
         } else if let Some(socket) = socket {
             // The service thread sees the shutdown, and finds out whether the peer is still alive.
             let _ = socket.shutdown(Shutdown::Both);
-            session.command(Command::Push);
+            session.command(Command::Watch);
         }
     }
 }

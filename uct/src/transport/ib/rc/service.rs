@@ -3,7 +3,7 @@
 
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ucs::sync::{Visitor, lock};
 use ucs::{Error, Result, Status};
@@ -50,7 +50,13 @@ impl<B: Backend> RcConnector<B> {
         is_last_resort: bool,
         backups: Backups,
     ) -> Arc<Self> {
-        let keepalive = DcKeepalive { round: 0, next: 0, asked: Vec::new(), suspected_along: 0 };
+        let keepalive = DcKeepalive {
+            start: Instant::now(),
+            next: 0,
+            asked: Vec::new(),
+            suspects: Vec::new(),
+            suspected_along: 0,
+        };
         let checks = Mutex::new(Checks { ticks: 0, absence: 0, keepalive });
         let transmitter = Mutex::new(transmitter);
         let new = |this| Self { this, transmitter, checks, is_last_resort, backups, table };
@@ -128,11 +134,10 @@ impl<B: Backend> Connector for RcConnector<B> {
         bound.is_some_and(|bound| self.table.len() >= bound)
     }
 
-    fn check_lanes(&self, network: &Network) -> Periodic {
+    fn check_lanes(&self, network: &Network, keeps_alive: bool) -> Periodic {
         let checks = &mut *lock(&self.checks);
-        if B::IS_DYNAMIC {
-            checks.keepalive.check(&self.table, network.keepalive_time());
-        }
+        let is_probing = B::IS_DYNAMIC
+            && checks.keepalive.check(&self.table, network.keepalive_time(), keeps_alive);
         if self.table.is_empty() {
             return Periodic::NoLanes;
         }
@@ -151,7 +156,7 @@ impl<B: Backend> Connector for RcConnector<B> {
             transmitter.pump();
             if transmitter.events != before || !transmitter.returning.is_empty() {
                 return Periodic::Progressed;
-            } else if !B::IS_DYNAMIC && transmitter.is_idle() {
+            } else if !is_probing && transmitter.is_idle() {
                 return Periodic::Idle;
             }
         }
@@ -244,11 +249,14 @@ const NEAR_PERIOD: u16 = 2;
 /// [prober](super::prober) of their port, and checks the answers to the previous round. A peer
 /// that does not answer is only suspected: a new control connection decides whether it is dead.
 struct DcKeepalive<B: Backend> {
-    round: u16,
+    /// Rounds are numbered by the time since this, so that those of a pause count too.
+    start: Instant,
     /// The connection index at which the next round starts.
     next: usize,
     /// The peers that the last round probed, grouped by port.
     asked: Vec<Arc<SharedLane<B>>>,
+    /// The peers that have not answered since they were suspected. The rounds go on while there is one.
+    suspects: Vec<Weak<SharedLane<B>>>,
     /// How many peers after a silent one are suspected with it. It grows while rounds keep finding
     /// new ones.
     suspected_along: usize,
@@ -259,16 +267,29 @@ fn on_one_port<B: Backend>(one: &Arc<SharedLane<B>>, other: &Arc<SharedLane<B>>)
 }
 
 impl<B: Backend> DcKeepalive<B> {
-    /// `keepalive` is how long a peer on another host may be silent.
-    pub fn check(&mut self, table: &ConnectionTable<B>, keepalive: Option<Duration>) {
+    /// `keepalive` is how long a peer on another host may be silent. Unless the worker `keeps_alive`,
+    /// this only finishes what earlier rounds have begun. Returns whether another round is needed.
+    pub fn check(
+        &mut self,
+        table: &ConnectionTable<B>,
+        keepalive: Option<Duration>,
+        keeps_alive: bool,
+    ) -> bool {
         let rounds = |time: Duration| (time.div_duration_f32(CHECK_PERIOD) / 4.0).max(1.0) as u16;
         let period = |shared: &SharedLane<B>| match shared.is(Flag::Near) {
             true => Some(NEAR_PERIOD),
             false => keepalive.map(rounds),
         };
         let mut due = self.judge(|shared| CHECK_PERIOD * period(shared).unwrap_or(0).into());
-        self.round = self.round.wrapping_add(1);
-        due.iter().for_each(|shared| shared.probed.store(self.round, Ordering::Relaxed));
+        let is_over = |shared: &SharedLane<B>| shared.is(Flag::Failed) || shared.is(Flag::Gone);
+        self.suspects
+            .retain(|it| it.upgrade().is_some_and(|it| it.is(Flag::Suspected) && !is_over(&it)));
+        self.suspects.shrink_to(4 * self.suspects.len());
+        if !keeps_alive && due.is_empty() && self.suspects.is_empty() {
+            return false;
+        }
+        let round = (self.start.elapsed().as_millis() / CHECK_PERIOD.as_millis()) as u16;
+        due.iter().for_each(|shared| shared.probed.store(round, Ordering::Relaxed));
         let indices = table.capacity();
         for _ in 0..indices.min(INDICES_AT_ONCE) {
             if due.len() == BATCH {
@@ -276,10 +297,9 @@ impl<B: Backend> DcKeepalive<B> {
             }
             self.next = (self.next + 1) % indices;
             let Some(shared) = table.get(self.next) else { continue };
-            let since = self.round.wrapping_sub(shared.probed.load(Ordering::Relaxed));
-            let is_over = shared.is(Flag::Failed) || shared.is(Flag::Gone);
-            if !is_over && period(&shared).is_some_and(|period| since >= period) {
-                shared.probed.store(self.round, Ordering::Relaxed);
+            let since = round.wrapping_sub(shared.probed.load(Ordering::Relaxed));
+            if !is_over(&shared) && period(&shared).is_some_and(|period| since >= period) {
+                shared.probed.store(round, Ordering::Relaxed);
                 due.push(shared);
             }
         }
@@ -294,6 +314,7 @@ impl<B: Backend> DcKeepalive<B> {
             }
         }
         self.asked = due;
+        true
     }
 
     /// Acts on the answers, and returns the peers whose probes were only delayed by a silent peer.
@@ -311,7 +332,10 @@ impl<B: Backend> DcKeepalive<B> {
                         session.command(|key| Command::CancelProbe((key, session.id)));
                     }
                 } else if index <= cookies.len() + self.suspected_along {
-                    has_found |= shared.set(Flag::Suspected) && index == cookies.len();
+                    if shared.set(Flag::Suspected) {
+                        has_found |= index == cookies.len();
+                        self.suspects.push(Arc::downgrade(shared));
+                    }
                     session.command(|key| Command::ProbePeer((key, session.id), silence(shared)));
                 } else {
                     held_up.push(shared.clone());

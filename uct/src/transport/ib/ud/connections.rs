@@ -57,11 +57,15 @@ impl cm::Datagrams for Connections {
 
     fn serve(&self, keepalive: Option<Duration>) -> cm::Served {
         let (mut state, mut ready) = (self.0.lock(), Vec::new());
-        let due = state.serve(keepalive);
+        let (due, has_kept_alive) = state.serve(keepalive);
         state.manager.take(&mut ready);
         state.manager.arm();
         let accepted = state.accepted.drain(..).map(|id| self.adopt(id)).collect();
-        cm::Served { due, accepted, ready }
+        cm::Served { due, accepted, ready, has_kept_alive }
+    }
+
+    fn pause_keepalive(&self, is_paused: bool) {
+        self.0.lock().pause_keepalive(is_paused);
     }
 
     fn settle(&self) {

@@ -64,6 +64,7 @@ pub(super) struct State {
     is_unarmed: bool,
     last_sweep: Instant,
     next_sweep: Option<Instant>,
+    is_keepalive_paused: bool,
 }
 
 /// The streams by their ids, which are random. The two ends of one differ in the lowest bit. The
@@ -94,6 +95,7 @@ impl Stack {
             is_unarmed: true,
             last_sweep: Instant::now(),
             next_sweep: None,
+            is_keepalive_paused: false,
         };
         Ok(Arc::new(Self { state: Mutex::new(state), is_wanted: false.into(), events }))
     }
@@ -221,6 +223,12 @@ impl State {
         self.sweep_soon();
     }
 
+    pub fn pause_keepalive(&mut self, is_paused: bool) {
+        self.is_keepalive_paused = is_paused;
+        // A sweep plans the next one anew.
+        self.sweep_soon();
+    }
+
     fn sweep_soon(&mut self) {
         let due = self.last_sweep + SWEEP_PAUSE + SWEEP_PAUSE_EACH * self.streams.len() as u32;
         self.next_sweep = Some(due);
@@ -332,8 +340,9 @@ impl State {
         is_flooded
     }
 
-    /// The service thread's turn. Returns when its next one is due, unless an event comes first.
-    pub fn serve(&mut self, keepalive: Option<Duration>) -> Option<Instant> {
+    /// The service thread's turn. Returns when its next one is due, unless an event comes first, and
+    /// whether it has pinged the peers that were due.
+    pub fn serve(&mut self, keepalive: Option<Duration>) -> (Option<Instant>, bool) {
         let now = Instant::now();
         // Nothing that this turn does needs to wake the thread again.
         self.due = Some(self.last_sweep);
@@ -347,7 +356,8 @@ impl State {
             }
         }
         let is_flooded = self.turn();
-        if self.next_sweep.is_some_and(|due| due <= now) {
+        let sweeps = self.next_sweep.is_some_and(|due| due <= now);
+        if sweeps {
             self.sweep(now, keepalive);
         }
         self.is_unarmed = is_polled;
@@ -355,12 +365,13 @@ impl State {
         let deadlines = self.timed.iter().filter_map(|&id| self.stream(id)?.protocol.deadline());
         self.due =
             deadlines.chain(tick).chain(is_flooded.then_some(now)).chain(self.next_sweep).min();
-        self.due
+        (self.due, sweeps && !self.is_keepalive_paused)
     }
 
     /// Watches the peers of all streams, and forgets those that were closed a while ago.
     fn sweep(&mut self, now: Instant, keepalive: Option<Duration>) {
         let (count, mut next) = (self.streams.len() as u32, None);
+        let keepalive = (keepalive, self.is_keepalive_paused);
         self.streams.retain(|&id, stream| {
             next = next.into_iter().chain(stream.watch(now, keepalive, count)).min();
             if !stream.protocol.is_flushed() || self.ports[stream.route.port].failure.is_some() {

@@ -1,7 +1,8 @@
 //! A stream: its protocol and its path, whom it tells of news, and how it watches its peer.
 //!
-//! A stream that is idle asks for an acknowledgement now and then. A peer that gives none may be
-//! stopped, so silence is only a suspicion, on which the connection manager dials the peer.
+//! A stream that is idle asks for an acknowledgement now and then, unless the context's keepalive is
+//! paused. A peer that gives none may be stopped, so silence is only a suspicion, on which the
+//! connection manager dials the peer.
 
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -194,7 +195,7 @@ impl Stream {
     pub fn watch(
         &mut self,
         now: Instant,
-        keepalive: Option<Duration>,
+        (keepalive, is_paused): (Option<Duration>, bool),
         count: u32,
     ) -> Option<Instant> {
         match self.phase {
@@ -241,6 +242,11 @@ impl Stream {
             return Some(now);
         }
         self.protocol.shrink();
+        // Only silence ends a handshake, or the lane of a peer that has said that it leaves.
+        if is_paused && !matches!(self.role, Role::Handshake) && self.protocol.farewell().is_none()
+        {
+            return None;
+        }
         let due = self.protocol.quiet_since() + period?.max(PING_PAUSES[1] * count);
         if due <= now {
             self.protocol.ping();
