@@ -146,6 +146,9 @@ impl uct::Handler for Core {
     }
 
     fn poll_timers(&mut self) {
+        if !self.state.is_async() {
+            self.polling.note();
+        }
         background::check_timers(self);
         unmap::end_cut_accesses(self);
     }

@@ -6,6 +6,7 @@
 //!
 //! A take-over costs some tens of microseconds. So the period is short only while that pays: when the
 //! application has left work behind, or peers have lately needed an answer. Otherwise it doubles.
+//! When a tight loop of progress calls has ended during a long period, the next one is short.
 //! A peer on this host that gets no answer says so, and the take-over then starts at once.
 
 use std::ptr::NonNull;
@@ -17,7 +18,7 @@ use ucs::sync::{Borrow, lock};
 use uct::{Rest, Waiter};
 
 use super::guard::GuardedEngine;
-use crate::core::{Regions, Server};
+use crate::core::{Polling, Regions, Server};
 use crate::engine::{Engine, Urgency, background, unmap};
 
 const SHORTEST_PERIOD: Duration = Duration::from_micros(800);
@@ -37,6 +38,7 @@ pub(super) struct AsyncProgress {
 
 struct Watch {
     engine: NonNull<GuardedEngine>,
+    polling: Arc<Polling>,
     period: Duration,
     /// When the period ends, or `None` once the engine has been taken over.
     due: Option<Instant>,
@@ -66,8 +68,9 @@ impl AsyncProgress {
     /// # Safety
     /// The engine stays in place until [`stop`](Self::stop) has returned.
     pub unsafe fn start(&self, engine: &GuardedEngine) {
+        let polling = engine.enter().map(|it| it.core.polling.clone()).unwrap_or_default();
         let (engine, period, rest) = (engine.into(), SHORTEST_PERIOD, SHORTEST_REST);
-        *lock(&self.watch) = Some(Watch { engine, period, due: None, rest, grace: None });
+        *lock(&self.watch) = Some(Watch { engine, polling, period, due: None, rest, grace: None });
     }
 
     /// Waits for the service thread to leave the engine, which it then never enters again.
@@ -175,7 +178,8 @@ impl Watch {
             return false;
         }
         engine.take_has_progressed();
-        self.due = Some(now + self.period);
+        let has_stopped = self.polling.take_has_stopped() && has_ended;
+        self.due = Some(now + if has_stopped { SHORTEST_PERIOD } else { self.period });
         false
     }
 

@@ -6,13 +6,17 @@ mod failures;
 mod generic;
 mod matcher;
 mod peers;
+mod polling;
 mod state;
 mod timers;
 mod upcalls;
 
+use std::sync::Arc;
 use std::time::Instant;
 
-pub(crate) use self::{bounce::*, failures::*, generic::*, peers::*, timers::*, upcalls::*};
+pub(crate) use self::{
+    bounce::*, failures::*, generic::*, peers::*, polling::*, timers::*, upcalls::*,
+};
 pub use self::{matcher::*, state::*};
 use super::{Condition, EndpointKey, Peer, PeerKey};
 
@@ -23,11 +27,13 @@ pub(crate) struct Core {
     pub last_trim: Instant,
     /// The peers that the current trim has not reached yet.
     pub to_trim: Vec<PeerKey>,
+    pub polling: Arc<Polling>,
 }
 
 impl Core {
     pub fn new(state: State) -> Self {
-        Self { peers: Peers::default(), last_trim: state.clock.now(), state, to_trim: Vec::new() }
+        let (peers, to_trim, polling) = Default::default();
+        Self { peers, last_trim: state.clock.now(), state, to_trim, polling }
     }
 
     /// The peer of an endpoint that is open and has been used.
