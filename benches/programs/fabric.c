@@ -63,6 +63,7 @@ static void get_now(void *buffer, size_t size) {
 int main(int argc, char **argv) {
     need(argc == 4, "start: its arguments are two CPUs and a provider");
     pid_t child = fork_ranks(argc - 1, argv);
+    need(FI_MAJOR(fi_version()) >= 2, "start: it has loaded a libfabric before version 2");
     struct fi_info *hints = fi_allocinfo(), *info;
     hints->caps = FI_TAGGED;
     hints->mode = FI_CONTEXT | FI_CONTEXT2;
@@ -72,7 +73,7 @@ int main(int argc, char **argv) {
     hints->domain_attr->mr_mode = FI_MR_VIRT_ADDR;
     hints->fabric_attr->prov_name = strdup(argv[3]);
     const char *node = strcmp(argv[3], "tcp") ? NULL : "127.0.0.1";
-    need(!fi_getinfo(FI_VERSION(1, 18), node, NULL, node ? FI_SOURCE : 0, hints, &info), "find that provider");
+    need(!fi_getinfo(FI_VERSION(1, 17), node, NULL, node ? FI_SOURCE : 0, hints, &info), "find that provider");
     inject_size = info->tx_attr->inject_size;
 
     struct fid_fabric *fabric;

@@ -60,6 +60,7 @@ pub unsafe extern "C" fn ucp_worker_create(
             listeners: RefCell::default(),
             inbox,
             is_ending: Cell::new(false),
+            is_calling_back: Cell::new(false),
             has_event_fd: event_fd.is_some(),
             client_id: given!(params.client_id if UCP_WORKER_PARAM_FIELD_CLIENT_ID).unwrap_or(0),
             mode,

@@ -67,7 +67,9 @@ pub(crate) fn notice() {
                 let heap_end = libc::dlsym(libc::RTLD_DEFAULT, c"__curbrk".as_ptr());
                 (heap_end, libc::getauxval(libc::AT_PHDR), libc::getauxval(libc::AT_RANDOM))
             };
-            if !heap_end.is_null() && headers != 0 {
+            // A program that is an argument of the loader has the loader's heap, which is anywhere.
+            // SAFETY: the call takes no pointer.
+            if !heap_end.is_null() && unsafe { libc::getauxval(libc::AT_BASE) } != 0 {
                 HEAP_END.store(heap_end.cast(), Relaxed);
                 IMAGE_START.store(headers as usize, Relaxed);
             }

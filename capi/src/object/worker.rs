@@ -34,6 +34,8 @@ pub(crate) struct Worker {
     pub(crate) inbox: Inbox,
     /// The worker is being destroyed, so the application's callbacks no longer run.
     pub(crate) is_ending: Cell<bool>,
+    /// The callback of an `nbx` receive is running inside that call.
+    pub(crate) is_calling_back: Cell<bool>,
     /// The worker's events go to the application's epoll descriptor.
     pub(crate) has_event_fd: bool,
     pub(crate) client_id: u64,

@@ -59,6 +59,8 @@ pub(crate) enum Timing {
     InCall,
     /// A request, whose callback runs at the next progress.
     Later,
+    /// Like `InCall`, unless the callback would then overtake another or nest in one of its own kind.
+    InTurn,
 }
 
 impl Timing {
@@ -67,7 +69,7 @@ impl Timing {
     /// when the call has returned. The few bits that an MPI's flags take are no wildcard.
     #[inline(always)]
     pub fn of_receive(self, mask: u64) -> Self {
-        if self == Self::Later && mask.count_zeros() < u8::BITS { Self::InCall } else { self }
+        if self == Self::Later && mask.count_zeros() < u8::BITS { Self::InTurn } else { self }
     }
 }
 
@@ -335,7 +337,7 @@ impl Options {
             || self.memory_type().is_some_and(|kind| !context.memory_types.is_host(kind))
         {
             return None;
-        } else if self.has(UCP_OP_ATTR_FIELD_MEMORY_TYPE) && !buffer.0.is_null() {
+        } else if self.memory_type() == Some(UCS_MEMORY_TYPE_HOST as u32) && !buffer.0.is_null() {
             return buffer.as_bytes(self.datatype());
         }
         on_host(buffer, self.datatype())

@@ -410,12 +410,21 @@ unsafe fn finish_early(worker: &Worker, place: NonNull<Header>, timing: Timing) 
         }
         // In the child of a fork, no progress would come to run the callback.
         let can_wait = !has_failed_to_start || header.is_receive && !worker.raw.is_inherited();
+        let is_in_turn = || !worker.is_calling_back.get() && !raw::has_upcalls(&worker.raw);
         match timing {
-            Timing::Later if has_callback && can_wait => {
+            // A callback that posts the next receive would otherwise recurse for each message that waits.
+            Timing::InTurn if is_in_turn() => {
+                worker.is_calling_back.set(true);
+                complete(place.cast());
+                worker.is_calling_back.set(false);
+            }
+            Timing::Later | Timing::InTurn if has_callback && can_wait => {
                 header.is_hooked.store(true, Ordering::Relaxed);
                 raw::complete_later(&worker.raw, place.cast(), complete);
             }
-            Timing::Later | Timing::InCall if header.is_receive || !has_failed_to_start => {
+            Timing::Later | Timing::InCall | Timing::InTurn
+                if header.is_receive || !has_failed_to_start =>
+            {
                 complete(place.cast())
             }
             _ => {

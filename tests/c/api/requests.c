@@ -369,6 +369,43 @@ TEST(only_a_receive_without_a_wildcard_calls_back_inside_its_call, .solo = true,
     }
 }
 
+enum { BACKLOG = 3000 };
+static struct { uint64_t words[BACKLOG]; int posted, done, depth; } chain;
+
+static void post_next(void);
+
+static void take_and_post(void *request, ucs_status_t status, const ucp_tag_recv_info_t *info, void *word)
+{
+    (void)info;
+    CHECK(status == UCS_OK && ++chain.depth <= 2);
+    CHECK(word == &chain.words[chain.done]);
+    EQUAL(*(uint64_t *)word, (uint64_t)chain.done++);
+    ucp_request_free(request);
+    post_next();
+    chain.depth--;
+}
+
+static void post_next(void)
+{
+    if (chain.posted == BACKLOG) return;
+    ucp_request_param_t param = {UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA | UCP_OP_ATTR_FLAG_NO_IMM_CMPL,
+                                 .cb.recv = take_and_post, .user_data = &chain.words[chain.posted++]};
+    CHECK(UCS_PTR_IS_PTR(ucp_tag_recv_nbx(worker, param.user_data, 8, 1, EXACT, &param)));
+}
+
+TEST(callbacks_that_post_the_next_receive_stay_in_order_and_do_not_recurse, .solo = true, .only_rucx = true)
+{
+    post_next();
+    post_next();
+    static uint64_t sent[BACKLOG];
+    for (int i = 0; i < BACKLOG; i++) {
+        sent[i] = i;
+        void *send = ucp_tag_send_nbx(ep, &sent[i], 8, 1, &plain);
+        if (send) ucp_request_free(send);
+    }
+    UNTIL(chain.done == BACKLOG);
+}
+
 /* For some sends that it made itself, MPICH 5 passes a pointer into its own memory. */
 TEST(a_cancel_of_other_memory_does_nothing, .solo = true, .only_rucx = true)
 {

@@ -24,6 +24,14 @@ TEST(memory_type_in_the_request) {
     }
 }
 
+TEST(memory_type_left_unknown) {
+    EACH_TRIAL(trial) {
+        ucp_request_param_t param = {.op_attr_mask = UCP_OP_ATTR_FIELD_MEMORY_TYPE,
+                                     .memory_type = UCS_MEMORY_TYPE_UNKNOWN};
+        transfer(reused_buffer(trial.kind, trial.length), trial.seed, &param);
+    }
+}
+
 TEST(memory_type_in_the_handle) {
     ucp_mem_h handles[KINDS];
     for (enum kind kind = 0; kind < KINDS; kind++) handles[kind] = map(reused_buffer(kind, LARGE));

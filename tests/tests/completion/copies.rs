@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use rucx_tests::{Random, check, jobs, pattern, signal, stop};
+use rucx_tests::{Random, await_stop, check, jobs, pattern, signal, stop, until};
 use ucp::{Access, Context, EXACT};
 
 use crate::support::Side;
@@ -51,6 +51,31 @@ jobs! {
                 assert_eq!(received.unwrap().len, len);
                 check(seed, &bytes);
             }
+        }
+    }
+
+    /// A sender that was asked for data through the ring may find that full for as long as the stop lasts.
+    fn accesses_finish_wherever_a_receiver_is_stopped(rank, ranks = 2) on [shm] {
+        let side = Side::by_address(rank);
+        let ((_memory, key), endpoint, len) = (side.regions(8), &side.endpoint, SIZES[2]);
+        let id = rank.gather(&std::process::id().to_le_bytes()).swap_remove(1);
+        let receiver = u32::from_le_bytes(id.try_into().unwrap());
+        for seed in 0..16 {
+            let send = side.is_first.then(|| endpoint.send(1, pattern(seed, len)).start());
+            if let Some(send) = send {
+                assert!(await_stop(receiver));
+                side.linger(2);
+                endpoint.put(pattern(seed, 8), key.address(), &key).start().wait().0.unwrap();
+                check(seed, &endpoint.get(vec![0; 8], key.address(), &key).start().wait().1);
+                signal(receiver, libc::SIGCONT);
+                send.wait().0.unwrap();
+            } else {
+                until(&side.worker, || side.worker.probe(1, EXACT).is_some());
+                let receive = side.worker.recv(1, EXACT, vec![0; len]).start();
+                signal(receiver, libc::SIGSTOP);
+                check(seed, &receive.wait().1);
+            }
+            side.meet();
         }
     }
 

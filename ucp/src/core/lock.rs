@@ -149,6 +149,10 @@ mod tests {
 
     use super::*;
 
+    fn has_bias() -> bool {
+        Bias::default().grant(thread())
+    }
+
     #[test]
     fn no_change_is_lost_while_the_bias_comes_and_goes() {
         for round in 0..200 {
@@ -159,7 +163,7 @@ mod tests {
                 count.store(before + 1, Relaxed);
             };
             (0..FIRST_STREAK).for_each(|_| add(lock.lock()));
-            assert!(lock.lock().is_by_bias);
+            assert_eq!(lock.lock().is_by_bias, has_bias());
             let others = std::thread::scope(|scope| {
                 let other = scope.spawn(|| {
                     let take = || if round % 2 == 0 { Some(lock.lock()) } else { lock.try_lock() };
@@ -180,7 +184,7 @@ mod tests {
             std::thread::scope(|scope| scope.spawn(|| lock.try_lock().is_some()).join().unwrap())
         };
         let outer = lock.lock();
-        assert!(!can_take() && !can_take() && lock.lock().is_by_bias);
+        assert!(!can_take() && !can_take() && lock.lock().is_by_bias == has_bias());
         drop(outer);
         assert!(can_take() && !lock.lock().is_by_bias);
     }

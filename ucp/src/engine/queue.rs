@@ -50,7 +50,7 @@ pub fn serve(peer: &mut Peer, state: &mut State) -> usize {
     if peer.may_send() {
         events += run_sends(peer, state);
     }
-    if peer.work.has(|work| work.is_copying()) {
+    if peer.work.has(|work| work.has_copies()) {
         events += rendezvous::serve_cpu_gets(peer, state);
     }
     events += completion::complete_tickets(peer, state);

@@ -42,6 +42,12 @@ pub fn progress_without_callbacks(worker: &Worker) -> usize {
     engine.progress() + engine.core.state.upcalls.publish_unhooked(false)
 }
 
+/// Whether callbacks or handlers may be waiting for a progress call.
+#[inline]
+pub fn has_upcalls(worker: &Worker) -> bool {
+    worker.engine.try_enter().is_none_or(|engine| engine.core.state.upcalls.any)
+}
+
 /// Runs the callbacks of the requests that have ended, such as by a cancel, and nothing else.
 pub fn run_completions(worker: &Worker) {
     let next = || worker.engine.enter()?.core.state.upcalls.pop_completion();

@@ -38,6 +38,11 @@ impl Helps {
         self.0.is_empty()
     }
 
+    /// Whether there is a piece to write, which unlike a push never waits for the peer.
+    pub fn has_writes(&self) -> bool {
+        !self.0.iter().all(Help::is_pushed)
+    }
+
     /// Takes on the peer's request to help with the send `id`.
     pub fn add(&mut self, id: u64, target: u64, len: usize, claim: u64) {
         // The peer runs at most `WORDS` gets, so with more than that the oldest has ended.
@@ -95,10 +100,11 @@ impl Help {
         self.claim >> GENERATION_SHIFT
     }
 
-    /// The start of the send's buffer, if that still awaits its receiver and is long enough.
-    fn source(&self, sends: &mut RequestIds) -> Option<*const u8> {
+    /// The start of the send's buffer, if that still awaits a receiver that could read it, and is long enough.
+    fn source(&self, sends: &mut RequestIds, lanes: &Lanes) -> Option<*const u8> {
+        lanes.table().bulk.as_ref().and(lanes.messages.control_words())?;
         let request = sends.place(self.id)?.as_mut()?;
-        let is_rts = request.remote().stage.awaits_receiver();
+        let is_rts = request.remote().has_unread_data();
         let memory = request.data.as_contiguous().filter(|all| is_rts && self.len <= all.len())?;
         Some(memory.cast_const().cast())
     }
@@ -106,7 +112,7 @@ impl Help {
     /// Returns whether the ring had room, or `None` if nothing is left to push.
     fn push_fragment(&mut self, sends: &mut RequestIds, lanes: &mut Lanes) -> Option<bool> {
         let len = (self.len - self.pushed).min(lanes.table().fragment);
-        let source = self.source(sends).filter(|_| len > 0)?.wrapping_add(self.pushed);
+        let source = self.source(sends, lanes).filter(|_| len > 0)?.wrapping_add(self.pushed);
         let header = DataHeader { receiver: self.id, offset: self.pushed };
         let pack = |slot: &mut Slot<'_>| {
             slot.push(header.as_bytes());
@@ -121,7 +127,7 @@ impl Help {
     }
 
     fn write_piece(self, sends: &mut RequestIds, lanes: &mut Lanes, has_older: bool) -> Option<()> {
-        let start = self.source(sends).filter(|_| lanes.bulk().is_some())?;
+        let start = self.source(sends, lanes)?;
         let (pieces, word) = (Pieces::new(self.len), self.word());
         let most = pieces.step(has_older || self.claim & DELEGATED != 0);
         let words = lanes.messages.control_words()?;

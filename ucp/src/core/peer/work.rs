@@ -127,8 +127,13 @@ pub(crate) struct Work {
 impl Work {
     /// Whether this side's CPU has a part in a get, of either side.
     #[inline]
-    pub fn is_copying(&self) -> bool {
+    pub fn has_copies(&self) -> bool {
         !self.cpu_gets.is_empty() || !self.helps.is_empty()
+    }
+
+    /// Whether it has one that goes on even if the peer reads nothing from its ring.
+    pub fn is_copying(&self) -> bool {
+        !self.cpu_gets.is_empty() || self.helps.has_writes()
     }
 
     /// Whether any of the work can advance without a message from the peer.
@@ -138,7 +143,7 @@ impl Work {
             || !self.transfers.is_empty()
             || !self.tickets.is_empty()
             || !self.answered.is_empty()
-            || self.is_copying()
+            || self.has_copies()
             || !self.offloads.is_idle()
     }
 
@@ -163,7 +168,7 @@ impl Work {
         self.awaiting.count() > 0
             || matches!(self.assembly, Some(Assembly::Receive { .. }))
             || !(self.tickets.copied.is_empty() && self.tickets.flushes.is_empty())
-            || !(self.answered.is_empty() && !self.is_copying() && self.offloads.is_idle())
+            || !(self.answered.is_empty() && !self.has_copies() && self.offloads.is_idle())
     }
 
     fn is_empty(&self) -> bool {

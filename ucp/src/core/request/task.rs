@@ -163,6 +163,12 @@ impl Stage {
 }
 
 impl Remote {
+    /// Whether it has announced data that its receiver may yet ask for.
+    pub fn has_unread_data(&self) -> bool {
+        matches!(self.op, Op::Tag(_) | Op::Am { .. } | Op::Stream | Op::Put { .. } | Op::Reply)
+            && self.stage.awaits_receiver()
+    }
+
     /// Whether this is a stream's mark, which has no bytes and completes when the reader reaches it.
     pub fn is_mark(&self) -> bool {
         matches!(self.op, Op::Stream) && self.delivery == Delivery::Rendezvous

@@ -53,11 +53,7 @@ pub fn handle_rtr(peer: &mut Peer, id: u64, rtr: Rtr, state: &mut State) -> Hand
         control::send_ats(peer, receiver, Status::Canceled, state);
         return Ok(());
     };
-    let remote = request.remote();
-    let has_data =
-        matches!(remote.op, Op::Tag(_) | Op::Am { .. } | Op::Stream | Op::Put { .. } | Op::Reply);
-    let is_rts = has_data && remote.stage.awaits_receiver();
-    if !is_rts || len == 0 || len > request.data.remaining() {
+    if !request.remote().has_unread_data() || len == 0 || len > request.data.remaining() {
         peer.await_answer(request);
         return Err(Fault::Malformed);
     }

@@ -31,6 +31,8 @@ const TICKS_PER_UNWATCH: u32 = 10;
 /// How long hot sockets are not read once they are empty. A read takes the socket's lock, and the
 /// kernel's delivery of the next packet waits for that.
 const HOT_PAUSE_NANOS: u64 = 400;
+/// How many progress calls in a row may write without reading lanes that were last found empty.
+const MOST_SKIPPED_READS: u8 = 7;
 const QUIET_POLL_NANOS: u64 = 3_000;
 
 /// Both halves of a new lane.
@@ -191,6 +193,7 @@ pub(crate) struct Interface {
     watched_rails: Vec<Arc<Socket>>,
     /// When the hot sockets were last read, if all were empty.
     emptied_at: Option<Ticks>,
+    skipped_reads: u8,
     last_quiet_poll: Ticks,
     quiet_poll_interval: u64,
     wakeup: bool,
@@ -205,6 +208,7 @@ impl Interface {
             common: Common { events: EventSet::new()?, active: Rc::default(), spare: Vec::new() },
             watched_rails: Vec::new(),
             emptied_at: None,
+            skipped_reads: 0,
             last_quiet_poll: Ticks::default(),
             quiet_poll_interval: time::roughly(QUIET_POLL_NANOS),
             wakeup,
@@ -300,12 +304,15 @@ impl Interface {
     #[inline(never)]
     fn serve<H: Sink>(&mut self, handler: &mut H) -> usize {
         let mut events = self.write_backlogs();
-        if self.emptied_at.is_none_or(|then| then.has_aged(time::roughly(HOT_PAUSE_NANOS))) {
+        // A sender that waits for each send would otherwise pay for an empty read with each write.
+        if events > 0 && self.emptied_at.is_some() && self.skipped_reads < MOST_SKIPPED_READS {
+            self.skipped_reads += 1;
+        } else if self.emptied_at.is_none_or(|then| then.has_aged(time::roughly(HOT_PAUSE_NANOS))) {
             let hot = self.hot.iter_mut();
             let found: usize =
                 hot.map(|lane| usize::from(lane.poll(&mut self.common, handler))).sum();
             self.emptied_at = (found == 0 && !self.hot.is_empty()).then(Ticks::now);
-            events += found;
+            (events, self.skipped_reads) = (events + found, 0);
         }
         if self.hot.len() > MAX_HOT {
             self.cool(MAX_HOT, |_| true);
