@@ -21,7 +21,7 @@ pub fn handle_whole(peer: &mut Peer, mut bytes: Payload<'_>, state: &mut State) 
         request.store_whole(bytes);
         peer.allowance.spend_spare(bytes.len());
         state.complete(request);
-        return state.matcher.flow_after_match(bytes.len());
+        return state.matcher.flow_after_match(bytes.len(), peer.credit.left);
     }
     match_whole(peer, tag, bytes, state)
 }
@@ -37,7 +37,7 @@ fn match_whole(peer: &mut Peer, tag: u64, bytes: Payload<'_>, state: &mut State)
             request.matched(tag, bytes.len());
             request.store(bytes);
             state.complete(request);
-            return Ok(state.matcher.flow_after_match(bytes.len()));
+            return Ok(state.matcher.flow_after_match(bytes.len(), peer.credit.left));
         }
         let mut message = held::hold_paid(peer, bytes.len(), [][..].into(), state)?;
         message.tag = tag;

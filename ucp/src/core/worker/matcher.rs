@@ -100,8 +100,8 @@ pub(crate) struct Matcher {
     /// Each mask but the exact one that is posted, with the number of receives that have it.
     wildcards: Vec<(u64, usize)>,
     sequence: u64,
-    /// What `sequence` was when a match last left no receive posted.
-    sequence_when_empty: u64,
+    /// The sum of `sequence` and the credit from the sender, when a match last left no receive posted.
+    sum_when_empty: u64,
     /// Numbers the messages as they arrive, so that one which is given back finds its place again.
     arrivals: u32,
     /// The value of `arrivals` after which messages are hidden.
@@ -254,14 +254,15 @@ impl Matcher {
     /// Whether to read on after a message of `len` bytes has matched. Once no receive is posted, the
     /// messages behind are better left in the transport, where they cost no copy, until the application has
     /// posted more. But one that posts a receive at a time would need a progress call for each, which costs
-    /// more than a short copy.
+    /// more than a short copy. One that also sends, which changes its `credit`, has no backlog to read.
     #[inline(always)]
-    pub fn flow_after_match(&mut self, len: usize) -> Flow {
+    pub fn flow_after_match(&mut self, len: usize, credit: usize) -> Flow {
         if self.posted.len > 0 {
             return Flow::Continue;
         }
-        let before = std::mem::replace(&mut self.sequence_when_empty, self.sequence);
-        if before + 1 == self.sequence && len <= SHORT_COPY { Flow::Continue } else { Flow::Pause }
+        let sum = self.sequence.wrapping_add(credit as u64);
+        let is_lone = sum.wrapping_sub(std::mem::replace(&mut self.sum_when_empty, sum)) == 1;
+        if is_lone && len <= SHORT_COPY { Flow::Continue } else { Flow::Pause }
     }
 
     /// Records a match for the next call of [`flow`](Self::flow).

@@ -5,7 +5,7 @@
 //! has answered would otherwise seem to be in the middle of it, and the peer's puts would wait.
 
 use ucs::Status;
-use uct::{Access, Atomic, Payload, Slot, Target, WriteGate};
+use uct::{Access, Atomic, Payload, Slot, Target};
 use zerocopy::IntoBytes;
 
 use crate::core::request::internal;
@@ -56,17 +56,13 @@ pub fn report_executed(peer: &mut Peer, state: &mut State) {
 
 pub fn handle_whole_put(peer: &mut Peer, put: PutHeader, bytes: Payload<'_>, state: &mut State) {
     peer.accesses.executed += 1;
-    let gate = peer.gate();
-    if gate.is_none_or(WriteGate::begin) {
+    if peer.begin_write() {
         let range = state.locate(put.at, bytes.len(), Access::Write);
         if let Err(status) = range.and_then(|mut range| range.write(bytes)) {
             refuse_put(peer, put.channel, status, state);
-            return peer.end_write();
         }
     }
-    if let Some(gate) = gate {
-        gate.end();
-    }
+    peer.end_write();
 }
 
 /// Handles the end of a zero-copy put. A revoked region stays revoked, so if the region allows

@@ -17,9 +17,9 @@ use crate::api::{
 use crate::cm;
 use crate::transport::ring::{HEADER, Memory, PREFETCH_DISTANCE, SHORT, Writer, record_size};
 
-/// The most lines of a stream's next record that are fetched ahead of the C library's copy: a page,
+/// The most lines of a stream's next record that are fetched ahead of a copy into the cache: a page,
 /// with its headers. On a Xeon that makes a stream of 2 KiB twice as fast.
-const MOST_AHEAD_PLAIN: usize = 66;
+const MOST_AHEAD_CACHED: usize = 66;
 
 pub(crate) struct Endpoint {
     writer: Writer<Ring>,
@@ -154,7 +154,7 @@ impl Endpoint {
         // Lines that will be stored past the caches are better not fetched.
         let is_streamed = size > Stores::SHORTEST && self.stores.is_streaming();
         self.bell.prefetch_state.note_record(if is_streamed { 2 * LINE } else { size }, next);
-        if size <= MOST_AHEAD_PLAIN * LINE && self.stores == Stores::PLAIN {
+        if size <= MOST_AHEAD_CACHED * LINE && !is_streamed {
             self.prefetch_next(size);
         }
         Some(())

@@ -22,6 +22,7 @@ use ucs::{Error, Result, Status};
 use super::doorbell::BITS;
 use super::doorbells::{DoorbellNumber, DoorbellPage, PeerDoorbell};
 use super::ping_pong::{self, SlotRecord};
+use super::prefetch_state::MOST_AHEAD;
 use super::segment::{Permits, Ring, RingLimit};
 use super::{Endpoint, Settings};
 use crate::api::{self, Flow, Payload, Rest, SessionId, Sink, Token};
@@ -41,8 +42,8 @@ const SETTLE_NANOS: u64 = 100_000;
 /// How far a reader fetches ahead once it has found more than one record.
 const READ_AHEAD_LINES: usize = 12;
 
-/// How much of a record is fetched at once if a reply may be waiting for it.
-const REPLY_AHEAD_LINES: usize = 64;
+/// How much of a record from a far core is fetched at once if a reply may be waiting for it.
+const FAR_AHEAD_LINES: usize = 64;
 
 /// Starts to fetch that many lines after the one at `address`.
 #[inline(always)]
@@ -128,8 +129,12 @@ impl Inbound {
             (true, false) => Traffic::Mixed,
         };
         if traffic != Traffic::Stream {
-            let lines = (record_size(len) / LINE - 1).min(REPLY_AHEAD_LINES);
-            fetch_lines(self.reader.memory.at(offset), lines);
+            if len > SHORT {
+                let most =
+                    if prefetch_state.distance.is_far() { FAR_AHEAD_LINES } else { MOST_AHEAD };
+                fetch_lines(self.reader.memory.at(offset), (record_size(len) / LINE - 1).min(most));
+            }
+            prefetch_state.note_ring_record(len);
             if !H::defers(id) {
                 prefetch_state.anticipate_reply(&self.outbound, false);
             }

@@ -19,9 +19,21 @@ use crate::transport::ring::HEADER;
 /// The longest payload.
 pub(super) const ROOM: usize = 17 * CACHE_LINE - HEADER;
 
+/// For how many of the peer's records a side that has seen two records cross leaves the slot unused.
+const PAUSE: u8 = u8::MAX;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Holder {
+    Peer,
+    Own,
+    /// This side has the turn, and does not use it until its pause is over.
+    Pausing,
+}
+
 /// One side's view of the ping-pong slot.
 pub(super) struct Turn {
-    is_ours: Cell<bool>,
+    holder: Cell<Holder>,
+    pause: Cell<u8>,
     /// This side's name as a writer: 1 or 2.
     name: u8,
 }
@@ -37,18 +49,19 @@ pub(super) struct SlotRecord {
 impl Turn {
     /// One side of a pair is the first, and starts with the turn.
     pub fn new(is_first: bool) -> Self {
-        Self { is_ours: is_first.into(), name: 1 + u8::from(is_first) }
+        let holder = if is_first { Holder::Own } else { Holder::Peer };
+        Self { holder: holder.into(), pause: 0.into(), name: 1 + u8::from(is_first) }
     }
 
     #[inline(always)]
     pub fn is_ours(&self) -> bool {
-        self.is_ours.get()
+        self.holder.get() == Holder::Own
     }
 
     /// Publishes the payload that was written during this turn, which ends it.
     #[inline(always)]
     pub fn pass(&self, header: &AtomicU64, sequence: u32, SlotRecord { id, len }: SlotRecord) {
-        self.is_ours.set(false);
+        self.holder.set(Holder::Peer);
         let rest = len as u64 | u64::from(self.name) << 16 | u64::from(id) << 24;
         header.store(u64::from(sequence) | rest << 32, Ordering::Release);
     }
@@ -57,7 +70,7 @@ impl Turn {
     /// record that was already read.
     #[inline(always)]
     pub fn peek(&self, header: &AtomicU64, sequence: u32) -> Option<SlotRecord> {
-        if self.is_ours() {
+        if self.holder.get() != Holder::Peer {
             return None;
         }
         // Acquires the payload, and the peer's last read of the one before.
@@ -77,13 +90,47 @@ impl Turn {
     /// Takes the turn, once the payload of the peer's record has been read.
     #[inline(always)]
     pub fn take(&self) {
-        self.is_ours.set(true);
+        self.holder.set(if self.pause.get() == 0 { Holder::Own } else { Holder::Pausing });
+    }
+
+    /// Leaves the slot unused for a while, from this side's next turn on.
+    #[inline(always)]
+    pub fn pause(&self) {
+        self.pause.set(PAUSE);
+    }
+
+    /// Counts a record of the peer's towards the end of the pause.
+    #[inline(always)]
+    pub fn count_down(&self) {
+        if let left @ 1.. = self.pause.get() {
+            self.pause.set(left - 1);
+            if left == 1 && self.holder.get() == Holder::Pausing {
+                self.holder.set(Holder::Own);
+            }
+        }
     }
 }
 
 #[cfg(all(test, not(loom)))]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_pause_ends_with_the_turn_where_it_was_and_shows_no_old_record() {
+        for has_turn in [false, true] {
+            let (header, [first, second]) = (AtomicU64::new(0), [true, false].map(Turn::new));
+            second.pause();
+            if has_turn {
+                first.pass(&header, 1, SlotRecord { id: 0, len: 0 });
+                second.take();
+            }
+            for _ in 0..PAUSE {
+                assert!(!second.is_ours() && second.peek(&header, 1).is_none());
+                second.count_down();
+            }
+            assert_eq!([first.is_ours(), second.is_ours()], [!has_turn, has_turn]);
+        }
+    }
 
     #[test]
     fn no_header_passes_for_a_record_but_the_peers_next() {
