@@ -100,6 +100,14 @@ fn start(peer: &mut Peer, request: &mut Active, state: &mut State) -> Step {
             }
             _ => true,
         },
+        // It does not wait for its receive either way, so the choice cannot make a program deadlock.
+        Delivery::Auto
+            if large == Reason::Buffered
+                && peer.work.get_mut().is_some_and(|work| work.helps.take_eager_send(len)) =>
+        {
+            request.remote().delivery = Delivery::Eager;
+            true
+        }
         Delivery::Auto if !peer.has_adapter() => false,
         Delivery::Auto => {
             // The choice holds for as long as the send waits for credit or room.

@@ -16,12 +16,12 @@ pub const SIZES: [usize; 5] = [0, 4, 8, 64, 256];
 /// The rows in the order of their running, each with the most that it may take on x86-64 at each size.
 /// A serialized worker has the lock of a multi-threaded one.
 pub const ROWS: [(&str, [f64; SIZES.len()]); 6] = [
-    ("expected/single", [2000.0; 5]),
-    ("unexpected/single", [2000.0; 5]),
-    ("active/single", [2000.0; 5]),
-    ("expected/multi", [2000.0; 5]),
-    ("unexpected/multi", [2000.0; 5]),
-    ("active/multi", [2000.0; 5]),
+    ("expected/single", [595.0, 600.0, 590.0, 660.0, 760.0]),
+    ("unexpected/single", [500.0, 510.0, 495.0, 590.0, 710.0]),
+    ("active/single", [585.0, 600.0, 590.0, 680.0, 775.0]),
+    ("expected/multi", [670.0, 675.0, 665.0, 735.0, 835.0]),
+    ("unexpected/multi", [550.0, 560.0, 545.0, 640.0, 760.0]),
+    ("active/multi", [670.0, 685.0, 675.0, 765.0, 865.0]),
 ];
 
 /// Callgrind counts inside this, and writes a dump after each call.

@@ -168,7 +168,12 @@ fn exchange(step: &str, crowd: u64) -> Result<()> {
 fn profile(step: &str, crowd: u64) -> Result<PathBuf> {
     let output = std::env::current_exe()?.with_file_name(format!("callgrind.{step}.{crowd}"));
     let status = Command::new("valgrind")
-        .args(["--quiet", "--tool=callgrind", &format!("--toggle-collect=*step_{step}*")])
+        .args([
+            "--quiet",
+            "--fair-sched=yes",
+            "--tool=callgrind",
+            &format!("--toggle-collect=*step_{step}*"),
+        ])
         .arg("--dump-after=step_cell")
         .arg(format!("--callgrind-out-file={}", output.display()))
         .arg(std::env::current_exe()?)

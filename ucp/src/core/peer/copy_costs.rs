@@ -15,7 +15,10 @@ const SAMPLES: u8 = 4;
 /// The most groups of samples between two trials.
 const LONGEST_INTERVAL: u16 = 256;
 /// A cost has changed if it has grown or shrunk by this factor.
-const CHANGE: f32 = 1.5;
+const CHANGE: f32 = 2.0;
+/// The ring's time counts for this much. After CMA, the application still pays for the lines of its
+/// buffers that the other side's cache has taken.
+const RING_WEIGHT: f32 = 0.9;
 /// A trial goes on while its cost falls by this factor, as it does while a ring gets its pages.
 const WARMING: f32 = 1.2;
 
@@ -51,8 +54,14 @@ impl SizeClass {
         self.prefers_ring != self.is_trial
     }
 
+    /// Whether that is so because the ring has been cheaper, and not for a trial.
+    pub fn has_chosen_ring(&self) -> bool {
+        self.prefers_ring && !self.is_trial
+    }
+
     /// Records the cost of the transfer that [`uses_ring`](Self::uses_ring) was last asked for.
     pub fn record(&mut self, cost: f32) {
+        let cost = if self.uses_ring() { RING_WEIGHT * cost } else { cost };
         self.least = if self.samples == 0 { cost } else { self.least.min(cost) };
         self.samples = (self.samples + 1) % SAMPLES;
         if self.samples > 0 {
@@ -103,9 +112,9 @@ mod tests {
         for (costs, settling) in [
             ([1.0, 2.0], 16),
             ([4.0, 2.0], 16),
-            ([0.5, 1.0], 16),
-            ([0.5, 0.4], 1100),
-            ([0.3, 0.4], 1100),
+            ([0.3, 0.6], 16),
+            ([0.3, 0.2], 1100),
+            ([0.1, 0.2], 1100),
         ] {
             share(class, costs, settling);
             let wanted = f32::from(costs[1] < costs[0]);

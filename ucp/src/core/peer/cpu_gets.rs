@@ -137,7 +137,13 @@ impl CpuGets {
         let (Rts { id, len, .. }, target) = (get.rts, get.start().expose_provenance() as u64);
         let claim = match (get.copier, lanes.and_then(|lanes| lanes.messages.control_words())) {
             (Copier::Receiver, _) | (_, None) => None,
-            (Copier::Ring, _) => Some(PUSHED),
+            (Copier::Ring, _) => {
+                let class = self.costs.as_deref_mut().and_then(|(costs, _)| costs.of(len));
+                Some(
+                    PUSHED
+                        | if class.is_some_and(|it| it.has_chosen_ring()) { DELEGATED } else { 0 },
+                )
+            }
             (Copier::Both | Copier::Sender, Some(words)) => {
                 let word = self.words.trailing_ones() as usize;
                 (self.words, get.word) = (self.words | 1 << word, Some(word));

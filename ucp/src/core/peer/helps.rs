@@ -12,12 +12,15 @@ use crate::core::{DataHeader, Lanes, MessageId, RequestIds};
 /// The most gets that run at once. Each can have one of the shared control words.
 pub(crate) const WORDS: usize = 64;
 /// In a request for help, the bits of `claim` between the word's index and its generation: the
-/// receiver leaves all pieces to the sender, or wants them pushed.
+/// receiver leaves all pieces to the sender, or wants them pushed. Both together say that it has
+/// chosen the ring for this size.
 pub(super) const DELEGATED: u64 = 1 << 6;
 pub(super) const PUSHED: u64 = 1 << 7;
 pub(super) const GENERATION_SHIFT: u32 = 8;
 /// The fragments that one progress pushes.
 const FRAGMENTS_PER_TURN: usize = 8;
+/// The sends that may skip the rendezvous after such a choice. The next lets the receiver measure again.
+const EAGER_SENDS: u8 = 15;
 
 /// A peer's get of one of this worker's sends.
 #[derive(Clone, Copy)]
@@ -30,38 +33,52 @@ struct Help {
 }
 
 #[derive(Default)]
-pub(crate) struct Helps(VecDeque<Help>);
+pub(crate) struct Helps {
+    queue: VecDeque<Help>,
+    /// The power of two of the size for which the peer has last chosen the ring, and the eager sends left.
+    eager: (u32, u8),
+}
 
 impl Helps {
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.queue.is_empty()
     }
 
     /// Whether there is a piece to write, which unlike a push never waits for the peer.
     pub fn has_writes(&self) -> bool {
-        !self.0.iter().all(Help::is_pushed)
+        !self.queue.iter().all(Help::is_pushed)
     }
 
     /// Takes on the peer's request to help with the send `id`.
     pub fn add(&mut self, id: u64, target: u64, len: usize, claim: u64) {
-        // The peer runs at most `WORDS` gets, so with more than that the oldest has ended.
-        if self.0.len() >= WORDS {
-            self.0.pop_front();
+        if claim & (PUSHED | DELEGATED) == PUSHED | DELEGATED {
+            self.eager = (len.max(1).ilog2(), EAGER_SENDS);
         }
-        self.0.push_back(Help { id, target, len, claim, pushed: 0 });
+        // The peer runs at most `WORDS` gets, so with more than that the oldest has ended.
+        if self.queue.len() >= WORDS {
+            self.queue.pop_front();
+        }
+        self.queue.push_back(Help { id, target, len, claim, pushed: 0 });
+    }
+
+    /// Whether the peer would have a send of this length pushed anyway. That answer is given only so often.
+    pub fn take_eager_send(&mut self, len: usize) -> bool {
+        let is_wanted = self.eager.1 > 0 && len.checked_ilog2() == Some(self.eager.0);
+        self.eager.1 -= u8::from(is_wanted);
+        is_wanted
     }
 
     /// Pushes some fragments of the oldest send that is wanted so. Returns their number.
     pub fn push(&mut self, sends: &mut RequestIds, lanes: &mut Lanes) -> usize {
         let mut events = 0;
         while events < FRAGMENTS_PER_TURN
-            && let Some(index) = self.0.iter().position(Help::is_pushed)
+            && let Some(index) = self.queue.iter().position(Help::is_pushed)
         {
-            match self.0[index].push_fragment(sends, lanes) {
+            match self.queue[index].push_fragment(sends, lanes) {
                 Some(true) => events += 1,
                 Some(false) => break,
-                None => _ = self.0.remove(index),
+                None => _ = self.queue.remove(index),
             }
         }
         events
@@ -77,12 +94,14 @@ impl Helps {
                 !is_open && !help.is_pushed()
             };
             // The receiver works from the oldest on, so the two meet as late as can be.
-            while self.0.len() > 1 && self.0.pop_front_if(is_over).is_some() {}
-            let Some(index) = self.0.iter().rposition(|help| !help.is_pushed()) else { return 0 };
-            if self.0[index].write_piece(sends, lanes, index > 0).is_some() {
+            while self.queue.len() > 1 && self.queue.pop_front_if(is_over).is_some() {}
+            let Some(index) = self.queue.iter().rposition(|help| !help.is_pushed()) else {
+                return 0;
+            };
+            if self.queue[index].write_piece(sends, lanes, index > 0).is_some() {
                 return 1;
             }
-            self.0.remove(index);
+            self.queue.remove(index);
         }
     }
 }

@@ -60,7 +60,7 @@ fn choose_copier(peer: &mut Peer, op: &Op, protocol: Protocol, state: &State) ->
         Op::Get { .. } => (peer.held > 0, Copier::Receiver),
         _ => return (usual, true),
     };
-    (if peer.work.make().cpu_gets.is_two_way(overlaps) { initiator } else { usual }, false)
+    (if peer.work.make().cpu_gets.is_two_way(overlaps) { initiator } else { usual }, true)
 }
 
 /// Ends a get. `by` is the protocol that read the data; with `None`, an RTR is sent instead.
