@@ -46,8 +46,10 @@ TEST(driver_loaded_after_the_worker, .unconnected = true) {
 
 /* No call but the operations themselves can notice the driver. The host buffer is neither in the heap nor
  * on the stack, and its address is free for the driver to take. */
-TEST(driver_loaded_between_two_messages) {
+TEST(driver_loaded_between_two_messages, .unconnected = true) {
     if (access("/dev/nvidiactl", F_OK)) skip("the machine has no GPU");
+    create_worker();
+    connect_ranks();
     char *mapped = mmap(NULL, LARGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     for (int i = 0; i < 1000; i++) DONE(start_transfer((struct buffer){.data = mapped, .length = 8}, 0, &plain));
     munmap(mapped, LARGE);

@@ -94,7 +94,7 @@ pub fn check(core: &mut Core, key: PeerKey, answers: u16, period: Duration) -> u
     let is_silent = peer.work.has(|work| work.watch.answers == answers) && !is_copying;
     let (mut events, in_flight) = (0, peer.accesses.in_flight());
     if is_silent && awaits_answers(peer) && peer.may_send() {
-        if in_flight <= DIRECT_GETS.into() || period >= STOP_PERIOD {
+        if in_flight <= usize::from(DIRECT_GETS) || period >= STOP_PERIOD {
             events = read_gets(peer, state);
         }
         if period >= STOP_PERIOD || peer.work.make().watch.was_stopped {
