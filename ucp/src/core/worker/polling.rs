@@ -17,19 +17,15 @@ pub(crate) struct Polling {
     last_tight_look: AtomicU64,
 }
 
-fn now() -> u64 {
-    Ticks::now() - Ticks::default()
-}
-
 impl Polling {
     /// The application's progress looks at the timers.
     pub fn note(&self) {
-        self.note_at(now());
+        self.note_at(Ticks::now().to_raw());
     }
 
     /// Whether a tight loop has ended since this was last called.
     pub fn take_has_stopped(&self) -> bool {
-        self.take_at(now())
+        self.take_at(Ticks::now().to_raw())
     }
 
     fn note_at(&self, now: u64) {
